@@ -1,0 +1,59 @@
+"""Canonical JSON: the same value always gives the same ASCII text."""
+
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from json.encoder import encode_basestring_ascii
+
+# Azure Pipelines, GitHub Actions and TeamCity obey `##word[` anywhere in a line of a log.
+LOG_COMMAND = re.compile(r"#(?=#\w*\[)")
+
+
+def utf16_order(text: str) -> bytes:
+    """A sort key that orders text by UTF-16 code unit, not by code point."""
+    return text.encode("utf-16-be", "surrogatepass")
+
+
+def dumps(value: object) -> str:
+    """Indented JSON with sorted keys and a final newline. Large integers and `Decimal` stay exact."""
+    return LOG_COMMAND.sub(r"\\u0023", _encode(value, "\n")) + "\n"
+
+
+def dumps_line(value: object) -> str:
+    """The same on one line, with no newline."""
+    return LOG_COMMAND.sub(r"\\u0023", _encode(value, ""))
+
+
+def _encode(value: object, margin: str) -> str:
+    inner = margin and margin + "  "
+    if isinstance(value, Mapping):
+        keys = sorted(value, key=utf16_order)
+        items = [f"{encode_basestring_ascii(key)}: {_encode(value[key], inner)}" for key in keys]
+        return _enclose("{}", items, margin)
+    if isinstance(value, list | tuple):
+        flat = not any(isinstance(item, Mapping | list | tuple | str) for item in value)
+        return _enclose("[]", [_encode(item, inner) for item in value], "" if flat else margin)
+    return _scalar(value)
+
+
+def _enclose(brackets: str, items: list[str], margin: str) -> str:
+    if not margin or not items:
+        return brackets[0] + ", ".join(items) + brackets[1]
+    return f"{brackets[0]}{margin}  " + f",{margin}  ".join(items) + margin + brackets[1]
+
+
+def _scalar(value: object) -> str:
+    if isinstance(value, str):
+        return encode_basestring_ascii(value)
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int):
+        return int.__repr__(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return float.__repr__(value)
+    if isinstance(value, Decimal) and value.is_finite():
+        return str(value)
+    raise TypeError(f"{value!r:.60} of type {type(value).__name__} cannot be written as JSON")

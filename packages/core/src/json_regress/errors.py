@@ -1,0 +1,58 @@
+"""The one exception that ends a run with exit code 2, and how any other exception becomes it."""
+
+from typing import Any, Literal
+
+ErrorCode = Literal[
+    "usage_error",
+    "io_error",
+    "invalid_rules",
+    "invalid_json",
+    "invalid_input",
+    "invalid_trajectory",
+    "invalid_replay",
+    "replay_drift",
+    "plugin_error",
+    "internal_error",
+]
+
+
+class Failure(Exception):
+    """No verdict can be given.
+
+    The message names the file, the place and the cause. `location` and `details` go into the
+    report, where replay holds them to their recorded values: keep file paths in the message.
+    """
+
+    def __init__(
+        self,
+        code: ErrorCode,
+        message: str,
+        location: dict[str, Any] | None = None,
+        details: dict[str, Any] | None = None,
+    ) -> None:
+        # Passing every argument on lets a failure be pickled back from a worker.
+        super().__init__(code, message, location, details)
+        self.code = code
+        self.message = message
+        self.location = location or {}
+        self.details = details or {}
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def as_failure(error: BaseException, plugin: str | None = None) -> Failure:
+    """Classify an exception. `plugin` names the plugin that was running, if one was."""
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, OSError):
+        cause = error.strerror or str(error)
+        return Failure("io_error", f"{error.filename}: {cause}" if error.filename else cause)
+    if isinstance(error, KeyboardInterrupt):
+        return Failure("internal_error", "interrupted before the work was finished")
+    if isinstance(error, MemoryError):
+        return Failure("internal_error", "ran out of memory")
+    cause = f"{type(error).__name__}: {error}"
+    if plugin is not None:
+        return Failure("plugin_error", f"the plugin '{plugin}' failed with {cause}")
+    return Failure("internal_error", cause)

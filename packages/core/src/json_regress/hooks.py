@@ -1,0 +1,144 @@
+"""The hooks that a plugin may implement, and what they return.
+
+A mode needs `json_regress_rules` and `json_regress_compare`; a command needs `json_regress_command`.
+An implementation names only the arguments that it uses. A hook reports a bad input by raising
+`Failure`; any other exception, `SystemExit` included, becomes `plugin_error`.
+"""
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import pluggy
+
+from json_regress.executor import Executor
+from json_regress.findings import Findings
+from json_regress.rules import Rules
+from json_regress.source import Source
+
+if TYPE_CHECKING:
+    from json_regress.blocks import Block
+
+PROJECT = "json_regress"
+hookimpl = pluggy.HookimplMarker(PROJECT)
+_hookspec = pluggy.HookspecMarker(PROJECT)(firstresult=True)
+
+
+class Claim(enum.IntEnum):
+    """How sure a mode is that an input is its own. The highest claim on either side wins."""
+
+    FALLBACK = 1
+    """It will try anything."""
+    FORMAT = 2
+    """It knows the file's suffix, or the value's type."""
+    CONTENT = 3
+    """It looked inside, and found its own mark."""
+
+
+class Summary(msgspec.Struct, frozen=True):
+    """Plain text. Core escapes it, and adds the status, the mode and the next command to run."""
+
+    headline: str
+    """What follows the status and the mode on the first line: `16 of 40 differ`."""
+    lines: Sequence[str] = ()
+
+
+class Calibration(msgspec.Struct, frozen=True):
+    rules: dict[str, Any]
+    """The top-level rule fields to set over the base rules."""
+    notes: Sequence[str] = ()
+    """Lines for the person who reviews them."""
+
+
+class Stored(msgspec.Struct, frozen=True):
+    suffix: str
+    """The file's suffix, with its dot."""
+    chunks: Iterable[bytes | memoryview]
+    """Its content. The same value always gives the same bytes."""
+
+
+class Command(msgspec.Struct, frozen=True):
+    app: Any
+    """A `typer.Typer`. Each command returns its exit code, or raises `Failure`."""
+    error_json: Callable[[str], dict[str, Any]] | None = None
+    """Wraps an error's message for `--format json`, where the usual report does not suit."""
+
+
+class Hooks:
+    @_hookspec
+    def json_regress_rules(self) -> type[Rules] | None:
+        """Return the mode's subclass of `Rules`."""
+
+    @_hookspec
+    def json_regress_compare(
+        self, expected: Source, actual: Source, rules: Rules, findings: Findings, executor: Executor
+    ) -> dict[str, Any] | None:
+        """Compare everything, add what differs to `findings`, and return the report's statistics.
+
+        Adding nothing means a match. The same inputs and rules must give the same result, whatever
+        their paths and however `executor` splits the work.
+        """
+
+    @_hookspec
+    def json_regress_claim(self, source: Source) -> Claim | None:
+        """Bid for a file or a value when no rules name a mode.
+
+        Every installed mode is asked, so import nothing heavy. Leave complaints about a bad input
+        to the comparison. Without this hook a mode runs only by name.
+        """
+
+    @_hookspec
+    def json_regress_takes(self, source: Source, rules: Rules) -> bool | None:
+        """Say whether the mode reads this file of a directory, or this whole folder as one input.
+
+        It is enough that one side is taken. Other files are compared byte for byte. Without this
+        hook a mode takes the files that it claims by format or content, or, if it never claims, all.
+        """
+
+    @_hookspec
+    def json_regress_parts(self, source: Source) -> list[str] | None:
+        """Name the files that this one stands for, as `source.sibling` takes them.
+
+        A failure bundle embeds them, and a directory comparison leaves them to this file.
+        """
+
+    @_hookspec
+    def json_regress_summary(self, report: dict[str, Any]) -> Summary | None:
+        """Describe the report of one pair of inputs: what broke, where and by how much.
+
+        Core describes errors that carry a message, and any report for which this returns None. For
+        directories it asks once for each file that it shows, with that file's own report. Numbers
+        that a float cannot hold arrive as `Decimal`.
+        """
+
+    @_hookspec
+    def json_regress_view(
+        self, expected: Source, actual: Source, rules: Rules, report: dict[str, Any]
+    ) -> "list[Block] | None":
+        """Give the charts and tables of the page for a match or a mismatch. Called only for a page.
+
+        Core adds the status, the summary, the rules and, unless a `Table` here has
+        `lists_findings`, a table of the findings.
+        """
+
+    @_hookspec
+    def json_regress_calibrate(
+        self, pairs: list[tuple[Source, Source]], rules: Rules, margin: float
+    ) -> Calibration | None:
+        """Propose rules under which these pairs of files, known to be good, match.
+
+        Core then compares each pair under the proposal, and refuses it if one does not match.
+        """
+
+    @_hookspec
+    def json_regress_store(self, source: Source, rules: Rules) -> Stored | None:
+        """Turn a value in memory into a file that the mode reads, for the pytest fixture.
+
+        The fixture stores every value, and compares that file with the baseline. Without this hook,
+        or on None, the value is stored as indented JSON.
+        """
+
+    @_hookspec
+    def json_regress_command(self) -> Command | None:
+        """Return the command that runs under the entry point's name."""

@@ -1,0 +1,26 @@
+"""What a plugin imports."""
+
+from json_regress.errors import Failure
+from json_regress.executor import Executor
+from json_regress.findings import Findings
+from json_regress.hooks import Calibration, Claim, Command, Stored, Summary, hookimpl
+from json_regress.rules import Bound, ExactTolerance, Rules, Strict, Tolerance
+from json_regress.source import Source
+
+__all__ = [
+    "Bound",
+    "Calibration",
+    "Claim",
+    "Command",
+    "ExactTolerance",
+    "Executor",
+    "Failure",
+    "Findings",
+    "Rules",
+    "Source",
+    "Stored",
+    "Strict",
+    "Summary",
+    "Tolerance",
+    "hookimpl",
+]

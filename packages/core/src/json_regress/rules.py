@@ -1,0 +1,33 @@
+"""The rule fields that every mode has, and the field types that modes share."""
+
+import sys
+from decimal import Decimal
+from typing import Annotated, Literal
+
+import msgspec
+
+Bound = Annotated[int, msgspec.Meta(ge=0, le=1000)]
+"""How many of something a report shows."""
+
+Tolerance = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
+"""A finite, non-negative number."""
+
+
+class ExactTolerance(Decimal):
+    """A finite, non-negative number that keeps every digit with which it was written."""
+
+
+class Strict(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):
+    """The base of any struct inside rules: a misspelt field is an error.
+
+    msgspec does not inherit `kw_only`, so subclasses repeat `frozen=True, kw_only=True`.
+    """
+
+
+class Rules(Strict, frozen=True, kw_only=True):
+    """The base of a mode's rules. Raise ValueError in `__post_init__` for a check across fields."""
+
+    schema_version: Literal[1]
+    mode: str
+    max_findings: Bound = 100
+    ignore_files: tuple[str, ...] = ()

@@ -1,0 +1,36 @@
+"""JSON reading for every mode.
+
+Everything here works on UTF-8 `bytes` and builds as few Python objects as it can, since building
+them is what makes JSON slow. Each refusal is a `Failure` of the source that the text came from.
+No message quotes a value: the text may hold secrets under a path that the rules ignore.
+"""
+
+from json_regress.jsontext.collector import paused_gc
+from json_regress.jsontext.documents import MAX_DOCUMENT_BYTES, parse_strict, read_json
+from json_regress.jsontext.duplicates import check_unique_keys, count_members
+from json_regress.jsontext.limits import MAX_DEPTH, check_limits
+from json_regress.jsontext.lines import MAX_LINE_BYTES, LineBatch, check_lines, read_lines
+from json_regress.jsontext.numbers import parse_number
+from json_regress.jsontext.syntax import check_json, check_syntax, syntax_failure
+from json_regress.jsontext.values import encode_value, escape_key
+
+__all__ = [
+    "MAX_DEPTH",
+    "MAX_DOCUMENT_BYTES",
+    "MAX_LINE_BYTES",
+    "LineBatch",
+    "check_json",
+    "check_limits",
+    "check_lines",
+    "check_syntax",
+    "check_unique_keys",
+    "count_members",
+    "encode_value",
+    "escape_key",
+    "parse_number",
+    "parse_strict",
+    "paused_gc",
+    "read_json",
+    "read_lines",
+    "syntax_failure",
+]

@@ -1,0 +1,79 @@
+"""Checking JSON syntax, and saying where and why it is wrong."""
+
+import re
+
+import msgspec
+
+from json_regress.errors import Failure
+from json_regress.jsontext.limits import TOO_DEEP, check_limits, check_utf8, too_deep_at
+from json_regress.jsontext.scanning import failure_at, mask_escapes
+from json_regress.source import Source
+
+skip_value = msgspec.json.Decoder(msgspec.Raw).decode
+
+# What people write by mistake, by the text at the place where the parser stopped.
+_MISTAKES = (
+    (rb"(?:NaN|Infinity|inf|(?<=n)an)\b", "NaN and Infinity are not JSON"),
+    (rb"//|/\*|#", "comments are not JSON"),
+    (rb"'", "strings need double quotes"),
+    (rb"(?:True|False|None)\b", "Python's True, False and None are true, false and null in JSON"),
+    (rb"\xef\xbb\xbf", "a byte-order mark in the middle of the text"),
+    (rb"\A(?:version https://git-lfs)", "this is a Git LFS pointer; fetch the file with `git lfs pull`"),
+    (rb"<<<<<<<", "an unresolved merge conflict"),
+)
+_ESCAPE = rb"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2})|.)"
+
+
+def check_json(text: bytes, source: Source, first_line: int = 1) -> None:
+    """Refuse anything but one JSON value in UTF-8, within the limits of depth and number range."""
+    check_syntax(text, source, first_line)
+    check_limits(text, source, first_line)
+
+
+def check_syntax(text: bytes, source: Source, first_line: int = 1) -> None:
+    """The first half of `check_json`; `check_limits` is the second."""
+    try:
+        skip_value(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise syntax_failure(error, text, source, first_line) from None
+
+
+def syntax_failure(
+    error: msgspec.DecodeError | RecursionError, text: bytes, source: Source, first_line: int = 1
+) -> Failure:
+    """The failure for what msgspec raised while decoding the whole of `text`.
+
+    A `ValidationError` is the caller's to explain, after `check_json` has passed.
+    """
+    check_utf8(text, source, first_line)
+    if isinstance(error, RecursionError):
+        return failure_at(source, "invalid_input", TOO_DEEP, text, too_deep_at(text), first_line)
+    offset, cause = _diagnose(str(error), text)
+    return failure_at(source, "invalid_json", cause, text, offset, first_line)
+
+
+def _diagnose(message: str, text: bytes) -> tuple[int, str]:
+    if not text.strip():
+        return 0, "there is no JSON value: the input is empty"
+    stated = re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", message)
+    offset, cause = (
+        (int(stated[2]), stated[1]) if stated else (len(text), "the text ends before the value does")
+    )
+    if not stated or "surrogate" in cause:
+        for escape in re.finditer(_ESCAPE, text):
+            if escape[1]:
+                return escape.start(), "a \\u escape is half of a surrogate pair, which is not a character"
+    if cause == "trailing characters":
+        offset -= 1  # msgspec has stepped over the first of them
+    if mask_escapes(text[:offset]).count(b'"') % 2:
+        if cause == "invalid character":
+            return offset - 1, "a string holds a raw control character or line break"
+        return offset, cause
+    for pattern, mistake in _MISTAKES:
+        if re.compile(pattern).match(text, offset):
+            return offset, mistake
+    if cause == "trailing characters":
+        cause = "text follows the JSON value"
+        if text[:offset].rstrip(b" \t").endswith(b"\n") and text[offset : offset + 1] in b"[{":
+            cause += "; a file of JSON Lines needs a name that ends in .jsonl or .ndjson"
+    return offset, cause

@@ -18,13 +18,14 @@ def count_members(text: bytes) -> int:
 
 
 def check_unique_keys(
-    text: bytes, source: Source, first_line: int = 1, *, members: int | None = None
+    text: bytes, source: Source, first_line: int = 1, *, members: int | None = None, name_key: bool = True
 ) -> None:
     """Refuse a repeated key in any object of text that has passed `check_json`.
 
     `text` may be several documents, one on each line. A caller that has decoded it can pass how
     many `members` it got, which settles the matter with one count if that is all of them. Too
-    low a figure only costs time; too high a one could hide a duplicate.
+    low a figure only costs time; too high a one could hide a duplicate. Where keys may be
+    secret, `name_key=False` leaves the key out of the message.
     """
     colons = text.count(b":")
     if colons < 2 or colons == members or (members is not None and count_members(text) == members):
@@ -36,7 +37,8 @@ def check_unique_keys(
             return
     if repeat := _first_repeat(text):
         offset, key = repeat
-        cause = f"the key {msgspec.json.encode(key[:80]).decode()} is repeated in one object"
+        subject = f"the key {msgspec.json.encode(key[:80]).decode()}" if name_key else "a key"
+        cause = f"{subject} is repeated in one object"
         raise failure_at(source, "invalid_input", cause, text, offset, first_line)
 
 

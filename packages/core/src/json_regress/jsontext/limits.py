@@ -23,13 +23,14 @@ _SUSPECT_NUMBER = (
 )
 
 
-def check_limits(text: bytes, source: Source, first_line: int = 1) -> None:
+def check_limits(text: bytes, source: Source, first_line: int = 1, *, depth: int = 0) -> None:
     """Refuse text that is not UTF-8, nests too deep or holds a number beyond a double.
 
-    The syntax must be valid already. `text` may be several documents, one on each line.
+    The syntax must be valid already. `text` may be several documents, one on each line, or
+    values that lie `depth` containers down in a document.
     """
     check_utf8(text, source, first_line)
-    if _depth(text) > MAX_DEPTH:
+    if depth + nesting(text) > MAX_DEPTH:
         raise failure_at(source, "invalid_input", TOO_DEEP, text, too_deep_at(text), first_line)
     _check_numbers(text, source, first_line)
 
@@ -55,8 +56,9 @@ def too_deep_at(text: bytes) -> int:
     return 0
 
 
-def _depth(text: bytes) -> int:
-    """Peel off the innermost containers while that shrinks the text fast, then count what is left."""
+def nesting(text: bytes) -> int:
+    """How deep the containers of valid JSON text go."""
+    # Peel off the innermost while that shrinks the text fast, then count through what is left.
     brackets = punctuation(text, b"[]{}").translate(_ONE_KIND_OF_BRACKET)
     peeled = 0
     while brackets:

@@ -1,0 +1,1 @@
+"""Compare JSON and JSON Lines under path rules."""

@@ -1,0 +1,1 @@
+"""Proposing rules from reruns that are known to be good."""

@@ -1,0 +1,1 @@
+"""Deciding which elements of two arrays are compared with each other."""

@@ -1,0 +1,138 @@
+"""Pairing as many unordered elements as can be paired.
+
+Equal text is paired first, then fingerprints suggest partners for the rest, and the walk tries all the
+suggestions at once. Under a tolerance a good pair can stand in the way of two others, so what is still
+unpaired then searches for augmenting paths, which makes the pairing a maximum one.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+
+from msgspec import Raw
+
+from json_regress_json.children import Pairing
+from json_regress_json.pairing.candidates import Candidates
+from json_regress_json.pairing.work import Work
+from json_regress_json.scopes import Scope
+
+Tryer = Callable[[list[tuple[int, int]]], set[tuple[int, int]]]
+"""Compares pairs (i, j), and returns those that do not match."""
+
+_TRIAL_STEPS = 500
+_PAIR_STEPS = 20
+
+
+class Unordered:
+    """One array's pairing. `i` is an index in expected, and `j` one in actual."""
+
+    def __init__(self, expected: list[Raw], actual: list[Raw], scope: Scope, work: Work) -> None:
+        self._expected, self._actual = expected, actual
+        self._scope = scope.child()
+        self._work = work
+        # An ignored element of expected stands for any one element, or none. One of actual needs no partner.
+        ignored = {index for index in scope.indices if scope.child(index).ignored}
+        self._jokers = sum(i < len(expected) for i in ignored)
+        self._optional = sorted(j for j in ignored if j < len(actual))
+        self._required = [j for j in range(len(actual)) if j not in ignored]
+        # Elements with rules of their own have no comparable fingerprint, and are candidates for all.
+        self._special = [i for i in scope.indices if i < len(expected) and i not in ignored]
+        self._ordinary = [i for i in range(len(expected)) if i not in scope.named]
+        self._partners: dict[int, int] = {}
+        self._mismatched: set[tuple[int, int]] = set()
+        self._complete_index: Candidates | None = None
+
+    def suggest(self) -> list[tuple[int, int]]:
+        """Pair greedily, and return the pairs that have yet to be tried."""
+        waiting: dict[bytes, list[int]] = {}
+        for i in reversed(self._ordinary):
+            waiting.setdefault(bytes(self._expected[i]), []).append(i)
+        rest = []
+        for j in self._required:
+            if equal := waiting.get(bytes(self._actual[j])):
+                self._partners[equal.pop()] = j
+            else:
+                rest.append(j)
+        untried = list(self._partners.items()) if self._scope.demands else []
+        if rest and len(self._partners) < len(self._ordinary):
+            candidates = self._index(self._free())
+            self._complete_index = None if self._partners else candidates
+            for j in sorted(rest, key=candidates.rank):
+                for i in islice(candidates.near(j), 1):
+                    candidates.take(i)
+                    self._partners[i] = j
+                    untried.append((i, j))
+        return untried
+
+    def reject(self, i: int, j: int) -> None:
+        del self._partners[i]
+        self._mismatched.add((i, j))
+
+    def complete(self, try_pairs: Tryer) -> Pairing:
+        """Finish the pairing, and return the elements that it leaves out."""
+        has_vacancy = self._special or len(self._partners) < len(self._ordinary)
+        # Where matching is plain equality, and fingerprints have not misled, greedy pairing is already best.
+        may_improve = self._scope.loose or self._optional or self._special or self._mismatched
+        if has_vacancy and may_improve and len(self._partners) < len(self._actual):
+            candidates = self._complete_index or self._index(self._ordinary)
+            for roots in (self._required, self._optional):
+                while self._augment_all(candidates, self._unpaired(roots), try_pairs):
+                    pass
+        missing = sorted(i for i in chain(self._ordinary, self._special) if i not in self._partners)
+        unexpected = self._unpaired(self._required)[self._jokers :]
+        return [*((i, None) for i in missing), *((None, j) for j in unexpected)]
+
+    def _index(self, indices: list[int]) -> Candidates:
+        return Candidates(self._expected, self._actual, indices, self._scope, self._work)
+
+    def _free(self) -> list[int]:
+        return [i for i in self._ordinary if i not in self._partners]
+
+    def _unpaired(self, indices: list[int]) -> list[int]:
+        paired = set(self._partners.values())
+        return [j for j in indices if j not in paired]
+
+    def _augment_all(self, candidates: Candidates, roots: list[int], try_pairs: Tryer) -> bool:
+        """One search from each root. None revisits an element, so repeat while any of them succeeds."""
+        self._work.spend(len(self._expected))
+        candidates.reset()
+        special = set(self._special)
+        vacancies = Counter(map(candidates.shape_of_expected, self._free()))
+        improved = False
+        for root in roots:
+            shape = candidates.of_actual(root).shape
+            if (self._special or vacancies[shape]) and self._augment(root, candidates, special, try_pairs):
+                vacancies[shape] -= 1
+                improved = True
+        return improved
+
+    def _augment(self, root: int, candidates: Candidates, special: set[int], try_pairs: Tryer) -> bool:
+        """Search breadth first for a chain of swaps that ends at a free element, and make them."""
+        reached_from: dict[int, int] = {}
+        held: dict[int, int] = {}
+        queue = deque([root])
+        while queue:
+            j = queue.popleft()
+            for i in self._matches(j, chain(candidates.near(j), sorted(special)), try_pairs):
+                (special.remove if i in special else candidates.take)(i)
+                reached_from[i] = j
+                if i not in self._partners:
+                    while j != root:
+                        self._partners[i] = j
+                        i = held[j]
+                        j = reached_from[i]
+                    self._partners[i] = root
+                    return True
+                held[self._partners[i]] = i
+                queue.append(self._partners[i])
+        return False
+
+    def _matches(self, j: int, near: Iterator[int], try_pairs: Tryer) -> list[int]:
+        """Those of `near` that match, the free ones first."""
+        untried = [(i, j) for i in near if (i, j) not in self._mismatched]
+        if untried:
+            self._work.spend(_TRIAL_STEPS + len(untried) * (_PAIR_STEPS + len(self._actual[j])))
+            self._mismatched |= try_pairs(untried)
+        return sorted(
+            (i for i, _ in untried if (i, j) not in self._mismatched), key=self._partners.__contains__
+        )

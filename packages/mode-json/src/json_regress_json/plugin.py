@@ -1,0 +1,58 @@
+"""The `json` mode's hooks. Each imports its own work, since every rule-less run loads this module."""
+
+from typing import TYPE_CHECKING, Any
+
+from json_regress.plugin import Calibration, Claim, Executor, Findings, Source, Summary, hookimpl
+
+if TYPE_CHECKING:
+    from json_regress.blocks import Block
+    from json_regress_json.rules import JsonRules
+
+
+@hookimpl
+def json_regress_rules() -> "type[JsonRules]":
+    from json_regress_json.rules import JsonRules
+
+    return JsonRules
+
+
+@hookimpl
+def json_regress_claim() -> Claim:
+    return Claim.FALLBACK
+
+
+@hookimpl
+def json_regress_takes(source: Source) -> bool:
+    return source.has_suffix(".json", ".jsonl", ".ndjson") and not source.is_folder
+
+
+@hookimpl
+def json_regress_compare(
+    expected: Source, actual: Source, rules: "JsonRules", findings: Findings, executor: Executor
+) -> dict[str, Any]:
+    from json_regress_json.compare import compare
+
+    return compare(expected, actual, rules, findings, executor)
+
+
+@hookimpl
+def json_regress_summary(report: dict[str, Any]) -> Summary:
+    from json_regress_json.summary import summarise
+
+    return summarise(report)
+
+
+@hookimpl
+def json_regress_view(report: dict[str, Any]) -> "list[Block]":
+    from json_regress_json.view import view
+
+    return view(report)
+
+
+@hookimpl
+def json_regress_calibrate(
+    pairs: list[tuple[Source, Source]], rules: "JsonRules", margin: float
+) -> Calibration:
+    from json_regress_json.calibration.propose import calibrate
+
+    return calibrate(pairs, rules, margin)

@@ -1,0 +1,60 @@
+"""A value as a finding shows it: bounded, and without what the rules ignore."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from json_regress.jsontext import MAX_DEPTH, nesting, parse_number
+from json_regress_json import texts
+from json_regress_json.scopes import Scope
+
+MAX_VALUE_BYTES = 4096
+REDACTED = b'"<ignored>"'
+_PREVIEW_BYTES = 1024
+# Reports and failure bundles nest a value further, and must stay readable themselves.
+_MAX_NESTING = MAX_DEPTH - 16
+
+_decode_exactly = msgspec.json.Decoder(float_hook=parse_number).decode
+
+
+def shown(value: Raw | None, scopes: list[Scope]) -> dict[str, Any]:
+    """In a re-paired array a value has two paths, and is redacted by the scopes of both."""
+    if value is None:
+        return {"present": False}
+    text = b""
+    for piece in _redacted(value, scopes):
+        text += piece
+        if len(text) > MAX_VALUE_BYTES:
+            break
+    if len(text) > MAX_VALUE_BYTES or nesting(text) > _MAX_NESTING:
+        return {"present": True, "truncated": True, "preview": text[:_PREVIEW_BYTES].decode(errors="ignore")}
+    return {"present": True, "value": _decode_exactly(text)}
+
+
+def _redacted(value: Raw, scopes: list[Scope]) -> Iterator[bytes]:
+    """Compact text in pieces, so that no more of a large value is opened than is shown."""
+    (kind,) = texts.kinds([value])
+    if any(scope.ignored for scope in scopes):
+        yield REDACTED
+    elif kind == texts.OBJECT and _may_hide(scopes):
+        yield b"{"
+        for count, (name, member) in enumerate(texts.open_object(value).items()):
+            yield (b"," if count else b"") + texts.encode(name) + b":"
+            yield from _redacted(member, [scope.child(name) for scope in scopes])
+        yield b"}"
+    elif kind == texts.ARRAY and _may_hide(scopes):
+        yield b"["
+        for index, element in enumerate(texts.open_array(value)):
+            yield b"," if index else b""
+            yield from _redacted(element, [scope.child(index) for scope in scopes])
+        yield b"]"
+    elif kind == texts.STRING:
+        yield texts.encode(texts.decode(value))
+    else:
+        yield msgspec.json.format(value, indent=-1)
+
+
+def _may_hide(scopes: list[Scope]) -> bool:
+    return any("ignore_paths" in scope.fields for scope in scopes)

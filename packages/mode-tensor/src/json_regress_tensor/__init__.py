@@ -1,0 +1,1 @@
+"""Compare tensors in JSON, npy, npz, safetensors and torch files."""

@@ -1,0 +1,65 @@
+"""What the kernel finds out about tensors, and the verdict that follows from it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from json_regress_tensor.dtypes import Array, extreme
+from json_regress_tensor.kernel.errors import errors_of
+from json_regress_tensor.kernel.norms import sums_of
+from json_regress_tensor.rules import Limits
+
+
+class Task(NamedTuple):
+    """How to measure tensors of one pair of dtypes."""
+
+    labels: tuple[str, str]
+    limits: Limits
+    equal_nan: bool = False
+    norms: bool = False
+    """Whether `relative_l2` is wanted even if the verdict does not need it."""
+
+    @property
+    def needs_norms(self) -> bool:
+        return self.norms or self.limits.relative_l2 > 0
+
+    @property
+    def extremes(self) -> tuple[float, float]:
+        return extreme(self.labels[0]), extreme(self.labels[1])
+
+
+class Measures(NamedTuple):
+    """One entry for each tensor."""
+
+    mismatched: Array
+    """How many values meet neither `absolute` nor `relative`."""
+    broken: Array
+    """Whether any of them is not finite."""
+    max_error: Array
+    relative_l2: Array | None
+
+    def passed(self, limits: Limits) -> Array:
+        passed: Array = self.mismatched == 0
+        if limits.relative_l2 and self.relative_l2 is not None:
+            passed |= ~self.broken & (self.relative_l2 <= limits.relative_l2)
+        return passed
+
+
+@np.errstate(all="ignore")
+def measure_rows(expected: Array, actual: Array, task: Task) -> Measures:
+    """Measure many tensors of one size in one call: each is a row of two contiguous matrices."""
+    if not expected.size:
+        zeros = np.zeros(len(expected), int)
+        return Measures(zeros, zeros > 0, zeros, zeros * 0.0 if task.needs_norms else None)
+    errors = errors_of(expected, actual, task.equal_nan)
+    return Measures(
+        _count_in_rows(errors.failed(task.limits.absolute, task.limits.relative)),
+        np.zeros(len(expected), bool) if errors.broken is None else _count_in_rows(errors.broken) > 0,
+        errors.error.max(axis=1),
+        sums_of(errors, task.extremes).relative_l2() if task.needs_norms else None,
+    )
+
+
+def _count_in_rows(mask: Array) -> Array:
+    counts: Array = mask.sum(axis=1) if mask.any() else np.zeros(len(mask), int)
+    return counts

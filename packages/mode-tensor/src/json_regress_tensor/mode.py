@@ -1,0 +1,86 @@
+"""Mode `tensor`: from two inputs to findings and statistics, and to calibrated rules."""
+
+from typing import Any
+
+from json_regress.plugin import Calibration, Executor, Findings, Source
+from json_regress_tensor import details, formats
+from json_regress_tensor.calibration import calibrate_lone, calibrate_names, worst_errors
+from json_regress_tensor.pairing import LONE, Pairing, pair_inputs
+from json_regress_tensor.pairs import Outcome, Pair, compare_pairs
+from json_regress_tensor.rules import TensorRules
+
+
+def compare(
+    expected: Source, actual: Source, rules: TensorRules, findings: Findings, executor: Executor
+) -> dict[str, Any]:
+    pairing = pair_inputs(expected, actual, rules)
+    sharded = [source.has_suffix(formats.INDEX) for source in (expected, actual)]
+    in_files = all(source.has_suffix(formats.INDEX, ".safetensors") for source in (expected, actual))
+    pairs = list(pairing.pairs.values())
+    outcomes = compare_pairs(
+        pairs, rules, executor, detailed=findings.room, distribute=in_files and any(sharded)
+    )
+    outcome_of = dict(zip(pairing.pairs, outcomes, strict=True))
+    for name in pairing.names:
+        outcome = outcome_of.get(name)
+        if outcome and not outcome.code:
+            continue
+        if not findings.room:
+            findings.count()
+            continue
+        location = {"path": rules.pointer} if pairing.is_lone else {"path": rules.pointer, "tensor": name}
+        if outcome:
+            assert outcome.code and outcome.details
+            findings.add(outcome.code, location, outcome.details)
+        else:
+            code, side = (
+                ("missing_tensor", "expected")
+                if name in pairing.expected
+                else ("unexpected_tensor", "actual")
+            )
+            tensor = pairing.expected.get(name) or pairing.actual[name]
+            findings.add(code, location, {f"{side}_shape": list(tensor.shape), f"{side}_dtype": tensor.dtype})
+    return _lone_statistics(pairs[0], outcomes[0]) if pairing.is_lone else _statistics(pairing, outcomes)
+
+
+def _lone_statistics(pair: Pair, outcome: Outcome) -> dict[str, Any]:
+    if outcome.details:
+        return outcome.details
+    statistics = details.counts(
+        pair.expected, pair.actual, outcome.mismatched, outcome.max_absolute_error or 0
+    )
+    if outcome.relative_l2 is not None:
+        statistics["relative_l2"] = details.rounded(outcome.relative_l2)
+    return statistics
+
+
+def _statistics(pairing: Pairing, outcomes: list[Outcome]) -> dict[str, Any]:
+    compared = [
+        (pair.expected.size, outcome.max_absolute_error)
+        for pair, outcome in zip(pairing.pairs.values(), outcomes, strict=True)
+        if outcome.max_absolute_error is not None
+    ]
+    return {
+        "expected_tensors": len(pairing.expected),
+        "actual_tensors": len(pairing.actual),
+        "ignored_tensors": pairing.ignored,
+        "tensors": len(pairing.names),
+        "compared_tensors": len(compared),
+        "total": sum(size for size, _ in compared),
+        "max_absolute_error": details.spell(max((error for _, error in compared), default=0) or 0.0),
+    }
+
+
+def calibrate(sources: list[tuple[Source, Source]], rules: TensorRules, margin: float) -> Calibration:
+    runs = []
+    all_lone = True
+    with Executor() as executor:
+        for expected, actual in sources:
+            pairing = pair_inputs(expected, actual, rules)
+            pairs = list(pairing.pairs.values())
+            outcomes = compare_pairs(pairs, rules, executor, detailed=0)
+            runs.append(worst_errors(pairing.pairs, pairs, outcomes, "absolute"))
+            all_lone &= pairing.is_lone
+    if all_lone:
+        return calibrate_lone([run.get(LONE, 0.0) for run in runs], margin)
+    return calibrate_names(runs, "absolute", rules, margin)

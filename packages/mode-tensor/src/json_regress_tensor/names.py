@@ -1,0 +1,87 @@
+"""The rules that go by a tensor's name: which are left out, and which tolerances each one gets."""
+
+import fnmatch
+import re
+from collections.abc import Callable
+
+from json_regress.plugin import Failure
+from json_regress_tensor.dtypes import is_whole
+from json_regress_tensor.rules import Limits, NumericRules, Override
+
+_EXACT = Limits()
+_WILDCARD = re.compile(r"[*?\[]")
+_CHARACTER_CLASS = re.compile(r"\[(!?+\]?+[^\]]*)\]")
+_DIGITS = re.compile(r"[0-9]+")
+
+
+def natural_order(name: str) -> tuple[str, str]:
+    """A sort key that puts `h.2` before `h.10`."""
+    return _DIGITS.sub(_sortable_number, name), name
+
+
+def _sortable_number(digits: re.Match[str]) -> str:
+    number = digits[0].lstrip("0")
+    return f"0{len(number):09}{number}"
+
+
+class Names:
+    def __init__(self, rules: NumericRules) -> None:
+        self._default = rules.limits()
+        self._ignored = set(rules.ignore)
+        self._ignored_globs = [_matcher(glob) for glob in rules.ignore if _WILDCARD.search(glob)]
+        self._exact = {override.match: override for override in rules.overrides}
+        self._globs = [
+            (_literal_length(override.match), _matcher(override.match), override)
+            for override in rules.overrides
+            if _WILDCARD.search(override.match)
+        ]
+        self._chosen: dict[str, tuple[Limits, bool]] = {}
+
+    def ignores(self, name: str) -> bool:
+        return name in self._ignored or any(matches(name) for matches in self._ignored_globs)
+
+    def limits(self, name: str, dtype: str, *, alone: bool = False) -> Limits:
+        """The tolerances for a tensor.
+
+        Unless it is `alone` in its input, one of whole numbers stays exact until an override names it,
+        so that a tolerance meant for activations cannot pass a wrong token id.
+        """
+        limits, is_named = self._choose(name) if self._exact else (self._default, False)
+        return limits if alone or is_named or not is_whole(dtype) else _EXACT
+
+    def _choose(self, name: str) -> tuple[Limits, bool]:
+        if name not in self._chosen:
+            if name in self._exact:
+                self._chosen[name] = self._exact[name].limits(), True
+            else:
+                self._chosen[name] = self._best_glob(name)
+        return self._chosen[name]
+
+    def _best_glob(self, name: str) -> tuple[Limits, bool]:
+        matching = [(length, override) for length, matches, override in self._globs if matches(name)]
+        if not matching:
+            return self._default, False
+        longest = max(length for length, _ in matching)
+        first, *others = sorted((o for length, o in matching if length == longest), key=_pattern)
+        for other in others:
+            if other.limits() != first.limits():
+                raise Failure(
+                    "invalid_rules",
+                    f"overrides: {first.match!r} and {other.match!r} fit {name!r} equally well and differ; "
+                    "make one longer, or add the exact name",
+                )
+        return first.limits(), longest > 0
+
+
+def _pattern(override: Override) -> str:
+    return override.match
+
+
+def _matcher(glob: str) -> Callable[[str], object]:
+    return re.compile(fnmatch.translate(glob)).match
+
+
+def _literal_length(glob: str) -> int:
+    """How many characters the glob spells out. A class of one, such as `[*]`, is an escape."""
+    plain = _CHARACTER_CLASS.sub(lambda found: "_" * (len(found[1]) == 1), glob)
+    return len(plain) - plain.count("*") - plain.count("?")

@@ -1,0 +1,70 @@
+"""Pairing the tensors of two inputs by name, under `rename` and `ignore`."""
+
+from typing import NamedTuple
+
+from json_regress.plugin import Failure, Source
+from json_regress_tensor.inputs import read_input
+from json_regress_tensor.names import Names, natural_order
+from json_regress_tensor.pairs import Pair
+from json_regress_tensor.rules import TensorRules
+from json_regress_tensor.tensors import Tensor, Unreadable
+
+LONE = ""
+"""The name under which a lone tensor meets the rules."""
+
+
+class Pairing(NamedTuple):
+    is_lone: bool
+    names: list[str]
+    """Of both sides, in natural order, without the ignored ones."""
+    expected: dict[str, Tensor]
+    actual: dict[str, Tensor]
+    pairs: dict[str, Pair]
+    """For the names that both sides have, in order."""
+    ignored: int
+
+
+def pair_inputs(expected_source: Source, actual_source: Source, rules: TensorRules) -> Pairing:
+    expected, actual = read_input(expected_source, rules), read_input(actual_source, rules)
+    is_lone = isinstance(expected, Tensor)
+    if is_lone != isinstance(actual, Tensor):
+        lone, several = (expected_source, actual_source) if is_lone else (actual_source, expected_source)
+        raise lone.failure("invalid_input", f"it is a lone tensor, but {several.name} holds named tensors")
+    names = Names(rules)
+    ignored: set[str] = set()
+    expected = kept_tensors(expected, {}, names, ignored, expected_source)
+    actual = kept_tensors(actual, rules.rename, names, ignored, actual_source)
+    if not expected and not actual:
+        if ignored:
+            raise Failure("invalid_rules", "ignore: every tensor is left out, so nothing would be compared")
+        raise expected_source.failure(
+            "invalid_input", "neither side holds a tensor: there is nothing to compare"
+        )
+    order = sorted(expected | actual, key=natural_order)
+    pairs = {
+        name: Pair(expected[name], actual[name], names.limits(name, expected[name].dtype, alone=is_lone))
+        for name in order
+        if name in expected and name in actual
+    }
+    return Pairing(is_lone, order, expected, actual, pairs, len(ignored))
+
+
+def kept_tensors(
+    found: Tensor | dict[str, Tensor], rename: dict[str, str], names: Names, ignored: set[str], source: Source
+) -> dict[str, Tensor]:
+    """One side's tensors under their new names. Those left out are added to `ignored`."""
+    kept = {}
+    for old_name, tensor in ({LONE: found} if isinstance(found, Tensor) else found).items():
+        name = rename.get(old_name, old_name)
+        if names.ignores(name) or (name != old_name and names.ignores(old_name)):
+            ignored.add(name)
+        elif name in kept:
+            raise Failure("invalid_rules", f"rename: two tensors of {source.name} would be named {name!r}")
+        elif not isinstance(tensor, Unreadable):
+            kept[name] = tensor
+        elif tensor is found:
+            raise source.failure("invalid_input", tensor.cause)
+        else:
+            cause = f"{old_name!r}: {tensor.cause}; the rule `ignore` leaves it out"
+            raise source.failure("invalid_input", cause, tensor=old_name)
+    return kept

@@ -1,0 +1,164 @@
+"""Comparing many pairs of tensors: shape, then dtype, then values."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from json_regress.plugin import Executor, Failure
+from json_regress.progress import Progress, progress
+from json_regress_tensor import details
+from json_regress_tensor.dtypes import Array, may_stand_for
+from json_regress_tensor.files import OpenFiles
+from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
+from json_regress_tensor.rules import Limits, NamedRules, NumericRules
+from json_regress_tensor.spans import batched, scan_all
+from json_regress_tensor.tensors import BLOCK, Tensor, TextTensor
+
+_SMALL = 1 << 13
+"""Tensors of up to this many values share a call of the kernel."""
+_WORKER_VALUES = 1 << 26
+
+
+class Pair(msgspec.Struct, frozen=True, gc=False):
+    expected: Tensor
+    actual: Tensor
+    limits: Limits
+
+    def comparable(self) -> tuple[Tensor, Tensor]:
+        """The two tensors, with numbers from JSON rounded to their label if the other side is binary."""
+        if self.expected.is_text == self.actual.is_text:
+            return self.expected, self.actual
+        return _rounded(self.expected), _rounded(self.actual)
+
+
+class Outcome(msgspec.Struct, gc=False):
+    code: str | None
+    """The finding's code, or None if the pair passed."""
+    mismatched: int = 0
+    max_absolute_error: float | None = None
+    """None if the values were not compared. Exact for whole numbers."""
+    relative_l2: float | None = None
+    details: dict[str, Any] | None = None
+
+
+def attribute_mismatch(expected: Tensor, actual: Tensor, allow_dtype_change: bool = False) -> str | None:
+    if expected.shape != actual.shape:
+        return "shape_mismatch"
+    if expected.dtype == actual.dtype or (allow_dtype_change and may_stand_for(expected.dtype, actual.dtype)):
+        return None
+    return "dtype_mismatch"
+
+
+def compare_pairs(
+    pairs: Sequence[Pair],
+    rules: NumericRules,
+    executor: Executor,
+    *,
+    detailed: int,
+    norms: bool = False,
+    distribute: bool = False,
+) -> list[Outcome]:
+    """One outcome for each pair, with details for the first `detailed` that fail.
+
+    `norms` asks for `relative_l2` even where the verdict does not need it. With `distribute` the
+    executor's workers do the reading, so every tensor must lie in a plain file.
+    """
+    named = rules if isinstance(rules, NamedRules) else None
+    comparer = _Comparer(
+        equal_nan=bool(named and named.equal_nan),
+        allow_dtype_change=bool(named and named.allow_dtype_change),
+        max_samples=rules.max_samples,
+        norms=norms,
+    )
+    outcomes = _run(comparer.judge, pairs, executor, distribute)
+    shown = [index for index, outcome in enumerate(outcomes) if outcome.code][:detailed]
+    numeric = [index for index in shown if outcomes[index].code == "numeric_mismatch"]
+    for index in shown:
+        outcomes[index].details = details.attributes(pairs[index].expected, pairs[index].actual)
+    explained = _run(comparer.explain, [pairs[index] for index in numeric], executor, distribute)
+    for index, explanation in zip(numeric, explained, strict=True):
+        if explanation["mismatched"] != outcomes[index].mismatched:
+            raise Failure("io_error", "an input changed while it was read")
+        outcomes[index].details = explanation
+    return outcomes
+
+
+def _run(work: Any, pairs: Sequence[Pair], executor: Executor, distribute: bool) -> list[Any]:
+    total = sum(pair.expected.size for pair in pairs)
+    with progress("comparing tensors", total) as bar:
+        if not distribute:
+            results: list[Any] = work(pairs, executor.threads, bar)
+            return results
+        results = []
+        groups = batched(pairs, _WORKER_VALUES, lambda pair: pair.expected.size + _SMALL)
+        for group in executor.map(functools.partial(_in_worker, work), groups, size=8 * total):
+            bar.advance(sum(pair.expected.size for pair in pairs[len(results) : len(results) + len(group)]))
+            results += group
+        return results
+
+
+def _in_worker(work: Any, pairs: Sequence[Pair]) -> Any:
+    return work(pairs, 1, Progress("", 0))
+
+
+class _Comparer(msgspec.Struct, frozen=True):
+    equal_nan: bool
+    allow_dtype_change: bool
+    max_samples: int
+    norms: bool
+
+    def judge(self, pairs: Sequence[Pair], threads: int, bar: Progress) -> list[Outcome]:
+        outcomes = [
+            Outcome(attribute_mismatch(pair.expected, pair.actual, self.allow_dtype_change)) for pair in pairs
+        ]
+        large = []
+        alike = defaultdict(list)
+        for index, pair in enumerate(pairs):
+            if outcomes[index].code:
+                continue
+            if pair.expected.size > _SMALL:
+                large.append(index)
+            else:
+                alike[pair.expected.size, pair.expected.dtype, pair.actual.dtype, pair.limits].append(index)
+        with OpenFiles() as files:
+            for (size, *_), indices in alike.items():
+                task = self._task(pairs[indices[0]])
+                for start in range(0, len(indices), step := BLOCK // max(size, 32)):
+                    batch = indices[start : start + step]
+                    expected, actual = zip(*(pairs[index].comparable() for index in batch), strict=True)
+                    measures = measure_rows(_stacked(expected, files), _stacked(actual, files), task)
+                    for index, outcome in zip(batch, _outcomes(measures, task), strict=True):
+                        outcomes[index] = outcome
+                    bar.advance(size * len(batch))
+        work = ((*pairs[index].comparable(), self._task(pairs[index])) for index in large)
+        for index, scan in zip(large, scan_all(work, None, threads, bar), strict=True):
+            (outcomes[index],) = _outcomes(scan.measures(), scan.task)
+        return outcomes
+
+    def explain(self, pairs: Sequence[Pair], threads: int, bar: Progress) -> list[dict[str, Any]]:
+        """A second, slower pass over the few pairs that the report shows."""
+        work = ((*pair.comparable(), self._task(pair)) for pair in pairs)
+        scans = scan_all(work, self.max_samples, threads, bar)
+        return [details.mismatch(p.expected, p.actual, scan) for p, scan in zip(pairs, scans, strict=True)]
+
+    def _task(self, pair: Pair) -> Task:
+        return Task((pair.expected.dtype, pair.actual.dtype), pair.limits, self.equal_nan, self.norms)
+
+
+def _rounded(tensor: Tensor) -> Tensor:
+    return tensor.rounded() if isinstance(tensor, TextTensor) else tensor
+
+
+def _stacked(tensors: Sequence[Tensor], files: OpenFiles) -> Array:
+    rows = [tensor.read(0, tensor.size, files) for tensor in tensors]
+    return np.concatenate(rows).reshape(len(rows), tensors[0].size)
+
+
+def _outcomes(measures: Measures, task: Task) -> Iterator[Outcome]:
+    codes = [None if passed else "numeric_mismatch" for passed in measures.passed(task.limits).tolist()]
+    norms = [None] * len(codes) if measures.relative_l2 is None else measures.relative_l2.tolist()
+    return map(Outcome, codes, measures.mismatched.tolist(), measures.max_error.tolist(), norms)

@@ -1,0 +1,82 @@
+"""The hooks of mode `tensor`. Each imports its work, so that a claim costs no numpy."""
+
+from typing import TYPE_CHECKING, Any
+
+from json_regress.plugin import Calibration, Claim, Executor, Findings, Source, Stored, Summary, hookimpl
+from json_regress_tensor import formats
+
+if TYPE_CHECKING:
+    from json_regress.blocks import Block
+    from json_regress_tensor.rules import TensorRules
+
+
+@hookimpl
+def json_regress_rules() -> "type[TensorRules]":
+    from json_regress_tensor.rules import TensorRules
+
+    return TensorRules
+
+
+@hookimpl
+def json_regress_claim(source: Source) -> Claim | None:
+    is_ours = formats.is_arrays(source.value) if source.in_memory else source.has_suffix(*formats.BINARY)
+    return Claim.FORMAT if is_ours else None
+
+
+@hookimpl
+def json_regress_takes(source: Source, rules: "TensorRules") -> bool:
+    if source.is_folder or not source.has_suffix(".json", *formats.BINARY):
+        return False
+    from json_regress_tensor.readers.json_document import holds_tensor
+
+    return source.has_suffix(*formats.BINARY) or holds_tensor(source, rules)
+
+
+@hookimpl
+def json_regress_parts(source: Source) -> list[str] | None:
+    if not source.has_suffix(formats.INDEX):
+        return None
+    from json_regress_tensor.readers.shards import weight_map
+
+    return sorted(set(weight_map(source).values()))
+
+
+@hookimpl
+def json_regress_compare(
+    expected: Source, actual: Source, rules: "TensorRules", findings: Findings, executor: Executor
+) -> dict[str, Any]:
+    from json_regress_tensor.mode import compare
+
+    return compare(expected, actual, rules, findings, executor)
+
+
+@hookimpl
+def json_regress_summary(report: dict[str, Any]) -> Summary:
+    from json_regress_tensor.summary import summarise
+
+    return summarise(report)
+
+
+@hookimpl
+def json_regress_view(
+    expected: Source, actual: Source, rules: "TensorRules", report: dict[str, Any]
+) -> "list[Block]":
+    from json_regress_tensor.view import view
+
+    return view(expected, actual, rules, report)
+
+
+@hookimpl
+def json_regress_calibrate(
+    pairs: list[tuple[Source, Source]], rules: "TensorRules", margin: float
+) -> Calibration:
+    from json_regress_tensor.mode import calibrate
+
+    return calibrate(pairs, rules, margin)
+
+
+@hookimpl
+def json_regress_store(source: Source, rules: "TensorRules") -> Stored | None:
+    from json_regress_tensor.storing import store
+
+    return store(source, rules)

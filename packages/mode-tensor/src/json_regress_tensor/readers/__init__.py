@@ -1,0 +1,1 @@
+"""One reader for each format. Each checks the whole structure, and leaves the values for later."""

@@ -1,0 +1,139 @@
+"""The safetensors format: a length, a JSON header, and the tensors' bytes back to back."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from json_regress.jsontext import check_unique_keys
+from json_regress.plugin import Source
+from json_regress_tensor.dtypes import DTYPES, Array
+from json_regress_tensor.files import PlainFile
+from json_regress_tensor.readers.signs import hint
+from json_regress_tensor.tensors import MAX_AXES, Shape, StoredTensor, Tensor, Unreadable
+
+MAX_HEADER_BYTES = 100_000_000
+"""The format's own limit."""
+
+SAFETENSORS_DTYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_CODES = {label: code for code, label in SAFETENSORS_DTYPES.items()}
+_ELEMENTS = {
+    code: DTYPES[label] if np.little_endian else DTYPES[label].newbyteorder("<")
+    for code, label in SAFETENSORS_DTYPES.items()
+}
+_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6} | {code: 8 * e.itemsize for code, e in _ELEMENTS.items()}
+_METADATA = "__metadata__"
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=MAX_AXES)]
+    data_offsets: tuple[_Count, _Count]
+
+
+def read_safetensors(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The file's tensors and its `__metadata__`. The header must account for every byte."""
+    with source.open() as stream:
+        file = PlainFile(source, stream)
+        start = stream.read(8)
+        length = int.from_bytes(start, "little")
+        if length > min(file.size - 8, MAX_HEADER_BYTES):
+            stream.seek(0)
+            cause = f"a file of {file.size:,} bytes cannot have a header of {length:,}"
+            advice = hint(stream.read(64)) or "; it is cut short, or not safetensors"
+            raise source.failure("invalid_input", cause + advice)
+        entries, metadata = _parse_header(file.read(stream, 8, length), source)
+    _check_layout(entries, file.size - 8 - length, source)
+    return {
+        name: StoredTensor(entry.shape, _ELEMENTS[entry.dtype], file, 8 + length + entry.data_offsets[0])
+        if entry.dtype in _ELEMENTS
+        else Unreadable(f"its dtype {entry.dtype} packs values into parts of bytes")
+        for name, entry in entries.items()
+    }, metadata
+
+
+def _parse_header(header: bytes, source: Source) -> tuple[dict[str, _Entry], dict[str, str]]:
+    name = None
+    try:
+        members = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+        member_count = len(members)
+        name = _METADATA
+        metadata: dict[str, str] = (
+            msgspec.json.decode(members.pop(name, b"null"), type=dict[str, str] | None) or {}
+        )
+        decode = msgspec.json.Decoder(_Entry).decode
+        entries = {}
+        for name, text in members.items():
+            entries[name] = decode(text)
+        check_unique_keys(header, source, members=member_count + len(metadata) + 3 * len(entries))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        place = "" if name is None else f" at {name!r}"
+        raise source.failure(
+            "invalid_input", f"the safetensors header is malformed{place}: {error}"
+        ) from None
+    return entries, metadata
+
+
+def _check_layout(entries: dict[str, _Entry], data_bytes: int, source: Source) -> None:
+    reached = 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        begin, end = entry.data_offsets
+        if entry.dtype not in _BITS:
+            cause = f"has the unknown dtype {entry.dtype!r}"
+        elif math.prod(entry.shape) * _BITS[entry.dtype] != 8 * (end - begin):
+            cause = f"has {end - begin:,} bytes, which do not fit {entry.dtype} {list(entry.shape)}"
+        elif begin != reached:
+            cause = "overlaps the tensor before it" if begin < reached else "follows bytes that nothing uses"
+        elif end > data_bytes:
+            cause = f"ends {end - data_bytes:,} bytes past the end of the file, which is cut short"
+        else:
+            reached = end
+            continue
+        raise source.failure("invalid_input", f"the tensor {name!r} {cause}", tensor=name)
+    if reached < data_bytes:
+        raise source.failure("invalid_input", f"{data_bytes - reached:,} bytes follow the last tensor")
+
+
+def safetensors_header(
+    entries: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str] | None = None
+) -> bytes:
+    """What precedes the data of these (name, dtype label, shape), which must follow in this order."""
+    header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
+    reached = 0
+    for name, label, shape in entries:
+        if label not in _CODES:
+            raise ValueError(f"safetensors cannot hold {name!r}, whose dtype is {label}")
+        if name == _METADATA or name in header:
+            raise ValueError(f"the name {name!r} is taken")
+        begin, reached = reached, reached + math.prod(shape) * DTYPES[label].itemsize
+        header[name] = _Entry(_CODES[label], shape, (begin, reached))
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"a safetensors header may have {MAX_HEADER_BYTES:,} bytes; this needs {len(text):,}"
+        )
+    return len(text).to_bytes(8, "little") + text
+
+
+def safetensors_data(array: Array) -> memoryview:
+    """An array's bytes, little-endian and row-major."""
+    is_little = array.dtype.byteorder == "<" or array.dtype.isnative == np.little_endian
+    little = array if is_little else array.astype(array.dtype.newbyteorder("<"))
+    return np.ascontiguousarray(little).reshape(-1).view(np.uint8).data

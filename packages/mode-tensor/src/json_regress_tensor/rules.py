@@ -1,0 +1,88 @@
+"""The rules that the numeric modes share, and those of mode `tensor`."""
+
+import re
+from collections import Counter
+
+import msgspec
+
+from json_regress.plugin import Bound, Rules, Strict, Tolerance
+
+
+class Limits(msgspec.Struct, frozen=True, gc=False):
+    """The tolerances in force for one tensor. Meeting any one is enough; zero means not set."""
+
+    absolute: float = 0.0
+    relative: float = 0.0
+    relative_l2: float = 0.0
+
+    def __str__(self) -> str:
+        return " or ".join(f"{name} {value:g}" for name, value in self.stated().items()) or "exact"
+
+    def stated(self) -> dict[str, float]:
+        return {name: value for name, value in msgspec.structs.asdict(self).items() if value}
+
+
+class Override(Strict, frozen=True, kw_only=True):
+    """Replaces all the tolerances for the names that match a glob."""
+
+    match: str
+    absolute: Tolerance = 0.0
+    relative: Tolerance = 0.0
+    relative_l2: Tolerance = 0.0
+
+    def limits(self) -> Limits:
+        return Limits(self.absolute, self.relative, self.relative_l2)
+
+
+class NumericRules(Rules, frozen=True, kw_only=True):
+    """What every mode that compares tensors takes."""
+
+    absolute: Tolerance = 0.0
+    relative: Tolerance = 0.0
+    max_samples: Bound = 8
+    overrides: tuple[Override, ...] = ()
+    ignore: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        seen: dict[str, Override] = {}
+        for override in self.overrides:
+            if seen.setdefault(override.match, override) != override:
+                raise ValueError(f"overrides: {override.match!r} is given twice, with different tolerances")
+
+    def limits(self) -> Limits:
+        return Limits(self.absolute, self.relative)
+
+
+class NamedRules(NumericRules, frozen=True, kw_only=True):
+    """What the modes take that pair tensors by name, from any framework."""
+
+    relative_l2: Tolerance = 0.0
+    rename: dict[str, str] = msgspec.field(default_factory=dict)
+    allow_dtype_change: bool = False
+    equal_nan: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, count in Counter(self.rename.values()).items():
+            if count > 1:
+                raise ValueError(f"rename: {count} tensors would be named {name!r}")
+
+    def limits(self) -> Limits:
+        return Limits(self.absolute, self.relative, self.relative_l2)
+
+
+class TensorRules(NamedRules, frozen=True, kw_only=True):
+    """Compare one tensor, or several by name."""
+
+    pointer: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pointer[:1] not in ("", "/") or re.search("~(?![01])", self.pointer):
+            raise ValueError(
+                f"pointer: {self.pointer!r} is not a JSON pointer, "
+                "which is empty or starts with /, and has ~ only in ~0 and ~1"
+            )
+
+    def pointer_steps(self) -> list[str]:
+        return [step.replace("~1", "/").replace("~0", "~") for step in self.pointer.split("/")[1:]]

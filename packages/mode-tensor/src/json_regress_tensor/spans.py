@@ -1,0 +1,79 @@
+"""Scanning large tensors on several threads. The cuts depend on the tensors alone, so results do too."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+from json_regress.progress import Progress
+from json_regress_tensor.files import OpenFiles
+from json_regress_tensor.kernel.measures import Task
+from json_regress_tensor.kernel.scan import Scan
+from json_regress_tensor.tensors import SPAN, Tensor
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class _Span(NamedTuple):
+    expected: Tensor
+    actual: Tensor
+    task: Task
+    start: int
+    stop: int
+
+
+def batched(items: Iterable[Item], weight: int, weigh: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Consecutive items in lists, each of which ends once it has reached `weight`."""
+    batch: list[Item] = []
+    held = 0
+    for item in items:
+        batch.append(item)
+        if (held := held + weigh(item)) >= weight:
+            yield batch
+            batch, held = [], 0
+    if batch:
+        yield batch
+
+
+def scan_all(
+    work: Iterable[tuple[Tensor, Tensor, Task]], max_samples: int | None, threads: int, bar: Progress
+) -> Iterator[Scan]:
+    """One scan for each pair of tensors, in order."""
+    turns = list(batched(_spans(work), SPAN, lambda span: span.stop - span.start))
+    scans = _in_threads(functools.partial(_scan_turn, max_samples), turns, threads)
+    for span, scan in zip(itertools.chain(*turns), itertools.chain.from_iterable(scans), strict=True):
+        if span.start == 0:
+            whole = scan
+        else:
+            whole.extend(scan)
+        bar.advance(span.stop - span.start)
+        if span.stop == span.expected.size:
+            yield whole
+
+
+def _spans(work: Iterable[tuple[Tensor, Tensor, Task]]) -> Iterator[_Span]:
+    for expected, actual, task in work:
+        step = SPAN if expected.can_split and actual.can_split else expected.size
+        for start in range(0, expected.size, step):
+            yield _Span(expected, actual, task, start, min(start + step, expected.size))
+
+
+def _scan_turn(max_samples: int | None, spans: list[_Span]) -> list[Scan]:
+    scans = []
+    with OpenFiles() as expected_files, OpenFiles() as actual_files:
+        for expected, actual, task, start, stop in spans:
+            sides = expected.blocks(start, stop, expected_files), actual.blocks(start, stop, actual_files)
+            scans.append(Scan(task, max_samples))
+            scans[-1].run(zip(*sides, strict=True), start)
+    return scans
+
+
+def _in_threads(function: Callable[[Item], Result], items: list[Item], threads: int) -> Iterator[Result]:
+    if min(threads, len(items)) < 2:
+        yield from map(function, items)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:
+        yield from pool.map(function, items)

@@ -6,10 +6,10 @@ The API loads on first use, because pytest imports this package at every start.
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from json_regress.api import Report, ReportedFailure, assert_matches, compare, compare_files
+    from json_regress.api import RegressionError, Report, assert_matches, compare, compare_files
 
 __version__ = "0.1.0"
-__all__ = ["Report", "ReportedFailure", "assert_matches", "compare", "compare_files"]
+__all__ = ["RegressionError", "Report", "assert_matches", "compare", "compare_files"]
 
 
 def __getattr__(name: str) -> object:

@@ -1,0 +1,129 @@
+"""Checking a test's values against baseline files, and writing those on request."""
+
+import hashlib
+import os
+import re
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from json_regress.api import GivenRules, RegressionError, setup_from
+from json_regress.bundle.write import can_bundle, pack
+from json_regress.comparison import Comparison, Setup
+from json_regress.errors import Failure
+from json_regress.executor import Executor
+from json_regress.hooks import Stored
+from json_regress.inputs import scratch_folder
+from json_regress.jsontext import encode_value
+from json_regress.outputs import replace_file, write_new
+from json_regress.report import Report
+from json_regress.source import Source
+from json_regress.summary import summarise
+from json_regress.terminal import printable
+
+_MAX_NAME = 120
+
+
+class Regress:
+    """What the `regress` fixture gives a test."""
+
+    def __init__(
+        self, folder: Path, test: str, update: bool, repro: Path | None, on_change: Callable[[str], None]
+    ) -> None:
+        self._folder = folder
+        self._test = test
+        self._update = update
+        self._repro = repro
+        self._on_change = on_change
+        self._names: set[str | None] = set()
+
+    def __call__(
+        self, value: object, rules: GivenRules = None, *, name: str | None = None, **overrides: Any
+    ) -> Report:
+        """Raise `RegressionError` unless `value` matches its baseline.
+
+        `rules` and the keywords are as for `compare`. A test that checks several values names each.
+        """
+        __tracebackhide__ = True
+        try:
+            if name in self._names:
+                raise Failure("usage_error", "each value that one test checks needs a `name` of its own")
+            self._names.add(name)
+            with scratch_folder() as scratch:
+                setup = setup_from(rules, overrides)
+                actual = _store(Source.from_value("actual", value), setup, scratch)
+                return self._check(actual, setup, _file_stem(self._test, name))
+        except Failure as failure:
+            report = Report.of_failure(failure)
+        _fail(report, [])
+
+    def _check(self, actual: Source, setup: Setup, stem: str) -> Report:
+        __tracebackhide__ = True
+        assert actual.path is not None
+        path = self._folder / (stem + actual.path.suffix)
+        baseline = Source("expected", _shown(path), path)
+        exists = path.exists()
+        if not exists and not self._update:
+            raise baseline.failure("io_error", "there is no baseline; write it with pytest --regress-update")
+        if exists:
+            comparison = Comparison(baseline, actual, setup, Executor(1))
+            # A baseline that still matches is left alone, so that it cannot creep within its tolerance.
+            if comparison.report:
+                return comparison.report
+            if not self._update:
+                steps = [f"baseline: {baseline.name}", *self._leave_bundle(comparison, stem)]
+                _fail(comparison.report, [*steps, "if the change is meant: pytest --regress-update"])
+        # A value that does not even match itself would make a baseline that nothing can match.
+        if not (report := Comparison(actual, actual, setup, Executor(1)).report):
+            _fail(report, [f"{baseline.name} was not written: the value does not match itself"])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with actual.open() as file:
+            replace_file(path, iter(lambda: file.read(1 << 20), b""))
+        self._on_change(printable(f"{'updated' if exists else 'created'} {baseline.name}"))
+        return report
+
+    def _leave_bundle(self, comparison: Comparison, stem: str) -> list[str]:
+        if self._repro is None or not can_bundle(comparison):
+            return []
+        self._repro.mkdir(parents=True, exist_ok=True)
+        path = self._repro / f"{stem}.{os.urandom(4).hex()}.json"
+        try:
+            write_new({path: pack(comparison)})
+        except Failure as failure:
+            return [f"no bundle: {failure.message}"]
+        return [f"replay it: json-regress replay {shlex.quote(_shown(path))}"]
+
+
+def _store(value: Source, setup: Setup, scratch: Path) -> Source:
+    """Write the value as its baseline would be, so that both sides are read alike."""
+    plugin, rules = setup.settle([value])
+    # The value picked the mode. The file that it becomes must not pick another.
+    setup.overrides = setup.overrides if setup.source else {"mode": plugin.name} | setup.overrides
+    stored = plugin.call("store", Stored, source=value, rules=rules)
+    if stored is None:
+        stored = Stored(".json", [msgspec.json.format(encode_value(value.value, value)), b"\n"])
+    path = scratch / f"actual{stored.suffix}"
+    with plugin.guard(), path.open("xb") as file:
+        file.writelines(stored.chunks)
+    return Source("actual", path.name, path)
+
+
+def _file_stem(test: str, name: str | None) -> str:
+    """A name that any file system takes, and that no other check has, even where case is ignored."""
+    whole = test if name is None else f"{test}@{name}"
+    if re.fullmatch(r"[a-z0-9_]+(\[[a-z0-9_.=+-]*\])?(@[a-z0-9_-]+)?", whole) and len(whole) <= _MAX_NAME:
+        return whole
+    digest = hashlib.sha256(ascii((test, name)).encode()).hexdigest()[:10]
+    return re.sub(r"[^A-Za-z0-9_.=+@\[\]-]+", "_", whole)[:_MAX_NAME] + f"~{digest}"
+
+
+def _shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _fail(report: Report, steps: list[str]) -> NoReturn:
+    __tracebackhide__ = True
+    raise RegressionError("\n".join([*summarise(report), *map(printable, steps)]), report)

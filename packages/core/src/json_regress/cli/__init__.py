@@ -1,0 +1,1 @@
+"""The `json-regress` command."""

@@ -1,0 +1,41 @@
+"""The commands that describe the installation."""
+
+from typing import Annotated
+
+import typer
+
+from json_regress import canonical
+from json_regress.errors import Failure
+from json_regress.hooks import Command
+from json_regress.registry import COMMANDS, MODES, distributions, installed, load, load_mode
+from json_regress.rule_checks import rules_schema
+from json_regress.terminal import emit, output_to_stderr, printable
+
+
+def plugins() -> int:
+    """List the installed modes and commands, and any that fail to load."""
+    with output_to_stderr():
+        lines = [
+            f"{kind:8} {name:12} {distributions(group, name)}{_trouble(group, name)}"
+            for kind, group in (("mode", MODES), ("command", COMMANDS))
+            for name in installed(group)
+        ]
+    emit("".join(printable(line) + "\n" for line in lines or ["no plugin is installed"]))
+    return 0
+
+
+def schema(mode: Annotated[str, typer.Argument(metavar="MODE")]) -> int:
+    """Print the JSON Schema of a mode's rules, for editors."""
+    with output_to_stderr():
+        document = rules_schema(load_mode(mode))
+    emit(canonical.dumps(document))
+    return 0
+
+
+def _trouble(group: str, name: str) -> str:
+    try:
+        plugin = load(group, name)
+        _ = plugin.rules_type if group == MODES else plugin.call("command", Command)
+    except Failure as failure:
+        return f"  FAILS TO LOAD: {failure.message}"
+    return ""

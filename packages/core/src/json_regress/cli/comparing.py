@@ -1,0 +1,125 @@
+"""The commands that compare: their arguments, and the order of their steps."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import typer
+
+from json_regress import canonical
+from json_regress.cli.delivery import Delivery
+from json_regress.comparison import Comparison, Setup
+from json_regress.errors import Failure
+from json_regress.executor import Executor
+from json_regress.inputs import open_inputs, scratch_folder
+from json_regress.outputs import check_new, write_new
+from json_regress.progress import show_progress
+from json_regress.rule_checks import parse_overrides
+from json_regress.terminal import emit, output_to_stderr, printable
+
+Format = Annotated[Literal["text", "json"], typer.Option("--format", help="What standard output holds.")]
+Rule = Annotated[
+    list[str] | None,
+    typer.Option("--rule", metavar="KEY=VALUE", help="Set one top-level rule. May be repeated."),
+]
+ReportPath = Annotated[str | None, typer.Option("--report", metavar="NEW", help="Write the JSON report.")]
+HtmlPath = Annotated[
+    str | None, typer.Option("--html", metavar="NEW", help="Write a page that works offline.")
+]
+
+
+def compare(
+    expected: Annotated[str, typer.Argument(metavar="EXPECTED", help="The baseline file or directory.")],
+    actual: Annotated[
+        str, typer.Argument(metavar="ACTUAL", help="The candidate. Either may be - or a pipe.")
+    ],
+    rules: Annotated[str | None, typer.Argument(metavar="RULES", help="Without rules, exact.")] = None,
+    rule: Rule = None,
+    format: Format = "text",
+    report: ReportPath = None,
+    repro: Annotated[
+        str | None, typer.Option(metavar="NEW", help="On a failure, write a bundle that anyone can replay.")
+    ] = None,
+    html: HtmlPath = None,
+    junit: Annotated[str | None, typer.Option(metavar="NEW", help="Write JUnit XML.")] = None,
+    jobs: Annotated[
+        int | None, typer.Option(metavar="N", help="Cores to use. By default all, for large inputs.")
+    ] = None,
+    dask: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Use a Dask cluster that shares this file system.")
+    ] = None,
+) -> int:
+    """Compare two files or directories. Exit codes: 0 match, 1 mismatch, 2 error."""
+    delivery = Delivery(f"{expected} against {actual}", format, report, html, junit, repro)
+    named = [("expected", expected), ("actual", actual), *([] if rules is None else [("rules", rules)])]
+    with _working(), delivery.reporting_failures():
+        overrides = parse_overrides(rule or [])
+        with open_inputs(named) as sources:
+            setup = Setup(None if rules is None else sources[2], overrides)
+            with Executor(jobs, dask) as executor:
+                comparison = Comparison(sources[0], sources[1], setup, executor)
+            delivery.write(comparison.report, comparison)
+    return delivery.print(suggest_repro=True)
+
+
+def replay(
+    repro: Annotated[str, typer.Argument(metavar="REPRO", help="A bundle written by compare --repro.")],
+    format: Format = "text",
+    report: ReportPath = None,
+    html: HtmlPath = None,
+) -> int:
+    """Compare a bundle's inputs again, and check that the result is the recorded one."""
+    from json_regress.bundle.drift import find_drift
+    from json_regress.bundle.read import unpack
+
+    delivery = Delivery(f"replay of {repro}", format, report, html)
+    with (
+        _working(),
+        delivery.reporting_failures(),
+        open_inputs([("bundle", repro)]) as (bundle,),
+        scratch_folder() as folder,
+    ):
+        unpacked = unpack(bundle, folder)
+        setup = Setup(unpacked.rules)
+        with Executor() as executor:
+            comparison = Comparison(unpacked.expected, unpacked.actual, setup, executor)
+        if drift := find_drift(unpacked.recorded_report, comparison.report):
+            delivery.write(setup.failed(drift))
+        else:
+            delivery.write(comparison.report, comparison)
+    return delivery.print()
+
+
+def calibrate(
+    files: Annotated[list[str], typer.Argument(metavar="EXPECTED ACTUAL [EXPECTED ACTUAL]...")],
+    out: Annotated[str, typer.Option(metavar="NEW", help="The rules file to write.")],
+    rules: Annotated[str | None, typer.Option(metavar="BASE", help="Rules to start from.")] = None,
+    rule: Rule = None,
+    margin: Annotated[float, typer.Option(help="Each limit is this many times the worst error seen.")] = 2,
+) -> int:
+    """Propose rules from pairs that are known to be good. They are written for review, not applied."""
+    from json_regress import calibration
+
+    if len(files) % 2:
+        raise Failure("usage_error", f"calibrate takes pairs of EXPECTED ACTUAL, not {len(files)} paths")
+    check_new(out)
+    named = [("actual" if index % 2 else "expected", name) for index, name in enumerate(files)]
+    with _working(), open_inputs(named if rules is None else [*named, ("rules", rules)]) as sources:
+        setup = Setup(None if rules is None else sources.pop(), parse_overrides(rule or []))
+        proposal = calibration.calibrate(list(zip(sources[::2], sources[1::2], strict=True)), setup, margin)
+        write_new({out: [canonical.dumps(proposal.rules).encode()]})
+    pairs = len(files) // 2
+    lines = [
+        f"CALIBRATED  {proposal.rules['mode']}  from {pairs} pair{'s' * (pairs > 1)}",
+        *(f"  {note}" for note in proposal.notes),
+        f"review {out}, then: json-regress compare EXPECTED ACTUAL {out}",
+    ]
+    emit("".join(printable(line) + "\n" for line in lines))
+    return 0
+
+
+@contextlib.contextmanager
+def _working() -> Iterator[None]:
+    """While plugins run, nothing reaches standard output."""
+    with output_to_stderr(), show_progress():
+        yield

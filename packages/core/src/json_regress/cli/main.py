@@ -1,0 +1,53 @@
+"""The host: it finds the command, runs it, and turns every way of failing into exit code 2."""
+
+import contextlib
+import gc
+import itertools
+import signal
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from json_regress.hooks import Command
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # What is imported lives until the end, so the collector need not look at it, now or on exit.
+    gc.disable()
+    code = _run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)
+
+
+def _run(arguments: list[str]) -> int:
+    command = None
+    try:
+        from json_regress.cli import dispatch
+
+        command, prefix = dispatch.find_command(arguments)
+        gc.freeze()
+        gc.enable()
+        return dispatch.invoke(command, prefix, arguments[len(prefix) :])
+    except BaseException as error:
+        # The exit code holds even if the report cannot be printed, or a second interrupt arrives.
+        with contextlib.suppress(BaseException):
+            _print_failure(error, command, arguments)
+        return 2
+
+
+def _print_failure(error: BaseException, command: "Command | None", arguments: list[str]) -> None:
+    from json_regress import canonical
+    from json_regress.errors import as_failure
+    from json_regress.report import Report
+    from json_regress.summary import summarise
+    from json_regress.terminal import emit, use_colour
+
+    failure = as_failure(error)
+    report = Report.of_failure(failure)
+    if "--format=json" not in arguments and ("--format", "json") not in itertools.pairwise(arguments):
+        emit("\n".join(summarise(report, use_colour())) + "\n")
+    elif command is not None and command.error_json is not None:
+        emit(canonical.dumps(command.error_json(failure.message)))
+    else:
+        emit(report.to_json())

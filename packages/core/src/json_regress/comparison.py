@@ -1,0 +1,89 @@
+"""One comparison, from two sources and the caller's rules to a report."""
+
+from typing import Any
+
+from json_regress.errors import Failure, as_failure
+from json_regress.executor import Executor
+from json_regress.findings import Findings
+from json_regress.inputs import fingerprint
+from json_regress.listing import list_folder, takes
+from json_regress.pairs import Result, compare_pair
+from json_regress.registry import Plugin, load_mode, pick_mode
+from json_regress.report import Report
+from json_regress.rule_checks import check_rules, mode_named, read_rules
+from json_regress.rules import Rules
+from json_regress.source import Source
+
+
+class Setup:
+    """The rules in effect and their mode, filled in as far as they turn out to be valid."""
+
+    def __init__(self, source: Source | None = None, overrides: dict[str, Any] | None = None) -> None:
+        self.source = source
+        self.overrides = overrides or {}
+        self.given: dict[str, Any] | None = None
+        self.plugin: Plugin | None = None
+        self.rules: Rules | None = None
+
+    def settle(self, inputs: list[Source]) -> tuple[Plugin, Rules]:
+        """Check the rules in full. The inputs are looked at only when no rules name a mode."""
+        if self.source is not None:
+            fingerprint(self.source)
+            self.given = read_rules(self.source) | self.overrides
+        else:
+            mode = self.overrides["mode"] if "mode" in self.overrides else self._pick_mode(inputs)
+            self.given = {"schema_version": 1, "mode": mode} | self.overrides
+        self.plugin = load_mode(mode_named(self.given))
+        self.rules = check_rules(self.given, self.plugin, self.source.name if self.source else "rules")
+        return self.plugin, self.rules
+
+    def report(self, findings: Findings, statistics: dict[str, Any] | None = None) -> Report:
+        return Report(findings, self.plugin.name if self.plugin else "unknown", self.given, statistics)
+
+    def failed(self, failure: Failure) -> Report:
+        findings = Findings(self.rules.max_findings if self.rules else 100)
+        findings.add_failure(failure)
+        return self.report(findings)
+
+    def _pick_mode(self, inputs: list[Source]) -> str:
+        candidates = list(inputs)
+        for source in inputs:
+            fingerprint(source)
+            if source.is_folder:
+                globs = self.overrides.get("ignore_files")
+                ignore = [str(glob) for glob in globs] if isinstance(globs, list) else []
+                files = list_folder(source, ignore).files.values()
+                candidates += [file for file in files if file.path and file.path.is_file()]
+        return pick_mode(candidates)
+
+
+class Comparison:
+    """Runs when it is made, and keeps what bundles and pages need. Every fault ends in `report`."""
+
+    def __init__(self, expected: Source, actual: Source, setup: Setup, executor: Executor) -> None:
+        self.expected = expected
+        self.actual = actual
+        self.setup = setup
+        self.by_file = False
+        try:
+            plugin, rules = setup.settle([expected, actual])
+            findings, statistics = self._compare(plugin, rules, executor)
+            # A value that cannot be written as JSON is the plugin's fault.
+            with plugin.guard():
+                self.report = setup.report(findings, statistics)
+        except Exception as error:
+            self.report = setup.failed(as_failure(error))
+
+    def _compare(self, plugin: Plugin, rules: Rules, executor: Executor) -> Result:
+        sides = (self.expected, self.actual)
+        folders = [side for side in sides if side.is_folder and not takes(plugin, rules, side)]
+        if not folders:
+            return compare_pair(plugin, *sides, rules, executor)
+        for side in sides:
+            fingerprint(side)
+            if not side.is_folder:
+                raise Failure("usage_error", f"{folders[0].name} is a directory, but {side.name} is not")
+        from json_regress.directories import compare_directories
+
+        self.by_file = True
+        return compare_directories(plugin, *sides, rules, executor)

@@ -1,0 +1,156 @@
+"""Charts as inline SVG. Positions are percentages, so a chart stretches and its text does not."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from json_regress.blocks import MAX_CELLS, MAX_POINTS, MAX_SERIES, Bars, HeatMap, Lines, Series
+from json_regress.page.markup import escape, number, section
+from json_regress.page.scales import LinearScale, LogScale, Tick, named_ticks
+
+_MAX_DOTS = 120
+_SHADES = 5
+Point = tuple[float, float | None]
+
+
+def bars(block: Bars) -> str:
+    values = [float(value) for value in block.values[:MAX_CELLS]]
+    scale = LogScale([0, *values]) if block.log else LinearScale([0, *values])
+    failing_from = block.limit[0] if block.limit else len(values)
+    marks = []
+    for index, (label, value) in enumerate(zip(block.labels, values, strict=False)):
+        left, height = (index + 0.08) / len(values), scale.position(value)
+        marks.append(
+            f'<rect class="{"failing" if index >= failing_from else "bar"}" x="{left:.2%}" y="{1 - height:.2%}" '
+            f'width="{0.84 / len(values):.2%}" height="{height:.2%}">'
+            f"<title>{escape(label, 80)}: {number(value)}</title></rect>"
+        )
+    legend = ""
+    if block.limit and values:
+        marks.append(_marker(failing_from / len(values), block.limit[1]))
+        legend = _legend([(_swatch("bar"), "within the limit"), (_swatch("failing"), "outside it")])
+    return _chart(block, named_ticks(block.labels[: len(values)], 24), scale.ticks(), marks, legend)
+
+
+def lines(block: Lines) -> str:
+    shown = block.series[:MAX_SERIES]
+    points = [_thinned(series) for series in shown]
+    xs = [x for series in points for x, _ in series] + ([block.marker[0]] if block.marker else [])
+    ys = [y for series in points for _, y in series if y is not None]
+    y_scale = LogScale(ys) if block.log else LinearScale(ys)
+    if block.x_names:
+        x_scale = LinearScale([-0.5, len(block.x_names) - 0.5], rounded=False)
+        x_ticks = named_ticks(block.x_names, 40)
+    else:
+        x_scale = LinearScale(xs, whole=all(x == int(x) for x in xs), rounded=False)
+        x_ticks = x_scale.ticks()
+    marks, keys, styles = [], [], itertools.cycle(range(6))
+    for series, thinned in zip(shown, points, strict=True):
+        style = "limit" if series.is_limit else f"series s{next(styles)}"
+        placed = [(x_scale.position(x), None if y is None else 1 - y_scale.position(y)) for x, y in thinned]
+        marks.append(_path(placed, style))
+        for (x, y), (left, top) in zip(thinned, placed, strict=True):
+            if y is not None and (len(thinned) == 1 or (len(thinned) <= _MAX_DOTS and not series.is_limit)):
+                name = block.x_names[int(x)] if 0 <= x < len(block.x_names) else number(x)
+                hint = escape(f"{series.name}, {name}: {number(y)}", 200)
+                marks.append(
+                    f'<circle class="{style}" cx="{left:.2%}" cy="{top:.2%}" r="3"><title>{hint}</title></circle>'
+                )
+        keys.append((f'<path class="{style}" d="M0 6H28"/>', series.name))
+    if block.marker:
+        marks.append(_marker(x_scale.position(block.marker[0]), block.marker[1]))
+    if len(block.series) > len(shown):
+        keys.append(("", f"{len(block.series) - len(shown):,} more are not drawn"))
+    return _chart(block, x_ticks, y_scale.ticks(), marks, _legend(keys))
+
+
+def heat_map(block: HeatMap) -> str:
+    grid = [row[:MAX_CELLS] for row in block.cells[:MAX_CELLS]]
+    height, width = max(len(grid), 1), max(map(len, grid), default=1) or 1
+    most = max((value for row in grid for value in row if math.isfinite(value)), default=0) or 1
+    rows, columns = block.row_names[:height], block.column_names[:width]
+    marks = ['<rect class="empty" width="100%" height="100%"/>']
+    for top, (row_name, row) in enumerate(zip(rows, grid, strict=False)):
+        for left, (column_name, value) in enumerate(zip(columns, row, strict=False)):
+            if value > 0:
+                hint = escape(f"{row_name}, {column_name}: {number(value)} {block.unit}", 120)
+                marks.append(
+                    f'<rect class="heat h{math.ceil(min(value / most, 1) * _SHADES)}" x="{left / width:.2%}" '
+                    f'y="{top / height:.2%}" width="{1 / width:.2%}" height="{1 / height:.2%}">'
+                    f"<title>{hint}</title></rect>"
+                )
+    keys = [(_swatch("empty"), "none"), (_swatch("heat h1"), "few"), (_swatch(f"heat h{_SHADES}"), "")]
+    keys[-1] = (keys[-1][0], f"{number(most)} {block.unit}")
+    y_ticks = [(1 - position, name) for position, name in named_ticks(rows, 10)]
+    return _chart(block, named_ticks(columns, 12), y_ticks, marks, _legend(keys))
+
+
+def _thinned(series: Series) -> list[Point]:
+    """At most MAX_POINTS, keeping the lowest and the highest of each stretch."""
+    points: list[Point] = [
+        (float(x), None if y is None or math.isnan(y) else float(y))
+        for x, y in zip(series.x, series.y, strict=True)
+    ]
+    if len(points) <= MAX_POINTS:
+        return points
+    stride = math.ceil(2 * len(points) / MAX_POINTS)
+    kept: list[Point] = []
+    for start in range(0, len(points), stride):
+        known = [(y, x) for x, y in points[start : start + stride] if y is not None]
+        kept += sorted({(x, y) for y, x in (min(known), max(known))}) if known else [points[start]]
+    return kept
+
+
+def _path(points: list[Point], style: str) -> str:
+    runs = (
+        list(run) for known, run in itertools.groupby(points, lambda point: point[1] is not None) if known
+    )
+    steps = "".join("M" + "L".join(f"{x:.4f} {y:.4f}" for x, y in run) + "h0" for run in runs)
+    return f'<svg viewBox="0 0 1 1" preserveAspectRatio="none"><path class="{style}" d="{steps}"/></svg>'
+
+
+def _marker(position: float, label: str) -> str:
+    anchor = "start" if position < 0.3 else "end" if position > 0.7 else "middle"
+    return (
+        f'<line class="marker" x1="{position:.2%}" x2="{position:.2%}" y1="-4" y2="100%"/>'
+        f'<text class="marker" x="{position:.2%}" y="-9" text-anchor="{anchor}">{escape(label, 70)}</text>'
+    )
+
+
+def _swatch(style: str) -> str:
+    return f'<rect class="{style}" width="28" height="12"/>'
+
+
+def _legend(keys: Sequence[tuple[str, str]]) -> str:
+    items = "".join(f'<span><svg class="key">{key}</svg>{escape(name, 60)}</span>' for key, name in keys)
+    return f'<div class="legend">{items}</div>'
+
+
+def _tail(label: str, length: int) -> str:
+    """Names such as layers' differ at their ends."""
+    return escape(label if len(label) <= length else "…" + label[1 - length :])
+
+
+def _chart(
+    block: Bars | Lines | HeatMap, x_ticks: list[Tick], y_ticks: list[Tick], marks: list[str], legend: str
+) -> str:
+    longest = max((len(label) for _, label in x_ticks), default=0)
+    slant = "" if longest * len(x_ticks) <= 72 else " slanted" if longest <= 12 else " slanted far"
+    axes = []
+    for position, label in y_ticks:
+        top = f"{1 - position:.2%}"
+        axes.append(f'<line class="grid" x2="100%" y1="{top}" y2="{top}"/>')
+        axes.append(f'<text x="-6" y="{top}" dy="4" text-anchor="end">{_tail(label, 11)}</text>')
+    # A narrow screen shows only some of the labels.
+    stride = math.ceil(len(x_ticks) / (12 if slant else 6)) or 1
+    for index, (position, label) in enumerate(x_ticks):
+        axes.append(
+            f'<svg class="{"wide-only" if index % stride else "tick"}" x="{position:.2%}" y="100%">'
+            f'<line class="grid" y2="5"/><text class="x" y="18">{_tail(label, 24)}</text></svg>'
+        )
+    body = f"""<figure>{legend}<div class="axis">{escape(block.y_label, 100)}</div>
+<div class="plot{slant}"><svg class="area" role="img" aria-label="{escape(block.title)}">
+<defs><pattern id="hatch" width="6" height="6" patternUnits="userSpaceOnUse" patternTransform="rotate(45)">
+<rect class="hatch" width="4" height="6"/></pattern></defs>{"".join(axes)}{"".join(marks)}</svg></div>
+<div class="axis x">{escape(block.x_label, 100)}</div></figure>"""
+    return section(block.title, body, block.note)

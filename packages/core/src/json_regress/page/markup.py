@@ -1,0 +1,25 @@
+"""The pieces of markup that every block uses. All text from outside passes through `escape`."""
+
+import html
+
+from json_regress.blocks import MAX_TEXT
+from json_regress.terminal import visible
+
+
+def clip(text: str, limit: int = MAX_TEXT) -> str:
+    return visible(text if len(text) <= limit else text[: limit - 1] + "…")
+
+
+def escape(text: str, limit: int = MAX_TEXT) -> str:
+    """Bounded, visible and inert, in an element, in an attribute, and in a CI log that prints the page."""
+    return html.escape(clip(text, limit)).replace("##", "#&#35;").replace("::", ":&#58;")
+
+
+def section(title: str, body: str, note: str = "") -> str:
+    heading = f"<h2>{escape(title)}</h2>" if title else ""
+    aside = f'<p class="note">{escape(note)}</p>' if note else ""
+    return f"<section>{heading}{aside}{body}</section>\n"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) < 1e9 and value == int(value) else f"{value:.4g}"

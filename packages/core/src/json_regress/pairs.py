@@ -1,0 +1,30 @@
+"""Running a mode on one pair of inputs."""
+
+from typing import Any
+
+from json_regress.executor import Executor
+from json_regress.findings import Findings
+from json_regress.inputs import unchanged
+from json_regress.registry import Plugin
+from json_regress.rules import Rules
+from json_regress.source import Source
+
+Result = tuple[Findings, dict[str, Any]]
+"""The findings and the statistics."""
+
+
+def compare_pair(
+    plugin: Plugin, expected: Source, actual: Source, rules: Rules, executor: Executor
+) -> Result:
+    findings = Findings(rules.max_findings)
+    with unchanged(expected, actual):
+        statistics = plugin.call(
+            "compare",
+            dict,
+            expected=expected,
+            actual=actual,
+            rules=rules,
+            findings=findings,
+            executor=executor,
+        )
+    return findings, statistics or {}

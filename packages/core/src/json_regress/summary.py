@@ -1,0 +1,129 @@
+"""The text summary of a report. The mode says what broke; core frames, bounds and escapes it."""
+
+from typing import Any
+
+from json_regress.canonical import dumps_line
+from json_regress.hooks import Summary
+from json_regress.registry import load_mode
+from json_regress.report import Report, listed_findings
+from json_regress.terminal import paint, printable
+
+MAX_LINES = 120
+MAX_LINE_LENGTH = 1000
+_FINDINGS_SHOWN = 10
+_LINES_FOR_A_FILE = 8
+_COLOURS = {"match": "green", "mismatch": "red", "error": "yellow"}
+_FILE_CODES = {"missing_file": "is missing from ACTUAL", "unexpected_file": "is only in ACTUAL"}
+
+
+def summarise(report: Report, colour: bool = False) -> list[str]:
+    """Lines that are safe to print. The first starts with the status; the rest are indented."""
+    fields = report.to_exact_dict()
+    summary = _describe_directories(fields) if is_by_file(fields) else _describe(fields)
+    status = report.status.upper()
+    head = [paint(status, "bold", _COLOURS[report.status]) if colour else status]
+    if report.mode != "unknown":
+        head.append(_safe(report.mode))
+    lines = ["  ".join([*head, _safe(summary.headline)]).rstrip()]
+    lines += [f"  {_safe(line)}".rstrip() for line in summary.lines[:MAX_LINES]]
+    if len(summary.lines) > MAX_LINES:
+        lines.append(f"  and {len(summary.lines) - MAX_LINES:,} more lines")
+    return lines
+
+
+def is_by_file(report: dict[str, Any]) -> bool:
+    return {"total_files", "differing_files", "files"} <= set(report["statistics"])
+
+
+def report_of_file(report: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+    """One file's share of the report of two directories, as if it had been compared alone."""
+    findings = [
+        {**finding, "location": {key: value for key, value in finding["location"].items() if key != "file"}}
+        for finding in listed_findings(report)
+        if finding["location"].get("file") == entry["file"]
+    ]
+    return report | {
+        "status": entry["status"],
+        "exit_code": 2 if entry["status"] == "error" else 1,
+        "findings": findings,
+        "findings_total": entry["findings_total"],
+        "findings_truncated": len(findings) < entry["findings_total"],
+        "first_difference": findings[0] if findings else None,
+        "statistics": entry["statistics"],
+    }
+
+
+def is_about_whole_file(finding: dict[str, Any]) -> bool:
+    return finding["code"] in (*_FILE_CODES, "file_mismatch")
+
+
+def key_values(fields: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {dumps_line(value)}" for key, value in fields.items())
+
+
+def _safe(line: str) -> str:
+    return printable(line if len(line) <= MAX_LINE_LENGTH else line[:MAX_LINE_LENGTH] + "...")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def _is_failure(report: dict[str, Any]) -> bool:
+    return report["status"] == "error" and "message" in report["first_difference"]["details"]
+
+
+def _describe(report: dict[str, Any]) -> Summary:
+    total = report["findings_total"]
+    if _is_failure(report):
+        first, *rest = listed_findings(report)
+        return Summary(first["code"], [str(first["details"]["message"]), *_list(rest, total - 1)])
+    plugin = load_mode(report["mode"])
+    own: Summary | None = plugin.call("summary", Summary, report=report)
+    if own is not None:
+        with plugin.guard():
+            return Summary(str(own.headline), [str(line) for line in own.lines])
+    return Summary(_count(total, "finding") if total else "", _list(listed_findings(report), total))
+
+
+def _list(findings: list[dict[str, Any]], total: int) -> list[str]:
+    lines = []
+    for finding in findings[:_FINDINGS_SHOWN]:
+        place = f" at {key_values(finding['location'])}" if finding["location"] else ""
+        details = f": {key_values(finding['details'])}" if finding["details"] else ""
+        lines.append(finding["code"] + place + details)
+    return lines if total == len(lines) else [*lines, f"and {total - len(lines):,} more"]
+
+
+def _describe_directories(report: dict[str, Any]) -> Summary:
+    statistics = report["statistics"]
+    if _is_failure(report) and "file" not in report["first_difference"]["location"]:
+        return _describe(report)
+    total, differing = statistics["total_files"], statistics["differing_files"]
+    headline = _count(total, "file")
+    if differing:
+        headline = f"{differing:,} of {headline} {'failed' if report['status'] == 'error' else 'differ'}"
+    if statistics["ignored_files"]:
+        headline += f", {statistics['ignored_files']:,} ignored"
+    lines = []
+    for entry in statistics["files"]:
+        summary = _describe_file(report_of_file(report, entry))
+        lines.append(f"file {dumps_line(entry['file'])}: {summary.headline}")
+        lines += [f"  {line}" for line in summary.lines[:_LINES_FOR_A_FILE]]
+        if len(summary.lines) > _LINES_FOR_A_FILE:
+            lines.append("  ... (compare this file alone for the rest)")
+    if differing > len(statistics["files"]):
+        lines.append(f"and {_count(differing - len(statistics['files']), 'more file')}")
+    return Summary(headline, lines)
+
+
+def _describe_file(report: dict[str, Any]) -> Summary:
+    first = report["first_difference"]
+    if first is None:
+        return Summary(_count(report["findings_total"], "finding"))
+    if not is_about_whole_file(first):
+        return _describe(report)
+    if first["code"] in _FILE_CODES:
+        return Summary(_FILE_CODES[first["code"]])
+    template = "differs from byte {offset:,} ({expected_size:,} bytes expected, {actual_size:,} actual)"
+    return Summary(template.format(**first["details"]))

@@ -1,0 +1,45 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "json_regress"]
+
+pytest_plugins = ["pytester"]
+
+
+@dataclass
+class Run:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Run the real command, by default in the test's temporary folder."""
+
+    def run(*arguments, cwd=None, stdin=None, env=None, **options):
+        done = subprocess.run(
+            [*COMMAND, *map(str, arguments)],
+            cwd=cwd or tmp_path,
+            input=stdin.encode() if isinstance(stdin, str) else stdin or b"",
+            capture_output=True,
+            env={**os.environ, **(env or {})},
+            timeout=300,
+            **options,
+        )
+        result = Run(done.returncode, done.stdout.decode(), done.stderr.decode(errors="replace"))
+        assert "Traceback (most recent call last)" not in result.err, result.err
+        return result
+
+    return run

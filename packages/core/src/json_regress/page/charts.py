@@ -21,8 +21,8 @@ def bars(block: Bars) -> str:
     for index, (label, value) in enumerate(zip(block.labels, values, strict=False)):
         left, height = (index + 0.08) / len(values), scale.position(value)
         marks.append(
-            f'<rect class="{"failing" if index >= failing_from else "bar"}" x="{left:.2%}" y="{1 - height:.2%}" '
-            f'width="{0.84 / len(values):.2%}" height="{height:.2%}">'
+            f'<rect class="{"failing" if index >= failing_from else "bar"}" x="{left:.2%}" '
+            f'y="{1 - height:.2%}" width="{0.84 / len(values):.2%}" height="{height:.2%}">'
             f"<title>{escape(label, 80)}: {number(value)}</title></rect>"
         )
     legend = ""
@@ -54,7 +54,8 @@ def lines(block: Lines) -> str:
                 name = block.x_names[int(x)] if 0 <= x < len(block.x_names) else number(x)
                 hint = escape(f"{series.name}, {name}: {number(y)}", 200)
                 marks.append(
-                    f'<circle class="{style}" cx="{left:.2%}" cy="{top:.2%}" r="3"><title>{hint}</title></circle>'
+                    f'<circle class="{style}" cx="{left:.2%}" cy="{top:.2%}" r="3">'
+                    f"<title>{hint}</title></circle>"
                 )
         keys.append((f'<path class="{style}" d="M0 6H28"/>', series.name))
     if block.marker:
@@ -79,8 +80,8 @@ def heat_map(block: HeatMap) -> str:
                     f'y="{top / height:.2%}" width="{1 / width:.2%}" height="{1 / height:.2%}">'
                     f"<title>{hint}</title></rect>"
                 )
-    keys = [(_swatch("empty"), "none"), (_swatch("heat h1"), "few"), (_swatch(f"heat h{_SHADES}"), "")]
-    keys[-1] = (keys[-1][0], f"{number(most)} {block.unit}")
+    keys = [(_swatch("empty"), "none"), (_swatch("heat h1"), "few")]
+    keys.append((_swatch(f"heat h{_SHADES}"), f"{number(most)} {block.unit}"))
     y_ticks = [(1 - position, name) for position, name in named_ticks(rows, 10)]
     return _chart(block, named_ticks(columns, 12), y_ticks, marks, _legend(keys))
 

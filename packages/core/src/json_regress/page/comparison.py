@@ -58,7 +58,7 @@ def _views(fields: dict[str, Any], comparison: Comparison) -> list[Block]:
 
 
 def _findings(fields: dict[str, Any]) -> Table:
-    rows = []
+    rows: list[Row] = []
     for finding in listed_findings(fields):
         place = dict(finding["location"])
         file = str(place.pop("file", ""))

@@ -44,7 +44,8 @@ def render_page(status: str, title: str, blocks: Sequence[Block]) -> str:
 <style>{style}</style>
 </head>
 <body>
-<header><span class="status {tone}">{_SIGNS[tone]} {escape(status.upper())}</span><h1>{escape(title)}</h1></header>
+<header><span class="status {tone}">{_SIGNS[tone]} {escape(status.upper())}</span>
+<h1>{escape(title)}</h1></header>
 <main>
 {"".join(parts)}</main>
 <footer>json-regress {__version__}</footer>

@@ -24,11 +24,15 @@ _ADVISED_PAIRS = 5
 def worst_errors(
     names: Iterable[str], pairs: Iterable[Pair], outcomes: Iterable[Outcome], field: Field
 ) -> Run:
-    """Names may repeat. Whole numbers that never differ are left out: they stay exact by themselves."""
+    errors = (o.max_absolute_error if field == "absolute" else o.relative_l2 for o in outcomes)
+    return worst_by_name(zip(names, (pair.expected.dtype for pair in pairs), errors, strict=True))
+
+
+def worst_by_name(errors: Iterable[tuple[str, str, float | None]]) -> Run:
+    """From (name, dtype, error). Whole numbers that never differ are left out: they stay exact anyway."""
     run: Run = {}
-    for name, pair, outcome in zip(names, pairs, outcomes, strict=True):
-        error = outcome.max_absolute_error if field == "absolute" else outcome.relative_l2
-        if error is not None and (error or not is_whole(pair.expected.dtype)):
+    for name, label, error in errors:
+        if error is not None and (error or not is_whole(label)):
             run[name] = max(run.get(name, 0), error)
     return run
 

@@ -1,12 +1,13 @@
 """What a mode that is built on this one imports. Its rules structs are in `rules`, without numpy."""
 
-from json_regress_tensor.calibration import calibrate_names, worst_errors
+from json_regress_tensor.calibration import calibrate_names, worst_by_name, worst_errors
 from json_regress_tensor.details import rounded, spell
-from json_regress_tensor.dtypes import Array, is_whole
+from json_regress_tensor.dtypes import Array, is_whole, label_of
 from json_regress_tensor.formats import is_array
-from json_regress_tensor.kernel.measures import Task, measure_rows
+from json_regress_tensor.kernel.errors import as_doubles
+from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
 from json_regress_tensor.names import Names, natural_order
-from json_regress_tensor.pairs import Outcome, Pair, compare_pairs
+from json_regress_tensor.pairs import Outcome, Pair, compare_pairs, finding_details
 from json_regress_tensor.readers.json_numbers import parse_numbers
 from json_regress_tensor.readers.json_tensors import (
     BadTensor,
@@ -26,7 +27,7 @@ from json_regress_tensor.readers.safetensors import (
     safetensors_header,
 )
 from json_regress_tensor.rules import Limits
-from json_regress_tensor.summary import describe, figure
+from json_regress_tensor.summary import counted, describe, figure, one_line, told_apart
 from json_regress_tensor.tensors import BLOCK, ArrayTensor, Tensor, Unreadable
 from json_regress_tensor.view import tensor_charts
 
@@ -39,6 +40,7 @@ __all__ = [
     "JsonTensor",
     "Kind",
     "Limits",
+    "Measures",
     "Names",
     "Outcome",
     "Pair",
@@ -47,17 +49,22 @@ __all__ = [
     "TensorColumn",
     "Unreadable",
     "as_array",
+    "as_doubles",
     "calibrate_names",
     "check_around",
     "compare_pairs",
+    "counted",
     "decode_json",
     "describe",
     "figure",
+    "finding_details",
     "is_array",
     "is_whole",
+    "label_of",
     "measure_rows",
     "natural_order",
     "numbered",
+    "one_line",
     "parse_numbers",
     "parse_tensors",
     "read_safetensors",
@@ -66,5 +73,7 @@ __all__ = [
     "safetensors_header",
     "spell",
     "tensor_charts",
+    "told_apart",
+    "worst_by_name",
     "worst_errors",
 ]

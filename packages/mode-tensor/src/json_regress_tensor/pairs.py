@@ -45,7 +45,7 @@ class Outcome(msgspec.Struct, gc=False):
     details: dict[str, Any] | None = None
 
 
-def attribute_mismatch(expected: Tensor, actual: Tensor, allow_dtype_change: bool = False) -> str | None:
+def _attribute_mismatch(expected: Tensor, actual: Tensor, allow_dtype_change: bool) -> str | None:
     if expected.shape != actual.shape:
         return "shape_mismatch"
     if expected.dtype == actual.dtype or (allow_dtype_change and may_stand_for(expected.dtype, actual.dtype)):
@@ -67,13 +67,7 @@ def compare_pairs(
     `norms` asks for `relative_l2` even where the verdict does not need it. With `distribute` the
     executor's workers do the reading, so every tensor must lie in a plain file.
     """
-    named = rules if isinstance(rules, NamedRules) else None
-    comparer = _Comparer(
-        equal_nan=bool(named and named.equal_nan),
-        allow_dtype_change=bool(named and named.allow_dtype_change),
-        max_samples=rules.max_samples,
-        norms=norms,
-    )
+    comparer = _Comparer.under(rules, norms)
     outcomes = _run(comparer.judge, pairs, executor, distribute)
     shown = [index for index, outcome in enumerate(outcomes) if outcome.code][:detailed]
     numeric = [index for index in shown if outcomes[index].code == "numeric_mismatch"]
@@ -85,6 +79,14 @@ def compare_pairs(
             raise Failure("io_error", "an input changed while it was read")
         outcomes[index].details = explanation
     return outcomes
+
+
+def finding_details(pair: Pair, rules: NumericRules) -> dict[str, Any]:
+    """The details for one pair that is already known to fail."""
+    comparer = _Comparer.under(rules, norms=False)
+    if _attribute_mismatch(pair.expected, pair.actual, comparer.allow_dtype_change):
+        return details.attributes(pair.expected, pair.actual)
+    return comparer.explain([pair], 1, Progress("", 0))[0]
 
 
 def _run(work: Any, pairs: Sequence[Pair], executor: Executor, distribute: bool) -> list[Any]:
@@ -111,9 +113,16 @@ class _Comparer(msgspec.Struct, frozen=True):
     max_samples: int
     norms: bool
 
+    @classmethod
+    def under(cls, rules: NumericRules, norms: bool) -> "_Comparer":
+        if isinstance(rules, NamedRules):
+            return cls(rules.equal_nan, rules.allow_dtype_change, rules.max_samples, norms)
+        return cls(False, False, rules.max_samples, norms)
+
     def judge(self, pairs: Sequence[Pair], threads: int, bar: Progress) -> list[Outcome]:
         outcomes = [
-            Outcome(attribute_mismatch(pair.expected, pair.actual, self.allow_dtype_change)) for pair in pairs
+            Outcome(_attribute_mismatch(pair.expected, pair.actual, self.allow_dtype_change))
+            for pair in pairs
         ]
         large = []
         alike = defaultdict(list)

@@ -1,5 +1,6 @@
 """What the kernel finds out about tensors, and the verdict that follows from it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +44,14 @@ class Measures(NamedTuple):
         if limits.relative_l2 and self.relative_l2 is not None:
             passed |= ~self.broken & (self.relative_l2 <= limits.relative_l2)
         return passed
+
+    @classmethod
+    def join(cls, parts: Sequence["Measures"]) -> "Measures":
+        norms = [part.relative_l2 for part in parts if part.relative_l2 is not None]
+        mismatched, broken, max_error = (
+            np.concatenate(column) for column in zip(*(p[:3] for p in parts), strict=True)
+        )
+        return cls(mismatched, broken, max_error, np.concatenate(norms) if norms else None)
 
 
 @np.errstate(all="ignore")

@@ -1,0 +1,62 @@
+"""A trajectory in columns, with no object for each step."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from json_regress_tensor.library import Array, numbered
+from json_regress_trajectory.trees import Trees
+
+FIELDS = (
+    "episode_id",
+    "step",
+    "observation",
+    "action",
+    "reward",
+    "next_observation",
+    "terminated",
+    "truncated",
+)
+"""In the order of a report."""
+TENSOR_FIELDS = ("observation", "action", "next_observation")
+
+
+class Steps(msgspec.Struct):
+    episode_ids: list[str]
+    """In order of first appearance."""
+    columns: dict[str, Array]
+    """By field. `episode_id` indexes `episode_ids`, and the tensor fields index `trees`."""
+    trees: Trees
+    lines: Array
+    """The line of each row in a file of JSON Lines, or else zeros."""
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def episode_id(self, row: int) -> str:
+        episode_id: str = self.episode_ids[self.columns["episode_id"][row]]
+        return episode_id
+
+    def episode_bounds(self) -> dict[str, range]:
+        """The rows of each episode of a valid trajectory."""
+        bounds = [*np.flatnonzero(self.columns["step"] == 0).tolist(), len(self)]
+        return dict(zip(self.episode_ids, map(range, bounds, bounds[1:]), strict=True))
+
+    @classmethod
+    def join(cls, parts: Sequence["Steps"]) -> "Steps":
+        episodes: dict[str, int] = {}
+        pieces: dict[str, list[Array]] = {field: [] for field in FIELDS}
+        trees_before = 0
+        for part in parts:
+            for field, values in part.columns.items():
+                if field == "episode_id":
+                    values = numbered(part.episode_ids, episodes)[values]
+                pieces[field].append(values + trees_before if field in TENSOR_FIELDS else values)
+            trees_before += len(part.trees.layout_of)
+        return cls(
+            list(episodes),
+            {field: np.concatenate(values) for field, values in pieces.items()},
+            Trees.join([part.trees for part in parts]),
+            np.concatenate([part.lines for part in parts]),
+        )

@@ -1,0 +1,35 @@
+"""The names and numbers that the contract fixes."""
+
+from typing import NamedTuple
+
+UNSHIFTED = "causal-lm-unshifted-v1"
+SHIFTED = "causal-lm-shifted-v1"
+CONTRACTS = (UNSHIFTED, SHIFTED)
+
+IGNORE = -100
+"""The label of a token that is not supervised."""
+
+ROLES = ("system", "user", "assistant", "tool", "text")
+SYSTEM, USER, ASSISTANT, TOOL, TEXT, UNKNOWN = range(6)
+"""A role as its place in `ROLES`."""
+
+
+class Limits(NamedTuple):
+    sample_tokens: int
+    sample_intervals: int
+    """Spans in one sample; likewise segments."""
+    sample_interval_tokens: int
+    """The summed lengths of one sample's spans and segments."""
+    budget: tuple[int, int] | None = None
+    """Samples and tokens in the whole dataset."""
+    text_units: int | None = None
+    """UTF-16 code units of text in the whole dataset."""
+
+
+INTERACTIVE_TEXT_UNITS = 1 << 20
+LIMITS = {
+    "default": Limits(16 << 20, 1 << 20, 64 << 20),
+    "interactive": Limits(10_000, 10_000, 100_000, (200, 100_000), INTERACTIVE_TEXT_UNITS),
+}
+MAX_DOCUMENT_BYTES = 2 << 30
+MAX_LINE_BYTES = 512 << 20

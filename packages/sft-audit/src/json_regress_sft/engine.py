@@ -1,0 +1,150 @@
+"""Runs an audit: each piece through layout and checks to a summary, then the checks across samples."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from json_regress.inputs import unchanged
+from json_regress.plugin import Executor, Failure
+from json_regress.progress import progress
+from json_regress_sft.checks import run_checks
+from json_regress_sft.checks.hits import NO_TOKEN, Hits
+from json_regress_sft.contract import CONTRACTS, LIMITS, ROLES, UNSHIFTED, Limits
+from json_regress_sft.layout import lay_out
+from json_regress_sft.ledger import Digests, Ledger, enter, repeated
+from json_regress_sft.plan import Options, Plan, Vocabulary, make_plan
+from json_regress_sft.readers import Dataset, open_dataset
+from json_regress_sft.rows import IDS, TOKENS_ONLY, Piece
+from json_regress_sft.summary import Summary
+
+DOCUMENT = -1
+"""The ordinal of findings about the whole document."""
+_WHOLE_DOCUMENT = Hits.at_indices(np.array([DOCUMENT]), np.array([NO_TOKEN]))
+_MAX_UNTRUSTED_VALUES = 1 << 24
+
+
+@dataclass
+class Audit:
+    dataset: Dataset
+    options: Options
+    vocabulary: Vocabulary
+    plan: Plan
+    summary: Summary
+    piece_firsts: list[int] = field(default_factory=list)
+    """The ordinal of each piece's first sample."""
+    overall: dict[str, Hits] = field(default_factory=dict)
+    """The findings that no one batch could see, with ordinals for rows."""
+    over_budget: bool = False
+
+    @functools.cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.summary.entries, self.dataset.prefixes)
+
+    def name(self, ordinal: int) -> str:
+        return "" if ordinal == DOCUMENT else self.ledger.name(ordinal)
+
+
+def run_audit(
+    source: Any, options: Options, vocabulary: Vocabulary, executor: Executor, **keep: bool
+) -> Audit:
+    """`keep` sets the plan's `keep_samples` and `keep_content`."""
+    dataset = open_dataset(source, LIMITS[options.limits])
+    plan = dataclasses.replace(make_plan(options, dataset.header, vocabulary), **keep)  # type: ignore[arg-type]
+    evaluation = None if options.overlap is None else _evaluation_digests(options.overlap, plan, executor)
+    audit = Audit(dataset, options, vocabulary, plan, Summary(plan.max_findings))
+    if seen := _past_budget(dataset, plan.limits):
+        audit.over_budget = True
+        audit.summary.counts.update({("total", "samples"): seen[0], ("total", "tokens"): seen[1]})
+    else:
+        for part in _summaries(dataset, plan, executor):
+            audit.piece_firsts.append(audit.summary.sample_count)
+            audit.summary.extend(part)
+    audit.overall = {code: hits for code, hits in _across_samples(audit, evaluation) if hits}
+    for code, hits in audit.overall.items():
+        audit.summary.flag(code, hits)
+    return audit
+
+
+def summarise(plan: Plan, piece: Piece) -> Summary:
+    """A worker's task."""
+    summary = Summary(plan.max_findings)
+    for rows in piece.read(plan.batch_tokens):
+        batch = lay_out(rows, plan)
+        hits = run_checks(batch, plan)
+        summary.add(batch, hits, enter(piece.shard, batch, hits, plan), plan)
+    return summary
+
+
+def _summaries(dataset: Dataset, plan: Plan, executor: Executor) -> Iterator[Summary]:
+    size = sum(piece.size for piece in dataset.pieces)
+    task = functools.partial(summarise, plan)
+    if not dataset.files:
+        executor = Executor(1)
+    with progress("auditing", size) as bar, unchanged(*dataset.files):
+        parts = executor.map(task, dataset.pieces, size if len(dataset.pieces) > 1 else 0)
+        for piece, part in zip(dataset.pieces, parts, strict=True):
+            bar.advance(piece.size)
+            yield part
+
+
+def _past_budget(dataset: Dataset, limits: Limits) -> tuple[int, int] | None:
+    """The samples and tokens up to the row that exceeds the budget, if one does. No later row is read."""
+    if limits.budget is None:
+        return None
+    samples = tokens = 0
+    for piece in dataset.pieces:
+        if piece.peak_values > _MAX_UNTRUSTED_VALUES:
+            return samples, tokens + piece.peak_values
+        for rows in piece.read(1):
+            for length in rows.arrays[IDS].lengths.tolist():
+                samples, tokens = samples + 1, tokens + length
+                if samples > limits.budget[0] or tokens > limits.budget[1]:
+                    return samples, tokens
+    return None
+
+
+def _across_samples(audit: Audit, evaluation: Digests | None) -> Iterator[tuple[str, Hits]]:
+    plan = audit.plan
+    faults = {
+        "UNSUPPORTED_CONTRACT": plan.contract not in CONTRACTS,
+        "EMPTY_POLICY": not plan.roles,
+        "INVALID_POLICY_ROLE": not set(plan.roles) <= set(ROLES),
+        "EMPTY_DATASET": not (audit.summary.sample_count or audit.over_budget),
+        "RESOURCE_LIMIT": audit.over_budget,
+    }
+    yield from ((code, _WHOLE_DOCUMENT) for code, found in faults.items() if found)
+    if plan.contract not in CONTRACTS:
+        return
+    yield "INVALID_SAMPLE_ID", audit.ledger.bad_names()
+    sources = audit.ledger.sources()
+    if audit.options.duplicates:
+        repeats = sources[repeated(sources["digest"])]
+        yield "DUPLICATE_SAMPLE", Hits.at_indices(repeats["row"], repeats["index"])
+    if evaluation is not None:
+        shared = sources[
+            repeated(np.append(evaluation, sources["digest"]), len(evaluation))[len(evaluation) :]
+        ]
+        yield "EVAL_OVERLAP", Hits.at_indices(shared["row"], shared["index"])
+
+
+def _evaluation_digests(source: Any, plan: Plan, executor: Executor) -> Digests:
+    """The sources of the evaluation set, cut and unpadded as the training data's are."""
+    dataset = open_dataset(source, plan.limits, TOKENS_ONLY)
+    if _past_budget(dataset, plan.limits):
+        raise Failure("invalid_input", "the evaluation set exceeds the limit on samples or tokens")
+    plan = dataclasses.replace(plan, contract=UNSHIFTED, max_findings=0, keep_samples=False)
+    summary = Summary(0)
+    for part in _summaries(dataset, plan, executor):
+        summary.extend(part)
+    ledger = Ledger(summary.entries, dataset.prefixes)
+    for code in ("LENGTH_MISMATCH", "RESOURCE_LIMIT", "SEGMENT_INVALID"):
+        for example in summary.examples.get(code, ()):
+            raise Failure("invalid_input", f"the evaluation set has {code} in {ledger.name(example.sample)}")
+    digests: Digests = ledger.sources()["digest"]
+    if not len(digests):
+        raise Failure("invalid_input", "the evaluation set has no tokens, so overlap cannot be checked")
+    return digests

@@ -1,0 +1,82 @@
+"""From the paths that a user gives to the shards that they stand for."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from json_regress import jsontext
+from json_regress.plugin import Source
+from json_regress_sft.readers import streams
+from json_regress_sft.suffixes import ARROW, COMPRESSED, DOCUMENT, PARQUET, ROW_FILES, STATE
+
+_NOT_DATA = re.compile(r"[._].*|readme.*|licen[cs]e.*|.*\.md|dataset_infos?\.json", re.IGNORECASE)
+
+
+class _Shard(msgspec.Struct):
+    filename: str
+
+
+class _State(msgspec.Struct):
+    shards: list[_Shard] = msgspec.field(name="_data_files")
+
+
+def shards_of(source: Source) -> Iterator[Source]:
+    """The file itself, or a folder's data files in order. No file that may hold rows is passed over."""
+    if source.path is None or not source.is_folder:
+        yield source
+    elif (source.path / STATE).is_file():
+        state = source.child(STATE)
+        try:
+            shards = msgspec.convert(jsontext.parse_strict(state.read_bytes(), state), _State).shards
+        except msgspec.ValidationError as error:
+            raise state.failure("invalid_input", f"this is not what save_to_disk writes: {error}") from None
+        yield from (source.child(shard.filename) for shard in shards)
+    elif (source.path / "dataset_dict.json").is_file():
+        splits = ", ".join(sorted(path.name for path in source.path.iterdir() if path.is_dir()))
+        raise source.failure("usage_error", f"this folder holds splits ({splits}): name the folder of one")
+    else:
+        names = sorted(
+            (name for name in os.listdir(source.path) if not _NOT_DATA.fullmatch(name)), key=_natural
+        )
+        for child in map(source.child, names):
+            if not (child.is_folder or child.has_suffix(*ROW_FILES)):
+                raise child.failure(
+                    "usage_error", "this does not look like a shard: name the shards themselves"
+                )
+            yield from shards_of(child)
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def format_of(source: Source) -> str:
+    if source.has_suffix(*DOCUMENT):
+        return "document"
+    first = streams.head(source)
+    if first.startswith(b"PAR1") or source.has_suffix(*PARQUET):
+        return "parquet"
+    if first.startswith((b"ARROW1", b"\xff\xff\xff\xff")) or source.has_suffix(*ARROW):
+        return "arrow"
+    if source.has_suffix(*COMPRESSED) and not first:
+        raise source.failure("invalid_input", "the compressed file is cut: it is empty")
+    return "jsonl"
+
+
+def id_prefixes(shards: Sequence[Source]) -> list[str]:
+    """What each shard's generated ids start with: its name, or as much of its path as tells it apart."""
+    if len(shards) < 2:
+        return [""] * len(shards)
+    paths = [Path(os.path.abspath(shard.name)) for shard in shards]
+    names = [path.name for path in paths]
+    if len(set(names)) < len(names):
+        # Paths on different drives have nothing in common.
+        with contextlib.suppress(ValueError):
+            common = os.path.commonpath([path.parent for path in paths])
+            names = [path.relative_to(common).as_posix() for path in paths]
+    return [f"{name}:" for name in names]

@@ -1,0 +1,1 @@
+"""Roles from a chat template: learn its markers from probe conversations, then scan token ids for them."""

@@ -1,0 +1,88 @@
+"""What the checks need to know of a tokenizer and its template. It is small, and goes to every worker."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from json_regress_sft.runs import Ints
+
+Ids = tuple[int, ...]
+
+SPACE, FILLER, LEAD, TERMINATOR, BOS, NOT_IN_ANSWERS, NOT_IN_RESULTS = (1 << bit for bit in range(7))
+
+
+class Marks(NamedTuple):
+    bos: int | None = None
+    eos: int | None = None
+    pad: int | None = None
+
+
+class Marker(NamedTuple):
+    """The ids that open a turn. The first is an added token."""
+
+    ids: Ids
+    role: int
+    spaced: bool
+    """White space follows. It is not among the ids, since it may merge with the content's."""
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """How a template lays out turns."""
+
+    marks: Marks
+    spaces: frozenset[int]
+    markers: tuple[Marker, ...]
+    """From the shortest to the longest."""
+    terminators: frozenset[int]
+    ends_answers: bool
+    """False where an answer runs on to the next marker, with no terminator."""
+    opens: tuple[tuple[int, int], ...]
+    """(terminator, role) where the next turn has no marker, as Mistral's answers after `[/INST]`."""
+    trailers: frozenset[int]
+    """Added tokens that follow a terminator."""
+    preambles: tuple[Ids, ...]
+    """What the template itself may put before an answer's content, such as empty reasoning."""
+    bare_system: bool
+    """System text follows BOS with no marker."""
+    runs_on: frozenset[tuple[int, int]] = frozenset()
+    """The (role, next role) pairs between which there is no terminator."""
+    not_in_answers: frozenset[int] = frozenset()
+    """Added tokens that are never part of an answer, so that what follows one is unknown."""
+    not_in_results: frozenset[int] = frozenset()
+    """The same for a tool's result."""
+    inside_user: frozenset[int] = frozenset()
+    """The roles whose text the template puts in a user turn, unmarked."""
+    opening: Ids | None = None
+    """The marker, or the BOS, that starts every conversation and occurs nowhere else."""
+
+    def traits(self, ids: Ints) -> Ints:
+        """For each id, the flags at the top of this module that apply to it."""
+        return self._table.take(ids, mode="clip")
+
+    @cached_property
+    def ordinary(self) -> tuple[int, int]:
+        """The widest open interval of ids that the scanner can pass over."""
+        stops = np.concatenate([[-1], np.flatnonzero(self._table >= LEAD), [len(self._table)]])
+        widest = np.diff(stops).argmax()
+        return int(stops[widest]), int(stops[widest + 1])
+
+    @cached_property
+    def _table(self) -> Ints:
+        closing = self.terminators - dict(self.opens).keys()
+        groups = {
+            SPACE: self.spaces,
+            FILLER: {*self.spaces, *self.trailers, *closing, self.marks.pad, self.marks.eos},
+            LEAD: {marker.ids[0] for marker in self.markers},
+            TERMINATOR: self.terminators,
+            NOT_IN_ANSWERS: self.not_in_answers,
+            NOT_IN_RESULTS: self.not_in_results,
+            BOS: {self.marks.bos},
+        }
+        known = {flag: [id for id in ids if id is not None] for flag, ids in groups.items()}
+        table = np.zeros(max(id for ids in known.values() for id in ids) + 2, np.int8)
+        for flag, ids in known.items():
+            table[ids] |= flag
+        return table

@@ -1,0 +1,193 @@
+"""A tokenizer with its chat template and special ids, loaded without torch or transformers."""
+
+import itertools
+import json
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from json_regress.plugin import Failure, Source
+from json_regress_sft.roles.marks import Marks
+
+_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "config.json",
+    "chat_template.*",
+]
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What stands beside `tokenizer.json`."""
+
+    template: str | None
+    named_tokens: dict[str, str]
+    """The text of `bos_token` and its like."""
+    vocab_size: int | None
+
+
+class Tokenizer:
+    def __init__(self, backend: Any, settings: Settings) -> None:
+        """`backend` is a `tokenizers.Tokenizer` that this object may change."""
+        if hasattr(backend, "compile"):
+            # From tokenizers 1.0 on, it is the compiled tokenizer that encodes and decodes.
+            backend.padding = backend.truncation = None
+            backend = backend.compile()
+        else:
+            backend.no_padding()
+            backend.no_truncation()
+        self._backend = backend
+        self.settings = settings
+        added = backend.get_added_tokens_decoder()
+        self.added = frozenset(id for id, token in added.items() if token.content.strip())
+        """The ids that no ordinary text is split into, so that they can mark a turn."""
+        self.control = frozenset(id for id in self.added if added[id].special) - {self._named("unk_token")}
+        self.marks = Marks(*map(self._named, ("bos_token", "eos_token", "pad_token")))
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def pieces(self, ids: list[int]) -> list[str | None]:
+        """The text of each token, or None for an id that the tokenizer lacks.
+
+        A token is decoded after the one before it, which keeps its leading space. The tokens that
+        share a character give it to the last of them.
+        """
+        texts: list[str | None] = []
+        context: list[int] = []
+        pending: list[int] = []
+        for id in ids:
+            if not 0 <= id < 1 << 32 or self._backend.id_to_token(id) is None:
+                texts.append(None)
+                continue
+            pending.append(id)
+            text = self._decode(context + pending).removeprefix(self._decode(context))
+            if text.endswith("\ufffd") and len(pending) < 4:
+                text = ""
+            else:
+                context, pending = pending, []
+            texts.append(text)
+        return texts
+
+    @cached_property
+    def spaces(self) -> frozenset[int]:
+        """The ids of white space."""
+        mixed = ("".join(mix) for size in (1, 2, 3) for mix in itertools.product(" \n\t\r", repeat=size))
+        long = (lead + fill * size for size in range(2, 33) for lead in ("", "\n") for fill in " \n\t")
+        ids = {id for text in (*mixed, *long) for id in self.encode(text)}
+        return frozenset(id for id in ids if not self._decode([id]).strip())
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def _named(self, name: str) -> int | None:
+        text = self.settings.named_tokens.get(name)
+        return None if text is None else self._backend.token_to_id(text)
+
+
+def find_folder(name: str) -> Source:
+    """The folder that `--tokenizer` names, downloaded first if it is on the Hub."""
+    if os.path.isdir(name):
+        return Source.from_path("tokenizer", name)
+    if os.path.exists(name) or not _HUB_NAME.fullmatch(name):
+        raise Failure("usage_error", f"{name}: the tokenizer must be a folder or a name on the Hub")
+    import huggingface_hub
+
+    try:
+        with huggingface_hub.utils.disable_progress_bars():
+            folder = huggingface_hub.snapshot_download(name, allow_patterns=_FILES)
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        message = f"{name}: no such folder, and the tokenizer could not be fetched from the Hub: {cause}"
+        raise Failure("io_error", message) from None
+    return Source("tokenizer", name, Path(folder))
+
+
+def read_settings(folder: Source) -> Settings:
+    config = _read_object(folder, "tokenizer_config.json")
+    template = read_text(file) if (file := _existing(folder, "chat_template.jinja")) else None
+    template = (
+        template
+        or config.get("chat_template")
+        or _read_object(folder, "chat_template.json").get("chat_template")
+    )
+    model = _read_object(folder, "config.json")
+    sizes = (part.get("vocab_size") for part in (model.get("text_config"), model) if isinstance(part, dict))
+    named = _named_tokens(_read_object(folder, "special_tokens_map.json")) | _named_tokens(config)
+    return Settings(_default(template), named, next((size for size in sizes if type(size) is int), None))
+
+
+def load(folder: Source, settings: Settings) -> Tokenizer:
+    import tokenizers
+
+    file = _existing(folder, "tokenizer.json")
+    if file is None:
+        raise folder.failure("invalid_input", "there is no tokenizer.json; save_pretrained writes one")
+    text = read_text(file)
+    try:
+        return Tokenizer(tokenizers.Tokenizer.from_str(text), settings)
+    except Exception as error:
+        raise file.failure("invalid_input", f"this is not a tokenizer: {error}") from None
+
+
+def adopt(tokenizer: Any) -> Tokenizer:
+    """A copy of a transformers tokenizer, or of a processor's."""
+    import tokenizers
+
+    template = getattr(tokenizer, "chat_template", None)
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        kind = type(tokenizer).__name__
+        raise Failure("usage_error", f"a {kind} is not a name, a folder or a fast transformers tokenizer")
+    settings = Settings(
+        _default(template or tokenizer.chat_template), _named_tokens(tokenizer.special_tokens_map), None
+    )
+    return Tokenizer(tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), settings)
+
+
+def read_text(file: Source) -> str:
+    """Text with line endings as transformers reads a template."""
+    data = file.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise file.failure("invalid_input", f"the text cannot be decoded: {error}") from None
+
+
+def _existing(folder: Source, name: str) -> Source | None:
+    file = folder.child(name)
+    return file if file.path is not None and file.path.exists() else None
+
+
+def _read_object(folder: Source, name: str) -> dict[str, Any]:
+    file = _existing(folder, name)
+    try:
+        # transformers writes Infinity into some of these files, which only this parser takes.
+        value = json.loads(read_text(file)) if file else {}
+    except (ValueError, RecursionError) as error:
+        raise folder.child(name).failure("invalid_json", str(error)) from None
+    if not isinstance(value, dict):
+        raise folder.child(name).failure("invalid_input", "this is not a JSON object")
+    return value
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    texts = {
+        name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()
+    }
+    return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
+
+
+def _default(template: Any) -> str | None:
+    """The one template, or the default among named ones."""
+    if isinstance(template, list):
+        template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+    if isinstance(template, dict):
+        template = template.get("default")
+    return template if isinstance(template, str) and template else None

@@ -1,0 +1,12 @@
+"""The file names that the audit knows. The plugin's hooks need them without importing a reader."""
+
+DOCUMENT = (".json",)
+PARQUET = (".parquet", ".pq")
+ARROW = (".arrow", ".arrows", ".feather", ".ipc")
+LINES = (".jsonl", ".ndjson")
+COMPRESSED = tuple(
+    text + packing for text in (*LINES, *DOCUMENT) for packing in (".gz", ".bz2", ".xz", ".zst", ".zstd")
+)
+ROW_FILES = (*PARQUET, *ARROW, *LINES, *COMPRESSED)
+STATE = "state.json"
+"""The file in which `save_to_disk` names a dataset's shards."""

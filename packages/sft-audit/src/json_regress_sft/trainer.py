@@ -1,0 +1,131 @@
+"""Auditing the batches that a transformers trainer's own collator makes."""
+
+import contextlib
+import copy
+import itertools
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from json_regress.plugin import Failure
+from json_regress_sft.api import Report, audit
+from json_regress_sft.readers import Dataset
+from json_regress_sft.readers.records import CONVERTERS, read_objects
+from json_regress_sft.rows import ARRAYS, IDS, LABELS, MASK, Piece, Rows
+
+_NEEDS = ((IDS,), (LABELS,))
+_TOTALS = "cu_seq_lens_q"
+
+
+class AuditFailed(Exception):
+    """The audit stopped a training run. The message is the report's summary."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return self.report.summary()
+
+
+def audit_trainer(trainer: Any, **options: Any) -> Report:
+    """Audit the trainer's training set as its collator will hand it to the model.
+
+    The keywords are those of `audit`. The tokenizer and the vocabulary size default to the
+    trainer's and its model's. Neither the trainer nor any random number generator is changed.
+    """
+    if trainer.train_dataset is None:
+        raise Failure("usage_error", "the trainer has no train_dataset")
+    # `get_train_dataloader` would register a loader with the accelerator. These two steps are what
+    # it does to the data, and they note the model's signature on the trainer, hence the copy.
+    double = copy.copy(trainer)
+    dataset, collator = trainer.train_dataset, trainer.data_collator
+    if hasattr(dataset, "save_to_disk"):
+        dataset = double._remove_unused_columns(dataset)
+    else:
+        collator = double._get_collator_with_removed_columns(collator)
+    return audit_collated(dataset, collator, trainer.args, trainer.processing_class, trainer.model, options)
+
+
+def audit_collated(
+    dataset: Any, collator: Any, arguments: Any, tokenizer: Any, model: Any, options: Mapping[str, Any]
+) -> Report:
+    size = arguments.train_batch_size
+    notes = [f"the trainer's collator made the rows, from the samples in order and {size} at a time"]
+    count = None
+    if not hasattr(dataset, "__len__"):
+        count = (
+            max(arguments.max_steps, 0) * arguments.gradient_accumulation_steps * size * arguments.world_size
+        )
+        notes.append(f"the dataset has no length, so the {count:,} samples that max_steps takes were read")
+
+    def read(batch_tokens: int) -> Iterator[Rows]:
+        return read_objects(_collated(dataset, collator, size, count), _NEEDS, "collated row", batch_tokens)
+
+    defaults = {"tokenizer": tokenizer, "vocab_size": _vocab_size(model)}
+    with _same_random_numbers():
+        return audit(Dataset(["collator"], [Piece(0, 0, read)], assumptions=notes), **{**defaults, **options})
+
+
+def _collated(dataset: Any, collator: Any, size: int, count: int | None) -> Iterator[dict[str, Any]]:
+    import torch
+
+    # A collator may hold a generator or a counter, and a stream its place.
+    collator = _copy(collator, "collator")
+    samples: Iterator[Any]
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        samples = itertools.islice(_copy(dataset, "streamed dataset"), count)
+    else:
+        # A collator may also write into the samples that it is given.
+        samples = map(dataset.__getitem__, range(len(dataset)))
+        samples = samples if hasattr(dataset, "save_to_disk") else map(copy.deepcopy, samples)
+    while features := list(itertools.islice(samples, size)):
+        yield from _rows(collator(features))
+
+
+def _copy(value: Any, what: str) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception as error:
+        message = f"the {what} cannot be copied, so auditing it would change the run: {error}"
+        raise Failure("usage_error", message) from error
+
+
+def _rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    if IDS not in batch:
+        raise Failure("invalid_input", f"the collator gives no {IDS}, only {', '.join(batch)}")
+    columns = {name: batch[name] for name in ARRAYS if batch.get(name) is not None}
+    if str(getattr(columns.get(MASK), "dtype", "")).endswith("bool"):
+        columns[MASK] = columns[MASK] * 1
+    totals = columns.pop(_TOTALS, None)
+    others = dict.fromkeys(batch.keys() - CONVERTERS.keys(), True)
+    start = 0
+    for index, ids in enumerate(columns[IDS]):
+        row = {name: column[index] for name, column in columns.items()}
+        if totals is not None:
+            # These index the batch's rows laid end to end.
+            row[_TOTALS] = [total - start for total in map(int, totals) if start <= total <= start + len(ids)]
+        start += len(ids)
+        yield others | row
+
+
+def _vocab_size(model: Any) -> int | None:
+    try:
+        return int(model.get_input_embeddings().num_embeddings)
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+@contextlib.contextmanager
+def _same_random_numbers() -> Iterator[None]:
+    import torch
+
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

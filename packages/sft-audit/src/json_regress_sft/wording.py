@@ -1,0 +1,86 @@
+"""Phrases that the text summary and the page share."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from json_regress_sft.codes import CAUSES, RANK
+
+UNCOMPUTABLE = "cannot be computed"
+GENERATED_IDS = (
+    "ids were generated from row numbers: they pair the right samples only if no row was added, "
+    "removed or moved"
+)
+_SEVERITIES = ("error", "warning", "unknown")
+_WAYS = {
+    ("roles", "declared"): "declared spans",
+    ("roles", "template"): "the chat template",
+    ("sources", "declared"): "declared segments",
+    ("sources", "unpacked"): "--unpacked",
+    ("sources", "opening"): "the template's opening",
+    ("roles", "none"): "nothing",
+    ("sources", "none"): "nothing",
+}
+
+
+class Cause(NamedTuple):
+    code: str
+    severity: str
+    """With `accepted` in place of the severity, if it is."""
+    extent: str
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def share(part: float, whole: float) -> str:
+    """A percentage that is 0% or 100% only if that is exact."""
+    percent = 100 * part / whole
+    return "<1%" if 0 < percent < 1 else ">99%" if 99 < percent < 100 else f"{percent:.0f}%"
+
+
+def targets(report: Mapping[str, Any]) -> str:
+    return f"{report['prediction_targets']:,}" if "prediction_targets" in report else UNCOMPUTABLE
+
+
+def causes(counts: Mapping[str, Mapping[str, int]], sample_count: int, accepted: list[str]) -> list[Cause]:
+    """The gravest first."""
+
+    def cause(code: str) -> Cause:
+        extent, samples = plural(counts[code]["findings"], "finding"), counts[code]["samples"]
+        if samples:
+            extent += f" in {samples:,} of {plural(sample_count, 'sample')} ({share(samples, sample_count)})"
+        return Cause(code, "accepted" if code in accepted else CAUSES[code].severity, extent)
+
+    order = sorted(
+        counts, key=lambda code: (code in accepted, _SEVERITIES.index(CAUSES[code].severity), RANK[code])
+    )
+    return [cause(code) for code in order]
+
+
+def place(finding: Mapping[str, Any]) -> str:
+    name = finding["sample_id"]
+    name = name if len(name) <= 80 else name[:77] + "..."
+    return (name or '""') + (f", token {finding['token_index']:,}" if "token_index" in finding else "")
+
+
+def reading(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """How the input was read, what was assumed and what was not checked, as (label, text)."""
+    layout = report["layout"]
+    parts = [", ".join(layout["formats"]), f"policy {','.join(report['allowed_roles'])}"]
+    for topic in ("roles", "sources"):
+        if ways := [_WAYS.get((topic, way), way) for way in layout[topic]]:
+            parts.append(f"{topic} from {' and '.join(ways)}")
+    if "role_coverage" in layout and layout["roles"].keys() - {"none"}:
+        parts.append(f"{share(layout['role_coverage'], 1)} of tokens have a role")
+    yield "read as", "; ".join(filter(None, parts))
+    if "template_problem" in layout:
+        yield "template", layout["template_problem"]
+    yield from (("assumed", assumption) for assumption in layout["assumptions"])
+    if skipped := report["checks_not_run"]:
+        needs = "--vocab-size" if skipped == ["TOKEN_OUT_OF_VOCAB"] else "a --tokenizer with a chat template"
+        yield "not run", f"{', '.join(skipped)} (for want of {needs})"
+
+
+def changes(report: Mapping[str, Any]) -> str:
+    return ", ".join(f"{count:,} {change}" for change, count in report["sample_counts"].items())

@@ -1,0 +1,26 @@
+"""The digest that says two runs had the same inputs, or the same weights."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+
+from json_regress.executor import usable_cores
+from json_regress_tensor.library import as_array, safetensors_data
+
+
+def digest(*arrays: object) -> str:
+    """SHA-256 of the dtypes, shapes and values of some arrays or tensors.
+
+    Their order and repeats do not count, so that a port which renames, reorders or unties its
+    weights, or passes its inputs by position instead of by name, keeps the digest.
+    """
+    # Hashing releases the interpreter lock. Few threads keep few copies off a device at once.
+    with ThreadPoolExecutor(min(usable_cores(), 4)) as threads:
+        parts = set(threads.map(_digest_one, arrays))
+    return hashlib.sha256(b"".join(sorted(parts))).hexdigest()
+
+
+def _digest_one(value: object) -> bytes:
+    array = as_array(value)
+    hashed = hashlib.sha256(f"{array.dtype.name}{list(array.shape)}".encode())
+    hashed.update(safetensors_data(array))
+    return hashed.digest()

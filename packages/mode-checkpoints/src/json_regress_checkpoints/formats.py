@@ -1,0 +1,50 @@
+"""Which files and values are checkpoint bundles, told without importing numpy."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from json_regress.plugin import Source
+from json_regress_tensor.formats import is_array
+
+SUFFIX = ".safetensors"
+MANIFEST_KEY = "json-regress-checkpoints"
+"""The member of a recording's `__metadata__` that holds its manifest, as JSON text."""
+MAX_HEADER_BYTES = 100_000_000
+"""The limit of the safetensors format."""
+
+
+def is_recording(source: Source) -> bool:
+    """Whether it is a safetensors file with a manifest. One that is cut short may be."""
+    if not source.has_suffix(SUFFIX) or source.is_folder:
+        return False
+    with source.open() as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(length) if length <= min(source.size(), MAX_HEADER_BYTES) else b""
+    return MANIFEST_KEY.encode() in header and MANIFEST_KEY in _members(_members(header).get("__metadata__"))
+
+
+def is_json_bundle(source: Source) -> bool:
+    """Whether it is a JSON file with a bundle's members, well formed or not."""
+    from json_regress.jsontext import read_json
+
+    if not source.has_suffix(".json") or source.is_folder:
+        return False
+    return _members(read_json(source)).keys() >= {"metadata", "checkpoints"}
+
+
+def arrays_in(value: object) -> dict[int, object]:
+    """The arrays that a bundle in memory has in place of JSON tensors, by checkpoint index."""
+    checkpoints = value.get("checkpoints") if isinstance(value, Mapping) else None
+    return {
+        index: checkpoint["tensor"]
+        for index, checkpoint in enumerate(checkpoints if isinstance(checkpoints, list | tuple) else ())
+        if isinstance(checkpoint, Mapping) and is_array(checkpoint.get("tensor"))
+    }
+
+
+def _members(text: bytes | msgspec.Raw | None) -> dict[str, msgspec.Raw]:
+    try:
+        return msgspec.json.decode(text or b"{}", type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return {}

@@ -1,0 +1,75 @@
+"""A bundle without its tensors: where the run came from, and the position of each checkpoint.
+
+Both readers and the recorder hold a bundle to the contract here.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Generic, Literal, TypeVar
+
+import msgspec
+
+DIGESTS = ("input_sha256", "weights_sha256")
+REQUIRED_METADATA = ("model_id", *DIGESTS, "generator", "backend", "dtype", "randomness")
+
+Name = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class Position(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    id: Name
+    episode_id: Name
+    step: Annotated[int, msgspec.Meta(ge=0)]
+    layer: Name
+
+    @property
+    def place(self) -> tuple[str, int, str]:
+        return self.episode_id, self.step, self.layer
+
+
+Entry = TypeVar("Entry", bound=Position)
+
+
+class Manifest(msgspec.Struct, Generic[Entry], forbid_unknown_fields=True):
+    schema_version: Literal[1]
+    metadata: msgspec.Raw
+    checkpoints: list[Entry]
+
+
+def check_metadata(metadata: Mapping[str, object]) -> None:
+    """Raise ValueError unless the required fields are there, and well formed."""
+    for key in REQUIRED_METADATA:
+        value = metadata.get(key)
+        if not isinstance(value, str) or not value:
+            raise ValueError(f"the metadata needs '{key}', a non-empty string")
+        if key in DIGESTS and not re.fullmatch("[0-9a-f]{64}", value):
+            raise ValueError(f"the metadata's '{key}' must be 64 lowercase hex digits")
+
+
+class Sequencer:
+    """Checks positions one at a time, in recorded order."""
+
+    def __init__(self) -> None:
+        self._ids: set[str] = set()
+        self._episodes: set[str] = set()
+        self._episode = ""
+        self._step = 0
+        self._layers: set[str] = set()
+
+    def admit(self, position: Position) -> None:
+        """Raise ValueError, and change nothing, if this position may not come next."""
+        episode, step, layer = position.episode_id, position.step, position.layer
+        same_episode = episode == self._episode
+        same_step = same_episode and step == self._step
+        if same_step and layer in self._layers:
+            raise ValueError(f"the layer {layer!r} comes twice in step {step} of episode {episode!r}")
+        if same_episode and step < self._step:
+            raise ValueError(f"step {step} follows step {self._step} in episode {episode!r}")
+        if not same_episode and episode in self._episodes:
+            raise ValueError(f"episode {episode!r} comes back after another one")
+        if position.id in self._ids:
+            raise ValueError(f"the id {position.id!r} is used twice")
+        if not same_step:
+            self._episodes.add(episode)
+            self._episode, self._step, self._layers = episode, step, set()
+        self._ids.add(position.id)
+        self._layers.add(layer)

@@ -1,0 +1,68 @@
+"""The hooks of mode `checkpoints`. Each imports its work, so that a claim costs no numpy."""
+
+from typing import TYPE_CHECKING, Any
+
+from json_regress.plugin import Calibration, Claim, Executor, Findings, Source, Stored, Summary, hookimpl
+from json_regress_checkpoints import formats
+
+if TYPE_CHECKING:
+    from json_regress.blocks import Block
+    from json_regress_checkpoints.rules import CheckpointRules
+
+
+@hookimpl
+def json_regress_rules() -> "type[CheckpointRules]":
+    from json_regress_checkpoints.rules import CheckpointRules
+
+    return CheckpointRules
+
+
+@hookimpl
+def json_regress_claim(source: Source) -> Claim | None:
+    return Claim.CONTENT if formats.is_recording(source) or formats.arrays_in(source.value) else None
+
+
+@hookimpl
+def json_regress_takes(source: Source) -> bool:
+    return formats.is_recording(source) or formats.is_json_bundle(source)
+
+
+@hookimpl
+def json_regress_compare(
+    expected: Source, actual: Source, rules: "CheckpointRules", findings: Findings, executor: Executor
+) -> dict[str, Any]:
+    from json_regress_checkpoints.mode import compare
+
+    return compare(expected, actual, rules, findings, executor)
+
+
+@hookimpl
+def json_regress_summary(report: dict[str, Any]) -> Summary:
+    from json_regress_checkpoints.summary import summarise
+
+    return summarise(report)
+
+
+@hookimpl
+def json_regress_view(
+    expected: Source, actual: Source, rules: "CheckpointRules", report: dict[str, Any]
+) -> "list[Block]":
+    from json_regress_checkpoints.view import view
+
+    return view(expected, actual, rules, report)
+
+
+@hookimpl
+def json_regress_calibrate(
+    pairs: list[tuple[Source, Source]], rules: "CheckpointRules", margin: float
+) -> Calibration:
+    from json_regress_checkpoints.calibration import calibrate
+
+    return calibrate(pairs, rules, margin)
+
+
+@hookimpl
+def json_regress_store(source: Source) -> Stored | None:
+    from json_regress_checkpoints.writing import store
+
+    return store(source)

@@ -1,0 +1,17 @@
+"""The rules of mode `checkpoints`."""
+
+from collections import Counter
+
+from json_regress_tensor.rules import NamedRules
+
+
+class CheckpointRules(NamedRules, frozen=True, kw_only=True):
+    """Compare two runs of a model layer by layer. `overrides`, `ignore` and `rename` go by layer."""
+
+    variable_metadata: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key, count in Counter(self.variable_metadata).items():
+            if count > 1:
+                raise ValueError(f"variable_metadata: {key!r} is listed {count} times")

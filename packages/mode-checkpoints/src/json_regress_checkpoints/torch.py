@@ -1,0 +1,177 @@
+"""Records the outputs of a PyTorch model's modules."""
+
+import collections
+import contextlib
+import dataclasses
+import fnmatch
+import functools
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from json_regress.outputs import check_new
+from json_regress_checkpoints.digests import digest
+from json_regress_checkpoints.padding import blank_padding, padding_of
+from json_regress_checkpoints.recorder import Recorder
+
+__all__ = ["record"]
+
+OUTPUT = "(output)"
+"""The layer name of the model itself, which no module of its own is likely to have."""
+
+
+@contextlib.contextmanager
+def record(
+    model: "torch.nn.Module",
+    path: str | Path,
+    *,
+    layers: str | Iterable[str] = "*",
+    skip: str | Iterable[str] = (),
+    attention_mask: "torch.Tensor | str | None" = None,
+    **metadata: object,
+) -> Iterator[Recorder]:
+    """Record what `model` computes inside the block in the new `.safetensors` file `path`.
+
+    Each call of the model is a step. `layers` holds globs of the modules to hook, where `(output)`
+    is the model itself, and `skip` globs of recorded names to leave out. A module's tuple or dict
+    gives `name:0` or `name:key`, and its second call in a step `name#2`.
+
+    `attention_mask` is a mask, or the name of the model's argument that holds one: its padding
+    positions are recorded as zeros. `metadata` adds to, or replaces, what is worked out here.
+    """
+    check_new(path)  # Before the weights are hashed, which takes a while.
+    modules = _choose(model, _globs(layers))
+    hashes_inputs = "input_sha256" not in metadata
+    if "weights_sha256" not in metadata:
+        metadata["weights_sha256"] = digest(*(tensor for _, tensor in _tensors(model.state_dict())))
+    metadata = {"input_sha256": digest(), **_describe(model), **metadata}
+    with Recorder(path, **metadata) as recorder, contextlib.ExitStack() as hooks:
+        capture = _Capture(model, recorder, _globs(skip), attention_mask)
+        for module in model.modules() if hashes_inputs else ():
+            # On every module, since `generate` and `encode` may start with any of them.
+            with contextlib.suppress(RuntimeError):  # TorchScript takes no hooks.
+                hooks.enter_context(module.register_forward_pre_hook(capture.note_inputs, with_kwargs=True))
+        hooks.enter_context(model.register_forward_pre_hook(capture.begin_step, with_kwargs=True))
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_hook(functools.partial(capture.add, name)))
+        hooks.enter_context(model.register_forward_hook(capture.end_step))
+        yield recorder
+        if capture.unfinished:
+            raise RuntimeError(f"a call of the model did not finish, so {path} is not written")
+        if hashes_inputs:
+            recorder.metadata["input_sha256"] = capture.input_digest()
+
+
+class _Capture:
+    """The hooks. Each returns None, which leaves the model's own values alone."""
+
+    def __init__(
+        self,
+        model: "torch.nn.Module",
+        recorder: Recorder,
+        skip: list[str],
+        attention_mask: "torch.Tensor | str | None",
+    ) -> None:
+        if attention_mask is not None and getattr(
+            getattr(model, "config", None), "is_encoder_decoder", False
+        ):
+            raise ValueError(
+                "one attention mask cannot blank both an encoder and a decoder: record each alone"
+            )
+        self.unfinished = 0
+        self._recorder = recorder
+        self._skip = skip
+        self._mask_name = attention_mask if isinstance(attention_mask, str) else ""
+        self._mask = None if self._mask_name or attention_mask is None else ~padding_of(attention_mask)
+        self._inputs: dict[str, str] = {}
+        self._step = (recorder.episode_id, recorder.step)
+        self._calls: collections.Counter[str] = collections.Counter()
+
+    def note_inputs(self, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Digest an episode's first call. Later ones may be fed the very outputs under comparison."""
+        if self._recorder.episode_id not in self._inputs:
+            self._inputs[self._recorder.episode_id] = digest(*(t for _, t in _tensors((args, kwargs))))
+
+    def input_digest(self) -> str:
+        digests = list(self._inputs.values())
+        return digests[0] if len(digests) == 1 else digest(list("".join(digests).encode()))
+
+    def begin_step(self, model: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.unfinished += 1
+        if self._mask_name:
+            self._take_mask(
+                dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+            )
+
+    def end_step(self, *_: object) -> None:
+        self.unfinished -= 1
+        self._recorder.next_step()
+
+    def _take_mask(self, given: dict[str, Any]) -> None:
+        mask = given.pop(self._mask_name, None)
+        self._mask = None if mask is None else ~padding_of(mask)
+        # With a cache, the mask also covers the earlier tokens, which this call does not compute.
+        fed = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
+        if self._mask is not None and fed is not None:
+            self._mask = self._mask[:, -fed.shape[1] :]
+
+    def add(self, name: str, _module: object, _args: object, output: object) -> None:
+        """Write the values now, before an in-place operation can change them."""
+        if self._step != (step := (self._recorder.episode_id, self._recorder.step)):
+            self._step = step
+            self._calls.clear()
+        self._calls[name] += 1
+        for layer, tensor in _tensors(
+            output, name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
+        ):
+            if not any(fnmatch.fnmatchcase(layer, glob) for glob in self._skip):
+                blanks = self._mask is not None and self._mask.any()
+                self._recorder.add(layer, blank_padding(tensor, self._mask) if blanks else tensor)
+
+
+def _globs(globs: str | Iterable[str]) -> list[str]:
+    return [globs] if isinstance(globs, str) else list(globs)
+
+
+def _choose(model: "torch.nn.Module", globs: list[str]) -> "dict[str, torch.nn.Module]":
+    modules = {name or OUTPUT: module for name, module in model.named_modules()}
+    chosen: dict[str, torch.nn.Module] = {}
+    for glob in globs:
+        matched = {name: module for name, module in modules.items() if fnmatch.fnmatchcase(name, glob)}
+        if not matched:
+            raise ValueError(f"no module matches {glob!r}; the names begin {', '.join(list(modules)[:6])}")
+        chosen |= matched
+    return chosen
+
+
+def _describe(model: "torch.nn.Module") -> dict[str, object]:
+    config = getattr(model, "config", None)
+    weights = list(model.parameters())
+    devices = "+".join(sorted({weight.device.type for weight in weights}))
+    attention = getattr(config, "_attn_implementation", None)
+    return {
+        "model_id": getattr(config, "model_type", None) or type(model).__name__,
+        "backend": "-".join(filter(None, ("torch", torch.__version__, devices, attention))),
+        "dtype": "+".join(sorted({str(weight.dtype).removeprefix("torch.") for weight in weights})) or "none",
+        "randomness": "training mode" if model.training else "none",
+    }
+
+
+def _tensors(value: object, name: str = "") -> "Iterator[tuple[str, torch.Tensor]]":
+    """Name each tensor inside tuples, lists, mappings and dataclasses. Other objects are passed over."""
+    if isinstance(value, torch.Tensor):
+        # `nn.TransformerEncoder` drops the padding from a batch by nesting it.
+        yield name, value.to_padded_tensor(0.0) if value.is_nested else value
+        return
+    parts: Iterable[tuple[object, object]] = ()
+    if isinstance(value, Mapping):
+        parts = value.items()
+    elif isinstance(value, tuple | list):
+        parts = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    elif dataclasses.is_dataclass(value):
+        parts = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    for key, part in parts:
+        yield from _tensors(part, f"{name}:{key}")

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
+from itertools import compress
+from operator import sub
 
 from msgspec import Raw
 
@@ -40,10 +42,13 @@ def failing(
         doubles = enumerate(zip(xs, ys, strict=True))
         return [i for i, (x, y) in doubles if x != y or not _passes(expected[i], actual[i], None)]
     absolute, relative = float(rule.absolute), float(rule.relative)
+    errors = list(map(abs, map(sub, xs, ys)))
+    largest = max(max(xs), max(ys), -min(xs), -min(ys))
+    surely_within = absolute - (largest + absolute) * ROUNDING - UNDERFLOW
     failed = []
-    for i, (x, y) in enumerate(zip(xs, ys, strict=True)):
-        error = abs(x - y)
-        size = abs(x) if abs(x) > abs(y) else abs(y)
+    for i in compress(range(len(errors)), map(surely_within.__le__, errors)):
+        error, x, y = errors[i], abs(xs[i]), abs(ys[i])
+        size = x if x > y else y
         limit = absolute if absolute > relative * size else relative * size
         doubt = (size + limit) * ROUNDING + UNDERFLOW * (1 + relative)
         if error + doubt < limit:

@@ -1,6 +1,8 @@
 """Operations on many JSON values at once, each held as the `Raw` text of its file."""
 
+import struct
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -28,6 +30,8 @@ _NAMES_BY_TYPE: dict[type, JsonType] = {
 }
 _KIND_OF_FIRST_BYTE = bytes.maketrans(b"-123456789f", b"0000000000t")
 
+_first_byte = struct.Struct("B").unpack_from
+
 encode = msgspec.json.Encoder().encode
 encode_sorted = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
 open_object = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -44,7 +48,7 @@ class RepeatedKey(Exception):
 
 def kinds(values: Iterable[Raw]) -> bytes:
     """One of the six kinds for each value."""
-    return bytes([memoryview(value)[0] for value in values]).translate(_KIND_OF_FIRST_BYTE)
+    return bytes(chain.from_iterable(map(_first_byte, values))).translate(_KIND_OF_FIRST_BYTE)
 
 
 def type_name(decoded: object) -> JsonType:

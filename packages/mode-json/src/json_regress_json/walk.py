@@ -15,6 +15,7 @@ from json_regress.jsontext import check_limits
 from json_regress.plugin import Failure, Source
 from json_regress_json import children, numbers, texts
 from json_regress_json.children import Elements, Pairing
+from json_regress_json.opening import Opener
 from json_regress_json.pairing.work import Work
 from json_regress_json.pairs import ACTUAL, SLICE_BYTES, Pairs
 from json_regress_json.rules import ArrayRule
@@ -45,6 +46,7 @@ class Walk:
         self.observer = observer
         self.checked = checked
         self.work = work
+        self._opener = Opener()
 
     def compare(self, batches: Iterable[Pairs]) -> None:
         for pairs in batches:
@@ -145,18 +147,13 @@ class Walk:
             if old and new:
                 self.compare([pairs.with_values(old, new)])
                 return
-        expected = actual = list(map(texts.open_object, pairs.expected))
-        if pairs.expected != pairs.actual:
-            actual = list(map(texts.open_object, pairs.actual))
-            if not (
-                texts.keeps_members(pairs.expected, expected) and texts.keeps_members(pairs.actual, actual)
-            ):
-                raise texts.RepeatedKey
+        expected = self._opener.objects(pairs.expected)
+        actual = expected if pairs.expected == pairs.actual else self._opener.objects(pairs.actual)
         self.compare(children.members(pairs, expected, actual))
 
     def _arrays(self, pairs: Pairs) -> None:
-        expected = list(map(texts.open_array, pairs.expected))
-        actual = expected if pairs.expected == pairs.actual else list(map(texts.open_array, pairs.actual))
+        expected = self._opener.arrays(pairs.expected)
+        actual = expected if pairs.expected == pairs.actual else self._opener.arrays(pairs.actual)
         rules = pairs.scope.arrays
         if len(rules) == 1:
             self._check(pairs)
@@ -202,7 +199,7 @@ class Walk:
         if objects := pairs.where([kind == OBJECT for kind in kinds]):
             self._objects(objects)
         if arrays := pairs.where([kind == ARRAY for kind in kinds]):
-            old, new = (list(map(texts.open_array, side)) for side in (arrays.expected, arrays.actual))
+            old, new = map(self._opener.arrays, (arrays.expected, arrays.actual))
             self.compare(children.elements_by_index(arrays, old, new))
 
     def _refuse_if_different(self, field: str, rules: tuple[Any, ...], pairs: Pairs) -> None:

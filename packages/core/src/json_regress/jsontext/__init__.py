@@ -11,6 +11,7 @@ from json_regress.jsontext.duplicates import check_unique_keys, count_members
 from json_regress.jsontext.limits import MAX_DEPTH, check_limits, nesting
 from json_regress.jsontext.lines import MAX_LINE_BYTES, LineBatch, check_lines, read_lines
 from json_regress.jsontext.numbers import parse_number
+from json_regress.jsontext.scanning import mask_escapes
 from json_regress.jsontext.syntax import check_json, check_syntax, syntax_failure
 from json_regress.jsontext.values import encode_value, escape_key
 
@@ -27,6 +28,7 @@ __all__ = [
     "count_members",
     "encode_value",
     "escape_key",
+    "mask_escapes",
     "nesting",
     "parse_number",
     "parse_strict",

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Mapping
 from decimal import Decimal
 from enum import Enum
-from itertools import chain
 from typing import Any
 
 import msgspec
@@ -18,6 +17,7 @@ from json_regress.source import Source
 # Sorting makes the text the same for equal values, and makes msgspec refuse keys that are not text.
 _encode = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
 _PLAIN_TYPES = {dict, list, tuple, str, int, float, bool, type(None)}
+_AT_ONCE = 512
 _WRITTEN_AS_TEXT = (("datetime", "date"), ("datetime", "time"), ("datetime", "timedelta"), ("uuid", "UUID"))
 
 
@@ -36,25 +36,33 @@ def encode_value(value: object, source: Source) -> bytes:
 
 
 def _plain_text(value: object, depth_left: int) -> bytes | None:
-    """The text of a value that needs no conversion, checked a whole level at a time."""
+    """The text of a value that needs no conversion."""
     try:
-        text = _encode(value)  # first, since it stops at a cycle, where the levels would grow for ever
+        text = _encode(value)  # first, since it stops at a cycle
     except Exception:  # whatever msgspec objects to, the converter handles or names with its path
         return None
-    may_hide_nan = b"null" in text
-    level: list[Any] = [value]
-    for _ in range(depth_left + 1):
-        types = set(map(type, level))
-        if not types <= _PLAIN_TYPES:
-            return None
-        if may_hide_nan and not all(map(math.isfinite, [item for item in level if type(item) is float])):
-            return None
-        if types.isdisjoint((dict, list, tuple)):
-            return text
-        objects = [item for item in level if type(item) is dict] if dict in types else []
-        arrays = [item for item in level if type(item) is list or type(item) is tuple]
-        level = [*chain.from_iterable(map(dict.values, objects)), *chain.from_iterable(arrays)]
-    return None
+    return text if _are_plain([value], depth_left, may_hide_nan=b"null" in text) else None
+
+
+def _are_plain(values: list[Any], depth_left: int, may_hide_nan: bool) -> bool:
+    """Checks many values at a time, but few enough that they are still in cache for the next level."""
+    types = set(map(type, values))
+    if not types <= _PLAIN_TYPES:
+        return False
+    if may_hide_nan and not all(map(math.isfinite, [item for item in values if type(item) is float])):
+        return False
+    if types.isdisjoint((dict, list, tuple)):
+        return True
+    children: list[Any] = []
+    for item in values:
+        if type(item) is dict:
+            children += item.values()
+        elif type(item) is list or type(item) is tuple:
+            children += item
+    return depth_left > 0 and all(
+        _are_plain(children[start : start + _AT_ONCE], depth_left - 1, may_hide_nan)
+        for start in range(0, len(children), _AT_ONCE)
+    )
 
 
 class _Converter:

@@ -44,14 +44,13 @@ def calibrate(pairs: list[tuple[Source, Source]], rules: JsonRules, margin: floa
             fields[field] = list(map(_as_written, kept))
         fields[field].append({"path": path, **settings} if settings else path)
     notes = [f"{rule.path}: the order varies" for rule in arrays] + list(map(_note, proposals))
-    seen = f"from {len(pairs):,} pair{'s' * (len(pairs) != 1)}"
-    return Calibration(fields, [f"{seen}:", *notes] if notes else [f"{seen}: nothing varies"])
+    return Calibration(fields, notes or ["nothing varies"])
 
 
 def _settle_order(reruns: list[Rerun], rules: JsonRules) -> tuple[list[ArrayRule], Evidence]:
     """Re-pair reordered arrays, outermost first: until then, all that is in them seems to vary."""
     arrays: list[ArrayRule] = []
-    tried = set()
+    tried: set[str] = set()
     evidence = _observe(reruns, rules)
     while untried := evidence.reordered.keys() - tried:
         path = min(untried, key=lambda path: (len(path), path))

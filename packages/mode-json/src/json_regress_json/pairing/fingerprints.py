@@ -15,6 +15,7 @@ from json_regress_json.scopes import Scope
 
 # Not JSON, so equal to no value's text.
 _ANY, _NUMBER, _REFUSED = Raw(b"?"), Raw(b"#"), Raw(b"!")
+_CONTAINERS = frozenset((dict, list))
 _INFINITY = float("inf")
 
 
@@ -76,7 +77,15 @@ class Fingerprinter:
     def _mask_object(self, value: dict[str, Any], scope: Scope, place: str) -> object:
         if scope.allow_extra:
             value = {name: value[name] for name in self._required.get(scope, ()) if name in value}
-        for name in list(value) if scope.child().fields else value.keys() & scope.named.keys():
+        others = scope.child()
+        names: Iterable[Any] = value.keys() & scope.named.keys()
+        if others.ignored or others.matchers or others.tolerances:
+            names = list(value)
+        elif others.fields:
+            names = [
+                name for name, member in value.items() if type(member) in _CONTAINERS or name in scope.named
+            ]
+        for name in names:
             inner = scope.child(name)
             if inner.ignored:
                 del value[name]

@@ -1,0 +1,222 @@
+"""Mode `json`, beside the fastest native JSON differs and DeepDiff."""
+
+import json
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from benchmarks.harness import Program, Row, command, in_process, script
+
+RECORDS = 100_000
+"""About 70 MB for the two sides together."""
+
+
+def record(rng: random.Random, number: int) -> dict[str, Any]:
+    return {
+        "id": number,
+        "name": f"user {number}",
+        "email": f"u{number}@example.com",
+        "active": rng.random() < 0.5,
+        "score": rng.random() * 100,
+        "token": f"{rng.getrandbits(96):024x}",
+        "tags": rng.sample(["new", "paid", "trial", "eu", "us"], 3),
+        "address": {
+            "city": rng.choice(["Paris", "Oslo", "Lima"]),
+            "zip": f"{rng.randrange(100_000):05}",
+            "geo": {"lat": round(rng.uniform(-90, 90), 5), "lon": round(rng.uniform(-180, 180), 5)},
+        },
+        "orders": [
+            {"sku": f"S{rng.randrange(9999)}", "qty": rng.randrange(9), "price": round(rng.random() * 50, 2)}
+            for _ in range(2)
+        ],
+        "seen": "2026-01-01T10:00:00Z",
+    }
+
+
+def records(count: float) -> list[dict[str, Any]]:
+    rng = random.Random(1)
+    return [record(rng, number) for number in range(max(int(count), 100))]
+
+
+def ten_changed(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    changed = list(items)
+    for at in range(len(items) // 20, len(items), len(items) // 10)[:10]:
+        changed[at] = items[at] | {"score": -1.5}
+    return changed
+
+
+def with_noise(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [item | {"score": item["score"] + 1e-7} for item in items]
+
+
+def shuffled(items: list[Any]) -> list[Any]:
+    return random.Random(2).sample(items, len(items))
+
+
+def write(path: Path, value: object, indent: int = -1, sort_keys: bool = False) -> None:
+    text = msgspec.json.encode(value, order="sorted" if sort_keys else None)
+    path.write_bytes(msgspec.json.format(text, indent=indent))
+
+
+def ours(actual: str, differences: int, *more: str, expected: str = "e.json", **rules: object) -> Program:
+    options = [part for field, value in rules.items() for part in ("--rule", f"{field}={json.dumps(value)}")]
+    verdict = f"json  {differences:,} difference" if differences else "MATCH  json  no differences"
+    return command(
+        "compare",
+        expected,
+        actual,
+        *options,
+        *more,
+        exit_code=int(differences > 0),
+        prints=verdict,
+        creates=more[1::2],
+    )
+
+
+def deepdiff_rs(actual: str, differs: bool, ignore_order: bool = False) -> Program:
+    code = f"""
+        from deepdiff_rs import diff_json
+        found = diff_json(open("e.json").read(), open({actual!r}).read(), ignore_order={ignore_order})
+        assert (found != "{{}}") == {differs}
+    """
+    return script("deepdiff-rs", code)
+
+
+def native(actual: str, differs: bool = True) -> list[Program]:
+    code = f"""
+        import fastjsondiff
+        found = fastjsondiff.compare(open("e.json", "rb").read(), open({actual!r}, "rb").read())
+        assert (found.summary.total > 0) == {differs}
+    """
+    return [deepdiff_rs(actual, differs), script("fastjsondiff-zig", code)]
+
+
+def on_objects(package: str, actual: str, differs: bool, options: str = "") -> Program:
+    code = f"""
+        import json
+        from {package} import DeepDiff
+        found = DeepDiff(json.load(open("e.json")), json.load(open({actual!r})), {options})
+        assert bool(found.to_dict()) == {differs}
+    """
+    return script(package, code, once=True)
+
+
+def nested_records(folder: Path, scale: float) -> Iterator[Row]:
+    items = records(RECORDS * scale)
+    changed = {"items": ten_changed(items)}
+    write(folder / "e.json", {"items": items})
+    write(folder / "sparse.json", changed)
+    write(folder / "indented.json", changed, indent=2)
+    write(folder / "reordered.json", changed, sort_keys=True)
+    write(folder / "noisy.json", {"items": with_noise(items)})
+    name = "JSON, 70 MB of nested records, 10 values changed"
+    sparse = ours("sparse.json", 10)
+    yield Row(name, sparse, native("sparse.json"), 4, max_memory_share=1 / 3)
+    yield Row("the same, against DeepDiff", sparse, [on_objects("deepdiff", "sparse.json", True)], 100)
+    yield Row("the same, one side indented", ours("indented.json", 10), native("indented.json"), 3)
+    yield Row("the same, keys in another order", ours("reordered.json", 10), native("reordered.json"), 2)
+    yield Row(
+        "the same, ignoring `$..id`", ours("sparse.json", 10, ignore_paths=["$..id"]), native("sparse.json")
+    )
+    matcher = [{"path": "$..id", "type": "number"}]
+    yield Row(
+        "the same, a matcher on `$..id`", ours("sparse.json", 10, matchers=matcher), native("sparse.json")
+    )
+    yield Row("the same, with a page", ours("sparse.json", 10, "--html", "page.html"), native("sparse.json"))
+    tolerant = ours("noisy.json", 0, tolerances=[{"path": "$.items[*].score", "absolute": 1e-6}])
+    yield Row("JSON, a float changed in every record, under a tolerance", tolerant, native("noisy.json"), 2.5)
+    yield Row(
+        "the same, against turbodiff",
+        tolerant,
+        [on_objects("turbodiff", "noisy.json", False, "atol=1e-6")],
+        10,
+    )
+    yield Row("the same, exact: every record a finding", ours("noisy.json", len(items)), native("noisy.json"))
+    calibration = command(
+        "calibrate", "e.json", "noisy.json", "--out", "r.json", prints="score", creates=["r.json"]
+    )
+    yield Row("the same, calibrated", calibration)
+    load = "import json; e, a = json.load(open('e.json')), json.load(open('sparse.json'))\n"
+    yield Row(
+        "JSON records as Python values, in process",
+        in_process("json-regress", load + "from json_regress import compare", "assert not compare(e, a)"),
+        [in_process("deepdiff-rs", load + "from deepdiff_rs import DeepDiff", "assert DeepDiff(e, a)", 1)],
+    )
+
+
+def paired_arrays(folder: Path, scale: float) -> Iterator[Row]:
+    items = records(RECORDS * scale)
+    write(folder / "e.json", {"items": items})
+    write(folder / "shuffled.json", {"items": shuffled(ten_changed(items))})
+    write(folder / "noisy.json", {"items": shuffled(with_noise(items))})
+    write(folder / "shifted.json", {"items": ten_changed(items)[1:]})
+    write(folder / "tags.json", {"items": [item | {"tags": item["tags"][::-1]} for item in items]})
+    unordered = [{"path": "/items", "match": "unordered"}]
+    by_key = [{"path": "/items", "match": "key", "keys": ["id"]}]
+    noise = [{"path": "$..score", "absolute": 1e-6}]
+    peer = [deepdiff_rs("shuffled.json", True, ignore_order=True)]
+    yield Row(
+        "JSON, 100,000 records shuffled, `unordered`", ours("shuffled.json", 20, arrays=unordered), peer, 5
+    )
+    yield Row("the same, by `key`", ours("shuffled.json", 10, arrays=by_key), peer, 5)
+    yield Row(
+        "the same, `unordered`, all under a tolerance",
+        ours("noisy.json", 0, arrays=unordered, tolerances=noise),
+    )
+    aligned = ours("shifted.json", 11, arrays=[{"path": "/items", "match": "aligned"}])
+    yield Row(
+        "JSON, one of 100,000 records removed, `aligned`", aligned, [deepdiff_rs("shifted.json", True, True)]
+    )
+    small = ours(
+        "tags.json", 0, arrays=[{"path": "$..tags", "match": "unordered"}], allow_extra=["$.items[*]"]
+    )
+    yield Row("JSON, 100,000 small `unordered` arrays", small, [deepdiff_rs("tags.json", False, True)])
+
+
+def other_shapes(folder: Path, scale: float) -> Iterator[Row]:
+    rng = random.Random(3)
+    count = max(int(500_000 * scale), 100)
+
+    def nested(value: object, depth: int) -> object:
+        return nested({"level": depth, "next": value}, depth - 1) if depth else value
+
+    numbers = [rng.random() for _ in range(2 * count)]
+    items = records(RECORDS * scale / 4)
+    chains = range(count // 250)
+    shapes = {
+        "a million numbers, all different": (numbers, [x + 1 for x in numbers], len(numbers)),
+        "one object of 500,000 members, all different": (
+            {f"key{n}": f"old{n}" for n in range(count)},
+            {f"key{n}": f"new{n}" for n in range(count)},
+            count,
+        ),
+        "2,000 values, each 127 deep": (
+            [nested(n, 127) for n in chains],
+            [nested(~n, 127) for n in chains],
+            len(chains),
+        ),
+        "18 MB of records, 124 levels down": (nested(items, 124), nested(ten_changed(items), 124), 10),
+    }
+    for name, (expected, actual, differences) in shapes.items():
+        write(folder / "e.json", expected)
+        write(folder / "a.json", actual)
+        yield Row(f"JSON, {name}", ours("a.json", differences), native("a.json")[1:])
+
+
+def json_lines(folder: Path, scale: float) -> Iterator[Row]:
+    items = records(RECORDS * min(scale, 1))
+    repeats = round(30 * max(scale, 1))
+    for name, block in {"e": items, "sparse": ten_changed(items), "noisy": with_noise(items)}.items():
+        text = msgspec.json.Encoder().encode_lines(block)
+        with (folder / f"{name}.jsonl").open("wb") as file:
+            file.writelines([text] * repeats)
+    sparse = ours("sparse.jsonl", 10 * repeats, expected="e.jsonl")
+    yield Row("JSON Lines, 1 GB a side", sparse, max_mib=200)
+    noisy = ours("noisy.jsonl", 0, expected="e.jsonl", tolerances=[{"path": "$[*].score", "absolute": 1e-6}])
+    yield Row("the same, a float changed in every record", noisy, max_mib=200)
+
+
+CASES = [nested_records, paired_arrays, other_shapes, json_lines]

@@ -3,8 +3,9 @@ import json
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
 
-from json_regress_trajectory.gym import RecordTrajectory
+from json_regress_trajectory.gym import RecordTrajectory, RecordVectorTrajectory
 
 
 class Counter(gym.Env):
@@ -60,4 +61,16 @@ def play(env, path, steps, seed=0):
             *_, terminated, truncated, _ = env.step(env.action_space.sample())
             if terminated or truncated:
                 env.reset()
+    return path
+
+
+def play_vector(envs, path, steps, action=None):
+    with RecordVectorTrajectory(envs, path) as recorded:
+        recorded.reset(seed=5)
+        recorded.action_space.seed(5)
+        for _ in range(steps):
+            _, _, terminated, truncated, _ = recorded.step(action or recorded.action_space.sample())
+            ended = terminated | truncated
+            if envs.metadata["autoreset_mode"] is AutoresetMode.DISABLED and ended.any():
+                recorded.reset(options={"reset_mask": ended})
     return path

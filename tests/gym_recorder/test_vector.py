@@ -9,24 +9,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from json_regress import compare_files
 from json_regress_trajectory.gym import RecordTrajectory, RecordVectorTrajectory
-from tests.gym_recorder.helpers import Counter, Sampler, positions, rows
+from tests.gym_recorder.helpers import Counter, Sampler, play_vector, positions, rows
 
 MAKERS = {
     "CartPole": functools.partial(gym.make, "CartPole-v1", max_episode_steps=14),
     "Blackjack": functools.partial(gym.make, "Blackjack-v1"),
 }
-
-
-def run(envs, path, steps):
-    with RecordVectorTrajectory(envs, path) as recorded:
-        recorded.reset(seed=5)
-        recorded.action_space.seed(5)
-        for _ in range(steps):
-            _, _, terminated, truncated, _ = recorded.step(recorded.action_space.sample())
-            ended = terminated | truncated
-            if envs.metadata["autoreset_mode"] is AutoresetMode.DISABLED and ended.any():
-                recorded.reset(options={"reset_mask": ended})
-    return path
 
 
 def is_valid(path):
@@ -40,7 +28,7 @@ def test_the_file_holds_exactly_the_steps_that_each_inner_environment_took(tmp_p
     """A recorder inside each environment sees every real step and final observation, and no others."""
     inner = [tmp_path / f"inner{index}.jsonl" for index in range(3)]
     makers = [lambda path=path: Saves(make(), path) for path in inner]
-    outer = run(vector(makers, autoreset_mode=mode), tmp_path / "outer.jsonl", 400)
+    outer = play_vector(vector(makers, autoreset_mode=mode), tmp_path / "outer.jsonl", 400)
 
     wanted = []
     for index, path in enumerate(inner):
@@ -70,7 +58,7 @@ def test_nested_spaces_are_split_by_environment(tmp_path, mode):
     def make():
         return Sampler(spaces.Dict(a=spaces.Box(0, 1, (2,)), b=spaces.Tuple([spaces.Discrete(4)] * 2)))
 
-    path = run(SyncVectorEnv([make] * 3, autoreset_mode=mode), tmp_path / "t.jsonl", 20)
+    path = play_vector(SyncVectorEnv([make] * 3, autoreset_mode=mode), tmp_path / "t.jsonl", 20)
     assert is_valid(path)
     assert {tuple(row["next_observation"]["a"]["shape"]) for row in rows(path)} == {(2,)}
 
@@ -80,7 +68,7 @@ def test_a_final_observation_gets_the_dtype_of_the_others_also_from_a_list_of_in
         return gym.wrappers.TransformObservation(Counter(2), lambda seen: seen.astype(np.float64), None)
 
     envs = SyncVectorEnv([make] * 2, autoreset_mode=AutoresetMode.SAME_STEP)
-    path = run(gym.wrappers.vector.DictInfoToList(envs), tmp_path / "t.jsonl", 2)
+    path = play_vector(gym.wrappers.vector.DictInfoToList(envs), tmp_path / "t.jsonl", 2)
     assert rows(path)[1]["next_observation"] == {"shape": [2], "dtype": "float32", "data": [0, 2]}
 
 

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401  (teaches numpy the name "bfloat16")
 import numpy as np
 
 import json_regress

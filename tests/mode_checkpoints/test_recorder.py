@@ -186,9 +186,15 @@ def test_of_two_recorders_for_one_path_the_first_to_finish_keeps_it(path):
 
 def test_a_digest_follows_values_shapes_and_dtypes_but_not_order_or_layout():
     a, b = np.arange(6, dtype=np.int32).reshape(2, 3), np.ones(2)
-    assert digest(a, b) == digest(b, np.asfortranarray(a).astype(">i4"), b)
-    others = [digest(a), digest(a + 1, b), digest(a.reshape(3, 2), b), digest(a.view(np.uint32), b)]
-    assert len({digest(a, b), *others}) == 5
+    assert digest(a, b) == digest(b, np.asfortranarray(a).astype(">i4"))
+    others = [
+        digest(a),
+        digest(a, b, b),
+        digest(a + 1, b),
+        digest(a.reshape(3, 2), b),
+        digest(a.view(np.uint32), b),
+    ]
+    assert len({digest(a, b), *others}) == 6
 
 
 MASK = np.array([[1, 1, 0], [0, 1, 1]])

@@ -10,13 +10,13 @@ from json_regress_tensor.library import as_array, safetensors_data
 def digest(*arrays: object) -> str:
     """SHA-256 of the dtypes, shapes and values of some arrays or tensors.
 
-    Their order and repeats do not count, so that a port which renames, reorders or unties its
-    weights, or passes its inputs by position instead of by name, keeps the digest.
+    Their order does not count, so that a port which renames or reorders its weights, or passes its
+    inputs by position instead of by name, keeps the digest.
     """
     # Hashing releases the interpreter lock. Few threads keep few copies off a device at once.
     with ThreadPoolExecutor(min(usable_cores(), 4)) as threads:
-        parts = set(threads.map(_digest_one, arrays))
-    return hashlib.sha256(b"".join(sorted(parts))).hexdigest()
+        parts = sorted(threads.map(_digest_one, arrays))
+    return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 def _digest_one(value: object) -> bytes:

@@ -124,15 +124,20 @@ def _table(rows: list[Fields], first: int) -> list[str]:
         largest = sorted(jumps, key=lambda index: -jumps[index])[:_JUMPS_SHOWN]
         near_jumps = {index + offset for index in largest for offset in (-1, 0, 1)}
         shown &= {first + offset for offset in _ROWS_AROUND_FIRST} | near_jumps | {len(rows) - 1}
-    table = [["layer", "max error", "relative_l2", "log scale", ""]]
+    table = [["layer", "max error", "relative_l2", "its limit", "log scale", ""]]
     for index in sorted(shown):
         row = rows[index]
         if index and index - 1 not in shown:
-            table.append(["...", "", "", "", ""])
+            table.append(["...", "", "", "", "", ""])
         remarks = ["first to differ" if index == first else "differs"] if row["differing"] else []
         if index in jumps:
             remarks.append(f"jumps {float(f'{jumps[index]:.2g}'):,.0f}x")
-        table.append([visible(row["layer"]), *errors(row), _bar(row["relative_l2"]), ", ".join(remarks)])
+        limit = figure(row["allowed"]["relative_l2"]) if "relative_l2" in row["allowed"] else ""
+        table.append(
+            [visible(row["layer"]), *errors(row), limit, _bar(row["relative_l2"]), ", ".join(remarks)]
+        )
+    if not any(cells[3] for cells in table[1:]):
+        table = [cells[:3] + cells[4:] for cells in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
 

@@ -43,14 +43,20 @@ def record(
     positions are recorded as zeros. `metadata` adds to, or replaces, what is worked out here.
     """
     check_new(path)  # Before the weights are hashed, which takes a while.
+    compiled = _compiled_parts(model)
     modules = _choose(model, _globs(layers))
+    if inside := [name for name, module in modules.items() if module in compiled]:
+        raise ValueError(
+            f"{inside[0]!r} runs inside torch.compile, where a hook is skipped or changes the kernels: "
+            f"choose the modules that torch.compile(module) returned, as in layers={OUTPUT!r}"
+        )
     hashes_inputs = "input_sha256" not in metadata
     if "weights_sha256" not in metadata:
         metadata["weights_sha256"] = digest(*(tensor for _, tensor in _tensors(model.state_dict())))
     metadata = {"input_sha256": digest(), **_describe(model), **metadata}
     with Recorder(path, **metadata) as recorder, contextlib.ExitStack() as hooks:
         capture = _Capture(model, recorder, _globs(skip), attention_mask)
-        for module in model.modules() if hashes_inputs else ():
+        for module in set(model.modules()) - compiled if hashes_inputs else ():
             # On every module, since `generate` and `encode` may start with any of them.
             with contextlib.suppress(RuntimeError):  # TorchScript takes no hooks.
                 hooks.enter_context(module.register_forward_pre_hook(capture.note_inputs, with_kwargs=True))
@@ -86,6 +92,11 @@ class _Capture:
         self._skip = skip
         self._mask_name = attention_mask if isinstance(attention_mask, str) else ""
         self._mask = None if self._mask_name or attention_mask is None else ~padding_of(attention_mask)
+        parameters = inspect.signature(model.forward).parameters if self._mask_name else {}
+        self._parameters = list(parameters)
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if self._mask_name and self._mask_name not in parameters and not takes_any:
+            raise ValueError(f"the model has no argument {self._mask_name!r}")
         self._inputs: dict[str, str] = {}
         self._step = (recorder.episode_id, recorder.step)
         self._calls: collections.Counter[str] = collections.Counter()
@@ -99,12 +110,10 @@ class _Capture:
         digests = list(self._inputs.values())
         return digests[0] if len(digests) == 1 else digest(list("".join(digests).encode()))
 
-    def begin_step(self, model: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def begin_step(self, _model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.unfinished += 1
         if self._mask_name:
-            self._take_mask(
-                dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
-            )
+            self._take_mask(dict(zip(self._parameters, args, strict=False)) | kwargs)
 
     def end_step(self, *_: object) -> None:
         self.unfinished -= 1
@@ -147,13 +156,25 @@ def _choose(model: "torch.nn.Module", globs: list[str]) -> "dict[str, torch.nn.M
     return chosen
 
 
+def _compiled_parts(model: "torch.nn.Module") -> "set[torch.nn.Module]":
+    """The modules whose hooks would be traced, or skipped by code that was compiled earlier."""
+    parts = set()
+    for module in model.modules():
+        marks = getattr(module.forward, "__dict__", {})
+        if getattr(module, "_compiled_call_impl", None):  # module.compile()
+            parts.update(module.modules())
+        elif "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable"):
+            parts.update(part for part in module.modules() if part is not module)
+    return parts
+
+
 def _describe(model: "torch.nn.Module") -> dict[str, object]:
     config = getattr(model, "config", None)
     weights = list(model.parameters())
     devices = "+".join(sorted({weight.device.type for weight in weights}))
     attention = getattr(config, "_attn_implementation", None)
     return {
-        "model_id": getattr(config, "model_type", None) or type(model).__name__,
+        "model_id": getattr(config, "model_type", None) or type(getattr(model, "_orig_mod", model)).__name__,
         "backend": "-".join(filter(None, ("torch", torch.__version__, devices, attention))),
         "dtype": "+".join(sorted({str(weight.dtype).removeprefix("torch.") for weight in weights})) or "none",
         "randomness": "training mode" if model.training else "none",

@@ -1,0 +1,212 @@
+"""The PyTorch recorder on small modules that each do one awkward thing."""
+
+import collections
+import copy
+import dataclasses
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+from torch import nn
+
+from json_regress import compare_files
+from json_regress_checkpoints.recorder import digest
+from json_regress_checkpoints.torch import record
+
+
+@pytest.fixture
+def path(tmp_path):
+    torch.manual_seed(0)
+    return tmp_path / "run.safetensors"
+
+
+def read(path):
+    """The metadata, and the tensors by id in recorded order, as the safetensors library reads them."""
+    with safe_open(path, "pt") as file:
+        manifest = json.loads(file.metadata()["json-regress-checkpoints"])
+        return manifest["metadata"], {c["id"]: file.get_tensor(c["id"]) for c in manifest["checkpoints"]}
+
+
+def has_hooks(model):
+    return any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+class Apply(nn.Module):
+    def __init__(self, function, **modules):
+        super().__init__()
+        self.function = function
+        for name, module in modules.items():
+            self.add_module(name, module)
+
+    def forward(self, x, mask=None):
+        return self.function(self, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_an_output_is_kept_as_it_was_before_an_in_place_operation(path, dtype):
+    model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(inplace=True)).to(dtype)
+    x = torch.randn(3, 4, dtype=dtype)
+    with record(model, path):
+        model(x).sum().backward()
+    metadata, tensors = read(path)
+    assert list(tensors) == ["main/0/0", "main/0/1", "main/0/(output)"]
+    assert torch.equal(tensors["main/0/0"], model[0](x)) and tensors["main/0/0"].min() < 0
+    assert (tensors["main/0/0"].dtype, f"torch.{metadata['dtype']}") == (dtype, str(dtype))
+    assert model[0].weight.grad is not None and not has_hooks(model)
+
+
+def test_nested_outputs_and_repeated_calls_are_named_in_each_step_and_episode(path):
+    named = collections.namedtuple("Named", "mean")
+    boxed = dataclasses.make_dataclass("Boxed", ["ids"])
+    model = Apply(
+        lambda self, x: {
+            "a": (self.act(self.act(x)), None, [x.to_sparse()]),
+            "b": named(x),
+            "c": boxed(x.long()),
+        },
+        act=nn.Tanh(),
+    )
+    with record(model, path, skip="*:b:*") as recorder:
+        model(torch.ones(2))
+        model(torch.ones(2))
+        recorder.start_episode("other")
+        model(torch.ones(2))
+    names = ["act", "act#2", "(output):a:0", "(output):a:2:0", "(output):c:ids"]
+    assert list(read(path)[1]) == [
+        f"{step}/{name}" for step in ("main/0", "main/1", "other/0") for name in names
+    ]
+
+
+def test_layers_choose_modules_and_a_misspelt_one_is_refused(path):
+    model = nn.Sequential(collections.OrderedDict(first=nn.Tanh(), second=nn.Tanh(), third=nn.Tanh()))
+    with (
+        pytest.raises(ValueError, match="no module matches 'frist'"),
+        record(model, path, layers=["th*", "frist"]),
+    ):
+        pass
+    with record(model, path, layers=["th*", "first", "third"]):
+        model(torch.ones(1))
+    assert list(read(path)[1]) == ["main/0/first", "main/0/third"]
+
+
+@pytest.mark.parametrize("change", ["weights_sha256", "input_sha256"])
+def test_other_weights_or_inputs_are_not_compared(tmp_path, change):
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval(), torch.ones(1, 2)
+    for name in ("a", "b"):
+        with record(model, tmp_path / f"{name}.safetensors"):
+            model(x)
+        (x if change == "input_sha256" else model[1].running_mean).add_(1)
+    report = compare_files(tmp_path / "a.safetensors", tmp_path / "b.safetensors").to_dict()
+    assert [(f["code"], f["location"]["path"]) for f in report["findings"]] == [
+        ("source_mismatch", f"/metadata/{change}")
+    ]
+
+
+def test_the_input_digest_is_of_the_first_call_before_it_changes_its_argument(path):
+    model = nn.ReLU(inplace=True)
+    with record(model, path, model_id="mine", seed=3):
+        model(model(-torch.ones(2)) + 5)
+    metadata = read(path)[0]
+    assert (metadata["input_sha256"], metadata["model_id"], metadata["seed"]) == (
+        digest(-torch.ones(2)),
+        "mine",
+        3,
+    )
+
+
+def test_the_input_digest_covers_every_episode_in_order(tmp_path):
+    model, digests = nn.Tanh(), set()
+    for index, inputs in enumerate([(1, 2), (1, 3), (2, 1)]):
+        with record(model, tmp_path / f"{index}.safetensors") as recorder:
+            for episode, value in zip("ab", inputs, strict=True):
+                recorder.start_episode(episode)
+                model(torch.full([1], float(value)))
+        digests.add(read(tmp_path / f"{index}.safetensors")[0]["input_sha256"])
+    assert len(digests) == 3
+
+
+def test_digests_that_are_given_stay(path):
+    with record(model := nn.Tanh(), path, input_sha256="1" * 64, weights_sha256="2" * 64):
+        model(torch.ones(1))
+    assert (read(path)[0]["input_sha256"], read(path)[0]["weights_sha256"]) == ("1" * 64, "2" * 64)
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, ZeroDivisionError])
+def test_a_call_that_was_interrupted_leaves_no_file_even_if_it_is_caught(path, interruption):
+    def fail(self, x):
+        self.act(x)
+        raise interruption
+
+    model = Apply(fail, act=nn.Tanh())
+    with pytest.raises(interruption), record(model, path):
+        model(torch.ones(1))
+    with (
+        pytest.raises(RuntimeError, match="did not finish"),
+        record(model, path),
+        pytest.raises(interruption),
+    ):
+        model(torch.ones(1))
+    assert list(path.parent.iterdir()) == [] and not has_hooks(model)
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_padding_is_blanked_in_the_recording_but_not_in_the_model(path, by_name):
+    model, mask = Apply(lambda self, x: x + 1), torch.tensor([[1, 1, 0], [1, 0, 0]])
+    with record(model, path, attention_mask="mask" if by_name else mask):
+        output = model(torch.zeros(2, 3, 4), mask)
+    assert torch.equal(read(path)[1]["main/0/(output)"], mask[..., None].expand(2, 3, 4).float())
+    assert output.min() == 1
+
+
+def test_a_misspelt_mask_argument_is_refused(path):
+    model = Apply(lambda self, x: x)
+    with pytest.raises(ValueError, match="no argument 'maks'"), record(model, path, attention_mask="maks"):
+        pass
+
+
+def test_one_mask_is_refused_for_an_encoder_and_a_decoder(path):
+    config = transformers.T5Config(vocab_size=9, d_model=4, d_kv=2, d_ff=4, num_layers=1, num_heads=2)
+    model = transformers.T5Model(config)
+    with pytest.raises(ValueError, match="encoder"), record(model, path, attention_mask="attention_mask"):
+        pass
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_the_nested_tensors_of_a_transformer_encoder(path):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False] * 3, [False, True, True]])
+    with torch.no_grad(), record(model, path):
+        output = model(x, src_key_padding_mask=padding)
+    assert torch.equal(read(path)[1]["main/0/layers.1"], output)
+
+
+def test_a_compiled_block_is_recorded_from_outside(tmp_path):
+    model, x = nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.Tanh()), nn.ReLU()).eval(), torch.ones(1, 2)
+    compiled = copy.deepcopy(model)
+    compiled[0] = torch.compile(compiled[0], backend="eager")
+    compiled(x)
+    for name, subject in (("plain", model), ("compiled", compiled)):
+        with record(subject, tmp_path / f"{name}.safetensors", layers=["0", "1"]):
+            subject(x)
+    report = compare_files(tmp_path / "plain.safetensors", tmp_path / "compiled.safetensors").to_dict()
+    assert (report["status"], report["statistics"].get("compared_checkpoints")) == ("match", 2)
+
+
+@pytest.mark.parametrize("way", ["wrapped", "in place", "forward"])
+def test_modules_inside_compiled_code_are_refused_rather_than_missed(path, way):
+    model = Apply(lambda self, x: self.act(x), act=nn.Tanh())
+    if way == "wrapped":
+        model = torch.compile(model, backend="eager")
+    elif way == "in place":
+        model.compile(backend="eager")
+    else:
+        model.forward = torch.compile(model.forward, backend="eager")
+    with pytest.raises(ValueError, match="runs inside torch"), record(model, path):
+        pass
+    if way != "in place":
+        with record(model, path, layers="(output)"):
+            model(torch.zeros(1))
+        assert (read(path)[0]["model_id"], list(read(path)[1])) == ("Apply", ["main/0/(output)"])

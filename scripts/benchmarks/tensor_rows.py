@@ -74,7 +74,7 @@ def arrays(folder: Path, scale: float) -> Iterator[Row]:
     load = "import numpy as np; e, a = np.load('e.npy'), np.load('a.npy')"
 
     def ours(rules: str, status: str = "match", change: str = "") -> Program:
-        timed = f"assert json_regress.compare(e, a, dict(schema_version=1, mode='tensor', {rules})).status == {status!r}"
+        timed = f"assert json_regress.compare(e, a, mode='tensor', {rules}).status == {status!r}"
         return in_process("json-regress", f"import json_regress; {load}; {change}", timed)
 
     numpy_peer = in_process("numpy", load, _ALLCLOSE)
@@ -170,7 +170,10 @@ def torch_files(folder: Path, scale: float) -> Iterator[Row]:
 
     for side, values in zip("ea", _noisy_pair(int(4e6 * scale)), strict=True):
         torch.save({f"h.{index}": torch.tensor(values) for index in range(16)}, folder / f"{side}.pt")
-    code = "import torch; torch.testing.assert_close(torch.load('a.pt'), torch.load('e.pt'), rtol=1e-5, atol=1e-4)"
+    code = """
+        import torch
+        torch.testing.assert_close(torch.load("a.pt"), torch.load("e.pt"), rtol=1e-5, atol=1e-4)
+        """
     yield Row("two 256 MB .pt files", _ours(".pt", *TOLERANCE), [script("torch.load and assert_close", code)])
 
 

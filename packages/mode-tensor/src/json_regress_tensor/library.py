@@ -7,6 +7,7 @@ from json_regress_tensor.formats import is_array
 from json_regress_tensor.kernel.errors import as_doubles
 from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
 from json_regress_tensor.names import Names, natural_order
+from json_regress_tensor.numbering import Numbering
 from json_regress_tensor.pairs import Outcome, Pair, compare_pairs, finding_details
 from json_regress_tensor.readers.json_numbers import parse_numbers
 from json_regress_tensor.readers.json_tensors import (
@@ -16,7 +17,6 @@ from json_regress_tensor.readers.json_tensors import (
     TensorColumn,
     check_around,
     decode_json,
-    numbered,
     parse_tensors,
 )
 from json_regress_tensor.readers.memory import as_array
@@ -42,6 +42,7 @@ __all__ = [
     "Limits",
     "Measures",
     "Names",
+    "Numbering",
     "Outcome",
     "Pair",
     "Task",
@@ -63,7 +64,6 @@ __all__ = [
     "label_of",
     "measure_rows",
     "natural_order",
-    "numbered",
     "one_line",
     "parse_numbers",
     "parse_tensors",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from json_regress.jsontext import paused_gc
 from json_regress.plugin import Calibration, Executor, Findings, Source
 from json_regress_tensor import details, formats
 from json_regress_tensor.calibration import calibrate_lone, calibrate_names, worst_errors
@@ -10,6 +11,7 @@ from json_regress_tensor.pairs import Outcome, Pair, compare_pairs
 from json_regress_tensor.rules import TensorRules
 
 
+@paused_gc()
 def compare(
     expected: Source, actual: Source, rules: TensorRules, findings: Findings, executor: Executor
 ) -> dict[str, Any]:

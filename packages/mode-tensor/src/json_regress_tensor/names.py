@@ -1,6 +1,7 @@
 """The rules that go by a tensor's name: which are left out, and which tolerances each one gets."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Callable
 
@@ -11,16 +12,19 @@ from json_regress_tensor.rules import Limits, NumericRules, Override
 _EXACT = Limits()
 _WILDCARD = re.compile(r"[*?\[]")
 _CHARACTER_CLASS = re.compile(r"\[(!?+\]?+[^\]]*)\]")
-_DIGITS = re.compile(r"[0-9]+")
+_DIGITS = re.compile(r"([0-9]+)")
 
 
 def natural_order(name: str) -> tuple[str, str]:
     """A sort key that puts `h.2` before `h.10`."""
-    return _DIGITS.sub(_sortable_number, name), name
+    parts = _DIGITS.split(name)
+    parts[1::2] = map(_sortable_number, parts[1::2])
+    return "".join(parts), name
 
 
-def _sortable_number(digits: re.Match[str]) -> str:
-    number = digits[0].lstrip("0")
+@functools.lru_cache(4096)
+def _sortable_number(digits: str) -> str:
+    number = digits.lstrip("0")
     return f"0{len(number):09}{number}"
 
 
@@ -28,7 +32,7 @@ class Names:
     def __init__(self, rules: NumericRules) -> None:
         self._default = rules.limits()
         self._ignored = set(rules.ignore)
-        self._ignored_globs = [_matcher(glob) for glob in rules.ignore if _WILDCARD.search(glob)]
+        self._ignored_glob = _matcher(*filter(_WILDCARD.search, rules.ignore))
         self._exact = {override.match: override for override in rules.overrides}
         self._globs = [
             (_literal_length(override.match), _matcher(override.match), override)
@@ -38,7 +42,7 @@ class Names:
         self._chosen: dict[str, tuple[Limits, bool]] = {}
 
     def ignores(self, name: str) -> bool:
-        return name in self._ignored or any(matches(name) for matches in self._ignored_globs)
+        return name in self._ignored or self._ignored_glob(name) is not None
 
     def limits(self, name: str, dtype: str, *, alone: bool = False) -> Limits:
         """The tolerances for a tensor.
@@ -77,8 +81,9 @@ def _pattern(override: Override) -> str:
     return override.match
 
 
-def _matcher(glob: str) -> Callable[[str], object]:
-    return re.compile(fnmatch.translate(glob)).match
+def _matcher(*globs: str) -> Callable[[str], object]:
+    """Gives None for a name that matches none of the globs."""
+    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)").match
 
 
 def _literal_length(glob: str) -> int:

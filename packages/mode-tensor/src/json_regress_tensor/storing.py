@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 
 from json_regress.plugin import Source, Stored
-from json_regress_tensor.dtypes import DTYPES, Array
+from json_regress_tensor.dtypes import Array, dtype_of, is_numpy_own
 from json_regress_tensor.names import Names, natural_order
 from json_regress_tensor.pairing import LONE, kept_tensors
 from json_regress_tensor.readers.memory import holds_array, read_value
@@ -38,12 +38,12 @@ def store(source: Source, rules: TensorRules) -> Stored | None:
 
 
 def _fits_npy(array: Array) -> bool:
-    return not array.dtype.name.startswith(("bfloat", "float8"))
+    return is_numpy_own(array.dtype.name)
 
 
 def _npy(array: Array) -> bytes:
     stream = io.BytesIO()
-    np.save(stream, array.astype(DTYPES[array.dtype.name], order="C", copy=False), allow_pickle=False)
+    np.save(stream, array.astype(dtype_of(array.dtype.name), order="C", copy=False), allow_pickle=False)
     return stream.getvalue()
 
 

@@ -1,9 +1,11 @@
 """The lines that tell a person what broke in a tensor, where, and by how much."""
 
+from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
 from json_regress.plugin import Summary
+from json_regress_tensor.dtypes import is_whole
 from json_regress_tensor.rules import Limits
 
 _SAMPLES_SHOWN = 3
@@ -29,11 +31,19 @@ def summarise(report: dict[str, Any]) -> Summary:
             lines.append(f"tensor {name}: {one_line(code, details)}")
     if total > len(findings):
         lines.append(f"and {total - len(findings):,} more")
-    if {"missing_tensor", "unexpected_tensor"} <= {finding["code"] for finding in report["findings"]}:
-        lines.append('if only the names changed, pair them: "rename": {"ACTUAL NAME": "EXPECTED NAME"}')
+    lines += _advice(report)
     return Summary(
         f"{total:,} of {counted(statistics['tensors'], 'tensor')} differ{'s' * (total == 1)}{ignored}", lines
     )
+
+
+def _advice(report: dict[str, Any]) -> Iterator[str]:
+    if {"missing_tensor", "unexpected_tensor"} <= {finding["code"] for finding in report["findings"]}:
+        yield 'if only the names changed, pair them: "rename": {"ACTUAL NAME": "EXPECTED NAME"}'
+    exact = [f["details"] for f in report["findings"] if f["details"].get("allowed") == {}]
+    is_tolerant = any(report["rules"].get(name) for name in Limits.__struct_fields__)
+    if is_tolerant and any(is_whole(details["expected_dtype"]) for details in exact):
+        yield "integer and bool tensors stay exact unless an override names them"
 
 
 def _lone(statistics: dict[str, Any], findings: list[dict[str, Any]]) -> Summary:
@@ -49,7 +59,8 @@ def describe(code: str, details: dict[str, Any]) -> list[str]:
     if code != "numeric_mismatch":
         return ["  " + one_line(code, details)]
     lines = [_share(details)]
-    samples = details["samples"][:_SAMPLES_SHOWN]
+    # Under a norm alone the first samples are any values that are not equal, and mostly noise.
+    samples = [] if details["allowed"].keys() == {"relative_l2"} else details["samples"][:_SAMPLES_SHOWN]
     lines += [_sample(sample, details) for sample in samples]
     if details["worst"] not in samples:
         lines.append("worst " + _sample(details["worst"], details))
@@ -95,9 +106,9 @@ def figure(value: Any, digits: int = 3) -> str:
     return f"{float(value):.{digits}g}" if isinstance(value, float | Decimal) else str(value)
 
 
-def told_apart(expected: Any, actual: Any) -> tuple[str, str]:
-    """Two values in the fewest digits, from six, that show that they differ."""
-    for digits in range(6, 17):
+def told_apart(expected: Any, actual: Any, fewest: int = 6) -> tuple[str, str]:
+    """Two values with one digit more than it takes to show that they differ."""
+    for digits in range(fewest, 17):
         if figure(expected, digits) != figure(actual, digits):
             return figure(expected, digits + 1), figure(actual, digits + 1)
     return figure(expected, 17), figure(actual, 17)
@@ -105,8 +116,13 @@ def told_apart(expected: Any, actual: Any) -> tuple[str, str]:
 
 def _share(details: dict[str, Any]) -> str:
     limits = Limits(**details["allowed"])
-    verdict = f"outside {limits}" if limits.stated() else "not equal"
-    return f"{details['mismatched']:,} of {counted(details['total'], 'value')} {verdict}"
+    share = f"{details['mismatched']:,} of {counted(details['total'], 'value')}"
+    each = Limits(limits.absolute, limits.relative)
+    share += f" outside {each}" if each.stated() else " not equal"
+    if not limits.relative_l2 or details["passing_relative"] is None:
+        return share
+    seen, limit = told_apart(details["relative_l2"], limits.relative_l2, fewest=2)
+    return f"relative_l2 {seen} is over the limit of {limit} ({share})"
 
 
 def _sample(sample: dict[str, Any], details: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from json_regress_tensor.dtypes import DTYPES, Array, is_whole, label_of
+from json_regress_tensor.dtypes import LABELS, Array, dtype_of, is_whole, label_of
 from json_regress_tensor.files import OpenFiles, Storage
 
 MAX_AXES = 64
@@ -71,10 +71,10 @@ class TextTensor(ArrayTensor):
 
     def rounded(self) -> Tensor:
         """The values as their label would store them, for comparing with a binary tensor."""
-        if is_whole(self.dtype) or self.dtype not in DTYPES:
+        if is_whole(self.dtype) or self.dtype not in LABELS:
             return self
         with np.errstate(all="ignore"):
-            stored = self.array.astype(DTYPES[self.dtype])
+            stored = self.array.astype(dtype_of(self.dtype))
         if not (fits := np.isfinite(stored)).all():
             # A finite number that overflows its label must not come to equal an infinity.
             stored = np.where(fits, stored.astype(np.result_type(stored, np.float64)), self.array)
@@ -127,7 +127,7 @@ class FortranTensor(StoredTensor):
 
     def _rows(self, top: int, bottom: int, files: OpenFiles) -> Array:
         height = self.shape[0]
-        columns = np.empty((self.size // height, bottom - top), DTYPES[self.dtype])
+        columns = np.empty((self.size // height, bottom - top), dtype_of(self.dtype))
         if height >= 4096:
             for index, column in enumerate(columns):
                 column[:] = super().read(index * height + top, index * height + bottom, files)

@@ -1,5 +1,6 @@
 """Finding every difference between two trajectories, a field at a time over all the rows."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,10 +12,10 @@ from json_regress_tensor.library import (
     Limits,
     Measures,
     Names,
+    Numbering,
     Task,
     measure_rows,
     natural_order,
-    numbered,
 )
 from json_regress_trajectory.alignment import ABSENT, align
 from json_regress_trajectory.leaves import by_layout, measure_leaves
@@ -85,11 +86,11 @@ class Comparison:
 
     def first_of_each_episode(self, slots: Array) -> list[int]:
         """Given the slot of every finding, the position of the first one in each episode."""
-        episodes: dict[str, int] = {}
+        episodes = Numbering()
         episode_of = np.empty(len(slots), np.int64)
         for steps, rows in ((self.actual, self.slots.actual), (self.expected, self.slots.expected)):
             present = rows[slots] != ABSENT
-            episode_of[present] = numbered(steps.episode_ids, episodes)[
+            episode_of[present] = episodes.of(steps.episode_ids)[
                 steps.columns["episode_id"][rows[slots][present]]
             ]
         return sorted(np.unique(episode_of, return_index=True)[1].tolist())
@@ -125,8 +126,8 @@ class Comparison:
             )
         else:
             if field == "episode_id":
-                ours_by_id = {episode_id: index for index, episode_id in enumerate(self.expected.episode_ids)}
-                actual = numbered(self.actual.episode_ids, ours_by_id)[actual]
+                ours_by_id = Numbering(zip(self.expected.episode_ids, itertools.count()))
+                actual = ours_by_id.of(self.actual.episode_ids)[actual]
             self._add(Difference(slots[expected != actual], "value_mismatch", field))
 
     def _compare_nodes(

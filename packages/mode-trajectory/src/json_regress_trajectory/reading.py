@@ -22,7 +22,7 @@ from json_regress.jsontext import (
     read_lines,
 )
 from json_regress.plugin import Executor, Failure, Source
-from json_regress_tensor.library import Array, numbered, parse_numbers
+from json_regress_tensor.library import Array, Numbering, parse_numbers
 from json_regress_trajectory.contract import Breach, check_contract
 from json_regress_trajectory.memory import with_json_tensors
 from json_regress_trajectory.steps import FIELDS, TENSOR_FIELDS, Steps
@@ -138,9 +138,9 @@ def _cause(message: str) -> str:
 def _columns(rows: list[_Step], first: int, lines: Sequence[int]) -> tuple[Steps, int]:
     """A batch of rows as columns, and how many object members were read for it."""
     written = {field: list(map(operator.attrgetter(field), rows)) for field in FIELDS}
-    episodes: dict[str, int] = {}
+    episodes = Numbering()
     columns = {
-        "episode_id": numbered(written["episode_id"], episodes),
+        "episode_id": episodes.of(written["episode_id"]),
         "step": _numbers(written["step"], "int64", "step must be a whole number", first, lines),
         "reward": _numbers(written["reward"], "float64", "reward must be a finite number", first, lines),
         "terminated": np.array(written["terminated"], bool),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from json_regress_tensor.library import Array, numbered
+from json_regress_tensor.library import Array, Numbering
 from json_regress_trajectory.trees import Trees
 
 FIELDS = (
@@ -45,13 +45,13 @@ class Steps(msgspec.Struct):
 
     @classmethod
     def join(cls, parts: Sequence["Steps"]) -> "Steps":
-        episodes: dict[str, int] = {}
+        episodes = Numbering()
         pieces: dict[str, list[Array]] = {field: [] for field in FIELDS}
         trees_before = 0
         for part in parts:
             for field, values in part.columns.items():
                 if field == "episode_id":
-                    values = numbered(part.episode_ids, episodes)[values]
+                    values = episodes.of(part.episode_ids)[values]
                 pieces[field].append(values + trees_before if field in TENSOR_FIELDS else values)
             trees_before += len(part.trees.layout_of)
         return cls(

@@ -19,9 +19,9 @@ from json_regress_tensor.library import (
     BadTensor,
     JsonTensor,
     Kind,
+    Numbering,
     TensorColumn,
     natural_order,
-    numbered,
     parse_tensors,
 )
 
@@ -73,8 +73,8 @@ class Trees(msgspec.Struct):
 
     @classmethod
     def join(cls, parts: Sequence["Trees"]) -> "Trees":
-        layouts: dict[Layout, int] = {}
-        layout_of = [numbered(part.layouts, layouts)[part.layout_of] for part in parts]
+        layouts = Numbering()
+        layout_of = [layouts.of(part.layouts)[part.layout_of] for part in parts]
         before = np.cumsum([0, *(len(part.leaves) for part in parts[:-1])])
         return cls(
             list(layouts),
@@ -105,8 +105,8 @@ def below(path: str, key: str) -> str:
 def parse_trees(texts: list[Raw]) -> tuple[Trees, Array]:
     """Parse values of valid JSON. Also returns how many object members were read in each."""
     splitter = _Splitter(len(texts))
-    layouts: dict[Layout, int] = {}
-    layout_of = numbered(splitter.split(texts, np.arange(len(texts)), "", 1), layouts)
+    layouts = Numbering()
+    layout_of = layouts.of(splitter.split(texts, np.arange(len(texts)), "", 1))
     owners = np.concatenate(splitter.owners)
     try:
         column = parse_tensors(splitter.tensors)
@@ -140,7 +140,7 @@ class _Splitter:
         return list(map(_kind, tensors))
 
     def _split_by_keys(self, texts: list[Raw], owners: Array, path: str, depth: int) -> list[Layout]:
-        opened = [_opened(text, owner, path) for text, owner in zip(texts, owners.tolist(), strict=True)]
+        opened = _open_all(texts, owners, path)
         alike: dict[tuple[str, ...] | int | None, list[int]] = defaultdict(list)
         for index, value in enumerate(opened):
             alike[None if value is None else len(value) if type(value) is list else tuple(value)].append(
@@ -173,22 +173,26 @@ class _Splitter:
         return list(map(branches.__getitem__, members))
 
 
-def _opened(text: Raw, owner: int, path: str) -> Any:
-    """The members of a container of tensors, or None for a tensor."""
+def _open_all(texts: list[Raw], owners: Array, path: str) -> list[Any]:
+    """The members of each container of tensors, and None for each tensor."""
+    opened: list[Any] = []
     try:
-        value = _container(text)
+        opened.extend(map(_container, texts))
     except msgspec.ValidationError:
         cause = 'expected a tensor, such as {"shape": [], "dtype": "int64", "data": [1]}'
-        raise BadTree(owner, path, cause, False) from None
-    if isinstance(value, list) or ("data" not in value and "dtype" not in value):
-        return value
-    # An observation may have parts named like a tensor's members, but those then hold objects.
-    if all(_nests_objects(value[key]) for key in ("shape", "dtype", "data") if key in value):
-        return value
-    try:
-        _tensor(text)
-    except msgspec.ValidationError as error:
-        if "dtype" not in value and "shape" not in value:
-            return value
-        raise BadTree(owner, path, f"it is not a tensor of shape, dtype and data: {error}", True) from None
-    return None
+        raise BadTree(int(owners[len(opened)]), path, cause, False) from None
+    for index, value in enumerate(opened):
+        if type(value) is dict and ("data" in value or "dtype" in value) and _is_meant_as_tensor(value):
+            try:
+                _tensor(texts[index])
+            except msgspec.ValidationError as error:
+                cause = f"it is not a tensor of shape, dtype and data: {error}"
+                raise BadTree(int(owners[index]), path, cause, True) from None
+            opened[index] = None
+    return opened
+
+
+def _is_meant_as_tensor(value: dict[str, Raw]) -> bool:
+    """An observation may have parts named like a tensor's members, but those then hold objects."""
+    present = [value[key] for key in ("shape", "dtype", "data") if key in value]
+    return len(present) > 1 and not all(map(_nests_objects, present))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from json_regress_tensor.dtypes import DTYPES, Array, holds_whole_numbers, widen
+from json_regress_tensor.dtypes import Array, dtype_of, holds_whole_numbers, widen
 
 # Far more than the few roundings by which a product in float64 can miss the exact one.
 _DOUBT = 1e-14
@@ -49,7 +49,7 @@ def as_doubles(values: Array) -> Array:
 
 class _FloatErrors(Errors):
     def __init__(self, expected: Array, actual: Array, equal_nan: bool) -> None:
-        wide = DTYPES["complex128" if "c" in (expected.dtype.kind, actual.dtype.kind) else "float64"]
+        wide = dtype_of("complex128" if "c" in (expected.dtype.kind, actual.dtype.kind) else "float64")
         expected, actual = widen(expected, wide), widen(actual, wide)
         error = np.abs(expected - actual)
         if not np.isfinite(error.max()):

@@ -7,7 +7,7 @@ strictly below a rounded limit, the true difference is below the true limit.
 
 import numpy as np
 
-from json_regress_tensor.dtypes import DTYPES, Array, holds_whole_numbers, widen
+from json_regress_tensor.dtypes import Array, dtype_of, holds_whole_numbers, widen
 from json_regress_tensor.rules import Limits
 
 
@@ -16,7 +16,7 @@ class Screen:
 
     def __init__(self, expected: Array, actual: Array, limits: Limits) -> None:
         self._by_equality = holds_whole_numbers(expected) or "c" in (expected.dtype.kind, actual.dtype.kind)
-        self._dtype = DTYPES["float32" if max(expected.itemsize, actual.itemsize) <= 4 else "float64"]
+        self._dtype = dtype_of("float32" if max(expected.itemsize, actual.itemsize) <= 4 else "float64")
         number = self._dtype.type
         self._absolute = number(limits.absolute)
         self._relative = np.nextafter(number(limits.relative), number(0))

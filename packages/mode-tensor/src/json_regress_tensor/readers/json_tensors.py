@@ -4,7 +4,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from json_regress.jsontext import check_json, check_limits, check_unique_keys
 from json_regress.plugin import Failure, Source
 from json_regress_tensor.dtypes import Array, is_whole
+from json_regress_tensor.numbering import Numbering
 from json_regress_tensor.readers.json_numbers import parse_numbers
 from json_regress_tensor.tensors import MAX_AXES, Shape, TextTensor
 
@@ -66,12 +67,12 @@ class TensorColumn(msgspec.Struct):
     @classmethod
     def join(cls, columns: Sequence["TensorColumn"]) -> "TensorColumn":
         """The tensors of one or more columns, in order."""
-        kinds: dict[Kind, int] = {}
+        kinds = Numbering()
         kind_of, starts = [], []
         pieces: dict[str, list[Array]] = defaultdict(list)
         filled: dict[str, int] = defaultdict(int)
         for column in columns:
-            kind_of.append(numbered(column.kinds, kinds)[column.kind_of])
+            kind_of.append(kinds.of(column.kinds)[column.kind_of])
             shifts = np.array([filled[label] for _, label in column.kinds], np.int64)
             starts.append(column.starts + shifts[column.kind_of])
             for label, values in column.values.items():
@@ -96,20 +97,12 @@ def parse_tensors(tensors: Sequence[JsonTensor]) -> TensorColumn:
         raise BadTensor(half + bad.index, bad.cause) from None
 
 
-def numbered(keys: Iterable[Any], known: dict[Any, int]) -> Array:
-    """The number of each key in `known`, to which new keys are added in order."""
-    keys = list(keys)
-    for key in dict.fromkeys(keys):
-        known.setdefault(key, len(known))
-    return np.fromiter(map(known.__getitem__, keys), np.int64, len(keys))
-
-
 def _column(tensors: Sequence[JsonTensor]) -> TensorColumn:
-    written_kinds: dict[Any, int] = {}
-    kind_of = numbered(map(operator.attrgetter("shape", "dtype"), tensors), written_kinds)
+    written_kinds = Numbering()
+    kind_of = written_kinds.of(map(operator.attrgetter("shape", "dtype"), tensors))
     kinds = [(tuple(map(_length, shape)), label) for shape, label in written_kinds]
-    labels: dict[str, int] = {}
-    label_of = numbered((label for _, label in kinds), labels)[kind_of]
+    labels = Numbering()
+    label_of = labels.of(label for _, label in kinds)[kind_of]
     # No text could hold a larger count, so clipping changes no verdict.
     sizes = np.array([min(math.prod(shape), 2**62) for shape, _ in kinds], np.int64)[kind_of]
     column = TensorColumn(kinds, kind_of, np.zeros(len(tensors), np.int64), {})

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from json_regress.plugin import Source
-from json_regress_tensor.dtypes import DTYPES, Array, label_of
+from json_regress_tensor.dtypes import LABELS, Array, dtype_of, is_numpy_own, label_of
 from json_regress_tensor.formats import MAX_NESTING, is_array
 from json_regress_tensor.tensors import ArrayTensor, Tensor, Unreadable
 
 MAX_ENTRIES = 2_000_000
-"""In one nested value. A small pickle can repeat a container without end."""
+"""In one nested value, beyond one for each byte of its file: a small pickle can repeat a list without end."""
 
 _NUMBERS: dict[type, str] = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
@@ -27,22 +27,22 @@ def as_array(value: Any) -> Array:
         array = _from_torch(value, torch) if torch and isinstance(value, torch.Tensor) else np.asarray(value)
     except (TypeError, RuntimeError) as error:
         raise ValueError(f"its values cannot be read: {error}") from None
-    if label_of(array.dtype) not in DTYPES:
+    if label_of(array.dtype) not in LABELS:
         raise ValueError(f"its dtype {array.dtype} cannot be compared")
     return array
 
 
 def _from_torch(tensor: Any, torch: Any) -> Array:
     label = str(tensor.dtype).removeprefix("torch.")
-    if label not in DTYPES:
+    if label not in LABELS:
         raise ValueError(f"its dtype {tensor.dtype} cannot be compared")
     tensor = tensor.detach().cpu()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     tensor = tensor.resolve_conj().resolve_neg()
-    if label.startswith(("bfloat", "float8")):  # which torch cannot hand to numpy by name
+    if not is_numpy_own(label):  # which torch cannot hand to numpy by name
         tensor = tensor.view(torch.int16 if label == "bfloat16" else torch.uint8)
-    array: Array = tensor.numpy().view(DTYPES[label])
+    array: Array = tensor.numpy().view(dtype_of(label))
     return array
 
 
@@ -73,13 +73,15 @@ def read_value(value: Any, steps: list[str], source: Source) -> Tensor | dict[st
         return _tensor(value, source)
     tensors: dict[str, Tensor] = {}
     waiting = [("", value, 1)]
-    entries = 0
+    room = MAX_ENTRIES + (0 if source.in_memory else source.size())
     while waiting:
         prefix, container, depth = waiting.pop()
-        if depth > MAX_NESTING or (entries := entries + len(container)) > MAX_ENTRIES:
-            cause = f"it nests more than {MAX_NESTING} deep, or has more than {MAX_ENTRIES:,} entries"
-            raise source.failure("invalid_input", cause)
         for key, member in _members(container):
+            is_repeatable = not source.in_memory and isinstance(member, list | tuple | str)
+            room -= 1 + (len(member) if is_repeatable else 0)
+            if room < 0 or depth > MAX_NESTING:
+                cause = f"it nests more than {MAX_NESTING} deep, or has more than {MAX_ENTRIES:,} entries"
+                raise source.failure("invalid_input", cause)
             name = prefix + key
             if _is_container(member) and member:
                 waiting.append((name + ".", member, depth + 1))

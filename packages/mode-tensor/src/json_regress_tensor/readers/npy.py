@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from json_regress.plugin import Source
-from json_regress_tensor.dtypes import DTYPES, label_of
+from json_regress_tensor.dtypes import LABELS, label_of
 from json_regress_tensor.files import PlainFile, Storage
 from json_regress_tensor.readers.signs import NPY, hint
 from json_regress_tensor.tensors import MAX_AXES, FortranTensor, Shape, StoredTensor, Tensor, Unreadable
@@ -45,7 +45,7 @@ def npy_tensor(read: Callable[[int], bytes], storage: Storage, size: int) -> Ten
     if needed != held:
         cause = "it is cut short" if held < needed else "something follows the array"
         raise ValueError(f"{element} {list(shape)} takes {needed:,} bytes, not {held:,}: {cause}")
-    if label_of(element) not in DTYPES:
+    if label_of(element) not in LABELS:
         advice = "; npy loses the names of bfloat16 and float8, so save those as safetensors"
         return Unreadable(
             f"its dtype {element} cannot be compared" + advice * (element.str[1:] in ("V1", "V2"))

@@ -9,7 +9,7 @@ import numpy as np
 
 from json_regress.jsontext import check_unique_keys
 from json_regress.plugin import Source
-from json_regress_tensor.dtypes import DTYPES, Array
+from json_regress_tensor.dtypes import Array, dtype_of
 from json_regress_tensor.files import PlainFile
 from json_regress_tensor.readers.signs import hint
 from json_regress_tensor.tensors import MAX_AXES, Shape, StoredTensor, Tensor, Unreadable
@@ -31,11 +31,7 @@ SAFETENSORS_DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 _CODES = {label: code for code, label in SAFETENSORS_DTYPES.items()}
-_ELEMENTS = {
-    code: DTYPES[label] if np.little_endian else DTYPES[label].newbyteorder("<")
-    for code, label in SAFETENSORS_DTYPES.items()
-}
-_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6} | {code: 8 * e.itemsize for code, e in _ELEMENTS.items()}
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _METADATA = "__metadata__"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -59,13 +55,23 @@ def read_safetensors(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]
             advice = hint(stream.read(64)) or "; it is cut short, or not safetensors"
             raise source.failure("invalid_input", cause + advice)
         entries, metadata = _parse_header(file.read(stream, 8, length), source)
-    _check_layout(entries, file.size - 8 - length, source)
-    return {
-        name: StoredTensor(entry.shape, _ELEMENTS[entry.dtype], file, 8 + length + entry.data_offsets[0])
-        if entry.dtype in _ELEMENTS
-        else Unreadable(f"its dtype {entry.dtype} packs values into parts of bytes")
-        for name, entry in entries.items()
-    }, metadata
+    elements = {code: _element(code) for code in {entry.dtype for entry in entries.values()}}
+    bits = _PACKED_BITS | {code: 8 * e.itemsize for code, e in elements.items() if e is not None}
+    _check_layout(entries, bits, file.size - 8 - length, source)
+    tensors: dict[str, Tensor] = {}
+    for name, entry in entries.items():
+        if (element := elements[entry.dtype]) is None:
+            tensors[name] = Unreadable(f"its dtype {entry.dtype} packs values into parts of bytes")
+        else:
+            tensors[name] = StoredTensor(entry.shape, element, file, 8 + length + entry.data_offsets[0])
+    return tensors, metadata
+
+
+def _element(code: str) -> np.dtype[Any] | None:
+    if code not in SAFETENSORS_DTYPES:
+        return None
+    element = dtype_of(SAFETENSORS_DTYPES[code])
+    return element if np.little_endian else element.newbyteorder("<")
 
 
 def _parse_header(header: bytes, source: Source) -> tuple[dict[str, _Entry], dict[str, str]]:
@@ -90,13 +96,13 @@ def _parse_header(header: bytes, source: Source) -> tuple[dict[str, _Entry], dic
     return entries, metadata
 
 
-def _check_layout(entries: dict[str, _Entry], data_bytes: int, source: Source) -> None:
+def _check_layout(entries: dict[str, _Entry], bits: dict[str, int], data_bytes: int, source: Source) -> None:
     reached = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         begin, end = entry.data_offsets
-        if entry.dtype not in _BITS:
+        if entry.dtype not in bits:
             cause = f"has the unknown dtype {entry.dtype!r}"
-        elif math.prod(entry.shape) * _BITS[entry.dtype] != 8 * (end - begin):
+        elif math.prod(entry.shape) * bits[entry.dtype] != 8 * (end - begin):
             cause = f"has {end - begin:,} bytes, which do not fit {entry.dtype} {list(entry.shape)}"
         elif begin != reached:
             cause = "overlaps the tensor before it" if begin < reached else "follows bytes that nothing uses"
@@ -121,7 +127,7 @@ def safetensors_header(
             raise ValueError(f"safetensors cannot hold {name!r}, whose dtype is {label}")
         if name == _METADATA or name in header:
             raise ValueError(f"the name {name!r} is taken")
-        begin, reached = reached, reached + math.prod(shape) * DTYPES[label].itemsize
+        begin, reached = reached, reached + math.prod(shape) * dtype_of(label).itemsize
         header[name] = _Entry(_CODES[label], shape, (begin, reached))
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)

@@ -4,7 +4,7 @@ NPY = b"\x93NUMPY"
 ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 
 _MISTAKES = (
-    (b"version https://git-lfs", "this is a Git LFS pointer: fetch the file with `git lfs pull`"),
+    (b"version http", "this is a Git LFS pointer: fetch the file with `git lfs pull`"),
     ((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "this looks like a pickle, which is never loaded"),
     (b"\x1f\x8b", "this looks like a gzip file: unpack it first"),
     (ZIP, "this is a zip archive: name it .npz, or .pt if torch wrote it"),

@@ -1,0 +1,172 @@
+"""Summaries, pages and calibration, through the command line."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from json_regress.blocks import Bars, HeatMap
+from json_regress.plugin import Source
+from json_regress_tensor.plugin import json_regress_view
+from json_regress_tensor.rules import TensorRules
+from tests.conftest import ROOT
+from tests.mode_tensor.support import compare
+
+EXAMPLES = ROOT / "examples/files/tensor"
+ARCHIVES = [Path(__file__).with_name("data") / name for name in ("expected.npz", "actual.npz")]
+
+
+def test_the_examples(cli):
+    runs = [
+        cli("compare", "expected.json", name, "rules.json", cwd=EXAMPLES)
+        for name in ("match.json", "regression.json")
+    ]
+
+    assert [run.code for run in runs] == [0, 1]
+    assert "1 of 8 values outside absolute 0.0001 or relative 1e-05" in runs[1].out
+    assert "[1, 2]  expected 0.8125  actual 0.8371  error 0.0246" in runs[1].out
+
+
+def test_the_summary_names_each_tensor_and_the_page_is_written(cli, tmp_path):
+    run = cli("compare", *ARCHIVES, "--rule", "absolute=1e-4", "--html", "page.html")
+
+    assert run.out.startswith("MISMATCH  tensor  5 of 9 tensors differ")
+    assert re.findall(r"^  tensor (\w+)", run.out, re.MULTILINE) == [
+        "half",
+        "ids",
+        "mask",
+        "pixels",
+        "special",
+    ]
+    assert "expected 9007199254740992  actual 9007199254740993" in run.out
+    assert "override" in run.out
+    assert "Where the failures lie: half" in (tmp_path / "page.html").read_text()
+
+
+def test_the_tolerances_in_a_summary_pass_as_they_are_printed(cli, tmp_path):
+    np.save(tmp_path / "e.npy", [1.0])
+    np.save(tmp_path / "a.npy", [1.0012341])
+
+    advice = re.search(
+        r"would pass at absolute (\S+) or relative (\S+);", cli("compare", "e.npy", "a.npy").out
+    )
+
+    assert advice.groups() == ("0.00124", "0.00124")
+
+
+def test_a_norm_that_fails_is_shown_beside_its_limit(cli, tmp_path):
+    np.save(tmp_path / "e.npy", [1e-9, 4.0])
+    np.save(tmp_path / "a.npy", [2e-9, 3.0])
+
+    assert cli("compare", "e.npy", "a.npy", "--rule", "relative_l2=0.1").out.splitlines()[1:3] == [
+        "    relative_l2 0.25 is over the limit of 0.1 (2 of 2 values not equal)",
+        "    worst [1]  expected 4  actual 3  error 1",
+    ]
+
+
+def test_a_binary_file_is_read_from_a_pipe(cli, tmp_path):
+    np.save(tmp_path / "e.npy", [1.0])
+
+    assert cli("compare", "e.npy", "-", stdin=(tmp_path / "e.npy").read_bytes()).code == 0
+
+
+def test_common_dtypes_need_neither_torch_nor_ml_dtypes():
+    code = "import sys, json_regress; json_regress.compare_files(*sys.argv[1:]); print(*sys.modules)"
+
+    modules = subprocess.check_output([sys.executable, "-c", code, *ARCHIVES], text=True).split()
+
+    assert "numpy" in modules
+    assert not {"torch", "ml_dtypes"} & set(modules)
+
+
+def charts(expected, actual, **rules):
+    sources = Source.from_value("expected", expected), Source.from_value("actual", actual)
+    blocks = json_regress_view(
+        *sources, TensorRules(schema_version=1, mode="tensor", **rules), compare(expected, actual, **rules)
+    )
+    return {type(block): block for block in blocks}
+
+
+def test_the_charts_count_every_value_on_its_side_of_the_tolerance():
+    expected = np.zeros((2, 100, 1280))
+    actual = expected.copy()
+    actual[0, 0, :3], actual[1, 99, -20:], actual[0, 0, 5] = (0.5, 0.5, 0.004), 0.51, np.nan
+
+    drawn = charts(expected, actual, absolute=0.5)
+
+    bars, cells = drawn[Bars], np.array(drawn[HeatMap].cells)
+    assert dict(zip(bars.labels, bars.values, strict=True)) == {
+        "equal": expected.size - 24, "≤ 0.01": 1, "≤ 0.1": 0, "≤ 1": 2, "≤ 10": 20, "NaN, inf": 1,
+    }  # fmt: skip
+    assert bars.labels[bars.limit[0]] == "≤ 10"
+    assert (cells[0, 0], cells[-1, -1], cells.sum()) == (1, 20, 21)
+
+
+@pytest.mark.parametrize("values", [np.ones(()), np.ones(0), np.ones(3, bool), np.ones((2, 1), complex)])
+def test_any_tensor_can_be_drawn(values):
+    assert HeatMap not in charts(values, values, relative=0.1)
+    assert (HeatMap in charts(values, np.zeros_like(values))) == bool(values.size)
+
+
+def good_pairs(folder, errors):
+    paths = []
+    for index, error in enumerate(errors):
+        for side, shift in (("e", 0), ("a", error)):
+            paths.append(folder / f"{side}{index}.npz")
+            np.savez(paths[-1], **{"h[0]": [1.0 * shift], "h.1": [8.0 * shift], "still": [1.0], "ids": [3]})
+    return paths
+
+
+def test_calibration_sets_a_limit_for_each_name(cli, tmp_path):
+    base = {
+        "schema_version": 1,
+        "mode": "tensor",
+        "overrides": [{"match": "x*", "relative": 1}, {"match": "h.1"}],
+    }
+    (tmp_path / "base.json").write_text(json.dumps(base))
+
+    run = cli(
+        "calibrate",
+        *good_pairs(tmp_path, [0.25, 0.125, 1]),
+        "--rules",
+        "base.json",
+        "--margin",
+        3,
+        "--out",
+        "new.json",
+    )
+
+    assert json.loads((tmp_path / "new.json").read_text())["overrides"] == [
+        {"match": "x*", "relative": 1},
+        {"match": "h.1", "absolute": 24},
+        {"match": "h[[]0]", "absolute": 3},
+        {"match": "still", "absolute": 0},
+    ]
+    assert "3 pairs; 1 would raise a false alarm when left out" in run.out
+
+
+def test_equal_errors_raise_no_false_alarm(cli, tmp_path):
+    run = cli("calibrate", *good_pairs(tmp_path, [0.5, 0.5]), "--margin", 1, "--out", "new.json")
+
+    assert "2 pairs; 0 would raise" in run.out
+
+
+def test_calibrating_a_lone_tensor_sets_the_top_level_tolerance(cli, tmp_path):
+    np.save(tmp_path / "e.npy", [1.0])
+    np.save(tmp_path / "a.npy", [1.25])
+
+    assert cli("calibrate", "e.npy", "a.npy", "--out", "new.json").code == 0
+    assert json.loads((tmp_path / "new.json").read_text()) == {
+        "schema_version": 1,
+        "mode": "tensor",
+        "absolute": 0.5,
+    }
+
+
+def test_a_pair_that_no_tolerance_passes_is_not_calibrated(cli, tmp_path):
+    assert cli("calibrate", *ARCHIVES, "--out", "new.json").code == 2
+    assert not (tmp_path / "new.json").exists()

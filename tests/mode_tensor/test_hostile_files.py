@@ -1,0 +1,188 @@
+"""A file that is cut, lies or holds a pickle is refused, and damage never passes as a match."""
+
+import io
+import json
+import os
+import pickle
+import random
+import struct
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from json_regress_tensor import mode
+from tests.mode_tensor.support import compare, compare_files, refusal, safetensors_bytes, tensor
+
+VALUES = {"w": np.arange(400, dtype=np.float32).reshape(20, 20), "id": np.arange(3)}
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
+
+
+def saved(save, *arrays, **named):
+    stream = io.BytesIO()
+    save(stream, *arrays, **named)
+    return stream.getvalue()
+
+
+def npy(header, data=b""):
+    return b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header.encode() + data
+
+
+def archive(members, method=zipfile.ZIP_DEFLATED):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", method) as file:
+        for name, data in members:
+            file.writestr(name, data)
+    return stream.getvalue()
+
+
+def claiming(data, size):
+    """An archive whose directory gives its last member another size."""
+    at = data.rindex(b"PK\1\2") + 24
+    return data[:at] + struct.pack("<I", size) + data[at + 4 :]
+
+
+def entry(begin, end, shape=(1,), code="U8"):
+    return {"dtype": code, "shape": shape, "data_offsets": [begin, end]}
+
+
+ONE = saved(np.save, np.ones(1))
+HUGE = npy("{'descr': '<f8', 'fortran_order': False, 'shape': (1000000000000,)}")
+GOOD = {
+    "a.npy": saved(np.save, VALUES["w"][:2]),
+    "stored.npz": saved(np.savez, **VALUES),
+    "deflated.npz": saved(np.savez_compressed, **VALUES),
+    "a.safetensors": safetensors.numpy.save({"w": VALUES["w"][0], "id": VALUES["id"]}),
+    "a.json": json.dumps(tensor([0.5, -10, 3e-5, 0], shape=[2, 2])).encode(),
+}
+HOSTILE = [
+    (".npy", b"", "empty"),
+    (".npy", pickle.dumps([1]), "pickle"),
+    (".npy", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    (".npy", saved(np.save, np.array([{}])), "pickled"),
+    (".npy", saved(np.save, np.zeros(1, "f4,i4")), "cannot be compared"),
+    (".npy", saved(np.save, np.zeros(1, "V2")), "bfloat16"),
+    (".npy", ONE + ONE, "follows"),
+    (".npy", HUGE, "cut short"),
+    (".npy", npy("{'descr': '<f8', 'fortran_order': False, 'shape': (-1, -1)}", bytes(8)), "shape"),
+    (".npy", npy("(" * 5000), "malformed"),
+    (".npy", b"\x93NUMPY\2\0\xff\xff\xff\xff", "claims"),
+    (".npz", ONE, "name it .npy"),
+    (".npz", saved(np.savez, a=np.array([{}])), "pickled"),
+    (".npz", archive([("a.npy", HUGE)]), "cut short"),
+    (".npz", archive([("a.npy", ONE + bytes(1 << 22))]), "follows"),
+    (".npz", claiming(archive([("a.npy", ONE)]), 2**32 - 2), "more than the archive"),
+    (".npz", claiming(archive([("a.npy", ONE + bytes(99))]), len(ONE)), "CRC"),
+    (".npz", claiming(archive([("a.npy", ONE + bytes(99))], zipfile.ZIP_STORED), len(ONE)), "more bytes"),
+    (".npz", archive([("a.npy", ONE)], zipfile.ZIP_BZIP2), "deflate"),
+    (".npz", archive([("a.npy", ONE), ("a", ONE)]), "twice"),
+    (".npz", archive([("a.npy", ONE), ("data.pkl", b".")]), "not an npy file"),
+    (".npz", archive([]), "nothing to compare"),
+    (".safetensors", b"", "empty"),
+    (".safetensors", b"\xff" * 64, "cannot have a header"),
+    (".safetensors", pickle.dumps([1.0] * 9), "pickle"),
+    (".safetensors", safetensors_bytes({}), "nothing to compare"),
+    (".safetensors", safetensors_bytes([]), "malformed"),
+    (".safetensors", safetensors_bytes(b'{"a":' + b"[" * 100_000), "malformed"),
+    (".safetensors", safetensors_bytes({"__metadata__": {"a": 1}}), "__metadata__"),
+    (".safetensors", safetensors_bytes({"a": entry(0, 1, [-1, -1])}, b"x"), "malformed at 'a'"),
+    (".safetensors", safetensors_bytes({"a": entry(0, 1, code="Q9")}, b"x"), "unknown dtype"),
+    (".safetensors", safetensors_bytes({"a": entry(0, 1, [2], "F4")}, b"x"), "parts of bytes"),
+    (".safetensors", safetensors_bytes({"a": entry(0, 0, [2**32, 2**32])}), "do not fit"),
+    (".safetensors", safetensors_bytes({"a": entry(0, 2)}, b"xy"), "do not fit"),
+    (".safetensors", safetensors_bytes({"a": entry(0, 2**40, [2**40])}, b"x"), "cut short"),
+    (".safetensors", safetensors_bytes({"a": entry(0, 1), "b": entry(0, 1)}, b"x"), "overlaps"),
+    (".safetensors", safetensors_bytes({"a": entry(1, 2)}, b"xy"), "nothing uses"),
+    (".safetensors", safetensors_bytes({"a": entry(0, 1)}, b"xy"), "follow the last"),
+    (
+        ".safetensors",
+        safetensors_bytes(
+            json.dumps({"a": entry(0, 1), "b": entry(0, 1)}).replace('"b"', '"a"').encode(), b"x"
+        ),
+        "repeated",
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "cause"), HOSTILE, ids=[row[0] + " " + row[2] for row in HOSTILE]
+)
+def test_a_hostile_file_is_refused_even_against_itself(tmp_path, suffix, content, cause):
+    path = tmp_path / f"hostile{suffix}"
+    path.write_bytes(content)
+
+    message = refusal(compare_files(path, path))
+
+    assert cause in message
+    assert path.name in message
+
+
+@pytest.mark.parametrize("name", [name for name in GOOD if name != "a.json"])
+def test_a_file_cut_anywhere_is_refused(tmp_path, name):
+    path = tmp_path / name
+    for length in [*range(0, len(GOOD[name]), len(GOOD[name]) // 40), len(GOOD[name]) - 1]:
+        path.write_bytes(GOOD[name][:length])
+        refusal(compare_files(path, path))
+
+
+@pytest.mark.parametrize("size", [10, 1000, 300_000])
+def test_an_archive_member_with_a_wrong_checksum_is_refused(tmp_path, size):
+    content = bytearray(saved(np.savez, a=np.zeros(size)))
+    content[content.index(bytes(64)) + 40] = 1
+    (tmp_path / "a.npz").write_bytes(content)
+
+    assert "CRC" in refusal(compare_files(tmp_path / "a.npz", tmp_path / "a.npz"))
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.safetensors", "a.npz"])
+def test_a_file_that_shrinks_while_it_is_read_is_an_error(tmp_path, monkeypatch, name):
+    values = np.zeros(50_000)
+    path = tmp_path / name
+    contents = {"a.npy": saved(np.save, values), "a.npz": saved(np.savez, values)}
+    path.write_bytes(contents.get(name) or safetensors.numpy.save({"w": values}))
+    compare_pairs = mode.compare_pairs
+
+    def after_shrinking(*arguments, **options):
+        os.truncate(path, 1000)
+        return compare_pairs(*arguments, **options)
+
+    monkeypatch.setattr(mode, "compare_pairs", after_shrinking)
+
+    assert compare_files(path, path)["first_difference"]["code"] in ("io_error", "invalid_input")
+
+
+def as_its_own_library_reads(path):
+    if path.suffix == ".json":
+        return json.loads(path.read_bytes())
+    if path.suffix == ".safetensors":
+        return safetensors.numpy.load(path.read_bytes())
+    loaded = np.load(io.BytesIO(path.read_bytes()))
+    return dict(loaded) if path.suffix == ".npz" else loaded
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", GOOD)
+def test_a_damaged_file_is_refused_or_read_as_its_own_library_reads_it(tmp_path, name):
+    generator = random.Random(name)
+    good, damaged = tmp_path / name, tmp_path / f"damaged-{name}"
+    good.write_bytes(GOOD[name])
+    for _ in range(ROUNDS):
+        content = bytearray(GOOD[name])
+        for _ in range(generator.choice([1, 1, 2, 4])):
+            at = generator.choice([generator.randrange(len(content)), generator.randrange(-60, 60)])
+            new = bytes(
+                [generator.choice([generator.randrange(256), generator.choice(b'\0\xff0189-.,e[]{}" ')])]
+            )
+            content[at : at + generator.choice([0, 1, 1, 1, 1, 1, 2]) or None] = new
+        damaged.write_bytes(content)
+
+        report = compare_files(good, damaged)
+
+        if report["status"] == "error":
+            assert report["first_difference"]["code"] in ("invalid_input", "invalid_json"), (report, content)
+        else:
+            sides = map(as_its_own_library_reads, (good, damaged))
+            assert report["findings"] == compare(*sides)["findings"] or not as_its_own_library_reads(
+                damaged
+            ), content

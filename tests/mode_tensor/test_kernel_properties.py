@@ -1,0 +1,164 @@
+"""The kernel against the reference, for every dtype, at the tolerance's edge and the ends of each range."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tests.mode_tensor import reference
+from tests.mode_tensor.support import COMPLEX, FLOATING, WHOLE, compare, dtype
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def random_pair(random, label, size):
+    """Any bit patterns, the ends of the range among them, each beside itself, a neighbour or a stranger."""
+    if label == "bool":
+        return random.integers(0, 2, (2, size)).astype(bool)
+    width = dtype(label).itemsize // (2 if label in COMPLEX else 1)
+    bits, count = np.dtype(f"u{width}"), size * dtype(label).itemsize // width
+    top = 2 ** (8 * width)
+    ends = [0, 1, 2, top // 2 - 1, top // 2, top // 2 + 1, top - 1]
+    if label not in WHOLE and width > 1:
+        real = dtype(label) if label in FLOATING else np.dtype(f"f{width}")
+        infinities = np.array([np.inf, -np.inf], real).view(bits).tolist()
+        ends += [value - below for value in infinities for below in (0, 1, 2)]
+
+    def draw():
+        patterns = random.integers(0, top, count, bits)
+        return np.where(random.random(count) < 0.3, random.choice(np.array(ends, bits), count), patterns)
+
+    expected = draw()
+    near = expected + random.integers(0, 3, count, bits)
+    actual = np.where(random.random(count) < random.choice([0, 0.3]), draw(), near)
+    return expected.view(dtype(label)), actual.view(dtype(label))
+
+
+def edge_rules(random, expected, actual):
+    """Tolerances on, just under and just over what one of the pairs needs."""
+    pick = random.integers(len(expected))
+    error = reference.magnitude(expected[pick] - actual[pick])
+    size = max(reference.magnitude(expected[pick]), reference.magnitude(actual[pick]))
+    rules = {}
+    for name, edge in (("absolute", float(error)), ("relative", error / size if size else 0)):
+        edge = random.choice([0, edge, edge, math.nextafter(edge, 0), math.nextafter(edge, math.inf), 1.5])
+        rules[name] = float(edge) if math.isfinite(edge) else 0
+    return rules | {"equal_nan": bool(random.integers(2))}
+
+
+@pytest.mark.parametrize("label", WHOLE + FLOATING + COMPLEX)
+@pytest.mark.parametrize("padding", [0, 9000], ids=["batched", "screened"])
+def test_every_dtype_agrees_with_the_reference(label, padding):
+    random = np.random.default_rng([padding, *label.encode()])
+    for _ in range(40):
+        arrays = random_pair(random, label, int(random.choice([1, 3, 24])))
+        expected, actual = map(reference.values_of, arrays)
+        rules = edge_rules(random, expected, actual)
+        failing = [i for i, e in enumerate(expected) if not reference.passes(e, actual[i], **rules)]
+        padded = [np.concatenate([array, np.ones(padding, array.dtype)]) for array in arrays]
+
+        report = compare(*padded, **rules, max_samples=1000)
+
+        details = report["statistics"]
+        assert report["status"] == ("mismatch" if failing else "match"), (expected, actual, rules)
+        assert [sample["index"] for sample in details["samples"]] == failing, (expected, actual, rules)
+        assert details["mismatched"] == len(failing)
+        assert details["max_absolute_error"] == reference.max_error(expected, actual)
+
+
+@pytest.mark.parametrize("label", [*WHOLE, "float16", "bfloat16", "float32", "float64", "complex64"])
+def test_the_passing_tolerances_pass_and_nothing_smaller_does(label):
+    random = np.random.default_rng(list(label.encode()))
+    for _ in range(15):
+        if label in WHOLE:
+            pair = random_pair(random, label, 12)
+        else:
+            pair = random.standard_normal((2, 12)).astype(dtype(label))
+        if (report := compare(*pair))["status"] == "match":
+            continue
+        for name in ("absolute", "relative"):
+            passing = report["statistics"][f"passing_{name}"]
+            assert compare(*pair, **{name: passing})["status"] == "match"
+            assert compare(*pair, **{name: math.nextafter(passing, 0)})["status"] == "mismatch"
+
+
+@pytest.mark.parametrize("scale", [1, 1e-320, 1e-200, 1e-125, 1e125, 1e200, 1e307])
+def test_norms_neither_overflow_nor_underflow(scale):
+    expected, noise = np.random.default_rng(1).uniform(-1, 1, (2, 400))
+    expected, actual = expected * scale, (expected + noise / 8) * scale
+    relative_l2, cosine = reference.norms(expected.tolist(), actual.tolist())
+
+    details = compare(expected, actual)["statistics"]
+
+    assert (details["relative_l2"], details["cosine"]) == pytest.approx((relative_l2, cosine), rel=1e-5)
+    assert compare(expected, actual, relative_l2=relative_l2 * (1 + 1e-9))["status"] == "match"
+    assert compare(expected, actual, relative_l2=relative_l2 * (1 - 1e-9))["status"] == "mismatch"
+
+
+@pytest.mark.parametrize("labels", [("float32", "bfloat16"), ("float16", "float64"), ("float64", "float32")])
+@pytest.mark.parametrize("size", [50, 20_000])
+def test_values_compare_across_dtypes_without_rounding_either(labels, size):
+    values = np.random.default_rng(2).standard_normal(size)
+    arrays = [values.astype(dtype(label)) for label in labels]
+    expected, actual = map(reference.values_of, arrays)
+    largest = reference.max_error(expected, actual)
+
+    def run(absolute):
+        return compare(*arrays, absolute=absolute, allow_dtype_change=True)
+
+    assert (run(largest)["status"], run(largest)["statistics"]["max_absolute_error"]) == ("match", largest)
+    assert run(math.nextafter(largest, 0))["status"] == "mismatch"
+
+
+@pytest.mark.parametrize(
+    "rules", [{"absolute": 3e-5}, {"relative": 1e-2}, {"absolute": 2e-5, "relative": 2e-5}, {}]
+)
+def test_blocks_and_threads_give_what_one_pass_over_everything_gives(rules):
+    random = np.random.default_rng(3)
+    expected = random.standard_normal(4_400_000, np.float32)
+    actual = expected + random.standard_normal(expected.size, np.float32) * np.float32(1e-5)
+    actual[-7] += 1
+    e, a = expected.astype(float), actual.astype(float)
+    error, size = abs(e - a), np.maximum(abs(e), abs(a))
+    failing = np.flatnonzero((error > rules.get("absolute", 0)) & (error > rules.get("relative", 0) * size))
+
+    details = compare(expected.reshape(1100, 4000), actual.reshape(1100, 4000), **rules, max_samples=1000)[
+        "statistics"
+    ]
+
+    assert details["mismatched"] == len(failing)
+    assert [sample["index"] for sample in details["samples"]] == failing[:1000].tolist()
+    assert (details["worst"]["coordinate"], details["max_absolute_error"]) == ([1099, 3993], error.max())
+    assert details["relative_l2"] == pytest.approx(np.linalg.norm(e - a) / np.linalg.norm(a), rel=1e-5)
+    assert details["passing_relative"] == pytest.approx((error / size).max(), rel=1e-15)
+
+
+@pytest.mark.parametrize("position", [0, 131_071, 131_072, 4_194_303, 4_194_304, 4_199_999])
+def test_one_wrong_value_is_found_at_any_seam(position):
+    expected = np.ones(4_200_000, np.float32)
+    for wrong in (1.5, np.nan):
+        actual = expected.copy()
+        actual[position] = wrong
+        for rules in ({"absolute": 0.4}, {"relative": 0.3}, {"relative_l2": 1e-4}):
+            assert compare(expected, actual, **rules)["statistics"]["worst"]["index"] == position
+
+
+@pytest.mark.parametrize("rules", [{"absolute": 1}, {"relative": 1e-3}, {"relative_l2": 1}])
+@pytest.mark.parametrize("position", [5, 200_000, 4_250_000])
+def test_a_match_reports_the_exact_largest_error_wherever_it_lies(rules, position):
+    expected = np.full(4_300_000, 1000, np.float32)
+    actual = expected + np.float32(0.25)
+    expected[position - 1] = actual[position - 1] = -np.inf
+    actual[position] = 1000.5
+
+    report = compare(expected, actual, **rules)
+
+    assert (report["status"], report["statistics"]["max_absolute_error"]) == ("match", 0.5)
+
+
+def test_the_screen_does_not_pass_a_difference_that_rounds_down_to_the_tolerance():
+    expected, actual = np.zeros((2, 10_000), np.float32)
+    expected[:2], actual[:2] = (1, 4e6), (-1e-9, 4e6 + 2)
+
+    assert compare(expected, actual, absolute=1, relative=1e-6)["statistics"]["mismatched"] == 1
+    assert compare(expected, actual, relative=1)["statistics"]["mismatched"] == 1

@@ -1,0 +1,238 @@
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from json_regress.blocks import Lines
+from json_regress.plugin import Source
+from json_regress_trajectory.plugin import json_regress_store, json_regress_view
+from json_regress_trajectory.rules import TrajectoryRules
+from tests.conftest import ROOT
+from tests.mode_trajectory.support import (
+    RULES,
+    compare,
+    compare_files,
+    episode,
+    found,
+    refusal,
+    tensor,
+    write,
+)
+
+CARTPOLE = [Path(__file__).with_name("data") / f"traj_{name}.json" for name in ("reference", "gravity")]
+
+
+def camera(shift=0.0, pixel=0):
+    return episode(
+        "a", 2, lambda step: {"pixels": tensor(pixel, label="uint8"), "joints": [tensor(step * (1 + shift))]}
+    )
+
+
+def test_changed_gravity_is_located():
+    report = compare_files(*CARTPOLE, absolute=1e-6, relative=1e-6)
+
+    first = report["first_difference"]
+    assert report["findings_total"] == 123
+    assert first["location"] == {
+        "path": "/0/next_observation",
+        "row": 0,
+        "episode_id": "ep0",
+        "step": 0,
+        "field": "next_observation",
+    }
+    assert (first["code"], first["details"]["samples"][0]["coordinate"]) == ("numeric_mismatch", [3])
+    assert [d["episode_id"] for d in report["statistics"]["first_divergences"]] == ["ep0", "ep1", "ep2"]
+
+
+def test_bounds_change_no_count():
+    report = compare_files(*CARTPOLE, absolute=1e-6, relative=1e-6, max_findings=0, max_samples=0)
+
+    statistics = report["statistics"]
+    assert (report["findings_total"], report["first_difference"]["details"]["mismatched"]) == (123, 1)
+    assert (statistics["diverged_episodes"], statistics["first_divergences"]) == (3, [])
+    assert statistics["first_divergences_truncated"]
+
+
+def test_scalars_show_both_values():
+    expected, actual = episode("a", 1), [episode("b", 1)[0] | {"reward": 1.5, "truncated": True}]
+
+    report = compare(expected, actual, absolute=0.25)
+
+    shown = [
+        (f["code"], f["details"]["expected"]["value"], f["details"]["actual"]["value"])
+        for f in report["findings"]
+    ]
+    assert shown == [
+        ("value_mismatch", "a", "b"),
+        ("outside_tolerance", 1, 1.5),
+        ("value_mismatch", False, True),
+    ]
+    assert report["statistics"]["max_absolute_error"] == 0.5
+
+
+def test_aligning_by_episode_keeps_a_short_episode_from_shifting_the_rest():
+    expected, actual = episode("a", 3) + episode("b", 2), episode("a", 2) + episode("b", 2) + episode("c", 1)
+    actual[3]["reward"] = 2
+
+    report = compare(expected, actual, align="episode")
+
+    assert found(report) == [
+        ("value_mismatch", "/1/terminated"),
+        ("missing", "/2"),
+        ("value_mismatch", "/4/reward"),
+        ("unexpected", "/4"),
+    ]
+    assert [f["location"].get("actual_row") for f in report["findings"]] == [1, None, 3, 4]
+    assert report["findings"][1]["details"] == {
+        "expected": {"present": True, "value": expected[2]},
+        "actual": {"present": False},
+    }
+    divergences = [
+        (d["episode_id"], d["step"], d["field"]) for d in report["statistics"]["first_divergences"]
+    ]
+    assert divergences == [("a", 1, "terminated"), ("b", 1, "reward"), ("c", 0, "")]
+    assert compare(expected, actual)["findings_total"] > 10
+
+
+def test_whole_numbers_stay_exact_until_an_override_names_them():
+    assert compare(camera(), camera(0.1), absolute=5)["status"] == "match"
+    assert compare(camera(), camera(pixel=1), absolute=5)["findings_total"] == 4
+    assert (
+        compare(camera(), camera(pixel=1), overrides=[{"match": "*/pixels", "absolute": 1}])["status"]
+        == "match"
+    )
+
+
+def test_overrides_and_ignore_go_by_field_path():
+    overrides = [{"match": "next_observation/*", "relative_l2": 0.1}]
+
+    assert found(compare(camera(), camera(0.1), overrides=overrides)) == [
+        ("numeric_mismatch", "/1/observation/joints/0")
+    ]
+    report = compare(camera(), camera(0.1), ignore=["*observation/joints"])
+    assert (report["status"], report["statistics"]["ignored_fields"]) == ("match", 2)
+    assert "every field" in refusal(compare(camera(), camera(), ignore=["*"]), "invalid_rules")[1]
+    assert "rename" in refusal(compare([], [], rename={}), "invalid_rules")[1]
+
+
+def test_a_shown_row_is_redacted_and_bounded():
+    def shown(steps, **rules):
+        return compare(steps, [], **rules)["first_difference"]["details"]["expected"]
+
+    value = shown(camera(pixel=77), ignore=["*/pixels", "reward"])["value"]
+    assert (value["observation"], value["reward"]) == (
+        {"joints": [tensor(0)], "pixels": "<ignored>"},
+        "<ignored>",
+    )
+    large = shown(episode("a", 1, lambda _: tensor(*[0] * 5000, label="uint8")))
+    assert (large["truncated"], len(large["preview"])) == (True, 1024)
+
+
+def test_large_observations_over_many_steps():
+    def steps(wrong_step):
+        return episode("a", 30, lambda step: tensor(*[step] * 9999, step + (step == wrong_step)))
+
+    assert [path for _, path in found(compare(steps(None), steps(29)))] == [
+        "/28/next_observation",
+        "/29/observation",
+    ]
+
+
+def test_arrays_in_memory_are_tensors_and_can_be_stored(tmp_path):
+    arrays = episode("a", 2, lambda step: {"x": (np.array([step], np.float32),), "seen": np.bool_(step)})
+    step_type = dataclasses.make_dataclass("Step", arrays[0])
+    written = episode(
+        "a", 2, lambda step: {"x": [tensor(step)], "seen": tensor(bool(step), label="bool") | {"shape": []}}
+    )
+
+    stored = json_regress_store(Source.from_value("actual", [step_type(**step) for step in arrays]))
+
+    assert compare(arrays, written)["status"] == "match"
+    assert json.loads(b"".join(stored.chunks)) == written
+    for value, cause in ((np.array([np.nan]), "NaN"), (np.array([1j]), "complex")):
+        assert cause in refusal(compare([arrays[0] | {"action": value}], []), "invalid_input")[1]
+
+
+def test_the_examples_and_their_summary(cli, tmp_path):
+    folder = ROOT / "examples/files/trajectory"
+
+    assert cli("compare", "expected.json", "match.json", "rules.json", cwd=folder).code == 0
+    run = cli(
+        "compare",
+        "expected.json",
+        "regression.json",
+        "rules.json",
+        "--html",
+        tmp_path / "page.html",
+        cwd=folder,
+    )
+    assert run.out.splitlines()[:3] == [
+        "MISMATCH  trajectory  5 differences in 1 of 2 episodes",
+        "  first at episode seed-0, step 1, reward (row 1)",
+        "    expected -0.85  actual -0.86  error 0.01",
+    ]
+    assert "Reward by step: seed-1" in (tmp_path / "page.html").read_text()
+
+
+def test_processes_and_replay_give_the_same_bytes(cli, tmp_path):
+    paths = (
+        write(tmp_path / "e.jsonl", episode("a", 3) + episode("b", 2)),
+        write(tmp_path / "a.json", episode("a", 2) + episode("b", 2)),
+    )
+    arguments = ["compare", *paths, "--rule", "mode=trajectory"]
+
+    first = cli(*arguments, "--format", "json", "--repro", "failure.json")
+
+    assert cli(*arguments, "--format", "json", "--jobs", "2").out == first.out
+    assert cli("replay", "failure.json", "--format", "json").out == first.out
+    assert "--rule align=episode" in cli(*arguments).out
+
+
+def test_in_a_folder_only_trajectories_are_read_as_such(tmp_path):
+    for side, length in (("e", 1), ("a", 2)):
+        (tmp_path / side).mkdir()
+        write(tmp_path / side / "run.json", episode("a", length, finished=False))
+        write(tmp_path / side / "settings.json", {"length": length})
+
+    report = compare_files(tmp_path / "e", tmp_path / "a")
+
+    assert [finding["code"] for finding in report["findings"]] == ["unexpected", "file_mismatch"]
+
+
+@pytest.mark.parametrize("ignore", [(), ("reward",)])
+def test_the_page_charts_error_and_reward_by_step(ignore):
+    expected, actual = episode("same", 1) + camera(), episode("same", 1) + camera(0.5)
+    sources = Source.from_value("expected", expected), Source.from_value("actual", actual)
+    rules = {"absolute": 0.75, "ignore": ignore}
+
+    blocks = json_regress_view(
+        *sources, TrajectoryRules(**RULES, **rules), compare(expected, actual, **rules)
+    )
+
+    charts = {block.title: block for block in blocks if isinstance(block, Lines)}
+    errors = charts["Error by step: a"]
+    assert {series.name: list(series.y) for series in errors.series} == {
+        "next_observation/joints/0": [0.5, 1],
+        "observation/joints/0": [0, 0.5],
+        "absolute 0.75": [0.75, 0.75],
+    }
+    assert errors.marker[0] == 1
+    assert ("Reward by step: a" in charts) == (not ignore)
+
+
+def test_calibration_sets_a_limit_for_each_field(cli, tmp_path):
+    (tmp_path / "base.json").write_text(json.dumps(RULES))
+    paths = [
+        write(tmp_path / f"{index}.json", camera(shift)) for index, shift in enumerate([0, 0.125, 0, 0.25])
+    ]
+
+    run = cli("calibrate", *paths, "--rules", "base.json", "--out", "new.json")
+
+    assert json.loads((tmp_path / "new.json").read_text())["overrides"] == [
+        {"match": "next_observation/joints/0", "absolute": 1},
+        {"match": "observation/joints/0", "absolute": 0.5},
+        {"match": "reward", "absolute": 0},
+    ]
+    assert "2 pairs; 0 would raise a false alarm" in run.out

@@ -1,5 +1,6 @@
 """The error of each layer, in execution order: the statistics of the last stage."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -48,8 +49,8 @@ def layer_statistics(compared: Sequence[Compared]) -> dict[str, Any]:
 
 def worst(compared: Iterable[Compared], measure: str) -> float | None:
     """The largest error, or None if shapes or dtypes kept every value from being compared."""
-    errors = (getattr(one.outcome, measure) for one in compared)
-    return max((error for error in errors if error is not None), default=None)
+    errors = map(operator.attrgetter(f"outcome.{measure}"), compared)
+    return max([error for error in errors if error is not None], default=None)
 
 
 def _table(compared: Sequence[Compared], centre: str) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from json_regress.canonical import utf16_order
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.findings import Findings
-from json_regress.inputs import fingerprint, unchanged
+from json_regress.inputs import unchanged
 from json_regress.listing import Listing, list_folder, parts_of, takes
 from json_regress.pairs import Result, compare_pair
 from json_regress.progress import progress
@@ -136,8 +136,6 @@ def _compare_files(plugin: Plugin, pair: FilePair, rules: Rules, executor: Execu
     if pair.expected is None or pair.actual is None:
         findings.add("missing_file" if pair.expected else "unexpected_file", {}, {})
         return findings, {}
-    # Before the mode looks inside: opening a named pipe would wait for ever.
-    fingerprint(pair.expected), fingerprint(pair.actual)
     if takes(plugin, rules, pair.expected) or takes(plugin, rules, pair.actual):
         return compare_pair(plugin, pair.expected, pair.actual, rules, executor)
     with unchanged(pair.expected, pair.actual):

@@ -14,7 +14,10 @@ Tolerance = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
 
 
 class ExactTolerance(Decimal):
-    """A finite, non-negative number that keeps every digit with which it was written."""
+    """A finite, non-negative number that keeps every digit with which it was written.
+
+    For a default of zero write `msgspec.field(default_factory=ExactTolerance)`.
+    """
 
 
 class Strict(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """One side of a comparison: a file, a folder or a value in memory."""
 
+import stat
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, BinaryIO
 
@@ -40,8 +41,12 @@ class Source(msgspec.Struct, frozen=True):
         return self.path is not None and self.path.name.lower().endswith(suffixes)
 
     def open(self) -> BinaryIO:
+        path = self._real_path()
         try:
-            return self._real_path().open("rb")
+            # Opening a named pipe would wait for ever.
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise self.failure("io_error", "is not a regular file")
+            return path.open("rb")
         except OSError as error:
             raise self.failure("io_error", error.strerror or str(error)) from error
 

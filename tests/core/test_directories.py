@@ -1,0 +1,150 @@
+import json
+import os
+import random
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from json_regress import compare_files
+from tests.core.support import error_of, rules, write
+
+
+def places(report):
+    return [(finding["location"]["file"], finding["code"]) for finding in report["findings"]]
+
+
+def test_every_kind_of_file_in_one_report_and_one_bundle(cli, tmp_path):
+    write(
+        tmp_path / "e",
+        {"same.json": "[1, 2]", "s/x.json": [1], "gone.json": 1, "b.bin": b"\0\1\2", "k.log": "1"},
+    )
+    write(
+        tmp_path / "a",
+        {"same.json": "[1,2]", "s/x.json": [2], "new.txt": "", "b.bin": b"\0\1\3", "k.log": "pw"},
+    )
+    options = ["--rule", 'ignore_files=["*.log"]', "--repro", "failure.json"]
+    run = cli("compare", "e", "a", *options, "--format", "json")
+    assert run.code == 1
+    assert places(run.json) == [
+        ("b.bin", "file_mismatch"),
+        ("gone.json", "missing_file"),
+        ("new.txt", "unexpected_file"),
+        ("s/x.json", "value_mismatch"),
+    ]
+    assert run.json["findings"][0]["details"] == {"offset": 2, "expected_size": 3, "actual_size": 3}
+    assert json.loads((tmp_path / "failure.json").read_text())["actual_files"]["k.log"] is None
+    shutil.rmtree(tmp_path / "e")
+    shutil.rmtree(tmp_path / "a")
+    assert cli("replay", "failure.json", "--format", "json").out == run.out
+    text = cli("replay", "failure.json").out
+    assert text.startswith("MISMATCH  json  4 of 5 files differ, 1 ignored\n")
+    assert "differs from byte 2" in text
+
+
+def test_an_error_outranks_a_mismatch_whatever_the_bound(cli, tmp_path):
+    write(tmp_path, {"e/a.json": 1, "a/a.json": 2, "e/z.json": 1, "a/z.json": "{"})
+    run = cli("compare", "e", "a", "--rule", "max_findings=0", "--format", "json")
+    assert error_of(run)[0] == "invalid_json"
+    assert (run.json["findings_total"], run.json["first_difference"]["location"]["file"]) == (2, "z.json")
+    assert "invalid_json" in cli("compare", "e", "a").out
+
+
+@pytest.mark.parametrize("files", [{}, {"e/x.log": "", "a/x.log": ""}])
+def test_nothing_to_compare_is_an_error(tmp_path, files):
+    for side in "ea":
+        (tmp_path / side / "empty").mkdir(parents=True)
+    write(tmp_path, files)
+    report = compare_files(tmp_path / "e", tmp_path / "a", ignore_files=["*.log"])
+    assert report.status == "error"
+    assert "nothing to compare" in report.to_json()
+
+
+@pytest.mark.parametrize(
+    ("glob", "ignored"),
+    [
+        ("*.log", {"x.log", "logs/x.log", "logs/old/x.log"}),
+        ("logs", {"logs/x.log", "logs/old/x.log"}),
+        ("logs/", {"logs/x.log", "logs/old/x.log"}),
+        ("logs/*.log", {"logs/x.log"}),
+        ("logs/**/*.log", {"logs/x.log", "logs/old/x.log"}),
+        ("**/old", {"logs/old/x.log"}),
+        ("./x.log", {"x.log"}),
+        ("X.LOG", set()),
+        ("", set()),
+    ],
+)
+def test_ignore_files(tmp_path, glob, ignored):
+    names = {"x.log", "logs/x.log", "logs/old/x.log", ".hidden"}
+    write(tmp_path / "e", dict.fromkeys(names, "1"))
+    write(tmp_path / "a", dict.fromkeys(names, "2"))
+    report = compare_files(tmp_path / "e", tmp_path / "a", ignore_files=[glob]).to_dict()
+    assert {name for name, _ in places(report)} == names - ignored
+
+
+def test_links_are_followed_and_odd_files_are_errors(tmp_path):
+    write(tmp_path, {"e/sub/x.json": 1, "elsewhere/x.json": 2})
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/sub").symlink_to("../elsewhere")
+    assert places(compare_files(tmp_path / "e", tmp_path / "a").to_dict()) == [
+        ("sub/x.json", "value_mismatch")
+    ]
+    for side in "ea":
+        os.mkfifo(tmp_path / side / "pipe.safetensors.index.json")
+        (tmp_path / side / "dangling").symlink_to("absent")
+    for mode in ("json", "tensor"):
+        report = compare_files(tmp_path / "e", tmp_path / "a", mode=mode).to_dict()
+        assert places(report)[:2] == [("dangling", "io_error"), ("pipe.safetensors.index.json", "io_error")]
+    (tmp_path / "e/loop").symlink_to(".")
+    assert "contains it" in compare_files(tmp_path / "e", tmp_path / "a").to_json()
+
+
+def test_a_file_against_a_folder_of_its_name(tmp_path):
+    write(tmp_path, {"e/x": "1", "a/x/y": "1"})
+    report = compare_files(tmp_path / "e", tmp_path / "a").to_dict()
+    assert places(report) == [("x", "missing_file"), ("x/y", "unexpected_file")]
+
+
+def save_model(folder, shards, bias):
+    tensors = {"w": np.ones(4, "f4"), "b": np.full(2, bias, "f4")}
+    write(folder, {"config.json": {"layers": 1}})
+    for shard, names in shards.items():
+        save_file({name: tensors[name] for name in names}, folder / shard)
+    weight_map = {name: shard for shard, names in shards.items() for name in names}
+    write(folder, {"model.safetensors.index.json": {"weight_map": weight_map}})
+
+
+@pytest.mark.parametrize("name", ["", "/model.safetensors.index.json"])
+def test_an_index_stands_for_its_shards_however_they_are_split(cli, tmp_path, name):
+    save_model(tmp_path / "e", {"one.safetensors": "w", "two.safetensors": "b"}, 0)
+    save_model(tmp_path / "same", {"all.safetensors": "wb"}, 0)
+    save_model(tmp_path / "a", {"all.safetensors": "wb"}, 1)
+    assert cli("compare", f"e{name}", f"same{name}").code == 0
+    run = cli("compare", f"e{name}", f"a{name}", "--repro", "failure.json", "--format", "json")
+    assert [finding["location"]["tensor"] for finding in run.json["findings"]] == ["b"]
+    shutil.rmtree(tmp_path / "e")
+    assert cli("replay", "failure.json", "--format", "json").out == run.out
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_trees_agree_with_a_plain_reference_for_any_jobs(cli, tmp_path, seed):
+    chance = random.Random(seed)
+    names = [f"d{chance.randrange(4)}/f{n}.{chance.choice(['json', 'txt'])}" for n in range(300)]
+    sides = [{name: str(chance.randrange(2)) for name in names if chance.random() < 0.9} for _ in "ea"]
+    if seed:
+        sides[0]["d1/big.txt"], sides[1]["d1/big.txt"] = "0" * (8 << 20), "0" * (8 << 20) + "1"
+    write(tmp_path / "e", sides[0])
+    write(tmp_path / "a", sides[1])
+    wanted = []
+    for name in sorted(sides[0] | sides[1]):
+        ours, theirs = (side.get(name) for side in sides)
+        changed = "value_mismatch" if name.endswith("json") else "file_mismatch"
+        if ours != theirs:
+            wanted.append(
+                (name, "unexpected_file" if not ours else "missing_file" if not theirs else changed)
+            )
+    write(tmp_path, {"rules.json": rules(max_findings=50)})
+    one, three = (cli("compare", "e", "a", "rules.json", "--jobs", n, "--format", "json") for n in (1, 3))
+    assert one.out == three.out
+    assert (places(one.json), one.json["findings_total"]) == (wanted[:50], len(wanted))

@@ -1,0 +1,120 @@
+"""The `regress` fixture, in real pytest runs."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.fixture
+def suite(pytester):
+    def run(source, *options):
+        pytester.makepyfile(test_it=source)
+        return pytester.runpytest_subprocess("-p", "no:cacheprovider", "--import-mode=importlib", *options)
+
+    run.baselines = lambda: {p.name: p.read_bytes() for p in pytester.path.glob("__regress__/test_it/*")}
+    return run
+
+
+@pytest.fixture(autouse=True)
+def no_stale_bytecode(monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+
+CHECK = """
+def test_one(regress):
+    regress({{"loss": {}}}, tolerances=[{{"path": "/loss", "absolute": 0.1}}])
+"""
+
+
+def test_the_life_of_a_baseline(suite, cli, pytester):
+    missing = suite(CHECK.format(1.0))
+    missing.assert_outcomes(failed=1)
+    missing.stdout.fnmatch_lines(["*test_one.json: there is no baseline*--regress-update*"])
+    assert suite.baselines() == {}
+
+    suite(CHECK.format(1.0), "--regress-update").stdout.fnmatch_lines(
+        ["created __regress__/test_it/test_one.json"]
+    )
+    first = suite.baselines()
+    assert first == {"test_one.json": b'{\n  "loss": 1.0\n}\n'}
+
+    suite(CHECK.format(1.05), "--regress-update").stdout.fnmatch_lines(["nothing changed"])
+    failed = suite(CHECK.format(2.0), "--regress-repro", "bundles")
+    failed.assert_outcomes(failed=1)
+    failed.stdout.fnmatch_lines(["*MISMATCH  json*", "*/loss*", "*json-regress replay bundles/test_one.*"])
+    assert suite.baselines() == first
+    (bundle,) = (pytester.path / "bundles").iterdir()
+    assert cli("replay", bundle).code == 1
+
+    suite(CHECK.format(2.0), "--regress-update").stdout.fnmatch_lines(["updated *test_one.json"])
+    assert json.loads(suite.baselines()["test_one.json"]) == {"loss": 2.0}
+
+
+MANY = """
+import dataclasses, json, pathlib
+import numpy as np, pytest
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+@pytest.mark.parametrize("word", ["a/b", "a_b", "a:b", "A_b", "é", "x" * 300, "x" * 301])
+def test_names(regress, word):
+    regress(word + SHIFT * "!")
+
+class TestOne:
+    def test_same(self, regress):
+        regress(Point(1 + SHIFT))
+
+class TestTwo:
+    def test_same(self, regress):
+        regress(Point(2))
+
+def test_arrays(regress):
+    regress({"w": np.ones((2, 2), "f2"), "ids": np.arange(3)}, name="several")
+    regress(np.ones(3) + SHIFT, {"schema_version": 1, "mode": "tensor", "absolute": 0.5}, name="one")
+
+@pytest.mark.parametrize("mode", ["trajectory", "checkpoints"])
+def test_modes(regress, mode):
+    folder = pathlib.Path(EXAMPLES, mode)
+    path = folder / ["expected.json", "regression.json"][SHIFT]
+    regress(json.loads(path.read_text()), folder / "rules.json")
+"""
+
+
+def test_any_value_under_any_mode_with_xdist(suite, request):
+    examples = f"EXAMPLES = {str(request.config.rootpath / 'examples/files')!r}\n"
+    written = suite(f"SHIFT = 0\n{examples}{MANY}", "--regress-update", "-n", "2")
+    written.assert_outcomes(passed=12)
+    assert sum(line.startswith("created ") for line in written.outlines) == 13
+    assert len({name.lower() for name in suite.baselines()}) == 13
+    suite(f"SHIFT = 0\n{examples}{MANY}").assert_outcomes(passed=12)
+    suite(f"SHIFT = 1\n{examples}{MANY}").assert_outcomes(passed=1, failed=11)
+
+
+def test_an_update_writes_no_baseline_that_is_wrong(suite):
+    source = """
+    def test_not_json(regress):
+        regress({"x": float("nan")})
+
+    def test_bad_rules(regress):
+        regress(1, nonsense=True)
+
+    def test_not_a_trajectory(regress):
+        regress([{"step": 0}], mode="trajectory")
+
+    def test_twice(regress):
+        regress(1)
+        regress(2)
+    """
+    suite(source, "--regress-update").assert_outcomes(failed=4)
+    assert suite.baselines() == {"test_twice.json": b"1\n"}
+
+
+def test_starting_pytest_imports_next_to_nothing():
+    code = "import sys, pytest; before = set(sys.modules); import json_regress.pytest_plugin; "
+    code += "print(*sorted(set(sys.modules) - before))"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert imported == ["json_regress", "json_regress.pytest_plugin"]

@@ -1,0 +1,144 @@
+import shutil
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.core.support import error_of, install_plugin, mode_doing
+
+EXAMPLE = ROOT / "examples/plugin"
+
+
+def run_mode(cli, env, *more):
+    return cli("compare", "a.json", "a.json", "--rule", "mode=third", *more, env=env)
+
+
+def test_the_example_mode_gets_everything_for_nothing(cli, tmp_path):
+    env = install_plugin(tmp_path, "csv", (EXAMPLE / "regress_csv.py").read_text())
+    shutil.copytree(EXAMPLE, tmp_path / "in")
+    files = ["in/expected.csv", "in/actual.csv"]
+    assert cli("compare", *files, "--format", "json", env=env).json["findings_total"] == 3
+    misspelt = cli("compare", *files, "--rule", "ignore_column=[]", "--format", "json", env=env)
+    assert "the nearest is 'ignore_columns'" in error_of(misspelt)[1]
+    assert "ignore_columns" in cli("schema", "csv", env=env).json["properties"]
+    run = cli("compare", *files, "in/rules.json", "--repro", "failure.json", "--html", "page.html", env=env)
+    assert run.out.splitlines()[:2] == [
+        "MISMATCH  csv  1 finding",
+        '  cell_mismatch at column "accuracy", row 3: actual "0.89", expected "0.95"',
+    ]
+    assert "cell_mismatch" in (tmp_path / "page.html").read_text()
+    shutil.rmtree(tmp_path / "in")
+    assert cli("replay", "failure.json", env=env).out.splitlines()[:2] == run.out.splitlines()[:2]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        mode_doing("raise KeyError('x')"),
+        mode_doing("sys.exit(0)"),
+        mode_doing("raise GeneratorExit"),
+        mode_doing("print('MATCH'); sys.exit()"),
+        mode_doing("yield 'a finding that is never added'"),
+        mode_doing("return False"),
+        mode_doing("return {'mean': float('nan')}"),
+        mode_doing("findings.add('odd', {}, {'value': object()})"),
+        mode_doing("findings.count(1)"),
+        mode_doing("list(executor.map(sys.exit, [0], 1 << 40))"),
+        mode_doing("pass").replace("findings, executor", "no_such_argument"),
+        mode_doing("pass").replace("json_regress_compare", "json_regress_comapre"),
+        mode_doing("pass").replace("return Rules", "return dict"),
+        "import sys; sys.exit(0)",
+        "import not_installed",
+        "",
+    ],
+)
+def test_a_broken_mode_never_looks_like_a_match(cli, pair, code):
+    code, message = error_of(run_mode(cli, install_plugin(pair, "third", code), "--format", "json"))
+    assert code == "plugin_error"
+    assert "'third'" in message
+
+
+@pytest.mark.parametrize("hook", ["summary(report)", "view(report)"])
+def test_a_mode_that_crashes_while_describing(cli, pair, hook):
+    code = mode_doing("pass", f"@hookimpl\ndef json_regress_{hook}:\n    sys.exit(0)")
+    run = run_mode(cli, install_plugin(pair, "third", code), "--html", "page.html", "--report", "report.json")
+    assert (run.code, run.out.split()[:3]) == (2, ["ERROR", "third", "plugin_error"])
+    assert "plugin_error" in (pair / "report.json").read_text()
+
+
+def test_what_a_mode_prints_goes_to_standard_error(cli, pair):
+    body = "print('MATCH'); os.write(1, b'MATCH'); os.system('echo MATCH'); findings.add('x', {}, {})"
+    run = run_mode(
+        cli, install_plugin(pair, "third", "print('MATCH zero')\n" + mode_doing(body)), "--format=json"
+    )
+    assert (run.code, run.json["status"]) == (1, "mismatch")
+    assert run.err.count("MATCH") == 4
+
+
+def test_a_worker_that_dies_is_an_error(cli, pair):
+    env = install_plugin(pair, "third", mode_doing("list(executor.map(os._exit, [0], 0))"))
+    assert "worker process died" in error_of(run_mode(cli, env, "--jobs", "2", "--format", "json"))[1]
+
+
+def test_a_broken_plugin_does_not_stop_the_others(cli, pair):
+    env = install_plugin(pair, "third", "open('imported', 'w').close(); raise SystemExit(0)")
+    assert cli("compare", "a.json", "b.json", "--rule", "mode=json", env=env).code == 1
+    assert not (pair / "imported").exists()
+    picked = cli("compare", "a.json", "b.json", env=env)
+    assert picked.code == 1
+    assert "'third'" in picked.err
+    broken = [line for line in cli("plugins", env=env).out.splitlines() if "FAILS TO LOAD" in line]
+    assert [line.split()[:4] for line in broken] == [["mode", "third", "plugin_third", "1.0"]]
+
+
+def test_two_plugins_of_one_name_are_both_refused(cli, pair):
+    env = install_plugin(pair, "json", mode_doing("pass"), distribution="impostor")
+    code, message = error_of(
+        cli("compare", "a.json", "b.json", "--rule", "mode=json", "--format=json", env=env)
+    )
+    assert code == "plugin_error"
+    assert "impostor 1.0 and json-regress-mode-json" in message
+
+
+def test_equal_claims_are_not_settled_by_chance(cli, pair):
+    claim = "@hookimpl\ndef json_regress_claim(source):\n    return Claim.FALLBACK"
+    env = install_plugin(pair, "third", mode_doing("pass", claim))
+    assert "both claim" in error_of(cli("compare", "a.json", "b.json", "--format=json", env=env))[1]
+
+
+COMMAND = """
+import sys, typer
+app = typer.Typer()
+
+@app.command()
+def go(what: str, format: str = "text", loud: bool = False):
+    return eval(what)
+
+@hookimpl
+def json_regress_command():
+    return Command(app, lambda message: {"failed": message})
+"""
+
+
+def test_a_command_plugin(cli, tmp_path):
+    env = install_plugin(tmp_path, "third", COMMAND, group="commands")
+    assert cli("third", "3", "--loud", env=env).code == 3
+    assert "third" in cli("--help", env=env).out
+    for arguments, cause in [
+        (["1/0"], "ZeroDivisionError"),
+        (["sys.exit(0)"], "SystemExit"),
+        (["None"], "not an exit code"),
+        (["0", "--loud", "--loud"], "more than once"),
+    ]:
+        run = cli("third", *arguments, "--format", "json", env=env)
+        assert run.code == 2
+        assert cause in run.json["failed"]
+
+
+def test_calibration_is_optional_and_checked(cli, pair):
+    arguments = ["calibrate", "a.json", "b.json", "--rule", "mode=third", "--out", "new.json"]
+    assert "does not offer" in cli(*arguments, env=install_plugin(pair, "third", mode_doing("pass"))).out
+    hook = "@hookimpl\ndef json_regress_calibrate():\n    return Calibration({})"
+    run = cli(*arguments, env=install_plugin(pair, "third", mode_doing("findings.add('x', {}, {})", hook)))
+    assert run.code == 2
+    assert "calibration cannot cover" in run.out
+    assert not (pair / "new.json").exists()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-DEMO = Path(__file__).parents[2] / "examples" / "demo" / "run.py"
+DEMO = Path(__file__).parents[2] / "examples" / "demo" / "demo.py"
 FAULTS = {
     "middle-layer": (1, "numeric_mismatch", {"checkpoint_index": 4, "step": 1, "layer": "relu"}),
     "transposed-layout": (1, "numeric_mismatch", {"checkpoint_index": 2, "step": 0, "layer": "output"}),

@@ -65,6 +65,12 @@ def test_sparse_steps_and_a_new_episode_at_a_lower_step_are_valid():
     assert compare(value, value)["status"] == "match"
 
 
+def test_whole_numbers_may_be_written_with_a_point():
+    written = bundle(checkpoint("a", [2], step=3.0, id="x")) | {"schema_version": 1.0}
+    report = compare(written, bundle(checkpoint("a", step=3, id="x")))
+    assert repr(report["first_difference"]["location"]["step"]) == "3"
+
+
 def test_validity_comes_before_metadata_and_covers_ignored_layers():
     bad = bundle(checkpoint("a"), checkpoint("b", ["1"]), backend="other")
     assert error(compare(GOOD, bad, ignore=["b"]))[0] == "invalid_input"

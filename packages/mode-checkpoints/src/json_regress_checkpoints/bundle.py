@@ -1,7 +1,7 @@
 """Reading and checking a bundle: a JSON file, a recording, or a value in memory."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -23,9 +23,12 @@ from json_regress_tensor.library import (
 )
 
 _STAND_IN = {"shape": [0], "dtype": "float32", "data": []}
+_WholeFloat = Annotated[float, msgspec.Meta(ge=0, lt=2**53, multiple_of=1)]
+"""Some programs write every number with a point."""
 
 
 class _Checkpoint(Position, gc=False):
+    step: Annotated[int, msgspec.Meta(ge=0)] | _WholeFloat  # type: ignore[assignment]
     tensor: JsonTensor
 
 
@@ -66,7 +69,7 @@ def _read_text(text: bytes, source: Source) -> Bundle:
         layer = manifest.checkpoints[bad.index].layer
         raise _breach(source, f"/checkpoints/{bad.index}/tensor", f"layer {layer!r}: {bad.cause}") from None
     # New positions, since the decoded ones keep the whole text alive.
-    positions = [Position(c.id, c.episode_id, c.step, c.layer) for c in manifest.checkpoints]
+    positions = [Position(c.id, c.episode_id, int(c.step), c.layer) for c in manifest.checkpoints]
     return Bundle(source, metadata, positions, [column[index] for index in range(len(column))])
 
 

@@ -5,7 +5,7 @@ Both readers and the recorder hold a bundle to the contract here.
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 import msgspec
 
@@ -30,9 +30,13 @@ Entry = TypeVar("Entry", bound=Position)
 
 
 class Manifest(msgspec.Struct, Generic[Entry], forbid_unknown_fields=True):
-    schema_version: Literal[1]
+    schema_version: float
     metadata: msgspec.Raw
     checkpoints: list[Entry]
+
+    def __post_init__(self) -> None:
+        if self.schema_version != 1:
+            raise ValueError(f"its schema_version is {self.schema_version:g}, and this release reads 1")
 
 
 def check_metadata(metadata: Mapping[str, object]) -> None:

@@ -43,10 +43,12 @@ def view(expected: Source, actual: Source, rules: CheckpointRules, report: dict[
     limited = [m for m in _MEASURES if any(getattr(one.pair.limits, m.limit) for one in compared)]
     measures = limited or _MEASURES[:1]
     blocks: list[Block] = [_by_layer(compared, steps, first, measure) for measure in measures]
-    if len(steps) > 1:
+    if len(steps) > _STEPS_DRAWN:
         blocks.append(_by_step(steps, first, measures[0]))
     if first and first.outcome.code == "numeric_mismatch":
-        blocks += tensor_charts(first.pair, rules, f"{first.position.layer} at step {first.position.step}")
+        charts = tensor_charts(first.pair, rules, f"{first.position.layer} at step {first.position.step}")
+        # Under a limit on the norm alone, every value that differs at all would be drawn as failing.
+        blocks += charts[:1] if list(first.pair.limits.stated()) == ["relative_l2"] else charts
     return [*blocks, *findings, _layers(report["statistics"], first)]
 
 

@@ -1,6 +1,6 @@
 """Plant seven faults in two ports, locate each, and replay it after its inputs are deleted.
 
-    python examples/demo/run.py [NEW_FOLDER]
+    python examples/demo/demo.py [NEW_FOLDER]
 
 With a folder, each fault's report and failure bundle are kept there.
 """

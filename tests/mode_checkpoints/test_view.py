@@ -1,0 +1,48 @@
+from json_regress.blocks import HeatMap, Lines, Table
+from json_regress.plugin import Source
+from json_regress_checkpoints.plugin import json_regress_view
+from json_regress_checkpoints.rules import CheckpointRules
+from tests.mode_checkpoints.helpers import bundle, checkpoint, compare, layers
+
+
+def view(expected, actual, **rules):
+    sources = Source.from_value("expected", expected), Source.from_value("actual", actual)
+    parsed = CheckpointRules(schema_version=1, mode="checkpoints", **rules)
+    return json_regress_view(*sources, parsed, compare(expected, actual, **rules))
+
+
+def run(drift):
+    """Eight steps, in which the second layer drifts away from step 3 on."""
+    values = (
+        (step, layer, 8 - drift * (layer == "a") * max(step - 2, 0)) for step in range(8) for layer in "ba"
+    )
+    return bundle(*(checkpoint(layer, [value], step) for step, layer, value in values))
+
+
+def test_error_by_layer_and_step_with_the_limit_and_the_first_divergence():
+    blocks = view(run(0), run(1), absolute=1.5)
+    by_layer, by_step = (block for block in blocks if isinstance(block, Lines))
+    assert by_layer.log and by_step.log
+    assert (by_layer.x_names, by_layer.marker) == (["b", "a"], (1, "first divergence: a"))
+    assert [(series.name, series.y, series.is_limit) for series in by_layer.series] == [
+        *((f"step {step}", [0, step - 2], False) for step in range(3, 7)),
+        ("limit: absolute", [1.5, 1.5], True),
+    ]
+    assert (by_step.series[0].y, by_step.marker[0]) == ([0, 0, 0, 1, 2, 3, 4, 5], 4)
+    assert any(isinstance(block, HeatMap) for block in blocks)
+    assert [(*row.cells, row.marked) for row in blocks[-1].rows] == [
+        ("b", "0 of 8", "0", "0", "absolute 1.5", False),
+        ("a", "4 of 8", "5", "0.625", "absolute 1.5", True),
+    ]
+
+
+def test_a_limit_on_the_norm_is_drawn_against_the_norm():
+    blocks = view(run(0), run(1), relative_l2=0.2)
+    assert [series.y[1] for series in blocks[0].series] == [1 / 8, 2 / 8, 3 / 8, 4 / 8, 0.2]
+    assert not any(isinstance(block, HeatMap) for block in blocks)
+
+
+def test_a_match_shows_its_headroom_and_an_earlier_stage_only_its_findings():
+    assert view(run(0), run(1), absolute=5)[0].marker is None
+    (table,) = view(layers("a", "b"), layers("a"))
+    assert isinstance(table, Table) and table.rows[0].cells[1] == "missing_checkpoint"

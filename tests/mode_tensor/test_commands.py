@@ -103,6 +103,7 @@ def test_the_charts_count_every_value_on_its_side_of_the_tolerance():
         "equal": expected.size - 24, "≤ 0.01": 1, "≤ 0.1": 0, "≤ 1": 2, "≤ 10": 20, "NaN, inf": 1,
     }  # fmt: skip
     assert bars.labels[bars.limit[0]] == "≤ 10"
+    assert charts(expected, actual)[Bars].limit == (1, "exact")
     assert (cells[0, 0], cells[-1, -1], cells.sum()) == (1, 20, 21)
 
 

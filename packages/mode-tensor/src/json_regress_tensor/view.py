@@ -72,6 +72,7 @@ class _Histogram:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = Limits(limits.absolute, limits.relative)
+        self.is_exact = not limits.stated()
         self.counts = np.zeros(_BARS, np.int64)
         self.equal = 0
         self.broken = 0
@@ -100,7 +101,9 @@ class _Histogram:
         if self.broken:
             labels.append("NaN, inf")
             values.append(self.broken)
-        limit = (1 + decades.index(1), str(self.limits)) if tolerant else None
+        first_failing = 1 + (decades.index(1) if tolerant else 0)
+        has_line = tolerant or (self.is_exact and len(values) > 1)
+        limit = (first_failing, str(self.limits)) if has_line else None
         x_label = "error as a multiple of the tolerance" if tolerant else "absolute error"
         return Bars(title, labels, values, x_label, "values", log=True, limit=limit)
 

@@ -11,8 +11,8 @@ from json_regress_tensor.kernel.errors import Errors, as_doubles
 # Attention masks are filled with a dtype's lowest value, or half of it, to which scores are added.
 _MASK_FROM, _MASK_TO = 0.49, 1.01
 _MASK_SPREAD = 0.1
-# Within this many binary orders of one, a sum of squares needs no scaling.
-_SAFE_EXPONENT = 400
+# Between this and its inverse, a sum of squares has lost nothing to the ends of the range.
+_SAFE_SUM = 2.0**800
 _NO_EXPONENT = -10_000
 
 
@@ -35,29 +35,32 @@ class Sums(NamedTuple):
         return cosine
 
 
+class _Squares(NamedTuple):
+    scaled: Array
+    """Rows divided by `2**exponents`, which changes no digit."""
+    exponents: Array
+    sums: Array
+
+
 def sums_of(errors: Errors, extremes: tuple[float, float]) -> Sums:
     """Sum each row. `extremes` are the largest values of the two sides' dtypes."""
     expected, actual, error = map(as_doubles, (errors.expected, errors.actual, errors.error))
     if expected.dtype.kind == "c":
         expected, actual = expected.view(np.float64), actual.view(np.float64)
         error = expected - actual
-    peak = _peak(expected)
-    if peak.max() >= _MASK_FROM * extremes[0] and errors.expected.dtype.kind == "f":
+    e = _squares(expected)
+    might_mask = np.ldexp(np.sqrt(e.sums), e.exponents).max() >= _MASK_FROM * extremes[0]
+    if might_mask and errors.expected.dtype.kind == "f":
         masks = _masks(expected / extremes[0], actual / extremes[1])
         expected, actual, error = (np.where(masks, 0, values) for values in (expected, actual, error))
-        peak = _peak(expected)
-    error_peak = _peak(error)
-    halved = np.isinf(error_peak)
-    if halved.any():
-        error = np.where(halved[:, None], expected / 2 - actual / 2, error)
-        error_peak = _peak(error)
-    expected, e = _scaled(expected, peak)
-    actual, a = _scaled(actual, _peak(actual))
-    error, d = _scaled(error, error_peak)
-    product = np.empty_like(expected)
-    factors = ((expected, expected), (actual, actual), (error, error), (expected, actual))
-    values = [np.multiply(left, right, out=product).sum(axis=1) for left, right in factors]
-    return Sums(np.array(values), np.array([2 * e, 2 * a, 2 * (d + halved), e + a]))
+        e = _squares(expected)
+    a, d = _squares(actual), _squares(error)
+    if (halved := np.isinf(d.sums)).any():
+        d = _squares(np.where(halved[:, None], expected / 2 - actual / 2, error))
+    return Sums(
+        np.array([e.sums, a.sums, d.sums, _dot(e.scaled, a.scaled)]),
+        np.array([2 * e.exponents, 2 * a.exponents, 2 * (d.exponents + halved), e.exponents + a.exponents]),
+    )
 
 
 def add_up(blocks: Sequence[Sums]) -> Sums:
@@ -68,11 +71,6 @@ def add_up(blocks: Sequence[Sums]) -> Sums:
     return Sums(np.ldexp(values, exponents - top).sum(axis=1, keepdims=True), top)
 
 
-def _peak(values: Array) -> Array:
-    peak: Array = np.maximum(values.max(axis=1), -values.min(axis=1))
-    return peak
-
-
 def _masks(expected: Array, actual: Array) -> Array:
     """Which pairs are mask values, given each value as a share of its dtype's extreme."""
     low, high = np.minimum(np.abs(expected), np.abs(actual)), np.maximum(np.abs(expected), np.abs(actual))
@@ -80,8 +78,18 @@ def _masks(expected: Array, actual: Array) -> Array:
     return masks
 
 
-def _scaled(values: Array, peak: Array) -> tuple[Array, Array]:
-    """Rows divided by a power of two, which changes no digit, and its exponents."""
-    exponents = np.frexp(peak)[1]
-    exponents[np.abs(exponents) < _SAFE_EXPONENT] = 0
-    return np.ldexp(values, -exponents[:, None]) if exponents.any() else values, exponents
+def _squares(values: Array) -> _Squares:
+    sums = _dot(values, values)
+    exponents = np.zeros(len(values), np.intc)
+    if (unsafe := (sums < 1 / _SAFE_SUM) | (sums > _SAFE_SUM)).any():
+        exponents = np.frexp(np.maximum(values.max(axis=1), -values.min(axis=1)))[1] * unsafe
+        if exponents.any():
+            values = np.ldexp(values, -exponents[:, None])
+            sums = _dot(values, values)
+    return _Squares(values, exponents, sums)
+
+
+def _dot(left: Array, right: Array) -> Array:
+    """Of each row. Not `np.dot`, whose order of summing depends on how many threads BLAS has."""
+    sums: Array = np.einsum("ij,ij->i", left, right)
+    return sums

@@ -102,7 +102,7 @@ def _number(token: bytes, label: str) -> float:
     if token in (b"true", b"false"):
         raise ValueError("true and false are values only under the dtype bool")
     if not token[-1:].isdigit():
-        raise ValueError(_NOT_FLAT + ("; NaN and infinity need a binary format" * (token[:1] in b'n"')))
+        raise ValueError(_NOT_FLAT + (", and JSON has no NaN or infinity" * (token[:1] in b'n"')))
     if fault := range_fault(token):
         raise ValueError(fault)
     value = float(token)

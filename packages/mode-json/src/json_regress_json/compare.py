@@ -1,12 +1,13 @@
 """From two sources to the findings and statistics of a report."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from json_regress.plugin import Executor, Findings, Source
+from json_regress.plugin import Executor, Failure, Findings, Source
 from json_regress.progress import progress
 from json_regress_json.documents import read_both, walk_documents
 from json_regress_json.inputs import is_lines, locating_faults, room_to_walk
@@ -14,6 +15,9 @@ from json_regress_json.rules import JsonRules
 from json_regress_json.scopes import Scope, root_scope
 from json_regress_json.streams import Part, parts, walk_part
 from json_regress_json.tally import Groups, Tally, looks_shifted
+
+Lines = Sequence[Sequence[int] | None]
+"""For each side that is JSON Lines, the line of each record."""
 
 
 class _Outcome(NamedTuple):
@@ -34,14 +38,20 @@ def compare(
         if root_is_plain and is_lines(expected, actual) and is_lines(actual, expected):
             outcome = _compare_streams(sources, rules, findings.room, executor)
         else:
-            documents = read_both(sources)
-            tally = Tally(findings.room)
-            walk_documents(sources, documents, scope, tally)
-            outcome = _outcome(tally, scope, [document.lines for document in documents], 0)
+            outcome = _compare_documents(sources, scope, findings.room)
     for (_, code), location, details in outcome.first:
         findings.add(code, location, details)
     findings.count(outcome.groups.total - len(outcome.first))
     return outcome.groups.statistics()
+
+
+def _compare_documents(sources: tuple[Source, Source], scope: Scope, room: int) -> _Outcome:
+    documents = read_both(sources)
+    lines = [document.lines for document in documents]
+    tally = Tally(room)
+    with _adding_line(lines, 0):
+        walk_documents(sources, documents, scope, tally)
+    return _outcome(tally, scope, lines, 0)
 
 
 def _compare_streams(
@@ -74,16 +84,29 @@ def _compare_streams(
 def _compare_part(sources: tuple[Source, Source], rules: JsonRules, room: int, part: Part) -> _Outcome:
     scope = root_scope(rules)
     tally = Tally(room)
-    with room_to_walk():
+    with room_to_walk(), _adding_line(part.lines, part.first):
         walk_part(sources, part, scope, tally)
         return _outcome(tally, scope, part.lines, part.first)
 
 
-def _outcome(tally: Tally, scope: Scope, lines: Sequence[Sequence[int] | None], first: int) -> _Outcome:
-    described = []
-    for finding in tally.first:
-        location, steps = finding.location(), finding.steps[finding.side]
-        if steps and (numbers := lines[finding.side]):
-            location["line"] = numbers[int(steps[0]) - first]
-        described.append((finding.order, location, finding.details(scope)))
+def _outcome(tally: Tally, scope: Scope, lines: Lines, first: int) -> _Outcome:
+    described = [
+        (finding.order, _with_line(finding.location(), lines[finding.side], first), finding.details(scope))
+        for finding in tally.first
+    ]
     return _Outcome(described, tally.groups)
+
+
+@contextlib.contextmanager
+def _adding_line(lines: Lines, first: int) -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        _with_line(failure.location, lines[failure.location.get("side") == "actual"], first)
+        raise
+
+
+def _with_line(location: dict[str, Any], lines: Sequence[int] | None, first: int) -> dict[str, Any]:
+    if lines and location.get("path"):
+        location["line"] = lines[int(location["path"].split("/")[1]) - first]
+    return location

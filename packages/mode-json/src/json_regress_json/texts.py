@@ -64,8 +64,8 @@ def canonical(value: Raw) -> bytes:
     return encode_sorted(decode_canonical(value))
 
 
-def with_sorted_keys(values: Sequence[Raw]) -> list[Raw] | None:
-    """The same values with every object's keys in order, or None if a repeated key would be lost."""
+def respelled(values: Sequence[Raw]) -> list[Raw] | None:
+    """The same values, compact and with sorted keys, or None if a repeated key would be lost."""
     rewritten = list(map(Raw, map(encode_sorted, map(_decode_keeping_numbers, values))))
     return rewritten if keeps_members(values, rewritten) else None
 

@@ -141,9 +141,9 @@ class Walk:
         self._report("outside_tolerance" if rule else "value_mismatch", failed)
 
     def _objects(self, pairs: Pairs) -> None:
-        if _keys_moved(pairs):
-            # Sorted, equal text can be dropped again, instead of being opened down to its leaves.
-            old, new = texts.with_sorted_keys(pairs.expected), texts.with_sorted_keys(pairs.actual)
+        if _spelled_differently(pairs):
+            # Spelled alike, equal values can be dropped again, instead of being opened down to their leaves.
+            old, new = texts.respelled(pairs.expected), texts.respelled(pairs.actual)
             if old and new:
                 self.compare([pairs.with_values(old, new)])
                 return
@@ -230,13 +230,16 @@ class _Failed:
         pass
 
 
-def _keys_moved(objects: Pairs) -> bool:
-    """Whether many small objects seem, by the first of them, to have their keys in another order."""
+def _spelled_differently(objects: Pairs) -> bool:
+    """Whether many small objects seem, by the first of them, to differ in key order, spacing or escapes."""
     old, new = objects.expected[0], objects.actual[0]
-    if len(objects) < 8 or max(len(old), len(new)) > SLICE_BYTES:
+    if len(objects) < 8 or old == new or max(len(old), len(new)) > SLICE_BYTES:
         return False
     names, actual_names = texts.open_object(old).keys(), texts.open_object(new).keys()
-    return names == actual_names and list(names) != list(actual_names)
+    if list(names) != list(actual_names):
+        return names == actual_names
+    both = texts.respelled([old, new])
+    return both is not None and both[0] == both[1]
 
 
 def _content(kind: int, value: Raw) -> str:

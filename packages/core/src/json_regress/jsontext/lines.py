@@ -27,7 +27,9 @@ class LineBatch(NamedTuple):
 
     def records(self) -> tuple[Sequence[int], list[bytes]]:
         """The physical number of each line that is not blank, and those lines."""
-        lines = self.text.removesuffix(b"\n").split(b"\n")
+        lines = self.text.split(b"\n")
+        if not lines[-1]:
+            del lines[-1]
         numbers = range(self.first_line, self.first_line + len(lines))
         if all(lines) and not any(map(bytes.isspace, lines)):
             return numbers, lines
@@ -43,7 +45,7 @@ def read_lines(source: Source, batch_bytes: int = 1 << 20) -> Iterator[LineBatch
     found_record = False
     line = 1
     for text in _blocks(source, batch_bytes):
-        if len(text) > MAX_LINE_BYTES and len(text) - text.rfind(b"\n", 0, -1) - 2 > MAX_LINE_BYTES:
+        if len(text) > MAX_LINE_BYTES and len(text.removesuffix(b"\n").rpartition(b"\n")[2]) > MAX_LINE_BYTES:
             line += text.count(b"\n", 0, -1)
             cause = f"line {line} is longer than {MAX_LINE_BYTES >> 20} MiB"
             raise source.failure("invalid_input", cause, line=line)

@@ -67,7 +67,7 @@ def _diagnose(message: str, text: bytes) -> tuple[int, str]:
         offset -= 1  # msgspec has stepped over the first of them
     if mask_escapes(text[:offset]).count(b'"') % 2:
         if cause == "invalid character":
-            return offset - 1, "a string holds a raw control character or line break"
+            cause = "a string holds a raw control character or line break"
         return offset, cause
     for pattern, mistake in _MISTAKES:
         if re.compile(pattern).match(text, offset):

@@ -12,6 +12,7 @@ from json_regress_json.children import Elements
 from json_regress_json.pairs import Pairs
 from json_regress_json.rules import ArrayRule
 
+VALUE_CODES = {"value_mismatch", "outside_tolerance"}
 _SAMPLED_ARRAYS = 100
 
 
@@ -52,7 +53,7 @@ class Evidence:
         variation = self.variations.setdefault(path, Variation())
         variation.codes.add(code)
         variation.paths.update(pairs.paths(0))
-        if code in ("value_mismatch", "outside_tolerance"):
+        if code in VALUE_CODES:
             variation.expected += texts.decode(texts.encode(pairs.expected))
             variation.actual += texts.decode(texts.encode(pairs.actual))
 

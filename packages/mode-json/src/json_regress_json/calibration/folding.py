@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from json_regress_json.calibration.evidence import Variation
+from json_regress_json.calibration.evidence import VALUE_CODES, Variation
 from json_regress_json.calibration.limits import IGNORE, Limit, limit_for
 from json_regress_json.paths import Segment, format_pattern, parse_path
 
@@ -30,27 +30,21 @@ class Folder:
         self._margin = margin
 
     def fold(self, variations: dict[str, Variation]) -> list[Proposal]:
-        proposals = [
-            each for path, variation in variations.items() for each in self._narrowed(path, variation)
-        ]
-        # A rule that passes a whole subtree makes those inside it needless.
-        whole = {
-            parse_path(each.path)
-            for each in proposals
-            if each.limit == IGNORE or "resized" in each.variation.codes
-        }
+        # Where a node changes in type, presence or length, its rule passes all that is inside it too.
+        whole = {parse_path(path) for path, each in variations.items() if not each.codes <= VALUE_CODES}
         by_path = {
-            each.path: each for each in proposals if whole.isdisjoint(_ancestors(parse_path(each.path)))
+            proposal.path: proposal
+            for path, variation in variations.items()
+            if whole.isdisjoint(_ancestors(parse_path(path)))
+            for proposal in self._narrowed(path, variation)
         }
-        refused: set[Segments] = set()
+        tried: set[Segments] = set()
         while wider := [
-            entry
-            for entry in _wider_patterns(by_path).items()
-            if len(entry[1]) > 1 and entry[0] not in refused
+            entry for entry in _wider_patterns(by_path).items() if len(entry[1]) > 1 and entry[0] not in tried
         ]:
             for segments, parts in sorted(wider, key=lambda entry: (-len(entry[1]), entry[0][0].descends)):
                 if all(part.path in by_path for part in parts):
-                    refused.add(segments)
+                    tried.add(segments)
                     if merged := self._merged(format_pattern(segments), parts):
                         for part in parts:
                             del by_path[part.path]

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from json_regress_json.advice import round_up
-from json_regress_json.calibration.evidence import Variation
+from json_regress_json.calibration.evidence import VALUE_CODES, Variation
 from json_regress_json.numbers import ROUNDING
 from json_regress_json.texts import type_name
 
@@ -33,7 +33,7 @@ IGNORE = Limit("ignore_paths", {})
 def limit_for(variation: Variation, covered: list[Any], margin: float) -> Limit:
     """`covered` is every value of expected that the rule would apply to, varying or not."""
     values = variation.expected + variation.actual
-    if variation.codes <= {"value_mismatch", "outside_tolerance"}:
+    if variation.codes <= VALUE_CODES:
         are_numbers = set(map(type_name, values)) == {"number"}
         if are_numbers and ("outside_tolerance" in variation.codes or not _are_clocks_or_ids(variation)):
             return Limit("tolerances", _tolerance(variation, margin))

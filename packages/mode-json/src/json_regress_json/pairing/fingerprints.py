@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from json_regress_json import texts
 from json_regress_json.numbers import ROUNDING, UNDERFLOW
+from json_regress_json.rules import ToleranceRule
 from json_regress_json.scopes import Scope
 
 # Not JSON, so equal to no value's text.
@@ -19,16 +20,24 @@ _CONTAINERS = frozenset((dict, list))
 _INFINITY = float("inf")
 
 
+class Reach(NamedTuple):
+    """A number, and the range outside which nothing is within its tolerance."""
+
+    value: float
+    low: float
+    high: float
+
+
 class Fingerprint(NamedTuple):
     shape: bytes
     """Canonical text, with a placeholder wherever a rule lets the value change."""
-    numbers: dict[str, tuple[float, float]]
-    """By their place, numbers under a tolerance, each with how far a match can be from it."""
+    numbers: dict[str, Reach]
+    """The numbers under a tolerance, by their place."""
 
     def is_near(self, other: "Fingerprint") -> bool:
         """For two of one shape: whether each number is within reach of its counterpart."""
         theirs = other.numbers
-        return all(abs(value - theirs[place][0]) <= reach for place, (value, reach) in self.numbers.items())
+        return all(low <= theirs[place].value <= high for place, (_, low, high) in self.numbers.items())
 
 
 class Fingerprinter:
@@ -43,7 +52,7 @@ class Fingerprinter:
 
     def take(self, value: Raw, is_actual: bool) -> Fingerprint:
         self._is_actual = is_actual
-        self._numbers: dict[str, tuple[float, float]] = {}
+        self._numbers: dict[str, Reach] = {}
         shape = texts.encode_sorted(self._mask(texts.decode_canonical(value), self._scope, ""))
         return Fingerprint(shape, self._numbers)
 
@@ -108,14 +117,22 @@ class Fingerprinter:
 
     def _note_number(self, value: float, scope: Scope, place: str) -> None:
         """Of the numbers that share a place in an unordered array, the lowest on each side match too."""
-        if place in self._numbers and self._numbers[place][0] <= value:
-            return
-        rule = scope.tolerances[0]
-        relative = float(rule.relative)
-        reach = _INFINITY
-        if len(scope.tolerances) == 1 and relative < 0.99:
-            reach = max(float(rule.absolute), abs(value) * relative / (1 - relative)) * (1 + 1e-9)
-        self._numbers[place] = value, reach + abs(value) * ROUNDING + UNDERFLOW
+        if place not in self._numbers or value < self._numbers[place].value:
+            self._numbers[place] = _reach(value, scope.tolerances)
+
+
+def _reach(value: float, rules: tuple[ToleranceRule, ...]) -> Reach:
+    absolute, relative = float(rules[0].absolute), float(rules[0].relative)
+    if len(rules) > 1 or relative > 0.99:
+        return Reach(value, -_INFINITY, _INFINITY)
+    size = abs(value)
+    inwards, outwards = (
+        max(absolute, size * share) * (1 + 1e-12) + size * ROUNDING + UNDERFLOW
+        for share in (relative, relative / (1 - relative))
+    )
+    if value < 0:
+        return Reach(value, value - outwards, value + inwards)
+    return Reach(value, value - inwards, value + outwards)
 
 
 def _is_refused(value: object, scope: Scope) -> bool:

@@ -6,7 +6,7 @@ unpaired then searches for augmenting paths, which makes the pairing a maximum o
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import chain, islice
 
 from msgspec import Raw
@@ -20,7 +20,8 @@ Tryer = Callable[[list[tuple[int, int]]], set[tuple[int, int]]]
 """Compares pairs (i, j), and returns those that do not match."""
 
 _TRIAL_STEPS = 500
-_PAIR_STEPS = 20
+_PAIR_STEPS = 30
+_NODE_STEPS = 20
 
 
 class Unordered:
@@ -39,7 +40,8 @@ class Unordered:
         self._special = [i for i in scope.indices if i < len(expected) and i not in ignored]
         self._ordinary = [i for i in range(len(expected)) if i not in scope.named]
         self._partners: dict[int, int] = {}
-        self._mismatched: set[tuple[int, int]] = set()
+        self._verdicts: dict[tuple[int, int], bool] = {}
+        self._matches: dict[int, list[int]] = {}
         self._complete_index: Candidates | None = None
 
     def suggest(self) -> list[tuple[int, int]]:
@@ -66,17 +68,17 @@ class Unordered:
 
     def reject(self, i: int, j: int) -> None:
         del self._partners[i]
-        self._mismatched.add((i, j))
+        self._verdicts[i, j] = False
 
     def complete(self, try_pairs: Tryer) -> Pairing:
         """Finish the pairing, and return the elements that it leaves out."""
         has_vacancy = self._special or len(self._partners) < len(self._ordinary)
         # Where matching is plain equality, and fingerprints have not misled, greedy pairing is already best.
-        may_improve = self._scope.loose or self._optional or self._special or self._mismatched
+        may_improve = self._scope.loose or self._optional or self._special or self._verdicts
         if has_vacancy and may_improve and len(self._partners) < len(self._actual):
             candidates = self._complete_index or self._index(self._ordinary)
             for roots in (self._required, self._optional):
-                while self._augment_all(candidates, self._unpaired(roots), try_pairs):
+                while self._augment(candidates, self._unpaired(roots), try_pairs):
                     pass
         missing = sorted(i for i in chain(self._ordinary, self._special) if i not in self._partners)
         unexpected = self._unpaired(self._required)[self._jokers :]
@@ -92,47 +94,62 @@ class Unordered:
         paired = set(self._partners.values())
         return [j for j in indices if j not in paired]
 
-    def _augment_all(self, candidates: Candidates, roots: list[int], try_pairs: Tryer) -> bool:
-        """One search from each root. None revisits an element, so repeat while any of them succeeds."""
+    def _augment(self, candidates: Candidates, roots: list[int], try_pairs: Tryer) -> bool:
+        """Find chains of swaps that share no element, try their pairs together, and make those that hold.
+
+        Returns whether there was any chain: until there is none, the pairing may still improve.
+        """
         self._work.spend(len(self._expected))
         candidates.reset()
         special = set(self._special)
-        vacancies = Counter(map(candidates.shape_of_expected, self._free()))
-        improved = False
+        vacancies = Counter(map(candidates.cell_of_expected, self._free()))
+        chains = []
         for root in roots:
-            shape = candidates.of_actual(root).shape
-            if (self._special or vacancies[shape]) and self._augment(root, candidates, special, try_pairs):
-                vacancies[shape] -= 1
-                improved = True
-        return improved
+            cell = candidates.cell_of_actual(root)
+            if (self._special or vacancies[cell]) and (swaps := self._search(root, candidates, special)):
+                vacancies[cell] -= 1
+                chains.append(swaps)
+        failed = self._try([pair for swaps in chains for pair in swaps], try_pairs)
+        for swaps in chains:
+            if failed.isdisjoint(swaps):
+                self._partners.update(swaps)
+        # Where a fingerprint has misled once it will again, so settle all of that element's candidates.
+        candidates.reset()
+        for j in sorted({j for _, j in failed}):
+            pairs = [(i, j) for i in chain(candidates.near(j), self._special)]
+            mismatched = self._try(pairs, try_pairs)
+            self._matches[j] = [i for i, j in pairs if (i, j) not in mismatched]
+        return bool(chains)
 
-    def _augment(self, root: int, candidates: Candidates, special: set[int], try_pairs: Tryer) -> bool:
-        """Search breadth first for a chain of swaps that ends at a free element, and make them."""
+    def _search(self, root: int, candidates: Candidates, special: set[int]) -> list[tuple[int, int]]:
+        """Breadth first, the shortest chain of new pairs that starts at `root` and ends at a free element."""
         reached_from: dict[int, int] = {}
         held: dict[int, int] = {}
         queue = deque([root])
         while queue:
             j = queue.popleft()
-            for i in self._matches(j, chain(candidates.near(j), sorted(special)), try_pairs):
-                (special.remove if i in special else candidates.take)(i)
+            self._work.spend(_NODE_STEPS + len(self._matches.get(j, special)))
+            for i in self._matches[j] if j in self._matches else chain(candidates.near(j), sorted(special)):
+                if i in special:
+                    special.remove(i)
+                elif not candidates.take(i):
+                    continue
                 reached_from[i] = j
                 if i not in self._partners:
+                    swaps = [(i, j)]
                     while j != root:
-                        self._partners[i] = j
                         i = held[j]
                         j = reached_from[i]
-                    self._partners[i] = root
-                    return True
+                        swaps.append((i, j))
+                    return swaps
                 held[self._partners[i]] = i
                 queue.append(self._partners[i])
-        return False
+        return []
 
-    def _matches(self, j: int, near: Iterator[int], try_pairs: Tryer) -> list[int]:
-        """Those of `near` that match, the free ones first."""
-        untried = [(i, j) for i in near if (i, j) not in self._mismatched]
-        if untried:
-            self._work.spend(_TRIAL_STEPS + len(untried) * (_PAIR_STEPS + len(self._actual[j])))
-            self._mismatched |= try_pairs(untried)
-        return sorted(
-            (i for i, _ in untried if (i, j) not in self._mismatched), key=self._partners.__contains__
-        )
+    def _try(self, pairs: list[tuple[int, int]], try_pairs: Tryer) -> set[tuple[int, int]]:
+        """Those of the pairs that do not match."""
+        if untried := [pair for pair in pairs if pair not in self._verdicts]:
+            self._work.spend(_TRIAL_STEPS + sum(_PAIR_STEPS + len(self._actual[j]) // 4 for _, j in untried))
+            failed = try_pairs(untried)
+            self._verdicts.update((pair, pair not in failed) for pair in untried)
+        return {pair for pair in pairs if not self._verdicts[pair]}

@@ -1,7 +1,7 @@
 """The limit on the search for a pairing of unordered elements."""
 
-BASE_STEPS = 30_000_000
-"""A step is about what it takes to rule out one candidate by its numbers."""
+BASE_STEPS = 20_000_000
+"""A step is about what it takes to compare one number of a candidate."""
 STEPS_PER_BYTE = 4
 
 

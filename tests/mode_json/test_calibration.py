@@ -1,0 +1,114 @@
+import json
+import random
+import uuid
+
+import pytest
+
+from json_regress.plugin import Source
+from json_regress_json.plugin import json_regress_calibrate
+from json_regress_json.rules import JsonRules
+from tests.mode_json import generate
+from tests.mode_json.conftest import found, full_rules
+
+
+@pytest.fixture
+def calibrate(cli, tmp_path):
+    def propose(expected, *reruns, base=None):
+        arguments = []
+        for name, value in {"base": full_rules(base or {}), "e": expected, **dict(enumerate(reruns))}.items():
+            (tmp_path / f"{name}.json").write_text(json.dumps(value))
+            arguments += ["e.json", f"{name}.json"] if isinstance(name, int) else []
+        result = cli("calibrate", *arguments, "--rules", "base.json", "--out", "new.json")
+        assert result.code == 0, result.out
+        rules = json.loads((tmp_path / "new.json").read_text())
+        return {field: entries for field, entries in rules.items() if isinstance(entries, list)}
+
+    return propose
+
+
+def response(seed):
+    rng = random.Random(seed)
+
+    def stamp():
+        return f"2026-03-0{rng.randint(1, 9)}T10:{rng.randint(10, 59)}:{rng.randint(10, 59)}Z"
+
+    users = [
+        {
+            "id": n,
+            "score": 0.5 + rng.uniform(-1e-6, 1e-6),
+            "updated": stamp(),
+            "posts": [{"updated": stamp()}],
+        }
+        for n in range(20)
+    ]
+    request = str(uuid.UUID(int=rng.getrandbits(128)))
+    return {
+        "request": request,
+        "epoch": 1_800_000_000 + seed,
+        "updated": stamp(),
+        "users": rng.sample(users, 20),
+    }
+
+
+def test_the_proposal_passes_a_new_rerun_and_catches_a_regression(calibrate, run):
+    rules = calibrate(*map(response, range(4)))
+    assert {field: [rule["path"] for rule in entries] for field, entries in rules.items()} == {
+        "arrays": ["$.users"],
+        "matchers": ["$..updated", "$.epoch", "$.request"],
+        "tolerances": ["$.users[*].score"],
+    }
+    assert found(run(response(0), response(99), **rules)) == []
+    broken = response(99) | {"request": "error"}
+    broken["users"][3]["score"] += 1e-4
+    assert [code for _, code in found(run(response(0), broken, **rules))] == [
+        "matcher_mismatch",
+        "outside_tolerance",
+    ]
+
+
+def test_no_pattern_reaches_a_steady_value(calibrate):
+    def value(n):
+        rows = [["label", f"run{n}"] for _ in range(9)]
+        return {
+            "a": {"t": f"x{n}"},
+            "b": {"t": f"y{n}"},
+            "c": {"t": "steady"},
+            "rows": rows,
+            "pair": ["ok", f"v{n}"],
+        }
+
+    paths = [rule["path"] for rule in calibrate(value(0), value(1))["matchers"]]
+    assert paths == ["$.a.t", "$.b.t", "$.rows[*][1]", "/pair/1"]
+
+
+def test_siblings_fold_and_the_margin_applies(calibrate):
+    rules = calibrate({"ms": {"a": 10.0, "b": 10.0}, "n": 1}, {"ms": {"a": 10.25, "b": 9.5}, "n": 1})
+    assert rules == {"tolerances": [{"path": "$.ms[*]", "absolute": 1.1}]}
+
+
+def test_base_rules_are_kept_or_widened(calibrate):
+    base = {
+        "tolerances": [{"path": "/a", "absolute": 0.01}, {"path": "/b", "absolute": 5}],
+        "ignore_paths": ["/c"],
+    }
+    rules = calibrate({"a": 1, "b": 1, "c": 1, "d": 1}, {"a": 1.25, "b": 2, "c": 2}, base=base)
+    assert rules == {
+        "tolerances": [{"path": "/b", "absolute": 5}, {"path": "/a", "absolute": 0.51}],
+        "ignore_paths": ["/c", "$.d"],
+    }
+
+
+def test_no_matcher_is_left_inside_an_array_that_changes_length(calibrate):
+    rules = calibrate(["a", "b", "c"], ["a", "b", "x"], ["a"])
+    assert rules == {"matchers": [{"path": "$", "type": "array"}]}
+
+
+def test_any_pair_matches_under_its_own_proposal(run):
+    base = JsonRules(schema_version=1, mode="json")
+    for seed in range(300):
+        rng = random.Random(seed)
+        old = generate.value(rng, 3)
+        sides = [json.loads(generate.spell(rng, side, 0)) for side in (old, generate.edited(rng, old, 0.2))]
+        pair = Source.from_value("expected", sides[0]), Source.from_value("actual", sides[1])
+        rules = json_regress_calibrate([pair], base, 2).rules
+        assert found(run(*map(json.dumps, sides), **rules)) == [], (sides, rules)

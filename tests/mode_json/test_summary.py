@@ -1,0 +1,75 @@
+import json
+
+import pytest
+
+
+@pytest.fixture
+def summary(cli, tmp_path):
+    def summarise(expected, actual, *options, suffix=".json"):
+        for name, value in (("e", expected), ("a", actual)):
+            text = json.dumps(value) if suffix == ".json" else "\n".join(map(json.dumps, value))
+            (tmp_path / (name + suffix)).write_text(text)
+        return cli("compare", "e" + suffix, "a" + suffix, *options).out
+
+    return summarise
+
+
+def advised(text):
+    """The rule that a summary suggests, as an option."""
+    (rule,) = (line[line.index(': "') + 2 :] for line in text.splitlines() if line.startswith("    "))
+    ((field, entries),) = json.loads("{" + rule + "}").items()
+    return "--rule", f"{field}={json.dumps(entries)}"
+
+
+RECORDS = [{"id": n, "name": f"n{n}", "a score": n + 0.5} for n in range(300)]
+
+
+@pytest.mark.parametrize("suffix", [".json", ".jsonl"])
+@pytest.mark.parametrize(
+    ("actual", "field", "afterwards"),
+    [
+        ([{"id": -1}, *RECORDS], "arrays", "MISMATCH  json  1 difference"),
+        (RECORDS[::-1], "arrays", "MATCH"),
+        ([each | {"a score": each["a score"] + 1e-6} for each in RECORDS], "tolerances", "MATCH"),
+        ([each | {"name": "other"} for each in RECORDS], "matchers", "MATCH"),
+        ([each | {"new": 1} for each in RECORDS], "allow_extra", "MATCH"),
+        ([each | {"name": None} for each in RECORDS], "ignore_paths", "MATCH"),
+    ],
+)
+def test_the_suggested_rule_expresses_the_intent(summary, actual, field, afterwards, suffix):
+    option = advised(summary(RECORDS, actual, suffix=suffix))
+    assert option[1].startswith(field)
+    assert summary(RECORDS, actual, *option, suffix=suffix).startswith(afterwards)
+
+
+def test_groups_count_past_the_bound(run):
+    report = run(RECORDS, [each | {"id": each["id"] * 2} for each in RECORDS], max_findings=1)
+    assert report["statistics"]["patterns"] == [
+        {
+            "pattern": "$[*].id",
+            "code": "value_mismatch",
+            "count": 299,
+            "type": "number",
+            "max_absolute_error": 299,
+            "max_relative_error": 0.5,
+        }
+    ]
+
+
+def test_what_where_and_by_how_much(summary):
+    old = {"price": 9.99, "text": "x" * 200 + "old end", "name": "é", "gap": "a b", "gone": [1]}
+    new = {"price": 10.49, "text": "x" * 200 + "new end", "name": "e\u0301", "gap": "a\u00a0b"}
+    assert summary(old, new).splitlines()[:6] == [
+        "MISMATCH  json  5 differences",
+        '  /gap  expected "a b"  actual "a\\u00a0b"  at character 2: U+0020 against U+00A0',
+        "  /gone  missing [1]",
+        '  /name  expected "é"  actual "e\u0301"  at character 1: U+00E9 against U+0065 U+0301',
+        "  /price  expected 9.99  actual 10.49  error 0.5",
+        '  /text  expected ..."xxxxxxxxxxxxxxxold end"  actual ..."xxxxxxxxxxxxxxxnew end"',
+    ]
+
+
+def test_the_page_shows_both_values_as_text(summary, tmp_path):
+    summary({"a": {"<b>": "was here"}}, {"a": {"<b>": "</script>is here"}}, "--html", "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "was here" in page and "&lt;/script&gt;is here" in page and "/a/&lt;b&gt;" in page

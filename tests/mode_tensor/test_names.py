@@ -105,6 +105,8 @@ def test_a_tie_is_an_error_only_if_it_differs():
 
 def test_a_name_with_brackets_is_matched_as_it_is_written():
     assert failing(["out[0]", "out[1]"], overrides=[{"match": "out[0]", "absolute": 1}]) == ["out[1]"]
+    escaped = [{"match": "out[[]0]", "absolute": 1}, {"match": "out[[]0]*"}]
+    assert failing(["out[0]", "out0"], overrides=escaped) == ["out0"]
     assert failing(["out[0]", "out[1]"], ignore=["out[1]"]) == ["out[0]"]
 
 

@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import glob
 import re
 from collections.abc import Callable
 
@@ -12,6 +13,7 @@ from json_regress_tensor.rules import Limits, NumericRules, Override
 _EXACT = Limits()
 _WILDCARD = re.compile(r"[*?\[]")
 _CHARACTER_CLASS = re.compile(r"\[(!?+\]?+[^\]]*)\]")
+_ESCAPE = re.compile(r"\[([*?\[])\]")
 _DIGITS = re.compile(r"([0-9]+)")
 
 
@@ -33,12 +35,16 @@ class Names:
         self._default = rules.limits()
         self._ignored = set(rules.ignore)
         self._ignored_glob = _matcher(*filter(_WILDCARD.search, rules.ignore))
-        self._exact = {override.match: override for override in rules.overrides}
-        self._globs = [
-            (_literal_length(override.match), _matcher(override.match), override)
-            for override in rules.overrides
-            if _WILDCARD.search(override.match)
-        ]
+        self._exact: dict[str, Override] = {}
+        self._globs = []
+        for override in rules.overrides:
+            # A name with its wildcards escaped, as `calibrate` writes it, is an exact name too.
+            name = _ESCAPE.sub(r"\1", override.match)
+            if glob.escape(name) == override.match:
+                self._exact[name] = override
+            else:
+                self._globs.append((_literal_length(override.match), _matcher(override.match), override))
+        self._exact |= {override.match: override for override in rules.overrides}
         self._chosen: dict[str, tuple[Limits, bool]] = {}
 
     def ignores(self, name: str) -> bool:
@@ -86,7 +92,7 @@ def _matcher(*globs: str) -> Callable[[str], object]:
     return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)").match
 
 
-def _literal_length(glob: str) -> int:
-    """How many characters the glob spells out. A class of one, such as `[*]`, is an escape."""
-    plain = _CHARACTER_CLASS.sub(lambda found: "_" * (len(found[1]) == 1), glob)
+def _literal_length(pattern: str) -> int:
+    """How many characters a glob spells out. A class of one, such as `[*]`, is an escape."""
+    plain = _CHARACTER_CLASS.sub(lambda found: "_" * (len(found[1]) == 1), pattern)
     return len(plain) - plain.count("*") - plain.count("?")

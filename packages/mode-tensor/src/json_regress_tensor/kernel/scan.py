@@ -62,7 +62,8 @@ class Scan:
             if self.max_samples is not None:
                 self.passing_relative = _passing_relative(errors, self.passing_relative)
                 if count:
-                    first = np.flatnonzero(failed)[: self.max_samples - len(self.samples)]
+                    room = self.max_samples - len(self.samples)
+                    first = np.flatnonzero(failed)[:room].tolist() if room else []
                     *samples, worst = _samples(expected, actual, [*first, _worst(errors, failed)], start)
                     self._keep(samples, worst)
             start += expected.size
@@ -103,12 +104,12 @@ def _screened(blocks: Blocks, task: Task) -> Iterator[tuple[Array, Array]]:
         screen = screen or Screen(expected, actual, task.limits)
         if (suspects := screen.suspects(expected, actual)) is None:
             continue
-        where = suspects.nonzero()[0]
-        if where.size > BLOCK // 4:
+        if (count := int(np.count_nonzero(suspects))) > BLOCK // 4:
             yield expected, actual
-        elif where.size:
+        elif count:
+            where = suspects.nonzero()[0]
             held.append((expected[where], actual[where]))
-            held_size += where.size
+            held_size += count
         if held_size > BLOCK // 2:
             yield _joined(held)
             held, held_size = [], 0
@@ -125,7 +126,8 @@ def _worst(errors: Errors, failed: Array) -> int:
     """The first failure with the largest error, or the first that is not finite."""
     if errors.broken is not None and errors.broken.any():
         return int(errors.broken.argmax())
-    return int(np.where(failed, errors.error[0], 0).argmax())
+    largest = errors.error.argmax()
+    return int(largest if failed[largest] else np.where(failed, errors.error[0], 0).argmax())
 
 
 def _samples(expected: Array, actual: Array, where: list[Any], start: int) -> list[Sample]:

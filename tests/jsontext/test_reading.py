@@ -60,6 +60,7 @@ def test_every_encoding_gives_utf8(saved, encoding):
         (b'{"a": [1', "invalid_json", 1, 9, "ends before"),
         (b'["caf\xe9"]', "invalid_json", 1, 6, "UTF-8"),
         (b'["\\ud83d\\ude00\\\\ud800", "\\ud800"]', "invalid_json", 1, 26, "surrogate"),
+        (b"```json\n1\n```", "invalid_json", 1, 1, "Markdown"),
         (b"version https://git-lfs", "invalid_json", 1, 1, "git lfs pull"),
         (b'["1e999, ", "\\"",\n -1E+999]', "invalid_input", 2, 2, "too large"),
         (b"[0.0e-999, 1e-999]", "invalid_input", 1, 12, "too small"),
@@ -158,6 +159,10 @@ def test_a_bad_line_is_located(saved, data, line):
     for size in (1, 1000):
         error = failure(all_records, saved(data), size)
         assert (error.code, error.location["line"]) == ("invalid_json", line)
+
+
+def test_an_indented_document_is_told_from_json_lines(saved):
+    assert "name an indented document .json" in failure(all_records, saved(b"[\n  1\n]")).message
 
 
 def test_cut_utf16_is_refused(saved):

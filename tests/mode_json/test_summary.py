@@ -69,6 +69,20 @@ def test_what_where_and_by_how_much(summary):
     ]
 
 
+def test_the_limit_that_was_broken_is_shown_if_it_is_certain(summary):
+    rules = [
+        {"path": "$.a[*]", "absolute": 0.1},
+        {"path": "/a/0", "absolute": 0.2},
+        {"path": "/b", "relative": 0.3},
+    ]
+    text = summary({"a": [1, 1], "b": 1}, {"a": [2, 2], "b": 2}, "--rule", f"tolerances={json.dumps(rules)}")
+    assert [line.partition("error 1, ")[2] for line in text.splitlines()[1:4]] == [
+        "outside the tolerance",
+        "outside the tolerance",
+        "outside relative 0.3",
+    ]
+
+
 def test_the_page_shows_both_values_as_text(summary, tmp_path):
     summary({"a": {"<b>": "was here"}}, {"a": {"<b>": "</script>is here"}}, "--html", "page.html")
     page = (tmp_path / "page.html").read_text()

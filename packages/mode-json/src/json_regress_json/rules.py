@@ -4,20 +4,20 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
+import msgspec
+
 from json_regress.plugin import ExactTolerance, Rules, Strict
 from json_regress_json.paths import is_pattern, parse_path
 
 JsonType = Literal["string", "number", "boolean", "null", "object", "array"]
-
-_EXACT = ExactTolerance(0)
 
 
 class ToleranceRule(Strict, frozen=True, kw_only=True):
     """Two numbers at this path pass if they are within either limit."""
 
     path: str
-    absolute: ExactTolerance = _EXACT
-    relative: ExactTolerance = _EXACT
+    absolute: ExactTolerance = msgspec.field(default_factory=ExactTolerance)
+    relative: ExactTolerance = msgspec.field(default_factory=ExactTolerance)
 
 
 class ArrayRule(Strict, frozen=True, kw_only=True):

@@ -4,6 +4,7 @@ from typing import Any
 
 from json_regress.plugin import Summary
 from json_regress_json.advice import advise
+from json_regress_json.paths import parse_path
 from json_regress_json.wording import describe_difference, describe_values
 
 _FINDINGS_SHOWN = 10
@@ -12,7 +13,6 @@ _ADVICE_SHOWN = 5
 _VALUE_WIDTH = 60
 _REMARKS = {
     "type_mismatch": "another type",
-    "outside_tolerance": "outside the tolerance",
     "matcher_mismatch": "refused by the matcher",
 }
 
@@ -24,7 +24,8 @@ def summarise(report: dict[str, Any]) -> Summary:
     advice = advise(report["statistics"])[:_ADVICE_SHOWN]
     findings = report["findings"] or [report["first_difference"]]
     crowded = advice and total > _FINDINGS_SHOWN
-    lines = list(map(_line, findings[: _FINDINGS_SHOWN_WITH_ADVICE if crowded else _FINDINGS_SHOWN]))
+    shown = findings[: _FINDINGS_SHOWN_WITH_ADVICE if crowded else _FINDINGS_SHOWN]
+    lines = [_line(finding, report["statistics"]["patterns"]) for finding in shown]
     if total > len(lines):
         lines.append(f"and {total - len(lines):,} more")
     for observation, condition, rule in advice:
@@ -39,11 +40,27 @@ def describe_place(location: dict[str, Any]) -> str:
     return (location["path"] or "(root)") + (f" ({', '.join(notes)})" if notes else "")
 
 
-def _line(finding: dict[str, Any]) -> str:
+def _line(finding: dict[str, Any], groups: list[dict[str, Any]]) -> str:
     code, details = finding["code"], finding["details"]
     expected, actual = describe_values(details, _VALUE_WIDTH)
     place = describe_place(finding["location"])
     if code in ("missing", "unexpected"):
         return f"{place}  {code} {expected if code == 'missing' else actual}"
     remarks = [describe_difference(details) if code != "matcher_mismatch" else "", _REMARKS.get(code, "")]
+    if code == "outside_tolerance":
+        remarks[1] = f"outside {_limits(finding['location']['path'], groups) or 'the tolerance'}"
     return f"{place}  expected {expected}  actual {actual}  {', '.join(filter(None, remarks))}"
+
+
+def _limits(path: str, groups: list[dict[str, Any]]) -> str:
+    """What was allowed at a path, if the findings of its pattern all had the same tolerance."""
+    names = [segment.name for segment in parse_path(path)]
+    fitting = [
+        group.get("tolerance", {})
+        for group in groups
+        if group["code"] == "outside_tolerance"
+        and len(pattern := parse_path(group["pattern"])) == len(names)
+        and all(segment.name in (None, name) for segment, name in zip(pattern, names, strict=True))
+    ]
+    limits = fitting[0] if len(fitting) == 1 else {}
+    return " or ".join(f"{field} {limit:g}" for field, limit in limits.items() if limit)

@@ -59,6 +59,8 @@ class Groups:
         key = group["pattern"], group["code"]
         if known := self._patterns.get(key):
             known["count"] += group["count"]
+            if known.get("tolerance") != group.get("tolerance"):
+                known.pop("tolerance", None)
             if known.get("type") != group.get("type"):
                 for field in ("type", "max_absolute_error", "max_relative_error"):
                     known.pop(field, None)
@@ -150,6 +152,9 @@ def _group(code: str, pairs: Pairs) -> dict[str, Any]:
         group["parent"] = pairs.parent.pattern()
     if code in ("value_mismatch", "outside_tolerance"):
         (kind,) = texts.kinds(pairs.expected[:1])
+        if code == "outside_tolerance":
+            rule = pairs.scope.tolerances[0]
+            group["tolerance"] = {"absolute": float(rule.absolute), "relative": float(rule.relative)}
         group["type"] = texts.KIND_NAMES[kind]
         if kind == texts.NUMBER:
             xs, ys = texts.doubles(pairs.expected), texts.doubles(pairs.actual)

@@ -10,7 +10,7 @@ from json_regress.jsontext.documents import MAX_DOCUMENT_BYTES, parse_strict, re
 from json_regress.jsontext.duplicates import check_unique_keys, count_members
 from json_regress.jsontext.limits import MAX_DEPTH, check_limits, nesting
 from json_regress.jsontext.lines import MAX_LINE_BYTES, LineBatch, check_lines, read_lines
-from json_regress.jsontext.numbers import parse_number
+from json_regress.jsontext.numbers import parse_number, range_fault
 from json_regress.jsontext.scanning import mask_escapes
 from json_regress.jsontext.syntax import check_json, check_syntax, syntax_failure
 from json_regress.jsontext.values import encode_value, escape_key
@@ -33,6 +33,7 @@ __all__ = [
     "parse_number",
     "parse_strict",
     "paused_gc",
+    "range_fault",
     "read_json",
     "read_lines",
     "syntax_failure",

@@ -19,6 +19,7 @@ _MISTAKES = (
     (rb"(?:True|False|None)\b", "Python's True, False and None are true, false and null in JSON"),
     (rb"\xef\xbb\xbf", "a byte-order mark in the middle of the text"),
     (rb"\A(?:version https://git-lfs)", "this is a Git LFS pointer; fetch the file with `git lfs pull`"),
+    (rb"```", "a Markdown code fence is not JSON; remove it"),
     (rb"<<<<<<<", "an unresolved merge conflict"),
 )
 _ESCAPE = rb"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2})|.)"

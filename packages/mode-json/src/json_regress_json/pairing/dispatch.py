@@ -1,24 +1,32 @@
 """Applying an `arrays` rule to a batch of arrays."""
 
 import functools
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from json_regress.plugin import Failure
+from json_regress.plugin import Failure, Source
 from json_regress_json import texts
 from json_regress_json.children import Elements, Pairing
 from json_regress_json.pairing.aligned import align
 from json_regress_json.pairing.keyed import pair_by_key
 from json_regress_json.pairing.unordered import Unordered
-from json_regress_json.pairing.work import OutOfWork
+from json_regress_json.pairing.work import OutOfWork, Work
 from json_regress_json.pairs import Pairs
 from json_regress_json.rules import ArrayRule
 
-if TYPE_CHECKING:
-    from json_regress_json.walk import Walk
+
+class Walker(Protocol):
+    """What pairing needs of the walk that calls it."""
+
+    sources: tuple[Source, Source]
+    work: Work
+
+    def mismatches(
+        self, arrays: Pairs, expected: Elements, actual: Elements, pairings: dict[int, Pairing]
+    ) -> set[tuple[int, int, int]]: ...
 
 
 def pair_elements(
-    walk: "Walk", arrays: Pairs, expected: Elements, actual: Elements, rule: ArrayRule
+    walk: Walker, arrays: Pairs, expected: Elements, actual: Elements, rule: ArrayRule
 ) -> dict[int, Pairing]:
     """By array, the pairs and unpaired elements that the walk has yet to compare or report."""
     pairings = _apply(walk, arrays, expected, actual, rule)
@@ -30,7 +38,7 @@ def pair_elements(
 
 
 def _apply(
-    walk: "Walk", arrays: Pairs, expected: Elements, actual: Elements, rule: ArrayRule
+    walk: Walker, arrays: Pairs, expected: Elements, actual: Elements, rule: ArrayRule
 ) -> dict[int, Pairing]:
     sides = list(enumerate(zip(expected, actual, strict=True)))
     if rule.match == "key":
@@ -47,7 +55,7 @@ def _apply(
         raise Failure("invalid_input", message, {"path": arrays.path(0)}) from None
 
 
-def _unpaired(walk: "Walk", arrays: Pairs, expected: Elements, actual: Elements) -> dict[int, Pairing]:
+def _unpaired(walk: Walker, arrays: Pairs, expected: Elements, actual: Elements) -> dict[int, Pairing]:
     def try_pairs(at: int, pairs: list[tuple[int, int]]) -> set[tuple[int, int]]:
         return {(i, j) for _, i, j in walk.mismatches(arrays, expected, actual, {at: pairs})}
 

@@ -54,6 +54,11 @@ def test_nested_values_are_named_by_their_path():
     assert "nowhere" in refusal(compare({"a": ONE}, {"a": ONE}, pointer="/b"))
 
 
+def test_a_json_tensor_may_hold_numpy_numbers():
+    for data in (ONE, list(ONE)):
+        assert compare(tensor(data, "float64"), ONE)["status"] == "match"
+
+
 def test_what_would_be_compared_only_in_part_is_refused():
     loop = {"a": ONE}
     loop["again"] = loop

@@ -19,7 +19,7 @@ from json_regress_tensor.readers.json_tensors import (
     decode_json,
     parse_tensors,
 )
-from json_regress_tensor.readers.memory import as_array
+from json_regress_tensor.readers.memory import as_array, is_json_tensor
 from json_regress_tensor.readers.safetensors import (
     SAFETENSORS_DTYPES,
     read_safetensors,
@@ -60,6 +60,7 @@ __all__ = [
     "figure",
     "finding_details",
     "is_array",
+    "is_json_tensor",
     "is_whole",
     "label_of",
     "measure_rows",

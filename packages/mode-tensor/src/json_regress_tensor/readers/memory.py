@@ -46,15 +46,20 @@ def _from_torch(tensor: Any, torch: Any) -> Array:
     return array
 
 
+def is_json_tensor(value: object) -> bool:
+    """Whether it is meant as `{shape, dtype, data}`, whatever types its numbers have."""
+    return type(value) is dict and type(value.get("dtype")) is str and "data" in value
+
+
 def holds_array(value: object) -> bool:
-    """Whether there is an array anywhere inside. A value with none is JSON."""
+    """Whether there is an array anywhere outside a JSON tensor. A value with none is JSON."""
     seen = set()
     waiting: list[Any] = [value]
     while waiting:
         value = waiting.pop()
         if is_array(value):
             return True
-        if isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+        if isinstance(value, Mapping | list | tuple) and id(value) not in seen and not is_json_tensor(value):
             seen.add(id(value))
             members = value.values() if isinstance(value, Mapping) else value
             if not set(map(type, members)) <= _NUMBERS.keys():

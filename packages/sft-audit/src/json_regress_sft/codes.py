@@ -130,7 +130,8 @@ CAUSES = {
     "ROLE_PROVENANCE_MISSING": Cause(
         "unknown",
         "some token has no known role",
-        "pass the --tokenizer and --chat-template that made the data, declare spans, or pass --roles all",
+        "pass the --tokenizer and --chat-template that made the data, or declare spans; "
+        "rows that start mid-turn or end inside a header have it too",
     ),
     "SOURCE_PROVENANCE_MISSING": Cause(
         "unknown",

@@ -139,6 +139,7 @@ def _readings(batch: Batch, plan: Plan) -> Iterator[tuple[str, str, Bools]]:
         yield "labels", column, having(column) & ~having(LABELS)
     yield "attention", MASK, having(MASK)
     yield "attention", "assumed", ~having(MASK)
+    yield "attention", "padded_by_boundaries", batch.tokens.per_row(batch.boundaries.padding) > 0
     yield "roles", "declared", batch.spans.given
     yield "roles", "template" if plan.grammar else "none", audited & ~batch.spans.given
     yield "sources", "declared", batch.segments.given

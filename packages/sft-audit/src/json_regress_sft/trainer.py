@@ -62,7 +62,12 @@ def audit_collated(
         notes.append(f"the dataset has no length, so the {count:,} samples that max_steps takes were read")
 
     def read(batch_tokens: int) -> Iterator[Rows]:
-        return read_objects(_collated(dataset, collator, size, count), _NEEDS, "collated row", batch_tokens)
+        return read_objects(
+            _collated(dataset, _copy(collator, "collator", model), size, count),
+            _NEEDS,
+            "collated row",
+            batch_tokens,
+        )
 
     defaults = {"tokenizer": tokenizer, "vocab_size": _vocab_size(model)}
     with _same_random_numbers():
@@ -72,8 +77,6 @@ def audit_collated(
 def _collated(dataset: Any, collator: Any, size: int, count: int | None) -> Iterator[dict[str, Any]]:
     import torch
 
-    # A collator may hold a generator or a counter, and a stream its place.
-    collator = _copy(collator, "collator")
     samples: Iterator[Any]
     if isinstance(dataset, torch.utils.data.IterableDataset):
         samples = itertools.islice(_copy(dataset, "streamed dataset"), count)
@@ -85,9 +88,11 @@ def _collated(dataset: Any, collator: Any, size: int, count: int | None) -> Iter
         yield from _rows(collator(features))
 
 
-def _copy(value: Any, what: str) -> Any:
+def _copy(value: Any, what: str, model: Any = None) -> Any:
+    """A collator may hold a generator or a counter, and a stream its place. The model is not copied."""
+    shared = {} if model is None else {id(module): module for module in model.modules()}
     try:
-        return copy.deepcopy(value)
+        return copy.deepcopy(value, shared)
     except Exception as error:
         message = f"the {what} cannot be copied, so auditing it would change the run: {error}"
         raise Failure("usage_error", message) from error

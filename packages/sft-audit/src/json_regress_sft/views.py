@@ -54,7 +54,7 @@ class Viewer:
         code = CODES[finding.rank]
         if finding.token != NO_TOKEN:
             return finding.token
-        if code == "LABELS_PRESHIFTED":
+        if code == "LABELS_PRESHIFTED" and code in self.hits:
             return int(self.hits["LABEL_TOKEN_MISMATCH"].starts[0])
         start = self.batch.tokens.starts[self.row : self.row + 1]
         if code == "ROLE_PROVENANCE_MISSING":

@@ -113,7 +113,10 @@ def lay_out(rows: Rows, plan: Plan) -> Batch:
     columns = read_columns(rows, tokens)
     if "seq_lengths" in columns:
         # These rows have not been through TRL's collator, which masks the first label of each source.
-        tokens = tokens.without_labels(columns["seq_lengths"].starts)
+        lengths = columns["seq_lengths"]
+        tokens = tokens.without_labels(
+            lengths.starts[lengths.starts < lengths.ends[tokens.row_of(lengths.starts)]]
+        )
     boundaries = settle(rows, tokens, columns, plan.mask_segments)
     spans = _declared(rows.spans, tokens, named=False)
     segments = _declared(rows.segments, tokens, named=True)

@@ -99,7 +99,7 @@ def _from_mask(rows: Rows, tokens: Tokens, wanted: Bools) -> Evidence:
 
 def settle(rows: Rows, tokens: Tokens, columns: dict[str, Evidence], mask_segments: bool) -> Boundaries:
     """Drop the sources that are only padding, and hold the columns to one another."""
-    ends_padding = _trailing_padding(tokens, columns)
+    ends_padding = _trailing_padding(rows, tokens, columns)
     padding = tokens.unattended | ends_padding
     columns = {name: _without_padding(evidence, tokens, padding) for name, evidence in columns.items()}
     if MASK in rows.arrays and (mask_segments or (tokens.odd_mask and "position_ids" in columns)):
@@ -115,14 +115,23 @@ def settle(rows: Rows, tokens: Tokens, columns: dict[str, Evidence], mask_segmen
     return Boundaries(starts[~broken[tokens.row_of(starts)]], given, broken, ends_padding)
 
 
-def _trailing_padding(tokens: Tokens, columns: dict[str, Evidence]) -> Runs:
-    """Last sources that hold one id over and over, with no label. No pad id is needed to see them."""
+def _trailing_padding(rows: Rows, tokens: Tokens, columns: dict[str, Evidence]) -> Runs:
+    """Where no mask tells: last sources that hold one id over and over, with no label."""
     if not columns:
         return NO_RUNS
     starts = np.concatenate([evidence.starts for evidence in columns.values()])
-    rows = tokens.row_of(starts)
-    lasts = tokens.ends[rows] - 1
-    alike = (starts > tokens.starts[rows]) & (tokens.ids[starts] == tokens.ids[lasts])
+    owners = tokens.row_of(starts)
+    lasts = tokens.ends[owners] - 1
+    alike = (starts > tokens.starts[owners]) & (tokens.ids[starts] == tokens.ids[lasts])
+    if MASK in rows.arrays:
+        alike &= ~rows.arrays[MASK].present[owners]
+    if "seq_lengths" in columns:
+        # A listed source of one token lost its label to the collator, and is no sign of padding.
+        alike &= (
+            (starts < lasts)
+            | (columns["seq_lengths"].ends[owners] <= lasts)
+            | ~columns["seq_lengths"].given[owners]
+        )
     starts, lasts = (part[alike & (tokens.labels[lasts] == IGNORE)] for part in (starts, lasts))
     if not len(starts):
         return NO_RUNS

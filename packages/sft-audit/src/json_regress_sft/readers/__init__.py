@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from json_regress.plugin import Failure, Source
@@ -58,7 +59,8 @@ def open_dataset(source: Any, limits: Limits, needs: Needs = TRAINING) -> Datase
 
 def open_text(text: str, limits: Limits) -> Dataset:
     """JSON Lines that is already in memory."""
-    source = Source("data", "the text")
+    # Nothing is read from the path. Having one makes messages give a line and a column.
+    source = Source("data", "the text", Path())
     if limits.text_units and (
         len(text) > limits.text_units or streams.utf16_length(text) > limits.text_units
     ):

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -18,19 +18,30 @@ _BYTES_PER_VALUE = 2
 """How many bytes of JSON cost as much to read as one Parquet value."""
 _ARROW_DISCOUNT = 8
 """How many bytes of Arrow cost as much to read as one byte of JSON."""
+_MAX_PIECES = 64
+_FEW_GROUPS = 4
+
+
+class _Part(NamedTuple):
+    groups: range
+    rows: range
+    tokens: int
 
 
 @contextlib.contextmanager
-def _opened(source: Source, size: int, kind: str) -> Iterator[Any]:
+def _opened(source: Source, size: int, kind: str, rows_read: Callable[[], int] = int) -> Iterator[Any]:
     with source.open() as file:
         try:
             with pa.OSFile(str(source.path)) as native:
                 yield native
         except (OSError, UnicodeError, pa.ArrowException) as error:
-            check_size(source, file, size)
             cause = str(error).strip().partition("\n")[0]
-            raise source.failure("invalid_input", f"the {kind} file is cut or damaged: {cause}") from None
-        check_size(source, file, size)
+            where = f"after row {rows_read()}" if rows_read() else "so that no row can be read"
+            raise source.failure(
+                "invalid_input", f"the {kind} file is cut or damaged, {where}: {cause}"
+            ) from None
+        finally:
+            check_size(source, file, size)
 
 
 def _parquet(native: Any) -> Any:
@@ -59,40 +70,39 @@ def parquet_pieces(source: Source, shard: int, needs: Needs, piece_bytes: int) -
         first_rows = [0, *itertools.accumulate(group.num_rows for group in groups)]
     if first_rows[-1] != metadata.num_rows:
         raise source.failure("invalid_input", "the Parquet file is damaged: its row counts disagree")
+    # Each piece parses the file's footer again, so a large file gets larger pieces and not more.
+    piece_bytes = max(piece_bytes, sum(map(sum, counts)) * _BYTES_PER_VALUE // _MAX_PIECES)
     pieces = []
     start = work = 0
     for end, values in enumerate(counts, 1):
         work += sum(values) * _BYTES_PER_VALUE
         if work >= piece_bytes or end == len(counts):
-            rows = range(first_rows[start], first_rows[end])
             peaks = [max(group, default=0) for group in counts[start:end]]
-            read = functools.partial(_read_parquet, source, size, needs, range(start, end), rows, sum(peaks))
-            pieces.append(Piece(shard, work, read, max(peaks)))
+            part = _Part(range(start, end), range(first_rows[start], first_rows[end]), sum(peaks))
+            pieces.append(
+                Piece(shard, work, functools.partial(_read_parquet, source, size, needs, part), max(peaks))
+            )
             start, work = end, 0
     return pieces
 
 
-def _read_parquet(
-    source: Source,
-    size: int,
-    needs: Needs,
-    groups: Sequence[int],
-    rows: range,
-    tokens: int,
-    batch_tokens: int,
-) -> Iterator[Rows]:
+def _read_parquet(source: Source, size: int, needs: Needs, part: _Part, batch_tokens: int) -> Iterator[Rows]:
     refuse = functools.partial(source.failure, "invalid_input")
-    batch_rows = min(max(batch_tokens * len(rows) // max(tokens, 1), 1), 1 << 16)
+    batch_rows = min(max(batch_tokens * len(part.rows) // max(part.tokens, 1), 1), 1 << 16)
     done = 0
-    with _opened(source, size, f"part from row {rows.start + 1} of this Parquet") as native:
+    with _opened(source, size, "Parquet", lambda: part.rows.start + done) as native:
         file = _parquet(native)
         columns = columns_to_read(file.schema_arrow, needs, refuse)
-        batches = file.iter_batches(batch_rows, list(groups), columns, use_threads=False)
-        for batch in read_batches(batches, needs, refuse, batch_tokens, lambda: rows.start):
+        # Too few row groups to share among processes: share the columns among threads.
+        threads = file.num_row_groups < _FEW_GROUPS
+        batches = file.iter_batches(batch_rows, list(part.groups), columns, use_threads=threads)
+        for batch in read_batches(batches, needs, refuse, batch_tokens, part.rows.start):
             done += len(batch)
             yield batch
-    if done != len(rows):
-        raise refuse(f"row {rows.start + done + 1}: the Parquet file does not hold the rows that it lists")
+    if done != len(part.rows):
+        raise refuse(
+            f"row {part.rows.start + done + 1}: the Parquet file does not hold the rows that it lists"
+        )
 
 
 def arrow_pieces(source: Source, shard: int, needs: Needs, piece_bytes: int) -> list[Piece]:
@@ -103,12 +113,12 @@ def arrow_pieces(source: Source, shard: int, needs: Needs, piece_bytes: int) -> 
 
 def _read_arrow(source: Source, size: int, needs: Needs, batch_tokens: int) -> Iterator[Rows]:
     refuse = functools.partial(source.failure, "invalid_input")
-    with _opened(source, size, "Arrow") as native:
+    done = 0
+    with _opened(source, size, "Arrow", lambda: done) as native:
         is_file = native.read(6) == b"ARROW1"
         native.seek(0)
         reader = pa.ipc.open_file(native) if is_file else pa.ipc.open_stream(native)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        done = 0
         for batch in read_batches(batches, needs, refuse, batch_tokens):
             done += len(batch)
             yield batch

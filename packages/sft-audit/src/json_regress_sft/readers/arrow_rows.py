@@ -51,9 +51,9 @@ def read_batches(
     needs: Needs,
     refuse: Refuse,
     batch_tokens: int,
-    rows_before: Callable[[], int] = int,
+    done: int = 0,
 ) -> Iterator[Rows]:
-    done = 0
+    """`done` is the number of rows in the file before these."""
     for whole in batches:
         if not whole.num_rows:
             continue
@@ -63,7 +63,7 @@ def read_batches(
             try:
                 yield _to_rows(batch, needs)
             except _BadValue as error:
-                raise refuse(f"row {rows_before() + done + error.row + 1}: {error.cause}") from None
+                raise refuse(f"row {done + error.row + 1}: {error.cause}") from None
             done += batch.num_rows
 
 

@@ -5,37 +5,29 @@ the audit's speed on JSON. It only ever accepts: a row about which it has any do
 objects and judged by `to_record`, like a row in memory.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from json_regress import jsontext
 from json_regress.plugin import Failure, Source
 from json_regress_sft.readers.records import CONVERTERS, BadRow, Record, to_record
 from json_regress_sft.rows import ARRAYS, IDS, IDS_ALIAS, Needs, lacking
-from json_regress_sft.runs import offsets_of
 
 try:
     import simdjson
 except ImportError:  # It has no wheels for the newest Pythons.
     simdjson = None  # type: ignore[assignment]
 
-BYTES_PER_TOKEN = 12
-"""About how much JSON one token takes, with its label and its mask."""
+BYTES_PER_TOKEN = 3
+"""How much JSON is read for each token of a batch. Tokens take more, so these batches stay in cache."""
 _MAX_SHAPES = 1000
 _Shape = tuple[list[tuple[str, str]], list[str]]
 """The (key, column) of each array that a row has, and its other columns."""
-
-
-def _byte_set(members: bytes) -> Any:
-    return np.isin(np.arange(256), list(members))
-
-
-_SPACE = _byte_set(b" \t\r\n")
-_BEFORE_ITEM = _byte_set(b"[, \t\r\n")
-_STARTS_INTEGERS = _byte_set(b"[]-0123456789 \t\r\n")
+_AFTER_KEY = (b'":', b": ")
+_INNER_LIST = re.compile(rb"(?:(?<=[\[,])|(?<=[\[,\s]\s))\[[][\s\d-]")
 
 
 class RowDecoder:
@@ -51,8 +43,7 @@ class RowDecoder:
         """`number_of` gives a row's number in the file. It may be slow: only an error calls it."""
         with jsontext.paused_gc():
             records: list[Any] = list(map(self._accept, texts)) if simdjson else [None] * len(texts)
-            doubted = {index for index, record in enumerate(records) if record is None}
-            for index in sorted(doubted.union(_may_nest(texts))):
+            for index in [index for index, record in enumerate(records) if record is None]:
                 try:
                     records[index] = self._judge(texts[index], 1)
                 except Failure:
@@ -65,9 +56,11 @@ class RowDecoder:
             row: Any = self._parser.parse(text)
             keys = tuple(row.keys())
             shape = self._shapes.get(keys) or self._learn(keys)
-            if shape is None:
+            if shape is None or _may_nest(text):
                 return None
-            record = {column: bytes(row[key].as_buffer(of_type="i")) for key, column in shape[0]}
+            record: Record = {}
+            for key, column in shape[0]:
+                record[column] = bytes(row[key].as_buffer(of_type="i"))
             for column in shape[1]:
                 value = row[column]
                 if value is not None:
@@ -99,15 +92,10 @@ class RowDecoder:
             raise self._source.failure("invalid_input", message, **{self._unit: number}) from None
 
 
-def _may_nest(texts: Sequence[bytes]) -> list[int]:
-    """The rows that may hold a list of integers inside a list, which simdjson would flatten."""
-    data = np.frombuffer(b"".join(texts), np.uint8)
-    at = np.flatnonzero(data == ord("["))
-    before, earlier, after = (data.take(at + step, mode="clip") for step in (-1, -2, 1))
-    after_word = _SPACE[before] & ~_BEFORE_ITEM[earlier]
-    at = at[_BEFORE_ITEM[before] & ~after_word & _STARTS_INTEGERS[after]]
-    if not len(at):
-        return []
-    offsets = offsets_of(np.fromiter(map(len, texts), np.int64, len(texts)))
-    rows: list[int] = np.unique(offsets.searchsorted(at, "right") - 1).tolist()
-    return rows
+def _may_nest(text: bytes) -> bool:
+    """Whether the row may hold a list of integers inside a list, which simdjson would flatten."""
+    at = 0
+    while (at := text.find(b"[", at + 1)) > 0:
+        if text[at - 2 : at] not in _AFTER_KEY and _INNER_LIST.match(text, at):
+            return True
+    return False

@@ -5,14 +5,15 @@ import contextlib
 import io
 import json
 import os
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 from json_regress.plugin import Source
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"(\xb5/\xfd": "zstd"}
 _BUFFER = 1 << 20
+_BLOCK = 8 << 20
 
 
 def head(source: Source) -> bytes:
@@ -39,59 +40,63 @@ def check_size(source: Source, file: BinaryIO, size: int) -> None:
 @contextlib.contextmanager
 def open_text(source: Source, size: int) -> Iterator[io.BufferedReader]:
     """The text as UTF-8, from after any byte-order mark. A damaged stream is a `Failure`."""
-    with source.open() as file:
-        kind = compression(file.read(8))
-        file.seek(0)
-        stream, own_errors = _decompressed(file, kind)
-        errors: tuple[type[Exception], ...] = (OSError, EOFError, *own_errors)
+    kind = compression(head(source))
+    with source.open() as file, contextlib.ExitStack() as cleanup:
+        stream: Any = _ReadAhead(_decompress(source, kind, cleanup), cleanup) if kind else file
+        reader = io.BufferedReader(stream, _BUFFER)
+        encoding = json.detect_encoding(reader.peek(4)[:4])
+        if encoding == "utf-8-sig":
+            reader.read(len(codecs.BOM_UTF8))
+        elif encoding != "utf-8":
+            text = io.TextIOWrapper(reader, encoding, newline="")
+            reader = io.BufferedReader(_ReadAhead(lambda: text.read(_BUFFER).encode(), cleanup), _BUFFER)
         try:
-            reader = io.BufferedReader(stream, _BUFFER)
-            encoding = json.detect_encoding(reader.peek(4)[:4])
-            if encoding == "utf-8-sig":
-                reader.read(len(codecs.BOM_UTF8))
-            elif encoding != "utf-8":
-                reader = io.BufferedReader(_AsUtf8(reader, encoding), _BUFFER)
             yield reader
         except UnicodeError:
             raise source.failure("invalid_json", f"the text is not valid {encoding}") from None
-        except errors as error:
-            cause = f"the {kind} stream is cut or damaged: {error}" if kind else str(error)
-            raise source.failure("io_error", cause) from None
-        check_size(source, file, size)
+        except OSError as error:
+            raise source.failure("io_error", error.strerror or str(error)) from None
+        finally:
+            check_size(source, file, size)
 
 
-def _decompressed(file: BinaryIO, kind: str | None) -> tuple[Any, tuple[type[Exception], ...]]:
-    """The stream, and what it raises when damaged beside OSError and EOFError."""
-    if kind == "gzip":
-        import gzip
+def _decompress(source: Source, kind: str, cleanup: contextlib.ExitStack) -> Callable[[], bytes]:
+    """Arrow inflates a whole block without the interpreter lock. It has no xz."""
+    import lzma
 
-        return gzip.open(file), (zlib.error,)
-    if kind == "bz2":
-        import bz2
+    import pyarrow
 
-        return bz2.open(file), ()
-    if kind == "xz":
-        import lzma
+    path = str(source.path)
+    stream = lzma.open(path) if kind == "xz" else pyarrow.input_stream(path, compression=kind)  # noqa: SIM115
+    cleanup.enter_context(stream)
 
-        return lzma.open(file), (lzma.LZMAError,)
-    if kind == "zstd":
-        import pyarrow
+    def read_block() -> bytes:
+        try:
+            return bytes(stream.read(_BLOCK))
+        except (OSError, EOFError, lzma.LZMAError, pyarrow.ArrowException) as error:
+            raise source.failure("invalid_input", f"the {kind} stream is cut or damaged: {error}") from None
 
-        return pyarrow.CompressedInputStream(file, kind), (pyarrow.ArrowException,)
-    return file, ()
+    return read_block
 
 
-class _AsUtf8(io.RawIOBase):
-    def __init__(self, stream: io.BufferedReader, encoding: str) -> None:
-        self._text = io.TextIOWrapper(stream, encoding, newline="")
+class _ReadAhead(io.RawIOBase):
+    """Reads the next block on another core while this one is parsed."""
+
+    def __init__(self, read_block: Callable[[], bytes], cleanup: contextlib.ExitStack) -> None:
+        self._background = cleanup.enter_context(ThreadPoolExecutor(1))
+        self._read_block = read_block
+        self._next = self._background.submit(read_block)
+        self._block = io.BytesIO()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._text.read(len(buffer) // 4 or 1).encode()
-        buffer[: len(data)] = data
-        return len(data)
+        if count := self._block.readinto(buffer):
+            return count
+        self._block = io.BytesIO(self._next.result())
+        self._next = self._background.submit(self._read_block)
+        return self._block.readinto(buffer)
 
 
 def count_units(source: Source, most: int) -> int:

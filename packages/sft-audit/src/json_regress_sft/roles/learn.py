@@ -13,6 +13,7 @@ from json_regress_sft.roles.scan import Turns, scan
 from json_regress_sft.roles.tokenizer import Tokenizer
 from json_regress_sft.runs import Ints, expand, offsets_of
 
+_TEXT = -1
 _PLAIN_TEXT = "the chat template marks turns with plain text, which a message could contain too"
 
 
@@ -40,20 +41,29 @@ class _Learner:
             raise Unlearnable(_PLAIN_TEXT)
         self._shared = {user[0][0]} & {header[0] for header in assistant if header}
         markers = [self._marker(user, USER)]
-        for role, before, headers in ((ASSISTANT, USER, assistant), (TOOL, ASSISTANT, None)):
-            headers = headers or self._headers(before, role)
-            if self._is_marked(headers):
-                markers.append(self._marker(headers, role, markers[0]))
-            elif not self._open_with_terminator(before, role, answer_ends) and role == ASSISTANT:
-                raise Unlearnable(_PLAIN_TEXT)
+        if self._is_marked(assistant):
+            markers.append(self._marker(assistant, ASSISTANT, markers[0]))
+        elif not self._open_with_terminator(USER, ASSISTANT, answer_ends):
+            raise Unlearnable(_PLAIN_TEXT)
+        tool = self._headers(ASSISTANT, TOOL)
+        for lead in dict.fromkeys(header[:1] for header in tool):
+            if self._is_marked(results := [header for header in tool if header[:1] == lead]):
+                markers.append(self._marker(results, TOOL, markers[0]))
+            else:
+                self._open_with_terminator(ASSISTANT, TOOL, answer_ends)
         answer = next((marker.ids for marker in markers if marker.role == ASSISTANT), ())
         self._learn_result_end(answer, answer_ends)
         prologues = list(self._prologue_chunks(markers[0]))
-        markers += [self._marker([chunk], SYSTEM) for chunk in prologues if self._is_marked([chunk])]
+        systems = {self._marker([chunk], SYSTEM) for chunk in prologues if self._is_marked([chunk])}
+        shorter = {marker.ids for marker in systems}
+        markers += sorted(
+            m for m in systems if shorter.isdisjoint(m.ids[:size] for size in range(len(m.ids)))
+        )
         # Of markers with the same ids the first stands: the user's, where other roles borrow it.
         distinct = {marker.ids: marker for marker in reversed(markers)}
         return Grammar(
             marks=self._tokenizer.marks,
+            size=self._tokenizer.size,
             spaces=self._tokenizer.spaces,
             markers=tuple(sorted(distinct.values(), key=lambda marker: (len(marker.ids), marker))),
             terminators=frozenset(self._terminators),
@@ -115,17 +125,16 @@ class _Learner:
         """The part of a gap that belongs to the turn after it."""
         ends = [index + 1 for index, id in enumerate(gap) if id in self._terminators]
         if not ends:
-            tails = (probe.tail for probe in self._probes if probe.kind in ("plain", "asked", "call"))
-            ends = [max(len(common_prefix([gap, tail])) for tail in tails)]
+            ends = [
+                max((len(common_prefix([gap, tail])) for tail in self._tails("call", ASSISTANT)), default=0)
+            ]
         return _strip(gap[ends[-1] :], self._tokenizer.spaces | self._trailers)
 
     def _headers(self, before: int, role: int) -> list[Ids]:
-        headers = [
-            (probe.kind, self._header(gap)) for probe in self._probes for gap in probe.gaps(before, role)
-        ]
+        headers = map(self._header, self._gaps(before, role))
         # Other probes may have something else first, such as a list of tools before a question.
-        leads = {header[:1] for kind, header in headers if kind == "plain"}
-        return [header for _, header in headers if not leads or header[:1] in leads]
+        leads = {self._header(gap)[:1] for gap in self._probes[0].gaps(before, role)}
+        return [header for header in headers if not leads or header[:1] in leads]
 
     def _is_marked(self, headers: Sequence[Ids]) -> bool:
         return bool(self._added(common_prefix(headers)[:1]))
@@ -136,14 +145,15 @@ class _Learner:
         spaces = self._tokenizer.spaces
         length = 1
         if common[0] in self._shared:
-            while length < len(common) and common[length] not in spaces:
+            while length < len(common) and (length == 1 or common[length] not in spaces):
                 length += 1
                 if common[length - 1] in self._tokenizer.added:
                     break
         ids = common[:length]
         if user and ids == user.ids:
             ids = _strip(common[::-1], spaces)[::-1]
-        spaced = all(len(header) > len(ids) and header[len(ids)] in spaces for header in headers)
+        following = {header[len(ids)] for header in headers if len(header) > len(ids)}
+        spaced = len(headers[0]) > len(ids) and following <= spaces
         return Marker(ids, role, spaced and (length > 1 or (role != SYSTEM and bool(self._terminators))))
 
     def _prologue_chunks(self, user: Marker) -> Iterator[Ids]:
@@ -152,19 +162,24 @@ class _Learner:
         for probe in self._probes:
             end = next((part.start for part in probe.parts if part.role == USER), 0)
             places = (at for at in range(end, -1, -1) if probe.ids[at : at + len(user.ids)] == user.ids)
-            prologue = probe.ids[: next(places, 0)]
+            # The system text is blanked, so that no marker reaches into it.
+            blanked = {part.start for part in probe.parts}
+            prologue = tuple(
+                _TEXT if at in blanked else id for at, id in enumerate(probe.ids[: next(places, 0)])
+            )
             if prologue[:1] == (bos,) and bos not in self._shared:
                 prologue = prologue[1:]
             cuts = [0, *(at + 1 for at, id in enumerate(prologue) if id in self._terminators), len(prologue)]
             for start, stop in itertools.pairwise(cuts):
                 if chunk := _strip(prologue[start:stop], self._tokenizer.spaces | self._trailers):
-                    yield chunk
+                    yield tuple(itertools.takewhile(lambda id: id != _TEXT, chunk))
 
     def _preambles(self, marker: Ids) -> tuple[Ids, ...]:
         plain = [probe for probe in self._probes if probe.kind == "plain"]
         gaps = [gap for probe in plain for gap in probe.gaps(USER, ASSISTANT)] + self._tails("prompt", USER)
         spaces = self._tokenizer.spaces
-        found = {_strip(self._header(gap)[len(marker) :], spaces) for gap in gaps}
+        headers = [header for header in map(self._header, gaps) if header[: len(marker)] == marker]
+        found = {_strip(header[len(marker) :], spaces) for header in headers}
         # With what closes the content too, a preamble is the whole of an empty answer.
         tail = plain[0].tail
         closing = tail[: next((at for at, id in enumerate(tail) if id in self._terminators), 0)]

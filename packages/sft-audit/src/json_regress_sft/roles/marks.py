@@ -33,6 +33,8 @@ class Grammar:
     """How a template lays out turns."""
 
     marks: Marks
+    size: int
+    """How many ids the tokenizer has."""
     spaces: frozenset[int]
     markers: tuple[Marker, ...]
     """From the shortest to the longest."""
@@ -65,7 +67,7 @@ class Grammar:
     @cached_property
     def ordinary(self) -> tuple[int, int]:
         """The widest open interval of ids that the scanner can pass over."""
-        stops = np.concatenate([[-1], np.flatnonzero(self._table >= LEAD), [len(self._table)]])
+        stops = np.concatenate([[-1], np.flatnonzero(self._table >= LEAD), [self.size]])
         widest = np.diff(stops).argmax()
         return int(stops[widest]), int(stops[widest + 1])
 

@@ -44,10 +44,11 @@ class Tokenizer:
             backend.no_truncation()
         self._backend = backend
         self.settings = settings
+        self.size = int(backend.get_vocab_size())
         added = backend.get_added_tokens_decoder()
-        self.added = frozenset(id for id, token in added.items() if token.content.strip())
+        self.added = frozenset(id for id in added if added[id].content.strip()) - {self._named("unk_token")}
         """The ids that no ordinary text is split into, so that they can mark a turn."""
-        self.control = frozenset(id for id in self.added if added[id].special) - {self._named("unk_token")}
+        self.control = frozenset(id for id in self.added if added[id].special)
         self.marks = Marks(*map(self._named, ("bos_token", "eos_token", "pad_token")))
 
     def encode(self, text: str) -> tuple[int, ...]:
@@ -97,11 +98,15 @@ def find_folder(name: str) -> Source:
         return Source.from_path("tokenizer", name)
     if os.path.exists(name) or not _HUB_NAME.fullmatch(name):
         raise Failure("usage_error", f"{name}: the tokenizer must be a folder or a name on the Hub")
-    import huggingface_hub
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Quiet(tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
 
     try:
-        with huggingface_hub.utils.disable_progress_bars():
-            folder = huggingface_hub.snapshot_download(name, allow_patterns=_FILES)
+        folder = snapshot_download(name, allow_patterns=_FILES, tqdm_class=Quiet)
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
         message = f"{name}: no such folder, and the tokenizer could not be fetched from the Hub: {cause}"

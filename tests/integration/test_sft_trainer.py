@@ -1,0 +1,184 @@
+"""TRL's real `SFTTrainer`, with the SmolLM2 tokenizer and a tiny random model."""
+
+import copy
+import random
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers
+import trl
+
+from json_regress_sft import AuditCallback, AuditFailed, Failure, audit, audit_trainer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAYOUTS = {
+    "padded": {},
+    "padded to a multiple": {"pad_to_multiple_of": 32},
+    "packed": {"packing": True},
+    "packed and padded": {"packing": True, "pad_to_multiple_of": 32},
+    "padding-free": {"padding_free": True, "max_length": None},
+}
+
+
+def chat(number):
+    turns = [
+        (f"What is {number} plus {step}?", "It is " + "surely " * step + f"{number + step}.")
+        for step in range(number % 3 + 1)
+    ]
+    return [
+        {"role": role, "content": text}
+        for turn in turns
+        for role, text in zip(("user", "assistant"), turn, strict=True)
+    ]
+
+
+CHATS = datasets.Dataset.from_list([{"messages": chat(number)} for number in range(11)])
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(MODEL)
+
+
+@pytest.fixture
+def make_trainer(tokenizer, tmp_path):
+    def make(dataset=CHATS, collator=None, callbacks=None, **settings):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
+        defaults = {
+            "assistant_only_loss": True,
+            "max_length": 160,
+            "per_device_train_batch_size": 3,
+            "max_steps": 2,
+        }
+        quiet = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+        arguments = trl.SFTConfig(str(tmp_path), **quiet, **defaults | settings)
+        return trl.SFTTrainer(
+            model,
+            arguments,
+            collator,
+            dataset,
+            processing_class=copy.deepcopy(tokenizer),
+            callbacks=callbacks,
+        )
+
+    return make
+
+
+def terms_in_the_loss(trainer):
+    """Count the logits that the model's own loss reaches, over the trainer's own batches."""
+    model = transformers.LlamaForCausalLM(trainer.model.config)
+    terms = 0
+    for batch in trainer.get_train_dataloader():
+        output = model(input_ids=batch["input_ids"], labels=batch["labels"])
+        (gradient,) = torch.autograd.grad(output.loss, output.logits)
+        terms += int(gradient.abs().sum(-1).count_nonzero())
+    return terms
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_healthy_layouts(layout, make_trainer, tmp_path):
+    trainer = make_trainer(**LAYOUTS[layout])
+    trainer.train_dataset.save_to_disk(tmp_path / "saved")
+    collated, saved = audit_trainer(trainer), audit(tmp_path / "saved", tokenizer=MODEL)
+    assert (collated.status, saved.status, collated["checks_not_run"]) == ("pass", "pass", [])
+    assert collated["prediction_targets"] == saved["prediction_targets"] == terms_in_the_loss(trainer)
+
+
+def test_packing_with_every_token_trained(make_trainer):
+    trainer = make_trainer(packing=True, assistant_only_loss=False)
+    collated = audit_trainer(trainer, roles="all")
+    saved = audit(trainer.train_dataset, tokenizer=trainer.processing_class, roles="all")
+    assert (collated.status, saved.status) == ("pass", "pass")
+    assert collated["prediction_targets"] == saved["prediction_targets"] == terms_in_the_loss(trainer)
+    assert list(audit_trainer(trainer)["finding_counts"]) == ["ROLE_POLICY_VIOLATION"]
+
+
+@pytest.fixture
+def pad_is_eos(make_trainer, tokenizer):
+    """transformers' own collator masks every pad id, and SmolLM2's pad id ends its turns."""
+    ids = [tokenizer.apply_chat_template(row["messages"])["input_ids"] for row in CHATS]
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    dataset = datasets.Dataset.from_dict({"input_ids": ids})
+    settings = {"assistant_only_loss": False, "dataset_kwargs": {"skip_prepare_dataset": True}}
+    return lambda **more: make_trainer(dataset, collator, **settings, **more)
+
+
+def test_pad_is_eos_shows_only_through_the_collator(pad_is_eos):
+    trainer = pad_is_eos()
+    options = {"roles": "all", "accept": ["FIRST_TOKEN_NOT_PREDICTED"]}
+    labelled = trainer.train_dataset.map(lambda row: {"labels": row["input_ids"]})
+    assert audit(labelled, tokenizer=MODEL, **options).status == "pass"
+    report = audit_trainer(trainer, **options)
+    assert (report.status, report["finding_counts"]["END_OF_TURN_NOT_SUPERVISED"]["samples"]) == ("fail", 11)
+    assert report["prediction_targets"] == terms_in_the_loss(trainer)
+
+
+def test_the_callback_stops_a_run_before_its_first_step(pad_is_eos):
+    trainer = pad_is_eos(callbacks=[AuditCallback(roles="all")])
+    weights = copy.deepcopy(trainer.model.state_dict())
+    with pytest.raises(AuditFailed, match="END_OF_TURN_NOT_SUPERVISED"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+    torch.testing.assert_close(trainer.model.state_dict(), weights, rtol=0, atol=0)
+
+
+def test_the_callback_warns_on_review(make_trainer):
+    trainer = make_trainer(callbacks=[AuditCallback()], max_length=48)
+    with pytest.warns(UserWarning, match="REVIEW  sft audit"):
+        trainer.train()
+    assert trainer.state.global_step == 2
+
+
+class Dropout:
+    """A collator that draws from every generator, and counts its calls."""
+
+    def __init__(self):
+        self.inner = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(2)
+        self.calls = 0
+
+    def __call__(self, features):
+        self.calls += 1
+        batch = self.inner(features)
+        batch["input_ids"][:, 3] = (
+            100 + random.randrange(50) + np.random.randint(50) + torch.randint(50, ()) + self.calls
+        )
+        return batch
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_an_audited_run_trains_exactly_as_one_that_is_not(streamed, make_trainer):
+    def train(audited):
+        callback = AuditCallback()
+        dataset = CHATS.to_iterable_dataset() if streamed else CHATS
+        trainer = make_trainer(dataset, Dropout(), [callback] * audited, max_length=None)
+        if audited:
+            fields = dict(vars(trainer))
+            assert audit_trainer(trainer)["sample_count"] == (6 if streamed else 11)
+            assert vars(trainer).keys() == fields.keys()
+            assert all(getattr(trainer, name) is value for name, value in fields.items())
+        trainer.train()
+        assert bool(callback.report) == audited
+        return trainer.model.state_dict(), random.random(), np.random.random(), torch.rand(1)
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+def test_a_plain_trainer_with_a_list_of_rows(make_trainer, tokenizer, tmp_path):
+    prepared = make_trainer()
+    rows = [row | {"note": "dropped by the trainer"} for row in prepared.train_dataset]
+    before = copy.deepcopy(rows)
+    arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to=[])
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+    model = transformers.LlamaForCausalLM(prepared.model.config)
+    trainer = transformers.Trainer(model, arguments, collator, rows, processing_class=tokenizer)
+    assert audit_trainer(trainer).status == "pass"
+    assert rows == before
+    trainer.model.resize_token_embeddings(9000)
+    assert "TOKEN_OUT_OF_VOCAB" in audit_trainer(trainer)["finding_counts"]
+    trainer.train_dataset = None
+    with pytest.raises(Failure, match="no train_dataset"):
+        audit_trainer(trainer)

@@ -1,0 +1,141 @@
+"""The checks that need a tokenizer. In each text «» enclose the labels, and ^ is before the finding."""
+
+import pytest
+
+from json_regress_sft import audit
+from tests.sft_audit.formats import FORMATS, Chats
+from tests.sft_audit.helpers import X, found
+
+ASK = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+END = "<|im_end|>"
+LLAMA = "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|>"
+LLAMA += "<|start_header_id|>assistant<|end_header_id|>\n\n«Lima<|eot_id|>»"
+
+
+def check(chats, text, code, **more):
+    row = chats.marked(text.replace("^", "")) | more
+    wanted = [(code, len(chats.marked(text.partition("^")[0])["labels"]))] if code else []
+    # Healthy neighbours show that nothing reaches from one row into the next.
+    healthy, _ = chats.chat(("user", "Hi"), ("assistant", "Lima"))
+    report = audit([healthy, row, healthy], tokenizer=chats.folder, unpacked=True)
+    assert found(report) == wanted
+    assert {finding["sample_id"] for finding in report["findings"]} <= {"row-2"}
+    return report
+
+
+@pytest.mark.parametrize("pad", ["<pad>", END])
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        (f"{ASK}«Lima{END}»", None),
+        (f"{ASK}«Lima{END}\n»PADPAD", None),
+        (f"{ASK}«Lima{END}»PADPAD", None),
+        (f"{ASK}Lima{END}\n{ASK}«Lima{END}»\n", None),
+        (f"{ASK}«Lima{END}\n{END}»", None),
+        (f"{ASK}<think></think>«Lima{END}»", None),
+        (f"{ASK}\n«Lima{END}»", None),
+        (f"{ASK}«Lima{END}»\n{ASK}{END}", None),
+        (f"{ASK}«Lima»^{END}«\n»", "END_OF_TURN_NOT_SUPERVISED"),
+        (f"{ASK}«Lima»^{END}PADPAD", "END_OF_TURN_NOT_SUPERVISED"),
+        (f"{ASK}«Lima^.»{ASK}«Lima{END}»", "END_OF_TURN_NOT_SUPERVISED"),
+        (f"{ASK}«Lima^.»", "ANSWER_TRUNCATED"),
+        (f"{ASK}«Lima{END}»\n{ASK[:-1]}^\n", "ANSWER_TRUNCATED"),
+        (f"{ASK}«Lima^.»<|im_start|>system\nHi{END}", "ANSWER_TRUNCATED"),
+        (f"{ASK}^Lima«.{END}»", "ANSWER_START_MASKED"),
+        (f"{ASK}^Lima«{END}»", "ANSWER_START_MASKED"),
+        (f"{ASK}^<think>«Hm</think>Lima{END}»", "ANSWER_START_MASKED"),
+        (f"{ASK}<think></think>^Lima«.{END}»", "ANSWER_START_MASKED"),
+        (f"{ASK}«^{END}»\n", "EMPTY_ANSWER"),
+        (f"{ASK}«<think></think> ^{END}»\n", "EMPTY_ANSWER"),
+        (f"{ASK}«Lima{END}\n»PAD«^PAD»", "PADDING_SUPERVISED"),
+    ],
+)
+def test_chatml(text, code, pad, tmp_path):
+    check(Chats(tmp_path, FORMATS["chatml"], pad), text.replace("PAD", pad), code)
+
+
+@pytest.mark.parametrize("pad", ["<pad>", END])
+def test_a_trained_run_of_pads_whatever_the_mask_says(pad, tmp_path):
+    chats = Chats(tmp_path, FORMATS["chatml"], pad)
+    row = chats.marked(f"{ASK}«Lima{END}{pad * 3}»")
+    size = len(row["labels"])
+    for mask in (None, [1] * size, [1] * (size - 3) + [0] * 3):
+        report = audit([row | {"attention_mask": mask}], tokenizer=tmp_path, unpacked=True)
+        assert found(report) == [("PADDING_SUPERVISED", at) for at in range(size - 3, size)]
+        assert report["targets_by_role"] == {"assistant": 2, "padding": 3}
+
+
+def test_one_trained_pad_that_is_not_eos(tmp_path):
+    check(Chats(tmp_path, FORMATS["chatml"]), f"{ASK}«Lima{END}^<pad>»", "PADDING_SUPERVISED")
+
+
+def test_the_mask_tells_a_cut_answer_from_a_masked_terminator(tmp_path):
+    chats = Chats(tmp_path, FORMATS["chatml"], END)
+    size = len(chats.encode(ASK + "Lima"))
+    check(chats, f"{ASK}«^Lima»{END}{END}", "ANSWER_TRUNCATED", attention_mask=[1] * size + [0, 0])
+    check(chats, f"{ASK}«Lima»^{END}{END}", "END_OF_TURN_NOT_SUPERVISED", attention_mask=[1] * size + [1, 0])
+    check(chats, f"{END}{END}{ASK}«Lima{END}»", None, attention_mask=[0, 0] + [1] * size + [1])
+
+
+def test_pads_in_a_plain_corpus(tmp_path):
+    chats = Chats(tmp_path, FORMATS["chatml"], END, chat_template=None)
+    options = {"tokenizer": tmp_path, "roles": "all", "unpacked": True, "accept": "ROLE_PROVENANCE_MISSING"}
+    assert audit([chats.marked(f"Lima«.{END}»{END}")], **options)
+    assert found(audit([chats.marked(f"Lima«.{END}{END}»")], **options))[1:] == [("PADDING_SUPERVISED", 3)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "code"),
+    [
+        ("llama", LLAMA + "«<eos>»", None),
+        ("llama", "<|begin_of_text|>^" + LLAMA, "DOUBLE_BOS"),
+        ("llama", LLAMA.replace("<|eot_id|>»", "»^<|eot_id|>«<eos>»"), "END_OF_TURN_NOT_SUPERVISED"),
+        ("gemma", "<bos><start_of_turn>model\n«Lima»^<end_of_turn>\n", "END_OF_TURN_NOT_SUPERVISED"),
+        ("mistral", "<s>[INST]Hi[/INST]«Lima»^</s>", "END_OF_TURN_NOT_SUPERVISED"),
+        ("mistral", "<s>[INST]Hi«^[/INST]Lima</s>»", "ROLE_POLICY_VIOLATION"),
+        ("mistral", "<s>[INST]Hi[/INST]^Lima«.</s>»", "ANSWER_START_MASKED"),
+        ("mistral", "<s>[INST]Hi[/INST]«^</s>»", "EMPTY_ANSWER"),
+        ("mistral", "<s>[INST]Hi[/INST]«^Lima»", "ANSWER_TRUNCATED"),
+        ("mistral", "<s>[INST]Hi[/INST]«^Lima»<s>[INST]Hi[/INST]", "ANSWER_TRUNCATED"),
+        ("unterminated", "<sop><|user|>Hi<|assistant|>«Lima<|user|>»Hi<|assistant|>«Lima»", None),
+    ],
+)
+def test_other_formats(name, text, code, tmp_path):
+    check(Chats(tmp_path, FORMATS[name]), text, code)
+
+
+def test_one_opening_at_the_start_is_one_source(tmp_path):
+    chats = Chats(tmp_path, FORMATS["llama"])
+    bare = LLAMA.removeprefix("<|begin_of_text|>")
+    report = audit(
+        [chats.marked(text) for text in (LLAMA, LLAMA * 2, bare, bare + LLAMA)], tokenizer=tmp_path
+    )
+    assert report["finding_counts"] == {"SOURCE_PROVENANCE_MISSING": {"findings": 3, "samples": 3}}
+    assert report["layout"]["sources"] == {"opening": 1, "none": 3}
+
+
+def test_each_packed_source_is_checked_on_its_own(tmp_path):
+    chats = Chats(tmp_path, FORMATS["llama"])
+    parts = [chats.marked(text) for text in (LLAMA.replace("<|eot_id|>»", "»"), "<|begin_of_text|>" + LLAMA)]
+    row = {column: parts[0][column] + parts[1][column] for column in parts[0]}
+    lengths = [len(part["labels"]) for part in parts]
+    report = audit([row | {"seq_lengths": lengths}], tokenizer=tmp_path)
+    assert found(report) == [("ANSWER_TRUNCATED", lengths[0] - 1), ("DOUBLE_BOS", lengths[0] + 1)]
+
+
+def test_a_shifted_row_may_end_with_its_terminator_as_a_label(tmp_path):
+    row = Chats(tmp_path, FORMATS["llama"]).marked(LLAMA)
+    options = {"tokenizer": tmp_path, "contract": "causal-lm-shifted-v1"}
+    ids, labels = row["input_ids"][:-1], row["labels"][1:]
+    assert audit([{"tokens": ids, "labels": labels}], **options)["prediction_targets"] == 2
+    assert audit([{"tokens": ids, "labels": labels}], **options)
+    assert found(audit([{"tokens": ids, "labels": [*labels[:-1], X]}], **options)) == [
+        ("ANSWER_TRUNCATED", len(ids) - 1)
+    ]
+
+
+def test_the_summary_marks_the_offending_text(tmp_path):
+    chats = Chats(tmp_path, FORMATS["chatml"])
+    summary = check(chats, f"{ASK}«Perú 🙂»^{END}\n", "END_OF_TURN_NOT_SUPERVISED").summary()
+    assert "1 finding in 1 of 3 samples (33%)" in summary
+    assert "ú 🙂«<|im_end|>»\\n\n  fix: use a pad token" in summary

@@ -1,0 +1,106 @@
+"""The `sft` comparison mode, through core's compare, replay and fixture."""
+
+import json
+
+import pytest
+
+import json_regress
+from tests.sft_audit.helpers import X, document, sample, save, spans
+
+BASE = [sample("a"), sample("b")]
+
+
+def outcome(actual, expected=BASE, **rules):
+    report = json_regress.compare(expected, actual, mode="sft", **rules).to_dict()
+    return report["status"], [(f["code"], f["location"].get("sample_id")) for f in report["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("actual", "findings"),
+    [
+        (BASE[::-1], []),
+        ([sample("a", note="passed over"), BASE[1]], []),
+        (BASE[:1], [("missing", "b")]),
+        ([*BASE, sample("c")], [("unexpected", "c")]),
+        ([sample("a", input_ids=[7, 1, 9, 2]), BASE[1]], [("sample_changed", "a")]),
+        ([sample("a", labels=[X, X, X, 2]), BASE[1]], [("sample_changed", "a")]),
+        ([sample("a", attention_mask=[1, 1, 1, 0]), BASE[1]], [("new_finding", "a")]),
+        ([BASE[0], sample("b", spans=spans((0, 3, "user"), (3, 4, "assistant")))], [("new_finding", "b")]),
+    ],
+)
+def test_findings(actual, findings):
+    assert outcome(actual) == ("mismatch" if findings else "match", findings)
+
+
+def test_samples_that_cannot_be_audited_are_still_compared():
+    def uneven(ids, labels):
+        return [{"input_ids": ids, "labels": labels}]
+
+    for other in (uneven([1, 3], [3]), uneven([1, 2], [4]), uneven([1], [2, 3])):
+        assert outcome(other, uneven([1, 2], [3])) == ("mismatch", [("sample_changed", "row-1")])
+    shifted = outcome(uneven([1, 2], [2, 4]), uneven([1, 2], [2, 3]), contract="causal-lm-shifted-v1")
+    assert shifted[0] == "mismatch"
+
+
+def test_bounds_and_accepted_codes():
+    actual = [sample("a", spans=[]), sample("c", spans=[])]
+    report = json_regress.compare(BASE, actual, mode="sft", max_findings=1).to_dict()
+    assert (report["findings_total"], len(report["findings"])) == (4, 1)
+    assert outcome([actual[0], BASE[1]], accept=["ROLE_PROVENANCE_MISSING"]) == ("match", [])
+
+
+@pytest.mark.parametrize(
+    ("expected", "rules", "code"),
+    [
+        ([], {}, "invalid_input"),
+        ([sample(), sample()], {}, "invalid_input"),
+        ("data.jsonl", {}, "invalid_input"),
+        (BASE, {"roles": ["bot"]}, "invalid_rules"),
+        (BASE, {"roles": ["all", "user"]}, "invalid_rules"),
+        (BASE, {"accept": ["EMPTY_SAMPLE"]}, "invalid_rules"),
+    ],
+)
+def test_errors(expected, rules, code):
+    status, findings = outcome(expected, expected, **rules)
+    assert (status, findings[0][0]) == ("error", code)
+
+
+def test_a_saved_dataset_replays_without_its_files(cli, tmp_path):
+    for name, rows in (("old", BASE), ("new", [sample("a", labels=[X, 8, 9, 2])])):
+        (tmp_path / name).mkdir()
+        save(tmp_path / name / f"{name}.arrow", rows)
+        (tmp_path / name / "state.json").write_text(
+            json.dumps({"_data_files": [{"filename": f"{name}.arrow"}]})
+        )
+    run = cli("compare", "old", "new", "--rule", "mode=sft", "--repro", "failure.json", "--html", "page.html")
+    assert run.out.startswith("MISMATCH  sft  1 sample changed, 1 sample missing, 1 new finding")
+    assert "New findings" in (tmp_path / "page.html").read_text("utf-8")
+    for shard in tmp_path.glob("*/*.arrow"):
+        shard.unlink()
+    replayed = cli("replay", "failure.json")
+    assert (replayed.code, replayed.out.splitlines()[:4]) == (1, run.out.splitlines()[:4])
+
+
+def test_directories_of_datasets(tmp_path):
+    for name, rows in (("old", BASE), ("new", BASE[::-1])):
+        (tmp_path / name).mkdir()
+        save(tmp_path / name / "rows.parquet", rows)
+        save(tmp_path / name / "whole.json", document(*rows))
+        save(tmp_path / name / "about.json", {"rows": 2})
+    assert json_regress.compare_files(tmp_path / "old", tmp_path / "new", mode="sft").status == "match"
+
+
+@pytest.mark.parametrize(
+    "wrap", ["{}", "dict(contract='causal-lm-unshifted-v1', allowed_roles=['assistant'], samples={})"]
+)
+def test_the_fixture_keeps_a_dataset(wrap, pytester):
+    def run(rows, *options):
+        pytester.makepyfile(
+            test_data=f"def test_rows(regress):\n    regress({wrap.format(rows)}, mode='sft')"
+        )
+        return pytester.runpytest_inprocess(*options)
+
+    rows = [sample(original_supervised_tokens=2)]
+    run(rows, "--regress-update").assert_outcomes(passed=1)
+    run(rows).assert_outcomes(passed=1)
+    run([sample(original_supervised_tokens=3)]).stdout.fnmatch_lines(["*new SUPERVISION_REDUCED in a*"])

@@ -1,0 +1,223 @@
+"""Roles from chat templates: right where the evidence is there, and unknown where it is not."""
+
+import json
+import socket
+
+import pytest
+
+from json_regress.plugin import Executor
+from json_regress_sft import Failure, audit, plan, views
+from json_regress_sft.engine import run_audit
+from json_regress_sft.roles import probes
+from tests.sft_audit.formats import FORMATS, Chats
+from tests.sft_audit.helpers import X, found, spans
+
+NO_ROLE = "ROLE_PROVENANCE_MISSING"
+TURNS = [
+    ("system", "Be brief."),
+    ("user", "\nWhat is the capital of Peru?"),
+    ("assistant", '<think>Ask.</think><tool_call>{"name": "atlas"}</tool_call>'),
+    ("tool", '{"capital": "Lima"}'),
+    ("assistant", "Lima."),
+    ("user", "assistant\nuser"),
+    ("assistant", "Yes."),
+]
+
+
+def roles_of(chats, row):
+    viewer = views.find([row], plan.Options(tokenizer=chats.folder), "row-1")
+    return [token.role for token in viewer.sample().tokens]
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [(name, "bytes") for name in FORMATS]
+    + [(name, model) for name in ("llama", "gemma") for model in ("pieces", "words")],
+)
+def test_every_token_gets_its_role(name, model, tmp_path):
+    chats = Chats(tmp_path, FORMATS[name], model=model)
+    row, roles = chats.chat(*TURNS[name == "gemma" :])
+    assert roles_of(chats, row) == roles
+    report = audit([row, row], tokenizer=tmp_path, unpacked=name == "chatml")
+    assert (found(report), report["layout"]["role_coverage"]) == ([], 1)
+
+    leaky = row | {"labels": [X, *row["input_ids"][1:]]}
+    report = audit([leaky], tokenizer=tmp_path, roles="assistant,tool", unpacked=True)
+    excluded = [
+        ("ROLE_POLICY_VIOLATION", at) for at, role in enumerate(roles) if at and role in ("system", "user")
+    ]
+    # Where answers have no terminator, a trained marker after one is how the model stops.
+    stops = [at for at in range(1, len(roles)) if name == "unterminated" and roles[at - 1] == "assistant"]
+    assert found(report) == [finding for finding in excluded if finding[1] not in stops]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_cut_row_never_gets_a_wrong_role(name, tmp_path):
+    chats = Chats(tmp_path, FORMATS[name])
+    row, roles = chats.chat(*TURNS[name == "gemma" :])
+    cuts = [slice(at, None) for at in range(1, len(roles))] + [slice(at) for at in range(1, len(roles))]
+    rows = [{"input_ids": row["input_ids"][cut], "labels": row["labels"][cut]} for cut in cuts]
+    options = plan.Options(tokenizer=tmp_path, unpacked=True)
+    done = views.revisit(run(rows, options), range(len(rows)))
+    for cut, (_, viewer) in zip(cuts, done, strict=True):
+        given = [token.role for token in viewer.sample().tokens]
+        wrong = [
+            (ours, real) for ours, real in zip(given, roles[cut], strict=True) if ours not in (real, None)
+        ]
+        # ChatML's tool turn is a user turn up to its first character.
+        assert not wrong or (name == "chatml" and set(wrong) == {("user", "tool")} and len(wrong) <= 3)
+        assert (NO_ROLE in viewer.hits) == (None in given)
+
+
+def run(rows, options):
+    return run_audit(rows, options, plan.load_vocabulary(options), Executor(1))
+
+
+QUESTION = "<|im_start|>user\nHi<|im_end|>\n"
+ANSWER = "<|im_start|>assistant\n«Lima<|im_end|>»\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Hi<|im_end|>\n" + ANSWER,
+        QUESTION + ANSWER + "<|im_start|>",
+        QUESTION + ANSWER + "<|im_start|>assistant",
+        QUESTION + ANSWER + "<|im_start|>user\n<tool",
+        QUESTION + ANSWER + "<|im_start|>critic\nNo<|im_end|>\n",
+        QUESTION + "<|im_start|>assistants\n«Lima<|im_end|>»\n",
+        QUESTION + "loose text" + ANSWER,
+        QUESTION + "\n \n" * 70 + ANSWER,
+        "<|im_start|>user\nA quoted marker: " + ANSWER,
+        QUESTION + "<|im_start|>assistant\n«Lima<pad>Peru<|im_end|>»\n",
+    ],
+)
+@pytest.mark.parametrize("roles", ["assistant", "all"])
+def test_what_the_template_does_not_explain_is_unknown(text, roles, tmp_path):
+    chats = Chats(tmp_path, FORMATS["chatml"])
+    rows = [chats.marked(QUESTION + ANSWER), chats.marked(text)]
+    report = audit(rows, tokenizer=tmp_path, roles=roles, unpacked=True)
+    assert [(f["sample_id"], f["code"]) for f in report["findings"]] == [("row-2", NO_ROLE)]
+    assert 0 < report["layout"]["role_coverage"] < 1
+
+
+def test_an_unlearnt_marker_does_not_continue_an_answer(tmp_path):
+    chats = Chats(tmp_path, FORMATS["unterminated"])
+    report = audit([chats.marked("<sop><|user|>Hi<|assistant|>«Lima<|other|>secret»")], tokenizer=tmp_path)
+    assert found(report) == [NO_ROLE]
+    assert report["checks_not_run"] == [
+        "TOKEN_OUT_OF_VOCAB",
+        "END_OF_TURN_NOT_SUPERVISED",
+        "ANSWER_TRUNCATED",
+    ]
+
+
+def test_system_text_in_a_user_turn_is_never_passed_as_the_users(tmp_path):
+    chats = Chats(tmp_path, FORMATS["gemma"])
+    rows = [
+        chats.marked(
+            "<bos><start_of_turn>user\n«Be\n\nHi<end_of_turn>\n<start_of_turn>model\nLima<end_of_turn>»\n"
+        )
+    ]
+    assert found(audit(rows, tokenizer=tmp_path, roles="user,assistant")) == [NO_ROLE]
+    report = audit(rows, tokenizer=tmp_path, roles="system,user,assistant")
+    assert report.status == "pass"
+    assert "puts system text in user turns" in report.summary()
+
+
+def test_declared_spans_win(tmp_path):
+    chats = Chats(tmp_path, FORMATS["chatml"])
+    row = chats.marked(f"<|im_start|>user\n«Hi»<|im_end|>\n{ANSWER}")
+    size = len(row["labels"])
+    assert audit([row | {"spans": spans((0, size, "assistant"))}], tokenizer=tmp_path, unpacked=True)
+    assert found(
+        audit([row | {"spans": spans((1, size, "assistant"))}], tokenizer=tmp_path, unpacked=True)
+    ) == [NO_ROLE]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "has no chat template"),
+        ("{{ raise_exception('no chats') }}", "no chats"),
+        ("{% for", "TemplateSyntaxError"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "did not finish"),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "RecursionError"),
+        ("{{ 'x' * 200000 }}", "became over"),
+        ("{{ messages.__class__.__name__ }}", "SecurityError"),
+        ("{{ messages.append(1) }}", "SecurityError"),
+        ("{% include 'other.jinja' %}", "no loader"),
+        ("{{ messages[-1].content }}", "each message"),
+        ("{% for m in messages %}### {{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}", "plain text"),
+        ("{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}", "do not tell"),
+        (FORMATS["chatml"].template.replace("m.role }}", "m.role | upper }}"), "did another tokenizer"),
+    ],
+)
+def test_a_template_that_gives_no_roles_says_why(template, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(probes, "RENDER_SECONDS", 1)
+    chats = Chats(tmp_path, FORMATS["chatml"], chat_template=template)
+    report = audit([chats.marked(QUESTION + ANSWER)], tokenizer=tmp_path, roles="all", unpacked=True)
+    assert (report.status, found(report)) == ("review", [NO_ROLE])
+    assert message in report["findings"][0]["message"]
+    assert message in report.summary()
+    assert "END_OF_TURN_NOT_SUPERVISED" in report["checks_not_run"]
+
+
+def test_the_wrong_tokenizer(tmp_path):
+    row, _ = Chats(tmp_path / "right", FORMATS["chatml"]).chat(*TURNS)
+    for name in ("llama", "gemma"):
+        report = audit(
+            [row], tokenizer=Chats(tmp_path / name, FORMATS[name]).folder, roles="all", unpacked=True
+        )
+        assert report.status != "pass"
+        assert "another tokenizer or template" in report.summary()
+
+
+def test_where_a_template_may_be(tmp_path):
+    template = FORMATS["chatml"].template
+    named = [{"name": "tool_use", "template": "?"}, {"name": "default", "template": template}]
+    rows = [Chats(tmp_path, FORMATS["chatml"], chat_template=named).marked(QUESTION + ANSWER)]
+    assert audit(rows, tokenizer=tmp_path, unpacked=True)
+    (tmp_path / "chat_template.jinja").write_text("?")
+    assert not audit(rows, tokenizer=tmp_path, unpacked=True)
+    (tmp_path / "mine.jinja").write_bytes(template.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert audit(rows, tokenizer=tmp_path, unpacked=True, chat_template=tmp_path / "mine.jinja")
+
+
+def test_the_vocabulary_size_is_the_models(tmp_path):
+    row = Chats(tmp_path, FORMATS["chatml"]).marked(QUESTION + ANSWER)
+    most = max(row["input_ids"])
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"vocab_size": most}}))
+    assert "TOKEN_OUT_OF_VOCAB" in audit([row], tokenizer=tmp_path)["finding_counts"]
+    assert audit([row], tokenizer=tmp_path, unpacked=True, vocab_size=most + 1)
+
+
+def test_a_folder_that_is_no_tokenizer(tmp_path):
+    for source, message in (
+        (tmp_path, r"no tokenizer\.json"),
+        (tmp_path / "gone", "must be a folder"),
+        (3, "not a name"),
+    ):
+        with pytest.raises(Failure, match=message):
+            audit([], tokenizer=source)
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.raises(Failure, match="not a tokenizer"):
+        audit([], tokenizer=tmp_path)
+
+
+def test_no_network(cli, tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        env = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+        run = cli("sft", "audit", "-", "--tokenizer", "some/model", "--format", "json", env=env)
+    assert run.code == 2
+    assert "some/model: no such folder, and the tokenizer could not be fetched" in run.json["error"]
+
+
+def test_bos_may_open_every_turn(tmp_path):
+    format = FORMATS["chatml"]._replace(bos="<|im_start|>")
+    chats = Chats(tmp_path, format)
+    rows = [chats.marked(QUESTION + ANSWER), chats.marked("<|im_start|>" + QUESTION + ANSWER)]
+    assert found(audit(rows, tokenizer=tmp_path, unpacked=True)) == [("DOUBLE_BOS", 1)]
+    assert found(audit(rows[:1], tokenizer=tmp_path)) == ["SOURCE_PROVENANCE_MISSING"]

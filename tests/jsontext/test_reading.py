@@ -61,6 +61,7 @@ def test_every_encoding_gives_utf8(saved, encoding):
         (b'["caf\xe9"]', "invalid_json", 1, 6, "UTF-8"),
         (b'["\\ud83d\\ude00\\\\ud800", "\\ud800"]', "invalid_json", 1, 26, "surrogate"),
         (b"```json\n1\n```", "invalid_json", 1, 1, "Markdown"),
+        (b'"\\ud83dx\\ude00 and more"', "invalid_json", 1, 2, "surrogate"),
         (b"version https://git-lfs", "invalid_json", 1, 1, "git lfs pull"),
         (b'["1e999, ", "\\"",\n -1E+999]', "invalid_input", 2, 2, "too large"),
         (b"[0.0e-999, 1e-999]", "invalid_input", 1, 12, "too small"),

@@ -79,6 +79,15 @@ def test_a_partner_at_the_very_edge_is_found(run, expected, actual, limits):
     assert run(expected, actual, **within(**limits))["status"] == "match"
 
 
+def test_a_sample_that_suggests_an_unchanged_order_may_be_wrong(run):
+    actual = [n + 0.25 for n in range(100)]
+    actual[1], actual[2], actual[3] = actual[2], actual[1], 3.75
+    assert found(run(list(range(100)), actual, **within(absolute=0.25))) == [
+        ("/3", "missing"),
+        ("/3", "unexpected"),
+    ]
+
+
 def test_leftovers_point_into_their_own_sides(run):
     report = run(["oak", "elm", "oak"], ["ash", "elm", "oak"], arrays=UNORDERED)
     assert [(finding["code"], finding["location"]) for finding in report["findings"]] == [

@@ -25,7 +25,8 @@ def canonical_number(text: str) -> int | float | Decimal:
         written = _written(text)
         if written == written.to_integral_value():
             return int(written)
-    if len(text) <= 18 or len(text.lower().partition("e")[0].replace(".", "").strip("-0")) <= 17:
+    # The first test is the quick one: a point or an exponent takes up one of the 18 characters.
+    if len(text.lstrip("-0")) <= 18 or len(text.lower().partition("e")[0].replace(".", "").strip("-0")) <= 17:
         return double
     return _EXACT.normalize(Decimal(text))
 
@@ -59,13 +60,13 @@ def failing(
 
 
 def _passes(expected: Raw, actual: Raw, rule: ToleranceRule | None) -> bool:
-    texts = str(expected, "ascii"), str(actual, "ascii")
-    first, second = map(canonical_number, texts)
+    old, new = str(expected, "ascii"), str(actual, "ascii")
+    first, second = canonical_number(old), canonical_number(new)
     if type(first) is type(second) and first == second:
         return True
     if rule is None:
         return False
-    x, y = map(_written, texts)
+    x, y = _written(old), _written(new)
     error = _EXACT.subtract(x, y).copy_abs()
     return error <= rule.absolute or error <= _EXACT.multiply(rule.relative, max(x.copy_abs(), y.copy_abs()))
 

@@ -245,7 +245,8 @@ def _spelled_differently(objects: Pairs) -> bool:
 def _content(kind: int, value: Raw) -> str:
     if kind == STRING:
         return str(texts.decode(value))
-    return str(value, "ascii") if kind == NUMBER else ""
+    text = str(value, "ascii") if kind == NUMBER else ""
+    return "0" if text == "-0" else text  # the one number that respelling changes
 
 
 def _tie(field: str, rules: tuple[Any, ...], path: str) -> Failure:

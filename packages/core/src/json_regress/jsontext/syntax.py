@@ -60,10 +60,11 @@ def _diagnose(message: str, text: bytes) -> tuple[int, str]:
     offset, cause = (
         (int(stated[2]), stated[1]) if stated else (len(text), "the text ends before the value does")
     )
-    if not stated or "surrogate" in cause:
-        for escape in re.finditer(_ESCAPE, text):
-            if escape[1]:
-                return escape.start(), "a \\u escape is half of a surrogate pair, which is not a character"
+    for escape in re.finditer(_ESCAPE, text):
+        if escape.start() >= offset:
+            break
+        if escape[1]:  # msgspec has several messages for it, some of them misleading
+            return escape.start(), "a \\u escape is half of a surrogate pair, which is not a character"
     if cause == "trailing characters":
         offset -= 1  # msgspec has stepped over the first of them
     if mask_escapes(text[:offset]).count(b'"') % 2:

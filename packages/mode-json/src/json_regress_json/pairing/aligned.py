@@ -34,7 +34,7 @@ def align(expected: list[Raw], actual: list[Raw], scope: Scope) -> Pairing:
     def alike(i: int, j: int) -> bool:
         if expected[i] == actual[j] or (i == j and i in scope.named):
             return True
-        return old(i).shape == new(j).shape and old(i).is_near(new(j))
+        return old(i).fits(new(j))
 
     anchors = _longest_common(len(expected), len(actual), alike)
     if anchors is None:

@@ -89,7 +89,7 @@ class Candidates:
             i = self._order[start]
             start += 1
             self._work.spend(4 + len(fingerprint.numbers))
-            if not fingerprint.numbers or fingerprint.is_near(self._prints[i]):
+            if not fingerprint.numbers or fingerprint.fits(self._prints[i]):
                 yield i
 
     def _locate(self, j: int) -> tuple[Fingerprint, Cell]:

@@ -34,10 +34,12 @@ class Fingerprint(NamedTuple):
     numbers: dict[str, Reach]
     """The numbers under a tolerance, by their place."""
 
-    def is_near(self, other: "Fingerprint") -> bool:
-        """For two of one shape: whether each number is within reach of its counterpart."""
+    def fits(self, other: "Fingerprint") -> bool:
+        """Whether the shapes are the same, and each number is within reach of its counterpart."""
         theirs = other.numbers
-        return all(low <= theirs[place].value <= high for place, (_, low, high) in self.numbers.items())
+        return self.shape == other.shape and all(
+            low <= theirs[place].value <= high for place, (_, low, high) in self.numbers.items()
+        )
 
 
 class Fingerprinter:

@@ -13,12 +13,14 @@ from msgspec import Raw
 
 from json_regress_json.children import Pairing
 from json_regress_json.pairing.candidates import Candidates
+from json_regress_json.pairing.fingerprints import Fingerprinter
 from json_regress_json.pairing.work import Work
 from json_regress_json.scopes import Scope
 
 Tryer = Callable[[list[tuple[int, int]]], set[tuple[int, int]]]
 """Compares pairs (i, j), and returns those that do not match."""
 
+_SAMPLES = 8
 _TRIAL_STEPS = 500
 _PAIR_STEPS = 30
 _NODE_STEPS = 20
@@ -42,7 +44,8 @@ class Unordered:
         self._partners: dict[int, int] = {}
         self._verdicts: dict[tuple[int, int], bool] = {}
         self._matches: dict[int, list[int]] = {}
-        self._complete_index: Candidates | None = None
+        self._unequal: list[int] = []
+        self._indexes: dict[int, Candidates] = {}
 
     def suggest(self) -> list[tuple[int, int]]:
         """Pair greedily, and return the pairs that have yet to be tried."""
@@ -56,9 +59,12 @@ class Unordered:
             else:
                 rest.append(j)
         untried = list(self._partners.items()) if self._scope.demands else []
-        if rest and len(self._partners) < len(self._ordinary):
-            candidates = self._index(self._free())
-            self._complete_index = None if self._partners else candidates
+        free = self._unequal = self._free()
+        if self._seem_unmoved(free, rest):
+            self._partners.update(zip(free, rest, strict=True))
+            untried += zip(free, rest, strict=True)
+        elif free and rest:
+            candidates = self._index(free)
             for j in sorted(rest, key=candidates.rank):
                 for i in islice(candidates.near(j), 1):
                     candidates.take(i)
@@ -73,10 +79,11 @@ class Unordered:
     def complete(self, try_pairs: Tryer) -> Pairing:
         """Finish the pairing, and return the elements that it leaves out."""
         has_vacancy = self._special or len(self._partners) < len(self._ordinary)
-        # Where matching is plain equality, and fingerprints have not misled, greedy pairing is already best.
-        may_improve = self._scope.loose or self._optional or self._special or self._verdicts
-        if has_vacancy and may_improve and len(self._partners) < len(self._actual):
-            candidates = self._complete_index or self._index(self._ordinary)
+        # Where matching is an equivalence, equal text can have no better partner, and a suggestion that
+        # held is as good as any other.
+        all_may_move = self._scope.loose or self._optional or self._special
+        if has_vacancy and (all_may_move or self._verdicts) and len(self._partners) < len(self._actual):
+            candidates = self._index(self._ordinary if all_may_move else self._unequal)
             for roots in (self._required, self._optional):
                 while self._augment(candidates, self._unpaired(roots), try_pairs):
                     pass
@@ -84,8 +91,26 @@ class Unordered:
         unexpected = self._unpaired(self._required)[self._jokers :]
         return [*((i, None) for i in missing), *((None, j) for j in unexpected)]
 
+    def _seem_unmoved(self, free: list[int], rest: list[int]) -> bool:
+        """Whether a sample says that the elements are in the same order, which saves fingerprinting all."""
+        if len(free) != len(rest) or len(free) <= _SAMPLES:
+            return len(free) == len(rest) == 1
+        sample = list(zip(free, rest, strict=True))[:: len(free) // _SAMPLES]
+        printer = Fingerprinter(self._scope, [self._expected[i] for i, _ in sample])
+        return all(
+            printer.take(self._expected[i], is_actual=False).fits(
+                printer.take(self._actual[j], is_actual=True)
+            )
+            for i, j in sample
+        )
+
     def _index(self, indices: list[int]) -> Candidates:
-        return Candidates(self._expected, self._actual, indices, self._scope, self._work)
+        """Of the unequal elements or of all, which are the same if there are as many."""
+        if len(indices) not in self._indexes:
+            self._indexes[len(indices)] = Candidates(
+                self._expected, self._actual, indices, self._scope, self._work
+            )
+        return self._indexes[len(indices)]
 
     def _free(self) -> list[int]:
         return [i for i in self._ordinary if i not in self._partners]

@@ -68,6 +68,7 @@ def test_every_encoding_gives_utf8(saved, encoding):
         (b"2" + b"0" * 209 + b"e99", "invalid_input", 1, 1, "too large"),
         (b"0." + b"0" * 230 + b"1e-99", "invalid_input", 1, 1, "too small"),
         (b'{"a":' * 128 + b"[]" + b"}" * 128, "invalid_input", 1, 641, "128"),
+        (b"[" * 200, "invalid_input", 1, 129, "128"),
         (b"[" * 5000, "invalid_input", 1, 129, "128"),
         (b'[{"a": {"a": 1}, "b": "a",\n "\\u0061": 2}]', "invalid_input", 2, 2, '"a" is repeated'),
         (b'{"a": [%b0], "a": 1}' % (b"0," * 500), "invalid_input", 1, 1012, '"a" is repeated'),

@@ -47,7 +47,7 @@ def check_utf8(text: bytes, source: Source, first_line: int) -> None:
 
 
 def too_deep_at(text: bytes) -> int:
-    """The offset of the first bracket past the limit."""
+    """The offset of the first bracket past the limit, or 0 if there is none."""
     depth = 0
     for token in re.finditer(rb'"[^"]*+"|([\[{])|([\]}])', mask_escapes(text)):
         depth += bool(token[1]) - bool(token[2])

@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from json_regress.errors import Failure
-from json_regress.jsontext.limits import TOO_DEEP, check_limits, check_utf8, too_deep_at
+from json_regress.jsontext.limits import MAX_DEPTH, TOO_DEEP, check_limits, check_utf8, nesting, too_deep_at
 from json_regress.jsontext.scanning import failure_at, mask_escapes
 from json_regress.source import Source
 
@@ -47,9 +47,12 @@ def syntax_failure(
     A `ValidationError` is the caller's to explain, after `check_json` has passed.
     """
     check_utf8(text, source, first_line)
-    if isinstance(error, RecursionError):
-        return failure_at(source, "invalid_input", TOO_DEEP, text, too_deep_at(text), first_line)
-    offset, cause = _diagnose(str(error), text)
+    overflowed = isinstance(error, RecursionError)
+    offset, cause = (len(text), TOO_DEEP) if overflowed else _diagnose(str(error), text)
+    # How deep msgspec goes before it gives up depends on the Python version; the report must not.
+    too_deep = too_deep_at(text[:offset]) if nesting(text[:offset]) > MAX_DEPTH else 0
+    if overflowed or too_deep:
+        return failure_at(source, "invalid_input", TOO_DEEP, text, too_deep, first_line)
     return failure_at(source, "invalid_json", cause, text, offset, first_line)
 
 

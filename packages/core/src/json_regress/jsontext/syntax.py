@@ -40,7 +40,10 @@ def check_syntax(text: bytes, source: Source, first_line: int = 1) -> None:
 
 
 def syntax_failure(
-    error: msgspec.DecodeError | RecursionError, text: bytes, source: Source, first_line: int = 1
+    error: msgspec.DecodeError | UnicodeError | RecursionError,
+    text: bytes,
+    source: Source,
+    first_line: int = 1,
 ) -> Failure:
     """The failure for what msgspec raised while decoding the whole of `text`.
 

@@ -305,7 +305,7 @@ def test_damaged_lines_read_as_the_standard_library_reads_them(tmp_path, cases=4
         line = mutate(rng, json.dumps(row, separators=rng.choice([(",", ":"), (", ", ": ")])))
         path.write_bytes(f"{json.dumps(BARE)}\n{line}\n".encode())
         try:
-            wanted = verdict([BARE, json.loads(line, object_pairs_hook=unique)])
+            wanted = verdict([BARE, json.loads(line.removeprefix("\ufeff"), object_pairs_hook=unique)])
         except (ValueError, Failure):
             with pytest.raises(Failure, match="line 2"):
                 audit(path)

@@ -1,6 +1,7 @@
 """Roles from chat templates: right where the evidence is there, and unknown where it is not."""
 
 import json
+import random
 import socket
 
 import pytest
@@ -221,3 +222,28 @@ def test_bos_may_open_every_turn(tmp_path):
     rows = [chats.marked(QUESTION + ANSWER), chats.marked("<|im_start|>" + QUESTION + ANSWER)]
     assert found(audit(rows, tokenizer=tmp_path, unpacked=True)) == [("DOUBLE_BOS", 1)]
     assert found(audit(rows[:1], tokenizer=tmp_path)) == ["SOURCE_PROVENANCE_MISSING"]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_rows_of_random_markers_do_not_reach_into_one_another(name, tmp_path, split, cases=60):
+    rng = random.Random(name)
+    format = FORMATS[name]
+    chats = Chats(tmp_path, format, rng.choice(["<pad>", format.eos]))
+    parts = [part for role, text in TURNS for part in format.turn(role, text[:4])]
+    parts += [*format.markers.split(), format.bos, format.eos, "<pad>", "\n"]
+    rows = []
+    for _ in range(cases):
+        row = chats.marked(
+            "".join(rng.choice(["{}", "«{}»"]).format(part) for part in rng.choices(parts, k=8))
+        )
+        size = len(row["labels"])
+        left, right = sorted(rng.choices([0, size, rng.randint(0, size)], k=2))
+        mask = {"attention_mask": [int(left <= at < right) for at in range(size)]}
+        rows.append(row | rng.choice([{}, {}, mask, {"seq_lengths": [left, right - left, size - right]}]))
+    for contract in ("causal-lm-unshifted-v1", "causal-lm-shifted-v1"):
+        options = {"tokenizer": tmp_path, "contract": contract, "duplicates": True, "max_findings": 10**6}
+        split(1 << 20)
+        together = audit(rows, **options)
+        split(1)
+        assert audit(rows, **options).to_json() == together.to_json()
+        assert {"ROLE_POLICY_VIOLATION", NO_ROLE} <= together["finding_counts"].keys()

@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 
-from json_regress.blocks import MAX_ROWS, MAX_TOKENS, Bars, Block, Facts, Row, Sample, Table, Tokens
+from json_regress.blocks import MAX_ROWS, MAX_TOKENS, Bars, Block, Facts, Row, Sample, Table, Text, Tokens
 from json_regress.page import render_page
 from json_regress_sft import wording
+from json_regress_sft.checks.hits import NO_TOKEN
 from json_regress_sft.codes import CAUSES
 from json_regress_sft.comparison import Comparison, examples, first_findings
 from json_regress_sft.engine import Audit
@@ -45,9 +46,12 @@ def audit_page(audit: Audit, report: Mapping[str, Any], title: str) -> str:
     blocks.append(_tokens(viewed.samples))
     if causes:
         blocks.append(_findings("Findings", findings, total, viewed))
-    blocks += _charts(report)
+    blocks += _figures(report)
     blocks.append(
-        Table("How the input was read", ("", ""), [Row(cells) for cells in wording.reading(report)])
+        Text(
+            [f"{label.capitalize()}: {text}." for label, text in wording.reading(report)],
+            "How the input was read",
+        )
     )
     return render_page(report["status"], title, blocks)
 
@@ -102,7 +106,7 @@ class _Viewed:
     ) -> None:
         """Findings that come earlier get the viewer's room first."""
         self.audit = audit
-        self.samples: list[Sample] = []
+        samples: dict[int, Sample] = {}
         self.links: dict[Finding, tuple[str, int | None]] = {}
         by_sample = defaultdict(list)
         for finding in dict.fromkeys(findings):
@@ -119,15 +123,16 @@ class _Viewed:
                 )
                 sample = viewer.sample(distinct[: room // (2 * _REACH + 1)], _REACH)
             name = sample.id + suffix
-            if any(name == other.id for other in self.samples):
+            if any(name == other.id for other in samples.values()):
                 name += f" (sample {ordinal + 1})"
-            self.samples.append(msgspec.structs.replace(sample, id=name))
+            samples[ordinal] = msgspec.structs.replace(sample, id=name)
             shown = {token.index for token in sample.tokens}
             self.links |= {
                 finding: (name, centre if sample.length else None)
                 for finding, centre in centres.items()
                 if centre in shown or not sample.length
             }
+        self.samples = [samples[ordinal] for ordinal in ordinals if ordinal in samples]
 
 
 def _causes(
@@ -135,22 +140,32 @@ def _causes(
 ) -> Table:
     rows = [
         Row(
-            [code, severity, extent, describe(viewed.audit, firsts[code])["message"], CAUSES[code].fix],
-            marked=severity == "error" and not title.startswith("Resolved"),
+            [describe(viewed.audit, firsts[code])["message"], CAUSES[code].fix],
+            group=f"{severity}: {code}, {extent}",
             token=viewed.links.get(firsts[code]),
         )
         for code, severity, extent in causes
     ]
-    return Table(title, ("Code", "Severity", "Extent", "Meaning", "Usual fix"), rows)
+    return Table(title, ("What is wrong", "The usual fix"), rows)
 
 
 def _findings(title: str, findings: Sequence[Finding], total: int, viewed: _Viewed) -> Table:
-    def row(finding: Finding) -> Row:
-        found = describe(viewed.audit, finding)
-        cells = [found["code"], found["severity"], found["sample_id"], str(found.get("token_index", ""))]
-        return Row(cells, token=viewed.links.get(finding))
-
-    return Table(title, ("Code", "Severity", "Sample", "Token"), list(map(row, findings)), total)
+    """One row for each run of consecutive tokens with one code."""
+    listed = set(findings)
+    rows = []
+    for first in findings:
+        if first.token > 0 and first._replace(token=first.token - 1) in listed:
+            continue
+        last = first.token
+        while last != NO_TOKEN and first._replace(token=last + 1) in listed:
+            last += 1
+        found = describe(viewed.audit, first)
+        tokens = str(found.get("token_index", "")) + f" to {last}" * (last > first.token)
+        rows.append(
+            Row([found["code"], found["severity"], found["sample_id"], tokens], token=viewed.links.get(first))
+        )
+    note = f"These are {len(findings):,} of {total:,} findings." if total > len(findings) else ""
+    return Table(title, ("Code", "Severity", "Sample", "Tokens"), rows, note=note)
 
 
 def _tokens(samples: Sequence[Sample]) -> Tokens:
@@ -159,9 +174,9 @@ def _tokens(samples: Sequence[Sample]) -> Tokens:
     )
 
 
-def _charts(report: Mapping[str, Any]) -> Iterator[Bars]:
+def _figures(report: Mapping[str, Any]) -> Iterator[Block]:
     if roles := report.get("targets_by_role"):
-        yield Bars("Prediction targets by role", list(roles), list(roles.values()), y_label="targets")
+        yield Facts([(role, f"{count:,}") for role, count in roles.items()], "Prediction targets by role")
     if bins := report["length_histogram"]:
         labels = [
             f"{bin['from']:,} to {bin['to']:,}" if bin["from"] < bin["to"] else str(bin["to"]) for bin in bins

@@ -54,7 +54,7 @@ class Summary:
 
     @property
     def first_examples(self) -> dict[str, Finding]:
-        return {code: examples[0] for code, examples in self.examples.items()}
+        return {code: self.examples[code][0] for code in RANK if code in self.examples}
 
     def topic(self, name: str) -> dict[str, int]:
         return {key: count for (topic, key), count in sorted(self.counts.items()) if topic == name and count}

@@ -5,6 +5,7 @@ the audit's speed on JSON. It only ever accepts: a row about which it has any do
 objects and judged by `to_record`, like a row in memory.
 """
 
+import codecs
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -82,7 +83,8 @@ class RowDecoder:
         return shape
 
     def _judge(self, text: bytes, number: int) -> Record:
-        text = text.rstrip(b"\r\n")
+        # Joining files leaves byte-order marks at the starts of lines, which simdjson passes over too.
+        text = text.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
         jsontext.check_json(text, self._source, number)
         jsontext.check_unique_keys(text, self._source, number)
         try:

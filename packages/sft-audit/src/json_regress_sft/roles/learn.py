@@ -175,16 +175,27 @@ class _Learner:
                     yield tuple(itertools.takewhile(lambda id: id != _TEXT, chunk))
 
     def _preambles(self, marker: Ids) -> tuple[Ids, ...]:
-        plain = [probe for probe in self._probes if probe.kind == "plain"]
-        gaps = [gap for probe in plain for gap in probe.gaps(USER, ASSISTANT)] + self._tails("prompt", USER)
         spaces = self._tokenizer.spaces
-        headers = [header for header in map(self._header, gaps) if header[: len(marker)] == marker]
-        found = {_strip(header[len(marker) :], spaces) for header in headers}
+
+        def after_marker(kind: str) -> set[Ids]:
+            gaps = [
+                gap for probe in self._probes if probe.kind == kind for gap in probe.gaps(USER, ASSISTANT)
+            ]
+            headers = map(self._header, gaps + self._tails(kind, USER))
+            return {
+                _strip(header[len(marker) :], spaces) for header in headers if header[: len(marker)] == marker
+            }
+
+        found = after_marker("plain") | after_marker("prompt")
         # With what closes the content too, a preamble is the whole of an empty answer.
-        tail = plain[0].tail
+        tail = self._probes[0].tail
         closing = tail[: next((at for at, id in enumerate(tail) if id in self._terminators), 0)]
         found |= {preamble + closing for preamble in found}
-        return tuple(sorted({_strip(preamble[::-1], spaces)[::-1] for preamble in found} - {()}))
+        found = {_strip(preamble[::-1], spaces)[::-1] for preamble in found} - {()}
+        # What opens reasoning may be masked as a whole. One token alone is the usual slip by one.
+        return tuple(
+            sorted(found | {preamble for preamble in after_marker("reasoning") if len(preamble) > 1})
+        )
 
 
 def _strip(ids: Ids, unwanted: frozenset[int]) -> Ids:

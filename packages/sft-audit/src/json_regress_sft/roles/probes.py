@@ -28,7 +28,7 @@ class Part(NamedTuple):
 class Probe(NamedTuple):
     kind: str
     """`plain`, `asked` (it ends with a user turn), `prompt` (and then the generation prompt), `call`
-    (it ends with a tool call), `result` (or with a tool's result), or `other`."""
+    (it ends with a tool call), `result` (or with a tool's result), `reasoning` or `other`."""
     ids: Ids
     parts: list[Part]
 
@@ -101,7 +101,7 @@ def _cases() -> Iterator[tuple[str, dict[str, Any]]]:
     yield "other", {"messages": [system, *chat[:4]]}
     yield "other", {"messages": [system, chat[0]]}
     reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "Rrqz")
-    yield "other", {"messages": [chat[0], _say("assistant", "Aaqz", **reasoning)]}
+    yield "reasoning", {"messages": [chat[0], _say("assistant", "Aaqz", **reasoning)]}
     for text in ("<think>\nRrqz\n</think>\n\nAaqz", "Aaqz\n<tool_call>\nKaqz\n</tool_call>"):
         yield "other", {"messages": [chat[0], _say("assistant", text)]}
     yield "other", {"messages": [*chat[:2], _say("tool", "Taqz"), chat[3]]}

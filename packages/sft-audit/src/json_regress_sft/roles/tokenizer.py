@@ -39,13 +39,14 @@ class Tokenizer:
             # From tokenizers 1.0 on, it is the compiled tokenizer that encodes and decodes.
             backend.padding = backend.truncation = None
             backend = backend.compile()
+            added = backend.added_tokens
         else:
             backend.no_padding()
             backend.no_truncation()
+            added = backend.get_added_tokens_decoder()
         self._backend = backend
         self.settings = settings
         self.size = int(backend.get_vocab_size())
-        added = backend.get_added_tokens_decoder()
         self.added = frozenset(id for id in added if added[id].content.strip()) - {self._named("unk_token")}
         """The ids that no ordinary text is split into, so that they can mark a turn."""
         self.control = frozenset(id for id in self.added if added[id].special)

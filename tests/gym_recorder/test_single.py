@@ -1,5 +1,6 @@
 import contextlib
 import json
+import tracemalloc
 
 import gymnasium as gym
 import numpy as np
@@ -145,8 +146,9 @@ def test_a_step_after_close_is_refused(tmp_path):
     with RecordTrajectory(Counter(), tmp_path / "t.jsonl") as env:
         env.reset()
         env.step(0)
-    with pytest.raises(RuntimeError, match="has ended"):
-        env.reset()
+    for call in (env.reset, lambda: env.step(0)):
+        with pytest.raises(RuntimeError, match="has ended"):
+            call()
     assert len(rows(tmp_path / "t.jsonl")) == 1
 
 
@@ -184,3 +186,19 @@ def test_what_cannot_be_recorded_is_refused_before_the_run(tmp_path):
         RecordTrajectory(gym.vector.SyncVectorEnv([Counter]), tmp_path / "t.jsonl")
     with pytest.raises(ValueError, match="must end in"):
         RecordTrajectory(Counter(), tmp_path / "t.txt")
+
+
+def test_memory_does_not_grow_with_the_steps(tmp_path):
+    tracemalloc.start()
+    path = play(Sampler(spaces.Box(0, 1, (500,))), tmp_path / "t.jsonl", 200)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < path.stat().st_size / 3
+
+
+def test_the_environment_is_closed_even_if_nothing_can_be_saved(tmp_path):
+    env, closed = Counter(), []
+    env.close = lambda: closed.append(True)
+    with pytest.raises(RuntimeError, match="no step"):
+        play(env, tmp_path / "t.jsonl", 0)
+    assert closed == [True]

@@ -135,3 +135,38 @@ def test_a_run_that_was_never_closed_is_not_saved(tmp_path):
     del envs
     gc.collect()
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("shared_memory", "mode", "steps"),
+    [
+        (True, AutoresetMode.NEXT_STEP, 2),
+        (False, AutoresetMode.DISABLED, 2),
+        (False, AutoresetMode.NEXT_STEP, 4),
+    ],
+)
+def test_other_resets_of_an_asynchronous_environment_are_recorded(tmp_path, shared_memory, mode, steps):
+    envs = AsyncVectorEnv([functools.partial(Counter, 2)], shared_memory=shared_memory, autoreset_mode=mode)
+    with RecordVectorTrajectory(envs, tmp_path / "t.jsonl") as envs:
+        for count in (steps, 1):
+            envs.reset()
+            for _ in range(count):
+                envs.step(np.array([1]))
+    assert {row["reward"] for row in rows(tmp_path / "t.jsonl")} == {1}
+
+
+def test_without_autoreset_a_step_past_the_end_is_no_new_episode(tmp_path):
+    envs = AsyncVectorEnv([functools.partial(Counter, 1)], autoreset_mode=AutoresetMode.DISABLED)
+    with (
+        pytest.raises(RuntimeError, match="outside an episode"),
+        RecordVectorTrajectory(envs, tmp_path / "t.jsonl") as envs,
+    ):
+        envs.reset()
+        envs.step(np.array([0]))
+        envs.step(np.array([0]))
+
+
+def test_the_environments_own_mode_beats_metadata_that_another_one_changed(tmp_path):
+    envs = SyncVectorEnv([functools.partial(Counter, 1)], autoreset_mode=AutoresetMode.SAME_STEP)
+    envs.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    assert len(rows(play_vector(envs, tmp_path / "t.jsonl", 4))) == 4

@@ -210,3 +210,27 @@ def test_modules_inside_compiled_code_are_refused_rather_than_missed(path, way):
         with record(model, path, layers="(output)"):
             model(torch.zeros(1))
         assert (read(path)[0]["model_id"], list(read(path)[1])) == ("Apply", ["main/0/(output)"])
+
+
+def test_a_chosen_module_that_never_runs_is_not_passed_over_in_silence(path):
+    model = Apply(lambda self, x: self.used(x), used=nn.Tanh(), unused=nn.Tanh())
+    with (
+        pytest.warns(UserWarning, match="'unused' ran") as caught,
+        record(model, path, layers=["used", "unused"]),
+    ):
+        model(torch.ones(1))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_quantized_weights_and_outputs_are_read_as_their_values(path):
+    model = Apply(lambda self, x: torch.quantize_per_tensor(x, 0.5, 0, torch.qint8))
+    model.register_buffer("weight", model(torch.ones(1)))
+    with record(model, path):
+        model(torch.tensor([1.1, -2.4]))
+    assert read(path)[1]["main/0/(output)"].tolist() == [1, -2.5]
+
+
+def test_weights_that_are_elsewhere_need_a_digest_from_the_caller(path):
+    with pytest.raises(ValueError, match="pass weights_sha256"), record(nn.Linear(1, 1, device="meta"), path):
+        pass

@@ -3,6 +3,7 @@ import resource
 import subprocess
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -142,12 +143,20 @@ def test_a_value_that_was_refused_ends_the_recording_even_if_the_error_is_caught
 
 
 def test_the_limit_on_checkpoints_is_met_during_the_run(path, monkeypatch):
-    monkeypatch.setattr(recorder_module, "MAX_CHECKPOINTS", 2)
+    monkeypatch.setattr(recorder_module, "MAX_HEADER_BYTES", 400)
     recorder = Recorder(path, **METADATA)
     recorder.add("a", 1)
     recorder.add("b", 1)
-    with pytest.raises(ValueError, match="may have 2 checkpoints"):
+    with pytest.raises(ValueError, match="full at 2 checkpoints"):
         recorder.add("c", 1)
+
+
+def test_threads_do_not_mix_up_their_values(path):
+    with Recorder(path, **METADATA) as recorder, ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda index: recorder.add(str(index), np.full(9000, index)), range(200)))
+    assert {name: set(values) for name, values in load_file(path).items()} == {
+        f"main/0/{i}": {i} for i in range(200)
+    }
 
 
 def test_saving_twice_is_harmless_but_adding_afterwards_is_not(path):

@@ -1,6 +1,7 @@
 """Sources, structure and values: each is looked at only if the one before agrees."""
 
 import copy
+import json
 import random
 from decimal import Decimal
 
@@ -280,3 +281,13 @@ def test_every_form_of_input_agrees_with_a_plain_reference(tmp_path, seed):
     report = compare(*sides, **rules)
     assert found(report) == reference(*runs, **rules)
     assert report["status"] == ("mismatch" if report["findings"] else "match")
+
+
+def test_an_empty_baseline_differs_from_any_run():
+    assert found(compare(bundle(), bundle(A))) == [("unexpected_checkpoint", "a")]
+
+
+def test_a_deep_metadata_value_is_cut_so_that_a_failure_bundle_stays_readable():
+    report = compare(bundle(A, note=json.loads("[" * 125 + "]" * 125)), bundle(A, note="y" * 4094))
+    details = report["first_difference"]["details"]
+    assert details["expected"]["truncated"] and details["actual"] == {"present": True, "value": "y" * 4094}

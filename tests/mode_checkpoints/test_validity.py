@@ -192,3 +192,9 @@ def test_random_damage_is_a_match_only_if_it_changed_nothing(tmp_path, suffix, c
             assert content(bad) == content(good)
         elif report["status"] == "error":
             assert report["first_difference"]["code"] in ("invalid_input", "invalid_json", "source_mismatch")
+
+
+def test_bytes_that_are_not_text_inside_long_data_are_bad_json(tmp_path):
+    text = json.dumps(bundle(checkpoint("a", [1.5] * 2000))).encode()
+    (path := tmp_path / "a.json").write_bytes(text.replace(b"1.5]", b'"\xff"]'))
+    assert error(compare(path, path))[0] == "invalid_json"

@@ -4,12 +4,13 @@ import contextlib
 import operator
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 from typing import IO, Self
 
 from json_regress.outputs import check_new, new_file
 from json_regress_checkpoints.digests import digest
-from json_regress_checkpoints.formats import SUFFIX
+from json_regress_checkpoints.formats import MAX_HEADER_BYTES, SUFFIX
 from json_regress_checkpoints.manifest import Position, Sequencer
 from json_regress_checkpoints.padding import blank_padding
 from json_regress_checkpoints.writing import Layout, recording_header
@@ -17,8 +18,8 @@ from json_regress_tensor.library import SAFETENSORS_DTYPES, as_array, label_of, 
 
 __all__ = ["Recorder", "blank_padding", "digest"]
 
-MAX_CHECKPOINTS = 300_000
-"""About as many as a safetensors header can list. It is better to hear so before the run ends."""
+_ENTRY_BYTES = 170
+"""About what a checkpoint takes in the header, beyond its names."""
 _STORABLE = frozenset(SAFETENSORS_DTYPES.values())
 
 
@@ -43,6 +44,8 @@ class Recorder:
         self._sequencer = Sequencer()
         # One spool for each width of value. Joined widest first, they leave every tensor aligned.
         self._spools: dict[int, tuple[IO[bytes], list[Layout]]] = {}
+        self._header_bytes = 0
+        self._lock = threading.Lock()
         self._ended = self._saved = False
 
     def add(self, layer: str, values: object) -> None:
@@ -50,7 +53,8 @@ class Recorder:
         if self._ended:
             raise RuntimeError(f"the recording of {self._path} has ended")
         try:
-            self._add(layer, values)
+            with self._lock:
+                self._add(layer, values)
         except BaseException:
             self._end()
             raise
@@ -93,8 +97,10 @@ class Recorder:
         episode, step = self.episode_id, operator.index(self.step)
         if not (isinstance(layer, str) and layer and isinstance(episode, str) and episode and step >= 0):
             raise ValueError("a layer and an episode need a non-empty name, and a step is 0 or more")
-        if len(self._positions) == MAX_CHECKPOINTS:
-            raise ValueError(f"a recording may have {MAX_CHECKPOINTS:,} checkpoints: record fewer layers")
+        self._header_bytes += 3 * (len(episode) + len(layer)) + _ENTRY_BYTES
+        if self._header_bytes > MAX_HEADER_BYTES:  # Better to hear it now than when the run has ended.
+            count = len(self._positions)
+            raise ValueError(f"the safetensors header is full at {count:,} checkpoints: record fewer")
         try:
             array = as_array(values)
             if (label := label_of(array.dtype)) not in _STORABLE:

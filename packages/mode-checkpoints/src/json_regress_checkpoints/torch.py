@@ -6,6 +6,7 @@ import dataclasses
 import fnmatch
 import functools
 import inspect
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,8 @@ def record(
     """
     check_new(path)  # Before the weights are hashed, which takes a while.
     compiled = _compiled_parts(model)
-    modules = _choose(model, _globs(layers))
+    globs = _globs(layers)
+    modules = _choose(model, globs)
     if inside := [name for name, module in modules.items() if module in compiled]:
         raise ValueError(
             f"{inside[0]!r} runs inside torch.compile, where a hook is skipped or changes the kernels: "
@@ -52,7 +54,7 @@ def record(
         )
     hashes_inputs = "input_sha256" not in metadata
     if "weights_sha256" not in metadata:
-        metadata["weights_sha256"] = digest(*(tensor for _, tensor in _tensors(model.state_dict())))
+        metadata["weights_sha256"] = _weights_digest(model)
     metadata = {"input_sha256": digest(), **_describe(model), **metadata}
     with Recorder(path, **metadata) as recorder, contextlib.ExitStack() as hooks:
         capture = _Capture(model, recorder, _globs(skip), attention_mask)
@@ -67,6 +69,9 @@ def record(
         yield recorder
         if capture.unfinished:
             raise RuntimeError(f"a call of the model did not finish, so {path} is not written")
+        for glob in globs:
+            if not any(fnmatch.fnmatchcase(name, glob) for name in capture.heard):
+                warnings.warn(f"no module that matches {glob!r} ran and returned a tensor", stacklevel=3)
         if hashes_inputs:
             recorder.metadata["input_sha256"] = capture.input_digest()
 
@@ -88,6 +93,7 @@ class _Capture:
                 "one attention mask cannot blank both an encoder and a decoder: record each alone"
             )
         self.unfinished = 0
+        self.heard: set[str] = set()
         self._recorder = recorder
         self._skip = skip
         self._mask_name = attention_mask if isinstance(attention_mask, str) else ""
@@ -136,6 +142,7 @@ class _Capture:
         for layer, tensor in _tensors(
             output, name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
         ):
+            self.heard.add(name)
             if not any(fnmatch.fnmatchcase(layer, glob) for glob in self._skip):
                 blanks = self._mask is not None and self._mask.any()
                 self._recorder.add(layer, blank_padding(tensor, self._mask) if blanks else tensor)
@@ -168,6 +175,13 @@ def _compiled_parts(model: "torch.nn.Module") -> "set[torch.nn.Module]":
     return parts
 
 
+def _weights_digest(model: "torch.nn.Module") -> str:
+    try:
+        return digest(*(tensor for _, tensor in _tensors(model.state_dict())))
+    except ValueError as error:  # Offloaded, sharded or not yet made.
+        raise ValueError(f"a weight cannot be hashed, so pass weights_sha256 yourself: {error}") from None
+
+
 def _describe(model: "torch.nn.Module") -> dict[str, object]:
     config = getattr(model, "config", None)
     weights = list(model.parameters())
@@ -181,11 +195,12 @@ def _describe(model: "torch.nn.Module") -> dict[str, object]:
     }
 
 
-def _tensors(value: object, name: str = "") -> "Iterator[tuple[str, torch.Tensor]]":
+def _tensors(value: Any, name: str = "") -> "Iterator[tuple[str, torch.Tensor]]":
     """Name each tensor inside tuples, lists, mappings and dataclasses. Other objects are passed over."""
     if isinstance(value, torch.Tensor):
-        # `nn.TransformerEncoder` drops the padding from a batch by nesting it.
-        yield name, value.to_padded_tensor(0.0) if value.is_nested else value
+        if value.is_nested:  # `nn.TransformerEncoder` drops the padding from a batch so.
+            value = value.to_padded_tensor(0.0)
+        yield name, value.dequantize() if value.is_quantized else value
         return
     parts: Iterable[tuple[object, object]] = ()
     if isinstance(value, Mapping):

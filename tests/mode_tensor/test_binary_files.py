@@ -153,7 +153,8 @@ def test_shards_give_the_same_bytes_for_any_number_of_jobs(tmp_path, cli):
 
     one, two = (cli("compare", *sides, "--format", "json", "--jobs", jobs) for jobs in (1, 2))
 
-    assert one.out == two.out
+    np.savez(tmp_path / "a.npz", **actual)
+    assert one.out == two.out == cli("compare", sides[0], "a.npz", "--format", "json", "--jobs", 2).out
     assert [name for _, name in found(one.json)] == ["h.3", "h.20", "tiny.8999"]
 
 

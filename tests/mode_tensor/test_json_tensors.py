@@ -78,6 +78,12 @@ def test_the_rest_of_the_document_is_checked_at_its_true_place(texts):
     assert "128" in refusal(texts("[" * 100_000 + "]" * 100_000))
 
 
+def test_text_that_only_starts_like_the_data_is_still_checked(texts):
+    decoy = LONG[:5000] + "1e999, " + LONG
+
+    assert "double" in refusal(texts(f'{{"decoy": [{decoy}], ' + written(LONG, size=60_000)[1:]))
+
+
 def test_a_repeated_key_hides_nothing(texts):
     assert "repeated" in refusal(texts(written("1"), written("2")[:-1] + ', "data": [1]}'))
     assert "repeated" in refusal(texts(written(LONG, size=60_000)[:-1] + f', "data": [{LONG}]}}'))
@@ -101,6 +107,7 @@ def test_whole_numbers_are_exact_however_they_are_spelled(texts):
     assert verdict(f"{2**64 - 1}, -1", f"{2**64 - 2}, -1", "uint64", absolute=1) == "match"
     assert verdict("1e308", "-1e308", relative=1.9) == verdict("256", "0", "uint8") == "mismatch"
     assert verdict("255", "-1", "uint8") == verdict("true", "2", "bool") == "mismatch"
+    assert verdict(f"{2**63}", f"{-(2**63)}") == "mismatch"
     assert verdict("true, false", "1, 0", "bool") == "match"
     assert verdict("1", "1.00000000000000000001") == "error"
 

@@ -5,6 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from json_regress.plugin import Executor
+from json_regress_tensor.library import ArrayTensor, Limits, Pair, compare_pairs
+from json_regress_tensor.rules import TensorRules
 from tests.mode_tensor.support import compare, compare_files, dtype, found, tensor
 
 DATA = Path(__file__).with_name("data")
@@ -178,3 +181,34 @@ def test_each_side_masks_with_its_own_dtype():
 
 def test_numbers_beyond_their_label_are_no_masks():
     assert compare(tensor([1e39, 1]), tensor([1.02e39, 1]), relative_l2=0.001)["status"] == "mismatch"
+
+
+def test_each_tensor_of_a_batch_is_scaled_by_itself():
+    sizes = {"tiny": 1e-300, "plain": 1, "huge": 1e300, "zero": 0}
+    expected = {name: np.array([size, 0]) for name, size in sizes.items()} | {"flip": np.array([LARGEST, 0])}
+    actual = {name: values * (-1 if name == "flip" else 0.75) for name, values in expected.items()}
+
+    def failing(relative_l2):
+        return [name for _, name in found(compare(expected, actual, relative_l2=relative_l2))]
+
+    assert failing(0.24) == ["flip", "huge", "plain", "tiny"]
+    assert (failing(0.26), failing(1.99), failing(2)) == (["flip"], ["flip"], [])
+
+
+def test_the_worst_across_blocks_is_the_first_of_its_kind():
+    expected, actual = np.zeros((2, 400_000))
+    actual[[5, 140_000, 270_000]] = 1, 7, 7
+
+    assert compare(expected, actual)["statistics"]["worst"]["index"] == 140_000
+    actual[[280_000, 399_999]] = np.nan
+    assert compare(expected, actual)["statistics"]["worst"]["index"] == 280_000
+
+
+def test_a_norm_that_is_only_reported_passes_nothing():
+    pair = Pair(*(ArrayTensor(np.array([1e300, small])) for small in (0, 1e-300)), Limits())
+
+    (outcome,) = compare_pairs(
+        [pair], TensorRules(schema_version=1, mode="tensor"), Executor(1), detailed=0, norms=True
+    )
+
+    assert (outcome.code, outcome.relative_l2) == ("numeric_mismatch", 0)

@@ -28,7 +28,7 @@ def changed(row, **fields):
         (changed(3, observation=tensor(1 + 1e-12)), 3, "not exactly"),
         (changed(3, observation=tensor(1, label="float64")), 3, "not exactly"),
         (changed(1, done=True), 1, "`done`"),
-        (changed(1, info={}), 1, "info"),
+        (changed(1, info={}), 1, "`info`; a step has exactly"),
         (changed(2, reward=...), 2, "reward"),
         (changed(2, reward="1"), 2, "reward"),
         (changed(2, reward=True), 2, "reward"),
@@ -58,6 +58,8 @@ def test_a_breach_names_its_side_and_row_under_any_tolerance(tmp_path, suffix, s
     [
         ({"action": tensor(0.5, label="int64")}, "action: a fraction"),
         ({"action": {"shape": [1], "data": [1]}}, "dtype"),
+        ({"action": {"shape": [1], "dtype": "int64"}}, "data"),
+        ({"action": tensor(1) | {"data": {"a": 1}}}, "flat array"),
         (
             {"next_observation": {"a": tensor(1), "b/c": tensor(1) | {"shape": [2]}}},
             "next_observation/b~1c: the shape",
@@ -69,6 +71,15 @@ def test_a_malformed_tensor_is_located_even_if_it_is_ignored(fields, cause):
 
     assert (location["side"], location["row"]) == ("expected", 3)
     assert cause in message
+
+
+@pytest.mark.parametrize("suffix", [".json", ".jsonl"])
+def test_rows_are_counted_across_batches(tmp_path, suffix):
+    steps = episode("a", 9000)
+    steps[8500]["next_observation"] = steps[8501]["observation"] = tensor(None)
+    path = write(tmp_path / f"e{suffix}", steps)
+
+    assert refusal(compare_files(path, path), "invalid_input")[0]["row"] == 8500
 
 
 def test_only_an_array_is_a_trajectory():

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from json_regress.jsontext.numbers import range_fault
+from json_regress.jsontext import range_fault
 from json_regress_tensor.dtypes import Array, is_whole
 
 _PIECE_BYTES = 1 << 17

@@ -204,12 +204,24 @@ def test_modules_inside_compiled_code_are_refused_rather_than_missed(path, way):
         model.compile(backend="eager")
     else:
         model.forward = torch.compile(model.forward, backend="eager")
-    with pytest.raises(ValueError, match="runs inside torch"), record(model, path):
+    with pytest.raises(ValueError, match="runs inside compiled"), record(model, path):
         pass
     if way != "in place":
         with record(model, path, layers="(output)"):
             model(torch.zeros(1))
         assert (read(path)[0]["model_id"], list(read(path)[1])) == ("Apply", ["main/0/(output)"])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused_but_the_modules_around_it_are_recorded(path):
+    inner, x = nn.Sequential(nn.Linear(1, 1)), torch.ones(1)
+    model = nn.Sequential(torch.jit.trace(inner, x), torch.jit.script(inner))
+    for layer in ("0.0", "1"):
+        with pytest.raises(ValueError, match="runs inside compiled"), record(model, path, layers=layer):
+            pass
+    with record(model, path, layers=["0", "(output)"]):
+        model(x)
+    assert list(read(path)[1]) == ["main/0/0", "main/0/(output)"]
 
 
 def test_a_chosen_module_that_never_runs_is_not_passed_over_in_silence(path):

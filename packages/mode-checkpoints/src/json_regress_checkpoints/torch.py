@@ -49,8 +49,8 @@ def record(
     modules = _choose(model, globs)
     if inside := [name for name, module in modules.items() if module in compiled]:
         raise ValueError(
-            f"{inside[0]!r} runs inside torch.compile, where a hook is skipped or changes the kernels: "
-            f"choose the modules that torch.compile(module) returned, as in layers={OUTPUT!r}"
+            f"{inside[0]!r} runs inside compiled code, where a hook is skipped or changes the kernels: "
+            f"choose modules around that code, as in layers={OUTPUT!r}"
         )
     hashes_inputs = "input_sha256" not in metadata
     if "weights_sha256" not in metadata:
@@ -60,8 +60,7 @@ def record(
         capture = _Capture(model, recorder, _globs(skip), attention_mask)
         for module in set(model.modules()) - compiled if hashes_inputs else ():
             # On every module, since `generate` and `encode` may start with any of them.
-            with contextlib.suppress(RuntimeError):  # TorchScript takes no hooks.
-                hooks.enter_context(module.register_forward_pre_hook(capture.note_inputs, with_kwargs=True))
+            hooks.enter_context(module.register_forward_pre_hook(capture.note_inputs, with_kwargs=True))
         hooks.enter_context(model.register_forward_pre_hook(capture.begin_step, with_kwargs=True))
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_hook(functools.partial(capture.add, name)))
@@ -168,9 +167,13 @@ def _compiled_parts(model: "torch.nn.Module") -> "set[torch.nn.Module]":
     parts = set()
     for module in model.modules():
         marks = getattr(module.forward, "__dict__", {})
-        if getattr(module, "_compiled_call_impl", None):  # module.compile()
+        wraps = "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+        # `module.compile()` and `torch.jit.script` take in the module's own hooks too.
+        if getattr(module, "_compiled_call_impl", None) or isinstance(
+            module, torch.jit.RecursiveScriptModule
+        ):
             parts.update(module.modules())
-        elif "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable"):
+        elif wraps or isinstance(module, torch.jit.ScriptModule):
             parts.update(part for part in module.modules() if part is not module)
     return parts
 

@@ -184,7 +184,7 @@ def test_numbers_beyond_their_label_are_no_masks():
 
 
 def test_each_tensor_of_a_batch_is_scaled_by_itself():
-    sizes = {"tiny": 1e-300, "plain": 1, "huge": 1e300, "zero": 0}
+    sizes = {"tiny": 1e-300, "plain": 1.0, "huge": 1e300, "zero": 0.0}
     expected = {name: np.array([size, 0]) for name, size in sizes.items()} | {"flip": np.array([LARGEST, 0])}
     actual = {name: values * (-1 if name == "flip" else 0.75) for name, values in expected.items()}
 

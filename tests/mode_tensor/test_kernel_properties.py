@@ -56,6 +56,8 @@ def test_every_dtype_agrees_with_the_reference(label, padding):
         rules = edge_rules(random, expected, actual)
         failing = [i for i, e in enumerate(expected) if not reference.passes(e, actual[i], **rules)]
         padded = [np.concatenate([array, np.ones(padding, array.dtype)]) for array in arrays]
+        if padding and label in ("float16", "bfloat16") and random.integers(2):
+            padded[0][-padding:], padded[1][-padding:] = 0.0, -0.0  # equal values, whose bits differ
 
         report = compare(*padded, **rules, max_samples=1000)
 
@@ -154,6 +156,18 @@ def test_a_match_reports_the_exact_largest_error_wherever_it_lies(rules, positio
     report = compare(expected, actual, **rules)
 
     assert (report["status"], report["statistics"]["max_absolute_error"]) == ("match", 0.5)
+
+
+@pytest.mark.parametrize("label", ["float16", "bfloat16"])
+@pytest.mark.parametrize("size", [9000, 140_000])
+def test_equal_bits_pass_unless_they_are_a_nan(label, size):
+    values = np.full(size, -np.inf, dtype(label))
+    assert compare(values, values)["status"] == "match"
+
+    values.view(np.uint16)[-1] += 1
+
+    assert compare(values, values)["statistics"]["mismatched"] == 1
+    assert compare(values, values, equal_nan=True)["status"] == "match"
 
 
 def test_the_screen_does_not_pass_a_difference_that_rounds_down_to_the_tolerance():

@@ -15,6 +15,7 @@ BLOCK = 1 << 17
 SPAN = 32 * BLOCK
 """Values in one thread's turn."""
 _PANEL_BYTES = 32 << 20
+_STRIP = 32
 
 Shape = tuple[int, ...]
 
@@ -159,7 +160,18 @@ def _flat_range(array: Array, start: int, stop: int) -> Array:
     width = array.size // len(array)
     rows = range(start // width, -(-stop // width))
     if width <= stop - start:
-        return array[rows.start : rows.stop].ravel()[start - rows.start * width : stop - rows.start * width]
+        skipped = rows.start * width
+        return _row_major(array[rows.start : rows.stop])[start - skipped : stop - skipped]
     return np.concatenate(
         [_flat_range(array[row], max(start - row * width, 0), min(stop - row * width, width)) for row in rows]
     )
+
+
+def _row_major(array: Array) -> Array:
+    """`array.ravel()`. A transposed array is copied in strips, so that what is read stays in cache."""
+    if array.size < _STRIP * array.shape[-1] or abs(array.strides[-1]) <= _STRIP * array.itemsize:
+        return array.ravel()
+    copy = np.empty(array.shape, array.dtype)
+    for column in range(0, array.shape[-1], _STRIP):
+        copy[..., column : column + _STRIP] = array[..., column : column + _STRIP]
+    return copy.reshape(-1)

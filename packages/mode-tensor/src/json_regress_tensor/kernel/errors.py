@@ -106,8 +106,9 @@ class _WholeErrors(Errors):
             if doubtful.any():
                 # The tolerance counts as it was written: 70 against 100 passes at 0.3.
                 written = Fraction(repr(float(relative)))
-                error, size = self.error[doubtful].astype(object), self._size()[doubtful].astype(object)
-                outside[doubtful] = error * written.denominator > size * written.numerator
+                sizes, which = np.unique(self._size()[doubtful], return_inverse=True)
+                most = sizes.astype(object) * written.numerator // written.denominator
+                outside[doubtful] = self.error[doubtful] > _clipped(most, self.error.dtype)[which]
         return outside
 
     def ratio_terms(self) -> tuple[Array, Array]:
@@ -124,3 +125,7 @@ class _WholeErrors(Errors):
 def _unsigned(values: Array) -> Array:
     """Magnitudes that may have wrapped around in a signed type, read as what they are."""
     return values.view(f"u{values.itemsize}") if values.dtype.kind == "i" else values
+
+
+def _clipped(values: Array, dtype: np.dtype[Any]) -> Array:
+    return values if dtype.kind == "O" else np.minimum(values, np.iinfo(dtype).max).astype(dtype)

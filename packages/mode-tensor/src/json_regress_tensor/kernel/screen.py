@@ -29,11 +29,14 @@ class Screen:
         """A mask of the pairs that need the exact test, or None if there are none."""
         if self._by_equality:
             return _unequal(expected, actual)
+        if (few := _few_that_differ(expected, actual)) is not None:
+            return few
         expected, actual = widen(expected, self._dtype), widen(actual, self._dtype)
         gap = np.subtract(expected, actual, out=self._gap[: expected.size])
         peak = np.abs(gap, out=gap).max()
-        if self._largest < peak < np.inf:
-            self._largest = peak
+        has_nan = np.isnan(peak)
+        if self._largest < (largest := np.fmax.reduce(gap) if has_nan else peak) < np.inf:
+            self._largest = largest
         limit = max(min(self._absolute, self._largest), self._tiny)
         if peak < limit:
             return None
@@ -42,9 +45,24 @@ class Screen:
             allowed = np.abs(expected, out=self._limit[: expected.size])
             allowed *= self._relative
             suspects &= ~((gap < allowed) & (gap < self._largest))
+        if has_nan:  # equal infinities, as in a mask, leave a NaN too
+            suspects &= expected != actual
         return suspects
 
 
 def _unequal(expected: Array, actual: Array) -> Array | None:
     unequal: Array = expected != actual
     return unequal if unequal.any() else None
+
+
+def _few_that_differ(expected: Array, actual: Array) -> Array | None:
+    """For 16-bit floats, the pairs whose bits differ, if they are few: that spares widening the rest."""
+    if expected.itemsize != 2 or expected.dtype != actual.dtype:
+        return None
+    bits = expected.view(np.uint16)
+    differ: Array = bits != actual.view(np.uint16)
+    if np.count_nonzero(differ) > differ.size // 32:
+        return None
+    # Equal bits pass unless they are a NaN, whose magnitude is above that of infinity.
+    has_nan = (bits & 0x7FFF).max() > np.array(np.inf, expected.dtype).view(np.uint16)
+    return None if has_nan else differ

@@ -126,6 +126,20 @@ def test_a_recording_is_known_without_rules_and_replays_after_it_is_deleted(cli,
     assert cli("replay", "failure.json", "--format", "json").out == done.out
 
 
+def test_a_recording_is_known_through_a_pipe(cli, tmp_path):
+    first, second = (write(tmp_path / f"{n}.safetensors", bundle(checkpoint("a", [n]))) for n in (1, 2))
+    done = cli("compare", first, "/dev/stdin", stdin=second.read_bytes())
+    assert done.code == 1 and "first at step 0, layer a" in done.out
+
+
+@pytest.mark.parametrize("actual", ["regression.json", "rules.json"])
+def test_the_report_is_the_same_from_worker_processes(cli, actual):
+    arguments = ["compare", "expected.json", actual, "rules.json", "--format", "json"]
+    alone, shared = (cli(*arguments, "--jobs", jobs, cwd=EXAMPLES) for jobs in (1, 2))
+    assert alone.json["first_difference"]["code"] in ("numeric_mismatch", "invalid_input")
+    assert shared.out == alone.out
+
+
 def test_a_bundle_of_arrays_is_known_without_rules_and_one_of_json_is_left_to_mode_json():
     arrays = bundle(checkpoint("a", tensor=np.ones(2)))
     assert json_regress.compare(arrays, arrays).mode == "checkpoints"

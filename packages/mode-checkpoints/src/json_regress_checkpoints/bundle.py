@@ -6,14 +6,15 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from json_regress.jsontext import check_json, check_unique_keys, parse_strict, paused_gc, read_json
-from json_regress.plugin import Failure, Source
-from json_regress_checkpoints.formats import MANIFEST_KEY, SUFFIX, arrays_in
+from json_regress.plugin import Executor, Failure, Source
+from json_regress_checkpoints.formats import MANIFEST_KEY, arrays_in, is_safetensors
 from json_regress_checkpoints.manifest import Manifest, Position, Sequencer, check_metadata
 from json_regress_tensor.library import (
     ArrayTensor,
     BadTensor,
     JsonTensor,
     Tensor,
+    TensorColumn,
     Unreadable,
     as_array,
     check_around,
@@ -36,12 +37,20 @@ class Bundle(NamedTuple):
     source: Source
     metadata: dict[str, object]
     positions: Sequence[Position]
-    tensors: list[Tensor]
+    tensors: list[Tensor] | TensorColumn
+
+
+def read_both(expected: Source, actual: Source, executor: Executor) -> tuple[Bundle, Bundle]:
+    """Two JSON files are parsed side by side. Of a recording only the header is read here."""
+    if any(source.in_memory or is_safetensors(source) for source in (expected, actual)):
+        return read_bundle(expected), read_bundle(actual)
+    first, second = executor.map(read_bundle, (expected, actual), expected.size() + actual.size())
+    return first, second
 
 
 def read_bundle(source: Source) -> Bundle:
     with paused_gc():
-        if source.has_suffix(SUFFIX):
+        if is_safetensors(source):
             bundle = _read_recording(source)
         else:
             bundle = _read_value(source) if source.in_memory else _read_text(read_json(source), source)
@@ -70,7 +79,7 @@ def _read_text(text: bytes, source: Source) -> Bundle:
         raise _breach(source, f"/checkpoints/{bad.index}/tensor", f"layer {layer!r}: {bad.cause}") from None
     # New positions, since the decoded ones keep the whole text alive.
     positions = [Position(c.id, c.episode_id, int(c.step), c.layer) for c in manifest.checkpoints]
-    return Bundle(source, metadata, positions, [column[index] for index in range(len(column))])
+    return Bundle(source, metadata, positions, column)
 
 
 def _read_value(source: Source) -> Bundle:
@@ -83,12 +92,13 @@ def _read_value(source: Source) -> Bundle:
             "checkpoints": [{**c, "tensor": _STAND_IN} if i in arrays else c for i, c in checkpoints],
         }
     bundle = _read_text(read_json(msgspec.structs.replace(source, value=value)), source)
+    tensors = [bundle.tensors[index] for index in range(len(bundle.positions))]
     for index, array in arrays.items():
         try:
-            bundle.tensors[index] = ArrayTensor(as_array(array))
+            tensors[index] = ArrayTensor(as_array(array))
         except ValueError as error:
             raise _breach(source, f"/checkpoints/{index}/tensor", str(error)) from None
-    return bundle
+    return bundle._replace(source=source, tensors=tensors)
 
 
 def _read_recording(source: Source) -> Bundle:

@@ -3,7 +3,8 @@
 import msgspec
 
 from json_regress.plugin import Calibration, Executor, Findings, Source
-from json_regress_checkpoints.mode import read_both, run_stages
+from json_regress_checkpoints.bundle import read_both
+from json_regress_checkpoints.mode import run_stages
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_checkpoints.sources import differing_keys
 from json_regress_tensor.library import calibrate_names, worst_errors
@@ -18,7 +19,7 @@ def calibrate(sources: list[tuple[Source, Source]], rules: CheckpointRules, marg
     variable = rules.variable_metadata
     with Executor() as executor:
         for pair in sources:
-            bundles = read_both(*pair)
+            bundles = read_both(*pair, executor)
             differing = set(differing_keys(*bundles)).difference(variable)
             variable += tuple(key for key in _EXPECTED_TO_VARY if key in differing)
             widened = msgspec.structs.replace(rules, variable_metadata=variable, max_samples=0)

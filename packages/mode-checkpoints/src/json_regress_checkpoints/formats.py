@@ -14,9 +14,17 @@ MAX_HEADER_BYTES = 100_000_000
 """The limit of the safetensors format."""
 
 
+def is_safetensors(source: Source) -> bool:
+    """By the name or else, as for a pipe, by how it starts: a 64-bit length, and a brace."""
+    if source.in_memory or source.is_folder or source.has_suffix(".json", ".jsonl", ".ndjson"):
+        return False
+    with source.open() as file:
+        return source.has_suffix(SUFFIX) or file.read(9)[4:] == b"\0\0\0\0{"
+
+
 def is_recording(source: Source) -> bool:
     """Whether it is a safetensors file with a manifest. One that is cut short may be."""
-    if not source.has_suffix(SUFFIX) or source.is_folder:
+    if not is_safetensors(source):
         return False
     with source.open() as file:
         length = int.from_bytes(file.read(8), "little")

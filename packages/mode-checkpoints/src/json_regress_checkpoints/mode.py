@@ -4,7 +4,7 @@ from typing import Any
 
 from json_regress.jsontext import paused_gc
 from json_regress.plugin import Executor, Findings, Source
-from json_regress_checkpoints.bundle import Bundle, read_bundle
+from json_regress_checkpoints.bundle import Bundle, read_both
 from json_regress_checkpoints.layers import Compared, layer_statistics
 from json_regress_checkpoints.pairing import location, pair_checkpoints
 from json_regress_checkpoints.rules import CheckpointRules
@@ -16,12 +16,8 @@ def compare(
     expected: Source, actual: Source, rules: CheckpointRules, findings: Findings, executor: Executor
 ) -> dict[str, Any]:
     with paused_gc():
-        statistics, compared = run_stages(*read_both(expected, actual), rules, findings, executor)
+        statistics, compared = run_stages(*read_both(expected, actual, executor), rules, findings, executor)
         return statistics | layer_statistics(compared) if compared else statistics
-
-
-def read_both(expected: Source, actual: Source) -> tuple[Bundle, Bundle]:
-    return read_bundle(expected), read_bundle(actual)
 
 
 def run_stages(

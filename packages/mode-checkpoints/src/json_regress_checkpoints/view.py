@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from json_regress.blocks import MAX_ROWS, Block, Lines, Row, Series, Table
 from json_regress.plugin import Executor, Findings, Source
 from json_regress_checkpoints import summary
+from json_regress_checkpoints.bundle import read_both
 from json_regress_checkpoints.layers import Compared, first_divergence, worst
-from json_regress_checkpoints.mode import read_both, run_stages
+from json_regress_checkpoints.mode import run_stages
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.library import spell, tensor_charts
 
@@ -34,7 +35,7 @@ def view(expected: Source, actual: Source, rules: CheckpointRules, report: dict[
     if "layers" not in report["statistics"]:
         return [*findings]
     with Executor() as executor:
-        _, compared = run_stages(*read_both(expected, actual), rules, Findings(0), executor)
+        _, compared = run_stages(*read_both(expected, actual, executor), rules, Findings(0), executor)
     index = first_divergence(compared)
     first = None if index is None else compared[index]
     steps: Steps = defaultdict(list)

@@ -25,6 +25,7 @@ DOCUMENT = -1
 """The ordinal of findings about the whole document."""
 _WHOLE_DOCUMENT = Hits.at_indices(np.array([DOCUMENT]), np.array([NO_TOKEN]))
 _MAX_UNTRUSTED_VALUES = 1 << 24
+_LARGE_BLOCK = 31 << 20
 
 
 @dataclass
@@ -71,6 +72,9 @@ def run_audit(
 
 def summarise(plan: Plan, piece: Piece) -> Summary:
     """A worker's task."""
+    # Once glibc has seen so large a block freed, it keeps each batch's memory for the next,
+    # instead of returning it to the system and faulting it in again.
+    np.empty(_LARGE_BLOCK, np.uint8)
     summary = Summary(plan.max_findings)
     for rows in piece.read(plan.batch_tokens):
         batch = lay_out(rows, plan)

@@ -88,13 +88,11 @@ def _read_table(table: Any, needs: Needs, batch_tokens: int) -> Iterator[Rows]:
     from json_regress_sft.readers.arrow_rows import read_batches
 
     parts = [table] if hasattr(table, "to_batches") else table.with_format("arrow").iter(1000)
-    batches = (batch for part in parts for batch in _joined(part, table).to_batches())
+    # A shuffled dataset gives each row as a chunk of its own.
+    batches = (
+        batch for part in parts for batch in (part if part is table else part.combine_chunks()).to_batches()
+    )
     return read_batches(batches, needs, functools.partial(Failure, "invalid_input"), batch_tokens)
-
-
-def _joined(part: Any, table: Any) -> Any:
-    """A shuffled dataset gives each row as a chunk of its own."""
-    return part if part is table else part.combine_chunks()
 
 
 def _open_files(shards: Sequence[Source], limits: Limits, needs: Needs) -> Dataset:

@@ -1,5 +1,6 @@
 """Arrow record batches as rows. The token values are used where they lie, without a copy."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -54,17 +55,27 @@ def read_batches(
     done: int = 0,
 ) -> Iterator[Rows]:
     """`done` is the number of rows in the file before these."""
-    for whole in batches:
-        if not whole.num_rows:
-            continue
-        whole = whole.select(columns_to_read(whole.schema, needs, refuse))
-        whole.validate(full=True)
+    for whole in _joined(batches, needs, refuse, batch_tokens * 3):
         for batch in _slices(whole, batch_tokens):
             try:
                 yield _to_rows(batch, needs)
             except _BadValue as error:
                 raise refuse(f"row {done + error.row + 1}: {error.cause}") from None
             done += batch.num_rows
+
+
+def _joined(batches: Iterable[Any], needs: Needs, refuse: Refuse, least_bytes: int) -> Iterator[Any]:
+    """The columns that are read, in batches large enough that copying them together would not pay."""
+    waiting: list[Any] = []
+    size = 0
+    for batch in itertools.chain(batches, [None]):
+        if batch is not None and batch.num_rows:
+            waiting.append(batch.select(columns_to_read(batch.schema, needs, refuse)))
+            waiting[-1].validate(full=True)
+            size += waiting[-1].nbytes
+        if waiting and (batch is None or size >= least_bytes):
+            yield from pa.Table.from_batches(waiting).combine_chunks().to_batches()
+            waiting, size = [], 0
 
 
 def _slices(batch: Any, batch_tokens: int) -> Iterator[Any]:

@@ -25,6 +25,11 @@ from json_regress_sft.runs import Bools, Ints, expand, flags, offsets_of
 _START, _HEADER, _CLOSE, _OPENING, _LOST, _FOREIGN = range(6)
 _MAX_FILLER = 64
 """More tokens than this between two turns are not white space."""
+_KINDS = ((TERMINATOR, _CLOSE), (BOS, _OPENING), (LEAD, _LOST))
+_KIND_OF_TRAITS = np.array(
+    [next((kind for flag, kind in _KINDS if traits & flag), _FOREIGN) for traits in range(128)], np.int8
+)
+"""What an id is, until it turns out to start a header."""
 
 
 @dataclass(frozen=True)
@@ -120,12 +125,16 @@ def scan(ids: Ints, labels: Ints, starts: Ints, ends: Ints, grammar: Grammar) ->
         truncated=restarted & grammar.ends_answers,
     )
 
-    roles = np.where(trailing, _previous(roles, UNKNOWN), roles)
     leading = (kinds == _OPENING) & blank
     if leading.any():
         owners = np.minimum.accumulate(np.where(leading, len(at) - 1, np.arange(len(at)))[::-1])[::-1]
         roles = np.where(leading, np.where(closes, UNKNOWN, roles)[owners], roles)
-    return Turns(cuts, stretch_ends, roles, answers, at[closes], _opened(events, starts), pairs)
+    # A turn and what trails it become one stretch.
+    firsts = np.flatnonzero(~trailing)
+    lasts = _next(firsts, len(at)) - 1
+    return Turns(
+        cuts[firsts], stretch_ends[lasts], roles[firsts], answers, at[closes], _opened(events, starts), pairs
+    )
 
 
 def _previous(values: Ints, first: int) -> Ints:
@@ -139,40 +148,42 @@ def _next(values: Ints, last: int) -> Ints:
 def _find(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> _Events:
     low, high = grammar.ordinary
     # Subtracting, without sign, turns the test for two ranges into one comparison.
-    unsigned = ids.view(ids.dtype.str.replace("i", "u")) if ids.itemsize >= 4 else ids.astype(np.uint32)
+    unsigned = ids.view(f"u{ids.itemsize}") if ids.itemsize >= 4 else ids.astype(np.uint32)
     at = np.flatnonzero(unsigned - (low + 1) >= high - low - 1)
     at = at[grammar.traits(ids[at]) >= LEAD]
-    sources = np.maximum(starts.searchsorted(at, "right") - 1, 0)
-    inside = (starts[sources] <= at) & (at < ends[sources])
-    at, sources = at[inside], sources[inside]
+    firsts, lasts = at.searchsorted(starts), at.searchsorted(ends)
+    sources = np.repeat(np.arange(len(starts)), lasts - firsts)
+    if len(sources) < len(at):
+        at = at[expand(firsts, lasts)]
 
     values = ids[at]
-    traits = grammar.traits(values)
-    kinds = np.full(len(at), _LOST, np.int8)
-    for flag, kind in (
-        (NOT_IN_ANSWERS | NOT_IN_RESULTS, _FOREIGN),
-        (LEAD, _LOST),
-        (BOS, _OPENING),
-        (TERMINATOR, _CLOSE),
-    ):
-        kinds[traits & flag != 0] = kind
+    kinds = _KIND_OF_TRAITS[grammar.traits(values)]
     events = _Events(at, kinds, np.full(len(at), UNKNOWN, np.int8), at + 1, sources, np.zeros(len(at), bool))
     for terminator, role in grammar.opens:
         events.roles[values == terminator] = role
-    for marker in grammar.markers:
-        found = np.flatnonzero(values == marker.ids[0])
-        found = found[_agrees(ids, at[found], ends[sources[found]], marker.ids)]
-        bodies, limits = at[found] + len(marker.ids), ends[sources[found]]
-        whole = bodies + marker.spaced <= limits
+    for lead in {marker.ids[0] for marker in grammar.markers}:
+        _match_markers(ids, events, np.flatnonzero(values == lead), ends, lead, grammar)
+    return events.only(at >= _previous(np.maximum.accumulate(events.bodies), 0)) if len(at) else events
+
+
+def _match_markers(ids: Ints, events: _Events, led: Ints, ends: Ints, lead: int, grammar: Grammar) -> None:
+    """Make each of the events `led`, which are at this id, the longest header that it starts."""
+    at, limits = events.at[led], ends[events.sources[led]]
+    seconds, alone = ids.take(at + 1, mode="clip"), at + 1 == limits
+    for marker in (marker for marker in grammar.markers if marker.ids[0] == lead):
+        hit = np.flatnonzero(alone | (seconds == marker.ids[1])) if marker.ids[1:] else np.arange(len(at))
+        if marker.ids[2:]:
+            hit = hit[_agrees(ids, at[hit] + 2, limits[hit], marker.ids[2:])]
+        found, bodies, stops = led[hit], at[hit] + len(marker.ids), limits[hit]
+        whole = bodies + marker.spaced <= stops
         # A source that ends inside this header is not in the turn of a shorter marker that fits.
-        cut = found[~whole & (events.bodies[found] + 1 < limits)]
-        kinds[cut], events.roles[cut] = _LOST, UNKNOWN
+        cut = found[~whole & (events.bodies[found] + 1 < stops)]
+        events.kinds[cut], events.roles[cut] = _LOST, UNKNOWN
         if marker.spaced:
             whole &= grammar.traits(ids.take(bodies, mode="clip")) & SPACE != 0
         found = found[whole]
-        kinds[found], events.roles[found], events.bodies[found] = _HEADER, marker.role, bodies[whole]
+        events.kinds[found], events.roles[found], events.bodies[found] = _HEADER, marker.role, bodies[whole]
         events.is_opening[found] = marker.ids == grammar.opening
-    return events.only(at >= _previous(np.maximum.accumulate(events.bodies), 0)) if len(at) else events
 
 
 def _agrees(ids: Ints, starts: Ints, limits: Ints, wanted: Ids) -> Bools:

@@ -108,9 +108,8 @@ def calibrate(
         setup = Setup(None if rules is None else sources.pop(), parse_overrides(rule or []))
         proposal = calibration.calibrate(list(zip(sources[::2], sources[1::2], strict=True)), setup, margin)
         write_new({out: [canonical.dumps(proposal.rules).encode()]})
-    pairs = len(files) // 2
     lines = [
-        f"CALIBRATED  {proposal.rules['mode']}  from {pairs} pair{'s' * (pairs > 1)}",
+        f"CALIBRATED  {proposal.rules['mode']}",
         *(f"  {note}" for note in proposal.notes),
         f"review {out}, then: json-regress compare EXPECTED ACTUAL {out}",
     ]

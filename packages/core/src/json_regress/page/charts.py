@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Sequence
 
 from json_regress.blocks import MAX_CELLS, MAX_POINTS, MAX_SERIES, Bars, HeatMap, Lines, Series
@@ -10,12 +11,13 @@ from json_regress.page.scales import LinearScale, LogScale, Tick, named_ticks
 
 _MAX_DOTS = 120
 _SHADES = 5
+_KEY = '<svg class="key">{}</svg>'
 Point = tuple[float, float | None]
 
 
 def bars(block: Bars) -> str:
     values = [float(value) for value in block.values[:MAX_CELLS]]
-    scale = LogScale([0, *values]) if block.log else LinearScale([0, *values])
+    scale = LogScale([0, *values]) if block.log and max(values, default=0) > 10 else _counts(values)
     failing_from = block.limit[0] if block.limit else len(values)
     marks = []
     for index, (label, value) in enumerate(zip(block.labels, values, strict=False)):
@@ -40,7 +42,7 @@ def lines(block: Lines) -> str:
     y_scale = LogScale(ys) if block.log else LinearScale(ys)
     if block.x_names:
         x_scale = LinearScale([-0.5, len(block.x_names) - 0.5], rounded=False)
-        x_ticks = named_ticks(block.x_names, 40)
+        x_ticks = named_ticks(_without_shared_prefix(block.x_names), 40)
     else:
         x_scale = LinearScale(xs, whole=all(x == int(x) for x in xs), rounded=False)
         x_ticks = x_scale.ticks()
@@ -80,10 +82,16 @@ def heat_map(block: HeatMap) -> str:
                     f'y="{top / height:.2%}" width="{1 / width:.2%}" height="{1 / height:.2%}">'
                     f"<title>{hint}</title></rect>"
                 )
-    keys = [(_swatch("empty"), "none"), (_swatch("heat h1"), "few")]
-    keys.append((_swatch(f"heat h{_SHADES}"), f"{number(most)} {block.unit}"))
+    keys = [("", block.unit), (_swatch("empty"), "0")]
+    if most >= _SHADES:
+        keys.append((_swatch("heat h1"), f"up to {number(most // _SHADES)}"))
+    keys.append((_swatch(f"heat h{_SHADES}"), number(most)))
     y_ticks = [(1 - position, name) for position, name in named_ticks(rows, 10)]
-    return _chart(block, named_ticks(columns, 12), y_ticks, marks, _legend(keys))
+    return _chart(block, named_ticks(columns, 8), y_ticks, marks, _legend(keys))
+
+
+def _counts(values: list[float]) -> LinearScale:
+    return LinearScale([0, *values], whole=all(value.is_integer() for value in values))
 
 
 def _thinned(series: Series) -> list[Point]:
@@ -123,8 +131,14 @@ def _swatch(style: str) -> str:
 
 
 def _legend(keys: Sequence[tuple[str, str]]) -> str:
-    items = "".join(f'<span><svg class="key">{key}</svg>{escape(name, 60)}</span>' for key, name in keys)
+    items = "".join(f"<span>{key and _KEY.format(key)}{escape(name, 60)}</span>" for key, name in keys)
     return f'<div class="legend">{items}</div>'
+
+
+def _without_shared_prefix(names: Sequence[str]) -> list[str]:
+    """`transformer.` before every layer tells none from another."""
+    shared = os.path.commonprefix(list(names)).rfind(".") + 1
+    return [name[shared:] for name in names]
 
 
 def _tail(label: str, length: int) -> str:
@@ -136,7 +150,8 @@ def _chart(
     block: Bars | Lines | HeatMap, x_ticks: list[Tick], y_ticks: list[Tick], marks: list[str], legend: str
 ) -> str:
     longest = max((len(label) for _, label in x_ticks), default=0)
-    slant = "" if longest * len(x_ticks) <= 72 else " slanted" if longest <= 12 else " slanted far"
+    half = not (isinstance(block, Lines) and block.x_names)
+    slant = "" if longest * len(x_ticks) <= 44 else " slanted" if longest <= 12 else " slanted far"
     axes = []
     for position, label in y_ticks:
         top = f"{1 - position:.2%}"
@@ -154,4 +169,4 @@ def _chart(
 <defs><pattern id="hatch" width="6" height="6" patternUnits="userSpaceOnUse" patternTransform="rotate(45)">
 <rect class="hatch" width="4" height="6"/></pattern></defs>{"".join(axes)}{"".join(marks)}</svg></div>
 <div class="axis x">{escape(block.x_label, 100)}</div></figure>"""
-    return section(block.title, body, block.note)
+    return section(block.title, body, block.note, half=half)

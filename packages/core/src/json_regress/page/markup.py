@@ -15,10 +15,12 @@ def escape(text: str, limit: int = MAX_TEXT) -> str:
     return html.escape(clip(text, limit)).replace("##", "#&#35;").replace("::", ":&#58;")
 
 
-def section(title: str, body: str, note: str = "") -> str:
+def section(title: str, body: str, note: str = "", half: bool = False) -> str:
+    """Two sections that are `half` stand side by side where there is room."""
     heading = f"<h2>{escape(title)}</h2>" if title else ""
     aside = f'<p class="note">{escape(note)}</p>' if note else ""
-    return f"<section>{heading}{aside}{body}</section>\n"
+    opening = '<section class="half">' if half else "<section>"
+    return f"{opening}{heading}{aside}{body}</section>\n"
 
 
 def number(value: float) -> str:

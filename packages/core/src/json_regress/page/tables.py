@@ -9,6 +9,7 @@ _MAX_COLUMNS = 16
 _MAX_FACTS = 24
 _MAX_TABLE_LENGTH = 1 << 20
 _FILTER_FROM = 8
+_WRAP_FROM = 30
 _NUMERIC = re.compile(r"[-+]?[\d,.]*(e[-+]?\d+)?[%x]?")
 
 
@@ -57,7 +58,8 @@ def table(block: Table) -> str:
     tools = f"<span>the first {shown:,} of {total:,}</span>" if shown < total else ""
     if shown >= _FILTER_FROM or (block.lists_findings and shown > 1):
         tools = f'<input type="search" placeholder="Filter" aria-label="Filter rows"><output></output>{tools}'
-    grid = f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(body)}</tbody></table>"
+    head = f"<thead><tr>{head}</tr></thead>" if any(columns) else ""
+    grid = f"<table>{head}<tbody>{''.join(body)}</tbody></table>"
     bar = f'<div class="tools">{tools}</div>' if tools else ""
     return section(block.title, f'{bar}<div class="scroll">{grid}</div>', block.note)
 
@@ -70,7 +72,9 @@ def _row(row: Row, kinds: list[str], is_finding: bool) -> str:
     if row.token is not None:
         sample, index = row.token
         attributes += f' data-sample="{escape(sample)}" data-token="{"" if index is None else int(index)}"'
-    cells = "".join(
-        f"<td{kind}><div>{escape(cell)}</div></td>" for kind, cell in zip(kinds, row.cells, strict=False)
-    )
+    cells = "".join(f"<td{kind}>{_cell(cell)}</td>" for kind, cell in zip(kinds, row.cells, strict=False))
     return f"<tr{attributes}>{cells}</tr>\n"
+
+
+def _cell(text: str) -> str:
+    return f'<div class="long">{escape(text)}</div>' if len(text) >= _WRAP_FROM else escape(text)

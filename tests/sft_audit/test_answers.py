@@ -139,3 +139,10 @@ def test_the_summary_marks_the_offending_text(tmp_path):
     summary = check(chats, f"{ASK}«Perú 🙂»^{END}\n", "END_OF_TURN_NOT_SUPERVISED").summary()
     assert "1 finding in 1 of 3 samples (33%)" in summary
     assert "ú 🙂«<|im_end|>»\\n\n  fix: use a pad token" in summary
+
+
+@pytest.mark.parametrize("pad", ["<eos>", "<|eot_id|>"])
+def test_padding_with_another_id_than_the_saved_pad(pad, tmp_path):
+    chats = Chats(tmp_path, FORMATS["llama"])
+    check(chats, LLAMA + pad * 100, None)
+    check(chats, f"{LLAMA}{pad}{pad}«^{pad}»", "PADDING_SUPERVISED")

@@ -220,6 +220,8 @@ def test_shards_name_their_rows(tmp_path):
     assert found(audit([tmp_path / "b", tmp_path / "b"], **NO_EVIDENCE)) == ["INVALID_SAMPLE_ID"]
     clash = save(tmp_path / "c.jsonl", [BARE | {"id": "10.jsonl:row-1"}])
     assert found(audit([clash, tmp_path / "b"], **NO_EVIDENCE)) == ["INVALID_SAMPLE_ID"]
+    save(tmp_path / "b" / "readme_questions.jsonl", [BARE])
+    assert len(names(tmp_path / "b")) == 2
     (tmp_path / "a" / "more.csv").write_text("")
     with pytest.raises(Failure, match=r"more\.csv.*not look like a shard"):
         audit(tmp_path / "a")

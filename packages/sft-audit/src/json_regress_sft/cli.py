@@ -226,10 +226,12 @@ def _print(result: "Report", context: typer.Context, data: Sequence[str], sample
         return result.exit_code
     steps = [f"see it: open {shlex.quote(given['html'])}"] if given["html"] else []
     if sample_id and len(sample_id) < 200 and len(data) < 4:
-        words = [*data, sample_id]
+        words = []
         for name in _READING:
             if given[name] not in (None, False, "default"):
                 words += [f"--{name.replace('_', '-')}", *[str(given[name])] * (given[name] is not True)]
+        named = [*data, sample_id]
+        words = [*words, "--", *named] if any(word.startswith("-") for word in named) else named + words
         steps.append(f"look closer: json-regress sft show {shlex.join(words)}")
     emit(result.summary(use_colour()) + "".join(printable(step) + "\n" for step in steps))
     return result.exit_code

@@ -145,7 +145,7 @@ def _assumptions(audit: Audit) -> Iterator[str]:
     if plan.contract == SHIFTED:
         yield "labels were moved one place right, so token indices name the predicted token"
     yield from (text for reading, text in _ASSUMPTIONS.items() if audit.summary.counts[reading])
-    if plan.marks.pad is None:
+    if plan.marks.pad is None and plan.marks.eos is None:
         yield "no pad id is known, so labels on padding are found only where the mask is 0"
     for role in sorted(plan.grammar.inside_user if plan.grammar else ()):
         yield f"the template puts {ROLES[role]} text in user turns, where it counts as user"

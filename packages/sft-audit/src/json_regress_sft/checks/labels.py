@@ -42,9 +42,10 @@ def alignment(batch: Batch, plan: Plan) -> Found:
 def padding(batch: Batch, plan: Plan) -> Found:
     tokens = batch.tokens
     starts, ends = (part[batch.pad_runs[0] < batch.pad_runs[1]] for part in batch.pad_runs)
-    if plan.grammar and plan.marks.pad == plan.marks.eos:
+    if plan.grammar:
         # Trainers add one EOS to a rendered chat. It is padding only if more labels follow.
-        starts = np.where(tokens.supervised.first_from(starts + 1) < ends, starts, ends)
+        lone = (tokens.ids[starts] == plan.marks.eos) & (tokens.supervised.first_from(starts + 1) >= ends)
+        starts = np.where(lone, ends, starts)
     yield (
         "PADDING_SUPERVISED",
         Hits.on(tokens, tokens.supervised & (tokens.unattended | Runs.cover(starts, ends))),

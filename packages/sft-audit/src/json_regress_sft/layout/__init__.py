@@ -155,14 +155,18 @@ def _cut(tokens: Tokens, cuts: Ints, end_padding: Runs) -> Sources:
 
 def _scan(tokens: Tokens, sources: Sources, plan: Plan) -> tuple[Turns | None, Ints]:
     """The turns, and where each source's text ends and its trailing pad ids begin."""
-    pad, grammar = plan.marks.pad, plan.grammar
-    ends = sources.ends
-    if pad is not None and (tokens.ids[ends - 1] == pad).any():
-        ends = np.maximum(Runs.where(tokens.ids == pad).skip_back(ends), sources.starts)
-    # Where pad is also a terminator, the first of them may be one.
-    may_close = ends < sources.ends
+    grammar = plan.grammar
+    closers = grammar.terminators if grammar else {plan.marks.eos}
+    lasts = tokens.ids[sources.ends - 1]
+    repeated = lasts == tokens.ids.take(sources.ends - 2, mode="clip")
+    ends, may_close = sources.ends, np.zeros(len(lasts), bool)
+    # A saved tokenizer does not show a script's `pad_token = eos_token`, so a run of those counts too.
+    for id in {plan.marks.pad, plan.marks.eos, *closers} - {None}:
+        if (padded := (lasts == id) & (repeated | (id == plan.marks.pad))).any():
+            first = np.maximum(Runs.where(tokens.ids == id).skip_back(sources.ends), sources.starts)
+            ends = np.where(padded, first, ends)
+            may_close |= padded & (id in closers)
     if grammar is None or not len(ends):
-        return None, ends + (may_close & (pad == plan.marks.eos))
-    may_close &= pad in grammar.terminators
+        return None, ends + may_close
     turns = scan(tokens.ids, tokens.labels, sources.starts, ends + may_close, grammar)
     return turns, ends + (may_close & np.isin(ends, turns.terminators)) if may_close.any() else ends

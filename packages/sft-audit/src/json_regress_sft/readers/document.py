@@ -35,7 +35,7 @@ def from_file(source: Source) -> tuple[Header, Piece]:
         cause = f"a document may have {MAX_DOCUMENT_BYTES >> 30} GiB; JSON Lines has no such limit"
         raise source.failure("invalid_input", cause)
     with streams.open_text(source, size) as file:
-        text = file.read(MAX_DOCUMENT_BYTES + 1)
+        text = file.read()
     jsontext.check_json(text, source)
     jsontext.check_unique_keys(text, source)
     try:

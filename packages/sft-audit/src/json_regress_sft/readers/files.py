@@ -13,7 +13,7 @@ from json_regress.plugin import Source
 from json_regress_sft.readers import streams
 from json_regress_sft.suffixes import ARROW, COMPRESSED, DOCUMENT, PARQUET, ROW_FILES, STATE
 
-_NOT_DATA = re.compile(r"[._].*|readme.*|licen[cs]e.*|.*\.md|dataset_infos?\.json", re.IGNORECASE)
+_NOT_DATA = re.compile(r"_.*|readme.*|licen[cs]e.*|.*\.md|dataset_infos?\.json", re.IGNORECASE)
 
 
 class _Shard(msgspec.Struct):
@@ -25,7 +25,7 @@ class _State(msgspec.Struct):
 
 
 def shards_of(source: Source) -> Iterator[Source]:
-    """The file itself, or a folder's data files in order. No file that may hold rows is passed over."""
+    """The file, or a folder's data files in order. Only hidden files and known notes are passed over."""
     if source.path is None or not source.is_folder:
         yield source
     elif (source.path / STATE).is_file():
@@ -39,15 +39,14 @@ def shards_of(source: Source) -> Iterator[Source]:
         splits = ", ".join(sorted(path.name for path in source.path.iterdir() if path.is_dir()))
         raise source.failure("usage_error", f"this folder holds splits ({splits}): name the folder of one")
     else:
-        names = sorted(
-            (name for name in os.listdir(source.path) if not _NOT_DATA.fullmatch(name)), key=_natural
-        )
-        for child in map(source.child, names):
-            if not (child.is_folder or child.has_suffix(*ROW_FILES)):
+        for name in sorted((name for name in os.listdir(source.path) if name[0] != "."), key=_natural):
+            child = source.child(name)
+            if child.is_folder or child.has_suffix(*ROW_FILES):
+                yield from shards_of(child)
+            elif not _NOT_DATA.fullmatch(name):
                 raise child.failure(
                     "usage_error", "this does not look like a shard: name the shards themselves"
                 )
-            yield from shards_of(child)
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:
@@ -56,9 +55,9 @@ def _natural(name: str) -> tuple[list[str | int], str]:
 
 
 def format_of(source: Source) -> str:
-    if source.has_suffix(*DOCUMENT):
-        return "document"
     first = streams.head(source)
+    if source.has_suffix(*DOCUMENT) and not streams.compression(first):
+        return "document"
     if first.startswith(b"PAR1") or source.has_suffix(*PARQUET):
         return "parquet"
     if first.startswith((b"ARROW1", b"\xff\xff\xff\xff")) or source.has_suffix(*ARROW):

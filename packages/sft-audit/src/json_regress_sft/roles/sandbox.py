@@ -18,7 +18,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 _MAX_MEMORY = 1 << 30
-_MAX_TEXT = 100_000
+_MAX_TEXT = 50_000
 # A fixed day keeps reports the same from one day to the next.
 _TODAY = datetime.datetime(2025, 1, 1)
 

@@ -7,6 +7,7 @@ import random
 import pytest
 
 import json_regress
+from json_regress_json import texts as raw_texts
 from tests.mode_json import generate, reference
 from tests.mode_json.conftest import found, message
 
@@ -145,6 +146,19 @@ def test_the_wrappers_of_a_large_value_are_read_as_strictly(run, template, statu
     )
 
 
+def test_a_wrapped_payload_is_not_scanned_once_for_each_wrapper(run, monkeypatch):
+    scanned = []
+
+    def counting(decode):
+        return lambda text: scanned.append(len(text)) or decode(text)
+
+    for name in ("open_object", "open_array"):
+        monkeypatch.setattr(raw_texts, name, counting(getattr(raw_texts, name)))
+    sides = ['{"a":0,"b":[0,' * 50 + json.dumps(["x" * 999] * 300 + [n]) + "]}" * 50 for n in (1, 2)]
+    assert found(run(*sides)) == [("/b/1" * 50 + "/300", "value_mismatch")]
+    assert sum(scanned) < 10 * sum(map(len, sides))
+
+
 def test_a_map_with_many_keys(run):
     old = [
         {f"k{n}": {"v": n} for n in range(start, start + 80)} | {"common": 0} for start in range(0, 500, 50)
@@ -169,6 +183,14 @@ def test_lines_are_located_on_the_side_of_the_path(run):
 def test_a_bad_line_is_named(run, bad):
     assert run('0\n{"a":1}\n', f"0\n\n{bad}\n", LINES)["first_difference"]["location"]["line"] == 3
     assert run(f"0\n\n{bad}\n", '0\n{"a":1}\n', LINES)["first_difference"]["location"]["line"] == 3
+
+
+@pytest.mark.parametrize("fault", ["overflow", "not UTF-8", "NaN"])
+def test_a_fault_in_a_stream_is_found_where_it_is_equal_or_ignored(run, fault):
+    value, code = FAULTS[fault]
+    good, bad = b'1\n{"v":0}', b'1\n{"v":%b}' % value
+    for texts in [(bad, bad), (bad, good), (good, bad)]:
+        assert found(run(*texts, LINES, ignore_paths=["$..v"])) == [(None, code)]
 
 
 def test_a_record_without_its_key_is_named_by_line(run):

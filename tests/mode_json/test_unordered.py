@@ -113,6 +113,14 @@ def test_a_matcher_holds_for_elements_that_only_moved(run):
     assert report["status"] == "mismatch"
 
 
+def test_a_tie_inside_the_elements_is_reported(run):
+    tied = [{"path": "$..a", "match": "aligned"}, {"path": "$[*].a", "match": "unordered"}]
+    for first, second in (tied, tied[::-1]):
+        arrays = [*UNORDERED, tied[0] | {"match": first["match"]}, tied[1] | {"match": second["match"]}]
+        report = run([{"a": [1, 2]}, 1], [2, {"a": [2, 1]}], arrays=arrays)
+        assert "disagree at /0/a" in message(report)
+
+
 def test_arrays_nested_to_the_depth_limit(run):
     def nested(leaf):
         return "[" * 128 + leaf + ",5]" * 128

@@ -153,6 +153,11 @@ def test_a_value_over_4_kib_is_a_preview(run):
     assert details["actual"] == {"present": True, "truncated": True, "preview": '"' + "é" * 511}
 
 
+def test_a_redacted_value_just_over_4_kib_is_a_preview(run):
+    details = run(["x" * 4093], None, ignore_paths=["/1"])["first_difference"]["details"]
+    assert details["expected"]["truncated"]
+
+
 def test_a_failure_that_shows_the_deepest_value_replays(cli, tmp_path):
     (tmp_path / "e.json").write_text("[" * 128 + "]" * 128)
     (tmp_path / "a.json").write_text("1")

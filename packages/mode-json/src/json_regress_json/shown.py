@@ -6,15 +6,13 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from json_regress.jsontext import MAX_DEPTH, nesting, parse_number
+from json_regress.jsontext import parse_number
 from json_regress_json import texts
 from json_regress_json.scopes import Scope
 
 MAX_VALUE_BYTES = 4096
 REDACTED = b'"<ignored>"'
 _PREVIEW_BYTES = 1024
-# Reports and failure bundles nest a value further, and must stay readable themselves.
-_MAX_NESTING = MAX_DEPTH - 16
 
 _decode_exactly = msgspec.json.Decoder(float_hook=parse_number).decode
 
@@ -28,7 +26,7 @@ def shown(value: Raw | None, scopes: list[Scope]) -> dict[str, Any]:
         text += piece
         if len(text) > MAX_VALUE_BYTES:
             break
-    if len(text) > MAX_VALUE_BYTES or nesting(text) > _MAX_NESTING:
+    if len(text) > MAX_VALUE_BYTES:
         return {"present": True, "truncated": True, "preview": text[:_PREVIEW_BYTES].decode(errors="ignore")}
     return {"present": True, "value": _decode_exactly(text)}
 

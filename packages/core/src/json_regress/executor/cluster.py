@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,10 @@ class Cluster:
             raise Failure("usage_error", "--dask needs a scheduler's address")
         self._address = address
         try:
-            self._client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+            self._client = _within(
+                _CONNECT_SECONDS + 1,
+                lambda: distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False),
+            )
         except (OSError, ValueError) as error:
             raise self._failure(f"cannot be reached: {error}") from error
         try:
@@ -55,7 +59,7 @@ class Cluster:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._client.close(timeout=_CONNECT_SECONDS)
+            _within(_CONNECT_SECONDS, self._client.close)
 
     def _need_the_scheduler(self) -> None:
         if self._client.status != "running":
@@ -64,12 +68,28 @@ class Cluster:
     def _need_a_worker(self) -> None:
         self._need_the_scheduler()
         try:
-            self._client.wait_for_workers(1, timeout=_WORKERLESS_SECONDS)
+            _within(_WORKERLESS_SECONDS, lambda: self._client.wait_for_workers(1, _WORKERLESS_SECONDS))
         except OSError as error:
-            raise self._failure("has no workers") from error
+            raise self._failure("has no workers, or has stopped answering") from error
 
     def _failure(self, what: str) -> Failure:
         return Failure("io_error", f"the Dask cluster at {self._address} {what}")
+
+
+def _within(seconds: float, call: Callable[[], Any]) -> Any:
+    """Dask's own time-outs do not cover a peer that accepts a connection and then says nothing."""
+    answer: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(call())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    if not concurrent.futures.wait([answer], seconds).done:
+        raise TimeoutError(f"no answer in {seconds} s")
+    return answer.result()
 
 
 def _attempt(task: Callable[[Any], Any], item: Any) -> tuple[Any, BaseException | None]:

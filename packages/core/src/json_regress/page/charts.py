@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections.abc import Sequence
 
 from json_regress.blocks import MAX_CELLS, MAX_POINTS, MAX_SERIES, Bars, HeatMap, Lines, Series
@@ -16,7 +15,7 @@ Point = tuple[float, float | None]
 
 
 def bars(block: Bars) -> str:
-    values = [float(value) for value in block.values[:MAX_CELLS]]
+    values = [float(value) if value > 0 else 0.0 for value in block.values[:MAX_CELLS]]
     scale = LogScale([0, *values]) if block.log and max(values, default=0) > 10 else _counts(values)
     failing_from = block.limit[0] if block.limit else len(values)
     marks = []
@@ -70,7 +69,7 @@ def lines(block: Lines) -> str:
 def heat_map(block: HeatMap) -> str:
     grid = [row[:MAX_CELLS] for row in block.cells[:MAX_CELLS]]
     height, width = max(len(grid), 1), max(map(len, grid), default=1) or 1
-    most = max((value for row in grid for value in row if math.isfinite(value)), default=0) or 1
+    most = max((value for row in grid for value in row if 0 < value < math.inf), default=1)
     rows, columns = block.row_names[:height], block.column_names[:width]
     marks = ['<rect class="empty" width="100%" height="100%"/>']
     for top, (row_name, row) in enumerate(zip(rows, grid, strict=False)):
@@ -78,7 +77,7 @@ def heat_map(block: HeatMap) -> str:
             if value > 0:
                 hint = escape(f"{row_name}, {column_name}: {number(value)} {block.unit}", 120)
                 marks.append(
-                    f'<rect class="heat h{math.ceil(min(value / most, 1) * _SHADES)}" x="{left / width:.2%}" '
+                    f'<rect class="heat h{math.ceil(min(value / most, 1) * _SHADES) or 1}" x="{left / width:.2%}" '
                     f'y="{top / height:.2%}" width="{1 / width:.2%}" height="{1 / height:.2%}">'
                     f"<title>{hint}</title></rect>"
                 )
@@ -137,8 +136,9 @@ def _legend(keys: Sequence[tuple[str, str]]) -> str:
 
 def _without_shared_prefix(names: Sequence[str]) -> list[str]:
     """`transformer.` before every layer tells none from another."""
-    shared = os.path.commonprefix(list(names)).rfind(".") + 1
-    return [name[shared:] for name in names]
+    prefix = names[0][: names[0].find(".") + 1]
+    shared = all(name.startswith(prefix) for name in names)
+    return [name.removeprefix(prefix) if shared else name for name in names]
 
 
 def _tail(label: str, length: int) -> str:

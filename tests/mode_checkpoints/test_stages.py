@@ -287,7 +287,10 @@ def test_an_empty_baseline_differs_from_any_run():
     assert found(compare(bundle(), bundle(A))) == [("unexpected_checkpoint", "a")]
 
 
-def test_a_deep_metadata_value_is_cut_so_that_a_failure_bundle_stays_readable():
-    report = compare(bundle(A, note=json.loads("[" * 125 + "]" * 125)), bundle(A, note="y" * 4094))
-    details = report["first_difference"]["details"]
-    assert details["expected"]["truncated"] and details["actual"] == {"present": True, "value": "y" * 4094}
+def test_a_metadata_value_at_the_limits_is_shown_whole_and_replays(cli, tmp_path):
+    deep, long = json.loads("[" * 126 + "]" * 126), "y" * 4094
+    paths = [write(tmp_path / f"{i}.json", bundle(A, note=note)) for i, note in enumerate([deep, long])]
+    cli("compare", *paths, "--rule", "mode=checkpoints", "--repro", "failure.json")
+    first = cli("replay", "failure.json", "--format", "json").json["first_difference"]
+    assert first["code"] == "source_mismatch"
+    assert (first["details"]["expected"]["value"], first["details"]["actual"]["value"]) == (deep, long)

@@ -5,14 +5,12 @@ from decimal import Decimal
 from typing import Any
 
 from json_regress.canonical import dumps_line, utf16_order
-from json_regress.jsontext import escape_key, nesting
+from json_regress.jsontext import escape_key
 from json_regress.plugin import Failure, Findings
 from json_regress_checkpoints.bundle import Bundle
 
 _SHOWN_BYTES = 4096
 _PREVIEW_BYTES = 1024
-_SHOWN_DEPTH = 100
-"""A failure bundle nests the value further, and must stay readable."""
 
 
 def check_sources(expected: Bundle, actual: Bundle, variable: tuple[str, ...], findings: Findings) -> None:
@@ -48,6 +46,6 @@ def _shown(metadata: dict[str, object], key: str) -> dict[str, Any]:
     if key not in metadata:
         return {"present": False}
     text = dumps_line(metadata[key])
-    if len(text) > _SHOWN_BYTES or nesting(text.encode()) > _SHOWN_DEPTH:
+    if len(text) > _SHOWN_BYTES:
         return {"present": True, "truncated": True, "preview": text[:_PREVIEW_BYTES]}
     return {"present": True, "value": metadata[key]}

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from json_regress import jsontext
-from json_regress.jsontext import documents, limits, lines, scanning
+from json_regress.jsontext import documents, lines, scanning
 from json_regress.plugin import Failure, Source
 from tests.mode_json import generate
 
@@ -135,7 +135,7 @@ def test_the_scanners_agree_with_a_parser(monkeypatch):
             text = text.replace(old, new)
         text = text.replace('"é"', '"' + " " * rng.choice([0, 3000]) + '\\\\"').encode()
         node = json.loads(text, object_pairs_hook=tuple, parse_int=Decimal, parse_float=Decimal)
-        seen = limits.nesting(text), jsontext.count_members(text)
+        seen = jsontext.nesting(text), jsontext.count_members(text)
         depth, members, repeats, out_of_range = inspect(node)
         assert (*seen, refuses(jsontext.check_json, text)) == (depth, members, out_of_range), text
         assert out_of_range or refuses(jsontext.check_unique_keys, text) == repeats, text

@@ -37,5 +37,5 @@ def _row(finding: dict[str, Any], container: str, is_first: bool) -> Row:
 
 
 def _group_row(group: dict[str, Any]) -> Row:
-    error = f"{group['max_absolute_error']:.3g}" if "max_absolute_error" in group else ""
+    error = f"{group['max_absolute_error']:g}" if "max_absolute_error" in group else ""
     return Row([group["pattern"], group["code"], f"{group['count']:,}", error])

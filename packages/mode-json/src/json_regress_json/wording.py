@@ -25,7 +25,7 @@ def describe_difference(details: dict[str, Any]) -> str:
     old, new = details["expected"].get("value"), details["actual"].get("value")
     if type_name(old) == type_name(new) == "number":
         error = abs(Decimal(str(old)) - Decimal(str(new)))
-        return f"error {float(error):.3g}"
+        return f"error {float(error):.6g}"
     if isinstance(old, str) and isinstance(new, str):
         return _lookalikes(old, new)
     return ""

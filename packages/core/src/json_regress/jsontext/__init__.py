@@ -8,7 +8,7 @@ No message quotes a value: the text may hold secrets under a path that the rules
 from json_regress.jsontext.collector import paused_gc
 from json_regress.jsontext.documents import MAX_DOCUMENT_BYTES, parse_strict, read_json
 from json_regress.jsontext.duplicates import check_unique_keys, count_members
-from json_regress.jsontext.limits import MAX_DEPTH, check_limits
+from json_regress.jsontext.limits import MAX_DEPTH, check_limits, nesting
 from json_regress.jsontext.lines import MAX_LINE_BYTES, LineBatch, check_lines, read_lines
 from json_regress.jsontext.numbers import parse_number, range_fault
 from json_regress.jsontext.scanning import mask_escapes
@@ -29,6 +29,7 @@ __all__ = [
     "encode_value",
     "escape_key",
     "mask_escapes",
+    "nesting",
     "parse_number",
     "parse_strict",
     "paused_gc",

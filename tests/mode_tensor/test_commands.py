@@ -68,6 +68,17 @@ def test_a_norm_that_fails_is_shown_beside_its_limit(cli, tmp_path):
     ]
 
 
+def test_the_summary_names_the_rule_for_new_names_and_dtypes(cli, tmp_path):
+    np.savez(tmp_path / "e.npz", w=np.ones(1), old=np.ones(1))
+    np.savez(tmp_path / "a.npz", w=np.ones(1, "f2"), new=np.ones(1))
+
+    summary = cli("compare", "e.npz", "a.npz").out
+
+    assert "tensor w: dtype differs: expected float64 [1], actual float16 [1]" in summary
+    assert '"rename"' in summary
+    assert "--rule allow_dtype_change=true" in summary
+
+
 def test_a_binary_file_is_read_from_a_pipe(cli, tmp_path):
     np.save(tmp_path / "e.npy", [1.0])
 

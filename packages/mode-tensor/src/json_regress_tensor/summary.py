@@ -5,7 +5,7 @@ from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
 from json_regress.plugin import Summary
-from json_regress_tensor.dtypes import is_whole
+from json_regress_tensor.dtypes import is_whole, may_stand_for
 from json_regress_tensor.rules import Limits
 
 _SAMPLES_SHOWN = 3
@@ -40,6 +40,9 @@ def summarise(report: dict[str, Any]) -> Summary:
 def _advice(report: dict[str, Any]) -> Iterator[str]:
     if {"missing_tensor", "unexpected_tensor"} <= {finding["code"] for finding in report["findings"]}:
         yield 'if only the names changed, pair them: "rename": {"ACTUAL NAME": "EXPECTED NAME"}'
+    changed = [f["details"] for f in report["findings"] if f["code"] == "dtype_mismatch"]
+    if any(may_stand_for(details["expected_dtype"], details["actual_dtype"]) for details in changed):
+        yield "to compare the values across floating dtypes, add --rule allow_dtype_change=true"
     exact = [f["details"] for f in report["findings"] if f["details"].get("allowed") == {}]
     is_tolerant = any(report["rules"].get(name) for name in Limits.__struct_fields__)
     if is_tolerant and any(is_whole(details["expected_dtype"]) for details in exact):

@@ -3,7 +3,6 @@
 Values are taken apart a whole column at a time, since nearly all of them have the same layout.
 """
 
-import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -28,7 +27,6 @@ from json_regress_tensor.library import (
 _tensor = msgspec.json.Decoder(JsonTensor).decode
 _container = msgspec.json.Decoder(dict[str, Raw] | list[Raw]).decode
 _nests_objects = re.compile(rb"[\[\s]*\{").match
-_kind = operator.attrgetter("shape", "dtype")
 # The array of steps, the step, the tensor and its data take four levels.
 _MAX_BRANCH_DEPTH = MAX_DEPTH - 4
 
@@ -105,72 +103,69 @@ def below(path: str, key: str) -> str:
 def parse_trees(texts: list[Raw]) -> tuple[Trees, Array]:
     """Parse values of valid JSON. Also returns how many object members were read in each."""
     splitter = _Splitter(len(texts))
-    layouts = Numbering()
-    layout_of = layouts.of(splitter.split(texts, np.arange(len(texts)), "", 1))
+    layout_of = splitter.split(texts, np.arange(len(texts)), "", 1)
     owners = np.concatenate(splitter.owners)
-    try:
-        column = parse_tensors(splitter.tensors)
-    except BadTensor as bad:
-        run = np.searchsorted(np.cumsum(list(map(len, splitter.owners))), bad.index, side="right")
-        raise BadTree(int(owners[bad.index]), splitter.paths[run], bad.cause, True) from None
     counts = np.bincount(owners, minlength=len(texts))
-    trees = Trees(
-        list(layouts), layout_of, np.cumsum(counts) - counts, np.argsort(owners, kind="stable"), column
-    )
+    first_leaf, leaves = np.cumsum(counts) - counts, np.argsort(owners, kind="stable")
+    trees = Trees(list(splitter.layouts), layout_of, first_leaf, leaves, TensorColumn.join(splitter.columns))
     return trees, splitter.members + 3 * counts
 
 
 class _Splitter:
     def __init__(self, size: int) -> None:
         self.members = np.zeros(size, np.int64)
-        self.tensors: list[JsonTensor] = []
-        # For each run of tensors: the values that they belong to, and their path in those.
+        self.layouts = Numbering()
+        self._by_number: list[Layout] = []
+        # Runs of tensors, and the value to which each tensor belongs.
+        self.columns = [parse_tensors([])]
         self.owners = [np.empty(0, np.int64)]
-        self.paths = [""]
 
-    def split(self, texts: list[Raw], owners: Array, path: str, depth: int) -> list[Layout]:
-        """The layout of each text. All stand at one path, each in another value."""
+    def split(self, texts: list[Raw], owners: Array, path: str, depth: int) -> Array:
+        """The number of each text's layout. All stand at one path, each in another value."""
         try:
-            tensors = list(map(_tensor, texts))
+            column = parse_tensors(list(map(_tensor, texts)))
         except msgspec.ValidationError:
             return self._split_by_keys(texts, owners, path, depth)
-        self.tensors += tensors
+        except BadTensor as bad:
+            raise BadTree(int(owners[bad.index]), path, bad.cause, True) from None
+        self.columns.append(column)
         self.owners.append(owners)
-        self.paths.append(path)
-        return list(map(_kind, tensors))
+        return self._number(column.kinds, column.kind_of)
 
-    def _split_by_keys(self, texts: list[Raw], owners: Array, path: str, depth: int) -> list[Layout]:
+    def _split_by_keys(self, texts: list[Raw], owners: Array, path: str, depth: int) -> Array:
         opened = _open_all(texts, owners, path)
         alike: dict[tuple[str, ...] | int | None, list[int]] = defaultdict(list)
         for index, value in enumerate(opened):
-            alike[None if value is None else len(value) if type(value) is list else tuple(value)].append(
-                index
-            )
-        layouts: list[Any] = [None] * len(texts)
+            form = None if value is None else len(value) if type(value) is list else tuple(value)
+            alike[form].append(index)
+        numbers = np.empty(len(texts), np.int64)
         for form, indices in alike.items():
-            if form is None:
-                found = self.split([texts[index] for index in indices], owners[indices], path, depth)
-            else:
-                found = self._branches([opened[index] for index in indices], owners[indices], path, depth)
-            for index, layout in zip(indices, found, strict=True):
-                layouts[index] = layout
-        return layouts
+            split, values = (self.split, texts) if form is None else (self._branches, opened)
+            numbers[indices] = split([values[index] for index in indices], owners[indices], path, depth)
+        return numbers
 
-    def _branches(self, values: list[Any], owners: Array, path: str, depth: int) -> list[Layout]:
-        """The layouts of objects that have the same keys, or of arrays of one length."""
+    def _branches(self, values: list[Any], owners: Array, path: str, depth: int) -> Array:
+        """For objects that have the same keys, or arrays of one length."""
         if depth > _MAX_BRANCH_DEPTH:
             raise BadTree(int(owners[0]), path, f"tensors nest more than {_MAX_BRANCH_DEPTH} deep", True)
         is_array = isinstance(values[0], list)
         keys = range(len(values[0])) if is_array else sorted(values[0], key=natural_order)
         self.members[owners] += 0 if is_array else len(keys)
         columns = [
-            self.split([value[key] for value in values], owners, below(path, str(key)), depth + 1)
+            self.split([value[key] for value in values], owners, below(path, str(key)), depth + 1).tolist()
             for key in keys
         ]
-        members = list(zip(*columns, strict=True)) if columns else [()] * len(values)
+        distinct = Numbering()
+        which = distinct.of(zip(*columns, strict=True) if columns else [()] * len(values))
         names = tuple(map(str, keys))
-        branches = {layouts: Branch(is_array, names, layouts) for layouts in set(members)}
-        return list(map(branches.__getitem__, members))
+        members = (tuple(map(self._by_number.__getitem__, numbers)) for numbers in distinct)
+        return self._number([Branch(is_array, names, layouts) for layouts in members], which)
+
+    def _number(self, layouts: Sequence[Layout], which: Array) -> Array:
+        """The numbers of `layouts[which]`."""
+        self._by_number += [layout for layout in layouts if layout not in self.layouts]
+        numbers: Array = self.layouts.of(layouts)[which]
+        return numbers
 
 
 def _open_all(texts: list[Raw], owners: Array, path: str) -> list[Any]:

@@ -9,7 +9,7 @@ import subprocess
 import tomllib
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
@@ -43,4 +43,4 @@ def pinned_origin(clone: Path) -> str:
     user, at, host = url.netloc.rpartition("@")
     # Over ssh the user is part of the address; over https it is often the token.
     login = user.partition(":")[0] + at if url.scheme == "ssh" else ""
-    return f"git+{url.scheme}://{login}{host}{url.path}@{git('rev-parse', 'HEAD')}"
+    return f"git+{url.scheme}://{login}{host}{quote(url.path, safe='/%:~')}@{git('rev-parse', 'HEAD')}"

@@ -64,7 +64,6 @@ class Environment:
         assert "FAILS" not in self("json-regress", "plugins")
         assert self.compare("checkpoints").startswith("MISMATCH")
         self("json-regress", "compare", *[EXAMPLES / "files/json/expected.json"] * 2, "--html", "page.html")
-        assert len(list(self.folder.glob("env/lib/*/site-packages/json_regress*/py.typed"))) == len(MEMBERS)
 
 
 @pytest.fixture
@@ -108,6 +107,7 @@ def test_from_wheels(environment, clone, tmp_path):
     assert len(wheels) == len(MEMBERS) + 1
     environment.install(*wheels)
     environment.assert_complete()
+    assert len(list(tmp_path.glob("env/lib/*/site-packages/json_regress*/py.typed"))) == len(MEMBERS)
 
 
 def test_json_alone_with_a_third_party_mode(environment, clone, tmp_path):

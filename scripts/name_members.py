@@ -43,4 +43,6 @@ def pinned_origin(clone: Path) -> str:
     user, at, host = url.netloc.rpartition("@")
     # Over ssh the user is part of the address; over https it is often the token.
     login = user.partition(":")[0] + at if url.scheme == "ssh" else ""
-    return f"git+{url.scheme}://{login}{host}{quote(url.path, safe='/%:~')}@{git('rev-parse', 'HEAD')}"
+    # Older releases of pip refuse a requirement whose git URL has no host.
+    address = f"{login}{host or 'localhost'}{quote(url.path, safe='/%:~')}"
+    return f"git+{url.scheme}://{address}@{git('rev-parse', 'HEAD')}"

@@ -1,6 +1,5 @@
 """The host: it finds the command, runs it, and turns every way of failing into exit code 2."""
 
-import contextlib
 import gc
 import itertools
 import signal
@@ -31,8 +30,12 @@ def _run(arguments: list[str]) -> int:
         return dispatch.invoke(command, prefix, arguments[len(prefix) :])
     except BaseException as error:
         # The exit code holds even if the report cannot be printed, or a second interrupt arrives.
-        with contextlib.suppress(BaseException):
+        try:
             _print_failure(error, command, arguments)
+        except ImportError as broken:
+            print(f"json-regress: the installation is broken: {broken}", file=sys.stderr)
+        except BaseException:
+            pass
         return 2
 
 

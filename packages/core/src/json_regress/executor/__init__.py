@@ -13,6 +13,7 @@ Result = TypeVar("Result")
 
 # Below this many bytes of input, starting processes costs more than they save.
 WORTH_PROCESSES = 24 << 20
+MAX_JOBS = 256
 
 
 class Pool(Protocol):
@@ -37,8 +38,8 @@ class Executor:
     def __init__(self, jobs: int | None = None, dask: str | None = None) -> None:
         if jobs is not None and dask is not None:
             raise Failure("usage_error", "--jobs and --dask exclude each other")
-        if jobs is not None and jobs < 1:
-            raise Failure("usage_error", "--jobs must be 1 or more")
+        if jobs is not None and not 1 <= jobs <= MAX_JOBS:
+            raise Failure("usage_error", f"--jobs must be from 1 to {MAX_JOBS}")
         self._jobs = jobs
         self._pool: Pool | None = None
         if dask is not None:

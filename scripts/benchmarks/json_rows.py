@@ -56,9 +56,14 @@ def shuffled(items: list[Any]) -> list[Any]:
     return random.Random(2).sample(items, len(items))
 
 
-def write(path: Path, value: object, indent: int = -1, sort_keys: bool = False) -> None:
-    text = msgspec.json.encode(value, order="sorted" if sort_keys else None)
-    path.write_bytes(msgspec.json.format(text, indent=indent))
+def with_keys_reversed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: with_keys_reversed(value[name]) for name in reversed(value)}
+    return list(map(with_keys_reversed, value)) if isinstance(value, list) else value
+
+
+def write(path: Path, value: object, indent: int = -1) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(value), indent=indent))
 
 
 def ours(actual: str, differences: int, *more: str, expected: str = "e.json", **rules: object) -> Program:
@@ -110,7 +115,7 @@ def nested_records(folder: Path, scale: float) -> Iterator[Row]:
     write(folder / "e.json", {"items": items})
     write(folder / "sparse.json", changed)
     write(folder / "indented.json", changed, indent=2)
-    write(folder / "reordered.json", changed, sort_keys=True)
+    write(folder / "reordered.json", with_keys_reversed(changed))
     write(folder / "noisy.json", {"items": with_noise(items)})
     name = "JSON, 70 MB of nested records, 10 values changed"
     sparse = ours("sparse.json", 10)

@@ -75,6 +75,12 @@ def edited(rng, node, rate):
     return node
 
 
+def reordered(rng, node):
+    if isinstance(node, dict):
+        return {key: reordered(rng, node[key]) for key in rng.sample(list(node), len(node))}
+    return [reordered(rng, element) for element in node] if isinstance(node, list) else node
+
+
 def spell(rng, node, variety):
     """JSON text. With `variety`, white space, key order, escapes and number spellings are random."""
 

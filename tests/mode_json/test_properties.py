@@ -45,6 +45,19 @@ def test_findings_agree_in_count_and_order(run, matches):
             assert (report["findings_total"], found(report)) == (len(wanted), wanted[:bound]), (texts, rules)
 
 
+def test_many_records_in_another_spelling_agree_too(run):
+    for seed in range(ROUNDS // 2):
+        rng = random.Random(seed)
+        like = {key: generate.value(rng, 2) for key in rng.sample(generate.KEYS + ['"'] * (seed % 9 == 0), 3)}
+        old = [like, like, *(generate.edited(rng, like, rng.choice([0, 0, 0.1])) for _ in range(10))]
+        new = [generate.edited(rng, record, rng.choice([0, 0, 0.1])) for record in old]
+        texts = [
+            generate.spell(rng, old, 0),
+            generate.spell(rng, generate.reordered(rng, new), rng.choice([0, 0.3])),
+        ]
+        assert found(run(*texts, max_findings=1000)) == reference.compare(*texts, {}), texts
+
+
 def test_unordered_pairing_leaves_as_little_as_any_pairing(run):
     matched = 0
     for _, texts, rules, wanted in cases("pairing", ["unordered", "unordered", "key"], 3 * ROUNDS):

@@ -38,7 +38,7 @@ open_object = msgspec.json.Decoder(dict[str, Raw]).decode
 open_array = msgspec.json.Decoder(list[Raw]).decode
 decode = msgspec.json.Decoder().decode
 decode_canonical = msgspec.json.Decoder(float_hook=canonical_number).decode
-_decode_keeping_numbers = msgspec.json.Decoder(float_hook=Raw).decode
+decode_keeping_numbers = msgspec.json.Decoder(float_hook=Raw).decode
 _decode_doubles = msgspec.json.Decoder(list[float]).decode
 
 
@@ -64,12 +64,6 @@ def canonical(value: Raw) -> bytes:
     return encode_sorted(decode_canonical(value))
 
 
-def respelled(values: Sequence[Raw]) -> list[Raw] | None:
-    """The same values, compact and with sorted keys, or None if a repeated key would be lost."""
-    rewritten = list(map(Raw, map(encode_sorted, map(_decode_keeping_numbers, values))))
-    return rewritten if keeps_members(values, rewritten) else None
-
-
 def keeps_members(values: Sequence[Raw], decoded: Sequence[Any]) -> bool:
     """Whether decoding kept every member, as it does unless a key is repeated.
 
@@ -83,7 +77,7 @@ def keeps_members(values: Sequence[Raw], decoded: Sequence[Any]) -> bool:
 
 def refuse_repeated_keys(values: Sequence[Raw]) -> None:
     """For values that are judged whole, without the walk opening their objects."""
-    if values and not keeps_members(values, list(map(_decode_keeping_numbers, values))):
+    if values and not keeps_members(values, list(map(decode_keeping_numbers, values))):
         raise RepeatedKey
 
 

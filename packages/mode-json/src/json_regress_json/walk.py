@@ -17,7 +17,8 @@ from json_regress_json import children, numbers, texts
 from json_regress_json.children import Elements, Pairing
 from json_regress_json.opening import Opener
 from json_regress_json.pairing.work import Work
-from json_regress_json.pairs import ACTUAL, SLICE_BYTES, Pairs
+from json_regress_json.pairs import ACTUAL, Pairs
+from json_regress_json.respelling import respelled
 from json_regress_json.rules import ArrayRule
 from json_regress_json.texts import ARRAY, KIND_NAMES, NUMBER, OBJECT, STRING
 
@@ -141,12 +142,9 @@ class Walk:
         self._report("outside_tolerance" if rule else "value_mismatch", failed)
 
     def _objects(self, pairs: Pairs) -> None:
-        if _spelled_differently(pairs):
-            # Spelled alike, equal values can be dropped again, instead of being opened down to their leaves.
-            old, new = texts.respelled(pairs.expected), texts.respelled(pairs.actual)
-            if old and new:
-                self.compare([pairs.with_values(old, new)])
-                return
+        if alike := respelled(pairs):
+            self.compare([alike])
+            return
         expected = self._opener.objects(pairs.expected)
         actual = expected if pairs.expected == pairs.actual else self._opener.objects(pairs.actual)
         self.compare(children.members(pairs, expected, actual))
@@ -228,18 +226,6 @@ class _Failed:
 
     def compared_by_index(self, arrays: Pairs, expected: Elements, actual: Elements) -> None:
         pass
-
-
-def _spelled_differently(objects: Pairs) -> bool:
-    """Whether many small objects seem, by the first of them, to differ in key order, spacing or escapes."""
-    old, new = objects.expected[0], objects.actual[0]
-    if len(objects) < 8 or old == new or max(len(old), len(new)) > SLICE_BYTES:
-        return False
-    names, actual_names = texts.open_object(old).keys(), texts.open_object(new).keys()
-    if list(names) != list(actual_names):
-        return names == actual_names
-    both = texts.respelled([old, new])
-    return both is not None and both[0] == both[1]
 
 
 def _content(kind: int, value: Raw) -> str:

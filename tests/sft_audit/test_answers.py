@@ -39,6 +39,9 @@ def check(chats, text, code, **more):
         (f"{ASK}«Lima»^{END}PADPAD", "END_OF_TURN_NOT_SUPERVISED"),
         (f"{ASK}«Lima^.»{ASK}«Lima{END}»", "END_OF_TURN_NOT_SUPERVISED"),
         (f"{ASK}«Lima^.»", "ANSWER_TRUNCATED"),
+        (f"{ASK[:-1]}«^\n»", "ANSWER_TRUNCATED"),
+        (f"{ASK}«Lima{END}»\n<|im_start|>user\n", None),
+        (f"{ASK}«Lima^.»<|im_start|>assistant\n«Lima{END}»", "END_OF_TURN_NOT_SUPERVISED"),
         (f"{ASK}«Lima{END}»\n{ASK[:-1]}^\n", "ANSWER_TRUNCATED"),
         (f"{ASK}«Lima^.»<|im_start|>system\nHi{END}", "ANSWER_TRUNCATED"),
         (f"{ASK}^Lima«.{END}»", "ANSWER_START_MASKED"),
@@ -146,3 +149,27 @@ def test_padding_with_another_id_than_the_saved_pad(pad, tmp_path):
     chats = Chats(tmp_path, FORMATS["llama"])
     check(chats, LLAMA + pad * 100, None)
     check(chats, f"{LLAMA}{pad}{pad}«^{pad}»", "PADDING_SUPERVISED")
+
+
+def test_a_bos_in_second_place_is_not_a_double_one(tmp_path):
+    report = audit(
+        [Chats(tmp_path, FORMATS["llama"]).marked("Lima" + LLAMA)], tokenizer=tmp_path, unpacked=True
+    )
+    assert found(report) == ["ROLE_PROVENANCE_MISSING"]
+
+
+def test_a_source_of_pads_is_no_source(tmp_path):
+    chats = Chats(tmp_path, FORMATS["llama"])
+    texts = (LLAMA, "<pad><pad>", LLAMA.replace("Hi", "Ho"), "<pad><pad>", LLAMA.replace("Hi", "Ha"))
+    row = chats.marked("".join(texts)) | {
+        "seq_lengths": [len(chats.marked(text)["labels"]) for text in texts]
+    }
+    assert found(audit([row], tokenizer=tmp_path, duplicates=True)) == []
+
+
+def test_the_last_shifted_label_ends_only_the_last_answer(tmp_path):
+    row = Chats(tmp_path, FORMATS["llama"]).marked(LLAMA)
+    ids, labels = row["input_ids"][:-1], row["labels"][1:]
+    packed = {"tokens": ids * 2, "labels": [*labels[:-1], X, *labels], "seq_lengths": [len(ids)] * 2}
+    report = audit([packed], tokenizer=tmp_path, contract="causal-lm-shifted-v1")
+    assert found(report) == [("ANSWER_TRUNCATED", len(ids) - 1)]

@@ -179,3 +179,39 @@ def test_overlap_with_an_evaluation_set():
     ):
         with pytest.raises(Failure, match=message):
             run(*rows, overlap=evaluation)
+
+
+def test_the_last_shifted_label_belongs_to_the_last_source():
+    packed = {"position_ids": [0, 1, 2, 0, 1]}
+    assert found(run({"labels": [6, X, X, X, 1]} | packed, contract=SHIFTED)) == []
+    report = run({"labels": [X, X, X, 9, 1]} | packed, contract=SHIFTED)
+    assert (found(report), report["targets_by_role"]) == ([("SOURCE_NOT_SUPERVISED", 0)], {"unknown": 2})
+
+
+def test_only_the_last_shifted_label_goes_unchecked():
+    rows = [
+        {"labels": [X, X, X, 1234, X]},
+        {"labels": [X, X, 1234, X, 1], "attention_mask": [1, 1, 1, 0, 0]},
+        {"input_ids": [], "labels": []},
+        {"labels": [1]},
+    ]
+    wrong = [("LABEL_TOKEN_MISMATCH", 4), ("LABEL_TOKEN_MISMATCH", 3), ("PADDING_SUPERVISED", 3)]
+    assert found(run(*rows, contract=SHIFTED, unpacked=True)) == [*wrong, "EMPTY_SAMPLE", "LENGTH_MISMATCH"]
+
+
+def test_one_token_at_the_end_is_padding_unless_it_is_listed():
+    row = {"labels": [X, 6, 7, 8, X]}
+    report = run(
+        row | {"seq_lengths": [4]}, row | {"position_ids": [0, 1, 2, 3, 0]}, row | {"seq_lengths": [4, 1]}
+    )
+    assert [(f["sample_id"], f["code"]) for f in report["findings"]] == [("row-3", "SOURCE_NOT_SUPERVISED")]
+    assert report["layout"]["attention"] == {"assumed": 3, "padded_by_boundaries": 2}
+
+
+def test_the_layout_counts_the_rows_that_were_read_each_way():
+    declared = {"segments": segments((0, 5, "a")), "spans": spans((0, 5, "text")), "id": "a"}
+    rows = [{}, COLUMNS[0], COLUMNS[0] | declared, {"seq_lengths": [5]}]
+    layout = run(*({"labels": MASKED} | row for row in rows))["layout"]
+    assert layout["sources"] == {"declared": 1, "none": 1, "position_ids": 1, "seq_lengths": 1}
+    assert (layout["roles"], layout["ids"]) == ({"declared": 1, "none": 3}, {"given": 1, "generated": 3})
+    assert layout["role_coverage"] == 0.25

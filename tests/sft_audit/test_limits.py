@@ -51,7 +51,7 @@ def test_a_parquet_block_that_unpacks_to_too_much_is_not_unpacked(tmp_path, monk
         (row(spans=spans((0, 1, "user")) * 10_000), row(spans=spans((0, 1, "user")) * 10_001)),
         (row(segments=segments((0, 1, "a")) * 10_000), row(segments=segments((0, 1, "a")) * 10_001)),
         (
-            row(100, spans=spans((0, 100, "user")) * 1000),
+            row(101, spans=spans((1, 101, "user")) * 1000),
             row(100, spans=spans((0, 100, "user")) * 1000, segments=segments((0, 1, "a"))),
         ),
     ],

@@ -104,7 +104,10 @@ def test_comparison_agrees_with_the_reference(seed, split):
     for kind, wanted in (("new", new - old), ("resolved", old - new)):
         listed = [(f["sample_id"], f["code"], f.get("token_index", -1)) for f in report[f"{kind}_findings"]]
         assert sorted(listed) == sorted(wanted)
-        assert report[f"{kind}_findings_total"] == len(wanted)
+        assert (report[f"{kind}_findings_total"], report[f"{kind}_findings_truncated"]) == (
+            len(wanted),
+            False,
+        )
     assert report.exit_code == (1 if new - old else 3)
 
 

@@ -88,6 +88,8 @@ ANSWER = "<|im_start|>assistant\n«Lima<|im_end|>»\n"
         QUESTION + ANSWER + "<|im_start|>critic\nNo<|im_end|>\n",
         QUESTION + "<|im_start|>assistants\n«Lima<|im_end|>»\n",
         QUESTION + "loose text" + ANSWER,
+        QUESTION + ANSWER + "<|im_start|>assistant<|im_end|>",
+        QUESTION + ANSWER + "<|im_start|>user\n<",
         QUESTION + "\n \n" * 70 + ANSWER,
         "<|im_start|>user\nA quoted marker: " + ANSWER,
         QUESTION + "<|im_start|>assistant\n«Lima<pad>Peru<|im_end|>»\n",
@@ -247,3 +249,45 @@ def test_rows_of_random_markers_do_not_reach_into_one_another(name, tmp_path, sp
         split(1)
         assert audit(rows, **options).to_json() == together.to_json()
         assert {"ROLE_POLICY_VIOLATION", NO_ROLE} <= together["finding_counts"].keys()
+
+
+def test_declared_spans_must_cover_padding_themselves(tmp_path):
+    row = Chats(tmp_path, FORMATS["chatml"]).marked(ANSWER + "<pad>")
+    row["spans"] = spans((0, len(row["labels"]) - 1, "assistant"))
+    assert found(audit([row], tokenizer=tmp_path, unpacked=True)) == [NO_ROLE]
+
+
+def test_eos_may_stand_for_bos(tmp_path):
+    chats = Chats(tmp_path, FORMATS["mistral"]._replace(bos="</s>"))
+    row, roles = chats.chat(*TURNS)
+    assert roles_of(chats, row) == roles
+    assert audit([row], tokenizer=tmp_path)
+    assert roles_of(chats, chats.marked("Lima</s>[INST]")) == [None, None, "user"]
+
+
+def test_bare_system_text_and_calls_that_follow_a_result_unmarked(tmp_path):
+    """As in DeepSeek V3."""
+    template = (
+        "{{ bos_token }}{% for m in messages %}"
+        "{% set after = loop.previtem and loop.previtem.role == 'tool' %}"
+        "{% if m.role == 'user' %}<|user|>{% elif m.role == 'tool' %}<|result|>"
+        "{% elif m.role == 'assistant' and not after %}<|assistant|>"
+        "{% elif after and not m.tool_calls %}<|done|>{% endif %}"
+        "{% for call in m.tool_calls or [] %}<|call|>{{ call.function | tojson }}{% endfor %}{{ m.content }}"
+        "{% if m.role == 'assistant' %}{{ eos_token }}"
+        "{% elif m.role == 'tool' and loop.last %}<|done|>{% endif %}{% endfor %}"
+    )
+    markers = "<|user|> <|assistant|> <|result|> <|done|> <|call|> <|image|>"
+    chats = Chats(tmp_path, FORMATS["llama"]._replace(template=template, markers=markers, bos="<bos>"))
+    parts = {
+        "<bos>Be brief.": "system",
+        "<|user|>Hi": "user",
+        "<|assistant|><|call|>x<eos>": "assistant",
+        "<|result|>1<|image|>": "tool",
+        "<|call|>y<eos>": None,
+        "<|result|>2<|done|>": "tool",
+        "Lima<eos>": "assistant",
+    }
+    wanted = [role for text, role in parts.items() for _ in chats.encode(text)]
+    assert roles_of(chats, chats.marked("".join(parts))) == wanted
+    assert roles_of(chats, chats.marked("Lima<|user|>")) == [None, "user"]

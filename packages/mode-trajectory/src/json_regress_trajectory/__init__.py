@@ -1,0 +1,1 @@
+"""Record and compare reinforcement-learning trajectories."""

@@ -44,7 +44,8 @@ def calibrate(pairs: list[tuple[Source, Source]], rules: JsonRules, margin: floa
             fields[field] = list(map(_as_written, kept))
         fields[field].append({"path": path, **settings} if settings else path)
     notes = [f"{rule.path}: the order varies" for rule in arrays] + list(map(_note, proposals))
-    return Calibration(fields, notes or ["nothing varies"])
+    seen = f"from {len(pairs):,} pair{'s' * (len(pairs) != 1)}"
+    return Calibration(fields, [f"{seen}:", *notes] if notes else [f"{seen}: nothing varies"])
 
 
 def _settle_order(reruns: list[Rerun], rules: JsonRules) -> tuple[list[ArrayRule], Evidence]:

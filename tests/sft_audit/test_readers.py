@@ -313,3 +313,8 @@ def test_damaged_lines_read_as_the_standard_library_reads_them(tmp_path, cases=4
                 audit(path)
         else:
             assert verdict(path) == wanted, line
+
+
+def test_the_list_of_samples_is_bounded_across_shards(tmp_path):
+    listed = names([save(tmp_path / name, [BARE] * 150) for name in ("a.jsonl", "b.jsonl")])
+    assert (len(listed), listed[-1]) == (200, "b.jsonl:row-50")

@@ -263,6 +263,7 @@ def test_eos_may_stand_for_bos(tmp_path):
     assert roles_of(chats, row) == roles
     assert audit([row], tokenizer=tmp_path)
     assert roles_of(chats, chats.marked("Lima</s>[INST]")) == [None, None, "user"]
+    assert roles_of(chats, chats.marked("[INST]Lima")) == ["user", "user"]
 
 
 def test_bare_system_text_and_calls_that_follow_a_result_unmarked(tmp_path):

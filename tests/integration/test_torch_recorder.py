@@ -246,3 +246,9 @@ def test_quantized_weights_and_outputs_are_read_as_their_values(path):
 def test_weights_that_are_elsewhere_need_a_digest_from_the_caller(path):
     with pytest.raises(ValueError, match="pass weights_sha256"), record(nn.Linear(1, 1, device="meta"), path):
         pass
+
+
+def test_copying_a_model_while_it_is_recorded_is_refused_clearly(path):
+    model = torch.nn.Linear(1, 1)
+    with pytest.raises(TypeError, match="copy it first"), record(model, path):
+        copy.deepcopy(model)

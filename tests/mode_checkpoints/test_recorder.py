@@ -213,7 +213,7 @@ MASK = np.array([[1, 1, 0], [0, 1, 1]])
     ("shape", "kept"),
     [
         ((2, 3, 4), MASK[:, :, None]),
-        ((2, 3, 3), MASK[:, :, None]),
+        ((2, 3, 3), MASK[:, :, None] | MASK[:, None, :]),
         ((2, 3, 5, 4), MASK[:, :, None, None]),
         ((2, 5, 3, 3), MASK[:, None, :, None]),
         ((2, 3, 3, 4), MASK[:, :, None, None] | MASK[:, None, :, None]),
@@ -238,3 +238,9 @@ def test_only_what_is_surely_padding_is_blanked(shape, kept):
 def test_a_mask_that_would_blank_the_real_tokens_is_refused(mask):
     with pytest.raises(ValueError, match="attention mask"):
         blank_padding(np.ones((1, 3, 2)), mask)
+
+
+def test_heads_and_channels_are_not_taken_for_tokens():
+    mask = np.array([[0, 0, 1, 1]])
+    assert blank_padding(np.ones((1, 4, 1, 2)), mask).all()
+    assert blank_padding(np.ones((1, 4, 4)), mask)[0, :, 2:].all()

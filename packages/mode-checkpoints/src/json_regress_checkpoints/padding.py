@@ -11,18 +11,19 @@ def blank_padding(values: object, attention_mask: object) -> Array:
     The shape says where the tokens are: (batch * tokens, features), or (batch, ..., tokens, ...,
     features). Any other shape is returned as it is. Where two axes could be the tokens, as with 12
     heads and 12 tokens, only what is padding on both readings is blanked: a false alarm is better
-    than a hidden difference.
+    than a hidden difference. The last of three axes could be the tokens of a convolution, and an
+    axis of one could be the new token of a cached step.
     """
     array, padding = as_array(values), padding_of(attention_mask)
     batch, tokens = padding.shape
     if array.ndim == 2 and len(array) == padding.size:
         blank = padding.reshape(-1, 1)
-    elif array.ndim > 2 and len(array) == batch and tokens in array.shape[1:-1]:
+    elif array.shape[:1] == (batch,) and tokens in array.shape[1:-1] and 1 not in array.shape[1:-1]:
         blank = np.ones((), bool)
-        for axis in range(1, array.ndim - 1):
+        for axis in range(1, 3 if array.ndim == 3 else array.ndim - 1):
             if array.shape[axis] == tokens:
                 blank = blank & padding.reshape(
-                    batch, *(tokens if a == axis else 1 for a in range(1, array.ndim))
+                    batch, *(-1 if a == axis else 1 for a in range(1, array.ndim))
                 )
     else:
         return array

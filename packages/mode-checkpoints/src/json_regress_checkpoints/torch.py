@@ -9,7 +9,7 @@ import inspect
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -105,6 +105,11 @@ class _Capture:
         self._inputs: dict[str, str] = {}
         self._step = (recorder.episode_id, recorder.step)
         self._calls: collections.Counter[str] = collections.Counter()
+
+    def __deepcopy__(self, _memo: object) -> NoReturn:
+        raise TypeError(
+            "a model cannot be copied while it is recorded, since its hooks would be: copy it first"
+        )
 
     def note_inputs(self, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Digest an episode's first call. Later ones may be fed the very outputs under comparison."""

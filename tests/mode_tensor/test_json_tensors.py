@@ -27,7 +27,7 @@ def written(data, label="float32", size=1):
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        ([1, 2], "not a tensor"),
+        ("text", "not a tensor"),
         ({"shape": [1], "data": [1]}, "dtype"),
         (tensor([1], ""), "dtype"),
         (tensor([1], shape=[-1]), "shape"),

@@ -133,3 +133,10 @@ def test_storing_follows_the_rules_and_refuses_what_no_format_holds(tmp_path):
     assert list(safetensors.numpy.load_file(path)) == ["w"]
     with pytest.raises(Failure, match="complex128"):
         store(tmp_path, "b", {"z": ONE * 1j, "h": ONE.astype(dtype("bfloat16"))})
+
+
+def test_plain_numbers_and_flat_lists_are_tensors():
+    assert compare(1.0, 1.00001, absolute=1e-3)["status"] == "match"
+    assert compare([1.0, 2.0], np.array([1.0, 2.1]), absolute=1e-3)["status"] == "mismatch"
+    assert compare([2**60], [2**60 + 1])["status"] == "mismatch"
+    assert "numpy.asarray" in refusal(compare([2**60 + 1, 0.5], [2**60, 0.5]))

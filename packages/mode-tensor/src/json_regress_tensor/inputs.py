@@ -4,7 +4,7 @@ from json_regress.plugin import Source
 from json_regress_tensor import formats
 from json_regress_tensor.readers import signs
 from json_regress_tensor.readers.json_document import read_json_tensor
-from json_regress_tensor.readers.memory import holds_array, read_value
+from json_regress_tensor.readers.memory import holds_array, number_label, read_value
 from json_regress_tensor.readers.npy import read_npy
 from json_regress_tensor.readers.safetensors import read_safetensors
 from json_regress_tensor.readers.shards import read_shards
@@ -15,8 +15,10 @@ from json_regress_tensor.tensors import Tensor
 def read_input(source: Source, rules: TensorRules) -> Tensor | dict[str, Tensor]:
     """A lone tensor, or several by name."""
     if source.in_memory:
-        if holds_array(source.value):
+        if holds_array(source.value) or number_label(source.value):
             return read_value(source.value, rules.pointer_steps(), source)
+        if isinstance(source.value, list | tuple) and not rules.pointer_steps():
+            raise source.failure("invalid_input", "this list has no single dtype: wrap it in numpy.asarray")
         return read_json_tensor(source, rules)
     match _format(source):
         case ".npy":

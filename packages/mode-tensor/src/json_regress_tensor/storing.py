@@ -10,14 +10,14 @@ from json_regress.plugin import Source, Stored
 from json_regress_tensor.dtypes import Array, dtype_of, is_numpy_own
 from json_regress_tensor.names import Names, natural_order
 from json_regress_tensor.pairing import LONE, kept_tensors
-from json_regress_tensor.readers.memory import holds_array, read_value
+from json_regress_tensor.readers.memory import holds_array, number_label, read_value
 from json_regress_tensor.readers.safetensors import safetensors_data, safetensors_header
 from json_regress_tensor.rules import TensorRules
 from json_regress_tensor.tensors import ArrayTensor, Tensor
 
 
 def store(source: Source, rules: TensorRules) -> Stored | None:
-    if not holds_array(source.value):
+    if not (holds_array(source.value) or number_label(source.value)):
         return None
     found = read_value(source.value, rules.pointer_steps(), source)
     tensors = kept_tensors(found, {}, Names(rules), set(), source)

@@ -104,11 +104,11 @@ def _members(container: Any) -> Iterator[tuple[str, Any]]:
 
 def _is_container(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return _number_label(value) is None
+        return number_label(value) is None
     return not isinstance(value, np.ndarray) and isinstance(value, Mapping)
 
 
-def _number_label(value: object) -> str | None:
+def number_label(value: object) -> str | None:
     """The dtype of a Python number, or of a list of numbers of one type."""
     kinds = set(map(type, value)) if isinstance(value, list | tuple) else {type(value)}
     return _NUMBERS.get(kinds.pop()) if len(kinds) == 1 else None
@@ -118,7 +118,7 @@ def _tensor(value: Any, source: Source) -> Tensor:
     try:
         if is_array(value):
             return ArrayTensor(as_array(value))
-        if label := _number_label(value):
+        if label := number_label(value):
             return ArrayTensor(np.array(value, label))
     except (ValueError, OverflowError) as error:
         return Unreadable(str(error))

@@ -52,6 +52,7 @@ def read_safetensors(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]
         if length > min(file.size - 8, MAX_HEADER_BYTES):
             stream.seek(0)
             cause = f"a file of {file.size:,} bytes cannot have a header of {length:,}"
+            cause += f" (the format's limit is {MAX_HEADER_BYTES:,})" if length <= file.size - 8 else ""
             advice = hint(stream.read(64)) or "; it is cut short, or not safetensors"
             raise source.failure("invalid_input", cause + advice)
         entries, metadata = _parse_header(file.read(stream, 8, length), source)

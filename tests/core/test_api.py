@@ -60,3 +60,9 @@ def test_the_callers_rules_are_not_changed():
 
 def test_an_unknown_name_is_an_attribute_error():
     assert not hasattr(json_regress, "nonsense")
+
+
+@pytest.mark.parametrize(("bound", "listed", "truncated"), [(1, 1, True), (2, 2, False), (3, 2, False)])
+def test_findings_are_truncated_only_past_the_bound(bound, listed, truncated):
+    report = compare([1, 2], [3, 4], max_findings=bound).to_dict()
+    assert (len(report["findings"]), report["findings_truncated"]) == (listed, truncated)

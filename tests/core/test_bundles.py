@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from tests.core.support import error_of, rules, write
+from tests.core.support import error_of, install_plugin, rules, write
 
 
 @pytest.fixture
@@ -183,3 +183,20 @@ def test_a_damaged_bundle_never_matches(bundle, replay):
         at = chance.randrange(len(text))
         run = replay(text[:at] + chance.choice([b"", b"0", b'"', b"null", b"\\"]) + text[at + 1 :])
         assert run.code == 1 or error_of(run)[0] in ("invalid_replay", "replay_drift")
+
+
+def test_drift_quotes_the_error_that_the_replay_met(bundle, replay):
+    bundle["actual_text"] = "{"
+    assert "/exit_code was 1 and is now 2 (invalid_json: b.json" in error_of(replay(bundle))[1]
+
+
+@pytest.mark.parametrize(("value", "shown"), [([1], "an array"), ("x" * 500, '"' + "x" * 99 + "...")])
+def test_drift_between_values_of_two_types(bundle, replay, value, shown):
+    edit(bundle, "recorded_report/findings/0/details/actual/value", value)
+    details = replay(bundle).json["first_difference"]["details"]
+    assert (details["recorded"], details["current"]) == (shown, "true")
+
+
+def test_a_broken_plugin_is_not_drift(bundle, cli, tmp_path):
+    env = install_plugin(tmp_path, "json", "", distribution="rival")
+    assert error_of(cli("replay", "failure.json", "--format", "json", env=env))[0] == "plugin_error"

@@ -100,6 +100,10 @@ def test_links_are_followed_and_odd_files_are_errors(tmp_path):
     assert "contains it" in compare_files(tmp_path / "e", tmp_path / "a").to_json()
 
 
+def test_a_directory_against_a_file(pair):
+    assert "is a directory, but" in compare_files(pair, pair / "a.json").to_json()
+
+
 def test_a_file_against_a_folder_of_its_name(tmp_path):
     write(tmp_path, {"e/x": "1", "a/x/y": "1"})
     report = compare_files(tmp_path / "e", tmp_path / "a").to_dict()
@@ -148,3 +152,15 @@ def test_random_trees_agree_with_a_plain_reference_for_any_jobs(cli, tmp_path, s
     one, three = (cli("compare", "e", "a", "rules.json", "--jobs", n, "--format", "json") for n in (1, 3))
     assert one.out == three.out
     assert (places(one.json), one.json["findings_total"]) == (wanted[:50], len(wanted))
+
+
+def test_a_file_is_the_modes_if_either_side_is(tmp_path):
+    write(tmp_path, {"e/t.json": {"shape": [], "dtype": "float32", "data": [1]}, "a/t.json": {}})
+    report = compare_files(tmp_path / "e", tmp_path / "a", mode="tensor").to_dict()
+    assert places(report) == [("t.json", "invalid_input")]
+
+
+def test_folders_nested_past_the_limit(tmp_path):
+    write(tmp_path, {"fine/" + "d/" * 64 + "x": "", "deep/" + "d/" * 65 + "x": ""})
+    assert compare_files(tmp_path / "fine", tmp_path / "fine").status == "match"
+    assert "more than 64 folders deep" in compare_files(tmp_path / "deep", tmp_path / "deep").to_json()

@@ -52,6 +52,15 @@ def test_the_life_of_a_baseline(suite, cli, pytester):
     assert json.loads(suite.baselines()["test_one.json"]) == {"loss": 2.0}
 
 
+def test_a_value_of_another_kind_replaces_its_baseline(suite):
+    source = "import numpy as np\ndef test_one(regress):\n    regress({})".format
+    suite(source("[5, 5]"), "--regress-update")
+    suite(source("np.ones(2)")).stdout.fnmatch_lines(["*the baseline is of another kind, test_one.json*"])
+    suite(source("np.ones(2)"), "--regress-update").stdout.fnmatch_lines(["removed *test_one.json"])
+    assert list(suite.baselines()) == ["test_one.npy"]
+    suite(source("[5, 5]")).assert_outcomes(failed=1)
+
+
 MANY = """
 import dataclasses, json, pathlib
 import numpy as np, pytest

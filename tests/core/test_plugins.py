@@ -142,3 +142,12 @@ def test_calibration_is_optional_and_checked(cli, pair):
     assert run.code == 2
     assert "calibration cannot cover" in run.out
     assert not (pair / "new.json").exists()
+
+
+def test_findings_past_the_bound_need_only_be_counted(cli, pair):
+    body = "while findings.room:\n    findings.add('x', {'room': findings.room}, {})\nfindings.count(3)"
+    run = run_mode(
+        cli, install_plugin(pair, "third", mode_doing(body)), "--rule=max_findings=2", "--format=json"
+    )
+    assert [finding["location"]["room"] for finding in run.json["findings"]] == [2, 1]
+    assert run.json["findings_total"] == 5

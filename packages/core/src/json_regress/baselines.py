@@ -66,8 +66,11 @@ class Regress:
         path = self._folder / (stem + actual.path.suffix)
         baseline = Source("expected", _shown(path), path)
         exists = path.exists()
+        # A value of another kind was stored under another suffix. Left there, it would still pass.
+        others = [] if exists else [old for old in self._folder.glob("*.*") if old.stem == stem]
         if not exists and not self._update:
-            raise baseline.failure("io_error", "there is no baseline; write it with pytest --regress-update")
+            cause = f"the baseline is of another kind, {others[0].name}" if others else "there is no baseline"
+            raise baseline.failure("io_error", f"{cause}; write it with pytest --regress-update")
         if exists:
             comparison = Comparison(baseline, actual, setup, Executor(1))
             # A baseline that still matches is left alone, so that it cannot creep within its tolerance.
@@ -83,6 +86,9 @@ class Regress:
         with actual.open() as file:
             replace_file(path, iter(lambda: file.read(1 << 20), b""))
         self._on_change(printable(f"{'updated' if exists else 'created'} {baseline.name}"))
+        for old in others:
+            old.unlink()
+            self._on_change(printable(f"removed {_shown(old)}"))
         return report
 
     def _leave_bundle(self, comparison: Comparison, stem: str) -> list[str]:

@@ -76,8 +76,9 @@ def heat_map(block: HeatMap) -> str:
         for left, (column_name, value) in enumerate(zip(columns, row, strict=False)):
             if value > 0:
                 hint = escape(f"{row_name}, {column_name}: {number(value)} {block.unit}", 120)
+                shade = math.ceil(min(value / most, 1) * _SHADES) or 1
                 marks.append(
-                    f'<rect class="heat h{math.ceil(min(value / most, 1) * _SHADES) or 1}" x="{left / width:.2%}" '
+                    f'<rect class="heat h{shade}" x="{left / width:.2%}" '
                     f'y="{top / height:.2%}" width="{1 / width:.2%}" height="{1 / height:.2%}">'
                     f"<title>{hint}</title></rect>"
                 )

@@ -1,5 +1,6 @@
 import json
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -66,3 +67,11 @@ def test_an_unknown_name_is_an_attribute_error():
 def test_findings_are_truncated_only_past_the_bound(bound, listed, truncated):
     report = compare([1, 2], [3, 4], max_findings=bound).to_dict()
     assert (len(report["findings"]), report["findings_truncated"]) == (listed, truncated)
+
+
+def test_long_decimals_stay_exact_on_request():
+    long = Decimal("0.1234567890123456789012")
+    report = compare(long, 0.5)
+    for shown, wanted in ((report.to_exact_dict(), long), (report.to_dict(), float(long))):
+        values = [side["value"] for side in shown["first_difference"]["details"].values()]
+        assert [(type(value), value) for value in values] == [(float, 0.5), (type(wanted), wanted)]

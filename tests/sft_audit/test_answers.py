@@ -2,7 +2,7 @@
 
 import pytest
 
-from json_regress_sft import audit
+from json_regress_sft import audit, compare
 from tests.sft_audit.formats import FORMATS, Chats
 from tests.sft_audit.helpers import X, found
 
@@ -33,7 +33,11 @@ def check(chats, text, code, **more):
         (f"{ASK}Lima{END}\n{ASK}«Lima{END}»\n", None),
         (f"{ASK}«Lima{END}\n{END}»", None),
         (f"{ASK}<think></think>«Lima{END}»", None),
-        (f"{ASK}\n«Lima{END}»", None),
+        (f"{ASK}^\t«Lima{END}»", "ANSWER_START_MASKED"),
+        (f"{ASK}«<think></think>»^Lima«.{END}»", "ANSWER_START_MASKED"),
+        (f"{ASK}«<think></think>»\n«Lima{END}»", None),
+        (f"PADPAD{ASK}«Lima{END}»", None),
+        (f"PAD«^PAD»{ASK}«Lima{END}»", "PADDING_SUPERVISED"),
         (f"{ASK}«Lima{END}»\n{ASK}{END}", None),
         (f"{ASK}«Lima»^{END}«\n»", "END_OF_TURN_NOT_SUPERVISED"),
         (f"{ASK}«Lima»^{END}PADPAD", "END_OF_TURN_NOT_SUPERVISED"),
@@ -173,3 +177,25 @@ def test_the_last_shifted_label_ends_only_the_last_answer(tmp_path):
     packed = {"tokens": ids * 2, "labels": [*labels[:-1], X, *labels], "seq_lengths": [len(ids)] * 2}
     report = audit([packed], tokenizer=tmp_path, contract="causal-lm-shifted-v1")
     assert found(report) == [("ANSWER_TRUNCATED", len(ids) - 1)]
+
+
+def test_one_trained_eos_is_padding_where_other_rows_have_more(tmp_path, split):
+    split(1)
+    chats = Chats(tmp_path, FORMATS["chatml"], END)
+    rows = [chats.marked(f"{ASK}«Lima{END}\n{END * count}»") for count in (1, 0, 3, 1)]
+    options = {"tokenizer": tmp_path, "unpacked": True}
+    assert audit(rows[:2], **options)
+    report = audit(rows, **options)
+    assert report["finding_counts"] == {"PADDING_SUPERVISED": {"findings": 5, "samples": 3}}
+    assert [finding["sample_id"][-1] for finding in report["findings"]] == list("13334")
+    assert compare(rows[:2], rows, **options)["new_findings_total"] == 5
+
+
+def test_a_shifted_row_padded_with_its_terminator(tmp_path):
+    row = Chats(tmp_path, FORMATS["chatml"], END).marked(f"{ASK}«Lima{END}»{END}")
+    size = len(row["labels"])
+    row |= {"labels": [*row["labels"][1:], X], "attention_mask": [1] * (size - 2) + [0, 0]}
+    options = {"tokenizer": tmp_path, "unpacked": True, "contract": "causal-lm-shifted-v1"}
+    assert audit([row], **options)
+    row["labels"][-2] = row["input_ids"][-1]
+    assert audit([row], **options)["finding_counts"]["PADDING_SUPERVISED"]["findings"] == 2

@@ -215,3 +215,11 @@ def test_the_layout_counts_the_rows_that_were_read_each_way():
     assert layout["sources"] == {"declared": 1, "none": 1, "position_ids": 1, "seq_lengths": 1}
     assert (layout["roles"], layout["ids"]) == ({"declared": 1, "none": 3}, {"given": 1, "generated": 3})
     assert layout["role_coverage"] == 0.25
+
+
+def test_totals_that_index_a_whole_batch_are_passed_over():
+    row = {"labels": MASKED, "position_ids": [0, 1, 2, 0, 1]}
+    assert found(run(row | {"cu_seq_lens_q": [0, 3, 5, 7, 10, 10]})) == []
+    for totals in ([0, 3, 10], [0, 3, 5, 9]):
+        assert found(run(row | {"cu_seq_lens_q": totals})) == ["SEGMENT_INVALID", NO_SOURCE]
+    assert found(run({"labels": MASKED, "cu_seq_lens_q": [0, 3, 5, 10]})) == ["SEGMENT_INVALID", NO_SOURCE]

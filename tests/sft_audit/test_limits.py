@@ -36,7 +36,7 @@ def test_budgets_hold_across_shards(size, count, suffix, tmp_path):
 def test_the_reader_stops_just_past_the_budget():
     result = audit_jsonl(lines([row()] * 201) + "never read", POLICY)
     assert found(result["report"]) == ["RESOURCE_LIMIT"]
-    assert result["document"]["samples"] == []
+    assert (result["document"]["samples"], result["report"]["supervised_tokens"]) == ([], 201)
 
 
 def test_a_parquet_block_that_unpacks_to_too_much_is_not_unpacked(tmp_path, monkeypatch):

@@ -249,12 +249,15 @@ def test_what_is_not_one_dataset(tmp_path):
     (tmp_path / "rows.json").write_text(lines(ROWS))
     (tmp_path / "splits" / "train").mkdir(parents=True)
     (tmp_path / "splits" / "dataset_dict.json").write_text("{}")
+    save(tmp_path / "splits" / "train" / "data.arrow", [BARE])
+    assert names(tmp_path / "splits") == ["row-1"]
+    (tmp_path / "splits" / "test").mkdir()
     for source, message in (
         ([whole, whole], "several shards"),
         (tmp_path / "rows.json", r"\.jsonl"),
         (save(tmp_path / "list.json", ROWS), "a document has"),
         (save(tmp_path / "bare.json", document(BARE | {"id": "a"})), "sample 1: there is no attention_mask"),
-        (tmp_path / "splits", r"splits \(train\)"),
+        (tmp_path / "splits", r"splits \(test, train\)"),
         (3, "not a document"),
     ):
         with pytest.raises(Failure, match=message):

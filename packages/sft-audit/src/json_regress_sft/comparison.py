@@ -52,14 +52,11 @@ class Side:
     def findings(self, code: str, ordinals: Ints | None = None) -> Runs:
         """The identities of one code's findings, with the samples renumbered by `ordinals` if given."""
         parts = [(first, part.hits[code]) for first, part in self._parts if code in part.hits]
-        parts.append((0, self.audit.overall.get(code, NO_HITS)))
-        rows = np.concatenate([hits.rows + first for first, hits in parts])
-        starts = np.concatenate([hits.starts for _, hits in parts])
-        stops = np.concatenate([hits.stops for _, hits in parts])
-        if ordinals is not None:
-            rows = np.append(ordinals, DOCUMENT)[rows]
-        bases = rows[rows != _ABSENT] * _STRIDE + 1
-        return Runs.cover(bases + starts[rows != _ABSENT], bases + stops[rows != _ABSENT])
+        hits = Hits.join([*parts, (0, self.audit.overall.get(code, NO_HITS))])
+        rows = hits.rows if ordinals is None else np.append(ordinals, DOCUMENT)[hits.rows]
+        kept = rows != _ABSENT
+        bases = rows[kept] * _STRIDE + 1
+        return Runs.cover(bases + hits.starts[kept], bases + hits.stops[kept])
 
     def beyond(self, other: "Side", ordinals_here: Ints) -> dict[str, Hits]:
         """The findings that `other` lacks. `ordinals_here` has its samples' ordinals on this side."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +14,9 @@ from json_regress.plugin import Executor, Failure
 from json_regress.progress import progress
 from json_regress_sft.checks import run_checks
 from json_regress_sft.checks.hits import NO_TOKEN, Hits
-from json_regress_sft.contract import CONTRACTS, LIMITS, ROLES, UNSHIFTED, Limits
+from json_regress_sft.contract import CONTRACTS, LIMITS, ROLES, UNSHIFTED
 from json_regress_sft.layout import lay_out
+from json_regress_sft.layout.tokens import line_up
 from json_regress_sft.ledger import Digests, Ledger, enter, repeated
 from json_regress_sft.plan import Options, Plan, Vocabulary, make_plan
 from json_regress_sft.readers import Dataset, open_dataset
@@ -57,9 +59,9 @@ def run_audit(
     plan = dataclasses.replace(make_plan(options, dataset.header, vocabulary), **keep)  # type: ignore[arg-type]
     evaluation = None if options.overlap is None else _evaluation_digests(options.overlap, plan, executor)
     audit = Audit(dataset, options, vocabulary, plan, Summary(plan.max_findings))
-    if seen := _past_budget(dataset, plan.limits):
+    if (seen := _past_budget(dataset, plan)) is not None:
         audit.over_budget = True
-        audit.summary.counts.update({("total", "samples"): seen[0], ("total", "tokens"): seen[1]})
+        audit.summary.counts.update({("total", key): count for key, count in seen.items()})
     else:
         for part in _summaries(dataset, plan, executor):
             audit.piece_firsts.append(audit.summary.sample_count)
@@ -95,19 +97,22 @@ def _summaries(dataset: Dataset, plan: Plan, executor: Executor) -> Iterator[Sum
             yield part
 
 
-def _past_budget(dataset: Dataset, limits: Limits) -> tuple[int, int] | None:
-    """The samples and tokens up to the row that exceeds the budget, if one does. No later row is read."""
-    if limits.budget is None:
+def _past_budget(dataset: Dataset, plan: Plan) -> Counter[str] | None:
+    """The totals up to the row that exceeds the budget, if one does. No later row is read."""
+    if plan.limits.budget is None:
         return None
-    samples = tokens = 0
+    most_samples, most_tokens = plan.limits.budget
+    seen: Counter[str] = Counter()
     for piece in dataset.pieces:
         if piece.peak_values > _MAX_UNTRUSTED_VALUES:
-            return samples, tokens + piece.peak_values
+            return seen
         for rows in piece.read(1):
-            for length in rows.arrays[IDS].lengths.tolist():
-                samples, tokens = samples + 1, tokens + length
-                if samples > limits.budget[0] or tokens > limits.budget[1]:
-                    return samples, tokens
+            for length, labels in zip(
+                rows.arrays[IDS].lengths, line_up(rows, plan).label_counts, strict=True
+            ):
+                seen.update(samples=1, tokens=int(length), labels=int(labels))
+                if seen["samples"] > most_samples or seen["tokens"] > most_tokens:
+                    return seen
     return None
 
 
@@ -124,6 +129,8 @@ def _across_samples(audit: Audit, evaluation: Digests | None) -> Iterator[tuple[
     if plan.contract not in CONTRACTS:
         return
     yield "INVALID_SAMPLE_ID", audit.ledger.bad_names()
+    if audit.summary.counts["findings", "PADDING_SUPERVISED"]:
+        yield "PADDING_SUPERVISED", audit.ledger.lone_eos()
     sources = audit.ledger.sources()
     if audit.options.duplicates:
         repeats = sources[repeated(sources["digest"])]
@@ -138,7 +145,7 @@ def _across_samples(audit: Audit, evaluation: Digests | None) -> Iterator[tuple[
 def _evaluation_digests(source: Any, plan: Plan, executor: Executor) -> Digests:
     """The sources of the evaluation set, cut and unpadded as the training data's are."""
     dataset = open_dataset(source, plan.limits, TOKENS_ONLY)
-    if _past_budget(dataset, plan.limits):
+    if _past_budget(dataset, plan) is not None:
         raise Failure("invalid_input", "the evaluation set exceeds the limit on samples or tokens")
     plan = dataclasses.replace(plan, contract=UNSHIFTED, max_findings=0, keep_samples=False)
     summary = Summary(0)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from json_regress_sft.checks.hits import NO_TOKEN, Hits
+from json_regress_sft.checks.hits import LONE_EOS, NO_HITS, NO_TOKEN, Hits
 from json_regress_sft.layout import Batch
 from json_regress_sft.plan import Plan
 from json_regress_sft.rows import IDS, Rows
@@ -49,6 +49,7 @@ class Entry:
     """Pickled, which is the most compact form that gives any text back exactly."""
     sources: NDArray[Any] | None = None
     samples: Samples | None = None
+    lone_eos: Hits = NO_HITS
 
     @staticmethod
     def of_rows(shard: int, rows: Rows, **kept: Any) -> "Entry":
@@ -71,8 +72,9 @@ def enter(shard: int, batch: Batch, hits: dict[str, Hits], plan: Plan) -> Entry:
     if plan.keep_samples:
         content = _content_digests(batch) if plan.keep_content else None
         samples = Samples(batch.rows.arrays[IDS].lengths, batch.tokens.label_counts, hits, content)
+    sources = _sources(batch) if plan.keep_sources else None
     return Entry.of_rows(
-        shard, batch.rows, sources=_sources(batch) if plan.keep_sources else None, samples=samples
+        shard, batch.rows, sources=sources, samples=samples, lone_eos=hits.get(LONE_EOS, NO_HITS)
     )
 
 
@@ -139,7 +141,7 @@ class Ledger:
         """The samples whose id is empty, or was used before."""
         generated = not any(entry.given_names for entry in self.entries)
         if generated and len(set(self._prefixes)) == len(self._prefixes):
-            return Hits.in_rows(np.zeros(0, bool))
+            return NO_HITS
         # Hashes only narrow the search. The ids that share one are then compared as text.
         hashes = np.fromiter(map(hash, itertools.chain([""], self.names())), np.int64, self.firsts[-1] + 1)
         ordered = np.sort(hashes)
@@ -152,6 +154,11 @@ class Ledger:
                 bad.append(ordinal)
             seen.add(name)
         return Hits.in_rows(np.array(bad, np.int64))
+
+    def lone_eos(self) -> Hits:
+        return Hits.join(
+            (first, entry.lone_eos) for first, entry in zip(self.firsts, self.entries, strict=False)
+        )
 
     def sources(self) -> NDArray[Any]:
         """Every source, with an ordinal for its row."""

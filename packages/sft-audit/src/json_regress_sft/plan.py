@@ -88,6 +88,12 @@ class Plan:
     keep_content: bool = False
     """With them, keep a digest of its tokens and labels."""
 
+    @property
+    def closers(self) -> frozenset[int]:
+        """The ids that end a turn or, with no template, a text."""
+        eos = self.marks.eos
+        return self.grammar.terminators if self.grammar else frozenset(() if eos is None else (eos,))
+
 
 def load_vocabulary(options: Options) -> Vocabulary:
     if options.tokenizer is None:

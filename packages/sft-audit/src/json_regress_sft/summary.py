@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from json_regress_sft.checks.hits import Hits
+from json_regress_sft.checks.hits import LONE_EOS, Hits
 from json_regress_sft.codes import RANK
 from json_regress_sft.contract import ROLES, UNKNOWN
 from json_regress_sft.layout import Batch
@@ -76,8 +76,8 @@ class Summary:
 
     def add(self, batch: Batch, hits: dict[str, Hits], entry: Entry, plan: Plan) -> None:
         """Append a batch."""
-        for code, found in hits.items():
-            self.flag(code, found, self.sample_count)
+        for code in hits.keys() - {LONE_EOS}:
+            self.flag(code, hits[code], self.sample_count)
         lengths, labels, targets = (
             batch.rows.arrays[IDS].lengths,
             batch.tokens.label_counts,

@@ -14,7 +14,7 @@ from json_regress.blocks import Sample, Token
 from json_regress.plugin import Failure
 from json_regress_sft.checks import run_checks
 from json_regress_sft.checks.hits import NO_TOKEN, Hits
-from json_regress_sft.codes import CODES, RANK
+from json_regress_sft.codes import CODES
 from json_regress_sft.contract import LIMITS, ROLES
 from json_regress_sft.engine import DOCUMENT, Audit
 from json_regress_sft.layout import Batch, lay_out
@@ -140,7 +140,7 @@ def _of_row(hits: Mapping[str, Hits], row: int) -> dict[str, Hits]:
         code: Hits(hits[code].rows[part], hits[code].starts[part], hits[code].stops[part])
         for code, part in parts.items()
     }
-    return {code: own[code] for code in sorted(own, key=RANK.__getitem__) if own[code]}
+    return {code: own[code] for code in CODES if own.get(code)}
 
 
 def revisit(audit: Audit, ordinals: Sequence[int]) -> Iterator[tuple[int, Viewer]]:

@@ -17,8 +17,6 @@ _WAYS = {
     ("sources", "declared"): "declared segments",
     ("sources", "unpacked"): "--unpacked",
     ("sources", "opening"): "the template's opening",
-    ("roles", "none"): "nothing",
-    ("sources", "none"): "nothing",
 }
 
 
@@ -69,8 +67,10 @@ def reading(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     layout = report["layout"]
     parts = [", ".join(layout["formats"]), f"policy {','.join(report['allowed_roles'])}"]
     for topic in ("roles", "sources"):
-        if ways := [_WAYS.get((topic, way), way) for way in layout[topic]]:
-            parts.append(f"{topic} from {' and '.join(ways)}")
+        if ways := [_WAYS.get((topic, way), way) for way in layout[topic] if way != "none"]:
+            parts.append(f"{topic} from {', '.join(ways)}")
+        if "none" in layout[topic]:
+            parts.append(f"no {topic} in {plural(layout[topic]['none'], 'row')}")
     if "role_coverage" in layout and layout["roles"].keys() - {"none"}:
         parts.append(f"{share(layout['role_coverage'], 1)} of tokens have a role")
     yield "read as", "; ".join(filter(None, parts))

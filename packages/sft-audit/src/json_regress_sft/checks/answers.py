@@ -5,7 +5,7 @@ import numpy as np
 from json_regress_sft.checks.hits import Found, Hits
 from json_regress_sft.layout import Batch
 from json_regress_sft.plan import Plan
-from json_regress_sft.roles.scan import content_starts
+from json_regress_sft.roles.scan import content_starts, past_spaces
 
 NEED_TERMINATORS = ("END_OF_TURN_NOT_SUPERVISED", "ANSWER_TRUNCATED")
 NEED_TEMPLATE = (*NEED_TERMINATORS, "ANSWER_START_MASKED", "EMPTY_ANSWER")
@@ -36,10 +36,14 @@ def answers(batch: Batch, plan: Plan) -> Found:
     yield "ANSWER_TRUNCATED", Hits.at(tokens, lasts[~finished])
 
     bodies, stops, whole = found.bodies[trained], found.stops[trained], ~found.truncated[trained]
-    empty = whole & (content_starts(tokens.ids, bodies, stops, plan.grammar) >= stops)
+    contents = content_starts(tokens.ids, bodies, stops, plan.grammar)
+    empty = whole & (past_spaces(tokens.ids, contents, stops, plan.grammar) >= stops)
     yield "EMPTY_ANSWER", Hits.at(tokens, np.where(found.closed[trained], stops, stops - 1)[empty])
 
-    first_labels = np.minimum(tokens.supervised.first_from(bodies), stops)
-    late = (first_labels > bodies) & ~empty
-    contents = content_starts(tokens.ids, bodies[late], first_labels[late], plan.grammar)
-    yield "ANSWER_START_MASKED", Hits.at(tokens, contents[contents < first_labels[late]])
+    # A preamble whose labels start part-way through was meant as content.
+    first_labels = tokens.supervised.first_from(bodies)
+    partly = np.flatnonzero((bodies < first_labels) & (first_labels < contents))
+    earlier = content_starts(tokens.ids, bodies[partly], first_labels[partly], plan.grammar)
+    contents[partly] = np.where(earlier < first_labels[partly], earlier, contents[partly])
+    masked = ~empty & (contents < stops) & ~tokens.has_label.take(contents, mode="clip")
+    yield "ANSWER_START_MASKED", Hits.at(tokens, contents[masked])

@@ -1,6 +1,6 @@
 """All the findings of one code in a batch, as runs, so that their number costs nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,9 @@ from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs, changes
 
 NO_TOKEN = -1
 """The token index of a finding about a whole sample, or about an interval."""
+LONE_EOS = "lone EOS"
+"""Not a code. Trainers add one trained EOS to a rendered chat, so that is taken for trained padding
+only if the dataset has other trained padding."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ class Hits:
         starts, ends = runs.split(tokens.offsets)
         rows = tokens.row_of(starts)
         return Hits(rows, starts - tokens.starts[rows], ends - tokens.starts[rows])
+
+    @staticmethod
+    def join(parts: Iterable[tuple[int, "Hits"]]) -> "Hits":
+        """The hits of several batches, each with the number to add to its rows."""
+        columns = [(hits.rows + first, hits.starts, hits.stops) for first, hits in [(0, NO_HITS), *parts]]
+        return Hits(*map(np.concatenate, zip(*columns, strict=True)))
 
     @property
     def total(self) -> int:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from json_regress_sft.checks.hits import Found, Hits
+from json_regress_sft.checks.hits import LONE_EOS, Found, Hits
 from json_regress_sft.contract import IGNORE, UNSHIFTED
 from json_regress_sft.layout import Batch
 from json_regress_sft.plan import Plan
 from json_regress_sft.rows import BASELINE, IDS
-from json_regress_sft.runs import Runs
+from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs
 
 
 def shapes(batch: Batch, plan: Plan) -> Found:
@@ -41,15 +41,21 @@ def alignment(batch: Batch, plan: Plan) -> Found:
 
 def padding(batch: Batch, plan: Plan) -> Found:
     tokens = batch.tokens
+    trained = tokens.supervised & (tokens.unattended | Runs.cover(*batch.pad_runs))
+    lone = Runs.at(_lone_eos(batch, plan))
+    if lone:
+        lone -= tokens.whole(tokens.per_row(trained - lone) > 0)
+    yield "PADDING_SUPERVISED", Hits.on(tokens, trained - lone)
+    yield LONE_EOS, Hits.on(tokens, lone)
+
+
+def _lone_eos(batch: Batch, plan: Plan) -> Ints:
+    if plan.grammar is None:
+        return NO_INTS
+    tokens = batch.tokens
     starts, ends = (part[batch.pad_runs[0] < batch.pad_runs[1]] for part in batch.pad_runs)
-    if plan.grammar:
-        # Trainers add one EOS to a rendered chat. It is padding only if more labels follow.
-        lone = (tokens.ids[starts] == plan.marks.eos) & (tokens.supervised.first_from(starts + 1) >= ends)
-        starts = np.where(lone, ends, starts)
-    yield (
-        "PADDING_SUPERVISED",
-        Hits.on(tokens, tokens.supervised & (tokens.unattended | Runs.cover(starts, ends))),
-    )
+    lone: Bools = (tokens.ids[starts] == plan.marks.eos) & (tokens.supervised.first_from(starts + 1) >= ends)
+    return starts[lone & tokens.has_label[starts]]
 
 
 def amounts(batch: Batch, plan: Plan) -> Found:

@@ -53,7 +53,7 @@ class Batch:
     """The starts of the sources that columns give, in rows that declare no segments."""
     sources: Sources
     pad_runs: tuple[Ints, Ints]
-    """The starts and ends of the pad ids after each source's last terminator, whatever the mask says."""
+    """The starts and ends of the attended pad ids before each source's first turn and after its last."""
     turns: Turns | None
     single: Bools
     """The rows that are one source for want of other evidence: by `--unpacked`, or by their opening."""
@@ -122,13 +122,14 @@ def lay_out(rows: Rows, plan: Plan) -> Batch:
     segments = _declared(rows.segments, tokens, named=True)
     derived_starts = boundaries.starts[~segments.given[tokens.row_of(boundaries.starts)]]
     sources = _cut(tokens, np.append(derived_starts, segments.valid.starts), boundaries.padding)
+    outer_starts, sources = sources.starts, sources._replace(starts=_text_starts(tokens, sources, plan))
     turns, text_ends = _scan(tokens, sources, plan)
 
     single = np.full(len(rows), plan.unpacked)
     if turns is not None:
         single[sources.rows[turns.opened]] = True
     single &= tokens.audited & ~np.any([segments.given, *boundaries.given.values()], axis=0)
-    pad_runs = text_ends, sources.ends
+    pad_runs = np.append(outer_starts, text_ends), np.append(sources.starts, sources.ends)
     sources = Sources(*(part[sources.starts < text_ends] for part in sources._replace(ends=text_ends)))
     return Batch(rows, tokens, spans, segments, boundaries, derived_starts, sources, pad_runs, turns, single)
 
@@ -153,10 +154,20 @@ def _cut(tokens: Tokens, cuts: Ints, end_padding: Runs) -> Sources:
     return Sources(starts[filled], ends[filled], tokens.row_of(starts[filled]))
 
 
+def _text_starts(tokens: Tokens, sources: Sources, plan: Plan) -> Ints:
+    """Pass the pad ids that a chat starts with. One alone may be a terminator that a cut left there."""
+    pad, starts = plan.marks.pad, sources.starts
+    if plan.grammar is None or pad in (None, plan.marks.bos) or not (tokens.ids[starts] == pad).any():
+        return starts
+    after = Runs.where(tokens.ids == pad).skip(starts)
+    return np.where(
+        (after < sources.ends) & (after - starts > (pad in plan.grammar.terminators)), after, starts
+    )
+
+
 def _scan(tokens: Tokens, sources: Sources, plan: Plan) -> tuple[Turns | None, Ints]:
     """The turns, and where each source's text ends and its trailing pad ids begin."""
-    grammar = plan.grammar
-    closers = grammar.terminators if grammar else {plan.marks.eos}
+    grammar, closers = plan.grammar, plan.closers
     lasts = tokens.ids[sources.ends - 1]
     repeated = lasts == tokens.ids.take(sources.ends - 2, mode="clip")
     ends, may_close = sources.ends, np.zeros(len(lasts), bool)

@@ -37,11 +37,24 @@ class Boundaries:
 
 def read_columns(rows: Rows, tokens: Tokens) -> dict[str, Evidence]:
     readers = (_from_positions, _from_indices, _from_totals, _from_lengths)
-    return {
-        name: read(rows.arrays[name].only(tokens.audited), tokens)
-        for name, read in zip(BOUNDARIES, readers, strict=True)
-        if name in rows.arrays
-    }
+    columns = {name: rows.arrays[name].only(tokens.audited) for name in BOUNDARIES if name in rows.arrays}
+    if columns.keys() >= {"cu_seq_lens_q", "position_ids"}:
+        totals = columns["cu_seq_lens_q"]
+        columns["cu_seq_lens_q"] = totals.only(
+            ~(columns["position_ids"].present & _of_a_batch(totals, tokens))
+        )
+    pairs = zip(BOUNDARIES, readers, strict=True)
+    return {name: read(columns[name], tokens) for name, read in pairs if name in columns}
+
+
+def _of_a_batch(totals: Ragged, tokens: Tokens) -> Bools:
+    """The rows whose totals index a batch of such rows laid end to end. They do not say which row this is."""
+    rows = np.repeat(np.arange(len(totals.present)), totals.lengths)
+    values, lengths = totals.values, tokens.lengths[rows]
+    ends_a_later_row = changes(rows[::-1])[::-1] & (values > lengths) & (values % lengths == 0)
+    return flags(len(totals.present), rows[ends_a_later_row]) & flags(
+        len(totals.present), rows[values == lengths]
+    )
 
 
 def _from_breaks(column: Ragged, tokens: Tokens, step: int) -> Evidence:

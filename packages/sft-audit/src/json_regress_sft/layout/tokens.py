@@ -117,7 +117,7 @@ def line_up(rows: Rows, plan: Plan) -> Tokens:
         given_labels=labels,
     )
     if plan.contract == SHIFTED and LABELS in rows.arrays:
-        return _unshift(tokens, audited & rows.arrays[LABELS].present)
+        return _unshift(tokens, audited & rows.arrays[LABELS].present, plan)
     return tokens
 
 
@@ -160,7 +160,7 @@ def _oversized(rows: Rows, limits: Limits) -> Bools:
     return over | (covered > limits.sample_interval_tokens)
 
 
-def _unshift(tokens: Tokens, shifted: Bools) -> Tokens:
+def _unshift(tokens: Tokens, shifted: Bools, plan: Plan) -> Tokens:
     """Move labels one place right, so that each lies on the token that it predicts."""
     labels = np.roll(tokens.labels, 1).astype(np.int64, copy=False)
     if not shifted[tokens.audited].all():
@@ -170,7 +170,10 @@ def _unshift(tokens: Tokens, shifted: Bools) -> Tokens:
     last = tokens.labels[ends - 1].astype(np.int64)
     # Rows that were shifted and then padded have their last label before the padding.
     padding = np.clip(tokens.unattended.skip_back(ends), starts, ends - 1)
-    early = (last == IGNORE) & tokens.unattended.holds(padding) & (labels[padding] != tokens.ids[padding])
+    # One that is the pad id is trained padding, unless that id ends turns and no label follows.
+    ends_turn = np.isin(labels[padding], list(plan.closers)) & (tokens.labels[padding] == IGNORE)
+    is_padding = (labels[padding] == tokens.ids[padding]) & ~ends_turn
+    early = (last == IGNORE) & tokens.unattended.holds(padding) & ~is_padding
     last[early] = labels[padding[early]]
     labels[padding[early]] = IGNORE
     last_labels = tokens.last_labels.copy()

@@ -36,8 +36,11 @@ def shards_of(source: Source) -> Iterator[Source]:
             raise state.failure("invalid_input", f"this is not what save_to_disk writes: {error}") from None
         yield from (source.child(shard.filename) for shard in shards)
     elif (source.path / "dataset_dict.json").is_file():
-        splits = ", ".join(sorted(path.name for path in source.path.iterdir() if path.is_dir()))
-        raise source.failure("usage_error", f"this folder holds splits ({splits}): name the folder of one")
+        splits = sorted(path.name for path in source.path.iterdir() if path.is_dir())
+        if len(splits) != 1:
+            cause = f"this folder holds splits ({', '.join(splits)}): name the folder of one"
+            raise source.failure("usage_error", cause)
+        yield from shards_of(source.child(splits[0]))
     else:
         for name in sorted((name for name in os.listdir(source.path) if name[0] != "."), key=_natural):
             child = source.child(name)

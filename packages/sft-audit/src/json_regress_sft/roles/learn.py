@@ -53,6 +53,7 @@ class _Learner:
                 self._open_with_terminator(ASSISTANT, TOOL, answer_ends)
         answer = next((marker.ids for marker in markers if marker.role == ASSISTANT), ())
         self._learn_result_end(answer, answer_ends)
+        spaced = assistant[0][len(answer) :]
         prologues = list(self._prologue_chunks(markers[0]))
         systems = {self._marker([chunk], SYSTEM) for chunk in prologues if self._is_marked([chunk])}
         shorter = {marker.ids for marker in systems}
@@ -71,6 +72,8 @@ class _Learner:
             opens=tuple(self._opens.items()),
             trailers=frozenset(self._trailers),
             preambles=self._preambles(answer),
+            # One at least: a space that merged into the probe's word may stand alone before another.
+            answer_spaces=max(len(spaced) - len(_strip(spaced, self._tokenizer.spaces)), 1),
             bare_system=not all(self._is_marked([chunk]) for chunk in prologues),
         )
 

@@ -47,6 +47,8 @@ class Grammar:
     """Added tokens that follow a terminator."""
     preambles: tuple[Ids, ...]
     """What the template itself may put before an answer's content, such as empty reasoning."""
+    answer_spaces: int
+    """How many white-space tokens after an answer's marker may be the template's own."""
     bare_system: bool
     """System text follows BOS with no marker."""
     runs_on: frozenset[tuple[int, int]] = frozenset()

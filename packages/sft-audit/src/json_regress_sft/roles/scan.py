@@ -248,19 +248,21 @@ def _opened(events: _Events, starts: Ints) -> Bools:
 
 
 def content_starts(ids: Ints, bodies: Ints, limits: Ints, grammar: Grammar) -> Ints:
-    """Pass the white space and the longest preamble after each header, but not its limit."""
-    bodies = _past_spaces(ids, bodies, limits, grammar)
-    starts = bodies.copy()
+    """Pass the template's white space and its longest preamble after each header, but not the limit."""
+    starts = past_spaces(ids, bodies, limits, grammar, grammar.answer_spaces)
+    preambled = np.zeros(len(starts), bool)
+    bodies = starts.copy()
     for preamble in grammar.preambles:
         ends = bodies + len(preamble)
         found = (ends <= limits) & _agrees(ids, bodies, limits, preamble)
         starts[found] = np.maximum(starts, ends)[found]
-    return _past_spaces(ids, starts, limits, grammar)
+        preambled |= found
+    return past_spaces(ids, starts, np.where(preambled, limits, starts), grammar)
 
 
-def _past_spaces(ids: Ints, starts: Ints, limits: Ints, grammar: Grammar) -> Ints:
+def past_spaces(ids: Ints, starts: Ints, limits: Ints, grammar: Grammar, most: int = _MAX_FILLER) -> Ints:
     starts = starts.copy()
-    for _ in range(_MAX_FILLER):
+    for _ in range(most):
         space = (starts < limits) & (grammar.traits(ids.take(starts, mode="clip")) & SPACE != 0)
         if not space.any():
             break

@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 from json_regress.plugin import Source
+from json_regress_json import texts
 from json_regress_json.plugin import json_regress_calibrate
 from json_regress_json.rules import JsonRules
 from tests.mode_json import generate
@@ -109,6 +110,16 @@ def test_any_pair_matches_under_its_own_proposal(run):
         rng = random.Random(seed)
         old = generate.value(rng, 3)
         sides = [json.loads(generate.spell(rng, side, 0)) for side in (old, generate.edited(rng, old, 0.2))]
+        if texts.type_name(sides[0]) != texts.type_name(sides[1]):
+            continue
         pair = Source.from_value("expected", sides[0]), Source.from_value("actual", sides[1])
         rules = json_regress_calibrate([pair], base, 2).rules
         assert found(run(*map(json.dumps, sides), **rules)) == [], (sides, rules)
+
+
+def test_rules_that_would_match_anything_are_refused(cli, tmp_path):
+    (tmp_path / "e.json").write_text('{"a": 1}')
+    (tmp_path / "a.json").write_text("1")
+    result = cli("calibrate", "e.json", "a.json", "--out", "new.json")
+    assert result.code == 2 and "would match anything" in result.out + result.err
+    assert not (tmp_path / "new.json").exists()

@@ -32,6 +32,9 @@ def calibrate(pairs: list[tuple[Source, Source]], rules: JsonRules, margin: floa
         arrays, evidence = _settle_order(reruns, rules)
         documents = [texts.decode(expected.text) for _, (expected, _) in reruns]
         proposals = Folder(documents, margin).fold(evidence.variations)
+    if any(proposal.limit.field == "ignore_paths" and proposal.path in ("", "$") for proposal in proposals):
+        message = "the root has another type in a rerun, so the only rules that cover it would match anything"
+        raise Failure("invalid_input", message, {"path": ""})
     fields: dict[str, list[Any]] = (
         {"arrays": list(map(_as_written, (*rules.arrays, *arrays)))} if arrays else {}
     )

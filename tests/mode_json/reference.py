@@ -47,7 +47,7 @@ def pointer(steps):
 
 def tokens(pattern):
     """Of patterns in the form that the tests write: `..`, `[*]`, `[0]` and `["name"]`."""
-    found = re.findall(r'\.\.|\[(?:\*|\d+|"[^"]*")\]', pattern)
+    found = re.findall(r'\.\.|\[(?:\*|\d+|"(?:[^"\\]|\\.)*")\]', pattern)
     return [... if token == ".." else None if token == "[*]" else json.loads(token)[0] for token in found]
 
 
@@ -129,10 +129,14 @@ class Reference:
         ]
 
     def arrays(self, old, new, steps, actual_steps, waived):
+        def extra(j):
+            """An index that expected has means expected's element, not this one."""
+            return "no index" if j < len(old) else j, j, ABSENT, new[j]
+
         def paired(partners):
             """`partners[i]` is an index in `new`, or past its end for none."""
             pairs = [(i, j, old[i], new[j] if j < len(new) else ABSENT) for i, j in enumerate(partners)]
-            pairs += [(j, j, ABSENT, new[j]) for j in range(len(new)) if j not in partners]
+            pairs += [extra(j) for j in range(len(new)) if j not in partners]
             return self.children(pairs, steps, actual_steps, waived)
 
         rules = [] if waived else self.settings("arrays", steps)
@@ -144,7 +148,13 @@ class Reference:
             pairs = [
                 (i, after.get(k), old[i], new[after[k]] if k in after else ABSENT) for k, i in before.items()
             ]
-            pairs += [(j, j, ABSENT, new[j]) for key, j in after.items() if key not in before]
+            partners = {i: after[key] for key, i in before.items() if key in after}
+            pairs += [
+                extra(j)
+                for j in range(len(new))
+                if j not in partners.values()
+                and (j in partners or not self.listed("ignore_paths", (*steps, j)))
+            ]
             return self.children(pairs, steps, actual_steps)
         if match != "unordered":
             return paired(range(len(old)))

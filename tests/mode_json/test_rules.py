@@ -269,6 +269,25 @@ def test_a_repaired_value_is_redacted_by_its_own_path_too(run):
     assert report["first_difference"]["details"]["actual"] == {"present": True, "value": "<ignored>"}
 
 
+@pytest.mark.parametrize("match", ["unordered", "aligned", "key"])
+@pytest.mark.parametrize("path", ["/0/t", "/0"])
+def test_a_left_over_element_is_redacted_by_every_index(run, match, path):
+    old = [{"id": 1, "t": "SECRET"}, {"id": 2}]
+    new = [{"id": 1}, {"id": 2}, {"id": 4}, {"id": 3, "t": "SECRET"}]
+    arrays = BY_ID if match == "key" else [{"path": "", "match": match}]
+    report = run(old, new, arrays=arrays, ignore_paths=[path])
+    assert ("/3", "unexpected") in found(report)
+    assert "SECRET" not in str(report)
+
+
+@pytest.mark.parametrize("arrays", [BY_ID, [{"path": "", "match": "unordered"}]])
+def test_an_ignored_index_excuses_one_record_not_two(run, arrays):
+    old, rules = [{"id": 1}, {"id": 2}], {"arrays": arrays, "ignore_paths": ["/1"]}
+    for added in ({"id": 3}, {"id": 2}, "no record"):
+        assert [code for _, code in found(run(old, [{"id": 2}, added, {"id": 1}], **rules))] == ["unexpected"]
+        assert found(run(old, [{"id": 1}, added], **rules)) == []
+
+
 def test_errors_quote_nothing_that_is_ignored(run):
     text = '{"auth": {"SECRET": 1, "SECRET": 2}, "a": 1, "a": 2}'
     assert "SECRET" not in message(run("{}", text, ignore_paths=["/auth"]))

@@ -1,7 +1,7 @@
 """From a batch of containers to the batches of their children."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -10,29 +10,41 @@ from msgspec import Raw
 from json_regress_json.pairs import Pairs
 
 Members = list[dict[str, Raw]]
+Column = tuple[str, list[Raw | None], list[Raw | None]]
+"""A key, and its value in each object of expected and of actual."""
 Elements = list[list[Raw]]
 Pairing = Sequence[tuple[int | None, int | None]]
 """For one array, (index in expected, index in actual). None stands opposite an unpaired element."""
 
 # Objects with more names than this are taken for maps, whose keys are data.
-_FEW_NAMES = 64
+FEW_NAMES = 64
 _COMMON = 8
+# No rule names this step.
+_NO_INDEX = -1
 
 
 def members(objects: Pairs, expected: Members, actual: Members) -> Iterator[Pairs]:
     """One batch for each key that records share, and one for all the other members."""
     names = columns = set[str]().union(*expected, *actual)
-    if len(names) > _FEW_NAMES:
+    if len(names) > FEW_NAMES:
         counts = Counter(chain.from_iterable(expected)) if len(objects) >= _COMMON else {}
         columns = {name for name, count in counts.items() if count >= max(_COMMON, len(objects) / _COMMON)}
-    owners = range(len(objects))
-    for name in sorted(columns):
-        scope = objects.scope.child(name)
-        left, right = (list(map(dict.get, side, repeat(name))) for side in (expected, actual))
-        if scope.demands or left != right:
-            yield Pairs(left, right, scope, objects, owners, name)
+    yield from by_column(
+        objects, ((name, _column(expected, name), _column(actual, name)) for name in sorted(columns))
+    )
     if len(columns) < len(names):
         yield from _other_members(objects, expected, actual, columns).by_scope()
+
+
+def by_column(objects: Pairs, columns: Iterable[Column]) -> Iterator[Pairs]:
+    for name, left, right in columns:
+        scope = objects.scope.child(name)
+        if scope.demands or left != right:
+            yield Pairs(left, right, scope, objects, range(len(objects)), name)
+
+
+def _column(objects: Members, name: str) -> list[Raw | None]:
+    return list(map(dict.get, objects, repeat(name)))
 
 
 def _other_members(objects: Pairs, expected: Members, actual: Members, columns: set[str]) -> Pairs:
@@ -78,7 +90,7 @@ def _padded(arrays: Elements, lengths: list[int]) -> list[Any]:
 def elements_as_paired(
     arrays: Pairs, expected: Elements, actual: Elements, pairings: dict[int, Pairing]
 ) -> Iterator[Pairs]:
-    """Rules go by the index in expected, or for an element that only actual has, by its own."""
+    """Rules go by the index in expected. An element that only actual has goes by its own, if that is free."""
     owners: list[int] = []
     steps: list[Any] = []
     actual_steps: list[Any] = []
@@ -87,7 +99,7 @@ def elements_as_paired(
     for owner, pairing in pairings.items():
         old, new = expected[owner], actual[owner]
         owners += repeat(owner, len(pairing))
-        steps += [j if i is None else i for i, j in pairing]
+        steps += [(_NO_INDEX if j in range(len(old)) else j) if i is None else i for i, j in pairing]
         actual_steps += [i if j is None else j for i, j in pairing]
         left += [None if i is None else old[i] for i, _ in pairing]
         right += [None if j is None else new[j] for _, j in pairing]

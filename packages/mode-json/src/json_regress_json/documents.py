@@ -23,7 +23,7 @@ def walk_documents(
 ) -> None:
     roots = [document.root() for document in documents]
     # Opening a container checks its syntax, so two that are sure to be opened need no pass for it.
-    kinds = texts.kinds(filter(None, roots))
+    kinds = texts.kinds(list(filter(None, roots)))
     opened = (
         kinds in (b"{{", b"[[") and roots[EXPECTED] != roots[ACTUAL] and not (scope.ignored or scope.matchers)
     )

@@ -1,11 +1,13 @@
 """When two numbers are equal, and when they are within a tolerance, as they were written."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Iterable, Iterator
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
-from itertools import compress
-from operator import sub
+from itertools import compress, count
+from operator import ne, sub
 
-from msgspec import Raw
+import msgspec
 
 from json_regress_json.rules import ToleranceRule
 
@@ -13,6 +15,9 @@ _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 # More than all the rounding in an error or a limit computed in doubles, as a share of the numbers' size.
 ROUNDING = 1e-15
 UNDERFLOW = 1e-300
+
+decode_doubles = msgspec.json.Decoder(list[float]).decode
+_BRACKET_AS_COMMA = bytes.maketrans(b"[", b",")
 
 
 def canonical_number(text: str) -> int | float | Decimal:
@@ -31,36 +36,56 @@ def canonical_number(text: str) -> int | float | Decimal:
     return _EXACT.normalize(Decimal(text))
 
 
-def failing(
-    expected: Sequence[Raw],
-    actual: Sequence[Raw],
-    xs: list[float],
-    ys: list[float],
-    rule: ToleranceRule | None,
-) -> list[int]:
-    """The positions of the pairs that fail. Their doubles, `xs` and `ys`, settle all but the close calls."""
-    if rule is None:
-        doubles = enumerate(zip(xs, ys, strict=True))
-        return [i for i, (x, y) in doubles if x != y or not _passes(expected[i], actual[i], None)]
+def failing(expected: bytes, actual: bytes, rule: ToleranceRule | None) -> list[int]:
+    """The positions at which two compact JSON arrays of numbers fail. Doubles settle all but close calls."""
+    xs, ys = decode_doubles(expected), decode_doubles(actual)
+    failed, close = _by_tolerance(xs, ys, rule) if rule else _by_equality(xs, ys, expected + actual)
+    if not close:
+        return failed
+    old, new = expected[1:-1].split(b","), actual[1:-1].split(b",")
+    return sorted(failed + [i for i in close if old[i] != new[i] and not _passes(old[i], new[i], rule)])
+
+
+def _by_equality(xs: list[float], ys: list[float], text: bytes) -> tuple[list[int], list[int]]:
+    """The positions that fail, and the close calls: the same double, which may yet be two numbers."""
+    failed = [] if xs == ys else list(_positions(map(ne, xs, ys)))
+    if len(failed) == len(xs):
+        return failed, []
+    digits = text.translate(_BRACKET_AS_COMMA, b"-.")
+    if not re.search(rb",0*+\d{16}", digits):
+        return failed, []  # up to 15 digits, no two whole numbers or neighbours of one share a double
+    suspects = range(len(xs)) if re.search(rb",0*+\d{18}", digits) else _positions(map(float.is_integer, xs))
+    return failed, [i for i in suspects if xs[i] == ys[i]]
+
+
+def _by_tolerance(xs: list[float], ys: list[float], rule: ToleranceRule) -> tuple[list[int], list[int]]:
+    """The positions that fail, and the close calls: those that rounding could put on either side."""
     absolute, relative = float(rule.absolute), float(rule.relative)
-    errors = list(map(abs, map(sub, xs, ys)))
-    largest = max(max(xs), max(ys), -min(xs), -min(ys))
+    # A vector's length is at least that of any of its parts, and is the quickest bound to get.
+    largest = max(math.hypot(*xs), math.hypot(*ys))
     surely_within = absolute - (largest + absolute) * ROUNDING - UNDERFLOW
-    failed = []
-    for i in compress(range(len(errors)), map(surely_within.__le__, errors)):
+    if math.dist(xs, ys) < surely_within:
+        return [], []
+    errors = list(map(abs, map(sub, xs, ys)))
+    least_doubt = UNDERFLOW * (1 + relative)
+    failed: list[int] = []
+    close: list[int] = []
+    for i in _positions(map(surely_within.__le__, errors)):
         error, x, y = errors[i], abs(xs[i]), abs(ys[i])
         size = x if x > y else y
         limit = absolute if absolute > relative * size else relative * size
-        doubt = (size + limit) * ROUNDING + UNDERFLOW * (1 + relative)
-        if error + doubt < limit:
-            continue
-        if error - doubt > limit or not _passes(expected[i], actual[i], rule):
-            failed.append(i)
-    return failed
+        doubt = (size + limit) * ROUNDING + least_doubt
+        if not error + doubt < limit:
+            (failed if error - doubt > limit else close).append(i)
+    return failed, close
 
 
-def _passes(expected: Raw, actual: Raw, rule: ToleranceRule | None) -> bool:
-    old, new = str(expected, "ascii"), str(actual, "ascii")
+def _positions(chosen: Iterable[bool]) -> Iterator[int]:
+    return compress(count(), chosen)
+
+
+def _passes(expected: bytes, actual: bytes, rule: ToleranceRule | None) -> bool:
+    old, new = expected.decode(), actual.decode()
     first, second = canonical_number(old), canonical_number(new)
     if type(first) is type(second) and first == second:
         return True

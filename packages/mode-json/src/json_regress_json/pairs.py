@@ -1,8 +1,8 @@
 """A batch of nodes that are compared together, and the way back from each to the root."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
-from operator import add
+from operator import add, itemgetter
 from typing import Any, Literal
 
 from json_regress.canonical import utf16_order
@@ -69,16 +69,20 @@ class Pairs:
 
     def where(self, chosen: Sequence[object]) -> "Pairs":
         """The pairs for which `chosen` is true."""
-        return self if all(chosen) else self.take(list(compress(range(len(self)), chosen)))
+        if all(chosen):
+            return self
+        if chosen.count(False) > len(self) * 0.9:  # few are quicker to fetch than to filter for
+            return self.take(list(compress(range(len(self)), chosen)))
+        return self._picked(lambda column: list(compress(column, chosen)), self.scope)
 
-    def take(self, positions: Sequence[int] | slice, scope: Scope | None = None) -> "Pairs":
-        def pick(column: Sequence[Any]) -> Any:
-            return column[positions] if isinstance(positions, slice) else [column[i] for i in positions]
+    def take(self, positions: Sequence[int], scope: Scope | None = None) -> "Pairs":
+        return self._picked(lambda column: [column[i] for i in positions], scope or self.scope)
 
+    def _picked(self, pick: Callable[[Sequence[Any]], Any], scope: Scope) -> "Pairs":
         return Pairs(
             pick(self.expected),
             pick(self.actual),
-            scope or self.scope,
+            scope,
             self.parent,
             pick(self.owners),
             self.steps if isinstance(self.steps, str) else pick(self.steps),
@@ -96,7 +100,8 @@ class Pairs:
         if count >= len(self):
             yield self
         else:
-            yield from (self.take(slice(start, start + count)) for start in range(0, len(self), count))
+            for start in range(0, len(self), count):
+                yield self._picked(itemgetter(slice(start, start + count)), self.scope)
 
     def by_scope(self) -> Iterator["Pairs"]:
         """Split children with steps of their own, giving each part the scope that its steps lead to."""

@@ -41,6 +41,10 @@ class Finding(NamedTuple):
 
     def details(self, root: Scope) -> dict[str, Any]:
         scopes = [root.follow(steps) for steps in self.steps]
+        if self.code == "unexpected" and isinstance(self.steps[ACTUAL][-1], int):
+            # Left over in a re-paired array, it may be any element of expected, moved and changed.
+            arrays = [root.follow(steps[:-1]) for steps in self.steps]
+            scopes += [array.child(index) for array in arrays if array.arrays for index in array.indices]
         return {
             "expected": shown(self.values[EXPECTED], scopes[:1]),
             "actual": shown(self.values[ACTUAL], scopes),

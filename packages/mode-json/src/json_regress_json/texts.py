@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from json_regress.jsontext import count_members
-from json_regress_json.numbers import canonical_number
+from json_regress_json.numbers import canonical_number, decode_doubles
 from json_regress_json.rules import JsonType
 
 OBJECT, ARRAY, STRING, NUMBER, BOOLEAN, NULL = b'{["0tn'
@@ -30,6 +30,7 @@ _NAMES_BY_TYPE: dict[type, JsonType] = {
 }
 _KIND_OF_FIRST_BYTE = bytes.maketrans(b"-123456789f", b"0000000000t")
 
+_MANY = 8
 _first_byte = struct.Struct("B").unpack_from
 
 encode = msgspec.json.Encoder().encode
@@ -39,15 +40,19 @@ open_array = msgspec.json.Decoder(list[Raw]).decode
 decode = msgspec.json.Decoder().decode
 decode_canonical = msgspec.json.Decoder(float_hook=canonical_number).decode
 decode_keeping_numbers = msgspec.json.Decoder(float_hook=Raw).decode
-_decode_doubles = msgspec.json.Decoder(list[float]).decode
 
 
 class RepeatedKey(Exception):
     """A compared object repeats a key. Whoever has the whole text can say where."""
 
 
-def kinds(values: Iterable[Raw]) -> bytes:
+def kinds(values: Sequence[Raw]) -> bytes:
     """One of the six kinds for each value."""
+    if len(values) > _MANY and kinds(values[:1])[0] == NUMBER:
+        text = encode(values)
+        # Every other kind of value has one of these bytes.
+        if all(text.find(mark, 1) < 0 for mark in b'{["tl'):
+            return bytes([NUMBER]) * len(values)
     return bytes(chain.from_iterable(map(_first_byte, values))).translate(_KIND_OF_FIRST_BYTE)
 
 
@@ -56,7 +61,7 @@ def type_name(decoded: object) -> JsonType:
 
 
 def doubles(numbers: Sequence[Raw]) -> list[float]:
-    return _decode_doubles(encode(numbers))
+    return decode_doubles(encode(numbers))
 
 
 def canonical(value: Raw) -> bytes:

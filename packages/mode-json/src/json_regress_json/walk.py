@@ -13,7 +13,7 @@ from msgspec import Raw
 
 from json_regress.jsontext import check_limits
 from json_regress.plugin import Failure, Source
-from json_regress_json import children, numbers, texts
+from json_regress_json import children, grids, numbers, records, texts
 from json_regress_json.children import Elements, Pairing
 from json_regress_json.opening import Opener
 from json_regress_json.pairing.work import Work
@@ -22,6 +22,7 @@ from json_regress_json.respelling import respelled
 from json_regress_json.rules import ArrayRule
 from json_regress_json.texts import ARRAY, KIND_NAMES, NUMBER, OBJECT, STRING
 
+_LONG_BATCH = 16
 _EMPTY = {OBJECT: Raw(b"{}"), ARRAY: Raw(b"[]")}
 
 
@@ -135,8 +136,8 @@ class Walk:
         self._check(pairs)
         rules = pairs.scope.tolerances
         rule = rules[0] if len(rules) == 1 else None
-        xs, ys = texts.doubles(pairs.expected), texts.doubles(pairs.actual)
-        failed = pairs.take(numbers.failing(pairs.expected, pairs.actual, xs, ys, rule))
+        positions = numbers.failing(texts.encode(pairs.expected), texts.encode(pairs.actual), rule)
+        failed = pairs if len(positions) == len(pairs) else pairs.take(positions)
         if failed and len(rules) > 1:
             raise _tie("tolerances", rules, failed.path(0))
         self._report("outside_tolerance" if rule else "value_mismatch", failed)
@@ -145,11 +146,24 @@ class Walk:
         if alike := respelled(pairs):
             self.compare([alike])
             return
+        if columns := records.columns(pairs):
+            self.compare(children.by_column(pairs, columns))
+            return
         expected = self._opener.objects(pairs.expected)
         actual = expected if pairs.expected == pairs.actual else self._opener.objects(pairs.actual)
         self.compare(children.members(pairs, expected, actual))
 
+    def _all_numbers_pass(self, arrays: Pairs) -> bool:
+        if grid := grids.flattened(arrays):
+            self._check(arrays)
+            return not numbers.failing(*grid)
+        return False
+
     def _arrays(self, pairs: Pairs) -> None:
+        # In a long batch the first is tried alone, since where one fails, often all do.
+        worth_trying = len(pairs) < _LONG_BATCH or self._all_numbers_pass(pairs.take([0]))
+        if worth_trying and self._all_numbers_pass(pairs):
+            return
         expected = self._opener.arrays(pairs.expected)
         actual = expected if pairs.expected == pairs.actual else self._opener.arrays(pairs.actual)
         rules = pairs.scope.arrays

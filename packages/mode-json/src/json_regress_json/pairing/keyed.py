@@ -21,7 +21,11 @@ def pair_by_key(
         _index(arrays, position, side, sides[side], names, sources[side]) for side in (EXPECTED, ACTUAL)
     )
     pairing: list[tuple[int | None, int | None]] = [(i, actual.pop(key, None)) for key, i in expected.items()]
-    return pairing + [(None, j) for j in actual.values()]
+    paired = {i: j for i, j in pairing if j is not None}
+    # An ignored record that has no partner stands for whatever actual has in its place.
+    excused = {i for i in arrays.scope.indices if arrays.scope.child(i).ignored and i not in paired}
+    left_over = set(range(len(sides[ACTUAL]))).difference(paired.values(), excused)
+    return pairing + [(None, j) for j in sorted(left_over)]
 
 
 def _index(

@@ -1,8 +1,8 @@
 """Pairing as many unordered elements as can be paired.
 
-Equal text is paired first, then fingerprints suggest partners for the rest, and the walk tries all the
-suggestions at once. Under a tolerance a good pair can stand in the way of two others, so what is still
-unpaired then searches for augmenting paths, which makes the pairing a maximum one.
+Equal text is paired first, then labels and fingerprints suggest partners for the rest, and the walk tries
+all the suggestions at once. Under a tolerance a good pair can stand in the way of two others, so what is
+still unpaired then searches for augmenting paths, which makes the pairing a maximum one.
 """
 
 from collections import Counter, deque
@@ -14,6 +14,7 @@ from msgspec import Raw
 from json_regress_json.children import Pairing
 from json_regress_json.pairing.candidates import Candidates
 from json_regress_json.pairing.fingerprints import Fingerprinter
+from json_regress_json.pairing.labels import pair_by_label
 from json_regress_json.pairing.work import Work
 from json_regress_json.scopes import Scope
 
@@ -33,11 +34,12 @@ class Unordered:
         self._expected, self._actual = expected, actual
         self._scope = scope.child()
         self._work = work
-        # An ignored element of expected stands for any one element, or none. One of actual needs no partner.
+        # An ignored element of expected stands for any one element, or none.
+        # Past the end of expected, an ignored index spares the element of actual that is there.
         ignored = {index for index in scope.indices if scope.child(index).ignored}
-        self._jokers = sum(i < len(expected) for i in ignored)
-        self._optional = sorted(j for j in ignored if j < len(actual))
-        self._required = [j for j in range(len(actual)) if j not in ignored]
+        self._jokers = {i for i in ignored if i < len(expected)}
+        self._optional = sorted(j for j in ignored if len(expected) <= j < len(actual))
+        self._required = [j for j in range(len(actual)) if j < len(expected) or j not in ignored]
         # Elements with rules of their own have no comparable fingerprint, and are candidates for all.
         self._special = [i for i in scope.indices if i < len(expected) and i not in ignored]
         self._ordinary = [i for i in range(len(expected)) if i not in scope.named]
@@ -60,10 +62,12 @@ class Unordered:
                 rest.append(j)
         untried = list(self._partners.items()) if self._scope.demands else []
         free = self._unequal = self._free()
-        if self._seem_unmoved(free, rest):
-            self._partners.update(zip(free, rest, strict=True))
-            untried += zip(free, rest, strict=True)
-        elif free and rest:
+        guesses = self._guess(free, rest)
+        if guesses:
+            self._partners |= guesses
+            untried += guesses.items()
+            free, rest = self._free(), self._unpaired(rest)
+        if free and rest:
             candidates = self._index(free)
             for j in sorted(rest, key=candidates.rank):
                 for i in islice(candidates.near(j), 1):
@@ -88,11 +92,21 @@ class Unordered:
                 while self._augment(candidates, self._unpaired(roots), try_pairs):
                     pass
         missing = sorted(i for i in chain(self._ordinary, self._special) if i not in self._partners)
-        unexpected = self._unpaired(self._required)[self._jokers :]
+        left_over = sorted(self._unpaired(self._required), key=lambda j: j not in self._jokers)
+        unexpected = left_over[len(self._jokers) :]
         return [*((i, None) for i in missing), *((None, j) for j in unexpected)]
 
+    def _guess(self, free: list[int], rest: list[int]) -> dict[int, int]:
+        """The partners that can be suggested without fingerprinting every element."""
+        if self._seem_unmoved(free, rest):
+            return dict(zip(free, rest, strict=True))
+        if min(len(free), len(rest)) < 2:
+            return {}
+        old, new = {i: self._expected[i] for i in free}, {j: self._actual[j] for j in rest}
+        return pair_by_label(old, new, self._scope)
+
     def _seem_unmoved(self, free: list[int], rest: list[int]) -> bool:
-        """Whether a sample says that the elements are in the same order, which saves fingerprinting all."""
+        """Whether a sample says that the elements are in the same order."""
         if len(free) != len(rest) or len(free) <= _SAMPLES:
             return len(free) == len(rest) == 1
         sample = list(zip(free, rest, strict=True))[:: len(free) // _SAMPLES]
@@ -105,7 +119,7 @@ class Unordered:
         )
 
     def _index(self, indices: list[int]) -> Candidates:
-        """Of the unequal elements or of all, which are the same if there are as many."""
+        """Of all, the unequal or the unguessed. Each set holds the next, so its size names it."""
         if len(indices) not in self._indexes:
             self._indexes[len(indices)] = Candidates(
                 self._expected, self._actual, indices, self._scope, self._work

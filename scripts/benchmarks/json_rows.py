@@ -99,30 +99,56 @@ def native(actual: str, differs: bool = True) -> list[Program]:
     return [deepdiff_rs(actual, differs), script("fastjsondiff-zig", code)]
 
 
-def on_objects(package: str, actual: str, differs: bool, options: str = "") -> Program:
+def loaded_into_numpy(actual: str) -> Program:
+    """The native differs have no tolerance, so this is what is written in their place."""
+    code = f"""
+        import json, numpy
+        e, a = (json.load(open(name))["values"] for name in ("e.json", {actual!r}))
+        numpy.testing.assert_allclose(a, e, rtol=0, atol=1e-6)
+    """
+    return script("json.load and assert_allclose", code)
+
+
+def on_objects(
+    package: str, actual: str, differs: bool, options: str = "", expected: str = "e.json"
+) -> Program:
     code = f"""
         import json
         from {package} import DeepDiff
-        found = DeepDiff(json.load(open("e.json")), json.load(open({actual!r})), {options})
+        found = DeepDiff(json.load(open({expected!r})), json.load(open({actual!r})), {options})
         assert bool(found.to_dict()) == {differs}
     """
     return script(package, code, once=True)
 
 
-def nested_records(folder: Path, scale: float) -> Iterator[Row]:
-    items = records(RECORDS * scale)
+def beside_deepdiff(name: str, program: Program, actual: str, options: str = "") -> Row:
+    """DeepDiff would take minutes, so it gets a tenth of the records: 10x here is 100x on all."""
+    peer = on_objects("deepdiff", f"tenth/{actual}", not options, options, expected="tenth/e.json")
+    return Row(f"{name}, against DeepDiff on a tenth of the records", program, [peer], 10)
+
+
+def write_variants(folder: Path, items: list[dict[str, Any]]) -> None:
+    folder.mkdir(exist_ok=True)
     changed = {"items": ten_changed(items)}
     write(folder / "e.json", {"items": items})
     write(folder / "sparse.json", changed)
     write(folder / "indented.json", changed, indent=2)
     write(folder / "reordered.json", with_keys_reversed(changed))
     write(folder / "noisy.json", {"items": with_noise(items)})
+
+
+def nested_records(folder: Path, scale: float) -> Iterator[Row]:
+    items = records(RECORDS * scale)
+    write_variants(folder, items)
+    write_variants(folder / "tenth", items[: max(len(items) // 10, 100)])
     name = "JSON, 70 MB of nested records, 10 values changed"
-    sparse = ours("sparse.json", 10)
+    sparse, indented, reordered = (ours(f"{each}.json", 10) for each in ("sparse", "indented", "reordered"))
     yield Row(name, sparse, native("sparse.json"), 4, max_memory_share=1 / 3)
-    yield Row("the same, against DeepDiff", sparse, [on_objects("deepdiff", "sparse.json", True)], 100)
-    yield Row("the same, one side indented", ours("indented.json", 10), native("indented.json"), 3)
-    yield Row("the same, keys in another order", ours("reordered.json", 10), native("reordered.json"), 2)
+    yield beside_deepdiff("the same", sparse, "sparse.json")
+    yield Row("the same, one side indented", indented, native("indented.json"), 3)
+    yield beside_deepdiff("the same, indented", indented, "indented.json")
+    yield Row("the same, keys in another order", reordered, native("reordered.json"), 2)
+    yield beside_deepdiff("the same, reordered", reordered, "reordered.json")
     yield Row(
         "the same, ignoring `$..id`", ours("sparse.json", 10, ignore_paths=["$..id"]), native("sparse.json")
     )
@@ -139,6 +165,7 @@ def nested_records(folder: Path, scale: float) -> Iterator[Row]:
         [on_objects("turbodiff", "noisy.json", False, "atol=1e-6")],
         10,
     )
+    yield beside_deepdiff("the same", tolerant, "noisy.json", "math_epsilon=1e-6")
     yield Row("the same, exact: every record a finding", ours("noisy.json", len(items)), native("noisy.json"))
     calibration = command(
         "calibrate", "e.json", "noisy.json", "--out", "r.json", prints="score", creates=["r.json"]
@@ -211,6 +238,37 @@ def other_shapes(folder: Path, scale: float) -> Iterator[Row]:
         yield Row(f"JSON, {name}", ours("a.json", differences), native("a.json")[1:])
 
 
+def arrays_of_numbers(folder: Path, scale: float) -> Iterator[Row]:
+    rng = random.Random(4)
+    count = max(int(1_000_000 * scale), 2000)
+    shapes = {
+        "a million floats in one array": [count],
+        "500,000 coordinates in rings": [count // 1000, 500, 2],
+        "1,300 embeddings of 768 floats": [count // 768, 768],
+    }
+
+    def grid(shape: list[int], numbers: Iterator[str]) -> str:
+        items = (grid(shape[1:], numbers) if shape[1:] else next(numbers) for _ in range(shape[0]))
+        return f"[{','.join(items)}]"
+
+    values = [rng.gauss(0, 1) for _ in range(count)]
+    spellings = {
+        "e.json": [repr(x) for x in values],
+        "respelled.json": [f"{x:.17g}" for x in values],
+        "noisy.json": [repr(x + 1e-9) for x in values],
+    }
+    noisy = ours("noisy.json", 0, tolerances=[{"path": "$..*", "absolute": 1e-6}])
+    for name, shape in shapes.items():
+        for file, numbers in spellings.items():
+            (folder / file).write_text(f'{{"values":{grid(shape, iter(numbers))}}}')
+        yield Row(
+            f"JSON, {name}, spelled with 17 digits",
+            ours("respelled.json", 0),
+            native("respelled.json", False)[1:],
+        )
+        yield Row("the same, with noise under a tolerance", noisy, [loaded_into_numpy("noisy.json")])
+
+
 def json_lines(folder: Path, scale: float) -> Iterator[Row]:
     items = records(RECORDS * min(scale, 1))
     repeats = round(30 * max(scale, 1))
@@ -224,4 +282,4 @@ def json_lines(folder: Path, scale: float) -> Iterator[Row]:
     yield Row("the same, a float changed in every record", noisy, max_mib=200)
 
 
-CASES = [nested_records, paired_arrays, other_shapes, json_lines]
+CASES = [nested_records, paired_arrays, arrays_of_numbers, other_shapes, json_lines]

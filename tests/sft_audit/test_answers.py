@@ -199,3 +199,18 @@ def test_a_shifted_row_padded_with_its_terminator(tmp_path):
     assert audit([row], **options)
     row["labels"][-2] = row["input_ids"][-1]
     assert audit([row], **options)["finding_counts"]["PADDING_SUPERVISED"]["findings"] == 2
+
+
+def test_one_eos_is_no_run_whatever_the_row_before_ends_with(tmp_path):
+    chats = Chats(tmp_path, FORMATS["unterminated"])
+    rows = [chats.marked("<eos>")] * 2
+    report = audit(rows, tokenizer=tmp_path, unpacked=True, duplicates=True)
+    assert report["finding_counts"]["DUPLICATE_SAMPLE"] == {"findings": 1, "samples": 1}
+
+
+def test_a_header_may_end_in_white_space_that_splits_only_before_a_word(tmp_path):
+    chats = Chats(tmp_path, FORMATS["llama"])
+    row = chats.marked(LLAMA.replace("«", "").replace("»", ""))
+    row["labels"][-2:] = row["input_ids"][-2:]
+    assert row["input_ids"][-4:-2] == chats.encode("\n") * 2
+    assert audit([row], tokenizer=tmp_path)

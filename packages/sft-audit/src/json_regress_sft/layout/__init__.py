@@ -169,7 +169,7 @@ def _scan(tokens: Tokens, sources: Sources, plan: Plan) -> tuple[Turns | None, I
     """The turns, and where each source's text ends and its trailing pad ids begin."""
     grammar, closers = plan.grammar, plan.closers
     lasts = tokens.ids[sources.ends - 1]
-    repeated = lasts == tokens.ids.take(sources.ends - 2, mode="clip")
+    repeated = (sources.ends - sources.starts > 1) & (lasts == tokens.ids.take(sources.ends - 2, mode="clip"))
     ends, may_close = sources.ends, np.zeros(len(lasts), bool)
     # A saved tokenizer does not show a script's `pad_token = eos_token`, so a run of those counts too.
     for id in {plan.marks.pad, plan.marks.eos, *closers} - {None}:

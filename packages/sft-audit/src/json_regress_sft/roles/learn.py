@@ -53,7 +53,8 @@ class _Learner:
                 self._open_with_terminator(ASSISTANT, TOOL, answer_ends)
         answer = next((marker.ids for marker in markers if marker.role == ASSISTANT), ())
         self._learn_result_end(answer, answer_ends)
-        spaced = assistant[0][len(answer) :]
+        # From the first answer's marker on: white space may also stand among its text's first tokens.
+        spaced = assistant[0][len(answer) :] + self._probes[0].ids[self._probes[0].parts[1].start :]
         prologues = list(self._prologue_chunks(markers[0]))
         systems = {self._marker([chunk], SYSTEM) for chunk in prologues if self._is_marked([chunk])}
         shorter = {marker.ids for marker in systems}

@@ -48,7 +48,8 @@ def test_arrays_of_numbers_agree(run):
     for seed in range(2 * ROUNDS):
         rng = random.Random(seed)
         shape = rng.choice([[1], [3], [20], [2, 1], [2, 2], [18, 1], [1, 2, 2], [2, 1, 2]])
-        old, new = ({"a": side} for side in grids(rng, shape, rng.choice([0, 0, 0.05, 0.2])))
+        sides = grids(rng, shape, rng.choice([0, 0, 0.05, 0.2]))
+        old, new = ({"a": side} if seed % 5 else side for side in sides)
         rules = generate.rules_for(rng, old, []) if seed % 2 else {}
         if seed % 3 == 0:
             limit = rng.choice([{"absolute": 0.1}, {"absolute": 1e-16}, {"relative": 0.25}])
@@ -71,10 +72,18 @@ def test_the_same_numbers_in_other_brackets_differ(run, old, new):
     assert run(f"[{old}]", f"[{new}]")["status"] == "mismatch"
 
 
-@pytest.mark.parametrize("text", ["[[0,1e-999]]", "[[0,1e999]]", "[[0 0,0]]", "[0 0,0]"])
+@pytest.mark.parametrize(
+    "text", ["[[0,1e-999]]", "[[0,1e999]]", "[[0 0,0]]", "[0 0,0]", "[[0,0]0]", "[[1e-999,0]]"]
+)
 def test_a_bad_number_is_refused_where_all_would_pass(run, text):
     good = "[[0,0]]" if text.startswith("[[") else "[0,0]"
     assert "line 1" in message(run(good, text, tolerances=[{"path": "$..*", "absolute": 1}]))
+
+
+@pytest.mark.parametrize("last", ["0.10000000000000001", "0.100000000000000005", "0.2", "[0.1]", "null"])
+def test_the_last_number_of_a_large_respelled_array_counts(run, last):
+    report = run(f"[{'0.1,' * 50_000}0.1]", f"[{'0.10000000000000001,' * 50_000}{last}]")
+    assert [path for path, _ in found(report)] == ([] if last == "0.10000000000000001" else ["/50000"])
 
 
 def test_many_changed_records_agree(run):

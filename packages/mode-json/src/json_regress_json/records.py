@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -30,8 +29,8 @@ def columns(objects: Pairs) -> list[Column] | None:
         return None
     if not (texts.keeps_members(objects.expected, old) and texts.keeps_members(objects.actual, new)):
         raise texts.RepeatedKey
-    getters = {name: attrgetter(f"field{number}") for number, name in enumerate(names)}
-    return [(name, list(map(get, old)), list(map(get, new))) for name, get in sorted(getters.items())]
+    left, right = (map(list, zip(*map(msgspec.structs.astuple, side), strict=True)) for side in (old, new))
+    return sorted(zip(names, left, right, strict=True))
 
 
 @functools.lru_cache(maxsize=256)

@@ -38,8 +38,13 @@ def punctuation(text: bytes, marks: bytes) -> bytes:
     pieces = []
     in_string = False
     for _, chunk in chunks(text):
+        kept = mask_escapes(chunk).translate(None, others)
+        unquoted = kept.translate(None, b'"')
+        if not in_string and 2 * kept.count(b'""') == len(kept) - len(unquoted):
+            pieces.append(unquoted)  # no string holds a mark
+            continue
         # Dropping two adjacent quotes moves no mark into or out of a string, and leaves few to split on.
-        parts = mask_escapes(chunk).translate(None, others).replace(b'""', b"").split(b'"')
+        parts = kept.replace(b'""', b"").split(b'"')
         pieces.append(b"".join(parts[in_string::2]))
         in_string ^= len(parts) % 2 == 0
     return b"".join(pieces)

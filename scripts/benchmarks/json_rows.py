@@ -3,6 +3,7 @@
 import json
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +88,7 @@ def deepdiff_rs(actual: str, differs: bool, ignore_order: bool = False) -> Progr
         found = diff_json(open("e.json").read(), open({actual!r}).read(), ignore_order={ignore_order})
         assert (found != "{{}}") == {differs}
     """
-    return script("deepdiff-rs", code)
+    return script("deepdiff-rs", code, once=ignore_order)
 
 
 def native(actual: str, differs: bool = True) -> list[Program]:
@@ -97,6 +98,11 @@ def native(actual: str, differs: bool = True) -> list[Program]:
         assert (found.summary.total > 0) == {differs}
     """
     return [deepdiff_rs(actual, differs), script("fastjsondiff-zig", code)]
+
+
+def once(programs: list[Program]) -> list[Program]:
+    """For the peers of a row that has no target, which keeps the whole run short."""
+    return [replace(program, once=True) for program in programs]
 
 
 def loaded_into_numpy(actual: str) -> Program:
@@ -149,14 +155,11 @@ def nested_records(folder: Path, scale: float) -> Iterator[Row]:
     yield beside_deepdiff("the same, indented", indented, "indented.json")
     yield Row("the same, keys in another order", reordered, native("reordered.json"), 2)
     yield beside_deepdiff("the same, reordered", reordered, "reordered.json")
-    yield Row(
-        "the same, ignoring `$..id`", ours("sparse.json", 10, ignore_paths=["$..id"]), native("sparse.json")
-    )
+    peers = once(native("sparse.json"))
+    yield Row("the same, ignoring `$..id`", ours("sparse.json", 10, ignore_paths=["$..id"]), peers)
     matcher = [{"path": "$..id", "type": "number"}]
-    yield Row(
-        "the same, a matcher on `$..id`", ours("sparse.json", 10, matchers=matcher), native("sparse.json")
-    )
-    yield Row("the same, with a page", ours("sparse.json", 10, "--html", "page.html"), native("sparse.json"))
+    yield Row("the same, a matcher on `$..id`", ours("sparse.json", 10, matchers=matcher), peers)
+    yield Row("the same, with a page", ours("sparse.json", 10, "--html", "page.html"), peers)
     tolerant = ours("noisy.json", 0, tolerances=[{"path": "$.items[*].score", "absolute": 1e-6}])
     yield Row("JSON, a float changed in every record, under a tolerance", tolerant, native("noisy.json"), 2.5)
     yield Row(
@@ -166,11 +169,13 @@ def nested_records(folder: Path, scale: float) -> Iterator[Row]:
         10,
     )
     yield beside_deepdiff("the same", tolerant, "noisy.json", "math_epsilon=1e-6")
-    yield Row("the same, exact: every record a finding", ours("noisy.json", len(items)), native("noisy.json"))
+    yield Row(
+        "the same, exact: every record a finding", ours("noisy.json", len(items)), once(native("noisy.json"))
+    )
     calibration = command(
         "calibrate", "e.json", "noisy.json", "--out", "r.json", prints="score", creates=["r.json"]
     )
-    yield Row("the same, calibrated", calibration)
+    yield Row("the same, calibrated", replace(calibration, once=True))
     load = "import json; e, a = json.load(open('e.json')), json.load(open('sparse.json'))\n"
     yield Row(
         "JSON records as Python values, in process",
@@ -235,7 +240,7 @@ def other_shapes(folder: Path, scale: float) -> Iterator[Row]:
     for name, (expected, actual, differences) in shapes.items():
         write(folder / "e.json", expected)
         write(folder / "a.json", actual)
-        yield Row(f"JSON, {name}", ours("a.json", differences), native("a.json")[1:])
+        yield Row(f"JSON, {name}", ours("a.json", differences), once(native("a.json")[1:]))
 
 
 def arrays_of_numbers(folder: Path, scale: float) -> Iterator[Row]:
@@ -277,9 +282,9 @@ def json_lines(folder: Path, scale: float) -> Iterator[Row]:
         with (folder / f"{name}.jsonl").open("wb") as file:
             file.writelines([text] * repeats)
     sparse = ours("sparse.jsonl", 10 * repeats, expected="e.jsonl")
-    yield Row("JSON Lines, 1 GB a side", sparse, max_mib=200)
+    yield Row("JSON Lines, 1 GB a side", replace(sparse, once=True), max_mib=200)
     noisy = ours("noisy.jsonl", 0, expected="e.jsonl", tolerances=[{"path": "$[*].score", "absolute": 1e-6}])
-    yield Row("the same, a float changed in every record", noisy, max_mib=200)
+    yield Row("the same, a float changed in every record", replace(noisy, once=True), max_mib=200)
 
 
 CASES = [nested_records, paired_arrays, arrays_of_numbers, other_shapes, json_lines]

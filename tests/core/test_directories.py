@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from json_regress import compare_files
-from tests.core.support import error_of, rules, write
+from tests.core.support import error_of, install_plugin, mode_doing, rules, write
 
 
 def places(report):
@@ -164,3 +164,23 @@ def test_folders_nested_past_the_limit(tmp_path):
     write(tmp_path, {"fine/" + "d/" * 64 + "x": "", "deep/" + "d/" * 65 + "x": ""})
     assert compare_files(tmp_path / "fine", tmp_path / "fine").status == "match"
     assert "more than 64 folders deep" in compare_files(tmp_path / "deep", tmp_path / "deep").to_json()
+
+
+def test_the_offset_of_a_late_difference_and_the_files_described(tmp_path):
+    same = {f"{n}.json": 1 for n in range(12)}
+    write(tmp_path / "e", same | {"z.bin": bytes(700_000) + b"x"})
+    write(tmp_path / "a", same | {"z.bin": bytes(700_000) + b"y"})
+    report = compare_files(tmp_path / "e", tmp_path / "a").to_dict()
+    assert report["first_difference"]["details"]["offset"] == 700_000
+    assert [entry["file"] for entry in report["statistics"]["files"]] == ["z.bin"]
+
+
+@pytest.mark.parametrize(("claims", "codes"), [(True, ["x", "file_mismatch"]), (False, ["x", "x"])])
+def test_which_files_a_mode_takes_when_it_does_not_say(cli, tmp_path, claims, codes):
+    claim = "@hookimpl\ndef json_regress_claim(source):\n    return Claim(1 + source.has_suffix('.csv'))"
+    env = install_plugin(tmp_path, "third", mode_doing("findings.add('x', {}, {})", claim * claims))
+    write(
+        tmp_path, {"e/a.csv": "1", "a/a.csv": "2", "e/b.txt": "1", "a/b.txt": "2", "e/c/d": "", "a/c/d": ""}
+    )
+    run = cli("compare", "e", "a", "--rule", "mode=third", "--format", "json", env=env)
+    assert places(run.json) == [*zip(["a.csv", "b.txt"], codes, strict=True), *[("c/d", "x")] * (not claims)]

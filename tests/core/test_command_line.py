@@ -153,8 +153,8 @@ def test_an_ascii_terminal_gets_escapes_not_a_crash(cli, tmp_path):
     assert run.out.isascii()
 
 
-def test_file_names_that_are_not_unicode(cli, tmp_path):
-    name = os.fsdecode(b"\xff.json")
+@pytest.mark.parametrize("name", [os.fsdecode(b"\xff.json"), "a:b.json", "..\\x.json"], ids=ascii)
+def test_odd_file_names(cli, tmp_path, name):
     write(tmp_path, {f"e/{name}": [1], f"a/{name}": [2]})
     outputs = ["--repro", "failure.json", "--html", "page.html", "--junit", "junit.xml"]
     assert cli("compare", "e", "a", *outputs).code == 1

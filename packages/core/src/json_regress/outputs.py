@@ -61,14 +61,18 @@ def replace_file(path: Path, chunks: Chunks) -> None:
 @contextlib.contextmanager
 def _draft(path: str | Path) -> Iterator[BinaryIO]:
     name = Path(path).absolute().with_name(f".json-regress-{os.urandom(8).hex()}.partial")
-    with _writing(path):
-        file = name.open("x+b")
+    file = None
     try:
+        with _writing(path):
+            file = name.open("x+b")
         yield file
     finally:
+        # By name, since an interrupt may come after the file is made and before it is held.
         with contextlib.suppress(OSError):
-            file.close()
-        name.unlink(missing_ok=True)
+            if file is not None:
+                file.close()
+        with contextlib.suppress(OSError):
+            name.unlink()
 
 
 def _fill(file: BinaryIO, path: str | Path, chunks: Chunks) -> str:

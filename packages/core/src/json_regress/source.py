@@ -1,7 +1,7 @@
 """One side of a comparison: a file, a folder or a value in memory."""
 
 import stat
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
 import msgspec
@@ -82,5 +82,5 @@ class Source(msgspec.Struct, frozen=True):
 
 def stays_inside(relative: str) -> bool:
     """Whether a name from untrusted input stays below the folder that it is joined to."""
-    forms = (PurePosixPath(relative), PureWindowsPath(relative))
-    return "\0" not in relative and all(f.parts and not f.anchor and ".." not in f.parts for f in forms)
+    path = PurePath(relative)
+    return bool(path.parts) and not path.anchor and ".." not in path.parts and "\0" not in relative

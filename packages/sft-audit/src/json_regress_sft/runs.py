@@ -139,7 +139,7 @@ class Runs:
 
     @cached_property
     def _next_starts(self) -> Ints:
-        return np.append(self.starts, _FAR)
+        return np.append(self.starts, np.int64(_FAR))
 
 
 NO_RUNS = Runs(NO_INTS, NO_INTS)

@@ -103,3 +103,23 @@ def test_without_torch_the_message_says_what_to_install(tmp_path):
     assert "pip install torch" in subprocess.check_output(
         [sys.executable, "-c", code], cwd=tmp_path, text=True
     )
+
+
+def test_the_fixture_takes_torch_tensors(pytester):
+    source = """
+    import os, torch
+
+    def test_model(regress):
+        weight = torch.ones(3, requires_grad=True) * float(os.environ["SCALE"])
+        regress(weight, name="lone", absolute=0.1)
+        regress({"half": weight.bfloat16(), "ids": torch.arange(3)}, name="several", absolute=0.1)
+    """
+    pytester.makepyfile(source)
+    for scale, options, outcome in [
+        (1, ["--regress-update"], "passed"),
+        (1.05, [], "passed"),
+        (2, [], "failed"),
+    ]:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("SCALE", str(scale))
+            pytester.runpytest_subprocess(*options).assert_outcomes(**{outcome: 1})

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.signedinteger[Any]]
 Bools = NDArray[np.bool_]
 NO_INTS: Ints = np.zeros(0, np.int64)
-_FAR = np.iinfo(np.int64).max
+_FAR = np.int64(np.iinfo(np.int64).max)
 
 
 def offsets_of(lengths: Ints) -> Ints:
@@ -139,7 +139,7 @@ class Runs:
 
     @cached_property
     def _next_starts(self) -> Ints:
-        return np.append(self.starts, np.int64(_FAR))
+        return np.append(self.starts, _FAR)
 
 
 NO_RUNS = Runs(NO_INTS, NO_INTS)

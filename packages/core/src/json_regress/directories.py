@@ -99,9 +99,10 @@ def _results(pairs: list[FilePair], rules: Rules, executor: Executor) -> Iterato
     """Share the files among the workers, except that one that outweighs the rest gets them all."""
     total = sum(pair.size for pair in pairs)
     largest = max(pairs, key=lambda pair: pair.size)
-    alone = executor.workers(total) > 1 and 2 * largest.size > total
+    parallel = executor.workers(total) > 1
+    alone = parallel and 2 * largest.size > total
     shared = [pair for pair in pairs if not (alone and pair is largest)]
-    inner = Executor(1) if executor.workers(total) > 1 else executor
+    inner = Executor(1) if parallel else executor
     batches = executor.map(functools.partial(_compare_batch, rules, inner), _batches(shared), total)
     results = (result for batch in batches for result in batch)
     for pair in pairs:

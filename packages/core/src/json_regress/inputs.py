@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from json_regress.errors import Failure
-from json_regress.source import Source
+from json_regress.source import JSON_LINES, Source
 
 MAX_PIPE_BYTES = 8 << 30
-_JSON_LINES = (".jsonl", ".ndjson")
 
 
 @contextlib.contextmanager
@@ -31,7 +30,7 @@ def open_inputs(named: Sequence[tuple[str, str]]) -> Iterator[list[Source]]:
             if name not in pipes:
                 sources.append(Source.from_path(side, name))
                 continue
-            own = Path(name).suffix or ("" if name == "-" and suffix.lower() not in _JSON_LINES else suffix)
+            own = Path(name).suffix or ("" if name == "-" and suffix.lower() not in JSON_LINES else suffix)
             copy = Source(side, name, cleanup.enter_context(scratch_folder()) / f"piped{own}")
             sources.append(_spool(copy))
         yield sources

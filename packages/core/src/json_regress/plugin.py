@@ -5,9 +5,10 @@ from json_regress.executor import Executor
 from json_regress.findings import Findings
 from json_regress.hooks import Calibration, Claim, Command, Stored, Summary, hookimpl
 from json_regress.rules import Bound, ExactTolerance, Rules, Strict, Tolerance
-from json_regress.source import Source
+from json_regress.source import JSON_LINES, Source
 
 __all__ = [
+    "JSON_LINES",
     "Bound",
     "Calibration",
     "Claim",

@@ -8,6 +8,9 @@ import msgspec
 
 from json_regress.errors import ErrorCode, Failure
 
+JSON_LINES = (".jsonl", ".ndjson")
+"""The suffixes of JSON Lines, in every mode."""
+
 
 class Source(msgspec.Struct, frozen=True):
     """What a mode reads. A file source can be read many times, and sent to a worker."""

@@ -6,7 +6,7 @@ from json_regress.canonical import dumps_line
 from json_regress.hooks import Summary
 from json_regress.registry import load_mode
 from json_regress.report import Report, listed_findings
-from json_regress.terminal import paint, printable
+from json_regress.terminal import counted, paint, printable
 
 MAX_LINES = 120
 MAX_LINE_LENGTH = 1000
@@ -65,10 +65,6 @@ def _safe(line: str) -> str:
     return printable(line if len(line) <= MAX_LINE_LENGTH else line[:MAX_LINE_LENGTH] + "...")
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
-
-
 def _is_failure(report: dict[str, Any]) -> bool:
     return report["status"] == "error" and "message" in report["first_difference"]["details"]
 
@@ -83,7 +79,7 @@ def _describe(report: dict[str, Any]) -> Summary:
     if own is not None:
         with plugin.guard():
             return Summary(str(own.headline), [str(line) for line in own.lines])
-    return Summary(_count(total, "finding") if total else "", _list(listed_findings(report), total))
+    return Summary(counted(total, "finding") if total else "", _list(listed_findings(report), total))
 
 
 def _list(findings: list[dict[str, Any]], total: int) -> list[str]:
@@ -100,7 +96,7 @@ def _describe_directories(report: dict[str, Any]) -> Summary:
     if _is_failure(report) and "file" not in report["first_difference"]["location"]:
         return _describe(report)
     total, differing = statistics["total_files"], statistics["differing_files"]
-    headline = _count(total, "file")
+    headline = counted(total, "file")
     if differing:
         headline = f"{differing:,} of {headline} {'failed' if report['status'] == 'error' else 'differ'}"
     if statistics["ignored_files"]:
@@ -113,14 +109,14 @@ def _describe_directories(report: dict[str, Any]) -> Summary:
         if len(summary.lines) > _LINES_FOR_A_FILE:
             lines.append("  ... (compare this file alone for the rest)")
     if differing > len(statistics["files"]):
-        lines.append(f"and {_count(differing - len(statistics['files']), 'more file')}")
+        lines.append(f"and {counted(differing - len(statistics['files']), 'more file')}")
     return Summary(headline, lines)
 
 
 def _describe_file(report: dict[str, Any]) -> Summary:
     first = report["first_difference"]
     if first is None:
-        return Summary(_count(report["findings_total"], "finding"))
+        return Summary(counted(report["findings_total"], "finding"))
     if not is_about_whole_file(first):
         return _describe(report)
     if first["code"] in _FILE_CODES:

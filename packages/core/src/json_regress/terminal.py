@@ -45,6 +45,11 @@ def _spell(character: str) -> str:
     return _NAMED.get(character) or (f"\\u{point:04x}" if point <= 0xFFFF else f"\\U{point:08x}")
 
 
+def counted(number: int, noun: str) -> str:
+    """`1 file`, `1,200 files`."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def use_colour() -> bool:
     """Whether standard output is a terminal that wants colour."""
     wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"

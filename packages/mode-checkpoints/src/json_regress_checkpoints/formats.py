@@ -4,22 +4,20 @@ from collections.abc import Mapping
 
 import msgspec
 
-from json_regress.plugin import Source
-from json_regress_tensor.formats import is_array
+from json_regress.plugin import JSON_LINES, Source
+from json_regress_tensor.formats import MAX_HEADER_BYTES, is_array, starts_as_safetensors
 
 SUFFIX = ".safetensors"
 MANIFEST_KEY = "json-regress-checkpoints"
 """The member of a recording's `__metadata__` that holds its manifest, as JSON text."""
-MAX_HEADER_BYTES = 100_000_000
-"""The limit of the safetensors format."""
 
 
 def is_safetensors(source: Source) -> bool:
-    """By the name or else, as for a pipe, by how it starts: a 64-bit length, and a brace."""
-    if source.in_memory or source.is_folder or source.has_suffix(".json", ".jsonl", ".ndjson"):
+    """By the name or else, as for a pipe, by how it starts."""
+    if source.in_memory or source.is_folder or source.has_suffix(".json", *JSON_LINES):
         return False
     with source.open() as file:
-        return source.has_suffix(SUFFIX) or file.read(9)[4:] == b"\0\0\0\0{"
+        return source.has_suffix(SUFFIX) or starts_as_safetensors(file.read(9))
 
 
 def is_recording(source: Source) -> bool:

@@ -10,10 +10,11 @@ from typing import IO, Self
 
 from json_regress.outputs import check_new, new_file
 from json_regress_checkpoints.digests import digest
-from json_regress_checkpoints.formats import MAX_HEADER_BYTES, SUFFIX
+from json_regress_checkpoints.formats import SUFFIX
 from json_regress_checkpoints.manifest import Position, Sequencer
 from json_regress_checkpoints.padding import blank_padding
 from json_regress_checkpoints.writing import Layout, recording_header
+from json_regress_tensor.formats import MAX_HEADER_BYTES
 from json_regress_tensor.library import SAFETENSORS_DTYPES, as_array, label_of, safetensors_data
 
 __all__ = ["Recorder", "blank_padding", "digest"]

@@ -7,8 +7,8 @@ from typing import Any
 
 from json_regress.canonical import dumps_line
 from json_regress.plugin import Summary
-from json_regress.terminal import visible
-from json_regress_tensor.library import Limits, counted, describe, figure
+from json_regress.terminal import counted, visible
+from json_regress_tensor.library import Limits, describe, figure
 
 Fields = dict[str, Any]
 

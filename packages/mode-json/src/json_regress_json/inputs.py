@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from json_regress import jsontext
-from json_regress.plugin import Failure, Source
+from json_regress.plugin import JSON_LINES, Failure, Source
 from json_regress_json.rules import JsonRules
 from json_regress_json.texts import RepeatedKey
 
@@ -35,9 +35,9 @@ class Document(NamedTuple):
 
 def is_lines(source: Source, other: Source) -> bool:
     """A pipe has no name to go by, so it is read like the file on the other side."""
-    if source.has_suffix(".jsonl", ".ndjson"):
+    if source.has_suffix(*JSON_LINES):
         return True
-    return other.has_suffix(".jsonl", ".ndjson") and source.path is not None and not source.path.suffix
+    return other.has_suffix(*JSON_LINES) and source.path is not None and not source.path.suffix
 
 
 def read_document(source: Source, as_lines: bool) -> Document:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from json_regress.plugin import Calibration, Claim, Executor, Findings, Source, Summary, hookimpl
+from json_regress.plugin import JSON_LINES, Calibration, Claim, Executor, Findings, Source, Summary, hookimpl
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
@@ -23,7 +23,7 @@ def json_regress_claim() -> Claim:
 
 @hookimpl
 def json_regress_takes(source: Source) -> bool:
-    return source.has_suffix(".json", ".jsonl", ".ndjson") and not source.is_folder
+    return source.has_suffix(".json", *JSON_LINES) and not source.is_folder
 
 
 @hookimpl

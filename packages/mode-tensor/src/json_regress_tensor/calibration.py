@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from json_regress.plugin import Calibration
+from json_regress.terminal import counted
 from json_regress_tensor.details import double_above
 from json_regress_tensor.dtypes import is_whole
 from json_regress_tensor.names import natural_order
 from json_regress_tensor.pairs import Outcome, Pair
 from json_regress_tensor.rules import NumericRules
-from json_regress_tensor.summary import counted
 
 Field = Literal["absolute", "relative_l2"]
 Run = dict[str, float]

@@ -49,4 +49,4 @@ def _format(source: Source) -> str:
         return ".npy"
     if start.startswith(signs.ZIP):
         return ".pt" if b"/data.pkl" in start else ".npz"
-    return ".safetensors" if start[4:9] == b"\0\0\0\0{" else ".json"
+    return ".safetensors" if formats.starts_as_safetensors(start) else ".json"

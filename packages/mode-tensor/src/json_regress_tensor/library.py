@@ -27,7 +27,7 @@ from json_regress_tensor.readers.safetensors import (
     safetensors_header,
 )
 from json_regress_tensor.rules import Limits
-from json_regress_tensor.summary import counted, describe, figure, one_line, told_apart
+from json_regress_tensor.summary import describe, figure, one_line, told_apart
 from json_regress_tensor.tensors import BLOCK, ArrayTensor, Tensor, Unreadable
 from json_regress_tensor.view import tensor_charts
 
@@ -54,7 +54,6 @@ __all__ = [
     "calibrate_names",
     "check_around",
     "compare_pairs",
-    "counted",
     "decode_json",
     "describe",
     "figure",

@@ -5,6 +5,7 @@ from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
 from json_regress.plugin import Summary
+from json_regress.terminal import counted
 from json_regress_tensor.dtypes import is_whole, may_stand_for
 from json_regress_tensor.rules import Limits
 
@@ -94,10 +95,6 @@ def one_line(code: str, details: dict[str, Any]) -> str:
 
 def kind(details: dict[str, Any], side: str) -> str:
     return f"{details[f'{side}_dtype']} {details[f'{side}_shape']}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def figure(value: Any, digits: int = 3) -> str:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from json_regress.plugin import Calibration, Executor, Findings, Source, Stored, Summary, hookimpl
+from json_regress.plugin import JSON_LINES, Calibration, Executor, Findings, Source, Stored, Summary, hookimpl
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
@@ -19,7 +19,7 @@ def json_regress_rules() -> "type[TrajectoryRules]":
 @hookimpl
 def json_regress_takes(source: Source) -> bool:
     """A JSON file that is no array, such as a run's settings, is compared byte for byte."""
-    if source.is_folder or not source.has_suffix(".json", ".jsonl", ".ndjson"):
+    if source.is_folder or not source.has_suffix(".json", *JSON_LINES):
         return False
     from json_regress.jsontext import read_json
 

@@ -21,7 +21,7 @@ from json_regress.jsontext import (
     read_json,
     read_lines,
 )
-from json_regress.plugin import Executor, Failure, Source
+from json_regress.plugin import JSON_LINES, Executor, Failure, Source
 from json_regress_tensor.library import Array, Numbering, parse_numbers
 from json_regress_trajectory.contract import Breach, check_contract
 from json_regress_trajectory.memory import with_json_tensors
@@ -58,7 +58,7 @@ def read_both(expected: Source, actual: Source, executor: Executor) -> tuple[Ste
 def read_steps(source: Source) -> Steps:
     if source.in_memory:
         source = msgspec.structs.replace(source, value=with_json_tensors(source))
-    is_lines = source.has_suffix(".jsonl", ".ndjson")
+    is_lines = source.has_suffix(*JSON_LINES)
     try:
         with paused_gc():
             steps = Steps.join(list(_lines(source) if is_lines else _document(source)))

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from json_regress.outputs import check_new, new_file
+from json_regress.plugin import JSON_LINES
 
 _BUFFER_BYTES = 1 << 16
 
@@ -52,7 +53,7 @@ class Recording:
 
     def __init__(self, path: str | Path, prefixes: list[str]) -> None:
         self._path = Path(path).absolute()
-        if self._path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
+        if self._path.suffix.lower() not in (".json", *JSON_LINES):
             raise ValueError(f"{path}: a trajectory's name must end in .jsonl, .ndjson or .json")
         check_new(path)
         self.lanes = [Lane(prefix) for prefix in prefixes]

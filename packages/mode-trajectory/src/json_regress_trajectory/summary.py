@@ -4,7 +4,8 @@ from typing import Any
 
 from json_regress.canonical import dumps_line
 from json_regress.plugin import Summary
-from json_regress_tensor.library import counted, describe, figure, one_line, told_apart
+from json_regress.terminal import counted
+from json_regress_tensor.library import describe, figure, one_line, told_apart
 
 TENSOR_CODES = ("shape_mismatch", "dtype_mismatch", "numeric_mismatch")
 _SHOWN = 5

@@ -3,6 +3,7 @@
 from typing import Any
 
 from json_regress.plugin import Summary
+from json_regress.terminal import counted
 from json_regress_sft import wording
 
 _MAX_LISTED = 10
@@ -14,16 +15,14 @@ def summarise(report: dict[str, Any]) -> Summary | None:
     if "differences" not in statistics:
         return None
     counts = statistics["differences"]
-    parts = [
-        f"{wording.plural(counts[code], 'sample')} {word}" for code, word in _KINDS.items() if counts[code]
-    ]
-    parts += [wording.plural(counts["new_finding"], "new finding")] * bool(counts["new_finding"])
+    parts = [f"{counted(counts[code], 'sample')} {word}" for code, word in _KINDS.items() if counts[code]]
+    parts += [counted(counts["new_finding"], "new finding")] * bool(counts["new_finding"])
     lines = [_line(finding) for finding in report["findings"][:_MAX_LISTED]]
     lines.append(
         f"audit: expected is {statistics['expected_status']}, actual is {statistics['actual_status']}"
     )
     lines += [wording.GENERATED_IDS] * bool(parts and statistics["ids_generated"])
-    same = f"{wording.plural(statistics['actual_samples'], 'sample')} with the same tokens and labels"
+    same = f"{counted(statistics['actual_samples'], 'sample')} with the same tokens and labels"
     return Summary(", ".join(parts) or same, lines)
 
 

@@ -1,9 +1,11 @@
 """The file names that the audit knows. The plugin's hooks need them without importing a reader."""
 
+from json_regress.plugin import JSON_LINES
+
 DOCUMENT = (".json",)
 PARQUET = (".parquet", ".pq")
 ARROW = (".arrow", ".arrows", ".feather", ".ipc")
-LINES = (".jsonl", ".ndjson")
+LINES = JSON_LINES
 COMPRESSED = tuple(
     text + packing for text in (*LINES, *DOCUMENT) for packing in (".gz", ".bz2", ".xz", ".zst", ".zstd")
 )

@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from json_regress.blocks import Sample, Token
-from json_regress.terminal import paint, printable
+from json_regress.terminal import counted, paint, printable
 from json_regress_sft import wording
 from json_regress_sft.codes import CAUSES, CODES
 from json_regress_sft.engine import Audit
 from json_regress_sft.summary import Finding
 from json_regress_sft.views import revisit
-from json_regress_sft.wording import plural
 
 _REACH = 8
 _MAX_TOKEN_TEXT = 40
@@ -87,17 +86,17 @@ def _cause(cause: wording.Cause, example: Mapping[str, Any] | None, excerpt: str
 
 
 def audit_lines(report: Mapping[str, Any], excerpts: Mapping[str, str]) -> Iterator[Line]:
-    counts = (f"{plural(report[f'{kind}_count'], kind)}" for kind in ("error", "warning", "unknown"))
-    size = f"{plural(report['sample_count'], 'sample')}, {plural(report['token_count'], 'token')}"
+    counts = (f"{counted(report[f'{kind}_count'], kind)}" for kind in ("error", "warning", "unknown"))
+    size = f"{counted(report['sample_count'], 'sample')}, {counted(report['token_count'], 'token')}"
     yield _headline(
         report["status"],
         f"sft audit  {size}: {', '.join(counts) if report['finding_counts'] else 'no findings'}",
     )
     roles = ", ".join(f"{role} {count:,}" for role, count in report.get("targets_by_role", {}).items())
-    counted = (
+    targets_text = (
         f"  declared labels: {report['supervised_tokens']:,}; prediction targets: {wording.targets(report)}"
     )
-    yield Line(counted + (f" ({roles})" if roles else ""))
+    yield Line(targets_text + (f" ({roles})" if roles else ""))
     for cause in wording.causes(report["finding_counts"], report["sample_count"], report["accepted"]):
         yield from _cause(cause, report["examples"][cause.code][0], excerpts.get(cause.code, ""))
     yield Line("")
@@ -106,7 +105,7 @@ def audit_lines(report: Mapping[str, Any], excerpts: Mapping[str, str]) -> Itera
 
 def comparison_lines(report: Mapping[str, Any], excerpts: Mapping[str, str]) -> Iterator[Line]:
     new, resolved = report["new_findings_total"], report["resolved_findings_total"]
-    yield _headline(report["status"], f"sft compare  {plural(new, 'new finding')}, {resolved:,} resolved")
+    yield _headline(report["status"], f"sft compare  {counted(new, 'new finding')}, {resolved:,} resolved")
     yield Line(f"  audit: {report['before_status']} before, {report['after_status']} after")
     yield Line(
         f"  declared labels: {report['before_supervised']:,} before, {report['after_supervised']:,} after"
@@ -131,7 +130,7 @@ def comparison_lines(report: Mapping[str, Any], excerpts: Mapping[str, str]) -> 
 
 def sample_lines(sample: Sample) -> Iterator[Line]:
     """A line for each token."""
-    yield Line(f"sample {sample.id}: {plural(sample.length, 'token')}", ("bold",))
+    yield Line(f"sample {sample.id}: {counted(sample.length, 'token')}", ("bold",))
     if sample.note:
         yield Line(f"findings about the whole sample: {sample.note}", ("yellow",))
     heads = ("index", "id", "label", "role", "source", "text", "findings")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from json_regress.terminal import counted
 from json_regress_sft.codes import CAUSES, RANK
 
 UNCOMPUTABLE = "cannot be computed"
@@ -27,10 +28,6 @@ class Cause(NamedTuple):
     extent: str
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def share(part: float, whole: float) -> str:
     """A percentage that is 0% or 100% only if that is exact."""
     percent = 100 * part / whole
@@ -45,9 +42,9 @@ def causes(counts: Mapping[str, Mapping[str, int]], sample_count: int, accepted:
     """The gravest first."""
 
     def cause(code: str) -> Cause:
-        extent, samples = plural(counts[code]["findings"], "finding"), counts[code]["samples"]
+        extent, samples = counted(counts[code]["findings"], "finding"), counts[code]["samples"]
         if samples:
-            extent += f" in {samples:,} of {plural(sample_count, 'sample')} ({share(samples, sample_count)})"
+            extent += f" in {samples:,} of {counted(sample_count, 'sample')} ({share(samples, sample_count)})"
         return Cause(code, "accepted" if code in accepted else CAUSES[code].severity, extent)
 
     order = sorted(
@@ -70,7 +67,7 @@ def reading(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         if ways := [_WAYS.get((topic, way), way) for way in layout[topic] if way != "none"]:
             parts.append(f"{topic} from {', '.join(ways)}")
         if "none" in layout[topic]:
-            parts.append(f"no {topic} in {plural(layout[topic]['none'], 'row')}")
+            parts.append(f"no {topic} in {counted(layout[topic]['none'], 'row')}")
     if "role_coverage" in layout and layout["roles"].keys() - {"none"}:
         parts.append(f"{share(layout['role_coverage'], 1)} of tokens have a role")
     yield "read as", "; ".join(filter(None, parts))

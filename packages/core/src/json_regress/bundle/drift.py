@@ -5,6 +5,7 @@ from typing import Any
 
 from json_regress.canonical import dumps_line, utf16_order
 from json_regress.errors import Failure
+from json_regress.jsontext import escape_key
 from json_regress.report import Report
 
 # Wording changes between releases, and sums of floats may differ in their last digit between machines.
@@ -35,7 +36,7 @@ def _changes(was: Any, now: Any, path: str, verbatim: bool) -> Iterator[tuple[st
     if isinstance(was, dict) and isinstance(now, dict):
         keys = was.keys() | now.keys() if verbatim else was.keys() - _NEVER_DRIFT
         for key in sorted(keys, key=utf16_order):
-            below = f"{path}/{key.replace('~', '~0').replace('/', '~1')}"
+            below = f"{path}/{escape_key(key)}"
             yield from _changes(
                 was.get(key, _ABSENT), now.get(key, _ABSENT), below, verbatim or key in _VERBATIM
             )

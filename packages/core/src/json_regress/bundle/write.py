@@ -69,9 +69,9 @@ def _folder_files(folder: Source, setup: Setup, by_file: bool) -> Files:
     """Of what `ignore_files` leaves out only the name is kept, which the report's count needs."""
     listing = list_folder(folder, setup.rules.ignore_files if setup.rules and by_file else ())
     files: Files = {**dict.fromkeys(listing.ignored), **listing.files}
-    for name, source in listing.files.items() if setup.plugin else ():
-        assert setup.plugin is not None
-        files |= _present(parts_of(setup.plugin, name, source))
+    if setup.plugin:
+        for name, source in listing.files.items():
+            files |= _present(parts_of(setup.plugin, name, source))
     return files
 
 

@@ -11,11 +11,9 @@ from json_regress.jsontext import check_unique_keys
 from json_regress.plugin import Source
 from json_regress_tensor.dtypes import Array, dtype_of
 from json_regress_tensor.files import PlainFile
+from json_regress_tensor.formats import MAX_HEADER_BYTES
 from json_regress_tensor.readers.signs import hint
 from json_regress_tensor.tensors import MAX_AXES, Shape, StoredTensor, Tensor, Unreadable
-
-MAX_HEADER_BYTES = 100_000_000
-"""The format's own limit."""
 
 SAFETENSORS_DTYPES = {
     "BOOL": "bool",

@@ -183,6 +183,23 @@ def test_two_arrow_streams_in_one_file_are_refused(tmp_path):
         audit(path)
 
 
+def test_a_damaged_parquet_footer_is_refused_or_harmless(tmp_path):
+    path = tmp_path / "data.parquet"
+    rows = table([BARE, BARE | {"labels": [X, 9]}])
+    pyarrow.parquet.write_table(rows, path, row_group_size=1, store_schema=False)
+    whole = path.read_bytes()
+    outcomes = set()
+    for at in range(len(whole) - 8 - int.from_bytes(whole[-8:-4], "little"), len(whole) - 8):
+        # In a list's header this changes its length, as of the level histograms that pyarrow aborts on.
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0x20]) + whole[at + 1 :])
+        try:
+            outcomes.add(audit(path, **NO_EVIDENCE).status)
+        except Failure as failure:
+            assert "data.parquet" in failure.message
+            outcomes.add(failure.code)
+    assert outcomes == {"fail", "invalid_input"}
+
+
 def test_parquet_checksums_are_verified(tmp_path):
     path = tmp_path / "data.parquet"
     rows = table([{"input_ids": [0x11223344, 8], "labels": [X, 8]}])

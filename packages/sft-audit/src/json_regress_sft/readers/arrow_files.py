@@ -44,25 +44,37 @@ def _opened(source: Source, size: int, kind: str, rows_read: Callable[[], int] =
             check_size(source, file, size)
 
 
-def _parquet(native: Any) -> Any:
+def _parquet(native: Any, pre_buffer: bool = False) -> Any:
     import pyarrow.parquet
 
     return pyarrow.parquet.ParquetFile(
-        native, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        native, buffer_size=1 << 20, pre_buffer=pre_buffer, page_checksum_verification=True
     )
+
+
+def _check_chunks(closed: Any, columns: list[str]) -> None:
+    """Raise OSError if the footer's entry for any chunk of these columns is damaged.
+
+    Asking pyarrow for such an entry aborts the process. Its reader checks them all, and raises, when
+    it plans what to pre-buffer. The file is closed so that it then stops at its first read.
+    """
+    with contextlib.suppress(pa.ArrowInvalid):
+        next(closed.iter_batches(columns=columns, use_threads=False), None)
 
 
 def parquet_pieces(source: Source, shard: int, needs: Needs, piece_bytes: int) -> list[Piece]:
     """A piece for every few row groups."""
     size = source.size()
     with _opened(source, size, "Parquet") as native:
-        file = _parquet(native)
+        file = _parquet(native, pre_buffer=True)
+        native.close()
         metadata = file.metadata
         if not metadata.num_row_groups:
             return []
         columns = columns_to_read(
             file.schema_arrow, needs, functools.partial(source.failure, "invalid_input")
         )
+        _check_chunks(file, columns)
         paths = (metadata.schema.column(leaf).path for leaf in range(metadata.num_columns))
         leaves = [leaf for leaf, path in enumerate(paths) if path.partition(".")[0] in columns]
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]

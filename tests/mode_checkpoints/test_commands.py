@@ -100,7 +100,7 @@ def test_the_summary_names_the_rule_that_would_express_the_intent():
     assert '"rename"' in summary(layers("a"), layers("b"))
     other = bundle(checkpoint("a"), **{"a/b": 2, "new": 1})
     text = summary(bundle(checkpoint("a"), **{"a/b": 1}), other, variable_metadata=["dtype"])
-    assert '"variable_metadata": ["dtype", "a/b"]' in text and "expected nothing, actual 1" in text
+    assert '"variable_metadata": ["dtype", "a/b"]' in text and "expected (absent), actual 1" in text
 
 
 def test_a_layer_that_is_missing_in_only_one_step_is_not_offered_for_ignoring():

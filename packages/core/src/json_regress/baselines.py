@@ -83,8 +83,7 @@ class Regress:
         if not (report := Comparison(actual, actual, setup, Executor(1)).report):
             _fail(report, [f"{baseline.name} was not written: the value does not match itself"])
         path.parent.mkdir(parents=True, exist_ok=True)
-        with actual.open() as file:
-            replace_file(path, iter(lambda: file.read(1 << 20), b""))
+        replace_file(path, actual.chunks())
         self._on_change(printable(f"{'updated' if exists else 'created'} {baseline.name}"))
         for old in others:
             old.unlink()

@@ -6,13 +6,10 @@ from collections.abc import Mapping
 from decimal import Decimal
 from json.encoder import encode_basestring_ascii
 
+from json_regress.ordering import utf16_order
+
 # Azure Pipelines, GitHub Actions and TeamCity obey `##word[` anywhere in a line of a log.
 LOG_COMMAND = re.compile(r"#(?=#\w*\[)")
-
-
-def utf16_order(text: str) -> bytes:
-    """A sort key that orders text by UTF-16 code unit, not by code point."""
-    return text.encode("utf-16-be", "surrogatepass")
 
 
 def dumps(value: object) -> str:

@@ -11,7 +11,7 @@ from json_regress.pairs import Result, compare_pair
 from json_regress.registry import Plugin, load_mode, pick_mode
 from json_regress.report import Report
 from json_regress.rule_checks import check_rules, mode_named, read_rules
-from json_regress.rules import Rules
+from json_regress.rules import MAX_FINDINGS, Rules
 from json_regress.source import Source
 
 
@@ -41,7 +41,7 @@ class Setup:
         return Report(findings, self.plugin.name if self.plugin else "unknown", self.given, statistics)
 
     def failed(self, failure: Failure) -> Report:
-        findings = Findings(self.rules.max_findings if self.rules else 100)
+        findings = Findings(self.rules.max_findings if self.rules else MAX_FINDINGS)
         findings.add_failure(failure)
         return self.report(findings)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
-from json_regress.canonical import utf16_order
 from json_regress.errors import Failure
-from json_regress.executor import Executor
+from json_regress.executor import Executor, batched
 from json_regress.findings import Findings
 from json_regress.inputs import unchanged
 from json_regress.listing import Listing, list_folder, parts_of, takes
+from json_regress.ordering import utf16_order
 from json_regress.pairs import Result, compare_pair
 from json_regress.progress import progress
 from json_regress.registry import Plugin, load_mode
@@ -103,20 +103,11 @@ def _results(pairs: list[FilePair], rules: Rules, executor: Executor) -> Iterato
     alone = parallel and 2 * largest.size > total
     shared = [pair for pair in pairs if not (alone and pair is largest)]
     inner = Executor(1) if parallel else executor
-    batches = executor.map(functools.partial(_compare_batch, rules, inner), _batches(shared), total)
+    work = batched(shared, _BATCH_BYTES, lambda pair: pair.size)
+    batches = executor.map(functools.partial(_compare_batch, rules, inner), work, total)
     results = (result for batch in batches for result in batch)
     for pair in pairs:
         yield _compare_batch(rules, executor, [pair])[0] if alone and pair is largest else next(results)
-
-
-def _batches(pairs: list[FilePair]) -> Iterator[list[FilePair]]:
-    batch, size = [], 0
-    for pair in pairs:
-        batch.append(pair)
-        size += pair.size
-        if size >= _BATCH_BYTES or pair is pairs[-1]:
-            yield batch
-            batch, size = [], 0
 
 
 def _compare_batch(rules: Rules, executor: Executor, batch: list[FilePair]) -> list[Result]:

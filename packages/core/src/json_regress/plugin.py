@@ -4,6 +4,7 @@ from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.findings import Findings
 from json_regress.hooks import Calibration, Claim, Command, Stored, Summary, hookimpl
+from json_regress.report import listed_findings
 from json_regress.rules import Bound, ExactTolerance, Rules, Strict, Tolerance
 from json_regress.source import JSON_LINES, Source
 
@@ -24,4 +25,5 @@ __all__ = [
     "Summary",
     "Tolerance",
     "hookimpl",
+    "listed_findings",
 ]

@@ -1,12 +1,13 @@
 """The report: one envelope for every match, mismatch and error."""
 
 import json
-from decimal import Decimal
 from typing import Any, Literal
 
 from json_regress import __version__, canonical
 from json_regress.errors import Failure
 from json_regress.findings import Findings
+from json_regress.jsontext import parse_number
+from json_regress.rules import MAX_FINDINGS
 
 Status = Literal["match", "mismatch", "error"]
 _EXIT_CODES = {"match": 0, "mismatch": 1, "error": 2}
@@ -43,8 +44,8 @@ class Report:
         self._text = canonical.dumps(self.fields)
 
     @classmethod
-    def of_failure(cls, failure: Failure, max_findings: int = 100) -> "Report":
-        return cls(Findings(max_findings)).with_failure(failure)
+    def of_failure(cls, failure: Failure) -> "Report":
+        return cls(Findings(MAX_FINDINGS)).with_failure(failure)
 
     def with_failure(self, failure: Failure) -> "Report":
         """This report, turned into an error by something that went wrong after the comparison."""
@@ -64,7 +65,7 @@ class Report:
 
     def to_exact_dict(self) -> dict[str, Any]:
         """The same, with a `Decimal` for each number that a float would round."""
-        parsed: dict[str, Any] = json.loads(self._text, parse_float=exact_number)
+        parsed: dict[str, Any] = json.loads(self._text, parse_float=parse_number)
         return parsed
 
     def __bool__(self) -> bool:
@@ -72,10 +73,6 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report {self.status}, mode {self.mode}, {self._findings.total} findings>"
-
-
-def exact_number(text: str) -> float | Decimal:
-    return float(text) if Decimal(repr(float(text))) == Decimal(text) else Decimal(text)
 
 
 def listed_findings(report: dict[str, Any]) -> list[dict[str, Any]]:

@@ -6,6 +6,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
+MAX_FINDINGS = 100
+"""How many a report lists, unless the rules say otherwise."""
+
 Bound = Annotated[int, msgspec.Meta(ge=0, le=1000)]
 """How many of something a report shows."""
 
@@ -32,5 +35,5 @@ class Rules(Strict, frozen=True, kw_only=True):
 
     schema_version: Literal[1]
     mode: str
-    max_findings: Bound = 100
+    max_findings: Bound = MAX_FINDINGS
     ignore_files: tuple[str, ...] = ()

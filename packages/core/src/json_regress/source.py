@@ -1,6 +1,7 @@
 """One side of a comparison: a file, a folder or a value in memory."""
 
 import stat
+from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
@@ -56,6 +57,11 @@ class Source(msgspec.Struct, frozen=True):
     def read_bytes(self) -> bytes:
         with self.open() as file:
             return file.read()
+
+    def chunks(self, size: int = 1 << 20) -> Iterator[bytes]:
+        with self.open() as file:
+            while chunk := file.read(size):
+                yield chunk
 
     def size(self) -> int:
         return self._real_path().stat().st_size

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from json_regress.canonical import dumps_line, utf16_order
-from json_regress.jsontext import escape_key
+from json_regress.canonical import dumps_line
+from json_regress.jsontext import escape_key, shown_value
+from json_regress.ordering import utf16_order
 from json_regress.plugin import Failure, Findings
 from json_regress_checkpoints.bundle import Bundle
-
-_SHOWN_BYTES = 4096
-_PREVIEW_BYTES = 1024
 
 
 def check_sources(expected: Bundle, actual: Bundle, variable: tuple[str, ...], findings: Findings) -> None:
@@ -43,9 +41,4 @@ def _comparable(value: object) -> object:
 
 
 def _shown(metadata: dict[str, object], key: str) -> dict[str, Any]:
-    if key not in metadata:
-        return {"present": False}
-    text = dumps_line(metadata[key])
-    if len(text) > _SHOWN_BYTES:
-        return {"present": True, "truncated": True, "preview": text[:_PREVIEW_BYTES]}
-    return {"present": True, "value": metadata[key]}
+    return shown_value(dumps_line(metadata[key]).encode() if key in metadata else None)

@@ -6,7 +6,8 @@ import re
 from typing import Any
 
 from json_regress.canonical import dumps_line
-from json_regress.plugin import Summary
+from json_regress.jsontext import pointer_steps, shown_briefly
+from json_regress.plugin import Summary, listed_findings
 from json_regress.terminal import counted, visible
 from json_regress_tensor.library import Limits, describe, figure
 
@@ -34,7 +35,7 @@ def summarise(report: Fields) -> Summary:
     if "compared_checkpoints" in statistics:
         headline = f"{total:,} of {statistics['compared_checkpoints']:,} differ{'s' * (total == 1)}{ignored}"
         return Summary(headline, _divergence(report["first_difference"], statistics))
-    findings = report["findings"] or [report["first_difference"]]
+    findings = listed_findings(report)
     lines = [f"{where(finding)}: {what(finding)}" for finding in findings[:_FINDINGS_SHOWN]]
     if total > len(lines):
         lines.append(f"and {total - len(lines):,} more")
@@ -56,7 +57,7 @@ def what(finding: Fields) -> str:
     details = finding["details"]
     match finding["code"]:
         case "source_mismatch":
-            return f"expected {_value(details['expected'])}, actual {_value(details['actual'])}"
+            return ", ".join(f"{side} {shown_briefly(details[side], 80)}" for side in ("expected", "actual"))
         case "missing_checkpoint":
             return f"id {finding['location']['checkpoint_id']} is missing from actual"
         case "unexpected_checkpoint":
@@ -74,21 +75,11 @@ def _place(place: Fields, with_episode: bool = True) -> str:
     return f"{episode}step {place['step']}, layer {place['layer']}"
 
 
-def _value(side: Fields) -> str:
-    if not side["present"]:
-        return "nothing"
-    text = side["preview"] if "preview" in side else dumps_line(side["value"])
-    return text if len(text) <= 80 else f"{text[:80]}..."
-
-
 def _source_advice(findings: list[Fields], rules: Fields) -> list[str]:
     on_both = (f for f in findings if all(side["present"] for side in f["details"].values()))
-    escaped = [finding["location"]["path"].removeprefix("/metadata/") for finding in on_both]
-    keys = [
-        *rules.get("variable_metadata", ()),
-        *(key.replace("~1", "/").replace("~0", "~") for key in escaped),
-    ]
-    return [f'if that is intended, say so: "variable_metadata": {dumps_line(keys)}'] if escaped else []
+    keys = [pointer_steps(finding["location"]["path"])[1] for finding in on_both]
+    listed = dumps_line([*rules.get("variable_metadata", ()), *keys])
+    return [f'if that is intended, say so: "variable_metadata": {listed}'] if keys else []
 
 
 def _structure_advice(findings: list[Fields]) -> list[str]:

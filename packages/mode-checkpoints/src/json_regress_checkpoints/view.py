@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from json_regress.blocks import MAX_ROWS, Block, Lines, Row, Series, Table
-from json_regress.plugin import Executor, Findings, Source
+from json_regress.plugin import Executor, Findings, Source, listed_findings
 from json_regress_checkpoints import summary
 from json_regress_checkpoints.bundle import read_both
 from json_regress_checkpoints.layers import Compared, first_divergence, worst
@@ -109,7 +109,7 @@ def _error(compared: list[Compared], measure: _Measure) -> float | None:
 
 
 def _findings(report: dict[str, Any]) -> Table:
-    findings = report["findings"] or [report["first_difference"]]
+    findings = listed_findings(report)
     rows = [
         Row([summary.where(finding), finding["code"], summary.what(finding)], marked=index == 0)
         for index, finding in enumerate(findings[:MAX_ROWS])

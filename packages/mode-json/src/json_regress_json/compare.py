@@ -10,11 +10,12 @@ from msgspec import Raw
 from json_regress.plugin import Executor, Failure, Findings, Source
 from json_regress.progress import progress
 from json_regress_json.documents import read_both, walk_documents
+from json_regress_json.groups import Groups
 from json_regress_json.inputs import is_lines, locating_faults, room_to_walk
 from json_regress_json.rules import JsonRules
 from json_regress_json.scopes import Scope, root_scope
 from json_regress_json.streams import Part, parts, walk_part
-from json_regress_json.tally import Groups, Tally, looks_shifted
+from json_regress_json.tally import Tally, looks_shifted
 
 Lines = Sequence[Sequence[int] | None]
 """For each side that is JSON Lines, the line of each record."""

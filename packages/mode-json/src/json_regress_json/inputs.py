@@ -34,7 +34,7 @@ class Document(NamedTuple):
 
 
 def is_lines(source: Source, other: Source) -> bool:
-    """A pipe has no name to go by, so it is read like the file on the other side."""
+    """A file with no suffix, such as a redirected /dev/stdin, is read like the other side."""
     if source.has_suffix(*JSON_LINES):
         return True
     return other.has_suffix(*JSON_LINES) and source.path is not None and not source.path.suffix

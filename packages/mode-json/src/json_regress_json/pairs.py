@@ -5,9 +5,9 @@ from itertools import compress
 from operator import add, itemgetter
 from typing import Any, Literal
 
-from json_regress.canonical import utf16_order
-from json_regress.jsontext import escape_key
-from json_regress_json.paths import Step, name_selector, pointer
+from json_regress.jsontext import escape_key, pointer
+from json_regress.ordering import utf16_order
+from json_regress_json.paths import Step, name_selector
 from json_regress_json.scopes import Scope
 
 Side = Literal[0, 1]

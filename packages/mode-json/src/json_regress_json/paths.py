@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from json_regress.jsontext import escape_key
+from json_regress.jsontext import pointer_steps
 
 Step = str | int
 """From a container to one of its children: a key or an index."""
@@ -39,10 +39,6 @@ def parse_path(path: str) -> tuple[Segment, ...]:
     return _parse_pattern(path) if is_pattern(path) else _parse_pointer(path)
 
 
-def pointer(steps: Iterable[Step]) -> str:
-    return "".join(f"/{escape_key(str(step))}" for step in steps)
-
-
 def format_pattern(segments: Iterable[Segment]) -> str:
     text = "$"
     for name, position, descends in segments:
@@ -64,7 +60,7 @@ def _parse_pointer(path: str) -> tuple[Segment, ...]:
         raise _bad(path, 0, "a pointer starts with '/' and a pattern with '$'")
     if escape := re.search("~(?![01])", path):
         raise _bad(path, escape.start(), "write '~' as '~0', and '/' in a key as '~1'")
-    names = [token.replace("~1", "/").replace("~0", "~") for token in path.split("/")[1:]]
+    names = pointer_steps(path)
     return tuple(Segment(name, int(name) if re.fullmatch(_INDEX, name) else None) for name in names)
 
 

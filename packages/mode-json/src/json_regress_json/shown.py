@@ -6,36 +6,28 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from json_regress.jsontext import parse_number
+from json_regress.jsontext import MAX_SHOWN_BYTES, REDACTED, shown_value
 from json_regress_json import texts
 from json_regress_json.scopes import Scope
-
-MAX_VALUE_BYTES = 4096
-REDACTED = b'"<ignored>"'
-_PREVIEW_BYTES = 1024
-
-_decode_exactly = msgspec.json.Decoder(float_hook=parse_number).decode
 
 
 def shown(value: Raw | None, scopes: list[Scope]) -> dict[str, Any]:
     """In a re-paired array a value has two paths, and is redacted by the scopes of both."""
     if value is None:
-        return {"present": False}
+        return shown_value(None)
     text = b""
     for piece in _redacted(value, scopes):
         text += piece
-        if len(text) > MAX_VALUE_BYTES:
+        if len(text) > MAX_SHOWN_BYTES:
             break
-    if len(text) > MAX_VALUE_BYTES:
-        return {"present": True, "truncated": True, "preview": text[:_PREVIEW_BYTES].decode(errors="ignore")}
-    return {"present": True, "value": _decode_exactly(text)}
+    return shown_value(text)
 
 
 def _redacted(value: Raw, scopes: list[Scope]) -> Iterator[bytes]:
     """Compact text in pieces, so that no more of a large value is opened than is shown."""
     (kind,) = texts.kinds([value])
     if any(scope.ignored for scope in scopes):
-        yield REDACTED
+        yield texts.encode(REDACTED)
     elif kind == texts.OBJECT and _may_hide(scopes):
         yield b"{"
         for count, (name, member) in enumerate(texts.open_object(value).items()):

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from json_regress.plugin import Summary
+from json_regress.plugin import Summary, listed_findings
+from json_regress.terminal import counted
 from json_regress_json.advice import advise
 from json_regress_json.paths import parse_path
 from json_regress_json.wording import describe_difference, describe_values
@@ -22,7 +23,7 @@ def summarise(report: dict[str, Any]) -> Summary:
     if not total:
         return Summary("no differences")
     advice = advise(report["statistics"])[:_ADVICE_SHOWN]
-    findings = report["findings"] or [report["first_difference"]]
+    findings = listed_findings(report)
     crowded = advice and total > _FINDINGS_SHOWN
     shown = findings[: _FINDINGS_SHOWN_WITH_ADVICE if crowded else _FINDINGS_SHOWN]
     lines = [_line(finding, report["statistics"]["patterns"]) for finding in shown]
@@ -30,7 +31,7 @@ def summarise(report: dict[str, Any]) -> Summary:
         lines.append(f"and {total - len(lines):,} more")
     for observation, condition, rule in advice:
         lines += [observation, f"  {condition}: {rule}"] if rule else [observation]
-    return Summary(f"{total:,} difference" + "s" * (total > 1), lines)
+    return Summary(counted(total, "difference"), lines)
 
 
 def describe_place(location: dict[str, Any]) -> str:

@@ -1,22 +1,21 @@
-"""Counting every finding, keeping those that come first, and grouping them all by pattern."""
+"""Counting every finding, and keeping those that come first."""
 
 import heapq
 from itertools import compress, islice
-from operator import ne, sub, truediv
+from operator import ne
 from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from json_regress.canonical import utf16_order
-from json_regress_json import texts
+from json_regress.jsontext import pointer
+from json_regress.ordering import utf16_order
 from json_regress_json.children import Elements
+from json_regress_json.groups import Groups, group_of
 from json_regress_json.pairs import ACTUAL, EXPECTED, SLICE_BYTES, Pairs, Side
-from json_regress_json.paths import Step, pointer
+from json_regress_json.paths import Step
 from json_regress_json.scopes import Scope
 from json_regress_json.shown import shown
 
-_MAX_GROUPS = 1000
-_SHOWN_GROUPS = 20
 _SAMPLED_ARRAYS = 4
 
 
@@ -51,49 +50,6 @@ class Finding(NamedTuple):
         }
 
 
-class Groups:
-    """What the findings have in common. The parts of a streamed file each have one, merged in order."""
-
-    def __init__(self) -> None:
-        self.total = 0
-        self._patterns: dict[tuple[str, str], dict[str, Any]] = {}
-        self._moved: dict[str, str] = {}
-
-    def add(self, group: dict[str, Any]) -> None:
-        key = group["pattern"], group["code"]
-        if known := self._patterns.get(key):
-            known["count"] += group["count"]
-            if known.get("tolerance") != group.get("tolerance"):
-                known.pop("tolerance", None)
-            if known.get("type") != group.get("type"):
-                for field in ("type", "max_absolute_error", "max_relative_error"):
-                    known.pop(field, None)
-            for field in known.keys() & {"max_absolute_error", "max_relative_error"}:
-                known[field] = max(known[field], group[field])
-        elif len(self._patterns) < _MAX_GROUPS:
-            self._patterns[key] = group
-
-    def note_moved(self, pattern: str, how: str) -> None:
-        if len(self._moved) < _SHOWN_GROUPS:
-            self._moved.setdefault(pattern, how)
-
-    def merge(self, other: "Groups") -> None:
-        self.total += other.total
-        for group in other._patterns.values():
-            self.add(group)
-        for pattern, how in other._moved.items():
-            self.note_moved(pattern, how)
-
-    def statistics(self) -> dict[str, Any]:
-        if not self.total:
-            return {}
-        largest = sorted(
-            self._patterns.values(), key=lambda group: (-group["count"], group["pattern"], group["code"])
-        )
-        moved = [{"pattern": pattern, "elements": how} for pattern, how in sorted(self._moved.items())]
-        return {"patterns": largest[:_SHOWN_GROUPS], "moved": moved}
-
-
 class Tally:
     """The walk's observer in a comparison. Findings come in any order, so it keeps the lowest paths."""
 
@@ -104,7 +60,7 @@ class Tally:
 
     def found(self, code: str, pairs: Pairs) -> None:
         self.groups.total += len(pairs)
-        self.groups.add(_group(code, pairs))
+        self.groups.add(group_of(code, pairs))
         side = _side(code)
         bound = self.first[-1].order[0] if len(self.first) == self._capacity else None
         if bound is not None and pairs.all_after(bound, side):
@@ -148,22 +104,3 @@ def _looks_reordered(old: list[Raw], new: list[Raw]) -> bool:
 
 def _side(code: str) -> Side:
     return ACTUAL if code == "unexpected" else EXPECTED
-
-
-def _group(code: str, pairs: Pairs) -> dict[str, Any]:
-    group: dict[str, Any] = {"pattern": pairs.pattern(), "code": code, "count": len(pairs)}
-    if code == "unexpected" and pairs.parent is not None and pairs.are_members:
-        group["parent"] = pairs.parent.pattern()
-    if code in ("value_mismatch", "outside_tolerance"):
-        (kind,) = texts.kinds(pairs.expected[:1])
-        if code == "outside_tolerance":
-            rule = pairs.scope.tolerances[0]
-            group["tolerance"] = {"absolute": float(rule.absolute), "relative": float(rule.relative)}
-        group["type"] = texts.KIND_NAMES[kind]
-        if kind == texts.NUMBER:
-            xs, ys = texts.doubles(pairs.expected), texts.doubles(pairs.actual)
-            errors = list(map(abs, map(sub, xs, ys)))
-            shares = map(truediv, errors, map(max, map(abs, xs), map(abs, ys)))
-            group["max_absolute_error"] = float(f"{min(max(errors), 1e308):.6g}")
-            group["max_relative_error"] = float(f"{min(max(shares), 2):.6g}")
-    return group

@@ -3,6 +3,7 @@
 from typing import Any
 
 from json_regress.blocks import MAX_TEXT, Block, Row, Table
+from json_regress.plugin import listed_findings
 from json_regress_json.summary import describe_place
 from json_regress_json.wording import describe_difference, describe_values
 
@@ -13,7 +14,7 @@ def view(report: dict[str, Any]) -> list[Block]:
     total = report["findings_total"]
     if not total:
         return []
-    findings = report["findings"] or [report["first_difference"]]
+    findings = listed_findings(report)
     by_container: dict[str, list[Row]] = {}
     for finding in findings:
         container = finding["location"]["path"].rpartition("/")[0] or "(root)"

@@ -6,7 +6,8 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from json_regress_json.texts import encode, encode_sorted, type_name
+from json_regress.jsontext import shown_briefly
+from json_regress_json.texts import encode, type_name
 
 
 def describe_values(details: dict[str, Any], width: int) -> tuple[str, str]:
@@ -17,7 +18,7 @@ def describe_values(details: dict[str, Any], width: int) -> tuple[str, str]:
         same = _shared_start(old, new)
         start = same - width // 4 if same > width // 2 and max(len(old), len(new)) > width else 0
         return _excerpt(old, start, width), _excerpt(new, start, width)
-    return _describe(sides[0], width), _describe(sides[1], width)
+    return shown_briefly(sides[0], width), shown_briefly(sides[1], width)
 
 
 def describe_difference(details: dict[str, Any]) -> str:
@@ -33,13 +34,6 @@ def describe_difference(details: dict[str, Any]) -> str:
 
 def _shared_start(old: str, new: str) -> int:
     return sum(takewhile(bool, map(eq, old, new)))
-
-
-def _describe(side: dict[str, Any], width: int) -> str:
-    if not side["present"]:
-        return "(absent)"
-    text = side["preview"] if side.get("truncated") else encode_sorted(side["value"]).decode()
-    return text[:width] + "..." if len(text) > width or side.get("truncated") else text
 
 
 def _excerpt(text: str, start: int, width: int) -> str:

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
+from json_regress.ordering import natural_order
 from json_regress.plugin import Calibration
 from json_regress.terminal import counted
 from json_regress_tensor.details import double_above
 from json_regress_tensor.dtypes import is_whole
-from json_regress_tensor.names import natural_order
 from json_regress_tensor.pairs import Outcome, Pair
 from json_regress_tensor.rules import NumericRules
 

@@ -1,12 +1,13 @@
 """What a mode that is built on this one imports. Its rules structs are in `rules`, without numpy."""
 
 from json_regress_tensor.calibration import calibrate_names, worst_by_name, worst_errors
+from json_regress_tensor.charts import tensor_charts
 from json_regress_tensor.details import rounded, spell
 from json_regress_tensor.dtypes import Array, is_whole, label_of
 from json_regress_tensor.formats import is_array
 from json_regress_tensor.kernel.errors import as_doubles
 from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
-from json_regress_tensor.names import Names, natural_order
+from json_regress_tensor.names import Names
 from json_regress_tensor.numbering import Numbering
 from json_regress_tensor.pairs import Outcome, Pair, compare_pairs, finding_details
 from json_regress_tensor.readers.json_numbers import parse_numbers
@@ -29,7 +30,6 @@ from json_regress_tensor.readers.safetensors import (
 from json_regress_tensor.rules import Limits
 from json_regress_tensor.summary import describe, figure, one_line, told_apart
 from json_regress_tensor.tensors import BLOCK, ArrayTensor, Tensor, Unreadable
-from json_regress_tensor.view import tensor_charts
 
 __all__ = [
     "BLOCK",
@@ -63,7 +63,6 @@ __all__ = [
     "is_whole",
     "label_of",
     "measure_rows",
-    "natural_order",
     "one_line",
     "parse_numbers",
     "parse_tensors",

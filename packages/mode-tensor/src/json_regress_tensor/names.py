@@ -1,7 +1,6 @@
 """The rules that go by a tensor's name: which are left out, and which tolerances each one gets."""
 
 import fnmatch
-import functools
 import glob
 import re
 from collections.abc import Callable
@@ -14,20 +13,6 @@ _EXACT = Limits()
 _WILDCARD = re.compile(r"[*?\[]")
 _CHARACTER_CLASS = re.compile(r"\[(!?+\]?+[^\]]*)\]")
 _ESCAPE = re.compile(r"\[([*?\[])\]")
-_DIGITS = re.compile(r"([0-9]+)")
-
-
-def natural_order(name: str) -> tuple[str, str]:
-    """A sort key that puts `h.2` before `h.10`."""
-    parts = _DIGITS.split(name)
-    parts[1::2] = map(_sortable_number, parts[1::2])
-    return "".join(parts), name
-
-
-@functools.lru_cache(4096)
-def _sortable_number(digits: str) -> str:
-    number = digits.lstrip("0")
-    return f"0{len(number):09}{number}"
 
 
 class Names:

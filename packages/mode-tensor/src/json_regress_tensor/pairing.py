@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from json_regress.ordering import natural_order
 from json_regress.plugin import Failure, Source
 from json_regress_tensor.inputs import read_input
-from json_regress_tensor.names import Names, natural_order
+from json_regress_tensor.names import Names
 from json_regress_tensor.pairs import Pair
 from json_regress_tensor.rules import TensorRules
 from json_regress_tensor.tensors import Tensor, Unreadable

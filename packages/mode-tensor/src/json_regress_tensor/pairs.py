@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from json_regress.executor import batched
 from json_regress.plugin import Executor, Failure
 from json_regress.progress import Progress, progress
 from json_regress_tensor import details
@@ -15,7 +16,7 @@ from json_regress_tensor.dtypes import Array, may_stand_for
 from json_regress_tensor.files import OpenFiles
 from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
 from json_regress_tensor.rules import Limits, NamedRules, NumericRules
-from json_regress_tensor.spans import batched, scan_all
+from json_regress_tensor.spans import scan_all
 from json_regress_tensor.tensors import BLOCK, Tensor, TextTensor
 
 _SMALL = 1 << 13

@@ -5,6 +5,7 @@ from collections import Counter
 
 import msgspec
 
+from json_regress.jsontext import pointer_steps
 from json_regress.plugin import Bound, Rules, Strict, Tolerance
 
 
@@ -85,4 +86,4 @@ class TensorRules(NamedRules, frozen=True, kw_only=True):
             )
 
     def pointer_steps(self) -> list[str]:
-        return [step.replace("~1", "/").replace("~0", "~") for step in self.pointer.split("/")[1:]]
+        return pointer_steps(self.pointer)

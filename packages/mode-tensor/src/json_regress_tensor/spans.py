@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
+from json_regress.executor import batched
 from json_regress.progress import Progress
 from json_regress_tensor.files import OpenFiles
 from json_regress_tensor.kernel.measures import Task
@@ -21,19 +22,6 @@ class _Span(NamedTuple):
     task: Task
     start: int
     stop: int
-
-
-def batched(items: Iterable[Item], weight: int, weigh: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """Consecutive items in lists, each of which ends once it has reached `weight`."""
-    batch: list[Item] = []
-    held = 0
-    for item in items:
-        batch.append(item)
-        if (held := held + weigh(item)) >= weight:
-            yield batch
-            batch, held = [], 0
-    if batch:
-        yield batch
 
 
 def scan_all(

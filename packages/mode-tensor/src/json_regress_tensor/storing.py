@@ -6,9 +6,10 @@ import zipfile
 
 import numpy as np
 
+from json_regress.ordering import natural_order
 from json_regress.plugin import Source, Stored
 from json_regress_tensor.dtypes import Array, dtype_of, is_numpy_own
-from json_regress_tensor.names import Names, natural_order
+from json_regress_tensor.names import Names
 from json_regress_tensor.pairing import LONE, kept_tensors
 from json_regress_tensor.readers.memory import holds_array, number_label, read_value
 from json_regress_tensor.readers.safetensors import safetensors_data, safetensors_header

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
-from json_regress.plugin import Summary
+from json_regress.plugin import Summary, listed_findings
 from json_regress.terminal import counted
 from json_regress_tensor.dtypes import is_whole, may_stand_for
 from json_regress_tensor.rules import Limits
@@ -16,7 +16,7 @@ _FINDINGS_SHOWN = 12
 
 def summarise(report: dict[str, Any]) -> Summary:
     statistics, total = report["statistics"], report["findings_total"]
-    findings = (report["findings"] or [report["first_difference"]])[:_FINDINGS_SHOWN] if total else []
+    findings = listed_findings(report)[:_FINDINGS_SHOWN]
     if "tensors" not in statistics:
         return _lone(statistics, findings)
     ignored = f", {statistics['ignored_tensors']:,} ignored" if statistics["ignored_tensors"] else ""

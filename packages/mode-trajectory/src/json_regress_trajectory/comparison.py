@@ -6,17 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from json_regress.ordering import natural_order
 from json_regress.plugin import Failure
-from json_regress_tensor.library import (
-    Array,
-    Limits,
-    Measures,
-    Names,
-    Numbering,
-    Task,
-    measure_rows,
-    natural_order,
-)
+from json_regress_tensor.library import Array, Limits, Measures, Names, Numbering, Task, measure_rows
 from json_regress_trajectory.alignment import ABSENT, align
 from json_regress_trajectory.leaves import by_layout, measure_leaves
 from json_regress_trajectory.rules import TrajectoryRules

@@ -4,33 +4,24 @@ from typing import Any
 
 import msgspec
 
-from json_regress.jsontext import MAX_DEPTH, nesting
+from json_regress.jsontext import MAX_SHOWN_BYTES, REDACTED, shown_value
 from json_regress_tensor.library import Names
 from json_regress_trajectory.comparison import Node, members
 from json_regress_trajectory.steps import FIELDS, TENSOR_FIELDS, Steps
 from json_regress_trajectory.trees import Branch, below
-
-_MAX_BYTES = 4096
-_PREVIEW_CHARACTERS = 1024
-# Reports and failure bundles nest a value further, and must stay readable themselves.
-_MAX_NESTING = MAX_DEPTH - 16
-_REDACTED = "<ignored>"
 
 
 def shown(steps: Steps, row: int, path: str, node: Node | None, names: Names) -> dict[str, Any]:
     """One side of a finding: a whole row, a scalar field, or the `node` of a tensor field."""
     field = path.partition("/")[0]
     if row < 0 or (field in TENSOR_FIELDS and node is None):
-        return {"present": False}
+        return shown_value(None)
     builder = _Builder(steps, row, names)
     if node:
         value = builder.node(steps.columns[field][row], path, node)
     else:
         value = builder.field(field) if field else {field: builder.field(field) for field in FIELDS}
-    text = msgspec.json.encode(value)
-    if len(text) > _MAX_BYTES or nesting(text) > _MAX_NESTING:
-        return {"present": True, "truncated": True, "preview": text.decode()[:_PREVIEW_CHARACTERS]}
-    return {"present": True, "value": value}
+    return shown_value(msgspec.json.encode(value))
 
 
 class _Builder:
@@ -41,7 +32,7 @@ class _Builder:
 
     def field(self, field: str) -> Any:
         if self.names.ignores(field):
-            return _REDACTED
+            return REDACTED
         if field == "episode_id":
             return self.steps.episode_id(self.row)
         value = self.steps.columns[field].item(self.row)
@@ -53,14 +44,14 @@ class _Builder:
 
     def node(self, tree: int, path: str, node: Node) -> Any:
         if self.names.ignores(path):
-            return _REDACTED
+            return REDACTED
         if isinstance(node.layout, Branch):
             values = {key: self.node(tree, below(path, key), member) for key, member in members(node).items()}
             return list(values.values()) if node.layout.is_array else values
         trees = self.steps.trees
         tensor = trees.column[trees.tensors(tree, node.leaf)]
         # So many values are already too long to show, whatever follows them.
-        data = tensor.array[:_MAX_BYTES].tolist()
+        data = tensor.array[:MAX_SHOWN_BYTES].tolist()
         if tensor.dtype == "bool":
             data = [bool(value) if value in (0, 1) else value for value in data]
         return {"shape": list(tensor.shape), "dtype": tensor.dtype, "data": data}

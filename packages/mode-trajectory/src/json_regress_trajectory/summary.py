@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from json_regress.canonical import dumps_line
+from json_regress.jsontext import shown_briefly
 from json_regress.plugin import Summary
 from json_regress.terminal import counted
 from json_regress_tensor.library import describe, figure, one_line, told_apart
 
 TENSOR_CODES = ("shape_mismatch", "dtype_mismatch", "numeric_mismatch")
 _SHOWN = 5
-_VALUE_CHARACTERS = 60
+_VALUE_WIDTH = 60
 
 
 def summarise(report: dict[str, Any]) -> Summary:
@@ -59,16 +59,13 @@ def what(finding: dict[str, Any]) -> str:
         return "missing from actual" if code == "missing" else "only in actual"
     expected, actual = details["expected"], details["actual"]
     if finding["location"]["field"] != "reward":
-        return f"expected {_text(expected)}  actual {_text(actual)}"
+        return (
+            f"expected {shown_briefly(expected, _VALUE_WIDTH)}  actual {shown_briefly(actual, _VALUE_WIDTH)}"
+        )
     rewards = float(expected["value"]), float(actual["value"])
     return "expected {}  actual {}  error {}".format(
         *told_apart(*rewards), figure(abs(rewards[0] - rewards[1]))
     )
-
-
-def _text(side: dict[str, Any]) -> str:
-    text = side["preview"] if "preview" in side else dumps_line(side["value"])
-    return text if len(text) <= _VALUE_CHARACTERS else text[:_VALUE_CHARACTERS] + "..."
 
 
 def _step(location: dict[str, Any]) -> tuple[str, int]:

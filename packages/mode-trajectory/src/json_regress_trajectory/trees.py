@@ -13,6 +13,7 @@ import numpy as np
 from msgspec import Raw
 
 from json_regress.jsontext import MAX_DEPTH, escape_key
+from json_regress.ordering import natural_order
 from json_regress_tensor.library import (
     Array,
     BadTensor,
@@ -20,7 +21,6 @@ from json_regress_tensor.library import (
     Kind,
     Numbering,
     TensorColumn,
-    natural_order,
     parse_tensors,
 )
 

@@ -140,4 +140,5 @@ CAUSES = {
     ),
 }
 CODES = tuple(CAUSES)
+ACCEPTABLE = tuple(code for code, cause in CAUSES.items() if cause.severity != "error")
 RANK = {code: rank for rank, code in enumerate(CODES)}

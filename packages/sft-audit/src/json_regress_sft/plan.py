@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from json_regress.plugin import Failure, Source
-from json_regress_sft.codes import CAUSES
+from json_regress_sft.codes import ACCEPTABLE, CAUSES
 from json_regress_sft.contract import LIMITS, ROLES, UNSHIFTED, Limits
 from json_regress_sft.readers.document import Header
 from json_regress_sft.roles.marks import Grammar, Marks
@@ -41,10 +41,9 @@ class Options:
         if isinstance(self.accept, str):
             object.__setattr__(self, "accept", [self.accept])
         for code in self.accept:
-            if code not in CAUSES or CAUSES[code].severity == "error":
-                milder = ", ".join(code for code, cause in CAUSES.items() if cause.severity != "error")
+            if code not in ACCEPTABLE:
                 why = "is an error, and errors cannot be accepted" if code in CAUSES else "is not a code"
-                raise Failure("usage_error", f"{code} {why}; these can be accepted: {milder}")
+                raise Failure("usage_error", f"{code} {why}; these can be accepted: {', '.join(ACCEPTABLE)}")
         if self.limits not in LIMITS:
             raise Failure("usage_error", f"--limits must be {' or '.join(LIMITS)}")
         if not 0 <= self.max_findings <= MAX_FINDINGS:
@@ -98,22 +97,22 @@ class Plan:
 def load_vocabulary(options: Options) -> Vocabulary:
     if options.tokenizer is None:
         return Vocabulary()
-    from json_regress_sft.roles import learn, probes, tokenizer
+    from json_regress_sft.roles import learn, loading, probes
 
     adopted = None
     if isinstance(options.tokenizer, str | os.PathLike):
-        folder = tokenizer.find_folder(os.fspath(options.tokenizer))
-        settings = tokenizer.read_settings(folder)
+        folder = loading.find_folder(os.fspath(options.tokenizer))
+        settings = loading.read_settings(folder)
     else:
-        adopted = tokenizer.adopt(options.tokenizer)
+        adopted = loading.adopt(options.tokenizer)
         settings = adopted.settings
     if options.chat_template is not None:
-        template = tokenizer.read_text(Source.from_path("template", os.fspath(options.chat_template)))
+        template = loading.read_text(Source.from_path("template", os.fspath(options.chat_template)))
         settings = dataclasses.replace(settings, template=template)
     # The template renders in another process while this one loads the tokenizer.
     with ThreadPoolExecutor(1) as background:
         rendering = background.submit(probes.render, settings)
-        loaded = adopted or tokenizer.load(folder, settings)
+        loaded = adopted or loading.load(folder, settings)
         try:
             return Vocabulary(loaded, learn.learn(rendering.result(), loaded))
         except probes.Unlearnable as problem:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from json_regress.jsontext import read_json
 from json_regress.plugin import Command, Executor, Findings, Rules, Source, Stored, Summary, hookimpl
 from json_regress_sft.suffixes import DOCUMENT, ROW_FILES, STATE
 
@@ -39,7 +40,7 @@ def json_regress_takes(source: Source) -> bool:
         return (source.path / STATE).is_file()
     if source.has_suffix(*DOCUMENT):
         # Other JSON, such as a dataset's description, is not a document.
-        return b'"allowed_roles"' in source.read_bytes()
+        return b'"allowed_roles"' in read_json(source)
     return source.has_suffix(*ROW_FILES)
 
 

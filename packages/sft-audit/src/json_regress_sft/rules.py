@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from json_regress.plugin import Rules
-from json_regress_sft.codes import CAUSES
+from json_regress_sft.codes import ACCEPTABLE
 
 Role = Literal["system", "user", "assistant", "tool", "text", "all"]
 
@@ -25,5 +25,5 @@ class SftRules(Rules, frozen=True, kw_only=True):
         if self.roles and "all" in self.roles and len(self.roles) > 1:
             raise ValueError("roles: all stands alone")
         for code in self.accept:
-            if code not in CAUSES or CAUSES[code].severity == "error":
+            if code not in ACCEPTABLE:
                 raise ValueError(f"accept: {code} is not the code of a warning or of missing evidence")

@@ -5,10 +5,9 @@ from json_regress.plugin import JSON_LINES
 DOCUMENT = (".json",)
 PARQUET = (".parquet", ".pq")
 ARROW = (".arrow", ".arrows", ".feather", ".ipc")
-LINES = JSON_LINES
 COMPRESSED = tuple(
-    text + packing for text in (*LINES, *DOCUMENT) for packing in (".gz", ".bz2", ".xz", ".zst", ".zstd")
+    text + packing for text in (*JSON_LINES, *DOCUMENT) for packing in (".gz", ".bz2", ".xz", ".zst", ".zstd")
 )
-ROW_FILES = (*PARQUET, *ARROW, *LINES, *COMPRESSED)
+ROW_FILES = (*PARQUET, *ARROW, *JSON_LINES, *COMPRESSED)
 STATE = "state.json"
 """The file in which `save_to_disk` names a dataset's shards."""

@@ -10,7 +10,8 @@ import msgspec
 
 from json_regress.bundle import KIND, MAX_BUNDLE_BYTES, SIDES
 from json_regress.inputs import unchanged
-from json_regress.report import Status, exact_number
+from json_regress.jsontext import parse_number
+from json_regress.report import Status
 from json_regress.source import Source, stays_inside
 
 
@@ -63,7 +64,7 @@ def unpack(bundle: Source, folder: Path) -> Unpacked:
 def _parse(bundle: Source) -> dict[str, Any]:
     # Not the reader of inputs: a report nests deeper than they may, and file names need not be Unicode.
     document = json.loads(
-        bundle.read_bytes(), object_pairs_hook=_unique, parse_float=exact_number, parse_constant=_refuse
+        bundle.read_bytes(), object_pairs_hook=_unique, parse_float=parse_number, parse_constant=_refuse
     )
     if not isinstance(document, dict) or document.get("kind") != KIND:
         raise ValueError(f'its `kind` is not "{KIND}"')

@@ -103,10 +103,12 @@ def _member(opening: str, source: Source) -> Iterator[bytes]:
     """The file as a JSON member, whose key is `opening` followed by `text` or `base64`."""
     if _is_plain_text(source):
         yield f'{opening}text": "'.encode()
-        yield from (msgspec.json.encode(text)[1:-1] for text in codecs.iterdecode(_chunks(source), "utf-8"))
+        yield from (
+            msgspec.json.encode(text)[1:-1] for text in codecs.iterdecode(source.chunks(_CHUNK), "utf-8")
+        )
     else:
         yield f'{opening}base64": "'.encode()
-        yield from map(base64.b64encode, _chunks(source))
+        yield from map(base64.b64encode, source.chunks(_CHUNK))
     yield b'"'
 
 
@@ -114,7 +116,7 @@ def _is_plain_text(source: Source) -> bool:
     """UTF-8 with no byte-order mark, and no control character but tab and line ends."""
     decoder = codecs.getincrementaldecoder("utf-8")()
     try:
-        for index, chunk in enumerate(_chunks(source)):
+        for index, chunk in enumerate(source.chunks(_CHUNK)):
             if chunk.translate(None, _NOT_CONTROL) or (index == 0 and chunk.startswith(codecs.BOM_UTF8)):
                 return False
             decoder.decode(chunk)
@@ -122,9 +124,3 @@ def _is_plain_text(source: Source) -> bool:
     except UnicodeDecodeError:
         return False
     return True
-
-
-def _chunks(source: Source) -> Iterator[bytes]:
-    with source.open() as file:
-        while chunk := file.read(_CHUNK):
-            yield chunk

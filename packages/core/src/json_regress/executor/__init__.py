@@ -28,6 +28,19 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def batched(items: Iterable[Item], weight: int, weigh: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Consecutive items in lists, each of which ends once it has reached `weight`."""
+    batch: list[Item] = []
+    held = 0
+    for item in items:
+        batch.append(item)
+        if (held := held + weigh(item)) >= weight:
+            yield batch
+            batch, held = [], 0
+    if batch:
+        yield batch
+
+
 class Executor:
     """Use as `with Executor(jobs, dask) as executor`. `Executor(1)` needs no closing.
 

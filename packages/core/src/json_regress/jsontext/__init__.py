@@ -5,20 +5,24 @@ them is what makes JSON slow. Each refusal is a `Failure` of the source that the
 No message quotes a value: the text may hold secrets under a path that the rules ignore.
 """
 
-from json_regress.jsontext.collector import paused_gc
 from json_regress.jsontext.documents import MAX_DOCUMENT_BYTES, parse_strict, read_json
 from json_regress.jsontext.duplicates import check_unique_keys, count_members
+from json_regress.jsontext.gc_pause import paused_gc
 from json_regress.jsontext.limits import MAX_DEPTH, check_limits, nesting
 from json_regress.jsontext.lines import MAX_LINE_BYTES, LineBatch, check_lines, read_lines
 from json_regress.jsontext.numbers import parse_number, range_fault
+from json_regress.jsontext.pointers import escape_key, pointer, pointer_steps
 from json_regress.jsontext.scanning import mask_escapes
-from json_regress.jsontext.syntax import check_json, check_syntax, syntax_failure
-from json_regress.jsontext.values import encode_value, escape_key
+from json_regress.jsontext.shown import MAX_SHOWN_BYTES, REDACTED, shown_briefly, shown_value
+from json_regress.jsontext.syntax import check_json, check_syntax
+from json_regress.jsontext.values import encode_value
 
 __all__ = [
     "MAX_DEPTH",
     "MAX_DOCUMENT_BYTES",
     "MAX_LINE_BYTES",
+    "MAX_SHOWN_BYTES",
+    "REDACTED",
     "LineBatch",
     "check_json",
     "check_limits",
@@ -33,8 +37,11 @@ __all__ = [
     "parse_number",
     "parse_strict",
     "paused_gc",
+    "pointer",
+    "pointer_steps",
     "range_fault",
     "read_json",
     "read_lines",
-    "syntax_failure",
+    "shown_briefly",
+    "shown_value",
 ]

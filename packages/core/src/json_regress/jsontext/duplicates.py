@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from json_regress.jsontext.collector import paused_gc
+from json_regress.jsontext.gc_pause import paused_gc
 from json_regress.jsontext.scanning import all_bytes_but, failure_at, mask_escapes, punctuation
 from json_regress.source import Source
 

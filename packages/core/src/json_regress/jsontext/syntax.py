@@ -36,19 +36,11 @@ def check_syntax(text: bytes, source: Source, first_line: int = 1) -> None:
     try:
         skip_value(text)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise syntax_failure(error, text, source, first_line) from None
+        raise _failure(error, text, source, first_line) from None
 
 
-def syntax_failure(
-    error: msgspec.DecodeError | UnicodeError | RecursionError,
-    text: bytes,
-    source: Source,
-    first_line: int = 1,
-) -> Failure:
-    """The failure for what msgspec raised while decoding the whole of `text`.
-
-    A `ValidationError` is the caller's to explain, after `check_json` has passed.
-    """
+def _failure(error: Exception, text: bytes, source: Source, first_line: int) -> Failure:
+    """The failure for what msgspec raised while decoding the whole of `text`."""
     check_utf8(text, source, first_line)
     overflowed = isinstance(error, RecursionError)
     offset, cause = (len(text), TOO_DEEP) if overflowed else _diagnose(str(error), text)

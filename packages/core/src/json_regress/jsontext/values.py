@@ -12,6 +12,7 @@ import msgspec
 from json_regress.errors import Failure
 from json_regress.jsontext.limits import MAX_DEPTH, TOO_DEEP
 from json_regress.jsontext.numbers import range_fault
+from json_regress.jsontext.pointers import pointer
 from json_regress.source import Source
 
 # Sorting makes the text the same for equal values, and makes msgspec refuse keys that are not text.
@@ -19,11 +20,6 @@ _encode = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
 _PLAIN_TYPES = {dict, list, tuple, str, int, float, bool, type(None)}
 _AT_ONCE = 512
 _WRITTEN_AS_TEXT = (("datetime", "date"), ("datetime", "time"), ("datetime", "timedelta"), ("uuid", "UUID"))
-
-
-def escape_key(key: str) -> str:
-    """An object key as one segment of an RFC 6901 pointer."""
-    return key.replace("~", "~0").replace("/", "~1")
 
 
 def encode_value(value: object, source: Source) -> bytes:
@@ -161,5 +157,5 @@ class _Converter:
         raise self._refusal(f"a value of type {type(value).__name__} has no JSON form{advice}")
 
     def _refusal(self, cause: str) -> Failure:
-        path = "".join(f"/{escape_key(str(step))}" for step in self._path)
+        path = pointer(self._path)
         return self._source.failure("invalid_input", f"at {path or 'the root'}: {cause}", path=path)

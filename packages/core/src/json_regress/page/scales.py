@@ -54,7 +54,7 @@ class LogScale:
         return self._floor + (1 - self._floor) * (exponent - self._low) / (self._high - self._low)
 
 
-def named_ticks(names: Sequence[str], most: int, centred: bool = True) -> list[Tick]:
+def named_ticks(names: Sequence[str], most: int) -> list[Tick]:
     """Labels for evenly spaced things, thinned to at most `most`."""
     indices = range(0, len(names), math.ceil(len(names) / most) or 1)
-    return [((index + 0.5 * centred) / len(names), names[index]) for index in indices]
+    return [((index + 0.5) / len(names), names[index]) for index in indices]

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from json_regress.plugin import Calibration, Failure, Source
+from json_regress.terminal import counted
 from json_regress_json import texts
 from json_regress_json.calibration.evidence import Evidence
 from json_regress_json.calibration.folding import Folder, Proposal
@@ -47,7 +48,7 @@ def calibrate(pairs: list[tuple[Source, Source]], rules: JsonRules, margin: floa
             fields[field] = list(map(_as_written, kept))
         fields[field].append({"path": path, **settings} if settings else path)
     notes = [f"{rule.path}: the order varies" for rule in arrays] + list(map(_note, proposals))
-    seen = f"from {len(pairs):,} pair{'s' * (len(pairs) != 1)}"
+    seen = f"from {counted(len(pairs), 'pair')}"
     return Calibration(fields, [f"{seen}:", *notes] if notes else [f"{seen}: nothing varies"])
 
 

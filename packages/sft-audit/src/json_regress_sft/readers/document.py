@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from json_regress import jsontext
+from json_regress.executor import batched
 from json_regress.plugin import Failure, Source
 from json_regress_sft.contract import MAX_DOCUMENT_BYTES
 from json_regress_sft.readers import streams
@@ -57,12 +58,8 @@ def from_value(value: Mapping[str, Any]) -> tuple[Header, Piece]:
 
 def _read(source: Source, samples: Sequence[msgspec.Raw], batch_tokens: int) -> Iterator[Rows]:
     decoder = RowDecoder(source, DOCUMENT, "sample")
-    texts: list[bytes] = []
-    weight = 0
-    for number, sample in enumerate(samples, 1):
-        texts.append(bytes(sample))
-        weight += len(sample)
-        if weight >= batch_tokens * BYTES_PER_TOKEN or number == len(samples):
-            numbers = range(number + 1 - len(texts), number + 1)
-            yield gather(decoder.decode(texts, numbers.__getitem__), len(texts))
-            texts, weight = [], 0
+    done = 0
+    for texts in batched(map(bytes, samples), batch_tokens * BYTES_PER_TOKEN, len):
+        numbers = range(done + 1, done + len(texts) + 1)
+        yield gather(decoder.decode(texts, numbers.__getitem__), len(texts))
+        done += len(texts)

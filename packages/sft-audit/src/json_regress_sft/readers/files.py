@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from json_regress import jsontext
+from json_regress.ordering import natural_order
 from json_regress.plugin import Source
 from json_regress_sft.readers import streams
 from json_regress_sft.suffixes import ARROW, COMPRESSED, DOCUMENT, PARQUET, ROW_FILES, STATE
@@ -42,7 +43,7 @@ def shards_of(source: Source) -> Iterator[Source]:
             raise source.failure("usage_error", cause)
         yield from shards_of(source.child(splits[0]))
     else:
-        for name in sorted((name for name in os.listdir(source.path) if name[0] != "."), key=_natural):
+        for name in sorted((name for name in os.listdir(source.path) if name[0] != "."), key=natural_order):
             child = source.child(name)
             if child.is_folder or child.has_suffix(*ROW_FILES):
                 yield from shards_of(child)
@@ -50,11 +51,6 @@ def shards_of(source: Source) -> Iterator[Source]:
                 raise child.failure(
                     "usage_error", "this does not look like a shard: name the shards themselves"
                 )
-
-
-def _natural(name: str) -> tuple[list[str | int], str]:
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
 def format_of(source: Source) -> str:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from json_regress.executor import batched
 from json_regress.plugin import Failure
 from json_regress_sft.rows import (
     ARRAYS,
@@ -155,16 +156,13 @@ def _flat(lists: list[Any]) -> Intervals:
 
 def read_objects(rows: Iterable[object], needs: Needs, what: str, batch_tokens: int) -> Iterator[Rows]:
     """Read rows that are in memory. `what` is what a message calls one of them."""
-    records: list[Record] = []
-    weight = 0
-    for number, row in enumerate(rows, 1):
+
+    def checked(number: int, row: object) -> Record:
         try:
-            records.append(to_record(row, needs))
+            return to_record(row, needs)
         except BadRow as error:
             raise Failure("invalid_input", f"{what} {number}: {error}", {"row": number}) from None
-        weight += len(records[-1][IDS]) // 8 + _ROW_COST
-        if weight >= batch_tokens:
-            yield gather(records, len(records))
-            records, weight = [], 0
-    if records:
-        yield gather(records, len(records))
+
+    records = itertools.starmap(checked, enumerate(rows, 1))
+    for batch in batched(records, batch_tokens, lambda record: len(record[IDS]) // 8 + _ROW_COST):
+        yield gather(batch, len(batch))

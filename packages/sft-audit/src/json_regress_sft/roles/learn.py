@@ -1,17 +1,13 @@
 """Learning a template's markers and terminators from what it writes around the probes' texts."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
-from json_regress_sft.contract import ASSISTANT, IGNORE, ROLES, SYSTEM, TOOL, UNKNOWN, USER
+from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.roles.marks import Grammar, Ids, Marker
 from json_regress_sft.roles.probes import Probe, Unlearnable, common_prefix, locate
-from json_regress_sft.roles.scan import Turns, scan
 from json_regress_sft.roles.tokenizer import Tokenizer
-from json_regress_sft.runs import Ints, expand, offsets_of
+from json_regress_sft.roles.trial import Trial
 
 _TEXT = -1
 _PLAIN_TEXT = "the chat template marks turns with plain text, which a message could contain too"
@@ -23,7 +19,7 @@ def learn(rendered: Iterable[tuple[str, str]], tokenizer: Tokenizer) -> Grammar:
     if [part.role for part in probes[0].parts] != [USER, ASSISTANT] * 3:
         raise Unlearnable("the chat template does not write each message of a plain conversation in turn")
     probes = [probe for probe in probes if probe.parts]
-    return _Trial(probes).refine(_Learner(probes, tokenizer).grammar(), tokenizer)
+    return Trial(probes).refine(_Learner(probes, tokenizer).grammar(), tokenizer)
 
 
 class _Learner:
@@ -204,61 +200,3 @@ class _Learner:
 
 def _strip(ids: Ids, unwanted: frozenset[int]) -> Ids:
     return ids[next((at for at, id in enumerate(ids) if id not in unwanted), len(ids)) :]
-
-
-class _Trial:
-    """Runs the real scanner over the probes, to finish a grammar and to refuse a wrong one."""
-
-    def __init__(self, probes: Sequence[Probe]) -> None:
-        self._probes = probes
-        self._ids = np.concatenate([probe.ids for probe in probes])
-        self._offsets = offsets_of(np.array([len(probe.ids) for probe in probes]))
-        self._truth = np.full(len(self._ids), UNKNOWN)
-        for probe, offset in zip(probes, self._offsets, strict=False):
-            for part in probe.parts:
-                self._truth[offset + part.start : offset + part.end] = part.role
-
-    def refine(self, grammar: Grammar, tokenizer: Tokenizer) -> Grammar:
-        runs_on = frozenset((before, after) for before, after in self._scan(grammar).runs_on.tolist())
-        grammar = dataclasses.replace(grammar, runs_on=runs_on)
-        roles = self._roles(grammar)
-        inside_user = frozenset({SYSTEM, TOOL} & set(self._truth[roles == USER].tolist()))
-        sound = np.repeat(
-            ~np.logical_or.reduceat(self._wrong(roles), self._offsets[:-1]), np.diff(self._offsets)
-        )
-        suspects = tokenizer.added & set(self._ids[~sound].tolist())
-        grammar = dataclasses.replace(
-            grammar,
-            inside_user=inside_user,
-            not_in_answers=(suspects | tokenizer.control)
-            - set(self._ids[sound & (roles == ASSISTANT)].tolist()),
-            not_in_results=suspects - set(self._ids[sound & (roles == TOOL)].tolist()),
-        )
-
-        roles = self._roles(grammar)
-        for at in np.flatnonzero(self._wrong(roles))[:1]:
-            real, found = ROLES[self._truth[at]], ROLES[roles[at]]
-            raise Unlearnable(f"the chat template's markers do not tell {real} text from {found} text")
-        if UNKNOWN in roles[: self._offsets[1]][: self._probes[0].parts[-1].end]:
-            raise Unlearnable("the chat template's markers leave part of a plain conversation without a role")
-        openings = [(grammar.marks.bos,), *(marker.ids for marker in grammar.markers)]
-        for opening in openings:
-            candidate = dataclasses.replace(grammar, opening=opening)  # type: ignore[arg-type]
-            if self._scan(candidate).opened.all():
-                return candidate
-        return grammar
-
-    def _scan(self, grammar: Grammar) -> Turns:
-        labels = np.full(len(self._ids), IGNORE)
-        return scan(self._ids, labels, self._offsets[:-1], self._offsets[1:], grammar)
-
-    def _roles(self, grammar: Grammar) -> Ints:
-        turns = self._scan(grammar)
-        roles = np.full(len(self._ids), UNKNOWN)
-        roles[expand(turns.starts, turns.ends)] = np.repeat(turns.roles, turns.ends - turns.starts)
-        return roles
-
-    def _wrong(self, roles: Ints) -> Ints:
-        borrowed = (roles == USER) & (self._truth != ASSISTANT)
-        wrong: Ints = (self._truth != UNKNOWN) & (roles != UNKNOWN) & (roles != self._truth) & ~borrowed
-        return wrong

@@ -1,0 +1,30 @@
+"""One side of a finding, as every mode's report shows a value."""
+
+from typing import Any
+
+import msgspec
+
+from json_regress.jsontext.numbers import parse_number
+
+MAX_SHOWN_BYTES = 4096
+REDACTED = "<ignored>"
+"""What stands for a part that the rules ignore."""
+_PREVIEW_BYTES = 1024
+_encode = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
+
+
+def shown_value(text: bytes | None) -> dict[str, Any]:
+    """From the value's JSON, which may be cut short once it is past the bound; None if it is absent."""
+    if text is None:
+        return {"present": False}
+    if len(text) > MAX_SHOWN_BYTES:
+        return {"present": True, "truncated": True, "preview": text[:_PREVIEW_BYTES].decode(errors="ignore")}
+    return {"present": True, "value": msgspec.json.Decoder(float_hook=parse_number).decode(text)}
+
+
+def shown_briefly(side: dict[str, Any], width: int) -> str:
+    """What `shown_value` gave, in about `width` characters of a summary."""
+    if not side["present"]:
+        return "(absent)"
+    text = side["preview"] if "preview" in side else _encode(side["value"]).decode()
+    return text[:width] + "..." if len(text) > width or "preview" in side else text

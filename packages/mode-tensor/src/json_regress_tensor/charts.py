@@ -1,0 +1,115 @@
+"""Charts of one pair of tensors: how large the errors are, and where the failures lie."""
+
+import math
+
+import numpy as np
+
+from json_regress.blocks import MAX_CELLS, Bars, Block, HeatMap
+from json_regress_tensor.details import coordinate
+from json_regress_tensor.dtypes import Array
+from json_regress_tensor.files import OpenFiles
+from json_regress_tensor.kernel.errors import Errors, as_doubles, errors_of
+from json_regress_tensor.pairs import Pair
+from json_regress_tensor.rules import Limits, NamedRules, NumericRules
+from json_regress_tensor.tensors import Shape
+
+_DECADES = 20
+"""Errors further than this many powers of ten from 1 share the outermost bars."""
+_BARS = 2 * _DECADES + 2
+_GRID_ROWS = 32
+
+
+@np.errstate(all="ignore")
+def tensor_charts(pair: Pair, rules: NumericRules, title: str) -> list[Block]:
+    """A histogram of one pair's errors and, if values fail, a map of them. The shapes must agree."""
+    expected, actual = pair.comparable()
+    if not expected.size:
+        return []
+    equal_nan = isinstance(rules, NamedRules) and rules.equal_nan
+    histogram, grid = _Histogram(pair.limits), _Grid(expected.shape)
+    start = 0
+    with OpenFiles() as files:
+        sides = expected.blocks(0, expected.size, files), actual.blocks(0, actual.size, files)
+        for blocks in zip(*sides, strict=True):
+            errors = errors_of(*blocks, equal_nan)
+            failed = errors.failed(pair.limits.absolute, pair.limits.relative)
+            histogram.add(errors, failed)
+            grid.add(start + np.flatnonzero(failed))
+            start += failed.size
+    bars = histogram.chart(titled("Size of the errors", title))
+    return [bars, grid.chart(titled("Where the failures lie", title))] if grid.cells.any() else [bars]
+
+
+class _Histogram:
+    """Counts by power of ten: of the error as a multiple of what is allowed or, with no tolerance, itself."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = Limits(limits.absolute, limits.relative)
+        self.is_exact = not limits.stated()
+        self.counts = np.zeros(_BARS, np.int64)
+        self.equal = 0
+        self.broken = 0
+
+    def add(self, errors: Errors, failed: Array) -> None:
+        differs = errors.error > 0
+        scaled = as_doubles(errors.error)[differs]
+        if self.limits.stated():
+            error, size = errors.ratio_terms()
+            by_relative = (error / size)[differs] / self.limits.relative
+            scaled = np.fmin(scaled / self.limits.absolute, by_relative)
+        decades = np.clip(np.ceil(np.log10(scaled)), -_DECADES, _DECADES + 1)
+        if self.limits.stated():  # rounding must not put a value on the wrong side of the line
+            decades = np.where(failed[differs], np.maximum(decades, 1), np.minimum(decades, 0))
+        self.counts += np.bincount(decades.astype(int) + _DECADES, minlength=_BARS)
+        broken = 0 if errors.broken is None else int(errors.broken.sum())
+        self.broken += broken
+        self.equal += differs.size - scaled.size - broken
+
+    def chart(self, title: str) -> Bars:
+        tolerant = bool(self.limits.stated())
+        used = [*(np.flatnonzero(self.counts) - _DECADES).tolist(), *([0, 1] if tolerant else [])]
+        decades = range(min(used), max(used) + 1) if used else range(0)
+        labels = ["equal", *(f"≤ {10.0**d:g}" if d <= _DECADES else "more" for d in decades)]
+        values = [self.equal, *(int(self.counts[decade + _DECADES]) for decade in decades)]
+        if self.broken:
+            labels.append("NaN, inf")
+            values.append(self.broken)
+        first_failing = 1 + (decades.index(1) if tolerant else 0)
+        has_line = tolerant or (self.is_exact and len(values) > 1)
+        limit = (first_failing, str(self.limits)) if has_line else None
+        x_label = "error as a multiple of the tolerance" if tolerant else "absolute error"
+        return Bars(title, labels, values, x_label, "values", log=True, limit=limit)
+
+
+class _Grid:
+    """Counts failures over the last axis that is longer than one, and all the axes before it."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.axis = max((axis for axis, length in enumerate(shape) if length > 1), default=0)
+        self.leading = shape[: self.axis]
+        self.height, self.width = math.prod(self.leading), math.prod(shape[self.axis :])
+        self.row_step, self.column_step = -(-self.height // _GRID_ROWS), -(-self.width // MAX_CELLS)
+        self.cells = np.zeros(
+            (-(-self.height // self.row_step), -(-self.width // self.column_step)), np.int64
+        )
+
+    def add(self, positions: Array) -> None:
+        rows, columns = np.divmod(positions, self.width)
+        cells = rows // self.row_step * self.cells.shape[1] + columns // self.column_step
+        self.cells += np.bincount(cells, minlength=self.cells.size).reshape(self.cells.shape)
+
+    def chart(self, title: str) -> HeatMap:
+        rows = [str(coordinate(row, self.leading) or "") for row in range(0, self.height, self.row_step)]
+        columns = [str(column) for column in range(0, self.width, self.column_step)]
+        y_label = {0: "", 1: "axis 0"}.get(self.axis, f"axes 0 to {self.axis - 1}")
+        is_merged = self.row_step * self.column_step > 1
+        note = (
+            f"A cell covers {self.row_step:,} by {self.column_step:,} values, from the index shown."
+            * is_merged
+        )
+        cells = self.cells.tolist()
+        return HeatMap(title, cells, rows, columns, f"axis {self.axis}", y_label, "mismatched values", note)
+
+
+def titled(title: str, name: str) -> str:
+    return f"{title}: {name}" if name else title

@@ -177,10 +177,19 @@ def test_the_offset_of_a_late_difference_and_the_files_described(tmp_path):
 
 @pytest.mark.parametrize(("claims", "codes"), [(True, ["x", "file_mismatch"]), (False, ["x", "x"])])
 def test_which_files_a_mode_takes_when_it_does_not_say(cli, tmp_path, claims, codes):
-    claim = "@hookimpl\ndef json_regress_claim(source):\n    return Claim(1 + source.has_suffix('.csv'))"
+    claim = "@hookimpl\ndef json_regress_claim(source):\n"
+    claim += "    return Claim.FORMAT if source.has_suffix('.csv') else Claim.FALLBACK"
     env = install_plugin(tmp_path, "third", mode_doing("findings.add('x', {}, {})", claim * claims))
     write(
         tmp_path, {"e/a.csv": "1", "a/a.csv": "2", "e/b.txt": "1", "a/b.txt": "2", "e/c/d": "", "a/c/d": ""}
     )
     run = cli("compare", "e", "a", "--rule", "mode=third", "--format", "json", env=env)
     assert places(run.json) == [*zip(["a.csv", "b.txt"], codes, strict=True), *[("c/d", "x")] * (not claims)]
+
+
+def test_a_dangling_link_on_one_side_is_bundled_by_its_name(cli, tmp_path):
+    write(tmp_path, {"e/a.json": 1, "a/a.json": 1})
+    (tmp_path / "a" / "latest").symlink_to("gone")
+    run = cli("compare", "e", "a", "--repro", "failure.json", "--format", "json")
+    assert (run.code, places(run.json)) == (1, [("latest", "unexpected_file")])
+    assert cli("replay", "failure.json", "--format", "json").out == run.out

@@ -170,3 +170,10 @@ def test_the_environments_own_mode_beats_metadata_that_another_one_changed(tmp_p
     envs = SyncVectorEnv([functools.partial(Counter, 1)], autoreset_mode=AutoresetMode.SAME_STEP)
     envs.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
     assert len(rows(play_vector(envs, tmp_path / "t.jsonl", 4))) == 4
+
+
+def test_a_transformed_observation_is_not_cast_back_to_the_space(tmp_path):
+    envs = SyncVectorEnv([lambda: Sampler(spaces.Box(1, 255, (2,), np.uint8))])
+    scaled = gym.wrappers.vector.TransformObservation(envs, lambda pixels: pixels / 256)
+    seen = rows(play_vector(scaled, tmp_path / "run.jsonl", 1))[0]["observation"]
+    assert seen["dtype"] == "float64" and all(0 < value < 1 for value in seen["data"])

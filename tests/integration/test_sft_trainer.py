@@ -182,3 +182,74 @@ def test_a_plain_trainer_with_a_list_of_rows(make_trainer, tokenizer, tmp_path):
     trainer.train_dataset = None
     with pytest.raises(Failure, match="no train_dataset"):
         audit_trainer(trainer)
+
+
+@pytest.fixture
+def plain_trainer(make_trainer, tokenizer, tmp_path):
+    prepared = make_trainer()
+
+    def make(dataset, collator=None, kind=transformers.Trainer, model=None, **settings):
+        arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to=[], **settings)
+        collator = collator or transformers.DataCollatorForSeq2Seq(tokenizer)
+        model = model or transformers.LlamaForCausalLM(prepared.model.config)
+        return kind(model, arguments, collator, dataset, processing_class=tokenizer)
+
+    make.rows = [{key: row[key] for key in ("input_ids", "labels")} for row in prepared.train_dataset]
+    return make
+
+
+def test_collated_rows_are_not_masked_again_by_their_seq_lengths(plain_trainer):
+    ids = plain_trainer.rows[0]["input_ids"]
+    row = {"input_ids": ids * 2, "labels": ids * 2, "seq_lengths": [len(ids)] * 2}
+    trainer = plain_trainer([row], transformers.default_data_collator, remove_unused_columns=False)
+    assert "PACKING_CROSS_SOURCE_TARGET" in audit_trainer(trainer, roles="all")["finding_counts"]
+
+
+@pytest.mark.parametrize(("workers", "status"), [(0, "pass"), (2, "fail")])
+def test_a_stream_is_read_as_the_workers_of_the_run_will_read_it(workers, status, plain_trainer):
+    good = plain_trainer.rows[0]
+    rows = datasets.Dataset.from_list([good] * 4 + [good | {"labels": good["input_ids"]}] * 4)
+    settings = {"max_steps": 2, "per_device_train_batch_size": 2, "dataloader_num_workers": workers}
+    report = audit_trainer(plain_trainer(rows.to_iterable_dataset(num_shards=2), **settings))
+    assert (report.status, report["sample_count"]) == (status, 4)
+
+
+def test_shift_labels_are_the_labels_that_the_loss_uses(plain_trainer, tokenizer):
+    def collate(features):
+        batch = transformers.DataCollatorForSeq2Seq(tokenizer)(features)
+        return {
+            **batch,
+            "shift_labels": torch.nn.functional.pad(batch["input_ids"][:, 1:], (0, 1), value=-100),
+        }
+
+    trainer = plain_trainer(plain_trainer.rows, collate)
+    with pytest.raises(Failure, match="shift_labels"):
+        audit_trainer(trainer)
+    assert (
+        "ROLE_POLICY_VIOLATION" in audit_trainer(trainer, contract="causal-lm-shifted-v1")["finding_counts"]
+    )
+
+
+def test_a_trainer_that_the_audit_would_misjudge_is_refused(plain_trainer):
+    class OwnLoader(transformers.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(self.train_dataset)
+
+    with pytest.raises(Failure, match="AuditCallback"):
+        audit_trainer(plain_trainer(plain_trainer.rows, kind=OwnLoader))
+    config = transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, d_kv=8, num_layers=1, num_heads=1)
+    with pytest.raises(Failure, match="has an encoder"):
+        audit_trainer(
+            plain_trainer(plain_trainer.rows, model=transformers.T5ForConditionalGeneration(config))
+        )
+
+
+def test_a_dataset_is_read_as_its_format_shows_it(plain_trainer):
+    dataset = datasets.Dataset.from_list(plain_trainer.rows)
+    assert audit(dataset.with_format("torch", ["input_ids"], output_all_columns=True))["sample_count"] == 11
+    with pytest.raises(Failure, match="there is no labels"):
+        audit(dataset.with_format("torch", ["input_ids"]))
+    with pytest.raises(Failure, match=r"DataFrame.*pyarrow\.table"):
+        audit(dataset.to_pandas())
+    with pytest.raises(Failure, match="holds splits"):
+        audit(datasets.IterableDatasetDict(train=dataset.to_iterable_dataset()))

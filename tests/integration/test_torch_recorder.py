@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import json
+import types
 
 import pytest
 import torch
@@ -252,3 +253,69 @@ def test_copying_a_model_while_it_is_recorded_is_refused_clearly(path):
     model = torch.nn.Linear(1, 1)
     with pytest.raises(TypeError, match="copy it first"), record(model, path):
         copy.deepcopy(model)
+
+
+OUTPUTS = {
+    "distribution": lambda y: torch.distributions.Independent(
+        torch.distributions.Normal(torch.zeros(2), y), 1
+    ),
+    "array": lambda y: {"action": y.numpy()},
+    "list": lambda y: y.tolist(),
+    "number": lambda y: (torch.zeros(1), y.sum().item()),
+    "text": lambda y: str(y),
+    "namespace": lambda y: types.SimpleNamespace(y=y),
+}
+
+
+@pytest.mark.parametrize("wrap", OUTPUTS.values(), ids=OUTPUTS)
+@pytest.mark.parametrize("call", ["__call__", "forward"])
+def test_a_bug_in_the_models_own_output_shows_whatever_its_type(tmp_path, wrap, call):
+    for scale in (1, 2):
+        model = Apply(lambda self, x, scale=scale: wrap(self.inner(x) * scale), inner=nn.Identity())
+        with record(model, tmp_path / f"{scale}.safetensors"):
+            getattr(model, call)(torch.ones(2))
+        assert "forward" not in vars(model)
+    first = compare_files(tmp_path / "1.safetensors", tmp_path / "2.safetensors").to_dict()[
+        "first_difference"
+    ]
+    assert first["location"]["layer"].startswith("(output)")
+
+
+def test_an_output_that_cannot_be_read_is_refused_until_it_is_skipped(path):
+    model = Apply(lambda _, x: (x, object(), None))
+    with pytest.raises(TypeError, match=r"skip='\(output\):1'"), record(model, path):
+        model(torch.ones(1))
+    with record(model, path, skip="(output):1"):
+        model(torch.ones(1))
+    assert list(read(path)[1]) == ["main/0/(output):0"]
+
+
+@pytest.mark.parametrize("mask", ["src_key_padding_mask", torch.tensor([[False, False], [False, True]])])
+def test_a_mask_that_is_true_at_padding_is_refused(path, mask):
+    model = nn.TransformerEncoderLayer(4, 1, 4, batch_first=True)
+    with pytest.raises(ValueError, match="padding"), record(model, path, attention_mask=mask):
+        pass
+
+
+def test_each_half_of_an_encoder_decoder_takes_a_mask(tmp_path):
+    config = transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, d_kv=8, num_layers=1, num_heads=2)
+    model, ids = transformers.T5Model(config).eval(), torch.tensor([[1, 1, 0]])
+    for name, half in (("encoder", model.encoder), ("decoder", model.decoder)):
+        with record(half, tmp_path / f"{name}.safetensors", attention_mask="attention_mask"):
+            half(ids, attention_mask=ids)
+        hidden = read(tmp_path / f"{name}.safetensors")[1]["main/0/(output):last_hidden_state"]
+        assert hidden[0].any(-1).tolist() == [True, True, False]
+
+
+def test_a_static_cache_keeps_the_input_digest(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=9, pad_token_id=0, **sizes)
+    ).eval()
+    ids = torch.tensor([[0, 3, 4], [5, 6, 7]])
+    mask, digests = (ids > 0).long(), set()
+    for cache in (None, "static"):
+        with record(model, tmp_path / f"{cache}.safetensors", attention_mask=mask):
+            model.generate(ids, attention_mask=mask, max_new_tokens=1, cache_implementation=cache)
+        digests.add(read(tmp_path / f"{cache}.safetensors")[0]["input_sha256"])
+    assert len(digests) == 1

@@ -4,10 +4,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from safetensors.torch import save_file
 
+import json_regress
 from tests.mode_tensor.support import compare, compare_files, found, refusal
 
 DTYPES = [
@@ -123,3 +125,18 @@ def test_the_fixture_takes_torch_tensors(pytester):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("SCALE", str(scale))
             pytester.runpytest_subprocess(*options).assert_outcomes(**{outcome: 1})
+
+
+def test_an_optimizers_state_in_memory_matches_its_file(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    torch.save(state := optimizer.state_dict(), tmp_path / "e.pt")
+    for expected in (state, tmp_path / "e.pt"):
+        assert json_regress.assert_matches(expected, state, absolute=1e-6).mode == "tensor"
+
+
+def test_a_series_is_not_compared_without_its_labels():
+    counts = [pandas.Series(list(text)).value_counts() for text in ("aab", "bba")]
+    assert "labels" in refusal(json_regress.compare(*counts).to_dict())

@@ -27,6 +27,10 @@ class Renamed(msgspec.Struct, rename="camel"):
     unset: object = msgspec.UNSET
 
 
+class Tagged(msgspec.Struct, tag=True):
+    x: int
+
+
 class Colour(enum.Enum):
     RED = "red"
 
@@ -58,8 +62,11 @@ def cycle():
             f'["red","2026-01-02","{uuid.UUID(int=0)}"]',
         ),
         (nested(128, 1), json.dumps(nested(128, 1))),
+        (Tagged(1), '{"type":"Tagged","x":1}'),
+        ([np.timedelta64(5, "Y"), np.array([10**18], "m8[ns]")], f'["5 years",["{10**18} nanoseconds"]]'),
+        (np.datetime64(1, "ns"), '"1970-01-01T00:00:00.000000001"'),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_values_are_written_faithfully(value, text):
     assert encode_value(value, SOURCE) == text.encode()
@@ -85,8 +92,9 @@ def test_values_are_written_faithfully(value, text):
         (cycle(), "/a/0", "contains itself"),
         (nested(129, 1), "/0" * 128, "128"),
         (nested(128, np.zeros(1)), "/0" * 128, "128"),
+        ({"a": np.zeros(1, [("x", int)])}, "/a", "named fields"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_what_json_would_blur_is_refused_with_its_path(value, path, cause):
     with pytest.raises(Failure, match=cause) as caught:

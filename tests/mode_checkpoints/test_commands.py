@@ -241,3 +241,13 @@ def test_files_of_the_first_release_still_open(cli, tmp_path):
     )
     replayed = cli("replay", shutil.copy(DATA / "frozen-0.1.0-failure.json", tmp_path), "--format", "json")
     assert (replayed.code, replayed.json["first_difference"]["location"]["layer"]) == (1, "logits")
+
+
+def test_calibration_gives_a_layer_of_zeros_an_absolute_limit(cli, tmp_path):
+    for name, value in (("e", 0.0), ("a", 2**-30), ("bug", 1e6)):
+        write(tmp_path / f"{name}.safetensors", bundle(checkpoint("residual", [value])))
+    assert cli("calibrate", "e.safetensors", "a.safetensors", "--out", "new.json").code == 0
+    assert json.loads((tmp_path / "new.json").read_text())["overrides"] == [
+        {"match": "residual", "absolute": 2**-29}
+    ]
+    assert cli("compare", "e.safetensors", "bug.safetensors", "new.json").code == 1

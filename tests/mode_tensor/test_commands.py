@@ -14,7 +14,7 @@ from json_regress.plugin import Source
 from json_regress_tensor.plugin import json_regress_view
 from json_regress_tensor.rules import TensorRules
 from tests.conftest import ROOT
-from tests.mode_tensor.support import compare
+from tests.mode_tensor.support import compare, compare_files
 
 EXAMPLES = ROOT / "examples/files/tensor"
 ARCHIVES = [Path(__file__).with_name("data") / name for name in ("expected.npz", "actual.npz")]
@@ -182,3 +182,42 @@ def test_calibrating_a_lone_tensor_sets_the_top_level_tolerance(cli, tmp_path):
 def test_a_pair_that_no_tolerance_passes_is_not_calibrated(cli, tmp_path):
     assert cli("calibrate", *ARCHIVES, "--out", "new.json").code == 2
     assert not (tmp_path / "new.json").exists()
+
+
+def test_calibration_does_not_let_a_mask_set_the_limit(cli, tmp_path):
+    for name, kind, shift in (("e", np.float32, 0), ("a", np.float16, 0), ("bug", np.float16, 3)):
+        scores = np.array([np.finfo(kind).min, 0.1 + shift, 0.7], kind)
+        np.savez(tmp_path / f"{name}.npz", scores=scores)
+
+    run = cli("calibrate", "e.npz", "a.npz", "--rule", "allow_dtype_change=true", "--out", "new.json")
+
+    assert "set relative_l2 for 1 name" in run.out
+    assert cli("compare", "e.npz", "bug.npz", "new.json").code == 1
+
+
+def folder_of(path, logits, ids):
+    path.mkdir()
+    np.save(path / "logits.npy", [logits])
+    np.save(path / "ids.npy", [ids])
+    return path
+
+
+def test_in_a_directory_a_lone_tensor_is_one_of_several(tmp_path):
+    sides = folder_of(tmp_path / "e", 300.0, 500), folder_of(tmp_path / "a", 301.0, 501)
+
+    report = compare_files(*sides, relative=0.01)
+
+    assert [finding["location"]["file"] for finding in report["findings"]] == ["ids.npy"]
+    named = [{"match": "ids.npy", "absolute": 1}]
+    assert compare_files(*sides, relative=0.01, overrides=named)["status"] == "match"
+
+
+def test_calibrating_directories_gives_each_lone_tensor_its_own_limit(cli, tmp_path):
+    folders = [folder_of(tmp_path / str(n), 300.0 + noise, 5) for n, noise in enumerate([0, 1, 0, 1.5])]
+
+    run = cli("calibrate", *folders, "--out", "new.json")
+
+    assert json.loads((tmp_path / "new.json").read_text())["overrides"] == [
+        {"match": "logits.npy", "absolute": 3}
+    ]
+    assert "2 pairs; 0 would raise" in run.out

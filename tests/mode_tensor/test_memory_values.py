@@ -1,5 +1,8 @@
 """Arrays in memory, and storing them as baselines."""
 
+import dataclasses
+import datetime
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -11,6 +14,14 @@ from json_regress_tensor.rules import TensorRules
 from tests.mode_tensor.support import compare, compare_files, dtype, found, refusal, tensor
 
 ONE = np.ones(2)
+
+
+@dataclasses.dataclass
+class Output:
+    logits: object
+    note: object
+
+
 VIEWS = {
     "transposed": lambda values: values.T,
     "reversed": lambda values: values[::-1, :, ::-2],
@@ -66,7 +77,8 @@ def test_what_would_be_compared_only_in_part_is_refused():
         (np.ma.array(ONE, mask=[True, False]), "masked"),
         (np.array(["a"]), "cannot be compared"),
         (np.array([None]), "cannot be compared"),
-        ({"a": ONE, "note": "text"}, "'note'"),
+        ({"a": ONE, "note": b"bytes"}, "'note'"),
+        ({"a": ONE, "note": "\ud800"}, "'note'"),
         ({"a": ONE, "count": 2**70}, "'count'"),
         ({"a.b": ONE, "a": {"b": ONE}}, "both named"),
         ({1: ONE, "1": ONE}, "both named"),
@@ -82,7 +94,11 @@ def test_what_would_be_compared_only_in_part_is_refused():
         (ONE, "tensor"),
         ([ONE, ONE], "tensor"),
         ({"a": {"b": ONE}, "loss": 0.5}, "tensor"),
-        ({"a": ONE, "name": "x"}, "json"),
+        ({"a": ONE, "name": "x", "cache": None, "sizes": [1, 2]}, "tensor"),
+        (Output(ONE, None), "tensor"),
+        ((ONE, 0.5), "tensor"),
+        ({"a": ONE, "day": datetime.date(2020, 1, 1)}, "json"),
+        (tensor(ONE) | {"name": "x"}, "json"),
         ({"a": np.float32(1)}, "json"),
         (np.array(["a"]), "json"),
         (tensor([1.0]), "json"),
@@ -93,6 +109,52 @@ def test_the_type_of_a_value_picks_the_mode(value, mode):
     report = json_regress.compare(value, value).to_dict()
 
     assert (report["mode"], report["status"]) == (mode, "match")
+
+
+@pytest.mark.parametrize("beside", [None, "text", [1, 2], {}])
+def test_plain_values_beside_an_array_do_not_hide_its_dtype_or_shape(beside):
+    for other, code in ((ONE.astype("f2"), "dtype_mismatch"), (ONE[None], "shape_mismatch")):
+        assert found(json_regress.compare(Output(ONE, beside), Output(other, beside)).to_dict()) == [
+            (code, "logits")
+        ]
+
+
+def test_arrays_among_plain_values_are_json_if_the_other_side_or_a_rule_says_so():
+    value = {"id": "a", "scores": ONE}
+    for report, mode in (
+        (json_regress.compare(value, {"id": "a", "scores": [1, 1]}), "json"),
+        (json_regress.compare(value, value | {"id": "b"}, ignore_paths=["/id"]), "json"),
+        (json_regress.compare(value, value | {"scores": ONE + 1e-7}, absolute=1e-6), "tensor"),
+    ):
+        assert (report.mode, report.status) == (mode, "match")
+    assert "the inputs pick" in refusal(json_regress.compare([1], [1], absolute=1).to_dict(), "invalid_rules")
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_text_and_none_are_exact_under_any_rule(stored, tmp_path):
+    expected = {"w": ONE, "same": "é", "act": "v1", "cache": None, "was": "x", "gone": None}
+    actual = {"w": ONE, "same": "é", "act": "v2", "cache": "", "was": np.float64(1)}
+    if stored:
+        expected = store(tmp_path, "e", expected)
+    loose = {"overrides": [{"match": "act", "relative": 2}], "absolute": 999, "allow_dtype_change": True}
+
+    with pytest.raises(json_regress.RegressionError) as caught:
+        json_regress.assert_matches(expected, actual, **loose)
+
+    assert found(caught.value.report.to_dict()) == [
+        ("value_mismatch", "act"),
+        ("value_mismatch", "cache"),
+        ("missing_tensor", "gone"),
+        ("type_mismatch", "was"),
+    ]
+    assert 'tensor act: expected "v1"  actual "v2"' in caught.value.summary
+
+
+@pytest.mark.parametrize("settings", ["[", '{"a": 1}', '{"w": "twice"}'])
+def test_damaged_settings_are_refused(settings, tmp_path):
+    path = tmp_path / "e.safetensors"
+    safetensors.numpy.save_file({"w": ONE}, path, {"json-regress-settings": settings})
+    assert "e.safetensors" in refusal(compare_files(path, path))
 
 
 def store(folder, name, value, **rules):

@@ -65,6 +65,7 @@ def test_every_option_reaches_the_audit(cli, tmp_path):
     assert list(run.json["report"]["finding_counts"]) == [
         "DUPLICATE_SAMPLE",
         "EVAL_OVERLAP",
+        "SOURCE_PROVENANCE_MISSING",
         "TOKEN_OUT_OF_VOCAB",
     ]
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from json_regress_sft import Failure, audit, engine
-from json_regress_sft.readers import json_lines, json_rows
+from json_regress_sft import Failure, audit, compare, engine
+from json_regress_sft.readers import json_lines, json_rows, streams
 from tests.sft_audit.helpers import X, document, found, lines, sample, save, table
 
 ROWS = [sample(f"é{number}", labels=[X, 8 if number == 5 else X, 9, 2]) for number in range(8)]
@@ -55,6 +55,24 @@ def test_compressed_lines(packing, tmp_path):
         path.write_bytes(packed[:size])
         with pytest.raises(Failure, match=r"data\.jsonl.*cut"):
             audit(path)
+
+
+@pytest.mark.parametrize("packing", PACKERS)
+def test_a_damaged_later_stream_does_not_end_the_file(packing, tmp_path):
+    path = tmp_path / f"data.jsonl.{packing}"
+    first, second = (PACKERS[packing](lines(rows).encode()) for rows in (ROWS[:4], ROWS[4:]))
+    for rest in (b"?" + second[1:], lines(ROWS[4:]).encode()):
+        path.write_bytes(first + rest)
+        with pytest.raises(Failure, match="cut or damaged"):
+            audit(path)
+
+
+def test_padded_xz_streams_and_skippable_zstd_frames(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "_BLOCK", 100)
+    texts = [lines(rows).encode() for rows in (ROWS[:4], [], ROWS[4:])]
+    (tmp_path / "data.jsonl.xz").write_bytes(b"".join(lzma.compress(text) + bytes(8) for text in texts))
+    (tmp_path / "data.jsonl.zst").write_bytes(b"P*M\x18\4\0\0\0size" + PACKERS["zst"](b"".join(texts)))
+    assert verdict(tmp_path / "data.jsonl.xz") == verdict(tmp_path / "data.jsonl.zst") == verdict(ROWS)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -242,6 +260,46 @@ def test_shards_name_their_rows(tmp_path):
     (tmp_path / "a" / "more.csv").write_text("")
     with pytest.raises(Failure, match=r"more\.csv.*not look like a shard"):
         audit(tmp_path / "a")
+
+
+@pytest.mark.parametrize("name", ["_more.json", "license_qa.json", "readme_questions.csv"])
+def test_data_is_not_taken_for_a_note_by_its_name(name, tmp_path):
+    save(tmp_path / "data.jsonl", [BARE])
+    for note in ("_SUCCESS", "LICENSE", "readme.txt"):
+        (tmp_path / note).touch()
+    assert names(tmp_path) == ["row-1"]
+    (tmp_path / name).touch()
+    with pytest.raises(Failure, match="not look like a shard"):
+        audit(tmp_path)
+
+
+def test_a_folder_that_lacks_a_numbered_shard_is_refused(tmp_path):
+    shards = [save(tmp_path / f"train-0000{n}-of-00003.parquet", [BARE]) for n in (0, 2)]
+    save(tmp_path / "test-00000-of-00001.parquet", [BARE])
+    with pytest.raises(Failure, match=r"2 of the 3 shards train-\*-of-00003"):
+        audit(tmp_path)
+    assert len(names(shards)) == 2
+    save(tmp_path / "train-00001-of-00003.parquet", [BARE])
+    assert len(names(tmp_path)) == 4
+
+
+def test_a_format_that_is_not_read_is_named_as_that(tmp_path):
+    (tmp_path / "data.jsonl.zip").write_bytes(b"PK\3\4\xff")
+    with pytest.raises(Failure, match="reads JSON, JSON Lines, Parquet and Arrow"):
+        audit(tmp_path / "data.jsonl.zip")
+
+
+def test_an_evaluation_set_with_no_boundaries_is_missing_evidence():
+    packed = [{"input_ids": [7, 8, 9, 2] * 2}]
+    report = audit([sample()], overlap=packed)
+    assert (report.status, found(report)) == ("review", ["SOURCE_PROVENANCE_MISSING"])
+    assert "evaluation set" in report["findings"][0]["message"]
+    assert audit([sample()], overlap=packed, unpacked=True).status == "pass"
+    cut = [packed[0] | {"seq_lengths": [4, 4]}]
+    assert found(audit([sample()], overlap=cut)) == ["EVAL_OVERLAP"]
+    assert compare([sample()], [sample()], overlap=iter(cut))["after_status"] == "review"
+    with pytest.raises(Failure, match="the evaluation set: row 1"):
+        audit([sample()], overlap=[{"input_ids": "text"}])
 
 
 def test_a_saved_dataset_is_the_shards_that_it_names(tmp_path):

@@ -34,7 +34,7 @@ class Setup:
             mode = self.overrides["mode"] if "mode" in self.overrides else self._pick_mode(inputs)
             self.given = {"schema_version": 1, "mode": mode} | self.overrides
         self.plugin = load_mode(mode_named(self.given))
-        self.rules = check_rules(self.given, self.plugin, self.source.name if self.source else "rules")
+        self.rules = check_rules(self.given, self.plugin, self._rules_name())
         return self.plugin, self.rules
 
     def report(self, findings: Findings, statistics: dict[str, Any] | None = None) -> Report:
@@ -45,6 +45,11 @@ class Setup:
         findings.add_failure(failure)
         return self.report(findings)
 
+    def _rules_name(self) -> str:
+        if self.source is not None:
+            return self.source.name
+        return "rules" if "mode" in self.overrides else "rules (without `mode`, the inputs pick one)"
+
     def _pick_mode(self, inputs: list[Source]) -> str:
         candidates = list(inputs)
         for source in inputs:
@@ -54,7 +59,7 @@ class Setup:
                 ignore = [str(glob) for glob in globs] if isinstance(globs, list) else []
                 files = list_folder(source, ignore).files.values()
                 candidates += [file for file in files if file.path and file.path.is_file()]
-        return pick_mode(candidates)
+        return pick_mode(candidates, self.overrides)
 
 
 class Comparison:

@@ -30,9 +30,12 @@ class Claim(enum.IntEnum):
 
     FALLBACK = 1
     """It will try anything."""
-    FORMAT = 2
+    PART = 2
+    """It holds the mode's kind of value among others. This counts only if the mode has at least as good
+    a claim on every input, and has every rule that was given."""
+    FORMAT = 3
     """It knows the file's suffix, or the value's type."""
-    CONTENT = 3
+    CONTENT = 4
     """It looked inside, and found its own mark."""
 
 

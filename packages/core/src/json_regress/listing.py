@@ -43,7 +43,9 @@ def list_folder(
             raise here.failure("io_error", error.strerror or str(error)) from error
         for entry in entries:
             relative = prefix + entry.name
-            source = Source(here.side, os.path.join(here.name, entry.name), here.path / entry.name)
+            source = Source(
+                here.side, os.path.join(here.name, entry.name), here.path / entry.name, member=relative
+            )
             if matches_any(ignore, relative):
                 listing.ignored.append(relative)
             elif entry.is_dir() and not is_one_input(source):

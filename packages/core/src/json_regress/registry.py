@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib import metadata
 from typing import Any
 
@@ -102,13 +102,12 @@ def load_mode(name: str) -> Plugin:
     return load(MODES, name)
 
 
-def pick_mode(sources: list[Source]) -> str:
+def pick_mode(sources: list[Source], rules: Collection[str]) -> str:
     """The mode with the highest claim on any of the sources. A broken plugin is passed over."""
     claims = {}
     for name in installed(MODES):
         try:
-            plugin = load(MODES, name)
-            claims[name] = max((plugin.call("claim", Claim, source=s) or 0 for s in sources), default=0)
+            claims[name] = _claim(load(MODES, name), sources, rules)
         except Failure as failure:
             warn(f"{failure.message}; choosing among the other modes")
     highest = max(claims.values(), default=0)
@@ -118,3 +117,10 @@ def pick_mode(sources: list[Source]) -> str:
     if len(best) > 1:
         raise Failure("invalid_rules", f"{' and '.join(best)} both claim these inputs: name one in the rules")
     return best[0]
+
+
+def _claim(plugin: Plugin, sources: list[Source], rules: Collection[str]) -> int:
+    claims: list[int] = [plugin.call("claim", Claim, source=source) or 0 for source in sources]
+    if max(claims) != Claim.PART:
+        return max(claims)
+    return min(claims) if set(rules) <= set(plugin.rules_type.__struct_encode_fields__) else 0

@@ -23,6 +23,8 @@ class Source(msgspec.Struct, frozen=True):
     path: Path | None = None
     """The absolute path of a regular file or a folder, or None for a value in memory."""
     value: Any = None
+    member: str = ""
+    """Its relative path, if it is one file among those of a directory."""
 
     @classmethod
     def from_path(cls, side: str, path: str | Path) -> "Source":
@@ -68,7 +70,8 @@ class Source(msgspec.Struct, frozen=True):
 
     def child(self, relative: str) -> "Source":
         """A file in this folder."""
-        return self._below(Path(self.name), self._real_path(), relative)
+        child = self._below(Path(self.name), self._real_path(), relative)
+        return msgspec.structs.replace(child, member=relative)
 
     def sibling(self, relative: str) -> "Source":
         """A file that this one names, such as a shard. It must lie in or below the same folder."""

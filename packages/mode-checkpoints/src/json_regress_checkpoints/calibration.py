@@ -26,7 +26,7 @@ def calibrate(sources: list[tuple[Source, Source]], rules: CheckpointRules, marg
             _, compared = run_stages(*bundles, widened, Findings(0), executor)
             layers = (one.position.layer for one in compared)
             pairs, outcomes = (one.pair for one in compared), (one.outcome for one in compared)
-            runs.append(worst_errors(layers, pairs, outcomes, "relative_l2"))
+            runs.append(worst_errors(layers, pairs, outcomes))
     proposal = calibrate_names(runs, "relative_l2", rules, margin)
     if added := variable[len(rules.variable_metadata) :]:
         note = f"added {' and '.join(added)} to variable_metadata"

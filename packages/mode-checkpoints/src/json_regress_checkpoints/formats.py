@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import msgspec
 
 from json_regress.plugin import JSON_LINES, Source
-from json_regress_tensor.formats import MAX_HEADER_BYTES, is_array, starts_as_safetensors
+from json_regress_tensor.formats import MAX_HEADER_BYTES, starts_as_safetensors
+from json_regress_tensor.values import is_array
 
 SUFFIX = ".safetensors"
 MANIFEST_KEY = "json-regress-checkpoints"

@@ -14,7 +14,10 @@ def blank_padding(values: object, attention_mask: object) -> Array:
     than a hidden difference. The last of three axes could be the tokens of a convolution, and an
     axis of one could be the new token of a cached step.
     """
-    array, padding = as_array(values), padding_of(attention_mask)
+    return blanked(as_array(values), padding_of(attention_mask))
+
+
+def blanked(array: Array, padding: Array) -> Array:
     batch, tokens = padding.shape
     if array.ndim == 2 and len(array) == padding.size:
         blank = padding.reshape(-1, 1)
@@ -31,8 +34,15 @@ def blank_padding(values: object, attention_mask: object) -> Array:
 
 
 def padding_of(attention_mask: object) -> Array:
-    """Where a mask marks padding. An additive mask, whose zeros mark the real tokens, is refused."""
+    """Where a mask marks padding.
+
+    One whose zeros mark the tokens is refused: an additive mask by its sign, and an inverted one by
+    its longest row, which then has no token.
+    """
     mask = as_array(attention_mask)
-    if mask.ndim != 2 or (mask < 0).any() or not mask.any():
-        raise ValueError("an attention mask has the shape (batch, tokens), with 1 at tokens and 0 at padding")
+    if mask.ndim != 2 or (mask < 0).any() or not mask.any(axis=1).all():
+        raise ValueError(
+            "an attention mask has the shape (batch, tokens), with 1 at tokens and 0 at padding, "
+            "and a token in every row"
+        )
     return ~mask.astype(bool)

@@ -13,14 +13,22 @@ from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.formats import SUFFIX
 from json_regress_checkpoints.manifest import Position, Sequencer
 from json_regress_checkpoints.padding import blank_padding
-from json_regress_checkpoints.writing import Layout, recording_header
+from json_regress_checkpoints.writing import file_metadata
 from json_regress_tensor.formats import MAX_HEADER_BYTES
-from json_regress_tensor.library import SAFETENSORS_DTYPES, as_array, label_of, safetensors_data
+from json_regress_tensor.library import (
+    SAFETENSORS_DTYPES,
+    as_array,
+    label_of,
+    safetensors_data,
+    safetensors_header,
+)
 
 __all__ = ["Recorder", "blank_padding", "digest"]
 
 _ENTRY_BYTES = 170
 """About what a checkpoint takes in the header, beyond its names."""
+_Layout = tuple[str, str, tuple[int, ...]]
+"""A tensor's name, dtype and shape."""
 _STORABLE = frozenset(SAFETENSORS_DTYPES.values())
 
 
@@ -40,11 +48,11 @@ class Recorder:
         if self._path.suffix.lower() != SUFFIX:
             raise ValueError(f"{path}: a recording's name must end in {SUFFIX}")
         check_new(path)
-        recording_header(self.metadata, [], [])  # Bad metadata is refused now, and not after the run.
+        file_metadata(self.metadata, [])  # Bad metadata is refused now, and not after the run.
         self._positions: list[Position] = []
         self._sequencer = Sequencer()
         # One spool for each width of value. Joined widest first, they leave every tensor aligned.
-        self._spools: dict[int, tuple[IO[bytes], list[Layout]]] = {}
+        self._spools: dict[int, tuple[IO[bytes], list[_Layout]]] = {}
         self._header_bytes = 0
         self._lock = threading.Lock()
         self._ended = self._saved = False
@@ -77,7 +85,7 @@ class Recorder:
             spools = [self._spools[width] for width in sorted(self._spools, reverse=True)]
             layouts = (layout for _, layouts in spools for layout in layouts)
             with new_file(self._path) as file:
-                file.write(recording_header(self.metadata, self._positions, layouts))
+                file.write(safetensors_header(layouts, file_metadata(self.metadata, self._positions)))
                 for spool, _ in spools:
                     spool.seek(0)
                     shutil.copyfileobj(spool, file, 1 << 20)

@@ -2,12 +2,11 @@
 
 import collections
 import contextlib
-import dataclasses
 import fnmatch
 import functools
 import inspect
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,8 +14,16 @@ import torch
 
 from json_regress.outputs import check_new
 from json_regress_checkpoints.digests import digest
-from json_regress_checkpoints.padding import blank_padding, padding_of
+from json_regress_checkpoints.padding import blanked, padding_of
 from json_regress_checkpoints.recorder import Recorder
+from json_regress_checkpoints.torch_models import (
+    compiled_parts,
+    describe,
+    has_encoder_and_decoder,
+    weights_digest,
+)
+from json_regress_checkpoints.torch_values import arrays, as_result, leaves
+from json_regress_tensor.library import as_array, is_array
 
 __all__ = ["record"]
 
@@ -44,7 +51,7 @@ def record(
     positions are recorded as zeros. `metadata` adds to, or replaces, what is worked out here.
     """
     check_new(path)  # Before the weights are hashed, which takes a while.
-    compiled = _compiled_parts(model)
+    compiled = compiled_parts(model)
     globs = _globs(layers)
     modules = _choose(model, globs)
     if inside := [name for name, module in modules.items() if module in compiled]:
@@ -54,8 +61,8 @@ def record(
         )
     hashes_inputs = "input_sha256" not in metadata
     if "weights_sha256" not in metadata:
-        metadata["weights_sha256"] = _weights_digest(model)
-    metadata = {"input_sha256": digest(), **_describe(model), **metadata}
+        metadata["weights_sha256"] = weights_digest(model)
+    metadata = {"input_sha256": digest(), **describe(model), **metadata}
     with Recorder(path, **metadata) as recorder, contextlib.ExitStack() as hooks:
         capture = _Capture(model, recorder, _globs(skip), attention_mask)
         for module in set(model.modules()) - compiled if hashes_inputs else ():
@@ -65,6 +72,7 @@ def record(
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_hook(functools.partial(capture.add, name)))
         hooks.enter_context(model.register_forward_hook(capture.end_step))
+        hooks.enter_context(_forward_through_hooks(model, capture))
         yield recorder
         if capture.unfinished:
             raise RuntimeError(f"a call of the model did not finish, so {path} is not written")
@@ -85,9 +93,7 @@ class _Capture:
         skip: list[str],
         attention_mask: "torch.Tensor | str | None",
     ) -> None:
-        if attention_mask is not None and getattr(
-            getattr(model, "config", None), "is_encoder_decoder", False
-        ):
+        if attention_mask is not None and has_encoder_and_decoder(model):
             raise ValueError(
                 "one attention mask cannot blank both an encoder and a decoder: record each alone"
             )
@@ -96,7 +102,10 @@ class _Capture:
         self._recorder = recorder
         self._skip = skip
         self._mask_name = attention_mask if isinstance(attention_mask, str) else ""
-        self._mask = None if self._mask_name or attention_mask is None else ~padding_of(attention_mask)
+        if self._mask_name.endswith("padding_mask"):
+            raise ValueError(f"{self._mask_name!r} is true at padding: give its inverse, as a tensor")
+        self._given_mask = None if self._mask_name else attention_mask
+        self._padding = None if self._given_mask is None else padding_of(self._given_mask)
         parameters = inspect.signature(model.forward).parameters if self._mask_name else {}
         self._parameters = list(parameters)
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -114,7 +123,10 @@ class _Capture:
     def note_inputs(self, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Digest an episode's first call. Later ones may be fed the very outputs under comparison."""
         if self._recorder.episode_id not in self._inputs:
-            self._inputs[self._recorder.episode_id] = digest(*(t for _, t in _tensors((args, kwargs))))
+            if self._given_mask is not None and "attention_mask" in kwargs:
+                # With a static cache the call has another form of it, which depends on the kernel.
+                kwargs = kwargs | {"attention_mask": self._given_mask}
+            self._inputs[self._recorder.episode_id] = digest(*arrays((args, kwargs)))
 
     def input_digest(self) -> str:
         digests = list(self._inputs.values())
@@ -131,11 +143,11 @@ class _Capture:
 
     def _take_mask(self, given: dict[str, Any]) -> None:
         mask = given.pop(self._mask_name, None)
-        self._mask = None if mask is None else ~padding_of(mask)
+        self._padding = None if mask is None else padding_of(mask)
         # With a cache, the mask also covers the earlier tokens, which this call does not compute.
         fed = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
-        if self._mask is not None and fed is not None:
-            self._mask = self._mask[:, -fed.shape[1] :]
+        if self._padding is not None and fed is not None:
+            self._padding = self._padding[:, -fed.shape[1] :]
 
     def add(self, name: str, _module: object, _args: object, output: object) -> None:
         """Write the values now, before an in-place operation can change them."""
@@ -143,13 +155,37 @@ class _Capture:
             self._step = step
             self._calls.clear()
         self._calls[name] += 1
-        for layer, tensor in _tensors(
-            output, name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
-        ):
+        for layer, leaf in leaves(output, name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"):
+            if name != OUTPUT and not is_array(leaf):
+                continue
             self.heard.add(name)
-            if not any(fnmatch.fnmatchcase(layer, glob) for glob in self._skip):
-                blanks = self._mask is not None and self._mask.any()
-                self._recorder.add(layer, blank_padding(tensor, self._mask) if blanks else tensor)
+            skipped = any(fnmatch.fnmatchcase(layer, glob) for glob in self._skip)
+            if not skipped and (values := as_result(layer, leaf)) is not None:
+                self._recorder.add(layer, self._without_padding(values))
+
+    def _without_padding(self, values: object) -> object:
+        # A step with no token at all is kept as it is.
+        if self._padding is None or self._padding.all():
+            return values
+        return blanked(as_array(values), self._padding)
+
+
+@contextlib.contextmanager
+def _forward_through_hooks(model: "torch.nn.Module", capture: _Capture) -> Iterator[None]:
+    """`model.forward(x)` skips the model's own hooks, and its output would go unrecorded."""
+    forward, own = model.forward, vars(model).get("forward")
+
+    @functools.wraps(forward)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return (forward if capture.unfinished else model)(*args, **kwargs)
+
+    vars(model)["forward"] = hooked
+    try:
+        yield
+    finally:
+        del vars(model)["forward"]
+        if own is not None:
+            vars(model)["forward"] = own
 
 
 def _globs(globs: str | Iterable[str]) -> list[str]:
@@ -165,57 +201,3 @@ def _choose(model: "torch.nn.Module", globs: list[str]) -> "dict[str, torch.nn.M
             raise ValueError(f"no module matches {glob!r}; the names begin {', '.join(list(modules)[:6])}")
         chosen |= matched
     return chosen
-
-
-def _compiled_parts(model: "torch.nn.Module") -> "set[torch.nn.Module]":
-    """The modules whose hooks would be traced, or skipped by code that was compiled earlier."""
-    parts = set()
-    for module in model.modules():
-        marks = getattr(module.forward, "__dict__", {})
-        wraps = "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
-        # `module.compile()` and `torch.jit.script` take in the module's own hooks too.
-        if getattr(module, "_compiled_call_impl", None) or isinstance(
-            module, torch.jit.RecursiveScriptModule
-        ):
-            parts.update(module.modules())
-        elif wraps or isinstance(module, torch.jit.ScriptModule):
-            parts.update(part for part in module.modules() if part is not module)
-    return parts
-
-
-def _weights_digest(model: "torch.nn.Module") -> str:
-    try:
-        return digest(*(tensor for _, tensor in _tensors(model.state_dict())))
-    except ValueError as error:  # Offloaded, sharded or not yet made.
-        raise ValueError(f"a weight cannot be hashed, so pass weights_sha256 yourself: {error}") from None
-
-
-def _describe(model: "torch.nn.Module") -> dict[str, object]:
-    config = getattr(model, "config", None)
-    weights = list(model.parameters())
-    devices = "+".join(sorted({weight.device.type for weight in weights}))
-    attention = getattr(config, "_attn_implementation", None)
-    return {
-        "model_id": getattr(config, "model_type", None) or type(getattr(model, "_orig_mod", model)).__name__,
-        "backend": "-".join(filter(None, ("torch", torch.__version__, devices, attention))),
-        "dtype": "+".join(sorted({str(weight.dtype).removeprefix("torch.") for weight in weights})) or "none",
-        "randomness": "training mode" if model.training else "none",
-    }
-
-
-def _tensors(value: Any, name: str = "") -> "Iterator[tuple[str, torch.Tensor]]":
-    """Name each tensor inside tuples, lists, mappings and dataclasses. Other objects are passed over."""
-    if isinstance(value, torch.Tensor):
-        if value.is_nested:  # `nn.TransformerEncoder` drops the padding from a batch so.
-            value = value.to_padded_tensor(0.0)
-        yield name, value.dequantize() if value.is_quantized else value
-        return
-    parts: Iterable[tuple[object, object]] = ()
-    if isinstance(value, Mapping):
-        parts = value.items()
-    elif isinstance(value, tuple | list):
-        parts = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    elif dataclasses.is_dataclass(value):
-        parts = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-    for key, part in parts:
-        yield from _tensors(part, f"{name}:{key}")

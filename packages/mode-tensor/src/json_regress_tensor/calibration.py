@@ -1,73 +1,110 @@
 """Proposing a limit for each name from pairs that are known to be good."""
 
 import glob
+import math
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from json_regress.ordering import natural_order
 from json_regress.plugin import Calibration
 from json_regress.terminal import counted
 from json_regress_tensor.details import double_above
-from json_regress_tensor.dtypes import is_whole
+from json_regress_tensor.dtypes import extreme, is_whole
 from json_regress_tensor.pairs import Outcome, Pair
 from json_regress_tensor.rules import NumericRules
 
 Field = Literal["absolute", "relative_l2"]
-Run = dict[str, float]
+_ADVISED_PAIRS = 5
+_MASK_SCALE = 4096
+"""An error within this factor of a dtype's extreme may be no more than the rounding of a mask value."""
+
+
+class Error(NamedTuple):
+    """The worst error of a tensor, by each measure."""
+
+    absolute: float
+    relative_l2: float = math.inf
+    at_mask_scale: bool = False
+
+
+Run = dict[str, Error]
 """The worst error under each name in one good pair of inputs."""
 
-_ADVISED_PAIRS = 5
+
+def worst_errors(names: Iterable[str], pairs: Iterable[Pair], outcomes: Iterable[Outcome]) -> Run:
+    """From outcomes that have norms."""
+    errors = []
+    for name, pair, outcome in zip(names, pairs, outcomes, strict=True):
+        if outcome.max_absolute_error is not None and outcome.relative_l2 is not None:
+            scale = min(extreme(pair.expected.dtype), extreme(pair.actual.dtype)) / _MASK_SCALE
+            error = Error(
+                outcome.max_absolute_error, outcome.relative_l2, outcome.max_absolute_error >= scale
+            )
+            errors.append((name, pair.expected.dtype, error))
+    return worst_by_name(errors)
 
 
-def worst_errors(
-    names: Iterable[str], pairs: Iterable[Pair], outcomes: Iterable[Outcome], field: Field
-) -> Run:
-    errors = (o.max_absolute_error if field == "absolute" else o.relative_l2 for o in outcomes)
-    return worst_by_name(zip(names, (pair.expected.dtype for pair in pairs), errors, strict=True))
-
-
-def worst_by_name(errors: Iterable[tuple[str, str, float | None]]) -> Run:
+def worst_by_name(errors: Iterable[tuple[str, str, Error]]) -> Run:
     """From (name, dtype, error). Whole numbers that never differ are left out: they stay exact anyway."""
     run: Run = {}
     for name, label, error in errors:
-        if error is not None and (error or not is_whole(label)):
-            run[name] = max(run.get(name, 0), error)
+        if error.absolute or not is_whole(label):
+            run[name] = Error._make(map(max, error, run.get(name, error)))
     return run
 
 
-def calibrate_names(runs: Sequence[Run], field: Field, rules: NumericRules, margin: float) -> Calibration:
+def calibrate_names(runs: Sequence[Run], usual: Field, rules: NumericRules, margin: float) -> Calibration:
     """An override for each name. The base rules' other overrides stay, for names that were not seen."""
-    errors = _by_name(runs)
+    fields, errors = _by_name(runs, usual, margin)
     proposed: dict[str, dict[str, Any]] = {}
     for name in sorted(errors, key=natural_order):
         pattern = glob.escape(name)
-        proposed[pattern] = {"match": pattern, field: _limit(max(errors[name]), margin)}
+        proposed[pattern] = {"match": pattern, fields[name]: _limit(max(errors[name].values()), margin)}
     kept = [
         {"match": override.match, **override.limits().stated()}
         for override in rules.overrides
         if override.match not in proposed and override.match not in errors
     ]
-    still = sum(not max(seen) for seen in errors.values())
-    notes = [f"set {field} for {counted(len(errors), 'name')}, at {margin:g} times the worst error seen"]
-    if still:
+    notes = [
+        f"set {field} for {counted(count, 'name')}, at {margin:g} times the worst error seen"
+        for field, count in (Counter(fields.values()) or {usual: 0}).items()
+    ]
+    if still := sum(not any(seen.values()) for seen in errors.values()):
         notes.append(f"{still:,} of them never differed, and must stay exact")
-    return Calibration({"overrides": [*kept, *proposed.values()]}, [*notes, *_trust(runs, margin)])
+    return Calibration(
+        {"overrides": [*kept, *proposed.values()]}, [*notes, *_trust(errors, len(runs), margin)]
+    )
 
 
-def calibrate_lone(errors: Sequence[float], margin: float) -> Calibration:
-    note = f"set absolute at {margin:g} times the worst error seen"
-    runs = [{"": error} for error in errors]
-    return Calibration({"absolute": _limit(max(errors), margin)}, [note, *_trust(runs, margin)])
+def calibrate_lone(seen: Sequence[Error], margin: float) -> Calibration:
+    fields, errors = _by_name([{"": error} for error in seen], "absolute", margin)
+    note = f"set {fields['']} at {margin:g} times the worst error seen"
+    limit = _limit(max(errors[""].values()), margin)
+    return Calibration({fields[""]: limit}, [note, *_trust(errors, len(seen), margin)])
 
 
-def _by_name(runs: Sequence[Run]) -> dict[str, list[float]]:
-    errors = defaultdict(list)
-    for run in runs:
+def _by_name(
+    runs: Sequence[Run], usual: Field, margin: float
+) -> tuple[dict[str, Field], dict[str, dict[int, float]]]:
+    """For each name, the rule to set, and its errors by that measure in each run that has it."""
+    seen: dict[str, dict[int, Error]] = defaultdict(dict)
+    for index, run in enumerate(runs):
         for name, error in run.items():
-            errors[name].append(error)
-    return errors
+            seen[name][index] = error
+    fields = {name: _field(list(errors.values()), usual, margin) for name, errors in seen.items()}
+    return fields, {
+        name: {index: getattr(error, fields[name]) for index, error in errors.items()}
+        for name, errors in seen.items()
+    }
+
+
+def _field(errors: list[Error], usual: Field, margin: float) -> Field:
+    """The usual rule, unless a limit on it would pass nearly anything."""
+    if margin * max(error.relative_l2 for error in errors) >= 1:
+        return "absolute"
+    return "relative_l2" if any(error.at_mask_scale for error in errors) else usual
 
 
 def _limit(error: float, margin: float) -> float:
@@ -75,13 +112,15 @@ def _limit(error: float, margin: float) -> float:
     return sys.float_info.max if above is None else min(margin * above, sys.float_info.max)
 
 
-def _trust(runs: Sequence[Run], margin: float) -> list[str]:
+def _trust(errors: dict[str, dict[int, float]], pairs: int, margin: float) -> list[str]:
     """How many pairs would fail under limits that were set from the others alone."""
-    # Only the pair with a name's worst error can fail on it, and then the runner-up sets the limit.
-    runner_up = {name: sorted([0.0, *seen])[-2] for name, seen in _by_name(runs).items()}
-    alarms = sum(any(error > _limit(runner_up[name], margin) for name, error in run.items()) for run in runs)
-    notes = [f"{counted(len(runs), 'pair')}; {alarms} would raise a false alarm when left out"]
-    if alarms or len(runs) < _ADVISED_PAIRS:
-        advice = "more pairs or a larger --margin" if alarms else f"{_ADVISED_PAIRS} pairs or more"
+    failing = set()
+    for seen in errors.values():
+        # Only the pair with a name's worst error can fail on it, and then the runner-up sets the limit.
+        limit = _limit(sorted([0.0, *seen.values()])[-2], margin)
+        failing |= {index for index, error in seen.items() if error > limit}
+    notes = [f"{counted(pairs, 'pair')}; {len(failing)} would raise a false alarm when left out"]
+    if failing or pairs < _ADVISED_PAIRS:
+        advice = "more pairs or a larger --margin" if failing else f"{_ADVISED_PAIRS} pairs or more"
         notes.append(f"use {advice} before you rely on these limits")
     return notes

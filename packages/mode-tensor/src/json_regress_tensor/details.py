@@ -4,9 +4,10 @@ import math
 import sys
 from typing import Any
 
+from json_regress.jsontext import shown_value
 from json_regress_tensor.dtypes import is_whole
 from json_regress_tensor.kernel.scan import Sample, Scan
-from json_regress_tensor.tensors import Shape, Tensor
+from json_regress_tensor.tensors import Setting, Shape, Tensor
 
 
 def spell(value: Any) -> Any:
@@ -34,11 +35,13 @@ def double_above(value: float) -> float | None:
 
 
 def attributes(expected: Tensor, actual: Tensor) -> dict[str, Any]:
+    sides = ("expected", expected), ("actual", actual)
     return {
         "expected_shape": list(expected.shape),
         "actual_shape": list(actual.shape),
         "expected_dtype": expected.dtype,
         "actual_dtype": actual.dtype,
+        **{side: shown_value(tensor.json) for side, tensor in sides if isinstance(tensor, Setting)},
     }
 
 

@@ -4,12 +4,13 @@ from json_regress.plugin import Source
 from json_regress_tensor import formats
 from json_regress_tensor.readers import signs
 from json_regress_tensor.readers.json_document import read_json_tensor
-from json_regress_tensor.readers.memory import holds_array, number_label, read_value
+from json_regress_tensor.readers.memory import read_value
 from json_regress_tensor.readers.npy import read_npy
-from json_regress_tensor.readers.safetensors import read_safetensors
+from json_regress_tensor.readers.safetensors import read_with_settings
 from json_regress_tensor.readers.shards import read_shards
 from json_regress_tensor.rules import TensorRules
 from json_regress_tensor.tensors import Tensor
+from json_regress_tensor.values import holds_array, number_label
 
 
 def read_input(source: Source, rules: TensorRules) -> Tensor | dict[str, Tensor]:
@@ -24,7 +25,7 @@ def read_input(source: Source, rules: TensorRules) -> Tensor | dict[str, Tensor]
         case ".npy":
             return read_npy(source)
         case ".safetensors":
-            return read_safetensors(source)[0]
+            return read_with_settings(source)
         case formats.INDEX:
             return read_shards(source)
         case ".npz":

@@ -1,10 +1,9 @@
 """What a mode that is built on this one imports. Its rules structs are in `rules`, without numpy."""
 
-from json_regress_tensor.calibration import calibrate_names, worst_by_name, worst_errors
+from json_regress_tensor.calibration import Error, calibrate_names, worst_by_name, worst_errors
 from json_regress_tensor.charts import tensor_charts
 from json_regress_tensor.details import rounded, spell
 from json_regress_tensor.dtypes import Array, is_whole, label_of
-from json_regress_tensor.formats import is_array
 from json_regress_tensor.kernel.errors import as_doubles
 from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
 from json_regress_tensor.names import Names
@@ -20,16 +19,18 @@ from json_regress_tensor.readers.json_tensors import (
     decode_json,
     parse_tensors,
 )
-from json_regress_tensor.readers.memory import as_array, is_json_tensor
+from json_regress_tensor.readers.memory import as_array
 from json_regress_tensor.readers.safetensors import (
     SAFETENSORS_DTYPES,
     read_safetensors,
     safetensors_data,
+    safetensors_file,
     safetensors_header,
 )
 from json_regress_tensor.rules import Limits
 from json_regress_tensor.summary import describe, figure, one_line, told_apart
 from json_regress_tensor.tensors import BLOCK, ArrayTensor, Tensor, Unreadable
+from json_regress_tensor.values import is_array, is_json_tensor, number_label
 
 __all__ = [
     "BLOCK",
@@ -37,6 +38,7 @@ __all__ = [
     "Array",
     "ArrayTensor",
     "BadTensor",
+    "Error",
     "JsonTensor",
     "Kind",
     "Limits",
@@ -63,12 +65,14 @@ __all__ = [
     "is_whole",
     "label_of",
     "measure_rows",
+    "number_label",
     "one_line",
     "parse_numbers",
     "parse_tensors",
     "read_safetensors",
     "rounded",
     "safetensors_data",
+    "safetensors_file",
     "safetensors_header",
     "spell",
     "tensor_charts",

@@ -42,8 +42,13 @@ def pair_inputs(expected_source: Source, actual_source: Source, rules: TensorRul
             "invalid_input", "neither side holds a tensor: there is nothing to compare"
         )
     order = sorted(expected | actual, key=natural_order)
+    # In a directory a lone tensor is one of several, and overrides know it by its file.
+    file = expected_source.member if is_lone else ""
+    alone = is_lone and not file
     pairs = {
-        name: Pair(expected[name], actual[name], names.limits(name, expected[name].dtype, alone=is_lone))
+        name: Pair(
+            expected[name], actual[name], names.limits(file or name, expected[name].dtype, alone=alone)
+        )
         for name in order
         if name in expected and name in actual
     }

@@ -17,7 +17,7 @@ from json_regress_tensor.files import OpenFiles
 from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
 from json_regress_tensor.rules import Limits, NamedRules, NumericRules
 from json_regress_tensor.spans import scan_all
-from json_regress_tensor.tensors import BLOCK, Tensor, TextTensor
+from json_regress_tensor.tensors import BLOCK, Setting, Tensor, TextTensor
 
 _SMALL = 1 << 13
 """Tensors of up to this many values share a call of the kernel."""
@@ -47,6 +47,10 @@ class Outcome(msgspec.Struct, gc=False):
 
 
 def _attribute_mismatch(expected: Tensor, actual: Tensor, allow_dtype_change: bool) -> str | None:
+    if isinstance(expected, Setting) and isinstance(actual, Setting):
+        return None if expected.json == actual.json else "value_mismatch"
+    if isinstance(expected, Setting) or isinstance(actual, Setting):
+        return "type_mismatch"
     if expected.shape != actual.shape:
         return "shape_mismatch"
     if expected.dtype == actual.dtype or (allow_dtype_change and may_stand_for(expected.dtype, actual.dtype)):
@@ -128,7 +132,7 @@ class _Comparer(msgspec.Struct, frozen=True):
         large = []
         alike = defaultdict(list)
         for index, pair in enumerate(pairs):
-            if outcomes[index].code:
+            if outcomes[index].code or isinstance(pair.expected, Setting):
                 continue
             if pair.expected.size > _SMALL:
                 large.append(index)

@@ -19,8 +19,11 @@ def json_regress_rules() -> "type[TensorRules]":
 
 @hookimpl
 def json_regress_claim(source: Source) -> Claim | None:
-    is_ours = formats.is_arrays(source.value) if source.in_memory else source.has_suffix(*formats.BINARY)
-    return Claim.FORMAT if is_ours else None
+    if source.in_memory:
+        from json_regress_tensor.values import claim
+
+        return claim(source.value)
+    return Claim.FORMAT if source.has_suffix(*formats.BINARY) else None
 
 
 @hookimpl

@@ -1,9 +1,9 @@
 """Arrays in memory as a baseline file: npy for a lone array, safetensors for named ones."""
 
 import io
-import itertools
 import zipfile
 
+import msgspec
 import numpy as np
 
 from json_regress.ordering import natural_order
@@ -11,10 +11,11 @@ from json_regress.plugin import Source, Stored
 from json_regress_tensor.dtypes import Array, dtype_of, is_numpy_own
 from json_regress_tensor.names import Names
 from json_regress_tensor.pairing import LONE, kept_tensors
-from json_regress_tensor.readers.memory import holds_array, number_label, read_value
-from json_regress_tensor.readers.safetensors import safetensors_data, safetensors_header
+from json_regress_tensor.readers.memory import read_value
+from json_regress_tensor.readers.safetensors import SETTINGS_KEY, safetensors_file
 from json_regress_tensor.rules import TensorRules
-from json_regress_tensor.tensors import ArrayTensor, Tensor
+from json_regress_tensor.tensors import ArrayTensor, Setting, Tensor
+from json_regress_tensor.values import holds_array, number_label
 
 
 def store(source: Source, rules: TensorRules) -> Stored | None:
@@ -22,20 +23,20 @@ def store(source: Source, rules: TensorRules) -> Stored | None:
         return None
     found = read_value(source.value, rules.pointer_steps(), source)
     tensors = kept_tensors(found, {}, Names(rules), set(), source)
-    arrays = {name: t.array for name, t in tensors.items() if isinstance(t, ArrayTensor)}
+    ordered = [(name, tensors[name]) for name in sorted(tensors, key=natural_order)]
+    arrays = {name: tensor.array for name, tensor in ordered if isinstance(tensor, ArrayTensor)}
+    settings = {name: msgspec.Raw(tensor.json) for name, tensor in ordered if isinstance(tensor, Setting)}
     if isinstance(found, Tensor) and arrays:
         if _fits_npy(arrays[LONE]):
             return Stored(".npy", [_npy(arrays[LONE])])
         arrays = {"tensor": arrays[LONE]}
-    # Widest first, so that every tensor is aligned for programs that map the file.
-    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, natural_order(name)))
     try:
-        header = safetensors_header((name, arrays[name].dtype.name, arrays[name].shape) for name in names)
+        metadata = {SETTINGS_KEY: msgspec.json.encode(settings).decode()} if settings else {}
+        return Stored(".safetensors", safetensors_file(arrays, metadata))
     except ValueError as error:
-        if not all(map(_fits_npy, arrays.values())):
+        if settings or not all(map(_fits_npy, arrays.values())):
             raise source.failure("invalid_input", str(error)) from None
-        return Stored(".npz", [_npz({name: arrays[name] for name in names})])
-    return Stored(".safetensors", itertools.chain([header], (safetensors_data(arrays[n]) for n in names)))
+        return Stored(".npz", [_npz(arrays)])
 
 
 def _fits_npy(array: Array) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
+from json_regress.jsontext import shown_briefly
 from json_regress.plugin import Summary, listed_findings
 from json_regress.terminal import counted
 from json_regress_tensor.dtypes import is_whole, may_stand_for
@@ -89,6 +90,8 @@ def one_line(code: str, details: dict[str, Any]) -> str:
         return f"only in actual, {kind(details, 'actual')}"
     if code == "numeric_mismatch":
         return f"{_share(details)}, worst error {figure(details['worst']['absolute_error'])}"
+    if code == "value_mismatch":
+        return "  ".join(f"{side} {shown_briefly(details[side], 60)}" for side in ("expected", "actual"))
     what = code.removesuffix("_mismatch")
     return f"{what} differs: expected {kind(details, 'expected')}, actual {kind(details, 'actual')}"
 

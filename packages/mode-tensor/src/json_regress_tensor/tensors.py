@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import msgspec
 import numpy as np
 
 from json_regress_tensor.dtypes import LABELS, Array, dtype_of, is_whole, label_of
@@ -137,6 +138,17 @@ class FortranTensor(StoredTensor):
                 whole = super().read(index * height, min((index + step) * height, self.size), files)
                 columns[index : index + step] = whole.reshape(-1, height)[:, top:bottom]
         return columns.reshape(*self.shape[:0:-1], bottom - top).T
+
+
+class Setting(Tensor):
+    """Text or `None` beside the tensors, as a training checkpoint has. No tolerance applies to it."""
+
+    __slots__ = ("json",)
+
+    def __init__(self, value: str | None) -> None:
+        super().__init__((), "None" if value is None else "text")
+        self.size = 0
+        self.json = msgspec.json.encode(value and str.__str__(value))
 
 
 class Unreadable(Tensor):

@@ -70,8 +70,9 @@ class RecordVectorTrajectory(VectorWrapper):
     def __init__(self, env: VectorEnv[Any, Any, Any], path: str | Path) -> None:
         super().__init__(env)
         self._mode = _autoreset_mode(env)
+        self._observation = encoder(env.single_observation_space, "observation")
         # Batching casts to the space's dtype, which `final_obs` has not been through.
-        self._observation = encoder(env.single_observation_space, "observation", cast=True)
+        self._final = encoder(env.single_observation_space, "observation", cast=True)
         self._action = encoder(env.single_action_space, "action")
         self._recording = Recording(path, [f"env{index}/" for index in range(env.num_envs)])
 
@@ -102,7 +103,7 @@ class RecordVectorTrajectory(VectorWrapper):
                     self._recording.start(lane, seen)  # This call only reset it.
                     continue
                 restarted = (terminated or truncated) and self._mode is AutoresetMode.SAME_STEP
-                reached = self._observation(_final_observation(infos, index)) if restarted else seen
+                reached = self._final(_final_observation(infos, index)) if restarted else seen
                 self._recording.step(lane, action, float(reward), reached, bool(terminated), bool(truncated))
                 if restarted:
                     self._recording.start(lane, seen)

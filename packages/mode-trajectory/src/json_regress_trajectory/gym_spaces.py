@@ -15,7 +15,8 @@ _LABELS = {np.dtype(code): np.dtype(code).name for code in "?efd" + np.typecodes
 def encoder(space: spaces.Space[Any], field: str, *, cast: bool = False) -> Callable[[Any], bytes]:
     """Return a function from a value to its JSON. `field` names the value in errors.
 
-    A value keeps its own dtype, so that a change of dtype shows. With `cast` it gets the space's.
+    A value keeps its own dtype, so that a change of dtype shows. With `cast` it gets the space's,
+    as batching would give it.
     """
     convert = _converter(space, field, cast)
     return lambda value: msgspec.json.encode(convert(value))
@@ -31,7 +32,9 @@ def _converter(space: spaces.Space[Any], field: str, cast: bool) -> _Convert:
     if isinstance(space, spaces.Text):
         return lambda value: _tensor(np.frombuffer(value.encode(), np.uint8), field)
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        return lambda value: _tensor(np.asarray(value, space.dtype if cast else None), field)
+        if cast:
+            return lambda value: _tensor(np.asarray(value).astype(space.dtype, casting="same_kind"), field)
+        return lambda value: _tensor(np.asarray(value), field)
     raise TypeError(
         f"{field} is in a {type(space).__name__} space. Only Box, Discrete, MultiDiscrete, "
         "MultiBinary and Text, and Tuple and Dict of them, can be recorded"

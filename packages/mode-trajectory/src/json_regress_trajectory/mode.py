@@ -4,6 +4,7 @@ from typing import Any
 
 from json_regress.plugin import Calibration, Executor, Findings, Source
 from json_regress_tensor.library import (
+    Error,
     Pair,
     calibrate_names,
     finding_details,
@@ -72,6 +73,6 @@ def calibrate(sources: list[tuple[Source, Source]], rules: TrajectoryRules, marg
     with Executor() as executor:
         for expected, actual in sources:
             measured = Comparison(*read_both(expected, actual, executor), rules).measured
-            errors = ((m.path, m.label, m.largest()) for m in measured)
+            errors = ((m.path, m.label, Error(m.largest())) for m in measured)
             runs.append(worst_by_name(errors))
     return calibrate_names(runs, "absolute", rules, margin)

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -164,6 +164,8 @@ def run_comparison(
 ) -> Comparison:
     """`sources` has the earlier dataset and then the later, each under what messages call it."""
     vocabulary = load_vocabulary(options)
+    if isinstance(options.overlap, Iterator):  # Both audits read it.
+        options = replace(options, overlap=list(options.overlap))
     before, after = (
         Side(label, run_audit(source, options, vocabulary, executor, keep_samples=True, keep_content=content))
         for label, source in sources.items()

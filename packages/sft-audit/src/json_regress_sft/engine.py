@@ -5,7 +5,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,13 +51,20 @@ class Audit:
         return "" if ordinal == DOCUMENT else self.ledger.name(ordinal)
 
 
+class _Evaluation(NamedTuple):
+    digests: Digests
+    """Of its sources, cut and unpadded as the training data's are."""
+    lacks_boundaries: bool
+    """Whether some row may hold several sources, which no one source of the data would then equal."""
+
+
 def run_audit(
     source: Any, options: Options, vocabulary: Vocabulary, executor: Executor, **keep: bool
 ) -> Audit:
     """`keep` sets the plan's `keep_samples` and `keep_content`."""
     dataset = open_dataset(source, LIMITS[options.limits])
     plan = dataclasses.replace(make_plan(options, dataset.header, vocabulary), **keep)  # type: ignore[arg-type]
-    evaluation = None if options.overlap is None else _evaluation_digests(options.overlap, plan, executor)
+    evaluation = None if options.overlap is None else _read_evaluation(options.overlap, plan, executor)
     audit = Audit(dataset, options, vocabulary, plan, Summary(plan.max_findings))
     if (seen := _past_budget(dataset, plan)) is not None:
         audit.over_budget = True
@@ -116,7 +123,7 @@ def _past_budget(dataset: Dataset, plan: Plan) -> Counter[str] | None:
     return None
 
 
-def _across_samples(audit: Audit, evaluation: Digests | None) -> Iterator[tuple[str, Hits]]:
+def _across_samples(audit: Audit, evaluation: _Evaluation | None) -> Iterator[tuple[str, Hits]]:
     plan = audit.plan
     faults = {
         "UNSUPPORTED_CONTRACT": plan.contract not in CONTRACTS,
@@ -136,26 +143,29 @@ def _across_samples(audit: Audit, evaluation: Digests | None) -> Iterator[tuple[
         repeats = sources[repeated(sources["digest"])]
         yield "DUPLICATE_SAMPLE", Hits.at_indices(repeats["row"], repeats["index"])
     if evaluation is not None:
-        shared = sources[
-            repeated(np.append(evaluation, sources["digest"]), len(evaluation))[len(evaluation) :]
-        ]
+        count = len(evaluation.digests)
+        shared = sources[repeated(np.append(evaluation.digests, sources["digest"]), count)[count:]]
         yield "EVAL_OVERLAP", Hits.at_indices(shared["row"], shared["index"])
+        if evaluation.lacks_boundaries and "SOURCE_PROVENANCE_MISSING" not in audit.summary.examples:
+            yield "SOURCE_PROVENANCE_MISSING", _WHOLE_DOCUMENT
 
 
-def _evaluation_digests(source: Any, plan: Plan, executor: Executor) -> Digests:
-    """The sources of the evaluation set, cut and unpadded as the training data's are."""
-    dataset = open_dataset(source, plan.limits, TOKENS_ONLY)
-    if _past_budget(dataset, plan) is not None:
-        raise Failure("invalid_input", "the evaluation set exceeds the limit on samples or tokens")
+def _read_evaluation(source: Any, plan: Plan, executor: Executor) -> _Evaluation:
     plan = dataclasses.replace(plan, contract=UNSHIFTED, max_findings=0, keep_samples=False)
     summary = Summary(0)
-    for part in _summaries(dataset, plan, executor):
-        summary.extend(part)
+    try:
+        dataset = open_dataset(source, plan.limits, TOKENS_ONLY)
+        if _past_budget(dataset, plan) is not None:
+            raise Failure("invalid_input", "it exceeds the limit on samples or tokens")
+        for part in _summaries(dataset, plan, executor):
+            summary.extend(part)
+    except Failure as failure:
+        raise Failure(failure.code, f"the evaluation set: {failure.message}", failure.location) from None
     ledger = Ledger(summary.entries, dataset.prefixes)
     for code in ("LENGTH_MISMATCH", "RESOURCE_LIMIT", "SEGMENT_INVALID"):
         for example in summary.examples.get(code, ()):
             raise Failure("invalid_input", f"the evaluation set has {code} in {ledger.name(example.sample)}")
-    digests: Digests = ledger.sources()["digest"]
+    digests = ledger.sources()["digest"]
     if not len(digests):
         raise Failure("invalid_input", "the evaluation set has no tokens, so overlap cannot be checked")
-    return digests
+    return _Evaluation(digests, "SOURCE_PROVENANCE_MISSING" in summary.examples)

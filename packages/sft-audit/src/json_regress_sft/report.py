@@ -15,8 +15,11 @@ EXIT_CODES = {"pass": 0, "fail": 1, "review": 3}
 
 _ASSUMPTIONS = {
     ("ids", "generated"): "ids were generated from line or row numbers",
-    ("labels", "assistant_masks"): "labels were built from assistant_masks, as TRL's collator builds them",
-    ("labels", "completion_mask"): "labels were built from completion_mask, as TRL's collator builds them",
+    ("labels", "assistant_masks"): "labels were built from assistant_masks, as TRL builds them",
+    (
+        "labels",
+        "completion_mask",
+    ): "labels were built from completion_mask, as under TRL's completion_only_loss",
     ("attention", "assumed"): "rows with no attention_mask attend to every token but their trailing pad ids",
     ("attention", "padded_by_boundaries"): "a last source that repeats one id, with no label, is padding",
     ("sources", "seq_lengths"): "the collator will mask the first label of each source in seq_lengths",
@@ -96,6 +99,8 @@ def _message(audit: Audit, code: str, finding: Finding) -> str:
             f"the sample has over {limits.sample_tokens:,} tokens, over {limits.sample_intervals:,} spans or "
             f"segments, or over {limits.sample_interval_tokens:,} tokens in them all, so it was not audited"
         )
+    if code == "SOURCE_PROVENANCE_MISSING" and finding.sample == DOCUMENT:
+        return "the evaluation set has rows with no known sources, in which an overlap could be missed"
     if code == "INVALID_POLICY_ROLE":
         return f"{message}: {next(role for role in audit.plan.roles if role not in ROLES)!r:.60}"
     if code == "TOKEN_OUT_OF_VOCAB":

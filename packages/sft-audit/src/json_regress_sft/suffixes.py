@@ -9,5 +9,20 @@ COMPRESSED = tuple(
     text + packing for text in (*JSON_LINES, *DOCUMENT) for packing in (".gz", ".bz2", ".xz", ".zst", ".zstd")
 )
 ROW_FILES = (*PARQUET, *ARROW, *JSON_LINES, *COMPRESSED)
+FOREIGN = (
+    ".csv",
+    ".tsv",
+    ".npy",
+    ".npz",
+    ".orc",
+    ".pickle",
+    ".pkl",
+    ".pt",
+    ".tar",
+    ".tar.gz",
+    ".tgz",
+    ".zip",
+)
+"""Formats that datasets come in, and that the audit does not read."""
 STATE = "state.json"
 """The file in which `save_to_disk` names a dataset's shards."""

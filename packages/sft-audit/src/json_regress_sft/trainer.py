@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from json_regress.executor import batched
 from json_regress.plugin import Failure
 from json_regress_sft.api import Report, audit
+from json_regress_sft.contract import SHIFTED
 from json_regress_sft.readers import Dataset
 from json_regress_sft.readers.records import CONVERTERS, read_objects
 from json_regress_sft.rows import ARRAYS, IDS, LABELS, MASK, Piece, Rows
 
 _NEEDS = ((IDS,), (LABELS,))
 _TOTALS = "cu_seq_lens_q"
+_LENGTHS = "seq_lengths"
 
 
 class AuditFailed(Exception):
@@ -38,6 +41,8 @@ def audit_trainer(trainer: Any, **options: Any) -> Report:
     """
     if trainer.train_dataset is None:
         raise Failure("usage_error", "the trainer has no train_dataset")
+    if not trainer.get_train_dataloader.__module__.startswith("transformers."):
+        raise Failure("usage_error", "the trainer makes its own loader, which only AuditCallback can see")
     # `get_train_dataloader` would register a loader with the accelerator. These two steps are what
     # it does to the data, and they note the model's signature on the trainer, hence the copy.
     double = copy.copy(trainer)
@@ -52,40 +57,42 @@ def audit_trainer(trainer: Any, **options: Any) -> Report:
 def audit_collated(
     dataset: Any, collator: Any, arguments: Any, tokenizer: Any, model: Any, options: Mapping[str, Any]
 ) -> Report:
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        raise Failure("usage_error", "the audit is for causal language models, and this one has an encoder")
     size = arguments.train_batch_size
-    notes = [f"the trainer's collator made the rows, from the samples in order and {size} at a time"]
+    notes = [f"the trainer's collator made the rows, from the training set in order and {size} at a time"]
     count = None
     if not hasattr(dataset, "__len__"):
-        count = (
-            max(arguments.max_steps, 0) * arguments.gradient_accumulation_steps * size * arguments.world_size
+        count = max(arguments.max_steps, 0) * arguments.gradient_accumulation_steps * arguments.world_size
+        notes.append(
+            f"the dataset has no length, so the {count * size:,} samples that max_steps takes were read"
         )
-        notes.append(f"the dataset has no length, so the {count:,} samples that max_steps takes were read")
 
     def read(batch_tokens: int) -> Iterator[Rows]:
-        return read_objects(
-            _collated(dataset, _copy(collator, "collator", model), size, count),
-            _NEEDS,
-            "collated row",
-            batch_tokens,
+        batches = _batches(
+            dataset, _copy(collator, "collator", model), size, arguments.dataloader_num_workers
         )
+        shifted = options.get("contract") == SHIFTED
+        rows = (row for batch in itertools.islice(batches, count) for row in _rows(batch, shifted))
+        return read_objects(rows, _NEEDS, "collated row", batch_tokens)
 
     defaults = {"tokenizer": tokenizer, "vocab_size": _vocab_size(model)}
     with _same_random_numbers():
         return audit(Dataset(["collator"], [Piece(0, 0, read)], assumptions=notes), **{**defaults, **options})
 
 
-def _collated(dataset: Any, collator: Any, size: int, count: int | None) -> Iterator[dict[str, Any]]:
-    import torch
+def _batches(dataset: Any, collator: Any, size: int, workers: int) -> Iterator[Mapping[str, Any]]:
+    from torch.utils.data import DataLoader, IterableDataset
 
-    samples: Iterator[Any]
-    if isinstance(dataset, torch.utils.data.IterableDataset):
-        samples = itertools.islice(_copy(dataset, "streamed dataset"), count)
+    if isinstance(dataset, IterableDataset):
+        # Workers take turns with a stream's shards, which decides the samples that the run reaches.
+        stream = _copy(dataset, "streamed dataset")
+        yield from DataLoader(stream, size, num_workers=workers, collate_fn=collator)
     else:
+        samples: Iterator[Any] = map(dataset.__getitem__, range(len(dataset)))
         # A collator may also write into the samples that it is given.
-        samples = map(dataset.__getitem__, range(len(dataset)))
         samples = samples if hasattr(dataset, "save_to_disk") else map(copy.deepcopy, samples)
-    while features := list(itertools.islice(samples, size)):
-        yield from _rows(collator(features))
+        yield from map(collator, batched(samples, size, lambda _: 1))
 
 
 def _copy(value: Any, what: str, model: Any = None) -> Any:
@@ -98,10 +105,19 @@ def _copy(value: Any, what: str, model: Any = None) -> Any:
         raise Failure("usage_error", message) from error
 
 
-def _rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _rows(batch: Mapping[str, Any], shifted: bool) -> Iterator[dict[str, Any]]:
     if IDS not in batch:
         raise Failure("invalid_input", f"the collator gives no {IDS}, only {', '.join(batch)}")
     columns = {name: batch[name] for name in ARRAYS if batch.get(name) is not None}
+    if batch.get("shift_labels") is not None:
+        if not shifted:
+            raise Failure(
+                "usage_error",
+                f"the collator gives shift_labels, which the loss uses: pass contract={SHIFTED!r}",
+            )
+        columns[LABELS] = batch["shift_labels"]
+    if getattr(columns.get(MASK), "ndim", 2) > 2:
+        raise Failure("invalid_input", f"the collator's {MASK} has more axes than (batch, tokens)")
     if str(getattr(columns.get(MASK), "dtype", "")).endswith("bool"):
         columns[MASK] = columns[MASK] * 1
     totals = columns.pop(_TOTALS, None)
@@ -109,6 +125,9 @@ def _rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     start = 0
     for index, ids in enumerate(columns[IDS]):
         row = {name: column[index] for name, column in columns.items()}
+        if _LENGTHS in row:
+            # As lengths they would stand for a first label that a collator has yet to mask.
+            row[_TOTALS] = [0, *itertools.accumulate(map(int, row.pop(_LENGTHS)))]
         if totals is not None:
             # These index the batch's rows laid end to end.
             row[_TOTALS] = [total - start for total in map(int, totals) if start <= total <= start + len(ids)]

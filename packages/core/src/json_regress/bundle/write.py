@@ -66,9 +66,9 @@ def pack(comparison: Comparison) -> Iterator[bytes]:
 
 
 def _folder_files(folder: Source, setup: Setup, by_file: bool) -> Files:
-    """Of what `ignore_files` leaves out only the name is kept, which the report's count needs."""
+    """Only the name is kept of what is ignored or is no file, such as a dangling link on one side."""
     listing = list_folder(folder, setup.rules.ignore_files if setup.rules and by_file else ())
-    files: Files = {**dict.fromkeys(listing.ignored), **listing.files}
+    files: Files = dict.fromkeys([*listing.ignored, *listing.files]) | _present(listing.files)
     if setup.plugin:
         for name, source in listing.files.items():
             files |= _present(parts_of(setup.plugin, name, source))

@@ -84,7 +84,10 @@ class _Converter:
             return self._container(value, None)
         if isinstance(value, msgspec.Struct):
             fields = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
-            return self._container(value, {name: item for name, item in fields if item is not msgspec.UNSET})
+            config = value.__struct_config__
+            tag = {config.tag_field: config.tag} if config.tag_field else {}
+            given = {name: item for name, item in fields if item is not msgspec.UNSET}
+            return self._container(value, {**tag, **given})
         if not isinstance(value, type):
             if hasattr(value, "__dataclass_fields__"):
                 names = [field.name for field in sys.modules["dataclasses"].fields(value)]
@@ -121,6 +124,14 @@ class _Converter:
         return members
 
     def _array(self, value: Any) -> object:
+        dtype = getattr(value, "dtype", None)
+        if hasattr(type(value), "keys"):  # a pandas Series
+            raise self._refusal(f"a {type(value).__name__} has labels: pass its to_dict() or its tolist()")
+        if getattr(dtype, "names", None):
+            raise self._refusal("a structured array has named fields: pass a dict of them")
+        if type(value).__module__.startswith("numpy") and getattr(dtype, "kind", "") in ("M", "m"):
+            # As numbers, dates and durations would lose their unit.
+            return self._container(value, None) if value.ndim else str(value)
         try:
             items = value.tolist()
         except Exception as error:  # a sparse or meta tensor, say

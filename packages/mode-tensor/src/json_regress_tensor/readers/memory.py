@@ -1,20 +1,18 @@
-"""Arrays and tensors in memory, alone or nested in mappings and lists."""
+"""Arrays and tensors in memory, alone or nested in mappings, lists and dataclasses."""
 
 import sys
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from json_regress.jsontext import MAX_DEPTH
 from json_regress.plugin import Source
 from json_regress_tensor.dtypes import LABELS, Array, dtype_of, is_numpy_own, label_of
-from json_regress_tensor.formats import MAX_NESTING, is_array
-from json_regress_tensor.tensors import ArrayTensor, Tensor, Unreadable
+from json_regress_tensor.tensors import ArrayTensor, Setting, Tensor, Unreadable
+from json_regress_tensor.values import is_array, members, number_label
 
 MAX_ENTRIES = 2_000_000
 """In one nested value, beyond one for each byte of its file: a small pickle can repeat a list without end."""
-
-_NUMBERS: dict[type, str] = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
 
 def as_array(value: Any) -> Array:
@@ -46,86 +44,47 @@ def _from_torch(tensor: Any, torch: Any) -> Array:
     return array
 
 
-def is_json_tensor(value: object) -> bool:
-    """Whether it is meant as `{shape, dtype, data}`, whatever types its numbers have."""
-    return type(value) is dict and type(value.get("dtype")) is str and "data" in value
-
-
-def holds_array(value: object) -> bool:
-    """Whether there is an array anywhere outside a JSON tensor. A value with none is JSON."""
-    seen = set()
-    waiting: list[Any] = [value]
-    while waiting:
-        value = waiting.pop()
-        if is_array(value):
-            return True
-        if isinstance(value, Mapping | list | tuple) and id(value) not in seen and not is_json_tensor(value):
-            seen.add(id(value))
-            members = value.values() if isinstance(value, Mapping) else value
-            if not set(map(type, members)) <= _NUMBERS.keys():
-                waiting.extend(members)
-    return False
-
-
 def read_value(value: Any, steps: list[str], source: Source) -> Tensor | dict[str, Tensor]:
     """The tensor, or the named tensors, that the pointer's `steps` lead to. A lone array is itself."""
     for step in [] if is_array(value) else steps:
-        members = dict(_members(value)) if isinstance(value, Mapping | list | tuple) else {}
-        if step not in members:
+        inside = enumerate(value) if isinstance(value, list | tuple) else members(value) or ()
+        named = {str(key): member for key, member in inside}
+        if step not in named:
             raise source.failure("invalid_input", f"the pointer leads nowhere: there is no {step!r}")
-        value = members[step]
-    if not _is_container(value):
-        return _tensor(value, source)
+        value = named[step]
+    if members(value) is None:
+        return _tensor(value)
     tensors: dict[str, Tensor] = {}
     waiting = [("", value, 1)]
     room = MAX_ENTRIES + (0 if source.in_memory else source.size())
     while waiting:
         prefix, container, depth = waiting.pop()
-        for key, member in _members(container):
+        for key, member in members(container) or ():
             is_repeatable = not source.in_memory and isinstance(member, list | tuple | str)
             room -= 1 + (len(member) if is_repeatable else 0)
-            if room < 0 or depth > MAX_NESTING:
-                cause = f"it nests more than {MAX_NESTING} deep, or has more than {MAX_ENTRIES:,} entries"
+            if room < 0 or depth > MAX_DEPTH:
+                cause = f"it nests more than {MAX_DEPTH} deep, or has more than {MAX_ENTRIES:,} entries"
                 raise source.failure("invalid_input", cause)
-            name = prefix + key
-            if _is_container(member) and member:
+            name = prefix + str(key)
+            if any(members(member) or ()):
                 waiting.append((name + ".", member, depth + 1))
             elif name in tensors:
                 raise source.failure("invalid_input", f"two entries are both named {name!r}", tensor=name)
             else:
-                tensors[name] = _tensor(member, source)
+                tensors[name] = _tensor(member)
     return tensors
 
 
-def _members(container: Any) -> Iterator[tuple[str, Any]]:
-    items = container.items() if isinstance(container, Mapping) else enumerate(container)
-    return ((str(key), member) for key, member in items)
-
-
-def _is_container(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return number_label(value) is None
-    return not isinstance(value, np.ndarray) and isinstance(value, Mapping)
-
-
-def number_label(value: object) -> str | None:
-    """The dtype of a Python number, or of a list of numbers of one type."""
-    kinds = set(map(type, value)) if isinstance(value, list | tuple) else {type(value)}
-    return _NUMBERS.get(kinds.pop()) if len(kinds) == 1 else None
-
-
-def _tensor(value: Any, source: Source) -> Tensor:
+def _tensor(value: Any) -> Tensor:
     try:
         if is_array(value):
             return ArrayTensor(as_array(value))
         if label := number_label(value):
             return ArrayTensor(np.array(value, label))
+        if isinstance(value, str | None):
+            return Setting(value)
     except (ValueError, OverflowError) as error:
         return Unreadable(str(error))
-    if isinstance(value, Mapping | list | tuple):
+    if members(value) is not None:
         return ArrayTensor(np.empty(0))
-    if not source.in_memory and isinstance(value, str | None):
-        # A training checkpoint keeps settings beside its tensors. They are compared as their bytes.
-        text = f"{value!r}".encode()
-        return ArrayTensor(np.frombuffer(text, np.uint8))
     return Unreadable(f"it is of type {type(value).__name__}, not an array")

@@ -1,7 +1,8 @@
 """The safetensors format: a length, a JSON header, and the tensors' bytes back to back."""
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -13,7 +14,7 @@ from json_regress_tensor.dtypes import Array, dtype_of
 from json_regress_tensor.files import PlainFile
 from json_regress_tensor.formats import MAX_HEADER_BYTES
 from json_regress_tensor.readers.signs import hint
-from json_regress_tensor.tensors import MAX_AXES, Shape, StoredTensor, Tensor, Unreadable
+from json_regress_tensor.tensors import MAX_AXES, Setting, Shape, StoredTensor, Tensor, Unreadable
 
 SAFETENSORS_DTYPES = {
     "BOOL": "bool",
@@ -31,6 +32,7 @@ SAFETENSORS_DTYPES = {
 _CODES = {label: code for code, label in SAFETENSORS_DTYPES.items()}
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _METADATA = "__metadata__"
+SETTINGS_KEY = "json-regress-settings"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -64,6 +66,20 @@ def read_safetensors(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]
         else:
             tensors[name] = StoredTensor(entry.shape, element, file, 8 + length + entry.data_offsets[0])
     return tensors, metadata
+
+
+def read_with_settings(source: Source) -> dict[str, Tensor]:
+    """The file's tensors, and the settings that a baseline keeps in its metadata."""
+    tensors, metadata = read_safetensors(source)
+    try:
+        settings = msgspec.json.decode(metadata.get(SETTINGS_KEY, "{}"), type=dict[str, str | None])
+    except msgspec.DecodeError as error:
+        raise source.failure(
+            "invalid_input", f"its metadata {SETTINGS_KEY!r} is malformed: {error}"
+        ) from None
+    for name in sorted(settings.keys() & tensors.keys()):
+        raise source.failure("invalid_input", f"two entries are both named {name!r}", tensor=name)
+    return tensors | {name: Setting(value) for name, value in settings.items()}
 
 
 def _element(code: str) -> np.dtype[Any] | None:
@@ -115,9 +131,7 @@ def _check_layout(entries: dict[str, _Entry], bits: dict[str, int], data_bytes: 
         raise source.failure("invalid_input", f"{data_bytes - reached:,} bytes follow the last tensor")
 
 
-def safetensors_header(
-    entries: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str] | None = None
-) -> bytes:
+def safetensors_header(entries: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str]) -> bytes:
     """What precedes the data of these (name, dtype label, shape), which must follow in this order."""
     header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
     reached = 0
@@ -135,6 +149,17 @@ def safetensors_header(
             f"a safetensors header may have {MAX_HEADER_BYTES:,} bytes; this needs {len(text):,}"
         )
     return len(text).to_bytes(8, "little") + text
+
+
+def safetensors_file(
+    arrays: Mapping[str, Array], metadata: Mapping[str, str]
+) -> Iterator[bytes | memoryview]:
+    """A whole file. The widest values come first, so that every tensor is aligned. Raises ValueError."""
+    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)
+    header = safetensors_header(
+        ((name, arrays[name].dtype.name, arrays[name].shape) for name in names), metadata
+    )
+    return itertools.chain([header], (safetensors_data(arrays[name]) for name in names))
 
 
 def safetensors_data(array: Array) -> memoryview:

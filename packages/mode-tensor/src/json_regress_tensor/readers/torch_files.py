@@ -31,7 +31,8 @@ def read_torch(source: Source, steps: list[str]) -> Tensor | dict[str, Tensor]:
             with warnings.catch_warnings(action="ignore"), torch.sparse.check_sparse_tensor_invariants():
                 value = torch.load(stream, map_location="cpu", weights_only=True)
         except Exception as error:  # an unpickler fails in every way there is
-            raise source.failure("invalid_input", _cause(error, start)) from None
+            advice = "; the rule `ignore_files` leaves the file out" * bool(source.member)
+            raise source.failure("invalid_input", _cause(error, start) + advice) from None
     found = read_value(value, steps, source)
     tensors = [found] if isinstance(found, Tensor) else found.values()
     if sum(tensor.size for tensor in tensors) > source.size() + MAX_EXPANDED_VALUES:

@@ -41,7 +41,7 @@ def open_dataset(source: Any, limits: Limits, needs: Needs = TRAINING) -> Datase
         paths = [path if isinstance(path, Source) else Source.from_path("data", path) for path in source]
         return _open_files([shard for path in paths for shard in shards_of(path)], limits, needs)
     if isinstance(source, Mapping):
-        if hasattr(source, "save_to_disk"):
+        if hasattr(source, "with_format"):
             raise Failure(
                 "usage_error", f"this holds splits ({', '.join(map(str, source))}): pass one of them"
             )
@@ -49,6 +49,9 @@ def open_dataset(source: Any, limits: Limits, needs: Needs = TRAINING) -> Datase
         return Dataset(["document"], [piece], header=header)
     if _is_arrow(source):
         return Dataset(["arrow"], [Piece(0, 0, functools.partial(_read_table, source, needs))])
+    if hasattr(source, "columns"):
+        kind = type(source).__name__
+        raise Failure("usage_error", f"a {kind} is not read directly: pass pyarrow.table() of it")
     if isinstance(source, bytes) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise Failure("usage_error", f"a {type(source).__name__} is not a document, a path or rows")
     if limits.budget and isinstance(source, Iterator):
@@ -87,6 +90,9 @@ def _is_arrow(value: Any) -> bool:
 def _read_table(table: Any, needs: Needs, batch_tokens: int) -> Iterator[Rows]:
     from json_regress_sft.readers.arrow_rows import read_batches
 
+    if hasattr(table, "format") and not table.format["output_all_columns"]:
+        # A trainer does not see the columns that the format leaves out.
+        table = table.select_columns(table.format["columns"])
     parts = [table] if hasattr(table, "to_batches") else table.with_format("arrow").iter(1000)
     # A shuffled dataset gives each row as a chunk of its own.
     batches = (

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from json_regress import jsontext
 from json_regress.ordering import natural_order
 from json_regress.plugin import Source
 from json_regress_sft.readers import streams
-from json_regress_sft.suffixes import ARROW, COMPRESSED, DOCUMENT, PARQUET, ROW_FILES, STATE
+from json_regress_sft.suffixes import ARROW, COMPRESSED, DOCUMENT, FOREIGN, PARQUET, ROW_FILES, STATE
 
-_NOT_DATA = re.compile(r"_.*|readme.*|licen[cs]e.*|.*\.md|dataset_infos?\.json", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(_|readme|licen[cs]e)[^.]*(\.txt|\.rst)?|.*\.md|dataset_infos?\.json", re.IGNORECASE)
+_NUMBERED = re.compile(r"(.*-)([0-9]{5})-of-([0-9]{5})(?![0-9])")
 
 
 class _Shard(msgspec.Struct):
@@ -43,7 +45,9 @@ def shards_of(source: Source) -> Iterator[Source]:
             raise source.failure("usage_error", cause)
         yield from shards_of(source.child(splits[0]))
     else:
-        for name in sorted((name for name in os.listdir(source.path) if name[0] != "."), key=natural_order):
+        names = sorted((name for name in os.listdir(source.path) if name[0] != "."), key=natural_order)
+        _check_complete(source, names)
+        for name in names:
             child = source.child(name)
             if child.is_folder or child.has_suffix(*ROW_FILES):
                 yield from shards_of(child)
@@ -53,7 +57,20 @@ def shards_of(source: Source) -> Iterator[Source]:
                 )
 
 
+def _check_complete(folder: Source, names: Sequence[str]) -> None:
+    """A name such as `train-00000-of-00003` says how many shards there are."""
+    numbers: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for found in filter(None, map(_NUMBERED.match, names)):
+        numbers[found[1], found[3]].add(found[2])
+    for (stem, total), present in numbers.items():
+        if len(present) < int(total):
+            cause = f"it has {len(present):,} of the {int(total):,} shards {stem}*-of-{total}"
+            raise folder.failure("invalid_input", f"{cause}; to audit only those, name them")
+
+
 def format_of(source: Source) -> str:
+    if source.has_suffix(*FOREIGN):
+        raise source.failure("invalid_input", "the audit reads JSON, JSON Lines, Parquet and Arrow files")
     first = streams.head(source)
     if source.has_suffix(*DOCUMENT) and not streams.compression(first):
         return "document"

@@ -11,7 +11,13 @@ from typing import Any, BinaryIO
 
 from json_regress.plugin import Source
 
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"(\xb5/\xfd": "zstd"}
+_COMPRESSIONS = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bz2",
+    b"\xfd7zXZ\0": "xz",
+    b"(\xb5/\xfd": "zstd",
+    b"P*M\x18": "zstd",  # a skippable frame, with which pzstd starts
+}
 _BUFFER = 1 << 20
 _BLOCK = 8 << 20
 
@@ -42,7 +48,7 @@ def open_text(source: Source, size: int) -> Iterator[io.BufferedReader]:
     """The text as UTF-8, from after any byte-order mark. A damaged stream is a `Failure`."""
     kind = compression(head(source))
     with source.open() as file, contextlib.ExitStack() as cleanup:
-        stream: Any = _ReadAhead(_decompress(source, kind, cleanup), cleanup) if kind else file
+        stream: Any = _ReadAhead(_decompress(source, file, kind, cleanup), cleanup) if kind else file
         reader = io.BufferedReader(stream, _BUFFER)
         encoding = json.detect_encoding(reader.peek(4)[:4])
         if encoding == "utf-8-sig":
@@ -60,23 +66,47 @@ def open_text(source: Source, size: int) -> Iterator[io.BufferedReader]:
             check_size(source, file, size)
 
 
-def _decompress(source: Source, kind: str, cleanup: contextlib.ExitStack) -> Callable[[], bytes]:
+def _decompress(
+    source: Source, file: BinaryIO, kind: str, cleanup: contextlib.ExitStack
+) -> Callable[[], bytes]:
     """Arrow inflates a whole block without the interpreter lock. It has no xz."""
-    import lzma
-
     import pyarrow
 
-    path = str(source.path)
-    stream = lzma.open(path) if kind == "xz" else pyarrow.input_stream(path, compression=kind)  # noqa: SIM115
-    cleanup.enter_context(stream)
+    if kind == "xz":
+        blocks = _xz_blocks(file)
+    else:
+        stream = cleanup.enter_context(pyarrow.input_stream(str(source.path), compression=kind))
+        blocks = iter(lambda: bytes(stream.read(_BLOCK)), b"")
 
     def read_block() -> bytes:
         try:
-            return bytes(stream.read(_BLOCK))
-        except (OSError, EOFError, lzma.LZMAError, pyarrow.ArrowException) as error:
+            return next(blocks, b"")
+        except (OSError, EOFError, pyarrow.ArrowException) as error:
             raise source.failure("invalid_input", f"the {kind} stream is cut or damaged: {error}") from None
 
     return read_block
+
+
+def _xz_blocks(file: BinaryIO) -> Iterator[bytes]:
+    """Every stream of the file. `lzma.open` ends in silence at padding, or at a damaged later stream."""
+    import lzma
+
+    decompressor = None
+    data = b""
+    while (decompressor and not decompressor.needs_input) or (data := data or file.read(_BUFFER)):
+        if decompressor is None and not (data := data.lstrip(b"\0")):
+            continue
+        decompressor = decompressor or lzma.LZMADecompressor(lzma.FORMAT_XZ)
+        try:
+            block, data = decompressor.decompress(data, _BLOCK), b""
+        except lzma.LZMAError as error:
+            raise OSError(str(error)) from None
+        if decompressor.eof:
+            data, decompressor = decompressor.unused_data, None
+        if block:
+            yield block
+    if decompressor:
+        raise EOFError("it ends before its end marker")
 
 
 class _ReadAhead(io.RawIOBase):

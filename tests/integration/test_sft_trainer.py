@@ -253,3 +253,22 @@ def test_a_dataset_is_read_as_its_format_shows_it(plain_trainer):
         audit(dataset.to_pandas())
     with pytest.raises(Failure, match="holds splits"):
         audit(datasets.IterableDatasetDict(train=dataset.to_iterable_dataset()))
+
+
+def test_padding_that_only_a_whole_batch_gets_is_seen(plain_trainer, tokenizer):
+    def pad(columns):
+        padded = tokenizer.pad({"input_ids": columns["input_ids"]}, return_tensors="pt")
+        return {**padded, "labels": padded["input_ids"]}
+
+    rows = datasets.Dataset.from_list(plain_trainer.rows).with_transform(pad)
+    trainer = plain_trainer(rows, transformers.default_data_collator)
+    assert "PADDING_SUPERVISED" in audit_trainer(trainer, roles="all")["finding_counts"]
+
+    class OwnLoader(transformers.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(rows, 3, collate_fn=transformers.default_data_collator)
+
+    trainer = plain_trainer(rows, kind=OwnLoader, per_device_train_batch_size=1)
+    trainer.add_callback(AuditCallback(roles="all"))
+    with pytest.raises(AuditFailed, match="PADDING_SUPERVISED"):
+        trainer.train()

@@ -259,6 +259,10 @@ OUTPUTS = {
     "distribution": lambda y: torch.distributions.Independent(
         torch.distributions.Normal(torch.zeros(2), y), 1
     ),
+    "private parameters": lambda y: torch.distributions.Beta(y, torch.ones(2)),
+    "kind of distribution": lambda y: (torch.distributions.Normal, torch.distributions.Laplace)[
+        int(y[0]) - 1
+    ](0, 1),
     "array": lambda y: {"action": y.numpy()},
     "list": lambda y: y.tolist(),
     "number": lambda y: (torch.zeros(1), y.sum().item()),
@@ -282,7 +286,7 @@ def test_a_bug_in_the_models_own_output_shows_whatever_its_type(tmp_path, wrap, 
 
 
 def test_an_output_that_cannot_be_read_is_refused_until_it_is_skipped(path):
-    model = Apply(lambda _, x: (x, object(), None))
+    model = Apply(lambda _, x: (x, type("CachedOutput", (), {})(), None))
     with pytest.raises(TypeError, match=r"skip='\(output\):1'"), record(model, path):
         model(torch.ones(1))
     with record(model, path, skip="(output):1"):
@@ -319,3 +323,21 @@ def test_a_static_cache_keeps_the_input_digest(tmp_path):
             model.generate(ids, attention_mask=mask, max_new_tokens=1, cache_implementation=cache)
         digests.add(read(tmp_path / f"{cache}.safetensors")[0]["input_sha256"])
     assert len(digests) == 1
+
+
+def test_recording_does_not_change_what_a_direct_call_of_forward_does(path):
+    class Direct(Apply):
+        def __call__(self, x):
+            return self.forward(x + 1)
+
+    model = Direct(lambda _, x: x)
+    model.register_forward_hook(lambda _module, _args, output: output * 2)
+    with record(model, path):
+        assert (model.forward(torch.ones(1)).item(), model(torch.ones(1)).item()) == (1, 2)
+    assert list(read(path)[1]) == ["main/0/(output)", "main/1/(output)"]
+
+
+def test_a_run_that_never_calls_the_model_itself_says_so(path):
+    model = Apply(None, inner=nn.Identity())
+    with pytest.warns(UserWarning, match="only its modules"), record(model, path):
+        model.inner(torch.ones(1))

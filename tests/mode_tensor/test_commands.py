@@ -184,15 +184,32 @@ def test_a_pair_that_no_tolerance_passes_is_not_calibrated(cli, tmp_path):
     assert not (tmp_path / "new.json").exists()
 
 
-def test_calibration_does_not_let_a_mask_set_the_limit(cli, tmp_path):
-    for name, kind, shift in (("e", np.float32, 0), ("a", np.float16, 0), ("bug", np.float16, 3)):
-        scores = np.array([np.finfo(kind).min, 0.1 + shift, 0.7], kind)
-        np.savez(tmp_path / f"{name}.npz", scores=scores)
-
+def calibrated(cli, folder, expected, actual):
+    np.savez(folder / "e.npz", scores=expected)
+    np.savez(folder / "a.npz", scores=actual)
     run = cli("calibrate", "e.npz", "a.npz", "--rule", "allow_dtype_change=true", "--out", "new.json")
+    return json.loads((folder / "new.json").read_text())["overrides"][0] if run.code == 0 else run.out
 
-    assert "set relative_l2 for 1 name" in run.out
-    assert cli("compare", "e.npz", "bug.npz", "new.json").code == 1
+
+@pytest.mark.parametrize(("kind", "share"), [(np.float16, 1), (np.float32, 1 - 1e-7)])
+@pytest.mark.parametrize("real", [1, 1.001])
+def test_calibration_does_not_let_a_mask_set_the_limit(cli, tmp_path, kind, share, real):
+    expected = np.array([np.finfo(np.float32).min, 1], np.float32)
+    actual = np.array([float(np.finfo(kind).min) * share, real], kind)
+    assert 0 < calibrated(cli, tmp_path, expected, actual)["relative_l2"] < 0.003
+
+
+def test_calibration_refuses_masks_that_differ_beside_nothing_but_noise(cli, tmp_path):
+    sides = (
+        np.array([np.finfo(kind).min, real], kind) for kind, real in ((np.float32, 1e-3), (np.float16, 0))
+    )
+    assert "any limit for scores would pass nearly anything" in calibrated(cli, tmp_path, *sides)
+
+
+@pytest.mark.parametrize("first", [20000, np.finfo(np.float16).min])
+def test_a_large_error_away_from_masks_keeps_an_absolute_limit(cli, tmp_path, first):
+    sides = (np.array([first, value], np.float16) for value in (20000, 20016))
+    assert calibrated(cli, tmp_path, *sides) == {"match": "scores", "absolute": 32}
 
 
 def folder_of(path, logits, ids):
@@ -214,6 +231,10 @@ def test_in_a_directory_a_lone_tensor_is_one_of_several(tmp_path):
 
 def test_calibrating_directories_gives_each_lone_tensor_its_own_limit(cli, tmp_path):
     folders = [folder_of(tmp_path / str(n), 300.0 + noise, 5) for n, noise in enumerate([0, 1, 0, 1.5])]
+
+    for folder in folders:
+        np.savez(folder / "a.npz", step=1)
+        np.savez(folder / "b.npz", step=2)
 
     run = cli("calibrate", *folders, "--out", "new.json")
 

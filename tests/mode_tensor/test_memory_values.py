@@ -100,6 +100,10 @@ def test_what_would_be_compared_only_in_part_is_refused():
         ({"a": ONE, "day": datetime.date(2020, 1, 1)}, "json"),
         (tensor(ONE) | {"name": "x"}, "json"),
         ({"a": np.float32(1)}, "json"),
+        ({"a": ONE, "name": "x", "seed": 2**63}, "json"),
+        ({"a": ONE, "seeds": [0, -(2**63) - 1]}, "json"),
+        ({"a": np.ma.array(ONE, mask=[0, 1]), "name": "x"}, "json"),
+        ({**dict.fromkeys(map("n{}".format, range(3000)), 0.5), "a": ONE}, "tensor"),
         (np.array(["a"]), "json"),
         (tensor([1.0]), "json"),
         ({}, "json"),
@@ -117,6 +121,15 @@ def test_plain_values_beside_an_array_do_not_hide_its_dtype_or_shape(beside):
         assert found(json_regress.compare(Output(ONE, beside), Output(other, beside)).to_dict()) == [
             (code, "logits")
         ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [([], {}), (["a"], {"0": "a"}), ({None: "a"}, {"None": "a"}), ([], "[]")]
+)
+def test_the_structure_of_plain_values_beside_an_array_counts(old, new, tmp_path):
+    expected, actual = ({"w": ONE, "name": "m", "x": side} for side in (old, new))
+    assert json_regress.compare(expected, actual).status == "mismatch"
+    assert json_regress.compare(store(tmp_path, "e", expected), expected).status == "match"
 
 
 def test_arrays_among_plain_values_are_json_if_the_other_side_or_a_rule_says_so():

@@ -6,7 +6,7 @@ import fnmatch
 import functools
 import inspect
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -72,13 +72,17 @@ def record(
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_hook(functools.partial(capture.add, name)))
         hooks.enter_context(model.register_forward_hook(capture.end_step))
-        hooks.enter_context(_forward_through_hooks(model, capture))
+        before = [*[capture.note_inputs] * hashes_inputs, capture.begin_step]
+        after = [functools.partial(capture.add, OUTPUT)] * (OUTPUT in modules)
+        hooks.enter_context(_hooked_forward(model, capture, before, [*after, capture.end_step]))
         yield recorder
         if capture.unfinished:
             raise RuntimeError(f"a call of the model did not finish, so {path} is not written")
         for glob in globs:
             if not any(fnmatch.fnmatchcase(name, glob) for name in capture.heard):
                 warnings.warn(f"no module that matches {glob!r} ran and returned a tensor", stacklevel=3)
+        if OUTPUT in modules and OUTPUT not in capture.heard and OUTPUT not in globs:
+            warnings.warn("the model itself returned nothing, so only its modules are recorded", stacklevel=3)
         if hashes_inputs:
             recorder.metadata["input_sha256"] = capture.input_digest()
 
@@ -171,13 +175,25 @@ class _Capture:
 
 
 @contextlib.contextmanager
-def _forward_through_hooks(model: "torch.nn.Module", capture: _Capture) -> Iterator[None]:
-    """`model.forward(x)` skips the model's own hooks, and its output would go unrecorded."""
+def _hooked_forward(
+    model: "torch.nn.Module",
+    capture: _Capture,
+    before: Iterable[Callable[..., None]],
+    after: Iterable[Callable[..., None]],
+) -> Iterator[None]:
+    """`model.forward(x)` skips hooks, so that the model's own output would go unrecorded. This runs ours."""
     forward, own = model.forward, vars(model).get("forward")
 
     @functools.wraps(forward)
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        return (forward if capture.unfinished else model)(*args, **kwargs)
+        if capture.unfinished:
+            return forward(*args, **kwargs)
+        for hook in before:
+            hook(model, args, kwargs)
+        output = forward(*args, **kwargs)
+        for hook in after:
+            hook(model, args, output)
+        return output
 
     vars(model)["forward"] = hooked
     try:

@@ -10,7 +10,7 @@ import torch
 
 from json_regress_tensor.library import is_array, number_label
 
-_WITH_ATTRIBUTES = (types.SimpleNamespace, torch.distributions.Distribution, torch.distributions.Transform)
+_DISTRIBUTIONS = (torch.distributions.Distribution, torch.distributions.Transform)
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -27,8 +27,13 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         parts = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
     elif dataclasses.is_dataclass(value):
         parts = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-    elif isinstance(value, _WITH_ATTRIBUTES):
-        parts = ((key, part) for key, part in vars(value).items() if not key.startswith("_"))
+    elif isinstance(value, types.SimpleNamespace):
+        parts = vars(value).items()
+    elif isinstance(value, _DISTRIBUTIONS):
+        # Some keep their parameters, or the distributions that hold them, under private names.
+        held = vars(value).items()
+        kept = ((k, v) for k, v in held if k[0] != "_" or isinstance(v, (torch.Tensor, *_DISTRIBUTIONS)))
+        parts = [("type", type(value).__name__), *kept]
     else:
         yield from [] if value is None else [(name, value)]
         return
@@ -48,7 +53,7 @@ def as_result(name: str, value: object) -> object:
         return np.array(value, label)
     if isinstance(value, str):
         return np.frombuffer(value.encode(), np.uint8)
-    if any("Cache" in kind.__name__ for kind in type(value).__mro__):
+    if any(kind.__name__.endswith("Cache") for kind in type(value).__mro__):
         return None
     kind = type(value).__name__
     raise TypeError(f"the model returns a {kind}, which cannot be recorded: skip={name!r} leaves it out")

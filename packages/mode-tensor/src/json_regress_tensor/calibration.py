@@ -7,18 +7,23 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from json_regress.ordering import natural_order
-from json_regress.plugin import Calibration
+from json_regress.plugin import Calibration, Failure
 from json_regress.terminal import counted
 from json_regress_tensor.details import double_above
 from json_regress_tensor.dtypes import extreme, is_whole
+from json_regress_tensor.files import OpenFiles
+from json_regress_tensor.kernel.errors import errors_of
+from json_regress_tensor.kernel.norms import mask_pairs
 from json_regress_tensor.pairs import Outcome, Pair
 from json_regress_tensor.rules import NumericRules
 
 Field = Literal["absolute", "relative_l2"]
 _ADVISED_PAIRS = 5
-_MASK_SCALE = 4096
-"""An error within this factor of a dtype's extreme may be no more than the rounding of a mask value."""
+_LEAST_MASK_ERROR = 2.0**-55
+"""As a share of the dtype's extreme: two mask values that differ at all differ by more."""
 
 
 class Error(NamedTuple):
@@ -26,7 +31,7 @@ class Error(NamedTuple):
 
     absolute: float
     relative_l2: float = math.inf
-    at_mask_scale: bool = False
+    masks_differ: bool = False
 
 
 Run = dict[str, Error]
@@ -38,12 +43,35 @@ def worst_errors(names: Iterable[str], pairs: Iterable[Pair], outcomes: Iterable
     errors = []
     for name, pair, outcome in zip(names, pairs, outcomes, strict=True):
         if outcome.max_absolute_error is not None and outcome.relative_l2 is not None:
-            scale = min(extreme(pair.expected.dtype), extreme(pair.actual.dtype)) / _MASK_SCALE
-            error = Error(
-                outcome.max_absolute_error, outcome.relative_l2, outcome.max_absolute_error >= scale
-            )
+            absolute = outcome.max_absolute_error
+            error = Error(absolute, outcome.relative_l2, _masks_differ(pair, absolute))
             errors.append((name, pair.expected.dtype, error))
     return worst_by_name(errors)
+
+
+@np.errstate(all="ignore")
+def _masks_differ(pair: Pair, max_error: float) -> bool:
+    expected, actual = pair.comparable()
+    ours, theirs = extreme(expected.dtype), extreme(actual.dtype)
+    if (
+        is_whole(expected.dtype)
+        or "complex" in expected.dtype
+        or max_error < _LEAST_MASK_ERROR * min(ours, theirs)
+    ):
+        return False
+    with OpenFiles() as files:
+        for blocks in zip(
+            expected.blocks(0, expected.size, files), actual.blocks(0, actual.size, files), strict=True
+        ):
+            errors = errors_of(*blocks, equal_nan=True)
+            if errors.error[mask_pairs(errors.expected / ours, errors.actual / theirs)].any():
+                return True
+    return False
+
+
+def merge(run: Run, other: Run) -> None:
+    for name, error in other.items():
+        run[name] = Error._make(map(max, error, run.get(name, error)))
 
 
 def worst_by_name(errors: Iterable[tuple[str, str, Error]]) -> Run:
@@ -51,7 +79,7 @@ def worst_by_name(errors: Iterable[tuple[str, str, Error]]) -> Run:
     run: Run = {}
     for name, label, error in errors:
         if error.absolute or not is_whole(label):
-            run[name] = Error._make(map(max, error, run.get(name, error)))
+            merge(run, {name: error})
     return run
 
 
@@ -92,19 +120,27 @@ def _by_name(
     seen: dict[str, dict[int, Error]] = defaultdict(dict)
     for index, run in enumerate(runs):
         for name, error in run.items():
-            seen[name][index] = error
-    fields = {name: _field(list(errors.values()), usual, margin) for name, errors in seen.items()}
+            # A limit of zero means exact, which masks that differ are not.
+            least = sys.float_info.min * error.masks_differ
+            seen[name][index] = error._replace(relative_l2=max(error.relative_l2, least))
+    fields = {name: _field(name, list(errors.values()), usual, margin) for name, errors in seen.items()}
     return fields, {
         name: {index: getattr(error, fields[name]) for index, error in errors.items()}
         for name, errors in seen.items()
     }
 
 
-def _field(errors: list[Error], usual: Field, margin: float) -> Field:
+def _field(name: str, errors: list[Error], usual: Field, margin: float) -> Field:
     """The usual rule, unless a limit on it would pass nearly anything."""
-    if margin * max(error.relative_l2 for error in errors) >= 1:
-        return "absolute"
-    return "relative_l2" if any(error.at_mask_scale for error in errors) else usual
+    passes_zeros = margin * max(error.relative_l2 for error in errors) >= 1
+    if not any(error.masks_differ for error in errors):
+        return "absolute" if passes_zeros else usual
+    if passes_zeros:
+        cause = "its mask values differ, and its other values too much for relative_l2"
+        raise Failure(
+            "invalid_input", f"any limit for {name or 'the tensor'} would pass nearly anything: {cause}"
+        )
+    return "relative_l2"
 
 
 def _limit(error: float, margin: float) -> float:

@@ -1,12 +1,12 @@
 """Mode `tensor`: from two inputs to findings and statistics, and to calibrated rules."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from json_regress.jsontext import paused_gc
 from json_regress.plugin import Calibration, Executor, Findings, Source
 from json_regress_tensor import details, formats
-from json_regress_tensor.calibration import Error, Run, calibrate_lone, calibrate_names, worst_errors
+from json_regress_tensor.calibration import Error, Run, calibrate_lone, calibrate_names, merge, worst_errors
 from json_regress_tensor.pairing import LONE, Pairing, pair_inputs
 from json_regress_tensor.pairs import Outcome, Pair, compare_pairs
 from json_regress_tensor.rules import TensorRules
@@ -75,7 +75,7 @@ def _statistics(pairing: Pairing, outcomes: list[Outcome]) -> dict[str, Any]:
 
 
 def calibrate(sources: list[tuple[Source, Source]], rules: TensorRules, margin: float) -> Calibration:
-    runs: list[Run] = []
+    runs: dict[int, Run] = defaultdict(dict)
     files: Counter[str] = Counter()
     all_alone = True
     with Executor() as executor:
@@ -84,13 +84,10 @@ def calibrate(sources: list[tuple[Source, Source]], rules: TensorRules, margin: 
             pairs = list(pairing.pairs.values())
             outcomes = compare_pairs(pairs, rules, executor, detailed=0, norms=True)
             all_alone &= pairing.is_lone and not expected.member
-            if not (pairing.is_lone and expected.member):
-                runs.append(worst_errors(pairing.pairs, pairs, outcomes))
-                continue
-            # The lone tensors of one directory are one run, in which each is named by its file.
-            runs += [{}] * (files[expected.member] == len(runs))
-            runs[files[expected.member]] |= worst_errors([expected.member], pairs, outcomes)
+            # A pair of directories is one run, in which a lone tensor is named by its file.
+            names = [expected.member] if pairing.is_lone else pairing.pairs
+            merge(runs[files[expected.member]], worst_errors(names, pairs, outcomes))
             files[expected.member] += 1
     if all_alone:
-        return calibrate_lone([run.get(LONE, Error(0.0, 0.0)) for run in runs], margin)
-    return calibrate_names(runs, "absolute", rules, margin)
+        return calibrate_lone([run.get(LONE, Error(0.0, 0.0)) for run in runs.values()], margin)
+    return calibrate_names(list(runs.values()), "absolute", rules, margin)

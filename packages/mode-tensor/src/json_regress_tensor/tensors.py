@@ -19,6 +19,7 @@ _PANEL_BYTES = 32 << 20
 _STRIP = 32
 
 Shape = tuple[int, ...]
+SettingValue = str | list[None] | dict[str, None] | None
 
 
 class Tensor:
@@ -141,14 +142,14 @@ class FortranTensor(StoredTensor):
 
 
 class Setting(Tensor):
-    """Text or `None` beside the tensors, as a training checkpoint has. No tolerance applies to it."""
+    """Text, `None` or an empty container, as a training checkpoint has. No tolerance applies to it."""
 
     __slots__ = ("json",)
 
-    def __init__(self, value: str | None) -> None:
-        super().__init__((), "None" if value is None else "text")
+    def __init__(self, value: SettingValue) -> None:
+        super().__init__((), "setting")
         self.size = 0
-        self.json = msgspec.json.encode(value and str.__str__(value))
+        self.json = msgspec.json.encode(str.__str__(value) if isinstance(value, str) else value)
 
 
 class Unreadable(Tensor):

@@ -1,7 +1,6 @@
 """Which values in memory hold tensors, told without importing numpy."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Number
 from typing import Any
@@ -10,7 +9,7 @@ from json_regress.plugin import Claim
 
 _NUMBERS: dict[type, str] = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _SEARCHED = 2000
-"""A value with no array among this many of its first parts is left to another mode."""
+"""A value with this many plain parts before its first array is left to another mode."""
 
 
 def is_array(value: object) -> bool:
@@ -43,37 +42,49 @@ def members(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 def holds_array(value: object) -> bool:
     """Whether there is an array anywhere outside a JSON tensor. A value with none is JSON."""
-    return any(map(is_array, _leaves(value)))
+    return any(is_array(leaf) for _, leaf in _leaves(value))
 
 
 def claim(value: object) -> Claim | None:
     """Arrays and lone numbers are this mode's own. With text, `None` or lists they may be meant as JSON."""
-    leaves = _leaves(value)
-    first = list(itertools.islice(leaves, _SEARCHED))
-    if not any(_holds_numbers(leaf) and not isinstance(leaf, Number) for leaf in first):
-        return None
-    strongest = Claim.FORMAT
-    for leaf in itertools.chain(first, leaves):
+    arrays = plain = 0
+    suits = True
+    for key, leaf in _leaves(value):
         if leaf is None or type(leaf) is str or isinstance(leaf, list | tuple):
-            strongest = Claim.PART
-        elif not (type(leaf) in _NUMBERS or _holds_numbers(leaf)):
+            plain += 1
+        elif _holds_numbers(leaf):
+            arrays += not isinstance(leaf, Number)
+        elif type(leaf) not in _NUMBERS:
             return None
-    return strongest
+        suits = suits and _suits(key, leaf)
+        if plain and (not suits or (plain > _SEARCHED and not arrays)):
+            return None
+    return None if not arrays else Claim.PART if plain else Claim.FORMAT
+
+
+def _suits(key: object, leaf: Any) -> bool:
+    """Whether this mode reads the leaf as well as JSON does, under a name that no list would give."""
+    if not (type(key) is int or (isinstance(key, str) and not key.isdigit())):
+        return False
+    if number_label(leaf) == "int64":
+        numbers = [leaf] if type(leaf) is int else leaf
+        return bool(min(numbers) >= -(2**63) and max(numbers) < 2**63)
+    return type(leaf).__name__ != "MaskedArray"
 
 
 def _holds_numbers(value: Any) -> bool:
     return is_array(value) and getattr(value.dtype, "kind", "f") not in "OSUTMm"
 
 
-def _leaves(value: object) -> Iterator[Any]:
-    """In order. A container that occurs again is passed over, and a JSON tensor is one leaf."""
+def _leaves(value: object) -> Iterator[tuple[Any, Any]]:
+    """With their keys. A container that occurs again is passed over, and a JSON tensor is one leaf."""
     seen = set()
     waiting = [iter([("", value)])]
     while waiting:
-        for _, member in waiting[-1]:
+        for key, member in waiting[-1]:
             inside = None if is_json_tensor(member) else members(member)
             if inside is None:
-                yield member
+                yield key, member
             elif id(member) not in seen:
                 seen.add(id(member))
                 waiting.append(iter(inside))

@@ -7,7 +7,7 @@ from transformers import TrainerCallback
 
 from json_regress_sft.api import Report
 from json_regress_sft.plan import Options
-from json_regress_sft.trainer import AuditFailed, audit_collated
+from json_regress_sft.trainer import AuditFailed, Loading, audit_collated
 
 
 class AuditCallback(TrainerCallback):  # type: ignore[misc]
@@ -23,13 +23,10 @@ class AuditCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         loader = given["train_dataloader"]
+        size = getattr(loader.batch_sampler, "batch_size", None) or args.train_batch_size
+        loading = Loading(loader.dataset, loader.collate_fn, size, loader.num_workers)
         self.report = audit_collated(
-            loader.dataset,
-            loader.collate_fn,
-            args,
-            given.get("processing_class"),
-            given["model"],
-            self._options,
+            loading, args, given.get("processing_class"), given["model"], self._options
         )
         if self.report.status == "fail":
             raise AuditFailed(self.report)

@@ -5,11 +5,10 @@ import copy
 import itertools
 import random
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from json_regress.executor import batched
 from json_regress.plugin import Failure
 from json_regress_sft.api import Report, audit
 from json_regress_sft.contract import SHIFTED
@@ -20,6 +19,16 @@ from json_regress_sft.rows import ARRAYS, IDS, LABELS, MASK, Piece, Rows
 _NEEDS = ((IDS,), (LABELS,))
 _TOTALS = "cu_seq_lens_q"
 _LENGTHS = "seq_lengths"
+_LOADER_METHODS = ("get_train_dataloader", "_get_dataloader")
+
+
+class Loading(NamedTuple):
+    """How a run turns its training set into batches."""
+
+    dataset: Any
+    collator: Any
+    batch_size: int
+    workers: int
 
 
 class AuditFailed(Exception):
@@ -41,7 +50,8 @@ def audit_trainer(trainer: Any, **options: Any) -> Report:
     """
     if trainer.train_dataset is None:
         raise Failure("usage_error", "the trainer has no train_dataset")
-    if not trainer.get_train_dataloader.__module__.startswith("transformers."):
+    makers = filter(None, (getattr(trainer, name, None) for name in _LOADER_METHODS))
+    if not all(maker.__module__.startswith("transformers.") for maker in makers):
         raise Failure("usage_error", "the trainer makes its own loader, which only AuditCallback can see")
     # `get_train_dataloader` would register a loader with the accelerator. These two steps are what
     # it does to the data, and they note the model's signature on the trainer, hence the copy.
@@ -51,27 +61,26 @@ def audit_trainer(trainer: Any, **options: Any) -> Report:
         dataset = double._remove_unused_columns(dataset)
     else:
         collator = double._get_collator_with_removed_columns(collator)
-    return audit_collated(dataset, collator, trainer.args, trainer.processing_class, trainer.model, options)
+    loading = Loading(dataset, collator, trainer.args.train_batch_size, trainer.args.dataloader_num_workers)
+    return audit_collated(loading, trainer.args, trainer.processing_class, trainer.model, options)
 
 
 def audit_collated(
-    dataset: Any, collator: Any, arguments: Any, tokenizer: Any, model: Any, options: Mapping[str, Any]
+    loading: Loading, arguments: Any, tokenizer: Any, model: Any, options: Mapping[str, Any]
 ) -> Report:
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         raise Failure("usage_error", "the audit is for causal language models, and this one has an encoder")
-    size = arguments.train_batch_size
+    size = loading.batch_size
     notes = [f"the trainer's collator made the rows, from the training set in order and {size} at a time"]
     count = None
-    if not hasattr(dataset, "__len__"):
+    if not hasattr(loading.dataset, "__len__"):
         count = max(arguments.max_steps, 0) * arguments.gradient_accumulation_steps * arguments.world_size
         notes.append(
             f"the dataset has no length, so the {count * size:,} samples that max_steps takes were read"
         )
 
     def read(batch_tokens: int) -> Iterator[Rows]:
-        batches = _batches(
-            dataset, _copy(collator, "collator", model), size, arguments.dataloader_num_workers
-        )
+        batches = _batches(loading, model)
         shifted = options.get("contract") == SHIFTED
         rows = (row for batch in itertools.islice(batches, count) for row in _rows(batch, shifted))
         return read_objects(rows, _NEEDS, "collated row", batch_tokens)
@@ -81,18 +90,18 @@ def audit_collated(
         return audit(Dataset(["collator"], [Piece(0, 0, read)], assumptions=notes), **{**defaults, **options})
 
 
-def _batches(dataset: Any, collator: Any, size: int, workers: int) -> Iterator[Mapping[str, Any]]:
+def _batches(loading: Loading, model: Any) -> Iterator[Mapping[str, Any]]:
     from torch.utils.data import DataLoader, IterableDataset
 
+    dataset, collator = loading.dataset, _copy(loading.collator, "collator", model)
     if isinstance(dataset, IterableDataset):
         # Workers take turns with a stream's shards, which decides the samples that the run reaches.
         stream = _copy(dataset, "streamed dataset")
-        yield from DataLoader(stream, size, num_workers=workers, collate_fn=collator)
+        yield from DataLoader(stream, loading.batch_size, num_workers=loading.workers, collate_fn=collator)
     else:
-        samples: Iterator[Any] = map(dataset.__getitem__, range(len(dataset)))
         # A collator may also write into the samples that it is given.
-        samples = samples if hasattr(dataset, "save_to_disk") else map(copy.deepcopy, samples)
-        yield from map(collator, batched(samples, size, lambda _: 1))
+        fresh = list if hasattr(dataset, "save_to_disk") else copy.deepcopy
+        yield from map(collator, DataLoader(dataset, loading.batch_size, collate_fn=fresh))
 
 
 def _copy(value: Any, what: str, model: Any = None) -> Any:

@@ -51,7 +51,7 @@ def sums_of(errors: Errors, extremes: tuple[float, float]) -> Sums:
     e = _squares(expected)
     might_mask = np.ldexp(np.sqrt(e.sums), e.exponents).max() >= _MASK_FROM * extremes[0]
     if might_mask and errors.expected.dtype.kind == "f":
-        masks = _masks(expected / extremes[0], actual / extremes[1])
+        masks = mask_pairs(expected / extremes[0], actual / extremes[1])
         expected, actual, error = (np.where(masks, 0, values) for values in (expected, actual, error))
         e = _squares(expected)
     a, d = _squares(actual), _squares(error)
@@ -71,7 +71,7 @@ def add_up(blocks: Sequence[Sums]) -> Sums:
     return Sums(np.ldexp(values, exponents - top).sum(axis=1, keepdims=True), top)
 
 
-def _masks(expected: Array, actual: Array) -> Array:
+def mask_pairs(expected: Array, actual: Array) -> Array:
     """Which pairs are mask values, given each value as a share of its dtype's extreme."""
     low, high = np.minimum(np.abs(expected), np.abs(actual)), np.maximum(np.abs(expected), np.abs(actual))
     masks: Array = (low >= _MASK_FROM) & (high <= _MASK_TO) & (np.abs(expected - actual) <= _MASK_SPREAD)

@@ -86,5 +86,5 @@ def _tensor(value: Any) -> Tensor:
     except (ValueError, OverflowError) as error:
         return Unreadable(str(error))
     if members(value) is not None:
-        return ArrayTensor(np.empty(0))
+        return Setting([] if isinstance(value, list | tuple) else {})
     return Unreadable(f"it is of type {type(value).__name__}, not an array")

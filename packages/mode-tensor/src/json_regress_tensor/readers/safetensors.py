@@ -14,7 +14,15 @@ from json_regress_tensor.dtypes import Array, dtype_of
 from json_regress_tensor.files import PlainFile
 from json_regress_tensor.formats import MAX_HEADER_BYTES
 from json_regress_tensor.readers.signs import hint
-from json_regress_tensor.tensors import MAX_AXES, Setting, Shape, StoredTensor, Tensor, Unreadable
+from json_regress_tensor.tensors import (
+    MAX_AXES,
+    Setting,
+    SettingValue,
+    Shape,
+    StoredTensor,
+    Tensor,
+    Unreadable,
+)
 
 SAFETENSORS_DTYPES = {
     "BOOL": "bool",
@@ -72,7 +80,7 @@ def read_with_settings(source: Source) -> dict[str, Tensor]:
     """The file's tensors, and the settings that a baseline keeps in its metadata."""
     tensors, metadata = read_safetensors(source)
     try:
-        settings = msgspec.json.decode(metadata.get(SETTINGS_KEY, "{}"), type=dict[str, str | None])
+        settings = msgspec.json.decode(metadata.get(SETTINGS_KEY, "{}"), type=dict[str, SettingValue])
     except msgspec.DecodeError as error:
         raise source.failure(
             "invalid_input", f"its metadata {SETTINGS_KEY!r} is malformed: {error}"

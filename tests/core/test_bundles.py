@@ -200,3 +200,20 @@ def test_drift_between_values_of_two_types(bundle, replay, value, shown):
 def test_a_broken_plugin_is_not_drift(bundle, cli, tmp_path):
     env = install_plugin(tmp_path, "json", "", distribution="rival")
     assert error_of(cli("replay", "failure.json", "--format", "json", env=env))[0] == "plugin_error"
+
+
+@pytest.mark.parametrize(
+    "path", ["findings/0/details/actual/value", "findings/0/details/expected/value/message"]
+)
+@pytest.mark.parametrize("value", [{"a": 1}, [1], "text"])
+def test_a_recorded_value_of_another_type_is_drift(bundle, replay, path, value):
+    edit(bundle, f"recorded_report/{path}", value)
+    assert error_of(replay(bundle))[0] == "replay_drift"
+
+
+def test_a_message_deep_inside_the_users_own_value_can_drift(cli, tmp_path, replay):
+    write(tmp_path, {"a.json": [{"reply": {"message": "old"}}], "b.json": []})
+    cli("compare", "a.json", "b.json", "--repro", "nested.json")
+    recorded = json.loads((tmp_path / "nested.json").read_text())
+    recorded["expected_text"] = recorded["expected_text"].replace("old", "new")
+    assert error_of(replay(recorded))[0] == "replay_drift"

@@ -193,3 +193,39 @@ def test_a_dangling_link_on_one_side_is_bundled_by_its_name(cli, tmp_path):
     run = cli("compare", "e", "a", "--repro", "failure.json", "--format", "json")
     assert (run.code, places(run.json)) == (1, [("latest", "unexpected_file")])
     assert cli("replay", "failure.json", "--format", "json").out == run.out
+
+
+def test_errors_are_described_before_mismatches_however_many(tmp_path):
+    write(tmp_path / "e", {f"{n:02}.json": 1 for n in range(12)} | {"z.json": 1})
+    write(tmp_path / "a", {f"{n:02}.json": 2 for n in range(12)} | {"z.json": "{"})
+    files = compare_files(tmp_path / "e", tmp_path / "a").to_dict()["statistics"]["files"]
+    assert [(entry["file"], entry["status"]) for entry in files[:2]] == [
+        ("z.json", "error"),
+        ("00.json", "mismatch"),
+    ]
+
+
+def test_a_file_that_is_the_start_of_the_other_differs_where_it_ends(tmp_path):
+    write(tmp_path, {"e/a.bin": b"abc", "a/a.bin": b"abcde"})
+    assert (
+        compare_files(tmp_path / "e", tmp_path / "a").to_dict()["first_difference"]["details"]["offset"] == 3
+    )
+
+
+def test_an_ignored_file_does_not_pick_the_mode(tmp_path):
+    for side, text in (("e", "[1]"), ("a", "[ 1 ]")):
+        write(tmp_path / side, {"a.json": text, "weights.npy": side})
+    assert compare_files(tmp_path / "e", tmp_path / "a", ignore_files=["*.npy"]).status == "match"
+
+
+def test_one_side_that_the_mode_takes_is_enough(tmp_path):
+    write(tmp_path, {"e/a.json": {}, "a/a.json": {"shape": [], "dtype": "f", "data": [1]}})
+    assert places(compare_files(tmp_path / "e", tmp_path / "a", mode="tensor").to_dict()) == [
+        ("a.json", "invalid_input")
+    ]
+
+
+def test_a_file_that_outweighs_the_rest_keeps_its_place_among_them(cli, tmp_path):
+    write(tmp_path / "e", {"a.json": 1, "b.json": ["x" * 500_000], "c.json": [1]})
+    write(tmp_path / "a", {"a.json": 1, "b.json": ["x" * 500_000], "c.json": []})
+    assert places(cli("compare", "e", "a", "--jobs", 2, "--format", "json").json) == [("c.json", "missing")]

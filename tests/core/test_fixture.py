@@ -127,3 +127,16 @@ def test_starting_pytest_imports_next_to_nothing():
     code += "print(*sorted(set(sys.modules) - before))"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert imported == ["json_regress", "json_regress.pytest_plugin"]
+
+
+def test_the_file_that_a_value_becomes_does_not_pick_another_mode(suite):
+    source = """
+import numpy as np
+
+def test_one(regress):
+    assert regress({"id": "a", "v": np.ones(2)}, name="x" * 300).mode == "tensor"
+    assert regress({"id": "a", "v": np.ones(2)}, ignore_paths=["/id"]).mode == "json"
+"""
+    suite(source, "--regress-update").assert_outcomes(passed=1)
+    suite(source).assert_outcomes(passed=1)
+    suite(source.replace("ones(2)", "ones(2, 'f4')")).assert_outcomes(failed=1)

@@ -187,3 +187,14 @@ def test_a_file_that_shrinks_is_an_error(saved):
     next(batches)
     os.truncate(source.path, 50_000)
     assert failure(list, batches).code == "io_error"
+
+
+def test_marks_inside_a_string_that_spans_chunks_are_not_counted(monkeypatch):
+    monkeypatch.setattr(scanning, "_CHUNK_BYTES", 4)
+    assert jsontext.nesting(b'["aaaa,[[[[[[,[[[[,bbbb"]') == 1
+
+
+def test_json_lines_with_half_a_surrogate_pair_in_utf16_are_refused(saved):
+    source = saved('"a"\n"\udc80"\n'.encode("utf-16", "surrogatepass"))
+    with pytest.raises(Failure, match="not valid utf-16"):
+        list(jsontext.read_lines(source))

@@ -294,3 +294,8 @@ def test_a_metadata_value_at_the_limits_is_shown_whole_and_replays(cli, tmp_path
     first = cli("replay", "failure.json", "--format", "json").json["first_difference"]
     assert first["code"] == "source_mismatch"
     assert (first["details"]["expected"]["value"], first["details"]["actual"]["value"]) == (deep, long)
+
+
+def test_a_bundle_in_memory_may_mix_arrays_and_json_tensors():
+    mixed = bundle(checkpoint("a") | {"tensor": np.ones(1, "f4")}, checkpoint("b", [2.0]))
+    assert found(compare(layers("a", "b"), mixed)) == [("numeric_mismatch", "b")]

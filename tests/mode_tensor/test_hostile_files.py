@@ -13,6 +13,7 @@ import pytest
 import safetensors.numpy
 
 from json_regress_tensor import mode
+from json_regress_tensor.readers import npz
 from tests.mode_tensor.support import compare, compare_files, refusal, safetensors_bytes, tensor
 
 VALUES = {"w": np.arange(400, dtype=np.float32).reshape(20, 20), "id": np.arange(3)}
@@ -186,3 +187,41 @@ def test_a_damaged_file_is_refused_or_read_as_its_own_library_reads_it(tmp_path,
             assert report["findings"] == compare(*sides)["findings"] or not as_its_own_library_reads(
                 damaged
             ), content
+
+
+def flagged_as_encrypted(data):
+    at = data.rindex(b"PK\1\2") + 8
+    return data[:at] + bytes([data[at] | 1]) + data[at + 1 :]
+
+
+ONE = saved(np.save, np.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.npy", ONE[:6] + b"\4" + ONE[7:], "does not start as"),
+        ("a.npy", npy(f"{{'descr': '|u1', 'fortran_order': False, 'shape': {(1,) * 65}}}", b"x"), "shape"),
+        ("a.npy", npy("{'descr': '|u1', 'fortran_order': False, 'shape': (True,)}", b"x"), "shape"),
+        ("a.npz", flagged_as_encrypted(archive([("a.npy", ONE)])), "encrypted"),
+        ("a.npz", archive([("a.npy", ONE), ("b/", b"data")]), "not an npy file"),
+        ("a.npz", archive([("a.npy", ONE), ("b.npy", b"")]), "empty"),
+        ("a.safetensors.index.json", b"[]", "weight_map"),
+        ("a.safetensors.index.json", b'{"weight_map": []}', "weight_map"),
+    ],
+    ids=range(8),
+)
+def test_a_container_that_is_not_what_it_claims(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    assert cause in refusal(compare_files(tmp_path / name, tmp_path / name))
+
+
+def test_a_folder_entry_in_an_archive_is_passed_over(tmp_path):
+    (tmp_path / "a.npz").write_bytes(archive([("run/", b""), ("run/a.npy", ONE)]))
+    assert compare(tmp_path / "a.npz", {"run/a": np.ones(1)})["status"] == "match"
+
+
+def test_a_member_past_the_limit_is_not_inflated(tmp_path, monkeypatch):
+    monkeypatch.setattr(npz, "MAX_INFLATED_BYTES", len(ONE) - 1)
+    (tmp_path / "a.npz").write_bytes(archive([("a.npy", ONE)]))
+    assert "inflates to more" in refusal(compare_files(tmp_path / "a.npz", tmp_path / "a.npz"))

@@ -146,3 +146,18 @@ def test_json_lines_as_they_are_really_saved(tmp_path):
     assert "no record" in refusal(compare_files(clean, saved), "invalid_json")[1]
     saved.write_text(json.dumps(VALID[0]) + "\n" + json.dumps(VALID[1])[:-9])
     assert refusal(compare_files(clean, saved), "invalid_json")[0]["line"] == 2
+
+
+def test_a_repeated_key_is_refused_beside_arrays_of_tensors(tmp_path):
+    steps = episode("a", 1, lambda step: tensor(step))
+    steps[0]["action"] = [tensor(1)]
+    path = tmp_path / "run.jsonl"
+    path.write_text(json.dumps(steps[0]).replace('"reward"', '"reward": 5, "reward"'))
+    assert "repeated" in refusal(compare(steps, path), "invalid_input")[1]
+    assert compare(write(tmp_path / "good.json", steps), steps)["status"] == "match"
+
+
+def test_a_tensor_with_one_malformed_member_is_not_taken_for_a_container():
+    steps = episode("a", 1)
+    steps[0]["action"] = {"shape": [1], "dtype": tensor(1), "data": [1]}
+    assert "not a tensor" in refusal(compare(steps, steps), "invalid_input")[1]

@@ -1,5 +1,6 @@
 """The checks that need a tokenizer. In each text «» enclose the labels, and ^ is before the finding."""
 
+import pyarrow as pa
 import pytest
 
 from json_regress_sft import audit, compare
@@ -214,3 +215,27 @@ def test_a_header_may_end_in_white_space_that_splits_only_before_a_word(tmp_path
     row["labels"][-2:] = row["input_ids"][-2:]
     assert row["input_ids"][-4:-2] == chats.encode("\n") * 2
     assert audit([row], tokenizer=tmp_path)
+
+
+def test_declared_spans_win_in_their_own_row_alone(tmp_path):
+    chats = Chats(tmp_path, FORMATS["chatml"])
+    row = chats.marked(ASK.replace("Hi", "«Hi»") + f"«Lima{END}»")
+    declared = row | {"spans": [{"start": 0, "end": len(row["labels"]), "role": "assistant"}]}
+    report = audit([declared, row], tokenizer=tmp_path, unpacked=True)
+    assert {finding["sample_id"] for finding in report["findings"]} == {"row-2"}
+    assert report["layout"]["roles"] == {"declared": 1, "template": 1}
+    assert report["layout"]["sources"] == {"unpacked": 2}
+
+
+@pytest.mark.parametrize("kind", ["int16", "int32"])
+def test_narrow_ids_in_a_table_are_scanned_as_wide_ones(kind, tmp_path):
+    row = Chats(tmp_path, FORMATS["chatml"]).marked(f"{ASK}«Lima»{END}")
+    narrow = pa.table(
+        {name: pa.array([values], pa.list_(pa.type_for_alias(kind))) for name, values in row.items()}
+    )
+    assert found(audit(narrow, tokenizer=tmp_path)) == found(audit([row], tokenizer=tmp_path)) != []
+
+
+def test_a_label_on_the_white_space_after_a_terminator_trains_the_turn(tmp_path):
+    row = Chats(tmp_path, FORMATS["chatml"]).marked(f"{ASK}Lima{END}«\n»")
+    assert "END_OF_TURN_NOT_SUPERVISED" in audit([row], tokenizer=tmp_path)["finding_counts"]

@@ -104,3 +104,14 @@ def test_the_fixture_keeps_a_dataset(wrap, pytester):
     run(rows, "--regress-update").assert_outcomes(passed=1)
     run(rows).assert_outcomes(passed=1)
     run([sample(original_supervised_tokens=3)]).stdout.fnmatch_lines(["*new SUPERVISION_REDUCED in a*"])
+
+
+def test_a_sample_that_could_not_be_audited_still_has_its_labels_compared():
+    assert outcome([sample("a", labels=[X, 9])], [sample("a", labels=[X, 8])]) == (
+        "mismatch",
+        [("sample_changed", "a")],
+    )
+
+
+def test_one_empty_side_is_a_mismatch():
+    assert ("missing", "a") in outcome([], BASE)[1] and ("unexpected", "a") in outcome(BASE, [])[1]

@@ -75,7 +75,7 @@ def test_an_inserted_element_goes_by_its_own_index_only_where_expected_has_none(
     ],
 )
 def test_a_repeated_key_is_refused_in_an_element_that_is_judged_whole(run, rules):
-    texts = ['{"a":[{"k":1},0]}', '{"a":[{"k":1,"k":2},0]}']
+    texts = ['{"a":[{"k":1},0]}', '{"a":[{"k":1,"k":2},5]}']
     assert "repeated" in message(run(*texts, **rules)) and "repeated" in message(run(*texts[::-1], **rules))
 
 
@@ -93,6 +93,11 @@ def test_tied_rules_with_one_setting_are_no_tie(run):
     ]
     records = [{"i": 1, "j": 1}, {"i": 1, "j": 2}]
     assert found(run({"a": records}, {"a": records[::-1]}, arrays=keyed, ignore_paths=["/b", "/b"])) == []
+
+
+def test_a_zero_with_a_huge_exponent_is_a_key_like_any_zero(run):
+    keyed = [{"path": "", "match": "key", "keys": ["id"]}]
+    assert found(run('[{"id":0}]', '[{"id":0e99999999999999999999}]', arrays=keyed)) == []
 
 
 def test_tied_matchers_each_see_the_value(run):

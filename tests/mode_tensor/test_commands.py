@@ -242,3 +242,16 @@ def test_calibrating_directories_gives_each_lone_tensor_its_own_limit(cli, tmp_p
         {"match": "logits.npy", "absolute": 3}
     ]
     assert "2 pairs; 0 would raise" in run.out
+
+
+@pytest.mark.parametrize(
+    ("second", "limit"),
+    [(([4.0, 0], [4.0, 1]), {"absolute": 2}), (([4.0, -1.7e308], [4.0, -1.6e308]), {"relative_l2": 0.25})],
+)
+def test_the_worst_of_several_pairs_sets_a_lone_limit(cli, tmp_path, second, limit):
+    names = [f"{index}.npy" for index in range(4)]
+    for name, values in zip(names, ([3.5, 0], [4.0, 0], *second), strict=True):
+        np.save(tmp_path / name, values)
+    run = cli("calibrate", *names, "--out", "new.json")
+    assert json.loads((tmp_path / "new.json").read_text()) == {"schema_version": 1, "mode": "tensor", **limit}
+    assert "2 pairs" in run.out and "before you rely" in run.out

@@ -100,6 +100,11 @@ def test_what_would_be_compared_only_in_part_is_refused():
         ({"a": ONE, "day": datetime.date(2020, 1, 1)}, "json"),
         (tensor(ONE) | {"name": "x"}, "json"),
         ({"a": np.float32(1)}, "json"),
+        ({0: ONE, "name": "x"}, "tensor"),
+        ({"0": ONE}, "tensor"),
+        ({"a": ONE, "seeds": [0, 2**63]}, "json"),
+        ({"a": ONE, "names": ["x"] * 3000}, "tensor"),
+        ({"names": ["x"] * 3000, "a": ONE}, "json"),
         ({"a": ONE, "name": "x", "seed": 2**63}, "json"),
         ({"a": ONE, "seeds": [0, -(2**63) - 1]}, "json"),
         ({"a": np.ma.array(ONE, mask=[0, 1]), "name": "x"}, "json"),
@@ -130,6 +135,13 @@ def test_the_structure_of_plain_values_beside_an_array_counts(old, new, tmp_path
     expected, actual = ({"w": ONE, "name": "m", "x": side} for side in (old, new))
     assert json_regress.compare(expected, actual).status == "mismatch"
     assert json_regress.compare(store(tmp_path, "e", expected), expected).status == "match"
+
+
+def test_arrays_alone_pick_the_mode_whatever_the_other_side_is():
+    assert json_regress.compare([1.0, 1.0], ONE).mode == "tensor"
+    loop = {"a": ONE}
+    loop["again"] = loop
+    assert "deep" in refusal(json_regress.compare(loop, loop).to_dict())
 
 
 def test_arrays_among_plain_values_are_json_if_the_other_side_or_a_rule_says_so():

@@ -115,3 +115,15 @@ def test_a_sample_that_could_not_be_audited_still_has_its_labels_compared():
 
 def test_one_empty_side_is_a_mismatch():
     assert ("missing", "a") in outcome([], BASE)[1] and ("unexpected", "a") in outcome(BASE, [])[1]
+
+
+def test_a_saved_dataset_in_a_directory_is_one_input_however_it_is_sharded(tmp_path):
+    for side, shards in (("e", {"a.arrow": BASE}), ("a", {"b.arrow": BASE[:1], "c.arrow": BASE[1:]})):
+        (folder := tmp_path / side / "train").mkdir(parents=True)
+        for name, rows in shards.items():
+            save(folder / name, rows)
+        save(folder / "state.json", {"_data_files": [{"filename": name} for name in shards]})
+        (tmp_path / side / "doc.json").write_text(
+            json.dumps(document(*BASE)), {"e": "utf-8", "a": "utf-16"}[side]
+        )
+    assert outcome(tmp_path / "a", tmp_path / "e") == ("match", [])

@@ -47,6 +47,7 @@ def test_offsets_that_run_backwards_are_refused(tmp_path):
     [
         (table([{"input_ids": [7]}]), r"no labels .*\(columns found: input_ids\)"),
         (table([BARE]).append_column("labels", [[[X, X]]]), "appears twice"),
+        (table([{"input_ids": [7], "completion_mask": [1.0]}]), "not an integer type"),
         (table([BARE | {"spans": [{"start": 0, "end": 2, "role": 2}]}]), "role is not text"),
         (
             table([BARE | {"spans": [{"start": 0, "end": 1, "role": role} for role in ("user", None)]}]),

@@ -119,6 +119,21 @@ def arrays_in_memory(folder: Path, scale: float) -> Iterator[Row]:
         in_process("json-regress", setup, ours),
         [in_process("assert_allclose", setup, theirs)],
     )
+    polygraphy = """
+    from polygraphy.comparator import Comparator, IterationResult, RunResults, SimpleCompareFunc
+    from polygraphy.logger import G_LOGGER
+    G_LOGGER.module_severity = G_LOGGER.ERROR
+    runs = RunResults(
+        (name, [IterationResult({str(i): a for i, a in enumerate(arrays)})])
+        for name, arrays in (("expected", expected), ("actual", actual))
+    )
+    """
+    theirs = "assert Comparator.compare_accuracy(runs, compare_func=SimpleCompareFunc(atol=1e-4, rtol=0))"
+    yield Row(
+        "the same, against Polygraphy",
+        in_process("json-regress", setup, ours),
+        [in_process("Polygraphy", setup + polygraphy, theirs)],
+    )
 
 
 def array_recorder(folder: Path, scale: float) -> Iterator[Row]:

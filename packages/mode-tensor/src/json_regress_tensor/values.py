@@ -1,6 +1,8 @@
 """Which values in memory hold tensors, told without importing numpy."""
 
 import dataclasses
+import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Number
 from typing import Any
@@ -8,8 +10,10 @@ from typing import Any
 from json_regress.plugin import Claim
 
 _NUMBERS: dict[type, str] = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
-_SEARCHED = 2000
-"""A value with this many plain parts before its first array is left to another mode."""
+_PLAIN = {*_NUMBERS, str, type(None)}
+# Every value without rules is searched for an array, so the search must cost large JSON nothing.
+_CONTAINERS_SEARCHED = 500
+_ELEMENTS_SEARCHED = 8
 
 
 def is_array(value: object) -> bool:
@@ -31,11 +35,13 @@ def number_label(value: object) -> str | None:
 
 def members(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and members of a container. A list of numbers is no container, but a tensor."""
-    if isinstance(value, Mapping):
-        return value.items()
+    if type(value) in _PLAIN or is_array(value):
+        return None
     if isinstance(value, list | tuple):
         return None if number_label(value) else enumerate(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type) and not is_array(value):
+    if isinstance(value, Mapping):
+        return value.items()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     return None
 
@@ -47,19 +53,33 @@ def holds_array(value: object) -> bool:
 
 def claim(value: object) -> Claim | None:
     """Arrays and lone numbers are this mode's own. With text, `None` or lists they may be meant as JSON."""
-    arrays = plain = 0
-    suits = True
-    for key, leaf in _leaves(value):
+    if not _shows_array(value):
+        return None
+    is_mixed = False
+    for _, leaf in _leaves(value):
         if leaf is None or type(leaf) is str or isinstance(leaf, list | tuple):
-            plain += 1
-        elif _holds_numbers(leaf):
-            arrays += not isinstance(leaf, Number)
-        elif type(leaf) not in _NUMBERS:
+            is_mixed = True
+        elif not (type(leaf) in _NUMBERS or _holds_numbers(leaf)):
             return None
-        suits = suits and _suits(key, leaf)
-        if plain and (not suits or (plain > _SEARCHED and not arrays)):
-            return None
-    return None if not arrays else Claim.PART if plain else Claim.FORMAT
+    if not is_mixed:
+        return Claim.FORMAT
+    return Claim.PART if all(itertools.starmap(_suits, _leaves(value))) else None
+
+
+def _shows_array(value: object) -> bool:
+    """Whether a search of the outermost containers finds an array that is more than a number."""
+    waiting = [[value]]
+    for held in itertools.islice(waiting, _CONTAINERS_SEARCHED):
+        kinds = set(map(type, held)) - _PLAIN
+        if any(hasattr(kind, "__array__") and not issubclass(kind, Number) for kind in kinds):
+            return True
+        others = (member for member in held if type(member) in kinds) if kinds else ()
+        for member in itertools.islice(others, _CONTAINERS_SEARCHED - len(waiting)):
+            if isinstance(member, list | tuple):
+                waiting.append(list(member[:_ELEMENTS_SEARCHED]))
+            elif inside := members(member):
+                waiting.append(list(map(operator.itemgetter(1), inside)))
+    return False
 
 
 def _suits(key: object, leaf: Any) -> bool:

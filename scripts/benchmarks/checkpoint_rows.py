@@ -123,16 +123,18 @@ def arrays_in_memory(folder: Path, scale: float) -> Iterator[Row]:
     from polygraphy.comparator import Comparator, IterationResult, RunResults, SimpleCompareFunc
     from polygraphy.logger import G_LOGGER
     G_LOGGER.module_severity = G_LOGGER.ERROR
-    runs = RunResults(
+    runs = RunResults([
         (name, [IterationResult({str(i): a for i, a in enumerate(arrays)})])
         for name, arrays in (("expected", expected), ("actual", actual))
-    )
+    ])
+    def agree(tolerance):
+        return Comparator.compare_accuracy(runs, compare_func=SimpleCompareFunc(atol=tolerance, rtol=0))
+    assert not agree(1e-6)
     """
-    theirs = "assert Comparator.compare_accuracy(runs, compare_func=SimpleCompareFunc(atol=1e-4, rtol=0))"
     yield Row(
         "the same, against Polygraphy",
         in_process("json-regress", setup, ours),
-        [in_process("Polygraphy", setup + polygraphy, theirs)],
+        [in_process("Polygraphy", setup + polygraphy, "assert agree(1e-4)")],
     )
 
 

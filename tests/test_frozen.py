@@ -46,4 +46,4 @@ def test_rules_still_give_the_stored_report(cli, tmp_path, rules):
 @pytest.mark.parametrize("release", sorted(FROZEN.glob("*/")), ids=name)
 def test_the_fixture_finds_and_reads_its_baselines(pytester, release):
     result = pytester.runpytest_subprocess(release / "baselines.py", "-p", "no:cacheprovider")
-    result.assert_outcomes(passed=3)
+    result.assert_outcomes(passed=4)

@@ -13,3 +13,7 @@ def test_array(regress):
 
 def test_arrays(regress):
     regress({"w": np.ones(2, "float32"), "ids": np.arange(2, dtype="int64")})
+
+
+def test_arrays_beside_settings(regress):
+    regress({"ids": np.arange(3), "text": "é", "cache": None, "notes": []})

@@ -9,7 +9,7 @@ from json_regress.jsontext.documents import MAX_DOCUMENT_BYTES, parse_strict, re
 from json_regress.jsontext.duplicates import check_unique_keys, count_members
 from json_regress.jsontext.gc_pause import paused_gc
 from json_regress.jsontext.limits import MAX_DEPTH, check_limits, nesting
-from json_regress.jsontext.lines import MAX_LINE_BYTES, LineBatch, check_lines, read_lines
+from json_regress.jsontext.lines import MAX_LINE_BYTES, LineBatch, check_line, check_lines, read_lines
 from json_regress.jsontext.numbers import parse_number, range_fault
 from json_regress.jsontext.pointers import escape_key, pointer, pointer_steps
 from json_regress.jsontext.scanning import mask_escapes
@@ -26,6 +26,7 @@ __all__ = [
     "LineBatch",
     "check_json",
     "check_limits",
+    "check_line",
     "check_lines",
     "check_syntax",
     "check_unique_keys",

@@ -64,14 +64,17 @@ def check_lines(batch: LineBatch, source: Source) -> None:
         deque(map(skip_value, lines), maxlen=0)
     except (msgspec.DecodeError, RecursionError):
         for number, line in zip(numbers, lines, strict=True):
-            if line.strip() in (b"[", b"{"):
-                cause = "JSON Lines holds a whole value on each line; name an indented document .json"
-                raise source.failure(
-                    "invalid_json", f"line {number}: {cause}", line=number, column=1
-                ) from None
-            check_syntax(line, source, number)
+            check_line(line, source, number)
         raise
     check_limits(batch.text, source, batch.first_line)
+
+
+def check_line(line: bytes, source: Source, number: int) -> None:
+    """`check_syntax` for one line of JSON Lines."""
+    if line.strip() in (b"[", b"{"):
+        cause = "JSON Lines holds a whole value on each line; name an indented document .json"
+        raise source.failure("invalid_json", f"line {number}: {cause}", line=number, column=1) from None
+    check_syntax(line, source, number)
 
 
 def _blocks(source: Source, size: int) -> Iterator[bytes]:

@@ -74,6 +74,8 @@ def _diagnose(message: str, text: bytes) -> tuple[int, str]:
             return offset, mistake
     if cause == "trailing characters":
         cause = "text follows the JSON value"
-        if text[:offset].rstrip(b" \t").endswith(b"\n") and text[offset : offset + 1] in b"[{":
+        if text[:offset].endswith(b"\r"):
+            cause += ", after a carriage return alone; end each line with a line feed"
+        elif text[:offset].rstrip(b" \t").endswith(b"\n") and text[offset : offset + 1] in b"[{":
             cause += "; a file of JSON Lines needs a name that ends in .jsonl or .ndjson"
     return offset, cause

@@ -85,7 +85,8 @@ class RowDecoder:
     def _judge(self, text: bytes, number: int) -> Record:
         # Joining files leaves byte-order marks at the starts of lines, which simdjson passes over too.
         text = text.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
-        jsontext.check_json(text, self._source, number)
+        jsontext.check_line(text, self._source, number)
+        jsontext.check_limits(text, self._source, number)
         jsontext.check_unique_keys(text, self._source, number)
         try:
             return to_record(msgspec.json.decode(text), self._needs)

@@ -1,4 +1,4 @@
-"""Columns of Parquet and Arrow files, as different writers lay them out."""
+"""Rows as different writers lay them out, in tables, documents and lines."""
 
 import pyarrow as pa
 import pytest
@@ -116,3 +116,16 @@ def test_shifted_labels_that_are_wrong_are_not_called_preshifted():
     row = {"input_ids": [5, 6, 7, 8], "labels": [7, 8, X, X]}
     report = audit([row], contract="causal-lm-shifted-v1", **NO_EVIDENCE)
     assert list(report["finding_counts"]) == ["LABEL_TOKEN_MISMATCH"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (lines([BARE] * 2).replace("\n", "\r"), "carriage return"),
+        (f"[\n{lines([BARE])}]", "a whole value on each line"),
+    ],
+)
+def test_rows_that_are_not_one_to_a_line_say_so(text, cause, tmp_path):
+    (tmp_path / "data.jsonl").write_bytes(text.encode())
+    with pytest.raises(Failure, match=cause):
+        audit(tmp_path / "data.jsonl")

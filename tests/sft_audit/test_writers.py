@@ -92,7 +92,7 @@ def test_blank_lines_count_in_ids_and_messages_across_batches(tmp_path, split):
     path.write_text("\n" + lines([BARE]) + "\n" + lines([BARE]))
     assert [row["id"] for row in audit(path)["samples"]] == ["row-2", "row-4"]
     split(1)
-    path.write_text(lines([BARE] * 3) + "{")
+    path.write_text(lines([BARE] * 3) + "{7")
     with pytest.raises(Failure, match="line 4,"):
         audit(path)
 

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from json_regress.jsontext import encode_sorted
 from json_regress_json import texts
 from json_regress_json.pairs import SLICE_BYTES, Pairs
 
@@ -43,7 +44,7 @@ def _spelled_differently(old: Raw, new: Raw) -> bool:
 
 
 def _sorted(values: list[Raw]) -> list[Raw] | None:
-    return _rewritten(values, texts.decode_keeping_numbers, texts.encode_sorted)
+    return _rewritten(values, texts.decode_keeping_numbers, encode_sorted)
 
 
 def _in_order_of(expected: list[Raw], actual: list[Raw]) -> list[Raw] | None:

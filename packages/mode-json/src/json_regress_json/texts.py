@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from json_regress.jsontext import count_members
+from json_regress.jsontext import count_members, encode_sorted
 from json_regress_json.numbers import canonical_number, decode_doubles
 from json_regress_json.rules import JsonType
 
@@ -34,7 +34,6 @@ _MANY = 8
 _first_byte = struct.Struct("B").unpack_from
 
 encode = msgspec.json.Encoder().encode
-encode_sorted = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
 open_object = msgspec.json.Decoder(dict[str, Raw]).decode
 open_array = msgspec.json.Decoder(list[Raw]).decode
 decode = msgspec.json.Decoder().decode

@@ -14,8 +14,6 @@ from json_regress.plugin import Calibration, Failure
 from json_regress.terminal import counted
 from json_regress_tensor.details import double_above
 from json_regress_tensor.dtypes import extreme, is_whole
-from json_regress_tensor.files import OpenFiles
-from json_regress_tensor.kernel.errors import errors_of
 from json_regress_tensor.kernel.norms import mask_pairs
 from json_regress_tensor.pairs import Outcome, Pair
 from json_regress_tensor.rules import NumericRules
@@ -51,7 +49,7 @@ def worst_errors(names: Iterable[str], pairs: Iterable[Pair], outcomes: Iterable
 
 @np.errstate(all="ignore")
 def _masks_differ(pair: Pair, max_error: float) -> bool:
-    expected, actual = pair.comparable()
+    expected, actual = pair.expected, pair.actual
     ours, theirs = extreme(expected.dtype), extreme(actual.dtype)
     if (
         is_whole(expected.dtype)
@@ -59,14 +57,10 @@ def _masks_differ(pair: Pair, max_error: float) -> bool:
         or max_error < _LEAST_MASK_ERROR * min(ours, theirs)
     ):
         return False
-    with OpenFiles() as files:
-        for blocks in zip(
-            expected.blocks(0, expected.size, files), actual.blocks(0, actual.size, files), strict=True
-        ):
-            errors = errors_of(*blocks, equal_nan=True)
-            if errors.error[mask_pairs(errors.expected / ours, errors.actual / theirs)].any():
-                return True
-    return False
+    return any(
+        errors.error[mask_pairs(errors.expected / ours, errors.actual / theirs)].any()
+        for errors in pair.errors(equal_nan=True)
+    )
 
 
 def merge(run: Run, other: Run) -> None:

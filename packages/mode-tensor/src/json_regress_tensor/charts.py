@@ -7,8 +7,7 @@ import numpy as np
 from json_regress.blocks import MAX_CELLS, Bars, Block, HeatMap
 from json_regress_tensor.details import coordinate
 from json_regress_tensor.dtypes import Array
-from json_regress_tensor.files import OpenFiles
-from json_regress_tensor.kernel.errors import Errors, as_doubles, errors_of
+from json_regress_tensor.kernel.errors import Errors, as_doubles
 from json_regress_tensor.pairs import Pair
 from json_regress_tensor.rules import Limits, NamedRules, NumericRules
 from json_regress_tensor.tensors import Shape
@@ -22,20 +21,16 @@ _GRID_ROWS = 32
 @np.errstate(all="ignore")
 def tensor_charts(pair: Pair, rules: NumericRules, title: str) -> list[Block]:
     """A histogram of one pair's errors and, if values fail, a map of them. The shapes must agree."""
-    expected, actual = pair.comparable()
-    if not expected.size:
+    if not pair.expected.size:
         return []
     equal_nan = isinstance(rules, NamedRules) and rules.equal_nan
-    histogram, grid = _Histogram(pair.limits), _Grid(expected.shape)
+    histogram, grid = _Histogram(pair.limits), _Grid(pair.expected.shape)
     start = 0
-    with OpenFiles() as files:
-        sides = expected.blocks(0, expected.size, files), actual.blocks(0, actual.size, files)
-        for blocks in zip(*sides, strict=True):
-            errors = errors_of(*blocks, equal_nan)
-            failed = errors.failed(pair.limits.absolute, pair.limits.relative)
-            histogram.add(errors, failed)
-            grid.add(start + np.flatnonzero(failed))
-            start += failed.size
+    for errors in pair.errors(equal_nan):
+        failed = errors.failed(pair.limits.absolute, pair.limits.relative)
+        histogram.add(errors, failed)
+        grid.add(start + np.flatnonzero(failed))
+        start += failed.size
     bars = histogram.chart(titled("Size of the errors", title))
     return [bars, grid.chart(titled("Where the failures lie", title))] if grid.cells.any() else [bars]
 

@@ -14,6 +14,7 @@ from json_regress.progress import Progress, progress
 from json_regress_tensor import details
 from json_regress_tensor.dtypes import Array, may_stand_for
 from json_regress_tensor.files import OpenFiles
+from json_regress_tensor.kernel.errors import Errors, errors_of
 from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
 from json_regress_tensor.rules import Limits, NamedRules, NumericRules
 from json_regress_tensor.spans import scan_all
@@ -34,6 +35,13 @@ class Pair(msgspec.Struct, frozen=True, gc=False):
         if self.expected.is_text == self.actual.is_text:
             return self.expected, self.actual
         return _rounded(self.expected), _rounded(self.actual)
+
+    def errors(self, equal_nan: bool) -> Iterator[Errors]:
+        """Every value's error, a block at a time. The shapes must agree."""
+        with OpenFiles() as files:
+            sides = [tensor.blocks(0, tensor.size, files) for tensor in self.comparable()]
+            for expected, actual in zip(*sides, strict=True):
+                yield errors_of(expected, actual, equal_nan)
 
 
 class Outcome(msgspec.Struct, gc=False):

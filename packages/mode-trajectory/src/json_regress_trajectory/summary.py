@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from json_regress.jsontext import shown_briefly
 from json_regress.plugin import Summary
 from json_regress.terminal import counted
 from json_regress_tensor.library import describe, figure, one_line, told_apart
 
 TENSOR_CODES = ("shape_mismatch", "dtype_mismatch", "numeric_mismatch")
 _SHOWN = 5
-_VALUE_WIDTH = 60
 
 
 def summarise(report: dict[str, Any]) -> Summary:
@@ -57,12 +55,9 @@ def what(finding: dict[str, Any]) -> str:
         return one_line(code, details)
     if code in ("missing", "unexpected"):
         return "missing from actual" if code == "missing" else "only in actual"
-    expected, actual = details["expected"], details["actual"]
     if finding["location"]["field"] != "reward":
-        return (
-            f"expected {shown_briefly(expected, _VALUE_WIDTH)}  actual {shown_briefly(actual, _VALUE_WIDTH)}"
-        )
-    rewards = float(expected["value"]), float(actual["value"])
+        return one_line("value_mismatch", details)
+    rewards = float(details["expected"]["value"]), float(details["actual"]["value"])
     return "expected {}  actual {}  error {}".format(
         *told_apart(*rewards), figure(abs(rewards[0] - rewards[1]))
     )

@@ -15,7 +15,7 @@ from json_regress.jsontext.pointers import escape_key, pointer, pointer_steps
 from json_regress.jsontext.scanning import mask_escapes
 from json_regress.jsontext.shown import MAX_SHOWN_BYTES, REDACTED, shown_briefly, shown_value
 from json_regress.jsontext.syntax import check_json, check_syntax
-from json_regress.jsontext.values import encode_value
+from json_regress.jsontext.values import encode_sorted, encode_value
 
 __all__ = [
     "MAX_DEPTH",
@@ -31,6 +31,7 @@ __all__ = [
     "check_syntax",
     "check_unique_keys",
     "count_members",
+    "encode_sorted",
     "encode_value",
     "escape_key",
     "mask_escapes",

@@ -5,12 +5,12 @@ from typing import Any
 import msgspec
 
 from json_regress.jsontext.numbers import parse_number
+from json_regress.jsontext.values import encode_sorted
 
 MAX_SHOWN_BYTES = 4096
 REDACTED = "<ignored>"
 """What stands for a part that the rules ignore."""
 _PREVIEW_BYTES = 1024
-_encode = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
 
 
 def shown_value(text: bytes | None) -> dict[str, Any]:
@@ -26,5 +26,5 @@ def shown_briefly(side: dict[str, Any], width: int) -> str:
     """What `shown_value` gave, in about `width` characters of a summary."""
     if not side["present"]:
         return "(absent)"
-    text = side["preview"] if "preview" in side else _encode(side["value"]).decode()
+    text = side["preview"] if "preview" in side else encode_sorted(side["value"]).decode()
     return text[:width] + "..." if len(text) > width or "preview" in side else text

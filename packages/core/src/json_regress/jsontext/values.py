@@ -16,7 +16,7 @@ from json_regress.jsontext.pointers import pointer
 from json_regress.source import Source
 
 # Sorting makes the text the same for equal values, and makes msgspec refuse keys that are not text.
-_encode = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
+encode_sorted = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
 _PLAIN_TYPES = {dict, list, tuple, str, int, float, bool, type(None)}
 _AT_ONCE = 512
 _WRITTEN_AS_TEXT = (("datetime", "date"), ("datetime", "time"), ("datetime", "timedelta"), ("uuid", "UUID"))
@@ -28,13 +28,13 @@ def encode_value(value: object, source: Source) -> bytes:
     Takes mappings, lists, tuples, dataclasses, msgspec structs, Decimals, enums, dates, UUIDs and
     anything with `tolist` (numpy, torch). NaN and infinity are refused: msgspec would write null.
     """
-    return _plain_text(value, MAX_DEPTH) or _encode(_Converter(source).convert(value))
+    return _plain_text(value, MAX_DEPTH) or encode_sorted(_Converter(source).convert(value))
 
 
 def _plain_text(value: object, depth_left: int) -> bytes | None:
     """The text of a value that needs no conversion."""
     try:
-        text = _encode(value)  # first, since it stops at a cycle
+        text = encode_sorted(value)  # first, since it stops at a cycle
     except Exception:  # whatever msgspec objects to, the converter handles or names with its path
         return None
     return text if _are_plain([value], depth_left, may_hide_nan=b"null" in text) else None
@@ -117,9 +117,9 @@ class _Converter:
             name = self.convert(key)
             if not isinstance(name, str | int | float | Decimal | None):
                 raise self._refusal(f"a key of type {type(key).__name__} cannot be a JSON key")
-            text = name if isinstance(name, str) else _encode(name).decode()
+            text = name if isinstance(name, str) else encode_sorted(name).decode()
             if text in members:
-                raise self._refusal(f"two keys would both be written as {_encode(text).decode()}")
+                raise self._refusal(f"two keys would both be written as {encode_sorted(text).decode()}")
             members[text] = item
         return members
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
+from json_regress.jsontext import encode_sorted
 from json_regress_json import texts
 from json_regress_json.numbers import ROUNDING, UNDERFLOW
 from json_regress_json.rules import ToleranceRule
@@ -55,7 +56,7 @@ class Fingerprinter:
     def take(self, value: Raw, is_actual: bool) -> Fingerprint:
         self._is_actual = is_actual
         self._numbers: dict[str, Reach] = {}
-        shape = texts.encode_sorted(self._mask(texts.decode_canonical(value), self._scope, ""))
+        shape = encode_sorted(self._mask(texts.decode_canonical(value), self._scope, ""))
         return Fingerprint(shape, self._numbers)
 
     def _note_required(self, value: object, scope: Scope) -> None:
@@ -109,7 +110,7 @@ class Fingerprinter:
             return _ANY
         if scope.arrays and scope.arrays[0].match != "aligned":
             masked = (self._mask(element, scope.child(), f"{place}/*") for element in value)
-            return list(map(Raw, sorted(map(texts.encode_sorted, masked))))
+            return list(map(Raw, sorted(map(encode_sorted, masked))))
         scopes = map(scope.child, range(len(value)))
         return [
             self._mask(element, inner, f"{place}/{index}")

@@ -1,12 +1,12 @@
 """Arrow record batches as rows. The token values are used where they lie, without a copy."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from json_regress.executor import batched
 from json_regress.plugin import Failure
 from json_regress_sft.readers.records import CONVERTERS, BadRow
 from json_regress_sft.rows import (
@@ -66,16 +66,15 @@ def read_batches(
 
 def _joined(batches: Iterable[Any], needs: Needs, refuse: Refuse, least_bytes: int) -> Iterator[Any]:
     """The columns that are read, in batches large enough that copying them together would not pay."""
-    waiting: list[Any] = []
-    size = 0
-    for batch in itertools.chain(batches, [None]):
-        if batch is not None and batch.num_rows:
-            waiting.append(batch.select(columns_to_read(batch.schema, needs, refuse)))
-            waiting[-1].validate(full=True)
-            size += waiting[-1].nbytes
-        if waiting and (batch is None or size >= least_bytes):
-            yield from pa.Table.from_batches(waiting).combine_chunks().to_batches()
-            waiting, size = [], 0
+    checked = (_checked_columns(batch, needs, refuse) for batch in batches if batch.num_rows)
+    for group in batched(checked, least_bytes, lambda batch: batch.nbytes):
+        yield from pa.Table.from_batches(group).combine_chunks().to_batches()
+
+
+def _checked_columns(batch: Any, needs: Needs, refuse: Refuse) -> Any:
+    columns = batch.select(columns_to_read(batch.schema, needs, refuse))
+    columns.validate(full=True)
+    return columns
 
 
 def _slices(batch: Any, batch_tokens: int) -> Iterator[Any]:

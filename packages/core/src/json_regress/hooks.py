@@ -143,5 +143,15 @@ class Hooks:
         """
 
     @_hookspec
+    def json_regress_redact(self, source: Source, rules: Rules) -> Stored | None:
+        """Give this file again, in its own format, with a placeholder for whatever the rules ignore.
+
+        Baselines and failure bundles are written from the result, so that an ignored secret never
+        leaves the process. It is asked for each input and for each of its parts. Return None if the
+        rules ignore nothing in the file, and raise `Failure` if the ignored part cannot be taken out.
+        Core compares the results again, and writes no bundle unless they give the same report.
+        """
+
+    @_hookspec
     def json_regress_command(self) -> Command | None:
         """Return the command that runs under the entry point's name."""

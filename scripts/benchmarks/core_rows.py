@@ -78,7 +78,7 @@ def fixture(folder: Path, scale: float) -> Iterator[Row]:
     _write_pair(folder, 20)
     setup = """
     import json, pathlib, deepdiff
-    from json_regress.baselines import Regress
+    from json_regress.engine.baselines import Regress
     value = json.load(open("e.json"))
     check = lambda update: Regress(pathlib.Path.cwd(), "baseline", update, None, print)(value)
     check(True)

@@ -142,7 +142,7 @@ def test_a_small_comparison_imports_nothing_heavy(pair):
     command = [sys.executable, "-X", "importtime", "-m", "json_regress", "compare", "a.json", "b.json"]
     log = subprocess.run(command, cwd=pair, capture_output=True, text=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "json_regress.comparison" in imported
+    assert "json_regress.engine.comparison" in imported
     assert not imported & {"numpy", "pyarrow", "rich", "multiprocessing", "json_regress.page"}
 
 

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from json_regress.comparison import Comparison, Setup
+from json_regress.config.checks import read_rules
+from json_regress.engine.comparison import Comparison, Setup
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import open_inputs
-from json_regress.report import Report
-from json_regress.rule_checks import read_rules
+from json_regress.reporting.report import Report
 from json_regress.source import Source
 
 __all__ = ["RegressionError", "Report", "assert_matches", "compare", "compare_files"]
@@ -53,7 +53,7 @@ def assert_matches(expected: object, actual: object, rules: GivenRules = None, *
     __tracebackhide__ = True
     report = compare(expected, actual, rules, **overrides)
     if not report:
-        from json_regress.summary import summarise
+        from json_regress.reporting.summary import summarise
 
         raise RegressionError("\n".join(summarise(report)), report)
     return report

@@ -1,11 +1,11 @@
 """What a plugin imports."""
 
+from json_regress.config.rules import Bound, ExactTolerance, Rules, Strict, Tolerance
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.findings import Findings
-from json_regress.hooks import Calibration, Claim, Command, Stored, Summary, hookimpl
-from json_regress.report import listed_findings
-from json_regress.rules import Bound, ExactTolerance, Rules, Strict, Tolerance
+from json_regress.plugins.hooks import Calibration, Claim, Command, Stored, Summary, hookimpl
+from json_regress.reporting.findings import Findings
+from json_regress.reporting.report import listed_findings
 from json_regress.source import JSON_LINES, Source
 
 __all__ = [

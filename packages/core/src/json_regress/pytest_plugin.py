@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from json_regress.baselines import Regress
+    from json_regress.engine.baselines import Regress
 
 # A test's user properties travel back from xdist workers, so they carry what it changed.
 _CHANGE = "json-regress baseline"
@@ -22,7 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def regress(request: pytest.FixtureRequest) -> "Regress":
     """Check a value against a baseline file beside the test: `regress(value, rules=None, name=None)`."""
-    from json_regress.baselines import Regress
+    from json_regress.engine.baselines import Regress
 
     config, node = request.config, request.node
     repro = config.getoption("--regress-repro")

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from json_regress import canonical
+from json_regress.config.checks import rules_schema
 from json_regress.errors import Failure
-from json_regress.hooks import Command
-from json_regress.registry import COMMANDS, MODES, distributions, installed, load, load_mode
-from json_regress.rule_checks import rules_schema
+from json_regress.plugins.hooks import Command
+from json_regress.plugins.manager import COMMANDS, MODES, distributions, installed, load, load_mode
 from json_regress.terminal import emit, output_to_stderr, printable
 
 

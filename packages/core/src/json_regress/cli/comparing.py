@@ -8,13 +8,13 @@ import typer
 
 from json_regress import canonical
 from json_regress.cli.delivery import Delivery
-from json_regress.comparison import Comparison, Setup
+from json_regress.config.checks import parse_overrides
+from json_regress.engine.comparison import Comparison, Setup
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import open_inputs, scratch_folder
 from json_regress.outputs import check_new, write_new
 from json_regress.progress import show_progress
-from json_regress.rule_checks import parse_overrides
 from json_regress.terminal import emit, output_to_stderr, printable
 
 Format = Annotated[Literal["text", "json"], typer.Option("--format", help="What standard output holds.")]
@@ -69,8 +69,8 @@ def replay(
     html: HtmlPath = None,
 ) -> int:
     """Compare a bundle's inputs again, and check that the result is the recorded one."""
-    from json_regress.bundle.drift import find_drift
-    from json_regress.bundle.read import unpack
+    from json_regress.replay.drift import find_drift
+    from json_regress.replay.unpack import unpack
 
     delivery = Delivery(f"replay of {repro}", format, report, html)
     with (

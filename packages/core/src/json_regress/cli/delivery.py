@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from json_regress.comparison import Comparison
+from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure, as_failure
 from json_regress.outputs import Chunks, check_new, write_new
-from json_regress.report import Report
-from json_regress.summary import summarise
+from json_regress.reporting.report import Report
+from json_regress.reporting.summary import summarise
 from json_regress.terminal import emit, paint, printable, use_colour
 
 
@@ -38,7 +38,7 @@ class Delivery:
         self._text = report.to_json() if self._as_json else "\n".join(summarise(report, self._colour)) + "\n"
         files: dict[str | Path, Chunks] = {}
         if self._repro and comparison:
-            from json_regress.bundle.write import can_bundle, pack
+            from json_regress.replay.pack import can_bundle, pack
 
             if can_bundle(comparison):
                 files[self._repro] = pack(comparison)
@@ -47,7 +47,7 @@ class Delivery:
 
             files[self._html] = [comparison_page(report, self._title, comparison).encode()]
         if self._junit:
-            from json_regress.junit import render_junit
+            from json_regress.reporting.junit import render_junit
 
             files[self._junit] = [render_junit(report, self._title, summarise(report))]
         if self._report_path:

@@ -13,8 +13,8 @@ import typer.main
 from json_regress import __version__
 from json_regress.cli import about, comparing
 from json_regress.errors import Failure
-from json_regress.hooks import Command
-from json_regress.registry import COMMANDS, installed, load
+from json_regress.plugins.hooks import Command
+from json_regress.plugins.manager import COMMANDS, installed, load
 from json_regress.spelling import suggestion
 from json_regress.terminal import emit, output_to_stderr
 

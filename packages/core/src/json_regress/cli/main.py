@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
-    from json_regress.hooks import Command
+    from json_regress.plugins.hooks import Command
 
 
 def main() -> NoReturn:
@@ -42,8 +42,8 @@ def _run(arguments: list[str]) -> int:
 def _print_failure(error: BaseException, command: "Command | None", arguments: list[str]) -> None:
     from json_regress import canonical
     from json_regress.errors import as_failure
-    from json_regress.report import Report
-    from json_regress.summary import summarise
+    from json_regress.reporting.report import Report
+    from json_regress.reporting.summary import summarise
     from json_regress.terminal import emit, use_colour
 
     failure = as_failure(error)

@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 
 from json_regress import __version__, canonical
-from json_regress.bundle import KIND, MAX_INPUT_BYTES, SIDES
-from json_regress.comparison import Comparison, Setup
+from json_regress.engine.comparison import Comparison, Setup
+from json_regress.engine.listing import list_folder, parts_of
 from json_regress.errors import Failure
 from json_regress.inputs import fingerprint, unchanged
-from json_regress.listing import list_folder, parts_of
-from json_regress.report import listed_findings
+from json_regress.replay import KIND, MAX_INPUT_BYTES, SIDES
+from json_regress.reporting.report import listed_findings
 from json_regress.source import Source
 
 # A multiple of three, so that the pieces of base64 join without padding.

@@ -2,17 +2,17 @@
 
 import math
 
-from json_regress.comparison import Comparison, Setup
-from json_regress.directories import pair_files
+from json_regress.config.rules import Rules
+from json_regress.engine.comparison import Comparison, Setup
+from json_regress.engine.directories import pair_files
+from json_regress.engine.listing import takes
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.hooks import Calibration
 from json_regress.inputs import unchanged
-from json_regress.listing import takes
-from json_regress.registry import Plugin
-from json_regress.rules import Rules
+from json_regress.plugins.hooks import Calibration
+from json_regress.plugins.manager import Plugin
+from json_regress.reporting.summary import summarise
 from json_regress.source import Source
-from json_regress.summary import summarise
 
 Pair = tuple[Source, Source]
 

@@ -2,7 +2,7 @@
 
 from xml.etree import ElementTree
 
-from json_regress.report import Report
+from json_regress.reporting.report import Report
 from json_regress.terminal import printable
 
 

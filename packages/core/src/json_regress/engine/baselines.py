@@ -11,17 +11,17 @@ from typing import Any, NoReturn
 import msgspec
 
 from json_regress.api import GivenRules, RegressionError, setup_from
-from json_regress.bundle.write import can_bundle, pack
-from json_regress.comparison import Comparison, Setup
+from json_regress.engine.comparison import Comparison, Setup
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.hooks import Stored
 from json_regress.inputs import scratch_folder
 from json_regress.jsontext import encode_value
 from json_regress.outputs import replace_file, write_new
-from json_regress.report import Report
+from json_regress.plugins.hooks import Stored
+from json_regress.replay.pack import can_bundle, pack
+from json_regress.reporting.report import Report
+from json_regress.reporting.summary import summarise
 from json_regress.source import Source
-from json_regress.summary import summarise
 from json_regress.terminal import printable
 
 _MAX_NAME = 120

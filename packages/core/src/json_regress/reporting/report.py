@@ -4,10 +4,10 @@ import json
 from typing import Any, Literal
 
 from json_regress import __version__, canonical
+from json_regress.config.rules import MAX_FINDINGS
 from json_regress.errors import Failure
-from json_regress.findings import Findings
 from json_regress.jsontext import parse_number
-from json_regress.rules import MAX_FINDINGS
+from json_regress.reporting.findings import Findings
 
 Status = Literal["match", "mismatch", "error"]
 _EXIT_CODES = {"match": 0, "mismatch": 1, "error": 2}

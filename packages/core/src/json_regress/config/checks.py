@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
+from json_regress.config.rules import ExactTolerance, Rules
 from json_regress.errors import Failure
 from json_regress.jsontext import parse_strict, read_json
-from json_regress.registry import Plugin
-from json_regress.rules import ExactTolerance, Rules
+from json_regress.plugins.manager import Plugin
 from json_regress.source import Source
 from json_regress.spelling import suggestion
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import msgspec
 
+from json_regress.config.rules import Rules
+from json_regress.engine.listing import Listing, list_folder, parts_of, takes
+from json_regress.engine.pair import Result, compare_pair
 from json_regress.errors import Failure
 from json_regress.executor import Executor, batched
-from json_regress.findings import Findings
 from json_regress.inputs import unchanged
-from json_regress.listing import Listing, list_folder, parts_of, takes
 from json_regress.ordering import utf16_order
-from json_regress.pairs import Result, compare_pair
+from json_regress.plugins.manager import Plugin, load_mode
 from json_regress.progress import progress
-from json_regress.registry import Plugin, load_mode
-from json_regress.rules import Rules
+from json_regress.reporting.findings import Findings
 from json_regress.source import Source
 
 MAX_FILES_DESCRIBED = 10

@@ -7,7 +7,7 @@ from json_regress.canonical import dumps_line
 from json_regress.errors import Failure
 from json_regress.jsontext import escape_key
 from json_regress.ordering import utf16_order
-from json_regress.report import Report
+from json_regress.reporting.report import Report
 
 # Wording changes between releases, and sums of floats may differ in their last digit between machines.
 _NEVER_DRIFT = {"tool_version", "message", "relative_l2", "cosine"}

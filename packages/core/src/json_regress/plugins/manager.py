@@ -8,9 +8,9 @@ from typing import Any
 
 import pluggy
 
+from json_regress.config.rules import Rules
 from json_regress.errors import Failure, as_failure
-from json_regress.hooks import PROJECT, Claim, Hooks
-from json_regress.rules import Rules
+from json_regress.plugins.hooks import PROJECT, Claim, Hooks
 from json_regress.source import Source
 from json_regress.spelling import suggestion
 from json_regress.terminal import warn

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from json_regress.config.globs import matches_any
+from json_regress.config.rules import Rules
 from json_regress.errors import Failure
-from json_regress.globs import matches_any
-from json_regress.hooks import Claim
-from json_regress.registry import Plugin
-from json_regress.rules import Rules
+from json_regress.plugins.hooks import Claim
+from json_regress.plugins.manager import Plugin
 from json_regress.source import Source
 
 MAX_FOLDER_DEPTH = 64

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pluggy
 
+from json_regress.config.rules import Rules
 from json_regress.executor import Executor
-from json_regress.findings import Findings
-from json_regress.rules import Rules
+from json_regress.reporting.findings import Findings
 from json_regress.source import Source
 
 if TYPE_CHECKING:

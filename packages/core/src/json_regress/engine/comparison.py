@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from json_regress.config.checks import check_rules, mode_named, read_rules
+from json_regress.config.rules import MAX_FINDINGS, Rules
+from json_regress.engine.listing import list_folder, takes
+from json_regress.engine.pair import Result, compare_pair
 from json_regress.errors import Failure, as_failure
 from json_regress.executor import Executor
-from json_regress.findings import Findings
 from json_regress.inputs import fingerprint
-from json_regress.listing import list_folder, takes
-from json_regress.pairs import Result, compare_pair
-from json_regress.registry import Plugin, load_mode, pick_mode
-from json_regress.report import Report
-from json_regress.rule_checks import check_rules, mode_named, read_rules
-from json_regress.rules import MAX_FINDINGS, Rules
+from json_regress.plugins.manager import Plugin, load_mode, pick_mode
+from json_regress.reporting.findings import Findings
+from json_regress.reporting.report import Report
 from json_regress.source import Source
 
 
@@ -88,7 +88,7 @@ class Comparison:
             fingerprint(side)
             if not side.is_folder:
                 raise Failure("usage_error", f"{folders[0].name} is a directory, but {side.name} is not")
-        from json_regress.directories import compare_directories
+        from json_regress.engine.directories import compare_directories
 
         self.by_file = True
         return compare_directories(plugin, *sides, rules, executor)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from json_regress.config.rules import Rules
 from json_regress.executor import Executor
-from json_regress.findings import Findings
 from json_regress.inputs import unchanged
-from json_regress.registry import Plugin
-from json_regress.rules import Rules
+from json_regress.plugins.manager import Plugin
+from json_regress.reporting.findings import Findings
 from json_regress.source import Source
 
 Result = tuple[Findings, dict[str, Any]]

@@ -3,9 +3,9 @@
 from typing import Any
 
 from json_regress.canonical import dumps_line
-from json_regress.hooks import Summary
-from json_regress.registry import load_mode
-from json_regress.report import Report, listed_findings
+from json_regress.plugins.hooks import Summary
+from json_regress.plugins.manager import load_mode
+from json_regress.reporting.report import Report, listed_findings
 from json_regress.terminal import counted, paint, printable
 
 MAX_LINES = 120

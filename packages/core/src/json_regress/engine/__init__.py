@@ -1,0 +1,1 @@
+"""Running comparisons: one pair, two directories, calibration and baselines."""

@@ -1,0 +1,1 @@
+"""The hook specifications, and the one manager that loads and calls plugins."""

@@ -1,0 +1,1 @@
+"""Findings, the report that holds them, and its text and JUnit forms."""

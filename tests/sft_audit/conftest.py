@@ -1,15 +1,15 @@
 import pytest
 
-from json_regress_sft import plan, readers
+from json_regress_sft import data, plan
 
 
 @pytest.fixture
 def split(monkeypatch):
     """Set the tokens in a batch, and the bytes in a worker's piece."""
 
-    def choose(batch_tokens, piece_bytes=readers.PIECE_BYTES):
+    def choose(batch_tokens, piece_bytes=data.PIECE_BYTES):
         monkeypatch.setattr(plan, "BATCH_TOKENS", batch_tokens)
-        monkeypatch.setattr(readers, "PIECE_BYTES", piece_bytes)
+        monkeypatch.setattr(data, "PIECE_BYTES", piece_bytes)
 
     return choose
 
@@ -17,7 +17,7 @@ def split(monkeypatch):
 @pytest.fixture(autouse=True)
 def remember_grammars(monkeypatch, _grammars={}):  # noqa: B006
     """Render each template once: it takes a process, and many tests share a template."""
-    from json_regress_sft.roles import probes
+    from json_regress_sft.templates import probes
 
     real = probes.render
 

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from json_regress_sft import Failure, audit, audit_jsonl, compare, engine, input_limit_utf16
+from json_regress_sft import Failure, audit, audit_jsonl, compare, input_limit_utf16
+from json_regress_sft.auditing import engine
 from tests.sft_audit.helpers import X, found, lines, sample, save, segments, spans
 
 UPLOAD = {"limits": "interactive", "roles": "all", "unpacked": True}

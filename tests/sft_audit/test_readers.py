@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from json_regress_sft import Failure, audit, compare, engine
-from json_regress_sft.readers import json_lines, json_rows, streams
+from json_regress_sft import Failure, audit, compare
+from json_regress_sft.auditing import engine
+from json_regress_sft.data import json_lines, json_rows, streams
 from tests.sft_audit.helpers import X, document, found, lines, sample, save, table
 
 ROWS = [sample(f"é{number}", labels=[X, 8 if number == 5 else X, 9, 2]) for number in range(8)]

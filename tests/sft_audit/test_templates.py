@@ -7,9 +7,10 @@ import socket
 import pytest
 
 from json_regress.plugin import Executor
-from json_regress_sft import Failure, audit, plan, views
-from json_regress_sft.engine import run_audit
-from json_regress_sft.roles import probes
+from json_regress_sft import Failure, audit, plan
+from json_regress_sft.auditing.engine import run_audit
+from json_regress_sft.render import views
+from json_regress_sft.templates import probes
 from tests.sft_audit.formats import FORMATS, Chats
 from tests.sft_audit.helpers import X, found, spans
 

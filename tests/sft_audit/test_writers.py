@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from json_regress_sft import Failure, audit, compare
-from json_regress_sft.readers import document as documents
+from json_regress_sft.data import document as documents
 from tests.sft_audit.helpers import X, document, found, lines, sample, save, table
 
 BARE = {"input_ids": [7, 8], "labels": [X, 8]}

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from json_regress.errors import Failure
     from json_regress_sft.api import Report, audit, audit_jsonl, compare, input_limit_utf16
-    from json_regress_sft.callback import AuditCallback as AuditCallback
-    from json_regress_sft.trainer import AuditFailed, audit_trainer
+    from json_regress_sft.trainers.callback import AuditCallback as AuditCallback
+    from json_regress_sft.trainers.trainer import AuditFailed, audit_trainer
 
 # AuditCallback is left out, so that `import *` does not need transformers.
 __all__ = [
@@ -23,7 +23,11 @@ __all__ = [
     "compare",
     "input_limit_utf16",
 ]
-_MODULES = {"AuditCallback": "callback", "AuditFailed": "trainer", "audit_trainer": "trainer"}
+_MODULES = {
+    "AuditCallback": "trainers.callback",
+    "AuditFailed": "trainers.trainer",
+    "audit_trainer": "trainers.trainer",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -11,14 +11,14 @@ import msgspec
 from json_regress import canonical
 from json_regress.errors import as_failure
 from json_regress.plugin import Executor, Failure
-from json_regress_sft import text
-from json_regress_sft.comparison import Comparison, examples, run_comparison
+from json_regress_sft.auditing.comparison import Comparison, examples, run_comparison
+from json_regress_sft.auditing.engine import Audit, run_audit
+from json_regress_sft.auditing.report import EXIT_CODES, build_report
 from json_regress_sft.contract import INTERACTIVE_TEXT_UNITS, LIMITS
-from json_regress_sft.engine import Audit, run_audit
-from json_regress_sft.export import as_document
+from json_regress_sft.data import open_text
+from json_regress_sft.data.export import as_document
 from json_regress_sft.plan import Options, load_vocabulary
-from json_regress_sft.readers import open_text
-from json_regress_sft.report import EXIT_CODES, build_report
+from json_regress_sft.render import text
 
 
 class Report(Mapping[str, Any]):

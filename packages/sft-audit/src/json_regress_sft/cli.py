@@ -102,14 +102,15 @@ def audit(
     html: HtmlPath = None,
 ) -> int:
     """Check every row of a dataset for label bugs."""
-    from json_regress_sft import api, engine, plan
+    from json_regress_sft import api, plan
+    from json_regress_sft.auditing import engine
 
     with _working(context, data) as (sources, options), Executor(jobs, dask) as executor:
         done = engine.run_audit(sources, options, plan.load_vocabulary(options), executor)
         result = api.Report.of_audit(done, with_excerpts=format == "text")
 
         def page() -> str:
-            from json_regress_sft.page import audit_page
+            from json_regress_sft.render.page import audit_page
 
             more = f" and {len(data) - 1:,} more" * (len(data) > 1)
             return audit_page(done, result, f"Audit of {data[0]}{more}")
@@ -143,14 +144,15 @@ def compare(
     html: HtmlPath = None,
 ) -> int:
     """Audit two versions of a dataset. Exit 1 on a new finding, and otherwise 3 on a removed sample."""
-    from json_regress_sft import api, comparison
+    from json_regress_sft import api
+    from json_regress_sft.auditing import comparison
 
     with _working(context, [before, after]) as (sources, options), Executor(jobs, dask) as executor:
         done = comparison.run_comparison({"BEFORE": sources[0], "AFTER": sources[1]}, options, executor)
         result = api.Report.of_comparison(done, with_excerpts=format == "text")
 
         def page() -> str:
-            from json_regress_sft.page import comparison_page
+            from json_regress_sft.render.page import comparison_page
 
             return comparison_page(done, result, f"{before} against {after}")
 
@@ -179,7 +181,7 @@ def show(
     """Print one sample token by token, with each token's label, role and source."""
     import msgspec
 
-    from json_regress_sft import text, views
+    from json_regress_sft.render import text, views
 
     with _working(context, data) as (sources, options):
         viewer = views.find(sources, options, sample_id)

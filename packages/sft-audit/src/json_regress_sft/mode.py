@@ -8,12 +8,12 @@ import numpy as np
 
 from json_regress.blocks import Block
 from json_regress.plugin import Executor, Failure, Findings, Source, Stored
-from json_regress_sft.comparison import Comparison, Side, first_findings, run_comparison
+from json_regress_sft.auditing.comparison import Comparison, Side, first_findings, run_comparison
+from json_regress_sft.auditing.report import describe
 from json_regress_sft.contract import LIMITS
-from json_regress_sft.export import as_read
+from json_regress_sft.data import Dataset, open_dataset
+from json_regress_sft.data.export import as_read
 from json_regress_sft.plan import BATCH_TOKENS, Options
-from json_regress_sft.readers import Dataset, open_dataset
-from json_regress_sft.report import describe
 from json_regress_sft.rules import SftRules
 
 _SHARED = ("roles", "contract", "unpacked", "mask_segments", "vocab_size", "accept", "max_findings")
@@ -83,7 +83,7 @@ def _counts(side: Side, ordinal: int) -> dict[str, int]:
 
 
 def view(expected: Source, actual: Source, rules: SftRules) -> list[Block]:
-    from json_regress_sft.page import comparison_blocks
+    from json_regress_sft.render.page import comparison_blocks
 
     with Executor() as executor:
         comparison = _run(expected, actual, rules, executor)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from json_regress.plugin import Failure, Source
 from json_regress_sft.codes import ACCEPTABLE, CAUSES
 from json_regress_sft.contract import LIMITS, ROLES, UNSHIFTED, Limits
-from json_regress_sft.readers.document import Header
-from json_regress_sft.roles.marks import Grammar, Marks
+from json_regress_sft.data.document import Header
+from json_regress_sft.templates.marks import Grammar, Marks
 
 if TYPE_CHECKING:
-    from json_regress_sft.roles.tokenizer import Tokenizer
+    from json_regress_sft.templates.tokenizer import Tokenizer
 
 BATCH_TOKENS = 1 << 20
 MAX_FINDINGS = 1_000_000
@@ -97,7 +97,7 @@ class Plan:
 def load_vocabulary(options: Options) -> Vocabulary:
     if options.tokenizer is None:
         return Vocabulary()
-    from json_regress_sft.roles import learn, loading, probes
+    from json_regress_sft.templates import learn, loading, probes
 
     adopted = None
     if isinstance(options.tokenizer, str | os.PathLike):

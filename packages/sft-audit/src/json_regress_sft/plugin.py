@@ -46,7 +46,7 @@ def json_regress_takes(source: Source) -> bool:
 
 @hookimpl
 def json_regress_summary(report: dict[str, Any]) -> Summary | None:
-    from json_regress_sft.mode_summary import summarise
+    from json_regress_sft.render.mode_summary import summarise
 
     return summarise(report)
 

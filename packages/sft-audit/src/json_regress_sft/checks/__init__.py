@@ -1,9 +1,9 @@
 """The checks. Each looks at a whole batch at once, and none depends on another."""
 
+from json_regress_sft.batch import Batch
 from json_regress_sft.checks import answers, labels, provenance
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.contract import CONTRACTS
-from json_regress_sft.layout import Batch
 from json_regress_sft.plan import Plan
 
 _CHECKS = (

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from json_regress_sft.batch import Batch
 from json_regress_sft.checks.hits import Found, Hits
-from json_regress_sft.layout import Batch
 from json_regress_sft.plan import Plan
-from json_regress_sft.roles.scan import content_starts, past_spaces
+from json_regress_sft.templates.scan import content_starts, past_spaces
 
 NEED_TERMINATORS = ("END_OF_TURN_NOT_SUPERVISED", "ANSWER_TRUNCATED")
 NEED_TEMPLATE = (*NEED_TERMINATORS, "ANSWER_START_MASKED", "EMPTY_ANSWER")

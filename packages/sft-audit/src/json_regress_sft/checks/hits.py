@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from json_regress_sft.layout.tokens import Tokens
+from json_regress_sft.batch.tokens import Tokens
 from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs, changes
 
 NO_TOKEN = -1

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from json_regress_sft.batch import Batch
 from json_regress_sft.checks.hits import LONE_EOS, Found, Hits
 from json_regress_sft.contract import IGNORE, UNSHIFTED
-from json_regress_sft.layout import Batch
+from json_regress_sft.data.rows import BASELINE, IDS
 from json_regress_sft.plan import Plan
-from json_regress_sft.rows import BASELINE, IDS
 from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs
 
 

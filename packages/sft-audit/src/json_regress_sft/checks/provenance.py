@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from json_regress_sft.batch import Batch
 from json_regress_sft.checks.hits import Found, Hits
 from json_regress_sft.contract import ROLES, UNKNOWN, USER
-from json_regress_sft.layout import Batch
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_RUNS, Bools, Runs, changes
 

@@ -1,0 +1,190 @@
+"""Two audits side by side: which samples changed, and which findings are new or resolved."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from json_regress.plugin import Executor, Failure
+from json_regress_sft.auditing.engine import DOCUMENT, Audit, run_audit
+from json_regress_sft.auditing.ledger import Samples
+from json_regress_sft.auditing.report import checks_not_run, describe, status_of
+from json_regress_sft.auditing.summary import MAX_SAMPLES, Finding
+from json_regress_sft.checks.hits import NO_HITS, Hits
+from json_regress_sft.codes import RANK
+from json_regress_sft.contract import LIMITS
+from json_regress_sft.plan import Options, load_vocabulary
+from json_regress_sft.runs import NO_INTS, Ints, Runs
+
+SCHEMA = "supervision-audit/comparison/v1"
+CHANGES = ("stable", "changed", "added", "removed")
+STABLE, CHANGED, ADDED, REMOVED = range(4)
+_ABSENT = -2
+_STRIDE = 2 * max(limits.sample_tokens for limits in LIMITS.values())
+"""Room for every token index of one sample, so that a (sample, token) is one number."""
+
+
+class Side:
+    """One audit, with what it kept of each sample joined up."""
+
+    def __init__(self, label: str, audit: Audit) -> None:
+        for code in ("UNSUPPORTED_CONTRACT", "RESOURCE_LIMIT", "INVALID_SAMPLE_ID"):
+            for example in audit.summary.examples.get(code, ()):
+                found = describe(audit, example)
+                where = "" if example.sample == DOCUMENT else f" in sample {found['sample_id']!r:.100}"
+                message = f"{label} cannot be compared: {code}{where}: {found['message']}"
+                raise Failure("invalid_input", message, {"side": label})
+        self.audit = audit
+        self.status = status_of(list(audit.summary.topic("findings")), audit.options.accept)
+        entries = zip(audit.ledger.firsts, audit.ledger.entries, strict=False)
+        self._parts: list[tuple[int, Samples]] = [
+            (first, entry.samples) for first, entry in entries if entry.samples
+        ]
+        self.lengths = np.concatenate([NO_INTS, *(part.lengths for _, part in self._parts)])
+        self.labels = np.concatenate([NO_INTS, *(part.label_counts for _, part in self._parts)])
+        self.content = np.concatenate(
+            [np.zeros(0, "V16"), *(part.content for _, part in self._parts if part.content is not None)]
+        )
+
+    def findings(self, code: str, ordinals: Ints | None = None) -> Runs:
+        """The identities of one code's findings, with the samples renumbered by `ordinals` if given."""
+        parts = [(first, part.hits[code]) for first, part in self._parts if code in part.hits]
+        hits = Hits.join([*parts, (0, self.audit.overall.get(code, NO_HITS))])
+        rows = hits.rows if ordinals is None else np.append(ordinals, DOCUMENT)[hits.rows]
+        kept = rows != _ABSENT
+        bases = rows[kept] * _STRIDE + 1
+        return Runs.cover(bases + hits.starts[kept], bases + hits.stops[kept])
+
+    def beyond(self, other: "Side", ordinals_here: Ints) -> dict[str, Hits]:
+        """The findings that `other` lacks. `ordinals_here` has its samples' ordinals on this side."""
+        extra = {}
+        for code in self.audit.summary.topic("findings"):
+            if runs := self.findings(code) - other.findings(code, ordinals_here):
+                rows = runs.starts // _STRIDE
+                extra[code] = Hits(rows, runs.starts - rows * _STRIDE - 1, runs.ends - rows * _STRIDE - 1)
+        return extra
+
+
+def first_findings(hits: dict[str, Hits], count: int) -> list[Finding]:
+    def listed(code: str) -> Iterator[Finding]:
+        return (Finding(row, token, RANK[code]) for row, token in hits[code].head(count))
+
+    return list(itertools.islice(heapq.merge(*map(listed, hits)), count))
+
+
+def examples(hits: dict[str, Hits]) -> dict[str, Finding]:
+    """The first finding of each code."""
+    return {code: first_findings({code: found}, 1)[0] for code, found in hits.items()}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    before: Side
+    after: Side
+    in_after: Ints
+    """For each sample of `before`, its ordinal in `after`. It is negative if the sample is not there."""
+    added: Ints
+    new: dict[str, Hits]
+    resolved: dict[str, Hits]
+
+    @property
+    def ids_generated(self) -> bool:
+        return any(side.audit.summary.counts["ids", "generated"] for side in (self.before, self.after))
+
+    def to_report(self) -> dict[str, Any]:
+        changes = self._changes()
+        # Samples that differ are listed in preference to stable ones.
+        listed = np.sort(np.argsort(changes == STABLE, kind="stable")[:MAX_SAMPLES])
+        counts = dict(zip(CHANGES, np.bincount(changes, minlength=len(CHANGES)).tolist(), strict=True))
+        options = self.after.audit.options
+        is_worse = not self.new.keys() <= set(options.accept)
+        report = {
+            "schema_version": SCHEMA,
+            "contract": self.after.audit.plan.contract,
+            "allowed_roles": list(self.after.audit.plan.roles),
+            "status": "fail" if is_worse else "review" if counts["removed"] else "pass",
+            "accepted": sorted(set(options.accept)),
+            "before_status": self.before.status,
+            "after_status": self.after.status,
+            "ids_generated": self.ids_generated,
+            "before_supervised": int(self.before.labels.sum()),
+            "after_supervised": int(self.after.labels.sum()),
+            "sample_counts": counts,
+            "samples": [self._sample(index, CHANGES[changes[index]]) for index in listed.tolist()],
+            "samples_truncated": len(changes) > len(listed),
+            "new_examples": {
+                code: describe(self.after.audit, first) for code, first in examples(self.new).items()
+            },
+            "checks_not_run": checks_not_run(self.after.audit),
+        }
+        for kind, side, hits in (("new", self.after, self.new), ("resolved", self.before, self.resolved)):
+            findings = first_findings(hits, options.max_findings)
+            total = sum(found.total for found in hits.values())
+            report |= {
+                f"{kind}_findings": [describe(side.audit, finding) for finding in findings],
+                f"{kind}_findings_total": total,
+                f"{kind}_findings_truncated": total > len(findings),
+                f"{kind}_finding_counts": {
+                    code: {"findings": found.total, "samples": int((found.rows[found.firsts] >= 0).sum())}
+                    for code, found in hits.items()
+                },
+            }
+        return report
+
+    def _changes(self) -> Ints:
+        """For each sample of `before`, and then each added one."""
+        changes = np.full(len(self.in_after), REMOVED)
+        kept = self.in_after >= 0
+        partners = self.in_after[kept]
+        same = (self.before.lengths[kept] == self.after.lengths[partners]) & (
+            self.before.labels[kept] == self.after.labels[partners]
+        )
+        changes[kept] = np.where(same, STABLE, CHANGED)
+        return np.append(changes, np.full(len(self.added), ADDED))
+
+    def _sample(self, index: int, change: str) -> dict[str, Any]:
+        is_added = change == "added"
+        partner = int(self.added[index - len(self.in_after)] if is_added else self.in_after[index])
+        before = 0 if is_added else int(self.before.labels[index])
+        after = 0 if partner < 0 else int(self.after.labels[partner])
+        return {
+            "sample_id": self.after.audit.name(partner) if is_added else self.before.audit.name(index),
+            "change": change,
+            "before_supervised": before,
+            "after_supervised": after,
+            "supervised_delta": after - before,
+        }
+
+
+def run_comparison(
+    sources: dict[str, Any], options: Options, executor: Executor, content: bool = False
+) -> Comparison:
+    """`sources` has the earlier dataset and then the later, each under what messages call it."""
+    vocabulary = load_vocabulary(options)
+    if isinstance(options.overlap, Iterator):  # Both audits read it.
+        options = replace(options, overlap=list(options.overlap))
+    before, after = (
+        Side(label, run_audit(source, options, vocabulary, executor, keep_samples=True, keep_content=content))
+        for label, source in sources.items()
+    )
+    ours, theirs = before.audit.plan, after.audit.plan
+    for field, old, new in (
+        ("contract", ours.contract, theirs.contract),
+        ("allowed_roles", ours.roles, theirs.roles),
+    ):
+        if old != new:
+            raise Failure(
+                "invalid_input",
+                f"the datasets cannot be compared: {field} is {old!r:.200}, then {new!r:.200}",
+            )
+    ordinals = {name: ordinal for ordinal, name in enumerate(after.audit.ledger.names())}
+    in_after = np.array([ordinals.get(name, _ABSENT) for name in before.audit.ledger.names()], np.int64)
+    in_before = np.full(len(ordinals), _ABSENT)
+    in_before[in_after[in_after >= 0]] = np.flatnonzero(in_after >= 0)
+    added = np.flatnonzero(in_before < 0)
+    return Comparison(
+        before, after, in_after, added, after.beyond(before, in_after), before.beyond(after, in_before)
+    )

@@ -1,0 +1,172 @@
+"""An audit's report, as JSON values."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from json_regress_sft.auditing.engine import DOCUMENT, Audit
+from json_regress_sft.auditing.summary import Finding, Sample
+from json_regress_sft.checks.answers import NEED_TEMPLATE, NEED_TERMINATORS
+from json_regress_sft.checks.hits import NO_TOKEN
+from json_regress_sft.codes import CAUSES, CODES, RANK
+from json_regress_sft.contract import CONTRACTS, ROLES, SHIFTED
+
+SCHEMA = "supervision-audit/report/v1"
+EXIT_CODES = {"pass": 0, "fail": 1, "review": 3}
+
+_ASSUMPTIONS = {
+    ("ids", "generated"): "ids were generated from line or row numbers",
+    ("labels", "assistant_masks"): "labels were built from assistant_masks, as TRL builds them",
+    (
+        "labels",
+        "completion_mask",
+    ): "labels were built from completion_mask, as under TRL's completion_only_loss",
+    ("attention", "assumed"): "rows with no attention_mask attend to every token but their trailing pad ids",
+    ("attention", "padded_by_boundaries"): "a last source that repeats one id, with no label, is padding",
+    ("sources", "seq_lengths"): "the collator will mask the first label of each source in seq_lengths",
+    ("sources", "attention_mask"): "the attention mask numbers the packed sources",
+    ("sources", "unpacked"): "a row with no boundaries is one source, as --unpacked says",
+    ("sources", "opening"): "a row that has the template's opening once, at its start, is one source",
+}
+
+
+def status_of(codes: Sequence[str], accepted: Sequence[str]) -> str:
+    severities = {CAUSES[code].severity for code in codes if code not in accepted}
+    return "fail" if "error" in severities else "review" if severities else "pass"
+
+
+def build_report(audit: Audit) -> dict[str, Any]:
+    summary, plan = audit.summary, audit.plan
+    totals, counts = summary.counts, summary.topic("findings")
+    is_audited = plan.contract in CONTRACTS and not audit.over_budget
+    listed = summary.samples if is_audited else []
+    report = {
+        "schema_version": SCHEMA,
+        "contract": plan.contract,
+        "allowed_roles": list(plan.roles),
+        "status": status_of(list(counts), audit.options.accept),
+        "accepted": sorted(set(audit.options.accept)),
+        "sample_count": summary.sample_count,
+        "token_count": totals["total", "tokens"],
+        "supervised_tokens": totals["total", "labels"],
+        **{
+            f"{severity}_count": sum(
+                count for code, count in counts.items() if CAUSES[code].severity == severity
+            )
+            for severity in ("error", "warning", "unknown")
+        },
+        "findings": [describe(audit, finding) for finding in summary.findings],
+        "findings_truncated": sum(counts.values()) > len(summary.findings),
+        "finding_counts": {
+            code: {"findings": counts[code], "samples": totals["samples", code]} for code in counts
+        },
+        "examples": {
+            code: [describe(audit, example) for example in summary.examples[code]] for code in counts
+        },
+        "samples": [_sample(audit.name(ordinal), sample) for ordinal, sample in enumerate(listed)],
+        "samples_truncated": summary.sample_count > len(listed),
+        "length_histogram": [
+            {"from": 1 << bits >> 1, "to": (1 << bits) - 1, "samples": count}
+            for bits, count in sorted((int(bits), count) for bits, count in summary.topic("length").items())
+        ],
+        "layout": _layout(audit),
+        "checks_not_run": checks_not_run(audit),
+    }
+    if is_audited and summary.sample_count and not totals["total", "uncounted"]:
+        report["prediction_targets"] = totals["total", "targets"]
+        report["targets_by_role"] = summary.topic("targets")
+    return report
+
+
+def describe(audit: Audit, finding: Finding) -> dict[str, Any]:
+    code = CODES[finding.rank]
+    described: dict[str, Any] = {
+        "code": code,
+        "severity": CAUSES[code].severity,
+        "sample_id": audit.name(finding.sample),
+        "message": _message(audit, code, finding),
+    }
+    if finding.token != NO_TOKEN:
+        described["token_index"] = finding.token
+    return described
+
+
+def _message(audit: Audit, code: str, finding: Finding) -> str:
+    message, limits = CAUSES[code].message, audit.plan.limits
+    if code == "RESOURCE_LIMIT" and finding.sample == DOCUMENT and limits.budget:
+        return "the dataset has over {:,} samples or {:,} tokens, so none was audited".format(*limits.budget)
+    if code == "RESOURCE_LIMIT":
+        return (
+            f"the sample has over {limits.sample_tokens:,} tokens, over {limits.sample_intervals:,} spans or "
+            f"segments, or over {limits.sample_interval_tokens:,} tokens in them all, so it was not audited"
+        )
+    if code == "SOURCE_PROVENANCE_MISSING" and finding.sample == DOCUMENT:
+        return "the evaluation set has rows with no known sources, in which an overlap could be missed"
+    if code == "INVALID_POLICY_ROLE":
+        return f"{message}: {next(role for role in audit.plan.roles if role not in ROLES)!r:.60}"
+    if code == "TOKEN_OUT_OF_VOCAB":
+        return f"{message} of {audit.plan.vocab_size:,}"
+    if code == "ROLE_PROVENANCE_MISSING" and (problem := _template_problem(audit)):
+        return f"{message}: {problem}"
+    return message
+
+
+def _sample(name: str, sample: Sample) -> dict[str, Any]:
+    return {
+        "id": name,
+        "tokens": sample.tokens,
+        "supervised_tokens": sample.labels,
+        "supervised_ratio": sample.labels / sample.tokens if sample.tokens else 0.0,
+        **({"prediction_targets": sample.targets} if sample.targets >= 0 else {}),
+    }
+
+
+def _found_no_answer(audit: Audit) -> bool:
+    return bool(audit.summary.counts["total", "text"]) and not audit.summary.counts["total", "answers"]
+
+
+def _template_problem(audit: Audit) -> str | None:
+    if audit.plan.grammar and _found_no_answer(audit):
+        return "no row has this template's assistant marker; did another tokenizer or template make the data?"
+    return audit.vocabulary.problem
+
+
+def _layout(audit: Audit) -> dict[str, Any]:
+    totals = audit.summary.counts
+    layout: dict[str, Any] = {
+        topic: audit.summary.topic(topic) for topic in ("ids", "labels", "attention", "roles", "sources")
+    }
+    layout |= {"formats": list(audit.dataset.formats), "assumptions": list(_assumptions(audit))}
+    if text := totals["total", "text"]:
+        # Rounded down, so that 1.0 means every token.
+        layout["role_coverage"] = (text - totals["total", "roleless"]) * 10_000 // text / 10_000
+    if problem := _template_problem(audit):
+        layout["template_problem"] = problem
+    return layout
+
+
+def _assumptions(audit: Audit) -> Iterator[str]:
+    plan = audit.plan
+    yield from audit.dataset.assumptions
+    if plan.contract == SHIFTED:
+        yield "labels were moved one place right, so token indices name the predicted token"
+    yield from (text for reading, text in _ASSUMPTIONS.items() if audit.summary.counts[reading])
+    if plan.marks.pad is None and plan.marks.eos is None:
+        yield "no pad id is known, so labels on padding are found only where the mask is 0"
+    for role in sorted(plan.grammar.inside_user if plan.grammar else ()):
+        yield f"the template puts {ROLES[role]} text in user turns, where it counts as user"
+
+
+def checks_not_run(audit: Audit) -> list[str]:
+    return sorted(_not_run(audit), key=RANK.__getitem__)
+
+
+def _not_run(audit: Audit) -> Iterator[str]:
+    grammar = audit.plan.grammar
+    if audit.plan.vocab_size is None:
+        yield "TOKEN_OUT_OF_VOCAB"
+    if audit.vocabulary.tokenizer is None:
+        yield "DOUBLE_BOS"
+    if grammar is None or _found_no_answer(audit):
+        yield from NEED_TEMPLATE
+    elif not grammar.ends_answers:
+        yield from NEED_TERMINATORS

@@ -1,0 +1,165 @@
+"""The result of auditing some consecutive samples. Summaries merge, so the split never shows."""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from json_regress_sft.auditing.ledger import Entry
+from json_regress_sft.batch import Batch
+from json_regress_sft.checks.hits import LONE_EOS, Hits
+from json_regress_sft.codes import RANK
+from json_regress_sft.contract import ROLES, UNKNOWN
+from json_regress_sft.data.rows import IDS, LABELS, LOSS_MASKS, MASK
+from json_regress_sft.plan import Plan
+from json_regress_sft.runs import Bools, Ints
+
+MAX_SAMPLES = 200
+MAX_EXAMPLES = 3
+_HIDE_THE_COUNT = ("INVALID_TOKEN_ID", "INVALID_ATTENTION", "LABEL_TOKEN_MISMATCH")
+
+
+class Finding(NamedTuple):
+    """Findings sort in the order of the report. The sample is -1 for the whole document."""
+
+    sample: int
+    token: int
+    rank: int
+
+
+class Sample(NamedTuple):
+    tokens: int
+    labels: int
+    targets: int
+    """Negative if it cannot be computed."""
+
+
+@dataclass
+class Summary:
+    max_findings: int
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """Everything that adds up, by (topic, key)."""
+    findings: list[Finding] = field(default_factory=list)
+    examples: dict[str, list[Finding]] = field(default_factory=dict)
+    samples: list[Sample] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+
+    @property
+    def sample_count(self) -> int:
+        return self.counts["total", "samples"]
+
+    @property
+    def first_examples(self) -> dict[str, Finding]:
+        return {code: self.examples[code][0] for code in RANK if code in self.examples}
+
+    def topic(self, name: str) -> dict[str, int]:
+        return {key: count for (topic, key), count in sorted(self.counts.items()) if topic == name and count}
+
+    def flag(self, code: str, hits: Hits, base: int = 0) -> None:
+        """Add findings, with `base` added to their rows. No row is flagged twice with one code."""
+        if not hits:
+            return
+        firsts = hits.firsts
+        self.counts["findings", code] += hits.total
+        self.counts["samples", code] += int((hits.rows[firsts] + base >= 0).sum())
+        rank = RANK[code]
+        examples = [
+            Finding(int(hits.rows[at]) + base, int(hits.starts[at]), rank) for at in firsts[:MAX_EXAMPLES]
+        ]
+        self._keep(
+            code, examples, (Finding(row + base, token, rank) for row, token in hits.head(self.max_findings))
+        )
+
+    def add(self, batch: Batch, hits: dict[str, Hits], entry: Entry, plan: Plan) -> None:
+        """Append a batch."""
+        for code in hits.keys() - {LONE_EOS}:
+            self.flag(code, hits[code], self.sample_count)
+        lengths, labels, targets = (
+            batch.rows.arrays[IDS].lengths,
+            batch.tokens.label_counts,
+            count_targets(batch, hits),
+        )
+        room = MAX_SAMPLES - len(self.samples)
+        self.samples += map(Sample, *(part[:room].tolist() for part in (lengths, labels, targets)))
+        totals = {"tokens": lengths, "labels": labels, "targets": targets, "uncounted": targets < 0}
+        self.counts.update({("total", key): int(values.sum()) for key, values in totals.items()})
+        self.counts["total", "samples"] += len(lengths)
+        sizes = np.bincount(np.frexp(lengths)[1])
+        self.counts.update({("length", str(bits)): count for bits, count in enumerate(sizes.tolist())})
+        self.counts.update({(topic, key): int(rows.sum()) for topic, key, rows in _readings(batch, plan)})
+        self.counts.update(_by_role(batch))
+        self.entries.append(entry)
+
+    def extend(self, later: "Summary") -> None:
+        """Append the summary of the samples that come next."""
+        base = self.sample_count
+
+        def moved(findings: list[Finding]) -> Iterator[Finding]:
+            return (Finding(sample + base, token, rank) for sample, token, rank in findings)
+
+        self.findings += itertools.islice(moved(later.findings), self.max_findings - len(self.findings))
+        for code, examples in later.examples.items():
+            self._keep(code, list(moved(examples)), iter(()))
+        self.samples += later.samples[: MAX_SAMPLES - len(self.samples)]
+        self.counts.update(later.counts)
+        self.entries += later.entries
+
+    def _keep(self, code: str, examples: list[Finding], findings: Iterator[Finding]) -> None:
+        self.examples[code] = sorted(self.examples.get(code, []) + examples)[:MAX_EXAMPLES]
+        if len(self.findings) < self.max_findings or (self.findings and examples[0] < self.findings[-1]):
+            self.findings = list(itertools.islice(heapq.merge(self.findings, findings), self.max_findings))
+
+
+def count_targets(batch: Batch, hits: dict[str, Hits]) -> Ints:
+    """The terms that each row adds to the loss, or -1 where that cannot be computed."""
+    tokens = batch.tokens
+    targets = np.where(tokens.audited, tokens.per_row(batch.targets) + tokens.has_last_label, -1)
+    for code in hits.keys() & _HIDE_THE_COUNT:
+        targets[hits[code].rows] = -1
+    return targets
+
+
+def _readings(batch: Batch, plan: Plan) -> Iterator[tuple[str, str, Bools]]:
+    """For each (topic, way), the rows that were read that way."""
+    rows, audited = batch.rows, batch.tokens.audited
+    nowhere = np.zeros(len(rows), bool)
+
+    def having(column: str) -> Bools:
+        return rows.arrays[column].present if column in rows.arrays else nowhere
+
+    named = np.array([name is not None for name in rows.names]) if rows.names else nowhere
+    yield "ids", "given", named
+    yield "ids", "generated", ~named
+    yield "labels", LABELS, having(LABELS)
+    for column in LOSS_MASKS:
+        yield "labels", column, having(column) & ~having(LABELS)
+    yield "attention", MASK, having(MASK)
+    yield "attention", "assumed", ~having(MASK)
+    yield "attention", "padded_by_boundaries", batch.tokens.per_row(batch.boundaries.padding) > 0
+    yield "roles", "declared", batch.spans.given
+    yield "roles", "template" if plan.grammar else "none", audited & ~batch.spans.given
+    yield "sources", "declared", batch.segments.given
+    for column, given in batch.boundaries.given.items():
+        yield "sources", column, given & (~batch.segments.given | (column == "seq_lengths"))
+    yield "sources", "unpacked" if plan.unpacked else "opening", batch.single
+    yield "sources", "none", audited & ~batch.segments.given & ~batch.has_derived_sources
+
+
+def _by_role(batch: Batch) -> dict[tuple[str, str], int]:
+    spans, tokens = batch.role_spans, batch.tokens
+    targets = (batch.targets - batch.role_overlap).count(spans.starts, spans.ends)
+    per_role = np.bincount(spans.roles, targets, UNKNOWN + 1)
+    counts = {role: int(count) for role, count in zip(ROLES, per_role, strict=False)}
+    counts["padding"] = (batch.targets & batch.padding & batch.roleless).total
+    counts["unknown"] = batch.targets.total + int(tokens.has_last_label.sum()) - sum(counts.values())
+    answers = 0 if batch.turns is None else len(batch.turns.answers.starts)
+    return {
+        **{("targets", role): count for role, count in counts.items()},
+        ("total", "text"): len(tokens.ids) - batch.padding.total,
+        ("total", "roleless"): (batch.roleless - batch.padding).total,
+        ("total", "answers"): answers,
+    }

@@ -1,0 +1,183 @@
+"""Reads rows in any trainer's layout as the one `Batch` that the checks work on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from json_regress_sft.batch.boundaries import Boundaries, read_columns, settle
+from json_regress_sft.batch.tokens import Tokens, in_bounds, line_up
+from json_regress_sft.contract import ROLES, UNKNOWN
+from json_regress_sft.data.rows import MASK, Intervals, Rows
+from json_regress_sft.plan import Plan
+from json_regress_sft.runs import NO_RUNS, Bools, Ints, Runs, changes, flags
+from json_regress_sft.templates.scan import Turns, scan
+
+
+class Spans(NamedTuple):
+    """Intervals of positions. A role that is not one of `ROLES` is UNKNOWN."""
+
+    starts: Ints
+    ends: Ints
+    roles: Ints
+
+
+class Declared(NamedTuple):
+    """Declared spans or segments, in the audited rows."""
+
+    given: Bools
+    """The rows that declare any, valid or not."""
+    valid: Intervals
+    """With positions for indices."""
+    invalid_rows: Ints
+    """A row for each interval that covers nothing."""
+
+
+class Sources(NamedTuple):
+    """The rows, cut wherever a source is known to start, without their padding. None is empty."""
+
+    starts: Ints
+    ends: Ints
+    rows: Ints
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: Rows
+    tokens: Tokens
+    spans: Declared
+    segments: Declared
+    boundaries: Boundaries
+    derived_starts: Ints
+    """The starts of the sources that columns give, in rows that declare no segments."""
+    sources: Sources
+    pad_runs: tuple[Ints, Ints]
+    """The starts and ends of the attended pad ids before each source's first turn and after its last."""
+    turns: Turns | None
+    single: Bools
+    """The rows that are one source for want of other evidence: by `--unpacked`, or by their opening."""
+
+    @cached_property
+    def padding(self) -> Runs:
+        return self.tokens.unattended | self.boundaries.padding | Runs.cover(*self.pad_runs)
+
+    @cached_property
+    def invalid_mask(self) -> Runs:
+        numbered = self.boundaries.given.get(MASK)
+        return self.tokens.odd_mask - (NO_RUNS if numbered is None else self.tokens.whole(numbered))
+
+    @cached_property
+    def has_derived_sources(self) -> Bools:
+        given = np.any([self.single, *self.boundaries.given.values()], axis=0)
+        derived: Bools = given & ~self.boundaries.broken & ~self.segments.given
+        return derived
+
+    @cached_property
+    def role_spans(self) -> Spans:
+        """The declared spans, and the template's in rows that declare none."""
+        valid = self.spans.valid
+        declared = Spans(valid.starts, valid.ends, valid.by_name(_role_number))
+        if self.turns is None:
+            return declared
+        known = (self.turns.roles != UNKNOWN) & (self.turns.starts < self.turns.ends)
+        if self.spans.given.any():
+            known &= ~self.tokens.whole(self.spans.given).holds(self.turns.starts)
+        derived = (self.turns.starts, self.turns.ends, self.turns.roles)
+        return Spans(
+            *(np.append(ours, theirs[known]) for ours, theirs in zip(declared, derived, strict=True))
+        )
+
+    @cached_property
+    def roleless(self) -> Runs:
+        everything = self.tokens.whole(self.tokens.audited)
+        return everything - Runs.cover(self.role_spans.starts, self.role_spans.ends)
+
+    @cached_property
+    def role_overlap(self) -> Runs:
+        return Runs.cover(self.spans.valid.starts, self.spans.valid.ends, times=2)
+
+    @cached_property
+    def targets(self) -> Runs:
+        """The labels that the loss counts, apart from `Tokens.last_labels`."""
+        firsts = self.tokens.starts[self.tokens.audited]
+        return self.tokens.supervised - Runs.at(firsts[self.tokens.supervised.holds(firsts)])
+
+
+def _role_number(name: str) -> int:
+    return ROLES.index(name) if name in ROLES else UNKNOWN
+
+
+def lay_out(rows: Rows, plan: Plan) -> Batch:
+    tokens = line_up(rows, plan)
+    columns = read_columns(rows, tokens)
+    if "seq_lengths" in columns:
+        # These rows have not been through TRL's collator, which masks the first label of each source.
+        lengths = columns["seq_lengths"]
+        tokens = tokens.without_labels(
+            lengths.starts[lengths.starts < lengths.ends[tokens.row_of(lengths.starts)]]
+        )
+    boundaries = settle(rows, tokens, columns, plan.mask_segments)
+    spans = _declared(rows.spans, tokens, named=False)
+    segments = _declared(rows.segments, tokens, named=True)
+    derived_starts = boundaries.starts[~segments.given[tokens.row_of(boundaries.starts)]]
+    sources = _cut(tokens, np.append(derived_starts, segments.valid.starts), boundaries.padding)
+    outer_starts, sources = sources.starts, sources._replace(starts=_text_starts(tokens, sources, plan))
+    turns, text_ends = _scan(tokens, sources, plan)
+
+    single = np.full(len(rows), plan.unpacked)
+    if turns is not None:
+        single[sources.rows[turns.opened]] = True
+    single &= tokens.audited & ~np.any([segments.given, *boundaries.given.values()], axis=0)
+    pad_runs = np.append(outer_starts, text_ends), np.append(sources.starts, sources.ends)
+    sources = Sources(*(part[sources.starts < text_ends] for part in sources._replace(ends=text_ends)))
+    return Batch(rows, tokens, spans, segments, boundaries, derived_starts, sources, pad_runs, turns, single)
+
+
+def _declared(intervals: Intervals, tokens: Tokens, named: bool) -> Declared:
+    intervals = intervals.only(tokens.audited[intervals.rows])
+    sound = in_bounds(intervals, tokens.lengths)
+    if named:
+        sound &= intervals.by_name(len) > 0
+    valid = intervals.only(sound)
+    base = tokens.starts[valid.rows]
+    placed = Intervals(valid.rows, valid.starts + base, valid.ends + base, valid.tags, valid.names)
+    return Declared(flags(len(tokens.audited), intervals.rows), placed, intervals.rows[~sound])
+
+
+def _cut(tokens: Tokens, cuts: Ints, end_padding: Runs) -> Sources:
+    edges = np.sort(np.append(tokens.offsets, cuts), kind="stable")
+    edges = edges[changes(edges)]
+    padding = tokens.unattended | end_padding
+    starts, ends = padding.skip(edges[:-1]), padding.skip_back(edges[1:])
+    filled = starts < ends
+    return Sources(starts[filled], ends[filled], tokens.row_of(starts[filled]))
+
+
+def _text_starts(tokens: Tokens, sources: Sources, plan: Plan) -> Ints:
+    """Pass the pad ids that a chat starts with. One alone may be a terminator that a cut left there."""
+    pad, starts = plan.marks.pad, sources.starts
+    if plan.grammar is None or pad in (None, plan.marks.bos) or not (tokens.ids[starts] == pad).any():
+        return starts
+    after = Runs.where(tokens.ids == pad).skip(starts)
+    return np.where(
+        (after < sources.ends) & (after - starts > (pad in plan.grammar.terminators)), after, starts
+    )
+
+
+def _scan(tokens: Tokens, sources: Sources, plan: Plan) -> tuple[Turns | None, Ints]:
+    """The turns, and where each source's text ends and its trailing pad ids begin."""
+    grammar, closers = plan.grammar, plan.closers
+    lasts = tokens.ids[sources.ends - 1]
+    repeated = (sources.ends - sources.starts > 1) & (lasts == tokens.ids.take(sources.ends - 2, mode="clip"))
+    ends, may_close = sources.ends, np.zeros(len(lasts), bool)
+    # A saved tokenizer does not show a script's `pad_token = eos_token`, so a run of those counts too.
+    for id in {plan.marks.pad, plan.marks.eos, *closers} - {None}:
+        if (padded := (lasts == id) & (repeated | (id == plan.marks.pad))).any():
+            first = np.maximum(Runs.where(tokens.ids == id).skip_back(sources.ends), sources.starts)
+            ends = np.where(padded, first, ends)
+            may_close |= padded & (id in closers)
+    if grammar is None or not len(ends):
+        return None, ends + may_close
+    turns = scan(tokens.ids, tokens.labels, sources.starts, ends + may_close, grammar)
+    return turns, ends + (may_close & np.isin(ends, turns.terminators)) if may_close.any() else ends

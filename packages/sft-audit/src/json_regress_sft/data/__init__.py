@@ -1,0 +1,129 @@
+"""Opens any input as a `Dataset`: pieces that each read themselves as `Rows`."""
+
+import functools
+import io
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from json_regress.plugin import Failure, Source
+from json_regress_sft.contract import Limits
+from json_regress_sft.data import document, json_lines, streams
+from json_regress_sft.data.files import format_of, id_prefixes, shards_of
+from json_regress_sft.data.records import read_objects
+from json_regress_sft.data.rows import TRAINING, Needs, Piece, Rows
+
+PIECE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Dataset:
+    formats: Sequence[str]
+    pieces: Sequence[Piece]
+    prefixes: Sequence[str] = ("",)
+    """What the generated ids of each shard start with."""
+    header: document.Header | None = None
+    files: Sequence[Source] = ()
+    """The shards that the pieces read, which another process could read too."""
+    assumptions: Sequence[str] = ()
+
+
+def open_dataset(source: Any, limits: Limits, needs: Needs = TRAINING) -> Dataset:
+    """`source` is a path, several paths, a document, rows, an Arrow table or a `datasets.Dataset`."""
+    if isinstance(source, Dataset):
+        return source
+    if _is_path(source):
+        source = [source]
+    if isinstance(source, list | tuple) and source and all(map(_is_path, source)):
+        paths = [path if isinstance(path, Source) else Source.from_path("data", path) for path in source]
+        return _open_files([shard for path in paths for shard in shards_of(path)], limits, needs)
+    if isinstance(source, Mapping):
+        if hasattr(source, "with_format"):
+            raise Failure(
+                "usage_error", f"this holds splits ({', '.join(map(str, source))}): pass one of them"
+            )
+        header, piece = document.from_value(source)
+        return Dataset(["document"], [piece], header=header)
+    if _is_arrow(source):
+        return Dataset(["arrow"], [Piece(0, 0, functools.partial(_read_table, source, needs))])
+    if hasattr(source, "columns"):
+        kind = type(source).__name__
+        raise Failure("usage_error", f"a {kind} is not read directly: pass pyarrow.table() of it")
+    if isinstance(source, bytes) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+        raise Failure("usage_error", f"a {type(source).__name__} is not a document, a path or rows")
+    if limits.budget and isinstance(source, Iterator):
+        # A budget is checked before the audit, which then reads the rows again.
+        source = list(itertools.islice(source, limits.budget[0] + 1))
+    return Dataset(["rows"], [Piece(0, 0, functools.partial(read_objects, source, needs, "row"))])
+
+
+def open_text(text: str, limits: Limits) -> Dataset:
+    """JSON Lines that is already in memory."""
+    # Nothing is read from the path. Having one makes messages give a line and a column.
+    source = Source("data", "the text", Path())
+    if limits.text_units and (
+        len(text) > limits.text_units or streams.utf16_length(text) > limits.text_units
+    ):
+        raise _too_much_text(source, limits.text_units)
+    data = text.removeprefix("\ufeff").encode(errors="surrogatepass")
+
+    def read(batch_tokens: int) -> Iterator[Rows]:
+        return json_lines.read_lines(io.BytesIO(data), source, TRAINING, batch_tokens)
+
+    return Dataset(["jsonl"], [Piece(0, 0, read)])
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | Source)
+
+
+def _is_arrow(value: Any) -> bool:
+    """Whether the rows are an Arrow table's, with no transform between it and the trainer."""
+    if hasattr(value, "save_to_disk") and hasattr(value, "format"):
+        return bool(value.format["type"] != "custom")
+    return hasattr(value, "to_batches")
+
+
+def _read_table(table: Any, needs: Needs, batch_tokens: int) -> Iterator[Rows]:
+    from json_regress_sft.data.arrow_rows import read_batches
+
+    if hasattr(table, "format") and not table.format["output_all_columns"]:
+        # A trainer does not see the columns that the format leaves out.
+        table = table.select_columns(table.format["columns"])
+    parts = [table] if hasattr(table, "to_batches") else table.with_format("arrow").iter(1000)
+    # A shuffled dataset gives each row as a chunk of its own.
+    batches = (
+        batch for part in parts for batch in (part if part is table else part.combine_chunks()).to_batches()
+    )
+    return read_batches(batches, needs, functools.partial(Failure, "invalid_input"), batch_tokens)
+
+
+def _open_files(shards: Sequence[Source], limits: Limits, needs: Needs) -> Dataset:
+    formats = [format_of(shard) for shard in shards]
+    if limits.text_units:
+        left = limits.text_units
+        for shard, kind in zip(shards, formats, strict=True):
+            if kind in ("document", "jsonl") and (left := left - streams.count_units(shard, left)) < 0:
+                raise _too_much_text(shard, limits.text_units)
+    if "document" in formats:
+        if len(shards) > 1:
+            cause = "a .json file is a whole document, and cannot be one of several shards"
+            raise shards[formats.index("document")].failure("usage_error", cause)
+        header, piece = document.from_file(shards[0])
+        return Dataset(formats, [piece], header=header)
+    pieces: list[Piece] = []
+    for index, (shard, kind) in enumerate(zip(shards, formats, strict=True)):
+        cut = json_lines.pieces
+        if kind != "jsonl":
+            from json_regress_sft.data import arrow_files
+
+            cut = arrow_files.parquet_pieces if kind == "parquet" else arrow_files.arrow_pieces
+        pieces += cut(shard, index, needs, PIECE_BYTES)
+    return Dataset(sorted(set(formats)), pieces, id_prefixes(shards), files=shards)
+
+
+def _too_much_text(source: Source, limit: int) -> Failure:
+    return source.failure("invalid_input", f"the input exceeds the limit of {limit:,} UTF-16 code units")

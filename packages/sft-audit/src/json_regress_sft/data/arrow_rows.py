@@ -1,0 +1,216 @@
+"""Arrow record batches as rows. The token values are used where they lie, without a copy."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from json_regress.executor import batched
+from json_regress.plugin import Failure
+from json_regress_sft.data.records import CONVERTERS, BadRow
+from json_regress_sft.data.rows import (
+    ARRAYS,
+    BASELINE,
+    IDS,
+    IDS_ALIAS,
+    INTERVALS,
+    LOSS_MASKS,
+    NAME,
+    NO_INTERVALS,
+    Intervals,
+    Needs,
+    Ragged,
+    Rows,
+    lacking,
+)
+from json_regress_sft.runs import NO_INTS, Bools, Ints, offsets_of
+
+Refuse = Callable[[str], Failure]
+"""Makes the error for a cause, naming the input."""
+_MAX_BATCH_ROWS = 1 << 16
+
+
+class _BadValue(Exception):
+    def __init__(self, row: int, cause: str) -> None:
+        self.row = row
+        self.cause = cause
+
+
+def columns_to_read(schema: Any, needs: Needs, refuse: Refuse) -> list[str]:
+    names = schema.names
+    if cause := lacking(needs, names):
+        raise refuse(cause)
+    wanted = [name for name in names if name in CONVERTERS or (name == IDS_ALIAS and IDS not in names)]
+    if len(set(wanted)) < len(wanted):
+        raise refuse(f"a column appears twice among {', '.join(wanted)}")
+    return wanted
+
+
+def read_batches(
+    batches: Iterable[Any],
+    needs: Needs,
+    refuse: Refuse,
+    batch_tokens: int,
+    done: int = 0,
+) -> Iterator[Rows]:
+    """`done` is the number of rows in the file before these."""
+    for whole in _joined(batches, needs, refuse, batch_tokens * 3):
+        for batch in _slices(whole, batch_tokens):
+            try:
+                yield _to_rows(batch, needs)
+            except _BadValue as error:
+                raise refuse(f"row {done + error.row + 1}: {error.cause}") from None
+            done += batch.num_rows
+
+
+def _joined(batches: Iterable[Any], needs: Needs, refuse: Refuse, least_bytes: int) -> Iterator[Any]:
+    """The columns that are read, in batches large enough that copying them together would not pay."""
+    checked = (_checked_columns(batch, needs, refuse) for batch in batches if batch.num_rows)
+    for group in batched(checked, least_bytes, lambda batch: batch.nbytes):
+        yield from pa.Table.from_batches(group).combine_chunks().to_batches()
+
+
+def _checked_columns(batch: Any, needs: Needs, refuse: Refuse) -> Any:
+    columns = batch.select(columns_to_read(batch.schema, needs, refuse))
+    columns.validate(full=True)
+    return columns
+
+
+def _slices(batch: Any, batch_tokens: int) -> Iterator[Any]:
+    ids = batch.column(IDS if IDS in batch.schema.names else IDS_ALIAS)
+    passed = _list_offsets(ids) if _is_list(ids.type) else np.arange(len(ids) + 1)
+    passed = passed + np.arange(len(passed))
+    start = 0
+    while start < batch.num_rows:
+        # A batch that is only a little too large is not worth cutting.
+        reach = batch_tokens * (2 if passed[-1] - passed[start] < 2 * batch_tokens else 1)
+        count = min(int(passed.searchsorted(passed[start] + reach)) - start, _MAX_BATCH_ROWS)
+        yield batch.slice(start, count)
+        start += count
+
+
+def _to_rows(batch: Any, needs: Needs) -> Rows:
+    columns = {
+        IDS if name == IDS_ALIAS else name: column
+        for name, column in zip(batch.schema.names, batch.columns, strict=True)
+        if column.null_count < len(column)
+    }
+    for group in needs:
+        given = [_valid(columns[name]) for name in group if name in columns]
+        covered = np.any(given, axis=0) if given else np.zeros(batch.num_rows, bool)
+        if not covered.all():
+            null = " and ".join(name for name in group if name in batch.schema.names)
+            raise _BadValue(int(covered.argmin()), f"{null} is null")
+    arrays = {name: _ragged(name, columns[name]) for name in ARRAYS if name in columns}
+    if BASELINE in columns:
+        arrays[BASELINE] = _baseline(columns[BASELINE])
+    spans, segments = (
+        _intervals(name, columns[name]) if name in columns else NO_INTERVALS for name in INTERVALS
+    )
+    return Rows(arrays, spans, segments, _names(columns[NAME]) if NAME in columns else None, batch.num_rows)
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _bits(buffer: Any, array: Any) -> Bools:
+    bits = np.unpackbits(np.frombuffer(buffer, np.uint8), count=array.offset + len(array), bitorder="little")
+    return bits[array.offset :].view(bool)
+
+
+def _valid(array: Any) -> Bools:
+    if array.null_count in (0, len(array)):
+        return np.full(len(array), not array.null_count)
+    return _bits(array.buffers()[0], array)
+
+
+def _numbers(array: Any) -> Any:
+    """The values of an integer array. Arrow's own `to_numpy` would import pandas."""
+    dtype = np.dtype(str(array.type))
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def _list_offsets(column: Any) -> Ints:
+    """Where each row's items start in `column.values`."""
+    if pa.types.is_fixed_size_list(column.type):
+        return np.arange(column.offset, column.offset + len(column) + 1) * int(column.type.list_size)
+    offsets: Ints = _numbers(column.offsets).astype(np.int64)
+    return offsets
+
+
+def _items(name: str, column: Any) -> tuple[Any, Ints, Bools]:
+    """A list column's items, offsets from zero, and which rows are not null."""
+    present = _valid(column)
+    if not _is_list(column.type):
+        raise _BadValue(int(present.argmax()), f"{name} must be a list, not {column.type}")
+    offsets = _list_offsets(column)
+    if column.null_count:
+        return column.flatten(), offsets_of(np.diff(offsets) * present), present
+    return column.values.slice(offsets[0], offsets[-1] - offsets[0]), offsets - offsets[0], present
+
+
+def _refuse_item(offsets: Ints, item: int, what: str, cause: str) -> _BadValue:
+    """`what` has a `{}` for the item's index within its row."""
+    row = int(offsets.searchsorted(item, "right")) - 1
+    return _BadValue(row, f"{what.format(item - offsets[row])} {cause}")
+
+
+def _integers(array: Any, offsets: Ints, what: str) -> Ints:
+    if not len(array):
+        return NO_INTS
+    if array.null_count:
+        raise _refuse_item(offsets, int(_valid(array).argmin()), what, "is null, not an integer")
+    if not pa.types.is_integer(array.type):
+        raise _refuse_item(offsets, 0, what, f"has the type {array.type}, not an integer type")
+    values = _numbers(array)
+    if values.dtype.kind == "u":
+        values = values.astype(np.int64)
+        if values.min() < 0:
+            raise _refuse_item(offsets, int((values < 0).argmax()), what, "does not fit int64")
+    result: Ints = values
+    return result
+
+
+def _ragged(name: str, column: Any) -> Ragged:
+    items, offsets, present = _items(name, column)
+    if name in LOSS_MASKS and pa.types.is_boolean(items.type):
+        items = items.cast(pa.int8())
+    return Ragged(_integers(items, offsets, name + "[{}]"), offsets, present)
+
+
+def _baseline(column: Any) -> Ragged:
+    present = _valid(column)
+    offsets = offsets_of(present.astype(np.int64))
+    return Ragged(_integers(column.drop_null(), offsets, BASELINE), offsets, present)
+
+
+def _intervals(name: str, column: Any) -> Intervals:
+    items, offsets, _ = _items(name, column)
+    if not len(items):
+        return NO_INTERVALS
+    wanted = ("start", "end", INTERVALS[name])
+    fields = {}
+    if pa.types.is_struct(items.type):
+        fields = {field.name: values for field, values in zip(items.type, items.flatten(), strict=True)}
+    if not fields.keys() >= set(wanted):
+        raise _refuse_item(offsets, 0, name + "[{}]", f"must have the fields {', '.join(wanted)}")
+    starts, ends = (_integers(fields[key], offsets, f"{name}[{{}}].{key}") for key in wanted[:2])
+    tags = fields[wanted[2]].dictionary_encode()
+    names = tags.dictionary.to_pylist()
+    if tags.null_count or not all(isinstance(tag, str) for tag in names):
+        raise _refuse_item(offsets, int(_valid(tags).argmin()), f"{name}[{{}}].{wanted[2]}", "is not text")
+    rows = np.repeat(np.arange(len(column)), np.diff(offsets))
+    return Intervals(rows, starts.astype(np.int64), ends.astype(np.int64), _numbers(tags.indices), names)
+
+
+def _names(column: Any) -> list[str | None]:
+    names: list[Any] = column.to_pylist()
+    if not {str, type(None)}.issuperset(map(type, names)):
+        for row, name in enumerate(names):
+            try:
+                names[row] = None if name is None else CONVERTERS[NAME](NAME, name)
+            except BadRow as error:
+                raise _BadValue(row, str(error)) from None
+    return names

@@ -1,0 +1,65 @@
+"""The JSON document, which carries its own contract and policy."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from json_regress import jsontext
+from json_regress.executor import batched
+from json_regress.plugin import Failure, Source
+from json_regress_sft.contract import MAX_DOCUMENT_BYTES
+from json_regress_sft.data import streams
+from json_regress_sft.data.json_rows import BYTES_PER_TOKEN, RowDecoder
+from json_regress_sft.data.records import gather, read_objects
+from json_regress_sft.data.rows import DOCUMENT, Piece, Rows
+
+_Sample = TypeVar("_Sample")
+_HINT = "a document has contract, allowed_roles and samples; rows go in a .jsonl file, one on each line"
+
+
+class Header(NamedTuple):
+    contract: str
+    roles: tuple[str, ...]
+
+
+class _Document(msgspec.Struct, Generic[_Sample]):
+    contract: str
+    allowed_roles: tuple[str, ...]
+    samples: list[_Sample]
+
+
+def from_file(source: Source) -> tuple[Header, Piece]:
+    size = source.size()
+    if size > MAX_DOCUMENT_BYTES:
+        cause = f"a document may have {MAX_DOCUMENT_BYTES >> 30} GiB; JSON Lines has no such limit"
+        raise source.failure("invalid_input", cause)
+    with streams.open_text(source, size) as file:
+        text = file.read()
+    jsontext.check_json(text, source)
+    jsontext.check_unique_keys(text, source)
+    try:
+        document = msgspec.json.decode(text, type=_Document[msgspec.Raw])
+    except msgspec.ValidationError as error:
+        raise source.failure("invalid_input", f"{error}; {_HINT}") from None
+    piece = Piece(0, size, functools.partial(_read, source, document.samples))
+    return Header(document.contract, document.allowed_roles), piece
+
+
+def from_value(value: Mapping[str, Any]) -> tuple[Header, Piece]:
+    try:
+        document = msgspec.convert(dict(value), _Document[Any])
+    except msgspec.ValidationError as error:
+        raise Failure("invalid_input", f"the document: {error}; rows go in a list") from None
+    piece = Piece(0, 0, functools.partial(read_objects, document.samples, DOCUMENT, "sample"))
+    return Header(document.contract, document.allowed_roles), piece
+
+
+def _read(source: Source, samples: Sequence[msgspec.Raw], batch_tokens: int) -> Iterator[Rows]:
+    decoder = RowDecoder(source, DOCUMENT, "sample")
+    done = 0
+    for texts in batched(map(bytes, samples), batch_tokens * BYTES_PER_TOKEN, len):
+        numbers = range(done + 1, done + len(texts) + 1)
+        yield gather(decoder.decode(texts, numbers.__getitem__), len(texts))
+        done += len(texts)

@@ -1,0 +1,168 @@
+"""Rows that come one at a time, from JSON or from memory, gathered into columns."""
+
+import itertools
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from json_regress.executor import batched
+from json_regress.plugin import Failure
+from json_regress_sft.data.rows import (
+    ARRAYS,
+    BASELINE,
+    IDS,
+    IDS_ALIAS,
+    INTERVALS,
+    LOSS_MASKS,
+    NAME,
+    NO_INTERVALS,
+    Intervals,
+    Needs,
+    Ragged,
+    Rows,
+    lacking,
+)
+from json_regress_sft.runs import Ints, offsets_of
+
+Record = dict[str, Any]
+"""The columns that a row has, checked. An array is the bytes of its int64 values."""
+_Int64 = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
+_ROW_COST = 16
+"""What a row weighs beside its tokens, so that a batch of empty rows is bounded too."""
+
+
+class BadRow(Exception):
+    """What is wrong with a row. The reader that catches it knows which row that is."""
+
+
+class _Span(msgspec.Struct, gc=False):
+    start: _Int64
+    end: _Int64
+    name: str = msgspec.field(name=INTERVALS["spans"])
+
+
+class _Segment(msgspec.Struct, gc=False):
+    start: _Int64
+    end: _Int64
+    name: str = msgspec.field(name=INTERVALS["segments"])
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _shown(value: object) -> str:
+    if value is None or isinstance(value, bool):
+        return msgspec.json.encode(value).decode()
+    return f"{value!r:.40}"
+
+
+def _integers(column: str, values: Any) -> bytes:
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if not isinstance(values, list | tuple):
+        raise BadRow(f"{column} must be a list of integers, not {_shown(values)}")
+    allowed = {int, bool} if column in LOSS_MASKS else {int}
+    if allowed.issuperset(map(type, values)) or all(map(_is_integer, values)):
+        try:
+            return array("q", values).tobytes()
+        except OverflowError:
+            pass
+    index = next(
+        index
+        for index, value in enumerate(values)
+        if not ((type(value) in allowed or _is_integer(value)) and -(1 << 63) <= value < 1 << 63)
+    )
+    raise BadRow(f"{column}[{index}] is {_shown(values[index])}, not an integer that fits int64")
+
+
+def _baseline(column: str, value: Any) -> bytes:
+    if not (_is_integer(value) and -(1 << 63) <= value < 1 << 63):
+        raise BadRow(f"{column} is {_shown(value)}, not an integer that fits int64")
+    return array("q", [value]).tobytes()
+
+
+def _name(column: str, value: object) -> str:
+    if not (isinstance(value, str) or _is_integer(value)):
+        raise BadRow(f"{column} must be text or an integer, not {_shown(value)}")
+    return str(value)
+
+
+def _intervals(column: str, value: object) -> list[_Span] | list[_Segment]:
+    try:
+        return (
+            msgspec.convert(value, list[_Span])
+            if column == "spans"
+            else msgspec.convert(value, list[_Segment])
+        )
+    except msgspec.ValidationError as error:
+        raise BadRow(f"{column}: {error}") from None
+
+
+CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(ARRAYS, _integers),
+    **dict.fromkeys(INTERVALS, _intervals),
+    BASELINE: _baseline,
+    NAME: _name,
+}
+
+
+def to_record(row: object, needs: Needs) -> Record:
+    """Check one row. A null column is an absent one, as it is when Arrow tables are joined."""
+    if not isinstance(row, Mapping):
+        raise BadRow(f"a row must be an object with {IDS}, not {_shown(row)}")
+    given = {column: value for column, value in row.items() if value is not None}
+    if cause := lacking(needs, list(given)):
+        raise BadRow(cause)
+    record = {name: CONVERTERS[name](name, value) for name, value in given.items() if name in CONVERTERS}
+    if IDS not in record:
+        record[IDS] = _integers(IDS_ALIAS, given[IDS_ALIAS])
+    return record
+
+
+def gather(records: list[Record], line_count: int, lines: Ints | None = None) -> Rows:
+    seen = set().union(*records)
+
+    def column(name: str) -> list[Any]:
+        return [record.get(name) for record in records]
+
+    arrays = {name: _ragged(column(name)) for name in (*ARRAYS, BASELINE) if name in seen or name == IDS}
+    spans, segments = (_flat(column(name)) if name in seen else NO_INTERVALS for name in INTERVALS)
+    return Rows(arrays, spans, segments, column(NAME) if NAME in seen else None, line_count, lines)
+
+
+def _ragged(buffers: list[Any]) -> Ragged:
+    present = np.array([buffer is not None for buffer in buffers], bool)
+    given = buffers if present.all() else list(itertools.compress(buffers, present))
+    lengths = np.zeros(len(buffers), np.int64)
+    lengths[present] = np.fromiter(map(len, given), np.int64, len(given)) // 8
+    return Ragged(np.frombuffer(b"".join(given), np.int64), offsets_of(lengths), present)
+
+
+def _flat(lists: list[Any]) -> Intervals:
+    items = [item for row in lists if row for item in row]
+    tags: dict[str, int] = {}
+    return Intervals(
+        np.repeat(np.arange(len(lists)), [len(row or ()) for row in lists]),
+        np.array([item.start for item in items], np.int64),
+        np.array([item.end for item in items], np.int64),
+        np.array([tags.setdefault(item.name, len(tags)) for item in items], np.int64),
+        list(tags),
+    )
+
+
+def read_objects(rows: Iterable[object], needs: Needs, what: str, batch_tokens: int) -> Iterator[Rows]:
+    """Read rows that are in memory. `what` is what a message calls one of them."""
+
+    def checked(number: int, row: object) -> Record:
+        try:
+            return to_record(row, needs)
+        except BadRow as error:
+            raise Failure("invalid_input", f"{what} {number}: {error}", {"row": number}) from None
+
+    records = itertools.starmap(checked, enumerate(rows, 1))
+    for batch in batched(records, batch_tokens, lambda record: len(record[IDS]) // 8 + _ROW_COST):
+        yield gather(batch, len(batch))

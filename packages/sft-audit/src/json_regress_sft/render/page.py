@@ -1,0 +1,184 @@
+"""The blocks of the audit's page and of the comparison's."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from json_regress.blocks import MAX_ROWS, MAX_TOKENS, Bars, Block, Facts, Row, Sample, Table, Text, Tokens
+from json_regress.page import render_page
+from json_regress_sft.auditing.comparison import Comparison, examples, first_findings
+from json_regress_sft.auditing.engine import Audit
+from json_regress_sft.auditing.report import describe
+from json_regress_sft.auditing.summary import Finding
+from json_regress_sft.checks.hits import NO_TOKEN
+from json_regress_sft.codes import CAUSES
+from json_regress_sft.render import wording
+from json_regress_sft.render.views import revisit
+
+_MAX_VIEWED = 50
+"""Samples in the token viewer, beside each cause's first."""
+_ALWAYS_VIEWED = 5
+_REACH = 64
+_BEFORE = " (before)"
+_SEVERITIES = (("Errors", "error"), ("Warnings", "warning"), ("Missing evidence", "unknown"))
+_SAMPLE_COUNTS = ("before_supervised", "after_supervised", "supervised_delta")
+
+
+def audit_page(audit: Audit, report: Mapping[str, Any], title: str) -> str:
+    summary = audit.summary
+    firsts = summary.first_examples
+    findings = sorted({*summary.findings[: MAX_ROWS - len(firsts)], *firsts.values()})
+    viewed = _Viewed(audit, [*firsts.values(), *findings], range(min(summary.sample_count, _ALWAYS_VIEWED)))
+    facts = [
+        ("Samples", f"{report['sample_count']:,}"),
+        ("Tokens", f"{report['token_count']:,}"),
+        ("Declared labels", f"{report['supervised_tokens']:,}"),
+        ("Prediction targets", wording.targets(report)),
+        *((label, f"{report[f'{kind}_count']:,}") for label, kind in _SEVERITIES),
+    ]
+    causes = wording.causes(report["finding_counts"], report["sample_count"], report["accepted"])
+    total = sum(counts["findings"] for counts in report["finding_counts"].values())
+    blocks: list[Block] = [Facts(facts)]
+    if causes:
+        blocks.append(_causes("Causes", causes, firsts, viewed))
+    blocks.append(_tokens(viewed.samples))
+    if causes:
+        blocks.append(_findings("Findings", findings, total, viewed))
+    blocks += _figures(report)
+    blocks.append(
+        Text(
+            [f"{label.capitalize()}: {text}." for label, text in wording.reading(report)],
+            "How the input was read",
+        )
+    )
+    return render_page(report["status"], title, blocks)
+
+
+def comparison_page(comparison: Comparison, report: Mapping[str, Any], title: str) -> str:
+    return render_page(report["status"], title, comparison_blocks(comparison, report))
+
+
+def comparison_blocks(comparison: Comparison, report: Mapping[str, Any]) -> list[Block]:
+    facts = [
+        ("New findings", f"{report['new_findings_total']:,}"),
+        ("Resolved findings", f"{report['resolved_findings_total']:,}"),
+        ("Audit", f"{report['before_status']} → {report['after_status']}"),
+        ("Declared labels", f"{report['before_supervised']:,} → {report['after_supervised']:,}"),
+    ]
+    blocks: list[Block] = [Facts(facts)]
+    samples: list[Sample] = []
+    lists: list[Block] = []
+    for kind, side, hits in (
+        ("new", comparison.after, comparison.new),
+        ("resolved", comparison.before, comparison.resolved),
+    ):
+        if not hits:
+            continue
+        firsts = examples(hits)
+        findings = sorted({*first_findings(hits, MAX_ROWS - len(firsts)), *firsts.values()})
+        viewed = _Viewed(side.audit, [*firsts.values(), *findings], (), _BEFORE * (kind == "resolved"))
+        causes = wording.causes(report[f"{kind}_finding_counts"], len(side.lengths), report["accepted"])
+        blocks.append(_causes(f"{kind.capitalize()} findings by cause", causes, firsts, viewed))
+        lists.append(
+            _findings(f"{kind.capitalize()} findings", findings, report[f"{kind}_findings_total"], viewed)
+        )
+        samples += viewed.samples
+    rows = [
+        Row(
+            [sample["sample_id"], sample["change"], *(f"{sample[key]:,}" for key in _SAMPLE_COUNTS)],
+            marked=sample["change"] == "removed",
+        )
+        for sample in sorted(report["samples"], key=lambda sample: sample["change"] == "stable")
+    ]
+    note = "; ".join([wording.changes(report), *[wording.GENERATED_IDS] * report["ids_generated"]])
+    columns = ("Sample", "Change", "Labels before", "Labels after", "Difference")
+    table = Table("Samples", columns, rows, sum(report["sample_counts"].values()), note)
+    return [*blocks, *[_tokens(samples)] * bool(samples), *lists, table]
+
+
+class _Viewed:
+    """The samples of one audit that the viewer holds, and the token to which each finding leads."""
+
+    def __init__(
+        self, audit: Audit, findings: Sequence[Finding], more: Sequence[int], suffix: str = ""
+    ) -> None:
+        """Findings that come earlier get the viewer's room first."""
+        self.audit = audit
+        samples: dict[int, Sample] = {}
+        self.links: dict[Finding, tuple[str, int | None]] = {}
+        by_sample = defaultdict(list)
+        for finding in dict.fromkeys(findings):
+            by_sample[finding.sample].append(finding)
+        ordinals = list(dict.fromkeys([*by_sample, *more]))[: _MAX_VIEWED + len(audit.summary.examples)]
+        # Half of the viewer is left for the other side of a comparison.
+        room = MAX_TOKENS // 2 // max(len(ordinals), 1)
+        for ordinal, viewer in revisit(audit, ordinals):
+            centres = {finding: viewer.focus(finding) for finding in by_sample[ordinal]}
+            sample = viewer.sample([0, viewer.length - 1], room // 2)
+            if centres and viewer.length > room:
+                distinct = list(
+                    dict.fromkeys(centre // _REACH * _REACH + _REACH // 2 for centre in centres.values())
+                )
+                sample = viewer.sample(distinct[: room // (2 * _REACH + 1)], _REACH)
+            name = sample.id + suffix
+            if any(name == other.id for other in samples.values()):
+                name += f" (sample {ordinal + 1})"
+            samples[ordinal] = msgspec.structs.replace(sample, id=name)
+            shown = {token.index for token in sample.tokens}
+            self.links |= {
+                finding: (name, centre if sample.length else None)
+                for finding, centre in centres.items()
+                if centre in shown or not sample.length
+            }
+        self.samples = [samples[ordinal] for ordinal in ordinals if ordinal in samples]
+
+
+def _causes(
+    title: str, causes: Sequence[wording.Cause], firsts: Mapping[str, Finding], viewed: _Viewed
+) -> Table:
+    rows = [
+        Row(
+            [describe(viewed.audit, firsts[code])["message"], CAUSES[code].fix],
+            group=f"{severity}: {code}, {extent}",
+            token=viewed.links.get(firsts[code]),
+        )
+        for code, severity, extent in causes
+    ]
+    return Table(title, ("What is wrong", "The usual fix"), rows)
+
+
+def _findings(title: str, findings: Sequence[Finding], total: int, viewed: _Viewed) -> Table:
+    """One row for each run of consecutive tokens with one code."""
+    listed = set(findings)
+    rows = []
+    for first in findings:
+        if first.token > 0 and first._replace(token=first.token - 1) in listed:
+            continue
+        last = first.token
+        while last != NO_TOKEN and first._replace(token=last + 1) in listed:
+            last += 1
+        found = describe(viewed.audit, first)
+        tokens = str(found.get("token_index", "")) + f" to {last}" * (last > first.token)
+        rows.append(
+            Row([found["code"], found["severity"], found["sample_id"], tokens], token=viewed.links.get(first))
+        )
+    note = f"These are {len(findings):,} of {total:,} findings." if total > len(findings) else ""
+    return Table(title, ("Code", "Severity", "Sample", "Tokens"), rows, note=note)
+
+
+def _tokens(samples: Sequence[Sample]) -> Tokens:
+    return Tokens(
+        "Tokens", samples, "A few samples, and of long ones only parts: sft show prints any sample whole."
+    )
+
+
+def _figures(report: Mapping[str, Any]) -> Iterator[Block]:
+    if roles := report.get("targets_by_role"):
+        yield Facts([(role, f"{count:,}") for role, count in roles.items()], "Prediction targets by role")
+    if bins := report["length_histogram"]:
+        labels = [
+            f"{bin['from']:,} to {bin['to']:,}" if bin["from"] < bin["to"] else str(bin["to"]) for bin in bins
+        ]
+        yield Bars("Sample lengths", labels, [bin["samples"] for bin in bins], "tokens", "samples")

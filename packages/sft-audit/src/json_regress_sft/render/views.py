@@ -1,0 +1,178 @@
+"""Samples token by token, for `sft show`, excerpts and pages.
+
+An audit keeps no tokens. The few samples that are shown are read a second time.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from json_regress.blocks import Sample, Token
+from json_regress.plugin import Failure
+from json_regress_sft.auditing.engine import DOCUMENT, Audit
+from json_regress_sft.auditing.ledger import Entry
+from json_regress_sft.auditing.summary import Finding
+from json_regress_sft.batch import Batch, lay_out
+from json_regress_sft.checks import run_checks
+from json_regress_sft.checks.hits import NO_TOKEN, Hits
+from json_regress_sft.codes import CODES
+from json_regress_sft.contract import LIMITS, ROLES
+from json_regress_sft.data import open_dataset
+from json_regress_sft.data.rows import IDS
+from json_regress_sft.plan import Options, Vocabulary, load_vocabulary, make_plan
+from json_regress_sft.runs import Ints, Runs, expand
+
+SEVERAL = "several"
+"""The role or source of a token that is covered twice."""
+
+
+@dataclass(frozen=True)
+class Viewer:
+    """One row of a batch that has been checked."""
+
+    name: str
+    batch: Batch
+    row: int
+    hits: Mapping[str, Hits]
+    """This row's alone."""
+    vocabulary: Vocabulary
+
+    @property
+    def length(self) -> int:
+        return int(self.batch.rows.arrays[IDS].lengths[self.row])
+
+    @property
+    def sample_codes(self) -> list[str]:
+        """The findings that are about no one token."""
+        return [code for code, hits in self.hits.items() if hits.starts[0] == NO_TOKEN]
+
+    def focus(self, finding: Finding) -> int:
+        """The token at which to look for a finding."""
+        code = CODES[finding.rank]
+        if finding.token != NO_TOKEN:
+            return finding.token
+        if code == "LABELS_PRESHIFTED" and code in self.hits:
+            return int(self.hits["LABEL_TOKEN_MISMATCH"].starts[0])
+        start = self.batch.tokens.starts[self.row : self.row + 1]
+        if code == "ROLE_PROVENANCE_MISSING":
+            index = int((self.batch.roleless.first_from(start) - start)[0])
+            return index if index < self.length else 0
+        sources = self.batch.sources
+        ends = sources.ends[sources.rows == self.row] - start
+        return 0 if code == "SOURCE_PROVENANCE_MISSING" or not len(ends) else int(ends[-1]) - 1
+
+    def sample(self, centres: Sequence[int] = (), reach: int | None = None) -> Sample:
+        """The tokens within `reach` of the centres, or all of them."""
+        indices: Ints = np.arange(self.length)
+        if reach is not None:
+            at = np.array(centres, np.int64)
+            windows = Runs.cover(np.maximum(at - reach, 0), np.minimum(at + reach + 1, self.length))
+            indices = expand(windows.starts, windows.ends)
+        ids = self.batch.rows.arrays[IDS].row(self.row)[indices].tolist()
+        tokenizer = self.vocabulary.tokenizer
+        texts = tokenizer.pieces(ids) if tokenizer else [None] * len(ids)
+        columns = (indices.tolist(), ids, texts, *self._evidence(indices), self._codes(indices))
+        return Sample(self.name, self.length, list(map(Token, *columns)), ", ".join(self.sample_codes))
+
+    def _codes(self, indices: Ints) -> list[tuple[str, ...]]:
+        codes: list[tuple[str, ...]] = [()] * len(indices)
+        for code, hits in self.hits.items():
+            for at in np.flatnonzero(Runs.cover(hits.starts, hits.stops).holds(indices)).tolist():
+                codes[at] += (code,)
+        return codes
+
+    def _evidence(self, indices: Ints) -> tuple[list[str], list[str | None], list[str | None]]:
+        """The label state, role and source of these tokens."""
+        batch, tokens, row = self.batch, self.batch.tokens, self.row
+        if not tokens.audited[row]:
+            return ["unknown"] * len(indices), [None] * len(indices), [None] * len(indices)
+        at = indices + tokens.starts[row]
+        labelled, is_padding = tokens.has_label[at], batch.padding.holds(at)
+        states = np.select(
+            [
+                labelled & (tokens.labels[at] != tokens.ids[at]),
+                labelled & (indices == 0),
+                labelled,
+                is_padding,
+            ],
+            ["wrong", "dropped", "target", "padding"],
+            "masked",
+        )
+        spans = batch.role_spans
+        roles = _cover(at, spans.starts, spans.ends, spans.roles, (*ROLES, None))
+        for index in np.flatnonzero(is_padding & batch.roleless.holds(at)).tolist():
+            roles[index] = "padding"
+        return states.tolist(), roles, _cover(at, *source_intervals(batch, row))
+
+
+def source_intervals(batch: Batch, row: int) -> tuple[Ints, Ints, Ints, Sequence[str]]:
+    """The starts, ends and names of a row's sources, declared or derived. Derived ones hold the padding."""
+    tokens, valid = batch.tokens, batch.segments.valid
+    if not batch.has_derived_sources[row]:
+        valid = valid.only(valid.rows == row)
+        return valid.starts, valid.ends, valid.tags, valid.names
+    later = batch.derived_starts[tokens.row_of(batch.derived_starts) == row][1:]
+    edges = np.concatenate([tokens.starts[row : row + 1], later, tokens.ends[row : row + 1]])
+    return (
+        edges[:-1],
+        edges[1:],
+        np.arange(len(later) + 1),
+        [f"source-{n + 1}" for n in range(len(later) + 1)],
+    )
+
+
+def _cover(at: Ints, starts: Ints, ends: Ints, tags: Ints, names: Sequence[str | None]) -> list[str | None]:
+    """The name of the interval that covers each position."""
+    depth, total = np.zeros((2, len(at) + 1), np.int64)
+    for edges, sign in ((starts, 1), (ends, -1)):
+        np.add.at(depth, at.searchsorted(edges), sign)
+        np.add.at(total, at.searchsorted(edges), sign * tags.astype(np.int64))
+    pairs = zip(depth.cumsum()[:-1].tolist(), total.cumsum()[:-1].tolist(), strict=True)
+    return [names[tag] if count == 1 else SEVERAL if count else None for count, tag in pairs]
+
+
+def _of_row(hits: Mapping[str, Hits], row: int) -> dict[str, Hits]:
+    parts = {code: slice(*found.rows.searchsorted([row, row + 1])) for code, found in hits.items()}
+    own = {
+        code: Hits(hits[code].rows[part], hits[code].starts[part], hits[code].stops[part])
+        for code, part in parts.items()
+    }
+    return {code: own[code] for code in CODES if own.get(code)}
+
+
+def revisit(audit: Audit, ordinals: Sequence[int]) -> Iterator[tuple[int, Viewer]]:
+    """These samples, in order. Rows that can be read only once give none."""
+    wanted = defaultdict(list)
+    for ordinal in sorted(set(ordinals) - {DOCUMENT}) if audit.piece_firsts else ():
+        wanted[bisect.bisect_right(audit.piece_firsts, ordinal) - 1].append(ordinal)
+    for index, left in wanted.items():
+        first = audit.piece_firsts[index]
+        for rows in audit.dataset.pieces[index].read(audit.plan.batch_tokens):
+            if here := [ordinal for ordinal in left if first <= ordinal < first + len(rows)]:
+                batch = lay_out(rows, audit.plan)
+                hits = run_checks(batch, audit.plan)
+            for ordinal in here:
+                own = _of_row(audit.overall, ordinal) | _of_row(hits, ordinal - first)
+                yield ordinal, Viewer(audit.name(ordinal), batch, ordinal - first, own, audit.vocabulary)
+            if (first := first + len(rows)) > left[-1]:
+                break
+
+
+def find(source: object, options: Options, name: str) -> Viewer:
+    """The first sample with this id. Nothing after its batch is read."""
+    dataset, vocabulary = open_dataset(source, LIMITS[options.limits]), load_vocabulary(options)
+    plan = make_plan(options, dataset.header, vocabulary)
+    lines = [0] * len(dataset.prefixes)
+    example = ""
+    for piece in dataset.pieces:
+        for rows in piece.read(plan.batch_tokens):
+            names = Entry.of_rows(piece.shard, rows).names(dataset.prefixes[piece.shard], lines[piece.shard])
+            if name in names:
+                batch, row = lay_out(rows, plan), names.index(name)
+                return Viewer(name, batch, row, _of_row(run_checks(batch, plan), row), vocabulary)
+            lines[piece.shard] += rows.line_count
+            example = example or "".join(f"; the first is {first!r:.100}" for first in names[:1])
+    raise Failure("usage_error", f"no sample has the id {name!r}{example}")

@@ -1,0 +1,161 @@
+"""Probe conversations: rendered through the template, with the tokens of each message located."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
+from json_regress_sft.templates.marks import Ids
+from json_regress_sft.templates.tokenizer import Settings, Tokenizer
+
+RENDER_SECONDS = 5
+
+
+class Unlearnable(Exception):
+    """Why the template gives no roles."""
+
+
+class Part(NamedTuple):
+    role: int
+    start: int
+    end: int
+
+
+class Probe(NamedTuple):
+    kind: str
+    """`plain`, `asked` (it ends with a user turn), `prompt` (and then the generation prompt), `call`
+    (it ends with a tool call), `result` (or with a tool's result), `reasoning` or `other`."""
+    ids: Ids
+    parts: list[Part]
+
+    @property
+    def tail(self) -> Ids:
+        return self.ids[self.parts[-1].end :]
+
+    def gaps(self, before: int, after: int) -> Iterator[Ids]:
+        """What the template wrote between a text of one role and the next, of another."""
+        for first, second in zip(self.parts, self.parts[1:], strict=False):
+            if (first.role, second.role) == (before, after):
+                yield self.ids[first.end : second.start]
+
+
+# Each text is one word that no template writes, and they start with different letters.
+_SENTINELS = {
+    SYSTEM: ["Sysqz"],
+    USER: ["Uaqz", "Vbqz", "Wcqz"],
+    ASSISTANT: ["Aaqz", "Bbqz", "Ccqz", "Rrqz", "Kaqz", "Lbqz"],
+    TOOL: ["Taqz", "Ybqz"],
+}
+
+
+def _say(role: str, text: str, **more: Any) -> dict[str, Any]:
+    return {"role": role, "content": text, **more}
+
+
+def _tool_cases(name: str, lead: str, as_text: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Templates differ on whether a call's arguments are an object or its text."""
+    calls = [
+        {
+            "type": "function",
+            "id": f"call0000{index}",
+            "function": {"name": name, "arguments": json.dumps({"x": word}) if as_text else {"x": word}},
+        }
+        for index, word in enumerate(["Kaqz", "Lbqz"])
+    ]
+    results = [
+        _say("tool", lead + word, name=name, tool_call_id=call["id"])
+        for call, word in zip(calls, _SENTINELS[TOOL], strict=True)
+    ]
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+    tools = [{"type": "function", "function": {"name": name, "description": "x", "parameters": parameters}}]
+    asked = [_say("user", "Uaqz"), _say("assistant", "", tool_calls=calls[:1])]
+    answered = [_say("assistant", "Aaqz"), _say("user", "Vbqz"), _say("assistant", "Bbqz")]
+    again = [_say("assistant", "Ccqz", tool_calls=calls[1:]), results[1]]
+    yield "call", {"messages": asked}
+    yield "other", {"messages": [*asked, results[0], *again, answered[0]]}
+    yield "other", {"messages": [*asked, results[0], again[0] | {"content": ""}, again[1], answered[0]]}
+    yield "call", {"messages": asked, "builtin_tools": [name]}
+    yield "result", {"messages": [*asked, results[0]]}
+    yield "other", {"messages": [*asked, results[0], answered[0]], "tools": tools}
+    yield "other", {"messages": [asked[0], _say("assistant", "", tool_calls=calls), *results, *answered]}
+
+
+def _cases() -> Iterator[tuple[str, dict[str, Any]]]:
+    system = _say("system", "Sysqz")
+    chat = [
+        _say(role, word)
+        for question, answer in zip(_SENTINELS[USER], _SENTINELS[ASSISTANT], strict=False)
+        for role, word in (("user", question), ("assistant", answer))
+    ]
+    yield "plain", {"messages": chat}
+    yield "plain", {"messages": chat[:2]}
+    yield "plain", {"messages": [_say(turn["role"], "\n" + turn["content"]) for turn in chat]}
+    yield "asked", {"messages": chat[:1]}
+    for thinking in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
+        yield "prompt", {"messages": chat[:1], "add_generation_prompt": True, **thinking}
+        yield "plain", {"messages": chat[:4], **thinking}
+    yield "other", {"messages": [system, *chat[:4]]}
+    yield "other", {"messages": [system, chat[0]]}
+    reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "Rrqz")
+    yield "reasoning", {"messages": [chat[0], _say("assistant", "Aaqz", **reasoning)]}
+    for text in ("<think>\nRrqz\n</think>\n\nAaqz", "Aaqz\n<tool_call>\nKaqz\n</tool_call>"):
+        yield "other", {"messages": [chat[0], _say("assistant", text)]}
+    yield "other", {"messages": [*chat[:2], _say("tool", "Taqz"), chat[3]]}
+    yield from _tool_cases("find", "", as_text=False)
+    yield from _tool_cases("look", "\n", as_text=False)
+    yield from _tool_cases("seek", "{", as_text=True)
+
+
+def render(settings: Settings) -> list[tuple[str, str]]:
+    """The kind and text of each probe that the template accepts."""
+    template = settings.template
+    if not template:
+        raise Unlearnable("the tokenizer has no chat template; pass one with --chat-template")
+    kinds, cases = zip(*_cases(), strict=True)
+    shared = {"add_generation_prompt": False, "tools": None, "documents": None, **settings.named_tokens}
+    request = {"template": template, "cases": [shared | case for case in cases], "seconds": RENDER_SECONDS}
+    command = [sys.executable, "-P", os.fspath(Path(__file__).with_name("sandbox.py"))]
+    try:
+        # The child's own limit is on processor time, so that a busy machine does not change the result.
+        done = subprocess.run(
+            command, input=json.dumps(request), capture_output=True, text=True, timeout=RENDER_SECONDS * 12
+        )
+    except subprocess.TimeoutExpired:
+        done = None
+    if done is None or done.returncode < 0:
+        raise Unlearnable(f"the chat template did not finish in {RENDER_SECONDS} seconds")
+    if done.returncode:
+        raise Unlearnable(f"the chat template could not be run: {done.stderr.strip().splitlines()[-1:]}")
+    results = json.loads(done.stdout)
+    if "error" in results[0]:
+        raise Unlearnable(f"the chat template failed on a plain conversation: {results[0]['error']}")
+    texts = ((kind, result["text"]) for kind, result in zip(kinds, results, strict=True) if "text" in result)
+    return list(dict.fromkeys(texts))
+
+
+def common_prefix(sequences: Sequence[Ids]) -> Ids:
+    if not sequences:
+        return ()
+    first, last = min(sequences), max(sequences)
+    differs = (index for index, (ours, theirs) in enumerate(zip(first, last, strict=False)) if ours != theirs)
+    return first[: next(differs, len(first))]
+
+
+def locate(kind: str, text: str, tokenizer: Tokenizer) -> Probe:
+    """Find the tokens of each sentinel.
+
+    A place in the text is as many tokens in as the text before it shares with the whole. That
+    needs no offsets, which tokenizers 1.0 does not give, and no token to decode to its own text.
+    """
+    ids = tokenizer.encode(text)
+
+    def index(place: int) -> int:
+        return len(common_prefix([ids, tokenizer.encode(text[:place])]))
+
+    places = ((role, text.find(word), word) for role, words in _SENTINELS.items() for word in words)
+    parts = [Part(role, index(at), index(at + len(word))) for role, at, word in places if at >= 0]
+    return Probe(kind, ids, sorted(parts, key=lambda part: part.start))

@@ -1,0 +1,79 @@
+"""A tokenizer with its chat template and special ids, over either API of the tokenizers library."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from json_regress_sft.templates.marks import Marks
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What stands beside `tokenizer.json`."""
+
+    template: str | None
+    named_tokens: dict[str, str]
+    """The text of `bos_token` and its like."""
+    vocab_size: int | None
+
+
+class Tokenizer:
+    def __init__(self, backend: Any, settings: Settings) -> None:
+        """`backend` is a `tokenizers.Tokenizer` that this object may change."""
+        if hasattr(backend, "compile"):
+            # From tokenizers 1.0 on, it is the compiled tokenizer that encodes and decodes.
+            backend.padding = backend.truncation = None
+            backend = backend.compile()
+            added = backend.added_tokens
+        else:
+            backend.no_padding()
+            backend.no_truncation()
+            added = backend.get_added_tokens_decoder()
+        self._backend = backend
+        self.settings = settings
+        self.size = int(backend.get_vocab_size())
+        self.added = frozenset(id for id in added if added[id].content.strip()) - {self._named("unk_token")}
+        """The ids that no ordinary text is split into, so that they can mark a turn."""
+        self.control = frozenset(id for id in self.added if added[id].special)
+        self.marks = Marks(*map(self._named, ("bos_token", "eos_token", "pad_token")))
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def pieces(self, ids: list[int]) -> list[str | None]:
+        """The text of each token, or None for an id that the tokenizer lacks.
+
+        A token is decoded after the one before it, which keeps its leading space. The tokens that
+        share a character give it to the last of them.
+        """
+        texts: list[str | None] = []
+        context: list[int] = []
+        pending: list[int] = []
+        for id in ids:
+            if not 0 <= id < 1 << 32 or self._backend.id_to_token(id) is None:
+                texts.append(None)
+                continue
+            pending.append(id)
+            text = self._decode(context + pending).removeprefix(self._decode(context))
+            if text.endswith("\ufffd") and len(pending) < 4:
+                text = ""
+            else:
+                context, pending = pending, []
+            texts.append(text)
+        return texts
+
+    @cached_property
+    def spaces(self) -> frozenset[int]:
+        """The ids of white space."""
+        mixed = ("".join(mix) for size in (1, 2, 3) for mix in itertools.product(" \n\t\r", repeat=size))
+        long = (lead + fill * size for size in range(2, 33) for lead in ("", "\n") for fill in " \n\t")
+        ids = {id for text in (*mixed, *long) for id in self.encode(text)}
+        return frozenset(id for id in ids if not self._decode([id]).strip())
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def _named(self, name: str) -> int | None:
+        text = self.settings.named_tokens.get(name)
+        return None if text is None else self._backend.token_to_id(text)

@@ -1,0 +1,69 @@
+"""Running the real scanner over the probes, to finish a grammar and to refuse a wrong one."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from json_regress_sft.contract import ASSISTANT, IGNORE, ROLES, SYSTEM, TOOL, UNKNOWN, USER
+from json_regress_sft.runs import Ints, expand, offsets_of
+from json_regress_sft.templates.marks import Grammar
+from json_regress_sft.templates.probes import Probe, Unlearnable
+from json_regress_sft.templates.scan import Turns, scan
+from json_regress_sft.templates.tokenizer import Tokenizer
+
+
+class Trial:
+    def __init__(self, probes: Sequence[Probe]) -> None:
+        self._probes = probes
+        self._ids = np.concatenate([probe.ids for probe in probes])
+        self._offsets = offsets_of(np.array([len(probe.ids) for probe in probes]))
+        self._truth = np.full(len(self._ids), UNKNOWN)
+        for probe, offset in zip(probes, self._offsets, strict=False):
+            for part in probe.parts:
+                self._truth[offset + part.start : offset + part.end] = part.role
+
+    def refine(self, grammar: Grammar, tokenizer: Tokenizer) -> Grammar:
+        runs_on = frozenset((before, after) for before, after in self._scan(grammar).runs_on.tolist())
+        grammar = dataclasses.replace(grammar, runs_on=runs_on)
+        roles = self._roles(grammar)
+        inside_user = frozenset({SYSTEM, TOOL} & set(self._truth[roles == USER].tolist()))
+        sound = np.repeat(
+            ~np.logical_or.reduceat(self._wrong(roles), self._offsets[:-1]), np.diff(self._offsets)
+        )
+        suspects = tokenizer.added & set(self._ids[~sound].tolist())
+        grammar = dataclasses.replace(
+            grammar,
+            inside_user=inside_user,
+            not_in_answers=(suspects | tokenizer.control)
+            - set(self._ids[sound & (roles == ASSISTANT)].tolist()),
+            not_in_results=suspects - set(self._ids[sound & (roles == TOOL)].tolist()),
+        )
+
+        roles = self._roles(grammar)
+        for at in np.flatnonzero(self._wrong(roles))[:1]:
+            real, found = ROLES[self._truth[at]], ROLES[roles[at]]
+            raise Unlearnable(f"the chat template's markers do not tell {real} text from {found} text")
+        if UNKNOWN in roles[: self._offsets[1]][: self._probes[0].parts[-1].end]:
+            raise Unlearnable("the chat template's markers leave part of a plain conversation without a role")
+        openings = [(grammar.marks.bos,), *(marker.ids for marker in grammar.markers)]
+        for opening in openings:
+            candidate = dataclasses.replace(grammar, opening=opening)  # type: ignore[arg-type]
+            if self._scan(candidate).opened.all():
+                return candidate
+        return grammar
+
+    def _scan(self, grammar: Grammar) -> Turns:
+        labels = np.full(len(self._ids), IGNORE)
+        return scan(self._ids, labels, self._offsets[:-1], self._offsets[1:], grammar)
+
+    def _roles(self, grammar: Grammar) -> Ints:
+        turns = self._scan(grammar)
+        roles = np.full(len(self._ids), UNKNOWN)
+        roles[expand(turns.starts, turns.ends)] = np.repeat(turns.roles, turns.ends - turns.starts)
+        return roles
+
+    def _wrong(self, roles: Ints) -> Ints:
+        borrowed = (roles == USER) & (self._truth != ASSISTANT)
+        wrong: Ints = (self._truth != UNKNOWN) & (roles != UNKNOWN) & (roles != self._truth) & ~borrowed
+        return wrong

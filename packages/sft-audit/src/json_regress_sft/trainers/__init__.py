@@ -1,0 +1,1 @@
+"""Auditing what a trainer really feeds its model."""

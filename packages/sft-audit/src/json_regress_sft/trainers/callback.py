@@ -1,0 +1,34 @@
+"""A transformers callback that audits the data before the first step."""
+
+import warnings
+from typing import Any
+
+from transformers import TrainerCallback
+
+from json_regress_sft.api import Report
+from json_regress_sft.plan import Options
+from json_regress_sft.trainers.trainer import AuditFailed, Loading, audit_collated
+
+
+class AuditCallback(TrainerCallback):  # type: ignore[misc]
+    """Raises `AuditFailed` on `fail`, and warns on `review`. The keywords are those of `audit`.
+
+    Every process of a distributed run makes the same audit, so that all of them stop together.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        Options(**options)
+        self._options = options
+        self.report: Report | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        loader = given["train_dataloader"]
+        size = getattr(loader.batch_sampler, "batch_size", None) or args.train_batch_size
+        loading = Loading(loader.dataset, loader.collate_fn, size, loader.num_workers)
+        self.report = audit_collated(
+            loading, args, given.get("processing_class"), given["model"], self._options
+        )
+        if self.report.status == "fail":
+            raise AuditFailed(self.report)
+        if self.report.status == "review" and state.is_world_process_zero:
+            warnings.warn(self.report.summary(), stacklevel=1)

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import json_regress
-from json_regress_tensor import tensors
+from json_regress_tensor.model import tensors
 from tests.mode_tensor.support import (
     COMPLEX,
     WHOLE,

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from json_regress_tensor.readers import memory
+from json_regress_tensor.formats import memory
 from tests.mode_tensor.support import compare, found, refusal, tensor
 
 LARGE = 20_000

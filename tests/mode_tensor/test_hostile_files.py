@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from json_regress_tensor import mode
-from json_regress_tensor.readers import npz
+from json_regress_tensor.compare import run as mode
+from json_regress_tensor.formats import npz
 from tests.mode_tensor.support import compare, compare_files, refusal, safetensors_bytes, tensor
 
 VALUES = {"w": np.arange(400, dtype=np.float32).reshape(20, 20), "id": np.arange(3)}

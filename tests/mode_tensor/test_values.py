@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from json_regress.plugin import Executor
-from json_regress_tensor.library import ArrayTensor, Limits, Pair, compare_pairs
+from json_regress_tensor.api import ArrayTensor, Pair, Tolerances, compare_pairs
 from json_regress_tensor.rules import TensorRules
 from tests.mode_tensor.support import compare, compare_files, dtype, found, tensor
 
@@ -205,7 +205,7 @@ def test_the_worst_across_blocks_is_the_first_of_its_kind():
 
 
 def test_a_norm_that_is_only_reported_passes_nothing():
-    pair = Pair(*(ArrayTensor(np.array([1e300, small])) for small in (0, 1e-300)), Limits())
+    pair = Pair(*(ArrayTensor(np.array([1e300, small])) for small in (0, 1e-300)), Tolerances())
 
     (outcome,) = compare_pairs(
         [pair], TensorRules(schema_version=1, mode="tensor"), Executor(1), detailed=0, norms=True

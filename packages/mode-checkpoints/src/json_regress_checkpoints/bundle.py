@@ -9,7 +9,7 @@ from json_regress.jsontext import check_json, check_unique_keys, parse_strict, p
 from json_regress.plugin import Executor, Failure, Source
 from json_regress_checkpoints.formats import MANIFEST_KEY, arrays_in, is_safetensors
 from json_regress_checkpoints.manifest import Manifest, Position, Sequencer, check_metadata
-from json_regress_tensor.library import (
+from json_regress_tensor.api import (
     ArrayTensor,
     BadTensor,
     JsonTensor,

@@ -7,7 +7,7 @@ from json_regress_checkpoints.bundle import read_both
 from json_regress_checkpoints.mode import run_stages
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_checkpoints.sources import differing_keys
-from json_regress_tensor.library import calibrate_names, worst_errors
+from json_regress_tensor.api import calibrate_names, worst_errors
 
 # Another model, input or weights more likely means two files that were paired by mistake.
 _EXPECTED_TO_VARY = ("backend", "generator")

@@ -4,7 +4,7 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
 from json_regress.executor import usable_cores
-from json_regress_tensor.library import as_array, safetensors_data
+from json_regress_tensor.api import as_array, safetensors_data
 
 
 def digest(*arrays: object) -> str:

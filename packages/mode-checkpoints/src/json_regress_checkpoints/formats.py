@@ -6,7 +6,7 @@ import msgspec
 
 from json_regress.plugin import JSON_LINES, Source
 from json_regress_tensor.formats import MAX_HEADER_BYTES, starts_as_safetensors
-from json_regress_tensor.values import is_array
+from json_regress_tensor.formats.values import is_array
 
 SUFFIX = ".safetensors"
 MANIFEST_KEY = "json-regress-checkpoints"

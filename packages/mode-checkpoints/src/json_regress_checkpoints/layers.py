@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from json_regress_checkpoints.manifest import Position
-from json_regress_tensor.library import Outcome, Pair, rounded, spell
+from json_regress_tensor.api import Outcome, Pair, rounded, spell
 
 MAX_LAYERS = 1000
 

@@ -9,7 +9,7 @@ from json_regress_checkpoints.layers import Compared, layer_statistics
 from json_regress_checkpoints.pairing import location, pair_checkpoints
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_checkpoints.sources import check_sources
-from json_regress_tensor.library import Names, Pair, compare_pairs
+from json_regress_tensor.api import Names, Pair, compare_pairs
 
 
 def compare(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from json_regress_tensor.library import Array, as_array
+from json_regress_tensor.api import Array, as_array
 
 
 def blank_padding(values: object, attention_mask: object) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from json_regress.plugin import Failure, Findings
 from json_regress_checkpoints.bundle import Bundle
 from json_regress_checkpoints.manifest import Position
-from json_regress_tensor.library import Names
+from json_regress_tensor.api import Names
 
 
 class Pairing(NamedTuple):

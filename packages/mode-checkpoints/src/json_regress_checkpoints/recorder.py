@@ -14,14 +14,14 @@ from json_regress_checkpoints.formats import SUFFIX
 from json_regress_checkpoints.manifest import Position, Sequencer
 from json_regress_checkpoints.padding import blank_padding
 from json_regress_checkpoints.writing import file_metadata
-from json_regress_tensor.formats import MAX_HEADER_BYTES
-from json_regress_tensor.library import (
+from json_regress_tensor.api import (
     SAFETENSORS_DTYPES,
     as_array,
     label_of,
     safetensors_data,
     safetensors_header,
 )
+from json_regress_tensor.formats import MAX_HEADER_BYTES
 
 __all__ = ["Recorder", "blank_padding", "digest"]
 

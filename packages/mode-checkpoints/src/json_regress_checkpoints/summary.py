@@ -9,7 +9,7 @@ from json_regress.canonical import dumps_line
 from json_regress.jsontext import pointer_steps, shown_briefly
 from json_regress.plugin import Summary, listed_findings
 from json_regress.terminal import counted, visible
-from json_regress_tensor.library import Limits, describe, figure
+from json_regress_tensor.api import Tolerances, describe, figure
 
 Fields = dict[str, Any]
 
@@ -138,7 +138,7 @@ def errors(row: Fields) -> list[str]:
 
 
 def allowed(row: Fields) -> str:
-    return str(Limits(**row["allowed"]))
+    return str(Tolerances(**row["allowed"]))
 
 
 def _jumps(rows: list[Fields]) -> dict[int, float]:

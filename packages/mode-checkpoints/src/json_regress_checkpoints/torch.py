@@ -23,7 +23,7 @@ from json_regress_checkpoints.torch_models import (
     weights_digest,
 )
 from json_regress_checkpoints.torch_values import arrays, as_result, leaves
-from json_regress_tensor.library import as_array, is_array
+from json_regress_tensor.api import as_array, is_array
 
 __all__ = ["record"]
 

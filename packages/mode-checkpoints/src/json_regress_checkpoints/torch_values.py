@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from json_regress_tensor.library import is_array, number_label
+from json_regress_tensor.api import is_array, number_label
 
 _DISTRIBUTIONS = (torch.distributions.Distribution, torch.distributions.Transform)
 

@@ -10,7 +10,7 @@ from json_regress_checkpoints.bundle import read_both
 from json_regress_checkpoints.layers import Compared, first_divergence, worst
 from json_regress_checkpoints.mode import run_stages
 from json_regress_checkpoints.rules import CheckpointRules
-from json_regress_tensor.library import spell, tensor_charts
+from json_regress_tensor.api import spell, tensor_charts
 
 _STEPS_DRAWN = 4
 _MARK = "first divergence"

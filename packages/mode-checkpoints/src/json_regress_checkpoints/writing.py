@@ -9,7 +9,7 @@ from json_regress.plugin import Source, Stored
 from json_regress_checkpoints.bundle import read_bundle
 from json_regress_checkpoints.formats import MANIFEST_KEY, SUFFIX, arrays_in
 from json_regress_checkpoints.manifest import Manifest, Position, check_metadata
-from json_regress_tensor.library import as_array, safetensors_file
+from json_regress_tensor.api import as_array, safetensors_file
 
 
 def file_metadata(metadata: Mapping[str, object], positions: Sequence[Position]) -> dict[str, str]:

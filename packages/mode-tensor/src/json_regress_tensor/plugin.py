@@ -20,7 +20,7 @@ def json_regress_rules() -> "type[TensorRules]":
 @hookimpl
 def json_regress_claim(source: Source) -> Claim | None:
     if source.in_memory:
-        from json_regress_tensor.values import claim
+        from json_regress_tensor.formats.values import claim
 
         return claim(source.value)
     return Claim.FORMAT if source.has_suffix(*formats.BINARY) else None
@@ -30,7 +30,7 @@ def json_regress_claim(source: Source) -> Claim | None:
 def json_regress_takes(source: Source, rules: "TensorRules") -> bool:
     if source.is_folder or not source.has_suffix(".json", *formats.BINARY):
         return False
-    from json_regress_tensor.readers.json_document import holds_tensor
+    from json_regress_tensor.formats.json_document import holds_tensor
 
     return source.has_suffix(*formats.BINARY) or holds_tensor(source, rules)
 
@@ -39,7 +39,7 @@ def json_regress_takes(source: Source, rules: "TensorRules") -> bool:
 def json_regress_parts(source: Source) -> list[str] | None:
     if not source.has_suffix(formats.INDEX):
         return None
-    from json_regress_tensor.readers.shards import weight_map
+    from json_regress_tensor.formats.shards import weight_map
 
     return sorted(set(weight_map(source).values()))
 
@@ -48,14 +48,14 @@ def json_regress_parts(source: Source) -> list[str] | None:
 def json_regress_compare(
     expected: Source, actual: Source, rules: "TensorRules", findings: Findings, executor: Executor
 ) -> dict[str, Any]:
-    from json_regress_tensor.mode import compare
+    from json_regress_tensor.compare.run import compare
 
     return compare(expected, actual, rules, findings, executor)
 
 
 @hookimpl
 def json_regress_summary(report: dict[str, Any]) -> Summary:
-    from json_regress_tensor.summary import summarise
+    from json_regress_tensor.render.summary import summarise
 
     return summarise(report)
 
@@ -64,7 +64,7 @@ def json_regress_summary(report: dict[str, Any]) -> Summary:
 def json_regress_view(
     expected: Source, actual: Source, rules: "TensorRules", report: dict[str, Any]
 ) -> "list[Block]":
-    from json_regress_tensor.view import view
+    from json_regress_tensor.render.view import view
 
     return view(expected, actual, rules, report)
 
@@ -73,13 +73,13 @@ def json_regress_view(
 def json_regress_calibrate(
     pairs: list[tuple[Source, Source]], rules: "TensorRules", margin: float
 ) -> Calibration:
-    from json_regress_tensor.mode import calibrate
+    from json_regress_tensor.compare.run import calibrate
 
     return calibrate(pairs, rules, margin)
 
 
 @hookimpl
 def json_regress_store(source: Source, rules: "TensorRules") -> Stored | None:
-    from json_regress_tensor.storing import store
+    from json_regress_tensor.formats.storing import store
 
     return store(source, rules)

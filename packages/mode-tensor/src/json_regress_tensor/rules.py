@@ -9,7 +9,7 @@ from json_regress.jsontext import pointer_steps
 from json_regress.plugin import Bound, Rules, Strict, Tolerance
 
 
-class Limits(msgspec.Struct, frozen=True, gc=False):
+class Tolerances(msgspec.Struct, frozen=True, gc=False):
     """The tolerances in force for one tensor. Meeting any one is enough; zero means not set."""
 
     absolute: float = 0.0
@@ -31,8 +31,8 @@ class Override(Strict, frozen=True, kw_only=True):
     relative: Tolerance = 0.0
     relative_l2: Tolerance = 0.0
 
-    def limits(self) -> Limits:
-        return Limits(self.absolute, self.relative, self.relative_l2)
+    def limits(self) -> Tolerances:
+        return Tolerances(self.absolute, self.relative, self.relative_l2)
 
 
 class NumericRules(Rules, frozen=True, kw_only=True):
@@ -50,8 +50,8 @@ class NumericRules(Rules, frozen=True, kw_only=True):
             if seen.setdefault(override.match, override) != override:
                 raise ValueError(f"overrides: {override.match!r} is given twice, with different tolerances")
 
-    def limits(self) -> Limits:
-        return Limits(self.absolute, self.relative)
+    def limits(self) -> Tolerances:
+        return Tolerances(self.absolute, self.relative)
 
 
 class NamedRules(NumericRules, frozen=True, kw_only=True):
@@ -68,8 +68,8 @@ class NamedRules(NumericRules, frozen=True, kw_only=True):
             if count > 1:
                 raise ValueError(f"rename: {count} tensors would be named {name!r}")
 
-    def limits(self) -> Limits:
-        return Limits(self.absolute, self.relative, self.relative_l2)
+    def limits(self) -> Tolerances:
+        return Tolerances(self.absolute, self.relative, self.relative_l2)
 
 
 class TensorRules(NamedRules, frozen=True, kw_only=True):

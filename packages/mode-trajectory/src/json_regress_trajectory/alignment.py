@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from json_regress_tensor.library import Array
+from json_regress_tensor.api import Array
 from json_regress_trajectory.steps import Steps
 
 ABSENT = -1

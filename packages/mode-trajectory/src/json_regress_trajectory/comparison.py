@@ -8,7 +8,7 @@ import numpy as np
 
 from json_regress.ordering import natural_order
 from json_regress.plugin import Failure
-from json_regress_tensor.library import Array, Limits, Measures, Names, Numbering, Task, measure_rows
+from json_regress_tensor.api import Array, Measures, Names, Numbering, Task, Tolerances, measure_rows
 from json_regress_trajectory.alignment import ABSENT, align
 from json_regress_trajectory.leaves import by_layout, measure_leaves
 from json_regress_trajectory.rules import TrajectoryRules
@@ -31,7 +31,7 @@ class Difference(NamedTuple):
     path: str
     """Within a step; empty for a whole row."""
     nodes: tuple[Node | None, Node | None] = (None, None)
-    limits: Limits = Limits()
+    limits: Tolerances = Tolerances()
 
 
 class Measured(NamedTuple):
@@ -40,7 +40,7 @@ class Measured(NamedTuple):
     slots: Array
     path: str
     label: str
-    limits: Limits
+    limits: Tolerances
     max_error: Array
 
     def largest(self) -> float:

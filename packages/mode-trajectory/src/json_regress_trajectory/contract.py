@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from json_regress.plugin import Failure, Source
-from json_regress_tensor.library import Array, Limits, Task
+from json_regress_tensor.api import Array, Task, Tolerances
 from json_regress_trajectory.leaves import by_layout, measure_leaves
 from json_regress_trajectory.steps import Steps
 from json_regress_trajectory.trees import walk
@@ -72,6 +72,8 @@ def _jumps(steps: Steps, continues: Array) -> Array:
             continue
         for leaf, (_, (_, label)) in enumerate(walk(layout, "")):
             now, then = trees.tensors(observation[alike], leaf), trees.tensors(before[alike], leaf)
-            measures = measure_leaves(trees.column, now, trees.column, then, Task((label, label), Limits()))
+            measures = measure_leaves(
+                trees.column, now, trees.column, then, Task((label, label), Tolerances())
+            )
             jumps[alike] |= measures.mismatched > 0
     return jumps

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from json_regress_tensor.library import BLOCK, Array, Measures, Task, TensorColumn, measure_rows
+from json_regress_tensor.api import BLOCK, Array, Measures, Task, TensorColumn, measure_rows
 from json_regress_trajectory.trees import Layout, Trees
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from json_regress.jsontext import MAX_DEPTH, encode_value
 from json_regress.plugin import Source, Stored
-from json_regress_tensor.library import as_array, is_array, is_json_tensor, is_whole, label_of
+from json_regress_tensor.api import as_array, is_array, is_json_tensor, is_whole, label_of
 from json_regress_trajectory.contract import Breach
 from json_regress_trajectory.steps import TENSOR_FIELDS
 

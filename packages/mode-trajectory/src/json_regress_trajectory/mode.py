@@ -3,7 +3,7 @@
 from typing import Any
 
 from json_regress.plugin import Calibration, Executor, Findings, Source
-from json_regress_tensor.library import (
+from json_regress_tensor.api import (
     Error,
     Pair,
     calibrate_names,

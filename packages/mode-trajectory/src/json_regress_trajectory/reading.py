@@ -22,7 +22,7 @@ from json_regress.jsontext import (
     read_lines,
 )
 from json_regress.plugin import JSON_LINES, Executor, Failure, Source
-from json_regress_tensor.library import Array, Numbering, parse_numbers
+from json_regress_tensor.api import Array, Numbering, parse_numbers
 from json_regress_trajectory.contract import Breach, check_contract
 from json_regress_trajectory.memory import with_json_tensors
 from json_regress_trajectory.steps import FIELDS, TENSOR_FIELDS, Steps

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from json_regress.jsontext import MAX_SHOWN_BYTES, REDACTED, shown_value
-from json_regress_tensor.library import Names
+from json_regress_tensor.api import Names
 from json_regress_trajectory.comparison import Node, members
 from json_regress_trajectory.steps import FIELDS, TENSOR_FIELDS, Steps
 from json_regress_trajectory.trees import Branch, below

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from json_regress_tensor.library import Array, Numbering
+from json_regress_tensor.api import Array, Numbering
 from json_regress_trajectory.trees import Trees
 
 FIELDS = (

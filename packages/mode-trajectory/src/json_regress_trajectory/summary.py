@@ -4,7 +4,7 @@ from typing import Any
 
 from json_regress.plugin import Summary
 from json_regress.terminal import counted
-from json_regress_tensor.library import describe, figure, one_line, told_apart
+from json_regress_tensor.api import describe, figure, format_distinct, one_line
 
 TENSOR_CODES = ("shape_mismatch", "dtype_mismatch", "numeric_mismatch")
 _SHOWN = 5
@@ -59,7 +59,7 @@ def what(finding: dict[str, Any]) -> str:
         return one_line("value_mismatch", details)
     rewards = float(details["expected"]["value"]), float(details["actual"]["value"])
     return "expected {}  actual {}  error {}".format(
-        *told_apart(*rewards), figure(abs(rewards[0] - rewards[1]))
+        *format_distinct(*rewards), figure(abs(rewards[0] - rewards[1]))
     )
 
 

@@ -14,7 +14,7 @@ from msgspec import Raw
 
 from json_regress.jsontext import MAX_DEPTH, escape_key
 from json_regress.ordering import natural_order
-from json_regress_tensor.library import (
+from json_regress_tensor.api import (
     Array,
     BadTensor,
     JsonTensor,

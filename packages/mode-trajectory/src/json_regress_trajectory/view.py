@@ -7,7 +7,7 @@ import numpy as np
 
 from json_regress.blocks import MAX_ROWS, Block, Lines, Row, Series, Table
 from json_regress.plugin import Executor, Source
-from json_regress_tensor.library import Array, as_doubles
+from json_regress_tensor.api import Array, as_doubles
 from json_regress_trajectory.comparison import Comparison
 from json_regress_trajectory.reading import read_both
 from json_regress_trajectory.rules import TrajectoryRules

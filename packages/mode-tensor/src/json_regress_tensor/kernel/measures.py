@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from json_regress_tensor.dtypes import Array, extreme
-from json_regress_tensor.kernel.errors import errors_of
+from json_regress_tensor.kernel.elementwise import errors_of
 from json_regress_tensor.kernel.norms import sums_of
-from json_regress_tensor.rules import Limits
+from json_regress_tensor.model.dtypes import Array, extreme
+from json_regress_tensor.rules import Tolerances
 
 
 class Task(NamedTuple):
     """How to measure tensors of one pair of dtypes."""
 
     labels: tuple[str, str]
-    limits: Limits
+    limits: Tolerances
     equal_nan: bool = False
     norms: bool = False
     """Whether `relative_l2` is wanted even if the verdict does not need it."""
@@ -39,7 +39,7 @@ class Measures(NamedTuple):
     max_error: Array
     relative_l2: Array | None
 
-    def passed(self, limits: Limits) -> Array:
+    def passed(self, limits: Tolerances) -> Array:
         passed: Array = self.mismatched == 0
         if limits.relative_l2 and self.relative_l2 is not None:
             passed |= ~self.broken & (self.relative_l2 <= limits.relative_l2)

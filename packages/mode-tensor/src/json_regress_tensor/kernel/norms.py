@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from json_regress_tensor.dtypes import Array
-from json_regress_tensor.kernel.errors import Errors, as_doubles
+from json_regress_tensor.kernel.elementwise import Errors, as_doubles
+from json_regress_tensor.model.dtypes import Array
 
 # Attention masks are filled with a dtype's lowest value, or half of it, to which scores are added.
 _MASK_FROM, _MASK_TO = 0.49, 1.01

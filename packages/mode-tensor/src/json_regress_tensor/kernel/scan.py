@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from json_regress_tensor.dtypes import Array, holds_whole_numbers
-from json_regress_tensor.kernel.errors import Errors, errors_of
+from json_regress_tensor.kernel.elementwise import Errors, errors_of
 from json_regress_tensor.kernel.measures import Measures, Task
 from json_regress_tensor.kernel.norms import Sums, add_up, sums_of
 from json_regress_tensor.kernel.screen import Screen
-from json_regress_tensor.tensors import BLOCK
+from json_regress_tensor.model.dtypes import Array, holds_whole_numbers
+from json_regress_tensor.model.tensors import BLOCK
 
 Blocks = Iterable[tuple[Array, Array]]
 

@@ -7,14 +7,14 @@ strictly below a rounded limit, the true difference is below the true limit.
 
 import numpy as np
 
-from json_regress_tensor.dtypes import Array, dtype_of, holds_whole_numbers, widen
-from json_regress_tensor.rules import Limits
+from json_regress_tensor.model.dtypes import Array, dtype_of, holds_whole_numbers, widen
+from json_regress_tensor.rules import Tolerances
 
 
 class Screen:
     """For the consecutive blocks of one pair of tensors, the first of which is the longest."""
 
-    def __init__(self, expected: Array, actual: Array, limits: Limits) -> None:
+    def __init__(self, expected: Array, actual: Array, limits: Tolerances) -> None:
         self._by_equality = holds_whole_numbers(expected) or "c" in (expected.dtype.kind, actual.dtype.kind)
         self._dtype = dtype_of("float32" if max(expected.itemsize, actual.itemsize) <= 4 else "float64")
         number = self._dtype.type

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 
 from json_regress.plugin import Failure
-from json_regress_tensor.dtypes import is_whole
-from json_regress_tensor.rules import Limits, NumericRules, Override
+from json_regress_tensor.model.dtypes import is_whole
+from json_regress_tensor.rules import NumericRules, Override, Tolerances
 
-_EXACT = Limits()
+_EXACT = Tolerances()
 _WILDCARD = re.compile(r"[*?\[]")
 _CHARACTER_CLASS = re.compile(r"\[(!?+\]?+[^\]]*)\]")
 _ESCAPE = re.compile(r"\[([*?\[])\]")
@@ -30,12 +30,12 @@ class Names:
             else:
                 self._globs.append((_literal_length(override.match), _matcher(override.match), override))
         self._exact |= {override.match: override for override in rules.overrides}
-        self._chosen: dict[str, tuple[Limits, bool]] = {}
+        self._chosen: dict[str, tuple[Tolerances, bool]] = {}
 
     def ignores(self, name: str) -> bool:
         return name in self._ignored or self._ignored_glob(name) is not None
 
-    def limits(self, name: str, dtype: str, *, alone: bool = False) -> Limits:
+    def limits(self, name: str, dtype: str, *, alone: bool = False) -> Tolerances:
         """The tolerances for a tensor.
 
         Unless it is `alone` in its input, one of whole numbers stays exact until an override names it,
@@ -44,7 +44,7 @@ class Names:
         limits, is_named = self._choose(name) if self._exact else (self._default, False)
         return limits if alone or is_named or not is_whole(dtype) else _EXACT
 
-    def _choose(self, name: str) -> tuple[Limits, bool]:
+    def _choose(self, name: str) -> tuple[Tolerances, bool]:
         if name not in self._chosen:
             if name in self._exact:
                 self._chosen[name] = self._exact[name].limits(), True
@@ -52,7 +52,7 @@ class Names:
                 self._chosen[name] = self._best_glob(name)
         return self._chosen[name]
 
-    def _best_glob(self, name: str) -> tuple[Limits, bool]:
+    def _best_glob(self, name: str) -> tuple[Tolerances, bool]:
         matching = [(length, override) for length, matches, override in self._globs if matches(name)]
         if not matching:
             return self._default, False

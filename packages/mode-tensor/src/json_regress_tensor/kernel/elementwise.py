@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from json_regress_tensor.dtypes import Array, dtype_of, holds_whole_numbers, widen
+from json_regress_tensor.model.dtypes import Array, dtype_of, holds_whole_numbers, widen
 
 # Far more than the few roundings by which a product in float64 can miss the exact one.
 _DOUBT = 1e-14

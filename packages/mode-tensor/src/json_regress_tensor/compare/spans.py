@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar
 
 from json_regress.executor import batched
 from json_regress.progress import Progress
-from json_regress_tensor.files import OpenFiles
 from json_regress_tensor.kernel.measures import Task
 from json_regress_tensor.kernel.scan import Scan
-from json_regress_tensor.tensors import SPAN, Tensor
+from json_regress_tensor.model.files import OpenFiles
+from json_regress_tensor.model.tensors import SPAN, Tensor
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from json_regress_tensor.dtypes import Array
+from json_regress_tensor.model.dtypes import Array
 
 
 class Numbering(dict[Any, int]):

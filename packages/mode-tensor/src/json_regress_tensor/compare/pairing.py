@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from json_regress.ordering import natural_order
 from json_regress.plugin import Failure, Source
-from json_regress_tensor.inputs import read_input
-from json_regress_tensor.names import Names
-from json_regress_tensor.pairs import Pair
+from json_regress_tensor.compare.batch import Pair
+from json_regress_tensor.compare.names import Names
+from json_regress_tensor.formats.reading import read_input
+from json_regress_tensor.model.tensors import Tensor, Unreadable
 from json_regress_tensor.rules import TensorRules
-from json_regress_tensor.tensors import Tensor, Unreadable
 
 LONE = ""
 """The name under which a lone tensor meets the rules."""

@@ -7,8 +7,8 @@ from typing import Any
 from json_regress.jsontext import shown_briefly
 from json_regress.plugin import Summary, listed_findings
 from json_regress.terminal import counted
-from json_regress_tensor.dtypes import is_whole, may_stand_for
-from json_regress_tensor.rules import Limits
+from json_regress_tensor.model.dtypes import is_whole, may_stand_for
+from json_regress_tensor.rules import Tolerances
 
 _SAMPLES_SHOWN = 3
 _FINDINGS_IN_FULL = 3
@@ -46,7 +46,7 @@ def _advice(report: dict[str, Any]) -> Iterator[str]:
     if any(may_stand_for(details["expected_dtype"], details["actual_dtype"]) for details in changed):
         yield "to compare the values across floating dtypes, add --rule allow_dtype_change=true"
     exact = [f["details"] for f in report["findings"] if f["details"].get("allowed") == {}]
-    is_tolerant = any(report["rules"].get(name) for name in Limits.__struct_fields__)
+    is_tolerant = any(report["rules"].get(name) for name in Tolerances.__struct_fields__)
     if is_tolerant and any(is_whole(details["expected_dtype"]) for details in exact):
         yield "integer and bool tensors stay exact unless an override names them"
 
@@ -109,7 +109,7 @@ def figure(value: Any, digits: int = 3) -> str:
     return f"{float(value):.{digits}g}" if isinstance(value, float | Decimal) else str(value)
 
 
-def told_apart(expected: Any, actual: Any, fewest: int = 6) -> tuple[str, str]:
+def format_distinct(expected: Any, actual: Any, fewest: int = 6) -> tuple[str, str]:
     """Two values with one digit more than it takes to show that they differ."""
     for digits in range(fewest, 17):
         if figure(expected, digits) != figure(actual, digits):
@@ -118,18 +118,18 @@ def told_apart(expected: Any, actual: Any, fewest: int = 6) -> tuple[str, str]:
 
 
 def _share(details: dict[str, Any]) -> str:
-    limits = Limits(**details["allowed"])
+    limits = Tolerances(**details["allowed"])
     share = f"{details['mismatched']:,} of {counted(details['total'], 'value')}"
-    each = Limits(limits.absolute, limits.relative)
+    each = Tolerances(limits.absolute, limits.relative)
     share += f" outside {each}" if each.stated() else " not equal"
     if not limits.relative_l2 or details["passing_relative"] is None:
         return share
-    seen, limit = told_apart(details["relative_l2"], limits.relative_l2, fewest=2)
+    seen, limit = format_distinct(details["relative_l2"], limits.relative_l2, fewest=2)
     return f"relative_l2 {seen} is over the limit of {limit} ({share})"
 
 
 def _sample(sample: dict[str, Any], details: dict[str, Any]) -> str:
-    expected, actual = told_apart(sample["expected"], sample["actual"])
+    expected, actual = format_distinct(sample["expected"], sample["actual"])
     error = "" if details["expected_dtype"] == "bool" else f"  error {figure(sample['absolute_error'])}"
     return f"{sample['coordinate']}  expected {expected}  actual {actual}{error}"
 

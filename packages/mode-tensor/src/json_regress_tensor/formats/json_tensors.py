@@ -11,10 +11,10 @@ import numpy as np
 
 from json_regress.jsontext import check_json, check_limits, check_unique_keys
 from json_regress.plugin import Failure, Source
-from json_regress_tensor.dtypes import Array, is_whole
-from json_regress_tensor.numbering import Numbering
-from json_regress_tensor.readers.json_numbers import parse_numbers
-from json_regress_tensor.tensors import MAX_AXES, Shape, TextTensor
+from json_regress_tensor.formats.json_numbers import parse_numbers
+from json_regress_tensor.model.dtypes import Array, is_whole
+from json_regress_tensor.model.numbering import Numbering
+from json_regress_tensor.model.tensors import MAX_AXES, Shape, TextTensor
 
 Decoded = TypeVar("Decoded")
 Kind = tuple[Shape, str]

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from json_regress_tensor.dtypes import LABELS, Array, dtype_of, is_whole, label_of
-from json_regress_tensor.files import OpenFiles, Storage
+from json_regress_tensor.model.dtypes import LABELS, Array, dtype_of, is_whole, label_of
+from json_regress_tensor.model.files import OpenFiles, Storage
 
 MAX_AXES = 64
 

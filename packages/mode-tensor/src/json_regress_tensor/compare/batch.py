@@ -11,14 +11,14 @@ import numpy as np
 from json_regress.executor import batched
 from json_regress.plugin import Executor, Failure
 from json_regress.progress import Progress, progress
-from json_regress_tensor import details
-from json_regress_tensor.dtypes import Array, may_stand_for
-from json_regress_tensor.files import OpenFiles
-from json_regress_tensor.kernel.errors import Errors, errors_of
+from json_regress_tensor.compare import findings as details
+from json_regress_tensor.compare.spans import scan_all
+from json_regress_tensor.kernel.elementwise import Errors, errors_of
 from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
-from json_regress_tensor.rules import Limits, NamedRules, NumericRules
-from json_regress_tensor.spans import scan_all
-from json_regress_tensor.tensors import BLOCK, Setting, Tensor, TextTensor
+from json_regress_tensor.model.dtypes import Array, may_stand_for
+from json_regress_tensor.model.files import OpenFiles
+from json_regress_tensor.model.tensors import BLOCK, Setting, Tensor, TextTensor
+from json_regress_tensor.rules import NamedRules, NumericRules, Tolerances
 
 _SMALL = 1 << 13
 """Tensors of up to this many values share a call of the kernel."""
@@ -28,7 +28,7 @@ _WORKER_VALUES = 1 << 26
 class Pair(msgspec.Struct, frozen=True, gc=False):
     expected: Tensor
     actual: Tensor
-    limits: Limits
+    limits: Tolerances
 
     def comparable(self) -> tuple[Tensor, Tensor]:
         """The two tensors, with numbers from JSON rounded to their label if the other side is binary."""

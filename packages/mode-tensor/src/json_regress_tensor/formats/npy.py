@@ -11,10 +11,10 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from json_regress.plugin import Source
-from json_regress_tensor.dtypes import LABELS, label_of
-from json_regress_tensor.files import PlainFile, Storage
-from json_regress_tensor.readers.signs import NPY, hint
-from json_regress_tensor.tensors import MAX_AXES, FortranTensor, Shape, StoredTensor, Tensor, Unreadable
+from json_regress_tensor.formats.signs import NPY, hint
+from json_regress_tensor.model.dtypes import LABELS, label_of
+from json_regress_tensor.model.files import PlainFile, Storage
+from json_regress_tensor.model.tensors import MAX_AXES, FortranTensor, Shape, StoredTensor, Tensor, Unreadable
 
 _MAX_HEADER_BYTES = 10_000
 """numpy's own limit."""

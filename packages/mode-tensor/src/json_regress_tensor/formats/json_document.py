@@ -6,14 +6,14 @@ import msgspec
 
 from json_regress.jsontext import check_json, read_json
 from json_regress.plugin import Source
-from json_regress_tensor.readers.json_tensors import (
+from json_regress_tensor.formats.json_tensors import (
     BadTensor,
     JsonTensor,
     check_around,
     parse_tensors,
 )
+from json_regress_tensor.model.tensors import Tensor
 from json_regress_tensor.rules import TensorRules
-from json_regress_tensor.tensors import Tensor
 
 _container: "msgspec.json.Decoder[dict[str, msgspec.Raw] | list[msgspec.Raw]]" = msgspec.json.Decoder(
     dict[str, msgspec.Raw] | list[msgspec.Raw]

@@ -12,10 +12,10 @@ import numpy as np
 from json_regress.ordering import natural_order
 from json_regress.plugin import Calibration, Failure
 from json_regress.terminal import counted
-from json_regress_tensor.details import double_above
-from json_regress_tensor.dtypes import extreme, is_whole
+from json_regress_tensor.compare.batch import Outcome, Pair
+from json_regress_tensor.compare.findings import double_above
 from json_regress_tensor.kernel.norms import mask_pairs
-from json_regress_tensor.pairs import Outcome, Pair
+from json_regress_tensor.model.dtypes import extreme, is_whole
 from json_regress_tensor.rules import NumericRules
 
 Field = Literal["absolute", "relative_l2"]

@@ -5,9 +5,9 @@ import sys
 from typing import Any
 
 from json_regress.jsontext import shown_value
-from json_regress_tensor.dtypes import is_whole
 from json_regress_tensor.kernel.scan import Sample, Scan
-from json_regress_tensor.tensors import Setting, Shape, Tensor
+from json_regress_tensor.model.dtypes import is_whole
+from json_regress_tensor.model.tensors import Setting, Shape, Tensor
 
 
 def spell(value: Any) -> Any:

@@ -2,15 +2,15 @@
 
 from json_regress.plugin import Source
 from json_regress_tensor import formats
-from json_regress_tensor.readers import signs
-from json_regress_tensor.readers.json_document import read_json_tensor
-from json_regress_tensor.readers.memory import read_value
-from json_regress_tensor.readers.npy import read_npy
-from json_regress_tensor.readers.safetensors import read_with_settings
-from json_regress_tensor.readers.shards import read_shards
+from json_regress_tensor.formats import signs
+from json_regress_tensor.formats.json_document import read_json_tensor
+from json_regress_tensor.formats.memory import read_value
+from json_regress_tensor.formats.npy import read_npy
+from json_regress_tensor.formats.safetensors import read_with_settings
+from json_regress_tensor.formats.shards import read_shards
+from json_regress_tensor.formats.values import holds_array, number_label
+from json_regress_tensor.model.tensors import Tensor
 from json_regress_tensor.rules import TensorRules
-from json_regress_tensor.tensors import Tensor
-from json_regress_tensor.values import holds_array, number_label
 
 
 def read_input(source: Source, rules: TensorRules) -> Tensor | dict[str, Tensor]:
@@ -29,11 +29,11 @@ def read_input(source: Source, rules: TensorRules) -> Tensor | dict[str, Tensor]
         case formats.INDEX:
             return read_shards(source)
         case ".npz":
-            from json_regress_tensor.readers.npz import read_npz
+            from json_regress_tensor.formats.npz import read_npz
 
             return read_npz(source)
         case ".pt" | ".pth":
-            from json_regress_tensor.readers.torch_files import read_torch
+            from json_regress_tensor.formats.torch_files import read_torch
 
             return read_torch(source, rules.pointer_steps())
     return read_json_tensor(source, rules)

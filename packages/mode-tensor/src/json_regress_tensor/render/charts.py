@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from json_regress.blocks import MAX_CELLS, Bars, Block, HeatMap
-from json_regress_tensor.details import coordinate
-from json_regress_tensor.dtypes import Array
-from json_regress_tensor.kernel.errors import Errors, as_doubles
-from json_regress_tensor.pairs import Pair
-from json_regress_tensor.rules import Limits, NamedRules, NumericRules
-from json_regress_tensor.tensors import Shape
+from json_regress_tensor.compare.batch import Pair
+from json_regress_tensor.compare.findings import coordinate
+from json_regress_tensor.kernel.elementwise import Errors, as_doubles
+from json_regress_tensor.model.dtypes import Array
+from json_regress_tensor.model.tensors import Shape
+from json_regress_tensor.rules import NamedRules, NumericRules, Tolerances
 
 _DECADES = 20
 """Errors further than this many powers of ten from 1 share the outermost bars."""
@@ -38,8 +38,8 @@ def tensor_charts(pair: Pair, rules: NumericRules, title: str) -> list[Block]:
 class _Histogram:
     """Counts by power of ten: of the error as a multiple of what is allowed or, with no tolerance, itself."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = Limits(limits.absolute, limits.relative)
+    def __init__(self, limits: Tolerances) -> None:
+        self.limits = Tolerances(limits.absolute, limits.relative)
         self.is_exact = not limits.stated()
         self.counts = np.zeros(_BARS, np.int64)
         self.equal = 0

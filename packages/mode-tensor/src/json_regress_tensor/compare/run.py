@@ -5,10 +5,18 @@ from typing import Any
 
 from json_regress.jsontext import paused_gc
 from json_regress.plugin import Calibration, Executor, Findings, Source
-from json_regress_tensor import details, formats
-from json_regress_tensor.calibration import Error, Run, calibrate_lone, calibrate_names, merge, worst_errors
-from json_regress_tensor.pairing import LONE, Pairing, pair_inputs
-from json_regress_tensor.pairs import Outcome, Pair, compare_pairs
+from json_regress_tensor import formats
+from json_regress_tensor.compare import findings as details
+from json_regress_tensor.compare.batch import Outcome, Pair, compare_pairs
+from json_regress_tensor.compare.calibration import (
+    Error,
+    Run,
+    calibrate_lone,
+    calibrate_names,
+    merge,
+    worst_errors,
+)
+from json_regress_tensor.compare.pairing import LONE, Pairing, pair_inputs
 from json_regress_tensor.rules import TensorRules
 
 

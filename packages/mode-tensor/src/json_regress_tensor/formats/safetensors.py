@@ -10,11 +10,11 @@ import numpy as np
 
 from json_regress.jsontext import check_unique_keys
 from json_regress.plugin import Source
-from json_regress_tensor.dtypes import Array, dtype_of
-from json_regress_tensor.files import PlainFile
 from json_regress_tensor.formats import MAX_HEADER_BYTES
-from json_regress_tensor.readers.signs import hint
-from json_regress_tensor.tensors import (
+from json_regress_tensor.formats.signs import hint
+from json_regress_tensor.model.dtypes import Array, dtype_of
+from json_regress_tensor.model.files import PlainFile
+from json_regress_tensor.model.tensors import (
     MAX_AXES,
     Setting,
     SettingValue,

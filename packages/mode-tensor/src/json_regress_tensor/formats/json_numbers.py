@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from json_regress.jsontext import range_fault
-from json_regress_tensor.dtypes import Array, is_whole
+from json_regress_tensor.model.dtypes import Array, is_whole
 
 _PIECE_BYTES = 1 << 17
 _NOT_FLAT = "data must be a flat array of numbers"

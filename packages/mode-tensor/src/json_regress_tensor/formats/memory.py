@@ -7,9 +7,9 @@ import numpy as np
 
 from json_regress.jsontext import MAX_DEPTH
 from json_regress.plugin import Source
-from json_regress_tensor.dtypes import LABELS, Array, dtype_of, is_numpy_own, label_of
-from json_regress_tensor.tensors import ArrayTensor, Setting, Tensor, Unreadable
-from json_regress_tensor.values import is_array, members, number_label
+from json_regress_tensor.formats.values import is_array, members, number_label
+from json_regress_tensor.model.dtypes import LABELS, Array, dtype_of, is_numpy_own, label_of
+from json_regress_tensor.model.tensors import ArrayTensor, Setting, Tensor, Unreadable
 
 MAX_ENTRIES = 2_000_000
 """In one nested value, beyond one for each byte of its file: a small pickle can repeat a list without end."""

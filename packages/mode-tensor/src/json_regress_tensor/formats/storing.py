@@ -8,14 +8,14 @@ import numpy as np
 
 from json_regress.ordering import natural_order
 from json_regress.plugin import Source, Stored
-from json_regress_tensor.dtypes import Array, dtype_of, is_numpy_own
-from json_regress_tensor.names import Names
-from json_regress_tensor.pairing import LONE, kept_tensors
-from json_regress_tensor.readers.memory import read_value
-from json_regress_tensor.readers.safetensors import SETTINGS_KEY, safetensors_file
+from json_regress_tensor.compare.names import Names
+from json_regress_tensor.compare.pairing import LONE, kept_tensors
+from json_regress_tensor.formats.memory import read_value
+from json_regress_tensor.formats.safetensors import SETTINGS_KEY, safetensors_file
+from json_regress_tensor.formats.values import holds_array, number_label
+from json_regress_tensor.model.dtypes import Array, dtype_of, is_numpy_own
+from json_regress_tensor.model.tensors import ArrayTensor, Setting, Tensor
 from json_regress_tensor.rules import TensorRules
-from json_regress_tensor.tensors import ArrayTensor, Setting, Tensor
-from json_regress_tensor.values import holds_array, number_label
 
 
 def store(source: Source, rules: TensorRules) -> Stored | None:

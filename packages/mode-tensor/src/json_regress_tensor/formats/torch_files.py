@@ -4,10 +4,10 @@ import re
 import warnings
 
 from json_regress.plugin import Source
-from json_regress_tensor.readers.memory import read_value
-from json_regress_tensor.readers.npz import open_archive
-from json_regress_tensor.readers.signs import ZIP, hint
-from json_regress_tensor.tensors import Tensor
+from json_regress_tensor.formats.memory import read_value
+from json_regress_tensor.formats.npz import open_archive
+from json_regress_tensor.formats.signs import ZIP, hint
+from json_regress_tensor.model.tensors import Tensor
 
 _SAFE_VERSION = (2, 6)
 """Before it, a crafted file could run code in spite of `weights_only`."""

@@ -2,8 +2,8 @@
 
 from json_regress.jsontext import parse_strict, read_json
 from json_regress.plugin import Source
-from json_regress_tensor.readers.safetensors import read_safetensors
-from json_regress_tensor.tensors import Tensor
+from json_regress_tensor.formats.safetensors import read_safetensors
+from json_regress_tensor.model.tensors import Tensor
 
 
 def weight_map(index: Source) -> dict[str, str]:

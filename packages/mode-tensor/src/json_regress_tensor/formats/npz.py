@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import IO
 
 from json_regress.plugin import Source
-from json_regress_tensor.readers.npy import npy_tensor
-from json_regress_tensor.readers.signs import ZIP, hint
-from json_regress_tensor.tensors import Tensor, Unreadable
+from json_regress_tensor.formats.npy import npy_tensor
+from json_regress_tensor.formats.signs import ZIP, hint
+from json_regress_tensor.model.tensors import Tensor, Unreadable
 
 MAX_INFLATED_BYTES = 16 << 30
 """For one compressed member. A stored one has no limit."""

@@ -4,10 +4,10 @@ from typing import Any
 
 from json_regress.blocks import MAX_ROWS, Block, Facts, Row, Table
 from json_regress.plugin import Source, listed_findings
-from json_regress_tensor.charts import tensor_charts, titled
-from json_regress_tensor.pairing import pair_inputs
-from json_regress_tensor.rules import Limits, TensorRules
-from json_regress_tensor.summary import figure, kind, one_line, told_apart
+from json_regress_tensor.compare.pairing import pair_inputs
+from json_regress_tensor.render.charts import tensor_charts, titled
+from json_regress_tensor.render.summary import figure, format_distinct, kind, one_line
+from json_regress_tensor.rules import TensorRules, Tolerances
 
 _TENSORS_CHARTED = 4
 
@@ -43,7 +43,7 @@ def _facts(name: str, details: dict[str, Any]) -> Facts:
     }
     items = [
         ("Mismatched", f"{details['mismatched']:,} of {details['total']:,}"),
-        ("Allowed", str(Limits(**details["allowed"]))),
+        ("Allowed", str(Tolerances(**details["allowed"]))),
         *(
             (label, figure(value, 6 if label == "Cosine" else 3))
             for label, value in figures.items()
@@ -58,7 +58,7 @@ def _samples(name: str, details: dict[str, Any]) -> Table:
     samples = details["samples"] if worst in details["samples"] else [*details["samples"], worst]
     rows = [
         Row(
-            [str(s["coordinate"]), *told_apart(s["expected"], s["actual"]), figure(s["absolute_error"])],
+            [str(s["coordinate"]), *format_distinct(s["expected"], s["actual"]), figure(s["absolute_error"])],
             marked=s == worst,
         )
         for s in samples

@@ -1,0 +1,1 @@
+"""From two inputs to findings: pairing by name, running the kernel, and calibrating."""

@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from json_regress.plugin import Source
-from json_regress_json import texts
+from json_regress_json.compare import raw
 from json_regress_json.plugin import json_regress_calibrate
 from json_regress_json.rules import JsonRules
 from tests.mode_json import generate
@@ -110,7 +110,7 @@ def test_any_pair_matches_under_its_own_proposal(run):
         rng = random.Random(seed)
         old = generate.value(rng, 3)
         sides = [json.loads(generate.spell(rng, side, 0)) for side in (old, generate.edited(rng, old, 0.2))]
-        if texts.type_name(sides[0]) != texts.type_name(sides[1]):
+        if raw.type_name(sides[0]) != raw.type_name(sides[1]):
             continue
         pair = Source.from_value("expected", sides[0]), Source.from_value("actual", sides[1])
         rules = json_regress_calibrate([pair], base, 2).rules

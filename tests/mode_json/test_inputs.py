@@ -7,7 +7,7 @@ import random
 import pytest
 
 import json_regress
-from json_regress_json import texts as raw_texts
+from json_regress_json.compare import raw as raw_texts
 from tests.mode_json import generate, reference
 from tests.mode_json.conftest import found, message
 

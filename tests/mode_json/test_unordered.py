@@ -3,7 +3,7 @@ import random
 import pytest
 
 import json_regress
-from json_regress_json.pairing import work
+from json_regress_json.arrays import work
 from tests.mode_json.conftest import found, full_rules, message
 
 UNORDERED = [{"path": "", "match": "unordered"}]

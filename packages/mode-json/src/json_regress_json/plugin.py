@@ -30,21 +30,21 @@ def json_regress_takes(source: Source) -> bool:
 def json_regress_compare(
     expected: Source, actual: Source, rules: "JsonRules", findings: Findings, executor: Executor
 ) -> dict[str, Any]:
-    from json_regress_json.compare import compare
+    from json_regress_json.compare.run import compare
 
     return compare(expected, actual, rules, findings, executor)
 
 
 @hookimpl
 def json_regress_summary(report: dict[str, Any]) -> Summary:
-    from json_regress_json.summary import summarise
+    from json_regress_json.render.summary import summarise
 
     return summarise(report)
 
 
 @hookimpl
 def json_regress_view(report: dict[str, Any]) -> "list[Block]":
-    from json_regress_json.view import view
+    from json_regress_json.render.view import view
 
     return view(report)
 
@@ -53,6 +53,6 @@ def json_regress_view(report: dict[str, Any]) -> "list[Block]":
 def json_regress_calibrate(
     pairs: list[tuple[Source, Source]], rules: "JsonRules", margin: float
 ) -> Calibration:
-    from json_regress_json.calibration.propose import calibrate
+    from json_regress_json.calibrate.propose import calibrate
 
     return calibrate(pairs, rules, margin)

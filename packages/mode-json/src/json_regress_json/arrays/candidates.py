@@ -1,0 +1,135 @@
+"""Finding the few elements of expected that an element of actual could match."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+
+from msgspec import Raw
+
+from json_regress_json.arrays.fingerprints import Fingerprint, Fingerprinter
+from json_regress_json.arrays.work import Work
+from json_regress_json.rules.scopes import Scope
+
+Cell = tuple[bytes | int, ...]
+"""A shape, and for each of its numbers the stretch that it lies in. Matches share a cell."""
+
+_SMALL_GROUP = 4
+
+
+class Candidates:
+    """Elements of expected, grouped by cell and sorted within a cell by their most telling number.
+
+    So an element of actual has one window of them to look at. One that is taken is not offered again
+    until `reset`.
+    """
+
+    def __init__(
+        self, expected: list[Raw], actual: list[Raw], indices: Iterable[int], scope: Scope, work: Work
+    ) -> None:
+        self._actual = actual
+        self._work = work
+        self._printer = Fingerprinter(scope, expected)
+        self._prints = {i: self._printer.take(expected[i], is_actual=False) for i in indices}
+        self._located: dict[int, tuple[Fingerprint, Cell]] = {}
+
+        by_shape: dict[bytes, list[Fingerprint]] = {}
+        for fingerprint in self._prints.values():
+            by_shape.setdefault(fingerprint.shape, []).append(fingerprint)
+        self._stretches = {
+            shape: _stretches(group) for shape, group in by_shape.items() if len(group) > _SMALL_GROUP
+        }
+        self._cells = {i: self._cell(fingerprint) for i, fingerprint in self._prints.items()}
+        by_cell: dict[Cell, list[int]] = {}
+        for i, cell in self._cells.items():
+            by_cell.setdefault(cell, []).append(i)
+
+        self._order: list[int] = []
+        self._ranges: dict[Cell, tuple[int, int, str | None]] = {}
+        for cell, group in by_cell.items():
+            place = self._sort(group) if len(group) > 1 else None
+            self._ranges[cell] = len(self._order), len(self._order) + len(group), place
+            self._order += group
+        self._slots = {i: slot for slot, i in enumerate(self._order)}
+        self.reset()
+
+    def reset(self) -> None:
+        self._available = bytearray(b"\1") * len(self._order)
+
+    def take(self, i: int) -> bool:
+        """Returns whether it was there to be taken."""
+        slot = self._slots.get(i)
+        if slot is None or not self._available[slot]:
+            return False
+        self._available[slot] = 0
+        return True
+
+    def cell_of_expected(self, i: int) -> Cell:
+        return self._cells[i]
+
+    def cell_of_actual(self, j: int) -> Cell:
+        return self._locate(j)[1]
+
+    def rank(self, j: int) -> float:
+        """Serving elements of actual in this order, each from the start of its window, wastes none."""
+        fingerprint, cell = self._locate(j)
+        place = self._ranges.get(cell, (0, 0, None))[2]
+        return 0 if place is None else fingerprint.numbers[place].value
+
+    def near(self, j: int) -> Iterator[int]:
+        fingerprint, cell = self._locate(j)
+        start, end, place = self._ranges.get(cell, (0, 0, None))
+        if place is not None:
+            _, low, high = fingerprint.numbers[place]
+
+            def number(i: int) -> float:
+                return self._prints[i].numbers[place].value
+
+            start = bisect_left(self._order, low, start, end, key=number)
+            end = bisect_right(self._order, high, start, end, key=number)
+        while (start := self._available.find(1, start, end)) >= 0:
+            i = self._order[start]
+            start += 1
+            self._work.spend(4 + len(fingerprint.numbers))
+            if not fingerprint.numbers or fingerprint.fits(self._prints[i]):
+                yield i
+
+    def _locate(self, j: int) -> tuple[Fingerprint, Cell]:
+        if j not in self._located:
+            fingerprint = self._printer.take(self._actual[j], is_actual=True)
+            self._located[j] = fingerprint, self._cell(fingerprint)
+        return self._located[j]
+
+    def _cell(self, fingerprint: Fingerprint) -> Cell:
+        shape, numbers = fingerprint
+        if stretches := self._stretches.get(shape):
+            return shape, *[bisect_right(starts, numbers[place].value) for place, starts in stretches.items()]
+        return (shape,)
+
+    def _sort(self, group: list[int]) -> str | None:
+        """Sort by the number that splits the group into the most windows, and return its place."""
+
+        def windows(place: str) -> int:
+            count, covered_to = 0, float("-inf")
+            for value, _, high in sorted(self._prints[i].numbers[place] for i in group):
+                if value > covered_to:
+                    count, covered_to = count + 1, high
+            return count
+
+        places = sorted(self._prints[group[0]].numbers)
+        if not places:
+            return None
+        place = max(places, key=windows) if len(places) > 1 else places[0]
+        group.sort(key=lambda i: self._prints[i].numbers[place].value)
+        return place
+
+
+def _stretches(group: list[Fingerprint]) -> dict[str, list[float]]:
+    """For each place, where each stretch starts: a run of numbers whose reaches overlap."""
+    stretches = {}
+    for place in group[0].numbers:
+        starts, covered_to = [], float("-inf")
+        for low, high in sorted([fingerprint.numbers[place][1:] for fingerprint in group]):
+            if low > covered_to:
+                starts.append(low)
+            covered_to = max(covered_to, high)
+        stretches[place] = starts
+    return stretches

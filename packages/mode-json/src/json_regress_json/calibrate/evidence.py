@@ -1,0 +1,92 @@
+"""What varies between reruns, gathered from the walk."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from msgspec import Raw
+
+from json_regress_json.compare import raw
+from json_regress_json.compare.batch import Pairs
+from json_regress_json.compare.children import Elements
+from json_regress_json.rules import ArrayRule
+
+VALUE_CODES = {"value_mismatch", "outside_tolerance"}
+_SAMPLED_ARRAYS = 100
+
+
+@dataclass
+class Variation:
+    """The nodes at one pattern that differed."""
+
+    codes: set[str] = field(default_factory=set)
+    paths: set[str] = field(default_factory=set)
+    expected: list[Any] = field(default_factory=list)
+    actual: list[Any] = field(default_factory=list)
+
+    @classmethod
+    def of_all(cls, variations: Iterable["Variation"]) -> "Variation":
+        merged = cls()
+        for variation in variations:
+            merged.codes |= variation.codes
+            merged.paths |= variation.paths
+            merged.expected += variation.expected
+            merged.actual += variation.actual
+        return merged
+
+
+class Evidence:
+    """An observer of the walk."""
+
+    def __init__(self) -> None:
+        self.variations: dict[str, Variation] = {}
+        self.reordered: dict[str, ArrayRule] = {}
+
+    def found(self, code: str, pairs: Pairs) -> None:
+        if code == "matcher_mismatch":
+            return  # a base rule that the reruns break is for its author to change
+        if code in ("missing", "unexpected") and not pairs.are_members and pairs.parent is not None:
+            code, pairs = "resized", pairs.parent.take(sorted(set(pairs.owners)))
+        # A base tolerance that is too tight is widened where it stands, since it may outrank a new one.
+        path = pairs.scope.tolerances[0].path if code == "outside_tolerance" else pairs.pattern()
+        variation = self.variations.setdefault(path, Variation())
+        variation.codes.add(code)
+        variation.paths.update(pairs.paths(0))
+        if code in VALUE_CODES:
+            variation.expected += raw.decode(raw.encode(pairs.expected))
+            variation.actual += raw.decode(raw.encode(pairs.actual))
+
+    def compared_by_index(self, arrays: Pairs, expected: Elements, actual: Elements) -> None:
+        pattern = arrays.pattern()
+        for old, new in islice(zip(expected, actual, strict=True), _SAMPLED_ARRAYS):
+            if pattern in self.reordered:
+                return
+            if _is_permuted(old, new):
+                self.reordered[pattern] = ArrayRule(path=pattern, match="unordered")
+            elif name := _permuted_key(old, new):
+                self.reordered[pattern] = ArrayRule(path=pattern, match="key", keys=(name,))
+
+
+def _is_permuted(old: list[Raw], new: list[Raw]) -> bool:
+    if len(old) != len(new) or old == new:
+        return False
+    before, after = list(map(raw.canonical, old)), list(map(raw.canonical, new))
+    return before != after and sorted(before) == sorted(after)
+
+
+def _permuted_key(old: list[Raw], new: list[Raw]) -> str | None:
+    """A member that tells the records apart, and has the same values in another order."""
+    if len(old) != len(new) or set(raw.kinds(old + new)) != {raw.OBJECT}:
+        return None
+    records = list(map(raw.open_object, old + new))
+    shared = set(records[0]).intersection(*records)
+    for name in sorted(shared, key=lambda name: (not name.lower().endswith("id"), len(name), name)):
+        values = [record[name] for record in records]
+        before, after = values[: len(old)], values[len(old) :]
+        if len(set(map(bytes, before))) == len(old):
+            if before == after and name.lower().endswith("id"):
+                return None
+            if _is_permuted(before, after):
+                return name
+    return None

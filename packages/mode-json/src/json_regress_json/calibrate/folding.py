@@ -1,0 +1,125 @@
+"""Folding rules into the fewest patterns that reach no node beyond those they reached before."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from json_regress_json.calibrate.evidence import VALUE_CODES, Variation
+from json_regress_json.calibrate.limits import IGNORE, Limit, limit_for
+from json_regress_json.rules.paths import Segment, format_pattern, parse_path
+
+Segments = tuple[Segment, ...]
+
+# A matcher for so few of a pattern's nodes names them, and leaves the steady ones exact.
+_FEW_PATHS = 3
+_FEW_POSITIONS = 16
+# Tolerances further apart than this stay apart.
+_SIMILAR = 100
+
+
+class Proposal(NamedTuple):
+    path: str
+    limit: Limit
+    variation: Variation
+    reach: int
+    """How many nodes of the expected documents the path selects."""
+
+
+class Folder:
+    def __init__(self, documents: list[Any], margin: float) -> None:
+        self._documents = documents
+        self._margin = margin
+
+    def fold(self, variations: dict[str, Variation]) -> list[Proposal]:
+        # Where a node changes in type, presence or length, its rule passes all that is inside it too.
+        whole = {parse_path(path) for path, each in variations.items() if not each.codes <= VALUE_CODES}
+        by_path = {
+            proposal.path: proposal
+            for path, variation in variations.items()
+            if whole.isdisjoint(_ancestors(parse_path(path)))
+            for proposal in self._narrowed(path, variation)
+        }
+        tried: set[Segments] = set()
+        while wider := [
+            entry for entry in _wider_patterns(by_path).items() if len(entry[1]) > 1 and entry[0] not in tried
+        ]:
+            for segments, parts in sorted(wider, key=lambda entry: (-len(entry[1]), entry[0][0].descends)):
+                if all(part.path in by_path for part in parts):
+                    tried.add(segments)
+                    if merged := self._merged(format_pattern(segments), parts):
+                        for part in parts:
+                            del by_path[part.path]
+                        by_path[merged.path] = merged
+        return [by_path[path] for path in sorted(by_path)]
+
+    def _propose(self, path: str, variation: Variation) -> Proposal:
+        covered = _select(self._documents, parse_path(path))
+        return Proposal(path, limit_for(variation, covered, self._margin), variation, len(covered))
+
+    def _narrowed(self, path: str, variation: Variation) -> list[Proposal]:
+        """A matcher gives up a value altogether, so it should not reach the steady neighbours of one."""
+        proposal = self._propose(path, variation)
+        if proposal.limit.field == "tolerances" or variation.codes != {"value_mismatch"}:
+            return [proposal]
+        varying = len(variation.paths) * len(self._documents)
+        positions = sorted({pointer.rpartition("/")[2] for pointer in variation.paths})
+        if 2 * varying > proposal.reach and proposal.limit != IGNORE:
+            return [proposal]
+        if len(variation.paths) <= _FEW_PATHS:
+            return [self._propose(pointer, variation) for pointer in sorted(variation.paths)]
+        if path.endswith("[*]") and len(positions) <= min(_FEW_POSITIONS, len(variation.paths) // 2):
+            return [self._propose(f"{path[:-3]}[{position}]", variation) for position in positions]
+        return [proposal]
+
+    def _merged(self, path: str, parts: list[Proposal]) -> Proposal | None:
+        merged = self._propose(path, Variation.of_all(part.variation for part in parts))
+        if merged.reach != sum(part.reach for part in parts):
+            return None
+        if merged.limit.field != "tolerances":
+            return merged if all(part.limit == merged.limit for part in parts) else None
+        if any(part.limit.field != "tolerances" for part in parts):
+            return None
+        sizes = [size for each in (merged, *parts) for size in each.limit.settings.values()]
+        return merged if max(sizes) <= _SIMILAR * min(sizes) else None
+
+
+def _wider_patterns(by_path: dict[str, Proposal]) -> dict[Segments, list[Proposal]]:
+    """Each pattern with one name made a wildcard, or with all before the last name left out."""
+    wider: dict[Segments, list[Proposal]] = {}
+    for proposal in by_path.values():
+        if proposal.path.startswith("$") and "outside_tolerance" not in proposal.variation.codes:
+            segments = parse_path(proposal.path)
+            named = [
+                at for at, segment in enumerate(segments) if segment.name is not None and not segment.descends
+            ]
+            options = [(*segments[:at], Segment(), *segments[at + 1 :]) for at in named]
+            options += [(segments[at]._replace(descends=True), *segments[at + 1 :]) for at in named[-1:]]
+            for option in options:
+                wider.setdefault(option, []).append(proposal)
+    return wider
+
+
+def _ancestors(segments: Segments) -> Iterator[Segments]:
+    return (segments[:length] for length in range(len(segments)))
+
+
+def _select(nodes: list[Any], segments: Segments) -> list[Any]:
+    for segment in segments:
+        if segment.descends:
+            level, nodes = nodes, []
+            while level:
+                nodes += level
+                level = _select(level, (Segment(),))
+        nodes = [
+            child for node in nodes if isinstance(node, dict | list) for child in _children(node, segment)
+        ]
+    return nodes
+
+
+def _children(node: dict[str, Any] | list[Any], segment: Segment) -> list[Any]:
+    if isinstance(node, dict):
+        if segment.is_literal:
+            return [node[segment.name]] if segment.name in node else []
+        return list(node.values())
+    if not segment.is_literal:
+        return node
+    return [] if segment.position is None else node[segment.position : segment.position + 1]

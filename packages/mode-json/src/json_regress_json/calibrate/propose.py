@@ -1,0 +1,100 @@
+"""From pairs of good runs to the rules that cover them."""
+
+from typing import Any
+
+import msgspec
+
+from json_regress.plugin import Calibration, Failure, Source
+from json_regress.terminal import counted
+from json_regress_json.calibrate.evidence import Evidence
+from json_regress_json.calibrate.folding import Folder, Proposal
+from json_regress_json.compare import raw
+from json_regress_json.compare.documents import read_both, walk_documents
+from json_regress_json.compare.inputs import Document, locating_faults, room_to_walk
+from json_regress_json.rules import ArrayRule, JsonRules
+from json_regress_json.rules.scopes import root_scope
+
+Rerun = tuple[tuple[Source, Source], tuple[Document, Document]]
+
+_CAUSES = {
+    "missing": "is not always there",
+    "unexpected": "is not always there",
+    "type_mismatch": "changes type",
+    "resized": "changes length",
+}
+
+
+def calibrate(pairs: list[tuple[Source, Source]], rules: JsonRules, margin: float) -> Calibration:
+    with room_to_walk():
+        reruns = []
+        for sources in pairs:
+            with locating_faults(sources, rules):
+                reruns.append((sources, read_both(sources)))
+        arrays, evidence = _settle_order(reruns, rules)
+        documents = [raw.decode(expected.text) for _, (expected, _) in reruns]
+        proposals = Folder(documents, margin).fold(evidence.variations)
+    if any(proposal.limit.field == "ignore_paths" and proposal.path in ("", "$") for proposal in proposals):
+        message = "the root has another type in a rerun, so the only rules that cover it would match anything"
+        raise Failure("invalid_input", message, {"path": ""})
+    fields: dict[str, list[Any]] = (
+        {"arrays": list(map(_as_written, (*rules.arrays, *arrays)))} if arrays else {}
+    )
+    replaced = {proposal.path for proposal in proposals if proposal.limit.field == "tolerances"}
+    for path, (field, settings), *_ in proposals:
+        if field not in fields:
+            kept = (
+                rule for rule in getattr(rules, field) if field != "tolerances" or rule.path not in replaced
+            )
+            fields[field] = list(map(_as_written, kept))
+        fields[field].append({"path": path, **settings} if settings else path)
+    notes = [f"{rule.path}: the order varies" for rule in arrays] + list(map(_note, proposals))
+    seen = f"from {counted(len(pairs), 'pair')}"
+    return Calibration(fields, [f"{seen}:", *notes] if notes else [f"{seen}: nothing varies"])
+
+
+def _settle_order(reruns: list[Rerun], rules: JsonRules) -> tuple[list[ArrayRule], Evidence]:
+    """Re-pair reordered arrays, outermost first: until then, all that is in them seems to vary."""
+    arrays: list[ArrayRule] = []
+    tried: set[str] = set()
+    evidence = _observe(reruns, rules)
+    while untried := evidence.reordered.keys() - tried:
+        path = min(untried, key=lambda path: (len(path), path))
+        tried.add(path)
+        rule = evidence.reordered[path]
+        try:
+            trial = _observe(reruns, msgspec.structs.replace(rules, arrays=(*rules.arrays, *arrays, rule)))
+        except Failure:
+            continue  # the key does not tell apart the records of every array there
+        if path not in trial.variations or path in evidence.variations:
+            arrays.append(rule)
+            evidence = trial
+    return arrays, evidence
+
+
+def _observe(reruns: list[Rerun], rules: JsonRules) -> Evidence:
+    evidence = Evidence()
+    for sources, documents in reruns:
+        with locating_faults(sources, rules):
+            walk_documents(sources, documents, root_scope(rules), evidence)
+    return evidence
+
+
+def _as_written(rule: str | msgspec.Struct) -> object:
+    if isinstance(rule, str):
+        return rule
+    return {name: value for name, value in msgspec.structs.asdict(rule).items() if value or name == "path"}
+
+
+def _note(proposal: Proposal) -> str:
+    field, settings = proposal.limit
+    causes = sorted({_CAUSES[code] for code in proposal.variation.codes if code in _CAUSES})
+    cause = (
+        " and ".join(causes) or f"{len(proposal.variation.expected):,} of {proposal.reach:,} values varied"
+    )
+    if field == "tolerances":
+        effect = " ".join(f"{name} {limit:g}" for name, limit in settings.items())
+    elif field == "matchers":
+        effect = f"any {settings['type']}" + " of that form" * ("pattern" in settings)
+    else:
+        effect = "IGNORED, so check that it does not matter"
+    return f"{proposal.path or '(root)'}: {cause}; {effect}"

@@ -1,0 +1,106 @@
+"""From a batch of containers to the batches of their children."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, repeat
+from typing import Any
+
+from msgspec import Raw
+
+from json_regress_json.compare.batch import Pairs
+
+Members = list[dict[str, Raw]]
+Column = tuple[str, list[Raw | None], list[Raw | None]]
+"""A key, and its value in each object of expected and of actual."""
+Elements = list[list[Raw]]
+Pairing = Sequence[tuple[int | None, int | None]]
+"""For one array, (index in expected, index in actual). None stands opposite an unpaired element."""
+
+# Objects with more names than this are taken for maps, whose keys are data.
+FEW_NAMES = 64
+_COMMON = 8
+# No rule names this step.
+_NO_INDEX = -1
+
+
+def members(objects: Pairs, expected: Members, actual: Members) -> Iterator[Pairs]:
+    """One batch for each key that records share, and one for all the other members."""
+    names = columns = set[str]().union(*expected, *actual)
+    if len(names) > FEW_NAMES:
+        counts = Counter(chain.from_iterable(expected)) if len(objects) >= _COMMON else {}
+        columns = {name for name, count in counts.items() if count >= max(_COMMON, len(objects) / _COMMON)}
+    yield from by_column(
+        objects, ((name, _column(expected, name), _column(actual, name)) for name in sorted(columns))
+    )
+    if len(columns) < len(names):
+        yield from _other_members(objects, expected, actual, columns).by_scope()
+
+
+def by_column(objects: Pairs, columns: Iterable[Column]) -> Iterator[Pairs]:
+    for name, left, right in columns:
+        scope = objects.scope.child(name)
+        if scope.demands or left != right:
+            yield Pairs(left, right, scope, objects, range(len(objects)), name)
+
+
+def _column(objects: Members, name: str) -> list[Raw | None]:
+    return list(map(dict.get, objects, repeat(name)))
+
+
+def _other_members(objects: Pairs, expected: Members, actual: Members, columns: set[str]) -> Pairs:
+    owners: list[int] = []
+    steps: list[str] = []
+    left: list[Raw | None] = []
+    right: list[Raw | None] = []
+    for owner, (old, new) in enumerate(zip(expected, actual, strict=True)):
+        names = list(old)
+        if not columns and names == list(new):
+            left += old.values()
+            right += new.values()
+        else:
+            names = [name for name in old | new if name not in columns]
+            left += map(old.get, names)
+            right += map(new.get, names)
+        steps += names
+        owners += repeat(owner, len(names))
+    return Pairs(left, right, objects.scope.child(), objects, owners, steps)
+
+
+def elements_by_index(arrays: Pairs, expected: Elements, actual: Elements, first: int = 0) -> Iterator[Pairs]:
+    """`first` is the index at which the elements start, for a part of a streamed array."""
+    lengths = list(map(max, map(len, expected), map(len, actual)))
+    owners: Sequence[int] = bytes(lengths[0])
+    steps: Sequence[int] = range(first, first + lengths[0])
+    if len(arrays) > 1:
+        owners = list(chain.from_iterable(map(repeat, range(len(arrays)), lengths)))
+        steps = list(chain.from_iterable(map(range, lengths)))
+    left, right = _padded(expected, lengths), _padded(actual, lengths)
+    return Pairs(left, right, arrays.scope.child(), arrays, owners, steps).by_scope()
+
+
+def _padded(arrays: Elements, lengths: list[int]) -> list[Any]:
+    if list(map(len, arrays)) == lengths:
+        return arrays[0] if len(arrays) == 1 else list(chain.from_iterable(arrays))
+    padded = (
+        chain(items, repeat(None, length - len(items))) for items, length in zip(arrays, lengths, strict=True)
+    )
+    return list(chain.from_iterable(padded))
+
+
+def elements_as_paired(
+    arrays: Pairs, expected: Elements, actual: Elements, pairings: dict[int, Pairing]
+) -> Iterator[Pairs]:
+    """Rules go by the index in expected. An element that only actual has goes by its own, if that is free."""
+    owners: list[int] = []
+    steps: list[Any] = []
+    actual_steps: list[Any] = []
+    left: list[Raw | None] = []
+    right: list[Raw | None] = []
+    for owner, pairing in pairings.items():
+        old, new = expected[owner], actual[owner]
+        owners += repeat(owner, len(pairing))
+        steps += [(_NO_INDEX if j in range(len(old)) else j) if i is None else i for i, j in pairing]
+        actual_steps += [i if j is None else j for i, j in pairing]
+        left += [None if i is None else old[i] for i, _ in pairing]
+        right += [None if j is None else new[j] for _, j in pairing]
+    return Pairs(left, right, arrays.scope.child(), arrays, owners, steps, actual_steps).by_scope()

@@ -1,0 +1,101 @@
+"""Opening containers one level, without scanning a large value again for each container around it.
+
+Decoding a container scans everything in it, so a payload that is wrapped 100 deep would be scanned 100
+times. The brackets near the two ends of a large value suggest where its wrappers start and stop. Each
+is then decoded with a stand-in for its one large child, and only the innermost is scanned.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import DecodeError, Raw
+
+from json_regress.jsontext import mask_escapes
+from json_regress_json.compare import raw
+
+_LARGE_BYTES = 1 << 18
+_END_BYTES = 1 << 13
+_STAND_IN = Raw(b'"\\u0000large"')
+
+Container = dict[str, Raw] | list[Raw]
+
+
+class Opener:
+    def __init__(self) -> None:
+        # By the id of their text, which each entry keeps alive.
+        self._opened_ahead: dict[int, tuple[Raw, Container]] = {}
+
+    def objects(self, values: Sequence[Raw]) -> list[dict[str, Raw]]:
+        if opened := self._large(values):
+            return opened
+        objects = list(map(raw.open_object, values))
+        if not raw.keeps_members(values, objects):
+            raise raw.RepeatedKey
+        return objects
+
+    def arrays(self, values: Sequence[Raw]) -> list[list[Raw]]:
+        return self._large(values) or list(map(raw.open_array, values))
+
+    def _large(self, values: Sequence[Raw]) -> list[Any]:
+        if len(values) > 1 or len(values[0]) < _LARGE_BYTES:
+            return []
+        if id(values[0]) not in self._opened_ahead:
+            self._opened_ahead |= {id(text): (text, opened) for text, opened in _open_wrappers(values[0])}
+        return list(self._opened_ahead.pop(id(values[0]), ())[1:])
+
+
+def _open_wrappers(value: Raw) -> list[tuple[Raw, Container]]:
+    """The value and the nested containers that hold all but its ends. Decoding proves each guess."""
+    view = memoryview(value)
+    starts = _left_open(mask_escapes(bytes(view[:_END_BYTES])), b"[{")
+    ends = [len(view) - back for back in _left_open(mask_escapes(bytes(view[-_END_BYTES:]))[::-1], b"]}")]
+    spans = list(zip(starts, ends, strict=False))
+    # A start and an end belong together down to some depth, and below it to different children.
+    chain: list[tuple[Raw, Container]] = []
+    proven, refuted = 0, len(spans)
+    while refuted - proven > 1:
+        depth = (proven + refuted) // 2
+        text = Raw(view[slice(*spans[depth])])
+        if (opened := _try_open(text)) is None:
+            refuted = depth
+        else:
+            proven, chain = depth, [(text, opened)]
+    for depth in reversed(range(proven)):
+        (start, end), (child_start, child_end) = spans[depth : depth + 2]
+        wrapper = _around(chain[-1][0], view[start:child_start], view[child_end:end])
+        if wrapper is None:
+            return []
+        chain.append((Raw(view[start:end]) if depth else value, wrapper))
+    return chain if spans[:1] == [(0, len(view))] else []
+
+
+def _left_open(text: bytes, opening: bytes) -> list[int]:
+    """The offsets of the brackets that are still open at the end of the text."""
+    stack = []
+    for token in re.finditer(rb'"[^"]*+"?|([\[\]{}])', text):
+        if token[1] and token[1] in opening:
+            stack.append(token.start())
+        elif token[1]:
+            del stack[-1:]
+    return stack
+
+
+def _around(child: Raw, before: memoryview, after: memoryview) -> Container | None:
+    stub = b"".join((before, _STAND_IN, after))
+    wrapper = _try_open(Raw(stub)) if stub.count(_STAND_IN) == 1 else None
+    if isinstance(wrapper, dict) and _STAND_IN in wrapper.values():
+        return {name: child if value == _STAND_IN else value for name, value in wrapper.items()}
+    if isinstance(wrapper, list) and _STAND_IN in wrapper:
+        return [child if value == _STAND_IN else value for value in wrapper]
+    return None
+
+
+def _try_open(text: Raw) -> Container | None:
+    try:
+        if raw.kinds([text]) == b"[":
+            return raw.open_array(text)
+        members = raw.open_object(text)
+    except DecodeError:
+        return None
+    return members if raw.keeps_members([text], [members]) else None

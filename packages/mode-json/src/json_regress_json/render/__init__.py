@@ -1,0 +1,1 @@
+"""From a report to words: the summary, its advice, and the page."""

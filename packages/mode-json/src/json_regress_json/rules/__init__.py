@@ -1,0 +1,91 @@
+"""The rules of the `json` mode."""
+
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+
+from json_regress.plugin import ExactTolerance, Rules, Strict
+from json_regress_json.rules.paths import is_pattern, parse_path
+
+JsonType = Literal["string", "number", "boolean", "null", "object", "array"]
+
+
+class ToleranceRule(Strict, frozen=True, kw_only=True):
+    """Two numbers at this path pass if they are within either limit."""
+
+    path: str
+    absolute: ExactTolerance = msgspec.field(default_factory=ExactTolerance)
+    relative: ExactTolerance = msgspec.field(default_factory=ExactTolerance)
+
+
+class ArrayRule(Strict, frozen=True, kw_only=True):
+    """How the elements of the array at this path are paired."""
+
+    path: str
+    match: Literal["unordered", "key", "aligned"]
+    keys: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.match == "key" and not self.keys:
+            raise ValueError('"match": "key" needs "keys", the members that identify a record')
+        if self.match != "key" and self.keys:
+            raise ValueError('"keys" goes only with "match": "key"')
+        if len(set(self.keys)) < len(self.keys):
+            raise ValueError('"keys" names a member twice')
+
+
+class MatcherRule(Strict, frozen=True, kw_only=True):
+    """The value at this path may change, but must have this type and fully match the expression."""
+
+    path: str
+    type: JsonType
+    pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.pattern is None:
+            return
+        if self.type not in ("string", "number"):
+            raise ValueError(f'"pattern" applies to a string or a number, not to the type {self.type}')
+        try:
+            re.compile(self.pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            position = (getattr(error, "pos", None) or 0) + 1
+            cause = getattr(error, "msg", error)
+            raise ValueError(
+                f"the pattern {self.pattern!r} is wrong at position {position}: {cause}"
+            ) from None
+
+    def accepts(self, kind: str, text: str) -> bool:
+        """`text` is a string's content, or a number as it was written."""
+        return kind == self.type and (self.pattern is None or re.fullmatch(self.pattern, text) is not None)
+
+
+class JsonRules(Rules, frozen=True, kw_only=True):
+    """Each path is an RFC 6901 pointer, or a JSONPath pattern if it starts with `$`."""
+
+    ignore_paths: tuple[str, ...] = ()
+    tolerances: tuple[ToleranceRule, ...] = ()
+    arrays: tuple[ArrayRule, ...] = ()
+    allow_extra: tuple[str, ...] = ()
+    matchers: tuple[MatcherRule, ...] = ()
+
+    def __post_init__(self) -> None:
+        _check_paths("ignore_paths", self.ignore_paths, may_repeat=True)
+        _check_paths("tolerances", (rule.path for rule in self.tolerances))
+        _check_paths("arrays", (rule.path for rule in self.arrays))
+        _check_paths("allow_extra", self.allow_extra)
+        _check_paths("matchers", (rule.path for rule in self.matchers))
+
+
+def _check_paths(field: str, paths: Iterable[str], may_repeat: bool = False) -> None:
+    seen = set()
+    for path in paths:
+        try:
+            meaning = is_pattern(path), parse_path(path)
+        except ValueError as error:
+            raise ValueError(f"{field}: {error}") from None
+        if meaning in seen and not may_repeat:
+            raise ValueError(f"{field}: the path {path!r} is given twice")
+        seen.add(meaning)

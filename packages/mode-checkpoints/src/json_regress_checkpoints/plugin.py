@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from json_regress.plugin import Calibration, Claim, Executor, Findings, Source, Stored, Summary, hookimpl
-from json_regress_checkpoints import formats
+from json_regress_checkpoints.format import detect
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
@@ -19,26 +19,26 @@ def json_regress_rules() -> "type[CheckpointRules]":
 
 @hookimpl
 def json_regress_claim(source: Source) -> Claim | None:
-    return Claim.CONTENT if formats.is_recording(source) or formats.arrays_in(source.value) else None
+    return Claim.CONTENT if detect.is_recording(source) or detect.arrays_in(source.value) else None
 
 
 @hookimpl
 def json_regress_takes(source: Source) -> bool:
-    return formats.is_recording(source) or formats.is_json_bundle(source)
+    return detect.is_recording(source) or detect.is_json_recording(source)
 
 
 @hookimpl
 def json_regress_compare(
     expected: Source, actual: Source, rules: "CheckpointRules", findings: Findings, executor: Executor
 ) -> dict[str, Any]:
-    from json_regress_checkpoints.mode import compare
+    from json_regress_checkpoints.compare.run import compare
 
     return compare(expected, actual, rules, findings, executor)
 
 
 @hookimpl
 def json_regress_summary(report: dict[str, Any]) -> Summary:
-    from json_regress_checkpoints.summary import summarise
+    from json_regress_checkpoints.render.summary import summarise
 
     return summarise(report)
 
@@ -47,7 +47,7 @@ def json_regress_summary(report: dict[str, Any]) -> Summary:
 def json_regress_view(
     expected: Source, actual: Source, rules: "CheckpointRules", report: dict[str, Any]
 ) -> "list[Block]":
-    from json_regress_checkpoints.view import view
+    from json_regress_checkpoints.render.view import view
 
     return view(expected, actual, rules, report)
 
@@ -56,13 +56,13 @@ def json_regress_view(
 def json_regress_calibrate(
     pairs: list[tuple[Source, Source]], rules: "CheckpointRules", margin: float
 ) -> Calibration:
-    from json_regress_checkpoints.calibration import calibrate
+    from json_regress_checkpoints.compare.calibration import calibrate
 
     return calibrate(pairs, rules, margin)
 
 
 @hookimpl
 def json_regress_store(source: Source) -> Stored | None:
-    from json_regress_checkpoints.writing import store
+    from json_regress_checkpoints.format.writing import store
 
     return store(source)

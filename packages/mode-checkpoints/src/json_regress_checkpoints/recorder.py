@@ -10,10 +10,10 @@ from typing import IO, Self
 
 from json_regress.outputs import check_new, new_file
 from json_regress_checkpoints.digests import digest
-from json_regress_checkpoints.formats import SUFFIX
-from json_regress_checkpoints.manifest import Position, Sequencer
+from json_regress_checkpoints.format.detect import SUFFIX
+from json_regress_checkpoints.format.manifest import Position, Sequencer
+from json_regress_checkpoints.format.writing import file_metadata
 from json_regress_checkpoints.padding import blank_padding
-from json_regress_checkpoints.writing import file_metadata
 from json_regress_tensor.api import (
     SAFETENSORS_DTYPES,
     as_array,

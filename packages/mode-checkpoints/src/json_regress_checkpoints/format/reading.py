@@ -7,8 +7,8 @@ import msgspec
 
 from json_regress.jsontext import check_json, check_unique_keys, parse_strict, paused_gc, read_json
 from json_regress.plugin import Executor, Failure, Source
-from json_regress_checkpoints.formats import MANIFEST_KEY, arrays_in, is_safetensors
-from json_regress_checkpoints.manifest import Manifest, Position, Sequencer, check_metadata
+from json_regress_checkpoints.format.detect import MANIFEST_KEY, arrays_in, is_safetensors
+from json_regress_checkpoints.format.manifest import Manifest, Position, Sequencer, check_metadata
 from json_regress_tensor.api import (
     ArrayTensor,
     BadTensor,
@@ -33,25 +33,25 @@ class _Checkpoint(Position, gc=False):
     tensor: JsonTensor
 
 
-class Bundle(NamedTuple):
+class Recording(NamedTuple):
     source: Source
     metadata: dict[str, object]
     positions: Sequence[Position]
     tensors: list[Tensor] | TensorColumn
 
 
-def read_both(expected: Source, actual: Source, executor: Executor) -> tuple[Bundle, Bundle]:
+def read_both(expected: Source, actual: Source, executor: Executor) -> tuple[Recording, Recording]:
     """Two JSON files are parsed side by side. Of a recording only the header is read here."""
     if any(source.in_memory or is_safetensors(source) for source in (expected, actual)):
-        return read_bundle(expected), read_bundle(actual)
-    first, second = executor.map(read_bundle, (expected, actual), expected.size() + actual.size())
+        return read_recording(expected), read_recording(actual)
+    first, second = executor.map(read_recording, (expected, actual), expected.size() + actual.size())
     return first, second
 
 
-def read_bundle(source: Source) -> Bundle:
+def read_recording(source: Source) -> Recording:
     with paused_gc():
         if is_safetensors(source):
-            bundle = _read_recording(source)
+            bundle = _read_safetensors(source)
         else:
             bundle = _read_value(source) if source.in_memory else _read_text(read_json(source), source)
     admit = Sequencer().admit
@@ -63,7 +63,7 @@ def read_bundle(source: Source) -> Bundle:
     return bundle
 
 
-def _read_text(text: bytes, source: Source) -> Bundle:
+def _read_text(text: bytes, source: Source) -> Recording:
     try:
         manifest = decode_json(text, msgspec.json.Decoder(Manifest[_Checkpoint]), source)
     except msgspec.ValidationError as error:
@@ -79,10 +79,10 @@ def _read_text(text: bytes, source: Source) -> Bundle:
         raise _breach(source, f"/checkpoints/{bad.index}/tensor", f"layer {layer!r}: {bad.cause}") from None
     # New positions, since the decoded ones keep the whole text alive.
     positions = [Position(c.id, c.episode_id, int(c.step), c.layer) for c in manifest.checkpoints]
-    return Bundle(source, metadata, positions, column)
+    return Recording(source, metadata, positions, column)
 
 
-def _read_value(source: Source) -> Bundle:
+def _read_value(source: Source) -> Recording:
     """A value is checked as its JSON would be, with a stand-in for each array."""
     value, arrays = source.value, arrays_in(source.value)
     if arrays:
@@ -101,7 +101,7 @@ def _read_value(source: Source) -> Bundle:
     return bundle._replace(source=source, tensors=tensors)
 
 
-def _read_recording(source: Source) -> Bundle:
+def _read_safetensors(source: Source) -> Recording:
     stored, file_metadata = read_safetensors(source)
     if MANIFEST_KEY not in file_metadata:
         raise source.failure(
@@ -124,7 +124,7 @@ def _read_recording(source: Source) -> Bundle:
         tensors.append(tensor)
     if unlisted := stored.keys() - {position.id for position in manifest.checkpoints}:
         raise source.failure("invalid_input", f"its manifest does not list the tensor {min(unlisted)!r}")
-    return Bundle(source, _metadata(manifest.metadata, source), manifest.checkpoints, tensors)
+    return Recording(source, _metadata(manifest.metadata, source), manifest.checkpoints, tensors)
 
 
 def _metadata(text: msgspec.Raw, source: Source) -> dict[str, object]:

@@ -31,7 +31,7 @@ def is_recording(source: Source) -> bool:
     return MANIFEST_KEY.encode() in header and MANIFEST_KEY in _members(_members(header).get("__metadata__"))
 
 
-def is_json_bundle(source: Source) -> bool:
+def is_json_recording(source: Source) -> bool:
     """Whether it is a JSON file with a bundle's members, well formed or not."""
     from json_regress.jsontext import read_json
 

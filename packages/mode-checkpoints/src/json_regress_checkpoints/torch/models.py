@@ -3,7 +3,7 @@
 import torch
 
 from json_regress_checkpoints.digests import digest
-from json_regress_checkpoints.torch_values import arrays
+from json_regress_checkpoints.torch.values import arrays
 
 
 def compiled_parts(model: "torch.nn.Module") -> "set[torch.nn.Module]":

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from json_regress.blocks import MAX_ROWS, Block, Lines, Row, Series, Table
 from json_regress.plugin import Executor, Findings, Source, listed_findings
-from json_regress_checkpoints import summary
-from json_regress_checkpoints.bundle import read_both
-from json_regress_checkpoints.layers import Compared, first_divergence, worst
-from json_regress_checkpoints.mode import run_stages
+from json_regress_checkpoints.compare.layers import Compared, first_divergence, worst
+from json_regress_checkpoints.compare.run import run_stages
+from json_regress_checkpoints.format.reading import read_both
+from json_regress_checkpoints.render import summary
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import spell, tensor_charts
 

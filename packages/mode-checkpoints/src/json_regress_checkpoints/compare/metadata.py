@@ -8,10 +8,12 @@ from json_regress.canonical import dumps_line
 from json_regress.jsontext import escape_key, shown_value
 from json_regress.ordering import utf16_order
 from json_regress.plugin import Failure, Findings
-from json_regress_checkpoints.bundle import Bundle
+from json_regress_checkpoints.format.reading import Recording
 
 
-def check_sources(expected: Bundle, actual: Bundle, variable: tuple[str, ...], findings: Findings) -> None:
+def check_sources(
+    expected: Recording, actual: Recording, variable: tuple[str, ...], findings: Findings
+) -> None:
     for bundle in (expected, actual):
         if absent := [key for key in variable if key not in bundle.metadata]:
             message = f"variable_metadata: {bundle.source.name} has no metadata {min(absent)!r}"
@@ -22,7 +24,7 @@ def check_sources(expected: Bundle, actual: Bundle, variable: tuple[str, ...], f
         findings.add_error("source_mismatch", {"path": f"/metadata/{escape_key(key)}"}, details)
 
 
-def differing_keys(expected: Bundle, actual: Bundle) -> Iterator[str]:
+def differing_keys(expected: Recording, actual: Recording) -> Iterator[str]:
     ours, theirs = expected.metadata, actual.metadata
     for key in ours | theirs:
         if key not in ours or key not in theirs or _comparable(ours[key]) != _comparable(theirs[key]):

@@ -16,13 +16,13 @@ from json_regress.outputs import check_new
 from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.padding import blanked, padding_of
 from json_regress_checkpoints.recorder import Recorder
-from json_regress_checkpoints.torch_models import (
+from json_regress_checkpoints.torch.models import (
     compiled_parts,
     describe,
     has_encoder_and_decoder,
     weights_digest,
 )
-from json_regress_checkpoints.torch_values import arrays, as_result, leaves
+from json_regress_checkpoints.torch.values import arrays, as_result, leaves
 from json_regress_tensor.api import as_array, is_array
 
 __all__ = ["record"]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from json_regress.plugin import Failure, Findings
-from json_regress_checkpoints.bundle import Bundle
-from json_regress_checkpoints.manifest import Position
+from json_regress_checkpoints.format.manifest import Position
+from json_regress_checkpoints.format.reading import Recording
 from json_regress_tensor.api import Names
 
 
@@ -26,7 +26,7 @@ def location(index: int, position: Position) -> dict[str, Any]:
 
 
 def pair_checkpoints(
-    expected: Bundle, actual: Bundle, names: Names, rename: dict[str, str], findings: Findings
+    expected: Recording, actual: Recording, names: Names, rename: dict[str, str], findings: Findings
 ) -> Pairing:
     ignored: set[tuple[str, int, str]] = set()
     ours = _kept(expected, names, {}, ignored)
@@ -45,7 +45,7 @@ def pair_checkpoints(
 
 
 def _kept(
-    bundle: Bundle, names: Names, rename: dict[str, str], ignored: set[tuple[str, int, str]]
+    bundle: Recording, names: Names, rename: dict[str, str], ignored: set[tuple[str, int, str]]
 ) -> dict[int, Position]:
     """The positions that are not ignored, under their new names, by index."""
     layers = {position.layer for position in bundle.positions}
@@ -63,7 +63,7 @@ def _kept(
 
 
 def _partners(
-    ours: dict[int, Position], theirs: dict[int, Position], actual: Bundle, rename: dict[str, str]
+    ours: dict[int, Position], theirs: dict[int, Position], actual: Recording, rename: dict[str, str]
 ) -> dict[int, int]:
     """Pair a renamed checkpoint by its episode, step and layer, and any other by its id."""
     by_id: dict[str, int] = {}
@@ -84,7 +84,7 @@ def _partners(
 
 
 def _disagreements(
-    ours: dict[int, Position], theirs: dict[int, Position], partners: dict[int, int], actual: Bundle
+    ours: dict[int, Position], theirs: dict[int, Position], partners: dict[int, int], actual: Recording
 ) -> Iterator[tuple[str, tuple[int, Position], dict[str, Any]]]:
     shared = {position.layer for position in ours.values()} & {position.layer for position in theirs.values()}
     # Order is judged among the checkpoints that both sides have, so one gap is one finding.

@@ -6,9 +6,9 @@ import msgspec
 
 from json_regress.jsontext import encode_value
 from json_regress.plugin import Source, Stored
-from json_regress_checkpoints.bundle import read_bundle
-from json_regress_checkpoints.formats import MANIFEST_KEY, SUFFIX, arrays_in
-from json_regress_checkpoints.manifest import Manifest, Position, check_metadata
+from json_regress_checkpoints.format.detect import MANIFEST_KEY, SUFFIX, arrays_in
+from json_regress_checkpoints.format.manifest import Manifest, Position, check_metadata
+from json_regress_checkpoints.format.reading import read_recording
 from json_regress_tensor.api import as_array, safetensors_file
 
 
@@ -28,7 +28,7 @@ def store(source: Source) -> Stored | None:
     given = arrays_in(source.value)
     if not given:
         return None
-    bundle = read_bundle(source)
+    bundle = read_recording(source)
     if len(given) < len(bundle.positions):
         raise source.failure("invalid_input", "to be stored, a bundle holds arrays or JSON tensors, not both")
     arrays = {bundle.positions[index].id: as_array(value) for index, value in given.items()}

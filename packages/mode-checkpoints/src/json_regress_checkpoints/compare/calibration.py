@@ -3,10 +3,10 @@
 import msgspec
 
 from json_regress.plugin import Calibration, Executor, Findings, Source
-from json_regress_checkpoints.bundle import read_both
-from json_regress_checkpoints.mode import run_stages
+from json_regress_checkpoints.compare.metadata import differing_keys
+from json_regress_checkpoints.compare.run import run_stages
+from json_regress_checkpoints.format.reading import read_both
 from json_regress_checkpoints.rules import CheckpointRules
-from json_regress_checkpoints.sources import differing_keys
 from json_regress_tensor.api import calibrate_names, worst_errors
 
 # Another model, input or weights more likely means two files that were paired by mistake.

@@ -4,11 +4,11 @@ from typing import Any
 
 from json_regress.jsontext import paused_gc
 from json_regress.plugin import Executor, Findings, Source
-from json_regress_checkpoints.bundle import Bundle, read_both
-from json_regress_checkpoints.layers import Compared, layer_statistics
-from json_regress_checkpoints.pairing import location, pair_checkpoints
+from json_regress_checkpoints.compare.layers import Compared, layer_statistics
+from json_regress_checkpoints.compare.metadata import check_sources
+from json_regress_checkpoints.compare.pairing import location, pair_checkpoints
+from json_regress_checkpoints.format.reading import Recording, read_both
 from json_regress_checkpoints.rules import CheckpointRules
-from json_regress_checkpoints.sources import check_sources
 from json_regress_tensor.api import Names, Pair, compare_pairs
 
 
@@ -21,7 +21,7 @@ def compare(
 
 
 def run_stages(
-    expected: Bundle, actual: Bundle, rules: CheckpointRules, findings: Findings, executor: Executor
+    expected: Recording, actual: Recording, rules: CheckpointRules, findings: Findings, executor: Executor
 ) -> tuple[dict[str, Any], list[Compared]]:
     """The counts of checkpoints, and each compared pair if the last stage was reached."""
     counts = {"expected_checkpoints": len(expected.positions), "actual_checkpoints": len(actual.positions)}

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from json_regress_checkpoints.manifest import Position
+from json_regress_checkpoints.format.manifest import Position
 from json_regress_tensor.api import Outcome, Pair, rounded, spell
 
 MAX_LAYERS = 1000

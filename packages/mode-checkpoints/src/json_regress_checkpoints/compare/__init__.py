@@ -1,0 +1,1 @@
+"""Comparing two recordings: their metadata, which checkpoints pair, and then the values."""

@@ -10,6 +10,7 @@ from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import open_inputs
 from json_regress.reporting.report import Report
+from json_regress.reporting.result import failure_report
 from json_regress.source import Source
 
 __all__ = ["RegressionError", "Report", "assert_matches", "compare", "compare_files"]
@@ -45,7 +46,7 @@ def compare_files(expected: FilePath, actual: FilePath, rules: GivenRules = None
         with open_inputs([("expected", os.fspath(expected)), ("actual", os.fspath(actual))]) as sources:
             return _run(sources, rules, overrides)
     except Failure as failure:
-        return Report.of_failure(failure)
+        return failure_report(failure)
 
 
 def assert_matches(expected: object, actual: object, rules: GivenRules = None, **overrides: Any) -> Report:
@@ -53,9 +54,7 @@ def assert_matches(expected: object, actual: object, rules: GivenRules = None, *
     __tracebackhide__ = True
     report = compare(expected, actual, rules, **overrides)
     if not report:
-        from json_regress.reporting.summary import summarise
-
-        raise RegressionError("\n".join(summarise(report)), report)
+        raise RegressionError(report.summary().rstrip("\n"), report)
     return report
 
 
@@ -78,6 +77,6 @@ def _run(sources: list[Source], rules: GivenRules, overrides: Mapping[str, Any])
     try:
         setup = setup_from(rules, overrides)
     except Failure as failure:
-        return Report.of_failure(failure)
+        return failure_report(failure)
     with Executor() as executor:
         return Comparison(sources[0], sources[1], setup, executor).report

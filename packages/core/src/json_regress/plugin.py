@@ -4,8 +4,8 @@ from json_regress.config.rules import Bound, ExactTolerance, Rules, Strict, Tole
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.plugins.hooks import Calibration, Claim, Command, Stored, Summary, hookimpl
-from json_regress.reporting.findings import Findings
-from json_regress.reporting.report import listed_findings
+from json_regress.reporting.findings import Findings, listed_findings
+from json_regress.reporting.report import Report
 from json_regress.source import JSON_LINES, Source
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Executor",
     "Failure",
     "Findings",
+    "Report",
     "Rules",
     "Source",
     "Stored",

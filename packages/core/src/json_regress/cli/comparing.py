@@ -58,7 +58,7 @@ def compare(
             setup = Setup(None if rules is None else sources[2], overrides)
             with Executor(jobs, dask) as executor:
                 comparison = Comparison(sources[0], sources[1], setup, executor)
-            delivery.write(comparison.report, comparison)
+            delivery.write(comparison.result, comparison)
     return delivery.print(suggest_repro=True)
 
 
@@ -86,7 +86,7 @@ def replay(
         if drift := find_drift(unpacked.recorded_report, comparison.report):
             delivery.write(setup.failed(drift))
         else:
-            delivery.write(comparison.report, comparison)
+            delivery.write(comparison.result, comparison)
     return delivery.print()
 
 
@@ -98,7 +98,7 @@ def calibrate(
     margin: Annotated[float, typer.Option(help="Each limit is this many times the worst error seen.")] = 2,
 ) -> int:
     """Propose rules from pairs that are known to be good. They are written for review, not applied."""
-    from json_regress import calibration
+    from json_regress.engine import calibration
 
     if len(files) % 2:
         raise Failure("usage_error", f"calibrate takes pairs of EXPECTED ACTUAL, not {len(files)} paths")

@@ -5,10 +5,13 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from json_regress.config.rules import MAX_FINDINGS
 from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure, as_failure
 from json_regress.outputs import Chunks, check_new, write_new
+from json_regress.reporting.findings import Findings
 from json_regress.reporting.report import Report
+from json_regress.reporting.result import Result
 from json_regress.reporting.summary import summarise
 from json_regress.terminal import emit, paint, printable, use_colour
 
@@ -29,12 +32,14 @@ class Delivery:
         self._report_path, self._html, self._junit, self._repro = report, html, junit, repro
         self._colour = use_colour()
         self._report: Report | None = None
+        self._result = Result(Findings(MAX_FINDINGS))
         self._text = ""
         self._written: dict[str | Path, Chunks] = {}
 
-    def write(self, report: Report, comparison: Comparison | None = None) -> None:
+    def write(self, result: Result, comparison: Comparison | None = None) -> None:
         """Write all the files, or none. `comparison` supplies the bundle's inputs and the page's charts."""
-        self._report = report
+        self._result = result
+        self._report = report = result.to_report()
         self._text = report.to_json() if self._as_json else "\n".join(summarise(report, self._colour)) + "\n"
         files: dict[str | Path, Chunks] = {}
         if self._repro and comparison:
@@ -61,17 +66,14 @@ class Delivery:
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
-            failure = as_failure(error)
-            report = (
-                Report.of_failure(failure) if self._report is None else self._report.with_failure(failure)
-            )
+            result = self._result.with_failure(as_failure(error))
             try:
-                self.write(report)
+                self.write(result)
             except Exception:
                 # What failed once may well fail again. Standard output names the first cause regardless.
                 self._html = self._junit = None
                 with contextlib.suppress(Failure):
-                    self.write(report)
+                    self.write(result)
 
     def print(self, suggest_repro: bool = False) -> int:
         assert self._report is not None

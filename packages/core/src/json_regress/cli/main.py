@@ -42,12 +42,12 @@ def _run(arguments: list[str]) -> int:
 def _print_failure(error: BaseException, command: "Command | None", arguments: list[str]) -> None:
     from json_regress import canonical
     from json_regress.errors import as_failure
-    from json_regress.reporting.report import Report
+    from json_regress.reporting.result import failure_report
     from json_regress.reporting.summary import summarise
     from json_regress.terminal import emit, use_colour
 
     failure = as_failure(error)
-    report = Report.of_failure(failure)
+    report = failure_report(failure)
     if "--format=json" not in arguments and ("--format", "json") not in itertools.pairwise(arguments):
         emit("\n".join(summarise(report, use_colour())) + "\n")
     elif command is not None and command.error_json is not None:

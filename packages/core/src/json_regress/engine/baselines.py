@@ -20,6 +20,7 @@ from json_regress.outputs import replace_file, write_new
 from json_regress.plugins.hooks import Stored
 from json_regress.replay.pack import can_bundle, pack
 from json_regress.reporting.report import Report
+from json_regress.reporting.result import failure_report
 from json_regress.reporting.summary import summarise
 from json_regress.source import Source
 from json_regress.terminal import printable
@@ -57,7 +58,7 @@ class Regress:
                 actual = _store(Source.from_value("actual", value), setup, scratch)
                 return self._check(actual, setup, _file_stem(self._test, name))
         except Failure as failure:
-            report = Report.of_failure(failure)
+            report = failure_report(failure)
         _fail(report, [])
 
     def _check(self, actual: Source, setup: Setup, stem: str) -> Report:

@@ -5,13 +5,14 @@ from typing import Any
 from json_regress.config.checks import check_rules, mode_named, read_rules
 from json_regress.config.rules import MAX_FINDINGS, Rules
 from json_regress.engine.listing import list_folder, takes
-from json_regress.engine.pair import Result, compare_pair
+from json_regress.engine.pair import Result as Found
+from json_regress.engine.pair import compare_pair
 from json_regress.errors import Failure, as_failure
 from json_regress.executor import Executor
 from json_regress.inputs import fingerprint
 from json_regress.plugins.manager import Plugin, load_mode, pick_mode
 from json_regress.reporting.findings import Findings
-from json_regress.reporting.report import Report
+from json_regress.reporting.result import Result
 from json_regress.source import Source
 
 
@@ -37,13 +38,13 @@ class Setup:
         self.rules = check_rules(self.given, self.plugin, self._rules_name())
         return self.plugin, self.rules
 
-    def report(self, findings: Findings, statistics: dict[str, Any] | None = None) -> Report:
-        return Report(findings, self.plugin.name if self.plugin else "unknown", self.given, statistics)
+    def result(self, findings: Findings, statistics: dict[str, Any] | None = None) -> Result:
+        return Result(findings, self.plugin.name if self.plugin else "unknown", self.given, statistics or {})
 
-    def failed(self, failure: Failure) -> Report:
+    def failed(self, failure: Failure) -> Result:
         findings = Findings(self.rules.max_findings if self.rules else MAX_FINDINGS)
         findings.add_failure(failure)
-        return self.report(findings)
+        return self.result(findings)
 
     def _rules_name(self) -> str:
         if self.source is not None:
@@ -75,11 +76,13 @@ class Comparison:
             findings, statistics = self._compare(plugin, rules, executor)
             # A value that cannot be written as JSON is the plugin's fault.
             with plugin.guard():
-                self.report = setup.report(findings, statistics)
+                self.result = setup.result(findings, statistics)
+                self.report = self.result.to_report()
         except Exception as error:
-            self.report = setup.failed(as_failure(error))
+            self.result = setup.failed(as_failure(error))
+            self.report = self.result.to_report()
 
-    def _compare(self, plugin: Plugin, rules: Rules, executor: Executor) -> Result:
+    def _compare(self, plugin: Plugin, rules: Rules, executor: Executor) -> Found:
         sides = (self.expected, self.actual)
         folders = [side for side in sides if side.is_folder and not takes(plugin, rules, side)]
         if not folders:

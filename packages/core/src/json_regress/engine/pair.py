@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import msgspec
+
 from json_regress.config.rules import Rules
 from json_regress.executor import Executor
 from json_regress.inputs import unchanged
 from json_regress.plugins.manager import Plugin
-from json_regress.reporting.findings import Findings
+from json_regress.reporting.findings import Findings, to_plain
 from json_regress.source import Source
 
 Result = tuple[Findings, dict[str, Any]]
@@ -20,11 +22,12 @@ def compare_pair(
     with unchanged(expected, actual):
         statistics = plugin.call(
             "compare",
-            dict,
+            (dict, msgspec.Struct),
             expected=expected,
             actual=actual,
             rules=rules,
             findings=findings,
             executor=executor,
         )
-    return findings, statistics or {}
+    with plugin.guard():
+        return findings, to_plain(statistics or {})

@@ -8,7 +8,8 @@ from json_regress import canonical
 from json_regress.blocks import Block, Row, Table, Text
 from json_regress.engine.comparison import Comparison
 from json_regress.page.document import render_page
-from json_regress.reporting.report import Report, listed_findings
+from json_regress.reporting.findings import listed_findings
+from json_regress.reporting.report import Report
 from json_regress.reporting.summary import is_about_whole_file, key_values, report_of_file, summarise
 from json_regress.source import Source
 

@@ -34,7 +34,7 @@ class Plugin:
     def implements(self, hook: str) -> bool:
         return bool(self._hook(hook).get_hookimpls())
 
-    def call(self, hook: str, returns: type, **arguments: object) -> Any:
+    def call(self, hook: str, returns: type | tuple[type, ...], **arguments: object) -> Any:
         """Call `json_regress_<hook>`, whose answer must be None or a `returns`."""
         with self.guard():
             answer = self._hook(hook)(**arguments)

@@ -14,7 +14,7 @@ from json_regress.engine.listing import list_folder, parts_of
 from json_regress.errors import Failure
 from json_regress.inputs import fingerprint, unchanged
 from json_regress.replay import KIND, MAX_INPUT_BYTES, SIDES
-from json_regress.reporting.report import listed_findings
+from json_regress.reporting.findings import listed_findings
 from json_regress.source import Source
 
 # A multiple of three, so that the pieces of base64 join without padding.
@@ -25,7 +25,7 @@ Files = dict[str, Source | None]
 
 def can_bundle(comparison: Comparison) -> bool:
     """Whether the comparison failed, and all its inputs were there to be read."""
-    codes = {finding["code"] for finding in listed_findings(comparison.report.fields)}
+    codes = {finding["code"] for finding in listed_findings(comparison.report)}
     if comparison.report or codes & {"io_error", "usage_error"}:
         return False
     return all(
@@ -55,7 +55,7 @@ def pack(comparison: Comparison) -> Iterator[bytes]:
         whole["rules"] = setup.source
     else:
         fields["rules_text"] = canonical.dumps(setup.given) if setup.given is not None else None
-    fields |= {"source_manifest": manifest, "recorded_report": comparison.report.fields}
+    fields |= {"source_manifest": manifest, "recorded_report": comparison.report}
 
     sources = [*whole.values(), *(file for files in listed.values() for file in files.values() if file)]
     size = sum(fingerprint(source)[1] for source in sources if source.side != "rules")

@@ -11,7 +11,7 @@ import msgspec
 from json_regress.inputs import unchanged
 from json_regress.jsontext import parse_number
 from json_regress.replay import KIND, MAX_BUNDLE_BYTES, SIDES
-from json_regress.reporting.report import Status
+from json_regress.reporting.result import Status
 from json_regress.source import Source, stays_inside
 
 

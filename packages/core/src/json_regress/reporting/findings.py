@@ -1,10 +1,15 @@
 """The collector that counts every finding and keeps only the first few."""
 
+from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import msgspec
 
 from json_regress.errors import Failure
+
+Fields = msgspec.Struct | Mapping[str, Any]
+"""A finding's location or details, or a mode's statistics."""
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -16,8 +21,14 @@ class Finding(msgspec.Struct, frozen=True):
 class Findings:
     """Add findings in the order in which the report should list them.
 
-    Locations and details hold JSON values: dicts, lists, tuples, text, bools, None, integers of any
-    size, finite floats and `Decimal`.
+    A location or details is a msgspec struct or a dict. It holds more of those, lists, tuples, text,
+    bools, None, integers of any size, finite floats and `Decimal`. A field that is `UNSET` is left out.
+
+        class Sizes(msgspec.Struct):
+            expected: int
+            actual: int
+
+        findings.add("size_mismatch", {"row": 7}, Sizes(3, 4))
     """
 
     def __init__(self, max_findings: int) -> None:
@@ -42,9 +53,9 @@ class Findings:
         """Errors come first, so that no bound hides why a run gave no verdict."""
         return [*self._errors, *self._differences][: self._capacity]
 
-    def add(self, code: str, location: dict[str, Any], details: dict[str, Any]) -> None:
+    def add(self, code: str, location: Fields, details: Fields) -> None:
         """Record a difference, which makes the result a mismatch."""
-        self._keep(self._differences, Finding(code, location, details))
+        self._keep(self._differences, code, location, details)
 
     def count(self, more: int = 1) -> None:
         """Count differences for which there is no `room`."""
@@ -52,9 +63,9 @@ class Findings:
             raise ValueError("only findings past the bound may be counted without being added")
         self.total += more
 
-    def add_error(self, code: str, location: dict[str, Any], details: dict[str, Any]) -> None:
+    def add_error(self, code: str, location: Fields, details: Fields) -> None:
         """Record a reason why the inputs are not comparable, which makes the result an error."""
-        self._keep(self._errors, Finding(code, location, details))
+        self._keep(self._errors, code, location, details)
 
     def add_failure(self, failure: Failure) -> None:
         self.add_error(failure.code, failure.location, {**failure.details, "message": failure.message})
@@ -62,12 +73,41 @@ class Findings:
     def extend(self, other: "Findings", **location: Any) -> None:
         """Append the findings of a part that was compared under the same bound, adding to each location."""
         total = self.total + other.total
-        for ours, theirs in ((self._errors, other._errors), (self._differences, other._differences)):
-            for finding in theirs:
-                self._keep(ours, Finding(finding.code, {**finding.location, **location}, finding.details))
+        for kept, added in ((self._errors, other._errors), (self._differences, other._differences)):
+            for finding in added:
+                self._keep(kept, finding.code, {**finding.location, **location}, finding.details)
         self.total = total
 
-    def _keep(self, kept: list[Finding], finding: Finding) -> None:
+    def _keep(self, kept: list[Finding], code: str, location: Fields, details: Fields) -> None:
         self.total += 1
         if len(kept) < self._capacity:
-            kept.append(finding)
+            kept.append(Finding(code, to_plain(location), to_plain(details)))
+
+
+def listed_findings(report: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The findings of `report` that can be shown. Even at `max_findings: 0` there is the first.
+
+    For example, a summary's lines can be `[finding["code"] for finding in listed_findings(report)]`.
+    """
+    if report["findings"]:
+        return list(report["findings"])
+    return [report["first_difference"]] if report["first_difference"] else []
+
+
+def to_plain(value: Any) -> Any:
+    """`value` with a dict for each struct and a list for each tuple, as a reader of the report sees it."""
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.to_builtins(value, builtin_types=[Decimal], enc_hook=_as_base_type)
+    if isinstance(value, Mapping):
+        return {key: to_plain(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    return value
+
+
+def _as_base_type(value: object) -> object:
+    """msgspec takes no subclass of a scalar type, and numpy's float64 is one."""
+    for base in (float, int, Decimal, str):
+        if isinstance(value, base):
+            return base(value)
+    raise TypeError(f"{value!r:.60} of type {type(value).__name__} cannot be written as JSON")

@@ -15,11 +15,11 @@ def render_junit(report: Report, name: str, summary: list[str]) -> bytes:
     }
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", counts, name="json-regress")
-    classname = f"json-regress.{printable(report.mode)}"
+    classname = f"json-regress.{printable(report['mode'])}"
     case = ElementTree.SubElement(suite, "testcase", classname=classname, name=printable(name))
     if not report:
         tag = "failure" if report.status == "mismatch" else "error"
-        code = printable(report.fields["first_difference"]["code"])
+        code = printable(report["first_difference"]["code"])
         ElementTree.SubElement(case, tag, message=summary[0], type=code).text = "\n".join(summary)
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)

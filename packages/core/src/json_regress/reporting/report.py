@@ -1,80 +1,94 @@
-"""The report: one envelope for every match, mismatch and error."""
+"""The report that every comparison and every audit returns."""
 
+import functools
 import json
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from json_regress import __version__, canonical
-from json_regress.config.rules import MAX_FINDINGS
+from json_regress import canonical
 from json_regress.errors import Failure
 from json_regress.jsontext import parse_number
-from json_regress.reporting.findings import Findings
-
-Status = Literal["match", "mismatch", "error"]
-_EXIT_CODES = {"match": 0, "mismatch": 1, "error": 2}
 
 
-class Report:
-    """The result of a comparison. It is true only for a match, so `assert compare(a, b)` is sound."""
+class Report(Mapping[str, Any]):
+    """A read-only mapping of a report's fields. It is true only for a match or a pass.
+
+        report = compare({"n": 1}, {"n": 2})
+        assert not report
+        assert (report.status, report.exit_code, report["findings_total"]) == ("mismatch", 1, 1)
+        print(report.summary())
+
+    Args:
+        fields: JSON values, with a `status` among them.
+        exit_code: What the command exits with.
+        summary: Gives the text for people, in colour if it is passed True. It must pickle.
+        document: What `to_json` writes, if that is an envelope around the fields.
+    """
 
     def __init__(
         self,
-        findings: Findings,
-        mode: str = "unknown",
-        rules: dict[str, Any] | None = None,
-        statistics: dict[str, Any] | None = None,
+        fields: Mapping[str, Any],
+        exit_code: int,
+        summary: Callable[[bool], str],
+        document: Mapping[str, Any] | None = None,
     ) -> None:
-        self.status: Status = "error" if findings.has_error else "mismatch" if findings.total else "match"
-        self.exit_code = _EXIT_CODES[self.status]
-        self.mode = mode
-        self._findings = findings
-        kept = [{"code": f.code, "location": f.location, "details": f.details} for f in findings.kept]
-        self.fields: dict[str, Any] = {
-            "schema_version": 1,
-            "tool_version": __version__,
-            "mode": mode,
-            "status": self.status,
-            "exit_code": self.exit_code,
-            "rules": rules,
-            "findings_total": findings.total,
-            "findings": kept[: findings.max_findings],
-            "findings_truncated": findings.total > findings.max_findings,
-            "first_difference": kept[0] if kept else None,
-            "statistics": statistics or {},
-        }
-        self._text = canonical.dumps(self.fields)
+        self._fields = fields
+        self._exit_code = exit_code
+        self._summary = summary
+        self._document = document
 
-    @classmethod
-    def of_failure(cls, failure: Failure) -> "Report":
-        return cls(Findings(MAX_FINDINGS)).with_failure(failure)
+    @property
+    def status(self) -> str:
+        """`match`, `mismatch` or `error` for a comparison; `pass`, `fail` or `review` for an audit."""
+        return str(self._fields["status"])
 
-    def with_failure(self, failure: Failure) -> "Report":
-        """This report, turned into an error by something that went wrong after the comparison."""
-        findings = Findings(self._findings.max_findings)
-        findings.add_failure(failure)
-        findings.extend(self._findings)
-        return Report(findings, self.mode, self.fields["rules"], self.fields["statistics"])
+    @property
+    def exit_code(self) -> int:
+        """What the command would exit with."""
+        return self._exit_code
+
+    @property
+    def mode(self) -> str | None:
+        """The mode of a comparison, or None for an audit."""
+        return self._fields.get("mode")
+
+    def summary(self, colour: bool = False) -> str:
+        """The text that the command prints by default, with terminal colours if `colour` is true."""
+        return self._summary(colour)
 
     def to_json(self) -> str:
-        """The exact text that `--format json` prints."""
-        return self._text
+        """The exact text that the command prints with `--format json`."""
+        return self._fields_text if self._document is None else canonical.dumps(self._document)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `json.loads` makes of that text."""
-        parsed: dict[str, Any] = json.loads(self._text)
+        """A copy of the fields as `json.loads` gives them, so with long decimals rounded to floats."""
+        parsed: dict[str, Any] = json.loads(self._fields_text)
         return parsed
 
     def to_exact_dict(self) -> dict[str, Any]:
-        """The same, with a `Decimal` for each number that a float would round."""
-        parsed: dict[str, Any] = json.loads(self._text, parse_float=parse_number)
+        """Like `to_dict`, but with a `Decimal` for each number that a float would round."""
+        parsed: dict[str, Any] = json.loads(self._fields_text, parse_float=parse_number)
         return parsed
 
+    @functools.cached_property
+    def _fields_text(self) -> str:
+        return canonical.dumps(self._fields)
+
+    def __getitem__(self, field: str) -> Any:
+        return self._fields[field]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
     def __bool__(self) -> bool:
-        return self.status == "match"
+        return self.status in ("match", "pass")
 
     def __repr__(self) -> str:
-        return f"<Report {self.status}, mode {self.mode}, {self._findings.total} findings>"
-
-
-def listed_findings(report: dict[str, Any]) -> list[dict[str, Any]]:
-    """The findings that can be shown. Even at `max_findings: 0` there is the first."""
-    return list(report["findings"] or filter(None, [report["first_difference"]]))
+        # A notebook, and a failed `assert report` in pytest, show this.
+        try:
+            return self.summary().rstrip("\n")
+        except Failure as failure:
+            return f"<Report {self.status}, with no summary: {failure.message}>"

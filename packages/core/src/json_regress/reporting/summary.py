@@ -1,13 +1,18 @@
 """The text summary of a report. The mode says what broke; core frames, bounds and escapes it."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 from json_regress.canonical import dumps_line
+from json_regress.jsontext import parse_number
 from json_regress.plugins.hooks import Summary
 from json_regress.plugins.manager import load_mode
-from json_regress.reporting.report import Report, listed_findings
+from json_regress.reporting.findings import listed_findings
 from json_regress.terminal import counted, paint, printable
 
+NO_MODE = "unknown"
+"""The `mode` of a report whose run failed before one was found."""
 MAX_LINES = 120
 MAX_LINE_LENGTH = 1000
 _FINDINGS_SHOWN = 10
@@ -16,14 +21,15 @@ _COLOURS = {"match": "green", "mismatch": "red", "error": "yellow"}
 _FILE_CODES = {"missing_file": "is missing from ACTUAL", "unexpected_file": "is only in ACTUAL"}
 
 
-def summarise(report: Report, colour: bool = False) -> list[str]:
+def summarise(report: Mapping[str, Any], colour: bool = False) -> list[str]:
     """Lines that are safe to print. The first starts with the status; the rest are indented."""
-    fields = report.to_exact_dict()
+    # A mode gets its own copy, with the same types and order of keys as in a report read from a file.
+    fields = json.loads(dumps_line(report), parse_float=parse_number)
     summary = _describe_directories(fields) if is_by_file(fields) else _describe(fields)
-    status = report.status.upper()
-    head = [paint(status, "bold", _COLOURS[report.status]) if colour else status]
-    if report.mode != "unknown":
-        head.append(_safe(report.mode))
+    status = report["status"].upper()
+    head = [paint(status, "bold", _COLOURS[report["status"]]) if colour else status]
+    if report["mode"] != NO_MODE:
+        head.append(_safe(report["mode"]))
     lines = ["  ".join([*head, _safe(summary.headline)]).rstrip()]
     lines += [f"  {_safe(line)}".rstrip() for line in summary.lines[:MAX_LINES]]
     if len(summary.lines) > MAX_LINES:

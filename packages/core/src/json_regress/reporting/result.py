@@ -1,0 +1,71 @@
+"""What a comparison found, and the fields of the report that says so."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from json_regress import __version__
+from json_regress.config.rules import MAX_FINDINGS
+from json_regress.errors import Failure
+from json_regress.reporting.findings import Findings
+from json_regress.reporting.report import Report
+from json_regress.reporting.summary import NO_MODE, summarise
+
+Status = Literal["match", "mismatch", "error"]
+_EXIT_CODES = {"match": 0, "mismatch": 1, "error": 2}
+
+
+class Result(msgspec.Struct, frozen=True):
+    """The outcome for one pair of inputs, or for two directories. Workers send these back."""
+
+    findings: Findings
+    mode: str = NO_MODE
+    rules: dict[str, Any] | None = None
+    """The rules in effect, as they were written."""
+    statistics: dict[str, Any] = {}
+
+    @property
+    def status(self) -> Status:
+        if self.findings.has_error:
+            return "error"
+        return "mismatch" if self.findings.total else "match"
+
+    def with_failure(self, failure: Failure) -> "Result":
+        """This result, turned into an error that keeps the findings."""
+        findings = Findings(self.findings.max_findings)
+        findings.add_failure(failure)
+        findings.extend(self.findings)
+        return msgspec.structs.replace(self, findings=findings)
+
+    def to_report(self) -> Report:
+        """The report. Raises TypeError if a finding or a statistic cannot be written as JSON."""
+        findings = self.findings
+        kept = [msgspec.structs.asdict(finding) for finding in findings.kept]
+        fields = {
+            "schema_version": 1,
+            "tool_version": __version__,
+            "mode": self.mode,
+            "status": self.status,
+            "exit_code": _EXIT_CODES[self.status],
+            "rules": self.rules,
+            "findings_total": findings.total,
+            "findings": kept[: findings.max_findings],
+            "findings_truncated": findings.total > findings.max_findings,
+            "first_difference": kept[0] if kept else None,
+            "statistics": self.statistics,
+        }
+        report = Report(fields, _EXIT_CODES[self.status], functools.partial(_summary_text, fields))
+        # Writing the text now puts a fault in it where the caller can still report it.
+        report.to_json()
+        return report
+
+
+def failure_report(failure: Failure) -> Report:
+    """The report of a run that failed before it had a mode."""
+    return Result(Findings(MAX_FINDINGS)).with_failure(failure).to_report()
+
+
+def _summary_text(fields: Mapping[str, Any], colour: bool) -> str:
+    return "".join(f"{line}\n" for line in summarise(fields, colour))

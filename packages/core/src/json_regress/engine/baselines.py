@@ -1,5 +1,6 @@
 """Checking a test's values against baseline files, and writing those on request."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -18,6 +19,7 @@ from json_regress.inputs import scratch_folder
 from json_regress.jsontext import encode_value
 from json_regress.outputs import replace_file, write_new
 from json_regress.plugins.hooks import Stored
+from json_regress.plugins.manager import MODES, installed, load_mode
 from json_regress.replay.pack import can_bundle, pack
 from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
@@ -56,40 +58,64 @@ class Regress:
             with scratch_folder() as scratch:
                 setup = setup_from(rules, overrides)
                 actual = _store(Source.from_value("actual", value), setup, scratch)
-                return self._check(actual, setup, _file_stem(self._test, name))
+                return self._check(actual, setup, _file_stem(self._test, name), scratch)
         except Failure as failure:
             report = failure_report(failure)
         _fail(report, [])
 
-    def _check(self, actual: Source, setup: Setup, stem: str) -> Report:
+    def _check(self, actual: Source, setup: Setup, stem: str, scratch: Path) -> Report:
         __tracebackhide__ = True
         assert actual.path is not None
         path = self._folder / (stem + actual.path.suffix)
         baseline = Source("expected", _shown(path), path)
-        exists = path.exists()
-        # A value of another kind was stored under another suffix. Left there, it would still pass.
-        others = [] if exists else [old for old in self._folder.glob("*.*") if old.stem == stem]
-        if not exists and not self._update:
-            cause = f"the baseline is of another kind, {others[0].name}" if others else "there is no baseline"
-            raise baseline.failure("io_error", f"{cause}; write it with pytest --regress-update")
-        if exists:
-            comparison = Comparison(baseline, actual, setup, Executor(1))
-            # A baseline that still matches is left alone, so that it cannot creep within its tolerance.
-            if comparison.report:
-                return comparison.report
+        if not path.exists():
+            # A value of another kind was stored under another suffix. Left there, it would still pass.
+            others = self._baselines_of(stem)
             if not self._update:
-                steps = [f"baseline: {baseline.name}", *self._leave_bundle(comparison, stem)]
-                _fail(comparison.report, [*steps, "if the change is meant: pytest --regress-update"])
-        # A value that does not even match itself would make a baseline that nothing can match.
-        if not (report := Comparison(actual, actual, setup, Executor(1)).report):
+                cause = "there is no baseline"
+                if others:
+                    cause = f"the baseline is of another kind, {others[0].name}"
+                raise baseline.failure("io_error", f"{cause}; write it with pytest --regress-update")
+            report = self._write(baseline, _without_ignored(actual, setup, scratch), actual, setup)
+            for other in others:
+                other.unlink()
+                self._on_change(printable(f"removed {_shown(other)}"))
+            return report
+        comparison = Comparison(baseline, actual, setup, Executor(1))
+        if comparison.report:
+            # A baseline that still matches keeps its values, so that it cannot creep within its tolerance.
+            # It only loses what the rules have come to ignore since it was written.
+            if self._update:
+                redacted = _without_ignored(baseline, setup, scratch)
+                if redacted is not baseline and redacted.read_bytes() != baseline.read_bytes():
+                    self._write(baseline, redacted, actual, setup)
+            return comparison.report
+        if not self._update:
+            steps = [f"baseline: {baseline.name}", *self._leave_bundle(comparison, stem)]
+            _fail(comparison.report, [*steps, "if the change is meant: pytest --regress-update"])
+        return self._write(baseline, _without_ignored(actual, setup, scratch), actual, setup)
+
+    def _write(self, baseline: Source, content: Source, actual: Source, setup: Setup) -> Report:
+        """Make `content` the baseline, unless it would be one that the value does not match."""
+        __tracebackhide__ = True
+        assert baseline.path is not None
+        report = Comparison(content, actual, setup, Executor(1)).report
+        if not report:
             _fail(report, [f"{baseline.name} was not written: the value does not match itself"])
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, actual.chunks())
-        self._on_change(printable(f"{'updated' if exists else 'created'} {baseline.name}"))
-        for old in others:
-            old.unlink()
-            self._on_change(printable(f"removed {_shown(old)}"))
+        verb = "updated" if baseline.path.exists() else "created"
+        baseline.path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(baseline.path, content.chunks())
+        self._on_change(printable(f"{verb} {baseline.name}"))
         return report
+
+    def _baselines_of(self, stem: str) -> list[Path]:
+        """The files that this check may have written. Notes and backups beside them are the user's."""
+        suffixes = {".json"}
+        for name in installed(MODES):
+            with contextlib.suppress(Failure):
+                suffixes.update(load_mode(name).call("stored_suffixes", list) or ())
+        paths = (self._folder / (stem + suffix) for suffix in sorted(suffixes))
+        return [path for path in paths if path.is_file()]
 
     def _leave_bundle(self, comparison: Comparison, stem: str) -> list[str]:
         if self._repro is None or not can_bundle(comparison):
@@ -115,6 +141,19 @@ def _store(value: Source, setup: Setup, scratch: Path) -> Source:
     with plugin.guard(), path.open("xb") as file:
         file.writelines(stored.chunks)
     return Source("actual", path.name, path)
+
+
+def _without_ignored(file: Source, setup: Setup, scratch: Path) -> Source:
+    """The file with a placeholder for whatever the rules ignore, since a baseline gets committed."""
+    plugin, rules = setup.settle([file])
+    # It will be read as the expected side, whichever side it comes from.
+    stored = plugin.call("redact", Stored, source=msgspec.structs.replace(file, side="expected"), rules=rules)
+    if stored is None:
+        return file
+    path = scratch / f"redacted{stored.suffix}"
+    with plugin.guard(), path.open("xb") as copy:
+        copy.writelines(stored.chunks)
+    return Source("expected", file.name, path)
 
 
 def _file_stem(test: str, name: str | None) -> str:

@@ -1,26 +1,55 @@
-"""Packing a failed comparison, in pieces, so that memory stays small."""
+"""Packing a failed comparison into one JSON file, in pieces, so that memory stays small.
+
+A bundle travels, as a CI artifact or an attachment, so it holds nothing that the rules ignore. With
+`"ignore_paths": ["$..token"]`, the input `{"token": "sk-1", "n": 2}` is packed as
+`{"token": "<ignored>", "n": 2}`. The mode rewrites the file. Core then replays the result, and gives it out
+only if the report is the recorded one.
+"""
 
 import base64
 import codecs
+import itertools
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from json_regress import __version__, canonical
 from json_regress.engine.comparison import Comparison, Setup
-from json_regress.engine.listing import list_folder, parts_of
+from json_regress.engine.listing import list_folder, parts_of, takes
 from json_regress.errors import Failure
-from json_regress.inputs import fingerprint, unchanged
+from json_regress.executor import Executor
+from json_regress.inputs import fingerprint, scratch_folder, unchanged
+from json_regress.plugins.hooks import Stored
 from json_regress.replay import KIND, MAX_INPUT_BYTES, SIDES
+from json_regress.replay.drift import find_drift
+from json_regress.replay.unpack import unpack
 from json_regress.reporting.findings import listed_findings
 from json_regress.source import Source
 
 # A multiple of three, so that the pieces of base64 join without padding.
 _CHUNK = 3 << 18
 _NOT_CONTROL = bytes(range(32, 256)) + b"\t\n\r"
-Files = dict[str, Source | None]
+
+
+class NoBundle(Failure):
+    """A bundle would hold something that the rules ignore. The verdict stands without it."""
+
+
+class _Contents(msgspec.Struct):
+    """What goes into a bundle."""
+
+    fields: dict[str, Any]
+    whole: dict[str, Source]
+    """Single files, under `expected`, `actual` or `rules`."""
+    listed: dict[str, dict[str, Source | None]]
+    """The files of a directory, or the parts of a file, by relative path. None keeps only the name."""
+
+    def inputs(self) -> list[Source]:
+        files = [file for side, file in self.whole.items() if side in SIDES]
+        return files + [file for listed in self.listed.values() for file in listed.values() if file]
 
 
 def can_bundle(comparison: Comparison) -> bool:
@@ -34,68 +63,141 @@ def can_bundle(comparison: Comparison) -> bool:
 
 
 def pack(comparison: Comparison) -> Iterator[bytes]:
-    """The bundle's text. The size is checked, and the files are listed, before this returns."""
+    """The bundle's text. Any reason to refuse it, such as `NoBundle`, is raised before this returns."""
+    pieces = _pack(comparison)
+    return itertools.chain([next(pieces)], pieces)
+
+
+def _pack(comparison: Comparison) -> Iterator[bytes]:
+    contents = _gather(comparison)
+    originals = contents.inputs()
+    size = sum(fingerprint(source)[1] for source in originals)
+    if size > MAX_INPUT_BYTES:
+        message = f"no bundle was written: the inputs take {size:,} bytes, and a bundle holds at most 1 GiB"
+        raise Failure("io_error", message)
+    with scratch_folder() as scratch, unchanged(*originals):
+        _take_out_ignored(contents, comparison, scratch)
+        if contents.inputs() == originals:
+            yield from _document(contents)
+            return
+        draft = Source("bundle", "the bundle", scratch / "bundle.json")
+        with (scratch / "bundle.json").open("xb") as file:
+            file.writelines(_document(contents))
+        _check_replay(draft, comparison)
+        yield from draft.chunks()
+
+
+def _gather(comparison: Comparison) -> _Contents:
     setup = comparison.setup
-    fields: dict[str, Any] = {"schema_version": 1, "kind": KIND, "tool_version": __version__}
+    contents = _Contents({"schema_version": 1, "kind": KIND, "tool_version": __version__}, {}, {})
     manifest = {"rules_file": setup.source.name if setup.source and setup.source.path else None}
-    whole: dict[str, Source] = {}
-    listed: dict[str, Files] = {}
     for side, source in zip(SIDES, (comparison.expected, comparison.actual), strict=True):
         assert source.path is not None
         manifest[f"{side}_file"] = source.name
         if source.is_folder:
-            listed[f"{side}_files"] = _folder_files(source, setup, comparison.by_file)
+            contents.listed[f"{side}_files"] = _folder_files(source, setup, comparison.by_file)
             continue
-        whole[side] = source
+        contents.whole[side] = source
         if source.path.name != os.path.basename(source.name):
-            fields[f"{side}_name"] = source.path.name
+            contents.fields[f"{side}_name"] = source.path.name
         if setup.plugin and (parts := parts_of(setup.plugin, source.path.name, source)):
-            listed[f"{side}_parts"] = _present(parts)
+            contents.listed[f"{side}_parts"] = _present(parts)
     if setup.source and setup.source.path and (setup.given is None or not setup.overrides):
-        whole["rules"] = setup.source
+        contents.whole["rules"] = setup.source
     else:
-        fields["rules_text"] = canonical.dumps(setup.given) if setup.given is not None else None
-    fields |= {"source_manifest": manifest, "recorded_report": comparison.report}
-
-    sources = [*whole.values(), *(file for files in listed.values() for file in files.values() if file)]
-    size = sum(fingerprint(source)[1] for source in sources if source.side != "rules")
-    if size > MAX_INPUT_BYTES:
-        message = f"no bundle was written: the inputs take {size:,} bytes, and a bundle holds at most 1 GiB"
-        raise Failure("io_error", message)
-    return _document(fields, whole, listed, sources)
+        contents.fields["rules_text"] = canonical.dumps(setup.given) if setup.given is not None else None
+    contents.fields |= {"source_manifest": manifest, "recorded_report": comparison.report}
+    return contents
 
 
-def _folder_files(folder: Source, setup: Setup, by_file: bool) -> Files:
+def _folder_files(folder: Source, setup: Setup, by_file: bool) -> dict[str, Source | None]:
     """Only the name is kept of what is ignored or is no file, such as a dangling link on one side."""
     listing = list_folder(folder, setup.rules.ignore_files if setup.rules and by_file else ())
-    files: Files = dict.fromkeys([*listing.ignored, *listing.files]) | _present(listing.files)
+    files: dict[str, Source | None] = dict.fromkeys([*listing.ignored, *listing.files])
+    files |= _present(listing.files)
     if setup.plugin:
         for name, source in listing.files.items():
             files |= _present(parts_of(setup.plugin, name, source))
     return files
 
 
-def _present(parts: dict[str, Source]) -> Files:
+def _present(parts: dict[str, Source]) -> dict[str, Source | None]:
     return {name: part for name, part in parts.items() if part.path and part.path.is_file()}
 
 
-def _document(
-    fields: dict[str, Any], whole: dict[str, Source], listed: dict[str, Files], sources: list[Source]
-) -> Iterator[bytes]:
-    with unchanged(*sources):
-        yield canonical.dumps(fields).removesuffix("\n}\n").encode()
-        for side, source in whole.items():
-            yield from _member(f',\n  "{side}_', source)
-        for key, files in listed.items():
-            yield f',\n  "{key}": {{'.encode()
-            for index, (name, file) in enumerate(files.items()):
-                yield f"{',' if index else ''}\n    {canonical.dumps_line(name)}: ".encode()
-                if file is None:
-                    yield b"null"
-                else:
-                    yield from _member('{"', file)
-                    yield b"}"
-            yield b"\n  }"
+def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path) -> None:
+    """Replace each input that holds something ignored with a copy in `scratch` that does not."""
+    plugin, rules = comparison.setup.plugin, comparison.setup.rules
+    numbers = itertools.count()
+
+    def redacted(source: Source) -> Source:
+        path = scratch / str(next(numbers))
+        if plugin is None or rules is None:
+            # Rules with a mistake in them may still name secrets. They fail before any data is read, so
+            # the replay needs none.
+            path.touch()
+        else:
+            try:
+                stored = plugin.call("redact", Stored, source=source, rules=rules)
+                if stored is None:
+                    return source
+                with plugin.guard(), path.open("xb") as file:
+                    file.writelines(stored.chunks)
+            except Failure as failure:
+                message = f"what the rules ignore cannot be taken out of an input: {failure.message}"
+                raise NoBundle("io_error", message) from failure
+        return msgspec.structs.replace(source, path=path)
+
+    for side in contents.whole.keys() & SIDES:
+        contents.whole[side] = redacted(contents.whole[side])
+    read_by_mode = _names_read_by_mode(contents, comparison)
+    for files in contents.listed.values():
+        for name, source in files.items():
+            if source and name in read_by_mode:
+                files[name] = redacted(source)
+
+
+def _names_read_by_mode(contents: _Contents, comparison: Comparison) -> set[str]:
+    """The rules do not reach into the other files of a directory, which are compared byte for byte."""
+    plugin, rules = comparison.setup.plugin, comparison.setup.rules
+    files = [(name, file) for listed in contents.listed.values() for name, file in listed.items() if file]
+    if plugin is None or rules is None or not comparison.by_file:
+        return {name for name, _ in files}
+    names = set()
+    for name, file in files:
+        try:
+            if takes(plugin, rules, file):
+                names |= {name, *parts_of(plugin, name, file)}
+        except Failure:
+            names.add(name)
+    return names
+
+
+def _check_replay(bundle: Source, recorded: Comparison) -> None:
+    with scratch_folder() as folder, Executor() as executor:
+        unpacked = unpack(bundle, folder)
+        report = Comparison(unpacked.expected, unpacked.actual, Setup(unpacked.rules), executor).report
+    drift = find_drift(unpacked.recorded_report, report)
+    if drift or report.status != recorded.report.status:
+        field = drift.location["path"] if drift else "/status"
+        message = f"without what the rules ignore, a replay would give another report, from {field} on"
+        raise NoBundle("io_error", message)
+
+
+def _document(contents: _Contents) -> Iterator[bytes]:
+    yield canonical.dumps(contents.fields).removesuffix("\n}\n").encode()
+    for side, source in contents.whole.items():
+        yield from _member(f',\n  "{side}_', source)
+    for key, files in contents.listed.items():
+        yield f',\n  "{key}": {{'.encode()
+        for index, (name, file) in enumerate(files.items()):
+            yield f"{',' if index else ''}\n    {canonical.dumps_line(name)}: ".encode()
+            if file is None:
+                yield b"null"
+            else:
+                yield from _member('{"', file)
+                yield b"}"
+        yield b"\n  }"
     yield b"\n}\n"
 
 

@@ -35,22 +35,27 @@ class Run:
         return json.loads(self.out)
 
 
+def run_cli(*arguments, cwd, stdin=None, env=None, **options):
+    """Run the real command."""
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        cwd=cwd,
+        input=stdin.encode() if isinstance(stdin, str) else stdin or b"",
+        capture_output=True,
+        env={**os.environ, **(env or {})},
+        timeout=300,
+        **options,
+    )
+    result = Run(done.returncode, done.stdout.decode(), done.stderr.decode(errors="replace"))
+    assert "Traceback (most recent call last)" not in result.err, result.err
+    return result
+
+
 @pytest.fixture
 def cli(tmp_path):
-    """Run the real command, by default in the test's temporary folder."""
+    """`run_cli`, by default in the test's temporary folder."""
 
-    def run(*arguments, cwd=None, stdin=None, env=None, **options):
-        done = subprocess.run(
-            [*COMMAND, *map(str, arguments)],
-            cwd=cwd or tmp_path,
-            input=stdin.encode() if isinstance(stdin, str) else stdin or b"",
-            capture_output=True,
-            env={**os.environ, **(env or {})},
-            timeout=300,
-            **options,
-        )
-        result = Run(done.returncode, done.stdout.decode(), done.stderr.decode(errors="replace"))
-        assert "Traceback (most recent call last)" not in result.err, result.err
-        return result
+    def run(*arguments, cwd=None, **options):
+        return run_cli(*arguments, cwd=cwd or tmp_path, **options)
 
     return run

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.core.support import write
+
 
 @pytest.fixture
 def suite(pytester):
@@ -59,6 +61,16 @@ def test_a_value_of_another_kind_replaces_its_baseline(suite):
     suite(source("np.ones(2)"), "--regress-update").stdout.fnmatch_lines(["removed *test_one.json"])
     assert list(suite.baselines()) == ["test_one.npy"]
     suite(source("[5, 5]")).assert_outcomes(failed=1)
+
+
+def test_an_update_leaves_the_users_own_files_alone(suite, pytester):
+    own = {f"test_one{suffix}": b"mine" for suffix in (".md", ".bak", ".json.orig", ".png", ".csv", "")}
+    write(pytester.path / "__regress__/test_it", own)
+    source = "import numpy as np\ndef test_one(regress):\n    regress({})".format
+    suite(source("1")).stdout.fnmatch_lines(["*there is no baseline*"])
+    suite(source("np.ones(2)"), "--regress-update")
+    suite(source("1"), "--regress-update").stdout.fnmatch_lines(["removed *test_one.npy"])
+    assert suite.baselines() == own | {"test_one.json": b"1\n"}
 
 
 MANY = """

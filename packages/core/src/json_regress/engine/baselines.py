@@ -147,7 +147,8 @@ def _without_ignored(file: Source, setup: Setup, scratch: Path) -> Source:
     """The file with a placeholder for whatever the rules ignore, since a baseline gets committed."""
     plugin, rules = setup.settle([file])
     # It will be read as the expected side, whichever side it comes from.
-    stored = plugin.call("redact", Stored, source=msgspec.structs.replace(file, side="expected"), rules=rules)
+    expected = msgspec.structs.replace(file, side="expected")
+    stored = plugin.call("redact", Stored, source=expected, rules=rules, other=None)
     if stored is None:
         return file
     path = scratch / f"redacted{stored.suffix}"

@@ -130,7 +130,7 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
     plugin, rules = comparison.setup.plugin, comparison.setup.rules
     numbers = itertools.count()
 
-    def redacted(source: Source) -> Source:
+    def redacted(source: Source, other: Source | None) -> Source:
         path = scratch / str(next(numbers))
         if plugin is None or rules is None:
             # Rules with a mistake in them may still name secrets. They fail before any data is read, so
@@ -138,7 +138,7 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
             path.touch()
         else:
             try:
-                stored = plugin.call("redact", Stored, source=source, rules=rules)
+                stored = plugin.call("redact", Stored, source=source, rules=rules, other=other)
                 if stored is None:
                     return source
                 with plugin.guard(), path.open("xb") as file:
@@ -148,13 +148,16 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
                 raise NoBundle("io_error", message) from failure
         return msgspec.structs.replace(source, path=path)
 
-    for side in contents.whole.keys() & SIDES:
-        contents.whole[side] = redacted(contents.whole[side])
     read_by_mode = _names_read_by_mode(contents, comparison)
-    for files in contents.listed.values():
-        for name, source in files.items():
-            if source and name in read_by_mode:
-                files[name] = redacted(source)
+    whole, listed = dict(contents.whole), {key: dict(files) for key, files in contents.listed.items()}
+    for side, other_side in itertools.permutations(SIDES):
+        if side in whole:
+            contents.whole[side] = redacted(whole[side], whole.get(other_side))
+        for kind in ("files", "parts"):
+            partners = listed.get(f"{other_side}_{kind}", {})
+            for name, source in listed.get(f"{side}_{kind}", {}).items():
+                if source and name in read_by_mode:
+                    contents.listed[f"{side}_{kind}"][name] = redacted(source, partners.get(name))
 
 
 def _names_read_by_mode(contents: _Contents, comparison: Comparison) -> set[str]:

@@ -1,7 +1,6 @@
 """Output files that appear whole or not at all, and never replace anything."""
 
 import contextlib
-import errno
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -10,11 +9,13 @@ from typing import BinaryIO
 from json_regress.errors import Failure
 
 Chunks = Iterable[bytes | memoryview]
-_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
 
 def check_new(*paths: str | Path | None) -> None:
-    """Refuse, before any work, output paths that exist, lack a folder, or name one file twice."""
+    """Refuse, before any work, output paths that exist, lack a folder, or name one file twice.
+
+    None stands for an output that was not asked for: `check_new("report.json", None)`.
+    """
     seen = set()
     for path in paths:
         if path is None:
@@ -34,7 +35,11 @@ def check_new(*paths: str | Path | None) -> None:
 
 @contextlib.contextmanager
 def new_file(path: str | Path) -> Iterator[BinaryIO]:
-    """Write a file that gets its name only when the block ends without an exception."""
+    """Write a file that gets its name only when the block ends without an exception.
+
+    with new_file("report.json") as file:
+        file.write(b"{}")
+    """
     check_new(path)
     with _draft(path) as file:
         yield file
@@ -43,7 +48,10 @@ def new_file(path: str | Path) -> Iterator[BinaryIO]:
 
 
 def write_new(files: Mapping[str | Path, Chunks]) -> None:
-    """Write several files, of which either all appear or none."""
+    """Write several files, of which either all appear or none.
+
+    `files` gives the chunks of each path: `write_new({"a.json": [b"{", b"}"], "b.txt": [b"text"]})`.
+    """
     with contextlib.ExitStack() as drafts, contextlib.ExitStack() as undo:
         names = {path: _fill(drafts.enter_context(_draft(path)), path, files[path]) for path in files}
         for path, name in names.items():
@@ -60,6 +68,7 @@ def replace_file(path: Path, chunks: Chunks) -> None:
 
 @contextlib.contextmanager
 def _draft(path: str | Path) -> Iterator[BinaryIO]:
+    """A hidden file beside `path`, so that it is on the same file system. It is gone afterwards."""
     name = Path(path).absolute().with_name(f".json-regress-{os.urandom(8).hex()}.partial")
     file = None
     try:
@@ -91,15 +100,21 @@ def _finish(file: BinaryIO, path: str | Path) -> None:
 
 
 def _publish(draft: str, path: str | Path) -> None:
+    """Give the draft its name. A link fails if the name was taken meanwhile, where a rename would not."""
     with _writing(path):
         try:
             os.link(draft, path)
-        except OSError as error:
-            if error.errno not in _NO_HARD_LINKS:
-                raise
-            # On FAT and many network mounts: win the name, then move the content onto it.
+        except FileExistsError:
+            raise
+        except OSError:
+            # FAT, exFAT and many network mounts have no hard links, and each system says so with
+            # another error. There we claim the name first, and then move the content onto it.
             Path(path).touch(exist_ok=False)
-            os.replace(draft, path)
+            try:
+                os.replace(draft, path)
+            except OSError:
+                os.unlink(path)
+                raise
 
 
 @contextlib.contextmanager

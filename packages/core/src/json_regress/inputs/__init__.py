@@ -1,0 +1,31 @@
+"""The one input layer, through which every mode and the audit read.
+
+    what the user typed  --open_inputs-->  Source  --open-------->  its bytes, with random access
+                                                   --open_text--->  UTF-8, decompressed
+                                                   --line_blocks->  blocks of whole lines
+
+`unchanged` and `Snapshot` refuse a file that was written to while it was being read.
+"""
+
+from json_regress.inputs.arguments import open_inputs, scratch_folder
+from json_regress.inputs.lines import ByteRange, LineTooLong, byte_ranges, line_blocks, lines_before
+from json_regress.inputs.source import JSON_LINES, Snapshot, Source, fingerprint, stays_inside, unchanged
+from json_regress.inputs.text import compression_of, open_text
+
+__all__ = [
+    "JSON_LINES",
+    "ByteRange",
+    "LineTooLong",
+    "Snapshot",
+    "Source",
+    "byte_ranges",
+    "compression_of",
+    "fingerprint",
+    "line_blocks",
+    "lines_before",
+    "open_inputs",
+    "open_text",
+    "scratch_folder",
+    "stays_inside",
+    "unchanged",
+]

@@ -1,0 +1,89 @@
+"""Turning the paths that users give, pipes among them, into sources that can be read again."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from json_regress.errors import Failure
+from json_regress.inputs.source import JSON_LINES, Source
+
+MAX_PIPE_BYTES = 8 << 30
+_STANDARD_INPUT = "-"
+
+
+@contextlib.contextmanager
+def open_inputs(named: Sequence[tuple[str, str]]) -> Iterator[list[Source]]:
+    """Give a source for each (side, path) in `named`. A path may be a pipe, or `-` for standard input.
+
+    A pipe can be read only once, so it is copied to a file that lasts as long as the block:
+
+        with open_inputs([("expected", "golden.json"), ("actual", "-")]) as (expected, actual):
+            same = expected.read_bytes() == actual.read_bytes()
+    """
+    if sum(name == _STANDARD_INPUT for _, name in named) > 1:
+        raise Failure("usage_error", "only one input can be '-', standard input")
+    if not all(name for _, name in named):
+        raise Failure("usage_error", "an input's path is empty")
+    pipes = {name for _, name in named if _is_pipe(name)}
+    files = [name for side, name in named if side != "rules" and name not in pipes]
+    with contextlib.ExitStack() as cleanup:
+        sources = []
+        for side, name in named:
+            if name in pipes:
+                folder = cleanup.enter_context(scratch_folder())
+                source = Source(side, name, folder / f"piped{_suffix_of_pipe(name, files)}")
+                _copy_pipe(source)
+            else:
+                source = Source.from_path(side, name)
+            sources.append(source)
+        yield sources
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Give a private folder that is removed afterwards: `with scratch_folder() as folder`."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="json-regress-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def _is_pipe(name: str) -> bool:
+    if name == _STANDARD_INPUT:
+        return True
+    return os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name)
+
+
+def _suffix_of_pipe(name: str, files: Sequence[str]) -> str:
+    """A pipe seldom has a suffix to name its format, so it takes that of the file on the other side."""
+    if own := Path(name).suffix:
+        return own
+    other = Path(files[0]).suffix if files else ""
+    if name == _STANDARD_INPUT and other.lower() not in JSON_LINES:
+        return ""  # Standard input is always JSON text.
+    return other
+
+
+def _open_pipe(source: Source) -> BinaryIO:
+    if source.name != _STANDARD_INPUT:
+        return open(source.name, "rb")
+    if sys.stdin is None or sys.stdin.closed:
+        raise source.failure("io_error", "standard input is closed")
+    return open(sys.stdin.fileno(), "rb", closefd=False)
+
+
+def _copy_pipe(source: Source) -> None:
+    """Fill the source's path from the pipe that its name stands for."""
+    assert source.path is not None
+    try:
+        with _open_pipe(source) as pipe, source.path.open("xb") as copy:
+            while chunk := pipe.read(1 << 20):
+                if copy.tell() + len(chunk) > MAX_PIPE_BYTES:
+                    raise source.failure("io_error", f"a pipe may carry at most {MAX_PIPE_BYTES >> 30} GiB")
+                copy.write(chunk)
+    except OSError as error:
+        cause = f"cannot be copied to a temporary file: {error.strerror or error}"
+        raise source.failure("io_error", cause) from error

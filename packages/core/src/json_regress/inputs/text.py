@@ -1,0 +1,169 @@
+"""Opening a text file as UTF-8, whatever encoding and compression it was saved with."""
+
+import codecs
+import contextlib
+import io
+import json
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from json_regress.inputs.source import Source
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+_COMPRESSIONS = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bz2",
+    b"\xfd7zXZ\0": "xz",
+    b"(\xb5/\xfd": "zstd",
+    b"P*M\x18": "zstd",  # This is a skippable frame, with which pzstd starts its files.
+}
+_BUFFER_BYTES = 1 << 16
+_INPUT_BYTES = 1 << 20
+_BLOCK_BYTES = 8 << 20
+
+
+def compression_of(head: bytes) -> str | None:
+    """`gzip`, `bz2`, `xz`, `zstd` or None, for a file that starts so: `compression_of(source.head())`."""
+    return next((name for magic, name in _COMPRESSIONS.items() if head.startswith(magic)), None)
+
+
+def is_plain_utf8(head: bytes) -> bool:
+    """Whether a file that starts so is its own UTF-8 text, so that a reader can start in the middle."""
+    return not compression_of(head) and json.detect_encoding(head[:4]).startswith("utf-8")
+
+
+@contextlib.contextmanager
+def open_text(source: Source, *, decompress: bool = False) -> Iterator[io.BufferedReader]:
+    """Give a stream of the file's text as UTF-8 bytes, from after any byte-order mark.
+
+    UTF-16 and UTF-32 are converted. Bytes that are not valid UTF-8 pass through, so that the parser
+    can name their line. With `decompress`, a compressed file is expanded as it is read, a few MiB at a
+    time, and a stream that is cut or damaged is a `Failure`.
+
+        with open_text(source, decompress=True) as text:
+            header = text.readline(1000)
+    """
+    with source.open() as file, contextlib.ExitStack() as cleanup:
+        text: Any = file
+        if decompress and (compression := compression_of(text.peek(8))):
+            text = _as_stream(_decompressed(source, file, compression), cleanup)
+        encoding = json.detect_encoding(text.peek(4)[:4])
+        if encoding == "utf-8-sig":
+            text.read(len(codecs.BOM_UTF8))
+        elif encoding != "utf-8":
+            text = _as_stream(_as_utf8(source, text, encoding), cleanup)
+        try:
+            yield text
+        except OSError as error:
+            raise source.failure("io_error", error.strerror or str(error)) from None
+
+
+def _as_utf8(source: Source, file: BinaryIO, encoding: str) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(encoding)()
+    offset = 0
+    while True:
+        block = file.read(1 << 20)
+        offset += len(block)
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            # The error's bytes end where the block does, but may begin in the block before.
+            at = offset - len(error.object) + error.start
+            raise source.failure("invalid_json", f"byte {at}: the text is not valid {encoding}") from None
+        except UnicodeError:
+            raise source.failure("invalid_json", f"the text is not valid {encoding}") from None
+        if text:
+            yield text.encode()
+        if not block:
+            return
+
+
+def _decompressed(source: Source, file: BinaryIO, compression: str) -> Iterator[bytes]:
+    """Expand every stream of the file, since compressed files that were joined are one valid file.
+
+    `bz2.open` and `lzma.open` end in silence at a later stream that is damaged, which loses rows.
+    """
+    new_stream, codec_error = _codec(compression)
+    try:
+        data = b""
+        while data or (data := file.read(_INPUT_BYTES)):
+            # In xz, zero bytes may pad the gap between two streams.
+            if compression == "xz" and not (data := data.lstrip(b"\0")):
+                continue
+            stream = new_stream()
+            while not stream.eof:
+                if stream.needs_input and not data and not (data := file.read(_INPUT_BYTES)):
+                    raise EOFError("it ends before its end marker")
+                if block := stream.decompress(data, _BLOCK_BYTES):
+                    yield block
+                data = b""
+            data = stream.unused_data
+    except (EOFError, codec_error) as error:
+        cause = f"the {compression} stream is cut or damaged: {error}"
+        raise source.failure("invalid_input", cause) from None
+
+
+def _codec(compression: str) -> tuple[Callable[[], Any], type[Exception]]:
+    """What makes a decompressor for one stream, and the error that it raises."""
+    if compression == "gzip":
+        return _GzipDecompressor, zlib.error
+    if compression == "bz2":
+        import bz2
+
+        return bz2.BZ2Decompressor, OSError
+    if compression == "xz":
+        import lzma
+
+        return lzma.LZMADecompressor, lzma.LZMAError
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd.ZstdDecompressor, zstd.ZstdError
+
+
+class _GzipDecompressor:
+    """zlib's decompressor, with the interface that the other three share."""
+
+    def __init__(self) -> None:
+        self._stream = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
+        self.needs_input = True
+        self.eof = False
+        self.unused_data = b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        block = self._stream.decompress(self._stream.unconsumed_tail + data, max_length)
+        self.needs_input = len(block) < max_length
+        self.eof, self.unused_data = self._stream.eof, self._stream.unused_data
+        return block
+
+
+def _as_stream(blocks: Iterator[bytes], cleanup: contextlib.ExitStack) -> io.BufferedReader:
+    from concurrent.futures import ThreadPoolExecutor
+
+    background = cleanup.enter_context(ThreadPoolExecutor(1))
+    return io.BufferedReader(_ReadAhead(blocks, background), _BUFFER_BYTES)
+
+
+class _ReadAhead(io.RawIOBase):
+    """A stream of these blocks. It makes the next one on another core while this one is parsed."""
+
+    def __init__(self, blocks: Iterator[bytes], background: "Executor") -> None:
+        self._blocks = blocks
+        self._background = background
+        self._current = io.BytesIO()
+        self._next = background.submit(next, blocks, b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._current.readinto(buffer):
+            return count
+        self._current = io.BytesIO(self._next.result())
+        self._next = self._background.submit(next, self._blocks, b"")
+        return self._current.readinto(buffer)

@@ -2,6 +2,8 @@
 
 import copy
 import random
+import re
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -272,3 +274,74 @@ def test_padding_that_only_a_whole_batch_gets_is_seen(plain_trainer, tokenizer):
     trainer.add_callback(AuditCallback(roles="all"))
     with pytest.raises(AuditFailed, match="PADDING_SUPERVISED"):
         trainer.train()
+
+
+@pytest.mark.parametrize("shape", [(1, -1), (-1,)])
+def test_positions_that_the_model_broadcasts(shape, plain_trainer, tokenizer):
+    def with_positions(*shape):
+        def collate(features):
+            batch = transformers.DataCollatorForSeq2Seq(tokenizer)(features)
+            return {**batch, "position_ids": torch.arange(batch["input_ids"].shape[1]).reshape(shape)}
+
+        return plain_trainer(plain_trainer.rows, collate)
+
+    report = audit_trainer(with_positions(*shape))
+    assert (report.status, report["layout"]["sources"]) == ("pass", {"position_ids": 11})
+    with pytest.raises(Failure, match="position_ids has more axes"):
+        audit_trainer(with_positions(1, 1, -1))
+
+
+def test_a_loss_that_does_not_shift_needs_the_shifted_contract(plain_trainer, tokenizer):
+    sizes = {"d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 1, "decoder_ffn_dim": 8}
+    bart = transformers.BartForCausalLM(transformers.BartConfig(vocab_size=len(tokenizer), **sizes))
+    rows, contract = plain_trainer.rows, "causal-lm-shifted-v1"
+    shifted = [row | {"labels": [*row["labels"][1:], -100]} for row in rows]
+    for options in ({}, {"contract": "causal-lm-unshifted-v1"}):
+        with pytest.raises(Failure, match=f"BartForCausalLM does not shift.*{contract}"):
+            audit_trainer(plain_trainer(rows, model=bart), **options)
+    assert audit_trainer(plain_trainer(rows, model=bart), contract=contract).status == "fail"
+    assert audit_trainer(plain_trainer(shifted, model=bart), contract=contract).status == "pass"
+    assert audit_trainer(plain_trainer(rows, model=bart, label_smoothing_factor=0.1)).status == "pass"
+    with pytest.raises(Failure, match="LlamaForCausalLM shifts the labels itself"):
+        audit_trainer(plain_trainer(shifted), contract=contract)
+    trainer = plain_trainer(rows, model=bart)
+    trainer.add_callback(AuditCallback())
+    with pytest.raises(Failure, match="does not shift"):
+        trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("BertForMaskedLM", "is a masked language model"),
+        ("BertForTokenClassification", "does not predict the next token"),
+        ("BertLMHeadModel", "attends to later tokens"),
+    ],
+)
+def test_a_model_that_is_not_causal_is_refused(kind, cause, plain_trainer):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = type("Mine", (getattr(transformers, kind),), {"__module__": __name__})(
+        transformers.BertConfig(**sizes)
+    )
+    with pytest.raises(Failure, match=cause):
+        audit_trainer(plain_trainer(plain_trainer.rows, model=model))
+
+
+def test_every_causal_model_of_transformers_whose_loss_does_not_shift_is_known():
+    from transformers.models.auto import configuration_auto, modeling_auto
+
+    from json_regress_sft.trainers.models import LOSS_DOES_NOT_SHIFT
+
+    found = set()
+    for model_type, name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        module = configuration_auto.model_type_to_module_name(model_type)
+        path = Path(transformers.__file__).parent / "models" / module / f"modeling_{module}.py"
+        source = path.read_text("utf-8") if path.exists() else ""
+        body = source.partition(f"\nclass {name}(")[2].partition("\nclass ")[0]
+        code = re.sub(r'(?s)""".*?"""|#[^\n]*', "", body)
+        if re.search("CrossEntropyLoss|cross_entropy|nll_loss", code) and not re.search(
+            "shift_?l|shifted_", code
+        ):
+            found.add(model_type)
+    assert "bart" in found
+    assert found - {"musicgen", "musicgen_melody"} <= LOSS_DOES_NOT_SHIFT

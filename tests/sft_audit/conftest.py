@@ -21,10 +21,10 @@ def remember_grammars(monkeypatch, _grammars={}):  # noqa: B006
 
     real = probes.render
 
-    def render(settings):
-        key = settings.template, tuple(settings.named_tokens.items())
+    def render(templates, named_tokens):
+        key = tuple(templates.items()), tuple(named_tokens.items())
         if key not in _grammars:
-            _grammars[key] = real(settings)
+            _grammars[key] = real(templates, named_tokens)
         return _grammars[key]
 
     monkeypatch.setattr(probes, "render", render)

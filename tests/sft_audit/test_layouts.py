@@ -223,3 +223,20 @@ def test_totals_that_index_a_whole_batch_are_passed_over():
     for totals in ([0, 3, 10], [0, 3, 5, 9]):
         assert found(run(row | {"cu_seq_lens_q": totals})) == ["SEGMENT_INVALID", NO_SOURCE]
     assert found(run({"labels": MASKED, "cu_seq_lens_q": [0, 3, 5, 10]})) == ["SEGMENT_INVALID", NO_SOURCE]
+
+
+@pytest.mark.parametrize("pads", [0, 1, 3])
+def test_torchtune_packs(pads):
+    """Its padding is a last length, through which the positions count on. No collator masks a label."""
+    row = {
+        "tokens": [1, 7, 2, 1, 8, 9, 2] + [0] * pads,
+        "labels": [X, 7, 2, X, X, 9, 2] + [X] * pads,
+        "input_pos": [0, 1, 2, *range(4 + pads)],
+        "seq_lens": [3, 4, pads] if pads else [3, 4],
+    }
+    report = audit([row], roles="all")
+    assert (report.status, report["layout"]["sources"]) == ("pass", {"input_pos": 1, "seq_lens": 1})
+    assert found(audit([row | {"seq_lens": [4, 3 + pads]}], roles="all"))[0] == "SEGMENT_INVALID"
+    row["labels"][3] = 1
+    for absent in ("input_pos", "seq_lens"):
+        assert found(audit([row | {absent: None}], roles="all")) == [("PACKING_CROSS_SOURCE_TARGET", 3)]

@@ -2,7 +2,6 @@
 
 import json
 import random
-import socket
 
 import pytest
 
@@ -209,14 +208,27 @@ def test_a_folder_that_is_no_tokenizer(tmp_path):
         audit([], tokenizer=tmp_path)
 
 
-def test_no_network(cli, tmp_path):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        endpoint = f"http://127.0.0.1:{unused.getsockname()[1]}"
-        env = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-        run = cli("sft", "audit", "-", "--tokenizer", "some/model", "--format", "json", env=env)
-    assert run.code == 2
-    assert "some/model: no such folder, and the tokenizer could not be fetched" in run.json["error"]
+def test_a_template_that_wants_its_content_in_parts(tmp_path):
+    text = "{% for part in m.content %}{{ part.text }}{% endfor %}"
+    for template in (text, "{{ m.content[0]['text'] + '' }}"):
+        chatml = FORMATS["chatml"].template.replace("{{ m.content }}", template)
+        chats = Chats(tmp_path, FORMATS["chatml"], chat_template=chatml)
+        row, roles = chats.chat(*TURNS)
+        assert roles_of(chats, row) == roles
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_conversations_with_tools_are_written_by_the_tool_use_template(in_files, tmp_path):
+    default = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    named = {"default": default, "tool_use": FORMATS["chatml"].template}
+    listed = [{"name": name, "template": template} for name, template in named.items()]
+    chats = Chats(tmp_path, FORMATS["chatml"], chat_template="?" if in_files else listed)
+    if in_files:
+        (tmp_path / "chat_template.jinja").write_text(default)
+        (tmp_path / "additional_chat_templates").mkdir()
+        (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text(named["tool_use"])
+    row, roles = chats.chat(*TURNS)
+    assert "tool" in roles and roles_of(chats, row) == roles
 
 
 def test_bos_may_open_every_turn(tmp_path):

@@ -108,10 +108,14 @@ def load_vocabulary(options: Options) -> Vocabulary:
         settings = adopted.settings
     if options.chat_template is not None:
         template = loading.read_text(Source.from_path("template", os.fspath(options.chat_template)))
-        settings = dataclasses.replace(settings, template=template)
+        settings = dataclasses.replace(settings, templates={"default": template} if template else {})
+    if settings.model_ids:
+        # The template may write these tokens, and only the tokenizer has their text.
+        adopted = loading.load(folder, settings)
+    named_tokens = (adopted or settings).named_tokens
     # The template renders in another process while this one loads the tokenizer.
     with ThreadPoolExecutor(1) as background:
-        rendering = background.submit(probes.render, settings)
+        rendering = background.submit(probes.render, settings.templates, named_tokens)
         loaded = adopted or loading.load(folder, settings)
         try:
             return Vocabulary(loaded, learn.learn(rendering.result(), loaded))

@@ -1,1 +1,1 @@
-"""Running an audit, merging its pieces, and comparing two. (A package named `audit` would hide the function.)"""
+"""Running an audit, merging its pieces, and comparing two. (Named `audit`, it would hide the function.)"""

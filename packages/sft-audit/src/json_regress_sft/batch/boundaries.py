@@ -36,15 +36,13 @@ class Boundaries:
 
 
 def read_columns(rows: Rows, tokens: Tokens) -> dict[str, Evidence]:
-    readers = (_from_positions, _from_indices, _from_totals, _from_lengths)
     columns = {name: rows.arrays[name].only(tokens.audited) for name in BOUNDARIES if name in rows.arrays}
     if columns.keys() >= {"cu_seq_lens_q", "position_ids"}:
         totals = columns["cu_seq_lens_q"]
         columns["cu_seq_lens_q"] = totals.only(
             ~(columns["position_ids"].present & _of_a_batch(totals, tokens))
         )
-    pairs = zip(BOUNDARIES, readers, strict=True)
-    return {name: read(columns[name], tokens) for name, read in pairs if name in columns}
+    return {name: _READERS[name](column, tokens) for name, column in columns.items()}
 
 
 def _of_a_batch(totals: Ragged, tokens: Tokens) -> Bools:
@@ -94,6 +92,17 @@ def _from_totals(column: Ragged, tokens: Tokens) -> Evidence:
     firsts = column.offsets[:-1][column.lengths > 0]
     lengths[firsts] = np.where(totals[firsts] == 0, 0, -1)
     return _from_lengths(Ragged(lengths, column.offsets, column.present), tokens)
+
+
+_READERS = {
+    "position_ids": _from_positions,
+    "seq_idx": _from_indices,
+    "cu_seq_lens_q": _from_totals,
+    "seq_lengths": _from_lengths,
+    # These two are torchtune's. Its padding is a last length, through which the positions count on.
+    "input_pos": _from_positions,
+    "seq_lens": _from_lengths,
+}
 
 
 def _from_mask(rows: Rows, tokens: Tokens, wanted: Bools) -> Evidence:

@@ -13,7 +13,7 @@ IDS_ALIAS = "tokens"
 LABELS = "labels"
 MASK = "attention_mask"
 LOSS_MASKS = ("assistant_masks", "completion_mask")
-BOUNDARIES = ("position_ids", "seq_idx", "cu_seq_lens_q", "seq_lengths")
+BOUNDARIES = ("position_ids", "seq_idx", "cu_seq_lens_q", "seq_lengths", "input_pos", "seq_lens")
 ARRAYS = (IDS, LABELS, MASK, *LOSS_MASKS, *BOUNDARIES)
 INTERVALS = {"spans": "role", "segments": "source_id"}
 """Each column of intervals, and the field that names one."""

@@ -1,4 +1,19 @@
-"""Learning a template's markers and terminators from what it writes around the probes' texts."""
+"""Learning a template's markers and terminators from what it writes around the probes' texts.
+
+For the probe `user: Uaqz, assistant: Aaqz, user: Vbqz`, ChatML writes these gaps between the texts:
+
+    Uaqz  <|im_end|> \\n  <|im_start|> assistant \\n  Aaqz  <|im_end|> \\n  <|im_start|> user \\n  Vbqz
+          terminator     header                           terminator     header
+
+1. A *terminator* ends a turn. It is the first added token after the last text of a probe: `<|im_end|>`.
+2. A *header* is the rest of a gap, after its terminator and white space.
+3. A *marker* is the shortest start of a role's headers that names the role. Here all headers start with
+   `<|im_start|>`, so it takes the next word too: `<|im_start|> user`. In Phi, `<|user|>` alone does.
+   A marker must start with an added token, since ordinary text could be part of a message.
+4. Where a role has no header, the terminator before it opens its turn, as Mistral's `[/INST]` does.
+
+`Trial` then scans the probes with the result, and refuses it if any text gets a wrong role.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +24,8 @@ from json_regress_sft.templates.probes import Probe, Unlearnable, common_prefix,
 from json_regress_sft.templates.tokenizer import Tokenizer
 from json_regress_sft.templates.trial import Trial
 
-_TEXT = -1
+_MESSAGE_TEXT = -1
+"""Stands in for the id at which a message's own text starts."""
 _PLAIN_TEXT = "the chat template marks turns with plain text, which a message could contain too"
 
 
@@ -29,34 +45,28 @@ class _Learner:
         self._terminators: set[int] = set()
         self._trailers: set[int] = set()
         self._opens: dict[int, int] = {}
+        self._shared_leads: set[int] = set()
+        """The added token that starts the headers of both users and assistants, if one does."""
 
     def grammar(self) -> Grammar:
         answer_ends = self._learn_terminators()
         user, assistant = self._headers(ASSISTANT, USER), self._headers(USER, ASSISTANT)
         if not self._is_marked(user):
             raise Unlearnable(_PLAIN_TEXT)
-        self._shared = {user[0][0]} & {header[0] for header in assistant if header}
+        self._shared_leads = {user[0][0]} & {header[0] for header in assistant if header}
         markers = [self._marker(user, USER)]
         if self._is_marked(assistant):
             markers.append(self._marker(assistant, ASSISTANT, markers[0]))
         elif not self._open_with_terminator(USER, ASSISTANT, answer_ends):
             raise Unlearnable(_PLAIN_TEXT)
-        tool = self._headers(ASSISTANT, TOOL)
-        for lead in dict.fromkeys(header[:1] for header in tool):
-            if self._is_marked(results := [header for header in tool if header[:1] == lead]):
-                markers.append(self._marker(results, TOOL, markers[0]))
-            else:
-                self._open_with_terminator(ASSISTANT, TOOL, answer_ends)
+        markers += self._result_markers(markers[0], answer_ends)
         answer = next((marker.ids for marker in markers if marker.role == ASSISTANT), ())
         self._learn_result_end(answer, answer_ends)
         # From the first answer's marker on: white space may also stand among its text's first tokens.
-        spaced = assistant[0][len(answer) :] + self._probes[0].ids[self._probes[0].parts[1].start :]
+        after_marker = assistant[0][len(answer) :] + self._probes[0].ids[self._probes[0].parts[1].start :]
+        answer_spaces = len(after_marker) - len(_strip(after_marker, self._tokenizer.spaces))
         prologues = list(self._prologue_chunks(markers[0]))
-        systems = {self._marker([chunk], SYSTEM) for chunk in prologues if self._is_marked([chunk])}
-        shorter = {marker.ids for marker in systems}
-        markers += sorted(
-            m for m in systems if shorter.isdisjoint(m.ids[:size] for size in range(len(m.ids)))
-        )
+        markers += self._system_markers(prologues)
         # Of markers with the same ids the first stands: the user's, where other roles borrow it.
         distinct = {marker.ids: marker for marker in reversed(markers)}
         return Grammar(
@@ -70,8 +80,32 @@ class _Learner:
             trailers=frozenset(self._trailers),
             preambles=self._preambles(answer),
             # One at least: a space that merged into the probe's word may stand alone before another.
-            answer_spaces=max(len(spaced) - len(_strip(spaced, self._tokenizer.spaces)), 1),
+            answer_spaces=max(answer_spaces, 1),
             bare_system=not all(self._is_marked([chunk]) for chunk in prologues),
+        )
+
+    def _result_markers(self, user: Marker, answer_ends: set[int]) -> list[Marker]:
+        """A marker for each way in which a tool's result starts. A `tool_use` template may have its own."""
+        ways: dict[tuple[Ids, bool], list[Ids]] = {}
+        for header in self._headers(ASSISTANT, TOOL):
+            is_in_user_turn = header[: len(user.ids)] == user.ids
+            ways.setdefault((header[:1], is_in_user_turn), []).append(header)
+        markers = []
+        for headers in ways.values():
+            if self._is_marked(headers):
+                markers.append(self._marker(headers, TOOL, user))
+            else:
+                self._open_with_terminator(ASSISTANT, TOOL, answer_ends)
+        return markers
+
+    def _system_markers(self, prologues: Sequence[Ids]) -> list[Marker]:
+        """The markers of system turns, without those that only continue a shorter one."""
+        markers = {self._marker([chunk], SYSTEM) for chunk in prologues if self._is_marked([chunk])}
+        all_ids = {marker.ids for marker in markers}
+        return sorted(
+            marker
+            for marker in markers
+            if not any(marker.ids[:size] in all_ids for size in range(len(marker.ids)))
         )
 
     def _tails(self, kind: str, role: int) -> list[Ids]:
@@ -89,10 +123,10 @@ class _Learner:
             self._terminators.update(self._added(tail)[:1])
         answer_ends = {id for gap in self._probes[0].gaps(ASSISTANT, USER) for id in gap} & self._terminators
         head = self._probes[0].ids[: self._probes[0].parts[0].start]
-        asks = next(reversed(self._added(head)), None) if not self._terminators else None
+        user_lead = next(reversed(self._added(head)), None) if not self._terminators else None
         for tail in self._tails("plain", ASSISTANT):
             # Some templates end the last answer with the user's marker, which is no terminator.
-            added = [id for id in self._added(tail) if id != asks]
+            added = [id for id in self._added(tail) if id != user_lead]
             known = [id for id in added if id in self._terminators] or [
                 id for id in added if id == self._tokenizer.marks.eos
             ]
@@ -144,7 +178,7 @@ class _Learner:
         common = common_prefix(headers)
         spaces = self._tokenizer.spaces
         length = 1
-        if common[0] in self._shared:
+        if common[0] in self._shared_leads:
             while length < len(common) and (length == 1 or common[length] not in spaces):
                 length += 1
                 if common[length - 1] in self._tokenizer.added:
@@ -165,14 +199,14 @@ class _Learner:
             # The system text is blanked, so that no marker reaches into it.
             blanked = {part.start for part in probe.parts}
             prologue = tuple(
-                _TEXT if at in blanked else id for at, id in enumerate(probe.ids[: next(places, 0)])
+                _MESSAGE_TEXT if at in blanked else id for at, id in enumerate(probe.ids[: next(places, 0)])
             )
-            if prologue[:1] == (bos,) and bos not in self._shared:
+            if prologue[:1] == (bos,) and bos not in self._shared_leads:
                 prologue = prologue[1:]
             cuts = [0, *(at + 1 for at, id in enumerate(prologue) if id in self._terminators), len(prologue)]
             for start, stop in itertools.pairwise(cuts):
                 if chunk := _strip(prologue[start:stop], self._tokenizer.spaces | self._trailers):
-                    yield tuple(itertools.takewhile(lambda id: id != _TEXT, chunk))
+                    yield tuple(itertools.takewhile(lambda id: id != _MESSAGE_TEXT, chunk))
 
     def _preambles(self, marker: Ids) -> tuple[Ids, ...]:
         spaces = self._tokenizer.spaces
@@ -199,4 +233,5 @@ class _Learner:
 
 
 def _strip(ids: Ids, unwanted: frozenset[int]) -> Ids:
+    """The ids from the first wanted one on."""
     return ids[next((at for at, id in enumerate(ids) if id not in unwanted), len(ids)) :]

@@ -1,16 +1,26 @@
-"""Probe conversations: rendered through the template, with the tokens of each message located."""
+"""Probe conversations: rendered through the template, with the tokens of each message located.
+
+Each message's text is a made-up word, its sentinel, which can be found again in what the template
+writes. ChatML turns the probe `user: Uaqz, assistant: Aaqz` into
+
+    <|im_start|>user\\nUaqz<|im_end|>\\n<|im_start|>assistant\\nAaqz<|im_end|>\\n
+
+The two words are the probe's parts. The gap between them, and the tail after the last, are the
+template's own, and are what `learn` reads.
+"""
 
 import json
 import os
+import re
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.templates.marks import Ids
-from json_regress_sft.templates.tokenizer import Settings, Tokenizer
+from json_regress_sft.templates.tokenizer import Tokenizer
 
 RENDER_SECONDS = 5
 
@@ -52,11 +62,15 @@ _SENTINELS = {
 }
 
 
+Case = tuple[str, dict[str, Any]]
+"""A probe's kind, and the variables that the template gets."""
+
+
 def _say(role: str, text: str, **more: Any) -> dict[str, Any]:
     return {"role": role, "content": text, **more}
 
 
-def _tool_cases(name: str, lead: str, as_text: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+def _tool_cases(name: str, lead: str, as_text: bool, has_tool_template: bool) -> Iterator[Case]:
     """Templates differ on whether a call's arguments are an object or its text."""
     calls = [
         {
@@ -75,16 +89,22 @@ def _tool_cases(name: str, lead: str, as_text: bool) -> Iterator[tuple[str, dict
     asked = [_say("user", "Uaqz"), _say("assistant", "", tool_calls=calls[:1])]
     answered = [_say("assistant", "Aaqz"), _say("user", "Vbqz"), _say("assistant", "Bbqz")]
     again = [_say("assistant", "Ccqz", tool_calls=calls[1:]), results[1]]
-    yield "call", {"messages": asked}
-    yield "other", {"messages": [*asked, results[0], *again, answered[0]]}
-    yield "other", {"messages": [*asked, results[0], again[0] | {"content": ""}, again[1], answered[0]]}
-    yield "call", {"messages": asked, "builtin_tools": [name]}
-    yield "result", {"messages": [*asked, results[0]]}
-    yield "other", {"messages": [*asked, results[0], answered[0]], "tools": tools}
-    yield "other", {"messages": [asked[0], _say("assistant", "", tool_calls=calls), *results, *answered]}
+    cases: list[Case] = [
+        ("call", {"messages": asked}),
+        ("other", {"messages": [*asked, results[0], *again, answered[0]]}),
+        ("other", {"messages": [*asked, results[0], again[0] | {"content": ""}, again[1], answered[0]]}),
+        ("call", {"messages": asked, "builtin_tools": [name]}),
+        ("result", {"messages": [*asked, results[0]]}),
+        ("other", {"messages": [*asked, results[0], answered[0]], "tools": tools}),
+        ("other", {"messages": [asked[0], _say("assistant", "", tool_calls=calls), *results, *answered]}),
+    ]
+    yield from cases
+    if has_tool_template:
+        # Only a conversation that is given tools reaches that template.
+        yield from ((kind, variables | {"tools": tools}) for kind, variables in cases)
 
 
-def _cases() -> Iterator[tuple[str, dict[str, Any]]]:
+def _cases(has_tool_template: bool) -> Iterator[Case]:
     system = _say("system", "Sysqz")
     chat = [
         _say(role, word)
@@ -105,19 +125,48 @@ def _cases() -> Iterator[tuple[str, dict[str, Any]]]:
     for text in ("<think>\nRrqz\n</think>\n\nAaqz", "Aaqz\n<tool_call>\nKaqz\n</tool_call>"):
         yield "other", {"messages": [chat[0], _say("assistant", text)]}
     yield "other", {"messages": [*chat[:2], _say("tool", "Taqz"), chat[3]]}
-    yield from _tool_cases("find", "", as_text=False)
-    yield from _tool_cases("look", "\n", as_text=False)
-    yield from _tool_cases("seek", "{", as_text=True)
+    for name, lead, as_text in (("find", "", False), ("look", "\n", False), ("seek", "{", True)):
+        yield from _tool_cases(name, lead, as_text, has_tool_template)
 
 
-def render(settings: Settings) -> list[tuple[str, str]]:
+def render(templates: Mapping[str, str], named_tokens: Mapping[str, str]) -> list[tuple[str, str]]:
     """The kind and text of each probe that the template accepts."""
-    template = settings.template
-    if not template:
+    if "default" not in templates:
         raise Unlearnable("the tokenizer has no chat template; pass one with --chat-template")
-    kinds, cases = zip(*_cases(), strict=True)
-    shared = {"add_generation_prompt": False, "tools": None, "documents": None, **settings.named_tokens}
-    request = {"template": template, "cases": [shared | case for case in cases], "seconds": RENDER_SECONDS}
+    kinds, cases = zip(*_cases("tool_use" in templates), strict=True)
+    shared = {"add_generation_prompt": False, "tools": None, "documents": None, **named_tokens}
+    forms = [shared | form for case in cases for form in (case, _with_content_in_parts(case))]
+    both = _run_sandbox(templates, forms)
+    results = list(map(_better_form, both[::2], both[1::2]))
+    if "error" in results[0]:
+        raise Unlearnable(f"the chat template failed on a plain conversation: {results[0]['error']}")
+    texts = ((kind, result["text"]) for kind, result in zip(kinds, results, strict=True) if "text" in result)
+    return list(dict.fromkeys(texts))
+
+
+def _with_content_in_parts(variables: dict[str, Any]) -> dict[str, Any]:
+    """The same conversation, as the templates of multimodal models want it."""
+    messages = [
+        message | {"content": [{"type": "text", "text": message["content"]}]}
+        for message in variables["messages"]
+    ]
+    return variables | {"messages": messages}
+
+
+def _better_form(as_text: dict[str, str], in_parts: dict[str, str]) -> dict[str, str]:
+    """The rendering that kept more of the messages, or else the one from plain text."""
+
+    def kept(result: dict[str, str]) -> int:
+        return sum(word in result.get("text", "") for words in _SENTINELS.values() for word in words)
+
+    # A template that wants text may print a list as it is, which no real conversation looks like.
+    printed_the_list = re.search(r"""type["']: ["']text""", in_parts.get("text", ""))
+    return in_parts if kept(in_parts) > kept(as_text) and not printed_the_list else as_text
+
+
+def _run_sandbox(templates: Mapping[str, str], cases: list[dict[str, Any]]) -> list[dict[str, str]]:
+    request = {"templates": templates, "cases": cases, "seconds": RENDER_SECONDS}
+    # A new program, never a fork of this one, which may have threads.
     command = [sys.executable, "-P", os.fspath(Path(__file__).with_name("sandbox.py"))]
     try:
         # The child's own limit is on processor time, so that a busy machine does not change the result.
@@ -130,18 +179,15 @@ def render(settings: Settings) -> list[tuple[str, str]]:
         raise Unlearnable(f"the chat template did not finish in {RENDER_SECONDS} seconds")
     if done.returncode:
         raise Unlearnable(f"the chat template could not be run: {done.stderr.strip().splitlines()[-1:]}")
-    results = json.loads(done.stdout)
-    if "error" in results[0]:
-        raise Unlearnable(f"the chat template failed on a plain conversation: {results[0]['error']}")
-    texts = ((kind, result["text"]) for kind, result in zip(kinds, results, strict=True) if "text" in result)
-    return list(dict.fromkeys(texts))
+    results: list[dict[str, str]] = json.loads(done.stdout)
+    return results
 
 
 def common_prefix(sequences: Sequence[Ids]) -> Ids:
     if not sequences:
         return ()
     first, last = min(sequences), max(sequences)
-    differs = (index for index, (ours, theirs) in enumerate(zip(first, last, strict=False)) if ours != theirs)
+    differs = (index for index, (low, high) in enumerate(zip(first, last, strict=False)) if low != high)
     return first[: next(differs, len(first))]
 
 

@@ -7,6 +7,7 @@ process can be given a limit on both. It reads a request on standard input, and 
 
 import contextlib
 import datetime
+import functools
 import json
 import sys
 from typing import Any, NoReturn
@@ -41,18 +42,19 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _render(source: str, cases: list[dict[str, Any]]) -> list[dict[str, str]]:
+def _render(templates: dict[str, str], cases: list[dict[str, Any]]) -> list[dict[str, str]]:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_raise, strftime_now=lambda form: _TODAY.strftime(form))
-    template = None
+    compiled = functools.cache(environment.from_string)
     results = []
     for variables in cases:
         try:
-            template = template or environment.from_string(source)
-            text = template.render(variables)
+            # This is how transformers chooses among a tokenizer's named templates.
+            name = "tool_use" if variables["tools"] is not None and "tool_use" in templates else "default"
+            text = compiled(templates[name]).render(variables)
             if len(text.encode()) > _MAX_TEXT:
                 _raise(f"a short conversation became over {_MAX_TEXT:,} bytes")
             results.append({"text": text})
@@ -69,7 +71,7 @@ def _main() -> None:
         # The limit on time also ends this process if the audit is killed.
         resource.setrlimit(resource.RLIMIT_CPU, (request["seconds"], request["seconds"]))
         resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY, _MAX_MEMORY))
-    json.dump(_render(request["template"], request["cases"]), sys.stdout)
+    json.dump(_render(request["templates"], request["cases"]), sys.stdout)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,16 @@
 """Finding turns in token ids.
 
-One pass picks out the few ids that can mark a turn. The rest works on those events alone: each
-starts a stretch of tokens, whose role follows from the event and its neighbours.
+One pass picks out the few ids that can mark a turn. The rest works on those *events* alone, with one
+array for each of their properties. Each event starts a stretch of tokens, whose role follows from the
+event and its neighbours. For a ChatML row:
+
+    position   0            1    2  3  4          5  6            7         8  9    10         11
+    token      <|im_start|> user \\n Hi <|im_end|> \\n <|im_start|> assistant \\n Lima <|im_end|> \\n
+    event      HEADER(user)            CLOSE         HEADER(assistant)              CLOSE
+
+A START event goes before each source, so that no turn reaches from one into the next. Only white space
+follows each CLOSE here, so it joins the turn before it: the user has [0, 6) and the assistant [6, 12).
+The answer's body starts at 8 and stops at its terminator, 10. Other text after a CLOSE has no role.
 """
 
 from dataclasses import dataclass
@@ -22,10 +31,12 @@ from json_regress_sft.templates.marks import (
     Ids,
 )
 
-_START, _HEADER, _CLOSE, _OPENING, _LOST, _FOREIGN = range(6)
+_START, _HEADER, _CLOSE, _BOS, _LOST, _FOREIGN = range(6)
+"""The kinds of event: a source's start, a role's marker, a terminator, a BOS, a token after which the role
+is unknown, and an added token that is `_LOST` inside an answer or a result and no event elsewhere."""
 _MAX_FILLER = 64
 """More tokens than this between two turns are not white space."""
-_KINDS = ((TERMINATOR, _CLOSE), (BOS, _OPENING), (LEAD, _LOST))
+_KINDS = ((TERMINATOR, _CLOSE), (BOS, _BOS), (LEAD, _LOST))
 _KIND_OF_TRAITS = np.array(
     [next((kind for flag, kind in _KINDS if traits & flag), _FOREIGN) for traits in range(128)], np.int8
 )
@@ -69,10 +80,12 @@ class Turns:
 @dataclass
 class _Events:
     at: Ints
+    """The position of each event's token."""
     kinds: Ints
     roles: Ints
     """The role of the turn that the event starts, or UNKNOWN."""
     bodies: Ints
+    """Where the event's tokens end, which for a header is after its marker."""
     sources: Ints
     is_opening: Bools
 
@@ -80,60 +93,115 @@ class _Events:
         return self if kept.all() else _Events(*(part[kept] for part in vars(self).values()))
 
 
+@dataclass(frozen=True)
+class _Stretches:
+    """For each event, the tokens from it to the next."""
+
+    starts: Ints
+    """After the event if that is a terminator, which belongs to the stretch before."""
+    stops: Ints
+    """The position of the next event, or the end of the source."""
+    ends: Ints
+    """The start of the next stretch, or the end of the source."""
+    is_blank: Bools
+    """The event is a terminator or a BOS, and only white space or padding follows it."""
+    next_kinds: Ints
+
+
 def scan(ids: Ints, labels: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> Turns:
     """Scan the sources `[starts, ends)`, which are sorted and apart. There is at least one."""
-    events = _settle(_with_starts(_find(ids, starts, ends, grammar), starts), ids, grammar)
-    at, kinds, roles = events.at, events.kinds, events.roles
-    closes, headers, following = kinds == _CLOSE, kinds == _HEADER, _next(kinds, _START)
-    cuts = at + closes
-    if not grammar.ends_answers:
-        # Such a model stops by writing the next marker, so trainers give that token to the answer.
-        cuts += headers & (_previous(roles, UNKNOWN) == ASSISTANT) & (labels.take(at, mode="clip") != IGNORE)
-    stops = np.where(following == _START, ends[events.sources], _next(at, 0))
-    stretch_ends = np.where(following == _START, stops, _next(cuts, 0))
+    events = _resolve_by_context(_with_starts(_find(ids, starts, ends, grammar), starts), ids, grammar)
+    stretches = _stretches(events, ids, labels, ends, grammar)
+    _assign_unmarked_roles(events, stretches, grammar)
+    runs_on, interrupts = _find_interruptions(events, grammar)
+    roles, is_close = events.roles, events.kinds == _CLOSE
+    # A terminator and the white space after it belong to the turn that it closes.
+    trails_turn = is_close & stretches.is_blank & (roles == UNKNOWN)
+    answers = _answers(events, stretches, interrupts, trails_turn, grammar)
 
-    loose = np.flatnonzero(closes | (kinds == _OPENING))
-    blank = flags(len(at), loose[_all_filler(ids, at[loose] + 1, stops[loose], grammar)])
-    # A terminator that opens a turn opens none if a marker, or the end, comes next.
-    roles[blank & closes & (following != _CLOSE)] = UNKNOWN
-    if grammar.bare_system:
-        roles[(kinds == _OPENING) & ~blank] = SYSTEM
+    # A BOS with no text after it takes the role of the next turn.
+    leads_turn = (events.kinds == _BOS) & stretches.is_blank
+    if leads_turn.any():
+        own_index = np.where(leads_turn, len(roles) - 1, np.arange(len(roles)))
+        next_turn = np.minimum.accumulate(own_index[::-1])[::-1]
+        roles = np.where(leads_turn, np.where(is_close, UNKNOWN, roles)[next_turn], roles)
 
-    before = _previous(roles, UNKNOWN)
-    met = np.flatnonzero(headers & (before != UNKNOWN))
-    pairs = np.stack([before[met], roles[met]], axis=1)
-    expected = np.zeros((UNKNOWN + 1, UNKNOWN + 1), bool)
-    for pair in grammar.runs_on:
-        expected[pair] = True
-    abrupt = flags(len(at), met[~expected[before[met], roles[met]]])
-    # A marker in the middle of someone else's turn may be text that only quotes it.
-    roles[abrupt & (roles == ASSISTANT) & (before != ASSISTANT)] = UNKNOWN
-
-    in_answer = np.flatnonzero(roles == ASSISTANT)
-    trailing = closes & blank & (roles == UNKNOWN)
-    after = np.minimum(in_answer + 1, len(at) - 1)
-    then = following[in_answer]
-    interrupted = (then == _HEADER) & abrupt[after]
-    restarted = (then == _START) | (then == _OPENING) | (interrupted & (roles[after] == SYSTEM))
-    answers = Answers(
-        starts=cuts[in_answer],
-        bodies=events.bodies[in_answer],
-        stops=stops[in_answer],
-        ends=stretch_ends[np.where((then == _CLOSE) & trailing[after], after, in_answer)],
-        closed=then == _CLOSE,
-        unclosed=interrupted & ~restarted & grammar.ends_answers,
-        truncated=restarted & grammar.ends_answers,
+    firsts = np.flatnonzero(~trails_turn)
+    lasts = _next(firsts, len(roles)) - 1
+    return Turns(
+        starts=stretches.starts[firsts],
+        ends=stretches.ends[lasts],
+        roles=roles[firsts],
+        answers=answers,
+        terminators=events.at[is_close],
+        opened=_opened(events, starts),
+        runs_on=runs_on,
     )
 
-    leading = (kinds == _OPENING) & blank
-    if leading.any():
-        owners = np.minimum.accumulate(np.where(leading, len(at) - 1, np.arange(len(at)))[::-1])[::-1]
-        roles = np.where(leading, np.where(closes, UNKNOWN, roles)[owners], roles)
-    # A turn and what trails it become one stretch.
-    firsts = np.flatnonzero(~trailing)
-    lasts = _next(firsts, len(at)) - 1
-    return Turns(
-        cuts[firsts], stretch_ends[lasts], roles[firsts], answers, at[closes], _opened(events, starts), pairs
+
+def _stretches(events: _Events, ids: Ints, labels: Ints, source_ends: Ints, grammar: Grammar) -> _Stretches:
+    at, kinds = events.at, events.kinds
+    next_kinds = _next(kinds, _START)
+    starts = at + (kinds == _CLOSE)
+    if not grammar.ends_answers:
+        # Such a model stops by writing the next marker, so trainers give that token to the answer.
+        follows_answer = (kinds == _HEADER) & (_previous(events.roles, UNKNOWN) == ASSISTANT)
+        starts += follows_answer & (labels.take(at, mode="clip") != IGNORE)
+    is_last = next_kinds == _START
+    stops = np.where(is_last, source_ends[events.sources], _next(at, 0))
+    ends = np.where(is_last, stops, _next(starts, 0))
+    headerless = np.flatnonzero((kinds == _CLOSE) | (kinds == _BOS))
+    is_blank = flags(len(at), headerless[_all_filler(ids, at[headerless] + 1, stops[headerless], grammar)])
+    return _Stretches(starts, stops, ends, is_blank, next_kinds)
+
+
+def _assign_unmarked_roles(events: _Events, stretches: _Stretches, grammar: Grammar) -> None:
+    """Decide the roles of the stretches that start at a terminator or a BOS, and so have no header."""
+    # A terminator that opens a turn opens none if a marker, or the end, comes next.
+    events.roles[stretches.is_blank & (events.kinds == _CLOSE) & (stretches.next_kinds != _CLOSE)] = UNKNOWN
+    if grammar.bare_system:
+        events.roles[(events.kinds == _BOS) & ~stretches.is_blank] = SYSTEM
+
+
+def _find_interruptions(events: _Events, grammar: Grammar) -> tuple[Ints, Bools]:
+    """Look at the headers that come while a turn is still open.
+
+    Returns the (open role, new role) of each, and which events are such a header where the template
+    would have written a terminator first.
+    """
+    roles = events.roles
+    open_roles = _previous(roles, UNKNOWN)
+    inside_turn = np.flatnonzero((events.kinds == _HEADER) & (open_roles != UNKNOWN))
+    pairs = np.stack([open_roles[inside_turn], roles[inside_turn]], axis=1)
+    is_usual = np.zeros((UNKNOWN + 1, UNKNOWN + 1), bool)
+    for pair in grammar.runs_on:
+        is_usual[pair] = True
+    interrupts = flags(len(roles), inside_turn[~is_usual[pairs[:, 0], pairs[:, 1]]])
+    # A marker in the middle of someone else's turn may be text that only quotes it.
+    roles[interrupts & (roles == ASSISTANT) & (open_roles != ASSISTANT)] = UNKNOWN
+    return pairs, interrupts
+
+
+def _answers(
+    events: _Events, stretches: _Stretches, interrupts: Bools, trails_turn: Bools, grammar: Grammar
+) -> Answers:
+    own = np.flatnonzero(events.roles == ASSISTANT)
+    following = np.minimum(own + 1, len(events.at) - 1)
+    next_kinds = stretches.next_kinds[own]
+    closed = next_kinds == _CLOSE
+    interrupted = (next_kinds == _HEADER) & interrupts[following]
+    # The source ends here, or a new conversation begins.
+    cut_off = (
+        (next_kinds == _START) | (next_kinds == _BOS) | (interrupted & (events.roles[following] == SYSTEM))
+    )
+    return Answers(
+        starts=stretches.starts[own],
+        bodies=events.bodies[own],
+        stops=stretches.stops[own],
+        ends=stretches.ends[np.where(closed & trails_turn[following], following, own)],
+        closed=closed,
+        unclosed=interrupted & ~cut_off & grammar.ends_answers,
+        truncated=cut_off & grammar.ends_answers,
     )
 
 
@@ -146,6 +214,7 @@ def _next(values: Ints, last: int) -> Ints:
 
 
 def _find(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> _Events:
+    """The events inside the sources. No event lies inside the marker of another."""
     low, high = grammar.ordinary
     # Subtracting, without sign, turns the test for two ranges into one comparison.
     unsigned = ids.view(f"u{ids.itemsize}") if ids.itemsize >= 4 else ids.astype(np.uint32)
@@ -209,7 +278,7 @@ def _with_starts(events: _Events, starts: Ints) -> _Events:
     return _Events(*merged)
 
 
-def _settle(events: _Events, ids: Ints, grammar: Grammar) -> _Events:
+def _resolve_by_context(events: _Events, ids: Ints, grammar: Grammar) -> _Events:
     """Decide the events whose meaning depends on the one before."""
     foreign = events.kinds == _FOREIGN
     if foreign.any():
@@ -220,14 +289,17 @@ def _settle(events: _Events, ids: Ints, grammar: Grammar) -> _Events:
         in_result = (events.roles[last] == TOOL) & (traits & NOT_IN_RESULTS != 0)
         events = events.only(~foreign | in_answer | in_result)
     kinds = events.kinds
-    shut = (kinds == _CLOSE) & (events.roles == UNKNOWN)
-    spare = shut & np.roll(shut, 1)
+    # Of several terminators in a row that open no turn, only the first counts.
+    only_closes = (kinds == _CLOSE) & (events.roles == UNKNOWN)
+    repeats = only_closes & np.roll(only_closes, 1)
     if grammar.marks.bos in grammar.terminators:
         is_bos = ids.take(events.at, mode="clip") == grammar.marks.bos
-        kinds[shut & is_bos & np.roll(kinds == _START, 1) & (events.at == np.roll(events.at, 1))] = _OPENING
+        kinds[only_closes & is_bos & np.roll(kinds == _START, 1) & (events.at == np.roll(events.at, 1))] = (
+            _BOS
+        )
     if grammar.opening == (grammar.marks.bos,):
-        events.is_opening |= kinds == _OPENING
-    return events.only(~spare)
+        events.is_opening |= kinds == _BOS
+    return events.only(~repeats)
 
 
 def _all_filler(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> Bools:
@@ -239,6 +311,7 @@ def _all_filler(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> Bools:
 
 
 def _opened(events: _Events, starts: Ints) -> Bools:
+    """For each source, whether the template's opening is at its start and nowhere else."""
     found = np.flatnonzero(events.is_opening)
     sources = events.sources[found]
     # Only other events, such as a doubled BOS, may come before the opening.

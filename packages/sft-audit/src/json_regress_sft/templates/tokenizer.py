@@ -1,26 +1,47 @@
 """A tokenizer with its chat template and special ids, over either API of the tokenizers library."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import msgspec
+
 from json_regress_sft.templates.marks import Marks
+
+SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token")
+
+
+class AddedToken(msgspec.Struct, frozen=True):
+    """A token that is never split, as the tokenizer's files describe it."""
+
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = True
 
 
 @dataclass(frozen=True)
 class Settings:
     """What stands beside `tokenizer.json`."""
 
-    template: str | None
+    templates: dict[str, str]
+    """The `default` chat template, and any `tool_use` one for conversations that are given tools."""
     named_tokens: dict[str, str]
     """The text of `bos_token` and its like."""
-    vocab_size: int | None
+    vocab_size: int | None = None
+    model_ids: dict[str, int] = field(default_factory=dict)
+    """The ids that the model's config has for those of `SPECIAL_NAMES` that the tokenizer does not name."""
+    added_tokens: tuple[AddedToken, ...] = ()
 
 
 class Tokenizer:
     def __init__(self, backend: Any, settings: Settings) -> None:
         """`backend` is a `tokenizers.Tokenizer` that this object may change."""
+        padding_token = backend.padding["pad_token"] if isinstance(backend.padding, dict) else None
         if hasattr(backend, "compile"):
             # From tokenizers 1.0 on, it is the compiled tokenizer that encodes and decodes.
             backend.padding = backend.truncation = None
@@ -33,10 +54,29 @@ class Tokenizer:
         self._backend = backend
         self.settings = settings
         self.size = int(backend.get_vocab_size())
+        fallbacks = {
+            name: backend.id_to_token(id) for name, id in settings.model_ids.items() if id < self.size
+        }
+        if padding_token is not None:
+            fallbacks["pad_token"] = padding_token
+        self.named_tokens = {name: text for name, text in fallbacks.items() if text} | settings.named_tokens
+        self._added_texts = {added[id].content for id in added}
         self.added = frozenset(id for id in added if added[id].content.strip()) - {self._named("unk_token")}
         """The ids that no ordinary text is split into, so that they can mark a turn."""
         self.control = frozenset(id for id in self.added if added[id].special)
-        self.marks = Marks(*map(self._named, ("bos_token", "eos_token", "pad_token")))
+        self.marks = Marks(*map(self._named, SPECIAL_NAMES))
+
+    def id_of(self, token: str) -> int | None:
+        id: int | None = self._backend.token_to_id(token)
+        return id
+
+    def lacks(self, tokens: Iterable[AddedToken]) -> list[AddedToken]:
+        """Those that are not added tokens yet, each once."""
+        missing: dict[str, AddedToken] = {}
+        for token in tokens:
+            if token.content not in self._added_texts:
+                missing.setdefault(token.content, token)
+        return list(missing.values())
 
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self._backend.encode(text, add_special_tokens=False).ids)
@@ -75,5 +115,5 @@ class Tokenizer:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def _named(self, name: str) -> int | None:
-        text = self.settings.named_tokens.get(name)
-        return None if text is None else self._backend.token_to_id(text)
+        text = self.named_tokens.get(name)
+        return None if text is None else self.id_of(text)

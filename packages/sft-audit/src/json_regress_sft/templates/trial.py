@@ -14,6 +14,8 @@ from json_regress_sft.templates.tokenizer import Tokenizer
 
 
 class Trial:
+    """The probes laid end to end, with the true role of each token of their texts."""
+
     def __init__(self, probes: Sequence[Probe]) -> None:
         self._probes = probes
         self._ids = np.concatenate([probe.ids for probe in probes])
@@ -24,10 +26,12 @@ class Trial:
                 self._truth[offset + part.start : offset + part.end] = part.role
 
     def refine(self, grammar: Grammar, tokenizer: Tokenizer) -> Grammar:
+        """Add what only a scan can show. Raises `Unlearnable` if some text still gets a wrong role."""
         runs_on = frozenset((before, after) for before, after in self._scan(grammar).runs_on.tolist())
         grammar = dataclasses.replace(grammar, runs_on=runs_on)
         roles = self._roles(grammar)
         inside_user = frozenset({SYSTEM, TOOL} & set(self._truth[roles == USER].tolist()))
+        # Where a probe was misread, an added token of its may start a turn that no marker covers.
         sound = np.repeat(
             ~np.logical_or.reduceat(self._wrong(roles), self._offsets[:-1]), np.diff(self._offsets)
         )
@@ -64,6 +68,7 @@ class Trial:
         return roles
 
     def _wrong(self, roles: Ints) -> Ints:
+        # System and tool text may stand in a user turn, which `inside_user` records.
         borrowed = (roles == USER) & (self._truth != ASSISTANT)
         wrong: Ints = (self._truth != UNKNOWN) & (roles != UNKNOWN) & (roles != self._truth) & ~borrowed
         return wrong

@@ -15,10 +15,13 @@ from json_regress_sft.contract import SHIFTED
 from json_regress_sft.data import Dataset
 from json_regress_sft.data.records import CONVERTERS, read_objects
 from json_regress_sft.data.rows import ARRAYS, IDS, LABELS, MASK, Piece, Rows
+from json_regress_sft.trainers import models
 
 _NEEDS = ((IDS,), (LABELS,))
 _TOTALS = "cu_seq_lens_q"
 _LENGTHS = "seq_lengths"
+_BROADCAST = (MASK, "position_ids", "input_pos", "seq_idx")
+"""The columns of which a model takes one row for the whole batch."""
 _LOADER_METHODS = ("get_train_dataloader", "_get_dataloader")
 
 
@@ -43,10 +46,21 @@ class AuditFailed(Exception):
 
 
 def audit_trainer(trainer: Any, **options: Any) -> Report:
-    """Audit the trainer's training set as its collator will hand it to the model.
+    """Audit a trainer's training set as its collator will hand it to the model.
 
-    The keywords are those of `audit`. The tokenizer and the vocabulary size default to the
-    trainer's and its model's. Neither the trainer nor any random number generator is changed.
+    Neither the trainer nor any random number generator is changed.
+
+    Args:
+        trainer: A transformers `Trainer` of a causal language model, or a subclass such as TRL's.
+        **options: The keywords of `audit`. `tokenizer` and `vocab_size` default to the trainer's and
+            its model's.
+
+    Returns:
+        The report, which is true only on a pass. A trainer that cannot be audited raises `Failure`.
+
+    Example:
+        report = audit_trainer(trainer, roles="all")
+        assert report, report.summary()
     """
     if trainer.train_dataset is None:
         raise Failure("usage_error", "the trainer has no train_dataset")
@@ -62,14 +76,25 @@ def audit_trainer(trainer: Any, **options: Any) -> Report:
     else:
         collator = double._get_collator_with_removed_columns(collator)
     loading = Loading(dataset, collator, trainer.args.train_batch_size, trainer.args.dataloader_num_workers)
-    return audit_collated(loading, trainer.args, trainer.processing_class, trainer.model, options)
+    uses_model_loss = trainer.compute_loss.__module__.startswith("transformers.") and not getattr(
+        trainer, "compute_loss_func", None
+    )
+    return audit_collated(
+        loading, trainer.args, trainer.processing_class, trainer.model, options, uses_model_loss
+    )
 
 
 def audit_collated(
-    loading: Loading, arguments: Any, tokenizer: Any, model: Any, options: Mapping[str, Any]
+    loading: Loading,
+    arguments: Any,
+    tokenizer: Any,
+    model: Any,
+    options: Mapping[str, Any],
+    uses_model_loss: bool = False,
 ) -> Report:
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        raise Failure("usage_error", "the audit is for causal language models, and this one has an encoder")
+    """Audit a run's batches. `uses_model_loss` is true if the trainer is known to have no loss of its own."""
+    contract = options.get("contract")
+    models.require_causal(model)
     size = loading.batch_size
     notes = [f"the trainer's collator made the rows, from the training set in order and {size} at a time"]
     count = None
@@ -79,11 +104,17 @@ def audit_collated(
             f"the dataset has no length, so the {count * size:,} samples that max_steps takes were read"
         )
 
+    def rows() -> Iterator[dict[str, Any]]:
+        for batch in itertools.islice(_batches(loading, model), count):
+            if batch.get("shift_labels") is None:
+                models.require_contract(model, arguments, contract, uses_model_loss)
+            elif contract != SHIFTED:
+                cause = f"the collator gives shift_labels, which the loss uses: pass contract={SHIFTED!r}"
+                raise Failure("usage_error", cause)
+            yield from _rows(batch)
+
     def read(batch_tokens: int) -> Iterator[Rows]:
-        batches = _batches(loading, model)
-        shifted = options.get("contract") == SHIFTED
-        rows = (row for batch in itertools.islice(batches, count) for row in _rows(batch, shifted))
-        return read_objects(rows, _NEEDS, "collated row", batch_tokens)
+        return read_objects(rows(), _NEEDS, "collated row", batch_tokens)
 
     defaults = {"tokenizer": tokenizer, "vocab_size": _vocab_size(model)}
     with _same_random_numbers():
@@ -114,22 +145,18 @@ def _copy(value: Any, what: str, model: Any = None) -> Any:
         raise Failure("usage_error", message) from error
 
 
-def _rows(batch: Mapping[str, Any], shifted: bool) -> Iterator[dict[str, Any]]:
+def _rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Take a collated batch apart into rows."""
     if IDS not in batch:
         raise Failure("invalid_input", f"the collator gives no {IDS}, only {', '.join(batch)}")
     columns = {name: batch[name] for name in ARRAYS if batch.get(name) is not None}
     if batch.get("shift_labels") is not None:
-        if not shifted:
-            raise Failure(
-                "usage_error",
-                f"the collator gives shift_labels, which the loss uses: pass contract={SHIFTED!r}",
-            )
         columns[LABELS] = batch["shift_labels"]
-    if getattr(columns.get(MASK), "ndim", 2) > 2:
-        raise Failure("invalid_input", f"the collator's {MASK} has more axes than (batch, tokens)")
     if str(getattr(columns.get(MASK), "dtype", "")).endswith("bool"):
-        columns[MASK] = columns[MASK] * 1
+        columns[MASK] = np.asarray(columns[MASK], np.int64)
     totals = columns.pop(_TOTALS, None)
+    columns = {name: _for_each_row(name, column, len(columns[IDS])) for name, column in columns.items()}
+    # The other columns are kept by name, for the message about a column that is missing.
     others = dict.fromkeys(batch.keys() - CONVERTERS.keys(), True)
     start = 0
     for index, ids in enumerate(columns[IDS]):
@@ -142,6 +169,22 @@ def _rows(batch: Mapping[str, Any], shifted: bool) -> Iterator[dict[str, Any]]:
             row[_TOTALS] = [total - start for total in map(int, totals) if start <= total <= start + len(ids)]
         start += len(ids)
         yield others | row
+
+
+def _for_each_row(name: str, column: Any, size: int) -> Any:
+    """The column with an entry for each of the batch's `size` rows, broadcast as the model will do it."""
+    axes = getattr(column, "ndim", 2)
+    if axes > 2:
+        raise Failure("invalid_input", f"the collator's {name} has more axes than (batch, tokens)")
+    if name in _BROADCAST and axes == 1:
+        return [column] * size
+    if name in _BROADCAST and len(column) == 1:
+        return [column[0]] * size
+    if axes == 0 or len(column) != size:
+        raise Failure(
+            "invalid_input", f"the collator's {name} does not have a row for each of {size} samples"
+        )
+    return column
 
 
 def _vocab_size(model: Any) -> int | None:

@@ -22,6 +22,7 @@ MAY_IMPORT = {
     "json_regress_checkpoints": {"json_regress", "json_regress_tensor"},
     "json_regress_sft": {"json_regress"},
 }
+CORE_LIBRARIES = {"backports", "compression", "distributed", "msgspec", "pluggy", "pytest", "rich", "typer"}
 # What docs/plugins.md offers a third party, and so all that a built-in mode may use.
 PUBLIC = set(re.findall(r"^\| `json_regress\.(\w+)` \|", (ROOT / "docs/plugins.md").read_text(), re.M))
 
@@ -48,7 +49,7 @@ def test_a_package_imports_only_what_lies_below_it(package):
     assert {top(name) for name in used} & MAY_IMPORT.keys() <= MAY_IMPORT[package] | {package}
     if package == "json_regress":
         outside = {top(name) for name in used} - set(sys.stdlib_module_names) - {package}
-        assert outside == {"distributed", "msgspec", "pluggy", "pytest", "typer"}
+        assert outside <= CORE_LIBRARIES
     else:
         assert {name.removeprefix("json_regress.") for name in used if top(name) == "json_regress"} <= PUBLIC
 

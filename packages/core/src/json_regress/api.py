@@ -8,10 +8,9 @@ from json_regress.config.checks import read_rules
 from json_regress.engine.comparison import Comparison, Setup
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.inputs import open_inputs
+from json_regress.inputs import Source, open_inputs
 from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
-from json_regress.source import Source
 
 __all__ = ["RegressionError", "Report", "assert_matches", "compare", "compare_files"]
 

@@ -1,19 +1,12 @@
 """The one exception that ends a run with exit code 2, and how any other exception becomes it."""
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any
 
-ErrorCode = Literal[
-    "usage_error",
-    "io_error",
-    "invalid_rules",
-    "invalid_json",
-    "invalid_input",
-    "invalid_trajectory",
-    "invalid_replay",
-    "replay_drift",
-    "plugin_error",
-    "internal_error",
-]
+ErrorCode = str
+"""Why there is no verdict. Core has `usage_error`, `io_error`, `invalid_rules`, `invalid_json`,
+`invalid_input`, `invalid_replay`, `replay_drift`, `plugin_error` and `internal_error`.
+A mode may add its own."""
 
 
 class Failure(Exception):
@@ -21,6 +14,8 @@ class Failure(Exception):
 
     The message names the file, the place and the cause. `location` and `details` go into the
     report, where replay holds them to their recorded values: keep file paths in the message.
+
+        raise Failure("invalid_input", "scores.csv: row 7 has 3 cells, not 4", {"row": 7})
     """
 
     def __init__(
@@ -42,7 +37,10 @@ class Failure(Exception):
 
 
 def as_failure(error: BaseException, plugin: str | None = None) -> Failure:
-    """Classify an exception. `plugin` names the plugin that was running, if one was."""
+    """The `Failure` that reports `error`. `plugin` names the plugin that was running, if one was.
+
+    For example, `as_failure(FileNotFoundError(2, "No such file", "a.json"))` has the code `io_error`.
+    """
     if isinstance(error, Failure):
         return error
     if isinstance(error, OSError):
@@ -56,3 +54,14 @@ def as_failure(error: BaseException, plugin: str | None = None) -> Failure:
     if plugin is not None:
         return Failure("plugin_error", f"the plugin '{plugin}' failed with {cause}")
     return Failure("internal_error", cause)
+
+
+def suggestion(wrong: str, valid: Iterable[str]) -> str:
+    """The end of a sentence that rejects `wrong`: the nearest valid name, and all of them."""
+    import difflib
+
+    names = sorted(valid)
+    if not names:
+        return "."
+    nearest = max(names, key=lambda name: difflib.SequenceMatcher(None, wrong[:100].lower(), name).ratio())
+    return f"; the nearest is '{nearest}' (of {', '.join(names)})."

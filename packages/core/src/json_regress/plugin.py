@@ -1,12 +1,14 @@
 """What a plugin imports."""
 
+from json_regress.config.modes import register_mode, unregister_mode
 from json_regress.config.rules import Bound, ExactTolerance, Rules, Strict, Tolerance
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.plugins.hooks import Calibration, Claim, Command, Stored, Summary, hookimpl
+from json_regress.inputs import JSON_LINES, Source
+from json_regress.plugins.hooks import Calibration, Claim, Command, Stored, Summary
+from json_regress.plugins.manager import Plugin, PluginGroup, hookimpl, hookspec
 from json_regress.reporting.findings import Findings, listed_findings
 from json_regress.reporting.report import Report
-from json_regress.source import JSON_LINES, Source
 
 __all__ = [
     "JSON_LINES",
@@ -18,6 +20,8 @@ __all__ = [
     "Executor",
     "Failure",
     "Findings",
+    "Plugin",
+    "PluginGroup",
     "Report",
     "Rules",
     "Source",
@@ -26,5 +30,8 @@ __all__ = [
     "Summary",
     "Tolerance",
     "hookimpl",
+    "hookspec",
     "listed_findings",
+    "register_mode",
+    "unregister_mode",
 ]

@@ -6,9 +6,10 @@ import typer
 
 from json_regress import canonical
 from json_regress.config.checks import rules_schema
+from json_regress.config.modes import load_mode, rules_type
 from json_regress.errors import Failure
-from json_regress.plugins.hooks import Command
-from json_regress.plugins.manager import COMMANDS, MODES, distributions, installed, load, load_mode
+from json_regress.plugins.hooks import COMMANDS, MODES, Command
+from json_regress.plugins.manager import PluginGroup
 from json_regress.terminal import emit, output_to_stderr, printable
 
 
@@ -16,9 +17,9 @@ def plugins() -> int:
     """List the installed modes and commands, and any that fail to load."""
     with output_to_stderr():
         lines = [
-            f"{kind:8} {name:12} {distributions(group, name)}{_trouble(group, name)}"
+            f"{kind:8} {name:12} {group.distributions(name)}{_trouble(group, name)}"
             for kind, group in (("mode", MODES), ("command", COMMANDS))
-            for name in installed(group)
+            for name in group.names()
         ]
     emit("".join(printable(line) + "\n" for line in lines or ["no plugin is installed"]))
     return 0
@@ -32,10 +33,14 @@ def schema(mode: Annotated[str, typer.Argument(metavar="MODE")]) -> int:
     return 0
 
 
-def _trouble(group: str, name: str) -> str:
+def _trouble(group: PluginGroup, name: str) -> str:
     try:
-        plugin = load(group, name)
-        _ = plugin.rules_type if group == MODES else plugin.call("command", Command)
+        plugin = group.load(name)
+        # A plugin may import its work only inside its hooks, so one of them is called too.
+        if group is MODES:
+            rules_type(plugin)
+        else:
+            plugin.call("command", Command)
     except Failure as failure:
         return f"  FAILS TO LOAD: {failure.message}"
     return ""

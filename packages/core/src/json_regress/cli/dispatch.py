@@ -3,7 +3,9 @@
 Typer's own entry point exits 1 on an abort or a broken pipe, and keeps the last of a repeated option.
 """
 
+import collections
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -12,10 +14,8 @@ import typer.main
 
 from json_regress import __version__
 from json_regress.cli import about, comparing
-from json_regress.errors import Failure
-from json_regress.plugins.hooks import Command
-from json_regress.plugins.manager import COMMANDS, installed, load
-from json_regress.spelling import suggestion
+from json_regress.errors import Failure, suggestion
+from json_regress.plugins.hooks import COMMANDS, Command
 from json_regress.terminal import emit, output_to_stderr
 
 PROGRAM = "json-regress"
@@ -37,23 +37,24 @@ def find_command(arguments: list[str]) -> tuple[Command, list[str]]:
         app = _new_app()
         app.command(name)(_BUILT_IN[name])
         return Command(app), [name]
-    if name not in installed(COMMANDS):
-        known = [*_BUILT_IN, *installed(COMMANDS)]
+    if name not in COMMANDS.names():
+        known = [*_BUILT_IN, *COMMANDS.names()]
         raise Failure("usage_error", f"no command '{name}' is installed{suggestion(name, known)}")
     with output_to_stderr():
-        command = load(COMMANDS, name).call("command", Command)
+        command = COMMANDS.load(name).call("command", Command)
     if command is None:
         raise Failure("plugin_error", f"the plugin '{name}' gave no command")
     return command, [name]
 
 
 def invoke(command: Command, prefix: list[str], arguments: list[str]) -> int:
+    """Run a command that `find_command` gave, with the arguments after its name, and give its exit code."""
     program = " ".join([PROGRAM, *prefix])
     is_plugin = prefix and prefix[0] not in _BUILT_IN
-    with load(COMMANDS, prefix[0]).guard() if is_plugin else contextlib.nullcontext():
+    with COMMANDS.load(prefix[0]).guard() if is_plugin else contextlib.nullcontext():
         try:
             runnable = typer.main.get_command(command.app)
-            _refuse_repeats(runnable, arguments)
+            _refuse_repeated_options(runnable)
             settings: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
             with runnable.make_context(program, list(arguments), **settings) as context:
                 code = runnable.invoke(context)
@@ -94,24 +95,32 @@ def _root() -> typer.Typer:
 
     for name, function in _BUILT_IN.items():
         app.command(name)(function)
-    for name in installed(COMMANDS).keys() - _BUILT_IN.keys():
+    for name in sorted(set(COMMANDS.names()) - _BUILT_IN.keys()):
         app.add_typer(_new_app(), name=name, help=f"From a plugin: see {PROGRAM} {name} --help.")
     return app
 
 
-def _refuse_repeats(runnable: Any, arguments: list[str]) -> None:
-    seen = set()
-    words = iter(arguments)
-    for word in words:
-        if word == "--":
-            return
-        spelling, equals, _ = word.partition("=")
-        option = next((p for p in runnable.params if spelling in (*p.opts, *p.secondary_opts)), None)
-        if option is None or not word.startswith("-"):
-            runnable = getattr(runnable, "commands", {}).get(word, runnable)
-            continue
-        if option in seen and not (option.multiple or option.count):
-            raise Failure("usage_error", f"{spelling} is given more than once")
-        seen.add(option)
-        if not (option.is_flag or option.count or equals):
-            next(words, None)
+def _refuse_repeated_options(command: Any) -> None:
+    """Make the command and its subcommands refuse `--report a --report b`, where Typer would drop `a`.
+
+    Typer's parser lists each parameter as often as it met it. Only that list is looked at, so what counts
+    as an option is exactly what Typer takes for one.
+    """
+    make_parser = command.make_parser
+
+    def make_strict_parser(context: typer.Context) -> Any:
+        parser = make_parser(context)
+        parser.parse_args = functools.partial(_parse_strictly, parser.parse_args)
+        return parser
+
+    command.make_parser = make_strict_parser
+    for subcommand in getattr(command, "commands", {}).values():
+        _refuse_repeated_options(subcommand)
+
+
+def _parse_strictly(parse: Callable[..., Any], args: list[str]) -> Any:
+    values, leftover, parameters = parse(args=args)
+    for parameter, times in collections.Counter(parameters).items():
+        if times > 1 and not (parameter.multiple or parameter.count):
+            raise Failure("usage_error", f"{parameter.opts[0]} is given more than once")
+    return values, leftover, parameters

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import signal
 import sys
 from typing import TYPE_CHECKING, NoReturn
@@ -11,6 +12,10 @@ if TYPE_CHECKING:
 
 
 def main() -> NoReturn:
+    """Run the command that `sys.argv` names, and exit with its code."""
+    # BLAS threads would only compete with our own, and a process that has none can fork its workers,
+    # which is quicker than starting new ones.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # What is imported lives until the end, so the collector need not look at it, now or on exit.
     gc.disable()
@@ -43,13 +48,14 @@ def _print_failure(error: BaseException, command: "Command | None", arguments: l
     from json_regress import canonical
     from json_regress.errors import as_failure
     from json_regress.reporting.result import failure_report
-    from json_regress.reporting.summary import summarise
     from json_regress.terminal import emit, use_colour
 
     failure = as_failure(error)
     report = failure_report(failure)
-    if "--format=json" not in arguments and ("--format", "json") not in itertools.pairwise(arguments):
-        emit("\n".join(summarise(report, use_colour())) + "\n")
+    # The failure may be that the arguments did not parse, and a caller that asked for JSON still needs it.
+    wants_json = "--format=json" in arguments or ("--format", "json") in itertools.pairwise(arguments)
+    if not wants_json:
+        emit(report.summary(use_colour()))
     elif command is not None and command.error_json is not None:
         emit(canonical.dumps(command.error_json(failure.message)))
     else:

@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
+from json_regress.config.modes import rules_type
 from json_regress.config.rules import ExactTolerance, Rules
-from json_regress.errors import Failure
+from json_regress.errors import Failure, suggestion
+from json_regress.inputs import Source
 from json_regress.jsontext import parse_strict, read_json
 from json_regress.plugins.manager import Plugin
-from json_regress.source import Source
-from json_regress.spelling import suggestion
 
 MAX_RULES_BYTES = 16 << 20
 
@@ -57,7 +57,7 @@ def check_rules(given: dict[str, Any], plugin: Plugin, name: str) -> Rules:
     """`name` says in a message where the rules came from."""
     with plugin.guard():
         try:
-            return msgspec.convert(given, plugin.rules_type, dec_hook=_exact_tolerance)
+            return msgspec.convert(given, rules_type(plugin), dec_hook=_exact_tolerance)
         except msgspec.ValidationError as error:
             raise Failure("invalid_rules", f"{name}: {_explain(str(error), plugin)}") from error
 
@@ -65,7 +65,7 @@ def check_rules(given: dict[str, Any], plugin: Plugin, name: str) -> Rules:
 def rules_schema(plugin: Plugin) -> dict[str, Any]:
     """The JSON Schema of a mode's rules."""
     with plugin.guard():
-        schema = msgspec.json.schema(plugin.rules_type, schema_hook=_exact_tolerance_schema)
+        schema = msgspec.json.schema(rules_type(plugin), schema_hook=_exact_tolerance_schema)
     # The root's own fields go at the top, where editors and people look first.
     root = schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
     root["properties"]["mode"] = {"const": plugin.name}
@@ -104,7 +104,7 @@ def _explain(message: str, plugin: Plugin) -> str:
     if not match:
         return message
     field, choice, place = match.groups()
-    found = _types_at(plugin.rules_type, place or "")
+    found = _types_at(rules_type(plugin), place or "")
     where = f" at `${place}`" if place else ""
     if field is not None:
         names = [known.encode_name for info in found for known in getattr(info, "fields", ())]

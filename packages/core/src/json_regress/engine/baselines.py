@@ -12,14 +12,14 @@ from typing import Any, NoReturn
 import msgspec
 
 from json_regress.api import GivenRules, RegressionError, setup_from
+from json_regress.config.modes import load_mode
 from json_regress.engine.comparison import Comparison, Setup
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import scratch_folder
 from json_regress.jsontext import encode_value
 from json_regress.outputs import replace_file, write_new
-from json_regress.plugins.hooks import Stored
-from json_regress.plugins.manager import MODES, installed, load_mode
+from json_regress.plugins.hooks import MODES, Stored
 from json_regress.replay.pack import can_bundle, pack
 from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
@@ -111,7 +111,7 @@ class Regress:
     def _baselines_of(self, stem: str) -> list[Path]:
         """The files that this check may have written. Notes and backups beside them are the user's."""
         suffixes = {".json"}
-        for name in installed(MODES):
+        for name in MODES.names():
             with contextlib.suppress(Failure):
                 suffixes.update(load_mode(name).call("stored_suffixes", list) or ())
         paths = (self._folder / (stem + suffix) for suffix in sorted(suffixes))

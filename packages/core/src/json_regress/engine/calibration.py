@@ -8,11 +8,10 @@ from json_regress.engine.directories import pair_files
 from json_regress.engine.listing import takes
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.inputs import unchanged
+from json_regress.inputs import Source, unchanged
 from json_regress.plugins.hooks import Calibration
 from json_regress.plugins.manager import Plugin
 from json_regress.reporting.summary import summarise
-from json_regress.source import Source
 
 Pair = tuple[Source, Source]
 

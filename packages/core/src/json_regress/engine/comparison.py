@@ -1,19 +1,20 @@
 """One comparison, from two sources and the caller's rules to a report."""
 
+import itertools
 from typing import Any
 
 from json_regress.config.checks import check_rules, mode_named, read_rules
+from json_regress.config.modes import load_mode, pick_mode
 from json_regress.config.rules import MAX_FINDINGS, Rules
 from json_regress.engine.listing import list_folder, takes
 from json_regress.engine.pair import Result as Found
 from json_regress.engine.pair import compare_pair
 from json_regress.errors import Failure, as_failure
 from json_regress.executor import Executor
-from json_regress.inputs import fingerprint
-from json_regress.plugins.manager import Plugin, load_mode, pick_mode
+from json_regress.inputs import Source, fingerprint
+from json_regress.plugins.manager import Plugin
 from json_regress.reporting.findings import Findings
 from json_regress.reporting.result import Result
-from json_regress.source import Source
 
 
 class Setup:
@@ -60,7 +61,9 @@ class Setup:
                 ignore = [str(glob) for glob in globs] if isinstance(globs, list) else []
                 files = list_folder(source, ignore).files.values()
                 candidates += [file for file in files if file.path and file.path.is_file()]
-        return pick_mode(candidates, self.overrides)
+        return pick_mode(
+            list(itertools.zip_longest(candidates, inputs[::-1])), frozenset(self.overrides)
+        ).mode
 
 
 class Comparison:

@@ -7,17 +7,17 @@ from typing import Any
 
 import msgspec
 
+from json_regress.config.modes import load_mode
 from json_regress.config.rules import Rules
 from json_regress.engine.listing import Listing, list_folder, parts_of, takes
 from json_regress.engine.pair import Result, compare_pair
 from json_regress.errors import Failure
 from json_regress.executor import Executor, batched
-from json_regress.inputs import unchanged
+from json_regress.inputs import Source, unchanged
 from json_regress.ordering import utf16_order
-from json_regress.plugins.manager import Plugin, load_mode
+from json_regress.plugins.manager import Plugin
 from json_regress.progress import progress
 from json_regress.reporting.findings import Findings
-from json_regress.source import Source
 
 MAX_FILES_DESCRIBED = 10
 _BATCH_BYTES = 4 << 20

@@ -10,9 +10,9 @@ import msgspec
 from json_regress.config.globs import matches_any
 from json_regress.config.rules import Rules
 from json_regress.errors import Failure
+from json_regress.inputs import Source
 from json_regress.plugins.hooks import Claim
 from json_regress.plugins.manager import Plugin
-from json_regress.source import Source
 
 MAX_FOLDER_DEPTH = 64
 
@@ -64,7 +64,10 @@ def takes(plugin: Plugin, rules: Rules, source: Source) -> bool:
     if source.is_folder:
         return False
     if plugin.implements("claim"):
-        return bool((plugin.call("claim", Claim, source=source) or 0) >= Claim.FORMAT)
+        return bool(
+            (plugin.call("claim", Claim, source=source, other=None, rule_names=frozenset()) or 0)
+            >= Claim.FORMAT
+        )
     return True
 
 

@@ -6,10 +6,9 @@ import msgspec
 
 from json_regress.config.rules import Rules
 from json_regress.executor import Executor
-from json_regress.inputs import unchanged
+from json_regress.inputs import Source, unchanged
 from json_regress.plugins.manager import Plugin
 from json_regress.reporting.findings import Findings, to_plain
-from json_regress.source import Source
 
 Result = tuple[Findings, dict[str, Any]]
 """The findings and the statistics."""

@@ -7,11 +7,11 @@ import msgspec
 from json_regress import canonical
 from json_regress.blocks import Block, Row, Table, Text
 from json_regress.engine.comparison import Comparison
+from json_regress.inputs import Source
 from json_regress.page.document import render_page
 from json_regress.reporting.findings import listed_findings
 from json_regress.reporting.report import Report
 from json_regress.reporting.summary import is_about_whole_file, key_values, report_of_file, summarise
-from json_regress.source import Source
 
 _FILES_DRAWN = 4
 _SUMMARY_FIRST_UP_TO = 12

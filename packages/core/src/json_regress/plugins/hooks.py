@@ -10,19 +10,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-import pluggy
 
 from json_regress.config.rules import Rules
 from json_regress.executor import Executor
+from json_regress.inputs import Source
+from json_regress.plugins.manager import PluginGroup, hookspec
 from json_regress.reporting.findings import Findings
-from json_regress.source import Source
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
 
-PROJECT = "json_regress"
-hookimpl = pluggy.HookimplMarker(PROJECT)
-_hookspec = pluggy.HookspecMarker(PROJECT)(firstresult=True)
+_hookspec = hookspec(firstresult=True)
 
 
 class Claim(enum.IntEnum):
@@ -68,7 +66,9 @@ class Command(msgspec.Struct, frozen=True):
     """Wraps an error's message for `--format json`, where the usual report does not suit."""
 
 
-class Hooks:
+class ModeHooks:
+    """The hooks of the entry-point group `json_regress.modes`."""
+
     @_hookspec
     def json_regress_rules(self) -> type[Rules] | None:
         """Return the mode's subclass of `Rules`."""
@@ -76,7 +76,7 @@ class Hooks:
     @_hookspec
     def json_regress_compare(
         self, expected: Source, actual: Source, rules: Rules, findings: Findings, executor: Executor
-    ) -> dict[str, Any] | None:
+    ) -> msgspec.Struct | dict[str, Any] | None:
         """Compare everything, add what differs to `findings`, and return the report's statistics.
 
         Adding nothing means a match. The same inputs and rules must give the same result, whatever
@@ -84,8 +84,13 @@ class Hooks:
         """
 
     @_hookspec
-    def json_regress_claim(self, source: Source) -> Claim | None:
+    def json_regress_claim(
+        self, source: Source, other: Source | None, rule_names: frozenset[str]
+    ) -> Claim | None:
         """Bid for a file or a value when no rules name a mode.
+
+        `other` is the other side of the pair, or None where there is none, as for a new baseline.
+        `rule_names` are the rule fields that were given.
 
         Every installed mode is asked, so import nothing heavy. Leave complaints about a bad input
         to the comparison. Without this hook a mode runs only by name.
@@ -143,15 +148,38 @@ class Hooks:
         """
 
     @_hookspec
-    def json_regress_redact(self, source: Source, rules: Rules) -> Stored | None:
+    def json_regress_stored_suffixes(self) -> list[str] | None:
+        """Name the suffixes that `store` can give.
+
+        An update removes an outdated baseline only if it has one of these, or `.json`.
+        """
+
+    @_hookspec
+    def json_regress_redact(self, source: Source, rules: Rules, other: Source | None) -> Stored | None:
         """Give this file again, in its own format, with a placeholder for whatever the rules ignore.
 
         Baselines and failure bundles are written from the result, so that an ignored secret never
         leaves the process. It is asked for each input and for each of its parts. Return None if the
         rules ignore nothing in the file, and raise `Failure` if the ignored part cannot be taken out.
+        `other` is the file on the other side as it came, or None for a baseline or a file with no partner.
         Core compares the results again, and writes no bundle unless they give the same report.
         """
 
     @_hookspec
+    def json_regress_volatile_fields(self) -> list[str] | None:
+        """Name the fields of findings and statistics that a replay is not held to.
+
+        A sum of floats is one, since its last digit may differ between machines.
+        """
+
+
+class CommandHooks:
+    """The hook of the entry-point group `json_regress.commands`."""
+
+    @_hookspec
     def json_regress_command(self) -> Command | None:
         """Return the command that runs under the entry point's name."""
+
+
+MODES = PluginGroup("json_regress.modes", ModeHooks, required=["rules", "compare"])
+COMMANDS = PluginGroup("json_regress.commands", CommandHooks, required=["command"])

@@ -1,126 +1,211 @@
-"""Finding plugins by entry point, and calling them so that no fault of theirs looks like a result."""
+"""The one plugin manager: finding plugins, loading each when it is needed, and containing its faults.
+
+Plugins come in groups, each named after the entry points that list its members. Core has two, modes
+and commands, and any package may add another with hooks of its own:
+
+    class CodecHooks:
+        @hookspec(firstresult=True)
+        def json_regress_decode(self, source: Source) -> bytes | None: ...
+
+    CODECS = PluginGroup("my_package.codecs", CodecHooks, required=["decode"])
+
+    for codec in CODECS.load_all():
+        data = codec.call("decode", bytes, source=source)
+
+A hook is always asked of one plugin, so that no plugin can answer for another, and so that a fault
+names the plugin that has it.
+"""
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
+import threading
+import types
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import Any
 
 import pluggy
 
-from json_regress.config.rules import Rules
 from json_regress.errors import Failure, as_failure
-from json_regress.plugins.hooks import PROJECT, Claim, Hooks
-from json_regress.source import Source
-from json_regress.spelling import suggestion
-from json_regress.terminal import warn
 
-MODES = "json_regress.modes"
-COMMANDS = "json_regress.commands"
-_REQUIRED_HOOKS = {MODES: ("rules", "compare"), COMMANDS: ("command",)}
+PROJECT = "json_regress"
+hookimpl = pluggy.HookimplMarker(PROJECT)
+hookspec = pluggy.HookspecMarker(PROJECT)
+
+_manager = pluggy.PluginManager(PROJECT)
+_specifications: list[object] = []
+
+# pluggy selects a plugin by leaving out the others. One that another thread registered between that
+# selection and the call would be called too, so the lock is held up to the call, but not during it.
+_lock = threading.RLock()
+_manager.add_hookcall_monitoring(before=lambda *_: _lock.release(), after=lambda *_: _hold_lock())
+
+
+def _hold_lock() -> None:
+    _lock.acquire()
 
 
 class Plugin:
-    """One plugin, alone in a manager of its own, so that no other can answer for it."""
+    """One loaded plugin. Get it from a `PluginGroup`."""
 
-    def __init__(self, name: str, entry: metadata.EntryPoint) -> None:
+    def __init__(self, group: str, name: str, implementations: object) -> None:
         self.name = name
-        self._manager = pluggy.PluginManager(PROJECT)
-        self._manager.add_hookspecs(Hooks)
+        self.implementations = implementations
+        # pluggy takes an object only once, but one module may be both a mode and a command.
+        self._hooks = types.ModuleType(f"{group}:{name}")
         with self.guard():
-            self._manager.register(entry.load(), name)
-            self._manager.check_pending()
+            for attribute in dir(implementations):
+                options = _manager.parse_hookimpl_opts(implementations, attribute)
+                if options is not None:
+                    setattr(self._hooks, attribute, getattr(implementations, attribute))
+                    # Before 1.7, pluggy leaves a plugin out of a call only if it has the hook's name.
+                    vars(self._hooks).setdefault(options.get("specname") or attribute, None)
 
     def implements(self, hook: str) -> bool:
-        return bool(self._hook(hook).get_hookimpls())
+        """Whether the plugin has `json_regress_<hook>`, as in `mode.implements("claim")`."""
+        return f"{PROJECT}_{hook}" in vars(self._hooks)
 
     def call(self, hook: str, returns: type | tuple[type, ...], **arguments: object) -> Any:
-        """Call `json_regress_<hook>`, whose answer must be None or a `returns`."""
+        """Call this plugin's `json_regress_<hook>`, as in `mode.call("claim", Claim, source=source)`.
+
+        Args:
+            hook: The name of a hook with `firstresult=True`, without its prefix.
+            returns: The type that the answer must have, unless it is None.
+            arguments: Every argument of the hook's specification.
+
+        Returns:
+            The answer, or None if the plugin lacks the hook. Any fault is raised as a `Failure`.
+        """
+        if not self.implements(hook):
+            return None
         with self.guard():
-            answer = self._hook(hook)(**arguments)
+            with _lock:
+                others = _manager.get_plugins() - {self._hooks}
+                answer = _manager.subset_hook_caller(f"{PROJECT}_{hook}", others)(**arguments)
             if answer is not None and not isinstance(answer, returns):
                 raise TypeError(f"{PROJECT}_{hook} returned a {type(answer).__name__}")
             return answer
 
-    @functools.cached_property
-    def rules_type(self) -> type[Rules]:
-        answer: type | None = self.call("rules", type)
-        with self.guard():
-            if answer is None or not issubclass(answer, Rules):
-                raise TypeError(f"{PROJECT}_rules must return a subclass of Rules")
-            return answer
+    def guard(self) -> contextlib.AbstractContextManager[None]:
+        """Turn whatever the block raises, `SystemExit` included, into a `Failure` that names the plugin.
 
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        """Turn whatever the plugin's code raises, `SystemExit` included, into a `Failure`."""
+        Use it around the plugin's code that runs outside a hook, such as a generator that one returned.
+        """
+        return _guard(self.name)
+
+
+class PluginGroup:
+    """The plugins of one entry-point group. None is imported until it is asked for.
+
+    Args:
+        name: The entry-point group, such as `json_regress.modes`.
+        hooks: A class or module of `@hookspec` functions, whose names start with `json_regress_`.
+        required: The hooks, without that prefix, that every member must have.
+    """
+
+    def __init__(self, name: str, hooks: object, required: Sequence[str] = ()) -> None:
+        self.name = name
+        self._required = required
+        self._loaded: dict[str, Plugin] = {}
+        with _lock:
+            if hooks not in _specifications:
+                _manager.add_hookspecs(hooks)  # type: ignore[arg-type]
+                _specifications.append(hooks)
+
+    def names(self) -> list[str]:
+        """The names of the installed and the registered plugins, sorted. Nothing is imported."""
+        return sorted({*self._entry_points, *self._loaded})
+
+    def is_installed(self, name: str) -> bool:
+        """Whether the plugin has an entry point, by which another process can find it too."""
+        return name in self._entry_points
+
+    def distributions(self, name: str) -> str:
+        """What provides the plugin, as in `json-regress-example-csv 1.0`."""
+        found = (entry.dist for entry in self._entry_points.get(name, ()))
+        return " and ".join(sorted(f"{dist.name} {dist.version}" for dist in found if dist))
+
+    def modules(self, name: str) -> list[str]:
+        """The modules that the plugin's entry points name."""
+        return [entry.module for entry in self._entry_points.get(name, ())]
+
+    def load(self, name: str) -> Plugin:
+        """The plugin with one of the `names()`. Raises `Failure` if it is broken."""
+        if name in self._loaded:
+            return self._loaded[name]
+        if name not in self._entry_points:
+            raise Failure("plugin_error", f"the plugin '{name}' is not installed")
+        entry, *rivals = self._entry_points[name]
+        if rivals:
+            raise Failure("plugin_error", f"{self.distributions(name)} both provide '{name}': uninstall one")
+        # The import stays outside the lock, where it cannot deadlock with an import in another thread.
+        with _guard(name):
+            plugin = Plugin(self.name, name, entry.load())
+        with _lock:
+            return self._loaded.get(name) or self._add(plugin)
+
+    def load_all(self) -> list[Plugin]:
+        """Every plugin, in the order of their names. Raises `Failure` if one is broken."""
+        return [self.load(name) for name in self.names()]
+
+    def register(self, name: str, implementations: object) -> Plugin:
+        """Add a plugin that is not installed, for this process only.
+
+        `implementations` is a module or an object with `@hookimpl` functions. Raises `Failure` if it is
+        broken, or if another plugin has the name.
+        """
+        plugin = Plugin(self.name, name, implementations)
+        with _lock:
+            if name in self._loaded and self._loaded[name].implementations is implementations:
+                return self._loaded[name]
+            if name in self.names():
+                raise Failure("plugin_error", f"there is already a plugin '{name}' in {self.name}")
+            return self._add(plugin)
+
+    def unregister(self, name: str) -> None:
+        """Take out the plugin that `register` added under `name`."""
+        with _lock:
+            if self.is_installed(name) or name not in self._loaded:
+                raise Failure("plugin_error", f"no plugin '{name}' was registered in {self.name}")
+            _manager.unregister(self._loaded.pop(name)._hooks)
+
+    def _add(self, plugin: Plugin) -> Plugin:
+        hooks = plugin._hooks
         try:
-            yield
-        except (Failure, KeyboardInterrupt):
+            with plugin.guard():
+                _manager.register(hooks)
+                _manager.check_pending()
+            for hook in self._required:
+                if not plugin.implements(hook):
+                    message = f"the plugin '{plugin.name}' does not implement {PROJECT}_{hook}"
+                    raise Failure("plugin_error", message)
+        except Failure:
+            # Left in the manager, its misspelt hook would fail the check of every later plugin.
+            if _manager.is_registered(hooks):
+                _manager.unregister(hooks)
             raise
-        except BaseException as error:
-            raise as_failure(error, self.name) from error
+        self._loaded[plugin.name] = plugin
+        return plugin
 
-    def _hook(self, hook: str) -> pluggy.HookCaller:
-        caller: pluggy.HookCaller = getattr(self._manager.hook, f"{PROJECT}_{hook}")
-        return caller
-
-
-@functools.cache
-def installed(group: str) -> dict[str, list[metadata.EntryPoint]]:
-    """A group's entry points by name. Nothing is imported."""
-    entries: dict[str, list[metadata.EntryPoint]] = {}
-    for entry in sorted(metadata.entry_points(group=group), key=lambda entry: entry.name):
-        entries.setdefault(entry.name, []).append(entry)
-    return entries
-
-
-def distributions(group: str, name: str) -> str:
-    found = (entry.dist for entry in installed(group)[name])
-    return " and ".join(sorted(f"{dist.name} {dist.version}" for dist in found if dist))
+    @functools.cached_property
+    def _entry_points(self) -> dict[str, list[metadata.EntryPoint]]:
+        entries: dict[str, list[metadata.EntryPoint]] = {}
+        for entry in _all_entry_points().select(group=self.name):
+            entries.setdefault(entry.name, []).append(entry)
+        return entries
 
 
 @functools.cache
-def load(group: str, name: str) -> Plugin:
-    entry, *rivals = installed(group)[name]
-    if rivals:
-        raise Failure("plugin_error", f"{distributions(group, name)} both provide '{name}': uninstall one")
-    plugin = Plugin(name, entry)
-    for hook in _REQUIRED_HOOKS[group]:
-        if not plugin.implements(hook):
-            raise Failure("plugin_error", f"the plugin '{name}' does not implement {PROJECT}_{hook}")
-    return plugin
+def _all_entry_points() -> Any:
+    """Reading them opens a file of every installed distribution, so all groups share one reading."""
+    return metadata.entry_points()
 
 
-def load_mode(name: str) -> Plugin:
-    if name not in installed(MODES):
-        raise Failure(
-            "invalid_rules",
-            f"the mode '{name}' is not installed{suggestion(name, installed(MODES))} "
-            "For a built-in mode, run `pip install .` in a clone of json-regress; "
-            "for another, install the distribution that provides it.",
-        )
-    return load(MODES, name)
-
-
-def pick_mode(sources: list[Source], rules: Collection[str]) -> str:
-    """The mode with the highest claim on any of the sources. A broken plugin is passed over."""
-    claims = {}
-    for name in installed(MODES):
-        try:
-            claims[name] = _claim(load(MODES, name), sources, rules)
-        except Failure as failure:
-            warn(f"{failure.message}; choosing among the other modes")
-    highest = max(claims.values(), default=0)
-    best = [name for name, claim in claims.items() if claim == highest]
-    if not highest:
-        raise Failure("invalid_rules", "no installed mode claims these inputs: name one in the rules")
-    if len(best) > 1:
-        raise Failure("invalid_rules", f"{' and '.join(best)} both claim these inputs: name one in the rules")
-    return best[0]
-
-
-def _claim(plugin: Plugin, sources: list[Source], rules: Collection[str]) -> int:
-    claims: list[int] = [plugin.call("claim", Claim, source=source) or 0 for source in sources]
-    if max(claims) != Claim.PART:
-        return max(claims)
-    return min(claims) if set(rules) <= set(plugin.rules_type.__struct_encode_fields__) else 0
+@contextlib.contextmanager
+def _guard(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (Failure, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        raise as_failure(error, name) from error

@@ -21,13 +21,12 @@ from json_regress.engine.comparison import Comparison, Setup
 from json_regress.engine.listing import list_folder, parts_of, takes
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.inputs import fingerprint, scratch_folder, unchanged
+from json_regress.inputs import Source, fingerprint, scratch_folder, unchanged
 from json_regress.plugins.hooks import Stored
 from json_regress.replay import KIND, MAX_INPUT_BYTES, SIDES
 from json_regress.replay.drift import find_drift
 from json_regress.replay.unpack import unpack
 from json_regress.reporting.findings import listed_findings
-from json_regress.source import Source
 
 # A multiple of three, so that the pieces of base64 join without padding.
 _CHUNK = 3 << 18

@@ -8,11 +8,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from json_regress.inputs import unchanged
+from json_regress.inputs import Source, stays_inside, unchanged
 from json_regress.jsontext import parse_number
 from json_regress.replay import KIND, MAX_BUNDLE_BYTES, SIDES
 from json_regress.reporting.result import Status
-from json_regress.source import Source, stays_inside
 
 
 class _Manifest(msgspec.Struct):

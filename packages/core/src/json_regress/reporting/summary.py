@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from json_regress.canonical import dumps_line
+from json_regress.config.modes import load_mode
 from json_regress.jsontext import parse_number
 from json_regress.plugins.hooks import Summary
-from json_regress.plugins.manager import load_mode
 from json_regress.reporting.findings import listed_findings
 from json_regress.terminal import counted, paint, printable
 

@@ -1,0 +1,23 @@
+"""The one walk over Python values, and the one way to spell a path. Nothing here imports numpy.
+
+>>> tree = walk({"out": [numpy.ones(2), "text"]})
+>>> [(dotted(path), type(leaf).__name__) for path, leaf in leaves(tree.root)]
+[('out.0', 'Array'), ('out.1', 'str')]
+"""
+
+from json_regress.values.arrays import is_array
+from json_regress.values.documents import DOCUMENT_KEY, Unwritable, is_document, read_document, write_document
+from json_regress.values.paths import (
+    MAX_DEPTH, Key, Step, ValuePath, dotted, escape_key, json_path, names, pointer, pointer_steps,
+)
+from json_regress.values.tree import (
+    Array, Node, Refused, Tree, Typed, children, descend, is_leaf, leaves, number_dtype, type_label, with_children,
+)
+from json_regress.values.walking import TooManyEntries, encode_sorted, plain_text, walk
+
+__all__ = [
+    "DOCUMENT_KEY", "MAX_DEPTH", "Array", "Key", "Node", "Refused", "Step", "TooManyEntries", "Tree", "Typed", "Unwritable",
+    "ValuePath", "children", "descend", "dotted", "encode_sorted", "escape_key", "is_array", "is_document", "is_leaf",
+    "json_path", "leaves", "names", "number_dtype", "plain_text", "pointer", "pointer_steps", "read_document", "type_label",
+    "walk", "with_children", "write_document",
+]

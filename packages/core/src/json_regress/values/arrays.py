@@ -1,0 +1,140 @@
+"""Arrays of any library as nodes, without importing one."""
+
+import sys
+from collections.abc import Callable
+from numbers import Number
+from typing import Any
+
+from json_regress.values.kinds import is_instance
+from json_regress.values.paths import Key
+from json_regress.values.tree import Array, Node, Refused, Typed
+
+# What an array of another library may carry beside its values, and `__array__` would drop.
+_LABELS = ("unit", "units", "coords", "mask")
+_PLAIN_SUBCLASSES = ("memmap", "matrix")
+_DTYPE_NAMES: dict[Any, str] = {}
+
+
+def is_array(value: object) -> bool:
+    """Whether it is an array or a tensor of any framework. A table, which has column names, is not."""
+    kind = type(value)
+    return hasattr(kind, "__array__") and hasattr(value, "dtype") and not hasattr(kind, "keys")
+
+
+def array_node(value: Any, walk: Callable[[object], Node]) -> Node | None:
+    """The node for an array, or None if the value is none. `walk` converts elements that are no numbers."""
+    try:
+        return _array_node(value, walk)
+    except (TypeError, ValueError, RuntimeError) as error:  # such as a JAX key, or a nested torch tensor
+        return Refused(f"the values of a {type(value).__name__} cannot be read: {error}", value)
+
+
+def _array_node(value: Any, walk: Callable[[object], Node]) -> Node | None:
+    if is_instance(value, "numpy", "ndarray") or is_instance(value, "numpy", "generic"):
+        return _numpy(value, walk)
+    if is_instance(value, "torch", "Tensor"):
+        return Array(str(value.dtype).removeprefix("torch."), tuple(value.shape), value)
+    if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value):
+        return _sparse(value)
+    if is_instance(value, "polars", "Series"):
+        return _polars(value, walk)
+    if is_instance(value, "pyarrow", "Array") or is_instance(value, "pyarrow", "ChunkedArray"):
+        return Typed(str(value.type), walk(value.to_pylist()), (len(value),))
+    if is_instance(value, "array", "array"):
+        return Typed(f"array({value.typecode!r})", walk(value.tolist()), (len(value),))
+    if is_instance(value, "pandas", "Series"):
+        return Refused("a Series has labels: pass its to_dict() or its tolist()", value)
+    if not is_array(value):
+        return None
+    if type(value).__module__.startswith("pandas") and not is_instance(value.dtype, "numpy", "dtype"):
+        return Typed(repr(value.dtype), walk(value.tolist()), value.shape)
+    return _foreign(value, walk)
+
+
+def _numpy(value: Any, walk: Callable[[object], Node]) -> Node:
+    numpy, dtype = sys.modules["numpy"], value.dtype
+    if dtype.names:
+        return Refused("a structured array has named fields: pass a dict of them", value)
+    if type(value) is not numpy.ndarray:
+        if isinstance(value, numpy.generic):
+            if dtype.kind in "SUMm":
+                return walk(_elements(value))
+            return Array(_name(dtype), (), numpy.asarray(value), is_scalar=isinstance(value, Number))
+        if is_instance(value, "numpy.ma", "MaskedArray"):
+            return _masked(value, walk)
+        if getattr(value, "__dict__", None) and type(value).__name__ not in _PLAIN_SUBCLASSES:
+            return _more_than_values(value)
+        value = numpy.asarray(value)
+    if dtype.kind in "OSUTMm":
+        return Typed(str(dtype.newbyteorder("=") if dtype.kind in "UMm" else dtype), walk(_elements(value)), value.shape)
+    return Array(_name(dtype), value.shape, value)
+
+
+def _name(dtype: Any) -> str:
+    """`dtype.name`, which numpy works out anew each time, and slowly."""
+    if dtype not in _DTYPE_NAMES:
+        _DTYPE_NAMES[dtype] = dtype.name
+    return _DTYPE_NAMES[dtype]
+
+
+def _elements(array: Any) -> object:
+    if array.dtype.kind not in "Mm":
+        return array.tolist()
+    # As numbers, dates and durations would lose their unit.
+    return [_elements(row) for row in array] if array.ndim else str(array)
+
+
+def _masked(value: Any, walk: Callable[[object], Node]) -> Node:
+    """What lies under the mask has no meaning, so it is set to zero."""
+    numpy = sys.modules["numpy"]
+    mask = numpy.ma.getmaskarray(value)
+    if not mask.any():
+        return _numpy(value.data, walk)
+    data = value.data.copy()
+    data[mask] = numpy.zeros((), data.dtype)
+    parts = {Key("data", None): _numpy(data, walk), "mask": _numpy(mask, walk)}
+    return Typed(f"masked {_name(value.dtype)}", parts, value.shape)
+
+
+def _sparse(value: Any) -> Node:
+    """The values that are not zero and their coordinates, in row-major order, whatever the format."""
+    entries = value.tocoo(copy=True)
+    entries.has_canonical_format = False  # so that the next call sorts them
+    entries.sum_duplicates()
+    entries.eliminate_zeros()
+    coordinates = sys.modules["numpy"].stack(entries.coords, axis=1).astype("int64")
+    parts = {
+        Key("values", None): Array(_name(value.dtype), entries.data.shape, entries.data),
+        "coordinates": Array("int64", coordinates.shape, coordinates),
+    }
+    return Typed(f"sparse {_name(value.dtype)}", parts, tuple(map(int, value.shape)))
+
+
+def _polars(series: Any, walk: Callable[[object], Node]) -> Node:
+    """numpy has no null and no field names, so only a Series of plain numbers becomes an array."""
+    polars, dtype = sys.modules["polars"], series.dtype
+    flat = series.reshape((-1,)) if dtype == polars.Array and not series.null_count() else series
+    is_numeric = flat.dtype.is_integer() or flat.dtype.is_float() or flat.dtype == polars.Boolean
+    if is_numeric and not flat.null_count() and "128" not in str(flat.dtype):
+        return _numpy(series.to_numpy(), walk)
+    # Python's dates and times end at microseconds.
+    if "'ns'" in str(dtype) or "Time" in str(dtype):
+        series = series.to_physical()
+    return Typed(str(dtype), walk(series.to_list()), (len(series),))
+
+
+def _foreign(value: Any, walk: Callable[[object], Node]) -> Node:
+    """An array of JAX, TensorFlow or another library is taken if numpy gets the dtype that it claims."""
+    if any(getattr(value, label, None) is not None for label in _LABELS):
+        return _more_than_values(value)
+    array = value.__array__()
+    claimed = str(getattr(value.dtype, "name", getattr(value.dtype, "__name__", value.dtype)))
+    if claimed.rpartition(".")[2].lower() != array.dtype.name:
+        cause = f"a {type(value).__name__} of {claimed} would become {array.dtype}: convert it yourself"
+        return Refused(cause, value)
+    return _numpy(array, walk)
+
+
+def _more_than_values(value: object) -> Refused:
+    cause = f"a {type(value).__name__} holds more than its values: pass numpy.asarray() of it, and the rest"
+    return Refused(cause, value)

@@ -1,0 +1,81 @@
+"""The classes that are known to convert without loss, apart from arrays.
+
+No library is imported to recognise its classes: a value can only be of a class that is already loaded.
+"""
+
+import binascii
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+_WRITTEN_AS_TEXT = (("datetime", "timedelta"), ("uuid", "UUID"), ("pathlib", "PurePath"))
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance`, for a class of a module that may not be loaded."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def record_fields(value: Any) -> dict[str, object] | None:
+    """The fields of a dataclass, a namespace, or a msgspec, attrs or pydantic model. Otherwise None."""
+    kind = type(value)
+    if hasattr(kind, "__dataclass_fields__"):
+        return {field.name: getattr(value, field.name) for field in sys.modules["dataclasses"].fields(value)}
+    if isinstance(value, msgspec.Struct):
+        fields = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
+        given = {name: member for name, member in fields if member is not msgspec.UNSET}
+        config = value.__struct_config__
+        return {config.tag_field: config.tag, **given} if config.tag_field else given
+    if hasattr(kind, "__attrs_attrs__"):
+        return {field.name: getattr(value, field.name) for field in kind.__attrs_attrs__}
+    if is_instance(value, "pydantic.main", "BaseModel"):
+        # Not `model_dump`, which drops excluded fields and those that only a subclass has.
+        return dict(iter(value)) | (getattr(value, "__pydantic_private__", None) or {})
+    if isinstance(value, types.SimpleNamespace):
+        return vars(value)
+    return None
+
+
+def items_and_fields(mapping: Mapping[Any, object], fields: dict[str, object]) -> list[tuple[Any, object]]:
+    """The members of a record that is also a mapping.
+
+    A `ModelOutput` of transformers repeats each field as an item unless it is `None`. Any other field
+    is a member of its own, under `.name` if an item has taken its name.
+    """
+    members = list(mapping.items())
+    for name, member in fields.items():
+        if name not in mapping:
+            if member is not None:
+                members.append((name, member))
+        elif mapping[name] is not member:
+            members.append((f".{name}", member))
+    return members
+
+
+def as_text(value: Any) -> str | None:
+    """The text that says all of a date, a time, a zone, bytes, a UUID or a path. Otherwise None."""
+    if isinstance(value, bytes | bytearray):
+        return "base64:" + binascii.b2a_base64(value, newline=False).decode()
+    if is_instance(value, "datetime", "date") or is_instance(value, "datetime", "time"):
+        text: str = value.isoformat()
+        zone = getattr(value, "tzinfo", None)
+        if zone is None or value.utcoffset() is not None:
+            return text
+        # A time of day in a named zone has no offset, so its text would not show the zone.
+        return f"{text}[{name}]" if (name := zone_name(zone)) else None
+    if is_instance(value, "datetime", "timezone"):
+        return str(type(value)(value.utcoffset(None)))  # without a name, which could hide the offset
+    if is_instance(value, "datetime", "tzinfo"):
+        return zone_name(value)
+    if any(is_instance(value, module, name) for module, name in _WRITTEN_AS_TEXT):
+        return value.isoformat() if hasattr(value, "isoformat") else str(value)
+    return None
+
+
+def zone_name(zone: object) -> str | None:
+    """The name of a zoneinfo or pytz zone: `Europe/Paris`."""
+    return getattr(zone, "key", None) or getattr(zone, "zone", None)

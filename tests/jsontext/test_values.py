@@ -65,8 +65,10 @@ def cycle():
         (Tagged(1), '{"type":"Tagged","x":1}'),
         ([np.timedelta64(5, "Y"), np.array([10**18], "m8[ns]")], f'["5 years",["{10**18} nanoseconds"]]'),
         (np.datetime64(1, "ns"), '"1970-01-01T00:00:00.000000001"'),
+        ({(1, 2): {10, 9}, "b": b"a"}, '{"[1,2]":[9,10],"b":"base64:YQ=="}'),
+        (np.ma.array([1, 2], mask=[False, True]), "[1,null]"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_values_are_written_faithfully(value, text):
     assert encode_value(value, SOURCE) == text.encode()
@@ -83,9 +85,7 @@ def test_values_are_written_faithfully(value, text):
         ([Decimal("1e-999")], "/0", "too small"),
         ([10**5000], "/0", "too large"),
         ({"a": {1: 0, "1": 0}}, "/a", "two keys"),
-        ({(1, 2): 0}, "", "tuple"),
-        ({"a": {1, 2}}, "/a", "sorted"),
-        ([b"bytes"], "/0", "bytes"),
+        ({object(): 0}, "", "key of type object"),
         ([np.array([1j])], "/0/0", "complex"),
         ([object()], "/0", "object"),
         (["\ud800"], "/0", "surrogate"),
@@ -94,7 +94,7 @@ def test_values_are_written_faithfully(value, text):
         (nested(128, np.zeros(1)), "/0" * 128, "128"),
         ({"a": np.zeros(1, [("x", int)])}, "/a", "named fields"),
     ],
-    ids=range(18),
+    ids=range(16),
 )
 def test_what_json_would_blur_is_refused_with_its_path(value, path, cause):
     with pytest.raises(Failure, match=cause) as caught:

@@ -11,11 +11,11 @@ from json_regress.jsontext.gc_pause import paused_gc
 from json_regress.jsontext.limits import MAX_DEPTH, check_limits, nesting
 from json_regress.jsontext.lines import MAX_LINE_BYTES, LineBatch, check_line, check_lines, read_lines
 from json_regress.jsontext.numbers import parse_number, range_fault
-from json_regress.jsontext.pointers import escape_key, pointer, pointer_steps
 from json_regress.jsontext.scanning import mask_escapes
 from json_regress.jsontext.shown import MAX_SHOWN_BYTES, REDACTED, shown_briefly, shown_value
 from json_regress.jsontext.syntax import check_json, check_syntax
-from json_regress.jsontext.values import encode_sorted, encode_value
+from json_regress.jsontext.values import encode_node, encode_sorted, encode_value, without_type
+from json_regress.values import escape_key, pointer, pointer_steps
 
 __all__ = [
     "MAX_DEPTH",
@@ -31,6 +31,7 @@ __all__ = [
     "check_syntax",
     "check_unique_keys",
     "count_members",
+    "encode_node",
     "encode_sorted",
     "encode_value",
     "escape_key",
@@ -46,4 +47,5 @@ __all__ = [
     "read_lines",
     "shown_briefly",
     "shown_value",
+    "without_type",
 ]

@@ -66,7 +66,11 @@ def _numpy(value: Any, walk: Callable[[object], Node]) -> Node:
             return _more_than_values(value)
         value = numpy.asarray(value)
     if dtype.kind in "OSUTMm":
-        return Typed(str(dtype.newbyteorder("=") if dtype.kind in "UMm" else dtype), walk(_elements(value)), value.shape)
+        return Typed(
+            str(dtype.newbyteorder("=") if dtype.kind in "UMm" else dtype),
+            walk(_elements(value)),
+            value.shape,
+        )
     return Array(_name(dtype), value.shape, value)
 
 

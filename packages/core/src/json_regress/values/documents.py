@@ -106,6 +106,13 @@ def read_document(text: bytes | str, fetch: Callable[[str], Array] | None = None
         if document.keys() != {DOCUMENT_KEY, "value"} or document[DOCUMENT_KEY] != 1:
             raise ValueError("it is not a stored value of version 1")
         tree.root = read(document["value"])
-    except (msgspec.DecodeError, ArithmeticError, AttributeError, LookupError, RecursionError, TypeError) as error:
+    except (
+        msgspec.DecodeError,
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+    ) as error:
         raise ValueError(f"{type(error).__name__}: {error}") from None
     return tree

@@ -3,7 +3,7 @@ import random
 import pytest
 
 import json_regress
-from json_regress_json.arrays import work
+from json_regress_json.compare import context
 from tests.mode_json.conftest import found, full_rules, message
 
 UNORDERED = [{"path": "", "match": "unordered"}]
@@ -135,7 +135,7 @@ def test_past_the_work_limit_is_an_error_not_a_guess(run, monkeypatch):
     new = [record | {"extra": 1} for record in reversed(old)]
     rules = {"arrays": UNORDERED, "allow_extra": ["$[*]"]}
     assert run(old, new, **rules)["status"] == "match"
-    monkeypatch.setattr(work, "BASE_STEPS", 10_000)
+    monkeypatch.setattr(context, "BASE_STEPS", 10_000)
     report = run(old, new, **rules)
     assert found(report) == [("", "invalid_input")]
     assert "work limit" in message(report)
@@ -143,7 +143,7 @@ def test_past_the_work_limit_is_an_error_not_a_guess(run, monkeypatch):
 
 @pytest.mark.parametrize("rule", ["ignore_paths", "allow_extra", "matchers", "tolerances"])
 def test_ordinary_records_need_no_search(run, monkeypatch, rule):
-    monkeypatch.setattr(work, "BASE_STEPS", 0)
+    monkeypatch.setattr(context, "BASE_STEPS", 0)
     old = [{"x": n // 40, "y": n % 40, "t": 0} for n in range(1600)]
     change = {"more": 1} if rule == "allow_extra" else {"t": 0.25}
     new = random.Random(0).sample([record | change for record in old], len(old))

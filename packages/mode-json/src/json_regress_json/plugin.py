@@ -2,7 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
-from json_regress.plugin import JSON_LINES, Calibration, Claim, Executor, Findings, Source, Summary, hookimpl
+from json_regress.plugin import (
+    JSON_LINES,
+    Calibration,
+    Claim,
+    Executor,
+    Findings,
+    Source,
+    Stored,
+    Summary,
+    hookimpl,
+)
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
@@ -56,3 +66,10 @@ def json_regress_calibrate(
     from json_regress_json.calibrate.propose import calibrate
 
     return calibrate(pairs, rules, margin)
+
+
+@hookimpl
+def json_regress_redact(source: Source, other: Source | None, rules: "JsonRules") -> Stored | None:
+    from json_regress_json.redact.files import redact
+
+    return redact(source, other, rules)

@@ -14,6 +14,7 @@ from msgspec import Raw
 
 from json_regress_json.arrays.fingerprints import Fingerprint, Fingerprinter
 from json_regress_json.compare.children import Pairing
+from json_regress_json.compare.context import Context
 from json_regress_json.rules.scopes import Scope
 
 Anchors = list[tuple[int, int]]
@@ -23,16 +24,16 @@ _MAX_STEPS = 1_000_000
 _MAX_WEIGHED = 64
 
 
-def align(expected: list[Raw], actual: list[Raw], scope: Scope) -> Pairing:
+def align(expected: list[Raw], actual: list[Raw], scope: Scope, context: Context) -> Pairing:
     by_index = list(zip_longest(range(len(expected)), range(len(actual))))
-    if any(scope.child(index).ignored for index in scope.indices):
+    if scope.ignored_indices:
         return by_index  # moving a gap onto an ignored index would hide it
-    printer = Fingerprinter(scope.child(), expected)
+    printer = Fingerprinter(scope.child(), expected, context)
     old = functools.cache(lambda i: printer.take(expected[i], is_actual=False))
     new = functools.cache(lambda j: printer.take(actual[j], is_actual=True))
 
     def alike(i: int, j: int) -> bool:
-        if expected[i] == actual[j] or (i == j and i in scope.named):
+        if expected[i] == actual[j] or (i == j and scope.singles_out(i)):
             return True
         return old(i).fits(new(j))
 

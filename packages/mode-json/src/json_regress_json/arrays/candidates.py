@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Raw
 
 from json_regress_json.arrays.fingerprints import Fingerprint, Fingerprinter
-from json_regress_json.arrays.work import Work
+from json_regress_json.compare.context import Context
 from json_regress_json.rules.scopes import Scope
 
 Cell = tuple[bytes | int, ...]
@@ -23,11 +23,11 @@ class Candidates:
     """
 
     def __init__(
-        self, expected: list[Raw], actual: list[Raw], indices: Iterable[int], scope: Scope, work: Work
+        self, expected: list[Raw], actual: list[Raw], indices: Iterable[int], scope: Scope, context: Context
     ) -> None:
         self._actual = actual
-        self._work = work
-        self._printer = Fingerprinter(scope, expected)
+        self._context = context
+        self._printer = Fingerprinter(scope, expected, context)
         self._prints = {i: self._printer.take(expected[i], is_actual=False) for i in indices}
         self._located: dict[int, tuple[Fingerprint, Cell]] = {}
 
@@ -88,7 +88,7 @@ class Candidates:
         while (start := self._available.find(1, start, end)) >= 0:
             i = self._order[start]
             start += 1
-            self._work.spend(4 + len(fingerprint.numbers))
+            self._context.spend(4 + len(fingerprint.numbers))
             if not fingerprint.numbers or fingerprint.fits(self._prints[i]):
                 yield i
 

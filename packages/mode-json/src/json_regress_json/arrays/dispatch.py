@@ -3,22 +3,23 @@
 import functools
 from typing import Protocol
 
-from json_regress.plugin import Failure, Source
+from msgspec import Raw
+
+from json_regress.plugin import Failure
 from json_regress_json.arrays.aligned import align
 from json_regress_json.arrays.keyed import pair_by_key
 from json_regress_json.arrays.unordered import Unordered
-from json_regress_json.arrays.work import OutOfWork, Work
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import Pairs
 from json_regress_json.compare.children import Elements, Pairing
+from json_regress_json.compare.context import Context, OutOfWork
 from json_regress_json.rules import ArrayRule
 
 
 class Walker(Protocol):
     """What pairing needs of the walk that calls it."""
 
-    sources: tuple[Source, Source]
-    work: Work
+    context: Context
 
     def mismatches(
         self, arrays: Pairs, expected: Elements, actual: Elements, pairings: dict[int, Pairing]
@@ -42,9 +43,9 @@ def _apply(
 ) -> dict[int, Pairing]:
     sides = list(enumerate(zip(expected, actual, strict=True)))
     if rule.match == "key":
-        return {at: pair_by_key(arrays, at, both, rule.keys, walk.sources) for at, both in sides}
+        return {at: pair_by_key(arrays, at, both, rule.keys, walk.context) for at, both in sides}
     if rule.match == "aligned":
-        return {at: align(old, new, arrays.scope) for at, (old, new) in sides}
+        return {at: align(old, new, arrays.scope, walk.context) for at, (old, new) in sides}
     try:
         return _unpaired(walk, arrays, expected, actual)
     except OutOfWork:
@@ -63,11 +64,15 @@ def _unpaired(walk: Walker, arrays: Pairs, expected: Elements, actual: Elements)
     if scope.child().ignored:
         return {}
     searches = {
-        at: Unordered(old, new, scope, walk.work)
+        at: Unordered(old, new, scope, walk.context)
         for at, (old, new) in enumerate(zip(expected, actual, strict=True))
-        if scope.demands or len(old) != len(new) or sorted(map(bytes, old)) != sorted(map(bytes, new))
+        if scope.demands or scope.indices or not _same_texts(old, new)
     }
     suggestions: dict[int, Pairing] = {at: search.suggest() for at, search in searches.items()}
     for at, i, j in walk.mismatches(arrays, expected, actual, suggestions):
         searches[at].reject(i, j)
     return {at: search.complete(functools.partial(try_pairs, at)) for at, search in searches.items()}
+
+
+def _same_texts(expected: list[Raw], actual: list[Raw]) -> bool:
+    return len(expected) == len(actual) and sorted(map(bytes, expected)) == sorted(map(bytes, actual))

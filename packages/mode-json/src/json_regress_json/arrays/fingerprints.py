@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from json_regress.jsontext import encode_sorted
 from json_regress_json.compare import raw
+from json_regress_json.compare.context import Context
 from json_regress_json.compare.numbers import ROUNDING, UNDERFLOW
 from json_regress_json.rules import ToleranceRule
 from json_regress_json.rules.scopes import Scope
@@ -46,16 +47,18 @@ class Fingerprint(NamedTuple):
 class Fingerprinter:
     """For the elements of one array, all under `scope`."""
 
-    def __init__(self, scope: Scope, expected: Iterable[Raw]) -> None:
+    def __init__(self, scope: Scope, expected: Iterable[Raw], context: Context) -> None:
         self._scope = scope
+        self._context = context
         self._required: dict[Scope, set[str]] = {}
         if "allow_extra" in scope.fields:
             for value in expected:
-                self._note_required(raw.decode(value), scope)
+                self._note_required(raw.decode(context.leaves.outline(value)), scope)
 
     def take(self, value: Raw, is_actual: bool) -> Fingerprint:
         self._is_actual = is_actual
         self._numbers: dict[str, Reach] = {}
+        value = self._context.leaves.outline(value)
         shape = encode_sorted(self._mask(raw.decode_canonical(value), self._scope, ""))
         return Fingerprint(shape, self._numbers)
 
@@ -76,7 +79,7 @@ class Fingerprinter:
         if not scope.fields:
             return value
         if scope.ignored or scope.matchers:
-            return _REFUSED if self._is_actual and _is_refused(value, scope) else _ANY
+            return _REFUSED if self._is_actual and self._is_refused(value, scope) else _ANY
         if isinstance(value, dict):
             return self._mask_object(value, scope, place)
         if isinstance(value, list):
@@ -90,13 +93,11 @@ class Fingerprinter:
         if scope.allow_extra:
             value = {name: value[name] for name in self._required.get(scope, ()) if name in value}
         others = scope.child()
-        names: Iterable[Any] = value.keys() & scope.named.keys()
+        names: Iterable[Any] = scope.singled_out(value)
         if others.ignored or others.matchers or others.tolerances:
             names = list(value)
         elif others.fields:
-            names = [
-                name for name, member in value.items() if type(member) in _CONTAINERS or name in scope.named
-            ]
+            names = [name for name, member in value.items() if type(member) in _CONTAINERS or name in names]
         for name in names:
             inner = scope.child(name)
             if inner.ignored:
@@ -118,6 +119,15 @@ class Fingerprinter:
             if not inner.ignored
         ]
 
+    def _is_refused(self, value: object, scope: Scope) -> bool:
+        """Whether a matcher is sure to refuse this value of actual."""
+        if scope.ignored or len(scope.matchers) > 1:
+            return False
+        rule = scope.matchers[0]
+        if raw.type_name(value) != rule.type:
+            return True
+        return isinstance(value, str) and not self._context.fits_pattern(rule, value)
+
     def _note_number(self, value: float, scope: Scope, place: str) -> None:
         """Of the numbers that share a place in an unordered array, the lowest on each side match too."""
         if place not in self._numbers or value < self._numbers[place].value:
@@ -136,10 +146,3 @@ def _reach(value: float, rules: tuple[ToleranceRule, ...]) -> Reach:
     if value < 0:
         return Reach(value, value - outwards, value + inwards)
     return Reach(value, value - inwards, value + outwards)
-
-
-def _is_refused(value: object, scope: Scope) -> bool:
-    if scope.ignored or len(scope.matchers) > 1:
-        return False
-    rule = scope.matchers[0]
-    return not rule.accepts("string", value) if isinstance(value, str) else raw.type_name(value) != rule.type

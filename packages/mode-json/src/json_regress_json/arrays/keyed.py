@@ -2,10 +2,12 @@
 
 from msgspec import Raw, ValidationError
 
-from json_regress.plugin import Failure, Source
+from json_regress.plugin import Failure
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs, Side
 from json_regress_json.compare.children import Pairing
+from json_regress_json.compare.context import Context
+from json_regress_json.compare.leaves import Leaves
 
 Key = tuple[bytes, ...]
 
@@ -15,10 +17,10 @@ def pair_by_key(
     position: int,
     sides: tuple[list[Raw], list[Raw]],
     names: tuple[str, ...],
-    sources: tuple[Source, Source],
+    context: Context,
 ) -> Pairing:
     expected, actual = (
-        _index(arrays, position, side, sides[side], names, sources[side]) for side in (EXPECTED, ACTUAL)
+        _index(arrays, position, side, sides[side], names, context) for side in (EXPECTED, ACTUAL)
     )
     pairing: list[tuple[int | None, int | None]] = [(i, actual.pop(key, None)) for key, i in expected.items()]
     paired = {i: j for i, j in pairing if j is not None}
@@ -29,20 +31,20 @@ def pair_by_key(
 
 
 def _index(
-    arrays: Pairs, position: int, side: Side, records: list[Raw], names: tuple[str, ...], source: Source
+    arrays: Pairs, position: int, side: Side, records: list[Raw], names: tuple[str, ...], context: Context
 ) -> dict[Key, int]:
     """Each record's index, by its key. An ignored record need have no key of its own."""
 
     def refusal(index: int, fault: str) -> Failure:
         path = f"{arrays.path(position, side)}/{index}"
         message = f"the array is paired by {', '.join(map(repr, names))}, but the record at {path} {fault}"
-        return source.failure("invalid_input", message, path=path)
+        return context.sources[side].failure("invalid_input", message, path=path)
 
     scope = arrays.scope
     indices: dict[Key, int] = {}
     ignored: dict[Key, int] = {}
     for index, record in enumerate(records):
-        key = _key(record, names)
+        key = _key(record, names, context.leaves)
         if scope.fields and scope.child(index).ignored:
             if key is not None:
                 ignored.setdefault(key, index)
@@ -55,9 +57,9 @@ def _index(
     return ignored | indices
 
 
-def _key(record: Raw, names: tuple[str, ...]) -> Key | None:
+def _key(record: Raw, names: tuple[str, ...], leaves: Leaves) -> Key | None:
     try:
         members = raw.open_object(record)
-        return tuple([raw.canonical(members[name]) for name in names])
+        return tuple([raw.canonical(leaves.plain(members[name])) for name in names])
     except (ValidationError, KeyError):
         return None

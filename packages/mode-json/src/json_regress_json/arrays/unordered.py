@@ -14,8 +14,8 @@ from msgspec import Raw
 from json_regress_json.arrays.candidates import Candidates
 from json_regress_json.arrays.fingerprints import Fingerprinter
 from json_regress_json.arrays.labels import pair_by_label
-from json_regress_json.arrays.work import Work
 from json_regress_json.compare.children import Pairing
+from json_regress_json.compare.context import Context
 from json_regress_json.rules.scopes import Scope
 
 Tryer = Callable[[list[tuple[int, int]]], set[tuple[int, int]]]
@@ -30,19 +30,20 @@ _NODE_STEPS = 20
 class Unordered:
     """One array's pairing. `i` is an index in expected, and `j` one in actual."""
 
-    def __init__(self, expected: list[Raw], actual: list[Raw], scope: Scope, work: Work) -> None:
+    def __init__(self, expected: list[Raw], actual: list[Raw], scope: Scope, context: Context) -> None:
         self._expected, self._actual = expected, actual
         self._scope = scope.child()
-        self._work = work
+        self._context = context
         # An ignored element of expected stands for any one element, or none.
         # Past the end of expected, an ignored index spares the element of actual that is there.
-        ignored = {index for index in scope.indices if scope.child(index).ignored}
+        ignored = scope.ignored_indices
         self._jokers = {i for i in ignored if i < len(expected)}
         self._optional = sorted(j for j in ignored if len(expected) <= j < len(actual))
         self._required = [j for j in range(len(actual)) if j < len(expected) or j not in ignored]
         # Elements with rules of their own have no comparable fingerprint, and are candidates for all.
         self._special = [i for i in scope.indices if i < len(expected) and i not in ignored]
-        self._ordinary = [i for i in range(len(expected)) if i not in scope.named]
+        self._singled_out = set(scope.indices)
+        self._ordinary = [i for i in range(len(expected)) if i not in self._singled_out]
         self._partners: dict[int, int] = {}
         self._verdicts: dict[tuple[int, int], bool] = {}
         self._matches: dict[int, list[int]] = {}
@@ -85,7 +86,7 @@ class Unordered:
         has_vacancy = self._special or len(self._partners) < len(self._ordinary)
         # Where matching is an equivalence, equal text can have no better partner, and a suggestion that
         # held is as good as any other.
-        all_may_move = self._scope.loose or self._optional or self._special
+        all_may_move = self._scope.loose or self._context.leaves.mark or self._optional or self._special
         if has_vacancy and (all_may_move or self._verdicts) and len(self._partners) < len(self._actual):
             candidates = self._index(self._ordinary if all_may_move else self._unequal)
             for roots in (self._required, self._optional):
@@ -94,7 +95,10 @@ class Unordered:
         missing = sorted(i for i in chain(self._ordinary, self._special) if i not in self._partners)
         left_over = sorted(self._unpaired(self._required), key=lambda j: j not in self._jokers)
         unexpected = left_over[len(self._jokers) :]
-        return [*((i, None) for i in missing), *((None, j) for j in unexpected)]
+        # Redaction has to know where the elements went that a rule singles out by their index.
+        pairs = chain(self._partners.items(), zip(sorted(self._jokers), left_over, strict=False))
+        followed = [pair for pair in pairs if not self._singled_out.isdisjoint(pair)]
+        return [*((i, None) for i in missing), *((None, j) for j in unexpected), *followed]
 
     def _guess(self, free: list[int], rest: list[int]) -> dict[int, int]:
         """The partners that can be suggested without fingerprinting every element."""
@@ -110,7 +114,7 @@ class Unordered:
         if len(free) != len(rest) or len(free) <= _SAMPLES:
             return len(free) == len(rest) == 1
         sample = list(zip(free, rest, strict=True))[:: len(free) // _SAMPLES]
-        printer = Fingerprinter(self._scope, [self._expected[i] for i, _ in sample])
+        printer = Fingerprinter(self._scope, [self._expected[i] for i, _ in sample], self._context)
         return all(
             printer.take(self._expected[i], is_actual=False).fits(
                 printer.take(self._actual[j], is_actual=True)
@@ -122,7 +126,7 @@ class Unordered:
         """Of all, the unequal or the unguessed. Each set holds the next, so its size names it."""
         if len(indices) not in self._indexes:
             self._indexes[len(indices)] = Candidates(
-                self._expected, self._actual, indices, self._scope, self._work
+                self._expected, self._actual, indices, self._scope, self._context
             )
         return self._indexes[len(indices)]
 
@@ -138,7 +142,7 @@ class Unordered:
 
         Returns whether there was any chain: until there is none, the pairing may still improve.
         """
-        self._work.spend(len(self._expected))
+        self._context.spend(len(self._expected))
         candidates.reset()
         special = set(self._special)
         vacancies = Counter(map(candidates.cell_of_expected, self._free()))
@@ -167,7 +171,7 @@ class Unordered:
         queue = deque([root])
         while queue:
             j = queue.popleft()
-            self._work.spend(_NODE_STEPS + len(self._matches.get(j, special)))
+            self._context.spend(_NODE_STEPS + len(self._matches.get(j, special)))
             for i in self._matches[j] if j in self._matches else chain(candidates.near(j), sorted(special)):
                 if i in special:
                     special.remove(i)
@@ -188,7 +192,9 @@ class Unordered:
     def _try(self, pairs: list[tuple[int, int]], try_pairs: Tryer) -> set[tuple[int, int]]:
         """Those of the pairs that do not match."""
         if untried := [pair for pair in pairs if pair not in self._verdicts]:
-            self._work.spend(_TRIAL_STEPS + sum(_PAIR_STEPS + len(self._actual[j]) // 4 for _, j in untried))
+            self._context.spend(
+                _TRIAL_STEPS + sum(_PAIR_STEPS + len(self._actual[j]) // 4 for _, j in untried)
+            )
             failed = try_pairs(untried)
             self._verdicts.update((pair, pair not in failed) for pair in untried)
         return {pair for pair in pairs if not self._verdicts[pair]}

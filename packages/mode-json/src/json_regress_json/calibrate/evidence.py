@@ -10,6 +10,7 @@ from msgspec import Raw
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import Pairs
 from json_regress_json.compare.children import Elements
+from json_regress_json.compare.walk import Observer
 from json_regress_json.rules import ArrayRule
 
 VALUE_CODES = {"value_mismatch", "outside_tolerance"}
@@ -36,7 +37,7 @@ class Variation:
         return merged
 
 
-class Evidence:
+class Evidence(Observer):
     """An observer of the walk."""
 
     def __init__(self) -> None:

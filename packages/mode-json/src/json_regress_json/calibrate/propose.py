@@ -10,7 +10,7 @@ from json_regress_json.calibrate.evidence import Evidence
 from json_regress_json.calibrate.folding import Folder, Proposal
 from json_regress_json.compare import raw
 from json_regress_json.compare.documents import read_both, walk_documents
-from json_regress_json.compare.inputs import Document, locating_faults, room_to_walk
+from json_regress_json.compare.inputs import Document, deep_recursion, locating_faults
 from json_regress_json.rules import ArrayRule, JsonRules
 from json_regress_json.rules.scopes import root_scope
 
@@ -25,7 +25,7 @@ _CAUSES = {
 
 
 def calibrate(pairs: list[tuple[Source, Source]], rules: JsonRules, margin: float) -> Calibration:
-    with room_to_walk():
+    with deep_recursion():
         reruns = []
         for sources in pairs:
             with locating_faults(sources, rules):

@@ -67,6 +67,11 @@ class Pairs:
         """Whether their parents are objects, not arrays."""
         return isinstance(self.steps, str) or isinstance(self.steps[0], str)
 
+    @property
+    def is_repaired(self) -> bool:
+        """Whether they lie in an array that a rule has paired, where the sides' paths may differ."""
+        return bool(self.actual_steps) or (self.parent is not None and self.parent.is_repaired)
+
     def where(self, chosen: Sequence[object]) -> "Pairs":
         """The pairs for which `chosen` is true."""
         if all(chosen):
@@ -107,7 +112,7 @@ class Pairs:
         """Split children with steps of their own, giving each part the scope that its steps lead to."""
         assert self.parent is not None
         outer = self.parent.scope
-        if not outer.named or outer.named.keys().isdisjoint(self.steps):
+        if not outer.singled_out(self.steps):
             yield self
             return
         groups: dict[Scope, list[int]] = {}

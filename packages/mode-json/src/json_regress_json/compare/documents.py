@@ -2,10 +2,11 @@
 
 from json_regress.jsontext import check_limits, check_syntax
 from json_regress.plugin import Source
-from json_regress_json.arrays.work import Work
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs
+from json_regress_json.compare.context import Context
 from json_regress_json.compare.inputs import Document, compact, is_lines, read_document
+from json_regress_json.compare.leaves import NO_LEAVES, Leaves
 from json_regress_json.compare.walk import Observer, Walk
 from json_regress_json.rules.scopes import Scope
 
@@ -19,9 +20,13 @@ def read_both(sources: tuple[Source, Source]) -> tuple[Document, Document]:
 
 
 def walk_documents(
-    sources: tuple[Source, Source], documents: tuple[Document, Document], scope: Scope, observer: Observer
+    sources: tuple[Source, Source],
+    documents: tuple[Document, Document],
+    scope: Scope,
+    observer: Observer,
+    leaves: Leaves = NO_LEAVES,
 ) -> None:
-    roots = [document.root() for document in documents]
+    roots = [raw.trimmed(document.text) for document in documents]
     # Opening a container checks its syntax, so two that are sure to be opened need no pass for it.
     kinds = raw.kinds(list(filter(None, roots)))
     opened = (
@@ -35,5 +40,5 @@ def walk_documents(
     for side in (EXPECTED, ACTUAL) if from_lines else (EXPECTED,):
         if documents[side].lines is None:
             check_limits(documents[side].text, sources[side])
-    work = Work(sum(map(len, roots)))
-    Walk(sources, observer, work, checked=from_lines).compare([Pairs(roots[:1], roots[1:], scope)])
+    context = Context(sources, sum(map(len, roots)), leaves)
+    Walk(context, observer, checked=from_lines).compare([Pairs(roots[:1], roots[1:], scope)])

@@ -3,11 +3,11 @@
 import contextlib
 import re
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Raw
 
 from json_regress import jsontext
 from json_regress.plugin import JSON_LINES, Failure, Source
@@ -23,14 +23,6 @@ class Document(NamedTuple):
     text: bytes
     lines: Sequence[int] | None = None
     """For JSON Lines, the line of each element. Their text has passed every check."""
-
-    def root(self) -> Raw:
-        start, end = 0, len(self.text)
-        while start < end and self.text[start] in b" \t\r\n":
-            start += 1
-        while start < end and self.text[end - 1] in b" \t\r\n":
-            end -= 1
-        return Raw(memoryview(self.text)[start:end])
 
 
 def is_lines(source: Source, other: Source) -> bool:
@@ -60,16 +52,36 @@ def compact(text: bytes) -> bytes:
     return msgspec.json.format(text, indent=-1) if re.search(rb"\s", outside_strings) else text
 
 
+class _RecursionLimit:
+    """The limit belongs to the whole process, so it goes back down only when the last walk has ended."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._walks = 0
+        self._before = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._walks:
+                self._before = sys.getrecursionlimit()
+                sys.setrecursionlimit(max(self._before, _FRAMES))
+            self._walks += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._walks -= 1
+            if not self._walks:
+                sys.setrecursionlimit(self._before)
+
+
+_raised_limit = _RecursionLimit()
+
+
 @contextlib.contextmanager
-def room_to_walk() -> Iterator[None]:
-    """A deep enough stack, and no garbage collection."""
-    frames = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(frames, _FRAMES))
-    try:
-        with jsontext.paused_gc():
-            yield
-    finally:
-        sys.setrecursionlimit(frames)
+def deep_recursion() -> Iterator[None]:
+    """A stack deep enough for the nesting limit, and no garbage collection, which a walk would only feed."""
+    with _raised_limit, jsontext.paused_gc():
+        yield
 
 
 @contextlib.contextmanager
@@ -90,10 +102,12 @@ def locating_faults(sources: tuple[Source, Source], rules: JsonRules) -> Iterato
 
 
 def _check_in_full(source: Source, as_lines: bool, for_repeats: bool, rules: JsonRules) -> None:
+    # A key inside an ignored or a matched value may itself be a secret.
+    name_key = not (rules.ignore_paths or rules.matchers)
     batches = jsontext.read_lines(source) if as_lines else [jsontext.LineBatch(jsontext.read_json(source), 1)]
     for batch in batches:
         if for_repeats:
-            jsontext.check_unique_keys(batch.text, source, batch.first_line, name_key=not rules.ignore_paths)
+            jsontext.check_unique_keys(batch.text, source, batch.first_line, name_key=name_key)
         elif as_lines:
             jsontext.check_lines(batch, source)
         else:

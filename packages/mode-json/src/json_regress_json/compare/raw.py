@@ -1,7 +1,7 @@
 """Operations on many JSON values at once, each held as the `Raw` text of its file."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any
 
@@ -45,9 +45,25 @@ class RepeatedKey(Exception):
     """A compared object repeats a key. Whoever has the whole text can say where."""
 
 
+def trimmed(text: bytes) -> Raw:
+    """A document's value without the white space around it, and without a copy."""
+    start, end = 0, len(text)
+    while start < end and text[start] in b" \t\r\n":
+        start += 1
+    while start < end and text[end - 1] in b" \t\r\n":
+        end -= 1
+    return Raw(memoryview(text)[start:end])
+
+
+def kind(value: Raw) -> int:
+    """One of the six kinds, which the first byte tells."""
+    first: int = _first_byte(value)[0]
+    return _KIND_OF_FIRST_BYTE[first]
+
+
 def kinds(values: Sequence[Raw]) -> bytes:
     """One of the six kinds for each value."""
-    if len(values) > _MANY and kinds(values[:1])[0] == NUMBER:
+    if len(values) > _MANY and kind(values[0]) == NUMBER:
         text = encode(values)
         # Every other kind of value has one of these bytes.
         if all(text.find(mark, 1) < 0 for mark in b'{["tl'):
@@ -85,8 +101,10 @@ def refuse_repeated_keys(values: Sequence[Raw]) -> None:
         raise RepeatedKey
 
 
-def may_hold_key(values: Sequence[Raw], names: Iterable[str]) -> bool:
-    """False only if none of the names is a key anywhere in the values."""
+def may_hold_key(values: Sequence[Raw], names: Collection[str | None]) -> bool:
+    """False only if none of the names is a key anywhere in the values. None stands for any value."""
+    if not names or None in names:
+        return bool(names)
     text = encode(values)
     spelled_otherwise = b"\\" in text and (b"\\u" in text or b"\\/" in text)
     return spelled_otherwise or any(encode(name) in text for name in names)

@@ -11,11 +11,13 @@ from json_regress.plugin import Executor, Failure, Findings, Source
 from json_regress.progress import progress
 from json_regress_json.compare.documents import read_both, walk_documents
 from json_regress_json.compare.groups import Groups
-from json_regress_json.compare.inputs import is_lines, locating_faults, room_to_walk
+from json_regress_json.compare.inputs import Document, compact, deep_recursion, is_lines, locating_faults
+from json_regress_json.compare.leaves import NO_LEAVES, Leaves
 from json_regress_json.compare.streams import Part, parts, walk_part
 from json_regress_json.compare.tally import Tally, looks_shifted
+from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules
-from json_regress_json.rules.scopes import Scope, root_scope
+from json_regress_json.rules.scopes import root_scope
 
 Lines = Sequence[Sequence[int] | None]
 """For each side that is JSON Lines, the line of each record."""
@@ -35,24 +37,51 @@ def compare(
     sources = expected, actual
     scope = root_scope(rules)
     root_is_plain = not (scope.arrays or scope.matchers or scope.ignored)
-    with locating_faults(sources, rules), room_to_walk():
+    with locating_faults(sources, rules), deep_recursion():
         if root_is_plain and is_lines(expected, actual) and is_lines(actual, expected):
             outcome = _compare_streams(sources, rules, findings.room, executor)
         else:
-            outcome = _compare_documents(sources, scope, findings.room)
+            outcome = _compare_documents(sources, read_both(sources), rules, findings.room)
+    return _report(outcome, findings)
+
+
+def compare_texts(
+    sources: tuple[Source, Source],
+    texts: tuple[bytes, bytes],
+    rules: JsonRules,
+    findings: Findings,
+    leaves: Leaves,
+) -> dict[str, Any]:
+    """As `compare`, for the sources' JSON texts, in which tokens stand for the `leaves`."""
+    documents = Document(compact(texts[0])), Document(compact(texts[1]))
+    files = [source for source in sources if not source.in_memory]
+    with (
+        locating_faults((files[0], files[-1]), rules) if files else contextlib.nullcontext(),
+        deep_recursion(),
+    ):
+        outcome = _compare_documents(sources, documents, rules, findings.room, leaves)
+    return _report(outcome, findings)
+
+
+def _report(outcome: _Outcome, findings: Findings) -> dict[str, Any]:
     for (_, code), location, details in outcome.first:
         findings.add(code, location, details)
     findings.count(outcome.groups.total - len(outcome.first))
     return outcome.groups.statistics()
 
 
-def _compare_documents(sources: tuple[Source, Source], scope: Scope, room: int) -> _Outcome:
-    documents = read_both(sources)
+def _compare_documents(
+    sources: tuple[Source, Source],
+    documents: tuple[Document, Document],
+    rules: JsonRules,
+    room: int,
+    leaves: Leaves = NO_LEAVES,
+) -> _Outcome:
     lines = [document.lines for document in documents]
     tally = Tally(room)
     with _adding_line(lines, 0):
-        walk_documents(sources, documents, scope, tally)
-    return _outcome(tally, scope, lines, 0)
+        walk_documents(sources, documents, root_scope(rules), tally, leaves)
+    return _outcome(tally, Secrets(rules), lines, 0, leaves)
 
 
 def _compare_streams(
@@ -85,14 +114,20 @@ def _compare_streams(
 def _compare_part(sources: tuple[Source, Source], rules: JsonRules, room: int, part: Part) -> _Outcome:
     scope = root_scope(rules)
     tally = Tally(room)
-    with room_to_walk(), _adding_line(part.lines, part.first):
+    with deep_recursion(), _adding_line(part.lines, part.first):
         walk_part(sources, part, scope, tally)
-        return _outcome(tally, scope, part.lines, part.first)
+        return _outcome(tally, Secrets(rules), part.lines, part.first)
 
 
-def _outcome(tally: Tally, scope: Scope, lines: Lines, first: int) -> _Outcome:
+def _outcome(
+    tally: Tally, secrets: Secrets, lines: Lines, first: int, leaves: Leaves = NO_LEAVES
+) -> _Outcome:
     described = [
-        (finding.order, _with_line(finding.location(), lines[finding.side], first), finding.details(scope))
+        (
+            finding.order,
+            _with_line(finding.location(), lines[finding.side], first),
+            finding.details(secrets, leaves),
+        )
         for finding in tally.first
     ]
     return _Outcome(described, tally.groups)

@@ -8,9 +8,9 @@ from msgspec import Raw
 
 from json_regress import jsontext
 from json_regress.plugin import Source
-from json_regress_json.arrays.work import Work
 from json_regress_json.compare import children
 from json_regress_json.compare.batch import EXPECTED, Pairs
+from json_regress_json.compare.context import Context
 from json_regress_json.compare.walk import Observer, Walk
 from json_regress_json.rules.scopes import Scope
 
@@ -62,7 +62,7 @@ def walk_part(sources: tuple[Source, Source], part: Part, scope: Scope, observer
     root.depth = -1  # the array is ours, and does not count towards a record's nesting
     if part.texts[0] != part.texts[1] and len(expected) == len(actual):
         observer.compared_by_index(root, [expected], [actual])
-    walk = Walk(sources, observer, Work(sum(map(len, part.texts))))
+    walk = Walk(Context(sources, sum(map(len, part.texts))), observer)
     walk.compare(children.elements_by_index(root, [expected], [actual], part.first))
 
 

@@ -12,9 +12,10 @@ from json_regress.ordering import utf16_order
 from json_regress_json.compare.batch import ACTUAL, EXPECTED, SLICE_BYTES, Pairs, Side
 from json_regress_json.compare.children import Elements
 from json_regress_json.compare.groups import Groups, group_of
-from json_regress_json.compare.shown import shown
+from json_regress_json.compare.leaves import Leaves
+from json_regress_json.compare.walk import Observer
+from json_regress_json.redact.shown import Secrets, shown
 from json_regress_json.rules.paths import Step
-from json_regress_json.rules.scopes import Scope
 
 _SAMPLED_ARRAYS = 4
 
@@ -25,6 +26,8 @@ class Finding(NamedTuple):
     """The way to it in expected, and in actual."""
     has_actual_path: bool
     values: tuple[Raw | None, Raw | None]
+    leaf_details: Any
+    """What `Leaves.judge` gave to report in place of the two values, if anything."""
 
     @property
     def code(self) -> str:
@@ -38,19 +41,18 @@ class Finding(NamedTuple):
         location = {"path": pointer(self.steps[self.side])}
         return location | {"actual_path": pointer(self.steps[ACTUAL])} if self.has_actual_path else location
 
-    def details(self, root: Scope) -> dict[str, Any]:
-        scopes = [root.follow(steps) for steps in self.steps]
-        if self.code == "unexpected" and isinstance(self.steps[ACTUAL][-1], int):
-            # Left over in a re-paired array, it may be any element of expected, moved and changed.
-            arrays = [root.follow(steps[:-1]) for steps in self.steps]
-            scopes += [array.child(index) for array in arrays if array.arrays for index in array.indices]
+    def details(self, secrets: Secrets, leaves: Leaves) -> Any:
+        if self.leaf_details is not None:
+            return self.leaf_details
+        values = [value and leaves.shown(value) for value in self.values]
+        scopes = secrets.of_finding(self.code, *self.steps)
         return {
-            "expected": shown(self.values[EXPECTED], scopes[:1]),
-            "actual": shown(self.values[ACTUAL], scopes),
+            "expected": shown(values[EXPECTED], scopes[EXPECTED]),
+            "actual": shown(values[ACTUAL], scopes[ACTUAL]),
         }
 
 
-class Tally:
+class Tally(Observer):
     """The walk's observer in a comparison. Findings come in any order, so it keeps the lowest paths."""
 
     def __init__(self, capacity: int) -> None:
@@ -59,8 +61,15 @@ class Tally:
         self._capacity = capacity
 
     def found(self, code: str, pairs: Pairs) -> None:
-        self.groups.total += len(pairs)
         self.groups.add(group_of(code, pairs))
+        self._keep(code, pairs, None)
+
+    def found_leaf(self, code: str, pair: Pairs, details: Any) -> None:
+        self.groups.add({"pattern": pair.pattern(), "code": code, "count": 1})
+        self._keep(code, pair, details)
+
+    def _keep(self, code: str, pairs: Pairs, details: Any) -> None:
+        self.groups.total += len(pairs)
         side = _side(code)
         bound = self.first[-1].order[0] if len(self.first) == self._capacity else None
         if bound is not None and pairs.all_after(bound, side):
@@ -72,7 +81,9 @@ class Tally:
             repaired = any(outer.actual_steps for outer, _ in pairs.lineage(at))
             in_actual = repaired and not (code == "missing" and pairs.actual_steps)
             order = orders[at], code
-            self.first.append(Finding(order, steps, in_actual, (pairs.expected[at], pairs.actual[at])))
+            self.first.append(
+                Finding(order, steps, in_actual, (pairs.expected[at], pairs.actual[at]), details)
+            )
         self.first = sorted(self.first, key=lambda finding: finding.order)[: self._capacity]
 
     def compared_by_index(self, arrays: Pairs, expected: Elements, actual: Elements) -> None:

@@ -7,32 +7,44 @@ few hundred records, so that its loops run inside Python's built-ins.
 
 from collections.abc import Iterable
 from operator import eq, ne
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import Raw
 
 from json_regress.jsontext import check_limits
-from json_regress.plugin import Failure, Source
-from json_regress_json.arrays.work import Work
+from json_regress.plugin import Failure
 from json_regress_json.compare import children, numbers, raw
 from json_regress_json.compare.batch import ACTUAL, Pairs
 from json_regress_json.compare.children import Elements, Pairing
+from json_regress_json.compare.context import Context
 from json_regress_json.compare.fastpaths import grids, records
 from json_regress_json.compare.fastpaths.opening import Opener
 from json_regress_json.compare.fastpaths.respelling import respelled
 from json_regress_json.compare.raw import ARRAY, KIND_NAMES, NUMBER, OBJECT, STRING
-from json_regress_json.rules import ArrayRule
+from json_regress_json.rules import ArrayRule, MatcherRule
 
 _LONG_BATCH = 16
 _EMPTY = {OBJECT: Raw(b"{}"), ARRAY: Raw(b"[]")}
 
 
-class Observer(Protocol):
+class Observer:
+    """Hears what the walk comes across. A subclass overrides what it has a use for."""
+
     def found(self, code: str, pairs: Pairs) -> None:
         """Each of these pairs is a finding."""
 
+    def found_leaf(self, code: str, pair: Pairs, details: Any) -> None:
+        """This one pair, of which a side is a token, is a finding. See `Judged`."""
+        self.found(code, pair)
+
+    def passed_over(self, pairs: Pairs) -> None:
+        """These values are not ignored, but `allow_extra` or a matcher lets them through unopened."""
+
     def compared_by_index(self, arrays: Pairs, expected: Elements, actual: Elements) -> None:
         """These arrays differ, and no rule says how to pair their elements."""
+
+    def paired(self, arrays: Pairs, pairings: dict[int, Pairing]) -> None:
+        """An `arrays` rule has paired the elements of these arrays so."""
 
 
 class Walk:
@@ -42,13 +54,10 @@ class Walk:
     needs no second check, so the walk checks only the rest, unless told that it is all `checked`.
     """
 
-    def __init__(
-        self, sources: tuple[Source, Source], observer: Observer, work: Work, checked: bool = False
-    ) -> None:
-        self.sources = sources
+    def __init__(self, context: Context, observer: Observer, checked: bool = False) -> None:
+        self.context = context
         self.observer = observer
         self.checked = checked
-        self.work = work
         self._opener = Opener()
 
     def compare(self, batches: Iterable[Pairs]) -> None:
@@ -56,9 +65,12 @@ class Walk:
             pairs = pairs.where(self._worth_a_look(pairs))
             if pairs.scope.skipped:
                 self._check(pairs)
+                if not pairs.scope.ignored:
+                    self.observer.passed_over(pairs)
                 continue
             if not (all(pairs.expected) and all(pairs.actual)):
                 pairs = self._without_absent(pairs)
+            pairs = self._without_leaves(pairs)
             for part in pairs.slices() if pairs else ():
                 if part.scope.matchers or part.scope.waived:
                     self._matchers(part)
@@ -70,17 +82,12 @@ class Walk:
     ) -> set[tuple[int, int, int]]:
         """Try pairs of elements without reporting them. Returns (array, i, j) for those that differ."""
         failed = _Failed(arrays)
-        trial = Walk(self.sources, failed, self.work, checked=True)
+        trial = Walk(self.context, failed, checked=True)
         trial.compare(children.elements_as_paired(arrays, expected, actual, pairings))
         return failed.pairs
 
     def _worth_a_look(self, pairs: Pairs) -> list[bool]:
-        demands: set[Any] = pairs.scope.demands
-        if (
-            demands
-            and not pairs.scope.skipped
-            and (None in demands or raw.may_hold_key(pairs.expected, demands))
-        ):
+        if not pairs.scope.skipped and raw.may_hold_key(pairs.expected, pairs.scope.demands):
             return [True] * len(pairs)
         return list(map(ne, pairs.expected, pairs.actual))
 
@@ -88,7 +95,7 @@ class Walk:
         """Hold actual values that will not be opened to the limits of JSON text."""
         if pairs and not self.checked:
             text = b",".join(filter(None, pairs.actual))
-            check_limits(text, self.sources[ACTUAL], depth=pairs.depth)
+            check_limits(text, self.context.sources[ACTUAL], depth=pairs.depth)
 
     def _report(self, code: str, pairs: Pairs) -> None:
         if pairs:
@@ -101,15 +108,30 @@ class Walk:
             [old is None and new is not None for old, new in zip(pairs.expected, pairs.actual, strict=True)]
         )
         self._check(extra)
-        if not scope.waived and not (pairs.are_members and pairs.parent.scope.allow_extra):
+        if scope.waived or (pairs.are_members and pairs.parent.scope.allow_extra):
+            self.observer.passed_over(extra)
+        else:
             self._report("unexpected", extra)
         pairs = pairs.where(pairs.expected)
         missing = pairs.where([value is None for value in pairs.actual])
         if scope.waived and not scope.matchers:
-            self._inside_matcher(missing.with_values(missing.expected, [Raw(b"null")] * len(missing)))
+            against_null = missing.with_values(missing.expected, [Raw(b"null")] * len(missing))
+            self._inside_matcher(self._without_leaves(against_null))
         else:
             self._report("missing", missing)
         return pairs.where(pairs.actual)
+
+    def _without_leaves(self, pairs: Pairs) -> Pairs:
+        """Have the pairs with a token judged. Those that are opened into text stay in the batch."""
+        leaves = self.context.leaves
+        while leaves.mark and (positions := _with_token(pairs, leaves.mark)):
+            expected, actual = list(pairs.expected), list(pairs.actual)
+            for position, judged in zip(positions, leaves.judge(pairs.take(positions)), strict=True):
+                if judged.code:
+                    self.observer.found_leaf(judged.code, pairs.take([position]), judged.details)
+                expected[position], actual[position] = judged.opened or (None, None)
+            pairs = pairs.with_values(expected, actual).where(expected)
+        return pairs
 
     def _values(self, pairs: Pairs) -> None:
         kinds, actual_kinds = raw.kinds(pairs.expected), raw.kinds(pairs.actual)
@@ -182,6 +204,7 @@ class Walk:
         from json_regress_json.arrays.dispatch import pair_elements
 
         pairings = pair_elements(self, arrays, expected, actual, rule)
+        self.observer.paired(arrays, pairings)
         self.compare(children.elements_as_paired(arrays, expected, actual, pairings))
 
     def _matchers(self, pairs: Pairs) -> None:
@@ -190,18 +213,27 @@ class Walk:
         if len(rules) > 1:
             self._refuse_if_different("matchers", rules, pairs)
         if rules:
-            kinds = raw.kinds(pairs.actual)
-            has_pattern = any(rule.pattern is not None for rule in rules)
-            contents = list(map(_content, kinds, pairs.actual)) if has_pattern else [""] * len(pairs)
-            verdicts = [map(rule.accepts, map(KIND_NAMES.__getitem__, kinds), contents) for rule in rules]
-            accepted = list(map(any, zip(*verdicts, strict=True)))
+            accepted = list(
+                map(any, zip(*(self._accepts(rule, pairs.actual) for rule in rules), strict=True))
+            )
             self._report("matcher_mismatch", pairs.where([not verdict for verdict in accepted]))
             pairs = pairs.where(accepted)
         self._inside_matcher(pairs)
 
+    def _accepts(self, rule: MatcherRule, values: list[Raw]) -> list[bool]:
+        kinds = raw.kinds(values)
+        has_type = [KIND_NAMES[kind] == rule.type for kind in kinds]
+        if rule.pattern is None:
+            return has_type
+        return [
+            is_right and self.context.fits_pattern(rule, _content(kind, value))
+            for is_right, kind, value in zip(has_type, kinds, values, strict=True)
+        ]
+
     def _inside_matcher(self, pairs: Pairs) -> None:
         """Go on to the matchers further down. Where actual has no such container, it has none of them."""
         if not pairs.scope.matchers_below:
+            self.observer.passed_over(pairs)
             return
         kinds, actual_kinds = raw.kinds(pairs.expected), raw.kinds(pairs.actual)
         actual = [
@@ -220,11 +252,12 @@ class Walk:
         for position, (old, new) in enumerate(zip(pairs.expected, pairs.actual, strict=True)):
             if old != new:
                 raw.refuse_repeated_keys([old, new])
-                if raw.canonical(old) != raw.canonical(new):
+                plain = self.context.leaves.plain
+                if raw.canonical(plain(old)) != raw.canonical(plain(new)):
                     raise _tie(field, rules, pairs.path(position))
 
 
-class _Failed:
+class _Failed(Observer):
     """Observes a trial, and notes which pairs of elements have a finding anywhere in them."""
 
     def __init__(self, arrays: Pairs) -> None:
@@ -239,8 +272,14 @@ class _Failed:
         assert pairs.actual_steps is not None
         self.pairs.update([(pairs.owners[at], pairs.steps[at], pairs.actual_steps[at]) for at in positions])
 
-    def compared_by_index(self, arrays: Pairs, expected: Elements, actual: Elements) -> None:
-        pass
+
+def _with_token(pairs: Pairs, mark: bytes) -> list[int]:
+    """The positions at which either side is a token."""
+    return [
+        position
+        for position, sides in enumerate(zip(pairs.expected, pairs.actual, strict=True))
+        if any(memoryview(value)[: len(mark)] == mark for value in sides)
+    ]
 
 
 def _content(kind: int, value: Raw) -> str:

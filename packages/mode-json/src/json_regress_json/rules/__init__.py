@@ -57,10 +57,6 @@ class MatcherRule(Strict, frozen=True, kw_only=True):
                 f"the pattern {self.pattern!r} is wrong at position {position}: {cause}"
             ) from None
 
-    def accepts(self, kind: str, text: str) -> bool:
-        """`text` is a string's content, or a number as it was written."""
-        return kind == self.type and (self.pattern is None or re.fullmatch(self.pattern, text) is not None)
-
 
 class JsonRules(Rules, frozen=True, kw_only=True):
     """Each path is an RFC 6901 pointer, or a JSONPath pattern if it starts with `$`."""

@@ -29,6 +29,11 @@ class Segment(NamedTuple):
     def is_literal(self) -> bool:
         return self.name is not None or self.position is not None
 
+    @property
+    def is_key(self) -> bool:
+        """Whether it selects only a member of an object. The `0` of a pointer selects an element too."""
+        return self.name is not None and self.position is None
+
 
 def is_pattern(path: str) -> bool:
     return path.startswith("$")
@@ -37,6 +42,17 @@ def is_pattern(path: str) -> bool:
 def parse_path(path: str) -> tuple[Segment, ...]:
     """Raise ValueError, with the position, for anything that is neither a pointer nor a pattern."""
     return _parse_pattern(path) if is_pattern(path) else _parse_pointer(path)
+
+
+def at_any_depth(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
+    """The path from its last key on, at any depth, or nothing if it has no key.
+
+    So `/user/token` gives `$..token`, and `$.user.pins[1]` gives `$..pins[1]`.
+    """
+    for at in reversed(range(len(segments))):
+        if segments[at].is_key:
+            return segments[at]._replace(descends=True), *segments[at + 1 :]
+    return ()
 
 
 def format_pattern(segments: Iterable[Segment]) -> str:

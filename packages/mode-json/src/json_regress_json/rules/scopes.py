@@ -1,12 +1,21 @@
 """Which rules apply at a node, and which can still apply below it.
 
-The paths of all rules form one automaton, whose states are built as the comparison reaches them.
-Nodes in the same state are compared together, so a pattern costs nothing for each node.
+The paths of each list of rules form a tree, in which paths that start alike share their first branches.
+With `ignore_paths` of `$.user.token` and `$..id` it is:
+
+    root --user--> A --token--> (ignored)
+      `-- .. ----> B --id-----> (ignored)        B also stays on itself at every step
+
+A `Scope` is the set of branches that the steps to a node have reached: {root, B} at the root, {A, B} at
+`/user`, and {B} almost everywhere else. Nodes in one scope are compared together, so a pattern costs
+nothing for each node. A scope is built when the comparison first reaches it, and costs the same however
+many rules go on from its branches.
 """
 
+import copy
 import functools
-from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Any, Literal
 
 import msgspec
 
@@ -14,80 +23,147 @@ from json_regress_json.rules import ArrayRule, JsonRules, MatcherRule, Tolerance
 from json_regress_json.rules.paths import Segment, Step, is_pattern, parse_path
 
 Field = Literal["ignore_paths", "tolerances", "arrays", "allow_extra", "matchers"]
+_FIELDS: tuple[Field, ...] = ("ignore_paths", "tolerances", "arrays", "allow_extra", "matchers")
+
+Rank = tuple[bool, int]
+"""A pointer beats a pattern, and then more literal segments beat fewer."""
+
+KeyHints = set[str | None]
+"""Keys of which one must occur in a value for certain rules to apply in it. None stands for any value."""
+
+# Searching a text for more keys than this costs more than opening it.
+_MAX_HINTS = 16
 
 
-class _Progress(NamedTuple):
-    """A rule, with the part of its path that is still to be matched."""
+class _Branch:
+    """A point in the tree of one field's paths."""
 
-    field: Field
-    rule: Any
-    rank: tuple[bool, int]
-    rest: tuple[Segment, ...]
+    def __init__(self, field: Field, repeats: bool = False) -> None:
+        self.field = field
+        self.repeats = repeats
+        """Whether it stands for `..`, and so is still reached after any further step."""
+        self.rules: list[tuple[Rank, Any]] = []
+        """The rules whose paths end here."""
+        self.by_step: dict[Step, list[_Branch]] = {}
+        self.wildcard: _Branch | None = None
+        self.descent: _Branch | None = None
+        self.indices: list[int] = []
+        self.has_index_below = False
+        self.hints: KeyHints = set()
+        self._by_selector: dict[tuple[str | None, int | None], _Branch] = {}
 
-    def advanced(self) -> "_Progress":
-        return _Progress(self.field, self.rule, self.rank, self.rest[1:])
+    def add(self, segments: tuple[Segment, ...], rank: Rank, rule: Any) -> None:
+        branch = self
+        for depth, segment in enumerate(segments):
+            branch._note(segments[depth:], rule)
+            if segment.descends:
+                branch.descent = branch.descent or _Branch(self.field, repeats=True)
+                branch = branch.descent
+                branch._note(segments[depth:], rule)
+            branch = branch._follow(segment)
+        branch._note((), rule)
+        branch.rules.append((rank, rule))
 
+    @property
+    def goes_on(self) -> bool:
+        return bool(self.by_step or self.wildcard or self.descent)
 
-@functools.lru_cache(maxsize=4)
-def root_scope(rules: JsonRules) -> "Scope":
-    fields: tuple[Field, ...] = ("ignore_paths", "tolerances", "arrays", "allow_extra", "matchers")
-    started = []
-    for field in fields:
-        for rule in getattr(rules, field):
-            path = rule if isinstance(rule, str) else rule.path
-            segments = parse_path(path)
-            rank = not is_pattern(path), sum(segment.is_literal for segment in segments)
-            started.append(_Progress(field, rule, rank, segments))
-    return Scope(frozenset(started), False, {})
+    def _note(self, rest: tuple[Segment, ...], rule: Any) -> None:
+        """Record what scopes need to know of a rule of whose path `rest` is still to be matched."""
+        if any(segment.position is not None for segment in rest):
+            self.has_index_below = True
+        if not isinstance(rule, ArrayRule) or rule.match == "key":
+            keys = [segment.name for segment in rest if segment.is_key]
+            self.hints.add(keys[-1] if keys and len(self.hints) < _MAX_HINTS else None)
+
+    def _follow(self, segment: Segment) -> "_Branch":
+        if not segment.is_literal:
+            self.wildcard = self.wildcard or _Branch(self.field)
+            return self.wildcard
+        selector = segment.name, segment.position
+        if selector not in self._by_selector:
+            branch = self._by_selector[selector] = _Branch(self.field)
+            # The `0` of a pointer selects both the key "0" and the index 0.
+            for step in selector:
+                if step is not None:
+                    self.by_step.setdefault(step, []).append(branch)
+            if segment.position is not None:
+                self.indices.append(segment.position)
+        return self._by_selector[selector]
 
 
 class Scope:
     """The rules at a node. Where a setting is a tuple, two or more in it are a tie."""
 
-    def __init__(self, live: frozenset[_Progress], waived: bool, known: dict[object, "Scope"]) -> None:
-        here = [progress for progress in live if not progress.rest]
-        below = [progress for progress in live if progress.rest]
-        fields = {progress.field for progress in live}
-
-        self.ignored = any(progress.field == "ignore_paths" for progress in here)
-        self.allow_extra = any(progress.field == "allow_extra" for progress in here)
-        self.tolerances: tuple[ToleranceRule, ...] = _winners(here, "tolerances")
-        self.arrays: tuple[ArrayRule, ...] = _winners(here, "arrays")
-        self.matchers: tuple[MatcherRule, ...] = _winners(here, "matchers")
+    def __init__(self, branches: frozenset[_Branch], waived: bool, known: dict[object, "Scope"]) -> None:
+        """`known` holds the scopes of these rules that have been built, so that each is built once."""
+        self.fields = {branch.field for branch in branches}
+        """The kinds of rule that may apply here or below."""
+        fields_here = {branch.field for branch in branches if branch.rules}
+        self.ignored = "ignore_paths" in fields_here
+        self.allow_extra = "allow_extra" in fields_here
+        self.tolerances: tuple[ToleranceRule, ...] = _winners(branches, "tolerances")
+        self.arrays: tuple[ArrayRule, ...] = _winners(branches, "arrays")
+        self.matchers: tuple[MatcherRule, ...] = _winners(branches, "matchers")
 
         self.waived = waived
-        """Under a matcher, where nothing counts but other matchers."""
-        self.skipped = self.ignored or (waived and "matchers" not in fields)
-        self.matchers_below = any(progress.field == "matchers" for progress in below)
-        self.fields = fields
-        """The kinds of rule that may apply here or below."""
-        self.loose = not fields.isdisjoint(("tolerances", "allow_extra", "matchers")) or any(
-            segment.position is not None for progress in below for segment in progress.rest
+        """Whether it lies under a matcher, where nothing counts but other matchers."""
+        self.skipped = self.ignored or (waived and "matchers" not in self.fields)
+        self.matchers_below = any(branch.field == "matchers" and branch.goes_on for branch in branches)
+        self.loose = not self.fields.isdisjoint(("tolerances", "allow_extra", "matchers")) or any(
+            branch.has_index_below for branch in branches
         )
         """Whether two values that match a third might not match each other."""
-        self.demands = {_last_name(progress) for progress in live if _checks_equal_values(progress)}
-        """For each rule that even equal values can break, a key that must occur for it to apply, or None."""
+        self.demands = _hints(branches, ("matchers", "arrays"))
+        """For the rules that even equal values can break: matchers, and pairing by key."""
+        self.ignored_keys = _hints(branches, ("ignore_paths",))
 
-        self.named: dict[Step, list[_Progress]] = {}
-        """The keys and indices that some rule tells from the others."""
-        self._any_child: list[_Progress] = []
-        for progress in below:
-            if not self.matchers or progress.field in ("ignore_paths", "matchers"):
-                self._follow(progress)
-        self.indices = sorted(step for step in self.named if isinstance(step, int))
+        if self.matchers:
+            branches = frozenset(each for each in branches if each.field in ("ignore_paths", "matchers"))
+        self._branches = branches
+        self._selecting = [branch.by_step for branch in branches if branch.by_step]
         self._known = known
         self._children: dict[Step | None, Scope] = {}
 
+    def singles_out(self, step: Step | None) -> bool:
+        """Whether some rule tells the child at this key or index from the other children."""
+        return any(step in by_step for by_step in self._selecting)
+
+    def singled_out(self, steps: Collection[Any]) -> set[Any]:
+        """Those of the steps that some rule tells from the others."""
+        return {step for by_step in self._selecting for step in filter(by_step.__contains__, steps)}
+
+    @functools.cached_property
+    def indices(self) -> list[int]:
+        """The indices that some rule singles out, in order."""
+        return sorted({index for branch in self._branches for index in branch.indices})
+
+    @functools.cached_property
+    def ignored_indices(self) -> set[int]:
+        return {index for index in self.indices if self.child(index).ignored}
+
+    @functools.cached_property
+    def contents(self) -> "Scope":
+        """The same rules for what is inside the node, with the node itself not ignored."""
+        scope = copy.copy(self)
+        scope.ignored = False
+        return scope
+
     def child(self, step: Step | None = None) -> "Scope":
-        """The scope one step down. With no step, that of every child that is not `named`."""
-        named = step if step in self.named else None
-        if named not in self._children:
-            live = frozenset(self._any_child if named is None else self._any_child + self.named[named])
-            state = live, self.waived or bool(self.matchers)
-            if state not in self._known:
-                self._known[state] = Scope(*state, self._known)
-            self._children[named] = self._known[state]
-        return self._children[named]
+        """The scope one step down. With no step, that of every child that no rule singles out."""
+        if step in self._children:
+            return self._children[step]
+        if step is not None and not any(step in by_step for by_step in self._selecting):
+            return self.child()
+        reached = [branch for branch in self._branches if branch.repeats]
+        reached += [branch.wildcard for branch in self._branches if branch.wildcard]
+        if step is not None:
+            reached += [branch for by_step in self._selecting for branch in by_step.get(step, ())]
+        state = _with_descents(reached), self.waived or bool(self.matchers)
+        if state not in self._known:
+            self._known[state] = Scope(*state, self._known)
+        self._children[step] = self._known[state]
+        return self._children[step]
 
     def follow(self, steps: Iterable[Step]) -> "Scope":
         """The scope at the end of the steps, or that of the first ignored node on the way."""
@@ -97,38 +173,49 @@ class Scope:
                 scope = scope.child(step)
         return scope
 
-    def _follow(self, progress: _Progress) -> None:
-        segment = progress.rest[0]
-        if segment.descends:
-            self._any_child.append(progress)
-        if not segment.is_literal:
-            self._any_child.append(progress.advanced())
-        for step in (segment.name, segment.position):
-            if step is not None:
-                self.named.setdefault(step, []).append(progress.advanced())
+
+@functools.lru_cache(maxsize=4)
+def root_scope(rules: JsonRules) -> Scope:
+    """The scope of a document's root, from which `child` leads to all others."""
+    trees = []
+    for field in _FIELDS:
+        tree = _Branch(field)
+        for rule in getattr(rules, field):
+            path = rule if isinstance(rule, str) else rule.path
+            segments = parse_path(path)
+            rank = not is_pattern(path), sum(segment.is_literal for segment in segments)
+            tree.add(segments, rank, rule)
+        if getattr(rules, field):
+            trees.append(tree)
+    return Scope(_with_descents(trees), False, {})
 
 
-def _winners(here: list[_Progress], field: Field) -> tuple[Any, ...]:
+def ignoring(paths: Iterable[tuple[Segment, ...]]) -> Scope:
+    """The root scope of rules that ignore these paths, and do nothing else."""
+    tree = _Branch("ignore_paths")
+    for segments in paths:
+        tree.add(segments, (False, 0), None)
+    return Scope(_with_descents([tree] if tree.hints else []), False, {})
+
+
+def _with_descents(branches: list[_Branch]) -> frozenset[_Branch]:
+    """`..` may stand for no step at all, so it is reached along with the branch before it."""
+    return frozenset(branches + [branch.descent for branch in branches if branch.descent])
+
+
+def _hints(branches: Iterable[_Branch], fields: tuple[Field, ...]) -> KeyHints:
+    return {hint for branch in branches if branch.field in fields for hint in branch.hints}
+
+
+def _winners(branches: Iterable[_Branch], field: Field) -> tuple[Any, ...]:
     """One rule for each different setting among those of the highest rank, whatever their order."""
-    rivals = [progress for progress in here if progress.field == field]
-    best = max((progress.rank for progress in rivals), default=None)
-    rules = sorted(
-        (progress.rule for progress in rivals if progress.rank == best), key=lambda rule: rule.path
-    )
+    rivals = [ranked for branch in branches if branch.field == field for ranked in branch.rules]
+    best = max((rank for rank, _ in rivals), default=None)
+    rules = sorted((rule for rank, rule in rivals if rank == best), key=lambda rule: rule.path)
     return tuple({_setting(rule): rule for rule in rules}.values())
 
 
 def _setting(rule: msgspec.Struct) -> tuple[object, ...]:
+    """What a rule says, apart from where. The order of `keys` does not matter."""
     _path, *values = msgspec.structs.astuple(rule)
     return tuple(frozenset(value) if isinstance(value, tuple) else value for value in values)
-
-
-def _checks_equal_values(progress: _Progress) -> bool:
-    return progress.field == "matchers" or (progress.field == "arrays" and progress.rule.match == "key")
-
-
-def _last_name(progress: _Progress) -> str | None:
-    names = [
-        segment.name for segment in progress.rest if segment.name is not None and segment.position is None
-    ]
-    return names[-1] if names else None

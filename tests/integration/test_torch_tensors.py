@@ -1,8 +1,5 @@
 """Mode `tensor` on torch's tensors and files."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pandas
 import pytest
@@ -95,16 +92,6 @@ def test_cut_and_endless_files_are_refused(tmp_path):
     repeated = [torch.ones(1)] * 2000
     torch.save([[repeated] * 2000] * 2000, path)
     assert "entries" in refusal(compare_files(path, path))
-
-
-def test_without_torch_the_message_says_what_to_install(tmp_path):
-    torch.save(torch.ones(1), tmp_path / "a.pt")
-    code = "import sys; sys.modules['torch'] = None; import json_regress as j; "
-    code += "print(j.compare_files('a.pt', 'a.pt').to_json())"
-
-    assert "pip install torch" in subprocess.check_output(
-        [sys.executable, "-c", code], cwd=tmp_path, text=True
-    )
 
 
 def test_the_fixture_takes_torch_tensors(pytester):

@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 
 from json_regress_tensor.compare import run as mode
-from json_regress_tensor.formats import npz
+from json_regress_tensor.formats import archives
 from tests.mode_tensor.support import compare, compare_files, refusal, safetensors_bytes, tensor
 
 VALUES = {"w": np.arange(400, dtype=np.float32).reshape(20, 20), "id": np.arange(3)}
@@ -222,6 +222,6 @@ def test_a_folder_entry_in_an_archive_is_passed_over(tmp_path):
 
 
 def test_a_member_past_the_limit_is_not_inflated(tmp_path, monkeypatch):
-    monkeypatch.setattr(npz, "MAX_INFLATED_BYTES", len(ONE) - 1)
+    monkeypatch.setattr(archives, "MAX_INFLATED_BYTES", len(ONE) - 1)
     (tmp_path / "a.npz").write_bytes(archive([("a.npy", ONE)]))
     assert "inflates to more" in refusal(compare_files(tmp_path / "a.npz", tmp_path / "a.npz"))

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from json_regress.plugin import Calibration, Claim, Executor, Findings, Source, Stored, Summary, hookimpl
-from json_regress_tensor import formats
+from json_regress_tensor.formats.builtin import Torch
+from json_regress_tensor.formats.registry import claimed_format
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
@@ -23,25 +24,30 @@ def json_regress_claim(source: Source) -> Claim | None:
         from json_regress_tensor.formats.values import claim
 
         return claim(source.value)
-    return Claim.FORMAT if source.has_suffix(*formats.BINARY) else None
+    return Claim.FORMAT if claimed_format(source) else None
 
 
 @hookimpl
 def json_regress_takes(source: Source, rules: "TensorRules") -> bool:
-    if source.is_folder or not source.has_suffix(".json", *formats.BINARY):
+    claimed = claimed_format(source)
+    if claimed and isinstance(claimed.format, Torch) and source.has_suffix(".bin"):
+        from json_regress_tensor.formats.torch_files import is_pickled_object
+
+        # Trainer saves its arguments so, beside the weights. They hold no tensor, and are compared as bytes.
+        return not is_pickled_object(source)
+    if claimed:
+        return True
+    if source.is_folder or not source.has_suffix(".json"):
         return False
     from json_regress_tensor.formats.json_document import holds_tensor
 
-    return source.has_suffix(*formats.BINARY) or holds_tensor(source, rules)
+    return holds_tensor(source, rules)
 
 
 @hookimpl
 def json_regress_parts(source: Source) -> list[str] | None:
-    if not source.has_suffix(formats.INDEX):
-        return None
-    from json_regress_tensor.formats.shards import weight_map
-
-    return sorted(set(weight_map(source).values()))
+    claimed = claimed_format(source)
+    return claimed.format.parts(source) if claimed else None
 
 
 @hookimpl
@@ -83,3 +89,17 @@ def json_regress_store(source: Source, rules: "TensorRules") -> Stored | None:
     from json_regress_tensor.formats.storing import store
 
     return store(source, rules)
+
+
+@hookimpl
+def json_regress_stored_suffixes() -> list[str]:
+    return [".npy", ".npz", ".safetensors"]
+
+
+@hookimpl
+def json_regress_redact(source: Source, rules: "TensorRules") -> Stored | None:
+    if not rules.ignore and not rules.pointer:
+        return None
+    from json_regress_tensor.formats.redaction import redact
+
+    return redact(source, rules)

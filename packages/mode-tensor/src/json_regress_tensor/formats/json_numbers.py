@@ -1,19 +1,25 @@
-"""The numbers of JSON arrays as numpy arrays, parsed in pieces that stay in cache."""
+"""The numbers of JSON arrays as numpy arrays, parsed in pieces that stay in cache.
+
+Many short arrays, `[1, 2]` and `[3]`, are joined into the one text `[[1, 2], [3]]`. A long array is cut
+at commas into several such texts. Each text is decoded in one call, and its Python numbers are packed and
+let go before the next. Only a text that this quick way cannot take is read number by number.
+"""
 
 import itertools
 import re
 import struct
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
+from decimal import MAX_PREC, Context, Decimal
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from json_regress.jsontext import range_fault
-from json_regress_tensor.model.dtypes import Array, is_whole
+from json_regress_tensor.model.dtypes import Array, is_bool, is_floating, is_whole
 
 _PIECE_BYTES = 1 << 17
+_EXACT_IN_DOUBLE = 2**53
 _NOT_FLAT = "data must be a flat array of numbers"
 
 _floats = msgspec.json.Decoder(list[list[float]]).decode
@@ -26,8 +32,8 @@ _tiny_exponent = re.compile(rb"-(?<=[eE]-)\d\d\d").search
 def parse_numbers(arrays: Sequence[msgspec.Raw], label: str) -> tuple[list[Array], list[int]]:
     """The values of many JSON arrays, end to end in a few pieces, and how many each array has.
 
-    They are doubles, or exact integers under a whole label. Raises ValueError for anything but flat
-    arrays of such numbers within a double's range.
+    They are doubles under a floating label, and exact integers under a whole one. Under any other label
+    no digit is lost. Raises ValueError for anything but flat arrays of numbers within a double's range.
     """
     pieces: list[Array] = []
     lengths: list[int] = []
@@ -62,9 +68,11 @@ def _cut(array: memoryview) -> Iterator[bytes]:
 
 
 def _parse(text: bytes, label: str) -> tuple[Array, list[int]]:
-    if label == "bool":
+    if is_bool(label):
         text = text.replace(b"true", b"1").replace(b"false", b"0")
     whole = is_whole(label)
+    if not whole and not is_floating(label):
+        return _as_written(text, label)
     try:
         rows: list[list[Any]] = (_integers if whole else _floats)(text)
         values = _packed(rows, "q" if whole else "d")
@@ -74,6 +82,14 @@ def _parse(text: bytes, label: str) -> tuple[Array, list[int]]:
         rows = _one_by_one(text, label)
         values = np.array(list(itertools.chain(*rows)), object if whole else np.float64)
     return _narrowed(values) if whole else values, list(map(len, rows))
+
+
+def _as_written(text: bytes, label: str) -> tuple[Array, list[int]]:
+    """Numbers under an unknown label: doubles, or Python numbers if an integer is too large for a double."""
+    rows = _one_by_one(text, label)
+    numbers = list(itertools.chain(*rows))
+    has_large_integer = any(isinstance(number, int) for number in numbers)
+    return np.array(numbers, object if has_large_integer else np.float64), list(map(len, rows))
 
 
 def _packed(rows: list[list[Any]], code: str) -> Array:
@@ -101,14 +117,30 @@ def _one_by_one(text: bytes, label: str) -> list[list[Any]]:
 def _number(token: bytes, label: str) -> float:
     if token in (b"true", b"false"):
         raise ValueError("true and false are values only under the dtype bool")
+    if token[:1] in b'n"':
+        raise ValueError(f"{_NOT_FLAT}, and JSON has no NaN or infinity")
     if not token[-1:].isdigit():
-        raise ValueError(_NOT_FLAT + (", and JSON has no NaN or infinity" * (token[:1] in b'n"')))
+        raise ValueError(_NOT_FLAT)
     if fault := range_fault(token):
         raise ValueError(fault)
     value = float(token)
-    if not is_whole(label):
+    if is_floating(label):
         return value
+    # The exponent of a zero may be beyond even a Decimal.
     written = Decimal(token.decode() if value else 0)
-    if written != int(written):
+    if written == int(written):
+        return int(written) if is_whole(label) or abs(written) >= _EXACT_IN_DOUBLE else value
+    if is_whole(label):
         raise ValueError(f"a fraction cannot have the dtype {label}")
-    return int(written)
+    if not _spells(written, value):
+        raise ValueError(
+            f"a number has more digits than a double holds, and the dtype {label!r} is unknown: "
+            "label it float64, or compare the file in mode json"
+        )
+    return value
+
+
+def _spells(written: Decimal, value: float) -> bool:
+    """Whether this is the double in some number of digits, as 0.1 and 0.10000000000000001 both are."""
+    digits = len(written.normalize(Context(MAX_PREC)).as_tuple().digits)
+    return written in (Decimal(repr(value)), Context(digits).create_decimal_from_float(value))

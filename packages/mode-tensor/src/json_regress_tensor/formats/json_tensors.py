@@ -1,4 +1,13 @@
-"""JSON tensors, `{shape, dtype, data}`, parsed many at a time."""
+"""JSON tensors, `{shape, dtype, data}`, parsed many at a time.
+
+A trajectory has millions of tiny tensors, so they are kept as one column and not as an object each.
+Three float32 tensors with the data [1, 2], [3] and [4, 5] become
+
+    kinds    [((2,), "float32"), ((1,), "float32")]
+    kind_of  [0, 1, 0]
+    starts   [0, 2, 3]
+    values   {"float32": [1, 2, 3, 4, 5]}
+"""
 
 import math
 import operator
@@ -9,10 +18,11 @@ from typing import Annotated, TypeVar
 import msgspec
 import numpy as np
 
-from json_regress.jsontext import check_json, check_limits, check_unique_keys
+from json_regress import canonical
+from json_regress.jsontext import check_json, check_limits, check_unique_keys, parse_number
 from json_regress.plugin import Failure, Source
 from json_regress_tensor.formats.json_numbers import parse_numbers
-from json_regress_tensor.model.dtypes import Array, is_whole
+from json_regress_tensor.model.dtypes import Array, is_floating
 from json_regress_tensor.model.numbering import Numbering
 from json_regress_tensor.model.tensors import MAX_AXES, Shape, TextTensor
 
@@ -26,14 +36,44 @@ _Length = Annotated[int, msgspec.Meta(ge=0)] | Annotated[float, msgspec.Meta(ge=
 
 
 class JsonTensor(msgspec.Struct, gc=False):
-    """A tensor whose data is still text. Other members are allowed."""
+    """A tensor whose data is still text. It passes over other members: see `other_members`."""
 
     shape: Annotated[tuple[_Length, ...], msgspec.Meta(max_length=MAX_AXES)]
     dtype: Annotated[str, msgspec.Meta(min_length=1)]
     data: msgspec.Raw
 
 
+class BareJsonTensor(JsonTensor, forbid_unknown_fields=True, gc=False):
+    """The same, but its decoder raises `msgspec.ValidationError` if there is any other member."""
+
+
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_exact_value = msgspec.json.Decoder(float_hook=parse_number).decode
+
+
+def other_members(text: bytes | msgspec.Raw) -> dict[str, str]:
+    """The members beside a tensor's shape, dtype and data.
+
+    Args:
+        text: One JSON object, which has passed `check_json`.
+
+    Returns:
+        Each member's value as canonical JSON, so that equal values have equal text.
+
+    Example:
+        >>> other_members(b'{"shape": [], "dtype": "int8", "data": [3], "scale": 0.50}')
+        {'scale': '0.5'}
+    """
+    return {
+        name: canonical.dumps_line(_exact_value(value))
+        for name, value in sorted(_members(text).items())
+        if name not in JsonTensor.__struct_fields__
+    }
+
+
 class BadTensor(Exception):
+    """The tensor at `index`, among those given to `parse_tensors`, is malformed."""
+
     def __init__(self, index: int, cause: str) -> None:
         super().__init__(index, cause)
         self.index = index
@@ -83,12 +123,24 @@ class TensorColumn(msgspec.Struct):
 
 
 def parse_tensors(tensors: Sequence[JsonTensor]) -> TensorColumn:
-    """Check and parse every tensor's data. Raises `BadTensor` for the first that is wrong."""
+    """Check and parse every tensor's data.
+
+    Args:
+        tensors: Decoded tensors, of any shapes and labels.
+
+    Returns:
+        A column that holds them in order. Raises `BadTensor` for the first that is wrong.
+
+    Example:
+        >>> parse_tensors([JsonTensor((2,), "int64", msgspec.Raw(b"[4, 5]"))])[0].shape
+        (2,)
+    """
     try:
         return _column(tensors)
     except ValueError as error:
         if len(tensors) == 1:
             raise BadTensor(0, str(error)) from None
+    # Halving finds the tensor at fault, with no bookkeeping on the path where all are good.
     half = len(tensors) // 2
     parse_tensors(tensors[:half])
     try:
@@ -112,7 +164,7 @@ def _column(tensors: Sequence[JsonTensor]) -> TensorColumn:
         if not np.array_equal(lengths, sizes[indices]):
             shape = list(kinds[kind_of[indices[0]]][0])
             raise ValueError(f"the shape {shape} does not fit the {lengths[0]:,} values of data")
-        column.values[label] = np.concatenate(pieces, dtype=None if is_whole(label) else np.float64)
+        column.values[label] = np.concatenate(pieces, dtype=np.float64 if is_floating(label) else None)
         column.starts[indices] = np.cumsum(sizes[indices]) - sizes[indices]
     return column
 

@@ -76,6 +76,8 @@ def read_value(value: Any, steps: list[str], source: Source) -> Tensor | dict[st
 
 
 def _tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
     try:
         if is_array(value):
             return ArrayTensor(as_array(value))

@@ -4,7 +4,7 @@ import functools
 import io
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,41 @@ from numpy.lib import format as npy_format
 
 from json_regress.plugin import Source
 from json_regress_tensor.formats.signs import NPY, hint
-from json_regress_tensor.model.dtypes import LABELS, label_of
+from json_regress_tensor.model.dtypes import LABELS, dtype_of, label_of
 from json_regress_tensor.model.files import PlainFile, Storage
-from json_regress_tensor.model.tensors import MAX_AXES, FortranTensor, Shape, StoredTensor, Tensor, Unreadable
+from json_regress_tensor.model.tensors import (
+    MAX_AXES,
+    FortranTensor,
+    Shape,
+    StoredTensor,
+    Tensor,
+    Unreadable,
+    stored_bytes,
+)
 
 _MAX_HEADER_BYTES = 10_000
 """numpy's own limit."""
 
 
 def read_npy(source: Source) -> Tensor:
+    """The file's one tensor. Its header must account for every byte."""
     with source.open() as stream:
-        file = PlainFile(source, stream)
+        file = PlainFile(source)
         try:
             return npy_tensor(stream.read, file, file.size)
         except ValueError as error:
             raise source.failure("invalid_input", str(error)) from None
+
+
+def write_npy(tensor: Tensor) -> Iterator[bytes | memoryview]:
+    """A whole file, in pieces, for a tensor whose dtype is one of numpy's own."""
+    header = io.BytesIO()
+    element = dtype_of(tensor.dtype).newbyteorder("<")
+    npy_format.write_array_header_1_0(
+        header, {"descr": element.str, "fortran_order": False, "shape": tensor.shape}
+    )
+    yield header.getvalue()
+    yield from stored_bytes(tensor)
 
 
 def npy_tensor(read: Callable[[int], bytes], storage: Storage, size: int) -> Tensor:
@@ -47,9 +67,8 @@ def npy_tensor(read: Callable[[int], bytes], storage: Storage, size: int) -> Ten
         raise ValueError(f"{element} {list(shape)} takes {needed:,} bytes, not {held:,}: {cause}")
     if label_of(element) not in LABELS:
         advice = "; npy loses the names of bfloat16 and float8, so save those as safetensors"
-        return Unreadable(
-            f"its dtype {element} cannot be compared" + advice * (element.str[1:] in ("V1", "V2"))
-        )
+        may_be_narrow_float = element.str[1:] in ("V1", "V2")
+        return Unreadable(f"its dtype {element} cannot be compared{advice if may_be_narrow_float else ''}")
     is_transposed = is_fortran and needed > 0 and sum(length > 1 for length in shape) > 1
     return (FortranTensor if is_transposed else StoredTensor)(shape, element, storage, offset)
 

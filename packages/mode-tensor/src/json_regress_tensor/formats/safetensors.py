@@ -1,4 +1,9 @@
-"""The safetensors format: a length, a JSON header, and the tensors' bytes back to back."""
+"""The safetensors format: a length, a JSON header, and the tensors' bytes back to back.
+
+8 bytes   the header's length, little-endian
+header    {"__metadata__": {"format": "pt"}, "w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}
+data      the 8 bytes of w
+"""
 
 import itertools
 import math
@@ -10,7 +15,7 @@ import numpy as np
 
 from json_regress.jsontext import check_unique_keys
 from json_regress.plugin import Source
-from json_regress_tensor.formats import MAX_HEADER_BYTES
+from json_regress_tensor.formats import MAX_HEADER_BYTES, TensorFile
 from json_regress_tensor.formats.signs import hint
 from json_regress_tensor.model.dtypes import Array, dtype_of
 from json_regress_tensor.model.files import PlainFile
@@ -22,6 +27,8 @@ from json_regress_tensor.model.tensors import (
     StoredTensor,
     Tensor,
     Unreadable,
+    little_endian_bytes,
+    stored_bytes,
 )
 
 SAFETENSORS_DTYPES = {
@@ -39,8 +46,11 @@ SAFETENSORS_DTYPES = {
 }
 _CODES = {label: code for code, label in SAFETENSORS_DTYPES.items()}
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
-_METADATA = "__metadata__"
+METADATA = "__metadata__"
 SETTINGS_KEY = "json-regress-settings"
+"""Where a baseline keeps its text, `None` and empty containers, as one JSON object."""
+# These say which library wrote the file and how large it is, not what it holds.
+_BOOKKEEPING = ("format", "total_size")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -54,7 +64,7 @@ class _Entry(msgspec.Struct, gc=False):
 def read_safetensors(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The file's tensors and its `__metadata__`. The header must account for every byte."""
     with source.open() as stream:
-        file = PlainFile(source, stream)
+        file = PlainFile(source)
         start = stream.read(8)
         length = int.from_bytes(start, "little")
         if length > min(file.size - 8, MAX_HEADER_BYTES):
@@ -76,18 +86,54 @@ def read_safetensors(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]
     return tensors, metadata
 
 
-def read_with_settings(source: Source) -> dict[str, Tensor]:
-    """The file's tensors, and the settings that a baseline keeps in its metadata."""
+def read_contents(source: Source) -> TensorFile:
+    """The file's tensors, with a baseline's settings among them, and the rest of its metadata."""
     tensors, metadata = read_safetensors(source)
     try:
-        settings = msgspec.json.decode(metadata.get(SETTINGS_KEY, "{}"), type=dict[str, SettingValue])
+        settings = msgspec.json.decode(metadata.pop(SETTINGS_KEY, "{}"), type=dict[str, SettingValue])
     except msgspec.DecodeError as error:
         raise source.failure(
             "invalid_input", f"its metadata {SETTINGS_KEY!r} is malformed: {error}"
         ) from None
     for name in sorted(settings.keys() & tensors.keys()):
         raise source.failure("invalid_input", f"two entries are both named {name!r}", tensor=name)
-    return tensors | {name: Setting(value) for name, value in settings.items()}
+    tensors |= {name: Setting(value) for name, value in settings.items()}
+    compared = {key: value for key, value in metadata.items() if key not in _BOOKKEEPING}
+    return TensorFile(tensors, {METADATA: compared})
+
+
+def write_contents(contents: TensorFile) -> Iterator[bytes | memoryview]:
+    """The file from which `read_contents` gives these contents. Raises ValueError."""
+    tensors, settings = {}, {}
+    for name, tensor in contents.tensors.items():
+        if isinstance(tensor, Setting):
+            settings[name] = msgspec.Raw(tensor.json)
+        else:
+            tensors[name] = tensor
+    metadata = {key: str(value) for key, value in contents.metadata.get(METADATA, {}).items()}
+    if settings:
+        metadata[SETTINGS_KEY] = msgspec.json.encode(settings).decode()
+    return rewrite_safetensors(tensors, metadata)
+
+
+def rewrite_safetensors(
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
+) -> Iterator[bytes | memoryview]:
+    """A whole file, made a block at a time from tensors that may lie in another.
+
+    Args:
+        tensors: The tensors by name, as `read_safetensors` gives them.
+        metadata: The file's `__metadata__`.
+
+    Returns:
+        The file's bytes in pieces. Raises ValueError at once for a dtype that the format lacks.
+
+    Example:
+        tensors, metadata = read_safetensors(source)
+        Stored(".safetensors", rewrite_safetensors(tensors | {"secret": PLACEHOLDER}, metadata))
+    """
+    header = safetensors_header(((name, t.dtype, t.shape) for name, t in tensors.items()), metadata)
+    return itertools.chain([header], *map(stored_bytes, tensors.values()))
 
 
 def _element(code: str) -> np.dtype[Any] | None:
@@ -102,7 +148,7 @@ def _parse_header(header: bytes, source: Source) -> tuple[dict[str, _Entry], dic
     try:
         members = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
         member_count = len(members)
-        name = _METADATA
+        name = METADATA
         metadata: dict[str, str] = (
             msgspec.json.decode(members.pop(name, b"null"), type=dict[str, str] | None) or {}
         )
@@ -141,12 +187,12 @@ def _check_layout(entries: dict[str, _Entry], bits: dict[str, int], data_bytes: 
 
 def safetensors_header(entries: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str]) -> bytes:
     """What precedes the data of these (name, dtype label, shape), which must follow in this order."""
-    header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
+    header: dict[str, Any] = {METADATA: dict(metadata)} if metadata else {}
     reached = 0
     for name, label, shape in entries:
         if label not in _CODES:
             raise ValueError(f"safetensors cannot hold {name!r}, whose dtype is {label}")
-        if name == _METADATA or name in header:
+        if name == METADATA or name in header:
             raise ValueError(f"the name {name!r} is taken")
         begin, reached = reached, reached + math.prod(shape) * dtype_of(label).itemsize
         header[name] = _Entry(_CODES[label], shape, (begin, reached))
@@ -172,6 +218,4 @@ def safetensors_file(
 
 def safetensors_data(array: Array) -> memoryview:
     """An array's bytes, little-endian and row-major."""
-    is_little = array.dtype.byteorder == "<" or array.dtype.isnative == np.little_endian
-    little = array if is_little else array.astype(array.dtype.newbyteorder("<"))
-    return np.ascontiguousarray(little).reshape(-1).view(np.uint8).data
+    return little_endian_bytes(array)

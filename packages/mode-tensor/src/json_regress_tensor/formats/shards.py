@@ -1,31 +1,76 @@
-"""A `*.safetensors.index.json`, which stands for the tensors of all its shards."""
+"""The index of a sharded checkpoint, which names the file that holds each tensor.
 
+    {"metadata": {"total_size": 8}, "weight_map": {"wte.weight": "model-00001-of-00002.safetensors"}}
+
+It stands for its shards. Compared as plain JSON it would match however the weights differ.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from json_regress import canonical
 from json_regress.jsontext import parse_strict, read_json
-from json_regress.plugin import Source
-from json_regress_tensor.formats.safetensors import read_safetensors
-from json_regress_tensor.model.tensors import Tensor
+from json_regress.plugin import Failure, Source
+from json_regress_tensor.formats import signs
+
+SECTION = "__index__"
+"""The index's own metadata is compared under names that start with this."""
+# These follow from the tensors, which are compared themselves.
+_BOOKKEEPING = ("total_size", "total_parameters")
+_SHARD_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".msgpack", ".h5")
+_SEARCHED_BYTES = 64 << 10
 
 
-def weight_map(index: Source) -> dict[str, str]:
-    """The shard of each tensor."""
-    document = parse_strict(read_json(index), index)
-    shards = document.get("weight_map") if isinstance(document, dict) else None
-    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-        raise index.failure("invalid_input", "an index needs a weight_map from tensor names to file names")
-    return shards
+class Index(msgspec.Struct, frozen=True):
+    weight_map: dict[str, str]
+    metadata: dict[str, object]
+    """The members of `metadata` and any others beside it, without the bookkeeping."""
+
+    @property
+    def files(self) -> list[str]:
+        return sorted(set(self.weight_map.values()))
 
 
-def read_shards(index: Source) -> dict[str, Tensor]:
-    """The index and its shards must agree both ways, or some tensor would go uncompared."""
-    shard_of = weight_map(index)
-    tensors: dict[str, Tensor] = {}
-    for shard in sorted(set(shard_of.values())):
-        for name, tensor in read_safetensors(index.sibling(shard))[0].items():
-            if shard_of.get(name) != shard:
-                cause = f"{shard} holds the tensor {name!r}, which the index does not put there"
-                raise index.failure("invalid_input", cause, tensor=name)
-            tensors[name] = tensor
-    for name, shard in shard_of.items():
-        if name not in tensors:
-            raise index.failure("invalid_input", f"{shard} does not hold the tensor {name!r}", tensor=name)
-    return tensors
+def is_index(source: Source) -> bool:
+    """Whether a JSON file of any name has a `weight_map` that names files of weights."""
+    if not source.has_suffix(".json"):
+        return False
+    assert source.path is not None
+    is_named_so = ".index." in source.path.name.lower()
+    if not is_named_so and b'"weight_map"' not in signs.first_bytes(source, _SEARCHED_BYTES):
+        return False
+    try:
+        members = msgspec.json.decode(read_json(source), type=dict[str, msgspec.Raw])
+        weight_map = msgspec.json.decode(members.get("weight_map", b"{}"), type=dict[str, str])
+    except (Failure, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return False
+    if is_named_so:
+        return bool(weight_map)
+    return any(name.lower().endswith(_SHARD_SUFFIXES) for name in weight_map.values())
+
+
+def read_index(source: Source) -> Index:
+    document = _document(source)
+    weight_map = document.pop("weight_map")
+    if isinstance(document.get("metadata"), dict):
+        inner = document.pop("metadata")
+        for key in sorted(inner.keys() & document.keys()):
+            raise source.failure("invalid_input", f"{key!r} is both in its metadata and beside it")
+        document |= {key: value for key, value in inner.items() if key not in _BOOKKEEPING}
+    return Index(weight_map, document)
+
+
+def write_index(source: Source, metadata: Mapping[str, object]) -> bytes:
+    """The same index with other metadata."""
+    return canonical.dumps({"metadata": metadata, "weight_map": _document(source)["weight_map"]}).encode()
+
+
+def _document(source: Source) -> dict[str, Any]:
+    document = parse_strict(read_json(source), source)
+    if isinstance(document, dict):
+        weight_map = document.get("weight_map")
+        if isinstance(weight_map, dict) and all(isinstance(name, str) for name in weight_map.values()):
+            return document
+    raise source.failure("invalid_input", "an index needs a weight_map from tensor names to file names")

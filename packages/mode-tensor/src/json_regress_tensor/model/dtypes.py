@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 import sys
 from typing import Any
 
@@ -26,14 +27,27 @@ _NARROW_FLOATS = {
 LABELS = _WHOLE | _NARROW_FLOATS | {"float16", "float32", "float64", "complex64", "complex128"}
 """Every dtype that can be compared."""
 
+# The names that frameworks give their dtypes, such as `torch.int64`, `long`, `fp16` and `<f4`.
+_FRAMEWORK = r"(?:(?:torch|numpy|np|tf|jnp|jax\.numpy|paddle|mlx\.core)\.)?"
+_BOOL_ALIAS = re.compile(_FRAMEWORK + r"(?:bool|bool_|boolean|\|?b1)", re.IGNORECASE)
+_INTEGER_ALIAS = re.compile(
+    _FRAMEWORK + r"(?:u?(?:int\d*|long|longlong|short|byte|char)|integer|[<>|=]?[iu]\d+)", re.IGNORECASE
+)
+_FLOATING_ALIAS = re.compile(
+    _FRAMEWORK + r"(?:(?:b?float|complex)\d*|(?:b?f|fp|[<>=]f)\d+|half|single|double)(?:_e\dm\d\w*)?",
+    re.IGNORECASE,
+)
+
 
 @functools.cache
 def dtype_of(label: str) -> np.dtype[Any]:
+    """The numpy dtype of one of `LABELS`."""
     dtype: np.dtype[Any] = np.dtype(getattr(_definer(label), label))
     return dtype
 
 
 def is_numpy_own(label: str) -> bool:
+    """Whether numpy has this dtype without ml_dtypes, so that an npy file can name it."""
     return label not in _NARROW_FLOATS
 
 
@@ -48,13 +62,32 @@ def label_of(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
+@functools.lru_cache(256)
+def is_bool(label: str) -> bool:
+    """Whether the label is `bool`, or a usual alias of it."""
+    return _BOOL_ALIAS.fullmatch(label) is not None
+
+
+@functools.lru_cache(256)
 def is_whole(label: str) -> bool:
-    return label in _WHOLE
+    """Whether the label names integers or booleans: `int64`, and also `long` or `torch.int64`."""
+    return is_bool(label) or _INTEGER_ALIAS.fullmatch(label) is not None
 
 
-def may_stand_for(one: str, other: str) -> bool:
-    """Whether `allow_dtype_change` covers these two: both real floating, or both complex."""
-    return not is_whole(one) and not is_whole(other) and ("complex" in one) == ("complex" in other)
+@functools.lru_cache(256)
+def is_floating(label: str) -> bool:
+    """Whether the label names real or complex floating values: `float16`, and also `half` or `fp16`.
+
+    An unknown label, such as `token`, is neither whole nor floating.
+    """
+    return _FLOATING_ALIAS.fullmatch(label) is not None
+
+
+def may_stand_for(expected: str, actual: str) -> bool:
+    """Whether `allow_dtype_change` covers these two labels: both real floating, or both complex."""
+    if not is_floating(expected) or not is_floating(actual):
+        return False
+    return ("complex" in expected.lower()) == ("complex" in actual.lower())
 
 
 @functools.lru_cache(256)

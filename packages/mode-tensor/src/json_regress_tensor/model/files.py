@@ -1,9 +1,8 @@
 """Reading ranges of files. Nothing is memory-mapped: a mapped file that shrinks kills the process."""
 
-import os
 from typing import IO, Protocol, Self
 
-from json_regress.plugin import Source
+from json_regress.inputs import Snapshot, Source
 
 _MAX_OPEN = 16
 
@@ -24,22 +23,21 @@ class PlainFile:
 
     can_seek = True
 
-    def __init__(self, source: Source, stream: IO[bytes]) -> None:
+    def __init__(self, source: Source) -> None:
+        """Make this before the header is read."""
         self.source = source
-        self.size = os.fstat(stream.fileno()).st_size
+        self._snapshot = Snapshot(source)
+        self.size = self._snapshot.size
 
     def open(self) -> IO[bytes]:
-        stream = self.source.open()
-        if os.fstat(stream.fileno()).st_size != self.size:
-            stream.close()
-            raise self.source.failure("io_error", "the file changed while it was read")
-        return stream
+        self._snapshot.check()
+        return self.source.open()
 
     def read(self, stream: IO[bytes], offset: int, length: int) -> bytes:
         stream.seek(offset)
         data = stream.read(length)
         if len(data) < length:
-            raise self.source.failure("io_error", "the file shrank while it was read")
+            raise self.source.changed()
         return data
 
 

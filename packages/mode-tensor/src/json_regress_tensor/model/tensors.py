@@ -1,4 +1,9 @@
-"""A tensor whose values are read only when they are compared, a block at a time."""
+"""A tensor whose values are read only when they are compared, a block at a time.
+
+A reader gives the shape and the dtype at once, from a file's header. The comparison then asks for ranges
+of the values in row-major order, whatever their order in memory or in the file. For the 2 by 3 tensor
+[[0, 1, 2], [3, 4, 5]], `read(2, 5)` is [2, 3, 4]. Each subclass answers that for one way of storing values.
+"""
 
 import math
 from collections.abc import Iterator
@@ -23,6 +28,8 @@ SettingValue = str | list[None] | dict[str, None] | None
 
 
 class Tensor:
+    """A shape, a dtype label, and a way to read the values. A subclass implements `read`."""
+
     __slots__ = ("dtype", "shape", "size")
 
     is_text = False
@@ -43,6 +50,7 @@ class Tensor:
         raise NotImplementedError
 
     def blocks(self, start: int, stop: int, files: OpenFiles) -> Iterator[Array]:
+        """The same range, in pieces of `BLOCK` values. Both sides are cut at the same places."""
         for first in range(start, stop, BLOCK):
             yield self.read(first, min(first + BLOCK, stop), files)
 
@@ -106,7 +114,11 @@ class StoredTensor(Tensor):
 
 
 class FortranTensor(StoredTensor):
-    """Column-major values in a file, put in row-major order a panel of rows at a time."""
+    """Column-major values in a file, put in row-major order a panel of rows at a time.
+
+    The file holds [[0, 1, 2], [3, 4, 5]] as 0 3 1 4 2 5. A panel of rows takes one short run from each
+    column, so a file is never held whole.
+    """
 
     __slots__ = ()
 
@@ -131,6 +143,7 @@ class FortranTensor(StoredTensor):
     def _rows(self, top: int, bottom: int, files: OpenFiles) -> Array:
         height = self.shape[0]
         columns = np.empty((self.size // height, bottom - top), dtype_of(self.dtype))
+        # A tall column is worth a read of its own. Short ones are read whole, many at a time.
         if height >= 4096:
             for index, column in enumerate(columns):
                 column[:] = super().read(index * height + top, index * height + bottom, files)
@@ -141,12 +154,57 @@ class FortranTensor(StoredTensor):
         return columns.reshape(*self.shape[:0:-1], bottom - top).T
 
 
+class StridedTensor(StoredTensor):
+    """A view of values in a file, such as a transposed or sliced tensor that torch saved.
+
+    The part of the file that the view covers is read whole, once for each pass.
+    """
+
+    __slots__ = ("is_conjugated", "is_negated", "strides")
+
+    def __init__(
+        self, shape: Shape, element: np.dtype, storage: Storage, offset: int, strides: Shape
+    ) -> None:
+        """`strides` count values, not bytes."""
+        super().__init__(shape, element, storage, offset)
+        self.strides = strides
+        self.is_conjugated = False
+        self.is_negated = False
+
+    @property
+    def can_split(self) -> bool:
+        return False
+
+    def read(self, start: int, stop: int, files: OpenFiles) -> Array:
+        return self._loaded(files).read(start, stop, files)
+
+    def blocks(self, start: int, stop: int, files: OpenFiles) -> Iterator[Array]:
+        return self._loaded(files).blocks(start, stop, files)
+
+    def _loaded(self, files: OpenFiles) -> ArrayTensor:
+        values = super().read(0, extent(self.shape, self.strides), files)
+        if self.is_conjugated:
+            values = values.conj()
+        if self.is_negated:
+            values = -values
+        byte_strides = [stride * values.itemsize for stride in self.strides]
+        # Unlike `as_strided`, this constructor checks that the view lies inside the buffer.
+        return ArrayTensor(np.ndarray(self.shape, values.dtype, values.view(np.uint8), 0, byte_strides))
+
+
+def extent(shape: Shape, strides: Shape) -> int:
+    """How many values of its storage a view covers, from its first to its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+
+
 class Setting(Tensor):
-    """Text, `None` or an empty container, as a training checkpoint has. No tolerance applies to it."""
+    """Text, `None`, an empty container or a file's metadata, held as JSON. No tolerance applies to it."""
 
     __slots__ = ("json",)
 
-    def __init__(self, value: SettingValue) -> None:
+    def __init__(self, value: SettingValue | msgspec.Raw) -> None:
         super().__init__((), "setting")
         self.size = 0
         self.json = msgspec.json.encode(str.__str__(value) if isinstance(value, str) else value)
@@ -160,6 +218,24 @@ class Unreadable(Tensor):
     def __init__(self, cause: str) -> None:
         super().__init__((), "")
         self.cause = cause
+
+
+PLACEHOLDER = ArrayTensor(np.empty(0, np.uint8))
+"""What a redacted file holds for an ignored tensor. Its name stays, so that a report counts it alike."""
+
+
+def stored_bytes(tensor: Tensor) -> Iterator[memoryview]:
+    """A tensor's values as every format that we write holds them, a block at a time."""
+    if tensor.size:
+        with OpenFiles() as files:
+            yield from map(little_endian_bytes, tensor.blocks(0, tensor.size, files))
+
+
+def little_endian_bytes(array: Array) -> memoryview:
+    """An array's bytes, little-endian and row-major."""
+    is_little = array.dtype.byteorder == "<" or array.dtype.isnative == np.little_endian
+    little = array if is_little else array.astype(array.dtype.newbyteorder("<"))
+    return np.ascontiguousarray(little).reshape(-1).view(np.uint8).data
 
 
 def _native(values: Array) -> Array:

@@ -1,0 +1,109 @@
+"""The built-in formats, added by the hook that any plugin uses.
+
+Each imports its reader only when a file is read, so that choosing a mode costs no numpy.
+"""
+
+from collections.abc import Iterable
+
+from json_regress.plugin import Source, hookimpl
+from json_regress_tensor.formats import TensorFile, TensorFormat, shards, signs, starts_as_safetensors
+
+Chunks = Iterable[bytes | memoryview]
+
+
+class Npy(TensorFormat):
+    suffixes = (".npy",)
+
+    def recognises(self, start: bytes) -> bool:
+        return start.startswith(signs.NPY)
+
+    def read(self, source: Source) -> TensorFile:
+        from json_regress_tensor.formats.npy import read_npy
+
+        return TensorFile(read_npy(source))
+
+    def write(self, source: Source, contents: TensorFile, steps: list[str]) -> Chunks:
+        from json_regress_tensor.formats.npy import write_npy
+
+        return write_npy(contents.tensors)
+
+
+class Npz(TensorFormat):
+    suffixes = (".npz",)
+
+    def recognises(self, start: bytes) -> bool:
+        return start.startswith(signs.ZIP) and not signs.starts_as_torch(start)
+
+    def read(self, source: Source) -> TensorFile:
+        from json_regress_tensor.formats.npz import read_npz
+
+        return TensorFile(read_npz(source))
+
+    def write(self, source: Source, contents: TensorFile, steps: list[str]) -> Chunks:
+        from json_regress_tensor.formats.npz import write_npz
+
+        return write_npz(contents.tensors)
+
+
+class Safetensors(TensorFormat):
+    suffixes = (".safetensors",)
+
+    def recognises(self, start: bytes) -> bool:
+        return starts_as_safetensors(start)
+
+    def read(self, source: Source) -> TensorFile:
+        from json_regress_tensor.formats.safetensors import read_contents
+
+        return read_contents(source)
+
+    def write(self, source: Source, contents: TensorFile, steps: list[str]) -> Chunks:
+        from json_regress_tensor.formats.safetensors import write_contents
+
+        return write_contents(contents)
+
+
+class Torch(TensorFormat):
+    suffixes = (".pt", ".pth")
+    # Other programs use these suffixes too, so the first bytes decide.
+    shared_suffixes = (".bin", ".ckpt", ".pth.tar")
+
+    def claims(self, source: Source) -> bool:
+        if source.has_suffix(*self.shared_suffixes):
+            return self.recognises(signs.first_bytes(source))
+        return super().claims(source)
+
+    def recognises(self, start: bytes) -> bool:
+        return signs.starts_as_torch(start)
+
+    def read(self, source: Source) -> object:
+        from json_regress_tensor.formats.torch_files import read_torch
+
+        return read_torch(source)
+
+    def write(self, source: Source, contents: TensorFile, steps: list[str]) -> Chunks:
+        from json_regress_tensor.formats.torch_files import write_torch
+
+        return write_torch(contents.tensors, steps)
+
+
+class ShardIndex(TensorFormat):
+    suffixes = (".safetensors.index.json", ".bin.index.json")
+
+    def claims(self, source: Source) -> bool:
+        return super().claims(source) or shards.is_index(source)
+
+    def read(self, source: Source) -> TensorFile:
+        from json_regress_tensor.formats.reading import read_shards
+
+        return read_shards(source)
+
+    def parts(self, source: Source) -> list[str]:
+        return shards.read_index(source).files
+
+    def write(self, source: Source, contents: TensorFile, steps: list[str]) -> Chunks:
+        return [shards.write_index(source, contents.metadata[shards.SECTION])]
+
+
+@hookimpl
+def json_regress_tensor_formats() -> list[TensorFormat]:
+    return [Npy(), Npz(), Safetensors(), Torch(), ShardIndex()]

@@ -1,0 +1,75 @@
+"""A file again without what the rules leave out, for baselines and failure bundles.
+
+With `"ignore": ["secret", "__metadata__.token"]`, the tensor `secret` becomes an empty one and the
+metadata `token` a placeholder. Both keep their names, so the new file gives the same report. Under a
+pointer, only what it leads to is kept.
+"""
+
+from collections.abc import Callable, Iterable
+
+from json_regress.jsontext import REDACTED
+from json_regress.plugin import Source, Stored
+from json_regress_tensor.compare.names import Names
+from json_regress_tensor.formats import TensorFile
+from json_regress_tensor.formats.json_document import holds_tensor, read_json_tensor, rewrite_json_tensor
+from json_regress_tensor.formats.reading import read_file
+from json_regress_tensor.formats.registry import InstalledFormat, format_of
+from json_regress_tensor.model.tensors import PLACEHOLDER, Tensor, Unreadable
+from json_regress_tensor.rules import TensorRules
+
+MAX_REDACTED_VALUES = 1 << 30
+"""No bundle holds more, and a small file of sparse or repeated values must not be written out first."""
+
+Chunks = Iterable[bytes | memoryview]
+
+
+def redact(source: Source, rules: TensorRules) -> Stored | None:
+    """The file without its ignored values, or None if it has none."""
+    assert source.path is not None
+    names = Names(rules)
+    rename = rules.rename if source.side == "actual" else {}
+
+    def is_ignored(name: str) -> bool:
+        return names.ignores(name) or (name in rename and names.ignores(rename[name]))
+
+    try:
+        if installed := format_of(source):
+            chunks = _redact_file(source, installed, rules.pointer_steps(), is_ignored)
+        else:
+            chunks = _redact_json(source, rules, is_ignored)
+    except ValueError as error:
+        raise source.failure("invalid_input", f"what the rules ignore cannot be taken out: {error}") from None
+    return None if chunks is None else Stored(source.path.suffix, chunks)
+
+
+def _redact_file(
+    source: Source, installed: InstalledFormat, steps: list[str], is_ignored: Callable[[str], bool]
+) -> Chunks | None:
+    contents, steps = read_file(source, installed, steps)
+    is_lone = isinstance(contents.tensors, Tensor)
+    tensors = {"": contents.tensors} if is_lone else contents.tensors
+    kept = {name: PLACEHOLDER if is_ignored(name) else tensor for name, tensor in tensors.items()}
+    metadata = {
+        section: {
+            key: REDACTED if is_ignored(f"{section}.{key}") else value for key, value in entries.items()
+        }
+        for section, entries in contents.metadata.items()
+    }
+    if kept == tensors and metadata == contents.metadata and not steps:
+        return None
+    for name, tensor in kept.items():
+        if isinstance(tensor, Unreadable):
+            raise ValueError(f"{name!r}: {tensor.cause}")
+    if sum(tensor.size for tensor in kept.values()) > MAX_REDACTED_VALUES:
+        raise ValueError(f"the rest has more than {MAX_REDACTED_VALUES:,} values")
+    return installed.format.write(source, TensorFile(kept[""] if is_lone else kept, metadata), steps)
+
+
+def _redact_json(source: Source, rules: TensorRules, is_ignored: Callable[[str], bool]) -> Chunks | None:
+    if source.member and not holds_tensor(source, rules):
+        return None
+    _, other_members = read_json_tensor(source, rules)
+    if is_ignored(source.member if other_members else ""):
+        raise ValueError("the whole tensor is ignored; in a directory, name its file in `ignore_files`")
+    hidden = list(filter(is_ignored, other_members))
+    return [rewrite_json_tensor(source, rules, hidden)] if hidden or rules.pointer else None

@@ -4,16 +4,18 @@ import bz2
 import gzip
 import json
 import lzma
-import random
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from json_regress_sft import Failure, audit, compare
 from json_regress_sft.auditing import engine
-from json_regress_sft.data import json_lines, json_rows, streams
+from json_regress_sft.data import json_lines, json_rows
 from tests.sft_audit.helpers import X, document, found, lines, sample, save, table
 
 ROWS = [sample(f"é{number}", labels=[X, 8 if number == 5 else X, 9, 2]) for number in range(8)]
@@ -69,7 +71,7 @@ def test_a_damaged_later_stream_does_not_end_the_file(packing, tmp_path):
 
 
 def test_padded_xz_streams_and_skippable_zstd_frames(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "_BLOCK", 100)
+    monkeypatch.setattr("json_regress.inputs.text._BLOCK_BYTES", 100)
     texts = [lines(rows).encode() for rows in (ROWS[:4], [], ROWS[4:])]
     (tmp_path / "data.jsonl.xz").write_bytes(b"".join(lzma.compress(text) + bytes(8) for text in texts))
     (tmp_path / "data.jsonl.zst").write_bytes(b"P*M\x18\4\0\0\0size" + PACKERS["zst"](b"".join(texts)))
@@ -77,7 +79,7 @@ def test_padded_xz_streams_and_skippable_zstd_frames(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_text_as_other_programs_save_it(encoding, ending, tmp_path, split):
     split(1000, 100)
     text = ending.join(json.dumps(row, ensure_ascii=False) for row in ROWS)
@@ -170,7 +172,7 @@ def test_a_bad_line_fails_the_import(line, message, tmp_path, either_parser):
         ("input_ids", [[7, 8]] * 4 + [None], "row 5: input_ids is null"),
         ("labels", [[X, 8]] * 4 + [None], "row 5: labels is null"),
         ("input_ids", [[7.0, 8.0]] * 5, r"row 1: input_ids\[0\] has the type double"),
-        ("attention_mask", [[True, True]] * 5, r"row 1: attention_mask\[0\] has the type bool"),
+        ("labels", [[True, True]] * 5, r"row 1: labels\[0\] has the type bool"),
         ("input_ids", [[[7], [8]]] * 5, r"row 1: input_ids\[0\] has the type list"),
         ("input_ids", ["7 8"] * 5, "row 1: input_ids must be a list"),
         ("input_ids", [np.array([7, 2**63], np.uint64)] * 5, r"row 1: input_ids\[1\] does not fit"),
@@ -238,7 +240,7 @@ def test_a_file_that_shrinks_meanwhile(suffix, tmp_path, monkeypatch):
         return summarise(plan, piece)
 
     monkeypatch.setattr(engine, "summarise", shrink_first)
-    with pytest.raises(Failure, match="shrank"):
+    with pytest.raises(Failure, match="changed while it was being read"):
         audit(path, **NO_EVIDENCE)
 
 
@@ -263,7 +265,7 @@ def test_shards_name_their_rows(tmp_path):
         audit(tmp_path / "a")
 
 
-@pytest.mark.parametrize("name", ["_more.json", "license_qa.json", "readme_questions.csv"])
+@pytest.mark.parametrize("name", ["license_qa.json", "readme_questions.csv"])
 def test_data_is_not_taken_for_a_note_by_its_name(name, tmp_path):
     save(tmp_path / "data.jsonl", [BARE])
     for note in ("_SUCCESS", "LICENSE", "readme.txt"):
@@ -272,6 +274,70 @@ def test_data_is_not_taken_for_a_note_by_its_name(name, tmp_path):
     (tmp_path / name).touch()
     with pytest.raises(Failure, match="not look like a shard"):
         audit(tmp_path)
+
+
+def test_a_folder_is_read_as_pyarrow_reads_it(tmp_path):
+    for name in (
+        "part-0.parquet",
+        "_temporary/0/part-0.parquet",
+        ".cache/a.parquet",
+        "_b.parquet",
+        ".c.parquet",
+    ):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        save(tmp_path / name, [BARE])
+    assert pyarrow.parquet.read_table(tmp_path).num_rows == 1
+    assert names(tmp_path) == names(tmp_path / "_temporary") == names(tmp_path / "_b.parquet") == ["row-1"]
+
+
+def test_saved_splits_are_those_that_the_index_names(tmp_path):
+    for split, count in (("train", 1), ("stale", 2)):
+        (tmp_path / split).mkdir()
+        save(tmp_path / split / "data.arrow", [BARE] * count)
+    (tmp_path / "dataset_dict.json").write_text('{"splits": ["train"]}')
+    assert names(tmp_path) == ["row-1"]
+    for splits, message in ((["train", "test"], r"splits \(test, train\)"), (["test"], "No such file")):
+        (tmp_path / "dataset_dict.json").write_text(json.dumps({"splits": splits}))
+        with pytest.raises(Failure, match=message):
+            audit(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".arrow"])
+def test_a_boolean_attention_mask_is_ones_and_zeros(suffix, tmp_path):
+    booleans, integers = ([BARE | {"attention_mask": mask}] for mask in ([True, False], [1, 0]))
+    assert verdict(save(tmp_path / f"data{suffix}", booleans)) == verdict(booleans) == verdict(integers)
+    assert audit(booleans, **NO_EVIDENCE).status == "fail"
+
+
+@pytest.mark.parametrize("suffix", [".jsonl.gz", ".json", ".parquet"])
+def test_an_oversized_row_is_reported_without_being_built(suffix, tmp_path):
+    tokens = (16 << 20) + 1
+    path = tmp_path / f"data{suffix}"
+    huge = '{"id": "row-2", "labels": [1], "input_ids": [' + "0," * (tokens - 1) + "0]}"
+    if suffix == ".jsonl.gz":
+        path.write_bytes(gzip.compress(f"{lines(ROWS[:1])}{huge}\n{lines(ROWS[1:2])}".encode(), 1))
+    elif suffix == ".json":
+        path.write_text(json.dumps(document(ROWS[0], "?", ROWS[1])).replace('"?"', huge))
+    else:
+        ids = pa.ListArray.from_arrays([0, 4, tokens + 4, tokens + 8], np.ones(tokens + 8, np.int8))
+        rows = pa.table({"input_ids": ids, "labels": [[X, 1, 1, 1], [1], [X, 1, 1, 1]]})
+        pyarrow.parquet.write_table(rows, path, row_group_size=1)
+    tracemalloc.start()
+    try:
+        report = audit(path, jobs=1, **({} if suffix == ".json" else NO_EVIDENCE))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert [(f["code"], f["sample_id"]) for f in report["findings"]] == [("RESOURCE_LIMIT", "row-2")]
+    assert (report.status, report["sample_count"]) == ("fail", 3)
+    assert peak < 8 * tokens
+
+
+def test_a_row_with_too_many_spans_is_not_built_either(tmp_path):
+    span = '{"start": 0, "end": 1, "role": "user"}'
+    row = json.dumps(BARE | {"spans": ["?"]}).replace('"?"', ",".join([span] * ((1 << 20) + 1)))
+    (tmp_path / "data.jsonl").write_text(row)
+    assert found(audit(tmp_path / "data.jsonl", jobs=1)) == ["RESOURCE_LIMIT"]
 
 
 def test_a_folder_that_lacks_a_numbered_shard_is_refused(tmp_path):
@@ -353,22 +419,28 @@ def test_a_line_past_the_limit(tmp_path, monkeypatch, split):
         audit(save(tmp_path / "data.jsonl", [BARE, BARE | {"labels": [X, 80]}]))
 
 
-def mutate(rng, text):
-    pieces = [
-        *'[]{},:" -.e019\\\t',
-        "null",
-        "true",
-        "[1]",
-        "[]",
-        "1.0",
-        '"labels": [],',
-        "\ufeff",
-        "9" * 19,
-        "\0",
-    ]
-    for _ in range(rng.randint(1, 3)):
-        at = rng.randrange(len(text))
-        text = text[:at] + rng.choice(["", *pieces]) + text[at + rng.choice([0, 0, 1, 2]) :]
+INSERTED = [
+    *'[]{},:" -.e019\\\t',
+    "",
+    "null",
+    "true",
+    "[1]",
+    "[]",
+    "1.0",
+    '"labels": [],',
+    "\ufeff",
+    "9" * 19,
+    "\0",
+]
+
+
+@st.composite
+def damaged_lines(draw):
+    row = draw(st.sampled_from([sample(), BARE | {"seq_lengths": [1, 1], "m": [{"t": "[a]"}]}]))
+    text = json.dumps(row, separators=draw(st.sampled_from([(",", ":"), (", ", ": ")])))
+    for _ in range(draw(st.integers(1, 3))):
+        at = draw(st.integers(0, len(text) - 1))
+        text = text[:at] + draw(st.sampled_from(INSERTED)) + text[at + draw(st.integers(0, 2)) :]
     return text
 
 
@@ -378,20 +450,18 @@ def unique(pairs):
     return dict(pairs)
 
 
-def test_damaged_lines_read_as_the_standard_library_reads_them(tmp_path, cases=400):
-    rng = random.Random(0)
+@settings(max_examples=400)
+@given(line=damaged_lines())
+def test_damaged_lines_read_as_the_standard_library_reads_them(tmp_path, line):
     path = tmp_path / "data.jsonl"
-    for _ in range(cases):
-        row = rng.choice([sample(), BARE | {"seq_lengths": [1, 1], "m": [{"t": "[a]"}]}])
-        line = mutate(rng, json.dumps(row, separators=rng.choice([(",", ":"), (", ", ": ")])))
-        path.write_bytes(f"{json.dumps(BARE)}\n{line}\n".encode())
-        try:
-            wanted = verdict([BARE, json.loads(line.removeprefix("\ufeff"), object_pairs_hook=unique)])
-        except (ValueError, Failure):
-            with pytest.raises(Failure, match="line 2"):
-                audit(path)
-        else:
-            assert verdict(path) == wanted, line
+    path.write_bytes(f"{json.dumps(BARE)}\n{line}\n".encode())
+    try:
+        wanted = verdict([BARE, json.loads(line.removeprefix("\ufeff"), object_pairs_hook=unique)])
+    except (ValueError, Failure):
+        with pytest.raises(Failure, match="line 2"):
+            audit(path)
+    else:
+        assert verdict(path) == wanted
 
 
 def test_the_list_of_samples_is_bounded_across_shards(tmp_path):

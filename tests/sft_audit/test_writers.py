@@ -118,14 +118,7 @@ def test_shifted_labels_that_are_wrong_are_not_called_preshifted():
     assert list(report["finding_counts"]) == ["LABEL_TOKEN_MISMATCH"]
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        (lines([BARE] * 2).replace("\n", "\r"), "carriage return"),
-        (f"[\n{lines([BARE])}]", "a whole value on each line"),
-    ],
-)
-def test_rows_that_are_not_one_to_a_line_say_so(text, cause, tmp_path):
-    (tmp_path / "data.jsonl").write_bytes(text.encode())
-    with pytest.raises(Failure, match=cause):
+def test_rows_that_are_not_one_to_a_line_say_so(tmp_path):
+    (tmp_path / "data.jsonl").write_text(f"[\n{lines([BARE])}]")
+    with pytest.raises(Failure, match="a whole value on each line"):
         audit(tmp_path / "data.jsonl")

@@ -1,4 +1,10 @@
-"""Opens any input as a `Dataset`: pieces that each read themselves as `Rows`."""
+"""Opens any input as a `Dataset`: pieces that each read themselves as `Rows`.
+
+    a path --files--> shards --json_lines, arrow_files, document--> pieces --a worker--> Rows
+
+Opening reads only what is needed to cut the pieces, such as a Parquet footer. Rows that come as JSON
+or as Python objects pass through `records`, and Arrow's columns through `arrow_rows`.
+"""
 
 import functools
 import io
@@ -9,14 +15,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from json_regress.plugin import Failure, Source
+from json_regress.inputs import Snapshot
+from json_regress.plugin import Executor, Failure, Source
 from json_regress_sft.contract import Limits
-from json_regress_sft.data import document, json_lines, streams
+from json_regress_sft.data import document, json_lines
 from json_regress_sft.data.files import format_of, id_prefixes, shards_of
 from json_regress_sft.data.records import read_objects
 from json_regress_sft.data.rows import TRAINING, Needs, Piece, Rows
 
 PIECE_BYTES = 16 << 20
+_TABLE_WORK = 8
+"""At most about how many bytes of JSON cost as much to audit as one byte of Parquet."""
 
 
 @dataclass(frozen=True)
@@ -31,15 +40,24 @@ class Dataset:
     assumptions: Sequence[str] = ()
 
 
-def open_dataset(source: Any, limits: Limits, needs: Needs = TRAINING) -> Dataset:
-    """`source` is a path, several paths, a document, rows, an Arrow table or a `datasets.Dataset`."""
+def open_dataset(
+    source: Any, limits: Limits, needs: Needs = TRAINING, executor: Executor | None = None
+) -> Dataset:
+    """Open `source`: a path, several paths, a document, rows, an Arrow table or a `datasets.Dataset`.
+
+    `needs` names the columns that each row must have. If an `executor` is to read the pieces, pass it,
+    so that its workers can start at the best moment.
+
+        for piece in open_dataset("train.jsonl", LIMITS["default"]).pieces:
+            row_count = sum(len(rows) for rows in piece.read(1 << 20))
+    """
     if isinstance(source, Dataset):
         return source
     if _is_path(source):
         source = [source]
     if isinstance(source, list | tuple) and source and all(map(_is_path, source)):
         paths = [path if isinstance(path, Source) else Source.from_path("data", path) for path in source]
-        return _open_files([shard for path in paths for shard in shards_of(path)], limits, needs)
+        return _open_files([shard for path in paths for shard in shards_of(path)], limits, needs, executor)
     if isinstance(source, Mapping):
         if hasattr(source, "with_format"):
             raise Failure(
@@ -65,13 +83,13 @@ def open_text(text: str, limits: Limits) -> Dataset:
     # Nothing is read from the path. Having one makes messages give a line and a column.
     source = Source("data", "the text", Path())
     if limits.text_units and (
-        len(text) > limits.text_units or streams.utf16_length(text) > limits.text_units
+        len(text) > limits.text_units or json_lines.utf16_length(text) > limits.text_units
     ):
         raise _too_much_text(source, limits.text_units)
     data = text.removeprefix("\ufeff").encode(errors="surrogatepass")
 
     def read(batch_tokens: int) -> Iterator[Rows]:
-        return json_lines.read_lines(io.BytesIO(data), source, TRAINING, batch_tokens)
+        return json_lines.read_lines(io.BufferedReader(io.BytesIO(data)), source, TRAINING, batch_tokens)
 
     return Dataset(["jsonl"], [Piece(0, 0, read)])
 
@@ -93,36 +111,52 @@ def _read_table(table: Any, needs: Needs, batch_tokens: int) -> Iterator[Rows]:
     if hasattr(table, "format") and not table.format["output_all_columns"]:
         # A trainer does not see the columns that the format leaves out.
         table = table.select_columns(table.format["columns"])
-    parts = [table] if hasattr(table, "to_batches") else table.with_format("arrow").iter(1000)
-    # A shuffled dataset gives each row as a chunk of its own.
-    batches = (
-        batch for part in parts for batch in (part if part is table else part.combine_chunks()).to_batches()
-    )
+    if hasattr(table, "to_batches"):
+        batches = table.to_batches()
+    else:
+        # A shuffled dataset gives each row as a chunk of its own, so the chunks are joined first.
+        parts = table.with_format("arrow").iter(1000)
+        batches = (batch for part in parts for batch in part.combine_chunks().to_batches())
     return read_batches(batches, needs, functools.partial(Failure, "invalid_input"), batch_tokens)
 
 
-def _open_files(shards: Sequence[Source], limits: Limits, needs: Needs) -> Dataset:
+def _open_files(shards: Sequence[Source], limits: Limits, needs: Needs, executor: Executor | None) -> Dataset:
     formats = [format_of(shard) for shard in shards]
     if limits.text_units:
-        left = limits.text_units
-        for shard, kind in zip(shards, formats, strict=True):
-            if kind in ("document", "jsonl") and (left := left - streams.count_units(shard, left)) < 0:
-                raise _too_much_text(shard, limits.text_units)
+        texts = [shard for shard, kind in zip(shards, formats, strict=True) if kind in ("document", "jsonl")]
+        _check_text_units(texts, limits.text_units)
     if "document" in formats:
         if len(shards) > 1:
             cause = "a .json file is a whole document, and cannot be one of several shards"
             raise shards[formats.index("document")].failure("usage_error", cause)
         header, piece = document.from_file(shards[0])
         return Dataset(formats, [piece], header=header)
+    files = [Snapshot(shard) for shard in shards]
+    if executor is not None and ("parquet" in formats or ("arrow" in formats and len(files) > 1)):
+        # pyarrow starts threads, after which workers could no longer be forked.
+        executor.start(_TABLE_WORK * sum(file.size for file in files))
     pieces: list[Piece] = []
-    for index, (shard, kind) in enumerate(zip(shards, formats, strict=True)):
-        cut = json_lines.pieces
-        if kind != "jsonl":
-            from json_regress_sft.data import arrow_files
-
-            cut = arrow_files.parquet_pieces if kind == "parquet" else arrow_files.arrow_pieces
-        pieces += cut(shard, index, needs, PIECE_BYTES)
+    for index, (file, kind) in enumerate(zip(files, formats, strict=True)):
+        pieces += _pieces_of(file, kind, index, needs)
     return Dataset(sorted(set(formats)), pieces, id_prefixes(shards), files=shards)
+
+
+def _pieces_of(file: Snapshot, kind: str, shard: int, needs: Needs) -> list[Piece]:
+    if kind == "jsonl":
+        return json_lines.pieces(file, shard, needs, PIECE_BYTES)
+    from json_regress_sft.data import arrow_files
+
+    if kind == "parquet":
+        return arrow_files.parquet_pieces(file, shard, needs, PIECE_BYTES)
+    return [arrow_files.arrow_piece(file, shard, needs)]
+
+
+def _check_text_units(texts: Sequence[Source], limit: int) -> None:
+    left = limit
+    for text in texts:
+        left -= json_lines.count_utf16_units(text, left)
+        if left < 0:
+            raise _too_much_text(text, limit)
 
 
 def _too_much_text(source: Source, limit: int) -> Failure:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from json_regress.plugin import Source
+from json_regress.executor import batched
+from json_regress.inputs import Snapshot
 from json_regress_sft.data.arrow_rows import columns_to_read, read_batches
+from json_regress_sft.data.records import MAX_ROW_TOKENS, stand_in_row
 from json_regress_sft.data.rows import Needs, Piece, Rows
-from json_regress_sft.data.streams import check_size
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _BYTES_PER_VALUE = 2
@@ -23,25 +24,27 @@ _FEW_GROUPS = 4
 
 
 class _Part(NamedTuple):
+    """Consecutive row groups of a Parquet file."""
+
     groups: range
     rows: range
     tokens: int
 
 
 @contextlib.contextmanager
-def _opened(source: Source, size: int, kind: str, rows_read: Callable[[], int] = int) -> Iterator[Any]:
-    with source.open() as file:
+def _opened(snapshot: Snapshot, kind: str, rows_read: Callable[[], int] = lambda: 0) -> Iterator[Any]:
+    """Give the file as pyarrow's own kind of file, and word whatever pyarrow raises in the block."""
+    source = snapshot.source
+    # Opening it here first tells a file that cannot be opened from one that is damaged.
+    with snapshot, source.open():
         try:
             with pa.OSFile(str(source.path)) as native:
                 yield native
         except (OSError, UnicodeError, pa.ArrowException) as error:
-            cause = str(error).strip().partition("\n")[0]
+            detail = str(error).strip().partition("\n")[0]
             where = f"after row {rows_read()}" if rows_read() else "so that no row can be read"
-            raise source.failure(
-                "invalid_input", f"the {kind} file is cut or damaged, {where}: {cause}"
-            ) from None
-        finally:
-            check_size(source, file, size)
+            cause = f"the {kind} file is cut or damaged, {where}: {detail}"
+            raise source.failure("invalid_input", cause) from None
 
 
 def _parquet(native: Any, pre_buffer: bool = False) -> Any:
@@ -62,47 +65,62 @@ def _check_chunks(closed: Any, columns: list[str]) -> None:
         next(closed.iter_batches(columns=columns, use_threads=False), None)
 
 
-def parquet_pieces(source: Source, shard: int, needs: Needs, piece_bytes: int) -> list[Piece]:
-    """A piece for every few row groups."""
-    size = source.size()
-    with _opened(source, size, "Parquet") as native:
+def parquet_pieces(snapshot: Snapshot, shard: int, needs: Needs, piece_bytes: int) -> list[Piece]:
+    """A piece for every few row groups, from the footer alone."""
+    row_counts, value_counts = _read_footer(snapshot, needs)
+    first_rows = [0, *itertools.accumulate(row_counts)]
+    # The longest column of a row group is about as long as its tokens.
+    tokens = [max(columns, default=0) for columns in value_counts]
+    work = [sum(columns) * _BYTES_PER_VALUE for columns in value_counts]
+    # Each piece parses the file's footer again, so a large file gets larger pieces and not more.
+    piece_bytes = max(piece_bytes, sum(work) // _MAX_PIECES)
+
+    def is_one_oversized_row(group: int) -> bool:
+        return row_counts[group] == 1 and tokens[group] > MAX_ROW_TOKENS
+
+    pieces = []
+    for oversized, run in itertools.groupby(range(len(row_counts)), is_one_oversized_row):
+        if oversized:
+            pieces += [Piece(shard, 0, functools.partial(_stand_in, tokens[group])) for group in run]
+            continue
+        for groups in batched(run, piece_bytes, work.__getitem__):
+            start, end = groups[0], groups[-1] + 1
+            part = _Part(range(start, end), range(first_rows[start], first_rows[end]), sum(tokens[start:end]))
+            read = functools.partial(_read_parquet, snapshot, needs, part)
+            pieces.append(Piece(shard, sum(work[start:end]), read, max(tokens[start:end])))
+    return pieces
+
+
+def _read_footer(snapshot: Snapshot, needs: Needs) -> tuple[list[int], list[list[int]]]:
+    """For each row group: how many rows it has, and how many values in each column that is read."""
+    refuse = functools.partial(snapshot.source.failure, "invalid_input")
+    with _opened(snapshot, "Parquet") as native:
         file = _parquet(native, pre_buffer=True)
         native.close()
         metadata = file.metadata
         if not metadata.num_row_groups:
-            return []
-        columns = columns_to_read(
-            file.schema_arrow, needs, functools.partial(source.failure, "invalid_input")
-        )
+            return [], []
+        columns = columns_to_read(file.schema_arrow, needs, refuse)
         _check_chunks(file, columns)
         paths = (metadata.schema.column(leaf).path for leaf in range(metadata.num_columns))
         leaves = [leaf for leaf, path in enumerate(paths) if path.partition(".")[0] in columns]
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-        counts = [[group.column(leaf).num_values for leaf in leaves] for group in groups]
-        first_rows = [0, *itertools.accumulate(group.num_rows for group in groups)]
-    if first_rows[-1] != metadata.num_rows:
-        raise source.failure("invalid_input", "the Parquet file is damaged: its row counts disagree")
-    # Each piece parses the file's footer again, so a large file gets larger pieces and not more.
-    piece_bytes = max(piece_bytes, sum(map(sum, counts)) * _BYTES_PER_VALUE // _MAX_PIECES)
-    pieces = []
-    start = work = 0
-    for end, values in enumerate(counts, 1):
-        work += sum(values) * _BYTES_PER_VALUE
-        if work >= piece_bytes or end == len(counts):
-            peaks = [max(group, default=0) for group in counts[start:end]]
-            part = _Part(range(start, end), range(first_rows[start], first_rows[end]), sum(peaks))
-            pieces.append(
-                Piece(shard, work, functools.partial(_read_parquet, source, size, needs, part), max(peaks))
-            )
-            start, work = end, 0
-    return pieces
+        row_counts = [group.num_rows for group in groups]
+        value_counts = [[group.column(leaf).num_values for leaf in leaves] for group in groups]
+    if sum(row_counts) != metadata.num_rows:
+        raise refuse("the Parquet file is damaged: its row counts disagree")
+    return row_counts, value_counts
 
 
-def _read_parquet(source: Source, size: int, needs: Needs, part: _Part, batch_tokens: int) -> Iterator[Rows]:
-    refuse = functools.partial(source.failure, "invalid_input")
+def _stand_in(tokens: int, _batch_tokens: int) -> Iterator[Rows]:
+    yield stand_in_row(tokens)
+
+
+def _read_parquet(snapshot: Snapshot, needs: Needs, part: _Part, batch_tokens: int) -> Iterator[Rows]:
+    refuse = functools.partial(snapshot.source.failure, "invalid_input")
     batch_rows = min(max(batch_tokens * len(part.rows) // max(part.tokens, 1), 1), 1 << 16)
     done = 0
-    with _opened(source, size, "Parquet", lambda: part.rows.start + done) as native:
+    with _opened(snapshot, "Parquet", lambda: part.rows.start + done) as native:
         file = _parquet(native)
         columns = columns_to_read(file.schema_arrow, needs, refuse)
         # Too few row groups to share among processes: share the columns among threads.
@@ -117,16 +135,16 @@ def _read_parquet(source: Source, size: int, needs: Needs, part: _Part, batch_to
         )
 
 
-def arrow_pieces(source: Source, shard: int, needs: Needs, piece_bytes: int) -> list[Piece]:
+def arrow_piece(snapshot: Snapshot, shard: int, needs: Needs) -> Piece:
     """One piece for the file: reading it is so quick that sharing it out would not pay."""
-    size = source.size()
-    return [Piece(shard, size // _ARROW_DISCOUNT, functools.partial(_read_arrow, source, size, needs))]
+    return Piece(shard, snapshot.size // _ARROW_DISCOUNT, functools.partial(_read_arrow, snapshot, needs))
 
 
-def _read_arrow(source: Source, size: int, needs: Needs, batch_tokens: int) -> Iterator[Rows]:
-    refuse = functools.partial(source.failure, "invalid_input")
+def _read_arrow(snapshot: Snapshot, needs: Needs, batch_tokens: int) -> Iterator[Rows]:
+    refuse = functools.partial(snapshot.source.failure, "invalid_input")
+    size = snapshot.size
     done = 0
-    with _opened(source, size, "Arrow", lambda: done) as native:
+    with _opened(snapshot, "Arrow", lambda: done) as native:
         is_file = native.read(6) == b"ARROW1"
         native.seek(0)
         reader = pa.ipc.open_file(native) if is_file else pa.ipc.open_stream(native)

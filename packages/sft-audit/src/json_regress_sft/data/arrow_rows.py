@@ -1,4 +1,8 @@
-"""Arrow record batches as rows. The token values are used where they lie, without a copy."""
+"""Arrow record batches as rows. The token values are used where they lie, without a copy.
+
+Arrow stores a list column just as `Ragged` does: `[[7, 8], [9]]` is the values `[7, 8, 9]` and the
+offsets `[0, 2, 3]`. So most of the work here is checking types and nulls, and naming the bad row.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,6 +20,7 @@ from json_regress_sft.data.rows import (
     IDS_ALIAS,
     INTERVALS,
     LOSS_MASKS,
+    MASK,
     NAME,
     NO_INTERVALS,
     Intervals,
@@ -38,6 +43,7 @@ class _BadValue(Exception):
 
 
 def columns_to_read(schema: Any, needs: Needs, refuse: Refuse) -> list[str]:
+    """The schema's columns that the audit knows. It refuses a schema that lacks one that is needed."""
     names = schema.names
     if cause := lacking(needs, names):
         raise refuse(cause)
@@ -78,14 +84,18 @@ def _checked_columns(batch: Any, needs: Needs, refuse: Refuse) -> Any:
 
 
 def _slices(batch: Any, batch_tokens: int) -> Iterator[Any]:
+    """Cut a batch between rows, into parts of about `batch_tokens`."""
     ids = batch.column(IDS if IDS in batch.schema.names else IDS_ALIAS)
-    passed = _list_offsets(ids) if _is_list(ids.type) else np.arange(len(ids) + 1)
-    passed = passed + np.arange(len(passed))
+    tokens_before = _list_offsets(ids) if _is_list(ids.type) else np.arange(len(ids) + 1)
+    # Each row weighs one more than its tokens, so that a part of empty rows is bounded too.
+    weight_before = tokens_before + np.arange(len(tokens_before))
     start = 0
     while start < batch.num_rows:
-        # A batch that is only a little too large is not worth cutting.
-        reach = batch_tokens * (2 if passed[-1] - passed[start] < 2 * batch_tokens else 1)
-        count = min(int(passed.searchsorted(passed[start] + reach)) - start, _MAX_BATCH_ROWS)
+        if weight_before[-1] - weight_before[start] < 2 * batch_tokens:
+            end = batch.num_rows  # What is only a little too large is not worth cutting.
+        else:
+            end = int(weight_before.searchsorted(weight_before[start] + batch_tokens))
+        count = min(end - start, _MAX_BATCH_ROWS)
         yield batch.slice(start, count)
         start += count
 
@@ -175,7 +185,7 @@ def _integers(array: Any, offsets: Ints, what: str) -> Ints:
 
 def _ragged(name: str, column: Any) -> Ragged:
     items, offsets, present = _items(name, column)
-    if name in LOSS_MASKS and pa.types.is_boolean(items.type):
+    if name in (MASK, *LOSS_MASKS) and pa.types.is_boolean(items.type):
         items = items.cast(pa.int8())
     return Ragged(_integers(items, offsets, name + "[{}]"), offsets, present)
 

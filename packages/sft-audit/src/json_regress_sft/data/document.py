@@ -6,12 +6,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from json_regress import jsontext
+from json_regress import inputs, jsontext
 from json_regress.executor import batched
 from json_regress.plugin import Failure, Source
 from json_regress_sft.contract import MAX_DOCUMENT_BYTES
-from json_regress_sft.data import streams
-from json_regress_sft.data.json_rows import BYTES_PER_TOKEN, RowDecoder
+from json_regress_sft.data.json_rows import BYTES_PER_TOKEN, RowDecoder, oversized_row
 from json_regress_sft.data.records import gather, read_objects
 from json_regress_sft.data.rows import DOCUMENT, Piece, Rows
 
@@ -35,7 +34,7 @@ def from_file(source: Source) -> tuple[Header, Piece]:
     if size > MAX_DOCUMENT_BYTES:
         cause = f"a document may have {MAX_DOCUMENT_BYTES >> 30} GiB; JSON Lines has no such limit"
         raise source.failure("invalid_input", cause)
-    with streams.open_text(source, size) as file:
+    with inputs.unchanged(source), inputs.open_text(source) as file:
         text = file.read()
     jsontext.check_json(text, source)
     jsontext.check_unique_keys(text, source)
@@ -61,5 +60,12 @@ def _read(source: Source, samples: Sequence[msgspec.Raw], batch_tokens: int) -> 
     done = 0
     for texts in batched(map(bytes, samples), batch_tokens * BYTES_PER_TOKEN, len):
         numbers = range(done + 1, done + len(texts) + 1)
-        yield gather(decoder.decode(texts, numbers.__getitem__), len(texts))
         done += len(texts)
+        # A sample that is long enough to be oversized fills its batch, and so is the last in it.
+        stand_in = oversized_row(texts[-1])
+        if stand_in is not None:
+            texts.pop()
+        if texts:
+            yield gather(decoder.decode(texts, numbers.__getitem__), len(texts))
+        if stand_in is not None:
+            yield stand_in

@@ -6,16 +6,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from json_regress import jsontext
+from json_regress.inputs import compression_of
 from json_regress.ordering import natural_order
 from json_regress.plugin import Source
-from json_regress_sft.data import streams
 from json_regress_sft.suffixes import ARROW, COMPRESSED, DOCUMENT, FOREIGN, PARQUET, ROW_FILES, STATE
 
-_NOT_DATA = re.compile(r"(_|readme|licen[cs]e)[^.]*(\.txt|\.rst)?|.*\.md|dataset_infos?\.json", re.IGNORECASE)
+_Index = TypeVar("_Index")
+_SPLITS = "dataset_dict.json"
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)[^.]*(\.txt|\.rst)?|.*\.md|dataset_infos?\.json", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.*-)([0-9]{5})-of-([0-9]{5})(?![0-9])")
 
 
@@ -27,34 +30,47 @@ class _State(msgspec.Struct):
     shards: list[_Shard] = msgspec.field(name="_data_files")
 
 
+class _Splits(msgspec.Struct):
+    splits: list[str] = []
+
+
 def shards_of(source: Source) -> Iterator[Source]:
-    """The file, or a folder's data files in order. Only hidden files and known notes are passed over."""
+    """The file itself, or a folder's data files in the order in which they are read."""
     if source.path is None or not source.is_folder:
         yield source
     elif (source.path / STATE).is_file():
-        state = source.child(STATE)
-        try:
-            shards = msgspec.convert(jsontext.parse_strict(state.read_bytes(), state), _State).shards
-        except msgspec.ValidationError as error:
-            raise state.failure("invalid_input", f"this is not what save_to_disk writes: {error}") from None
-        yield from (source.child(shard.filename) for shard in shards)
-    elif (source.path / "dataset_dict.json").is_file():
-        splits = sorted(path.name for path in source.path.iterdir() if path.is_dir())
+        state = _read_index(source.child(STATE), _State)
+        yield from (source.child(shard.filename) for shard in state.shards)
+    elif (source.path / _SPLITS).is_file():
+        # Saving over an older dataset leaves the folders of splits that it no longer has.
+        splits = _read_index(source.child(_SPLITS), _Splits).splits
+        splits = splits or [name for name in _visible_names(source.path) if source.child(name).is_folder]
         if len(splits) != 1:
-            cause = f"this folder holds splits ({', '.join(splits)}): name the folder of one"
+            cause = f"this folder holds splits ({', '.join(sorted(splits))}): name the folder of one"
             raise source.failure("usage_error", cause)
         yield from shards_of(source.child(splits[0]))
     else:
-        names = sorted((name for name in os.listdir(source.path) if name[0] != "."), key=natural_order)
+        names = _visible_names(source.path)
         _check_complete(source, names)
         for name in names:
             child = source.child(name)
             if child.is_folder or child.has_suffix(*ROW_FILES):
                 yield from shards_of(child)
             elif not _NOT_DATA.fullmatch(name):
-                raise child.failure(
-                    "usage_error", "this does not look like a shard: name the shards themselves"
-                )
+                cause = "this does not look like a shard: name the shards themselves"
+                raise child.failure("usage_error", cause)
+
+
+def _visible_names(folder: Path) -> list[str]:
+    """Like pyarrow, pass over `_temporary`, `_SUCCESS`, `.cache` and other names that start so."""
+    return sorted((name for name in os.listdir(folder) if not name.startswith((".", "_"))), key=natural_order)
+
+
+def _read_index(source: Source, kind: type[_Index]) -> _Index:
+    try:
+        return msgspec.convert(jsontext.parse_strict(source.read_bytes(), source), kind)
+    except msgspec.ValidationError as error:
+        raise source.failure("invalid_input", f"this is not what save_to_disk writes: {error}") from None
 
 
 def _check_complete(folder: Source, names: Sequence[str]) -> None:
@@ -69,10 +85,11 @@ def _check_complete(folder: Source, names: Sequence[str]) -> None:
 
 
 def format_of(source: Source) -> str:
+    """`document`, `parquet`, `arrow` or `jsonl`, by the file's first bytes and its suffix."""
     if source.has_suffix(*FOREIGN):
         raise source.failure("invalid_input", "the audit reads JSON, JSON Lines, Parquet and Arrow files")
-    first = streams.head(source)
-    if source.has_suffix(*DOCUMENT) and not streams.compression(first):
+    first = source.head()
+    if source.has_suffix(*DOCUMENT) and not compression_of(first):
         return "document"
     if first.startswith(b"PAR1") or source.has_suffix(*PARQUET):
         return "parquet"

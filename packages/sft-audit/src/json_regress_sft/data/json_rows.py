@@ -14,8 +14,16 @@ import msgspec
 
 from json_regress import jsontext
 from json_regress.plugin import Failure, Source
-from json_regress_sft.data.records import CONVERTERS, BadRow, Record, to_record
-from json_regress_sft.data.rows import ARRAYS, IDS, IDS_ALIAS, Needs, lacking
+from json_regress_sft.data.records import (
+    CONVERTERS,
+    MAX_ROW_INTERVALS,
+    MAX_ROW_TOKENS,
+    BadRow,
+    Record,
+    stand_in_row,
+    to_record,
+)
+from json_regress_sft.data.rows import ARRAYS, IDS, IDS_ALIAS, INTERVALS, NAME, Needs, Rows, lacking
 
 try:
     import simdjson
@@ -53,6 +61,7 @@ class RowDecoder:
         return records
 
     def _accept(self, text: bytes) -> Record | None:
+        """The record, by the quick way, or None if there is any doubt about the row."""
         try:
             row: Any = self._parser.parse(text)
             keys = tuple(row.keys())
@@ -74,15 +83,19 @@ class RowDecoder:
         return record
 
     def _learn(self, keys: tuple[str, ...]) -> _Shape | None:
+        """Work out which columns rows with these keys have. Most files have only one such shape."""
         if len(set(keys)) < len(keys) or lacking(self._needs, keys):
             return None
-        arrays = [(key, key) for key in keys if key in ARRAYS] + [(IDS_ALIAS, IDS)] * (IDS not in keys)
+        arrays = [(key, key) for key in keys if key in ARRAYS]
+        if IDS not in keys:
+            arrays.append((IDS_ALIAS, IDS))
         shape = arrays, [key for key in keys if key in CONVERTERS and key not in ARRAYS]
         if len(self._shapes) < _MAX_SHAPES:
             self._shapes[keys] = shape
         return shape
 
     def _judge(self, text: bytes, number: int) -> Record:
+        """The record, by the slow way, which makes every check and says what is wrong."""
         # Joining files leaves byte-order marks at the starts of lines, which simdjson passes over too.
         text = text.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
         jsontext.check_line(text, self._source, number)
@@ -102,3 +115,31 @@ def _may_nest(text: bytes) -> bool:
         if text[at - 2 : at] not in _AFTER_KEY and _INNER_LIST.match(text, at):
             return True
     return False
+
+
+def oversized_row(text: bytes) -> Rows | None:
+    """A stand-in for a row that is past every limit, found by counting and without building its values.
+
+    Half a megabyte of gzip can hold a row that would take gigabytes to decode. The result is None
+    for any other row, and for text that is not a row at all, which the decoder will refuse.
+    """
+    # Each value takes at least a digit and a comma.
+    if len(text) <= 2 * MAX_ROW_TOKENS:
+        return None
+    try:
+        columns = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        name = msgspec.json.decode(columns.get(NAME, b"null"), type=str | int | None)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+    arrays = (*ARRAYS, IDS_ALIAS) if IDS not in columns else ARRAYS
+    tokens = max((_count(b",", columns[key]) + 1 for key in arrays if key in columns), default=0)
+    too_many = any(_count(b"{", columns[key]) > MAX_ROW_INTERVALS for key in INTERVALS if key in columns)
+    if tokens <= MAX_ROW_TOKENS and not too_many:
+        return None
+    return stand_in_row(tokens, too_many, None if name is None else str(name))
+
+
+def _count(mark: bytes, value: msgspec.Raw) -> int:
+    """How often a byte occurs in a value's text, which is not copied whole."""
+    text = memoryview(value)
+    return sum(bytes(text[at : at + (1 << 20)]).count(mark) for at in range(0, len(text), 1 << 20))

@@ -1,4 +1,9 @@
-"""Rows that come one at a time, from JSON or from memory, gathered into columns."""
+"""Rows that come one at a time, from JSON or from memory, gathered into columns.
+
+{"input_ids": [7, 8]}, {"input_ids": [9]}    the rows
+{"input_ids": 16 bytes}, {"input_ids": 8}    to_record checks each row, and packs its arrays
+values [7, 8, 9], offsets [0, 2, 3]          gather joins each column
+"""
 
 import itertools
 from array import array
@@ -10,13 +15,16 @@ import numpy as np
 
 from json_regress.executor import batched
 from json_regress.plugin import Failure
+from json_regress_sft.contract import IGNORE, LIMITS
 from json_regress_sft.data.rows import (
     ARRAYS,
     BASELINE,
     IDS,
     IDS_ALIAS,
     INTERVALS,
+    LABELS,
     LOSS_MASKS,
+    MASK,
     NAME,
     NO_INTERVALS,
     Intervals,
@@ -30,6 +38,9 @@ from json_regress_sft.runs import Ints, offsets_of
 Record = dict[str, Any]
 """The columns that a row has, checked. An array is the bytes of its int64 values."""
 _Int64 = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
+MAX_ROW_TOKENS = LIMITS["default"].sample_tokens
+MAX_ROW_INTERVALS = LIMITS["default"].sample_intervals
+"""No choice of limits lets a row have more than these, so a reader need not build one that has."""
 _ROW_COST = 16
 """What a row weighs beside its tokens, so that a batch of empty rows is bounded too."""
 
@@ -65,7 +76,9 @@ def _integers(column: str, values: Any) -> bytes:
         values = values.tolist()
     if not isinstance(values, list | tuple):
         raise BadRow(f"{column} must be a list of integers, not {_shown(values)}")
-    allowed = {int, bool} if column in LOSS_MASKS else {int}
+    allowed: set[type] = {int}
+    if column in LOSS_MASKS or (column == MASK and all(type(value) is bool for value in values)):
+        allowed.add(bool)
     if allowed.issuperset(map(type, values)) or all(map(_is_integer, values)):
         try:
             return array("q", values).tobytes()
@@ -124,6 +137,7 @@ def to_record(row: object, needs: Needs) -> Record:
 
 
 def gather(records: list[Record], line_count: int, lines: Ints | None = None) -> Rows:
+    """Join records into columns. They came from `line_count` lines: from those in `lines`, or from all."""
     seen = set().union(*records)
 
     def column(name: str) -> list[Any]:
@@ -152,6 +166,24 @@ def _flat(lists: list[Any]) -> Intervals:
         np.array([tags.setdefault(item.name, len(tags)) for item in items], np.int64),
         list(tags),
     )
+
+
+def stand_in_row(tokens: int, too_many_intervals: bool = False, name: str | None = None) -> Rows:
+    """What takes the place of a row that is too large to build: as long, with no labels, in no memory.
+
+    The checks then report RESOURCE_LIMIT for it, as they do for any row past the limits.
+    """
+
+    def repeated(value: int) -> Ragged:
+        values: Any = np.broadcast_to(np.int8(value), tokens)
+        return Ragged(values, np.array([0, tokens]), np.ones(1, bool))
+
+    spans = NO_INTERVALS
+    if too_many_intervals:
+        zeros = np.zeros(MAX_ROW_INTERVALS + 1, np.int64)
+        spans = Intervals(zeros, zeros, zeros, zeros, ["text"])
+    names: list[str | None] | None = None if name is None else [name]
+    return Rows({IDS: repeated(0), LABELS: repeated(IGNORE)}, spans, NO_INTERVALS, names, 1)
 
 
 def read_objects(rows: Iterable[object], needs: Needs, what: str, batch_tokens: int) -> Iterator[Rows]:

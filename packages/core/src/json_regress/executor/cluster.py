@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,15 @@ from json_regress.errors import Failure
 _CONNECT_SECONDS = 5
 # How long a cluster may have no worker at all, which is time enough for one to be restarted.
 _WORKERLESS_SECONDS = 8
+# An adaptive cluster asks for its first worker only once it has tasks, and may have to queue for it.
+_SCALING_SECONDS = 600
+# Even one thread is sent two tasks, so that it has the next at hand and a cluster can grow from none.
+_LEAST_SIZE = 2
 
 
 class Cluster:
+    """A pool made of the cluster whose scheduler is at `address`."""
+
     def __init__(self, address: str) -> None:
         try:
             import distributed
@@ -32,9 +39,9 @@ class Cluster:
             )
         except (OSError, ValueError) as error:
             raise self._failure(f"cannot be reached: {error}") from error
+        self._workerless_since: float | None = None
         try:
-            self._need_a_worker()
-            self.size = max(sum(self._client.nthreads().values()), 1)
+            self._count_workers()
         except BaseException:
             self.close()
             raise
@@ -50,9 +57,12 @@ class Cluster:
                 result, error = future.result(timeout=1)
                 break
             except TimeoutError:
-                self._need_a_worker()
+                self._count_workers()
             except (Exception, concurrent.futures.CancelledError) as lost:
                 raise self._failure(f"lost a task: {type(lost).__name__}: {lost}") from lost
+        self._workerless_since = None
+        if time.monotonic() - self._counted_at > 1:
+            self._count_workers()
         if error is not None:
             raise error
         return result
@@ -65,12 +75,34 @@ class Cluster:
         if self._client.status != "running":
             raise self._failure("was lost")
 
-    def _need_a_worker(self) -> None:
+    def _count_workers(self) -> None:
+        """Follow the cluster's size, which may change, and fail if it has had no worker for too long."""
         self._need_the_scheduler()
         try:
-            _within(_WORKERLESS_SECONDS, lambda: self._client.wait_for_workers(1, _WORKERLESS_SECONDS))
+            threads = sum(_within(_WORKERLESS_SECONDS, self._client.nthreads).values())
         except OSError as error:
-            raise self._failure("has no workers, or has stopped answering") from error
+            raise self._failure("has stopped answering") from error
+        self.size = max(threads, _LEAST_SIZE)
+        self._counted_at = time.monotonic()
+        if threads:
+            self._workerless_since = None
+        elif self._workerless_since is None:
+            self._workerless_since = self._counted_at
+        else:
+            waited = self._counted_at - self._workerless_since
+            if waited > _SCALING_SECONDS or (waited > _WORKERLESS_SECONDS and not self._is_adaptive()):
+                raise self._failure(f"has no workers, after {waited:.0f} s")
+
+    def _is_adaptive(self) -> bool:
+        """Dask has no call for this, but its scheduler counts who asks it how many workers it wants."""
+
+        def was_asked(dask_scheduler: Any) -> bool:
+            return bool(dask_scheduler.counters["op"].components[0].get("adaptive_target"))
+
+        try:
+            return bool(_within(_CONNECT_SECONDS, lambda: self._client.run_on_scheduler(was_asked)))
+        except Exception:
+            return False
 
     def _failure(self, what: str) -> Failure:
         return Failure("io_error", f"the Dask cluster at {self._address} {what}")

@@ -1,19 +1,26 @@
-"""A progress bar on standard error, for commands that take over a second in a terminal."""
+"""A progress bar on standard error, for commands that take over a second in a terminal.
+
+The work only adds to a counter. A thread that the command starts does all of the drawing.
+"""
 
 import contextlib
 import os
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from json_regress.terminal import printable
 
-_DELAY = 1.0
-_INTERVAL = 0.1
-_WIDTH = 24
-_ERASE = "\r\x1b[K"
+if TYPE_CHECKING:
+    from threading import Event
+
+_DELAY_SECONDS = 1.0
+_REDRAW_SECONDS = 0.1
 
 
 class Progress:
+    """How much of a piece of work is `done`, in any unit."""
+
     def __init__(self, label: str, total: float) -> None:
         self.label = label
         self.total = total
@@ -29,7 +36,12 @@ _showing = False
 
 @contextlib.contextmanager
 def progress(label: str, total: float) -> Iterator[Progress]:
-    """Track `total` units of work. Of nested ones the outermost is shown; outside a command, none."""
+    """Track `total` units of work. Of nested ones the outermost is shown; outside a command, none.
+
+    with progress("comparing files", len(files)) as bar:
+        for file in files:
+            bar.advance()
+    """
     bar = Progress(label, total)
     if not _showing:
         yield bar
@@ -50,20 +62,8 @@ def show_progress() -> Iterator[None]:
         return
     import threading
 
-    started = time.monotonic()
     finished = threading.Event()
-
-    def draw() -> None:
-        if finished.wait(_DELAY):
-            return
-        with contextlib.suppress(OSError):
-            while not finished.is_set():
-                line = _line(time.monotonic() - started)[: (os.get_terminal_size(2).columns or 80) - 1]
-                os.write(2, (_ERASE + line).encode())
-                finished.wait(_INTERVAL)
-            os.write(2, _ERASE.encode())
-
-    painter = threading.Thread(target=draw, daemon=True)
+    painter = threading.Thread(target=_draw_until, args=[finished], daemon=True)
     _showing = True
     painter.start()
     try:
@@ -74,10 +74,36 @@ def show_progress() -> Iterator[None]:
         painter.join()
 
 
-def _line(elapsed: float) -> str:
-    for bar in _running[:1]:
-        share = min(bar.done / bar.total, 1) if bar.total else 0
-        filled = ("#" * round(share * _WIDTH)).ljust(_WIDTH)
-        return f"[{filled}] {share:4.0%} {elapsed:.0f} s  {printable(bar.label)}"
-    sweep = (" " * (int(elapsed / _INTERVAL) % (_WIDTH - 2)) + "###").ljust(_WIDTH)
-    return f"[{sweep}] {elapsed:.0f} s  working"
+def _draw_until(finished: "Event") -> None:
+    started = time.monotonic()
+    if finished.wait(_DELAY_SECONDS):
+        return
+    import rich.console
+    import rich.progress
+
+    display = rich.progress.Progress(
+        rich.progress.BarColumn(24),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TextColumn("{task.fields[seconds]:.0f} s  {task.description}", markup=False),
+        console=rich.console.Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        # The work goes on in other threads, whose streams must stay as they are.
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    # Work that has no total is drawn as a pulse.
+    unmeasured = display.add_task("working", total=None, seconds=_DELAY_SECONDS)
+    measured = display.add_task("", visible=False, seconds=_DELAY_SECONDS)
+    with contextlib.suppress(OSError), display:
+        while not finished.is_set():
+            seconds = time.monotonic() - started
+            bar = next(iter(_running[:1]), None)
+            display.update(unmeasured, visible=bar is None, seconds=seconds)
+            display.update(measured, visible=bar is not None, seconds=seconds)
+            if bar is not None:
+                display.update(
+                    measured, description=printable(bar.label), total=bar.total, completed=bar.done
+                )
+            display.refresh()
+            finished.wait(_REDRAW_SECONDS)

@@ -1,14 +1,14 @@
 import json
 import os
-import random
 from decimal import Decimal
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from json_regress import jsontext
-from json_regress.jsontext import documents, lines, scanning
+from json_regress.jsontext import reading, scanning
 from json_regress.plugin import Failure, Source
-from tests.mode_json import generate
 
 SOURCE = Source.from_path("actual", "a.json")
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
@@ -101,7 +101,23 @@ def test_a_count_of_members_settles_nothing_unless_it_is_all_of_them():
     assert "repeated" in failure(lambda: jsontext.check_unique_keys(text, SOURCE, members=1)).message
 
 
-def test_the_scanners_agree_with_a_parser(monkeypatch):
+NUMBERS = ["0", "-1.5", "1e308", "1e309", "1E-0400", "5e-324", "0e999", "1" * 310, "1" * 250]
+STRINGS = ["a", "b", "\\u0061", "é", "[{,", ":}]", '\\"', "\\\\", "1e999,", " " * 3000]
+STRING_TEXTS = st.lists(st.sampled_from(STRINGS), max_size=2).map(lambda parts: f'"{"".join(parts)}"')
+JSON_TEXTS = st.recursive(
+    st.sampled_from([*NUMBERS, "null", "true"]) | STRING_TEXTS,
+    lambda inner: (
+        st.lists(inner, max_size=4).map(lambda items: "[" + ",".join(items) + "]")
+        | st.lists(st.tuples(STRING_TEXTS, inner).map(" :".join), max_size=4).map(
+            lambda members: "{" + ",\n ".join(members) + "}"
+        )
+    ),
+)
+
+
+@settings(max_examples=400)
+@given(text=JSON_TEXTS.map(str.encode), chunk_bytes=st.sampled_from([1, 9, 1000]))
+def test_the_scanners_agree_with_a_parser(monkeypatch, text, chunk_bytes):
     def inspect(node):
         """(depth, members, whether a key repeats, whether a number is out of range)"""
         if isinstance(node, Decimal):
@@ -125,20 +141,12 @@ def test_the_scanners_agree_with_a_parser(monkeypatch):
             return True
         return False
 
-    for seed in range(1500 * int(os.environ.get("JSON_REGRESS_FUZZ", "1"))):
-        rng = random.Random(seed)
-        monkeypatch.setattr(scanning, "_CHUNK_BYTES", rng.choice([1, 9, 1000]))
-        text = generate.spell(rng, generate.value(rng, 4), rng.choice([0, 0.5]))
-        for old, new in rng.sample(
-            [("e308", "e309"), ("e-300", "E-0400"), ('"b"', '"a"'), ("1.4", "1" * 310)], 2
-        ):
-            text = text.replace(old, new)
-        text = text.replace('"é"', '"' + " " * rng.choice([0, 3000]) + '\\\\"').encode()
-        node = json.loads(text, object_pairs_hook=tuple, parse_int=Decimal, parse_float=Decimal)
-        seen = jsontext.nesting(text), jsontext.count_members(text)
-        depth, members, repeats, out_of_range = inspect(node)
-        assert (*seen, refuses(jsontext.check_json, text)) == (depth, members, out_of_range), text
-        assert out_of_range or refuses(jsontext.check_unique_keys, text) == repeats, text
+    monkeypatch.setattr(scanning, "_CHUNK_BYTES", chunk_bytes)
+    node = json.loads(text, object_pairs_hook=tuple, parse_int=Decimal, parse_float=Decimal)
+    depth, members, repeats, out_of_range = inspect(node)
+    assert (jsontext.nesting(text), jsontext.count_members(text)) == (depth, members)
+    assert refuses(jsontext.check_json, text) == out_of_range
+    assert out_of_range or refuses(jsontext.check_unique_keys, text) == repeats
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -173,8 +181,8 @@ def test_cut_utf16_is_refused(saved):
 
 
 def test_size_limits(saved, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_LINE_BYTES", 10)
-    monkeypatch.setattr(documents, "MAX_DOCUMENT_BYTES", 20)
+    monkeypatch.setattr(reading, "MAX_LINE_BYTES", 10)
+    monkeypatch.setattr(reading, "MAX_DOCUMENT_BYTES", 20)
     assert len(all_records(saved(b"1\n1234567890\n1234567890"), 4)) == 3
     for end in (b"", b"\n2\n", b"2345678\n"):
         assert failure(all_records, saved(b"1\n12345678901" + end), 4).location["line"] == 2

@@ -13,22 +13,31 @@ LOG_COMMAND = re.compile(r"#(?=#\w*\[)")
 
 
 def dumps(value: object) -> str:
-    """Indented JSON with sorted keys and a final newline. Large integers and `Decimal` stay exact."""
+    """Indented JSON with sorted keys and a final newline. Large integers and `Decimal` stay exact.
+
+    >>> print(dumps({"b": [1, 2], "a": Decimal("0.10")}), end="")
+    {
+      "a": 0.10,
+      "b": [1, 2]
+    }
+    """
     return LOG_COMMAND.sub(r"\\u0023", _encode(value, "\n")) + "\n"
 
 
 def dumps_line(value: object) -> str:
-    """The same on one line, with no newline."""
+    """The same on one line, with no newline: `dumps_line({"b": 1, "a": 2})` is `{"a": 2, "b": 1}`."""
     return LOG_COMMAND.sub(r"\\u0023", _encode(value, ""))
 
 
 def _encode(value: object, margin: str) -> str:
-    inner = margin and margin + "  "
+    """`margin` is the line break and the indent before this value's last bracket, or "" for one line."""
+    inner = margin + "  " if margin else ""
     if isinstance(value, Mapping):
         keys = sorted(value, key=utf16_order)
         items = [f"{encode_basestring_ascii(key)}: {_encode(value[key], inner)}" for key in keys]
         return _enclose("{}", items, margin)
     if isinstance(value, list | tuple):
+        # A list that holds no text and no container, such as a shape, stays on one line.
         flat = not any(isinstance(item, Mapping | list | tuple | str) for item in value)
         return _enclose("[]", [_encode(item, inner) for item in value], "" if flat else margin)
     return _scalar(value)

@@ -29,14 +29,22 @@ _BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u2800\u3164\ufe00-\ufe0f\uf
 
 
 def visible(text: str) -> str:
-    """Spell control and invisible characters as escapes, so that the text is one visible line."""
+    r"""Spell control and invisible characters as escapes, so that the text is one visible line.
+
+    >>> print(visible("a\nb\x1b[2J"))
+    a\nb\u001b[2J
+    """
     if not text.isprintable():
         text = "".join(c if c.isprintable() else _spell(c) for c in text)
     return text if text.isascii() else _BLANK.sub(lambda match: _spell(match[0]), text)
 
 
 def printable(text: str) -> str:
-    """`visible`, with CI log commands disarmed too. Apply it to whole lines where you can."""
+    r"""`visible`, with CI log commands disarmed too. Apply it to whole lines where you can.
+
+    >>> print(printable("::error::x"))
+    \u003a:error::x
+    """
     return _LEADING_COMMAND.sub(r"\1\\u003a", LOG_COMMAND.sub(r"\\u0023", visible(text)))
 
 
@@ -47,7 +55,7 @@ def _spell(character: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     """`1 file`, `1,200 files`."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def use_colour() -> bool:
@@ -58,7 +66,10 @@ def use_colour() -> bool:
 
 def paint(text: str, *styles: str) -> str:
     """Style text that is already `printable`, as in `paint(text, "bold", "red")`."""
-    return f"\x1b[{';'.join(str(_STYLES[style]) for style in styles)}m{text}\x1b[0m" if styles else text
+    if not styles:
+        return text
+    codes = ";".join(str(_STYLES[style]) for style in styles)
+    return f"\x1b[{codes}m{text}\x1b[0m"
 
 
 def emit(text: str) -> None:

@@ -10,7 +10,7 @@
 from json_regress.inputs.arguments import open_inputs, scratch_folder
 from json_regress.inputs.lines import ByteRange, LineTooLong, byte_ranges, line_blocks, lines_before
 from json_regress.inputs.source import JSON_LINES, Snapshot, Source, fingerprint, stays_inside, unchanged
-from json_regress.inputs.text import compression_of, open_text
+from json_regress.inputs.text import as_utf8, compression_of, open_text
 
 __all__ = [
     "JSON_LINES",
@@ -18,6 +18,7 @@ __all__ = [
     "LineTooLong",
     "Snapshot",
     "Source",
+    "as_utf8",
     "byte_ranges",
     "compression_of",
     "fingerprint",

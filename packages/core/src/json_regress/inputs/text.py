@@ -55,14 +55,22 @@ def open_text(source: Source, *, decompress: bool = False) -> Iterator[io.Buffer
         if encoding == "utf-8-sig":
             text.read(len(codecs.BOM_UTF8))
         elif encoding != "utf-8":
-            text = _as_stream(_as_utf8(source, text, encoding), cleanup)
+            text = _as_stream(_converted(source, text, encoding), cleanup)
         try:
             yield text
         except OSError as error:
             raise source.failure("io_error", error.strerror or str(error)) from None
 
 
-def _as_utf8(source: Source, file: BinaryIO, encoding: str) -> Iterator[bytes]:
+def as_utf8(data: bytes, source: Source) -> bytes:
+    """What `open_text` would give for these bytes of `source`. Plain UTF-8 is not copied."""
+    encoding = json.detect_encoding(data[:4])
+    if encoding.startswith("utf-8"):
+        return data.removeprefix(codecs.BOM_UTF8)
+    return b"".join(_converted(source, io.BytesIO(data), encoding))
+
+
+def _converted(source: Source, file: BinaryIO, encoding: str) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(encoding)()
     offset = 0
     while True:

@@ -5,15 +5,20 @@ them is what makes JSON slow. Each refusal is a `Failure` of the source that the
 No message quotes a value: the text may hold secrets under a path that the rules ignore.
 """
 
-from json_regress.jsontext.documents import MAX_DOCUMENT_BYTES, parse_strict, read_json
-from json_regress.jsontext.duplicates import check_unique_keys, count_members
-from json_regress.jsontext.gc_pause import paused_gc
-from json_regress.jsontext.limits import MAX_DEPTH, check_limits, nesting
-from json_regress.jsontext.lines import MAX_LINE_BYTES, LineBatch, check_line, check_lines, read_lines
+from json_regress.jsontext.checks import MAX_DEPTH, check_json, check_limits, check_syntax, check_unique_keys
 from json_regress.jsontext.numbers import parse_number, range_fault
-from json_regress.jsontext.scanning import mask_escapes
+from json_regress.jsontext.reading import (
+    MAX_DOCUMENT_BYTES,
+    MAX_LINE_BYTES,
+    LineBatch,
+    check_line,
+    check_lines,
+    parse_strict,
+    read_json,
+    read_lines,
+)
+from json_regress.jsontext.scanning import count_members, mask_escapes, nesting, paused_gc
 from json_regress.jsontext.shown import MAX_SHOWN_BYTES, REDACTED, shown_briefly, shown_value
-from json_regress.jsontext.syntax import check_json, check_syntax
 from json_regress.jsontext.values import encode_node, encode_sorted, encode_value, without_type
 from json_regress.values import escape_key, pointer, pointer_steps
 

@@ -1,11 +1,23 @@
-"""Looking at JSON text in bulk, without parsing it, and naming a place in it."""
+"""Looking at JSON text in bulk, without parsing it.
 
+A loop over bytes in Python is slow, and `translate`, `replace` and `count` are fast. So a question
+about structure is answered by deleting all that does not bear on it. To find how deep this nests:
+
+    {"a": ["]\\"", [1]]}    the text
+    {"a": ["]__", [1]]}    mask_escapes: now each quote opens or closes a string
+    {""["]"[]]}            only quotes and brackets are kept
+    {[[]]}                 punctuation: what stood between quotes is dropped
+    3                      nesting: `[]` is peeled off three times
+"""
+
+import contextlib
+import gc
 from collections.abc import Iterator
-
-from json_regress.errors import ErrorCode, Failure
-from json_regress.source import Source
+from itertools import accumulate
 
 _CHUNK_BYTES = 1 << 17
+_ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
+_DEPTH_STEP = {ord("["): 1, ord("]"): -1}
 
 
 def chunks(text: bytes) -> Iterator[tuple[int, bytes]]:
@@ -41,22 +53,52 @@ def punctuation(text: bytes, marks: bytes) -> bytes:
         kept = mask_escapes(chunk).translate(None, others)
         unquoted = kept.translate(None, b'"')
         if not in_string and 2 * kept.count(b'""') == len(kept) - len(unquoted):
-            pieces.append(unquoted)  # no string holds a mark
+            pieces.append(unquoted)  # No string holds a mark.
             continue
         # Dropping two adjacent quotes moves no mark into or out of a string, and leaves few to split on.
         parts = kept.replace(b'""', b"").split(b'"')
-        pieces.append(b"".join(parts[in_string::2]))
-        in_string ^= len(parts) % 2 == 0
+        outside = parts[1::2] if in_string else parts[::2]
+        pieces.append(b"".join(outside))
+        if len(parts) % 2 == 0:
+            in_string = not in_string
     return b"".join(pieces)
 
 
-def failure_at(
-    source: Source, code: ErrorCode, cause: str, text: bytes, offset: int, first_line: int
-) -> Failure:
-    """A failure located at a byte of `text`. Columns count characters, as editors do."""
-    if source.in_memory:
-        return source.failure(code, cause)
-    line = first_line + text.count(b"\n", 0, offset)
-    before = text[text.rfind(b"\n", 0, offset) + 1 : offset]
-    column = len(before.translate(None, bytes(range(0x80, 0xC0)))) + 1
-    return source.failure(code, f"line {line}, column {column}: {cause}", line=line, column=column)
+def nesting(text: bytes) -> int:
+    """How deep the containers of valid JSON text go: `nesting(b'{"a": [1]}')` is 2."""
+    # Peel off the innermost while that shrinks the text fast, then count through what is left.
+    brackets = punctuation(text, b"[]{}").translate(_ONE_KIND_OF_BRACKET)
+    peeled = 0
+    while brackets:
+        size = len(brackets)
+        brackets = brackets.replace(b"[]", b"")
+        peeled += 1
+        if len(brackets) > 0.9 * size:
+            break
+    return peeled + max(accumulate(map(_DEPTH_STEP.__getitem__, brackets)), default=0)
+
+
+def count_members(text: bytes) -> int:
+    """How many members the objects in valid JSON text have in all, repeated keys included.
+
+    >>> count_members(b'{"a": "x:y", "a": {"b": 1}}')
+    3
+    """
+    return len(punctuation(text, b":"))
+
+
+@contextlib.contextmanager
+def paused_gc() -> Iterator[None]:
+    """Pause the garbage collector, which would otherwise take most of the time of a large decode.
+
+    Decoded JSON has no cycles, so there is nothing for the collector to find in it.
+    """
+    if not gc.isenabled():
+        # Whoever disabled it, perhaps in another thread, will enable it again.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -6,8 +6,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from json_regress import inputs, jsontext
+from json_regress import jsontext
 from json_regress.executor import batched
+from json_regress.inputs import unchanged
 from json_regress.plugin import Failure, Source
 from json_regress_sft.contract import MAX_DOCUMENT_BYTES
 from json_regress_sft.data.json_rows import BYTES_PER_TOKEN, RowDecoder, oversized_row
@@ -34,8 +35,8 @@ def from_file(source: Source) -> tuple[Header, Piece]:
     if size > MAX_DOCUMENT_BYTES:
         cause = f"a document may have {MAX_DOCUMENT_BYTES >> 30} GiB; JSON Lines has no such limit"
         raise source.failure("invalid_input", cause)
-    with inputs.unchanged(source), inputs.open_text(source) as file:
-        text = file.read()
+    with unchanged(source):
+        text = jsontext.read_json(source)
     jsontext.check_json(text, source)
     jsontext.check_unique_keys(text, source)
     try:

@@ -1,7 +1,5 @@
-"""Streaming JSON Lines in batches of whole lines."""
+"""Reading JSON: one document whole, or JSON Lines in batches."""
 
-import io
-import json
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -9,12 +7,47 @@ from typing import NamedTuple
 
 import msgspec
 
-from json_regress.jsontext.limits import check_limits
-from json_regress.jsontext.syntax import check_syntax, skip_value
-from json_regress.source import Source
+from json_regress.inputs import LineTooLong, Source, as_utf8, line_blocks, open_text, unchanged
+from json_regress.jsontext.checks import check_json, check_limits, check_syntax, check_unique_keys, skip_value
+from json_regress.jsontext.numbers import parse_number
+from json_regress.jsontext.values import encode_value
 
+MAX_DOCUMENT_BYTES = 4 << 30
 MAX_LINE_BYTES = 256 << 20
 _BLANK = b" \t"
+
+
+def read_json(source: Source) -> bytes:
+    """The source's text as UTF-8 without a byte-order mark. It is not yet checked:
+
+    text = read_json(source)
+    check_json(text, source)
+    """
+    if source.in_memory:
+        return encode_value(source.value, source)
+    with source.open() as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > MAX_DOCUMENT_BYTES:
+            limit = f"{MAX_DOCUMENT_BYTES >> 30} GiB"
+            raise source.failure(
+                "invalid_input", f"a JSON document may have {limit}; JSON Lines has no such limit"
+            )
+        data = file.read()
+    if len(data) < size:
+        raise source.changed()
+    return as_utf8(data, source)
+
+
+def parse_strict(text: bytes, source: Source) -> object:
+    """Decode a small document, in any JSON encoding, with every check and no loss.
+
+    Integers are exact. Other numbers are floats where `repr` gives the written value, else Decimals:
+    `parse_strict(b"[0.1, 0.10000000000000001]", source)` is `[0.1, Decimal("0.10000000000000001")]`.
+    """
+    text = as_utf8(text, source)
+    check_json(text, source)
+    check_unique_keys(text, source)
+    return msgspec.json.Decoder(float_hook=parse_number).decode(text)
 
 
 class LineBatch(NamedTuple):
@@ -41,18 +74,22 @@ def read_lines(source: Source, batch_bytes: int = 1 << 20) -> Iterator[LineBatch
     """Stream a file in any JSON encoding, with any line ending, about `batch_bytes` at a time.
 
     Every batch has a record. A file with none is `invalid_json`.
+
+        for batch in read_lines(source):
+            check_lines(batch, source)
+            line_numbers, records = batch.records()
     """
     found_record = False
     line = 1
-    for text in _blocks(source, batch_bytes):
-        if len(text) > MAX_LINE_BYTES and len(text.removesuffix(b"\n").rpartition(b"\n")[2]) > MAX_LINE_BYTES:
-            line += text.count(b"\n", 0, -1)
-            cause = f"line {line} is longer than {MAX_LINE_BYTES >> 20} MiB"
-            raise source.failure("invalid_input", cause, line=line)
-        if not text.isspace() or text.strip(_BLANK + b"\n"):
-            found_record = True
-            yield LineBatch(text, line)
-        line += text.count(b"\n")
+    with unchanged(source), open_text(source) as file:
+        try:
+            for text in line_blocks(file, batch_bytes, MAX_LINE_BYTES):
+                if not text.isspace() or text.strip(_BLANK + b"\n"):
+                    found_record = True
+                    yield LineBatch(text, line)
+                line += text.count(b"\n")
+        except LineTooLong as error:
+            raise error.failure(source, line) from None
     if not found_record:
         raise source.failure("invalid_json", "line 1, column 1: the file has no record", line=1, column=1)
 
@@ -63,6 +100,7 @@ def check_lines(batch: LineBatch, source: Source) -> None:
     try:
         deque(map(skip_value, lines), maxlen=0)
     except (msgspec.DecodeError, RecursionError):
+        # Go through them again, slowly, to name the line.
         for number, line in zip(numbers, lines, strict=True):
             check_line(line, source, number)
         raise
@@ -75,22 +113,3 @@ def check_line(line: bytes, source: Source, number: int) -> None:
         cause = "JSON Lines holds a whole value on each line; name an indented document .json"
         raise source.failure("invalid_json", f"line {number}: {cause}", line=number, column=1) from None
     check_syntax(line, source, number)
-
-
-def _blocks(source: Source, size: int) -> Iterator[bytes]:
-    """Blocks of whole lines. Bytes that are not UTF-8 pass through, for the checks to locate."""
-    with source.open() as file:
-        size_at_start = os.fstat(file.fileno()).st_size
-        encoding = json.detect_encoding(file.read(4))
-        file.seek(0)
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-        with io.TextIOWrapper(file, encoding, errors) as reader:
-            try:
-                while block := reader.read(size):
-                    if not block.endswith("\n"):
-                        block += reader.readline(MAX_LINE_BYTES + 2)
-                    yield block.encode(errors="surrogateescape")
-            except UnicodeError:
-                raise source.failure("invalid_json", f"the text is not valid {encoding}") from None
-            if file.tell() < size_at_start:
-                raise source.failure("io_error", "the file shrank while it was read")

@@ -41,7 +41,7 @@ def test_special_tokens_in_every_file(case, tmp_path):
         (folder / name).write_text(json.dumps(content))
     loaded, real = read_both_ways(folder)
     assert loaded.named_tokens == real.special_tokens_map
-    assert loaded.marks == (real.bos_token_id, real.eos_token_id, real.pad_token_id)
+    assert loaded.special_ids == (real.bos_token_id, real.eos_token_id, real.pad_token_id)
     text = "<|im_start|>Lima<|new|><|pad|><|im_end|>"
     assert list(loaded.encode(text)) == real.encode(text, add_special_tokens=False)
 
@@ -49,7 +49,7 @@ def test_special_tokens_in_every_file(case, tmp_path):
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "FacebookAI/roberta-base"])
 def test_ids_that_only_the_models_config_has(name):
     loaded, real = read_both_ways(name)
-    assert loaded.marks == (real.bos_token_id, real.eos_token_id, real.pad_token_id)
+    assert loaded.special_ids == (real.bos_token_id, real.eos_token_id, real.pad_token_id)
 
 
 def test_gpt2s_trained_padding_fails():

@@ -8,6 +8,7 @@ import pytest
 from json_regress.plugin import Executor
 from json_regress_sft import Failure, audit, plan
 from json_regress_sft.auditing.engine import run_audit
+from json_regress_sft.options import Options
 from json_regress_sft.render import views
 from json_regress_sft.templates import probes
 from tests.sft_audit.formats import FORMATS, Chats
@@ -26,7 +27,7 @@ TURNS = [
 
 
 def roles_of(chats, row):
-    viewer = views.find([row], plan.Options(tokenizer=chats.folder), "row-1")
+    viewer = views.find([row], Options(tokenizer=chats.folder), "row-1")
     return [token.role for token in viewer.sample().tokens]
 
 
@@ -58,7 +59,7 @@ def test_a_cut_row_never_gets_a_wrong_role(name, tmp_path):
     row, roles = chats.chat(*TURNS[name == "gemma" :])
     cuts = [slice(at, None) for at in range(1, len(roles))] + [slice(at) for at in range(1, len(roles))]
     rows = [{"input_ids": row["input_ids"][cut], "labels": row["labels"][cut]} for cut in cuts]
-    options = plan.Options(tokenizer=tmp_path, unpacked=True)
+    options = Options(tokenizer=tmp_path, unpacked=True)
     done = views.revisit(run(rows, options), range(len(rows)))
     for cut, (_, viewer) in zip(cuts, done, strict=True):
         given = [token.role for token in viewer.sample().tokens]

@@ -7,8 +7,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from json_regress.errors import Failure
-    from json_regress_sft.api import Report, audit, audit_jsonl, compare, input_limit_utf16
+    from json_regress.plugin import Failure, Report
+    from json_regress_sft.api import audit, audit_jsonl, compare, input_limit_utf16
     from json_regress_sft.trainers.callback import AuditCallback as AuditCallback
     from json_regress_sft.trainers.trainer import AuditFailed, audit_trainer
 

@@ -1,120 +1,124 @@
 """The Python interface."""
 
 import contextlib
-import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
-from json_regress import canonical
 from json_regress.errors import as_failure
-from json_regress.plugin import Executor, Failure
+from json_regress.plugin import Executor, Failure, Report
 from json_regress_sft.auditing.comparison import Comparison, examples, run_comparison
 from json_regress_sft.auditing.engine import Audit, run_audit
+from json_regress_sft.auditing.export import as_document
 from json_regress_sft.auditing.report import EXIT_CODES, build_report
+from json_regress_sft.checks import require_acceptable
 from json_regress_sft.contract import INTERACTIVE_TEXT_UNITS, LIMITS
 from json_regress_sft.data import open_text
-from json_regress_sft.data.export import as_document
-from json_regress_sft.plan import Options, load_vocabulary
+from json_regress_sft.options import Options, from_keywords
+from json_regress_sft.plan import load_vocabulary
 from json_regress_sft.render import text
 
 
-class Report(Mapping[str, Any]):
-    """The report of an audit or a comparison. Index it by field; it is true only on a pass."""
+def read_options(keywords: Mapping[str, Any]) -> Options:
+    """The one way from a caller's keywords, or the command line's, to checked options."""
+    options = from_keywords(keywords)
+    require_acceptable(options.accept)
+    return options
 
-    def __init__(self, kind: str, fields: dict[str, Any], lines: Callable[[], Iterator[text.Line]]) -> None:
-        self._kind = kind
-        self._fields = fields
-        self._lines = lines
 
-    @staticmethod
-    def of_audit(audit: Audit, with_excerpts: bool = True) -> "Report":
-        fields = build_report(audit)
-        excerpts = text.excerpts(audit, audit.summary.first_examples) if with_excerpts else {}
-        return Report("report", fields, functools.partial(text.audit_lines, fields, excerpts))
+def audit_report(done: Audit, with_excerpts: bool = True) -> Report:
+    """Excerpts cost a second reading of a few samples, and only the summary shows them."""
+    fields = build_report(done)
+    excerpts = text.excerpts(done, done.summary.first_examples) if with_excerpts else {}
+    return _report("report", fields, text.audit_lines(fields, excerpts))
 
-    @staticmethod
-    def of_comparison(comparison: Comparison, with_excerpts: bool = True) -> "Report":
-        fields = comparison.to_report()
-        excerpts = text.excerpts(comparison.after.audit, examples(comparison.new)) if with_excerpts else {}
-        return Report("comparison", fields, functools.partial(text.comparison_lines, fields, excerpts))
 
-    @property
-    def status(self) -> str:
-        """`pass`, `fail` or `review`."""
-        return str(self._fields["status"])
+def comparison_report(done: Comparison, with_excerpts: bool = True) -> Report:
+    fields = done.to_report()
+    excerpts = text.excerpts(done.after.audit, examples(done.new)) if with_excerpts else {}
+    return _report("comparison", fields, text.comparison_lines(fields, excerpts))
 
-    @property
-    def exit_code(self) -> int:
-        return EXIT_CODES[self.status]
 
-    def to_dict(self) -> dict[str, Any]:
-        """The report's fields, without the envelope."""
-        return copy.deepcopy(self._fields)
-
-    def to_json(self) -> str:
-        """What the command prints with `--format json`."""
-        return canonical.dumps({"ok": True, self._kind: self._fields})
-
-    def summary(self, colour: bool = False) -> str:
-        """What the command prints by default."""
-        return text.render(self._lines(), colour)
-
-    def __getitem__(self, field: str) -> Any:
-        return self._fields[field]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
-
-    def __len__(self) -> int:
-        return len(self._fields)
-
-    def __bool__(self) -> bool:
-        return self.status == "pass"
-
-    def __repr__(self) -> str:
-        return self.summary().rstrip("\n")
+def _report(key: str, fields: dict[str, Any], lines: Iterator[text.Line]) -> Report:
+    summary = functools.partial(text.render, list(lines))
+    return Report(fields, EXIT_CODES[fields["status"]], summary, {"ok": True, key: fields})
 
 
 @contextlib.contextmanager
-def _executor(jobs: int | None, dask: str | None) -> Iterator[Executor]:
+def _executor(options: Options) -> Iterator[Executor]:
     try:
-        with Executor(jobs, dask) as executor:
+        with Executor(options.jobs, options.dask) as executor:
             yield executor
     except OSError as error:
         raise as_failure(error) from error
 
 
-def audit(source: Any, *, jobs: int | None = None, dask: str | None = None, **options: Any) -> Report:
-    """Audit a document, a path or several, rows, an Arrow table or a `datasets.Dataset`.
+def audit(source: Any, **options: Any) -> Report:
+    """Check every row of a tokenized dataset for label bugs.
 
-    The keywords are the command's options. `tokenizer` may also be a transformers tokenizer, and
-    `overlap` anything that `source` may be. A bad input or option raises `Failure`.
+    Args:
+        source: A path or a list of paths, a document, rows, an Arrow table or a `datasets.Dataset`.
+        **options: The options of `json-regress sft audit`, such as `roles`, `tokenizer`, `accept` and
+            `jobs`. `tokenizer` may also be a transformers tokenizer, and `overlap` anything that
+            `source` may be.
+
+    Returns:
+        The report, which is true only on a pass. A bad input or option raises `Failure`.
+
+    Example:
+        >>> rows = [{"input_ids": [7, 8, 0], "labels": [-100, 8, 0], "attention_mask": [1, 1, 0]}]
+        >>> report = audit(rows, roles="all", unpacked=True)
+        >>> report.status, list(report["finding_counts"])
+        ('fail', ['PADDING_SUPERVISED'])
     """
-    chosen = Options(**options)
-    with _executor(jobs, dask) as executor:
-        return Report.of_audit(run_audit(source, chosen, load_vocabulary(chosen), executor))
+    chosen = read_options(options)
+    with _executor(chosen) as executor:
+        return audit_report(run_audit(source, chosen, load_vocabulary(chosen), executor))
 
 
-def compare(
-    before: Any, after: Any, *, jobs: int | None = None, dask: str | None = None, **options: Any
-) -> Report:
-    """Audit two versions of a dataset as `audit` does, and report the findings that came and went."""
-    chosen = Options(**options)
-    with _executor(jobs, dask) as executor:
-        return Report.of_comparison(run_comparison({"before": before, "after": after}, chosen, executor))
+def compare(before: Any, after: Any, **options: Any) -> Report:
+    """Audit two versions of a dataset, and report the findings that came and went.
+
+    Args:
+        before: The earlier version, as `audit` takes it.
+        after: The later one. Samples are paired by their `id`, or else by their row number.
+        **options: Those of `audit`, for both.
+
+    Returns:
+        A report whose status is `fail` on a new finding, and otherwise `review` if a sample was removed.
+
+    Example:
+        >>> before = [{"input_ids": [7, 8], "labels": [-100, 8]}]
+        >>> after = [{"input_ids": [7, 8], "labels": [-100, -100]}]
+        >>> list(compare(before, after)["new_finding_counts"])
+        ['NO_SUPERVISION']
+    """
+    chosen = read_options(options)
+    with _executor(chosen) as executor:
+        return comparison_report(run_comparison({"before": before, "after": after}, chosen, executor))
 
 
 def audit_jsonl(text: str, policy_text: str, limits: str = "interactive") -> dict[str, Any]:
-    """Audit an upload of JSON Lines under a JSON array of roles.
+    """Audit an upload. A bad input gives an answer, not an exception.
 
-    Returns `{"ok": True, "document": ..., "report": ...}`, or `{"ok": False, "error": ...}`.
+    Args:
+        text: The rows, as JSON Lines.
+        policy_text: A JSON array of the roles that may be trained.
+        limits: `interactive` for text that is not trusted, or `default`.
+
+    Returns:
+        `{"ok": True, "document": ..., "report": ...}`, or `{"ok": False, "error": ...}`.
+
+    Example:
+        >>> audit_jsonl('{"input_ids": [7, 8], "labels": [-100, 8]}', '["assistant"]')["report"]["status"]
+        'review'
     """
     try:
-        options = Options(roles=_parse_policy(policy_text), limits=limits)
-        result = run_audit(open_text(text, LIMITS[limits]), options, load_vocabulary(options), Executor(1))
+        options = read_options({"roles": _parse_policy(policy_text), "limits": limits})
+        dataset = open_text(text, LIMITS[options.limits])
+        result = run_audit(dataset, options, load_vocabulary(options), Executor(1))
     except Failure as failure:
         return {"ok": False, "error": failure.message}
     return {"ok": True, "document": as_document(result), "report": build_report(result)}
@@ -130,5 +134,10 @@ def _parse_policy(text: str) -> list[str]:
 
 
 def input_limit_utf16() -> int:
-    """The most text that the interactive limits take, as JavaScript's `length` counts it."""
+    """The most text that the interactive limits take, as JavaScript's `length` counts it.
+
+    Example:
+        >>> input_limit_utf16()
+        1048576
+    """
     return INTERACTIVE_TEXT_UNITS

@@ -1,23 +1,22 @@
 """The `sft` commands. The audit itself is imported only once the arguments have parsed."""
 
 import contextlib
+import inspect
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
+import msgspec
 import typer
 
 from json_regress import canonical
 from json_regress.inputs import open_inputs
 from json_regress.outputs import Chunks, check_new, write_new
-from json_regress.plugin import Executor, Source
+from json_regress.plugin import Executor, Report, Source
 from json_regress.progress import show_progress
 from json_regress.terminal import emit, output_to_stderr, printable, use_colour
-
-if TYPE_CHECKING:
-    from json_regress_sft.api import Report
-    from json_regress_sft.plan import Options
+from json_regress_sft.options import Option, Options, declared
 
 app = typer.Typer(
     add_completion=False,
@@ -30,126 +29,98 @@ def _option(name: str, metavar: str | None, help: str) -> Any:
     return typer.Option(name, metavar=metavar, help=help, show_default=False)
 
 
-Roles = Annotated[
-    str | None, _option("--roles", "ROLES", "Roles that may be trained: assistant (default), a list, or all.")
-]
-Tokenizer = Annotated[str | None, _option("--tokenizer", "NAME|DIR", "Derive roles from its chat template.")]
-Template = Annotated[
-    str | None, _option("--chat-template", "FILE", "A Jinja template in place of the tokenizer's.")
-]
-Contract = Annotated[
-    str | None, _option("--contract", "NAME", "causal-lm-shifted-v1 if the labels are shifted.")
-]
-Unpacked = Annotated[bool, _option("--unpacked", None, "A row with no boundaries is one source.")]
-MaskSegments = Annotated[bool, _option("--mask-segments", None, "The attention mask numbers packed sources.")]
-VocabSize = Annotated[
-    int | None, _option("--vocab-size", "N", "By default, that of the model's config.json.")
-]
-Duplicates = Annotated[bool, _option("--duplicates", None, "Find sources that occur twice.")]
-Overlap = Annotated[str | None, _option("--overlap", "EVAL", "Find sources that this dataset has too.")]
-Accept = Annotated[
-    list[str] | None, _option("--accept", "CODE", "Keep a warning out of the status. May be repeated.")
-]
-Limits = Annotated[
-    Literal["default", "interactive"], _option("--limits", None, "interactive is for untrusted uploads.")
-]
-MaxFindings = Annotated[
-    int, _option("--max-findings", "N", "How many to list (1000). Counts are always complete.")
-]
-Jobs = Annotated[
-    int | None, _option("--jobs", "N", "Processes to use. By default all cores, for large inputs.")
-]
-Dask = Annotated[str | None, _option("--dask", "ADDRESS", "Use a Dask cluster that shares this file system.")]
 Format = Annotated[Literal["text", "json"], _option("--format", None, "What standard output holds.")]
 ReportPath = Annotated[str | None, _option("--report", "NEW", "Write the JSON report.")]
 HtmlPath = Annotated[str | None, _option("--html", "NEW", "Write a page that works offline.")]
 
-_READING = (
-    "roles",
-    "tokenizer",
-    "chat_template",
-    "contract",
-    "unpacked",
-    "mask_segments",
-    "vocab_size",
-    "limits",
-)
-"""The options that all three commands take. A command reads its options from the context, by name."""
+_Command = TypeVar("_Command", bound=Callable[..., int])
+_READING = [option for option in declared().values() if option.about.in_show]
+
+
+def _takes(options: Iterable[Option]) -> Callable[[_Command], _Command]:
+    """Show typer a flag for each of these options, in place of the command's `**given`."""
+
+    def add_flags(command: _Command) -> _Command:
+        signature = inspect.signature(command)
+        own = list(signature.parameters.values())
+        arguments = [each for each in own if each.kind is each.POSITIONAL_OR_KEYWORD]
+        outputs = [each for each in own if each.kind is each.KEYWORD_ONLY]
+        parameters = [*arguments, *map(_parameter, options), *outputs]
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return command
+
+    return add_flags
+
+
+def _parameter(option: Option) -> inspect.Parameter:
+    """Typer only turns the words into values. They are checked as Python's keywords are."""
+    # Look inside `X | None`, and then inside `Annotated[X, Meta(...)]`.
+    kind = get_args(option.type)[0] if type(None) in get_args(option.type) else option.type
+    if get_origin(kind) is Annotated:
+        kind = get_args(kind)[0]
+    if option.about.commas or kind is Any:
+        kind = str
+    elif option.is_list:
+        kind = list[str]
+    annotation = Annotated[kind | None, _option(option.flag, option.about.metavar, option.about.help)]
+    return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 @app.command()
+@_takes(declared().values())
 def audit(
-    context: typer.Context,
     data: Annotated[
         list[str], typer.Argument(metavar="DATA...", help="A document, shards or a dataset's folder.")
     ],
-    roles: Roles = None,
-    tokenizer: Tokenizer = None,
-    chat_template: Template = None,
-    contract: Contract = None,
-    unpacked: Unpacked = False,
-    mask_segments: MaskSegments = False,
-    vocab_size: VocabSize = None,
-    duplicates: Duplicates = False,
-    overlap: Overlap = None,
-    accept: Accept = None,
-    limits: Limits = "default",
-    max_findings: MaxFindings = 1000,
-    jobs: Jobs = None,
-    dask: Dask = None,
+    *,
     format: Format = "text",
     report: ReportPath = None,
     html: HtmlPath = None,
+    **given: Any,
 ) -> int:
     """Check every row of a dataset for label bugs."""
     from json_regress_sft import api, plan
     from json_regress_sft.auditing import engine
 
-    with _working(context, data) as (sources, options), Executor(jobs, dask) as executor:
+    check_new(report, html)
+    with _working(data, given) as (sources, options), Executor(options.jobs, options.dask) as executor:
         done = engine.run_audit(sources, options, plan.load_vocabulary(options), executor)
-        result = api.Report.of_audit(done, with_excerpts=format == "text")
+        result = api.audit_report(done, with_excerpts=format == "text")
 
         def page() -> str:
             from json_regress_sft.render.page import audit_page
 
-            more = f" and {len(data) - 1:,} more" * (len(data) > 1)
+            more = f" and {len(data) - 1:,} more" if len(data) > 1 else ""
             return audit_page(done, result, f"Audit of {data[0]}{more}")
 
         _write(result, report, html, page)
-    named = (example["sample_id"] for examples in result["examples"].values() for example in examples)
-    return _print(result, context, data, next(filter(None, named), None))
+    examples = [example for examples in result["examples"].values() for example in examples]
+    return _print(result, format, html, _show_command(data, examples, given))
 
 
 @app.command()
+@_takes(declared().values())
 def compare(
-    context: typer.Context,
     before: Annotated[str, typer.Argument(metavar="BEFORE")],
     after: Annotated[str, typer.Argument(metavar="AFTER")],
-    roles: Roles = None,
-    tokenizer: Tokenizer = None,
-    chat_template: Template = None,
-    contract: Contract = None,
-    unpacked: Unpacked = False,
-    mask_segments: MaskSegments = False,
-    vocab_size: VocabSize = None,
-    duplicates: Duplicates = False,
-    overlap: Overlap = None,
-    accept: Accept = None,
-    limits: Limits = "default",
-    max_findings: MaxFindings = 1000,
-    jobs: Jobs = None,
-    dask: Dask = None,
+    *,
     format: Format = "text",
     report: ReportPath = None,
     html: HtmlPath = None,
+    **given: Any,
 ) -> int:
     """Audit two versions of a dataset. Exit 1 on a new finding, and otherwise 3 on a removed sample."""
     from json_regress_sft import api
     from json_regress_sft.auditing import comparison
 
-    with _working(context, [before, after]) as (sources, options), Executor(jobs, dask) as executor:
+    check_new(report, html)
+    with (
+        _working([before, after], given) as (sources, options),
+        Executor(options.jobs, options.dask) as executor,
+    ):
         done = comparison.run_comparison({"BEFORE": sources[0], "AFTER": sources[1]}, options, executor)
-        result = api.Report.of_comparison(done, with_excerpts=format == "text")
+        result = api.comparison_report(done, with_excerpts=format == "text")
 
         def page() -> str:
             from json_regress_sft.render.page import comparison_page
@@ -157,83 +128,84 @@ def compare(
             return comparison_page(done, result, f"{before} against {after}")
 
         _write(result, report, html, page)
-    named = (example["sample_id"] for example in result["new_examples"].values())
-    return _print(result, context, [after], next(filter(None, named), None))
+    return _print(result, format, html, _show_command([after], result["new_examples"].values(), given))
 
 
 @app.command()
+@_takes(_READING)
 def show(
-    context: typer.Context,
     data: Annotated[list[str], typer.Argument(metavar="DATA...")],
     sample_id: Annotated[
         str, typer.Argument(metavar="SAMPLE_ID", help="As the audit names it, such as row-7.")
     ],
-    roles: Roles = None,
-    tokenizer: Tokenizer = None,
-    chat_template: Template = None,
-    contract: Contract = None,
-    unpacked: Unpacked = False,
-    mask_segments: MaskSegments = False,
-    vocab_size: VocabSize = None,
-    limits: Limits = "default",
+    *,
     format: Format = "text",
+    **given: Any,
 ) -> int:
     """Print one sample token by token, with each token's label, role and source."""
-    import msgspec
-
     from json_regress_sft.render import text, views
 
-    with _working(context, data) as (sources, options):
+    with _working(data, given) as (sources, options):
         viewer = views.find(sources, options, sample_id)
         sample = viewer.sample()
     if format == "json":
         tokens = [msgspec.structs.asdict(token) for token in sample.tokens]
-        emit(
-            canonical.dumps(
-                {"ok": True, "sample": {"id": sample.id, "findings": viewer.sample_codes, "tokens": tokens}}
-            )
-        )
+        shown = {"id": sample.id, "findings": viewer.sample_codes, "tokens": tokens}
+        emit(canonical.dumps({"ok": True, "sample": shown}))
     else:
         emit(text.render(text.sample_lines(sample), use_colour()))
     return 0
 
 
 @contextlib.contextmanager
-def _working(context: typer.Context, paths: Sequence[str]) -> Iterator[tuple[list[Source], "Options"]]:
-    """Check the options and the outputs, open the inputs, and keep standard output clear meanwhile."""
-    from json_regress_sft.plan import Options
+def _working(paths: Sequence[str], given: Mapping[str, Any]) -> Iterator[tuple[list[Source], Options]]:
+    """Check the options, open the inputs, and keep standard output clear meanwhile."""
+    from json_regress_sft.api import read_options
 
-    given = context.params
-    check_new(given.get("report"), given.get("html"))
-    chosen = {name: given[name] for name in Options.__dataclass_fields__ if given.get(name) is not None}
-    named = [("data", path) for path in paths] + [("evaluation", chosen.get("overlap", ""))] * (
-        "overlap" in chosen
-    )
+    options = read_options(given)
+    named = [("data", path) for path in paths]
+    if options.overlap is not None:
+        named.append(("evaluation", options.overlap))
     with output_to_stderr(), show_progress(), open_inputs(named) as sources:
-        if "overlap" in chosen:
-            chosen["overlap"] = sources.pop()
-        yield sources, Options(**chosen)
+        if options.overlap is not None:
+            options = msgspec.structs.replace(options, overlap=sources.pop())
+        yield sources, options
 
 
-def _write(result: "Report", report: str | None, html: str | None, page: Callable[[], str]) -> None:
+def _write(result: Report, report: str | None, html: str | None, page: Callable[[], str]) -> None:
     makers = ((report, result.to_json), (html, page))
     files: dict[str | Path, Chunks] = {path: [make().encode()] for path, make in makers if path}
     write_new(files)
 
 
-def _print(result: "Report", context: typer.Context, data: Sequence[str], sample_id: str | None) -> int:
-    given = context.params
-    if given["format"] == "json":
+def _show_command(
+    data: Sequence[str], examples: Iterable[Mapping[str, Any]], given: Mapping[str, Any]
+) -> str | None:
+    """The command that shows the first example's sample, if it is short enough to print."""
+    sample_id = next((example["sample_id"] for example in examples if example["sample_id"]), None)
+    if sample_id is None or len(sample_id) >= 200 or len(data) > 3:
+        return None
+    flags = []
+    for option in _READING:
+        value = given[option.name]
+        if value is True:
+            flags.append(option.flag)
+        elif value not in (None, option.default):
+            flags += [option.flag, str(value)]
+    arguments = [*data, sample_id]
+    needs_dashes = any(word.startswith("-") for word in arguments)
+    words = [*flags, "--", *arguments] if needs_dashes else [*arguments, *flags]
+    return f"json-regress sft show {shlex.join(words)}"
+
+
+def _print(result: Report, format: str, html: str | None, show_command: str | None) -> int:
+    if format == "json":
         emit(result.to_json())
         return result.exit_code
-    steps = [f"see it: open {shlex.quote(given['html'])}"] if given["html"] else []
-    if sample_id and len(sample_id) < 200 and len(data) < 4:
-        words = []
-        for name in _READING:
-            if given[name] not in (None, False, "default"):
-                words += [f"--{name.replace('_', '-')}", *[str(given[name])] * (given[name] is not True)]
-        named = [*data, sample_id]
-        words = [*words, "--", *named] if any(word.startswith("-") for word in named) else named + words
-        steps.append(f"look closer: json-regress sft show {shlex.join(words)}")
+    steps = []
+    if html:
+        steps.append(f"see it: open {shlex.quote(html)}")
+    if show_command:
+        steps.append(f"look closer: {show_command}")
     emit(result.summary(use_colour()) + "".join(printable(step) + "\n" for step in steps))
     return result.exit_code

@@ -8,7 +8,8 @@ from json_regress_sft.suffixes import DOCUMENT, ROW_FILES, STATE
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
-    from json_regress_sft.rules import SftRules
+    from json_regress_sft.mode.findings import Statistics
+    from json_regress_sft.mode.rules import SftRules
 
 
 @hookimpl
@@ -20,7 +21,7 @@ def json_regress_command() -> Command:
 
 @hookimpl
 def json_regress_rules() -> type[Rules]:
-    from json_regress_sft.rules import SftRules
+    from json_regress_sft.mode.rules import SftRules
 
     return SftRules
 
@@ -28,8 +29,8 @@ def json_regress_rules() -> type[Rules]:
 @hookimpl
 def json_regress_compare(
     expected: Source, actual: Source, rules: "SftRules", findings: Findings, executor: Executor
-) -> dict[str, Any]:
-    from json_regress_sft import mode
+) -> "Statistics":
+    from json_regress_sft.mode import compare as mode
 
     return mode.compare(expected, actual, rules, findings, executor)
 
@@ -46,20 +47,20 @@ def json_regress_takes(source: Source) -> bool:
 
 @hookimpl
 def json_regress_summary(report: dict[str, Any]) -> Summary | None:
-    from json_regress_sft.render.mode_summary import summarise
+    from json_regress_sft.mode.findings import summarise
 
     return summarise(report)
 
 
 @hookimpl
 def json_regress_view(expected: Source, actual: Source, rules: "SftRules") -> "list[Block]":
-    from json_regress_sft import mode
+    from json_regress_sft.mode import compare as mode
 
     return mode.view(expected, actual, rules)
 
 
 @hookimpl
 def json_regress_store(source: Source) -> Stored:
-    from json_regress_sft import mode
+    from json_regress_sft.mode import compare as mode
 
     return mode.store(source)

@@ -3,20 +3,23 @@
 import heapq
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from json_regress.plugin import Executor, Failure
-from json_regress_sft.auditing.engine import DOCUMENT, Audit, run_audit
-from json_regress_sft.auditing.ledger import Samples
+from json_regress_sft.auditing.engine import Audit, run_audit
+from json_regress_sft.auditing.index import Samples
 from json_regress_sft.auditing.report import checks_not_run, describe, status_of
 from json_regress_sft.auditing.summary import MAX_SAMPLES, Finding
-from json_regress_sft.checks.hits import NO_HITS, Hits
-from json_regress_sft.codes import RANK
+from json_regress_sft.batch.digests import DIGEST, Digests
+from json_regress_sft.checks import RANK
+from json_regress_sft.checks.hits import DOCUMENT, NO_HITS, Hits
 from json_regress_sft.contract import LIMITS
-from json_regress_sft.plan import Options, load_vocabulary
+from json_regress_sft.options import Options
+from json_regress_sft.plan import Keep, load_vocabulary
 from json_regress_sft.runs import NO_INTS, Ints, Runs
 
 SCHEMA = "supervision-audit/comparison/v1"
@@ -38,16 +41,26 @@ class Side:
                 message = f"{label} cannot be compared: {code}{where}: {found['message']}"
                 raise Failure("invalid_input", message, {"side": label})
         self.audit = audit
-        self.status = status_of(list(audit.summary.topic("findings")), audit.options.accept)
-        entries = zip(audit.ledger.firsts, audit.ledger.entries, strict=False)
+        self.status = status_of(list(audit.summary.topic("findings")), audit.plan.options.accept)
+        records = zip(audit.index.firsts, audit.index.records, strict=False)
         self._parts: list[tuple[int, Samples]] = [
-            (first, entry.samples) for first, entry in entries if entry.samples
+            (first, record.samples) for first, record in records if record.samples
         ]
         self.lengths = np.concatenate([NO_INTS, *(part.lengths for _, part in self._parts)])
         self.labels = np.concatenate([NO_INTS, *(part.label_counts for _, part in self._parts)])
-        self.content = np.concatenate(
-            [np.zeros(0, "V16"), *(part.content for _, part in self._parts if part.content is not None)]
-        )
+
+    @property
+    def columns(self) -> set[str]:
+        """The columns that some sample has, if their digests were kept."""
+        return {name for _, part in self._parts for name in part.columns}
+
+    def digests(self, column: str) -> Digests:
+        """A digest of each sample's value in this column. It is zero where the sample has none."""
+        digests = np.zeros(len(self.lengths), DIGEST)
+        for first, part in self._parts:
+            if column in part.columns:
+                digests[first : first + len(part.lengths)] = part.columns[column]
+        return digests
 
     def findings(self, code: str, ordinals: Ints | None = None) -> Runs:
         """The identities of one code's findings, with the samples renumbered by `ordinals` if given."""
@@ -55,6 +68,7 @@ class Side:
         hits = Hits.join([*parts, (0, self.audit.overall.get(code, NO_HITS))])
         rows = hits.rows if ordinals is None else np.append(ordinals, DOCUMENT)[hits.rows]
         kept = rows != _ABSENT
+        # One is added because a finding about a whole sample has the token index -1.
         bases = rows[kept] * _STRIDE + 1
         return Runs.cover(bases + hits.starts[kept], bases + hits.stops[kept])
 
@@ -99,7 +113,7 @@ class Comparison:
         # Samples that differ are listed in preference to stable ones.
         listed = np.sort(np.argsort(changes == STABLE, kind="stable")[:MAX_SAMPLES])
         counts = dict(zip(CHANGES, np.bincount(changes, minlength=len(CHANGES)).tolist(), strict=True))
-        options = self.after.audit.options
+        options = self.after.audit.plan.options
         is_worse = not self.new.keys() <= set(options.accept)
         report = {
             "schema_version": SCHEMA,
@@ -160,28 +174,25 @@ class Comparison:
 
 
 def run_comparison(
-    sources: dict[str, Any], options: Options, executor: Executor, content: bool = False
+    sources: dict[str, Any], options: Options, executor: Executor, keep: Keep = "findings"
 ) -> Comparison:
     """`sources` has the earlier dataset and then the later, each under what messages call it."""
     vocabulary = load_vocabulary(options)
     if isinstance(options.overlap, Iterator):  # Both audits read it.
-        options = replace(options, overlap=list(options.overlap))
+        options = msgspec.structs.replace(options, overlap=list(options.overlap))
     before, after = (
-        Side(label, run_audit(source, options, vocabulary, executor, keep_samples=True, keep_content=content))
+        Side(label, run_audit(source, options, vocabulary, executor, keep))
         for label, source in sources.items()
     )
-    ours, theirs = before.audit.plan, after.audit.plan
-    for field, old, new in (
-        ("contract", ours.contract, theirs.contract),
-        ("allowed_roles", ours.roles, theirs.roles),
+    for field, earlier, later in (
+        ("contract", before.audit.plan.contract, after.audit.plan.contract),
+        ("allowed_roles", before.audit.plan.roles, after.audit.plan.roles),
     ):
-        if old != new:
-            raise Failure(
-                "invalid_input",
-                f"the datasets cannot be compared: {field} is {old!r:.200}, then {new!r:.200}",
-            )
-    ordinals = {name: ordinal for ordinal, name in enumerate(after.audit.ledger.names())}
-    in_after = np.array([ordinals.get(name, _ABSENT) for name in before.audit.ledger.names()], np.int64)
+        if earlier != later:
+            cause = f"{field} is {earlier!r:.200}, then {later!r:.200}"
+            raise Failure("invalid_input", f"the datasets cannot be compared: {cause}")
+    ordinals = {name: ordinal for ordinal, name in enumerate(after.audit.index.names())}
+    in_after = np.array([ordinals.get(name, _ABSENT) for name in before.audit.index.names()], np.int64)
     in_before = np.full(len(ordinals), _ABSENT)
     in_before[in_after[in_after >= 0]] = np.flatnonzero(in_after >= 0)
     added = np.flatnonzero(in_before < 0)

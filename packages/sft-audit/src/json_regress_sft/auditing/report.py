@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from json_regress_sft.auditing.engine import DOCUMENT, Audit
+from json_regress_sft.auditing.engine import Audit
 from json_regress_sft.auditing.summary import Finding, Sample
-from json_regress_sft.checks.answers import NEED_TEMPLATE, NEED_TERMINATORS
-from json_regress_sft.checks.hits import NO_TOKEN
-from json_regress_sft.codes import CAUSES, CODES, RANK
+from json_regress_sft.checks import CODES, not_run
+from json_regress_sft.checks.base import SEVERITIES
+from json_regress_sft.checks.hits import DOCUMENT, NO_TOKEN
 from json_regress_sft.contract import CONTRACTS, ROLES, SHIFTED
 
 SCHEMA = "supervision-audit/report/v1"
@@ -30,7 +30,7 @@ _ASSUMPTIONS = {
 
 
 def status_of(codes: Sequence[str], accepted: Sequence[str]) -> str:
-    severities = {CAUSES[code].severity for code in codes if code not in accepted}
+    severities = {CODES[code].severity for code in codes if code not in accepted}
     return "fail" if "error" in severities else "review" if severities else "pass"
 
 
@@ -43,16 +43,16 @@ def build_report(audit: Audit) -> dict[str, Any]:
         "schema_version": SCHEMA,
         "contract": plan.contract,
         "allowed_roles": list(plan.roles),
-        "status": status_of(list(counts), audit.options.accept),
-        "accepted": sorted(set(audit.options.accept)),
+        "status": status_of(list(counts), audit.plan.options.accept),
+        "accepted": sorted(set(audit.plan.options.accept)),
         "sample_count": summary.sample_count,
         "token_count": totals["total", "tokens"],
         "supervised_tokens": totals["total", "labels"],
         **{
             f"{severity}_count": sum(
-                count for code, count in counts.items() if CAUSES[code].severity == severity
+                count for code, count in counts.items() if CODES[code].severity == severity
             )
-            for severity in ("error", "warning", "unknown")
+            for severity in SEVERITIES
         },
         "findings": [describe(audit, finding) for finding in summary.findings],
         "findings_truncated": sum(counts.values()) > len(summary.findings),
@@ -78,36 +78,16 @@ def build_report(audit: Audit) -> dict[str, Any]:
 
 
 def describe(audit: Audit, finding: Finding) -> dict[str, Any]:
-    code = CODES[finding.rank]
+    code = CODES[finding.code]
     described: dict[str, Any] = {
-        "code": code,
-        "severity": CAUSES[code].severity,
+        "code": code.name,
+        "severity": code.severity,
         "sample_id": audit.name(finding.sample),
-        "message": _message(audit, code, finding),
+        "message": code.check().message(code, audit.overview, finding.sample == DOCUMENT),
     }
     if finding.token != NO_TOKEN:
         described["token_index"] = finding.token
     return described
-
-
-def _message(audit: Audit, code: str, finding: Finding) -> str:
-    message, limits = CAUSES[code].message, audit.plan.limits
-    if code == "RESOURCE_LIMIT" and finding.sample == DOCUMENT and limits.budget:
-        return "the dataset has over {:,} samples or {:,} tokens, so none was audited".format(*limits.budget)
-    if code == "RESOURCE_LIMIT":
-        return (
-            f"the sample has over {limits.sample_tokens:,} tokens, over {limits.sample_intervals:,} spans or "
-            f"segments, or over {limits.sample_interval_tokens:,} tokens in them all, so it was not audited"
-        )
-    if code == "SOURCE_PROVENANCE_MISSING" and finding.sample == DOCUMENT:
-        return "the evaluation set has rows with no known sources, in which an overlap could be missed"
-    if code == "INVALID_POLICY_ROLE":
-        return f"{message}: {next(role for role in audit.plan.roles if role not in ROLES)!r:.60}"
-    if code == "TOKEN_OUT_OF_VOCAB":
-        return f"{message} of {audit.plan.vocab_size:,}"
-    if code == "ROLE_PROVENANCE_MISSING" and (problem := _template_problem(audit)):
-        return f"{message}: {problem}"
-    return message
 
 
 def _sample(name: str, sample: Sample) -> dict[str, Any]:
@@ -120,16 +100,6 @@ def _sample(name: str, sample: Sample) -> dict[str, Any]:
     }
 
 
-def _found_no_answer(audit: Audit) -> bool:
-    return bool(audit.summary.counts["total", "text"]) and not audit.summary.counts["total", "answers"]
-
-
-def _template_problem(audit: Audit) -> str | None:
-    if audit.plan.grammar and _found_no_answer(audit):
-        return "no row has this template's assistant marker; did another tokenizer or template make the data?"
-    return audit.vocabulary.problem
-
-
 def _layout(audit: Audit) -> dict[str, Any]:
     totals = audit.summary.counts
     layout: dict[str, Any] = {
@@ -139,7 +109,7 @@ def _layout(audit: Audit) -> dict[str, Any]:
     if text := totals["total", "text"]:
         # Rounded down, so that 1.0 means every token.
         layout["role_coverage"] = (text - totals["total", "roleless"]) * 10_000 // text / 10_000
-    if problem := _template_problem(audit):
+    if problem := audit.template_problem:
         layout["template_problem"] = problem
     return layout
 
@@ -150,23 +120,11 @@ def _assumptions(audit: Audit) -> Iterator[str]:
     if plan.contract == SHIFTED:
         yield "labels were moved one place right, so token indices name the predicted token"
     yield from (text for reading, text in _ASSUMPTIONS.items() if audit.summary.counts[reading])
-    if plan.marks.pad is None and plan.marks.eos is None:
+    if plan.special_ids.pad is None and plan.special_ids.eos is None:
         yield "no pad id is known, so labels on padding are found only where the mask is 0"
     for role in sorted(plan.grammar.inside_user if plan.grammar else ()):
         yield f"the template puts {ROLES[role]} text in user turns, where it counts as user"
 
 
 def checks_not_run(audit: Audit) -> list[str]:
-    return sorted(_not_run(audit), key=RANK.__getitem__)
-
-
-def _not_run(audit: Audit) -> Iterator[str]:
-    grammar = audit.plan.grammar
-    if audit.plan.vocab_size is None:
-        yield "TOKEN_OUT_OF_VOCAB"
-    if audit.vocabulary.tokenizer is None:
-        yield "DOUBLE_BOS"
-    if grammar is None or _found_no_answer(audit):
-        yield from NEED_TEMPLATE
-    elif not grammar.ends_answers:
-        yield from NEED_TERMINATORS
+    return not_run(audit.plan, audit.found_no_answer)

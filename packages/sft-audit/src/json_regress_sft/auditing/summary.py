@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from json_regress_sft.auditing.ledger import Entry
+from json_regress_sft.auditing.index import BatchRecord
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks.hits import LONE_EOS, Hits
-from json_regress_sft.codes import RANK
+from json_regress_sft.checks import CODE_NAMES, CODES, RANK
+from json_regress_sft.checks.hits import Hits
 from json_regress_sft.contract import ROLES, UNKNOWN
 from json_regress_sft.data.rows import IDS, LABELS, LOSS_MASKS, MASK
 from json_regress_sft.plan import Plan
@@ -20,7 +20,6 @@ from json_regress_sft.runs import Bools, Ints
 
 MAX_SAMPLES = 200
 MAX_EXAMPLES = 3
-_HIDE_THE_COUNT = ("INVALID_TOKEN_ID", "INVALID_ATTENTION", "LABEL_TOKEN_MISMATCH")
 
 
 class Finding(NamedTuple):
@@ -29,6 +28,11 @@ class Finding(NamedTuple):
     sample: int
     token: int
     rank: int
+    """Its code's place among all codes."""
+
+    @property
+    def code(self) -> str:
+        return CODE_NAMES[self.rank]
 
 
 class Sample(NamedTuple):
@@ -46,7 +50,7 @@ class Summary:
     findings: list[Finding] = field(default_factory=list)
     examples: dict[str, list[Finding]] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
-    entries: list[Entry] = field(default_factory=list)
+    records: list[BatchRecord] = field(default_factory=list)
 
     @property
     def sample_count(self) -> int:
@@ -74,9 +78,9 @@ class Summary:
             code, examples, (Finding(row + base, token, rank) for row, token in hits.head(self.max_findings))
         )
 
-    def add(self, batch: Batch, hits: dict[str, Hits], entry: Entry, plan: Plan) -> None:
+    def add(self, batch: Batch, hits: dict[str, Hits], record: BatchRecord, plan: Plan) -> None:
         """Append a batch."""
-        for code in hits.keys() - {LONE_EOS}:
+        for code in hits:
             self.flag(code, hits[code], self.sample_count)
         lengths, labels, targets = (
             batch.rows.arrays[IDS].lengths,
@@ -88,11 +92,12 @@ class Summary:
         totals = {"tokens": lengths, "labels": labels, "targets": targets, "uncounted": targets < 0}
         self.counts.update({("total", key): int(values.sum()) for key, values in totals.items()})
         self.counts["total", "samples"] += len(lengths)
+        # Lengths are counted by their number of bits, which gives bins of 1, 2 to 3, 4 to 7 and so on.
         sizes = np.bincount(np.frexp(lengths)[1])
         self.counts.update({("length", str(bits)): count for bits, count in enumerate(sizes.tolist())})
         self.counts.update({(topic, key): int(rows.sum()) for topic, key, rows in _readings(batch, plan)})
         self.counts.update(_by_role(batch))
-        self.entries.append(entry)
+        self.records.append(record)
 
     def extend(self, later: "Summary") -> None:
         """Append the summary of the samples that come next."""
@@ -106,7 +111,7 @@ class Summary:
             self._keep(code, list(moved(examples)), iter(()))
         self.samples += later.samples[: MAX_SAMPLES - len(self.samples)]
         self.counts.update(later.counts)
-        self.entries += later.entries
+        self.records += later.records
 
     def _keep(self, code: str, examples: list[Finding], findings: Iterator[Finding]) -> None:
         self.examples[code] = sorted(self.examples.get(code, []) + examples)[:MAX_EXAMPLES]
@@ -118,8 +123,9 @@ def count_targets(batch: Batch, hits: dict[str, Hits]) -> Ints:
     """The terms that each row adds to the loss, or -1 where that cannot be computed."""
     tokens = batch.tokens
     targets = np.where(tokens.audited, tokens.per_row(batch.targets) + tokens.has_last_label, -1)
-    for code in hits.keys() & _HIDE_THE_COUNT:
-        targets[hits[code].rows] = -1
+    for code, found in hits.items():
+        if CODES[code].spoils_count:
+            targets[found.rows] = -1
     return targets
 
 
@@ -145,7 +151,7 @@ def _readings(batch: Batch, plan: Plan) -> Iterator[tuple[str, str, Bools]]:
     yield "sources", "declared", batch.segments.given
     for column, given in batch.boundaries.given.items():
         yield "sources", column, given & (~batch.segments.given | (column == "seq_lengths"))
-    yield "sources", "unpacked" if plan.unpacked else "opening", batch.single
+    yield "sources", "unpacked" if plan.options.unpacked else "opening", batch.single
     yield "sources", "none", audited & ~batch.segments.given & ~batch.has_derived_sources
 
 

@@ -1,13 +1,22 @@
-"""Reads rows in any trainer's layout as the one `Batch` that the checks work on."""
+"""Reads rows in any trainer's layout as the one `Batch` that the checks work on.
 
+A batch lays its rows end to end, and a *position* is an index into that. A *source* is one conversation
+or document in a row. Two rows, of which the second packs two sources and a pad:
+
+    input_ids      [7 8 2] [7 9 2 5 2 0]
+    position_ids   [0 1 2] [0 1 2 0 1 0]
+    position        0 1 2   3 4 5 6 7 8      sources: [0, 3), [3, 6) and [6, 8); padding: [8, 9)
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from json_regress_sft.batch.boundaries import Boundaries, read_columns, settle
-from json_regress_sft.batch.tokens import Tokens, in_bounds, line_up
+from json_regress_sft.batch.boundaries import Boundaries, read_columns, resolve_boundaries
+from json_regress_sft.batch.tokens import Tokens, align_labels, in_bounds
 from json_regress_sft.contract import ROLES, UNKNOWN
 from json_regress_sft.data.rows import MASK, Intervals, Rows
 from json_regress_sft.plan import Plan
@@ -34,7 +43,7 @@ class Declared(NamedTuple):
     """A row for each interval that covers nothing."""
 
 
-class Sources(NamedTuple):
+class PackedSequences(NamedTuple):
     """The rows, cut wherever a source is known to start, without their padding. None is empty."""
 
     starts: Ints
@@ -51,7 +60,7 @@ class Batch:
     boundaries: Boundaries
     derived_starts: Ints
     """The starts of the sources that columns give, in rows that declare no segments."""
-    sources: Sources
+    sources: PackedSequences
     pad_runs: tuple[Ints, Ints]
     """The starts and ends of the attended pad ids before each source's first turn and after its last."""
     turns: Turns | None
@@ -85,7 +94,7 @@ class Batch:
             known &= ~self.tokens.whole(self.spans.given).holds(self.turns.starts)
         derived = (self.turns.starts, self.turns.ends, self.turns.roles)
         return Spans(
-            *(np.append(ours, theirs[known]) for ours, theirs in zip(declared, derived, strict=True))
+            *(np.append(given, found[known]) for given, found in zip(declared, derived, strict=True))
         )
 
     @cached_property
@@ -103,13 +112,28 @@ class Batch:
         firsts = self.tokens.starts[self.tokens.audited]
         return self.tokens.supervised - Runs.at(firsts[self.tokens.supervised.holds(firsts)])
 
+    def source_intervals(self, row: int) -> tuple[Ints, Ints, Ints, Sequence[str]]:
+        """The starts, ends, tags and names of a row's sources. Derived ones include the padding."""
+        tokens, valid = self.tokens, self.segments.valid
+        if not self.has_derived_sources[row]:
+            valid = valid.only(valid.rows == row)
+            return valid.starts, valid.ends, valid.tags, valid.names
+        later = self.derived_starts[tokens.row_of(self.derived_starts) == row][1:]
+        edges = np.concatenate([tokens.starts[row : row + 1], later, tokens.ends[row : row + 1]])
+        return (
+            edges[:-1],
+            edges[1:],
+            np.arange(len(later) + 1),
+            [f"source-{n + 1}" for n in range(len(later) + 1)],
+        )
+
 
 def _role_number(name: str) -> int:
     return ROLES.index(name) if name in ROLES else UNKNOWN
 
 
-def lay_out(rows: Rows, plan: Plan) -> Batch:
-    tokens = line_up(rows, plan)
+def build_batch(rows: Rows, plan: Plan) -> Batch:
+    tokens = align_labels(rows, plan)
     columns = read_columns(rows, tokens)
     if "seq_lengths" in columns:
         # These rows have not been through TRL's collator, which masks the first label of each source.
@@ -117,20 +141,23 @@ def lay_out(rows: Rows, plan: Plan) -> Batch:
         tokens = tokens.without_labels(
             lengths.starts[lengths.starts < lengths.ends[tokens.row_of(lengths.starts)]]
         )
-    boundaries = settle(rows, tokens, columns, plan.mask_segments)
+    boundaries = resolve_boundaries(rows, tokens, columns, plan.options.mask_segments)
     spans = _declared(rows.spans, tokens, named=False)
     segments = _declared(rows.segments, tokens, named=True)
     derived_starts = boundaries.starts[~segments.given[tokens.row_of(boundaries.starts)]]
     sources = _cut(tokens, np.append(derived_starts, segments.valid.starts), boundaries.padding)
-    outer_starts, sources = sources.starts, sources._replace(starts=_text_starts(tokens, sources, plan))
+    outer_starts = sources.starts
+    sources = sources._replace(starts=_text_starts(tokens, sources, plan))
     turns, text_ends = _scan(tokens, sources, plan)
 
-    single = np.full(len(rows), plan.unpacked)
+    single = np.full(len(rows), plan.options.unpacked)
     if turns is not None:
         single[sources.rows[turns.opened]] = True
     single &= tokens.audited & ~np.any([segments.given, *boundaries.given.values()], axis=0)
     pad_runs = np.append(outer_starts, text_ends), np.append(sources.starts, sources.ends)
-    sources = Sources(*(part[sources.starts < text_ends] for part in sources._replace(ends=text_ends)))
+    sources = PackedSequences(
+        *(part[sources.starts < text_ends] for part in sources._replace(ends=text_ends))
+    )
     return Batch(rows, tokens, spans, segments, boundaries, derived_starts, sources, pad_runs, turns, single)
 
 
@@ -145,19 +172,19 @@ def _declared(intervals: Intervals, tokens: Tokens, named: bool) -> Declared:
     return Declared(flags(len(tokens.audited), intervals.rows), placed, intervals.rows[~sound])
 
 
-def _cut(tokens: Tokens, cuts: Ints, end_padding: Runs) -> Sources:
+def _cut(tokens: Tokens, cuts: Ints, end_padding: Runs) -> PackedSequences:
     edges = np.sort(np.append(tokens.offsets, cuts), kind="stable")
     edges = edges[changes(edges)]
     padding = tokens.unattended | end_padding
     starts, ends = padding.skip(edges[:-1]), padding.skip_back(edges[1:])
     filled = starts < ends
-    return Sources(starts[filled], ends[filled], tokens.row_of(starts[filled]))
+    return PackedSequences(starts[filled], ends[filled], tokens.row_of(starts[filled]))
 
 
-def _text_starts(tokens: Tokens, sources: Sources, plan: Plan) -> Ints:
+def _text_starts(tokens: Tokens, sources: PackedSequences, plan: Plan) -> Ints:
     """Pass the pad ids that a chat starts with. One alone may be a terminator that a cut left there."""
-    pad, starts = plan.marks.pad, sources.starts
-    if plan.grammar is None or pad in (None, plan.marks.bos) or not (tokens.ids[starts] == pad).any():
+    pad, starts = plan.special_ids.pad, sources.starts
+    if plan.grammar is None or pad in (None, plan.special_ids.bos) or not (tokens.ids[starts] == pad).any():
         return starts
     after = Runs.where(tokens.ids == pad).skip(starts)
     return np.where(
@@ -165,15 +192,15 @@ def _text_starts(tokens: Tokens, sources: Sources, plan: Plan) -> Ints:
     )
 
 
-def _scan(tokens: Tokens, sources: Sources, plan: Plan) -> tuple[Turns | None, Ints]:
+def _scan(tokens: Tokens, sources: PackedSequences, plan: Plan) -> tuple[Turns | None, Ints]:
     """The turns, and where each source's text ends and its trailing pad ids begin."""
     grammar, closers = plan.grammar, plan.closers
     lasts = tokens.ids[sources.ends - 1]
     repeated = (sources.ends - sources.starts > 1) & (lasts == tokens.ids.take(sources.ends - 2, mode="clip"))
     ends, may_close = sources.ends, np.zeros(len(lasts), bool)
     # A saved tokenizer does not show a script's `pad_token = eos_token`, so a run of those counts too.
-    for id in {plan.marks.pad, plan.marks.eos, *closers} - {None}:
-        if (padded := (lasts == id) & (repeated | (id == plan.marks.pad))).any():
+    for id in {plan.special_ids.pad, plan.special_ids.eos, *closers} - {None}:
+        if (padded := (lasts == id) & (repeated | (id == plan.special_ids.pad))).any():
             first = np.maximum(Runs.where(tokens.ids == id).skip_back(sources.ends), sources.starts)
             ends = np.where(padded, first, ends)
             may_close |= padded & (id in closers)

@@ -11,7 +11,7 @@ from json_regress_sft.data.rows import BOUNDARIES, MASK, Ragged, Rows
 from json_regress_sft.runs import NO_INTS, NO_RUNS, Bools, Ints, Runs, changes, flags, offsets_of
 
 
-class Evidence(NamedTuple):
+class ColumnReading(NamedTuple):
     """What one column says."""
 
     given: Bools
@@ -35,7 +35,7 @@ class Boundaries:
     """Tokens after a row's last source that the columns set apart as padding."""
 
 
-def read_columns(rows: Rows, tokens: Tokens) -> dict[str, Evidence]:
+def read_columns(rows: Rows, tokens: Tokens) -> dict[str, ColumnReading]:
     columns = {name: rows.arrays[name].only(tokens.audited) for name in BOUNDARIES if name in rows.arrays}
     if columns.keys() >= {"cu_seq_lens_q", "position_ids"}:
         totals = columns["cu_seq_lens_q"]
@@ -55,25 +55,25 @@ def _of_a_batch(totals: Ragged, tokens: Tokens) -> Bools:
     )
 
 
-def _from_breaks(column: Ragged, tokens: Tokens, step: int) -> Evidence:
+def _from_breaks(column: Ragged, tokens: Tokens, step: int) -> ColumnReading:
     """A column with a value for each token, which rises by `step` within a source."""
     sound = column.present & (column.lengths == tokens.lengths)
     fitting = column.only(sound)
     breaks = np.flatnonzero(np.diff(fitting.values) != step) + 1
     rows = fitting.offsets.searchsorted(breaks, "right") - 1
     starts = np.append(tokens.starts[sound], breaks - fitting.offsets[rows] + tokens.starts[rows])
-    return Evidence(column.present, sound, starts, tokens.ends)
+    return ColumnReading(column.present, sound, starts, tokens.ends)
 
 
-def _from_positions(column: Ragged, tokens: Tokens) -> Evidence:
+def _from_positions(column: Ragged, tokens: Tokens) -> ColumnReading:
     return _from_breaks(column, tokens, 1)
 
 
-def _from_indices(column: Ragged, tokens: Tokens) -> Evidence:
+def _from_indices(column: Ragged, tokens: Tokens) -> ColumnReading:
     return _from_breaks(column, tokens, 0)
 
 
-def _from_lengths(column: Ragged, tokens: Tokens) -> Evidence:
+def _from_lengths(column: Ragged, tokens: Tokens) -> ColumnReading:
     rows = np.repeat(np.arange(len(column.present)), column.lengths)
     lengths = np.clip(column.values.astype(np.int64), -1, tokens.lengths[rows] + 1)
     passed = offsets_of(lengths)
@@ -82,10 +82,10 @@ def _from_lengths(column: Ragged, tokens: Tokens) -> Evidence:
     starts = passed[:-1] - passed[column.offsets[rows]] + tokens.starts[rows]
     ends = tokens.starts + totals
     rest = ends[sound & (ends < tokens.ends)]
-    return Evidence(column.present, sound, np.append(starts[sound[rows] & (lengths > 0)], rest), ends)
+    return ColumnReading(column.present, sound, np.append(starts[sound[rows] & (lengths > 0)], rest), ends)
 
 
-def _from_totals(column: Ragged, tokens: Tokens) -> Evidence:
+def _from_totals(column: Ragged, tokens: Tokens) -> ColumnReading:
     """Running totals from 0 are the lengths' sums."""
     totals = np.clip(column.values.astype(np.int64), -1, len(tokens.ids) + 1)
     lengths = np.diff(totals, prepend=0)
@@ -105,43 +105,45 @@ _READERS = {
 }
 
 
-def _from_mask(rows: Rows, tokens: Tokens, wanted: Bools) -> Evidence:
+def _from_mask(rows: Rows, tokens: Tokens, wanted: Bools) -> ColumnReading:
     """A mask of runs 1, 2, 3, ... with zeros only at the row's ends."""
     column = rows.arrays[MASK].only(wanted & tokens.audited)
-    evidence = _from_indices(column, tokens)
-    starts = np.unique(evidence.starts)
+    reading = _from_indices(column, tokens)
+    starts = np.unique(reading.starts)
     owners, values = tokens.row_of(starts), column.spread(tokens.lengths, 0)[starts].astype(np.int64)
     first, last = changes(owners), changes(owners[::-1])[::-1]
     before = np.where(first, 0, np.roll(values, 1))
     inner_zero = (values == 0) & ~first & ~last
     wrong = inner_zero | ((values != 0) & (values != before + 1))
-    sound = evidence.sound & ~flags(len(rows), owners[wrong])
-    return Evidence(sound, sound, starts[sound[owners]], tokens.ends)
+    sound = reading.sound & ~flags(len(rows), owners[wrong])
+    return ColumnReading(sound, sound, starts[sound[owners]], tokens.ends)
 
 
-def settle(rows: Rows, tokens: Tokens, columns: dict[str, Evidence], mask_segments: bool) -> Boundaries:
+def resolve_boundaries(
+    rows: Rows, tokens: Tokens, columns: dict[str, ColumnReading], mask_segments: bool
+) -> Boundaries:
     """Drop the sources that are only padding, and hold the columns to one another."""
     ends_padding = _trailing_padding(rows, tokens, columns)
     padding = tokens.unattended | ends_padding
-    columns = {name: _without_padding(evidence, tokens, padding) for name, evidence in columns.items()}
+    columns = {name: _without_padding(reading, tokens, padding) for name, reading in columns.items()}
     if MASK in rows.arrays and (mask_segments or (tokens.odd_mask and "position_ids" in columns)):
         numbered = mask_segments | (tokens.per_row(tokens.odd_mask) > 0)
         mask = _without_padding(_from_mask(rows, tokens, numbered), tokens, padding)
         if not mask_segments:
             positions = columns["position_ids"]
             agreed = mask.sound & positions.sound & ~_agreement(tokens, [mask, positions])[1]
-            mask = Evidence(agreed, agreed, mask.starts[agreed[tokens.row_of(mask.starts)]], mask.ends)
+            mask = ColumnReading(agreed, agreed, mask.starts[agreed[tokens.row_of(mask.starts)]], mask.ends)
         columns[MASK] = mask
     starts, broken = _agreement(tokens, list(columns.values()))
-    given = {name: evidence.given for name, evidence in columns.items()}
+    given = {name: reading.given for name, reading in columns.items()}
     return Boundaries(starts[~broken[tokens.row_of(starts)]], given, broken, ends_padding)
 
 
-def _trailing_padding(rows: Rows, tokens: Tokens, columns: dict[str, Evidence]) -> Runs:
+def _trailing_padding(rows: Rows, tokens: Tokens, columns: dict[str, ColumnReading]) -> Runs:
     """Where no mask tells: last sources that hold one id over and over, with no label."""
     if not columns:
         return NO_RUNS
-    starts = np.concatenate([evidence.starts for evidence in columns.values()])
+    starts = np.concatenate([reading.starts for reading in columns.values()])
     owners = tokens.row_of(starts)
     lasts = tokens.ends[owners] - 1
     alike = (starts > tokens.starts[owners]) & (tokens.ids[starts] == tokens.ids[lasts])
@@ -162,23 +164,23 @@ def _trailing_padding(rows: Rows, tokens: Tokens, columns: dict[str, Evidence]) 
     return Runs.cover(starts[uniform], lasts[uniform] + 1)
 
 
-def _without_padding(evidence: Evidence, tokens: Tokens, padding: Runs) -> Evidence:
-    starts = padding.skip(evidence.starts)
-    starts = np.sort(starts[starts < tokens.ends[tokens.row_of(evidence.starts)]], kind="stable")
-    complete = padding.skip(evidence.ends) >= tokens.ends
-    return Evidence(evidence.given, evidence.sound & complete, starts[changes(starts)], evidence.ends)
+def _without_padding(reading: ColumnReading, tokens: Tokens, padding: Runs) -> ColumnReading:
+    starts = padding.skip(reading.starts)
+    starts = np.sort(starts[starts < tokens.ends[tokens.row_of(reading.starts)]], kind="stable")
+    complete = padding.skip(reading.ends) >= tokens.ends
+    return ColumnReading(reading.given, reading.sound & complete, starts[changes(starts)], reading.ends)
 
 
-def _agreement(tokens: Tokens, columns: list[Evidence]) -> tuple[Ints, Bools]:
+def _agreement(tokens: Tokens, columns: list[ColumnReading]) -> tuple[Ints, Bools]:
     """The starts that any column gives, and the rows in which a column is unsound or gives others."""
     broken = np.zeros(len(tokens.audited), bool)
     if not columns:
         return NO_INTS, broken
     voters = np.zeros(len(broken), np.int64)
-    for evidence in columns:
-        broken |= evidence.given & ~evidence.sound
-        voters += evidence.given
-    starts, votes = np.unique(np.concatenate([evidence.starts for evidence in columns]), return_counts=True)
+    for reading in columns:
+        broken |= reading.given & ~reading.sound
+        voters += reading.given
+    starts, votes = np.unique(np.concatenate([reading.starts for reading in columns]), return_counts=True)
     rows = tokens.row_of(starts)
     broken[rows[votes != voters[rows]]] = True
     return starts, broken

@@ -96,7 +96,7 @@ class Tokens:
         return dataclasses.replace(self, labels=labels)
 
 
-def line_up(rows: Rows, plan: Plan) -> Tokens:
+def align_labels(rows: Rows, plan: Plan) -> Tokens:
     ids = rows.arrays[IDS]
     labels, uneven = _labels(rows)
     mask = rows.arrays.get(MASK)

@@ -1,25 +1,59 @@
-"""The checks. Each looks at a whole batch at once, and none depends on another."""
+"""Every check, and every code. `base.py` shows how to write one."""
 
+from collections.abc import Iterable
+from typing import Any
+
+from json_regress.plugin import Failure
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks import answers, labels, provenance
+from json_regress_sft.checks import answers, dataset, provenance, repeats, supervision, tokens
+from json_regress_sft.checks.base import SEVERITIES, Check, Code, Overview
 from json_regress_sft.checks.hits import Hits
-from json_regress_sft.contract import CONTRACTS
 from json_regress_sft.plan import Plan
 
-_CHECKS = (
-    labels.shapes,
-    labels.values,
-    labels.alignment,
-    labels.padding,
-    labels.amounts,
-    provenance.roles,
-    provenance.sources,
-    answers.openings,
-    answers.answers,
-)
+_MODULES = (dataset, tokens, provenance, supervision, answers, repeats)
+
+CHECKS = [
+    kind()
+    for module in _MODULES
+    for kind in vars(module).values()
+    if isinstance(kind, type) and issubclass(kind, Check) and kind.__module__ == module.__name__
+]
+_DECLARED = [code for check in CHECKS for code in vars(type(check)).values() if isinstance(code, Code)]
+CODES = {code.name: code for code in sorted(_DECLARED, key=lambda code: SEVERITIES.index(code.severity))}
+"""By severity, and then as they are declared. Findings at one token are listed in this order."""
+CODE_NAMES = tuple(CODES)
+RANK = {name: rank for rank, name in enumerate(CODES)}
 
 
-def run_checks(batch: Batch, plan: Plan) -> dict[str, Hits]:
-    if plan.contract not in CONTRACTS:
-        return {}
-    return {code: hits for check in _CHECKS for code, hits in check(batch, plan) if hits}
+def check_batch(batch: Batch, plan: Plan) -> dict[str, Hits]:
+    found = (each for check in CHECKS if check.can_run(plan) for each in check.in_batch(batch, plan))
+    return {code.name: hits for code, hits in found if hits}
+
+
+def take_notes(batch: Batch, plan: Plan) -> dict[str, Any]:
+    notes = {check.name: check.note(batch, plan) for check in CHECKS if check.can_run(plan)}
+    return {name: note for name, note in notes.items() if note is not None}
+
+
+def check_dataset(overview: Overview) -> dict[str, Hits]:
+    found = (each for check in CHECKS if check.can_run(overview.plan) for each in check.in_dataset(overview))
+    return {code.name: hits for code, hits in found if hits}
+
+
+def not_run(plan: Plan, found_no_answer: bool) -> list[str]:
+    """The codes of the checks that lacked their evidence."""
+    return [
+        name
+        for name, code in CODES.items()
+        if (needs := code.check.needs)
+        and (not needs.is_known(plan) or (needs.needs_an_answer and found_no_answer))
+    ]
+
+
+def require_acceptable(names: Iterable[str]) -> None:
+    """Refuse an `--accept` of anything but a warning or missing evidence."""
+    acceptable = [name for name, code in CODES.items() if code.severity != "error"]
+    for name in names:
+        if name not in acceptable:
+            why = "is an error, and errors cannot be accepted" if name in CODES else "is not a code"
+            raise Failure("usage_error", f"{name} {why}; these can be accepted: {', '.join(acceptable)}")

@@ -10,9 +10,8 @@ from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs, changes
 
 NO_TOKEN = -1
 """The token index of a finding about a whole sample, or about an interval."""
-LONE_EOS = "lone EOS"
-"""Not a code. Trainers add one trained EOS to a rendered chat, so that is taken for trained padding
-only if the dataset has other trained padding."""
+DOCUMENT = -1
+"""The row of a finding about the whole document."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +37,14 @@ class Hits:
 
     @staticmethod
     def at(tokens: Tokens, positions: Ints) -> "Hits":
+        """A finding at each of these positions of the batch."""
         positions = np.sort(positions)
         rows = tokens.row_of(positions)
         return Hits.at_indices(rows, positions - tokens.starts[rows])
 
     @staticmethod
     def on(tokens: Tokens, runs: Runs) -> "Hits":
+        """A finding on every token of these runs."""
         if not runs:
             return NO_HITS
         starts, ends = runs.split(tokens.offsets)
@@ -76,5 +77,4 @@ class Hits:
 
 
 NO_HITS = Hits(NO_INTS, NO_INTS, NO_INTS)
-Found = Iterator[tuple[str, Hits]]
-"""What a check yields. No two checks yield the same code."""
+WHOLE_DOCUMENT = Hits.at_indices(np.array([DOCUMENT]), np.array([NO_TOKEN]))

@@ -3,51 +3,122 @@
 import numpy as np
 
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks.hits import Found, Hits
+from json_regress_sft.checks.base import (
+    Check,
+    Code,
+    Found,
+    Overview,
+)
+from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
 from json_regress_sft.contract import ROLES, UNKNOWN, USER
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import NO_RUNS, Bools, Runs, changes
+from json_regress_sft.runs import Bools, Runs, changes
+
+_ROLES = ", ".join(ROLES)
+_AFTER_TRUNCATION = "compute the intervals after truncation and padding, as token indices [start, end)"
 
 
-def roles(batch: Batch, plan: Plan) -> Found:
-    tokens, spans = batch.tokens, batch.role_spans
-    yield "SPAN_OUT_OF_BOUNDS", Hits.in_rows(batch.spans.invalid_rows)
-    yield "UNKNOWN_ROLE", Hits.at(tokens, spans.starts[spans.roles == UNKNOWN])
-    yield "ROLE_OVERLAP", Hits.on(tokens, batch.role_overlap)
+class DeclaredSpans(Check):
+    SPAN_OUT_OF_BOUNDS = Code("error", "a span is not 0 <= start < end <= length", fix=_AFTER_TRUNCATION)
+    UNKNOWN_ROLE = Code("error", "the span that starts here has no valid role", fix=f"use {_ROLES}")
+    ROLE_OVERLAP = Code("error", "the token is in more than one span", fix="end each span before the next")
 
-    def supervised_in(chosen: Bools) -> Runs:
-        return (tokens.supervised & Runs.cover(spans.starts[chosen], spans.ends[chosen])) - batch.role_overlap
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        spans = batch.role_spans
+        yield self.SPAN_OUT_OF_BOUNDS, Hits.in_rows(batch.spans.invalid_rows)
+        yield self.UNKNOWN_ROLE, Hits.at(batch.tokens, spans.starts[spans.roles == UNKNOWN])
+        yield self.ROLE_OVERLAP, Hits.on(batch.tokens, batch.role_overlap)
 
-    allowed = np.array([role in plan.roles for role in ROLES] + [False])
-    yield "ROLE_POLICY_VIOLATION", Hits.on(tokens, supervised_in(~allowed[spans.roles]))
-    undecided = NO_RUNS
-    if plan.grammar and allowed[USER] and not allowed[list(plan.grammar.inside_user)].all():
-        # The template's user turns may hold the text of a role that the policy excludes.
-        undecided = supervised_in(spans.roles == USER) - tokens.whole(batch.spans.given)
-    if plan.needs_roles:
-        excused = batch.padding - tokens.whole(batch.spans.given) if plan.grammar else NO_RUNS
-        yield (
-            "ROLE_PROVENANCE_MISSING",
-            Hits.in_rows(tokens.per_row((batch.roleless - excused) | undecided) > 0),
+
+class SourceBoundaries(Check):
+    SEGMENT_INVALID = Code(
+        "error",
+        "a segment is out of bounds or has no source_id, or the columns disagree on the boundaries",
+        fix=_AFTER_TRUNCATION,
+    )
+    SOURCE_OVERLAP = Code(
+        "error", "the token is in more than one segment", fix="end each segment before the next"
+    )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        segments = batch.segments.valid
+        broken = np.flatnonzero(batch.boundaries.broken & ~batch.segments.given)
+        yield self.SEGMENT_INVALID, Hits.in_rows(np.append(batch.segments.invalid_rows, broken))
+        yield self.SOURCE_OVERLAP, Hits.on(batch.tokens, Runs.cover(segments.starts, segments.ends, times=2))
+
+
+class RolePolicy(Check):
+    ROLE_POLICY_VIOLATION = Code(
+        "error",
+        "the token is supervised in a role that the policy excludes",
+        fix="mask it (TRL: assistant_only_loss=True); if it is meant to be trained, widen --roles",
+    )
+    ROLE_PROVENANCE_MISSING = Code(
+        "unknown",
+        "some token has no known role",
+        fix="pass the --tokenizer and --chat-template that made the data, or declare spans; "
+        "rows that start mid-turn or end inside a header have it too",
+    )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        tokens, spans = batch.tokens, batch.role_spans
+
+        def supervised_in(chosen: Bools) -> Runs:
+            return (
+                tokens.supervised & Runs.cover(spans.starts[chosen], spans.ends[chosen])
+            ) - batch.role_overlap
+
+        # By a role's number. The last is UNKNOWN, which no policy allows.
+        allowed = np.array([role in plan.roles for role in ROLES] + [False])
+        yield self.ROLE_POLICY_VIOLATION, Hits.on(tokens, supervised_in(~allowed[spans.roles]))
+        if not plan.needs_roles:
+            return
+        unknown = batch.roleless
+        if plan.grammar:
+            declared = tokens.whole(batch.spans.given)
+            # Declared spans must cover the padding, but a template has no role for it.
+            unknown -= batch.padding - declared
+            if allowed[USER] and not allowed[list(plan.grammar.inside_user)].all():
+                # The template's user turns may hold the text of a role that the policy excludes.
+                unknown |= supervised_in(spans.roles == USER) - declared
+        yield self.ROLE_PROVENANCE_MISSING, Hits.in_rows(tokens.per_row(unknown) > 0)
+
+    def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
+        if code is self.ROLE_PROVENANCE_MISSING and dataset.template_problem:
+            return f"{code.message}: {dataset.template_problem}"
+        return code.message
+
+
+class Packing(Check):
+    PACKING_CROSS_SOURCE_TARGET = Code(
+        "error",
+        "a packed source's first token is a target, so it is predicted from another source",
+        fix="set the label of each source's first token to -100",
+    )
+    SOURCE_PROVENANCE_MISSING = Code(
+        "unknown",
+        "some token has no known source",
+        fix="pass --unpacked if each row is one source; otherwise keep seq_lengths or position_ids",
+    )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        tokens, segments, derived = batch.tokens, batch.segments.valid, batch.derived_starts
+        # The starts of all sources but each row's first.
+        inner = np.append(
+            segments.starts[segments.starts > tokens.starts[segments.rows]],
+            derived[~changes(tokens.row_of(derived))],
         )
+        yield self.PACKING_CROSS_SOURCE_TARGET, Hits.on(tokens, Runs.at(inner[tokens.has_label[inner]]))
+        uncovered = tokens.per_row(Runs.cover(segments.starts, segments.ends)) < tokens.lengths
+        yield self.SOURCE_PROVENANCE_MISSING, Hits.in_rows(uncovered & ~batch.has_derived_sources)
 
+    def in_dataset(self, dataset: Overview) -> Found:
+        # A row of the evaluation set may hold several sources, which no one source of the data would equal.
+        name = self.SOURCE_PROVENANCE_MISSING.name
+        if dataset.evaluation and name in dataset.evaluation.codes and name not in dataset.codes:
+            yield self.SOURCE_PROVENANCE_MISSING, WHOLE_DOCUMENT
 
-def sources(batch: Batch, plan: Plan) -> Found:
-    tokens, segments = batch.tokens, batch.segments.valid
-    broken = np.flatnonzero(batch.boundaries.broken & ~batch.segments.given)
-    yield "SEGMENT_INVALID", Hits.in_rows(np.append(batch.segments.invalid_rows, broken))
-    yield "SOURCE_OVERLAP", Hits.on(tokens, Runs.cover(segments.starts, segments.ends, times=2))
-
-    starts = batch.derived_starts
-    rows = tokens.row_of(starts)
-    first, last = changes(rows), changes(rows[::-1])[::-1]
-    inner = np.append(segments.starts[segments.starts > tokens.starts[segments.rows]], starts[~first])
-    yield "PACKING_CROSS_SOURCE_TARGET", Hits.on(tokens, Runs.at(inner[tokens.has_label[inner]]))
-
-    ends = np.where(last, tokens.ends[rows], np.roll(starts, -1))
-    untrained = batch.targets.first_from(starts) >= ends
-    untrained &= ~(first & last) & ~(last & tokens.has_last_label[rows]) & (batch.padding.skip(starts) < ends)
-    yield "SOURCE_NOT_SUPERVISED", Hits.at(tokens, starts[untrained])
-
-    uncovered = tokens.per_row(Runs.cover(segments.starts, segments.ends)) < tokens.lengths
-    yield "SOURCE_PROVENANCE_MISSING", Hits.in_rows(uncovered & ~batch.has_derived_sources)
+    def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
+        if about_document:
+            return "the evaluation set has rows with no known sources, in which an overlap could be missed"
+        return code.message

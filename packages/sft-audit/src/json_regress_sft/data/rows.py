@@ -60,7 +60,7 @@ class Ragged:
         if not (self.present & ~rows).any():
             return self
         values = self.values[np.repeat(rows, self.lengths)]
-        return Ragged(values, offsets_of(self.lengths * rows), self.present & rows)
+        return Ragged(values, offsets_of(np.where(rows, self.lengths, 0)), self.present & rows)
 
     def spread(self, lengths: Ints, fill: int) -> Ints:
         """One value for each token of rows of these lengths: `fill` where a row has none that fits."""
@@ -86,6 +86,14 @@ class Intervals:
     def only(self, chosen: Bools) -> "Intervals":
         rows, starts, ends, tags = (part[chosen] for part in (self.rows, self.starts, self.ends, self.tags))
         return Intervals(rows, starts, ends, tags, self.names)
+
+    def by_row(self) -> dict[int, list[tuple[int, int, str]]]:
+        """The (start, end, name) of the intervals of each row that has any."""
+        listed: dict[int, list[tuple[int, int, str]]] = {}
+        columns = (part.tolist() for part in (self.rows, self.starts, self.ends, self.tags))
+        for row, start, end, tag in zip(*columns, strict=True):
+            listed.setdefault(row, []).append((start, end, self.names[tag]))
+        return listed
 
     def by_name(self, value_of: Callable[[str], int]) -> Ints:
         return np.array([value_of(name) for name in self.names], np.int64)[self.tags]

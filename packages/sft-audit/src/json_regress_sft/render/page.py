@@ -12,8 +12,8 @@ from json_regress_sft.auditing.comparison import Comparison, examples, first_fin
 from json_regress_sft.auditing.engine import Audit
 from json_regress_sft.auditing.report import describe
 from json_regress_sft.auditing.summary import Finding
+from json_regress_sft.checks import CODES
 from json_regress_sft.checks.hits import NO_TOKEN
-from json_regress_sft.codes import CAUSES
 from json_regress_sft.render import wording
 from json_regress_sft.render.views import revisit
 
@@ -30,7 +30,9 @@ def audit_page(audit: Audit, report: Mapping[str, Any], title: str) -> str:
     summary = audit.summary
     firsts = summary.first_examples
     findings = sorted({*summary.findings[: MAX_ROWS - len(firsts)], *firsts.values()})
-    viewed = _Viewed(audit, [*firsts.values(), *findings], range(min(summary.sample_count, _ALWAYS_VIEWED)))
+    shown = _ShownSamples(
+        audit, [*firsts.values(), *findings], range(min(summary.sample_count, _ALWAYS_VIEWED))
+    )
     facts = [
         ("Samples", f"{report['sample_count']:,}"),
         ("Tokens", f"{report['token_count']:,}"),
@@ -42,10 +44,10 @@ def audit_page(audit: Audit, report: Mapping[str, Any], title: str) -> str:
     total = sum(counts["findings"] for counts in report["finding_counts"].values())
     blocks: list[Block] = [Facts(facts)]
     if causes:
-        blocks.append(_causes("Causes", causes, firsts, viewed))
-    blocks.append(_tokens(viewed.samples))
+        blocks.append(_causes("Causes", causes, firsts, shown))
+    blocks.append(_tokens(shown.samples))
     if causes:
-        blocks.append(_findings("Findings", findings, total, viewed))
+        blocks.append(_findings("Findings", findings, total, shown))
     blocks += _figures(report)
     blocks.append(
         Text(
@@ -78,13 +80,14 @@ def comparison_blocks(comparison: Comparison, report: Mapping[str, Any]) -> list
             continue
         firsts = examples(hits)
         findings = sorted({*first_findings(hits, MAX_ROWS - len(firsts)), *firsts.values()})
-        viewed = _Viewed(side.audit, [*firsts.values(), *findings], (), _BEFORE * (kind == "resolved"))
+        suffix = _BEFORE if kind == "resolved" else ""
+        shown = _ShownSamples(side.audit, [*firsts.values(), *findings], (), suffix)
         causes = wording.causes(report[f"{kind}_finding_counts"], len(side.lengths), report["accepted"])
-        blocks.append(_causes(f"{kind.capitalize()} findings by cause", causes, firsts, viewed))
+        blocks.append(_causes(f"{kind.capitalize()} findings by cause", causes, firsts, shown))
         lists.append(
-            _findings(f"{kind.capitalize()} findings", findings, report[f"{kind}_findings_total"], viewed)
+            _findings(f"{kind.capitalize()} findings", findings, report[f"{kind}_findings_total"], shown)
         )
-        samples += viewed.samples
+        samples += shown.samples
     rows = [
         Row(
             [sample["sample_id"], sample["change"], *(f"{sample[key]:,}" for key in _SAMPLE_COUNTS)],
@@ -92,13 +95,17 @@ def comparison_blocks(comparison: Comparison, report: Mapping[str, Any]) -> list
         )
         for sample in sorted(report["samples"], key=lambda sample: sample["change"] == "stable")
     ]
-    note = "; ".join([wording.changes(report), *[wording.GENERATED_IDS] * report["ids_generated"]])
+    note = wording.changes(report)
+    if report["ids_generated"]:
+        note += f"; {wording.GENERATED_IDS}"
     columns = ("Sample", "Change", "Labels before", "Labels after", "Difference")
     table = Table("Samples", columns, rows, sum(report["sample_counts"].values()), note)
-    return [*blocks, *[_tokens(samples)] * bool(samples), *lists, table]
+    if samples:
+        blocks.append(_tokens(samples))
+    return [*blocks, *lists, table]
 
 
-class _Viewed:
+class _ShownSamples:
     """The samples of one audit that the viewer holds, and the token to which each finding leads."""
 
     def __init__(
@@ -126,30 +133,30 @@ class _Viewed:
             if any(name == other.id for other in samples.values()):
                 name += f" (sample {ordinal + 1})"
             samples[ordinal] = msgspec.structs.replace(sample, id=name)
-            shown = {token.index for token in sample.tokens}
+            indices = {token.index for token in sample.tokens}
             self.links |= {
                 finding: (name, centre if sample.length else None)
                 for finding, centre in centres.items()
-                if centre in shown or not sample.length
+                if centre in indices or not sample.length
             }
         self.samples = [samples[ordinal] for ordinal in ordinals if ordinal in samples]
 
 
 def _causes(
-    title: str, causes: Sequence[wording.Cause], firsts: Mapping[str, Finding], viewed: _Viewed
+    title: str, causes: Sequence[wording.Cause], firsts: Mapping[str, Finding], shown: _ShownSamples
 ) -> Table:
     rows = [
         Row(
-            [describe(viewed.audit, firsts[code])["message"], CAUSES[code].fix],
+            [describe(shown.audit, firsts[code])["message"], CODES[code].fix],
             group=f"{severity}: {code}, {extent}",
-            token=viewed.links.get(firsts[code]),
+            token=shown.links.get(firsts[code]),
         )
         for code, severity, extent in causes
     ]
     return Table(title, ("What is wrong", "The usual fix"), rows)
 
 
-def _findings(title: str, findings: Sequence[Finding], total: int, viewed: _Viewed) -> Table:
+def _findings(title: str, findings: Sequence[Finding], total: int, shown: _ShownSamples) -> Table:
     """One row for each run of consecutive tokens with one code."""
     listed = set(findings)
     rows = []
@@ -159,10 +166,12 @@ def _findings(title: str, findings: Sequence[Finding], total: int, viewed: _View
         last = first.token
         while last != NO_TOKEN and first._replace(token=last + 1) in listed:
             last += 1
-        found = describe(viewed.audit, first)
-        tokens = str(found.get("token_index", "")) + f" to {last}" * (last > first.token)
+        found = describe(shown.audit, first)
+        tokens = str(found.get("token_index", ""))
+        if last > first.token:
+            tokens += f" to {last}"
         rows.append(
-            Row([found["code"], found["severity"], found["sample_id"], tokens], token=viewed.links.get(first))
+            Row([found["code"], found["severity"], found["sample_id"], tokens], token=shown.links.get(first))
         )
     note = f"These are {len(findings):,} of {total:,} findings." if total > len(findings) else ""
     return Table(title, ("Code", "Severity", "Sample", "Tokens"), rows, note=note)

@@ -8,7 +8,7 @@ from json_regress.blocks import Sample, Token
 from json_regress.terminal import counted, paint, printable
 from json_regress_sft.auditing.engine import Audit
 from json_regress_sft.auditing.summary import Finding
-from json_regress_sft.codes import CAUSES, CODES
+from json_regress_sft.checks import CODES
 from json_regress_sft.render import wording
 from json_regress_sft.render.views import revisit
 
@@ -41,7 +41,7 @@ def excerpts(audit: Audit, examples: Mapping[str, Finding]) -> dict[str, str]:
     found = {}
     for ordinal, viewer in revisit(audit, [example.sample for example in examples.values()]):
         for example in (example for example in examples.values() if example.sample == ordinal):
-            code = CODES[example.rank]
+            code = example.code
             found[code] = _excerpt(viewer.sample([viewer.focus(example)], _REACH), code)
     return found
 
@@ -57,18 +57,19 @@ def _excerpt(sample: Sample, code: str) -> str:
         return ""
     is_text = any(token.text is not None for token in tokens)
     joint = "" if is_text else " "
-    parts = ["..."] * (tokens[0].index > 0)
+
+    def word(token: Token) -> str:
+        if token.text is not None:
+            return token.text[:_MAX_TOKEN_TEXT]
+        return f"<id {token.id}>" if is_text else str(token.id)
+
+    parts = ["..."] if tokens[0].index > 0 else []
     for marked, run in itertools.groupby(tokens, offends):
-        words = (
-            token.text[:_MAX_TOKEN_TEXT]
-            if token.text is not None
-            else f"<id {token.id}>"
-            if is_text
-            else str(token.id)
-            for token in run
-        )
-        parts.append(f"«{joint.join(words)}»" if marked else joint.join(words))
-    return joint.join(parts + ["..."] * (tokens[-1].index + 1 < sample.length))
+        words = joint.join(map(word, run))
+        parts.append(f"«{words}»" if marked else words)
+    if tokens[-1].index + 1 < sample.length:
+        parts.append("...")
+    return joint.join(parts)
 
 
 def _headline(status: str, text: str) -> Line:
@@ -78,11 +79,11 @@ def _headline(status: str, text: str) -> Line:
 def _cause(cause: wording.Cause, example: Mapping[str, Any] | None, excerpt: str) -> Iterator[Line]:
     yield Line("")
     yield Line(f"{cause.severity}  {cause.code}  {cause.extent}", ("bold", _SEVERITY_STYLES[cause.severity]))
-    yield Line(f"  {example['message'] if example else CAUSES[cause.code].message}")
+    yield Line(f"  {example['message'] if example else CODES[cause.code].message}")
     if example and (example["sample_id"] or excerpt):
         yield Line(f"  in {wording.place(example)}" + (f": {excerpt}" if excerpt else ""))
     if cause.severity != "accepted":
-        yield Line(f"  fix: {CAUSES[cause.code].fix}", ("cyan",))
+        yield Line(f"  fix: {CODES[cause.code].fix}", ("cyan",))
 
 
 def audit_lines(report: Mapping[str, Any], excerpts: Mapping[str, str]) -> Iterator[Line]:
@@ -123,9 +124,12 @@ def comparison_lines(report: Mapping[str, Any], excerpts: Mapping[str, str]) -> 
         f"resolved: {cause.code}  {cause.extent}"
         for cause in wording.causes(report["resolved_finding_counts"], total - counts["added"], [])
     ]
-    notes += [f"note: {wording.GENERATED_IDS}"] * report["ids_generated"]
-    notes += [f"not run: {', '.join(report['checks_not_run'])}"] * bool(report["checks_not_run"])
-    yield from map(Line, [""] * bool(notes) + notes)
+    if report["ids_generated"]:
+        notes.append(f"note: {wording.GENERATED_IDS}")
+    if report["checks_not_run"]:
+        notes.append(f"not run: {', '.join(report['checks_not_run'])}")
+    if notes:
+        yield from map(Line, ["", *notes])
 
 
 def sample_lines(sample: Sample) -> Iterator[Line]:

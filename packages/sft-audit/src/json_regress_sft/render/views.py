@@ -12,17 +12,17 @@ import numpy as np
 
 from json_regress.blocks import Sample, Token
 from json_regress.plugin import Failure
-from json_regress_sft.auditing.engine import DOCUMENT, Audit
-from json_regress_sft.auditing.ledger import Entry
+from json_regress_sft.auditing.engine import Audit
+from json_regress_sft.auditing.index import BatchRecord
 from json_regress_sft.auditing.summary import Finding
-from json_regress_sft.batch import Batch, lay_out
-from json_regress_sft.checks import run_checks
-from json_regress_sft.checks.hits import NO_TOKEN, Hits
-from json_regress_sft.codes import CODES
+from json_regress_sft.batch import Batch, build_batch
+from json_regress_sft.checks import CODES, check_batch
+from json_regress_sft.checks.hits import DOCUMENT, NO_TOKEN, Hits
 from json_regress_sft.contract import LIMITS, ROLES
 from json_regress_sft.data import open_dataset
 from json_regress_sft.data.rows import IDS
-from json_regress_sft.plan import Options, Vocabulary, load_vocabulary, make_plan
+from json_regress_sft.options import Options
+from json_regress_sft.plan import Vocabulary, load_vocabulary, make_plan
 from json_regress_sft.runs import Ints, Runs, expand
 
 SEVERAL = "several"
@@ -51,7 +51,7 @@ class Viewer:
 
     def focus(self, finding: Finding) -> int:
         """The token at which to look for a finding."""
-        code = CODES[finding.rank]
+        code = finding.code
         if finding.token != NO_TOKEN:
             return finding.token
         if code == "LABELS_PRESHIFTED" and code in self.hits:
@@ -105,27 +105,12 @@ class Viewer:
         roles = _cover(at, spans.starts, spans.ends, spans.roles, (*ROLES, None))
         for index in np.flatnonzero(is_padding & batch.roleless.holds(at)).tolist():
             roles[index] = "padding"
-        return states.tolist(), roles, _cover(at, *source_intervals(batch, row))
-
-
-def source_intervals(batch: Batch, row: int) -> tuple[Ints, Ints, Ints, Sequence[str]]:
-    """The starts, ends and names of a row's sources, declared or derived. Derived ones hold the padding."""
-    tokens, valid = batch.tokens, batch.segments.valid
-    if not batch.has_derived_sources[row]:
-        valid = valid.only(valid.rows == row)
-        return valid.starts, valid.ends, valid.tags, valid.names
-    later = batch.derived_starts[tokens.row_of(batch.derived_starts) == row][1:]
-    edges = np.concatenate([tokens.starts[row : row + 1], later, tokens.ends[row : row + 1]])
-    return (
-        edges[:-1],
-        edges[1:],
-        np.arange(len(later) + 1),
-        [f"source-{n + 1}" for n in range(len(later) + 1)],
-    )
+        return states.tolist(), roles, _cover(at, *batch.source_intervals(row))
 
 
 def _cover(at: Ints, starts: Ints, ends: Ints, tags: Ints, names: Sequence[str | None]) -> list[str | None]:
     """The name of the interval that covers each position."""
+    # Where exactly one interval is open, the sum of the open intervals' tags is its tag.
     depth, total = np.zeros((2, len(at) + 1), np.int64)
     for edges, sign in ((starts, 1), (ends, -1)):
         np.add.at(depth, at.searchsorted(edges), sign)
@@ -152,8 +137,8 @@ def revisit(audit: Audit, ordinals: Sequence[int]) -> Iterator[tuple[int, Viewer
         first = audit.piece_firsts[index]
         for rows in audit.dataset.pieces[index].read(audit.plan.batch_tokens):
             if here := [ordinal for ordinal in left if first <= ordinal < first + len(rows)]:
-                batch = lay_out(rows, audit.plan)
-                hits = run_checks(batch, audit.plan)
+                batch = build_batch(rows, audit.plan)
+                hits = check_batch(batch, audit.plan)
             for ordinal in here:
                 own = _of_row(audit.overall, ordinal) | _of_row(hits, ordinal - first)
                 yield ordinal, Viewer(audit.name(ordinal), batch, ordinal - first, own, audit.vocabulary)
@@ -169,10 +154,13 @@ def find(source: object, options: Options, name: str) -> Viewer:
     example = ""
     for piece in dataset.pieces:
         for rows in piece.read(plan.batch_tokens):
-            names = Entry.of_rows(piece.shard, rows).names(dataset.prefixes[piece.shard], lines[piece.shard])
+            names = BatchRecord.of_rows(piece.shard, rows).names(
+                dataset.prefixes[piece.shard], lines[piece.shard]
+            )
             if name in names:
-                batch, row = lay_out(rows, plan), names.index(name)
-                return Viewer(name, batch, row, _of_row(run_checks(batch, plan), row), vocabulary)
+                batch, row = build_batch(rows, plan), names.index(name)
+                return Viewer(name, batch, row, _of_row(check_batch(batch, plan), row), vocabulary)
             lines[piece.shard] += rows.line_count
-            example = example or "".join(f"; the first is {first!r:.100}" for first in names[:1])
+            if names and not example:
+                example = f"; the first is {names[0]!r:.100}"
     raise Failure("usage_error", f"no sample has the id {name!r}{example}")

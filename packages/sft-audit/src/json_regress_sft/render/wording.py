@@ -4,14 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from json_regress.terminal import counted
-from json_regress_sft.codes import CAUSES, RANK
+from json_regress_sft.checks import CODES, RANK
 
 UNCOMPUTABLE = "cannot be computed"
 GENERATED_IDS = (
     "ids were generated from row numbers: they pair the right samples only if no row was added, "
     "removed or moved"
 )
-_SEVERITIES = ("error", "warning", "unknown")
 _WAYS = {
     ("roles", "declared"): "declared spans",
     ("roles", "template"): "the chat template",
@@ -45,11 +44,9 @@ def causes(counts: Mapping[str, Mapping[str, int]], sample_count: int, accepted:
         extent, samples = counted(counts[code]["findings"], "finding"), counts[code]["samples"]
         if samples:
             extent += f" in {samples:,} of {counted(sample_count, 'sample')} ({share(samples, sample_count)})"
-        return Cause(code, "accepted" if code in accepted else CAUSES[code].severity, extent)
+        return Cause(code, "accepted" if code in accepted else CODES[code].severity, extent)
 
-    order = sorted(
-        counts, key=lambda code: (code in accepted, _SEVERITIES.index(CAUSES[code].severity), RANK[code])
-    )
+    order = sorted(counts, key=lambda code: (code in accepted, RANK[code]))
     return [cause(code) for code in order]
 
 
@@ -75,8 +72,10 @@ def reading(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "template", layout["template_problem"]
     yield from (("assumed", assumption) for assumption in layout["assumptions"])
     if skipped := report["checks_not_run"]:
-        needs = "--vocab-size" if skipped == ["TOKEN_OUT_OF_VOCAB"] else "a --tokenizer with a chat template"
-        yield "not run", f"{', '.join(skipped)} (for want of {needs})"
+        # The last code needs the most, and what gives it its evidence gives the others theirs.
+        evidence = CODES[skipped[-1]].check.needs
+        assert evidence is not None
+        yield "not run", f"{', '.join(skipped)} (for want of {evidence.given_by})"
 
 
 def changes(report: Mapping[str, Any]) -> str:

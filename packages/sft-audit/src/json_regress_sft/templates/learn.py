@@ -19,7 +19,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
-from json_regress_sft.templates.marks import Grammar, Ids, Marker
+from json_regress_sft.templates.grammar import Grammar, Ids, Marker
 from json_regress_sft.templates.probes import Probe, Unlearnable, common_prefix, locate
 from json_regress_sft.templates.tokenizer import Tokenizer
 from json_regress_sft.templates.trial import Trial
@@ -70,7 +70,7 @@ class _Learner:
         # Of markers with the same ids the first stands: the user's, where other roles borrow it.
         distinct = {marker.ids: marker for marker in reversed(markers)}
         return Grammar(
-            marks=self._tokenizer.marks,
+            special_ids=self._tokenizer.special_ids,
             size=self._tokenizer.size,
             spaces=self._tokenizer.spaces,
             markers=tuple(sorted(distinct.values(), key=lambda marker: (len(marker.ids), marker))),
@@ -128,7 +128,7 @@ class _Learner:
             # Some templates end the last answer with the user's marker, which is no terminator.
             added = [id for id in self._added(tail) if id != user_lead]
             known = [id for id in added if id in self._terminators] or [
-                id for id in added if id == self._tokenizer.marks.eos
+                id for id in added if id == self._tokenizer.special_ids.eos
             ]
             for end in (known or added)[:1]:
                 answer_ends.add(end)
@@ -192,7 +192,7 @@ class _Learner:
 
     def _prologue_chunks(self, user: Marker) -> Iterator[Ids]:
         """The system turns before each probe's first question."""
-        bos = self._tokenizer.marks.bos
+        bos = self._tokenizer.special_ids.bos
         for probe in self._probes:
             end = next((part.start for part in probe.parts if part.role == USER), 0)
             places = (at for at in range(end, -1, -1) if probe.ids[at : at + len(user.ids)] == user.ids)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
-from json_regress_sft.templates.marks import Ids
+from json_regress_sft.templates.grammar import Ids
 from json_regress_sft.templates.tokenizer import Tokenizer
 
 RENDER_SECONDS = 5

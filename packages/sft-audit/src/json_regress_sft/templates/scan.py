@@ -19,7 +19,7 @@ import numpy as np
 
 from json_regress_sft.contract import ASSISTANT, IGNORE, SYSTEM, TOOL, UNKNOWN
 from json_regress_sft.runs import Bools, Ints, expand, flags, offsets_of
-from json_regress_sft.templates.marks import (
+from json_regress_sft.templates.grammar import (
     BOS,
     FILLER,
     LEAD,
@@ -292,12 +292,12 @@ def _resolve_by_context(events: _Events, ids: Ints, grammar: Grammar) -> _Events
     # Of several terminators in a row that open no turn, only the first counts.
     only_closes = (kinds == _CLOSE) & (events.roles == UNKNOWN)
     repeats = only_closes & np.roll(only_closes, 1)
-    if grammar.marks.bos in grammar.terminators:
-        is_bos = ids.take(events.at, mode="clip") == grammar.marks.bos
+    if grammar.special_ids.bos in grammar.terminators:
+        is_bos = ids.take(events.at, mode="clip") == grammar.special_ids.bos
         kinds[only_closes & is_bos & np.roll(kinds == _START, 1) & (events.at == np.roll(events.at, 1))] = (
             _BOS
         )
-    if grammar.opening == (grammar.marks.bos,):
+    if grammar.opening == (grammar.special_ids.bos,):
         events.is_opening |= kinds == _BOS
     return events.only(~repeats)
 

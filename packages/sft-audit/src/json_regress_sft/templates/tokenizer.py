@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from json_regress_sft.templates.marks import Marks
+from json_regress_sft.templates.grammar import SpecialIds
 
 SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token")
 
@@ -64,7 +64,7 @@ class Tokenizer:
         self.added = frozenset(id for id in added if added[id].content.strip()) - {self._named("unk_token")}
         """The ids that no ordinary text is split into, so that they can mark a turn."""
         self.control = frozenset(id for id in self.added if added[id].special)
-        self.marks = Marks(*map(self._named, SPECIAL_NAMES))
+        self.special_ids = SpecialIds(*map(self._named, SPECIAL_NAMES))
 
     def id_of(self, token: str) -> int | None:
         id: int | None = self._backend.token_to_id(token)

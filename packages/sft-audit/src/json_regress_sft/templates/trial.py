@@ -7,7 +7,7 @@ import numpy as np
 
 from json_regress_sft.contract import ASSISTANT, IGNORE, ROLES, SYSTEM, TOOL, UNKNOWN, USER
 from json_regress_sft.runs import Ints, expand, offsets_of
-from json_regress_sft.templates.marks import Grammar
+from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.probes import Probe, Unlearnable
 from json_regress_sft.templates.scan import Turns, scan
 from json_regress_sft.templates.tokenizer import Tokenizer
@@ -50,7 +50,7 @@ class Trial:
             raise Unlearnable(f"the chat template's markers do not tell {real} text from {found} text")
         if UNKNOWN in roles[: self._offsets[1]][: self._probes[0].parts[-1].end]:
             raise Unlearnable("the chat template's markers leave part of a plain conversation without a role")
-        openings = [(grammar.marks.bos,), *(marker.ids for marker in grammar.markers)]
+        openings = [(grammar.special_ids.bos,), *(marker.ids for marker in grammar.markers)]
         for opening in openings:
             candidate = dataclasses.replace(grammar, opening=opening)  # type: ignore[arg-type]
             if self._scan(candidate).opened.all():

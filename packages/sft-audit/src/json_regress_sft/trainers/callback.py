@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from json_regress_sft.api import Report
-from json_regress_sft.plan import Options
+from json_regress.plugin import Report
+from json_regress_sft.api import read_options
 from json_regress_sft.trainers.trainer import AuditFailed, Loading, audit_collated
 
 
@@ -14,10 +14,14 @@ class AuditCallback(TrainerCallback):  # type: ignore[misc]
     """Raises `AuditFailed` on `fail`, and warns on `review`. The keywords are those of `audit`.
 
     Every process of a distributed run makes the same audit, so that all of them stop together.
+
+    Example:
+        trainer.add_callback(AuditCallback(roles="all"))
     """
 
     def __init__(self, **options: Any) -> None:
-        Options(**options)
+        # A mistake shows now, and not when training begins. The trainer will supply the tokenizer.
+        read_options({"tokenizer": "the trainer's"} | options)
         self._options = options
         self.report: Report | None = None
 

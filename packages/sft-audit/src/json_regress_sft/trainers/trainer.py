@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from json_regress.plugin import Failure
-from json_regress_sft.api import Report, audit
+from json_regress.plugin import Failure, Report
+from json_regress_sft.api import audit, read_options
 from json_regress_sft.contract import SHIFTED
 from json_regress_sft.data import Dataset
 from json_regress_sft.data.records import CONVERTERS, read_objects
@@ -93,7 +93,9 @@ def audit_collated(
     uses_model_loss: bool = False,
 ) -> Report:
     """Audit a run's batches. `uses_model_loss` is true if the trainer is known to have no loss of its own."""
-    contract = options.get("contract")
+    defaults = {"tokenizer": tokenizer, "vocab_size": _vocab_size(model)}
+    options = {**defaults, **options}
+    contract = read_options(options).contract
     models.require_causal(model)
     size = loading.batch_size
     notes = [f"the trainer's collator made the rows, from the training set in order and {size} at a time"]
@@ -116,9 +118,8 @@ def audit_collated(
     def read(batch_tokens: int) -> Iterator[Rows]:
         return read_objects(rows(), _NEEDS, "collated row", batch_tokens)
 
-    defaults = {"tokenizer": tokenizer, "vocab_size": _vocab_size(model)}
     with _same_random_numbers():
-        return audit(Dataset(["collator"], [Piece(0, 0, read)], assumptions=notes), **{**defaults, **options})
+        return audit(Dataset(["collator"], [Piece(0, 0, read)], assumptions=notes), **options)
 
 
 def _batches(loading: Loading, model: Any) -> Iterator[Mapping[str, Any]]:

@@ -13,7 +13,7 @@ Ids = tuple[int, ...]
 SPACE, FILLER, LEAD, TERMINATOR, BOS, NOT_IN_ANSWERS, NOT_IN_RESULTS = (1 << bit for bit in range(7))
 
 
-class Marks(NamedTuple):
+class SpecialIds(NamedTuple):
     bos: int | None = None
     eos: int | None = None
     pad: int | None = None
@@ -32,7 +32,7 @@ class Marker(NamedTuple):
 class Grammar:
     """How a template lays out turns."""
 
-    marks: Marks
+    special_ids: SpecialIds
     size: int
     """How many ids the tokenizer has."""
     spaces: frozenset[int]
@@ -78,12 +78,12 @@ class Grammar:
         closing = self.terminators - dict(self.opens).keys()
         groups = {
             SPACE: self.spaces,
-            FILLER: {*self.spaces, *self.trailers, *closing, self.marks.pad, self.marks.eos},
+            FILLER: {*self.spaces, *self.trailers, *closing, self.special_ids.pad, self.special_ids.eos},
             LEAD: {marker.ids[0] for marker in self.markers},
             TERMINATOR: self.terminators,
             NOT_IN_ANSWERS: self.not_in_answers,
             NOT_IN_RESULTS: self.not_in_results,
-            BOS: {self.marks.bos},
+            BOS: {self.special_ids.bos},
         }
         known = {flag: [id for id in ids if id is not None] for flag, ids in groups.items()}
         table = np.zeros(max(id for ids in known.values() for id in ids) + 2, np.int8)

@@ -1,0 +1,125 @@
+"""What is kept of every sample: its id, the checks' notes, and for a comparison its findings.
+
+This is the one part of an audit that grows with the number of samples. It is what lets ids be
+checked exactly across batches, shards and workers.
+"""
+
+import bisect
+import itertools
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from json_regress_sft.batch import Batch
+from json_regress_sft.batch.digests import Digests, digest_columns
+from json_regress_sft.checks import take_notes
+from json_regress_sft.checks.hits import NO_HITS, Hits
+from json_regress_sft.data.rows import IDS, Rows
+from json_regress_sft.plan import Plan
+from json_regress_sft.runs import Ints, changes
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What a comparison needs of each sample."""
+
+    lengths: Ints
+    label_counts: Ints
+    hits: dict[str, Hits]
+    columns: dict[str, Digests]
+
+
+@dataclass(frozen=True)
+class BatchRecord:
+    """The record of one batch."""
+
+    shard: int
+    count: int
+    line_count: int
+    lines: Ints | None
+    given_names: bytes | None
+    """Pickled, which is the most compact form that gives any text back exactly."""
+    samples: Samples | None = None
+    notes: dict[str, Any] = field(default_factory=dict)
+    """By the name of the check that took them."""
+
+    @staticmethod
+    def of_rows(shard: int, rows: Rows, **kept: Any) -> "BatchRecord":
+        names = rows.names and pickle.dumps(rows.names)
+        return BatchRecord(shard, len(rows), rows.line_count, rows.lines, names or None, **kept)
+
+    def names(self, prefix: str, lines_before: int) -> list[str]:
+        given: list[Any] = pickle.loads(self.given_names) if self.given_names else [None] * self.count
+        if None not in given:
+            return given
+        lines = range(self.count) if self.lines is None else self.lines.tolist()
+        return [
+            f"{prefix}row-{lines_before + line + 1}" if name is None else name
+            for name, line in zip(given, lines, strict=True)
+        ]
+
+
+def record_batch(shard: int, batch: Batch, hits: dict[str, Hits], plan: Plan) -> BatchRecord:
+    samples = None
+    if plan.keep != "nothing":
+        columns = digest_columns(batch.rows) if plan.keep == "columns" else {}
+        samples = Samples(batch.rows.arrays[IDS].lengths, batch.tokens.label_counts, hits, columns)
+    return BatchRecord.of_rows(shard, batch.rows, samples=samples, notes=take_notes(batch, plan))
+
+
+class SampleIndex:
+    """The records of a whole dataset. A sample is known by its ordinal: its place in it, from 0."""
+
+    def __init__(self, records: Sequence[BatchRecord], prefixes: Sequence[str]) -> None:
+        self.records = records
+        self.firsts = [0, *itertools.accumulate(record.count for record in records)]
+        self._prefixes = prefixes
+        self._lines_before = []
+        lines = [0] * len(prefixes)
+        for record in records:
+            self._lines_before.append(lines[record.shard])
+            lines[record.shard] += record.line_count
+        self._open: tuple[int, list[str]] = -1, []
+
+    def name(self, ordinal: int) -> str:
+        """Quickest when called in order."""
+        index = bisect.bisect_right(self.firsts, ordinal) - 1
+        if self._open[0] != index:
+            self._open = index, self._names(index)
+        return self._open[1][ordinal - self.firsts[index]]
+
+    def names(self) -> Iterator[str]:
+        return itertools.chain.from_iterable(map(self._names, range(len(self.records))))
+
+    def _names(self, index: int) -> list[str]:
+        record = self.records[index]
+        return record.names(self._prefixes[record.shard], self._lines_before[index])
+
+    def bad_names(self) -> Hits:
+        """The samples whose id is empty, or was used before."""
+        generated = not any(record.given_names for record in self.records)
+        if generated and len(set(self._prefixes)) == len(self._prefixes):
+            return NO_HITS
+        # Hashes only narrow the search. The ids that share one are then compared as text.
+        hashes = np.fromiter(map(hash, itertools.chain([""], self.names())), np.int64, self.firsts[-1] + 1)
+        ordered = np.sort(hashes)
+        shared = ordered[~changes(ordered)]
+        del ordered
+        seen = {""}
+        bad = []
+        for ordinal in np.flatnonzero(np.isin(hashes[1:], shared)).tolist():
+            if (name := self.name(ordinal)) in seen:
+                bad.append(ordinal)
+            seen.add(name)
+        return Hits.in_rows(np.array(bad, np.int64))
+
+    def notes(self) -> dict[str, list[tuple[int, Any]]]:
+        """Each check's notes, with the ordinal of their batch's first sample."""
+        notes: dict[str, list[tuple[int, Any]]] = {}
+        for first, record in zip(self.firsts, self.records, strict=False):
+            for name, note in record.notes.items():
+                notes.setdefault(name, []).append((first, note))
+        return notes

@@ -1,0 +1,40 @@
+"""128-bit digests, by which sources and samples are compared once their tokens are gone."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from json_regress_sft.data.rows import INTERVALS, Rows
+from json_regress_sft.runs import Ints
+
+DIGEST = np.dtype("V16")
+Digests = NDArray[np.void]
+
+
+def digest_slices(values: Ints, starts: Ints, ends: Ints) -> Digests:
+    """A digest of each `values[start:end]`, which does not depend on the width of the integers."""
+    wide = np.ascontiguousarray(values, "<i8")
+    return _digests(wide[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True))
+
+
+def digest_columns(rows: Rows) -> dict[str, Digests]:
+    """For each column that the audit reads, a digest of each row's value. It is zero where a row has none."""
+    columns = {}
+    for name, column in rows.arrays.items():
+        columns[name] = np.zeros(len(rows), DIGEST)
+        starts, ends = column.offsets[:-1][column.present], column.offsets[1:][column.present]
+        columns[name][column.present] = digest_slices(column.values, starts, ends)
+    for name, intervals in zip(INTERVALS, (rows.spans, rows.segments), strict=True):
+        if by_row := intervals.by_row():
+            columns[name] = np.zeros(len(rows), DIGEST)
+            columns[name][list(by_row)] = _digests(ascii(own).encode() for own in by_row.values())
+    return columns
+
+
+def _digests(parts: Iterable[Any]) -> Digests:
+    return np.frombuffer(
+        b"".join([hashlib.sha256(part).digest()[: DIGEST.itemsize] for part in parts]), DIGEST
+    )

@@ -1,0 +1,80 @@
+"""Checks of how much of each sample, and of each packed source, is trained."""
+
+import numpy as np
+
+from json_regress_sft.batch import Batch
+from json_regress_sft.checks.base import (
+    Check,
+    Code,
+    Found,
+)
+from json_regress_sft.checks.hits import Hits
+from json_regress_sft.contract import IGNORE
+from json_regress_sft.data.rows import BASELINE
+from json_regress_sft.plan import Plan
+from json_regress_sft.runs import changes
+
+
+class LabelsBeforeTruncation(Check):
+    INVALID_BASELINE = Code(
+        "error",
+        "original_supervised_tokens is negative, or below the present count",
+        fix="record the number of labels before truncation",
+    )
+    SUPERVISION_REDUCED = Code(
+        "warning",
+        "the sample has fewer labels than original_supervised_tokens",
+        fix="if truncation removed them, raise max_length",
+    )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        if BASELINE in batch.rows.arrays:
+            baseline = batch.rows.arrays[BASELINE].only(batch.tokens.audited)
+            rows = np.flatnonzero(baseline.present)
+            counts = batch.tokens.label_counts[rows]
+            yield self.INVALID_BASELINE, Hits.in_rows(rows[baseline.values < counts])
+            yield self.SUPERVISION_REDUCED, Hits.in_rows(rows[baseline.values > counts])
+
+
+class UntrainedSamples(Check):
+    NO_SUPERVISION = Code(
+        "warning",
+        "every label is -100",
+        fix="check that the response marker is the template's own, and that max_length reaches the answer",
+    )
+    NO_PREDICTION_TARGETS = Code(
+        "warning",
+        "only position 0 has a label, so the sample adds nothing to the loss",
+        fix="drop the sample",
+    )
+    FIRST_TOKEN_NOT_PREDICTED = Code(
+        "warning",
+        "position 0 has a label, which the shift drops",
+        fix="this is usual when every token is trained: pass --accept FIRST_TOKEN_NOT_PREDICTED",
+    )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        tokens = batch.tokens
+        counts = tokens.label_counts
+        first_has_label = np.zeros(len(counts), bool)
+        first_has_label[tokens.audited] = tokens.labels[tokens.starts[tokens.audited]] != IGNORE
+        yield self.NO_SUPERVISION, Hits.in_rows(tokens.audited & (counts == 0))
+        yield self.NO_PREDICTION_TARGETS, Hits.in_rows(first_has_label & (counts == 1))
+        yield self.FIRST_TOKEN_NOT_PREDICTED, Hits.at(tokens, tokens.starts[first_has_label])
+
+
+class UntrainedSources(Check):
+    SOURCE_NOT_SUPERVISED = Code(
+        "warning", "a packed source has no target", fix="drop sources with no labels before packing"
+    )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        tokens, starts = batch.tokens, batch.derived_starts
+        rows = tokens.row_of(starts)
+        is_first, is_last = changes(rows), changes(rows[::-1])[::-1]
+        ends = np.where(is_last, tokens.ends[rows], np.roll(starts, -1))
+        has_target = (batch.targets.first_from(starts) < ends) | (is_last & tokens.has_last_label[rows])
+        has_text = batch.padding.skip(starts) < ends
+        # A row of one source gets NO_SUPERVISION instead.
+        is_packed = ~(is_first & is_last)
+        yield self.SOURCE_NOT_SUPERVISED, Hits.at(tokens, starts[is_packed & has_text & ~has_target])

@@ -1,0 +1,123 @@
+"""Comparing, showing and storing datasets for the `sft` mode."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from json_regress.blocks import Block
+from json_regress.plugin import Executor, Failure, Findings, Source, Stored
+from json_regress_sft.auditing.comparison import Comparison, Side, first_findings, run_comparison
+from json_regress_sft.auditing.export import as_read
+from json_regress_sft.auditing.report import describe
+from json_regress_sft.contract import LIMITS
+from json_regress_sft.data import Dataset, open_dataset
+from json_regress_sft.data.rows import IDS, LABELS
+from json_regress_sft.mode.findings import Location, NewFinding, SampleDifference, SampleSize, Statistics
+from json_regress_sft.mode.rules import SftRules
+from json_regress_sft.plan import BATCH_TOKENS
+from json_regress_sft.runs import Bools
+
+
+def _run(expected: Source, actual: Source, rules: SftRules, executor: Executor) -> Comparison:
+    sources = {"expected": _data(expected), "actual": _data(actual)}
+    return run_comparison(sources, rules.to_options(), executor, keep="columns")
+
+
+def _data(source: Source) -> Any:
+    if source.in_memory and isinstance(source.value, str):
+        raise source.failure("invalid_input", "text is not a dataset; for paths, use compare_files")
+    return source.value if source.in_memory else source
+
+
+def compare(
+    expected: Source, actual: Source, rules: SftRules, findings: Findings, executor: Executor
+) -> Statistics:
+    comparison = _run(expected, actual, rules, executor)
+    return _add_findings(comparison, rules, findings)
+
+
+def _add_findings(comparison: Comparison, rules: SftRules, findings: Findings) -> Statistics:
+    expected, actual, partners = comparison.before, comparison.after, comparison.in_after
+    if not len(expected.lengths) and not len(actual.lengths):
+        raise Failure("invalid_input", "neither dataset has a sample, so there is nothing to compare")
+    missing = partners < 0
+    changed_in = _changed_columns(comparison)
+    changed = np.any(list(changed_in.values()), axis=0)
+    new = {code: hits for code, hits in comparison.new.items() if code not in rules.accept}
+
+    for ordinal in np.flatnonzero(missing | changed)[: findings.room].tolist():
+        location, details = Location(expected.audit.name(ordinal)), SampleDifference(_size(expected, ordinal))
+        if missing[ordinal]:
+            findings.add("missing", location, details)
+            continue
+        details.actual = _size(actual, int(partners[ordinal]))
+        if others := [
+            name for name, rows in changed_in.items() if rows[ordinal] and name not in (IDS, LABELS)
+        ]:
+            details.other_columns = others
+        findings.add("sample_changed", location, details)
+    for ordinal in comparison.added[: findings.room].tolist():
+        location = Location(actual.audit.name(ordinal))
+        findings.add("unexpected", location, SampleDifference(actual=_size(actual, ordinal)))
+    for finding in first_findings(new, findings.room):
+        described = describe(actual.audit, finding)
+        findings.add(
+            "new_finding", msgspec.convert(described, Location), msgspec.convert(described, NewFinding)
+        )
+
+    counts = {
+        "missing": int(missing.sum()),
+        "sample_changed": int(changed.sum()),
+        "unexpected": len(comparison.added),
+        "new_finding": sum(hits.total for hits in new.values()),
+    }
+    findings.count(sum(counts.values()) - findings.total)
+    return Statistics(
+        differences=counts,
+        expected_samples=len(expected.lengths),
+        actual_samples=len(actual.lengths),
+        expected_status=expected.status,
+        actual_status=actual.status,
+        resolved_findings=sum(hits.total for hits in comparison.resolved.values()),
+        ids_generated=comparison.ids_generated,
+    )
+
+
+def _changed_columns(comparison: Comparison) -> dict[str, Bools]:
+    """For each column of either side, the expected samples whose partner has another value, or none."""
+    expected, actual, partners = comparison.before, comparison.after, comparison.in_after
+    paired = partners >= 0
+    changed = {}
+    for name in sorted(expected.columns | actual.columns):
+        changed[name] = np.zeros(len(partners), bool)
+        changed[name][paired] = expected.digests(name)[paired] != actual.digests(name)[partners[paired]]
+    return changed
+
+
+def _size(side: Side, ordinal: int) -> SampleSize:
+    return SampleSize(int(side.lengths[ordinal]), int(side.labels[ordinal]))
+
+
+def view(expected: Source, actual: Source, rules: SftRules) -> list[Block]:
+    from json_regress_sft.render.page import comparison_blocks
+
+    with Executor() as executor:
+        comparison = _run(expected, actual, rules, executor)
+    return comparison_blocks(comparison, comparison.to_report())
+
+
+def store(source: Source) -> Stored:
+    """Rows as JSON Lines, and a document as a document, with just the columns that the audit reads."""
+    dataset = open_dataset(_data(source), LIMITS["default"])
+    if dataset.header is None:
+        return Stored(".jsonl", (line + b"\n" for line in _lines(dataset)))
+    head = msgspec.json.encode({"contract": dataset.header.contract, "allowed_roles": dataset.header.roles})
+    return Stored(".json", [head[:-1], b',"samples":[\n', b",\n".join(_lines(dataset)), b"\n]}\n"])
+
+
+def _lines(dataset: Dataset) -> Iterator[bytes]:
+    for piece in dataset.pieces:
+        for rows in piece.read(BATCH_TOKENS):
+            yield from map(msgspec.json.encode, as_read(rows))

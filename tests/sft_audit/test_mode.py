@@ -5,7 +5,8 @@ import json
 import pytest
 
 import json_regress
-from tests.sft_audit.helpers import X, document, sample, save, spans
+from json_regress_sft.data.records import CONVERTERS
+from tests.sft_audit.helpers import X, document, sample, save, segments, spans
 
 BASE = [sample("a"), sample("b")]
 
@@ -24,12 +25,60 @@ def outcome(actual, expected=BASE, **rules):
         ([*BASE, sample("c")], [("unexpected", "c")]),
         ([sample("a", input_ids=[7, 1, 9, 2]), BASE[1]], [("sample_changed", "a")]),
         ([sample("a", labels=[X, X, X, 2]), BASE[1]], [("sample_changed", "a")]),
-        ([sample("a", attention_mask=[1, 1, 1, 0]), BASE[1]], [("new_finding", "a")]),
-        ([BASE[0], sample("b", spans=spans((0, 3, "user"), (3, 4, "assistant")))], [("new_finding", "b")]),
+        (
+            [sample("a", attention_mask=[1, 1, 1, 0]), BASE[1]],
+            [("sample_changed", "a"), ("new_finding", "a")],
+        ),
+        (
+            [BASE[0], sample("b", spans=spans((0, 3, "user"), (3, 4, "assistant")))],
+            [("sample_changed", "b"), ("new_finding", "b")],
+        ),
     ],
 )
 def test_findings(actual, findings):
     assert outcome(actual) == ("mismatch" if findings else "match", findings)
+
+
+COLUMNS = {
+    "attention_mask": ([1, 1, 1, 1], [1, 1, 0, 0]),
+    "assistant_masks": ([0, 1, 0, 0], [0, 1, 1, 0]),
+    "completion_mask": ([0, 1, 0, 0], [0, 1, 1, 0]),
+    "position_ids": ([0, 1, 2, 3], [1, 2, 3, 4]),
+    "input_pos": ([0, 1, 2, 3], [1, 2, 3, 4]),
+    "seq_idx": ([0, 0, 0, 0], [1, 1, 1, 1]),
+    "cu_seq_lens_q": ([0, 4], [0, 2, 4]),
+    "seq_lengths": ([4], [2, 2]),
+    "seq_lens": ([4], []),
+    "spans": (spans((0, 4, "assistant")), spans((0, 2, "assistant"), (2, 4, "user"))),
+    "segments": (segments((0, 4, "one")), segments((0, 4, "two"))),
+    "original_supervised_tokens": (2, 3),
+}
+
+
+def test_the_columns_here_are_all_that_the_audit_reads():
+    assert {*COLUMNS, "id", "input_ids", "labels"} == CONVERTERS.keys()
+
+
+@pytest.mark.parametrize("column", COLUMNS)
+def test_every_column_that_the_audit_reads_is_compared(column, tmp_path, split):
+    plain = {"input_ids": [7, 8, 9, 2], "labels": [X, 8, X, X]}
+    expected, other = ([plain, plain | {column: value}] for value in COLUMNS[column])
+    split(1)
+    assert (
+        outcome(save(tmp_path / "same.parquet", expected), save(tmp_path / "same.jsonl", expected))[0]
+        == "match"
+    )
+    for actual in (other, [plain, plain]):
+        report = json_regress.compare(expected, actual, mode="sft")
+        first = report["findings"][0]
+        assert (first["code"], first["location"]) == ("sample_changed", {"sample_id": "row-2"})
+        assert first["details"]["other_columns"] == [column]
+        assert f"they differ in {column}" in report.summary()
+
+
+def test_a_label_that_the_collator_will_mask_is_compared():
+    row = {"input_ids": [7, 8, 9, 2], "labels": [X, 8, 9, 2], "seq_lengths": [2, 2]}
+    assert outcome([row | {"labels": [X, 8, X, 2]}], [row]) == ("mismatch", [("sample_changed", "row-1")])
 
 
 def test_samples_that_cannot_be_audited_are_still_compared():
@@ -45,8 +94,11 @@ def test_samples_that_cannot_be_audited_are_still_compared():
 def test_bounds_and_accepted_codes():
     actual = [sample("a", spans=[]), sample("c", spans=[])]
     report = json_regress.compare(BASE, actual, mode="sft", max_findings=1).to_dict()
-    assert (report["findings_total"], len(report["findings"])) == (4, 1)
-    assert outcome([actual[0], BASE[1]], accept=["ROLE_PROVENANCE_MISSING"]) == ("match", [])
+    assert (report["findings_total"], len(report["findings"])) == (5, 1)
+    assert outcome([actual[0], BASE[1]], accept=["ROLE_PROVENANCE_MISSING"]) == (
+        "mismatch",
+        [("sample_changed", "a")],
+    )
 
 
 @pytest.mark.parametrize(
@@ -57,6 +109,11 @@ def test_bounds_and_accepted_codes():
         ("data.jsonl", {}, "invalid_input"),
         (BASE, {"roles": ["bot"]}, "invalid_rules"),
         (BASE, {"roles": ["all", "user"]}, "invalid_rules"),
+        (BASE, {"roles": []}, "invalid_rules"),
+        (BASE, {"contract": "other"}, "invalid_rules"),
+        (BASE, {"unpacked": "no"}, "invalid_rules"),
+        (BASE, {"vocab_size": 0}, "invalid_rules"),
+        (BASE, {"tokenizer": "gpt2"}, "invalid_rules"),
         (BASE, {"accept": ["EMPTY_SAMPLE"]}, "invalid_rules"),
     ],
 )

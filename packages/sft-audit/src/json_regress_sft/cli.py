@@ -63,7 +63,8 @@ def _parameter(option: Option) -> inspect.Parameter:
         kind = str
     elif option.is_list:
         kind = list[str]
-    annotation = Annotated[kind | None, _option(option.flag, option.about.metavar, option.about.help)]
+    flag = _option(option.flag, option.about.metavar, option.about.help)
+    annotation = Annotated[kind | None, flag]  # type: ignore[valid-type]
     return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

@@ -60,6 +60,11 @@ def json_regress_view(expected: Source, actual: Source, rules: "SftRules") -> "l
 
 
 @hookimpl
+def json_regress_stored_suffixes() -> list[str]:
+    return [".json", ".jsonl"]
+
+
+@hookimpl
 def json_regress_store(source: Source) -> Stored:
     from json_regress_sft.mode import compare as mode
 

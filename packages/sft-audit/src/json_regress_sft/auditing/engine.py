@@ -72,7 +72,8 @@ class Audit:
     @property
     def template_problem(self) -> str | None:
         if self.plan.grammar and self.found_no_answer:
-            return "no row has this template's assistant marker; did another tokenizer or template make the data?"
+            question = "did another tokenizer or template make the data?"
+            return f"no row has this template's assistant marker; {question}"
         return self.vocabulary.problem
 
     def name(self, ordinal: int) -> str:

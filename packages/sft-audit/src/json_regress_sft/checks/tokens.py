@@ -34,7 +34,8 @@ class IdsBeyondVocabulary(Check):
     TOKEN_OUT_OF_VOCAB = Code(
         "error",
         "the token id is beyond the model's vocabulary",
-        fix="call model.resize_token_embeddings(len(tokenizer)) and pass --vocab-size, or pad with a known token",
+        fix="call model.resize_token_embeddings(len(tokenizer)) and pass --vocab-size, "
+        "or pad with a known token",
     )
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:

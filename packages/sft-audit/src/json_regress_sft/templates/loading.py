@@ -196,5 +196,5 @@ def _templates(given: object) -> dict[str, str]:
     """The templates that transformers picks by itself, from one, a list of named ones or a dict."""
     if isinstance(given, list):
         given = {entry.get("name"): entry.get("template") for entry in given if isinstance(entry, dict)}
-    named = given if isinstance(given, dict) else {"default": given}
+    named: dict[str, Any] = given if isinstance(given, dict) else {"default": given}
     return {name: named[name] for name in _TEMPLATE_NAMES if named.get(name) and isinstance(named[name], str)}

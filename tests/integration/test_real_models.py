@@ -100,7 +100,7 @@ def test_bfloat16_matches_and_a_wrong_attention_scale_is_found_in_its_block(cali
     assert first(compare(port)) == (0, "transformer.h.3.attn.c_proj")
 
 
-def test_two_correct_kernels_differ_at_padding_unless_it_is_blanked(run, tokenizer, eager, sdpa):
+def test_two_correct_kernels_differ_at_padding_unless_the_mask_is_given(run, tokenizer, eager, sdpa):
     inputs = tokenizer(["Hi there", UNSEEN], return_tensors="pt", padding=True)
     rules = RULES | {"variable_metadata": ["backend"], "relative_l2": 1e-4}
 
@@ -159,7 +159,7 @@ def test_minilm_against_its_onnx_export(tmp_path, run):
     ) as recorder:
         for layer, value in zip(rename, values, strict=True):
             assert np.isfinite(value).all()
-            recorder.add(layer, blank_padding(value, feed["attention_mask"]))
+            recorder.add(layer, blank_padding(value, feed["attention_mask"], token_axis=1))
 
     def compare(**rules):
         expected = run(model, inputs, layers=rename.values(), attention_mask="attention_mask")

@@ -152,15 +152,6 @@ def test_a_call_that_was_interrupted_leaves_no_file_even_if_it_is_caught(path, i
     assert list(path.parent.iterdir()) == [] and not has_hooks(model)
 
 
-@pytest.mark.parametrize("by_name", [True, False])
-def test_padding_is_blanked_in_the_recording_but_not_in_the_model(path, by_name):
-    model, mask = Apply(lambda self, x: x + 1), torch.tensor([[1, 1, 0], [1, 0, 0]])
-    with record(model, path, attention_mask="mask" if by_name else mask):
-        output = model(torch.zeros(2, 3, 4), mask)
-    assert torch.equal(read(path)[1]["main/0/(output)"], mask[..., None].expand(2, 3, 4).float())
-    assert output.min() == 1
-
-
 def test_a_misspelt_mask_argument_is_refused(path):
     model = Apply(lambda self, x: x)
     with pytest.raises(ValueError, match="no argument 'maks'"), record(model, path, attention_mask="maks"):
@@ -301,16 +292,6 @@ def test_a_mask_that_is_true_at_padding_is_refused(path, mask):
         pass
 
 
-def test_each_half_of_an_encoder_decoder_takes_a_mask(tmp_path):
-    config = transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, d_kv=8, num_layers=1, num_heads=2)
-    model, ids = transformers.T5Model(config).eval(), torch.tensor([[1, 1, 0]])
-    for name, half in (("encoder", model.encoder), ("decoder", model.decoder)):
-        with record(half, tmp_path / f"{name}.safetensors", attention_mask="attention_mask"):
-            half(ids, attention_mask=ids)
-        hidden = read(tmp_path / f"{name}.safetensors")[1]["main/0/(output):last_hidden_state"]
-        assert hidden[0].any(-1).tolist() == [True, True, False]
-
-
 def test_a_static_cache_keeps_the_input_digest(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(
@@ -341,3 +322,26 @@ def test_a_run_that_never_calls_the_model_itself_says_so(path):
     model = Apply(None, inner=nn.Identity())
     with pytest.warns(UserWarning, match="only its modules"), record(model, path):
         model.inner(torch.ones(1))
+
+
+def test_what_a_module_returns_is_recorded_whole_when_no_output_follows_it(tmp_path):
+    for count in (1, 2):
+        model = nn.Sequential(Apply(lambda _, x, count=count: (x, count)))
+        with record(model, tmp_path / f"{count}.safetensors", layers="0"):
+            model(torch.ones(1))
+    report = compare_files(tmp_path / "1.safetensors", tmp_path / "2.safetensors")
+    assert report["first_difference"]["location"]["layer"] == "0:1"
+
+    model = nn.Sequential(Apply(lambda _, x: (x, object())))
+    with pytest.raises(TypeError, match="skip='0:1'"), record(model, tmp_path / "3.safetensors", layers="0"):
+        model(torch.ones(1))
+
+
+def test_weights_that_change_behind_torchs_version_counter_change_the_digest(tmp_path):
+    model, digests = nn.Linear(2, 2), set()
+    for name in ("a", "b"):
+        with record(model, tmp_path / f"{name}.safetensors"):
+            model(torch.ones(2))
+        digests.add(read(tmp_path / f"{name}.safetensors")[0]["weights_sha256"])
+        model.weight.data.add_(1)
+    assert len(digests) == 2

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import resource
 import subprocess
@@ -14,7 +15,7 @@ from safetensors.numpy import load_file
 from json_regress import compare_files
 from json_regress.plugin import Failure
 from json_regress_checkpoints import recorder as recorder_module
-from json_regress_checkpoints.recorder import Recorder, blank_padding, digest
+from json_regress_checkpoints.recorder import Recorder, digest
 from tests.mode_checkpoints.helpers import METADATA, bundle, checkpoint, compare
 
 ARRAYS = {
@@ -70,6 +71,24 @@ def test_steps_episodes_bfloat16_and_an_array_that_changes_afterwards(path):
         compare(path, bundle(*(checkpoint("a", *one, dtype="bfloat16") for one in wanted)))["status"]
         == "match"
     )
+
+
+@pytest.mark.parametrize("layers", [3, 9000], ids=["header in the gap", "header too long for the gap"])
+def test_a_large_recording_is_whole_and_aligned_too(path, layers):
+    arrays = {"odd": np.arange(3, dtype=np.uint8), "large": np.arange(5 << 20, dtype=np.int32)}
+    arrays |= {f"small.{index}": np.full(3, index, np.float32) for index in range(layers)}
+    with Recorder(path, **METADATA) as recorder:
+        for name, array in arrays.items():
+            recorder.add(name, array)
+    loaded = load_file(path)
+    assert all(np.array_equal(loaded[f"main/0/{name}"], array) for name, array in arrays.items())
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    assert all(
+        (length + header[f"main/0/{n}"]["data_offsets"][0]) % a.itemsize == 0 for n, a in arrays.items()
+    )
+    assert compare_files(path, path) and list(path.parent.iterdir()) == [path]
 
 
 def test_memory_does_not_grow_with_the_values(path):
@@ -183,9 +202,10 @@ def test_mistakes_are_refused_before_the_run(path):
         Recorder(path.with_suffix(".json"), **METADATA)
 
 
-def test_of_two_recorders_for_one_path_the_first_to_finish_keeps_it(path):
+@pytest.mark.parametrize("size", [1, 3 << 20])
+def test_of_two_recorders_for_one_path_the_first_to_finish_keeps_it(path, size):
     with pytest.raises(Failure, match="exists"), Recorder(path, **METADATA) as late:
-        late.add("late", 1)
+        late.add("late", np.ones(size))
         with Recorder(path, **METADATA) as early:
             early.add("early", 1)
     with pytest.raises(Failure, match="exists"):
@@ -206,41 +226,9 @@ def test_a_digest_follows_values_shapes_and_dtypes_but_not_order_or_layout():
     assert len({digest(a, b), *others}) == 6
 
 
-MASK = np.array([[1, 1, 0], [0, 1, 1]])
-
-
-@pytest.mark.parametrize(
-    ("shape", "kept"),
-    [
-        ((2, 3, 4), MASK[:, :, None]),
-        ((2, 3, 3), MASK[:, :, None] | MASK[:, None, :]),
-        ((2, 3, 5, 4), MASK[:, :, None, None]),
-        ((2, 5, 3, 3), MASK[:, None, :, None]),
-        ((2, 3, 3, 4), MASK[:, :, None, None] | MASK[:, None, :, None]),
-        ((6, 4), MASK.reshape(6, 1)),
-        ((2, 3), 1),
-        ((1, 3, 4), 1),
-        ((2, 4, 3), 1),
-        ((), 1),
-    ],
-)
-def test_only_what_is_surely_padding_is_blanked(shape, kept):
-    values = np.full(shape, np.inf, ml_dtypes.bfloat16)
-    blanked = blank_padding(values, MASK)
-    assert (blanked.dtype, blanked.tolist()) == (
-        values.dtype,
-        np.where(kept, np.full(shape, np.inf), 0).tolist(),
-    )
-    assert np.isinf(values).all()
-
-
-@pytest.mark.parametrize("mask", [[1, 0, 1], [[0, 0, -1e9]], [[0, 0, 0]]])
-def test_a_mask_that_would_blank_the_real_tokens_is_refused(mask):
-    with pytest.raises(ValueError, match="attention mask"):
-        blank_padding(np.ones((1, 3, 2)), mask)
-
-
-def test_heads_and_channels_are_not_taken_for_tokens():
-    mask = np.array([[0, 0, 1, 1]])
-    assert blank_padding(np.ones((1, 4, 1, 2)), mask).all()
-    assert blank_padding(np.ones((1, 4, 4)), mask)[0, :, 2:].all()
+def test_a_digest_is_the_one_that_stored_recordings_have_and_follows_a_change_in_place():
+    values = np.arange(4, dtype="<f4")
+    for _ in range(2):
+        inner = hashlib.sha256(b"float32[4]" + values.tobytes()).digest()
+        assert digest(values) == digest(values) == hashlib.sha256(inner).hexdigest()
+        values[2] += 1

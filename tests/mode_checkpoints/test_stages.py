@@ -2,11 +2,12 @@
 
 import copy
 import json
-import random
 from decimal import Decimal
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.mode_checkpoints.helpers import bundle, checkpoint, compare, error, found, layers, write
 
@@ -259,27 +260,37 @@ def reference(expected, actual, absolute, ignore):
     return findings
 
 
-def random_run(rng):
-    checkpoints = []
-    for episode, step in (("e", 0), ("e", 4), ("f", 1)):
-        names = [layer for layer in "cabd" if rng.random() > 0.015]
-        if rng.random() < 0.06:
-            rng.shuffle(names)
-        for layer in names:
-            data = [rng.choice([1] * 30 + [1.25, 1.5]) for _ in range(2 + (rng.random() < 0.02))]
-            checkpoints.append(checkpoint(layer, data, step, episode))
-    return bundle(*checkpoints)
+PLACES = [("e", 0), ("e", 4), ("f", 1)]
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_every_form_of_input_agrees_with_a_plain_reference(tmp_path, seed):
-    rng = random.Random(seed)
-    runs = random_run(rng), random_run(rng)
-    rules = {"absolute": rng.choice([0, 0.25, 0.5]), "ignore": rng.sample("abcd", rng.randrange(3))}
-    forms = [rng.choice([None, ".json", ".safetensors"]) for _ in runs]
-    sides = [write(tmp_path / f"{i}{form}", runs[i]) if form else runs[i] for i, form in enumerate(forms)]
-    report = compare(*sides, **rules)
-    assert found(report) == reference(*runs, **rules)
+@st.composite
+def runs(draw):
+    """A run of twelve checkpoints with a few faults: a layer dropped or moved, or other data."""
+    steps = [[checkpoint(layer, [1, 1], step, episode) for layer in "cabd"] for episode, step in PLACES]
+    faults = st.sampled_from(["drop", "move", [1, 1.25], [1.5, 1], [1, 1, 1]])
+    for step, index, fault in draw(
+        st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2), faults), max_size=2)
+    ):
+        one = steps[step].pop(index)
+        if fault == "move":
+            steps[step].append(one)
+        elif fault != "drop":
+            steps[step].insert(index, checkpoint(one["layer"], fault, one["step"], one["episode_id"]))
+    return bundle(*(one for step in steps for one in step))
+
+
+@given(
+    sides=st.lists(
+        st.tuples(runs(), st.sampled_from([None, ".json", ".safetensors"])), min_size=2, max_size=2
+    ),
+    absolute=st.sampled_from([0, 0.25, 0.5]),
+    ignore=st.lists(st.sampled_from("abcd"), max_size=2, unique=True),
+)
+def test_every_form_of_input_agrees_with_a_plain_reference(tmp_path_factory, sides, absolute, ignore):
+    folder = tmp_path_factory.mktemp("forms")
+    inputs = [write(folder / f"{i}{form}", run) if form else run for i, (run, form) in enumerate(sides)]
+    report = compare(*inputs, absolute=absolute, ignore=ignore)
+    assert found(report) == reference(sides[0][0], sides[1][0], absolute, ignore)
     assert report["status"] == ("mismatch" if report["findings"] else "match")
 
 

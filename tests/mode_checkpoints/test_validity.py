@@ -1,10 +1,11 @@
 """The first stage: a bundle that breaks the contract is refused, even against itself."""
 
 import json
-import random
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
@@ -38,6 +39,13 @@ BREACHES = {
     "repeated place": (bundle(checkpoint("a"), checkpoint("b"), checkpoint("a", id="x")), "comes twice"),
     "falling step": (bundle(checkpoint("a", step=2), checkpoint("a", step=1)), "step 1 follows step 2"),
     "split episode": (bundle(checkpoint("a"), checkpoint("a", episode="f"), checkpoint("b")), "comes back"),
+    "no such mask": (bundle(checkpoint("a", padding={"mask": 0, "token_axis": 0})), "no mask 0"),
+    "mask of another size": (
+        bundle(checkpoint("a", padding={"mask": 0, "token_axis": 0})) | {"masks": [[[1, 0]]]},
+        "does not fit",
+    ),
+    "ragged mask": (GOOD | {"masks": [[[1, 0], [1]]]}, "/masks/0"),
+    "mask without a token": (GOOD | {"masks": [[[0]]]}, "/masks/0"),
     "short data": (
         bundle(checkpoint("a"), checkpoint("b", tensor={"shape": [2], "dtype": "float32", "data": [1]})),
         "/checkpoints/1/tensor: layer 'b'",
@@ -163,12 +171,12 @@ def test_a_recording_cut_at_any_byte_is_refused(recording):
         assert error(compare_files(cut, cut).to_dict())[0] == "invalid_input"
 
 
-def damaged(rng, data):
-    at = rng.randrange(len(data))
-    piece = rng.choice(
-        [b"", bytes([rng.randrange(256)]), bytes([rng.choice(b'0129"\\,:{}[]-e. ')]), data[at:][:20]]
-    )
-    return data[:at] + piece + data[at + rng.choice([0, 1, 1, 1, 8]) :]
+@st.composite
+def damaged(draw, data):
+    at = draw(st.integers(0, len(data) - 1))
+    syntax = st.sampled_from([bytes([byte]) for byte in b'0129"\\,:{}[]-e. '])
+    piece = draw(st.binary(max_size=1) | syntax | st.just(data[at:][:20]))
+    return data[:at] + piece + data[at + draw(st.sampled_from([0, 1, 8])) :]
 
 
 def content(path):
@@ -181,17 +189,21 @@ def content(path):
 
 
 @pytest.mark.parametrize("suffix", [".json", ".safetensors"])
-def test_random_damage_is_a_match_only_if_it_changed_nothing(tmp_path, suffix, cases=600):
+def test_random_damage_is_a_match_only_if_it_changed_nothing(tmp_path, suffix):
     value = bundle(checkpoint("b", [1.5, 2]), checkpoint("a", [3], step=1, dtype="int64"), note=[1, None])
     good, bad = write(tmp_path / f"good{suffix}", value), tmp_path / f"bad{suffix}"
-    rng = random.Random(0)
-    for _ in range(cases):
-        bad.write_bytes(damaged(rng, good.read_bytes()))
+
+    @settings(max_examples=600)
+    @given(damaged(good.read_bytes()))
+    def check(data):
+        bad.write_bytes(data)
         report = compare(good, bad)
         if report["status"] == "match":
             assert content(bad) == content(good)
         elif report["status"] == "error":
             assert report["first_difference"]["code"] in ("invalid_input", "invalid_json", "source_mismatch")
+
+    check()
 
 
 def test_bytes_that_are_not_text_inside_long_data_are_bad_json(tmp_path):

@@ -3,15 +3,30 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
+import xxhash
+
 from json_regress.executor import usable_cores
 from json_regress_tensor.api import as_array, safetensors_data
+
+_MAX_REMEMBERED = 1 << 16
+_remembered: dict[tuple[bytes, bytes], bytes] = {}
+"""SHA-256 digests by a hash of the same content that is ten times as quick. A model is mostly recorded
+many times, and its weights may change in ways that no version counter sees, so all bytes are read."""
 
 
 def digest(*arrays: object) -> str:
     """SHA-256 of the dtypes, shapes and values of some arrays or tensors.
 
-    Their order does not count, so that a port which renames or reorders its weights, or passes its
-    inputs by position instead of by name, keeps the digest.
+    Args:
+        *arrays: Their order does not count, so that a port which renames or reorders its weights, or
+            passes its inputs by position instead of by name, keeps the digest.
+
+    Returns:
+        64 hex digits, as `input_sha256` and `weights_sha256` take them.
+
+    Example:
+        >>> digest([1, 2], [0.5]) == digest([0.5], [1, 2])
+        True
     """
     # Hashing releases the interpreter lock. Few threads keep few copies off a device at once.
     with ThreadPoolExecutor(min(usable_cores(), 4)) as threads:
@@ -21,6 +36,12 @@ def digest(*arrays: object) -> str:
 
 def _digest_one(value: object) -> bytes:
     array = as_array(value)
-    hashed = hashlib.sha256(f"{array.dtype.name}{list(array.shape)}".encode())
-    hashed.update(safetensors_data(array))
+    kind, data = f"{array.dtype.name}{list(array.shape)}".encode(), safetensors_data(array)
+    key = kind, xxhash.xxh3_128_digest(data)
+    if known := _remembered.get(key):
+        return known
+    hashed = hashlib.sha256(kind)
+    hashed.update(data)
+    if len(_remembered) < _MAX_REMEMBERED:
+        _remembered[key] = hashed.digest()
     return hashed.digest()

@@ -7,6 +7,7 @@ from json_regress_checkpoints.format import detect
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
+    from json_regress_checkpoints.compare.findings import Statistics
     from json_regress_checkpoints.rules import CheckpointRules
 
 
@@ -19,18 +20,18 @@ def json_regress_rules() -> "type[CheckpointRules]":
 
 @hookimpl
 def json_regress_claim(source: Source) -> Claim | None:
-    return Claim.CONTENT if detect.is_recording(source) or detect.arrays_in(source.value) else None
+    return Claim.CONTENT if detect.is_binary_recording(source) or detect.arrays_in(source.value) else None
 
 
 @hookimpl
 def json_regress_takes(source: Source) -> bool:
-    return detect.is_recording(source) or detect.is_json_recording(source)
+    return detect.is_binary_recording(source) or detect.is_json_recording(source)
 
 
 @hookimpl
 def json_regress_compare(
     expected: Source, actual: Source, rules: "CheckpointRules", findings: Findings, executor: Executor
-) -> dict[str, Any]:
+) -> "Statistics":
     from json_regress_checkpoints.compare.run import compare
 
     return compare(expected, actual, rules, findings, executor)
@@ -66,3 +67,15 @@ def json_regress_store(source: Source) -> Stored | None:
     from json_regress_checkpoints.format.writing import store
 
     return store(source)
+
+
+@hookimpl
+def json_regress_stored_suffixes() -> list[str]:
+    return [detect.SUFFIX]
+
+
+@hookimpl
+def json_regress_redact(source: Source, rules: "CheckpointRules") -> Stored | None:
+    from json_regress_checkpoints.format.redaction import redact
+
+    return redact(source, rules)

@@ -1,43 +1,46 @@
-"""Records named arrays from any framework as a checkpoint bundle."""
+"""Records named arrays from any framework. The PyTorch recorder is built on this one."""
 
 import contextlib
 import operator
-import shutil
-import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Self
+from typing import Self
 
-from json_regress.outputs import check_new, new_file
+from json_regress.outputs import check_new
 from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.format.detect import SUFFIX
-from json_regress_checkpoints.format.manifest import Position, Sequencer
-from json_regress_checkpoints.format.writing import file_metadata
-from json_regress_checkpoints.padding import blank_padding
-from json_regress_tensor.api import (
-    SAFETENSORS_DTYPES,
-    as_array,
-    label_of,
-    safetensors_data,
-    safetensors_header,
-)
+from json_regress_checkpoints.format.manifest import Mask, OrderChecker, PaddingEntry, Position
+from json_regress_checkpoints.format.padding import Padding, blank_padding, stated_padding
+from json_regress_checkpoints.format.spool import Spool
+from json_regress_checkpoints.format.writing import manifest_metadata
+from json_regress_tensor.api import SAFETENSORS_DTYPES, as_array, label_of
 from json_regress_tensor.formats import MAX_HEADER_BYTES
 
 __all__ = ["Recorder", "blank_padding", "digest"]
 
 _ENTRY_BYTES = 170
 """About what a checkpoint takes in the header, beyond its names."""
-_Layout = tuple[str, str, tuple[int, ...]]
-"""A tensor's name, dtype and shape."""
+_PADDING_BYTES = 70
 _STORABLE = frozenset(SAFETENSORS_DTYPES.values())
 
 
 class Recorder:
-    """Writes the new `.safetensors` file `path` when its `with` block ends well, or on `save()`.
+    """Writes a recording when its `with` block ends well, or on `save()`.
 
-    `metadata` needs `model_id`, `backend`, `dtype`, and `input_sha256` and `weights_sha256`, which
-    `digest` works out. Values go to disk as they are added, into files that have no name, so a run
-    that stops early leaves nothing behind.
+    Values go to disk as they are added, and a run that stops early leaves nothing behind.
+
+    Args:
+        path: The new `.safetensors` file.
+        **metadata: Where the run came from. It needs `model_id`, `backend`, `dtype`, and `input_sha256`
+            and `weights_sha256`, which `digest` works out.
+
+    Example:
+        with Recorder(
+            "run.safetensors", model_id="linear", backend="numpy", dtype="float32",
+            input_sha256=digest(x), weights_sha256=digest(w),
+        ) as recorder:
+            recorder.add("hidden", x @ w)
     """
 
     def __init__(self, path: str | Path, **metadata: object) -> None:
@@ -48,27 +51,68 @@ class Recorder:
         if self._path.suffix.lower() != SUFFIX:
             raise ValueError(f"{path}: a recording's name must end in {SUFFIX}")
         check_new(path)
-        file_metadata(self.metadata, [])  # Bad metadata is refused now, and not after the run.
+        manifest_metadata(self.metadata, [], [])  # Bad metadata is refused now, and not after the run.
         self._positions: list[Position] = []
-        self._sequencer = Sequencer()
-        # One spool for each width of value. Joined widest first, they leave every tensor aligned.
-        self._spools: dict[int, tuple[IO[bytes], list[_Layout]]] = {}
+        self._masks: list[Mask] = []
+        self._mask_indices: dict[tuple[tuple[int, ...], bytes], int] = {}
+        self._order = OrderChecker()
+        self._spool = Spool(self._path)
         self._header_bytes = 0
         self._lock = threading.Lock()
         self._ended = self._saved = False
 
-    def add(self, layer: str, values: object) -> None:
-        """Record an array or a tensor as it is now. Any error here ends the recording."""
+    def add(
+        self,
+        layer: str,
+        values: object,
+        *,
+        attention_mask: object = None,
+        token_axis: int | None = None,
+        batch_axis: int | None = 0,
+    ) -> None:
+        """Record an array or a tensor as it is now. Any error here ends the recording.
+
+        Args:
+            layer: Its name, which may come once in a step.
+            values: A torch tensor, or anything that numpy can read.
+            attention_mask: Of shape (batch, tokens), with 0 at padding. The values there are recorded
+                too, but a comparison lets them differ as long as they are finite.
+            token_axis: The axis of `values` that runs over the tokens. A mask needs it.
+            batch_axis: The axis that runs over the batch. The same axis as `token_axis` means that the
+                two are flattened into one, and None that all rows share the tensor.
+
+        Example:
+            recorder.add("block.0", hidden, attention_mask=mask, token_axis=1)
+        """
+        padding = None
+        if attention_mask is not None:
+            with self._ending_on_error():
+                padding = stated_padding(attention_mask, token_axis, batch_axis)
+        self.add_with_padding(layer, values, padding)
+
+    def add_with_padding(self, layer: str, values: object, padding: Padding | None) -> None:
+        """As `add`, for a recorder that has worked out the padding itself."""
         if self._ended:
             raise RuntimeError(f"the recording of {self._path} has ended")
-        try:
-            with self._lock:
-                self._add(layer, values)
-        except BaseException:
-            self._end()
-            raise
+        with self._ending_on_error(), self._lock:
+            episode, step = self.episode_id, operator.index(self.step)
+            if not (isinstance(layer, str) and layer and isinstance(episode, str) and episode and step >= 0):
+                raise ValueError("a layer and an episode need a non-empty name, and a step is 0 or more")
+            self._reserve_header(3 * (len(episode) + len(layer)) + _ENTRY_BYTES)
+            try:
+                array = as_array(values)
+                if (label := label_of(array.dtype)) not in _STORABLE:
+                    raise ValueError(f"safetensors cannot hold {label}")
+                entry = None if padding is None else self._padding_entry(padding, array.shape)
+            except ValueError as error:
+                raise ValueError(f"the layer {layer!r} cannot be recorded: {error}") from None
+            position = Position(f"{episode}/{step}/{layer}", episode, step, layer, entry)
+            self._order.admit(position)
+            self._spool.add(position.id, array)
+            self._positions.append(position)
 
     def next_step(self) -> None:
+        """Go on to the next step of this episode, such as the next token."""
         self.step += 1
 
     def start_episode(self, episode_id: str) -> None:
@@ -76,19 +120,14 @@ class Recorder:
         self.episode_id, self.step = episode_id, 0
 
     def save(self) -> None:
+        """Write the file and end the recording. A `with` block does this by itself."""
         if self._saved:
             return
         try:
             if self._ended or not self._positions:
                 cause = "the recording failed" if self._ended else "nothing was recorded"
                 raise RuntimeError(f"{cause}, so {self._path} is not written")
-            spools = [self._spools[width] for width in sorted(self._spools, reverse=True)]
-            layouts = (layout for _, layouts in spools for layout in layouts)
-            with new_file(self._path) as file:
-                file.write(safetensors_header(layouts, file_metadata(self.metadata, self._positions)))
-                for spool, _ in spools:
-                    spool.seek(0)
-                    shutil.copyfileobj(spool, file, 1 << 20)
+            self._spool.publish(manifest_metadata(self.metadata, self._positions, self._masks))
             self._saved = True
         finally:
             self._end()
@@ -102,31 +141,34 @@ class Recorder:
         else:
             self._end()
 
-    def _add(self, layer: str, values: object) -> None:
-        episode, step = self.episode_id, operator.index(self.step)
-        if not (isinstance(layer, str) and layer and isinstance(episode, str) and episode and step >= 0):
-            raise ValueError("a layer and an episode need a non-empty name, and a step is 0 or more")
-        self._header_bytes += 3 * (len(episode) + len(layer)) + _ENTRY_BYTES
-        if self._header_bytes > MAX_HEADER_BYTES:  # Better to hear it now than when the run has ended.
+    def _padding_entry(self, padding: Padding, shape: tuple[int, ...]) -> PaddingEntry | None:
+        if not padding.positions(shape).any():
+            return None
+        key = padding.is_padding.shape, padding.is_padding.tobytes()
+        if key not in self._mask_indices:
+            self._reserve_header(2 * padding.is_padding.size + 3 * len(padding.is_padding))
+            self._mask_indices[key] = len(self._masks)
+            self._masks.append((~padding.is_padding).astype(int).tolist())
+        self._reserve_header(_PADDING_BYTES)
+        batch_axis = None if padding.batch_axis is None else operator.index(padding.batch_axis)
+        return PaddingEntry(self._mask_indices[key], operator.index(padding.token_axis), batch_axis)
+
+    def _reserve_header(self, size: int) -> None:
+        """It is better to hear of a full header now than when the run has ended."""
+        self._header_bytes += size
+        if self._header_bytes > MAX_HEADER_BYTES:
             count = len(self._positions)
             raise ValueError(f"the safetensors header is full at {count:,} checkpoints: record fewer")
+
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """The caller may catch the error, and a recording with a hole in it must not be written."""
         try:
-            array = as_array(values)
-            if (label := label_of(array.dtype)) not in _STORABLE:
-                raise ValueError(f"safetensors cannot hold {label}")
-        except ValueError as error:
-            raise ValueError(f"the layer {layer!r} cannot be recorded: {error}") from None
-        position = Position(f"{episode}/{step}/{layer}", episode, step, layer)
-        self._sequencer.admit(position)
-        if array.itemsize not in self._spools:
-            self._spools[array.itemsize] = tempfile.TemporaryFile(dir=self._path.parent), []  # noqa: SIM115
-        spool, layouts = self._spools[array.itemsize]
-        spool.write(safetensors_data(array))
-        layouts.append((position.id, label, array.shape))
-        self._positions.append(position)
+            yield
+        except BaseException:
+            self._end()
+            raise
 
     def _end(self) -> None:
         self._ended = True
-        for spool, _ in self._spools.values():
-            with contextlib.suppress(OSError):  # On a full disk, closing fails to flush again.
-                spool.close()
+        self._spool.close()

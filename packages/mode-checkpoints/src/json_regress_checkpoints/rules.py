@@ -15,3 +15,13 @@ class CheckpointRules(NamedRules, frozen=True, kw_only=True):
         for key, count in Counter(self.variable_metadata).items():
             if count > 1:
                 raise ValueError(f"variable_metadata: {key!r} is listed {count} times")
+
+
+def metadata_name(key: str) -> str:
+    """The name by which `ignore` knows a member of a safetensors file's `__metadata__`."""
+    return f"__metadata__.{key}"
+
+
+def member_name(layer: str, member: str) -> str:
+    """The name by which `ignore` knows a member beside a JSON tensor's shape, dtype and data."""
+    return f"{layer}/{member}"

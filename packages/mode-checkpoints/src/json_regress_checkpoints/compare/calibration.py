@@ -19,11 +19,11 @@ def calibrate(sources: list[tuple[Source, Source]], rules: CheckpointRules, marg
     variable = rules.variable_metadata
     with Executor() as executor:
         for pair in sources:
-            bundles = read_both(*pair, executor)
-            differing = set(differing_keys(*bundles)).difference(variable)
+            expected, actual = read_both(*pair, executor)
+            differing = set(differing_keys(expected.metadata, actual.metadata)).difference(variable)
             variable += tuple(key for key in _EXPECTED_TO_VARY if key in differing)
             widened = msgspec.structs.replace(rules, variable_metadata=variable, max_samples=0)
-            _, compared = run_stages(*bundles, widened, Findings(0), executor)
+            _, compared = run_stages(expected, actual, widened, Findings(0), executor)
             layers = (one.position.layer for one in compared)
             pairs, outcomes = (one.pair for one in compared), (one.outcome for one in compared)
             runs.append(worst_errors(layers, pairs, outcomes))

@@ -1,34 +1,58 @@
-"""The second stage: whether two bundles are runs of the same model on the same input."""
+"""What is compared beside the tensors: where each run came from, and what else its file says."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
-from typing import Any
 
 from json_regress.canonical import dumps_line
-from json_regress.jsontext import escape_key, shown_value
+from json_regress.jsontext import escape_key
 from json_regress.ordering import utf16_order
 from json_regress.plugin import Failure, Findings
+from json_regress_checkpoints.compare.findings import Location, MetadataLocation, Values
 from json_regress_checkpoints.format.reading import Recording
+from json_regress_checkpoints.rules import member_name, metadata_name
+from json_regress_tensor.api import Names
+
+_BOOKKEEPING = ("format", "total_size")
+"""What libraries put in `__metadata__` about the file itself."""
 
 
-def check_sources(
+def check_metadata(
     expected: Recording, actual: Recording, variable: tuple[str, ...], findings: Findings
 ) -> None:
-    for bundle in (expected, actual):
-        if absent := [key for key in variable if key not in bundle.metadata]:
-            message = f"variable_metadata: {bundle.source.name} has no metadata {min(absent)!r}"
+    """The second stage: whether two recordings are runs of the same model on the same input."""
+    for recording in (expected, actual):
+        if absent := [key for key in variable if key not in recording.metadata]:
+            message = f"variable_metadata: {recording.source.name} has no metadata {min(absent)!r}"
             raise Failure("invalid_rules", message)
-    keys = (key for key in differing_keys(expected, actual) if key not in variable)
-    for key in sorted(keys, key=lambda key: utf16_order(escape_key(key))):
-        details = {"expected": _shown(expected.metadata, key), "actual": _shown(actual.metadata, key)}
-        findings.add_error("source_mismatch", {"path": f"/metadata/{escape_key(key)}"}, details)
+    for key in differing_keys(expected.metadata, actual.metadata):
+        if key not in variable:
+            details = Values.of(_text(expected.metadata, key), _text(actual.metadata, key))
+            findings.add_error("source_mismatch", MetadataLocation(f"/metadata/{escape_key(key)}"), details)
 
 
-def differing_keys(expected: Recording, actual: Recording) -> Iterator[str]:
-    ours, theirs = expected.metadata, actual.metadata
-    for key in ours | theirs:
-        if key not in ours or key not in theirs or _comparable(ours[key]) != _comparable(theirs[key]):
-            yield key
+def other_differences(
+    expected: Recording, actual: Recording, partners: dict[int, int], names: Names
+) -> Iterator[tuple[Location | MetadataLocation, Values]]:
+    """Members beside a JSON tensor's own, and the rest of `__metadata__` if both sides are safetensors."""
+    for index, partner in partners.items() if expected.other_members or actual.other_members else ():
+        position = expected.positions[index]
+        sides = expected.other_members.get(index, {}), actual.other_members.get(partner, {})
+        for member in differing_keys(*sides):
+            if not names.ignores(member_name(position.layer, member)):
+                location = Location.of(index, position, f"/{escape_key(member)}")
+                yield location, Values.of(*(side.get(member) for side in sides))
+    if expected.file_metadata is not None and actual.file_metadata is not None:
+        for key in differing_keys(expected.file_metadata, actual.file_metadata):
+            if key not in _BOOKKEEPING and not names.ignores(metadata_name(key)):
+                details = Values.of(_text(expected.file_metadata, key), _text(actual.file_metadata, key))
+                yield MetadataLocation(f"/__metadata__/{escape_key(key)}"), details
+
+
+def differing_keys(expected: Mapping[str, object], actual: Mapping[str, object]) -> list[str]:
+    """The keys that one side lacks or whose values differ as JSON, in the order of their pointers."""
+    shared = expected.keys() & actual.keys()
+    equal = {key for key in shared if _comparable(expected[key]) == _comparable(actual[key])}
+    return sorted({*expected, *actual} - equal, key=lambda key: utf16_order(escape_key(key)))
 
 
 def _comparable(value: object) -> object:
@@ -42,5 +66,5 @@ def _comparable(value: object) -> object:
     return Decimal(repr(value)) if isinstance(value, float) else value
 
 
-def _shown(metadata: dict[str, object], key: str) -> dict[str, Any]:
-    return shown_value(dumps_line(metadata[key]).encode() if key in metadata else None)
+def _text(metadata: Mapping[str, object], key: str) -> str | None:
+    return dumps_line(metadata[key]) if key in metadata else None

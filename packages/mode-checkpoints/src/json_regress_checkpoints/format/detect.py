@@ -1,12 +1,12 @@
-"""Which files and values are checkpoint bundles, told without importing numpy."""
+"""Which files and values are recordings, told without importing numpy."""
 
 from collections.abc import Mapping
 
 import msgspec
 
 from json_regress.plugin import JSON_LINES, Source
+from json_regress.values import is_array
 from json_regress_tensor.formats import MAX_HEADER_BYTES, starts_as_safetensors
-from json_regress_tensor.formats.values import is_array
 
 SUFFIX = ".safetensors"
 MANIFEST_KEY = "json-regress-checkpoints"
@@ -21,7 +21,7 @@ def is_safetensors(source: Source) -> bool:
         return source.has_suffix(SUFFIX) or starts_as_safetensors(file.read(9))
 
 
-def is_recording(source: Source) -> bool:
+def is_binary_recording(source: Source) -> bool:
     """Whether it is a safetensors file with a manifest. One that is cut short may be."""
     if not is_safetensors(source):
         return False
@@ -32,7 +32,7 @@ def is_recording(source: Source) -> bool:
 
 
 def is_json_recording(source: Source) -> bool:
-    """Whether it is a JSON file with a bundle's members, well formed or not."""
+    """Whether it is a JSON file with a recording's members, well formed or not."""
     from json_regress.jsontext import read_json
 
     if not source.has_suffix(".json") or source.is_folder:
@@ -41,7 +41,7 @@ def is_json_recording(source: Source) -> bool:
 
 
 def arrays_in(value: object) -> dict[int, object]:
-    """The arrays that a bundle in memory has in place of JSON tensors, by checkpoint index."""
+    """The arrays that a recording in memory has in place of JSON tensors, by checkpoint index."""
     checkpoints = value.get("checkpoints") if isinstance(value, Mapping) else None
     return {
         index: checkpoint["tensor"]

@@ -1,11 +1,11 @@
-"""A bundle without its tensors: where the run came from, and the position of each checkpoint.
+"""A recording without its tensors: where the run came from, and the position of each checkpoint.
 
-Both readers and the recorder hold a bundle to the contract here.
+The readers and the recorder all hold a recording to the contract here.
 """
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
 
@@ -13,26 +13,42 @@ DIGESTS = ("input_sha256", "weights_sha256")
 REQUIRED_METADATA = ("model_id", *DIGESTS, "generator", "backend", "dtype", "randomness")
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
+Place = tuple[str, int, str]
+"""An episode, a step and a layer."""
+Mask = list[list[Literal[0, 1]]]
+"""An attention mask: a list for each row of the batch, with 1 at tokens and 0 at padding."""
 
 
-class Position(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+class PaddingEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True, gc=False):
+    """A `Padding` as a file has it. Many checkpoints share a mask, so `mask` is an index into `masks`."""
+
+    mask: Annotated[int, msgspec.Meta(ge=0)]
+    token_axis: int
+    batch_axis: int | None = 0
+
+
+class Position(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    """A checkpoint without its tensor."""
+
     id: Name
     episode_id: Name
     step: Annotated[int, msgspec.Meta(ge=0)]
     layer: Name
+    padding: PaddingEntry | None = None
 
     @property
-    def place(self) -> tuple[str, int, str]:
+    def place(self) -> Place:
         return self.episode_id, self.step, self.layer
 
 
 Entry = TypeVar("Entry", bound=Position)
 
 
-class Manifest(msgspec.Struct, Generic[Entry], forbid_unknown_fields=True):
+class Manifest(msgspec.Struct, Generic[Entry], forbid_unknown_fields=True, omit_defaults=True):
     schema_version: float
     metadata: msgspec.Raw
     checkpoints: list[Entry]
+    masks: list[Mask] = []
 
     def __post_init__(self) -> None:
         if self.schema_version != 1:
@@ -49,7 +65,7 @@ def check_metadata(metadata: Mapping[str, object]) -> None:
             raise ValueError(f"the metadata's '{key}' must be 64 lowercase hex digits")
 
 
-class Sequencer:
+class OrderChecker:
     """Checks positions one at a time, in recorded order."""
 
     def __init__(self) -> None:

@@ -1,15 +1,18 @@
-"""Reading and checking a bundle: a JSON file, a recording, or a value in memory."""
+"""Reading and checking a recording: a safetensors file, a JSON file, or a value in memory."""
 
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from json_regress.jsontext import check_json, check_unique_keys, parse_strict, paused_gc, read_json
 from json_regress.plugin import Executor, Failure, Source
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, arrays_in, is_safetensors
-from json_regress_checkpoints.format.manifest import Manifest, Position, Sequencer, check_metadata
+from json_regress_checkpoints.format.manifest import Manifest, Mask, OrderChecker, Position, check_metadata
+from json_regress_checkpoints.format.padding import Padding
 from json_regress_tensor.api import (
+    Array,
     ArrayTensor,
     BadTensor,
     JsonTensor,
@@ -22,26 +25,53 @@ from json_regress_tensor.api import (
     parse_tensors,
     read_safetensors,
 )
+from json_regress_tensor.formats.json_tensors import BareJsonTensor, other_members
 
 _STAND_IN = {"shape": [0], "dtype": "float32", "data": []}
 _WholeFloat = Annotated[float, msgspec.Meta(ge=0, lt=2**53, multiple_of=1)]
 """Some programs write every number with a point."""
 
 
-class _Checkpoint(Position, gc=False):
+class _Checkpoint(Position, kw_only=True, gc=False):
     step: Annotated[int, msgspec.Meta(ge=0)] | _WholeFloat  # type: ignore[assignment]
     tensor: JsonTensor
 
 
-class Recording(NamedTuple):
+class _BareCheckpoint(_Checkpoint, kw_only=True, gc=False):
+    tensor: BareJsonTensor
+
+
+class _UnparsedCheckpoint(_Checkpoint, kw_only=True, gc=False):
+    tensor: msgspec.Raw  # type: ignore[assignment]
+
+
+class Recording(msgspec.Struct, frozen=True):
+    """One run of a model. `positions` and `tensors` are in execution order."""
+
     source: Source
     metadata: dict[str, object]
     positions: Sequence[Position]
     tensors: list[Tensor] | TensorColumn
+    masks: list[Array]
+    """Each of shape (batch, tokens), and true at padding."""
+    other_members: dict[int, dict[str, str]] = {}
+    """By checkpoint index, the JSON text of what stands beside a tensor's shape, dtype and data."""
+    file_metadata: dict[str, str] | None = None
+    """The `__metadata__` of a safetensors file, without the manifest. None for any other form."""
+
+    def padding(self, index: int) -> Array | None:
+        """An array that broadcasts to this checkpoint's shape and is true at padding, if it has any."""
+        entry = self.positions[index].padding
+        if entry is None:
+            return None
+        if entry.mask >= len(self.masks):
+            raise ValueError(f"there is no mask {entry.mask}")
+        padding = Padding(self.masks[entry.mask], entry.token_axis, entry.batch_axis)
+        return padding.positions(self.tensors[index].shape)
 
 
 def read_both(expected: Source, actual: Source, executor: Executor) -> tuple[Recording, Recording]:
-    """Two JSON files are parsed side by side. Of a recording only the header is read here."""
+    """Two JSON files are parsed side by side. Of a safetensors file only the header is read here."""
     if any(source.in_memory or is_safetensors(source) for source in (expected, actual)):
         return read_recording(expected), read_recording(actual)
     first, second = executor.map(read_recording, (expected, actual), expected.size() + actual.size())
@@ -49,25 +79,26 @@ def read_both(expected: Source, actual: Source, executor: Executor) -> tuple[Rec
 
 
 def read_recording(source: Source) -> Recording:
+    """Raises a `Failure` that names the place, unless all of the recording keeps to the contract."""
     with paused_gc():
         if is_safetensors(source):
-            bundle = _read_safetensors(source)
+            recording = _read_safetensors(source)
+        elif source.in_memory:
+            recording = _read_value(source)
         else:
-            bundle = _read_value(source) if source.in_memory else _read_text(read_json(source), source)
-    admit = Sequencer().admit
-    for index, position in enumerate(bundle.positions):
+            recording = _read_text(read_json(source), source)
+    order = OrderChecker()
+    for index, position in enumerate(recording.positions):
         try:
-            admit(position)
+            order.admit(position)
+            recording.padding(index)
         except ValueError as error:
-            raise _breach(source, f"/checkpoints/{index}", str(error)) from None
-    return bundle
+            raise _invalid(source, f"/checkpoints/{index}", str(error)) from None
+    return recording
 
 
 def _read_text(text: bytes, source: Source) -> Recording:
-    try:
-        manifest = decode_json(text, msgspec.json.Decoder(Manifest[_Checkpoint]), source)
-    except msgspec.ValidationError as error:
-        raise source.failure("invalid_input", f"it is not a checkpoint bundle: {error}") from None
+    manifest, members = _decode(text, source)
     written = [checkpoint.tensor for checkpoint in manifest.checkpoints]
     check_around(text, written, source)
     metadata = _metadata(manifest.metadata, source)
@@ -76,10 +107,24 @@ def _read_text(text: bytes, source: Source) -> Recording:
     except BadTensor as bad:
         check_json(text, source)
         layer = manifest.checkpoints[bad.index].layer
-        raise _breach(source, f"/checkpoints/{bad.index}/tensor", f"layer {layer!r}: {bad.cause}") from None
+        raise _invalid(source, f"/checkpoints/{bad.index}/tensor", f"layer {layer!r}: {bad.cause}") from None
     # New positions, since the decoded ones keep the whole text alive.
-    positions = [Position(c.id, c.episode_id, int(c.step), c.layer) for c in manifest.checkpoints]
-    return Recording(source, metadata, positions, column)
+    positions = [Position(c.id, c.episode_id, int(c.step), c.layer, c.padding) for c in manifest.checkpoints]
+    beside = {index: found for index, tensor in enumerate(members) if (found := other_members(tensor))}
+    return Recording(source, metadata, positions, column, _masks(manifest.masks, source), beside)
+
+
+def _decode(text: bytes, source: Source) -> tuple[Manifest[Any], list[msgspec.Raw]]:
+    """The manifest with its tensors and, if any tensor has other members, the text of each."""
+    try:
+        try:
+            return msgspec.json.decode(text, type=Manifest[_BareCheckpoint]), []
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            manifest = decode_json(text, msgspec.json.Decoder(Manifest[_Checkpoint]), source)
+    except msgspec.ValidationError as error:
+        raise source.failure("invalid_input", f"it is not a recording of checkpoints: {error}") from None
+    unparsed = msgspec.json.decode(text, type=Manifest[_UnparsedCheckpoint])
+    return manifest, [checkpoint.tensor for checkpoint in unparsed.checkpoints]
 
 
 def _read_value(source: Source) -> Recording:
@@ -91,14 +136,14 @@ def _read_value(source: Source) -> Recording:
             **value,
             "checkpoints": [{**c, "tensor": _STAND_IN} if i in arrays else c for i, c in checkpoints],
         }
-    bundle = _read_text(read_json(msgspec.structs.replace(source, value=value)), source)
-    tensors = [bundle.tensors[index] for index in range(len(bundle.positions))]
+    recording = _read_text(read_json(msgspec.structs.replace(source, value=value)), source)
+    tensors = [recording.tensors[index] for index in range(len(recording.positions))]
     for index, array in arrays.items():
         try:
             tensors[index] = ArrayTensor(as_array(array))
         except ValueError as error:
-            raise _breach(source, f"/checkpoints/{index}/tensor", str(error)) from None
-    return bundle._replace(source=source, tensors=tensors)
+            raise _invalid(source, f"/checkpoints/{index}/tensor", str(error)) from None
+    return msgspec.structs.replace(recording, source=source, tensors=tensors)
 
 
 def _read_safetensors(source: Source) -> Recording:
@@ -107,7 +152,7 @@ def _read_safetensors(source: Source) -> Recording:
         raise source.failure(
             "invalid_input", "it has no checkpoint manifest; mode 'tensor' compares such files"
         )
-    text = file_metadata[MANIFEST_KEY].encode()
+    text = file_metadata.pop(MANIFEST_KEY).encode()
     inside = msgspec.structs.replace(source, name="its manifest is malformed")
     try:
         manifest = msgspec.json.decode(text, type=Manifest[Position])
@@ -120,23 +165,32 @@ def _read_safetensors(source: Source) -> Recording:
     for index, position in enumerate(manifest.checkpoints):
         tensor = stored.get(position.id) or Unreadable("the file has no tensor of that name")
         if isinstance(tensor, Unreadable):
-            raise _breach(source, f"/checkpoints/{index}/tensor", f"id {position.id!r}: {tensor.cause}")
+            raise _invalid(source, f"/checkpoints/{index}/tensor", f"id {position.id!r}: {tensor.cause}")
         tensors.append(tensor)
     if unlisted := stored.keys() - {position.id for position in manifest.checkpoints}:
         raise source.failure("invalid_input", f"its manifest does not list the tensor {min(unlisted)!r}")
-    return Recording(source, _metadata(manifest.metadata, source), manifest.checkpoints, tensors)
+    metadata, masks = _metadata(manifest.metadata, source), _masks(manifest.masks, source)
+    return Recording(source, metadata, manifest.checkpoints, tensors, masks, file_metadata=file_metadata)
 
 
 def _metadata(text: msgspec.Raw, source: Source) -> dict[str, object]:
     metadata = parse_strict(bytes(text), source)
     if not isinstance(metadata, dict):
-        raise _breach(source, "/metadata", "it must be an object")
+        raise _invalid(source, "/metadata", "it must be an object")
     try:
         check_metadata(metadata)
     except ValueError as error:
-        raise _breach(source, "/metadata", str(error)) from None
+        raise _invalid(source, "/metadata", str(error)) from None
     return metadata
 
 
-def _breach(source: Source, path: str, cause: str) -> Failure:
+def _masks(masks: list[Mask], source: Source) -> list[Array]:
+    for index, rows in enumerate(masks):
+        # A mask with no token would leave nothing of its checkpoints to compare.
+        if len(set(map(len, rows))) != 1 or not any(map(any, rows)):
+            raise _invalid(source, f"/masks/{index}", "a mask needs rows of one length, and a token")
+    return [np.array(rows) == 0 for rows in masks]
+
+
+def _invalid(source: Source, path: str, cause: str) -> Failure:
     return source.failure("invalid_input", f"at {path}: {cause}", path=path)

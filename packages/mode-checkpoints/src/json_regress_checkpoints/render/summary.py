@@ -5,13 +5,17 @@ import math
 import re
 from typing import Any
 
+import msgspec
+
 from json_regress.canonical import dumps_line
 from json_regress.jsontext import pointer_steps, shown_briefly
 from json_regress.plugin import Summary, listed_findings
 from json_regress.terminal import counted, visible
-from json_regress_tensor.api import Tolerances, describe, figure
+from json_regress_checkpoints.compare.findings import LayerRow, Moved, OutOfOrder, Place, Statistics, Values
+from json_regress_tensor.api import describe, figure
 
 Fields = dict[str, Any]
+"""A report, or one finding of it."""
 
 _FINDINGS_SHOWN = 10
 _GLOBS_ADVISED = 3
@@ -26,53 +30,98 @@ _BAR_DECADES = 9
 
 
 def summarise(report: Fields) -> Summary:
-    statistics, total = report["statistics"], report["findings_total"]
-    ignored = f", {count:,} ignored" if (count := statistics.get("ignored_checkpoints")) else ""
-    if not total:
-        sizes = f"{counted(statistics['compared_checkpoints'], 'checkpoint')} in "
-        sizes += counted(statistics["compared_layers"], "layer")
-        return Summary(f"{sizes}{ignored}, largest error {figure(statistics['max_absolute_error'])}")
-    if "compared_checkpoints" in statistics:
-        headline = f"{total:,} of {statistics['compared_checkpoints']:,} differ{'s' * (total == 1)}{ignored}"
-        return Summary(headline, _divergence(report["first_difference"], statistics))
+    statistics = statistics_of(report)
+    ignored = f", {statistics.ignored_checkpoints:,} ignored" if statistics.ignored_checkpoints else ""
+    if statistics.compared_checkpoints:
+        return _of_values(report, statistics, ignored)
     findings = listed_findings(report)
-    lines = [f"{where(finding)}: {what(finding)}" for finding in findings[:_FINDINGS_SHOWN]]
-    if total > len(lines):
-        lines.append(f"and {total - len(lines):,} more")
+    lines = _listed(findings, report["findings_total"])
     if findings[0]["code"] == "source_mismatch":
         headline = "source_mismatch: the runs have different sources, so no value was compared"
         return Summary(headline, lines + _source_advice(findings, report["rules"] or {}))
-    counts = f"{statistics['expected_checkpoints']:,} expected, {statistics['actual_checkpoints']:,} actual"
+    counts = f"{statistics.expected_checkpoints:,} expected, {statistics.actual_checkpoints:,} actual"
     headline = f"{counts}{ignored}: they do not line up, so no value was compared"
     return Summary(headline, lines + _structure_advice(findings))
 
 
+def statistics_of(report: Fields) -> Statistics:
+    return msgspec.convert(report["statistics"], Statistics)
+
+
 def where(finding: Fields) -> str:
     location = finding["location"]
-    return _place(location) if "layer" in location else str(location["path"])
+    if "layer" not in location:
+        return str(location["path"])
+    place = _place(msgspec.convert(location, Place))
+    if finding["code"] == "value_mismatch":
+        return f"{place}, member {pointer_steps(location['path'])[-1]}"
+    return place
 
 
 def what(finding: Fields) -> str:
     """One line for a finding of any stage."""
     details = finding["details"]
     match finding["code"]:
-        case "source_mismatch":
-            return ", ".join(f"{side} {shown_briefly(details[side], 80)}" for side in ("expected", "actual"))
+        case "source_mismatch" | "value_mismatch":
+            values = msgspec.convert(details, Values)
+            return f"expected {shown_briefly(values.expected, 80)}, actual {shown_briefly(values.actual, 80)}"
         case "missing_checkpoint":
             return f"id {finding['location']['checkpoint_id']} is missing from actual"
         case "unexpected_checkpoint":
             return f"id {finding['location']['checkpoint_id']} is only in actual"
         case "checkpoint_order_mismatch":
-            return "out of order, expected at index {expected_index}, actual {actual_index}".format(**details)
+            order = msgspec.convert(details, OutOfOrder)
+            return f"out of order, expected at index {order.expected_index}, actual {order.actual_index}"
         case "checkpoint_location_mismatch":
-            return f"actual has this id at {_place(details['actual'])}"
+            return f"actual has this id at {_place(msgspec.convert(details, Moved).actual)}"
         case code:
             return describe(code, details)[0].strip()
 
 
-def _place(place: Fields, with_episode: bool = True) -> str:
-    episode = f"episode {place['episode_id']}, " if with_episode else ""
-    return f"{episode}step {place['step']}, layer {place['layer']}"
+def norm_name(rows: list[LayerRow]) -> str:
+    """The norm that a table of these rows shows: the one by rows, if the rules limit it."""
+    return "relative_l2" if rows[0].row_relative_l2 is msgspec.UNSET else "row_relative_l2"
+
+
+def errors(row: LayerRow) -> list[str]:
+    """The row's largest error and its norm, as the cells of a table."""
+    return ["-" if error is None else figure(error) for error in (row.max_absolute_error, _norm(row))]
+
+
+def _norm(row: LayerRow) -> float | None:
+    return row.relative_l2 if row.row_relative_l2 is msgspec.UNSET else row.row_relative_l2
+
+
+def _of_values(report: Fields, statistics: Statistics, ignored: str) -> Summary:
+    """The summary of a comparison that reached the last stage."""
+    compared, others = statistics.compared_checkpoints or 0, statistics.other_differences or 0
+    differing = report["findings_total"] - others
+    lines = _divergence(report["first_difference"], statistics) if differing else []
+    if others:
+        lines += _listed([f for f in listed_findings(report) if f["code"] == "value_mismatch"], others)
+    if statistics.padding_values:
+        values = counted(statistics.padding_values, "value")
+        checkpoints = counted(statistics.padded_checkpoints or 0, "checkpoint")
+        lines.append(f"left out as padding: {values} in {checkpoints}")
+    if differing:
+        verb = "differs" if differing == 1 else "differ"
+        return Summary(f"{differing:,} of {compared:,} {verb}{ignored}", lines)
+    if others:
+        return Summary(f"{counted(others, 'difference')} beside the tensors, which match{ignored}", lines)
+    sizes = f"{counted(compared, 'checkpoint')} in {counted(statistics.compared_layers or 0, 'layer')}"
+    return Summary(f"{sizes}{ignored}, largest error {figure(statistics.max_absolute_error or 0)}", lines)
+
+
+def _listed(findings: list[Fields], total: int) -> list[str]:
+    lines = [f"{where(finding)}: {what(finding)}" for finding in findings[:_FINDINGS_SHOWN]]
+    if total > len(lines):
+        lines.append(f"and {total - len(lines):,} more")
+    return lines
+
+
+def _place(place: Place, with_episode: bool = True) -> str:
+    episode = f"episode {place.episode_id}, " if with_episode else ""
+    return f"{episode}step {place.step}, layer {place.layer}"
 
 
 def _source_advice(findings: list[Fields], rules: Fields) -> list[str]:
@@ -94,58 +143,59 @@ def _structure_advice(findings: list[Fields]) -> list[str]:
     return [f'if these layers belong on one side only, leave them out: "ignore": {dumps_line(sorted(globs))}']
 
 
-def _divergence(first: Fields, statistics: Fields) -> list[str]:
-    location, before = first["location"], statistics["matching_before_first"]
-    matched = f"the {before:,} before it match" if before > 1 else "the one before it matches"
-    place = _place(location, statistics["compared_episodes"] > 1)
-    rows = statistics.get("layers_at_first_step") or statistics["layers"]
+def _divergence(first: Fields, statistics: Statistics) -> list[str]:
+    place, before = msgspec.convert(first["location"], Place), statistics.matching_before_first or 0
+    if before > 1:
+        context = f"the {before:,} before it match"
+    else:
+        context = "the one before it matches" if before else "the first checkpoint"
+    rows = statistics.layers_at_first_step or statistics.layers or []
     return [
-        f"first at {place} ({matched if before else 'the first checkpoint'})",
+        f"first at {_place(place, with_episode=statistics.compared_episodes != 1)} ({context})",
         *describe(first["code"], first["details"]),
-        f"error by layer at step {location['step']}, in execution order:",
-        *_table(rows, [row["layer"] for row in rows].index(location["layer"])),
+        f"error by layer at step {place.step}, in execution order:",
+        *_table(rows, [row.layer for row in rows].index(place.layer)),
     ]
 
 
-def _table(rows: list[Fields], first: int) -> list[str]:
-    """All of a short table. Of a long one, the rows around the first divergence and the largest jumps."""
-    jumps = _jumps(rows)
-    shown = set(range(len(rows)))
-    if len(rows) > _WHOLE_TABLE:
-        largest = sorted(jumps, key=lambda index: -jumps[index])[:_JUMPS_SHOWN]
-        near_jumps = {index + offset for index in largest for offset in (-1, 0, 1)}
-        shown &= {first + offset for offset in _ROWS_AROUND_FIRST} | near_jumps | {len(rows) - 1}
-    table = [["layer", "max error", "relative_l2", "its limit", "log scale", ""]]
+def _table(rows: list[LayerRow], first: int) -> list[str]:
+    jumps, norm = _jumps(rows), norm_name(rows)
+    shown = _rows_to_show(len(rows), first, jumps)
+    table = [["layer", "max error", norm, "its limit", "log scale", ""]]
     for index in sorted(shown):
         row = rows[index]
         if index and index - 1 not in shown:
             table.append(["...", "", "", "", "", ""])
-        remarks = ["first to differ" if index == first else "differs"] if row["differing"] else []
+        remarks = []
+        if row.differing:
+            remarks.append("first to differ" if index == first else "differs")
         if index in jumps:
-            remarks.append(f"jumps {float(f'{jumps[index]:.2g}'):,.0f}x")
-        limit = figure(row["allowed"]["relative_l2"]) if "relative_l2" in row["allowed"] else ""
-        table.append(
-            [visible(row["layer"]), *errors(row), limit, _bar(row["relative_l2"]), ", ".join(remarks)]
-        )
-    if not any(cells[3] for cells in table[1:]):
+            two_digits = float(f"{jumps[index]:.2g}")
+            remarks.append(f"jumps {two_digits:,.0f}x")
+        limit = figure(row.allowed[norm]) if norm in row.allowed else ""
+        table.append([visible(row.layer), *errors(row), limit, _bar(_norm(row)), ", ".join(remarks)])
+    if not any(cells[3] for cells in table[1:]):  # No layer has a limit on the norm.
         table = [cells[:3] + cells[4:] for cells in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
 
 
-def errors(row: Fields) -> list[str]:
-    return ["-" if row[key] is None else figure(row[key]) for key in ("max_absolute_error", "relative_l2")]
+def _rows_to_show(count: int, first: int, jumps: dict[int, float]) -> set[int]:
+    """All of a short table. Of a long one, the last and those around the first divergence and the jumps."""
+    if count <= _WHOLE_TABLE:
+        return set(range(count))
+    largest = sorted(jumps, key=lambda index: -jumps[index])[:_JUMPS_SHOWN]
+    near_jumps = {index + offset for index in largest for offset in (-1, 0, 1)}
+    near_first = {first + offset for offset in _ROWS_AROUND_FIRST}
+    return (near_first | near_jumps | {count - 1}) & set(range(count))
 
 
-def allowed(row: Fields) -> str:
-    return str(Tolerances(**row["allowed"]))
-
-
-def _jumps(rows: list[Fields]) -> dict[int, float]:
+def _jumps(rows: list[LayerRow]) -> dict[int, float]:
+    """For each row whose error jumps, how many times larger it is than any before it."""
     jumps = {}
     level = _ROUNDING
     for index, row in enumerate(rows):
-        error = float(row["relative_l2"] or 0)
+        error = _norm(row) or 0.0
         if index and error >= _JUMP * level:
             jumps[index] = error / level
         level = max(level, error)

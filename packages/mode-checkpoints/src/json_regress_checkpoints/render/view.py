@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from json_regress.blocks import MAX_ROWS, Block, Lines, Row, Series, Table
 from json_regress.plugin import Executor, Findings, Source, listed_findings
+from json_regress_checkpoints.compare.findings import LayerRow
 from json_regress_checkpoints.compare.layers import Compared, first_divergence, worst
 from json_regress_checkpoints.compare.run import run_stages
 from json_regress_checkpoints.format.reading import read_both
 from json_regress_checkpoints.render import summary
 from json_regress_checkpoints.rules import CheckpointRules
-from json_regress_tensor.api import spell, tensor_charts
+from json_regress_tensor.api import Tolerances, spell, tensor_charts
 
 _STEPS_DRAWN = 4
 _MARK = "first divergence"
@@ -19,6 +20,8 @@ Steps = dict[tuple[str, int], list[Compared]]
 
 
 class _Measure(NamedTuple):
+    """An error to draw: its field in `Outcome`, the rule that limits it, and the title of the axis."""
+
     outcome: str
     limit: str
     label: str
@@ -32,7 +35,8 @@ _MEASURES = (
 
 def view(expected: Source, actual: Source, rules: CheckpointRules, report: dict[str, Any]) -> list[Block]:
     findings = [_findings(report)] if report["findings_total"] else []
-    if "layers" not in report["statistics"]:
+    statistics = summary.statistics_of(report)
+    if not statistics.layers:
         return [*findings]
     with Executor() as executor:
         _, compared = run_stages(*read_both(expected, actual, executor), rules, Findings(0), executor)
@@ -48,9 +52,11 @@ def view(expected: Source, actual: Source, rules: CheckpointRules, report: dict[
         blocks.append(_by_step(steps, first, measures[0]))
     if first and first.outcome.code == "numeric_mismatch":
         charts = tensor_charts(first.pair, rules, f"{first.position.layer} at step {first.position.step}")
-        # Under a limit on the norm alone, every value that differs at all would be drawn as failing.
-        blocks += charts[:1] if list(first.pair.limits.stated()) == ["relative_l2"] else charts
-    return [*blocks, *findings, _layers(report["statistics"], first)]
+        # Under a limit on a norm alone, every value that differs at all would be drawn as failing.
+        limits = first.pair.limits
+        is_by_norm = limits.stated() and not (limits.absolute or limits.relative)
+        blocks += charts[:1] if is_by_norm else charts
+    return [*blocks, *findings, _layers(statistics.layers, statistics.compared_layers or 0, first)]
 
 
 def _by_layer(compared: list[Compared], steps: Steps, first: Compared | None, measure: _Measure) -> Lines:
@@ -118,18 +124,12 @@ def _findings(report: dict[str, Any]) -> Table:
     return Table("Findings", columns, rows, report["findings_total"], lists_findings=True)
 
 
-def _layers(statistics: dict[str, Any], first: Compared | None) -> Table:
-    rows = [
-        Row(
-            [
-                row["layer"],
-                f"{row['differing']:,} of {row['checkpoints']:,}",
-                *summary.errors(row),
-                summary.allowed(row),
-            ],
-            marked=first is not None and row["layer"] == first.position.layer,
-        )
-        for row in statistics["layers"]
-    ]
-    columns = ["Layer", "Steps that differ", "Largest error", "Relative L2", "Allowed"]
-    return Table("Layers, in execution order", columns, rows, statistics["compared_layers"])
+def _layers(layers: list[LayerRow], total: int, first: Compared | None) -> Table:
+    rows = []
+    for row in layers:
+        differing, allowed = f"{row.differing:,} of {row.checkpoints:,}", str(Tolerances(**row.allowed))
+        is_first = first is not None and row.layer == first.position.layer
+        rows.append(Row([row.layer, differing, *summary.errors(row), allowed], marked=is_first))
+    norm = "Relative L2" if summary.norm_name(layers) == "relative_l2" else "Relative L2 by row"
+    columns = ["Layer", "Steps that differ", "Largest error", norm, "Allowed"]
+    return Table("Layers, in execution order", columns, rows, total)

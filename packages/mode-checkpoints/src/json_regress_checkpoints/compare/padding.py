@@ -1,0 +1,60 @@
+"""Leaves padding out of a comparison, by reading each finite value there as zero on both sides.
+
+    expected    [0.5, 1.5 | 7.0, 2.0]     reads as    [0.5, 1.5, 0, 0]
+    actual      [0.5, 1.5 | -3.0, NaN]    reads as    [0.5, 1.5, 0, NaN]
+
+NaN and infinity stay and are judged as anywhere else, since a masked mean multiplies them by zero
+and still gets NaN.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from json_regress_checkpoints.format.padding import zeroed
+from json_regress_tensor.api import Array, ArrayTensor, Tensor
+from json_regress_tensor.model.files import OpenFiles
+from json_regress_tensor.model.tensors import TextTensor
+
+
+class Unpadded(NamedTuple):
+    expected: Tensor
+    actual: Tensor
+    left_out: int
+    """How many of each tensor's values lie at padding."""
+
+
+def without_padding(
+    expected: Tensor, actual: Tensor, expected_padding: Array | None, actual_padding: Array | None
+) -> Unpadded:
+    """Where both sides note padding, only what both call so is left out.
+
+    One side's note is enough if the other has none. That side may have zeros there from
+    `blank_padding`, or come from a runtime in which no token axis could be found.
+    """
+    noted = [padding for padding in (expected_padding, actual_padding) if padding is not None]
+    if not noted or expected.shape != actual.shape or not expected.size:
+        return Unpadded(expected, actual, 0)
+    positions = noted[0] & noted[-1]
+    left_out = int(positions.sum()) * (expected.size // positions.size)
+    return Unpadded(_zeroed(expected, positions), _zeroed(actual, positions), left_out)
+
+
+def _zeroed(tensor: Tensor, positions: Array) -> Tensor:
+    if isinstance(tensor, TextTensor):  # It must stay one, to be rounded against a binary tensor.
+        return TextTensor(zeroed(tensor.array.reshape(tensor.shape), positions), tensor.shape, tensor.dtype)
+    return _ZeroedTensor(tensor, positions)
+
+
+class _ZeroedTensor(Tensor):
+    """Still read a block at a time, so that padding costs no memory."""
+
+    __slots__ = ("_positions", "_tensor")
+
+    def __init__(self, tensor: Tensor, positions: Array) -> None:
+        super().__init__(tensor.shape, tensor.dtype)
+        self._tensor = tensor
+        self._positions = ArrayTensor(np.broadcast_to(positions, tensor.shape))
+
+    def read(self, start: int, stop: int, files: OpenFiles) -> Array:
+        return zeroed(self._tensor.read(start, stop, files), self._positions.read(start, stop, files))

@@ -1,0 +1,71 @@
+"""A recording without what the rules ignore, for a baseline or a failure bundle.
+
+An ignored checkpoint keeps its position, which the report counts, and gets an empty tensor. If the
+layer is compared again later, that is a shape mismatch, where zeros might have been a match.
+"""
+
+import msgspec
+
+from json_regress.jsontext import read_json
+from json_regress.plugin import Source, Stored
+from json_regress_checkpoints.format.detect import MANIFEST_KEY, SUFFIX
+from json_regress_checkpoints.format.manifest import REQUIRED_METADATA
+from json_regress_checkpoints.format.reading import read_recording
+from json_regress_checkpoints.rules import CheckpointRules, member_name, metadata_name
+from json_regress_tensor.api import Names, read_safetensors
+from json_regress_tensor.formats.safetensors import rewrite_safetensors
+from json_regress_tensor.model.tensors import PLACEHOLDER
+
+_Members = dict[str, msgspec.Raw]
+_HIDDEN = "(ignored)"
+_HIDDEN_JSON = msgspec.Raw(msgspec.json.encode(_HIDDEN))
+_EMPTY_TENSOR = msgspec.Raw(b'{"shape":[0],"dtype":"uint8","data":[]}')
+
+
+def redact(source: Source, rules: CheckpointRules) -> Stored | None:
+    """The file again, or None if nothing in it is ignored. Raises `Failure` if it is no valid recording."""
+    # The required fields say which run this is, and a reviewer needs them even where they may vary.
+    keys = [key for key in rules.variable_metadata if key not in REQUIRED_METADATA]
+    if not (rules.ignore or keys):
+        return None
+    recording, names = read_recording(source), Names(rules)
+    rename = {} if source.side == "expected" else rules.rename
+    layers = [
+        (position.layer, rename.get(position.layer, position.layer)) for position in recording.positions
+    ]
+    ignored = [index for index, both in enumerate(layers) if any(map(names.ignores, both))]
+    members = [
+        (index, member)
+        for index, beside in recording.other_members.items()
+        for member in beside
+        if names.ignores(member_name(layers[index][1], member))
+    ]
+    keys = [key for key in keys if key in recording.metadata]
+    file_keys = [key for key in recording.file_metadata or () if names.ignores(metadata_name(key))]
+    if not (ignored or members or keys or file_keys):
+        return None
+    if recording.file_metadata is None:
+        return Stored(".json", [_redacted(read_json(source), keys, ignored, members), b"\n"])
+    tensors, metadata = read_safetensors(source)
+    tensors |= {recording.positions[index].id: PLACEHOLDER for index in ignored}
+    metadata |= dict.fromkeys(file_keys, _HIDDEN)
+    metadata[MANIFEST_KEY] = _redacted(metadata[MANIFEST_KEY].encode(), keys, ignored, [], indent=-1).decode()
+    return Stored(SUFFIX, rewrite_safetensors(tensors, metadata))
+
+
+def _redacted(
+    text: bytes, keys: list[str], ignored: list[int], members: list[tuple[int, str]], indent: int = 2
+) -> bytes:
+    """A JSON recording, or a manifest. What stays is never parsed, so each number keeps its spelling."""
+    document = msgspec.json.decode(text, type=_Members)
+    metadata = msgspec.json.decode(document["metadata"], type=_Members) | dict.fromkeys(keys, _HIDDEN_JSON)
+    checkpoints = msgspec.json.decode(document["checkpoints"], type=list[_Members])
+    for index, member in members:
+        tensor = msgspec.json.decode(checkpoints[index]["tensor"], type=_Members)
+        checkpoints[index]["tensor"] = msgspec.Raw(msgspec.json.encode(tensor | {member: _HIDDEN_JSON}))
+    for index in ignored:
+        checkpoints[index].pop("padding", None)
+        if "tensor" in checkpoints[index]:
+            checkpoints[index]["tensor"] = _EMPTY_TENSOR
+    redacted = msgspec.json.encode({**document, "metadata": metadata, "checkpoints": checkpoints})
+    return msgspec.json.format(redacted, indent=indent)

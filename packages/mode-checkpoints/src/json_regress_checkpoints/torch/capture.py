@@ -1,0 +1,196 @@
+"""The hooks that pass each module's output to a recorder, and that make each call of the model a step."""
+
+import contextlib
+import fnmatch
+import functools
+import inspect
+import warnings
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from json_regress.values import is_array
+from json_regress_checkpoints.digests import digest
+from json_regress_checkpoints.format.padding import padding_of
+from json_regress_checkpoints.recorder import Recorder
+from json_regress_checkpoints.torch.models import compiled_parts, has_encoder_and_decoder
+from json_regress_checkpoints.torch.token_axes import (
+    TOKEN_ARGUMENTS,
+    Call,
+    TokenAxes,
+    TrialFailed,
+    find_token_axes,
+)
+from json_regress_checkpoints.torch.values import OUTPUT, LayerNames, arrays, as_result
+from json_regress_tensor.api import Array
+
+
+class Masks:
+    """Gives the padding of each call, from `record`'s `attention_mask`: a tensor, or an argument's name."""
+
+    def __init__(self, model: "torch.nn.Module", attention_mask: "torch.Tensor | str") -> None:
+        if has_encoder_and_decoder(model):
+            raise ValueError(
+                "one attention mask cannot be both an encoder's and a decoder's: record each alone"
+            )
+        parameters = inspect.signature(model.forward).parameters
+        self.parameters = list(parameters)
+        if isinstance(attention_mask, str):
+            self.name, self.tensor = attention_mask, None
+            if self.name.endswith("padding_mask"):
+                raise ValueError(f"{self.name!r} is true at padding: give its inverse, as a tensor")
+            takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+            if self.name not in parameters and not takes_any:
+                raise ValueError(f"the model has no argument {self.name!r}")
+        else:
+            self.name, self.tensor = "attention_mask", attention_mask
+            padding_of(attention_mask)  # A bad mask is refused before the run.
+
+    def padding(self, call: Call) -> Array | None:
+        """Where the tokens that this call computes are padding. None unless some are and some are not."""
+        arguments = call.named()
+        mask = arguments.get(self.name) if self.tensor is None else self.tensor
+        if mask is None:
+            return None
+        is_padding = padding_of(mask)
+        fed = [arguments[name] for name in TOKEN_ARGUMENTS if arguments.get(name) is not None]
+        if fed and fed[0].shape[1] != is_padding.shape[1]:
+            if self.tensor is not None:  # It is the prompt's mask, and this is a later step.
+                return None
+            # With a cache, the mask also covers the earlier tokens, which this call does not compute.
+            is_padding = is_padding[:, -fed[0].shape[1] :]
+        return is_padding if is_padding.any() and not is_padding.all() else None
+
+
+class Capture:
+    """Hooks on one model. Each returns None, which leaves the model's own values alone."""
+
+    def __init__(
+        self,
+        model: "torch.nn.Module",
+        modules: "dict[str, torch.nn.Module]",
+        recorder: Recorder,
+        skip: list[str],
+        masks: Masks | None,
+    ) -> None:
+        self.unfinished_calls = 0
+        self.heard: set[str] = set()
+        """The names of the modules that have returned something to record."""
+        self._model = model
+        self._forward = model.forward
+        self._modules = modules
+        self._recorder = recorder
+        self._skip = skip
+        self._masks = masks
+        self._token_axes: TokenAxes | None = None
+        self._in_trial = False
+        self._input_digests: dict[str, str] = {}
+        self._step = (recorder.episode_id, recorder.step)
+        self._names = LayerNames()
+
+    def __deepcopy__(self, _memo: object) -> NoReturn:
+        raise TypeError(
+            "a model cannot be copied while it is recorded, since its hooks would be: copy it first"
+        )
+
+    @contextlib.contextmanager
+    def attached(self, hashes_inputs: bool) -> Iterator[None]:
+        """Keep the hooks on the model for the length of the block."""
+        model = self._model
+        with contextlib.ExitStack() as hooks:
+            if hashes_inputs:
+                # On every module, since `generate` and `encode` may start with any of them.
+                for module in set(model.modules()) - compiled_parts(model):
+                    hooks.enter_context(module.register_forward_pre_hook(self._note_inputs, with_kwargs=True))
+            hooks.enter_context(model.register_forward_pre_hook(self._begin_step, with_kwargs=True))
+            for name, module in self._modules.items():
+                hooks.enter_context(module.register_forward_hook(functools.partial(self._add, name)))
+            hooks.enter_context(model.register_forward_hook(self._end_step))
+            hooks.enter_context(self._hooked_forward(hashes_inputs))
+            yield
+
+    def input_digest(self) -> str:
+        digests = list(self._input_digests.values())
+        return digests[0] if len(digests) == 1 else digest(list("".join(digests).encode()))
+
+    @contextlib.contextmanager
+    def _hooked_forward(self, hashes_inputs: bool) -> Iterator[None]:
+        """`model.forward(x)` skips hooks, so the model's own output would go unrecorded. This runs ours."""
+        model, forward = self._model, self._forward
+        own = vars(model).get("forward")
+
+        @functools.wraps(forward)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            if self.unfinished_calls:
+                return forward(*args, **kwargs)
+            if hashes_inputs:
+                self._note_inputs(model, args, kwargs)
+            self._begin_step(model, args, kwargs)
+            output = forward(*args, **kwargs)
+            if OUTPUT in self._modules:
+                self._add(OUTPUT, model, args, output)
+            self._end_step()
+            return output
+
+        vars(model)["forward"] = hooked
+        try:
+            yield
+        finally:
+            del vars(model)["forward"]
+            if own is not None:
+                vars(model)["forward"] = own
+
+    def _note_inputs(self, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Digest an episode's first call. Later ones may be fed the very outputs under comparison."""
+        if self._recorder.episode_id not in self._input_digests:
+            if self._masks and self._masks.tensor is not None and "attention_mask" in kwargs:
+                # With a static cache the call has another form of it, which depends on the kernel.
+                kwargs = kwargs | {"attention_mask": self._masks.tensor}
+            self._input_digests[self._recorder.episode_id] = digest(*arrays((args, kwargs)))
+
+    def _begin_step(self, _model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._in_trial:
+            return
+        self.unfinished_calls += 1
+        if self._masks:
+            self._token_axes = self._find_token_axes(self._masks, Call(args, kwargs, self._masks.parameters))
+
+    def _end_step(self, *_: object) -> None:
+        if not self._in_trial:
+            self.unfinished_calls -= 1
+            self._token_axes = None
+            self._recorder.next_step()
+
+    def _find_token_axes(self, masks: Masks, call: Call) -> TokenAxes | None:
+        is_padding = masks.padding(call)
+        if is_padding is None:
+            return None
+        # A `forward` that was patched with a closure leads from the trial's copy back into this model.
+        self._in_trial = True
+        try:
+            return find_token_axes(self._model, self._forward, self._modules, call, is_padding, masks.name)
+        except TrialFailed as failure:
+            warnings.warn(f"padding will be compared too, as no token axis is known: {failure}", stacklevel=2)
+            return None
+        finally:
+            self._in_trial = False
+
+    def _add(self, name: str, _module: object, _args: object, output: object) -> None:
+        """Write the values now, before an in-place operation can change them."""
+        if self._in_trial:
+            return
+        if self._step != (step := (self._recorder.episode_id, self._recorder.step)):
+            self._step, self._names = step, LayerNames()
+        # What is no array may be passed over only if a fault in it would show in the model's own output.
+        output_follows = name != OUTPUT and OUTPUT in self._modules and self.unfinished_calls > 0
+        for layer, leaf in self._names.of(name, output):
+            if output_follows and not is_array(leaf):
+                continue
+            self.heard.add(name)
+            if any(fnmatch.fnmatchcase(layer, glob) for glob in self._skip):
+                continue
+            if (values := as_result(layer, leaf)) is not None:
+                padding = self._token_axes and self._token_axes.padding(layer, tuple(np.shape(values)))
+                self._recorder.add_with_padding(layer, values, padding)

@@ -1,0 +1,312 @@
+"""Finds the axes that hold the tokens in each output of a model, by a trial call on a copy of it.
+
+An axis of length 4 may hold 4 tokens or 4 heads, so the size is no evidence. The trial repeats one row
+of the batch, with one more position that is padding, and puts another token there in the second row:
+
+                            inputs     hidden states    (batch, heads, features)
+    the recorded call       (5, 4)     (5, 4, 64)       (5, 4, 16)
+    the trial               (2, 5)     (2, 5, 64)       (2, 4, 16)
+                                       tokens on axis 1     no token axis
+
+An axis holds the tokens if its length follows theirs, and if the trial's two rows agree along it at
+every real token. The second test fails where an output is in another order than the tokens, or where
+padding leaks into them. An output that fails either test is compared whole.
+
+The trial gets no cache and leaves the random state alone, so the user's run goes on as it would have.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import itertools
+import random
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from json_regress.values import is_array
+from json_regress_checkpoints.format.padding import Padding
+from json_regress_checkpoints.torch.values import OUTPUT, LayerNames, is_cache
+from json_regress_tensor.api import Array, as_array
+
+TOKEN_ARGUMENTS = ("inputs_embeds", "input_ids")
+"""The names under which transformers takes the tokens that a mask is for."""
+_PER_TOKEN_ARGUMENTS = (*TOKEN_ARGUMENTS, "position_ids", "token_type_ids")
+_CACHE_ARGUMENTS = ("past_key_values", "past_key_value", "cache_position")
+_MAX_OPEN_INPUTS = 4
+"""Of the inputs that have the tokens' shape under an unknown name, each subset of so many is tried."""
+_AGREEMENT = 0.1
+"""The relative error up to which two rows agree at a token: above any rounding, far below another token."""
+
+
+class Call(NamedTuple):
+    """The arguments of one call of a model."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    parameters: list[str]
+    """The names of the parameters of `forward`, in order."""
+
+    def named(self) -> dict[str, Any]:
+        return dict(zip(self.parameters, self.args, strict=False)) | self.kwargs
+
+
+class Axes(NamedTuple):
+    token: int
+    batch: int | None
+
+
+class TokenAxes(NamedTuple):
+    """What a trial showed about the outputs of one call."""
+
+    is_padding: Array
+    found: dict[str, tuple[int, list[Axes]]]
+    """For each layer, its number of axes and the readings of them that the trial allows."""
+
+    def padding(self, layer: str, shape: tuple[int, ...]) -> Padding | None:
+        """The first reading that fits the real output too. Of attention weights, that is the queries."""
+        dimensions, readings = self.found.get(layer, (0, []))
+        if dimensions == len(shape):
+            for axes in readings:
+                padding = Padding(self.is_padding, axes.token, axes.batch)
+                with contextlib.suppress(ValueError):
+                    padding.positions(shape)
+                    return padding
+        return None
+
+
+class TrialFailed(Exception):
+    """The model cannot be called at another length, so nothing is known of its axes."""
+
+
+def find_token_axes(
+    model: "torch.nn.Module",
+    forward: Callable[..., Any],
+    layers: Collection[str],
+    call: Call,
+    is_padding: Array,
+    mask_name: str,
+) -> TokenAxes:
+    """Try `call` at another length, on a copy of `model` whose `forward` is as given.
+
+    `layers` are the names of the modules to look at, and `mask_name` that of the mask's argument.
+    """
+    tokens = is_padding.shape[1]
+    with _undisturbed(model):
+        try:
+            twin, twin_forward = _copy_of(model, forward)
+        except Exception as error:
+            raise TrialFailed(f"the model cannot be copied ({error})") from error
+        # A shorter call is the last resort, for a batch that is as long as the model allows.
+        failures = []
+        for length in (tokens + 1, tokens - 1) if tokens > 2 else (tokens + 1,):
+            trial = _Trial(is_padding, length, mask_name)
+            try:
+                return TokenAxes(is_padding, trial.run(twin, twin_forward, layers, call))
+            except TrialFailed as failure:
+                failures.append(failure)
+    raise failures[0]
+
+
+class _Trial:
+    """A call at one other length."""
+
+    def __init__(self, is_padding: Array, length: int, mask_name: str) -> None:
+        self._real_padding = torch.from_numpy(is_padding.copy())
+        self._mask_name = mask_name
+        self._length = length
+        batch, tokens = is_padding.shape
+        # Each size must differ from the real call's, and the batch from the length.
+        self._batch = next(
+            size
+            for size in itertools.count(2)
+            if size not in (batch, length) and size * length != batch * tokens
+        )
+        self._row = int(is_padding.sum(axis=1).argmin())
+        kept = list(range(length - 1))
+        self._columns = torch.tensor([[*kept, tokens - 1]] * self._batch)
+        self._columns[1, -1] = int(is_padding[self._row].argmin())
+        self._is_padding = np.append(is_padding[self._row, kept], True)
+
+    def run(
+        self, model: "torch.nn.Module", forward: Callable[..., Any], layers: Collection[str], call: Call
+    ) -> dict[str, tuple[int, list[Axes]]]:
+        """Lengthen as few inputs as the model accepts, since the others only share the tokens' shape.
+
+        So a decoder's `encoder_hidden_states` keep their length, and so do the keys made from them.
+        """
+        open_inputs: list[int] = []
+        try:
+            self._arguments(call, lambda tensor: open_inputs.append(id(tensor)))
+        except Exception as error:
+            raise TrialFailed(f"an argument cannot be copied ({error})") from error
+        open_inputs = list(dict.fromkeys(open_inputs))[:_MAX_OPEN_INPUTS]
+        has_tokens = any(call.named().get(name) is not None for name in TOKEN_ARGUMENTS)
+        cause = ""
+        for count in range(0 if has_tokens or not open_inputs else 1, len(open_inputs) + 1):
+            results = []
+            for chosen in itertools.combinations(open_inputs, count):
+                try:
+                    results.append(self._observe(model, forward, layers, call, chosen))
+                except Exception as error:  # Whatever the model raises, it does not take these inputs.
+                    cause = f"{type(error).__name__}: {error}"
+            if len(results) > 1:
+                raise TrialFailed("the mask could be for any of several inputs")
+            if results:
+                return results[0]
+        raise TrialFailed(f"a call with {self._length} tokens failed ({cause})")
+
+    def _observe(
+        self,
+        model: "torch.nn.Module",
+        forward: Callable[..., Any],
+        layers: Collection[str],
+        call: Call,
+        chosen: Collection[int],
+    ) -> dict[str, tuple[int, list[Axes]]]:
+        found = {}
+        names = LayerNames()
+
+        def look(name: str, _module: object, _args: object, output: object) -> None:
+            for layer, leaf in names.of(name, output):
+                if is_array(leaf):
+                    with contextlib.suppress(ValueError):  # The real call reports what cannot be read.
+                        values = as_array(leaf)
+                        found[layer] = values.ndim, list(self._readings(values))
+
+        args, kwargs = self._arguments(call, lambda tensor: id(tensor) in chosen)
+        with contextlib.ExitStack() as hooks:
+            for name, module in model.named_modules():
+                if name in layers:
+                    hooks.enter_context(module.register_forward_hook(functools.partial(look, name)))
+            look(OUTPUT, model, args, forward(*args, **kwargs))
+        return found
+
+    def _readings(self, values: Array) -> Iterator[Axes]:
+        """Each way in which the axes of a trial's output may hold the batch and the tokens."""
+        shape = values.shape
+        batch_axes = [axis for axis, size in enumerate(shape) if size == self._batch]
+        for axis, size in enumerate(shape):
+            if size == self._batch * self._length and self._rows_agree(np.moveaxis(values, axis, 0)):
+                yield Axes(axis, axis)
+            elif size == self._length:
+                agreeing = [b for b in batch_axes if self._rows_agree(np.moveaxis(values, (b, axis), (0, 1)))]
+                yield from (Axes(axis, batch_axis) for batch_axis in agreeing)
+                if not batch_axes:
+                    yield Axes(axis, None)
+
+    @np.errstate(all="ignore")
+    def _rows_agree(self, batch_first: Array) -> bool:
+        if not batch_first.size:
+            return False
+        first, second = batch_first.reshape(self._batch, self._length, -1)[:2, ~self._is_padding]
+        if np.array_equal(first, second):
+            return True
+        wide = np.complex128 if np.iscomplexobj(first) else np.float64
+        first, second = (np.nan_to_num(row.astype(wide), posinf=0, neginf=0) for row in (first, second))
+        errors = np.linalg.norm(first - second, axis=1)
+        return bool((errors <= _AGREEMENT * np.linalg.norm(first, axis=1)).all())
+
+    def _arguments(
+        self, call: Call, lengthens: Callable[["torch.Tensor"], object]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Copies of the arguments. `lengthens` decides for each tensor that has the tokens' shape."""
+
+        def resized(name: object, value: Any) -> Any:
+            if name in _CACHE_ARGUMENTS or is_cache(value, "transformers."):
+                return None
+            if name == self._mask_name and value is not None:
+                # With a cache, the call has a longer mask than the tokens need, or another form of it.
+                is_plain = isinstance(value, torch.Tensor) and value.ndim == 2
+                mask = torch.from_numpy(~self._is_padding).repeat(self._batch, 1)
+                return mask.to(value) if is_plain else mask.long().to(_device_of(call))
+            if isinstance(value, torch.Tensor):
+                return self._resized_tensor(name, value.detach(), lambda: lengthens(value))
+            if isinstance(value, dict | collections.UserDict):
+                mapping = copy.copy(value)
+                for key, member in value.items():
+                    mapping[key] = resized(key, member)
+                return mapping
+            if type(value) in (list, tuple):
+                return type(value)(resized(name, member) for member in value)
+            return copy.deepcopy(value)
+
+        names = itertools.chain(call.parameters, itertools.repeat(None))
+        return list(map(resized, names, call.args)), resized(None, call.kwargs)
+
+    def _resized_tensor(
+        self, name: object, tensor: "torch.Tensor", lengthens: Callable[[], object]
+    ) -> "torch.Tensor":
+        batch, tokens = self._real_padding.shape
+        if name in _PER_TOKEN_ARGUMENTS and tensor.shape[:2] == (1, tokens):
+            tensor = tensor.expand(batch, *tensor.shape[1:])
+        if tensor.shape[:1] != (batch,):
+            return tensor.clone()
+        if tensor.shape[1:2] == (tokens,):
+            if name not in _PER_TOKEN_ARGUMENTS and (mask := self._as_mask(tensor)) is not None:
+                return mask
+            if name in _PER_TOKEN_ARGUMENTS or lengthens():
+                return tensor[self._row][self._columns]
+        return tensor[[self._row] * self._batch]
+
+    def _as_mask(self, tensor: "torch.Tensor") -> "torch.Tensor | None":
+        """The trial's mask, if this is the real one in any form: one value at padding, another at tokens."""
+        if tensor.ndim != 2:
+            return None
+        at_padding, at_tokens = tensor[self._real_padding].unique(), tensor[~self._real_padding].unique()
+        if len(at_padding) != 1 or len(at_tokens) != 1 or at_padding == at_tokens:
+            return None
+        is_padding = torch.from_numpy(self._is_padding).to(tensor.device)
+        return torch.where(is_padding, at_padding, at_tokens).repeat(self._batch, 1)
+
+
+def _device_of(call: Call) -> "torch.device":
+    tensors = [value for value in call.named().values() if isinstance(value, torch.Tensor)]
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+def _copy_of(
+    model: "torch.nn.Module", forward: Callable[..., Any]
+) -> tuple["torch.nn.Module", Callable[..., Any]]:
+    """A model that shares the parameters, and has its own buffers and attributes for the trial to change."""
+    # `deepcopy` takes what this holds for an object in place of copying that object.
+    ready: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
+    for module in model.modules():
+        for hooks in (module._forward_hooks, module._forward_pre_hooks):
+            ready[id(hooks)] = _library_hooks(hooks)
+        for value in (*vars(module).values(), *module.buffers(recurse=False)):
+            if isinstance(value, torch.Tensor) and not value.is_leaf:  # `deepcopy` refuses these.
+                ready[id(value)] = value.detach().clone()
+    twin, twin_forward = copy.deepcopy((model, forward), ready)
+    return twin.eval(), twin_forward
+
+
+def _library_hooks(hooks: Mapping[int, Any]) -> "collections.OrderedDict[int, Any]":
+    """The hooks that are part of the model, as for weight norm. The user's own must not see the trial."""
+    return collections.OrderedDict(
+        (key, hook)
+        for key, hook in hooks.items()
+        if str(getattr(hook, "__module__", "")).startswith(("torch.", "transformers."))
+    )
+
+
+@contextlib.contextmanager
+def _undisturbed(model: "torch.nn.Module") -> Iterator[None]:
+    """Put every global random generator back afterwards, and keep no gradients and no compiled code."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in {parameter.device for parameter in model.parameters()}:
+            if device.type not in ("cpu", "meta"):
+                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        if "torch._dynamo" in sys.modules:  # Without it nothing is compiled, and importing it is slow.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        yield

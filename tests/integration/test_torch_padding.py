@@ -1,0 +1,189 @@
+"""Which outputs of a PyTorch model have a token axis, and that finding out disturbs nothing."""
+
+import copy
+import json
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+from torch import nn
+
+from json_regress import compare_files
+from json_regress_checkpoints.torch import record
+
+MASK = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])
+IDS = torch.tensor([[3, 4, 5, 6], [7, 8, 0, 0]])
+SIZES = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1}
+
+
+@pytest.fixture
+def run(tmp_path):
+    torch.manual_seed(0)
+
+    def run(model, *args, mask="attention_mask", **kwargs):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.safetensors"
+        with record(model, path, attention_mask=mask):
+            model(*args, **kwargs)
+        return path
+
+    return run
+
+
+def axes(path):
+    """Each layer's batch axis and token axis, or None."""
+    with safe_open(path, "pt") as file:
+        checkpoints = json.loads(file.metadata()["json-regress-checkpoints"])["checkpoints"]
+    return {
+        one["layer"]: (one["padding"]["batch_axis"], one["padding"]["token_axis"])
+        if "padding" in one
+        else None
+        for one in checkpoints
+    }
+
+
+class Shapes(nn.Module):
+    """With 4 tokens, every output has an axis of length 4."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(9, 12)
+
+    def forward(self, ids, attention_mask, boxes=None):
+        hidden = self.embed(ids)
+        return {
+            "hidden": hidden,
+            "pooled": (hidden * attention_mask[..., None]).sum(1).view(-1, 4, 3),
+            "heads": hidden.view(len(ids), -1, 4, 3).transpose(1, 2),
+            "channels": hidden.transpose(1, 2),
+            "time first": hidden.transpose(0, 1),
+            "flat": hidden.flatten(0, 1),
+            "flat, time first": hidden.transpose(0, 1).flatten(0, 1),
+            "reversed": hidden.flip(1),
+            "scores": hidden.sum(-1),
+            "boxes": boxes,
+        }
+
+
+@pytest.mark.parametrize("mask", ["attention_mask", MASK], ids=["by name", "as a tensor"])
+def test_only_an_axis_that_follows_the_tokens_is_a_token_axis(run, mask):
+    found = axes(run(Shapes(), IDS, MASK, torch.ones(2, 4, 3), mask=mask))
+    assert {layer.removeprefix("(output):"): pair for layer, pair in found.items()} == {
+        "embed": (0, 1),
+        "hidden": (0, 1),
+        "pooled": None,
+        "heads": (0, 2),
+        "channels": (0, 2),
+        "time first": (1, 0),
+        "flat": (0, 0),
+        "flat, time first": None,
+        "reversed": None,
+        "scores": (0, 1),
+        "boxes": None,
+    }
+
+
+@pytest.mark.parametrize(
+    ("output", "value", "status"),
+    [("pooled", 9.0, "mismatch"), ("hidden", 9.0, "match"), ("hidden", torch.nan, "mismatch")],
+)
+def test_a_fault_at_the_index_of_padding(run, output, value, status):
+    model = Shapes()
+    expected = run(model, IDS, MASK)
+
+    def spoil(_module, _args, outputs):
+        outputs[output] = outputs[output].clone()
+        outputs[output][1, 3] = value
+
+    model.register_forward_hook(spoil)
+    assert compare_files(expected, run(model, IDS, MASK)).status == status
+
+
+def test_a_model_that_takes_no_mask_has_its_tokens_in_its_one_input(run):
+    assert axes(run(nn.Linear(4, 4), torch.randn(2, 4, 4), mask=MASK)) == {"(output)": (0, 1)}
+
+
+def test_a_transformer_layer_with_an_inverted_mask(run):
+    model = nn.TransformerEncoderLayer(4, 1, 4, batch_first=True)
+    found = axes(run(model, torch.randn(2, 4, 4), src_key_padding_mask=MASK == 0, mask=MASK))
+    assert set(found.values()) == {(0, 1)}
+
+
+def test_the_keys_of_cross_attention_do_not_get_the_decoders_mask(run):
+    config = transformers.T5Config(vocab_size=9, d_model=8, d_ff=8, d_kv=2, num_layers=1, num_heads=4)
+    model = transformers.T5Model(config).eval()
+    assert axes(run(model.encoder, IDS, attention_mask=MASK))["(output):last_hidden_state"] == (0, 1)
+    inputs = {"attention_mask": MASK, "encoder_hidden_states": torch.randn(2, 4, 8)}
+    expected = run(model.decoder, IDS, **inputs)
+    found = axes(expected)
+    cross = "block.0.layer.1.EncDecAttention"
+    assert [found[f"{cross}.{part}"] for part in "qkv"] == [(0, 1), None, None]
+    keys = model.decoder.get_submodule(f"{cross}.k")
+    keys.register_forward_hook(lambda _, __, output: output + (MASK == 0)[..., None])
+    report = compare_files(expected, run(model.decoder, IDS, **inputs))
+    assert report["first_difference"]["location"]["layer"] == f"{cross}.k"
+
+
+def test_as_many_heads_as_tokens_and_a_batch_as_long_as_the_model_allows(run):
+    config = transformers.BertConfig(
+        **SIZES, num_attention_heads=4, max_position_embeddings=4, attn_implementation="eager"
+    )
+    model = transformers.BertModel(config).eval()
+    model(IDS, output_hidden_states=True)
+    found = axes(run(model, IDS, attention_mask=MASK, output_attentions=True, output_hidden_states=True))
+    assert found["(output):attentions:0"] == (0, 2)
+    assert (found["(output):hidden_states:1"], found["(output):pooler_output"]) == ((0, 1), None)
+
+
+def test_the_cache_the_random_state_and_the_users_hooks_are_as_without_recording(run):
+    config = transformers.LlamaConfig(**SIZES, num_attention_heads=2, attention_dropout=0.5)
+    original = transformers.LlamaForCausalLM(config).train()
+
+    def afterwards(call):
+        model, cache, seen = copy.deepcopy(original), transformers.DynamicCache(), []
+        model.model.norm.register_forward_hook(lambda _, __, output: seen.append(output.tolist()))
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(1)
+        call(model, IDS, attention_mask=MASK, cache=cache, labels=IDS)
+        return seen, cache.layers[0].keys.tolist(), torch.rand(1).item()
+
+    paths = []
+    recorded = afterwards(lambda *args, **kwargs: paths.append(run(*args, **kwargs)))
+    assert recorded == afterwards(lambda model, *args, **kwargs: model(*args, **kwargs))
+    assert axes(paths[0])["(output):logits"] == (0, 1)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+        self.draws = []
+
+    def forward(self, x, attention_mask, history):
+        self.total += 1
+        self.draws.append((random.random(), np.random.rand(), torch.rand(1).item()))
+        history.append(1)
+        return x.mul_(2)
+
+
+def test_a_model_with_state_of_its_own_is_left_as_one_call_leaves_it(run):
+    def afterwards(call):
+        model, x, history = Stateful(), torch.ones(2, 4, 3), []
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(1)
+        call(model, x, MASK, history)
+        return model.total.item(), model.draws, history, x.tolist()
+
+    assert afterwards(run) == afterwards(lambda model, *args: model(*args))
+
+
+@pytest.mark.parametrize("obstacle", ["one length only", "cannot be copied"])
+def test_without_evidence_padding_is_compared_and_the_user_is_told(run, obstacle):
+    model = nn.Sequential(nn.Identity(), nn.LayerNorm((4, 3)))
+    if obstacle == "cannot be copied":
+        model.lock = threading.Lock()
+    with pytest.warns(UserWarning, match="padding will be compared too"):
+        assert set(axes(run(model, torch.ones(2, 4, 3), mask=MASK)).values()) == {None}

@@ -14,7 +14,7 @@ SYSTEM, USER, ASSISTANT, TOOL, TEXT, UNKNOWN = range(6)
 """A role as its place in `ROLES`."""
 
 
-class Limits(NamedTuple):
+class ResourceLimits(NamedTuple):
     sample_tokens: int
     sample_intervals: int
     """Spans in one sample; likewise segments."""
@@ -28,8 +28,8 @@ class Limits(NamedTuple):
 
 INTERACTIVE_TEXT_UNITS = 1 << 20
 LIMITS = {
-    "default": Limits(16 << 20, 1 << 20, 64 << 20),
-    "interactive": Limits(10_000, 10_000, 100_000, (200, 100_000), INTERACTIVE_TEXT_UNITS),
+    "default": ResourceLimits(16 << 20, 1 << 20, 64 << 20),
+    "interactive": ResourceLimits(10_000, 10_000, 100_000, (200, 100_000), INTERACTIVE_TEXT_UNITS),
 }
 MAX_DOCUMENT_BYTES = 2 << 30
 MAX_LINE_BYTES = 512 << 20

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from json_regress.plugin import Failure, Source
-from json_regress_sft.contract import LIMITS, ROLES, UNSHIFTED, Limits
+from json_regress_sft.contract import LIMITS, ROLES, UNSHIFTED, ResourceLimits
 from json_regress_sft.data.document import Header
 from json_regress_sft.options import Options
 from json_regress_sft.templates.grammar import Grammar, SpecialIds
@@ -47,7 +47,7 @@ class Plan:
     vocab_size: int | None
     special_ids: SpecialIds
     grammar: Grammar | None
-    limits: Limits
+    limits: ResourceLimits
     batch_tokens: int
     keep: Keep = "nothing"
 

@@ -84,7 +84,7 @@ def run_audit(
     source: Any, options: Options, vocabulary: Vocabulary, executor: Executor, keep: Keep = "nothing"
 ) -> Audit:
     """Audit anything that `open_dataset` takes."""
-    dataset = open_dataset(source, LIMITS[options.limits])
+    dataset = open_dataset(source, LIMITS[options.limits], executor=executor)
     plan = make_plan(options, dataset.header, vocabulary, keep)
     evaluation = None
     if options.overlap is not None:
@@ -160,9 +160,8 @@ def _read_evaluation(source: Any, vocabulary: Vocabulary, plan: Plan, executor: 
     options = msgspec.structs.replace(plan.options, max_findings=0)
     plan = dataclasses.replace(plan, options=options, contract=UNSHIFTED, keep="nothing")
     try:
-        audit = _check_batches(
-            open_dataset(source, plan.limits, TOKENS_ONLY), vocabulary, plan, executor, None
-        )
+        dataset = open_dataset(source, plan.limits, TOKENS_ONLY, executor)
+        audit = _check_batches(dataset, vocabulary, plan, executor, None)
         if audit.over_budget:
             raise Failure("invalid_input", "it exceeds the limit on samples or tokens")
     except Failure as failure:

@@ -65,7 +65,10 @@ class BatchRecord:
 def record_batch(shard: int, batch: Batch, hits: dict[str, Hits], plan: Plan) -> BatchRecord:
     samples = None
     if plan.keep != "nothing":
-        columns = digest_columns(batch.rows) if plan.keep == "columns" else {}
+        columns = {}
+        # An oversized row has no values to digest, and a dataset that has one is refused by any comparison.
+        if plan.keep == "columns" and not batch.tokens.oversized.any():
+            columns = digest_columns(batch.rows)
         samples = Samples(batch.rows.arrays[IDS].lengths, batch.tokens.label_counts, hits, columns)
     return BatchRecord.of_rows(shard, batch.rows, samples=samples, notes=take_notes(batch, plan))
 

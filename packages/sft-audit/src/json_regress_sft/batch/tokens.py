@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from json_regress_sft.contract import CONTRACTS, IGNORE, SHIFTED, Limits
+from json_regress_sft.contract import CONTRACTS, IGNORE, SHIFTED, ResourceLimits
 from json_regress_sft.data.rows import IDS, LABELS, LOSS_MASKS, MASK, Intervals, Ragged, Rows
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_RUNS, Bools, Ints, Runs, offsets_of
@@ -149,7 +149,7 @@ def in_bounds(intervals: Intervals, lengths: Ints) -> Bools:
     )
 
 
-def _oversized(rows: Rows, limits: Limits) -> Bools:
+def _oversized(rows: Rows, limits: ResourceLimits) -> Bools:
     lengths = rows.arrays[IDS].lengths
     over = lengths > limits.sample_tokens
     covered = np.zeros(len(rows))

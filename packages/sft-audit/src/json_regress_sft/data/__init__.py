@@ -17,7 +17,7 @@ from typing import Any
 
 from json_regress.inputs import Snapshot
 from json_regress.plugin import Executor, Failure, Source
-from json_regress_sft.contract import Limits
+from json_regress_sft.contract import ResourceLimits
 from json_regress_sft.data import document, json_lines
 from json_regress_sft.data.files import format_of, id_prefixes, shards_of
 from json_regress_sft.data.records import read_objects
@@ -41,7 +41,7 @@ class Dataset:
 
 
 def open_dataset(
-    source: Any, limits: Limits, needs: Needs = TRAINING, executor: Executor | None = None
+    source: Any, limits: ResourceLimits, needs: Needs = TRAINING, executor: Executor | None = None
 ) -> Dataset:
     """Open `source`: a path, several paths, a document, rows, an Arrow table or a `datasets.Dataset`.
 
@@ -78,7 +78,7 @@ def open_dataset(
     return Dataset(["rows"], [Piece(0, 0, functools.partial(read_objects, source, needs, "row"))])
 
 
-def open_text(text: str, limits: Limits) -> Dataset:
+def open_text(text: str, limits: ResourceLimits) -> Dataset:
     """JSON Lines that is already in memory."""
     # Nothing is read from the path. Having one makes messages give a line and a column.
     source = Source("data", "the text", Path())
@@ -120,7 +120,9 @@ def _read_table(table: Any, needs: Needs, batch_tokens: int) -> Iterator[Rows]:
     return read_batches(batches, needs, functools.partial(Failure, "invalid_input"), batch_tokens)
 
 
-def _open_files(shards: Sequence[Source], limits: Limits, needs: Needs, executor: Executor | None) -> Dataset:
+def _open_files(
+    shards: Sequence[Source], limits: ResourceLimits, needs: Needs, executor: Executor | None
+) -> Dataset:
     formats = [format_of(shard) for shard in shards]
     if limits.text_units:
         texts = [shard for shard, kind in zip(shards, formats, strict=True) if kind in ("document", "jsonl")]

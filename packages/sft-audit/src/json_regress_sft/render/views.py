@@ -66,8 +66,9 @@ class Viewer:
 
     def sample(self, centres: Sequence[int] = (), reach: int | None = None) -> Sample:
         """The tokens within `reach` of the centres, or all of them."""
-        indices: Ints = np.arange(self.length)
-        if reach is not None:
+        if reach is None:
+            indices: Ints = np.arange(self.length)
+        else:
             at = np.array(centres, np.int64)
             windows = Runs.cover(np.maximum(at - reach, 0), np.minimum(at + reach + 1, self.length))
             indices = expand(windows.starts, windows.ends)

@@ -1,82 +1,93 @@
-"""When two numbers are equal, and when they are within a tolerance, as they were written."""
+"""Which of many pairs of numbers differ, or are outside a tolerance, as they were written.
+
+Doubles settle nearly all pairs at once. What is left are the close calls, which are settled exactly:
+
+    1.5 against 1.6                              different doubles, so they differ
+    90071992547409.93 against 90071992547409.94  one double: a close call, and they differ
+    1.0 against 1.1, within 0.1                  in doubles the error is 0.1000...009: a close call, and passes
+"""
 
 import math
-import re
 from collections.abc import Iterable, Iterator
-from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from itertools import compress, count
 from operator import ne, sub
 
 import msgspec
 
+from json_regress.jsontext.numbers import EXACT, canonical_number, exact_value
 from json_regress_json.rules import ToleranceRule
 
-_EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 # More than all the rounding in an error or a limit computed in doubles, as a share of the numbers' size.
 ROUNDING = 1e-15
 UNDERFLOW = 1e-300
 
+# With this many long numbers in a batch, there are likely to be enough in all to pay for importing numpy.
+_MANY = 200
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789.E", b"0000000000e")
+
 decode_doubles = msgspec.json.Decoder(list[float]).decode
-_BRACKET_AS_COMMA = bytes.maketrans(b"[", b",")
-
-
-def canonical_number(text: str) -> int | float | Decimal:
-    """The same type and value for numbers that are equal, and only for those.
-
-    A whole number is an int. Any other is its double if it has at most 17 significant digits.
-    """
-    double = float(text)
-    if double.is_integer():
-        written = _written(text)
-        if written == written.to_integral_value():
-            return int(written)
-    # The first test is the quick one: a point or an exponent takes up one of the 18 characters.
-    if len(text.lstrip("-0")) <= 18 or len(text.lower().partition("e")[0].replace(".", "").strip("-0")) <= 17:
-        return double
-    return _EXACT.normalize(Decimal(text))
 
 
 def failing(expected: bytes, actual: bytes, rule: ToleranceRule | None) -> list[int]:
-    """The positions at which two compact JSON arrays of numbers fail. Doubles settle all but close calls."""
-    xs, ys = decode_doubles(expected), decode_doubles(actual)
-    failed, close = _by_tolerance(xs, ys, rule) if rule else _by_equality(xs, ys, expected + actual)
+    """The positions at which two JSON arrays of numbers, of one length and without white space, fail."""
+    doubles = decode_doubles(expected), decode_doubles(actual)
+    failed, close = _by_tolerance(*doubles, rule) if rule else _by_equality(*doubles, (expected, actual))
     if not close:
         return failed
-    old, new = expected[1:-1].split(b","), actual[1:-1].split(b",")
-    return sorted(failed + [i for i in close if old[i] != new[i] and not _passes(old[i], new[i], rule)])
+    expected_tokens, actual_tokens = expected[1:-1].split(b","), actual[1:-1].split(b",")
+    return sorted(failed + [i for i in close if not _passes(expected_tokens[i], actual_tokens[i], rule)])
 
 
-def _by_equality(xs: list[float], ys: list[float], text: bytes) -> tuple[list[int], list[int]]:
+def _by_equality(
+    expected: list[float], actual: list[float], texts: tuple[bytes, bytes]
+) -> tuple[list[int], list[int]]:
     """The positions that fail, and the close calls: the same double, which may yet be two numbers."""
-    failed = [] if xs == ys else list(_positions(map(ne, xs, ys)))
-    if len(failed) == len(xs):
+    failed = [] if expected == actual else list(_positions(map(ne, expected, actual)))
+    if len(failed) == len(expected):
         return failed, []
-    digits = text.translate(_BRACKET_AS_COMMA, b"-.")
-    if not re.search(rb",0*+\d{16}", digits):
-        return failed, []  # up to 15 digits, no two whole numbers or neighbours of one share a double
-    suspects = range(len(xs)) if re.search(rb",0*+\d{18}", digits) else _positions(map(float.is_integer, xs))
-    return failed, [i for i in suspects if xs[i] == ys[i]]
+    suspects: set[int] = set()
+    for text, doubles in zip(texts, (expected, actual), strict=True):
+        if not _may_share_a_double(text):
+            continue
+        if len(expected) - len(failed) < _MANY:
+            suspects.update(range(len(expected)))
+        else:
+            from json_regress_json.compare.fastpaths.spellings import doubtful_spellings
+
+            suspects.update(doubtful_spellings(text, doubles))
+    return failed, list(suspects.difference(failed))
 
 
-def _by_tolerance(xs: list[float], ys: list[float], rule: ToleranceRule) -> tuple[list[int], list[int]]:
+def _may_share_a_double(text: bytes) -> bool:
+    """Two different numbers do so only if one has over 15 digits, or they are as tiny as 1e-308."""
+    shape = text.translate(_DIGITS_AS_ZEROS)
+    return b"0" * 16 in shape or b"e-000" in shape
+
+
+def _by_tolerance(
+    expected: list[float], actual: list[float], rule: ToleranceRule
+) -> tuple[list[int], list[int]]:
     """The positions that fail, and the close calls: those that rounding could put on either side."""
     absolute, relative = float(rule.absolute), float(rule.relative)
     # A vector's length is at least that of any of its parts, and is the quickest bound to get.
-    largest = max(math.hypot(*xs), math.hypot(*ys))
+    largest = max(math.hypot(*expected), math.hypot(*actual))
     surely_within = absolute - (largest + absolute) * ROUNDING - UNDERFLOW
-    if math.dist(xs, ys) < surely_within:
+    if math.dist(expected, actual) < surely_within:
         return [], []
-    errors = list(map(abs, map(sub, xs, ys)))
+    errors = list(map(abs, map(sub, expected, actual)))
     least_doubt = UNDERFLOW * (1 + relative)
     failed: list[int] = []
     close: list[int] = []
     for i in _positions(map(surely_within.__le__, errors)):
-        error, x, y = errors[i], abs(xs[i]), abs(ys[i])
+        # This loop may run for every number, and a call to `max` would double its time.
+        error, x, y = errors[i], abs(expected[i]), abs(actual[i])
         size = x if x > y else y
         limit = absolute if absolute > relative * size else relative * size
         doubt = (size + limit) * ROUNDING + least_doubt
-        if not error + doubt < limit:
-            (failed if error - doubt > limit else close).append(i)
+        if error - doubt > limit:
+            failed.append(i)
+        elif not error + doubt < limit:
+            close.append(i)
     return failed, close
 
 
@@ -85,17 +96,15 @@ def _positions(chosen: Iterable[bool]) -> Iterator[int]:
 
 
 def _passes(expected: bytes, actual: bytes, rule: ToleranceRule | None) -> bool:
-    old, new = expected.decode(), actual.decode()
-    first, second = canonical_number(old), canonical_number(new)
-    if type(first) is type(second) and first == second:
+    """The exact verdict on one pair."""
+    if expected == actual:
+        return True
+    tokens = expected.decode(), actual.decode()
+    x, y = map(canonical_number, tokens)
+    if type(x) is type(y) and x == y:
         return True
     if rule is None:
         return False
-    x, y = _written(old), _written(new)
-    error = _EXACT.subtract(x, y).copy_abs()
-    return error <= rule.absolute or error <= _EXACT.multiply(rule.relative, max(x.copy_abs(), y.copy_abs()))
-
-
-def _written(text: str) -> Decimal:
-    # A zero's exponent may be beyond even a Decimal's.
-    return Decimal(text) if float(text) else Decimal(0)
+    x, y = map(exact_value, tokens)
+    error = EXACT.subtract(x, y).copy_abs()
+    return error <= rule.absolute or error <= EXACT.multiply(rule.relative, max(x.copy_abs(), y.copy_abs()))

@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Raw
 
 from json_regress.jsontext import count_members, encode_sorted
-from json_regress_json.compare.numbers import canonical_number, decode_doubles
+from json_regress.jsontext.numbers import canonical_number
+from json_regress_json.compare.numbers import decode_doubles
 from json_regress_json.rules import JsonType
 
 OBJECT, ARRAY, STRING, NUMBER, BOOLEAN, NULL = b'{["0tn'

@@ -16,6 +16,7 @@ from json_regress.plugin import (
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
+    from json_regress_json.compare.findings import Statistics
     from json_regress_json.rules import JsonRules
 
 
@@ -39,7 +40,7 @@ def json_regress_takes(source: Source) -> bool:
 @hookimpl
 def json_regress_compare(
     expected: Source, actual: Source, rules: "JsonRules", findings: Findings, executor: Executor
-) -> dict[str, Any]:
+) -> "Statistics | None":
     from json_regress_json.compare.run import compare
 
     return compare(expected, actual, rules, findings, executor)

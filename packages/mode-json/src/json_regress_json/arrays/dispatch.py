@@ -3,8 +3,6 @@
 import functools
 from typing import Protocol
 
-from msgspec import Raw
-
 from json_regress.plugin import Failure
 from json_regress_json.arrays.aligned import align
 from json_regress_json.arrays.keyed import pair_by_key
@@ -66,13 +64,9 @@ def _unpaired(walk: Walker, arrays: Pairs, expected: Elements, actual: Elements)
     searches = {
         at: Unordered(old, new, scope, walk.context)
         for at, (old, new) in enumerate(zip(expected, actual, strict=True))
-        if scope.demands or scope.indices or not _same_texts(old, new)
+        if scope.demands or scope.indices or not raw.same_texts(old, new)
     }
     suggestions: dict[int, Pairing] = {at: search.suggest() for at, search in searches.items()}
     for at, i, j in walk.mismatches(arrays, expected, actual, suggestions):
         searches[at].reject(i, j)
     return {at: search.complete(functools.partial(try_pairs, at)) for at, search in searches.items()}
-
-
-def _same_texts(expected: list[Raw], actual: list[Raw]) -> bool:
-    return len(expected) == len(actual) and sorted(map(bytes, expected)) == sorted(map(bytes, actual))

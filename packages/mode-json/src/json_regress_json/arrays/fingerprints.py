@@ -4,6 +4,7 @@ A fingerprint only rules candidates out: values that match always have compatibl
 whether they do match is for the walk to say. So it may be coarse, but never too fine.
 """
 
+import hashlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from json_regress_json.rules.scopes import Scope
 # Not JSON, so equal to no value's text.
 _ANY, _NUMBER, _REFUSED = Raw(b"?"), Raw(b"#"), Raw(b"!")
 _CONTAINERS = frozenset((dict, list))
+_MAX_PLACE = 200
 _INFINITY = float("inf")
 
 
@@ -80,6 +82,8 @@ class Fingerprinter:
             return value
         if scope.ignored or scope.matchers:
             return _REFUSED if self._is_actual and self._is_refused(value, scope) else _ANY
+        if len(place) > _MAX_PLACE and type(value) in _CONTAINERS:
+            place = hashlib.sha256(place.encode()).hexdigest()  # so that no child copies a long key
         if isinstance(value, dict):
             return self._mask_object(value, scope, place)
         if isinstance(value, list):

@@ -1,12 +1,13 @@
 """What varies between reruns, gathered from the walk."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from msgspec import Raw
 
+from json_regress.jsontext import pointer
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import Pairs
 from json_regress_json.compare.children import Elements
@@ -16,13 +17,16 @@ from json_regress_json.rules import ArrayRule
 VALUE_CODES = {"value_mismatch", "outside_tolerance"}
 _SAMPLED_ARRAYS = 100
 
+Place = tuple[Any, ...]
+"""A node as (its parent's place, its step), or () for the root. Unlike a pointer, it copies no long key."""
+
 
 @dataclass
 class Variation:
     """The nodes at one pattern that differed."""
 
     codes: set[str] = field(default_factory=set)
-    paths: set[str] = field(default_factory=set)
+    places: set[Place] = field(default_factory=set)
     expected: list[Any] = field(default_factory=list)
     actual: list[Any] = field(default_factory=list)
 
@@ -31,7 +35,7 @@ class Variation:
         merged = cls()
         for variation in variations:
             merged.codes |= variation.codes
-            merged.paths |= variation.paths
+            merged.places |= variation.places
             merged.expected += variation.expected
             merged.actual += variation.actual
         return merged
@@ -53,7 +57,7 @@ class Evidence(Observer):
         path = pairs.scope.tolerances[0].path if code == "outside_tolerance" else pairs.pattern()
         variation = self.variations.setdefault(path, Variation())
         variation.codes.add(code)
-        variation.paths.update(pairs.paths(0))
+        variation.places.update(_places(pairs, range(len(pairs))))
         if code in VALUE_CODES:
             variation.expected += raw.decode(raw.encode(pairs.expected))
             variation.actual += raw.decode(raw.encode(pairs.actual))
@@ -67,6 +71,21 @@ class Evidence(Observer):
                 self.reordered[pattern] = ArrayRule(path=pattern, match="unordered")
             elif name := _permuted_key(old, new):
                 self.reordered[pattern] = ArrayRule(path=pattern, match="key", keys=(name,))
+
+
+def _places(pairs: Pairs, positions: Collection[int]) -> list[Place]:
+    if pairs.parent is None:
+        return [()]
+    owners = set(map(pairs.owners.__getitem__, positions))
+    parents = dict(zip(owners, _places(pairs.parent, owners), strict=True))
+    steps = pairs.steps
+    return [
+        (parents[pairs.owners[at]], steps if isinstance(steps, str) else str(steps[at])) for at in positions
+    ]
+
+
+def pointer_to(place: Place) -> str:
+    return pointer_to(place[0]) + pointer(place[1:]) if place else ""
 
 
 def _is_permuted(old: list[Raw], new: list[Raw]) -> bool:

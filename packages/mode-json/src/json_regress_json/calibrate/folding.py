@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from json_regress_json.calibrate.evidence import VALUE_CODES, Variation
+from json_regress_json.calibrate.evidence import VALUE_CODES, Variation, pointer_to
 from json_regress_json.calibrate.limits import IGNORE, Limit, limit_for
 from json_regress_json.rules.paths import Segment, format_pattern, parse_path
 
@@ -60,13 +60,15 @@ class Folder:
         proposal = self._propose(path, variation)
         if proposal.limit.field == "tolerances" or variation.codes != {"value_mismatch"}:
             return [proposal]
-        varying = len(variation.paths) * len(self._documents)
-        positions = sorted({pointer.rpartition("/")[2] for pointer in variation.paths})
+        varying = len(variation.places) * len(self._documents)
         if 2 * varying > proposal.reach and proposal.limit != IGNORE:
             return [proposal]
-        if len(variation.paths) <= _FEW_PATHS:
-            return [self._propose(pointer, variation) for pointer in sorted(variation.paths)]
-        if path.endswith("[*]") and len(positions) <= min(_FEW_POSITIONS, len(variation.paths) // 2):
+        if len(variation.places) <= _FEW_PATHS:
+            return [
+                self._propose(pointer, variation) for pointer in sorted(map(pointer_to, variation.places))
+            ]
+        positions = sorted({step for _, step in variation.places})
+        if path.endswith("[*]") and len(positions) <= min(_FEW_POSITIONS, len(variation.places) // 2):
             return [self._propose(f"{path[:-3]}[{position}]", variation) for position in positions]
         return [proposal]
 

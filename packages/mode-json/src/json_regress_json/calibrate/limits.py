@@ -5,9 +5,8 @@ import re
 from typing import Any, NamedTuple
 
 from json_regress_json.calibrate.evidence import VALUE_CODES, Variation
-from json_regress_json.compare.numbers import ROUNDING
+from json_regress_json.compare.numbers import ROUNDING, round_up
 from json_regress_json.compare.raw import type_name
-from json_regress_json.render.advice import round_up
 
 # Numbers this large are clocks and ids, whose drift so far says nothing about the next run's.
 _CLOCK_OR_ID = 1e9

@@ -1,8 +1,9 @@
 """A batch of nodes that are compared together, and the way back from each to the root."""
 
-from collections.abc import Callable, Iterator, Sequence
+import heapq
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import compress
-from operator import add, itemgetter
+from operator import itemgetter
 from typing import Any, Literal
 
 from json_regress.jsontext import escape_key, pointer
@@ -25,8 +26,7 @@ class Pairs:
     """
 
     __slots__ = (
-        "_lowest",
-        "_paths",
+        "_pattern",
         "actual",
         "actual_steps",
         "depth",
@@ -56,8 +56,7 @@ class Pairs:
         self.steps = steps
         self.actual_steps = actual_steps
         self.depth: int = parent.depth + 1 if parent is not None else 0
-        self._paths: dict[Side, list[str]] = {}
-        self._lowest: dict[Side, bytes] = {}
+        self._pattern: str | None = None
 
     def __len__(self) -> int:
         return len(self.expected)
@@ -121,50 +120,74 @@ class Pairs:
         for scope, positions in groups.items():
             yield self.take(positions, scope)
 
-    def lineage(self, position: int) -> Iterator[tuple["Pairs", int]]:
-        """The pair and its ancestors, upwards and without the root, each with its position."""
+    def steps_to(self, position: int, side: Side) -> list[Step]:
+        """The keys and indices that lead from the root to one pair's value on that side."""
+        steps = []
         pairs = self
         while pairs.parent is not None:
-            yield pairs, position
+            own = pairs._steps(side)
+            steps.append(own if isinstance(own, str) else own[position])
             pairs, position = pairs.parent, pairs.owners[position]
-
-    def steps_to(self, position: int, side: Side) -> list[Step]:
-        steps = [(pairs._steps(side), at) for pairs, at in self.lineage(position)]
-        return [step if isinstance(step, str) else step[at] for step, at in reversed(steps)]
+        return steps[::-1]
 
     def path(self, position: int, side: Side = EXPECTED) -> str:
         return pointer(self.steps_to(position, side))
 
-    def paths(self, side: Side) -> list[str]:
-        if self.parent is None:
-            return [""]
-        if side not in self._paths:
-            steps = self._steps(side)
-            if isinstance(steps, str):
-                ends = [f"/{escape_key(steps)}"] * len(self)
-            else:
-                ends = [f"/{step if type(step) is int else escape_key(str(step))}" for step in steps]
-            self._paths[side] = list(map(add, map(self.parent.paths(side).__getitem__, self.owners), ends))
-        return self._paths[side]
+    def first_by_path(self, count: int, side: Side) -> list[int]:
+        """The positions of the `count` pairs whose paths sort first, in that order.
 
-    def all_after(self, bound: bytes, side: Side) -> bool:
-        """Whether every path sorts after `bound`. The parent's paths often settle it for all its children."""
-        if self.parent is not None and self.parent.all_after(bound, side):
-            return True
-        if side not in self._lowest:
-            paths = self.paths(side)
-            self._lowest[side] = utf16_order(
-                min(paths, key=None if all(map(str.isascii, paths)) else utf16_order)
-            )
-        return self._lowest[side] > bound
+        No path is built, since each would repeat its ancestors' keys, however long those are. Paths of one
+        depth sort by their parents, and then by their last steps.
+        """
+        return self._first_of(range(len(self)), count, side, "")
+
+    def _first_of(self, positions: Collection[int], count: int, side: Side, follows: str) -> list[int]:
+        """`follows` is what comes after these paths: `/a-/x` sorts before `/a/x`, but `/a-` after `/a`."""
+        if self.parent is None or len(positions) == 1:
+            return list(positions)
+        owners = set(map(self.owners.__getitem__, positions))
+        first_owners = self.parent._first_of(owners, count, side, "/")
+        children: dict[int, list[int]] = {owner: [] for owner in first_owners}
+        if len(owners) == 1:
+            children[first_owners[0]] = list(positions)
+        else:
+            for position in positions:
+                if self.owners[position] in children:
+                    children[self.owners[position]].append(position)
+        steps = self._steps(side)
+        first: list[int] = []
+        for siblings in children.values():
+            if len(siblings) == 1:
+                first += siblings
+            else:
+                keys = _sort_keys(list(map(steps.__getitem__, siblings)), follows)
+                lowest = heapq.nsmallest(count - len(first), range(len(keys)), key=keys.__getitem__)
+                first += map(siblings.__getitem__, lowest)
+            if len(first) == count:
+                break
+        return first
 
     def pattern(self) -> str:
         """A JSONPath pattern for these nodes and their like."""
         if self.parent is None:
             return "$"
-        if isinstance(self.steps, str):
-            return self.parent.pattern() + name_selector(self.steps)
-        return self.parent.pattern() + (".*" if self.are_members else "[*]")
+        if self._pattern is None:
+            if isinstance(self.steps, str):
+                selector = name_selector(self.steps)
+            else:
+                selector = ".*" if self.are_members else "[*]"
+            self._pattern = self.parent.pattern() + selector
+        return self._pattern
 
     def _steps(self, side: Side) -> str | Sequence[Step]:
         return self.actual_steps if side == ACTUAL and self.actual_steps else self.steps
+
+
+def _sort_keys(steps: list[Any], follows: str) -> list[Any]:
+    """Keys that sort the steps from one container as their paths sort."""
+    if isinstance(steps[0], int):
+        return list(map(str, steps))  # a slash sorts before every digit, as the end of a path does
+    joined = "".join(steps)
+    if not follows and joined.isascii() and escape_key(joined) == joined:
+        return steps
+    return [utf16_order(escape_key(step) + follows) for step in steps]

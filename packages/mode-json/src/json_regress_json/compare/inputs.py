@@ -85,8 +85,8 @@ def deep_recursion() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def locating_faults(sources: tuple[Source, Source], rules: JsonRules) -> Iterator[None]:
-    """If the work inside trips over bad text, check both inputs in full to name the place.
+def locating_faults(sources: Sequence[Source], rules: JsonRules) -> Iterator[None]:
+    """If the work inside trips over bad text, check the inputs in full to name the place.
 
     A walk sees only fragments, often rewritten, so it cannot give a line and a column itself.
     """
@@ -96,7 +96,7 @@ def locating_faults(sources: tuple[Source, Source], rules: JsonRules) -> Iterato
         if isinstance(error, Failure) and error.code == "io_error":
             raise
         for for_repeats in (False, True) if isinstance(error, RepeatedKey) else (False,):
-            for source, other in (sources, sources[::-1]):
+            for source, other in zip(sources, reversed(sources), strict=True):
                 _check_in_full(source, is_lines(source, other), for_repeats, rules)
         raise
 

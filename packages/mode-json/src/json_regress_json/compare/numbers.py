@@ -4,11 +4,12 @@ Doubles settle nearly all pairs at once. What is left are the close calls, which
 
     1.5 against 1.6                              different doubles, so they differ
     90071992547409.93 against 90071992547409.94  one double: a close call, and they differ
-    1.0 against 1.1, within 0.1                  in doubles the error is 0.1000...009: a close call, and passes
+    1.0 against 1.1, within 0.1                  0.1000...009 apart as doubles: a close call, and they pass
 """
 
 import math
 from collections.abc import Iterable, Iterator
+from decimal import ROUND_CEILING, Context
 from itertools import compress, count
 from operator import ne, sub
 
@@ -36,6 +37,11 @@ def failing(expected: bytes, actual: bytes, rule: ToleranceRule | None) -> list[
         return failed
     expected_tokens, actual_tokens = expected[1:-1].split(b","), actual[1:-1].split(b",")
     return sorted(failed + [i for i in close if not _passes(expected_tokens[i], actual_tokens[i], rule)])
+
+
+def round_up(error: float) -> float:
+    """A tolerance of two significant digits that is a little above the error."""
+    return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal_from_float(error * (1 + 1e-5)))
 
 
 def _by_equality(

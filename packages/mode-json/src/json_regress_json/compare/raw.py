@@ -85,6 +85,11 @@ def canonical(value: Raw) -> bytes:
     return encode_sorted(decode_canonical(value))
 
 
+def same_texts(expected: Sequence[Raw], actual: Sequence[Raw]) -> bool:
+    """Whether two arrays have the very same elements, in any order."""
+    return len(expected) == len(actual) and sorted(map(bytes, expected)) == sorted(map(bytes, actual))
+
+
 def keeps_members(values: Sequence[Raw], decoded: Sequence[Any]) -> bool:
     """Whether decoding kept every member, as it does unless a key is repeated.
 

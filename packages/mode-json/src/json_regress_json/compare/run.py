@@ -1,48 +1,57 @@
-"""From two sources to the findings and statistics of a report."""
+"""From two sources to the findings and statistics of a report.
+
+Two files of JSON Lines are compared a part at a time, on every core. Anything else is held whole.
+"""
 
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Raw
 
 from json_regress.plugin import Executor, Failure, Findings, Source
 from json_regress.progress import progress
+from json_regress_json.compare.batch import ACTUAL, EXPECTED
 from json_regress_json.compare.documents import read_both, walk_documents
-from json_regress_json.compare.groups import Groups
+from json_regress_json.compare.findings import Finding, Statistics
 from json_regress_json.compare.inputs import Document, compact, deep_recursion, is_lines, locating_faults
 from json_regress_json.compare.leaves import NO_LEAVES, Leaves
+from json_regress_json.compare.statistics import Groups, end_alike
 from json_regress_json.compare.streams import Part, parts, walk_part
-from json_regress_json.compare.tally import Tally, looks_shifted
+from json_regress_json.compare.tally import Tally, report_order, side_of
 from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import root_scope
-
-Lines = Sequence[Sequence[int] | None]
-"""For each side that is JSON Lines, the line of each record."""
 
 
 class _Outcome(NamedTuple):
     """Of a whole comparison, or of one part of a stream."""
 
-    first: list[tuple[tuple[bytes, str], dict[str, Any], dict[str, Any]]]
-    """The findings that sort first: (order and code, location, details)."""
+    first_findings: list[Finding]
     groups: Groups
+
+    def report_to(self, findings: Findings) -> Statistics | None:
+        for finding in self.first_findings:
+            findings.add(finding.code, finding.location, finding.details)
+        findings.count(self.groups.total - len(self.first_findings))
+        return self.groups.statistics()
 
 
 def compare(
     expected: Source, actual: Source, rules: JsonRules, findings: Findings, executor: Executor
-) -> dict[str, Any]:
+) -> Statistics | None:
+    """Add what differs under the rules to `findings`, and return the statistics of a mismatch."""
     sources = expected, actual
     scope = root_scope(rules)
+    # A rule on the root needs all the records at once.
     root_is_plain = not (scope.arrays or scope.matchers or scope.ignored)
     with locating_faults(sources, rules), deep_recursion():
         if root_is_plain and is_lines(expected, actual) and is_lines(actual, expected):
             outcome = _compare_streams(sources, rules, findings.room, executor)
         else:
-            outcome = _compare_documents(sources, read_both(sources), rules, findings.room)
-    return _report(outcome, findings)
+            outcome = _compare_documents(sources, read_both(sources), rules, findings.room, NO_LEAVES)
+    return outcome.report_to(findings)
 
 
 def compare_texts(
@@ -51,23 +60,14 @@ def compare_texts(
     rules: JsonRules,
     findings: Findings,
     leaves: Leaves,
-) -> dict[str, Any]:
+) -> Statistics | None:
     """As `compare`, for the sources' JSON texts, in which tokens stand for the `leaves`."""
-    documents = Document(compact(texts[0])), Document(compact(texts[1]))
+    documents = Document(compact(texts[EXPECTED])), Document(compact(texts[ACTUAL]))
+    # Text that was made from a value is valid, so only a file can be at fault.
     files = [source for source in sources if not source.in_memory]
-    with (
-        locating_faults((files[0], files[-1]), rules) if files else contextlib.nullcontext(),
-        deep_recursion(),
-    ):
+    with locating_faults(files, rules), deep_recursion():
         outcome = _compare_documents(sources, documents, rules, findings.room, leaves)
-    return _report(outcome, findings)
-
-
-def _report(outcome: _Outcome, findings: Findings) -> dict[str, Any]:
-    for (_, code), location, details in outcome.first:
-        findings.add(code, location, details)
-    findings.count(outcome.groups.total - len(outcome.first))
-    return outcome.groups.statistics()
+    return outcome.report_to(findings)
 
 
 def _compare_documents(
@@ -75,13 +75,13 @@ def _compare_documents(
     documents: tuple[Document, Document],
     rules: JsonRules,
     room: int,
-    leaves: Leaves = NO_LEAVES,
+    leaves: Leaves,
 ) -> _Outcome:
-    lines = [document.lines for document in documents]
+    lines = _LineNumbers([document.lines for document in documents], 0)
     tally = Tally(room)
-    with _adding_line(lines, 0):
+    with lines.added_to_failures():
         walk_documents(sources, documents, root_scope(rules), tally, leaves)
-    return _outcome(tally, Secrets(rules), lines, 0, leaves)
+    return _Outcome(lines.added_to(tally.first_findings(Secrets(rules), leaves)), tally.groups)
 
 
 def _compare_streams(
@@ -100,49 +100,54 @@ def _compare_streams(
                     bar.advance(len(text))
                 yield part
 
-    merged = _Outcome([], Groups())
-    for outcome in executor.map(
-        functools.partial(_compare_part, sources, rules, room), tracked_parts(), size
-    ):
-        merged.first[:] = sorted(merged.first + outcome.first, key=lambda finding: finding[0])[:room]
-        merged.groups.merge(outcome.groups)
-    if counts[0] != counts[1] and looks_shifted([Raw(last_records[0])], [Raw(last_records[1])]):
-        merged.groups.note_moved("$", "shifted")
-    return merged
+    first_findings: list[Finding] = []
+    groups = Groups()
+    task = functools.partial(_compare_part, sources, rules, room)
+    for outcome in executor.map(task, tracked_parts(), size):
+        first_findings += outcome.first_findings
+        first_findings.sort(key=lambda finding: report_order(finding.location.path, finding.code))
+        del first_findings[room:]
+        groups.merge(outcome.groups)
+    # No part sees the ends of both files, if their lengths differ.
+    if counts[EXPECTED] != counts[ACTUAL] and end_alike(*([Raw(record)] for record in last_records)):
+        groups.note_moved("$", "shifted")
+    return _Outcome(first_findings, groups)
 
 
 def _compare_part(sources: tuple[Source, Source], rules: JsonRules, room: int, part: Part) -> _Outcome:
-    scope = root_scope(rules)
+    lines = _LineNumbers(part.lines, part.first)
     tally = Tally(room)
-    with deep_recursion(), _adding_line(part.lines, part.first):
-        walk_part(sources, part, scope, tally)
-        return _outcome(tally, Secrets(rules), part.lines, part.first)
+    with deep_recursion(), lines.added_to_failures():
+        walk_part(sources, part, root_scope(rules), tally)
+        return _Outcome(lines.added_to(tally.first_findings(Secrets(rules), NO_LEAVES)), tally.groups)
 
 
-def _outcome(
-    tally: Tally, secrets: Secrets, lines: Lines, first: int, leaves: Leaves = NO_LEAVES
-) -> _Outcome:
-    described = [
-        (
-            finding.order,
-            _with_line(finding.location(), lines[finding.side], first),
-            finding.details(secrets, leaves),
-        )
-        for finding in tally.first
-    ]
-    return _Outcome(described, tally.groups)
+class _LineNumbers(NamedTuple):
+    """Where the records of JSON Lines stand in their files."""
 
+    by_side: Sequence[Sequence[int] | None]
+    """For each side that is JSON Lines, the line of each record."""
+    first: int
+    """The index of the first of these records."""
 
-@contextlib.contextmanager
-def _adding_line(lines: Lines, first: int) -> Iterator[None]:
-    try:
-        yield
-    except Failure as failure:
-        _with_line(failure.location, lines[failure.location.get("side") == "actual"], first)
-        raise
+    def added_to(self, findings: list[Finding]) -> list[Finding]:
+        for finding in findings:
+            if line := self._line(side_of(finding.code), finding.location.path):
+                finding.location.line = line
+        return findings
 
+    @contextlib.contextmanager
+    def added_to_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            side = ACTUAL if failure.location.get("side") == "actual" else EXPECTED
+            if line := self._line(side, failure.location.get("path", "")):
+                failure.location["line"] = line
+            raise
 
-def _with_line(location: dict[str, Any], lines: Sequence[int] | None, first: int) -> dict[str, Any]:
-    if lines and location.get("path"):
-        location["line"] = lines[int(location["path"].split("/")[1]) - first]
-    return location
+    def _line(self, side: int, path: str) -> int | None:
+        lines = self.by_side[side]
+        if not lines or not path:
+            return None
+        return lines[int(path.split("/")[1]) - self.first]

@@ -1,18 +1,18 @@
 """Counting every finding, and keeping those that come first."""
 
-import heapq
-from itertools import compress, islice
-from operator import ne
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec import Raw
 
 from json_regress.jsontext import pointer
 from json_regress.ordering import utf16_order
-from json_regress_json.compare.batch import ACTUAL, EXPECTED, SLICE_BYTES, Pairs, Side
+from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs, Side
 from json_regress_json.compare.children import Elements
-from json_regress_json.compare.groups import Groups, group_of
+from json_regress_json.compare.findings import Finding, Group, Location, Values
 from json_regress_json.compare.leaves import Leaves
+from json_regress_json.compare.statistics import Groups, group_of, movement
 from json_regress_json.compare.walk import Observer
 from json_regress_json.redact.shown import Secrets, shown
 from json_regress_json.rules.paths import Step
@@ -20,36 +20,27 @@ from json_regress_json.rules.paths import Step
 _SAMPLED_ARRAYS = 4
 
 
-class Finding(NamedTuple):
+def report_order(path: str, code: str) -> tuple[bytes, str]:
+    """The key by which a report lists findings."""
+    return utf16_order(path), code
+
+
+def side_of(code: str) -> Side:
+    """The side that a finding's path points into."""
+    return ACTUAL if code == "unexpected" else EXPECTED
+
+
+class _Kept(NamedTuple):
+    """A finding whose values are not yet written out, since one that sorts earlier may still displace it."""
+
     order: tuple[bytes, str]
-    steps: tuple[list[Step], list[Step]]
+    code: str
+    steps: tuple[Sequence[Step], Sequence[Step]]
     """The way to it in expected, and in actual."""
     has_actual_path: bool
     values: tuple[Raw | None, Raw | None]
     leaf_details: Any
     """What `Leaves.judge` gave to report in place of the two values, if anything."""
-
-    @property
-    def code(self) -> str:
-        return self.order[1]
-
-    @property
-    def side(self) -> Side:
-        return _side(self.code)
-
-    def location(self) -> dict[str, Any]:
-        location = {"path": pointer(self.steps[self.side])}
-        return location | {"actual_path": pointer(self.steps[ACTUAL])} if self.has_actual_path else location
-
-    def details(self, secrets: Secrets, leaves: Leaves) -> Any:
-        if self.leaf_details is not None:
-            return self.leaf_details
-        values = [value and leaves.shown(value) for value in self.values]
-        scopes = secrets.of_finding(self.code, *self.steps)
-        return {
-            "expected": shown(values[EXPECTED], scopes[EXPECTED]),
-            "actual": shown(values[ACTUAL], scopes[ACTUAL]),
-        }
 
 
 class Tally(Observer):
@@ -57,7 +48,7 @@ class Tally(Observer):
 
     def __init__(self, capacity: int) -> None:
         self.groups = Groups()
-        self.first: list[Finding] = []
+        self._kept: list[_Kept] = []
         self._capacity = capacity
 
     def found(self, code: str, pairs: Pairs) -> None:
@@ -65,53 +56,47 @@ class Tally(Observer):
         self._keep(code, pairs, None)
 
     def found_leaf(self, code: str, pair: Pairs, details: Any) -> None:
-        self.groups.add({"pattern": pair.pattern(), "code": code, "count": 1})
+        self.groups.add(Group(pair.pattern(), code, 1))
         self._keep(code, pair, details)
 
-    def _keep(self, code: str, pairs: Pairs, details: Any) -> None:
-        self.groups.total += len(pairs)
-        side = _side(code)
-        bound = self.first[-1].order[0] if len(self.first) == self._capacity else None
-        if bound is not None and pairs.all_after(bound, side):
-            return
-        orders = list(map(utf16_order, pairs.paths(side)))
-        early = range(len(pairs)) if bound is None else compress(range(len(pairs)), map(bound.__ge__, orders))
-        for at in heapq.nsmallest(self._capacity, early, key=orders.__getitem__):
-            steps = pairs.steps_to(at, EXPECTED), pairs.steps_to(at, ACTUAL)
-            repaired = any(outer.actual_steps for outer, _ in pairs.lineage(at))
-            in_actual = repaired and not (code == "missing" and pairs.actual_steps)
-            order = orders[at], code
-            self.first.append(
-                Finding(order, steps, in_actual, (pairs.expected[at], pairs.actual[at]), details)
-            )
-        self.first = sorted(self.first, key=lambda finding: finding.order)[: self._capacity]
-
     def compared_by_index(self, arrays: Pairs, expected: Elements, actual: Elements) -> None:
-        for old, new in islice(zip(expected, actual, strict=True), _SAMPLED_ARRAYS):
-            if len(old) != len(new) and looks_shifted(old, new):
-                self.groups.note_moved(arrays.pattern(), "shifted")
-            elif len(old) == len(new) and _looks_reordered(old, new):
-                self.groups.note_moved(arrays.pattern(), "reordered")
+        for sides in islice(zip(expected, actual, strict=True), _SAMPLED_ARRAYS):
+            if how := movement(*sides):
+                self.groups.note_moved(arrays.pattern(), how)
 
+    def first_findings(self, secrets: Secrets, leaves: Leaves) -> list[Finding]:
+        """The findings that were kept, in the report's order."""
+        findings = []
+        for kept in self._kept:
+            location = Location(pointer(kept.steps[side_of(kept.code)]))
+            if kept.has_actual_path:
+                location.actual_path = pointer(kept.steps[ACTUAL])
+            details = kept.leaf_details
+            if details is None:
+                values = [value and leaves.shown(value) for value in kept.values]
+                details = Values(*map(shown, values, secrets.of_finding(kept.code, *kept.steps)))
+            findings.append(Finding(kept.code, location, details))
+        return findings
 
-def looks_shifted(old: list[Raw], new: list[Raw]) -> bool:
-    """For arrays of different lengths: whether they end alike, as they do after an insertion or a removal."""
-    ends = zip(reversed(old[-3:]), reversed(new[-3:]), strict=False)
-    return any(
-        last == other
-        or (len(last) + len(other) < SLICE_BYTES and sorted(bytes(last)) == sorted(bytes(other)))
-        for last, other in ends
-    )
+    def _keep(self, code: str, pairs: Pairs, details: Any) -> None:
+        side = side_of(code)
 
+        def has_room_for(position: int) -> bool:
+            if len(self._kept) < self._capacity:
+                return True
+            return bool(self._kept) and report_order(pairs.path(position, side), code) < self._kept[-1].order
 
-def _looks_reordered(old: list[Raw], new: list[Raw]) -> bool:
-    changed = list(islice(compress(old, map(ne, old, new)), 3))
-    return (
-        len(changed) > 1
-        and all(value in new for value in changed)
-        and sorted(map(bytes, old)) == sorted(map(bytes, new))
-    )
-
-
-def _side(code: str) -> Side:
-    return ACTUAL if code == "unexpected" else EXPECTED
+        # Finding a batch's lowest path is quick, and most often shows that none of it is wanted.
+        if not has_room_for(*pairs.first_by_path(1, side)):
+            return
+        # An element that actual lacks has no path there.
+        has_actual_path = pairs.is_repaired and not (code == "missing" and pairs.actual_steps)
+        added = []
+        for position in pairs.first_by_path(self._capacity, side):
+            if not has_room_for(position):
+                break
+            steps = pairs.steps_to(position, EXPECTED), pairs.steps_to(position, ACTUAL)
+            values = pairs.expected[position], pairs.actual[position]
+            order = report_order(pointer(steps[side]), code)
+            added.append(_Kept(order, code, steps, has_actual_path, values, details))
+        self._kept = sorted(self._kept + added, key=lambda kept: kept.order)[: self._capacity]

@@ -180,7 +180,7 @@ def _skip(pattern: re.Pattern[bytes], text: bytes, offset: int) -> int:
 
 
 def _redact_alone(source: Source, rules: JsonRules) -> list[bytes | memoryview] | None:
-    with locating_faults((source, source), rules):
+    with locating_faults([source], rules):
         file = _File(source, is_lines(source, source))
         hidden = list(file.hidden(root_scope(rules)))
         _refuse_moved_secrets(file, hidden, source, rules)

@@ -1,67 +1,95 @@
-"""The mode's lines of the text summary."""
+"""The mode's lines of the text summary: the first findings, and the rules that would express an intent."""
 
-from typing import Any
+import json
+from typing import Any, NamedTuple
 
-from json_regress.plugin import Summary, listed_findings
+from json_regress.plugin import Summary
 from json_regress.terminal import counted
-from json_regress_json.render.advice import advise
-from json_regress_json.render.wording import describe_difference, describe_values
-from json_regress_json.rules.paths import parse_path
+from json_regress_json.compare.findings import Group, MovedArray, Statistics
+from json_regress_json.compare.numbers import round_up
+from json_regress_json.render.findings import Describe, describe, read_mismatch, summary_line
 
 _FINDINGS_SHOWN = 10
 _FINDINGS_SHOWN_WITH_ADVICE = 5
 _ADVICE_SHOWN = 5
-_VALUE_WIDTH = 60
-_REMARKS = {
-    "type_mismatch": "another type",
-    "matcher_mismatch": "refused by the matcher",
-}
+# Fewer findings than this at one pattern are separate changes, not a habit of the data.
+_MANY = 3
+# Numbers further apart than this are not noise.
+_NOISE = 0.01
+_OWN_CODES = ("value_mismatch", "type_mismatch", "outside_tolerance", "missing", "unexpected")
 
 
-def summarise(report: dict[str, Any]) -> Summary:
+class _Advice(NamedTuple):
+    """For findings that share a cause, the rule that would say that the cause is intended."""
+
+    observation: str
+    condition: str = ""
+    field: str = ""
+    entry: object = None
+
+    def lines(self) -> list[str]:
+        if not self.field:
+            return [self.observation]
+        rule = f'"{self.field}": {json.dumps([self.entry], ensure_ascii=False)}'
+        return [self.observation, f"  {self.condition}: {rule}"]
+
+
+def summarise(report: dict[str, Any], describe: Describe = describe) -> Summary:
+    """The summary of one pair's report. A mode with findings of other kinds passes its own `describe`."""
     total = report["findings_total"]
     if not total:
         return Summary("no differences")
-    advice = advise(report["statistics"])[:_ADVICE_SHOWN]
-    findings = listed_findings(report)
-    crowded = advice and total > _FINDINGS_SHOWN
-    shown = findings[: _FINDINGS_SHOWN_WITH_ADVICE if crowded else _FINDINGS_SHOWN]
-    lines = [_line(finding, report["statistics"]["patterns"]) for finding in shown]
+    findings, statistics = read_mismatch(report)
+    advice = _advise(statistics)[:_ADVICE_SHOWN]
+    count = _FINDINGS_SHOWN_WITH_ADVICE if advice and total > _FINDINGS_SHOWN else _FINDINGS_SHOWN
+    lines = [summary_line(finding, statistics.patterns, describe) for finding in findings[:count]]
     if total > len(lines):
         lines.append(f"and {total - len(lines):,} more")
-    for observation, condition, rule in advice:
-        lines += [observation, f"  {condition}: {rule}"] if rule else [observation]
+    for each in advice:
+        lines += each.lines()
     return Summary(counted(total, "difference"), lines)
 
 
-def describe_place(location: dict[str, Any]) -> str:
-    notes = [f"line {location['line']}"] if "line" in location else []
-    if location.get("actual_path", location["path"]) != location["path"]:
-        notes.append(f"{location['actual_path']} in actual")
-    return (location["path"] or "(root)") + (f" ({', '.join(notes)})" if notes else "")
+def _advise(statistics: Statistics) -> list[_Advice]:
+    groups = statistics.patterns
+    advice = []
+    for array in statistics.moved:
+        elements = array.pattern + "[*]"
+        inside = [group for group in groups if group.pattern.startswith(elements)]
+        # Elements that were only added or dropped at the end have shifted nothing.
+        if any(group.pattern != elements or group.code not in ("missing", "unexpected") for group in inside):
+            advice.append(_for_array(array))
+            groups = [group for group in groups if group not in inside]
+    return advice + [_for_group(group) for group in groups if group.count >= _MANY]
 
 
-def _line(finding: dict[str, Any], groups: list[dict[str, Any]]) -> str:
-    code, details = finding["code"], finding["details"]
-    expected, actual = describe_values(details, _VALUE_WIDTH)
-    place = describe_place(finding["location"])
-    if code in ("missing", "unexpected"):
-        return f"{place}  {code} {expected if code == 'missing' else actual}"
-    remarks = [describe_difference(details) if code != "matcher_mismatch" else "", _REMARKS.get(code, "")]
-    if code == "outside_tolerance":
-        remarks[1] = f"outside {_limits(finding['location']['path'], groups) or 'the tolerance'}"
-    return f"{place}  expected {expected}  actual {actual}  {', '.join(filter(None, remarks))}"
+def _for_array(array: MovedArray) -> _Advice:
+    path = array.pattern
+    if array.elements == "shifted":
+        observation = f"an insertion or a removal shifts the elements of {path}"
+        return _Advice(observation, "to report only that", "arrays", {"path": path, "match": "aligned"})
+    observation = f"{path} has the same elements in another order"
+    return _Advice(observation, "if order does not matter", "arrays", {"path": path, "match": "unordered"})
 
 
-def _limits(path: str, groups: list[dict[str, Any]]) -> str:
-    """What was allowed at a path, if the findings of its pattern all had the same tolerance."""
-    names = [segment.name for segment in parse_path(path)]
-    fitting = [
-        group.get("tolerance", {})
-        for group in groups
-        if group["code"] == "outside_tolerance"
-        and len(pattern := parse_path(group["pattern"])) == len(names)
-        and all(segment.name in (None, name) for segment, name in zip(pattern, names, strict=True))
-    ]
-    limits = fitting[0] if len(fitting) == 1 else {}
-    return " or ".join(f"{field} {limit:g}" for field, limit in limits.items() if limit)
+def _for_group(group: Group) -> _Advice:
+    path = group.pattern
+    observation = f"{group.count:,} x {group.code} at {path}"
+    absolute, relative = group.max_absolute_error, group.max_relative_error
+    if absolute is not None and relative is not None:
+        observation += f", errors up to {absolute:.3g} (relative {relative:.3g})"
+        if 0 < relative < _NOISE or 0 < absolute < _NOISE:
+            name, error = (
+                ("relative", relative) if relative < min(absolute, _NOISE) else ("absolute", absolute)
+            )
+            return _Advice(
+                observation, "if that is noise", "tolerances", {"path": path, name: round_up(error)}
+            )
+    if group.type:
+        return _Advice(observation, "if it may change", "matchers", {"path": path, "type": group.type})
+    if group.parent:
+        return _Advice(observation, "if new members are welcome", "allow_extra", group.parent)
+    # Ignoring every element, or a value that a rule is there to check, would give up too much.
+    if path.endswith("[*]") or group.code not in _OWN_CODES:
+        return _Advice(observation)
+    return _Advice(observation, "if it does not matter", "ignore_paths", path)

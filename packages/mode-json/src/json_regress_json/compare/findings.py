@@ -1,0 +1,62 @@
+"""What the mode puts into a report. The renderers convert the report back to these."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+Movement = Literal["shifted", "reordered"]
+
+
+class Location(msgspec.Struct):
+    path: str
+    """A pointer into expected, or for an `unexpected` node into actual."""
+    actual_path: str | UnsetType = UNSET
+    """Given inside an array that a rule has paired."""
+    line: int | UnsetType = UNSET
+    """For JSON Lines, the line on the side that `path` points into."""
+
+
+class Values(msgspec.Struct):
+    """A finding's details: each side as `shown_value` gives it."""
+
+    expected: dict[str, Any]
+    actual: dict[str, Any]
+
+
+class Finding(msgspec.Struct):
+    code: str
+    location: Location
+    details: Any
+    """`Values`, unless the finding is about a leaf that JSON cannot hold."""
+
+
+class Tolerance(msgspec.Struct):
+    absolute: float
+    relative: float
+
+
+class Group(msgspec.Struct, omit_defaults=True):
+    """All the findings with one code at one pattern. An optional field is set if it holds for them all."""
+
+    pattern: str
+    code: str
+    count: int
+    parent: str | None = None
+    """For unexpected members, the pattern of the objects that have them."""
+    type: str | None = None
+    tolerance: Tolerance | None = None
+    max_absolute_error: float | None = None
+    max_relative_error: float | None = None
+
+
+class MovedArray(msgspec.Struct):
+    pattern: str
+    elements: Movement
+
+
+class Statistics(msgspec.Struct):
+    """Of a mismatch. A match has none."""
+
+    patterns: list[Group]
+    moved: list[MovedArray]

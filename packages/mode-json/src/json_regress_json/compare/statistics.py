@@ -1,0 +1,104 @@
+"""What findings have in common: the report's statistics, from which the summary advises."""
+
+from itertools import compress, islice
+from operator import ne, sub, truediv
+
+from msgspec import Raw
+
+from json_regress_json.compare import raw
+from json_regress_json.compare.batch import SLICE_BYTES, Pairs
+from json_regress_json.compare.findings import Group, MovedArray, Movement, Statistics, Tolerance
+
+_MAX_GROUPS = 1000
+_SHOWN_GROUPS = 20
+_SAMPLED_ELEMENTS = 3
+
+
+class Groups:
+    """Findings by pattern and code. The parts of a streamed file each have one, merged in order."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._groups: dict[tuple[str, str], Group] = {}
+        self._moved: dict[str, Movement] = {}
+
+    def add(self, group: Group) -> None:
+        self.total += group.count
+        self._keep(group)
+
+    def note_moved(self, pattern: str, how: Movement) -> None:
+        if len(self._moved) < _SHOWN_GROUPS:
+            self._moved.setdefault(pattern, how)
+
+    def merge(self, other: "Groups") -> None:
+        self.total += other.total
+        for group in other._groups.values():
+            self._keep(group)
+        for pattern, how in other._moved.items():
+            self.note_moved(pattern, how)
+
+    def statistics(self) -> Statistics | None:
+        if not self.total:
+            return None
+        largest = sorted(self._groups.values(), key=lambda group: (-group.count, group.pattern, group.code))
+        return Statistics(
+            largest[:_SHOWN_GROUPS], [MovedArray(*each) for each in sorted(self._moved.items())]
+        )
+
+    def _keep(self, group: Group) -> None:
+        known = self._groups.get((group.pattern, group.code))
+        if known is None:
+            if len(self._groups) < _MAX_GROUPS:
+                self._groups[group.pattern, group.code] = group
+            return
+        known.count += group.count
+        if known.tolerance != group.tolerance:
+            known.tolerance = None
+        if known.type != group.type:
+            known.type = None
+        known.max_absolute_error = _larger(known.max_absolute_error, group.max_absolute_error)
+        known.max_relative_error = _larger(known.max_relative_error, group.max_relative_error)
+
+
+def _larger(first: float | None, second: float | None) -> float | None:
+    return None if first is None or second is None else max(first, second)
+
+
+def group_of(code: str, pairs: Pairs) -> Group:
+    """The group of one batch of findings."""
+    group = Group(pairs.pattern(), code, len(pairs))
+    if code == "unexpected" and pairs.parent is not None and pairs.are_members:
+        group.parent = pairs.parent.pattern()
+    if code == "outside_tolerance":
+        rule = pairs.scope.tolerances[0]
+        group.tolerance = Tolerance(float(rule.absolute), float(rule.relative))
+    if code in ("value_mismatch", "outside_tolerance"):
+        group.type = raw.KIND_NAMES[raw.kind(pairs.expected[0])]
+    if group.type == "number":
+        expected, actual = raw.doubles(pairs.expected), raw.doubles(pairs.actual)
+        errors = list(map(abs, map(sub, expected, actual)))
+        shares = map(truediv, errors, map(max, map(abs, expected), map(abs, actual)))
+        # The difference of two huge numbers may overflow, and a report has no infinity.
+        group.max_absolute_error = float(f"{min(max(errors), 1e308):.6g}")
+        group.max_relative_error = float(f"{min(max(shares), 2):.6g}")
+    return group
+
+
+def movement(expected: list[Raw], actual: list[Raw]) -> Movement | None:
+    """How the elements of two arrays that differ seem to have moved, if they do. It is only for advice."""
+    if len(expected) != len(actual):
+        return "shifted" if end_alike(expected, actual) else None
+    changed = list(islice(compress(expected, map(ne, expected, actual)), _SAMPLED_ELEMENTS))
+    if len(changed) > 1 and all(value in actual for value in changed) and raw.same_texts(expected, actual):
+        return "reordered"
+    return None
+
+
+def end_alike(expected: list[Raw], actual: list[Raw]) -> bool:
+    """Whether two arrays have an element in common near their ends, as after an insertion or a removal."""
+    for last, other in islice(zip(reversed(expected), reversed(actual), strict=False), _SAMPLED_ELEMENTS):
+        # The same bytes in another order are most likely the same members in another order.
+        is_small = len(last) + len(other) < SLICE_BYTES
+        if last == other or (is_small and sorted(bytes(last)) == sorted(bytes(other))):
+            return True
+    return False

@@ -1,5 +1,7 @@
 import json
+import os
 
+import hypothesis
 import pytest
 
 import json_regress
@@ -7,6 +9,11 @@ import json_regress
 
 def full_rules(rules):
     return {"schema_version": 1, "mode": "json", **rules}
+
+
+def quick(examples):
+    """Settings for a property test. Set JSON_REGRESS_FUZZ to a multiplier for a longer hunt."""
+    return hypothesis.settings(max_examples=examples * int(os.environ.get("JSON_REGRESS_FUZZ", "1")))
 
 
 @pytest.fixture

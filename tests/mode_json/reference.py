@@ -19,8 +19,10 @@ class Number:
 
     def identity(self):
         digits = re.sub(r"[eE].*|\D", "", self.text).strip("0")
-        if self.value.denominator != 1 and len(digits) <= 17:
-            return "double", float(self.text)
+        double = float(self.text)
+        spellings = repr(double), f"{double:.{max(len(digits) - 1, 0)}e}"
+        if self.value.denominator != 1 and len(digits) <= 17 and self.value in map(Fraction, spellings):
+            return "double", double
         return "exact", self.value
 
 

@@ -6,7 +6,7 @@ No message quotes a value: the text may hold secrets under a path that the rules
 """
 
 from json_regress.jsontext.checks import MAX_DEPTH, check_json, check_limits, check_syntax, check_unique_keys
-from json_regress.jsontext.numbers import parse_number, range_fault
+from json_regress.jsontext.numbers import EXACT, canonical_number, exact_value, parse_number, range_fault
 from json_regress.jsontext.reading import (
     MAX_DOCUMENT_BYTES,
     MAX_LINE_BYTES,
@@ -23,12 +23,14 @@ from json_regress.jsontext.values import encode_node, encode_sorted, encode_valu
 from json_regress.values import escape_key, pointer, pointer_steps
 
 __all__ = [
+    "EXACT",
     "MAX_DEPTH",
     "MAX_DOCUMENT_BYTES",
     "MAX_LINE_BYTES",
     "MAX_SHOWN_BYTES",
     "REDACTED",
     "LineBatch",
+    "canonical_number",
     "check_json",
     "check_limits",
     "check_line",
@@ -40,6 +42,7 @@ __all__ = [
     "encode_sorted",
     "encode_value",
     "escape_key",
+    "exact_value",
     "mask_escapes",
     "nesting",
     "parse_number",

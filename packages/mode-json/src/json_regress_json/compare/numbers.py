@@ -7,6 +7,8 @@ Doubles settle nearly all pairs at once. What is left are the close calls, which
     1.0 against 1.1, within 0.1                  0.1000...009 apart as doubles: a close call, and they pass
 """
 
+import functools
+import importlib.util
 import math
 from collections.abc import Iterable, Iterator
 from decimal import ROUND_CEILING, Context
@@ -15,7 +17,7 @@ from operator import ne, sub
 
 import msgspec
 
-from json_regress.jsontext.numbers import EXACT, canonical_number, exact_value
+from json_regress.jsontext import EXACT, canonical_number, exact_value
 from json_regress_json.rules import ToleranceRule
 
 # More than all the rounding in an error or a limit computed in doubles, as a share of the numbers' size.
@@ -52,22 +54,36 @@ def _by_equality(
     if len(failed) == len(expected):
         return failed, []
     suspects: set[int] = set()
-    for text, doubles in zip(texts, (expected, actual), strict=True):
-        if not _may_share_a_double(text):
-            continue
-        if len(expected) - len(failed) < _MANY:
-            suspects.update(range(len(expected)))
-        else:
-            from json_regress_json.compare.fastpaths.spellings import doubtful_spellings
-
-            suspects.update(doubtful_spellings(text, doubles))
+    if _may_share_a_double(texts[0]) or _may_share_a_double(texts[1]):
+        for text, doubles in zip(texts, (expected, actual), strict=True):
+            suspects.update(_doubtful_spellings(text, doubles))
     return failed, list(suspects.difference(failed))
 
 
 def _may_share_a_double(text: bytes) -> bool:
     """Two different numbers do so only if one has over 15 digits, or they are as tiny as 1e-308."""
-    shape = text.translate(_DIGITS_AS_ZEROS)
-    return b"0" * 16 in shape or b"e-000" in shape
+    shapes = (part.translate(_DIGITS_AS_ZEROS) for part in (text[:100], text))  # the start often settles it
+    return any(b"0" * 16 in shape or b"e-000" in shape for shape in shapes)
+
+
+def _doubtful_spellings(text: bytes, doubles: list[float]) -> Iterable[int]:
+    """The positions of all tokens that may not spell their doubles, and perhaps of a few more."""
+    if len(doubles) >= _MANY and _has_numpy():
+        from json_regress_json.compare.fastpaths.spellings import doubtful_spellings
+
+        return doubtful_spellings(text, doubles)
+    # Programs nearly always print a double in its shortest form, or with 17 digits.
+    tokens = text[1:-1].split(b",")
+    shortest = msgspec.json.encode(doubles)[1:-1].split(b",")
+    others = [i for i in _positions(map(ne, tokens, shortest)) if tokens[i] != b"%.17g" % doubles[i]]
+    # Whole numbers are exact, and from 2^53 on, neither form need have the double's value.
+    return others + list(_positions(map((2.0**53).__le__, map(abs, doubles))))
+
+
+@functools.cache
+def _has_numpy() -> bool:
+    """The mode does not depend on numpy, which only makes it quicker."""
+    return importlib.util.find_spec("numpy") is not None
 
 
 def _by_tolerance(

@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from json_regress.jsontext import count_members, encode_sorted
-from json_regress.jsontext.numbers import canonical_number
+from json_regress.jsontext import canonical_number, count_members, encode_sorted
 from json_regress_json.compare.numbers import decode_doubles
 from json_regress_json.rules import JsonType
 

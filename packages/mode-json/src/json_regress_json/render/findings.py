@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from json_regress.jsontext import shown_briefly
-from json_regress.jsontext.numbers import EXACT
+from json_regress.jsontext import EXACT, shown_briefly
 from json_regress.plugin import listed_findings
 from json_regress_json.compare.findings import Finding, Group, Location, Statistics, Values
 from json_regress_json.compare.raw import encode, type_name

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from json_regress.config.checks import read_rules
-from json_regress.engine.comparison import Comparison, Setup
+from json_regress.config.resolve import Resolver
+from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, open_inputs
@@ -19,7 +20,7 @@ GivenRules = Mapping[str, Any] | FilePath | None
 
 
 class RegressionError(AssertionError):
-    """The values did not match, or could not be compared."""
+    """The values did not match, or could not be compared. It has the text `summary`, and the `report`."""
 
     def __init__(self, summary: str, report: Report) -> None:
         super().__init__(summary)
@@ -30,40 +31,72 @@ class RegressionError(AssertionError):
         return type(self), (self.summary, self.report)
 
 
-def compare(expected: object, actual: object, rules: GivenRules = None, **overrides: Any) -> Report:
-    """Compare two values in memory. A `pathlib.Path` on either side stands for that file.
+def compare(
+    expected: object, actual: object, rules: GivenRules = None, *, jobs: int | None = None, **overrides: Any
+) -> Report:
+    """Compare two values in memory.
 
-    `rules` is a dict or the path of a rules file. Each keyword sets one top-level rule over them, as
-    `--rule` does. Without a mode, the values' types pick one.
+    Args:
+        expected: The baseline. A `pathlib.Path`, on either side, stands for that file.
+        actual: The candidate.
+        rules: A dict, or the path of a rules file. Without a mode, the values pick one.
+        jobs: How many cores to use. By default large inputs get up to eight.
+        overrides: Each sets one top-level rule over `rules`, as `--rule` does.
+
+    Returns:
+        The report, which is true only for a match. Nothing is raised for a bad input or rule.
+
+    >>> report = compare({"n": 1, "at": "09:00"}, {"n": 2, "at": "09:05"}, ignore_paths=["/at"])
+    >>> report.status, report["first_difference"]["location"]
+    ('mismatch', {'path': '/n'})
     """
-    return _run([_source("expected", expected), _source("actual", actual)], rules, overrides)
+    return _run(_source("expected", expected), _source("actual", actual), rules, overrides, jobs)
 
 
-def compare_files(expected: FilePath, actual: FilePath, rules: GivenRules = None, **overrides: Any) -> Report:
-    """Compare two files or two directories, as `json-regress compare` does."""
+def compare_files(
+    expected: FilePath,
+    actual: FilePath,
+    rules: GivenRules = None,
+    *,
+    jobs: int | None = None,
+    **overrides: Any,
+) -> Report:
+    """Compare two files or two directories, as `json-regress compare` does.
+
+    `expected` and `actual` are paths. The other arguments, and the result, are as for `compare`.
+
+        report = compare_files("golden/", "outputs/", ignore_files=["*.log"], jobs=4)
+    """
     try:
         with open_inputs([("expected", os.fspath(expected)), ("actual", os.fspath(actual))]) as sources:
-            return _run(sources, rules, overrides)
+            return _run(sources[0], sources[1], rules, overrides, jobs)
     except Failure as failure:
         return failure_report(failure)
 
 
-def assert_matches(expected: object, actual: object, rules: GivenRules = None, **overrides: Any) -> Report:
-    """Like `compare`, but raise `RegressionError`, an `AssertionError`, unless the result is a match."""
+def assert_matches(
+    expected: object, actual: object, rules: GivenRules = None, *, jobs: int | None = None, **overrides: Any
+) -> Report:
+    """Like `compare`, but raise `RegressionError`, an `AssertionError`, unless the result is a match.
+
+    >>> assert_matches({"n": 1}, {"n": 1.0}).status
+    'match'
+    """
     __tracebackhide__ = True
-    report = compare(expected, actual, rules, **overrides)
+    report = _run(_source("expected", expected), _source("actual", actual), rules, overrides, jobs)
     if not report:
         raise RegressionError(report.summary().rstrip("\n"), report)
     return report
 
 
-def setup_from(rules: GivenRules, overrides: Mapping[str, Any]) -> Setup:
+def resolver_from(rules: GivenRules, overrides: Mapping[str, Any]) -> Resolver:
+    """The resolver for the `rules` and keywords of a call in Python."""
     source = None
     if isinstance(rules, str | os.PathLike):
         source = Source.from_path("rules", os.fspath(rules))
     elif rules is not None:
         source = Source("rules", "rules", None, rules)
-    return Setup(source, read_rules(Source("rules", "rules", None, overrides)) if overrides else {})
+    return Resolver(source, read_rules(Source("rules", "rules", None, overrides)) if overrides else {})
 
 
 def _source(side: str, value: object) -> Source:
@@ -72,10 +105,12 @@ def _source(side: str, value: object) -> Source:
     return Source.from_value(side, value)
 
 
-def _run(sources: list[Source], rules: GivenRules, overrides: Mapping[str, Any]) -> Report:
+def _run(
+    expected: Source, actual: Source, rules: GivenRules, overrides: Mapping[str, Any], jobs: int | None
+) -> Report:
     try:
-        setup = setup_from(rules, overrides)
+        resolver = resolver_from(rules, overrides)
+        with Executor(jobs) as executor:
+            return Comparison(expected, actual, resolver, executor).report
     except Failure as failure:
         return failure_report(failure)
-    with Executor() as executor:
-        return Comparison(sources[0], sources[1], setup, executor).report

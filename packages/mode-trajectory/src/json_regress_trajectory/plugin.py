@@ -36,6 +36,11 @@ def json_regress_compare(
 
 
 @hookimpl
+def json_regress_volatile_fields() -> list[str]:
+    return ["relative_l2", "cosine"]
+
+
+@hookimpl
 def json_regress_summary(report: dict[str, Any]) -> Summary:
     from json_regress_trajectory.summary import summarise
 

@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 import typer
 
 from json_regress import canonical
-from json_regress.cli.delivery import Delivery
+from json_regress.cli.writer import OutputPaths, ReportWriter
 from json_regress.config.checks import parse_overrides
-from json_regress.engine.comparison import Comparison, Setup
+from json_regress.config.resolve import Resolver
+from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import open_inputs, scratch_folder
@@ -50,16 +51,18 @@ def compare(
     ] = None,
 ) -> int:
     """Compare two files or directories. Exit codes: 0 match, 1 mismatch, 2 error."""
-    delivery = Delivery(f"{expected} against {actual}", format, report, html, junit, repro)
+    writer = ReportWriter(
+        f"{expected} against {actual}", format == "json", OutputPaths(report, html, junit, repro)
+    )
     named = [("expected", expected), ("actual", actual), *([] if rules is None else [("rules", rules)])]
-    with _working(), delivery.reporting_failures():
+    with _working(), writer.reporting_failures():
         overrides = parse_overrides(rule or [])
         with open_inputs(named) as sources:
-            setup = Setup(None if rules is None else sources[2], overrides)
+            resolver = Resolver(None if rules is None else sources[2], overrides)
             with Executor(jobs, dask) as executor:
-                comparison = Comparison(sources[0], sources[1], setup, executor)
-            delivery.write(comparison.result, comparison)
-    return delivery.print(suggest_repro=True)
+                comparison = Comparison(sources[0], sources[1], resolver, executor)
+            writer.write(comparison.result, comparison)
+    return writer.print(suggest_repro=True)
 
 
 def replay(
@@ -72,22 +75,22 @@ def replay(
     from json_regress.replay.drift import find_drift
     from json_regress.replay.unpack import unpack
 
-    delivery = Delivery(f"replay of {repro}", format, report, html)
+    writer = ReportWriter(f"replay of {repro}", format == "json", OutputPaths(report, html))
     with (
         _working(),
-        delivery.reporting_failures(),
+        writer.reporting_failures(),
         open_inputs([("bundle", repro)]) as (bundle,),
         scratch_folder() as folder,
     ):
         unpacked = unpack(bundle, folder)
-        setup = Setup(unpacked.rules)
+        resolver = Resolver(unpacked.rules)
         with Executor() as executor:
-            comparison = Comparison(unpacked.expected, unpacked.actual, setup, executor)
+            comparison = Comparison(unpacked.expected, unpacked.actual, resolver, executor)
         if drift := find_drift(unpacked.recorded_report, comparison.report):
-            delivery.write(setup.failed(drift))
+            writer.write(comparison.failed(drift))
         else:
-            delivery.write(comparison.result, comparison)
-    return delivery.print()
+            writer.write(comparison.result, comparison)
+    return writer.print()
 
 
 def calibrate(
@@ -105,8 +108,10 @@ def calibrate(
     check_new(out)
     named = [("actual" if index % 2 else "expected", name) for index, name in enumerate(files)]
     with _working(), open_inputs(named if rules is None else [*named, ("rules", rules)]) as sources:
-        setup = Setup(None if rules is None else sources.pop(), parse_overrides(rule or []))
-        proposal = calibration.calibrate(list(zip(sources[::2], sources[1::2], strict=True)), setup, margin)
+        resolver = Resolver(None if rules is None else sources.pop(), parse_overrides(rule or []))
+        proposal = calibration.calibrate(
+            list(zip(sources[::2], sources[1::2], strict=True)), resolver, margin
+        )
         write_new({out: [canonical.dumps(proposal.rules).encode()]})
     lines = [
         f"CALIBRATED  {proposal.rules['mode']}",

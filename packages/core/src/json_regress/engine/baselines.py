@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from json_regress.api import GivenRules, RegressionError, setup_from
+from json_regress.api import GivenRules, RegressionError, resolver_from
 from json_regress.config.modes import load_mode
-from json_regress.engine.comparison import Comparison, Setup
+from json_regress.config.resolve import Resolver
+from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import scratch_folder
@@ -56,14 +57,14 @@ class Regress:
                 raise Failure("usage_error", "each value that one test checks needs a `name` of its own")
             self._names.add(name)
             with scratch_folder() as scratch:
-                setup = setup_from(rules, overrides)
-                actual = _store(Source.from_value("actual", value), setup, scratch)
-                return self._check(actual, setup, _file_stem(self._test, name), scratch)
+                resolver = resolver_from(rules, overrides)
+                actual = _store(Source.from_value("actual", value), resolver, scratch)
+                return self._check(actual, resolver, _file_stem(self._test, name), scratch)
         except Failure as failure:
             report = failure_report(failure)
         _fail(report, [])
 
-    def _check(self, actual: Source, setup: Setup, stem: str, scratch: Path) -> Report:
+    def _check(self, actual: Source, resolver: Resolver, stem: str, scratch: Path) -> Report:
         __tracebackhide__ = True
         assert actual.path is not None
         path = self._folder / (stem + actual.path.suffix)
@@ -76,30 +77,30 @@ class Regress:
                 if others:
                     cause = f"the baseline is of another kind, {others[0].name}"
                 raise baseline.failure("io_error", f"{cause}; write it with pytest --regress-update")
-            report = self._write(baseline, _without_ignored(actual, setup, scratch), actual, setup)
+            report = self._write(baseline, _without_ignored(actual, resolver, scratch), actual, resolver)
             for other in others:
                 other.unlink()
                 self._on_change(printable(f"removed {_shown(other)}"))
             return report
-        comparison = Comparison(baseline, actual, setup, Executor(1))
+        comparison = Comparison(baseline, actual, resolver, Executor(1))
         if comparison.report:
             # A baseline that still matches keeps its values, so that it cannot creep within its tolerance.
             # It only loses what the rules have come to ignore since it was written.
             if self._update:
-                redacted = _without_ignored(baseline, setup, scratch)
+                redacted = _without_ignored(baseline, resolver, scratch)
                 if redacted is not baseline and redacted.read_bytes() != baseline.read_bytes():
-                    self._write(baseline, redacted, actual, setup)
+                    self._write(baseline, redacted, actual, resolver)
             return comparison.report
         if not self._update:
             steps = [f"baseline: {baseline.name}", *self._leave_bundle(comparison, stem)]
             _fail(comparison.report, [*steps, "if the change is meant: pytest --regress-update"])
-        return self._write(baseline, _without_ignored(actual, setup, scratch), actual, setup)
+        return self._write(baseline, _without_ignored(actual, resolver, scratch), actual, resolver)
 
-    def _write(self, baseline: Source, content: Source, actual: Source, setup: Setup) -> Report:
+    def _write(self, baseline: Source, content: Source, actual: Source, resolver: Resolver) -> Report:
         """Make `content` the baseline, unless it would be one that the value does not match."""
         __tracebackhide__ = True
         assert baseline.path is not None
-        report = Comparison(content, actual, setup, Executor(1)).report
+        report = Comparison(content, actual, resolver, Executor(1)).report
         if not report:
             _fail(report, [f"{baseline.name} was not written: the value does not match itself"])
         verb = "updated" if baseline.path.exists() else "created"
@@ -129,31 +130,32 @@ class Regress:
         return [f"replay it: json-regress replay {shlex.quote(_shown(path))}"]
 
 
-def _store(value: Source, setup: Setup, scratch: Path) -> Source:
+def _store(value: Source, resolver: Resolver, scratch: Path) -> Source:
     """Write the value as its baseline would be, so that both sides are read alike."""
-    plugin, rules = setup.settle([value])
-    # The value picked the mode. The file that it becomes must not pick another.
-    setup.overrides = setup.overrides if setup.source else {"mode": plugin.name} | setup.overrides
+    # The resolver keeps this plan, so the file that the value becomes does not pick another mode.
+    resolution = resolver.plan([value]).whole
+    plugin, rules = resolution.mode, resolution.rules
     stored = plugin.call("store", Stored, source=value, rules=rules)
     if stored is None:
         stored = Stored(".json", [msgspec.json.format(encode_value(value.value, value)), b"\n"])
     path = scratch / f"actual{stored.suffix}"
-    with plugin.guard(), path.open("xb") as file:
-        file.writelines(stored.chunks)
+    with plugin.guard():
+        stored.write(path)
     return Source("actual", path.name, path)
 
 
-def _without_ignored(file: Source, setup: Setup, scratch: Path) -> Source:
+def _without_ignored(file: Source, resolver: Resolver, scratch: Path) -> Source:
     """The file with a placeholder for whatever the rules ignore, since a baseline gets committed."""
-    plugin, rules = setup.settle([file])
+    resolution = resolver.plan([file]).whole
+    plugin, rules = resolution.mode, resolution.rules
     # It will be read as the expected side, whichever side it comes from.
     expected = msgspec.structs.replace(file, side="expected")
     stored = plugin.call("redact", Stored, source=expected, rules=rules, other=None)
     if stored is None:
         return file
     path = scratch / f"redacted{stored.suffix}"
-    with plugin.guard(), path.open("xb") as copy:
-        copy.writelines(stored.chunks)
+    with plugin.guard():
+        stored.write(path)
     return Source("expected", file.name, path)
 
 

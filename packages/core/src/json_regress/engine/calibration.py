@@ -1,52 +1,83 @@
-"""Proposing rules from pairs that are known to be good. The mode proposes; core checks the proposal."""
+"""Proposing rules from pairs that are known to be good. Modes propose; core checks the proposal."""
 
 import math
+from typing import Any
 
-from json_regress.config.rules import Rules
-from json_regress.engine.comparison import Comparison, Setup
+from json_regress.config.resolve import Plan, Resolution, Resolver
+from json_regress.engine.comparison import Comparison
 from json_regress.engine.directories import pair_files
-from json_regress.engine.listing import takes
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, unchanged
 from json_regress.plugins.hooks import Calibration
-from json_regress.plugins.manager import Plugin
 from json_regress.reporting.summary import summarise
 
 Pair = tuple[Source, Source]
 
 
-def calibrate(pairs: list[Pair], setup: Setup, margin: float) -> Calibration:
-    """Whole rules under which every pair matches, with the mode's notes on them."""
+def calibrate(pairs: list[Pair], resolver: Resolver, margin: float) -> Calibration:
+    """Whole rules under which every pair matches, with the modes' notes on them.
+
+    Args:
+        pairs: The expected and the actual side of each good pair: files or directories.
+        resolver: The rules to start from.
+        margin: Each limit is this many times the worst error seen.
+    """
     if not (math.isfinite(margin) and margin >= 1):
         raise Failure("usage_error", "--margin must be 1 or more")
     sources = [source for pair in pairs for source in pair]
-    plugin, rules = setup.settle(sources)
-    assert setup.given is not None
+    plan = resolver.plan(sources)
+    if plan.doubt:
+        raise plan.doubt
+    fields: dict[str, Any] = {}
+    notes: list[str] = []
     with unchanged(*sources):
-        files = [found for pair in pairs for found in _files_in(pair, plugin, rules)]
-        if not files:
-            raise Failure("invalid_input", f"these directories share no file that mode '{plugin.name}' takes")
-        proposal = plugin.call("calibrate", Calibration, pairs=files, rules=rules, margin=margin)
-    if proposal is None:
-        raise Failure("usage_error", f"mode '{plugin.name}' does not offer calibration")
-    proposed = setup.given | proposal.rules
+        for resolution, files in _group_by_resolution(pairs, plan):
+            mode = resolution.mode
+            proposal = mode.call("calibrate", Calibration, pairs=files, rules=resolution.rules, margin=margin)
+            if proposal is None:
+                raise Failure("usage_error", f"mode '{mode.name}' does not offer calibration")
+            for field, value in proposal.rules.items():
+                if fields.setdefault(field, value) != value:
+                    message = f"these files need different values of `{field}`: calibrate them separately"
+                    raise Failure("invalid_input", message)
+            notes += proposal.notes
+    rules = plan.whole.given | fields
+    _check_all_match(pairs, rules)
+    return Calibration(rules, notes)
+
+
+def _group_by_resolution(pairs: list[Pair], plan: Plan) -> list[tuple[Resolution, list[Pair]]]:
+    """Every pair of files that a mode reads. Those with the same mode and rules are calibrated together."""
+    # Rules need not be hashable, so the groups are a list.
+    resolutions: list[Resolution] = []
+    groups: list[list[Pair]] = []
+
+    def add(resolution: Resolution, pair: Pair) -> None:
+        if resolution not in resolutions:
+            resolutions.append(resolution)
+            groups.append([])
+        groups[resolutions.index(resolution)].append(pair)
+
+    for expected, actual in pairs:
+        if resolution := plan.for_inputs(expected, actual):
+            add(resolution, (expected, actual))
+            continue
+        for file in pair_files(expected, actual, plan)[0]:
+            if file.expected and file.actual and (resolution := plan.for_files(file.expected, file.actual)):
+                add(resolution, (file.expected, file.actual))
+    if not groups:
+        mode = plan.whole.rules.mode
+        raise Failure("invalid_input", f"these directories share no file that mode '{mode}' takes")
+    return list(zip(resolutions, groups, strict=True))
+
+
+def _check_all_match(pairs: list[Pair], rules: dict[str, Any]) -> None:
+    resolver = Resolver(Source("rules", "the proposed rules", None, rules))
     with Executor() as executor:
         for expected, actual in pairs:
-            source = Source("rules", "the proposed rules", None, proposed)
-            report = Comparison(expected, actual, Setup(source), executor).report
+            report = Comparison(expected, actual, resolver, executor).report
             if not report:
                 cause = "; ".join(line.strip() for line in summarise(report)[1:4])
                 message = f"{expected.name} and {actual.name} differ in a way that calibration cannot cover"
                 raise Failure("invalid_input", f"{message}: {cause}")
-    return Calibration(proposed, proposal.notes)
-
-
-def _files_in(pair: Pair, plugin: Plugin, rules: Rules) -> list[Pair]:
-    if not all(side.is_folder and not takes(plugin, rules, side) for side in pair):
-        return [pair]
-    return [
-        (found.expected, found.actual)
-        for found in pair_files(plugin, *pair, rules)[0]
-        if found.expected and found.actual and takes(plugin, rules, found.expected)
-    ]

@@ -9,6 +9,7 @@ from json_regress.blocks import Block, Row, Table, Text
 from json_regress.engine.comparison import Comparison
 from json_regress.inputs import Source
 from json_regress.page.document import render_page
+from json_regress.plugins.manager import blame
 from json_regress.reporting.findings import listed_findings
 from json_regress.reporting.report import Report
 from json_regress.reporting.summary import is_about_whole_file, key_values, report_of_file, summarise
@@ -18,6 +19,7 @@ _SUMMARY_FIRST_UP_TO = 12
 
 
 def comparison_page(report: Report, title: str, comparison: Comparison | None) -> str:
+    """The HTML of a report. Without the `comparison` that gave it, the page has no charts."""
     fields = report.to_exact_dict()
     views = _views(fields, comparison) if comparison and report.status != "error" else []
     head, *lines = summarise(report)
@@ -33,29 +35,32 @@ def comparison_page(report: Report, title: str, comparison: Comparison | None) -
         blocks.append(_findings(fields))
     if fields["rules"] is not None:
         blocks.append(Text(canonical.dumps(fields["rules"]).splitlines(), "Rules", preformatted=True))
-    if comparison and comparison.setup.plugin:
-        with comparison.setup.plugin.guard():
-            return render_page(report.status, title, blocks)
-    return render_page(report.status, title, blocks)
+    # Only a mode's own blocks can be malformed.
+    with blame(report["mode"]):
+        return render_page(report.status, title, blocks)
 
 
 def _views(fields: dict[str, Any], comparison: Comparison) -> list[Block]:
-    plugin, rules = comparison.setup.plugin, comparison.setup.rules
-    assert plugin is not None
-
-    def view(expected: Source, actual: Source, report: dict[str, Any]) -> list[Block]:
-        return plugin.call("view", list, expected=expected, actual=actual, rules=rules, report=report) or []
-
+    """The blocks that the mode draws, or for directories those of the first few files that differ."""
     if not comparison.by_file:
-        return view(comparison.expected, comparison.actual, fields)
+        return _view(comparison, comparison.expected, comparison.actual, fields)
     blocks: list[Block] = []
     for entry in fields["statistics"]["files"][:_FILES_DRAWN]:
-        name, own = entry["file"], report_of_file(fields, entry)
-        if own["first_difference"] and not is_about_whole_file(own["first_difference"]):
-            drawn = view(comparison.expected.child(name), comparison.actual.child(name), own)
-            with plugin.guard():
-                blocks += [msgspec.structs.replace(b, title=f"{name}: {b.title}".rstrip(": ")) for b in drawn]
+        name, report = entry["file"], report_of_file(fields, entry)
+        if report["first_difference"] and not is_about_whole_file(report["first_difference"]):
+            drawn = _view(comparison, comparison.expected.child(name), comparison.actual.child(name), report)
+            with blame(report["mode"]):
+                for block in drawn:
+                    blocks.append(msgspec.structs.replace(block, title=f"{name}: {block.title}".rstrip(": ")))
     return blocks
+
+
+def _view(comparison: Comparison, expected: Source, actual: Source, report: dict[str, Any]) -> list[Block]:
+    resolution = comparison.resolution_of(expected, actual)
+    if resolution is None:
+        return []
+    mode, rules = resolution.mode, resolution.rules
+    return mode.call("view", list, expected=expected, actual=actual, rules=rules, report=report) or []
 
 
 def _findings(fields: dict[str, Any]) -> Table:

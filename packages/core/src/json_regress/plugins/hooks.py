@@ -7,6 +7,7 @@ An implementation names only the arguments that it uses. A hook reports a bad in
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -57,6 +58,11 @@ class Stored(msgspec.Struct, frozen=True):
     """The file's suffix, with its dot."""
     chunks: Iterable[bytes | memoryview]
     """Its content. The same value always gives the same bytes."""
+
+    def write(self, path: Path) -> None:
+        """Write the content to a new file. The chunks may be made only now, so guard the call."""
+        with path.open("xb") as file:
+            file.writelines(self.chunks)
 
 
 class Command(msgspec.Struct, frozen=True):

@@ -91,7 +91,7 @@ class Plugin:
 
         Use it around the plugin's code that runs outside a hook, such as a generator that one returned.
         """
-        return _guard(self.name)
+        return blame(self.name)
 
 
 class PluginGroup:
@@ -139,7 +139,7 @@ class PluginGroup:
         if rivals:
             raise Failure("plugin_error", f"{self.distributions(name)} both provide '{name}': uninstall one")
         # The import stays outside the lock, where it cannot deadlock with an import in another thread.
-        with _guard(name):
+        with blame(name):
             plugin = Plugin(self.name, name, entry.load())
         with _lock:
             return self._loaded.get(name) or self._add(plugin)
@@ -202,7 +202,8 @@ def _all_entry_points() -> Any:
 
 
 @contextlib.contextmanager
-def _guard(name: str) -> Iterator[None]:
+def blame(name: str) -> Iterator[None]:
+    """Like `Plugin.guard`, where only the plugin's name is at hand."""
     try:
         yield
     except (Failure, KeyboardInterrupt):

@@ -1,5 +1,6 @@
 """Whether a replay still gives what was recorded."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,10 +8,12 @@ from json_regress.canonical import dumps_line
 from json_regress.errors import Failure
 from json_regress.jsontext import escape_key
 from json_regress.ordering import utf16_order
+from json_regress.plugins.hooks import MODES
 from json_regress.reporting.report import Report
+from json_regress.reporting.summary import MIXED_MODES
 
-# Wording changes between releases, and sums of floats may differ in their last digit between machines.
-_NEVER_DRIFT = {"tool_version", "message", "relative_l2", "cosine"}
+# Wording changes between releases. Each mode names its own volatile fields.
+_VOLATILE = {"tool_version", "message"}
 # Below these lies the user's own data, where those names mean nothing special and no field is added.
 _VERBATIM = {"rules", "value"}
 # These say that the replay could not run here, not that the result changed.
@@ -19,12 +22,16 @@ _ABSENT = object()
 
 
 def find_drift(recorded: dict[str, Any], report: Report) -> Failure | None:
-    """The first recorded field, in the report's own order, that has another value now."""
+    """The first recorded field, in the report's own order, that has another value now, or None.
+
+    If `recorded` has `"findings_total": 3` and `report` has 2, the failure's path is `/findings_total`,
+    unless a field before it changed too. A field that only `report` has is not drift.
+    """
     current = report.to_exact_dict()
     first = current["first_difference"]
     if report.status == "error" and first["code"] in _NOT_A_RESULT:
         return None
-    for path, was, now in _changes(recorded, current, "", verbatim=False):
+    for path, was, now in _changes(recorded, current, "", _volatile_fields(current["mode"])):
         message = f"the failure did not reproduce: {path} was {_brief(was)} and is now {_brief(now)}"
         if report.status == "error" and "message" in first["details"]:
             message += f" ({first['code']}: {first['details']['message']})"
@@ -33,18 +40,29 @@ def find_drift(recorded: dict[str, Any], report: Report) -> Failure | None:
     return None
 
 
-def _changes(was: Any, now: Any, path: str, verbatim: bool) -> Iterator[tuple[str, Any, Any]]:
+def _volatile_fields(mode: str) -> set[str]:
+    fields = set(_VOLATILE)
+    for name in MODES.names():
+        if mode in (name, MIXED_MODES):
+            # A mode that is broken did not run.
+            with contextlib.suppress(Failure):
+                fields.update(MODES.load(name).call("volatile_fields", list) or ())
+    return fields
+
+
+def _changes(was: Any, now: Any, path: str, volatile: set[str] | None) -> Iterator[tuple[str, Any, Any]]:
+    """Each (path, recorded value, current value) that differs. `volatile` is None inside the user's data."""
     if isinstance(was, dict) and isinstance(now, dict):
-        keys = was.keys() | now.keys() if verbatim else was.keys() - _NEVER_DRIFT
+        keys = was.keys() | now.keys() if volatile is None else was.keys() - volatile
         for key in sorted(keys, key=utf16_order):
             below = f"{path}/{escape_key(key)}"
             yield from _changes(
-                was.get(key, _ABSENT), now.get(key, _ABSENT), below, verbatim or key in _VERBATIM
+                was.get(key, _ABSENT), now.get(key, _ABSENT), below, None if key in _VERBATIM else volatile
             )
     elif isinstance(was, list) and isinstance(now, list):
         for index in range(max(len(was), len(now))):
             old, new = (items[index] if index < len(items) else _ABSENT for items in (was, now))
-            yield from _changes(old, new, f"{path}/{index}", verbatim)
+            yield from _changes(old, new, f"{path}/{index}", volatile)
     elif was != now or isinstance(was, bool) != isinstance(now, bool):
         yield path, was, now
 

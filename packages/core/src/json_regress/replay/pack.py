@@ -10,6 +10,7 @@ import base64
 import codecs
 import itertools
 import os
+import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ from typing import Any
 import msgspec
 
 from json_regress import __version__, canonical
-from json_regress.engine.comparison import Comparison, Setup
-from json_regress.engine.listing import list_folder, parts_of, takes
+from json_regress.config.listing import list_folder
+from json_regress.config.resolve import Plan, Resolution, Resolver
+from json_regress.engine.comparison import Comparison
+from json_regress.engine.directories import pair_files
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, fingerprint, scratch_folder, unchanged
@@ -87,36 +90,38 @@ def _pack(comparison: Comparison) -> Iterator[bytes]:
 
 
 def _gather(comparison: Comparison) -> _Contents:
-    setup = comparison.setup
+    resolver, plan = comparison.resolver, comparison.plan
+    rules_file = resolver.source if resolver.source and resolver.source.path else None
     contents = _Contents({"schema_version": 1, "kind": KIND, "tool_version": __version__}, {}, {})
-    manifest = {"rules_file": setup.source.name if setup.source and setup.source.path else None}
+    manifest = {"rules_file": rules_file.name if rules_file else None}
     for side, source in zip(SIDES, (comparison.expected, comparison.actual), strict=True):
         assert source.path is not None
         manifest[f"{side}_file"] = source.name
         if source.is_folder:
-            contents.listed[f"{side}_files"] = _folder_files(source, setup, comparison.by_file)
+            contents.listed[f"{side}_files"] = _folder_files(source, plan, comparison.by_file)
             continue
         contents.whole[side] = source
         if source.path.name != os.path.basename(source.name):
             contents.fields[f"{side}_name"] = source.path.name
-        if setup.plugin and (parts := parts_of(setup.plugin, source.path.name, source)):
+        if plan and (parts := plan.whole.parts_of(source)):
             contents.listed[f"{side}_parts"] = _present(parts)
-    if setup.source and setup.source.path and (setup.given is None or not setup.overrides):
-        contents.whole["rules"] = setup.source
+    # The rules file goes in as it is if it says everything, or if it does not parse.
+    if rules_file and (resolver.given is None or not resolver.overrides):
+        contents.whole["rules"] = rules_file
     else:
-        contents.fields["rules_text"] = canonical.dumps(setup.given) if setup.given is not None else None
+        contents.fields["rules_text"] = None if resolver.given is None else canonical.dumps(resolver.given)
     contents.fields |= {"source_manifest": manifest, "recorded_report": comparison.report}
     return contents
 
 
-def _folder_files(folder: Source, setup: Setup, by_file: bool) -> dict[str, Source | None]:
+def _folder_files(folder: Source, plan: Plan | None, by_file: bool) -> dict[str, Source | None]:
     """Only the name is kept of what is ignored or is no file, such as a dangling link on one side."""
-    listing = list_folder(folder, setup.rules.ignore_files if setup.rules and by_file else ())
+    listing = list_folder(folder, plan.ignore_files if plan and by_file else ())
     files: dict[str, Source | None] = dict.fromkeys([*listing.ignored, *listing.files])
     files |= _present(listing.files)
-    if setup.plugin:
-        for name, source in listing.files.items():
-            files |= _present(parts_of(setup.plugin, name, source))
+    if plan:
+        for file in listing.files.values():
+            files |= _present(plan.parts_of(file) if by_file else plan.whole.parts_of(file))
     return files
 
 
@@ -126,59 +131,77 @@ def _present(parts: dict[str, Source]) -> dict[str, Source | None]:
 
 def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path) -> None:
     """Replace each input that holds something ignored with a copy in `scratch` that does not."""
-    plugin, rules = comparison.setup.plugin, comparison.setup.rules
-    numbers = itertools.count()
+    copies = (scratch / str(number) for number in itertools.count())
 
-    def redacted(source: Source, other: Source | None) -> Source:
-        path = scratch / str(next(numbers))
-        if plugin is None or rules is None:
+    def redacted(source: Source, other: Source | None, resolution: Resolution | None) -> Source:
+        copy = next(copies)
+        if comparison.plan is None:
             # Rules with a mistake in them may still name secrets. They fail before any data is read, so
             # the replay needs none.
-            path.touch()
-        else:
-            try:
-                stored = plugin.call("redact", Stored, source=source, rules=rules, other=other)
-                if stored is None:
-                    return source
-                with plugin.guard(), path.open("xb") as file:
-                    file.writelines(stored.chunks)
-            except Failure as failure:
-                message = f"what the rules ignore cannot be taken out of an input: {failure.message}"
-                raise NoBundle("io_error", message) from failure
-        return msgspec.structs.replace(source, path=path)
+            copy.touch()
+            return msgspec.structs.replace(source, path=copy)
+        # The rules do not reach into a file that is compared byte for byte.
+        if resolution is None:
+            return source
+        mode = resolution.mode
+        stored = mode.call("redact", Stored, source=source, rules=resolution.rules, other=other)
+        if stored is None:
+            return source
+        with mode.guard():
+            stored.write(copy)
+        return msgspec.structs.replace(source, path=copy)
 
-    read_by_mode = _names_read_by_mode(contents, comparison)
     whole, listed = dict(contents.whole), {key: dict(files) for key, files in contents.listed.items()}
-    for side, other_side in itertools.permutations(SIDES):
-        if side in whole:
-            contents.whole[side] = redacted(whole[side], whole.get(other_side))
-        for kind in ("files", "parts"):
-            partners = listed.get(f"{other_side}_{kind}", {})
-            for name, source in listed.get(f"{side}_{kind}", {}).items():
-                if source and name in read_by_mode:
-                    contents.listed[f"{side}_{kind}"][name] = redacted(source, partners.get(name))
+    of_inputs = (
+        None if comparison.by_file else comparison.resolution_of(comparison.expected, comparison.actual)
+    )
+    try:
+        of_files = _resolve_files(comparison)
+        for side, other_side in itertools.permutations(SIDES):
+            if side in whole:
+                contents.whole[side] = redacted(whole[side], whole.get(other_side), of_inputs)
+            for kind in ("files", "parts"):
+                partners = listed.get(f"{other_side}_{kind}", {})
+                for name, source in listed.get(f"{side}_{kind}", {}).items():
+                    if source:
+                        resolution = of_inputs or _enclosing(of_files, name)
+                        contents.listed[f"{side}_{kind}"][name] = redacted(
+                            source, partners.get(name), resolution
+                        )
+    except Failure as failure:
+        message = f"what the rules ignore cannot be taken out of an input: {failure.message}"
+        raise NoBundle("io_error", message) from failure
 
 
-def _names_read_by_mode(contents: _Contents, comparison: Comparison) -> set[str]:
-    """The rules do not reach into the other files of a directory, which are compared byte for byte."""
-    plugin, rules = comparison.setup.plugin, comparison.setup.rules
-    files = [(name, file) for listed in contents.listed.values() for name, file in listed.items() if file]
-    if plugin is None or rules is None or not comparison.by_file:
-        return {name for name, _ in files}
-    names = set()
-    for name, file in files:
+def _resolve_files(comparison: Comparison) -> dict[str, Resolution]:
+    """For directories, the resolution of each name that a mode reads. A part has that of its file."""
+    plan = comparison.plan
+    if plan is None or not comparison.by_file:
+        return {}
+    resolutions = {}
+    for pair in pair_files(comparison.expected, comparison.actual, plan)[0]:
         try:
-            if takes(plugin, rules, file):
-                names |= {name, *parts_of(plugin, name, file)}
+            resolution = plan.for_files(pair.expected, pair.actual)
         except Failure:
-            names.add(name)
-    return names
+            # A file too broken to be placed may still hold what the run's rules ignore.
+            resolution = plan.whole
+        if resolution is not None:
+            parts = [name for file in (pair.expected, pair.actual) if file for name in plan.parts_of(file)]
+            resolutions |= dict.fromkeys([pair.name, *parts], resolution)
+    return resolutions
+
+
+def _enclosing(resolutions: dict[str, Resolution], name: str) -> Resolution | None:
+    """The resolution of a file, or of the folder above it that a mode reads as one input."""
+    while name and name not in resolutions:
+        name = posixpath.dirname(name)
+    return resolutions.get(name)
 
 
 def _check_replay(bundle: Source, recorded: Comparison) -> None:
     with scratch_folder() as folder, Executor() as executor:
         unpacked = unpack(bundle, folder)
-        report = Comparison(unpacked.expected, unpacked.actual, Setup(unpacked.rules), executor).report
+        report = Comparison(unpacked.expected, unpacked.actual, Resolver(unpacked.rules), executor).report
     drift = find_drift(unpacked.recorded_report, report)
     if drift or report.status != recorded.report.status:
         field = drift.location["path"] if drift else "/status"

@@ -3,11 +3,12 @@
 from xml.etree import ElementTree
 
 from json_regress.reporting.report import Report
+from json_regress.reporting.summary import summarise
 from json_regress.terminal import printable
 
 
-def render_junit(report: Report, name: str, summary: list[str]) -> bytes:
-    """`summary` is already printable, which leaves no character that XML forbids."""
+def render_junit(report: Report, name: str) -> bytes:
+    """The XML of one test case called `name`, with a `<failure>` for a mismatch or an `<error>`."""
     counts = {
         "tests": "1",
         "failures": str(int(report.status == "mismatch")),
@@ -19,6 +20,8 @@ def render_junit(report: Report, name: str, summary: list[str]) -> bytes:
     case = ElementTree.SubElement(suite, "testcase", classname=classname, name=printable(name))
     if not report:
         tag = "failure" if report.status == "mismatch" else "error"
+        # The summary is already printable, which leaves no character that XML forbids.
+        summary = summarise(report)
         code = printable(report["first_difference"]["code"])
         ElementTree.SubElement(case, tag, message=summary[0], type=code).text = "\n".join(summary)
     ElementTree.indent(root)

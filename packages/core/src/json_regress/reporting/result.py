@@ -32,6 +32,10 @@ class Result(msgspec.Struct, frozen=True):
             return "error"
         return "mismatch" if self.findings.total else "match"
 
+    @property
+    def exit_code(self) -> int:
+        return _EXIT_CODES[self.status]
+
     def with_failure(self, failure: Failure) -> "Result":
         """This result, turned into an error that keeps the findings."""
         findings = Findings(self.findings.max_findings)
@@ -48,7 +52,7 @@ class Result(msgspec.Struct, frozen=True):
             "tool_version": __version__,
             "mode": self.mode,
             "status": self.status,
-            "exit_code": _EXIT_CODES[self.status],
+            "exit_code": self.exit_code,
             "rules": self.rules,
             "findings_total": findings.total,
             "findings": kept[: findings.max_findings],
@@ -56,7 +60,7 @@ class Result(msgspec.Struct, frozen=True):
             "first_difference": kept[0] if kept else None,
             "statistics": self.statistics,
         }
-        report = Report(fields, _EXIT_CODES[self.status], functools.partial(_summary_text, fields))
+        report = Report(fields, self.exit_code, functools.partial(_summary_text, fields))
         # Writing the text now puts a fault in it where the caller can still report it.
         report.to_json()
         return report

@@ -13,6 +13,8 @@ from json_regress.terminal import counted, paint, printable
 
 NO_MODE = "unknown"
 """The `mode` of a report whose run failed before one was found."""
+MIXED_MODES = "mixed"
+"""The `mode` of a report on directories in which several ran."""
 MAX_LINES = 120
 MAX_LINE_LENGTH = 1000
 _FINDINGS_SHOWN = 10
@@ -22,7 +24,10 @@ _FILE_CODES = {"missing_file": "is missing from ACTUAL", "unexpected_file": "is 
 
 
 def summarise(report: Mapping[str, Any], colour: bool = False) -> list[str]:
-    """Lines that are safe to print. The first starts with the status; the rest are indented."""
+    """The lines of a comparison's summary, safe to print, with terminal colours if `colour` is true.
+
+    The first starts with the status, as in `MISMATCH  json  1 difference`. The rest are indented.
+    """
     # A mode gets its own copy, with the same types and order of keys as in a report read from a file.
     fields = json.loads(dumps_line(report), parse_float=parse_number)
     summary = _describe_directories(fields) if is_by_file(fields) else _describe(fields)
@@ -38,6 +43,7 @@ def summarise(report: Mapping[str, Any], colour: bool = False) -> list[str]:
 
 
 def is_by_file(report: dict[str, Any]) -> bool:
+    """Whether this is the report of two directories."""
     return {"total_files", "differing_files", "files"} <= set(report["statistics"])
 
 
@@ -49,6 +55,8 @@ def report_of_file(report: dict[str, Any], entry: dict[str, Any]) -> dict[str, A
         if finding["location"].get("file") == entry["file"]
     ]
     return report | {
+        "mode": entry.get("mode", report["mode"]),
+        "rules": entry.get("rules", report["rules"]),
         "status": entry["status"],
         "exit_code": 2 if entry["status"] == "error" else 1,
         "findings": findings,
@@ -60,10 +68,12 @@ def report_of_file(report: dict[str, Any], entry: dict[str, Any]) -> dict[str, A
 
 
 def is_about_whole_file(finding: dict[str, Any]) -> bool:
+    """Whether core made this finding, for a file that is on one side only or that no mode takes."""
     return finding["code"] in (*_FILE_CODES, "file_mismatch")
 
 
 def key_values(fields: dict[str, Any]) -> str:
+    """A location or details on one line: `row 3, column "accuracy"`."""
     return ", ".join(f"{key} {dumps_line(value)}" for key, value in fields.items())
 
 
@@ -94,7 +104,9 @@ def _list(findings: list[dict[str, Any]], total: int) -> list[str]:
         place = f" at {key_values(finding['location'])}" if finding["location"] else ""
         details = f": {key_values(finding['details'])}" if finding["details"] else ""
         lines.append(finding["code"] + place + details)
-    return lines if total == len(lines) else [*lines, f"and {total - len(lines):,} more"]
+    if total > len(lines):
+        lines.append(f"and {total - len(lines):,} more")
+    return lines
 
 
 def _describe_directories(report: dict[str, Any]) -> Summary:

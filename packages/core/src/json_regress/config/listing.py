@@ -1,18 +1,12 @@
-"""Which files a folder holds, and which of them a mode takes."""
+"""Which files a folder holds, less those that the globs of `ignore_files` name."""
 
-import contextlib
 import os
-import posixpath
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 
 import msgspec
 
-from json_regress.config.globs import matches_any
-from json_regress.config.rules import Rules
-from json_regress.errors import Failure
 from json_regress.inputs import Source
-from json_regress.plugins.hooks import Claim
-from json_regress.plugins.manager import Plugin
 
 MAX_FOLDER_DEPTH = 64
 
@@ -27,7 +21,13 @@ class Listing(msgspec.Struct, frozen=True):
 def list_folder(
     folder: Source, ignore: Sequence[str] = (), is_one_input: Callable[[Source], bool] = lambda _: False
 ) -> Listing:
-    """Links are followed. Empty folders count for nothing, as in git."""
+    """Every file below `folder`. Links are followed. Empty folders count for nothing, as in git.
+
+    Args:
+        folder: The folder to list.
+        ignore: Globs, such as `*.log`, for the files and folders to leave out.
+        is_one_input: Says whether a subfolder is listed as if it were a file, and not entered.
+    """
     listing = Listing({}, [])
 
     def enter(here: Source, prefix: str, above: tuple[str, ...]) -> None:
@@ -57,27 +57,30 @@ def list_folder(
     return listing
 
 
-def takes(plugin: Plugin, rules: Rules, source: Source) -> bool:
-    """Whether the mode reads this file, or this folder as one input."""
-    if plugin.implements("takes"):
-        return bool(plugin.call("takes", bool, source=source, rules=rules))
-    if source.is_folder:
-        return False
-    if plugin.implements("claim"):
-        return bool(
-            (plugin.call("claim", Claim, source=source, other=None, rule_names=frozenset()) or 0)
-            >= Claim.FORMAT
-        )
-    return True
+def matches_any(globs: Sequence[str], relative: str) -> bool:
+    """`*` stays within one name and `**` spans folders. A glob without `/` applies at any depth.
+
+    >>> matches_any(["*.log"], "runs/1/train.log"), matches_any(["runs/*.log"], "runs/1/train.log")
+    (True, False)
+    """
+    names = relative.split("/")
+    for glob in globs:
+        glob = glob.rstrip("/")
+        parts = glob.removeprefix("./").removeprefix("/").split("/") if "/" in glob else ["**", glob]
+        if _matches(parts, names):
+            return True
+    return False
 
 
-def parts_of(plugin: Plugin, relative: str, source: Source) -> dict[str, Source]:
-    """The files that the file at `relative` stands for, by their own relative paths."""
-    if plugin.implements("parts"):
-        # A file too broken to name its parts is reported when it is compared.
-        with contextlib.suppress(Failure):
-            names = plugin.call("parts", list, source=source) or []
-            folder = posixpath.dirname(relative)
-            found = {posixpath.normpath(posixpath.join(folder, name)): source.sibling(name) for name in names}
-            return {name: part for name, part in found.items() if name != relative}
-    return {}
+def _matches(parts: list[str], names: list[str]) -> bool:
+    # These are the numbers of leading names that the parts so far can match. Keeping all of them at
+    # once avoids the backtracking that several `**` would cost.
+    reached = {0}
+    for part in parts:
+        if part == "**":
+            reached = set(range(min(reached), len(names) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)}
+        if not reached:
+            return False
+    return len(names) in reached

@@ -182,6 +182,7 @@ def real_model(folder: Path, scale: float) -> Iterator[Row]:
         "recording every layer of distilgpt2 on 256 tokens, in process",
         in_process("json-regress", setup + "model = load('sdpa')", ours),
         [in_process("the model alone", setup + "model = load('sdpa')", "model(ids)")],
+        1 / 1.5,
     )
     both = """
 for name, attention in (("e", "eager"), ("a", "sdpa")):

@@ -16,7 +16,7 @@ from json_regress import compare_files
 from json_regress_checkpoints.torch import record
 
 MASK = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])
-IDS = torch.tensor([[3, 4, 5, 6], [7, 8, 0, 0]])
+IDS = torch.tensor([[3, 4, 5, 3], [7, 8, 0, 0]])
 SIZES = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1}
 
 
@@ -102,6 +102,12 @@ def test_a_fault_at_the_index_of_padding(run, output, value, status):
     assert compare_files(expected, run(model, IDS, MASK)).status == status
 
 
+def test_an_output_that_all_rows_share_has_a_token_axis_but_no_batch_axis(run):
+    config = transformers.GPTNeoXConfig(**SIZES | {"hidden_size": 16}, num_attention_heads=2)
+    found = axes(run(transformers.GPTNeoXModel(config).eval(), IDS[1:], attention_mask=MASK[1:]))
+    assert (found["rotary_emb:0"], found["layers.0"]) == ((None, 1), (0, 1))
+
+
 def test_a_model_that_takes_no_mask_has_its_tokens_in_its_one_input(run):
     assert axes(run(nn.Linear(4, 4), torch.randn(2, 4, 4), mask=MASK)) == {"(output)": (0, 1)}
 
@@ -180,10 +186,13 @@ def test_a_model_with_state_of_its_own_is_left_as_one_call_leaves_it(run):
     assert afterwards(run) == afterwards(lambda model, *args: model(*args))
 
 
-@pytest.mark.parametrize("obstacle", ["one length only", "cannot be copied"])
+@pytest.mark.parametrize("obstacle", ["one length only", "cannot be copied", "time first"])
 def test_without_evidence_padding_is_compared_and_the_user_is_told(run, obstacle):
     model = nn.Sequential(nn.Identity(), nn.LayerNorm((4, 3)))
     if obstacle == "cannot be copied":
         model.lock = threading.Lock()
+    x = torch.ones(2, 4, 3)
+    if obstacle == "time first":
+        model, x = nn.Identity(), x.transpose(0, 1)
     with pytest.warns(UserWarning, match="padding will be compared too"):
-        assert set(axes(run(model, torch.ones(2, 4, 3), mask=MASK)).values()) == {None}
+        assert set(axes(run(model, x, mask=MASK)).values()) == {None}

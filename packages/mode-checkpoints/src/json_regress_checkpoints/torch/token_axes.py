@@ -31,7 +31,7 @@ import torch
 
 from json_regress.values import is_array
 from json_regress_checkpoints.format.padding import Padding
-from json_regress_checkpoints.torch.values import OUTPUT, LayerNames, is_cache
+from json_regress_checkpoints.torch.values import OUTPUT, LayerNames, arrays, is_cache
 from json_regress_tensor.api import Array, as_array
 
 TOKEN_ARGUMENTS = ("inputs_embeds", "input_ids")
@@ -61,22 +61,34 @@ class Axes(NamedTuple):
     batch: int | None
 
 
+class _Seen(NamedTuple):
+    """One output of the trial."""
+
+    shape: tuple[int, ...]
+    readings: list[Axes]
+    """Each way in which its axes may hold the tokens and the batch."""
+
+
 class TokenAxes(NamedTuple):
     """What a trial showed about the outputs of one call."""
 
     is_padding: Array
-    found: dict[str, tuple[int, list[Axes]]]
-    """For each layer, its number of axes and the readings of them that the trial allows."""
+    by_layer: dict[str, _Seen]
 
     def padding(self, layer: str, shape: tuple[int, ...]) -> Padding | None:
         """The first reading that fits the real output too. Of attention weights, that is the queries."""
-        dimensions, readings = self.found.get(layer, (0, []))
-        if dimensions == len(shape):
-            for axes in readings:
-                padding = Padding(self.is_padding, axes.token, axes.batch)
-                with contextlib.suppress(ValueError):
-                    padding.positions(shape)
-                    return padding
+        seen = self.by_layer.get(layer)
+        if seen is None or len(seen.shape) != len(shape):
+            return None
+        changed_sizes = {size for size, real in zip(seen.shape, shape, strict=True) if size != real}
+        for axes in seen.readings:
+            # All rows share an output only if none of its axes follows the batch.
+            if axes.batch is None and changed_sizes != {seen.shape[axes.token]}:
+                continue
+            padding = Padding(self.is_padding, axes.token, axes.batch)
+            with contextlib.suppress(ValueError):
+                padding.positions(shape)
+                return padding
         return None
 
 
@@ -96,6 +108,8 @@ def find_token_axes(
 
     `layers` are the names of the modules to look at, and `mask_name` that of the mask's argument.
     """
+    if not any(np.shape(given)[:2] == is_padding.shape for given in arrays((call.args, call.kwargs))):
+        raise TrialFailed(f"the shape of no input starts with the mask's, {is_padding.shape}")
     tokens = is_padding.shape[1]
     with _undisturbed(model):
         try:
@@ -128,14 +142,11 @@ class _Trial:
             if size not in (batch, length) and size * length != batch * tokens
         )
         self._row = int(is_padding.sum(axis=1).argmin())
-        kept = list(range(length - 1))
-        self._columns = torch.tensor([[*kept, tokens - 1]] * self._batch)
-        self._columns[1, -1] = int(is_padding[self._row].argmin())
-        self._is_padding = np.append(is_padding[self._row, kept], True)
+        self._is_padding = np.append(is_padding[self._row, : length - 1], True)
 
     def run(
         self, model: "torch.nn.Module", forward: Callable[..., Any], layers: Collection[str], call: Call
-    ) -> dict[str, tuple[int, list[Axes]]]:
+    ) -> dict[str, _Seen]:
         """Lengthen as few inputs as the model accepts, since the others only share the tokens' shape.
 
         So a decoder's `encoder_hidden_states` keep their length, and so do the keys made from them.
@@ -168,7 +179,7 @@ class _Trial:
         layers: Collection[str],
         call: Call,
         chosen: Collection[int],
-    ) -> dict[str, tuple[int, list[Axes]]]:
+    ) -> dict[str, _Seen]:
         found = {}
         names = LayerNames()
 
@@ -177,7 +188,7 @@ class _Trial:
                 if is_array(leaf):
                     with contextlib.suppress(ValueError):  # The real call reports what cannot be read.
                         values = as_array(leaf)
-                        found[layer] = values.ndim, list(self._readings(values))
+                        found[layer] = _Seen(values.shape, list(self._readings(values)))
 
         args, kwargs = self._arguments(call, lambda tensor: id(tensor) in chosen)
         with contextlib.ExitStack() as hooks:
@@ -188,7 +199,6 @@ class _Trial:
         return found
 
     def _readings(self, values: Array) -> Iterator[Axes]:
-        """Each way in which the axes of a trial's output may hold the batch and the tokens."""
         shape = values.shape
         batch_axes = [axis for axis, size in enumerate(shape) if size == self._batch]
         for axis, size in enumerate(shape):
@@ -197,8 +207,7 @@ class _Trial:
             elif size == self._length:
                 agreeing = [b for b in batch_axes if self._rows_agree(np.moveaxis(values, (b, axis), (0, 1)))]
                 yield from (Axes(axis, batch_axis) for batch_axis in agreeing)
-                if not batch_axes:
-                    yield Axes(axis, None)
+                yield Axes(axis, None)
 
     @np.errstate(all="ignore")
     def _rows_agree(self, batch_first: Array) -> bool:
@@ -251,8 +260,17 @@ class _Trial:
             if name not in _PER_TOKEN_ARGUMENTS and (mask := self._as_mask(tensor)) is not None:
                 return mask
             if name in _PER_TOKEN_ARGUMENTS or lengthens():
-                return tensor[self._row][self._columns]
+                return self._lengthened(tensor)
         return tensor[[self._row] * self._batch]
+
+    def _lengthened(self, tensor: "torch.Tensor") -> "torch.Tensor":
+        """Equal rows, but for the padding position of the second, which gets another token."""
+        columns = [*range(self._length - 1), -1]
+        rows = tensor[[self._row] * self._batch][:, columns]
+        every_token = tensor.flatten(0, 1)
+        differs = (every_token != rows[0, -1]).reshape(len(every_token), -1).any(dim=1)
+        rows[1, -1] = every_token[differs.int().argmax()]
+        return rows
 
     def _as_mask(self, tensor: "torch.Tensor") -> "torch.Tensor | None":
         """The trial's mask, if this is the real one in any form: one value at padding, another at tokens."""

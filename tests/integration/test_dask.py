@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 
 import numpy as np
@@ -122,3 +123,18 @@ def test_a_cluster_without_workers(cli, data):
     with local_cluster(0) as cluster:
         run = cli("compare", "e", "e", "--dask", cluster.scheduler_address, "--format", "json", cwd=data)
     assert "has no workers" in error_of(run)[1]
+
+
+def test_a_cluster_with_one_thread(cli, data):
+    with local_cluster(1) as cluster:
+        run = cli("compare", "e", "a", "--dask", cluster.scheduler_address, "--format", "json", cwd=data)
+    assert (run.code, run.out) == (1, cli("compare", "e", "a", "--format", "json", cwd=data).out)
+
+
+def test_an_adaptive_cluster_that_is_slow_to_grow_from_no_workers(cli, data):
+    with local_cluster(0) as cluster:
+        # It asks what the scheduler wants, but may not grow until a fixed cluster would have been refused.
+        adaptive = cluster.adapt(minimum=0, maximum=0, interval="200ms")
+        threading.Timer(14, setattr, [adaptive, "maximum", 1]).start()
+        run = cli("compare", "e", "a", "--dask", cluster.scheduler_address, "--format", "json", cwd=data)
+    assert (run.code, run.json["statistics"]["total_files"]) == (1, 1500)

@@ -19,6 +19,7 @@ WORTH_PROCESSES = 24 << 20
 MAX_JOBS = 256
 _MAX_DEFAULT_JOBS = 8
 _CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 class Pool(Protocol):
@@ -138,7 +139,7 @@ def usable_cores() -> int:
 def _cpu_quotas(root: Path) -> list[int]:
     """The quota, in cores, of this process's control group and of each group above it that has one."""
     try:
-        memberships = Path("/proc/self/cgroup").read_text().splitlines()
+        memberships = _OWN_CGROUPS.read_text().splitlines()
     except OSError:
         return []
     quotas = []

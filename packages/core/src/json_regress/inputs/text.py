@@ -170,8 +170,10 @@ class _ReadAhead(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if count := self._current.readinto(buffer):
-            return count
-        self._current = io.BytesIO(self._next.result())
-        self._next = self._background.submit(next, self._blocks, b"")
-        return self._current.readinto(buffer)
+        """Fill the buffer even from tiny blocks, so that one `peek` sees a whole byte-order mark."""
+        filled = self._current.readinto(buffer)
+        while filled < len(buffer) and (block := self._next.result()):
+            self._next = self._background.submit(next, self._blocks, b"")
+            self._current = io.BytesIO(block)
+            filled += self._current.readinto(memoryview(buffer)[filled:])
+        return filled

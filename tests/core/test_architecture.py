@@ -22,7 +22,17 @@ MAY_IMPORT = {
     "json_regress_checkpoints": {"json_regress", "json_regress_tensor"},
     "json_regress_sft": {"json_regress"},
 }
-CORE_LIBRARIES = {"backports", "compression", "distributed", "msgspec", "pluggy", "pytest", "rich", "typer"}
+CORE_LIBRARIES = {
+    "backports",
+    "compression",
+    "isal",
+    "distributed",
+    "msgspec",
+    "pluggy",
+    "pytest",
+    "rich",
+    "typer",
+}
 # What docs/plugins.md offers a third party, and so all that a built-in mode may use.
 PUBLIC = set(re.findall(r"^\| `json_regress\.(\w+)` \|", (ROOT / "docs/plugins.md").read_text(), re.M))
 

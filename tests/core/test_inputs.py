@@ -31,7 +31,7 @@ def blocks_of(source, block_bytes, limit=1000, within=None):
 
 
 def with_line_feeds(text):
-    return text.replace("\r\n", "\n").replace("\r", "\n").encode()
+    return "".join(line + "\n" for line in text.splitlines()).encode()
 
 
 @given(text=TEXTS, encoding=st.sampled_from(["utf-8", "utf-8-sig"]), range_bytes=SIZES, block_bytes=SIZES)
@@ -43,7 +43,7 @@ def test_each_line_has_one_owner_wherever_the_cuts_fall(tmp_path, text, encoding
         assert not owned or inputs.lines_before(source, within) == b"".join(blocks).count(b"\n")
         blocks += owned
     assert b"".join(blocks) == with_line_feeds(text)
-    assert all(block.endswith(b"\n") for block in blocks[:-1])
+    assert all(block.endswith(b"\n") for block in blocks)
 
 
 @given(text=TEXTS, limit=st.integers(2, 20), block_bytes=SIZES)

@@ -57,7 +57,7 @@ def line_blocks(
 ) -> Iterator[bytes]:
     r"""Yield the lines of `text`, or those `within` a range of it, in blocks of about `block_bytes`.
 
-    Every line ending becomes `\n`, and only the file's last line may lack one. A line of more than
+    Every line ending becomes `\n`, and a last line that lacks one gets it. A line of more than
     `max_line_bytes` raises `LineTooLong`, before much more than that is held.
 
         with open_text(source) as text:
@@ -82,8 +82,6 @@ def line_blocks(
         if end > start:
             yield chunk[start:end]
         unfinished.write(chunk[end:])
-    if unfinished.tell():
-        yield unfinished.getvalue()
 
 
 def lines_before(source: Source, within: ByteRange | None) -> int:
@@ -108,6 +106,8 @@ def _chunks(text: io.BufferedReader, size: int, step: int, within: ByteRange | N
             return
         if chunk.endswith(b"\r") and text.peek(1).startswith(b"\n"):
             chunk += text.read(1)
+        if not chunk.endswith(b"\n") and not text.peek(1):
+            chunk += b"\n"
         is_last = within is not None and text.tell() >= within.end and chunk.endswith(b"\n")
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")

@@ -5,7 +5,6 @@ import contextlib
 import io
 import json
 import sys
-import zlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -118,7 +117,10 @@ def _decompressed(source: Source, file: BinaryIO, compression: str) -> Iterator[
 def _codec(compression: str) -> tuple[Callable[[], Any], type[Exception]]:
     """What makes a decompressor for one stream, and the error that it raises."""
     if compression == "gzip":
-        return _GzipDecompressor, zlib.error
+        # ISA-L is twice as fast as zlib, and expands a whole block without the interpreter lock.
+        from isal import igzip_lib
+
+        return lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP), igzip_lib.IsalError
     if compression == "bz2":
         import bz2
 
@@ -132,22 +134,6 @@ def _codec(compression: str) -> tuple[Callable[[], Any], type[Exception]]:
     else:
         from backports import zstd
     return zstd.ZstdDecompressor, zstd.ZstdError
-
-
-class _GzipDecompressor:
-    """zlib's decompressor, with the interface that the other three share."""
-
-    def __init__(self) -> None:
-        self._stream = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
-        self.needs_input = True
-        self.eof = False
-        self.unused_data = b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        block = self._stream.decompress(self._stream.unconsumed_tail + data, max_length)
-        self.needs_input = len(block) < max_length
-        self.eof, self.unused_data = self._stream.eof, self._stream.unused_data
-        return block
 
 
 def _as_stream(blocks: Iterator[bytes], cleanup: contextlib.ExitStack) -> io.BufferedReader:

@@ -18,7 +18,11 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import json_regress
+from json_regress.plugin import Source
+from json_regress_tensor.plugin import json_regress_redact
+from json_regress_tensor.rules import TensorRules
 from tests.mode_tensor.support import compare, compare_files, found, refusal
+from tests.mode_tensor.test_redaction import SECRET, check_bundle
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 both_formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "older"])
@@ -243,3 +247,31 @@ def test_a_damaged_file_gives_a_verdict_or_a_clear_error(file, zipped, at, byte)
     report = compare(file(bytes(content)), value)
 
     assert report["status"] != "error" or report["first_difference"]["code"] == "invalid_input"
+
+
+@both_formats
+def test_what_the_rules_leave_out_reaches_no_bundle(cli, tmp_path, zipped):
+    for side, value in (("e", 1), ("a", 2)):
+        (tmp_path / side).mkdir()
+        # The compared tensor is a view of the storage that holds the secret.
+        storage = torch.tensor([value, *SECRET.encode()], dtype=torch.uint8)
+        model = {"w": storage[:1], "key": storage[1:], "note": SECRET, "half": torch.ones(2, 3).bfloat16().T}
+        model |= {"groups": [{"lr": 0.1 * value, "name": "a", "fused": None, "params": []}]}
+        (tmp_path / side / "t.pt").write_bytes(saved({"model": model, "token": SECRET}, zipped))
+
+    check_bundle(cli, tmp_path, "t.pt", pointer="/model", ignore=["key", "note"])
+
+
+def test_torch_loads_a_redacted_file(file):
+    source = Source.from_path(
+        "actual", file(saved({"w": torch.eye(2).bfloat16(), "key": SECRET, "run": "a"}))
+    )
+
+    stored = json_regress_redact(source, TensorRules(schema_version=1, mode="tensor", ignore=("key",)))
+
+    loaded = torch.load(io.BytesIO(b"".join(stored.chunks)), weights_only=True)
+    assert (loaded["w"].tolist(), loaded["key"].numel(), loaded["run"]) == ([[1, 0], [0, 1]], 0, "a")
+
+
+def test_a_pointer_does_not_apply_to_a_lone_tensor(file):
+    assert compare(file(saved(torch.ones(2))), np.ones(2, "f4"), pointer="/out")["status"] == "match"

@@ -43,7 +43,7 @@ def read_pair(expected: Source, actual: Source, rules: TensorRules) -> Inputs:
     sides = _read_side(expected, rules), _read_side(actual, rules)
     other_members = sorted({*sides[0].other_members, *sides[1].other_members})
     sections = sides[0].contents.metadata.keys() & sides[1].contents.metadata.keys()
-    settings = [_metadata_texts(side.contents, sections) for side in sides]
+    settings = [_metadata_texts(side.contents, sections - set(rules.ignore)) for side in sides]
     if expected.member:
         # Nobody asked for just the tensor of a file in a directory, so all of the file counts.
         settings = [{**texts, **side.other_members} for texts, side in zip(settings, sides, strict=True)]

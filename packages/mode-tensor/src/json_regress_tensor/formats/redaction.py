@@ -49,12 +49,11 @@ def _redact_file(
     is_lone = isinstance(contents.tensors, Tensor)
     tensors = {"": contents.tensors} if is_lone else contents.tensors
     kept = {name: PLACEHOLDER if is_ignored(name) else tensor for name, tensor in tensors.items()}
-    metadata = {
-        section: {
-            key: REDACTED if is_ignored(f"{section}.{key}") else value for key, value in entries.items()
-        }
-        for section, entries in contents.metadata.items()
-    }
+    metadata = {section: dict(entries) for section, entries in contents.metadata.items()}
+    for section, entries in metadata.items():
+        for key in entries:
+            if is_ignored(section) or is_ignored(f"{section}.{key}"):
+                entries[key] = REDACTED
     if kept == tensors and metadata == contents.metadata and not steps:
         return None
     for name, tensor in kept.items():

@@ -55,7 +55,7 @@ _BOOKKEEPING = ("format", "total_size")
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _Entry(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     dtype: str
     shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=MAX_AXES)]
     data_offsets: tuple[_Count, _Count]

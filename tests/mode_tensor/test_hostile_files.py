@@ -4,20 +4,20 @@ import io
 import json
 import os
 import pickle
-import random
 import struct
 import zipfile
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from json_regress_tensor.compare import run as mode
 from json_regress_tensor.formats import archives
 from tests.mode_tensor.support import compare, compare_files, refusal, safetensors_bytes, tensor
 
 VALUES = {"w": np.arange(400, dtype=np.float32).reshape(20, 20), "id": np.arange(3)}
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
 
 
 def saved(save, *arrays, **named):
@@ -162,31 +162,34 @@ def as_its_own_library_reads(path):
     return dict(loaded) if path.suffix == ".npz" else loaded
 
 
+# A place, how many bytes go, and the byte that comes. Most of a format's structure lies near its ends.
+damage = st.tuples(
+    st.integers(0, 2500) | st.integers(-60, 60),
+    st.sampled_from([1, 0, 2]),
+    st.integers(0, 255) | st.sampled_from(list(b'\0\xff0189-.,e[]{}" ')),
+)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", GOOD)
-def test_a_damaged_file_is_refused_or_read_as_its_own_library_reads_it(tmp_path, name):
-    generator = random.Random(name)
-    good, damaged = tmp_path / name, tmp_path / f"damaged-{name}"
+@settings(max_examples=100, deadline=None)
+@given(changes=st.lists(damage, min_size=1, max_size=3))
+def test_a_damaged_file_is_refused_or_read_as_its_own_library_reads_it(tmp_path_factory, name, changes):
+    folder = tmp_path_factory.getbasetemp()
+    good, damaged = folder / f"good-{name}", folder / f"damaged-{name}"
     good.write_bytes(GOOD[name])
-    for _ in range(ROUNDS):
-        content = bytearray(GOOD[name])
-        for _ in range(generator.choice([1, 1, 2, 4])):
-            at = generator.choice([generator.randrange(len(content)), generator.randrange(-60, 60)])
-            new = bytes(
-                [generator.choice([generator.randrange(256), generator.choice(b'\0\xff0189-.,e[]{}" ')])]
-            )
-            content[at : at + generator.choice([0, 1, 1, 1, 1, 1, 2]) or None] = new
-        damaged.write_bytes(content)
+    content = bytearray(GOOD[name])
+    for place, removed, byte in changes:
+        at = place % len(content)
+        content[at : at + removed] = [byte]
+    damaged.write_bytes(content)
 
-        report = compare_files(good, damaged)
+    report = compare_files(good, damaged)
 
-        if report["status"] == "error":
-            assert report["first_difference"]["code"] in ("invalid_input", "invalid_json"), (report, content)
-        else:
-            sides = map(as_its_own_library_reads, (good, damaged))
-            assert report["findings"] == compare(*sides)["findings"] or not as_its_own_library_reads(
-                damaged
-            ), content
+    if report["status"] == "error":
+        assert report["first_difference"]["code"] in ("invalid_input", "invalid_json"), report
+    elif len(theirs := as_its_own_library_reads(damaged)):
+        assert report["findings"] == compare(as_its_own_library_reads(good), theirs)["findings"]
 
 
 def flagged_as_encrypted(data):

@@ -1,8 +1,9 @@
 import json
-import random
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.mode_tensor.support import compare, compare_files, dtype, found, refusal, tensor
 
@@ -160,15 +161,23 @@ def test_any_way_of_saving_gives_the_same_result(texts, encoding):
     assert texts(json.dumps(value | {"shape": [2, 2]}), saved)["status"] == "match"
 
 
-@pytest.mark.parametrize("label", ["float64", "int64"])
-def test_long_data_is_parsed_as_python_parses_it(texts, label):
-    generator = random.Random(0)
-    scales = [1, 1e-30, 1e30, 0] if label == "float64" else [1, 300, 2**62]
-    data = [
-        np.dtype(label).type(generator.uniform(-1, 1) * generator.choice(scales)).item()
-        for _ in range(40_000)
-    ]
+doubles = st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1)
+integers = st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1)
 
-    assert compare(tensor(data, label), np.array(data, label))["status"] == "match"
+
+@settings(max_examples=12, deadline=None)
+@given(doubles | integers)
+def test_long_data_is_parsed_as_python_parses_it(numbers):
+    # This many are cut into several pieces.
+    array = np.resize(numbers, 60_000)
+
+    assert compare(tensor(array.tolist(), array.dtype.name), array)["status"] == "match"
+
+
+@pytest.mark.parametrize("label", ["float64", "int64"])
+def test_a_change_in_the_last_piece_of_long_data_is_found(texts, label):
+    data = list(range(40_000))
+
     report = texts(json.dumps(tensor(data, label), indent=1), json.dumps(tensor([*data[:-1], 7], label)))
+
     assert [sample["index"] for sample in report["statistics"]["samples"]] == [39_999]

@@ -9,13 +9,14 @@ import itertools
 import re
 import struct
 from collections.abc import Iterator, Sequence
-from decimal import MAX_PREC, Context, Decimal
+from decimal import Decimal
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from json_regress.jsontext import range_fault
+from json_regress.jsontext.numbers import canonical_number
 from json_regress_tensor.model.dtypes import Array, is_bool, is_floating, is_whole
 
 _PIECE_BYTES = 1 << 17
@@ -123,24 +124,16 @@ def _number(token: bytes, label: str) -> float:
         raise ValueError(_NOT_FLAT)
     if fault := range_fault(token):
         raise ValueError(fault)
-    value = float(token)
     if is_floating(label):
-        return value
-    # The exponent of a zero may be beyond even a Decimal.
-    written = Decimal(token.decode() if value else 0)
-    if written == int(written):
-        return int(written) if is_whole(label) or abs(written) >= _EXACT_IN_DOUBLE else value
+        return float(token)
+    number = canonical_number(token.decode())
+    if isinstance(number, int):
+        return number if is_whole(label) or abs(number) >= _EXACT_IN_DOUBLE else float(number)
     if is_whole(label):
         raise ValueError(f"a fraction cannot have the dtype {label}")
-    if not _spells(written, value):
+    if isinstance(number, Decimal):
         raise ValueError(
             f"a number has more digits than a double holds, and the dtype {label!r} is unknown: "
             "label it float64, or compare the file in mode json"
         )
-    return value
-
-
-def _spells(written: Decimal, value: float) -> bool:
-    """Whether this is the double in some number of digits, as 0.1 and 0.10000000000000001 both are."""
-    digits = len(written.normalize(Context(MAX_PREC)).as_tuple().digits)
-    return written in (Decimal(repr(value)), Context(digits).create_decimal_from_float(value))
+    return number

@@ -19,7 +19,8 @@ import msgspec
 import numpy as np
 
 from json_regress import canonical
-from json_regress.jsontext import check_json, check_limits, check_unique_keys, parse_number
+from json_regress.jsontext import check_json, check_limits, check_unique_keys
+from json_regress.jsontext.numbers import canonical_number
 from json_regress.plugin import Failure, Source
 from json_regress_tensor.formats.json_numbers import parse_numbers
 from json_regress_tensor.model.dtypes import Array, is_floating
@@ -48,7 +49,7 @@ class BareJsonTensor(JsonTensor, forbid_unknown_fields=True, gc=False):
 
 
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_exact_value = msgspec.json.Decoder(float_hook=parse_number).decode
+_exact_value = msgspec.json.Decoder(float_hook=canonical_number).decode
 
 
 def other_members(text: bytes | msgspec.Raw) -> dict[str, str]:

@@ -134,7 +134,7 @@ class Rebuilder:
             return self._refuse("it is a bare storage: save a tensor of it instead")
         if isinstance(value, Call) and value.name in self._calls:
             return self._calls[value.name](value)
-        if isinstance(value, type) and _DTYPE_NAME.fullmatch(value.name):
+        if not isinstance(value, Call) and _DTYPE_NAME.fullmatch(value.name):
             return value.name
         return self._refuse(refusal_of(value.name))
 

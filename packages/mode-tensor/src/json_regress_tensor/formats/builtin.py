@@ -93,15 +93,28 @@ class ShardIndex(TensorFormat):
         return super().claims(source) or shards.is_index(source)
 
     def read(self, source: Source) -> TensorFile:
-        from json_regress_tensor.formats.reading import read_shards
-
-        return read_shards(source)
+        return shards.read_shards(source, _read_shard)
 
     def parts(self, source: Source) -> list[str]:
         return shards.read_index(source).files
 
     def write(self, source: Source, contents: TensorFile, steps: list[str]) -> Chunks:
         return [shards.write_index(source, contents.metadata[shards.SECTION])]
+
+
+def _read_shard(shard: Source) -> TensorFile:
+    """The index may call a shard anything, so its first bytes decide."""
+    start = shard.head(512)
+    if Npz().recognises(start):
+        return Npz().read(shard)
+    if not Torch().recognises(start):
+        return Safetensors().read(shard)
+    from json_regress_tensor.formats.memory import read_value
+
+    tensors = read_value(Torch().read(shard), [], shard)
+    if not isinstance(tensors, dict):
+        raise shard.failure("invalid_input", "a shard must hold named tensors")
+    return TensorFile(tensors)
 
 
 @hookimpl

@@ -1,13 +1,12 @@
 """From an input to its tensors, through the reader of its format."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 import msgspec
 
 from json_regress import canonical
 from json_regress.plugin import Source
-from json_regress_tensor.formats import TensorFile, builtin, shards
+from json_regress_tensor.formats import TensorFile, builtin
 from json_regress_tensor.formats.json_document import read_json_tensor
 from json_regress_tensor.formats.memory import read_value
 from json_regress_tensor.formats.registry import InstalledFormat, format_of
@@ -72,52 +71,6 @@ def read_file(source: Source, installed: InstalledFormat, steps: list[str]) -> t
     if all(isinstance(member, Tensor) for member in members):
         return answer, []
     return TensorFile(read_value(answer.tensors, [], source), answer.metadata), []
-
-
-def read_shards(source: Source) -> TensorFile:
-    """The tensors of all the shards. They and the index must agree both ways, or some would go uncompared."""
-    index = shards.read_index(source)
-    tensors: dict[str, Tensor] = {}
-    metadata_of = {}
-    for shard in index.files:
-        contents = _read_shard(source.sibling(shard))
-        for name in contents.tensors:
-            if index.weight_map.get(name) != shard:
-                cause = f"{shard} holds the tensor {name!r}, which the index does not put there"
-                raise source.failure("invalid_input", cause, tensor=name)
-        tensors |= contents.tensors
-        metadata_of[shard] = contents.metadata
-    for name, shard in index.weight_map.items():
-        if name not in tensors:
-            raise source.failure("invalid_input", f"{shard} does not hold the tensor {name!r}", tensor=name)
-    return TensorFile(tensors, {**_merged_metadata(metadata_of), shards.SECTION: index.metadata})
-
-
-def _read_shard(shard: Source) -> TensorFile:
-    shard.head()  # A shard that is missing is reported as such, not as being of no known format.
-    installed = format_of(shard)
-    if installed and not isinstance(installed.format, builtin.ShardIndex):
-        contents, _ = read_file(shard, installed, [])
-        if isinstance(contents.tensors, dict):
-            return contents
-    raise shard.failure("invalid_input", "a shard must hold named tensors, in a format that this mode reads")
-
-
-def _merged_metadata(
-    metadata_of: Mapping[str, Mapping[str, Mapping[str, object]]],
-) -> dict[str, dict[str, object]]:
-    """The shards' metadata as one file would have it. A key on which they disagree has a value for each."""
-    merged: dict[str, dict[str, object]] = {}
-    values_of: dict[tuple[str, str], dict[str, object]] = defaultdict(dict)
-    for shard, metadata in metadata_of.items():
-        for section, entries in metadata.items():
-            merged.setdefault(section, {})
-            for key, value in entries.items():
-                values_of[section, key][shard] = value
-    for (section, key), by_shard in values_of.items():
-        first, *others = by_shard.values()
-        merged[section][key] = first if all(other == first for other in others) else by_shard
-    return merged
 
 
 def _read_side(source: Source, rules: TensorRules) -> _Side:

@@ -5,7 +5,8 @@
 It stands for its shards. Compared as plain JSON it would match however the weights differ.
 """
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ import msgspec
 from json_regress import canonical
 from json_regress.jsontext import parse_strict, read_json
 from json_regress.plugin import Failure, Source
-from json_regress_tensor.formats import signs
+from json_regress_tensor.formats import TensorFile, signs
 
 SECTION = "__index__"
 """The index's own metadata is compared under names that start with this."""
@@ -62,9 +63,45 @@ def read_index(source: Source) -> Index:
     return Index(weight_map, document)
 
 
+def read_shards(source: Source, read_shard: Callable[[Source], TensorFile]) -> TensorFile:
+    """The tensors of all the shards. They and the index must agree both ways, or some would go uncompared."""
+    index = read_index(source)
+    tensors: dict[str, object] = {}
+    metadata_of = {}
+    for shard in index.files:
+        contents = read_shard(source.sibling(shard))
+        for name in contents.tensors:
+            if index.weight_map.get(name) != shard:
+                cause = f"{shard} holds the tensor {name!r}, which the index does not put there"
+                raise source.failure("invalid_input", cause, tensor=name)
+        tensors |= contents.tensors
+        metadata_of[shard] = contents.metadata
+    for name, shard in index.weight_map.items():
+        if name not in tensors:
+            raise source.failure("invalid_input", f"{shard} does not hold the tensor {name!r}", tensor=name)
+    return TensorFile(tensors, {**_merged_metadata(metadata_of), SECTION: index.metadata})
+
+
 def write_index(source: Source, metadata: Mapping[str, object]) -> bytes:
     """The same index with other metadata."""
     return canonical.dumps({"metadata": metadata, "weight_map": _document(source)["weight_map"]}).encode()
+
+
+def _merged_metadata(
+    metadata_of: Mapping[str, Mapping[str, Mapping[str, object]]],
+) -> dict[str, dict[str, object]]:
+    """The shards' metadata as one file would have it. A key on which they disagree has a value for each."""
+    merged: dict[str, dict[str, object]] = {}
+    values_of: dict[tuple[str, str], dict[str, object]] = defaultdict(dict)
+    for shard, metadata in metadata_of.items():
+        for section, entries in metadata.items():
+            merged.setdefault(section, {})
+            for key, value in entries.items():
+                values_of[section, key][shard] = value
+    for (section, key), by_shard in values_of.items():
+        first, *others = by_shard.values()
+        merged[section][key] = first if all(other == first for other in others) else by_shard
+    return merged
 
 
 def _document(source: Source) -> dict[str, Any]:

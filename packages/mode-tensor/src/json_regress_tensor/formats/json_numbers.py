@@ -15,8 +15,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from json_regress.jsontext import range_fault
-from json_regress.jsontext.numbers import canonical_number
+from json_regress.jsontext import canonical_number, range_fault
 from json_regress_tensor.model.dtypes import Array, is_bool, is_floating, is_whole
 
 _PIECE_BYTES = 1 << 17

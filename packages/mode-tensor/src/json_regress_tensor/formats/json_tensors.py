@@ -19,8 +19,7 @@ import msgspec
 import numpy as np
 
 from json_regress import canonical
-from json_regress.jsontext import check_json, check_limits, check_unique_keys
-from json_regress.jsontext.numbers import canonical_number
+from json_regress.jsontext import canonical_number, check_json, check_limits, check_unique_keys
 from json_regress.plugin import Failure, Source
 from json_regress_tensor.formats.json_numbers import parse_numbers
 from json_regress_tensor.model.dtypes import Array, is_floating

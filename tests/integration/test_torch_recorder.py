@@ -246,6 +246,16 @@ def test_copying_a_model_while_it_is_recorded_is_refused_clearly(path):
         copy.deepcopy(model)
 
 
+class ResultCache:
+    def __init__(self, result):
+        self.result = result
+
+
+@dataclasses.dataclass
+class Scored(dict):
+    score: torch.Tensor
+
+
 OUTPUTS = {
     "distribution": lambda y: torch.distributions.Independent(
         torch.distributions.Normal(torch.zeros(2), y), 1
@@ -258,6 +268,8 @@ OUTPUTS = {
     "list": lambda y: y.tolist(),
     "number": lambda y: (torch.zeros(1), y.sum().item()),
     "text": lambda y: str(y),
+    "a cache of its own": lambda y: (torch.zeros(1), ResultCache(y)),
+    "a dict with fields": lambda y: Scored(y),
     "namespace": lambda y: types.SimpleNamespace(y=y),
 }
 

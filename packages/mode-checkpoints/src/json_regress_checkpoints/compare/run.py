@@ -73,9 +73,12 @@ def _tensor_pairs(
     """Each pair under its layer's tolerances, and how many of its values lie at padding."""
     pairs, left_out = [], []
     for index, partner in partners.items():
-        tensors = expected.tensors[index], actual.tensors[partner]
-        unpadded = without_padding(*tensors, expected.padding(index), actual.padding(partner))
-        tolerances = names.limits(expected.positions[index].layer, unpadded.expected.dtype)
-        pairs.append(Pair(unpadded.expected, unpadded.actual, tolerances))
-        left_out.append(unpadded.left_out)
+        expected_tensor, actual_tensor, at_padding = expected.tensors[index], actual.tensors[partner], 0
+        if expected.masks or actual.masks:
+            expected_tensor, actual_tensor, at_padding = without_padding(
+                expected_tensor, actual_tensor, expected.padding(index), actual.padding(partner)
+            )
+        tolerances = names.limits(expected.positions[index].layer, expected_tensor.dtype)
+        pairs.append(Pair(expected_tensor, actual_tensor, tolerances))
+        left_out.append(at_padding)
     return pairs, left_out

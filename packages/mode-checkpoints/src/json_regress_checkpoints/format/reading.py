@@ -91,7 +91,8 @@ def read_recording(source: Source) -> Recording:
     for index, position in enumerate(recording.positions):
         try:
             order.admit(position)
-            recording.padding(index)
+            if position.padding is not None:
+                recording.padding(index)  # It raises unless the mask fits the tensor.
         except ValueError as error:
             raise _invalid(source, f"/checkpoints/{index}", str(error)) from None
     return recording

@@ -1,7 +1,6 @@
 """The hooks that pass each module's output to a recorder, and that make each call of the model a step."""
 
 import contextlib
-import fnmatch
 import functools
 import inspect
 import warnings
@@ -23,7 +22,7 @@ from json_regress_checkpoints.torch.token_axes import (
     TrialFailed,
     find_token_axes,
 )
-from json_regress_checkpoints.torch.values import OUTPUT, LayerNames, arrays, as_result
+from json_regress_checkpoints.torch.values import OUTPUT, LayerNames, arrays, as_arrays
 from json_regress_tensor.api import Array
 
 
@@ -189,8 +188,6 @@ class Capture:
             if output_follows and not is_array(leaf):
                 continue
             self.heard.add(name)
-            if any(fnmatch.fnmatchcase(layer, glob) for glob in self._skip):
-                continue
-            if (values := as_result(layer, leaf)) is not None:
-                padding = self._token_axes and self._token_axes.padding(layer, tuple(np.shape(values)))
-                self._recorder.add_with_padding(layer, values, padding)
+            for recorded, values in as_arrays(layer, leaf, self._skip):
+                padding = self._token_axes and self._token_axes.padding(recorded, tuple(np.shape(values)))
+                self._recorder.add_with_padding(recorded, values, padding)

@@ -31,7 +31,7 @@ import torch
 
 from json_regress.values import is_array
 from json_regress_checkpoints.format.padding import Padding
-from json_regress_checkpoints.torch.values import OUTPUT, LayerNames, arrays, is_cache
+from json_regress_checkpoints.torch.values import OUTPUT, LayerNames, arrays, is_transformers_cache
 from json_regress_tensor.api import Array, as_array
 
 TOKEN_ARGUMENTS = ("inputs_embeds", "input_ids")
@@ -227,7 +227,7 @@ class _Trial:
         """Copies of the arguments. `lengthens` decides for each tensor that has the tokens' shape."""
 
         def resized(name: object, value: Any) -> Any:
-            if name in _CACHE_ARGUMENTS or is_cache(value, "transformers."):
+            if name in _CACHE_ARGUMENTS or is_transformers_cache(value):
                 return None
             if name == self._mask_name and value is not None:
                 # With a cache, the call has a longer mask than the tokens need, or another form of it.

@@ -5,6 +5,7 @@ which is recorded as       head:logits, head:extra:1
 """
 
 import collections
+import fnmatch
 from collections.abc import Iterator
 from typing import Any
 
@@ -59,24 +60,34 @@ def arrays(value: object) -> list[Any]:
     return [leaf for _, leaf in named_leaves(value, "") if is_array(leaf)]
 
 
-def is_cache(value: object, package: str = "") -> bool:
-    """Whether it is a cache of keys and values, of any package or of the one named."""
-    classes = type(value).__mro__
-    return any(kind.__name__.endswith("Cache") and kind.__module__.startswith(package) for kind in classes)
+def is_transformers_cache(value: object) -> bool:
+    """Whether it is one of that library's caches, which hold the keys and values that layers computed."""
+    return any(kind.__module__.startswith("transformers.") for kind in _cache_classes(value))
 
 
-def as_result(layer: str, leaf: object) -> Any:
-    """An array for a leaf. None for a cache, which holds copies of what the layers returned."""
+def as_arrays(layer: str, leaf: object, skip: list[str]) -> Iterator[tuple[str, Any]]:
+    """What to record for a leaf, unless a glob of `skip` names it. Raises TypeError rather than lose it."""
+    if any(fnmatch.fnmatchcase(layer, glob) for glob in skip):
+        return
     if is_array(leaf):
-        return leaf
-    if dtype := number_dtype(leaf):
-        return np.array(leaf, dtype)
-    if isinstance(leaf, str):
-        return np.frombuffer(leaf.encode(), np.uint8)
-    if isinstance(leaf, Refused) and is_cache(leaf.value):
-        return None
-    cause = leaf.cause if isinstance(leaf, Refused) else f"it is a {type(leaf).__name__}"
-    raise TypeError(f"{layer} cannot be recorded ({cause}): skip={layer!r} leaves it out")
+        yield layer, leaf
+    elif dtype := number_dtype(leaf):
+        yield layer, np.array(leaf, dtype)
+    elif isinstance(leaf, str):
+        yield layer, np.frombuffer(leaf.encode(), np.uint8)
+    elif isinstance(leaf, Refused) and is_transformers_cache(leaf.value):
+        return
+    elif isinstance(leaf, Refused) and _cache_classes(leaf.value) and getattr(leaf.value, "__dict__", None):
+        # The name of a class does not show that what it holds was recorded elsewhere.
+        for inner_layer, inner_leaf in named_leaves(vars(leaf.value), layer):
+            yield from as_arrays(inner_layer, inner_leaf, skip)
+    else:
+        cause = leaf.cause if isinstance(leaf, Refused) else f"it is a {type(leaf).__name__}"
+        raise TypeError(f"{layer} cannot be recorded ({cause}): skip={layer!r} leaves it out")
+
+
+def _cache_classes(value: object) -> list[type]:
+    return [kind for kind in type(value).__mro__ if kind.__name__.endswith("Cache")]
 
 
 def _opened(part: Any) -> object:

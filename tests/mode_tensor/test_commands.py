@@ -191,12 +191,12 @@ def calibrated(cli, folder, expected, actual):
     return json.loads((folder / "new.json").read_text())["overrides"][0] if run.code == 0 else run.out
 
 
-@pytest.mark.parametrize(("kind", "share"), [(np.float16, 1), (np.float32, 1 - 1e-7)])
+@pytest.mark.parametrize("mask", [np.finfo(np.float32).min, -1e9, -1e4])
 @pytest.mark.parametrize("real", [1, 1.001])
-def test_calibration_does_not_let_a_mask_set_the_limit(cli, tmp_path, kind, share, real):
-    expected = np.array([np.finfo(np.float32).min, 1], np.float32)
-    actual = np.array([float(np.finfo(kind).min) * share, real], kind)
-    assert 0 < calibrated(cli, tmp_path, expected, actual)["relative_l2"] < 0.003
+def test_calibration_does_not_let_a_mask_set_the_limit(cli, tmp_path, mask, real):
+    expected = np.array([mask, 1], np.float32)
+    actual = np.array([mask * 0.999, real], np.float32)
+    assert 0 < calibrated(cli, tmp_path, expected, actual)["row_relative_l2"] < 0.003
 
 
 def test_calibration_refuses_masks_that_differ_beside_nothing_but_noise(cli, tmp_path):
@@ -246,7 +246,7 @@ def test_calibrating_directories_gives_each_lone_tensor_its_own_limit(cli, tmp_p
 
 @pytest.mark.parametrize(
     ("second", "limit"),
-    [(([4.0, 0], [4.0, 1]), {"absolute": 2}), (([4.0, -1.7e308], [4.0, -1.6e308]), {"relative_l2": 0.25})],
+    [(([4.0, 0], [4.0, 1]), {"absolute": 2}), (([4.0, -1.7e308], [4.0, -1.6e308]), {"row_relative_l2": 0.25})],
 )
 def test_the_worst_of_several_pairs_sets_a_lone_limit(cli, tmp_path, second, limit):
     names = [f"{index}.npy" for index in range(4)]

@@ -172,11 +172,11 @@ def test_mask_values_do_not_drown_an_error(label, padding):
         assert status([lowest, 1, *zeros], [other, 1, *zeros], label, relative_l2=0.1) == "mismatch"
 
 
-def test_each_side_masks_with_its_own_dtype():
+def test_the_lowest_values_of_two_dtypes_are_different_numbers():
     expected = np.array([np.finfo(np.float32).min, 1], np.float32)
     actual = np.array([np.finfo(np.float16).min, 1.001], np.float16)
 
-    assert compare(expected, actual, allow_dtype_change=True, relative_l2=0.01)["status"] == "match"
+    assert compare(expected, actual, allow_dtype_change=True, relative_l2=0.01)["status"] == "mismatch"
 
 
 def test_numbers_beyond_their_label_are_no_masks():
@@ -205,7 +205,7 @@ def test_the_worst_across_blocks_is_the_first_of_its_kind():
 
 
 def test_a_norm_that_is_only_reported_passes_nothing():
-    pair = Pair(*(ArrayTensor(np.array([1e300, small])) for small in (0, 1e-300)), Tolerances())
+    pair = Pair(*(ArrayTensor(np.array([100, small])) for small in (0, 1e-300)), Tolerances())
 
     (outcome,) = compare_pairs(
         [pair], TensorRules(schema_version=1, mode="tensor"), Executor(1), detailed=0, norms=True

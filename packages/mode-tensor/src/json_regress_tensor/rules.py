@@ -15,6 +15,7 @@ class Tolerances(msgspec.Struct, frozen=True, gc=False):
     absolute: float = 0.0
     relative: float = 0.0
     relative_l2: float = 0.0
+    row_relative_l2: float = 0.0
 
     def __str__(self) -> str:
         return " or ".join(f"{name} {value:g}" for name, value in self.stated().items()) or "exact"
@@ -30,9 +31,10 @@ class Override(Strict, frozen=True, kw_only=True):
     absolute: Tolerance = 0.0
     relative: Tolerance = 0.0
     relative_l2: Tolerance = 0.0
+    row_relative_l2: Tolerance = 0.0
 
     def limits(self) -> Tolerances:
-        return Tolerances(self.absolute, self.relative, self.relative_l2)
+        return Tolerances(self.absolute, self.relative, self.relative_l2, self.row_relative_l2)
 
 
 class NumericRules(Rules, frozen=True, kw_only=True):
@@ -58,6 +60,7 @@ class NamedRules(NumericRules, frozen=True, kw_only=True):
     """What the modes take that pair tensors by name, from any framework."""
 
     relative_l2: Tolerance = 0.0
+    row_relative_l2: Tolerance = 0.0
     rename: dict[str, str] = msgspec.field(default_factory=dict)
     allow_dtype_change: bool = False
     equal_nan: bool = False
@@ -69,7 +72,7 @@ class NamedRules(NumericRules, frozen=True, kw_only=True):
                 raise ValueError(f"rename: {count} tensors would be named {name!r}")
 
     def limits(self) -> Tolerances:
-        return Tolerances(self.absolute, self.relative, self.relative_l2)
+        return Tolerances(self.absolute, self.relative, self.relative_l2, self.row_relative_l2)
 
 
 class TensorRules(NamedRules, frozen=True, kw_only=True):

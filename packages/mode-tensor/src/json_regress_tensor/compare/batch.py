@@ -51,6 +51,9 @@ class Outcome(msgspec.Struct, gc=False):
     max_absolute_error: float | None = None
     """None if the values were not compared. Exact for whole numbers."""
     relative_l2: float | None = None
+    row_relative_l2: float | None = None
+    typical: float | None = None
+    """The root mean square of the expected values, apart from huge ones."""
     details: dict[str, Any] | None = None
 
 
@@ -145,10 +148,10 @@ class _Comparer(msgspec.Struct, frozen=True):
             if pair.expected.size > _SMALL:
                 large.append(index)
             else:
-                alike[pair.expected.size, pair.expected.dtype, pair.actual.dtype, pair.limits].append(index)
+                alike[pair.expected.shape, pair.expected.dtype, pair.actual.dtype, pair.limits].append(index)
         with OpenFiles() as files:
-            for (size, *_), indices in alike.items():
-                task = self._task(pairs[indices[0]])
+            for indices in alike.values():
+                size, task = pairs[indices[0]].expected.size, self._task(pairs[indices[0]])
                 for start in range(0, len(indices), step := BLOCK // max(size, 32)):
                     batch = indices[start : start + step]
                     expected, actual = zip(*(pairs[index].comparable() for index in batch), strict=True)
@@ -158,6 +161,8 @@ class _Comparer(msgspec.Struct, frozen=True):
                     bar.advance(size * len(batch))
         work = ((*pairs[index].comparable(), self._task(pairs[index])) for index in large)
         for index, scan in zip(large, scan_all(work, None, threads, bar), strict=True):
+            if scan.is_doubtful():
+                (scan,) = scan_all([(*pairs[index].comparable(), scan.task)], 0, threads, Progress("", 0))
             (outcomes[index],) = _outcomes(scan.measures(), scan.task)
         return outcomes
 
@@ -168,7 +173,9 @@ class _Comparer(msgspec.Struct, frozen=True):
         return [details.mismatch(p.expected, p.actual, scan) for p, scan in zip(pairs, scans, strict=True)]
 
     def _task(self, pair: Pair) -> Task:
-        return Task((pair.expected.dtype, pair.actual.dtype), pair.limits, self.equal_nan, self.norms)
+        tensor = pair.expected
+        row_length = tensor.shape[-1] if tensor.shape and tensor.shape[-1] < tensor.size else 0
+        return Task((tensor.dtype, pair.actual.dtype), pair.limits, self.equal_nan, self.norms, row_length)
 
 
 def _rounded(tensor: Tensor) -> Tensor:
@@ -182,5 +189,6 @@ def _stacked(tensors: Sequence[Tensor], files: OpenFiles) -> Array:
 
 def _outcomes(measures: Measures, task: Task) -> Iterator[Outcome]:
     codes = [None if passed else "numeric_mismatch" for passed in measures.passed(task.limits).tolist()]
-    norms = [None] * len(codes) if measures.relative_l2 is None else measures.relative_l2.tolist()
-    return map(Outcome, codes, measures.mismatched.tolist(), measures.max_error.tolist(), norms)
+    figures = measures.relative_l2, measures.row_relative_l2, measures.typical
+    norms = ([None] * len(codes) if np.isnan(figure[0]) else figure.tolist() for figure in figures)
+    return map(Outcome, codes, measures.mismatched.tolist(), measures.max_error.tolist(), *norms)

@@ -7,29 +7,27 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from json_regress.ordering import natural_order
 from json_regress.plugin import Calibration, Failure
 from json_regress.terminal import counted
 from json_regress_tensor.compare.batch import Outcome, Pair
 from json_regress_tensor.compare.findings import double_above
-from json_regress_tensor.kernel.norms import mask_pairs
-from json_regress_tensor.model.dtypes import extreme, is_whole
+from json_regress_tensor.model.dtypes import is_whole
 from json_regress_tensor.rules import NumericRules
 
-Field = Literal["absolute", "relative_l2"]
+Field = Literal["absolute", "relative_l2", "row_relative_l2"]
 _ADVISED_PAIRS = 5
-_LEAST_MASK_ERROR = 2.0**-55
-"""As a share of the dtype's extreme: two mask values that differ at all differ by more."""
+_NAMES_SHOWN = 20
 
 
 class Error(NamedTuple):
-    """The worst error of a tensor, by each measure."""
+    """The worst error of a tensor by each measure that the mode has, and the size of its values."""
 
     absolute: float
     relative_l2: float = math.inf
-    masks_differ: bool = False
+    row_relative_l2: float = math.inf
+    size: float = 0.0
+    """An `absolute` limit of this much checks nothing. It is zero if the expected values all are."""
 
 
 Run = dict[str, Error]
@@ -40,27 +38,12 @@ def worst_errors(names: Iterable[str], pairs: Iterable[Pair], outcomes: Iterable
     """From outcomes that have norms."""
     errors = []
     for name, pair, outcome in zip(names, pairs, outcomes, strict=True):
-        if outcome.max_absolute_error is not None and outcome.relative_l2 is not None:
-            absolute = outcome.max_absolute_error
-            error = Error(absolute, outcome.relative_l2, _masks_differ(pair, absolute))
-            errors.append((name, pair.expected.dtype, error))
+        if outcome.max_absolute_error is not None:
+            norms = (
+                figure or 0.0 for figure in (outcome.relative_l2, outcome.row_relative_l2, outcome.typical)
+            )
+            errors.append((name, pair.expected.dtype, Error(outcome.max_absolute_error, *norms)))
     return worst_by_name(errors)
-
-
-@np.errstate(all="ignore")
-def _masks_differ(pair: Pair, max_error: float) -> bool:
-    expected, actual = pair.expected, pair.actual
-    ours, theirs = extreme(expected.dtype), extreme(actual.dtype)
-    if (
-        is_whole(expected.dtype)
-        or "complex" in expected.dtype
-        or max_error < _LEAST_MASK_ERROR * min(ours, theirs)
-    ):
-        return False
-    return any(
-        errors.error[mask_pairs(errors.expected / ours, errors.actual / theirs)].any()
-        for errors in pair.errors(equal_nan=True)
-    )
 
 
 def merge(run: Run, other: Run) -> None:
@@ -114,27 +97,38 @@ def _by_name(
     seen: dict[str, dict[int, Error]] = defaultdict(dict)
     for index, run in enumerate(runs):
         for name, error in run.items():
-            # A limit of zero means exact, which masks that differ are not.
-            least = sys.float_info.min * error.masks_differ
-            seen[name][index] = error._replace(relative_l2=max(error.relative_l2, least))
-    fields = {name: _field(name, list(errors.values()), usual, margin) for name, errors in seen.items()}
+            seen[name][index] = error
+    chosen = {name: _field(list(errors.values()), usual, margin) for name, errors in seen.items()}
+    fields = {name: field for name, field in chosen.items() if field}
+    if unchecked := sorted(chosen.keys() - fields.keys(), key=natural_order):
+        raise _refusal(unchecked)
     return fields, {
         name: {index: getattr(error, fields[name]) for index, error in errors.items()}
         for name, errors in seen.items()
     }
 
 
-def _field(name: str, errors: list[Error], usual: Field, margin: float) -> Field:
-    """The usual rule, unless a limit on it would pass nearly anything."""
-    passes_zeros = margin * max(error.relative_l2 for error in errors) >= 1
-    if not any(error.masks_differ for error in errors):
-        return "absolute" if passes_zeros else usual
-    if passes_zeros:
-        cause = "its mask values differ, and its other values too much for relative_l2"
-        raise Failure(
-            "invalid_input", f"any limit for {name or 'the tensor'} would pass nearly anything: {cause}"
-        )
-    return "relative_l2"
+def _field(errors: list[Error], usual: Field, margin: float) -> Field | None:
+    """The usual rule, or else another, whose limit stays below the values that it is to check."""
+    size = min((error.size for error in errors if error.size), default=math.inf)
+    fields: tuple[Field, ...] = (usual, "absolute", "row_relative_l2")
+    for field in fields:
+        # Zeros have a relative error of 1, and an absolute error of the values' own size.
+        error_of_zeros = size if field == "absolute" else 1
+        if _limit(max(getattr(error, field) for error in errors), margin) < error_of_zeros:
+            return field
+    return None
+
+
+def _refusal(names: list[str]) -> Failure:
+    cause = "would pass nearly anything, because the good pairs differ by about as much as the values' size"
+    if names == [""]:
+        return Failure("invalid_input", f"any limit for the tensor {cause}")
+    listed = ", ".join(names[:_NAMES_SHOWN])
+    if len(names) > _NAMES_SHOWN:
+        listed += f" and {len(names) - _NAMES_SHOWN:,} more"
+    advice = "check the pairs, or list these names under `ignore` in the base rules"
+    return Failure("invalid_input", f"any limit for {listed} {cause}; {advice}", details={"names": names})
 
 
 def _limit(error: float, margin: float) -> float:

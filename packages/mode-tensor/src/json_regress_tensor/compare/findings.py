@@ -59,14 +59,16 @@ def counts(expected: Tensor, actual: Tensor, mismatched: int, max_error: float) 
 
 def mismatch(expected: Tensor, actual: Tensor, scan: Scan) -> dict[str, Any]:
     """The details of a `numeric_mismatch`, from a scan that kept samples."""
-    relative_l2, cosine = scan.norms()
+    measures = scan.measures()
+    by_row = {"row_relative_l2": rounded(measures.row_relative_l2[0])}
     return {
         **counts(expected, actual, scan.mismatched, scan.max_error),
         "samples": [_sample(sample, expected) for sample in scan.samples],
         "samples_truncated": scan.mismatched > len(scan.samples),
         "worst": scan.worst and _sample(scan.worst, expected),
-        "relative_l2": rounded(relative_l2),
-        "cosine": rounded(cosine),
+        "relative_l2": rounded(measures.relative_l2[0]),
+        **(by_row if scan.task.limits.row_relative_l2 else {}),
+        "cosine": rounded(scan.cosine()),
         "passing_absolute": None if scan.broken else double_above(scan.max_error),
         "passing_relative": None if scan.broken else scan.passing_relative,
         "allowed": scan.task.limits.stated(),

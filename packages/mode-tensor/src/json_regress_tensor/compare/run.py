@@ -62,6 +62,8 @@ def _lone_statistics(pair: Pair, outcome: Outcome) -> dict[str, Any]:
     )
     if outcome.relative_l2 is not None:
         statistics["relative_l2"] = details.rounded(outcome.relative_l2)
+    if outcome.row_relative_l2 is not None:
+        statistics["row_relative_l2"] = details.rounded(outcome.row_relative_l2)
     return statistics
 
 
@@ -97,5 +99,5 @@ def calibrate(sources: list[tuple[Source, Source]], rules: TensorRules, margin: 
             merge(runs[files[expected.member]], worst_errors(names, pairs, outcomes))
             files[expected.member] += 1
     if all_alone:
-        return calibrate_lone([run.get(LONE, Error(0.0, 0.0)) for run in runs.values()], margin)
+        return calibrate_lone([run.get(LONE, Error(0.0)) for run in runs.values()], margin)
     return calibrate_names(list(runs.values()), "absolute", rules, margin)

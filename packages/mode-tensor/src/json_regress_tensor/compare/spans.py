@@ -43,6 +43,8 @@ def scan_all(
 def _spans(work: Iterable[tuple[Tensor, Tensor, Task]]) -> Iterator[_Span]:
     for expected, actual, task in work:
         step = SPAN if expected.can_split and actual.can_split else expected.size
+        if task.needs_rows and task.row_length:
+            step = max(step // task.row_length, 1) * task.row_length
         for start in range(0, expected.size, step):
             yield _Span(expected, actual, task, start, min(start + step, expected.size))
 

@@ -6,9 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from json_regress_tensor.kernel.elementwise import errors_of
-from json_regress_tensor.kernel.norms import sums_of
-from json_regress_tensor.model.dtypes import Array, extreme
+from json_regress_tensor.kernel.norms import row_norms
+from json_regress_tensor.model.dtypes import Array
 from json_regress_tensor.rules import Tolerances
+
+_UNDERFLOW = 1e-90
+"""A relative L2 error below this may have been rounded to zero, so no smaller limit passes on a norm."""
 
 
 class Task(NamedTuple):
@@ -18,55 +21,86 @@ class Task(NamedTuple):
     limits: Tolerances
     equal_nan: bool = False
     norms: bool = False
-    """Whether `relative_l2` is wanted even if the verdict does not need it."""
+    """Whether both norms are wanted even if the verdict does not need them."""
+    row_length: int = 0
+    """The length of the last axis. Zero means that a tensor is one row."""
+
+    @property
+    def needs_rows(self) -> bool:
+        return self.norms or self.limits.row_relative_l2 > 0
 
     @property
     def needs_norms(self) -> bool:
-        return self.norms or self.limits.relative_l2 > 0
-
-    @property
-    def extremes(self) -> tuple[float, float]:
-        return extreme(self.labels[0]), extreme(self.labels[1])
+        return self.needs_rows or self.limits.relative_l2 > 0
 
 
 class Measures(NamedTuple):
-    """One entry for each tensor."""
+    """One entry for each tensor. A figure that the task did not ask for is NaN."""
 
     mismatched: Array
     """How many values meet neither `absolute` nor `relative`."""
     broken: Array
     """Whether any of them is not finite."""
     max_error: Array
-    relative_l2: Array | None
+    relative_l2: Array
+    row_relative_l2: Array
+    typical: Array
+    """The size of the expected values: see `Norms.typical`."""
 
     def passed(self, limits: Tolerances) -> Array:
+        """Which tensors meet at least one of the tolerances."""
         passed: Array = self.mismatched == 0
-        if limits.relative_l2 and self.relative_l2 is not None:
+        if limits.relative_l2 > _UNDERFLOW:
             passed |= ~self.broken & (self.relative_l2 <= limits.relative_l2)
+        if limits.row_relative_l2 > _UNDERFLOW:
+            passed |= ~self.broken & (self.row_relative_l2 <= limits.row_relative_l2)
         return passed
 
     @classmethod
     def join(cls, parts: Sequence["Measures"]) -> "Measures":
-        norms = [part.relative_l2 for part in parts if part.relative_l2 is not None]
-        mismatched, broken, max_error = (
-            np.concatenate(column) for column in zip(*(p[:3] for p in parts), strict=True)
-        )
-        return cls(mismatched, broken, max_error, np.concatenate(norms) if norms else None)
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 @np.errstate(all="ignore")
 def measure_rows(expected: Array, actual: Array, task: Task) -> Measures:
     """Measure many tensors of one size in one call: each is a row of two contiguous matrices."""
+    tensors, size = expected.shape
+    whole = by_row = typical = np.full(tensors, np.nan)
     if not expected.size:
-        zeros = np.zeros(len(expected), int)
-        return Measures(zeros, zeros > 0, zeros, zeros * 0.0 if task.needs_norms else None)
+        zeros = np.zeros(tensors, int)
+        norm = np.zeros(tensors) if task.needs_norms else whole
+        return Measures(zeros, zeros > 0, zeros, norm, norm if task.needs_rows else by_row, norm)
     errors = errors_of(expected, actual, task.equal_nan)
+    if task.needs_norms:
+        norms = row_norms(errors, size)
+        whole, typical = np.fmax(norms.relative_l2, 0), norms.typical
+    if task.needs_rows and task.row_length in (0, size):
+        by_row = whole
+    elif task.needs_rows:
+        by_row = root_mean_square(*row_totals(row_norms(errors, task.row_length).relative_l2, tensors))
     return Measures(
         _count_in_rows(errors.failed(task.limits.absolute, task.limits.relative)),
-        np.zeros(len(expected), bool) if errors.broken is None else _count_in_rows(errors.broken) > 0,
+        np.zeros(tensors, bool) if errors.broken is None else _count_in_rows(errors.broken) > 0,
         errors.error.max(axis=1),
-        sums_of(errors, task.extremes).relative_l2() if task.needs_norms else None,
+        whole,
+        by_row,
+        typical,
     )
+
+
+def row_totals(row_errors: Array, tensors: int) -> Array:
+    """For each tensor, the sum of its rows' squared errors, and how many rows have an error.
+
+    A row that is zero on both sides has none. Counting it would let padding, or the untouched rows of an
+    embedding's gradient, dilute the errors of the others.
+    """
+    row_errors = row_errors.reshape(tensors, -1)
+    return np.array([(np.fmax(row_errors, 0) ** 2).sum(axis=1), (row_errors >= 0).sum(axis=1)])
+
+
+def root_mean_square(squares: Array, rows: Array) -> Array:
+    mean: Array = np.sqrt(squares / np.maximum(rows, 1))
+    return mean
 
 
 def _count_in_rows(mask: Array) -> Array:

@@ -1,6 +1,21 @@
-"""Norms that neither overflow nor underflow, summed in an order that depends on the values alone."""
+"""The relative L2 error, `norm(e - a) / max(norm(e), norm(a))`, such that huge values hide nothing.
 
-from collections.abc import Sequence
+Take `expected = [-1e9, 3, 4]` and `actual = [-1e9, 3, 0]`. The plain quotient is 4e-9, although the 4 is
+lost altogether. Leaving out the -1e9 as a mask would be a guess, and would pass a change to it. Instead
+the pairs are summed in bands, by the smaller of their two magnitudes:
+
+    band 0    below 1024          the pairs (3, 3) and (4, 0)    error 4 / 5
+    band 30   2**29 to 2**30      the pair (-1e9, -1e9)          error 0
+
+Going up, a band starts a new group if it lies `_APART` times above the root mean square of the group
+before it. Otherwise it joins that group, so a tensor whose values are all large is still judged as one.
+The result is the worst error of any group and of the whole, here 0.8. Grouping can only raise it.
+
+Band 0 is never divided. If it were, the rounding noise around the ones of an identity matrix would be
+judged against itself, and would always fail.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,85 +23,196 @@ import numpy as np
 from json_regress_tensor.kernel.elementwise import Errors, as_doubles
 from json_regress_tensor.model.dtypes import Array
 
-# Attention masks are filled with a dtype's lowest value, or half of it, to which scores are added.
-_MASK_FROM, _MASK_TO = 0.49, 1.01
-_MASK_SPREAD = 0.1
-# Between this and its inverse, a sum of squares has lost nothing to the ends of the range.
-_SAFE_SUM = 2.0**800
+HUGE = 1024.0
+"""Where band 0 ends."""
+_APART = 32
+
+_SAFE_SUM = 2.0**400
+"""Between this and its inverse, a sum of squares needs no scaling."""
 _NO_EXPONENT = -10_000
+_MAX_CELLS = 1 << 17
+
+# The terms that are summed: e², a², (e-a)², e·a, and the square of the smaller magnitude.
+_EXPECTED, _ACTUAL, _ERROR, _PRODUCT, _SMALLER = range(5)
 
 
 class Sums(NamedTuple):
-    """Sums of e², a², (e-a)² and e·a, each `values * 2**exponents`, with one column for each row summed."""
+    """Sums over sets of pairs. A sum is `terms[term] * 4**exponent`, so that no square overflows."""
 
-    values: Array
-    exponents: Array
+    terms: Array
+    exponent: Array
+    pairs: Array
 
-    def relative_l2(self) -> Array:
-        norms, halves = np.sqrt(self.values[:3]), self.exponents[:3] // 2
-        against_each = np.ldexp(norms[2] / norms[:2], halves[2] - halves[:2])
-        return np.where(norms[2] == 0, 0.0, against_each.min(axis=0))
+    def plus(self, other: "Sums") -> "Sums":
+        top = np.maximum(self.exponent, other.exponent)
+        return Sums(self.scaled_to(top) + other.scaled_to(top), top, self.pairs + other.pairs)
 
-    def cosine(self) -> Array:
-        """NaN where a side is all zeros."""
-        norms = np.sqrt(self.values[:2])
-        shift = self.exponents[3] - (self.exponents[0] + self.exponents[1]) // 2
-        cosine: Array = np.ldexp(self.values[3] / norms[0] / norms[1], shift)
-        return cosine
+    def scaled_to(self, exponent: Array) -> Array:
+        terms: Array = np.ldexp(self.terms, 2 * (self.exponent - exponent))
+        return terms
+
+    def quotient(self) -> Array:
+        """The plain relative L2 error, or NaN where both sides are all zeros."""
+        larger = np.maximum(self.terms[_EXPECTED], self.terms[_ACTUAL])
+        quotient: Array = np.sqrt(self.terms[_ERROR]) / np.sqrt(larger)
+        return quotient
+
+    def root_mean_square(self, term: int) -> Array:
+        mean: Array = np.ldexp(np.sqrt(self.terms[term] / self.pairs), self.exponent)
+        return mean
 
 
-class _Squares(NamedTuple):
-    scaled: Array
-    """Rows divided by `2**exponents`, which changes no digit."""
-    exponents: Array
-    sums: Array
+class Norms(NamedTuple):
+    """One entry for each row that was summed."""
+
+    relative_l2: Array
+    """NaN where both sides are all zeros."""
+    cosine: Array
+    """NaN where either side is all zeros."""
+    typical: Array
+    """The root mean square of the lowest group of `expected`. It is zero only if all of `expected` is."""
 
 
-def sums_of(errors: Errors, extremes: tuple[float, float]) -> Sums:
-    """Sum each row. `extremes` are the largest values of the two sides' dtypes."""
-    expected, actual, error = map(as_doubles, (errors.expected, errors.actual, errors.error))
+class Bands(NamedTuple):
+    """The sums of some rows: a matrix with a row for each, and a column for each band that occurs."""
+
+    numbers: Array
+    """Rising. Band `n` above 0 holds magnitudes from `2**(n - 1)` up to `2**n`."""
+    sums: Sums
+
+    @classmethod
+    def ordinary(cls, sums: Array, pairs: int) -> "Bands":
+        """From the first four terms, unscaled, of rows that lie in band 0 alone."""
+        terms = np.vstack([sums, np.minimum(sums[_EXPECTED], sums[_ACTUAL])])[:, :, None]
+        exponent = np.where(terms[_EXPECTED] + terms[_ACTUAL] > 0, 0, _NO_EXPONENT).astype(np.intc)
+        return cls(np.zeros(1, np.intc), Sums(terms, exponent, np.full(exponent.shape, pairs)))
+
+    def norms(self) -> Norms:
+        whole = group = lowest = self._column(0)
+        worst = np.full(len(whole.pairs), np.nan)
+        is_lowest = np.ones(len(whole.pairs), bool)
+        for column in range(1, len(self.numbers)):
+            band = self._column(column)
+            starts_at = 2.0 ** (int(self.numbers[column]) - 1)
+            apart = (band.pairs > 0) & (group.root_mean_square(_SMALLER) <= starts_at / _APART)
+            worst = np.where(apart, np.fmax(worst, group.quotient()), worst)
+            group = _choose(apart, band, group.plus(band))
+            is_lowest &= ~apart
+            lowest = _choose(is_lowest, group, lowest)
+            whole = whole.plus(band)
+        expected, actual = np.sqrt(whole.terms[[_EXPECTED, _ACTUAL]])
+        typical = np.fmax(lowest.root_mean_square(_EXPECTED), np.finfo(np.float64).smallest_subnormal)
+        return Norms(
+            np.fmax(worst, np.fmax(group.quotient(), whole.quotient())),
+            whole.terms[_PRODUCT] / expected / actual,
+            np.where(expected > 0, typical, 0.0),
+        )
+
+    def _column(self, column: int) -> Sums:
+        return Sums(*(field[..., column] for field in self.sums))
+
+
+def add_up(parts: Sequence[Bands]) -> Bands:
+    """All the rows of all the parts, as one row."""
+    if len(parts) == 1 and len(parts[0].sums.pairs) == 1:
+        return parts[0]
+    numbers = np.unique(np.concatenate([part.numbers for part in parts]))
+    column = np.concatenate([np.tile(numbers.searchsorted(p.numbers), len(p.sums.pairs)) for p in parts])
+    cells = Sums(
+        np.hstack([part.sums.terms.reshape(len(part.sums.terms), -1) for part in parts]),
+        np.concatenate([part.sums.exponent.ravel() for part in parts]),
+        np.concatenate([part.sums.pairs.ravel() for part in parts]),
+    )
+    top = np.full(len(numbers), _NO_EXPONENT, np.intc)
+    np.maximum.at(top, column, cells.exponent)
+    terms = np.array([np.bincount(column, term) for term in cells.scaled_to(top[column])])
+    return Bands(numbers, Sums(terms[:, None], top[None], np.bincount(column, cells.pairs)[None]))
+
+
+def row_norms(errors: Errors, length: int, totals: list[Bands] | None = None) -> Norms:
+    """The norms of each run of `length` pairs. The sums of all the pairs are appended to `totals`."""
+    norms = np.empty((len(Norms._fields), errors.error.size // length))
+    for rows, bands in _sum_rows(errors, length):
+        norms[:, rows] = bands.norms()
+        if totals is not None:
+            totals.append(add_up([bands]))
+    return Norms(*norms)
+
+
+def sum_all(errors: Errors) -> Bands:
+    ((_, bands),) = _sum_rows(errors, errors.error.size)
+    return bands
+
+
+def _sum_rows(errors: Errors, length: int) -> Iterator[tuple[Array, Bands]]:
+    """The indices of some of the rows, and their sums, until every row has been given."""
+    expected, actual, error = (
+        as_doubles(values).reshape(-1, length) for values in (errors.expected, errors.actual, errors.error)
+    )
     if expected.dtype.kind == "c":
         expected, actual = expected.view(np.float64), actual.view(np.float64)
         error = expected - actual
-    e = _squares(expected)
-    might_mask = np.ldexp(np.sqrt(e.sums), e.exponents).max() >= _MASK_FROM * extremes[0]
-    if might_mask and errors.expected.dtype.kind == "f":
-        masks = mask_pairs(expected / extremes[0], actual / extremes[1])
-        expected, actual, error = (np.where(masks, 0, values) for values in (expected, actual, error))
-        e = _squares(expected)
-    a, d = _squares(actual), _squares(error)
-    if (halved := np.isinf(d.sums)).any():
-        d = _squares(np.where(halved[:, None], expected / 2 - actual / 2, error))
-    return Sums(
-        np.array([e.sums, a.sums, d.sums, _dot(e.scaled, a.scaled)]),
-        np.array([2 * e.exponents, 2 * a.exponents, 2 * (d.exponents + halved), e.exponents + a.exponents]),
-    )
+    sums = [_dot(expected, expected), _dot(actual, actual), _dot(error, error), _dot(expected, actual)]
+    special = _needs_bands(expected, actual, sums[_EXPECTED], sums[_ACTUAL])
+    if len(rows := np.flatnonzero(~special)):
+        yield rows, Bands.ordinary(np.array(sums)[:, rows], expected.shape[1])
+    if len(rows := np.flatnonzero(special)):
+        for chosen, bands in _sum_bands(expected[rows], actual[rows], error[rows]):
+            yield rows[chosen], bands
 
 
-def add_up(blocks: Sequence[Sums]) -> Sums:
-    """The sums of one tensor from those of its blocks."""
-    values = np.hstack([block.values for block in blocks])
-    exponents = np.where(values == 0, _NO_EXPONENT, np.hstack([block.exponents for block in blocks]))
-    top = exponents.max(axis=1, keepdims=True)
-    return Sums(np.ldexp(values, exponents - top).sum(axis=1, keepdims=True), top)
+def _needs_bands(expected: Array, actual: Array, expected_sums: Array, actual_sums: Array) -> Array:
+    """Which rows hold a huge pair, or have squares near the ends of a double's range."""
+    larger = np.maximum(expected_sums, actual_sums)
+    needs: Array = larger > _SAFE_SUM
+    if (tiny := larger < 1 / _SAFE_SUM).any():
+        needs[tiny] = expected[tiny].any(axis=1) | actual[tiny].any(axis=1)
+    if (np.minimum(expected_sums, actual_sums) >= HUGE**2).any() and holds_huge(expected):
+        needs |= ((np.abs(expected) >= HUGE) & (np.abs(actual) >= HUGE)).any(axis=1)
+    return needs
 
 
-def mask_pairs(expected: Array, actual: Array) -> Array:
-    """Which pairs are mask values, given each value as a share of its dtype's extreme."""
-    low, high = np.minimum(np.abs(expected), np.abs(actual)), np.maximum(np.abs(expected), np.abs(actual))
-    masks: Array = (low >= _MASK_FROM) & (high <= _MASK_TO) & (np.abs(expected - actual) <= _MASK_SPREAD)
-    return masks
+def holds_huge(values: Array) -> bool:
+    return bool(values.max() >= HUGE or values.min() <= -HUGE)
 
 
-def _squares(values: Array) -> _Squares:
-    sums = _dot(values, values)
-    exponents = np.zeros(len(values), np.intc)
-    if (unsafe := (sums < 1 / _SAFE_SUM) | (sums > _SAFE_SUM)).any():
-        exponents = np.frexp(np.maximum(values.max(axis=1), -values.min(axis=1)))[1] * unsafe
-        if exponents.any():
-            values = np.ldexp(values, -exponents[:, None])
-            sums = _dot(values, values)
-    return _Squares(values, exponents, sums)
+def _sum_bands(expected: Array, actual: Array, error: Array) -> Iterator[tuple[slice, Bands]]:
+    """The slower, general way: each pair is added to the cell for its row and its band."""
+    smaller = np.minimum(np.abs(expected), np.abs(actual))
+    number = np.where(smaller < HUGE, 0, np.frexp(smaller)[1])
+    occurs = np.bincount(number.ravel()) > 0
+    numbers, column = np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[number]
+    # Many short rows with many bands would make a very large matrix, so it is made in pieces.
+    step = _MAX_CELLS // len(numbers)
+    for start in range(0, len(expected), step):
+        rows = slice(start, start + step)
+        shape = len(column[rows]), len(numbers)
+        cell = (column[rows] + np.arange(shape[0])[:, None] * shape[1]).ravel()
+        values = (side[rows].ravel() for side in (expected, actual, error, smaller))
+        yield rows, Bands(numbers, _sum_cells(cell, shape, *values))
+
+
+def _sum_cells(
+    cell: Array, shape: tuple[int, int], expected: Array, actual: Array, error: Array, smaller: Array
+) -> Sums:
+    cells = shape[0] * shape[1]
+    peak = np.zeros(cells)
+    np.maximum.at(peak, cell, np.maximum(np.abs(expected), np.abs(actual)))
+    exponent = np.zeros(cells, np.intc)
+    if (unsafe := (peak > 0) & ((peak**2 > _SAFE_SUM) | (peak**2 < 1 / _SAFE_SUM))).any():
+        # Dividing by a power of two changes no digit. A difference that overflowed is taken again.
+        exponent[unsafe] = np.frexp(peak[unsafe])[1]
+        shift = -exponent[cell]
+        expected, actual, error, smaller = (np.ldexp(v, shift) for v in (expected, actual, error, smaller))
+        error = np.where(np.isinf(error), expected - actual, error)
+    exponent[peak == 0] = _NO_EXPONENT
+    factors = (expected, expected), (actual, actual), (error, error), (expected, actual), (smaller, smaller)
+    terms = np.array([np.bincount(cell, one * other, cells).reshape(shape) for one, other in factors])
+    return Sums(terms, exponent.reshape(shape), np.bincount(cell, minlength=cells).reshape(shape))
+
+
+def _choose(condition: Array, chosen: Sums, otherwise: Sums) -> Sums:
+    return Sums(*(np.where(condition, one, other) for one, other in zip(chosen, otherwise, strict=True)))
 
 
 def _dot(left: Array, right: Array) -> Array:

@@ -10,6 +10,7 @@ from json_regress.terminal import counted
 from json_regress_tensor.model.dtypes import is_whole, may_stand_for
 from json_regress_tensor.rules import Tolerances
 
+_NORMS = ("relative_l2", "row_relative_l2")
 _SAMPLES_SHOWN = 3
 _FINDINGS_IN_FULL = 3
 _FINDINGS_SHOWN = 12
@@ -54,7 +55,7 @@ def _advice(report: dict[str, Any]) -> Iterator[str]:
 def _lone(statistics: dict[str, Any], findings: list[dict[str, Any]]) -> Summary:
     if findings:
         return Summary(kind(statistics, "expected"), describe(findings[0]["code"], findings[0]["details"]))
-    norm = f", relative_l2 {figure(statistics['relative_l2'])}" if "relative_l2" in statistics else ""
+    norm = "".join(f", {name} {figure(statistics[name])}" for name in _NORMS if name in statistics)
     largest = figure(statistics["max_absolute_error"])
     return Summary(f"{kind(statistics, 'expected')}, largest error {largest}{norm}")
 
@@ -65,7 +66,9 @@ def describe(code: str, details: dict[str, Any]) -> list[str]:
         return ["  " + one_line(code, details)]
     lines = [_share(details)]
     # Under a norm alone the first samples are any values that are not equal, and mostly noise.
-    samples = [] if details["allowed"].keys() == {"relative_l2"} else details["samples"][:_SAMPLES_SHOWN]
+    samples = details["samples"][:_SAMPLES_SHOWN]
+    if details["allowed"] and details["allowed"].keys() <= set(_NORMS):
+        samples = []
     lines += [_sample(sample, details) for sample in samples]
     if details["worst"] not in samples:
         lines.append("worst " + _sample(details["worst"], details))
@@ -122,10 +125,12 @@ def _share(details: dict[str, Any]) -> str:
     share = f"{details['mismatched']:,} of {counted(details['total'], 'value')}"
     each = Tolerances(limits.absolute, limits.relative)
     share += f" outside {each}" if each.stated() else " not equal"
-    if not limits.relative_l2 or details["passing_relative"] is None:
-        return share
-    seen, limit = format_distinct(details["relative_l2"], limits.relative_l2, fewest=2)
-    return f"relative_l2 {seen} is over the limit of {limit} ({share})"
+    over = [
+        "{} {} is over the limit of {}".format(name, *format_distinct(details[name], limit, fewest=2))
+        for name, limit in limits.stated().items()
+        if name in _NORMS and details["passing_relative"] is not None
+    ]
+    return f"{' and '.join(over)} ({share})" if over else share
 
 
 def _sample(sample: dict[str, Any], details: dict[str, Any]) -> str:

@@ -39,6 +39,7 @@ def _facts(name: str, details: dict[str, Any]) -> Facts:
         "Largest error": details["max_absolute_error"],
         "Largest relative error": details["passing_relative"],
         "Relative L2": details["relative_l2"],
+        "Relative L2 by row": details.get("row_relative_l2"),
         "Cosine": details["cosine"],
     }
     items = [

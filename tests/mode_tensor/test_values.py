@@ -205,7 +205,7 @@ def test_the_worst_across_blocks_is_the_first_of_its_kind():
 
 
 def test_a_norm_that_is_only_reported_passes_nothing():
-    pair = Pair(*(ArrayTensor(np.array([100, small])) for small in (0, 1e-300)), Tolerances())
+    pair = Pair(*(ArrayTensor(np.array([100.0, small])) for small in (0, 1e-300)), Tolerances())
 
     (outcome,) = compare_pairs(
         [pair], TensorRules(schema_version=1, mode="tensor"), Executor(1), detailed=0, norms=True

@@ -7,11 +7,13 @@ from json_regress_tensor.compare.names import Names
 from json_regress_tensor.formats.json_numbers import parse_numbers
 from json_regress_tensor.formats.json_tensors import (
     BadTensor,
+    BareJsonTensor,
     JsonTensor,
     Kind,
     TensorColumn,
     check_around,
     decode_json,
+    other_members,
     parse_tensors,
 )
 from json_regress_tensor.formats.memory import as_array
@@ -38,6 +40,7 @@ __all__ = [
     "Array",
     "ArrayTensor",
     "BadTensor",
+    "BareJsonTensor",
     "Error",
     "JsonTensor",
     "Kind",
@@ -68,6 +71,7 @@ __all__ = [
     "measure_rows",
     "number_label",
     "one_line",
+    "other_members",
     "parse_numbers",
     "parse_tensors",
     "read_safetensors",

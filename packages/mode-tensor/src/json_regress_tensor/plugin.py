@@ -61,7 +61,7 @@ def json_regress_compare(
 
 @hookimpl
 def json_regress_volatile_fields() -> list[str]:
-    return ["relative_l2", "cosine"]
+    return ["relative_l2", "row_relative_l2", "cosine"]
 
 
 @hookimpl

@@ -12,7 +12,7 @@ from json_regress.plugin import Calibration, Failure
 from json_regress.terminal import counted
 from json_regress_tensor.compare.batch import Outcome, Pair
 from json_regress_tensor.compare.findings import double_above
-from json_regress_tensor.model.dtypes import is_whole
+from json_regress_tensor.model.dtypes import is_floating
 from json_regress_tensor.rules import NumericRules
 
 Field = Literal["absolute", "relative_l2", "row_relative_l2"]
@@ -39,10 +39,9 @@ def worst_errors(names: Iterable[str], pairs: Iterable[Pair], outcomes: Iterable
     errors = []
     for name, pair, outcome in zip(names, pairs, outcomes, strict=True):
         if outcome.max_absolute_error is not None:
-            norms = (
-                figure or 0.0 for figure in (outcome.relative_l2, outcome.row_relative_l2, outcome.typical)
-            )
-            errors.append((name, pair.expected.dtype, Error(outcome.max_absolute_error, *norms)))
+            norms = outcome.relative_l2 or 0.0, outcome.row_relative_l2 or 0.0
+            error = Error(outcome.max_absolute_error, *norms, size=outcome.typical or 0.0)
+            errors.append((name, pair.expected.dtype, error))
     return worst_by_name(errors)
 
 
@@ -55,7 +54,7 @@ def worst_by_name(errors: Iterable[tuple[str, str, Error]]) -> Run:
     """From (name, dtype, error). Whole numbers that never differ are left out: they stay exact anyway."""
     run: Run = {}
     for name, label, error in errors:
-        if error.absolute or not is_whole(label):
+        if error.absolute or is_floating(label):
             merge(run, {name: error})
     return run
 

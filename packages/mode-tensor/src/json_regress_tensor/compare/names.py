@@ -1,83 +1,116 @@
-"""The rules that go by a tensor's name: which are left out, and which tolerances each one gets."""
+"""The rules that go by name: `rename`, `ignore` and `overrides`, for tensors, layers and fields alike.
+
+With `absolute=1e-5`, `ignore=["*.inv_freq"]`, and the overrides `h.*` and `h.*.attn.*`:
+
+    rope.inv_freq       is ignored
+    h.0.attn.weight     gets the tolerances of `h.*.attn.*`, which spells out more characters than `h.*`
+    logits              gets `absolute=1e-5`
+    input_ids           is exact, because it holds integers and no override names it
+    param_groups.0.lr   is exact, because it is an optimizer's setting and no override names it
+"""
 
 import fnmatch
 import glob
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 
 from json_regress.plugin import Failure
-from json_regress_tensor.model.dtypes import is_whole
-from json_regress_tensor.rules import NumericRules, Override, Tolerances
+from json_regress_tensor.model.dtypes import is_floating
+from json_regress_tensor.rules import NamedRules, NumericRules, Tolerances
 
 _EXACT = Tolerances()
-_WILDCARD = re.compile(r"[*?\[]")
 _CHARACTER_CLASS = re.compile(r"\[(!?+\]?+[^\]]*)\]")
 _ESCAPE = re.compile(r"\[([*?\[])\]")
+_OPTIMIZER_SETTING = re.compile(r"(?:^|[./])param_groups(?:[./]|$)")
+_WORD = re.compile(r"[^\W\d]\w*")
+
+
+class _Patterns:
+    """The entries of one rule. Each is a name or a glob, and thousands of names cost one look-up."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._by_name: dict[str, str] = {}
+        self._globs: list[tuple[str, int, re.Pattern[str]]] = []
+        for pattern in patterns:
+            self._by_name[pattern] = pattern
+            # A name with its wildcards escaped, as `calibrate` writes it, is an exact name too.
+            name = _ESCAPE.sub(r"\1", pattern)
+            if glob.escape(name) == pattern:
+                self._by_name.setdefault(name, pattern)
+            else:
+                self._globs.append(
+                    (pattern, _literal_length(pattern), re.compile(fnmatch.translate(pattern)))
+                )
+        self._any_glob = re.compile("|".join(regex.pattern for _, _, regex in self._globs) or "(?!)")
+
+    def selects(self, name: str) -> bool:
+        return name in self._by_name or self._any_glob.match(name) is not None
+
+    def matching(self, name: str) -> dict[str, float]:
+        """Each entry that selects the name, and how closely: by the characters that it spells out."""
+        if name in self._by_name:
+            return {self._by_name[name]: math.inf}
+        return {pattern: length for pattern, length, regex in self._globs if regex.match(name)}
 
 
 class Names:
+    """What the rules say about each name.
+
+    >>> names = Names(TensorRules(schema_version=1, mode="tensor", absolute=0.5, ignore=("*.bias",)))
+    >>> names.ignores("h.0.bias"), str(names.limits("h.0.weight", "float32"))
+    (True, 'absolute 0.5')
+    """
+
     def __init__(self, rules: NumericRules) -> None:
+        self._renames = rules.rename if isinstance(rules, NamedRules) else {}
+        self._ignored = _Patterns(rules.ignore)
         self._default = rules.limits()
-        self._ignored = set(rules.ignore)
-        self._ignored_glob = _matcher(*filter(_WILDCARD.search, rules.ignore))
-        self._exact: dict[str, Override] = {}
-        self._globs = []
-        for override in rules.overrides:
-            # A name with its wildcards escaped, as `calibrate` writes it, is an exact name too.
-            name = _ESCAPE.sub(r"\1", override.match)
-            if glob.escape(name) == override.match:
-                self._exact[name] = override
-            else:
-                self._globs.append((_literal_length(override.match), _matcher(override.match), override))
-        self._exact |= {override.match: override for override in rules.overrides}
-        self._chosen: dict[str, tuple[Tolerances, bool]] = {}
+        self._overrides = {override.match: override.limits() for override in rules.overrides}
+        self._overridden = _Patterns(self._overrides)
+
+    def renamed(self, actual_name: str) -> str:
+        """The name in `expected` with which a name in `actual` pairs."""
+        return self._renames.get(actual_name, actual_name)
 
     def ignores(self, name: str) -> bool:
-        return name in self._ignored or self._ignored_glob(name) is not None
+        return self._ignored.selects(name)
 
     def limits(self, name: str, dtype: str, *, alone: bool = False) -> Tolerances:
-        """The tolerances for a tensor.
+        """The tolerances for the tensor of this name and dtype label.
 
-        Unless it is `alone` in its input, one of whole numbers stays exact until an override names it,
-        so that a tolerance meant for activations cannot pass a wrong token id.
+        A tolerance meant for activations must not pass a wrong token id or learning rate. So a tensor that
+        is not floating, unless it is `alone` in its input, and an optimizer's `param_groups` stay exact
+        until an override names them.
         """
-        limits, is_named = self._choose(name) if self._exact else (self._default, False)
-        return limits if alone or is_named or not is_whole(dtype) else _EXACT
+        is_setting = "param_groups" in name and _OPTIMIZER_SETTING.search(name)
+        matching = self._overridden.matching(name) if self._overrides else {}
+        if is_setting:
+            matching = {pattern: rank for pattern, rank in matching.items() if _names_setting(pattern, name)}
+        tolerances, rank = self._closest(matching, name) if matching else (self._default, 0)
+        if rank or (not is_setting and (alone or is_floating(dtype))):
+            return tolerances
+        return _EXACT
 
-    def _choose(self, name: str) -> tuple[Tolerances, bool]:
-        if name not in self._chosen:
-            if name in self._exact:
-                self._chosen[name] = self._exact[name].limits(), True
-            else:
-                self._chosen[name] = self._best_glob(name)
-        return self._chosen[name]
-
-    def _best_glob(self, name: str) -> tuple[Tolerances, bool]:
-        matching = [(length, override) for length, matches, override in self._globs if matches(name)]
-        if not matching:
-            return self._default, False
-        longest = max(length for length, _ in matching)
-        first, *others = sorted((o for length, o in matching if length == longest), key=_pattern)
+    def _closest(self, matching: dict[str, float], name: str) -> tuple[Tolerances, float]:
+        best = max(matching.values())
+        first, *others = sorted(pattern for pattern, rank in matching.items() if rank == best)
         for other in others:
-            if other.limits() != first.limits():
+            if self._overrides[other] != self._overrides[first]:
                 raise Failure(
                     "invalid_rules",
-                    f"overrides: {first.match!r} and {other.match!r} fit {name!r} equally well and differ; "
+                    f"overrides: {first!r} and {other!r} fit {name!r} equally well and differ; "
                     "make one longer, or add the exact name",
                 )
-        return first.limits(), longest > 0
+        return self._overrides[first], best
 
 
-def _pattern(override: Override) -> str:
-    return override.match
-
-
-def _matcher(*globs: str) -> Callable[[str], object]:
-    """Gives None for a name that matches none of the globs."""
-    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)").match
+def _names_setting(pattern: str, name: str) -> bool:
+    """Whether a pattern spells `param_groups` or a key below it. `optimizer.*` is meant for the tensors."""
+    return not set(_WORD.findall(pattern)).isdisjoint(_WORD.findall(name, name.index("param_groups")))
 
 
 def _literal_length(pattern: str) -> int:
     """How many characters a glob spells out. A class of one, such as `[*]`, is an escape."""
-    plain = _CHARACTER_CLASS.sub(lambda found: "_" * (len(found[1]) == 1), pattern)
+    plain = _CHARACTER_CLASS.sub(lambda found: "_" if len(found[1]) == 1 else "", pattern)
     return len(plain) - plain.count("*") - plain.count("?")

@@ -6,7 +6,7 @@ from json_regress.ordering import natural_order
 from json_regress.plugin import Failure, Source
 from json_regress_tensor.compare.batch import Pair
 from json_regress_tensor.compare.names import Names
-from json_regress_tensor.formats.reading import read_input
+from json_regress_tensor.formats.reading import Inputs, read_pair
 from json_regress_tensor.model.tensors import Tensor, Unreadable
 from json_regress_tensor.rules import TensorRules
 
@@ -23,10 +23,12 @@ class Pairing(NamedTuple):
     pairs: dict[str, Pair]
     """For the names that both sides have, in order."""
     ignored: int
+    inputs: Inputs
 
 
 def pair_inputs(expected_source: Source, actual_source: Source, rules: TensorRules) -> Pairing:
-    expected, actual = read_input(expected_source, rules), read_input(actual_source, rules)
+    inputs = read_pair(expected_source, actual_source, rules)
+    expected, actual = inputs.expected, inputs.actual
     is_lone = isinstance(expected, Tensor)
     if is_lone != isinstance(actual, Tensor):
         lone, several = (expected_source, actual_source) if is_lone else (actual_source, expected_source)
@@ -43,16 +45,16 @@ def pair_inputs(expected_source: Source, actual_source: Source, rules: TensorRul
         )
     order = sorted(expected | actual, key=natural_order)
     # In a directory a lone tensor is one of several, and overrides know it by its file.
-    file = expected_source.member if is_lone else ""
+    file = expected_source.member
     alone = is_lone and not file
     pairs = {
         name: Pair(
-            expected[name], actual[name], names.limits(file or name, expected[name].dtype, alone=alone)
+            expected[name], actual[name], names.limits(name or file, expected[name].dtype, alone=alone)
         )
         for name in order
         if name in expected and name in actual
     }
-    return Pairing(is_lone, order, expected, actual, pairs, len(ignored))
+    return Pairing(is_lone, order, expected, actual, pairs, len(ignored), inputs)
 
 
 def kept_tensors(

@@ -5,7 +5,6 @@ from typing import Any
 
 from json_regress.jsontext import paused_gc
 from json_regress.plugin import Calibration, Executor, Findings, Source
-from json_regress_tensor import formats
 from json_regress_tensor.compare import findings as details
 from json_regress_tensor.compare.batch import Outcome, Pair, compare_pairs
 from json_regress_tensor.compare.calibration import (
@@ -25,11 +24,9 @@ def compare(
     expected: Source, actual: Source, rules: TensorRules, findings: Findings, executor: Executor
 ) -> dict[str, Any]:
     pairing = pair_inputs(expected, actual, rules)
-    sharded = [source.has_suffix(formats.INDEX) for source in (expected, actual)]
-    in_files = all(source.has_suffix(formats.INDEX, ".safetensors") for source in (expected, actual))
     pairs = list(pairing.pairs.values())
     outcomes = compare_pairs(
-        pairs, rules, executor, detailed=findings.room, distribute=in_files and any(sharded)
+        pairs, rules, executor, detailed=findings.room, distribute=pairing.inputs.distribute
     )
     outcome_of = dict(zip(pairing.pairs, outcomes, strict=True))
     for name in pairing.names:
@@ -51,7 +48,12 @@ def compare(
             )
             tensor = pairing.expected.get(name) or pairing.actual[name]
             findings.add(code, location, {f"{side}_shape": list(tensor.shape), f"{side}_dtype": tensor.dtype})
-    return _lone_statistics(pairs[0], outcomes[0]) if pairing.is_lone else _statistics(pairing, outcomes)
+    statistics = (
+        _lone_statistics(pairs[0], outcomes[0]) if pairing.is_lone else _statistics(pairing, outcomes)
+    )
+    if pairing.inputs.passed_over:
+        return {**statistics, "uncompared_members": pairing.inputs.passed_over}
+    return statistics
 
 
 def _lone_statistics(pair: Pair, outcome: Outcome) -> dict[str, Any]:
@@ -95,7 +97,7 @@ def calibrate(sources: list[tuple[Source, Source]], rules: TensorRules, margin: 
             outcomes = compare_pairs(pairs, rules, executor, detailed=0, norms=True)
             all_alone &= pairing.is_lone and not expected.member
             # A pair of directories is one run, in which a lone tensor is named by its file.
-            names = [expected.member] if pairing.is_lone else pairing.pairs
+            names = [name or expected.member for name in pairing.pairs]
             merge(runs[files[expected.member]], worst_errors(names, pairs, outcomes))
             files[expected.member] += 1
     if all_alone:

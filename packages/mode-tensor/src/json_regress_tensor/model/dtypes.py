@@ -3,7 +3,6 @@
 import functools
 import importlib
 import re
-import sys
 from typing import Any
 
 import numpy as np
@@ -88,14 +87,6 @@ def may_stand_for(expected: str, actual: str) -> bool:
     if not is_floating(expected) or not is_floating(actual):
         return False
     return ("complex" in expected.lower()) == ("complex" in actual.lower())
-
-
-@functools.lru_cache(256)
-def extreme(label: str) -> float:
-    """The largest finite value of a real floating dtype, and otherwise that of a double."""
-    if label not in LABELS or is_whole(label) or "complex" in label:
-        return sys.float_info.max
-    return float(_definer(label).finfo(dtype_of(label)).max)
 
 
 def holds_whole_numbers(values: Array) -> bool:

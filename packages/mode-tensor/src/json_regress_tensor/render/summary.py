@@ -17,6 +17,13 @@ _FINDINGS_SHOWN = 12
 
 
 def summarise(report: dict[str, Any]) -> Summary:
+    summary = _verdict(report)
+    if members := report["statistics"].get("uncompared_members"):
+        return Summary(summary.headline, [*summary.lines, f"not compared: {', '.join(members)}"])
+    return summary
+
+
+def _verdict(report: dict[str, Any]) -> Summary:
     statistics, total = report["statistics"], report["findings_total"]
     findings = listed_findings(report)[:_FINDINGS_SHOWN]
     if "tensors" not in statistics:
@@ -50,6 +57,8 @@ def _advice(report: dict[str, Any]) -> Iterator[str]:
     is_tolerant = any(report["rules"].get(name) for name in Tolerances.__struct_fields__)
     if is_tolerant and any(is_whole(details["expected_dtype"]) for details in exact):
         yield "integer and bool tensors stay exact unless an override names them"
+    if is_tolerant and any("param_groups" in f["location"].get("tensor", "") for f in report["findings"]):
+        yield "an optimizer's param_groups stay exact unless an override names them"
 
 
 def _lone(statistics: dict[str, Any], findings: list[dict[str, Any]]) -> Summary:

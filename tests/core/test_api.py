@@ -75,3 +75,19 @@ def test_long_decimals_stay_exact_on_request():
     for shown, wanted in ((report.to_exact_dict(), long), (report.to_dict(), float(long))):
         values = [side["value"] for side in shown["first_difference"]["details"].values()]
         assert [(type(value), value) for value in values] == [(float, 0.5), (type(wanted), wanted)]
+
+
+def test_a_report_is_a_read_only_mapping_with_a_summary():
+    report = compare({"n": 1}, {"n": 2})
+    assert dict(report) == report.to_dict()
+    assert report.summary().startswith("MISMATCH  json  1 difference\n")
+    assert repr(report) == report.summary().rstrip()
+    assert pickle.loads(pickle.dumps(report)).summary() == report.summary()
+    with pytest.raises(TypeError):
+        report["status"] = "match"
+
+
+def test_jobs_is_an_option_and_not_a_rule(pair):
+    assert assert_matches([1], [1], jobs=1)["rules"] == {"schema_version": 1, "mode": "json"}
+    assert compare_files(pair / "a.json", pair / "b.json", jobs=2).status == "mismatch"
+    assert compare([1], [1], jobs=0)["first_difference"]["code"] == "usage_error"

@@ -68,3 +68,12 @@ def test_no_modules_import_each_other():
     # A package's own __init__ only gathers names, some of them lazily.
     graph = {module: set(imports(module)) & MODULES.keys() - MAY_IMPORT.keys() for module in MODULES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_core_names_nothing_of_a_mode():
+    # Docstrings may give a mode's rule as an example, so only the strings that code uses are searched.
+    for module in MODULES:
+        if top(module) == "json_regress":
+            nodes = ast.walk(ast.parse(MODULES[module].read_text()))
+            strings = {node.value for node in nodes if isinstance(node, ast.Constant)}
+            assert not strings & {"invalid_trajectory", "relative_l2", "cosine", "trajectory", "checkpoints"}

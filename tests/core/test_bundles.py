@@ -1,9 +1,10 @@
 import json
 import os
-import random
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.core.support import error_of, install_plugin, rules, write
 
@@ -176,13 +177,13 @@ def test_replay_neither_reads_nor_writes_where_the_bundle_says(bundle, replay, t
     assert (tmp_path / "precious.json").read_text() == "1"
 
 
-def test_a_damaged_bundle_never_matches(bundle, replay):
-    chance = random.Random(0)
+@settings(max_examples=12)
+@given(data=st.data(), damage=st.sampled_from([b"", b"0", b'"', b"null", b"\\"]))
+def test_a_damaged_bundle_never_matches(bundle, replay, data, damage):
     text = json.dumps(bundle).encode()
-    for _ in range(12):
-        at = chance.randrange(len(text))
-        run = replay(text[:at] + chance.choice([b"", b"0", b'"', b"null", b"\\"]) + text[at + 1 :])
-        assert run.code == 1 or error_of(run)[0] in ("invalid_replay", "replay_drift")
+    at = data.draw(st.sampled_from(range(len(text))))
+    run = replay(text[:at] + damage + text[at + 1 :])
+    assert run.code == 1 or error_of(run)[0] in ("invalid_replay", "replay_drift")
 
 
 def test_drift_quotes_the_error_that_the_replay_met(bundle, replay):

@@ -1,14 +1,15 @@
 import json
 import os
-import random
 import shutil
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from json_regress import compare_files
-from tests.core.support import error_of, install_plugin, mode_doing, rules, write
+from tests.core.support import error_of, install_plugin, mode_doing, write
 
 
 def places(report):
@@ -131,27 +132,45 @@ def test_an_index_stands_for_its_shards_however_they_are_split(cli, tmp_path, na
     assert cli("replay", "failure.json", "--format", "json").out == run.out
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_trees_agree_with_a_plain_reference_for_any_jobs(cli, tmp_path, seed):
-    chance = random.Random(seed)
-    names = [f"d{chance.randrange(4)}/f{n}.{chance.choice(['json', 'txt'])}" for n in range(300)]
-    sides = [{name: str(chance.randrange(2)) for name in names if chance.random() < 0.9} for _ in "ea"]
-    if seed:
-        sides[0]["d1/big.txt"], sides[1]["d1/big.txt"] = "0" * (8 << 20), "0" * (8 << 20) + "1"
-    write(tmp_path / "e", sides[0])
-    write(tmp_path / "a", sides[1])
-    wanted = []
-    for name in sorted(sides[0] | sides[1]):
-        ours, theirs = (side.get(name) for side in sides)
-        changed = "value_mismatch" if name.endswith("json") else "file_mismatch"
-        if ours != theirs:
-            wanted.append(
-                (name, "unexpected_file" if not ours else "missing_file" if not theirs else changed)
-            )
-    write(tmp_path, {"rules.json": rules(max_findings=50)})
-    one, three = (cli("compare", "e", "a", "rules.json", "--jobs", n, "--format", "json") for n in (1, 3))
-    assert one.out == three.out
-    assert (places(one.json), one.json["findings_total"]) == (wanted[:50], len(wanted))
+def reference(expected, actual):
+    """The (file, code) of each finding, for two trees of {name: text}."""
+    for name in sorted(expected | actual):
+        if name not in actual:
+            yield name, "missing_file"
+        elif name not in expected:
+            yield name, "unexpected_file"
+        elif expected[name] != actual[name]:
+            yield name, "value_mismatch" if name.endswith("json") else "file_mismatch"
+
+
+NAMES = ["a.json", "a.txt", "d/a.json", "d/b.txt", "d/e/a.json", "d-e/a.json"]
+TREES = st.dictionaries(st.sampled_from(NAMES), st.sampled_from("01"), min_size=1)
+
+
+@given(expected=TREES, actual=TREES, bound=st.integers(0, 4))
+def test_any_two_trees_agree_with_a_plain_reference(tmp_path_factory, expected, actual, bound):
+    folder = tmp_path_factory.mktemp("trees")
+    write(folder / "e", expected)
+    write(folder / "a", actual)
+    report = compare_files(folder / "e", folder / "a", max_findings=bound)
+    wanted = list(reference(expected, actual))
+    assert (places(report), report["findings_total"]) == (wanted[:bound], len(wanted))
+    assert bool(report) == (expected == actual)
+
+
+@pytest.mark.parametrize("one_large_file", [False, True])
+def test_the_report_is_the_same_for_any_jobs(tmp_path, one_large_file):
+    names = [f"d{n % 4}/f{n}.{'json' if n % 3 else 'txt'}" for n in range(300)]
+    expected = {name: "0" for n, name in enumerate(names) if n % 11}
+    actual = {name: "0" if n % 5 else "1" for n, name in enumerate(names) if n % 13}
+    if one_large_file:
+        expected["d1/big.txt"], actual["d1/big.txt"] = "0" * (8 << 20), "0" * (8 << 20) + "1"
+    write(tmp_path / "e", expected)
+    write(tmp_path / "a", actual)
+    one, three = (compare_files(tmp_path / "e", tmp_path / "a", max_findings=50, jobs=n) for n in (1, 3))
+    wanted = list(reference(expected, actual))
+    assert one.to_json() == three.to_json()
+    assert (places(one), one["findings_total"]) == (wanted[:50], len(wanted))
 
 
 def test_a_file_is_the_modes_if_either_side_is(tmp_path):

@@ -1,10 +1,10 @@
 """What a plugin can count on when it hands blocks to a page."""
 
 import math
-import random
 import re
 
-import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from json_regress.blocks import Bars, HeatMap, Lines, Row, Sample, Series, Table, Text, Token, Tokens
 from json_regress.page import render_page
@@ -37,11 +37,9 @@ def test_thinning_a_long_series_keeps_its_peak():
     assert min(points, key=lambda point: point[1]) == ("0.6173", "0.0000")
 
 
-@pytest.mark.parametrize("seed", range(100))
-def test_any_numbers_are_drawn_inside_the_chart(seed):
-    chance = random.Random(seed)
-    values = chance.choices(EXTREMES, k=chance.randrange(4))
-    names, log = [str(value) for value in values], chance.random() < 0.5
+@given(values=st.lists(st.sampled_from(EXTREMES) | st.floats(), max_size=4), log=st.booleans())
+def test_any_numbers_are_drawn_inside_the_chart(values, log):
+    names = [str(value) for value in values]
     blocks = [
         Lines("", [Series("s", range(len(values)), values)], log=log, marker=(0, "m")),
         Bars("", names, values, log=log, limit=(0, "l")),

@@ -151,3 +151,38 @@ def test_findings_past_the_bound_need_only_be_counted(cli, pair):
     )
     assert [finding["location"]["room"] for finding in run.json["findings"]] == [2, 1]
     assert run.json["findings_total"] == 5
+
+
+CLAIMS_MANIFESTS = """
+@hookimpl
+def json_regress_claim(source):
+    return Claim.FORMAT if source.has_suffix("a.json") else None
+"""
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import not_installed\n" + mode_doing("findings.add('x', {}, {})", CLAIMS_MANIFESTS),
+        mode_doing("findings.add('x', {}, {})", CLAIMS_MANIFESTS.replace("Claim.FORMAT", "1 / 0")),
+    ],
+    ids=["cannot be imported", "its claim raises"],
+)
+def test_the_inputs_of_a_broken_mode_never_match_in_another(cli, pair, code):
+    env = install_plugin(pair, "third", code)
+    code, message = error_of(cli("compare", "a.json", "same.json", "--format=json", env=env))
+    assert code == "plugin_error"
+    assert "'third'" in message
+    assert "name a mode" in message
+    assert cli("compare", "a.json", "b.json", env=env).code == 1
+    assert cli("compare", "a.json", "same.json", "--rule", "mode=json", env=env).code == 0
+
+
+def test_a_broken_mode_that_runs_only_by_name_stops_no_match(cli, pair):
+    env = install_plugin(pair, "third", "import not_installed\n" + mode_doing("pass"))
+    assert cli("compare", "a.json", "same.json", env=env).code == 0
+
+
+def test_a_plugin_can_ask_for_a_later_release(cli, pair):
+    env = install_plugin(pair, "third", "require_core('0.1')\nrequire_core('10.0')\n" + mode_doing("pass"))
+    assert "needs json-regress 10.0 or later" in error_of(run_mode(cli, env, "--format=json"))[1]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -131,8 +132,7 @@ def test_one_mode_from_git(environment, clone):
     assert environment.compare("trajectory").startswith("MISMATCH")
 
 
-def test_a_sibling_is_never_taken_from_an_index(environment, clone, tmp_path):
-    """A stranger's release under our name and version is on offer, and pip must refuse it."""
+def offer_a_strangers_core(tmp_path):
     stranger = tmp_path / "stranger/json_regress_core-0.1.0.dist-info"
     stranger.mkdir(parents=True)
     (stranger / "METADATA").write_text("Metadata-Version: 2.1\nName: json-regress-core\nVersion: 0.1.0\n")
@@ -140,6 +140,24 @@ def test_a_sibling_is_never_taken_from_an_index(environment, clone, tmp_path):
     (stranger / "RECORD").touch()
     wheel = tmp_path / "json_regress_core-0.1.0-py3-none-any.whl"
     os.rename(shutil.make_archive(tmp_path / "wheel", "zip", stranger.parent), wheel)
+
+
+def test_a_plugin_fetches_no_core_and_survives_a_release(environment, clone, tmp_path):
+    offer_a_strangers_core(tmp_path)
+    environment.install("--find-links", ".", clone / "examples/plugin")
+    assert "json-regress-core" not in environment.origins()
+    later = shutil.copytree(clone / "packages/core", tmp_path / "later")
+    project = later / "pyproject.toml"
+    project.write_text(re.sub(r'(?m)^version = ".*"', 'version = "99.0+src"', project.read_text()))
+    environment.install(later)
+    environment("pip", "check")
+    files = [EXAMPLES / "plugin" / name for name in ("expected.csv", "actual.csv")]
+    assert environment("json-regress", "compare", *files, code=1).startswith("MISMATCH  csv")
+
+
+def test_a_sibling_is_never_taken_from_an_index(environment, clone, tmp_path):
+    """A stranger's release under our name and version is on offer, and pip must refuse it."""
+    offer_a_strangers_core(tmp_path)
     environment("pip", "wheel", "-q", "--no-deps", clone / "packages/mode-json")
     offer = ["pip", "install", "--no-index", "--find-links", "."]
     environment(*offer, "json-regress-mode-json", code=1)

@@ -1,6 +1,10 @@
 """What a page is made of. A mode supplies the data; core draws, escapes and bounds it.
 
 All text is plain text. The constants are what a page shows of one block, so sending more is wasted.
+
+    @hookimpl
+    def json_regress_view(report):
+        return [Facts([("findings", str(report["findings_total"]))]), Bars("Errors", ["a", "b"], [3, 1])]
 """
 
 from collections.abc import Sequence
@@ -34,6 +38,8 @@ class Text(msgspec.Struct, frozen=True):
 
 
 class Row(msgspec.Struct, frozen=True):
+    """One row of a `Table`."""
+
     cells: Sequence[str]
     group: str = ""
     """Consecutive rows of one group stand under its name."""
@@ -53,6 +59,7 @@ class Table(msgspec.Struct, frozen=True):
     """How many rows there are in all, if more than those given."""
     note: str = ""
     lists_findings: bool = False
+    """Whether this takes the place of core's own table of the findings."""
 
 
 class Bars(msgspec.Struct, frozen=True):
@@ -108,6 +115,8 @@ class HeatMap(msgspec.Struct, frozen=True):
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True):
+    """One token of a `Sample`."""
+
     index: int
     id: int
     text: str | None
@@ -122,6 +131,8 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Sample(msgspec.Struct, frozen=True):
+    """One sequence in the token viewer."""
+
     id: str
     length: int
     tokens: Sequence[Token]

@@ -1,5 +1,8 @@
-"""What a plugin imports."""
+"""What a plugin imports. docs/plugins.md shows how the pieces fit."""
 
+import re
+
+from json_regress import __version__
 from json_regress.config.modes import register_mode, unregister_mode
 from json_regress.config.rules import Bound, ExactTolerance, Rules, Strict, Tolerance
 from json_regress.errors import Failure
@@ -33,5 +36,25 @@ __all__ = [
     "hookspec",
     "listed_findings",
     "register_mode",
+    "require_core",
     "unregister_mode",
 ]
+
+
+def require_core(minimum: str) -> None:
+    """Refuse to load a plugin under a json-regress older than `minimum`, as in `require_core("0.2")`.
+
+    Call it at the top of the plugin's module. It takes the place of a lower bound in `pyproject.toml`,
+    which an installer could satisfy with a stranger's package of the same name.
+    """
+    if _release(__version__) < _release(minimum):
+        raise ImportError(f"it needs json-regress {minimum} or later, but this is {__version__}")
+
+
+def _release(version: str) -> list[int]:
+    """The numbers of a version, such that `0.2` and `0.2.0` are equal."""
+    match = re.match(r"\d+(\.\d+)*", version)
+    if match is None:
+        raise ValueError(f"{version!r} is not a version such as '0.2'")
+    numbers = [int(number) for number in match[0].split(".")]
+    return numbers + [0] * (3 - len(numbers))

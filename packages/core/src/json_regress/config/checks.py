@@ -16,6 +16,8 @@ from json_regress.jsontext import parse_strict, read_json
 from json_regress.plugins.manager import Plugin
 
 MAX_RULES_BYTES = 16 << 20
+# What starts like JSON must parse, so that a list with a typing mistake is not taken for text.
+_LOOKS_LIKE_JSON = re.compile(r'\s*([\[{"]|(true|false|null|-?[0-9][0-9.eE+-]*)\s*$)')
 
 
 def read_rules(source: Source) -> dict[str, Any]:
@@ -30,7 +32,11 @@ def read_rules(source: Source) -> dict[str, Any]:
 
 
 def parse_overrides(options: list[str]) -> dict[str, Any]:
-    """Read `--rule KEY=VALUE` options. A value that is not JSON is text."""
+    """Read `--rule KEY=VALUE` options. A value that does not look like JSON is text.
+
+    >>> parse_overrides(["mode=json", 'ignore_paths=["/at"]'])
+    {'mode': 'json', 'ignore_paths': ['/at']}
+    """
     overrides: dict[str, Any] = {}
     for option in options:
         key, equals, text = option.partition("=")
@@ -39,7 +45,7 @@ def parse_overrides(options: list[str]) -> dict[str, Any]:
         if key in overrides:
             raise Failure("usage_error", f"--rule sets '{key}' twice")
         overrides[key] = text
-        if re.match(r'\s*([\[{"]|(true|false|null|-?[0-9][0-9.eE+-]*)\s*$)', text):
+        if _LOOKS_LIKE_JSON.match(text):
             with _as_invalid_rules():
                 source = Source("rules", f"--rule {key}")
                 overrides[key] = parse_strict(text.encode(errors="surrogateescape"), source)
@@ -47,28 +53,29 @@ def parse_overrides(options: list[str]) -> dict[str, Any]:
 
 
 def mode_named(given: dict[str, Any]) -> str:
+    """The `mode` of rules that have not been checked yet."""
     mode = given.get("mode")
     if not isinstance(mode, str):
         raise Failure("invalid_rules", 'rules need `mode`, as in {"schema_version": 1, "mode": "NAME"}')
     return mode
 
 
-def check_rules(given: dict[str, Any], plugin: Plugin, name: str) -> Rules:
-    """`name` says in a message where the rules came from."""
-    with plugin.guard():
+def check_rules(given: dict[str, Any], mode: Plugin, name: str) -> Rules:
+    """Convert the `given` rules to the mode's struct. `name` says in a failure where they came from."""
+    with mode.guard():
         try:
-            return msgspec.convert(given, rules_type(plugin), dec_hook=_exact_tolerance)
+            return msgspec.convert(given, rules_type(mode), dec_hook=_exact_tolerance)
         except msgspec.ValidationError as error:
-            raise Failure("invalid_rules", f"{name}: {_explain(str(error), plugin)}") from error
+            raise Failure("invalid_rules", f"{name}: {_explain(str(error), mode)}") from error
 
 
-def rules_schema(plugin: Plugin) -> dict[str, Any]:
+def rules_schema(mode: Plugin) -> dict[str, Any]:
     """The JSON Schema of a mode's rules."""
-    with plugin.guard():
-        schema = msgspec.json.schema(rules_type(plugin), schema_hook=_exact_tolerance_schema)
+    with mode.guard():
+        schema = msgspec.json.schema(rules_type(mode), schema_hook=_exact_tolerance_schema)
     # The root's own fields go at the top, where editors and people look first.
     root = schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
-    root["properties"]["mode"] = {"const": plugin.name}
+    root["properties"]["mode"] = {"const": mode.name}
     schema["$defs"] = {key: value for key, value in schema["$defs"].items() if value is not root}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, **root}
 
@@ -97,18 +104,18 @@ def _exact_tolerance_schema(wanted: type) -> dict[str, Any]:
     return {"type": "number", "minimum": 0}
 
 
-def _explain(message: str, plugin: Plugin) -> str:
+def _explain(message: str, mode: Plugin) -> str:
     """Add the nearest valid name to msgspec's word on an unknown field or choice."""
     pattern = r"(?:Object contains unknown field `(.*?)`|Invalid enum value '(.*?)')(?: - at `\$(.*)`)?"
     match = re.fullmatch(pattern, message, re.DOTALL)
     if not match:
         return message
     field, choice, place = match.groups()
-    found = _types_at(rules_type(plugin), place or "")
+    found = _types_at(rules_type(mode), place or "")
     where = f" at `${place}`" if place else ""
     if field is not None:
         names = [known.encode_name for info in found for known in getattr(info, "fields", ())]
-        return f"mode '{plugin.name}' has no rule `{field}`{where}{suggestion(field, names)}"
+        return f"mode '{mode.name}' has no rule `{field}`{where}{suggestion(field, names)}"
     choices = [str(value) for info in found for value in getattr(info, "values", ())]
     return f"'{choice}' is not allowed{where}{suggestion(choice, choices)}"
 
@@ -116,11 +123,19 @@ def _explain(message: str, plugin: Plugin) -> str:
 def _types_at(root: type, place: str) -> list[Any]:
     """What msgspec expects at a place such as `.arrays[0].match`, with unions opened."""
     found: list[Any] = [msgspec.inspect.type_info(root)]
-    for name in re.findall(r"\.(\w+)|\[[^\]]*\]", place):
-        if name:
-            found = [f.type for info in found for f in getattr(info, "fields", ()) if f.encode_name == name]
-        else:
-            found = [getattr(info, "item_type", None) or getattr(info, "value_type", None) for info in found]
-        found = [getattr(info, "type", info) for info in found]
-        found = [member for info in found for member in getattr(info, "types", (info,))]
+    # Each step is a field's name, or is empty for an index or a key in brackets.
+    for field_name in re.findall(r"\.(\w+)|\[[^\]]*\]", place):
+        found = [member for info in found for member in _types_below(info, field_name)]
     return found
+
+
+def _types_below(info: Any, field_name: str) -> list[Any]:
+    """The types that one field of a struct may have, or without a name, the items of a container."""
+    if field_name:
+        types = {field.encode_name: field.type for field in getattr(info, "fields", ())}
+        below = types.get(field_name)
+    else:
+        below = getattr(info, "item_type", None) or getattr(info, "value_type", None)
+    if isinstance(below, msgspec.inspect.Metadata):
+        below = below.type
+    return list(below.types) if isinstance(below, msgspec.inspect.UnionType) else [below]

@@ -31,7 +31,11 @@ class Strict(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=Tr
 
 
 class Rules(Strict, frozen=True, kw_only=True):
-    """The base of a mode's rules. Raise ValueError in `__post_init__` for a check across fields."""
+    """The base of a mode's rules. Raise ValueError in `__post_init__` for a check across fields.
+
+    class SizeRules(Rules, frozen=True, kw_only=True):
+        slack: int = 0
+    """
 
     schema_version: Literal[1]
     mode: str

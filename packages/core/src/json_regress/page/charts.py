@@ -10,11 +10,14 @@ from json_regress.page.scales import LinearScale, LogScale, Tick, named_ticks
 
 _MAX_DOTS = 120
 _SHADES = 5
+# Labels of more characters than this, in all, would overlap unless they were slanted.
+_MAX_LEVEL_LABELS = 44
 _KEY = '<svg class="key">{}</svg>'
 Point = tuple[float, float | None]
 
 
 def bars(block: Bars) -> str:
+    """A section with a bar chart. A logarithmic axis is used only where the bars span over a decade."""
     values = [float(value) if value > 0 else 0.0 for value in block.values[:MAX_CELLS]]
     scale = LogScale([0, *values]) if block.log and max(values, default=0) > 10 else _counts(values)
     failing_from = block.limit[0] if block.limit else len(values)
@@ -34,6 +37,7 @@ def bars(block: Bars) -> str:
 
 
 def lines(block: Lines) -> str:
+    """A section with a line for each series. A short series also gets a dot, with a hint, at each point."""
     shown = block.series[:MAX_SERIES]
     points = [_thinned(series) for series in shown]
     xs = [x for series in points for x, _ in series] + ([block.marker[0]] if block.marker else [])
@@ -50,8 +54,10 @@ def lines(block: Lines) -> str:
         style = "limit" if series.is_limit else f"series s{next(styles)}"
         placed = [(x_scale.position(x), None if y is None else 1 - y_scale.position(y)) for x, y in thinned]
         marks.append(_path(placed, style))
+        # A single point makes no line, so it needs its dot even in a limit.
+        has_dots = len(thinned) == 1 or (len(thinned) <= _MAX_DOTS and not series.is_limit)
         for (x, y), (left, top) in zip(thinned, placed, strict=True):
-            if y is not None and (len(thinned) == 1 or (len(thinned) <= _MAX_DOTS and not series.is_limit)):
+            if y is not None and has_dots:
                 name = block.x_names[int(x)] if 0 <= x < len(block.x_names) else number(x)
                 hint = escape(f"{series.name}, {name}: {number(y)}", 200)
                 marks.append(
@@ -67,6 +73,7 @@ def lines(block: Lines) -> str:
 
 
 def heat_map(block: HeatMap) -> str:
+    """A section with a grid, in which each cell is shaded by its share of the largest value."""
     grid = [row[:MAX_CELLS] for row in block.cells[:MAX_CELLS]]
     height, width = max(len(grid), 1), max(map(len, grid), default=1) or 1
     most = max((value for row in grid for value in row if 0 < value < math.inf), default=1)
@@ -105,21 +112,32 @@ def _thinned(series: Series) -> list[Point]:
     stride = math.ceil(2 * len(points) / MAX_POINTS)
     kept: list[Point] = []
     for start in range(0, len(points), stride):
-        known = [(y, x) for x, y in points[start : start + stride] if y is not None]
-        kept += sorted({(x, y) for y, x in (min(known), max(known))}) if known else [points[start]]
+        by_height = [(y, x) for x, y in points[start : start + stride] if y is not None]
+        if by_height:
+            kept += sorted({(x, y) for y, x in (min(by_height), max(by_height))})
+        else:
+            # The whole stretch is a gap, which one of its points keeps open.
+            kept.append(points[start])
     return kept
 
 
 def _path(points: list[Point], style: str) -> str:
-    runs = (
-        list(run) for known, run in itertools.groupby(points, lambda point: point[1] is not None) if known
-    )
-    steps = "".join("M" + "L".join(f"{x:.4f} {y:.4f}" for x, y in run) + "h0" for run in runs)
+    """A line through the points, broken at each gap."""
+    steps = ""
+    for is_gap, run in itertools.groupby(points, lambda point: point[1] is None):
+        if not is_gap:
+            # The final step of no length makes a point between two gaps visible.
+            steps += "M" + "L".join(f"{x:.4f} {y:.4f}" for x, y in run) + "h0"
     return f'<svg viewBox="0 0 1 1" preserveAspectRatio="none"><path class="{style}" d="{steps}"/></svg>'
 
 
 def _marker(position: float, label: str) -> str:
-    anchor = "start" if position < 0.3 else "end" if position > 0.7 else "middle"
+    """A vertical line, whose label leans away from the nearer edge."""
+    anchor = "middle"
+    if position < 0.3:
+        anchor = "start"
+    elif position > 0.7:
+        anchor = "end"
     return (
         f'<line class="marker" x1="{position:.2%}" x2="{position:.2%}" y1="-4" y2="100%"/>'
         f'<text class="marker" x="{position:.2%}" y="-9" text-anchor="{anchor}">{escape(label, 70)}</text>'
@@ -150,9 +168,13 @@ def _tail(label: str, length: int) -> str:
 def _chart(
     block: Bars | Lines | HeatMap, x_ticks: list[Tick], y_ticks: list[Tick], marks: list[str], legend: str
 ) -> str:
-    longest = max((len(label) for _, label in x_ticks), default=0)
+    """The section around a chart's marks: its legend, its grid and its axes."""
+    # Names along the x axis, such as layers, need the page's whole width.
     half = not (isinstance(block, Lines) and block.x_names)
-    slant = "" if longest * len(x_ticks) <= 44 else " slanted" if longest <= 12 else " slanted far"
+    longest = max((len(label) for _, label in x_ticks), default=0)
+    slant = ""
+    if longest * len(x_ticks) > _MAX_LEVEL_LABELS:
+        slant = " slanted" if longest <= 12 else " slanted far"
     axes = []
     for position, label in y_ticks:
         top = f"{1 - position:.2%}"

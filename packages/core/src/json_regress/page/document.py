@@ -16,7 +16,16 @@ _SIGNS = {"good": "✓", "bad": "✗", "doubt": "!"}
 
 
 def render_page(status: str, title: str, blocks: Sequence[Block]) -> str:
-    """`status` is a word such as `match`, `fail` or `review`. The same blocks give the same text."""
+    """One HTML page that loads nothing from elsewhere. The same blocks give the same text.
+
+    Args:
+        status: A word such as `match`, `fail` or `review`, which gives the page its colour.
+        title: What was compared or checked.
+        blocks: The sections, in order. Any that do not fit in the page are counted instead.
+
+    For example: `render_page("pass", "train.jsonl", [Facts([("rows", "1,200")])])`.
+    """
+    # The frame, the style and the script need less than 64 KiB.
     room = MAX_PAGE_BYTES - (64 << 10)
     parts = []
     for block in blocks[:MAX_BLOCKS]:
@@ -26,9 +35,9 @@ def render_page(status: str, title: str, blocks: Sequence[Block]) -> str:
             room -= size
     if left_out := len(blocks) - len(parts):
         parts.append(section("", "", f"{left_out:,} more sections are left out, to keep this page small."))
-    style, script = (
-        resources.files(__package__).joinpath(f"page.{x}").read_text("utf-8") for x in ("css", "js")
-    )
+    folder = resources.files(__package__)
+    style, script = (folder / "page.css").read_text("utf-8"), (folder / "page.js").read_text("utf-8")
+    # Only this style and this script may run, so even text that escaped its markup could do nothing.
     policy = (
         f"default-src 'none'; img-src data:; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
     )

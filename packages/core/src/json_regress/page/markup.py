@@ -7,6 +7,7 @@ from json_regress.terminal import visible
 
 
 def clip(text: str, limit: int = MAX_TEXT) -> str:
+    """At most `limit` characters of `text`, with control and invisible characters spelt out."""
     return visible(text if len(text) <= limit else text[: limit - 1] + "…")
 
 
@@ -24,4 +25,7 @@ def section(title: str, body: str, note: str = "", half: bool = False) -> str:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) < 1e9 and value == int(value) else f"{value:.4g}"
+    """A short label for an axis or a hint: `12,000`, `0.3333`, `1e+12`."""
+    if abs(value) < 1e9 and value == int(value):
+        return f"{value:,.0f}"
+    return f"{value:.4g}"

@@ -19,6 +19,7 @@ _LEGEND = {
 
 
 def viewer(block: Tokens) -> str:
+    """A section that holds the samples as JSON, as far as they fit, and the controls to page through them."""
     # Roles, sources and most texts repeat, so each string is stored once and named by its number.
     strings: dict[str, int] = {}
     size = 0
@@ -27,7 +28,8 @@ def viewer(block: Tokens) -> str:
         nonlocal size
         if text is None:
             return None
-        if (text := clip(text, limit)) not in strings:
+        text = clip(text, limit)
+        if text not in strings:
             size += len(_encode(text))
         return strings.setdefault(text, len(strings))
 
@@ -36,12 +38,12 @@ def viewer(block: Tokens) -> str:
     for sample in block.samples[:MAX_ROWS]:
         rows = []
         for token in sample.tokens[:room]:
-            texts = [
-                intern(token.text, _MAX_TOKEN_TEXT),
-                *map(intern, (token.label, token.role, token.source)),
+            text = intern(token.text, _MAX_TOKEN_TEXT)
+            notes = [
+                intern(note) for note in (token.label, token.role, token.source, ", ".join(token.findings))
             ]
             # An id is sent as text, since JavaScript rounds large integers.
-            rows.append([int(token.index), str(token.id), *texts, intern(", ".join(token.findings))])
+            rows.append([int(token.index), str(token.id), text, *notes])
             if size > _MAX_CHARACTERS // 2:
                 break
         samples.append(

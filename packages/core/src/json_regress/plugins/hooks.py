@@ -47,6 +47,8 @@ class Summary(msgspec.Struct, frozen=True):
 
 
 class Calibration(msgspec.Struct, frozen=True):
+    """A proposal of rules: `Calibration({"absolute": 2e-6}, ["the worst error was 1e-6"])`."""
+
     rules: dict[str, Any]
     """The top-level rule fields to set over the base rules."""
     notes: Sequence[str] = ()
@@ -54,6 +56,8 @@ class Calibration(msgspec.Struct, frozen=True):
 
 
 class Stored(msgspec.Struct, frozen=True):
+    """A file that a mode made, for core to write: `Stored(".txt", [b"hello"])`."""
+
     suffix: str
     """The file's suffix, with its dot."""
     chunks: Iterable[bytes | memoryview]
@@ -66,6 +70,8 @@ class Stored(msgspec.Struct, frozen=True):
 
 
 class Command(msgspec.Struct, frozen=True):
+    """What runs as `json-regress NAME`."""
+
     app: Any
     """A `typer.Typer`. Each command returns its exit code, or raises `Failure`."""
     error_json: Callable[[str], dict[str, Any]] | None = None

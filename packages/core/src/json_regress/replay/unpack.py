@@ -43,6 +43,8 @@ class _Envelope(msgspec.Struct):
 
 
 class Unpacked(msgspec.Struct):
+    """All that a replay needs."""
+
     expected: Source
     actual: Source
     rules: Source | None
@@ -50,7 +52,11 @@ class Unpacked(msgspec.Struct):
 
 
 def unpack(bundle: Source, folder: Path) -> Unpacked:
-    """Write the embedded inputs below `folder`, and nowhere else."""
+    """Write the inputs that `bundle` holds below the empty `folder`, and nowhere else.
+
+    Returns them as sources under their recorded names, with the rules and the recorded report. A bundle
+    that is malformed, or that names a file outside `folder`, raises `Failure`.
+    """
     with unchanged(bundle):
         if bundle.size() > MAX_BUNDLE_BYTES:
             raise bundle.failure("invalid_replay", f"a bundle takes at most {MAX_BUNDLE_BYTES >> 30} GiB")
@@ -96,6 +102,7 @@ def _unpack(document: dict[str, Any], folder: Path) -> Unpacked:
 
 
 def _unpack_side(document: dict[str, Any], side: str, name: str, folder: Path) -> Path:
+    """Write one side's directory, or its file with any parts beside it, and give the path to compare."""
     folder.mkdir()
     for key in (f"{side}_files", f"{side}_parts"):
         files = msgspec.convert(document.get(key, {}), dict[Any, dict[str, Any] | None])
@@ -109,6 +116,7 @@ def _unpack_side(document: dict[str, Any], side: str, name: str, folder: Path) -
 
 
 def _content(holder: dict[str, Any], prefix: str) -> bytes:
+    """The bytes of one embedded file. Its text is taken out of `holder`, which frees the memory."""
     text, encoded = holder.pop(f"{prefix}text", None), holder.pop(f"{prefix}base64", None)
     if isinstance(text, str) and encoded is None:
         return text.encode()

@@ -76,6 +76,11 @@ def test_every_column_that_the_audit_reads_is_compared(column, tmp_path, split):
         assert f"they differ in {column}" in report.summary()
 
 
+def test_ids_that_differ_only_beyond_32_bits():
+    small, large = ({"input_ids": [7, id], "labels": [X, X]} for id in (8, 8 + (1 << 32)))
+    assert outcome([small, large], [small, small]) == ("mismatch", [("sample_changed", "row-2")])
+
+
 def test_a_label_that_the_collator_will_mask_is_compared():
     row = {"input_ids": [7, 8, 9, 2], "labels": [X, 8, 9, 2], "seq_lengths": [2, 2]}
     assert outcome([row | {"labels": [X, 8, X, 2]}], [row]) == ("mismatch", [("sample_changed", "row-1")])

@@ -1,9 +1,10 @@
 """Roles from chat templates: right where the evidence is there, and unknown where it is not."""
 
 import json
-import random
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from json_regress.plugin import Executor
 from json_regress_sft import Failure, audit, plan
@@ -241,21 +242,23 @@ def test_bos_may_open_every_turn(tmp_path):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_rows_of_random_markers_do_not_reach_into_one_another(name, tmp_path, split, cases=60):
-    rng = random.Random(name)
+@settings(max_examples=4, deadline=None, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_rows_of_random_markers_do_not_reach_into_one_another(name, tmp_path, split, data):
     format = FORMATS[name]
-    chats = Chats(tmp_path, format, rng.choice(["<pad>", format.eos]))
+    chats = Chats(tmp_path, format, data.draw(st.sampled_from(["<pad>", format.eos])))
     parts = [part for role, text in TURNS for part in format.turn(role, text[:4])]
     parts += [*format.markers.split(), format.bos, format.eos, "<pad>", "\n"]
-    rows = []
-    for _ in range(cases):
-        row = chats.marked(
-            "".join(rng.choice(["{}", "«{}»"]).format(part) for part in rng.choices(parts, k=8))
-        )
+    pieces = st.sampled_from([*parts, *(f"«{part}»" for part in parts)])
+    # The first row shows that the template was learned, whatever the others are.
+    rows = [chats.marked(f"«Lima{''.join(format.turn('user', 'Hi'))}»")]
+    for _ in range(20):
+        row = chats.marked("".join(data.draw(st.lists(pieces, min_size=8, max_size=8))))
         size = len(row["labels"])
-        left, right = sorted(rng.choices([0, size, rng.randint(0, size)], k=2))
+        left, right = sorted(data.draw(st.tuples(st.integers(0, size), st.integers(0, size))))
         mask = {"attention_mask": [int(left <= at < right) for at in range(size)]}
-        rows.append(row | rng.choice([{}, {}, mask, {"seq_lengths": [left, right - left, size - right]}]))
+        packing = {"seq_lengths": [left, right - left, size - right]}
+        rows.append(row | data.draw(st.sampled_from([{}, mask, packing])))
     for contract in ("causal-lm-unshifted-v1", "causal-lm-shifted-v1"):
         options = {"tokenizer": tmp_path, "contract": contract, "duplicates": True, "max_findings": 10**6}
         split(1 << 20)

@@ -16,8 +16,18 @@ Digests = NDArray[np.void]
 
 def digest_slices(values: Ints, starts: Ints, ends: Ints) -> Digests:
     """A digest of each `values[start:end]`, which does not depend on the width of the integers."""
-    wide = np.ascontiguousarray(values, "<i8")
-    return _digests(wide[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True))
+    slices = map(slice, starts.tolist(), ends.tolist())
+    # Hashing is most of the cost, and ids and labels nearly always fit four bytes.
+    narrow = np.ascontiguousarray(values, "<i4")
+    if np.can_cast(values.dtype, narrow.dtype) or np.array_equal(narrow, values):
+        return _digests(narrow[part] for part in slices)
+    # With one byte more, the text of a wide slice has a length that no narrow one has.
+    return _digests(
+        narrow[part]
+        if np.array_equal(narrow[part], values[part])
+        else b"w" + values[part].astype("<i8").tobytes()
+        for part in slices
+    )
 
 
 def digest_columns(rows: Rows) -> dict[str, Digests]:

@@ -16,6 +16,8 @@ class Listing(msgspec.Struct, frozen=True):
 
     files: dict[str, Source]
     ignored: list[str]
+    irregular: set[str]
+    """Those of `files` that are no regular file: a folder taken as one input, a pipe, a dangling link."""
 
 
 def list_folder(
@@ -28,7 +30,7 @@ def list_folder(
         ignore: Globs, such as `*.log`, for the files and folders to leave out.
         is_one_input: Says whether a subfolder is listed as if it were a file, and not entered.
     """
-    listing = Listing({}, [])
+    listing = Listing({}, [], set())
 
     def enter(here: Source, prefix: str, above: tuple[str, ...]) -> None:
         assert here.path is not None
@@ -46,12 +48,14 @@ def list_folder(
             source = Source(
                 here.side, os.path.join(here.name, entry.name), here.path / entry.name, member=relative
             )
-            if matches_any(ignore, relative):
+            if ignore and matches_any(ignore, relative):
                 listing.ignored.append(relative)
             elif entry.is_dir() and not is_one_input(source):
                 enter(source, relative + "/", (*above, real))
             else:
                 listing.files[relative] = source
+                if not entry.is_file():
+                    listing.irregular.add(relative)
 
     enter(folder, "", ())
     return listing

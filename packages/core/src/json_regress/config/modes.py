@@ -35,7 +35,7 @@ def unregister_mode(name: str) -> None:
 
 def load_mode(name: str) -> Plugin:
     """The mode that rules name. Only its own module is imported."""
-    if name not in MODES.names():
+    if name not in MODES:
         raise Failure(
             "invalid_rules",
             f"the mode '{name}' is not installed{suggestion(name, MODES.names())} "

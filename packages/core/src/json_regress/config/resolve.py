@@ -10,7 +10,6 @@ the bundle. None of them may assume that two pairs get the same answer. At prese
 a file which the mode does not take gets None, and is compared byte for byte.
 """
 
-import contextlib
 import posixpath
 from collections.abc import Sequence
 from typing import Any
@@ -57,7 +56,7 @@ class Resolution(msgspec.Struct, frozen=True):
         Each is under its relative path: within the directory if `source` is a member of one, and otherwise
         from the folder that holds `source`.
         """
-        if source.path is None:
+        if source.path is None or not self.mode.implements("parts"):
             return {}
         own_name = source.member or source.path.name
         parts = {}
@@ -115,11 +114,11 @@ class Plan(msgspec.Struct, frozen=True):
     def parts_of(self, file: Source) -> dict[str, Source]:
         """The files of a directory that are read when `file` is compared, by their relative paths."""
         parts = self.whole.parts_of(file)
-        with contextlib.suppress(Failure):
+        try:
             # A file that is only compared as bytes stands for nothing, since its parts would go unread.
-            if parts and self.whole.takes(file):
-                return parts
-        return {}
+            return parts if parts and self.whole.takes(file) else {}
+        except Failure:
+            return {}
 
     def list_inputs(self, folder: Source) -> Listing:
         """What there is to compare in a directory. A part is left to the file that stands for it."""
@@ -130,7 +129,7 @@ class Plan(msgspec.Struct, frozen=True):
         # other would both drop out.
         covered = {part for name, found in parts.items() if name not in named for part in found}
         files = {name: file for name, file in listing.files.items() if name not in covered}
-        return Listing(files, listing.ignored)
+        return msgspec.structs.replace(listing, files=files)
 
 
 class Resolver:
@@ -186,6 +185,7 @@ class Resolver:
             other = index + 1 if index % 2 == 0 else index - 1
             candidates.append((source, inputs[other] if other < len(inputs) else None))
             if source.is_folder:
-                files = list_folder(source, ignore).files.values()
-                candidates += [(file, None) for file in files if file.path and file.path.is_file()]
+                listing = list_folder(source, ignore)
+                regular = (file for name, file in listing.files.items() if name not in listing.irregular)
+                candidates += [(file, None) for file in regular]
         return candidates

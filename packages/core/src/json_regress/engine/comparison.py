@@ -6,7 +6,7 @@ from json_regress.engine.pair import compare_pair
 from json_regress.errors import Failure, as_failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source
-from json_regress.plugins.manager import blame
+from json_regress.plugins.manager import Blame
 from json_regress.reporting.findings import Findings
 from json_regress.reporting.result import Result
 from json_regress.reporting.summary import NO_MODE
@@ -34,7 +34,7 @@ class Comparison:
             if self.plan.doubt and self.result.status == "match":
                 raise self.plan.doubt
             # A value that cannot be written as JSON is the mode's fault.
-            with blame(self.result.mode):
+            with Blame(self.result.mode):
                 self.report = self.result.to_report()
         except Exception as error:
             self.result = self.failed(as_failure(error))

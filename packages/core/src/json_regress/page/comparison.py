@@ -9,7 +9,7 @@ from json_regress.blocks import Block, Row, Table, Text
 from json_regress.engine.comparison import Comparison
 from json_regress.inputs import Source
 from json_regress.page.document import render_page
-from json_regress.plugins.manager import blame
+from json_regress.plugins.manager import Blame
 from json_regress.reporting.findings import listed_findings
 from json_regress.reporting.report import Report
 from json_regress.reporting.summary import is_about_whole_file, key_values, report_of_file, summarise
@@ -36,7 +36,7 @@ def comparison_page(report: Report, title: str, comparison: Comparison | None) -
     if fields["rules"] is not None:
         blocks.append(Text(canonical.dumps(fields["rules"]).splitlines(), "Rules", preformatted=True))
     # Only a mode's own blocks can be malformed.
-    with blame(report["mode"]):
+    with Blame(report["mode"]):
         return render_page(report.status, title, blocks)
 
 
@@ -49,7 +49,7 @@ def _views(fields: dict[str, Any], comparison: Comparison) -> list[Block]:
         name, report = entry["file"], report_of_file(fields, entry)
         if report["first_difference"] and not is_about_whole_file(report["first_difference"]):
             drawn = _view(comparison, comparison.expected.child(name), comparison.actual.child(name), report)
-            with blame(report["mode"]):
+            with Blame(report["mode"]):
                 for block in drawn:
                     blocks.append(msgspec.structs.replace(block, title=f"{name}: {block.title}".rstrip(": ")))
     return blocks

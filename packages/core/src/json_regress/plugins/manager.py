@@ -20,7 +20,7 @@ import contextlib
 import functools
 import threading
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
@@ -53,17 +53,21 @@ class Plugin:
         self.implementations = implementations
         # pluggy takes an object only once, but one module may be both a mode and a command.
         self._hooks = types.ModuleType(f"{group}:{name}")
-        with self.guard():
+        self._implemented: set[str] = set()
+        self._guard = Blame(name)
+        with self._guard:
             for attribute in dir(implementations):
                 options = _manager.parse_hookimpl_opts(implementations, attribute)
                 if options is not None:
                     setattr(self._hooks, attribute, getattr(implementations, attribute))
+                    hook = options.get("specname") or attribute
+                    self._implemented.add(hook.removeprefix(f"{PROJECT}_"))
                     # Before 1.7, pluggy leaves a plugin out of a call only if it has the hook's name.
-                    vars(self._hooks).setdefault(options.get("specname") or attribute, None)
+                    vars(self._hooks).setdefault(hook, None)
 
     def implements(self, hook: str) -> bool:
         """Whether the plugin has `json_regress_<hook>`, as in `mode.implements("claim")`."""
-        return f"{PROJECT}_{hook}" in vars(self._hooks)
+        return hook in self._implemented
 
     def call(self, hook: str, returns: type | tuple[type, ...], **arguments: object) -> Any:
         """Call this plugin's `json_regress_<hook>`, as in `mode.call("claim", Claim, source=source)`.
@@ -76,12 +80,11 @@ class Plugin:
         Returns:
             The answer, or None if the plugin lacks the hook. Any fault is raised as a `Failure`.
         """
-        if not self.implements(hook):
+        if hook not in self._implemented:
             return None
-        with self.guard():
+        with self._guard:
             with _lock:
-                others = _manager.get_plugins() - {self._hooks}
-                answer = _manager.subset_hook_caller(f"{PROJECT}_{hook}", others)(**arguments)
+                answer = _caller(self._hooks, hook)(**arguments)
             if answer is not None and not isinstance(answer, returns):
                 raise TypeError(f"{PROJECT}_{hook} returned a {type(answer).__name__}")
             return answer
@@ -91,7 +94,7 @@ class Plugin:
 
         Use it around the plugin's code that runs outside a hook, such as a generator that one returned.
         """
-        return blame(self.name)
+        return self._guard
 
 
 class PluginGroup:
@@ -116,6 +119,9 @@ class PluginGroup:
         """The names of the installed and the registered plugins, sorted. Nothing is imported."""
         return sorted({*self._entry_points, *self._loaded})
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._loaded or name in self._entry_points
+
     def is_installed(self, name: str) -> bool:
         """Whether the plugin has an entry point, by which another process can find it too."""
         return name in self._entry_points
@@ -139,7 +145,7 @@ class PluginGroup:
         if rivals:
             raise Failure("plugin_error", f"{self.distributions(name)} both provide '{name}': uninstall one")
         # The import stays outside the lock, where it cannot deadlock with an import in another thread.
-        with blame(name):
+        with Blame(name):
             plugin = Plugin(self.name, name, entry.load())
         with _lock:
             return self._loaded.get(name) or self._add(plugin)
@@ -158,7 +164,7 @@ class PluginGroup:
         with _lock:
             if name in self._loaded and self._loaded[name].implementations is implementations:
                 return self._loaded[name]
-            if name in self.names():
+            if name in self:
                 raise Failure("plugin_error", f"there is already a plugin '{name}' in {self.name}")
             return self._add(plugin)
 
@@ -171,6 +177,7 @@ class PluginGroup:
 
     def _add(self, plugin: Plugin) -> Plugin:
         hooks = plugin._hooks
+        _caller.cache_clear()
         try:
             with plugin.guard():
                 _manager.register(hooks)
@@ -201,12 +208,21 @@ def _all_entry_points() -> Any:
     return metadata.entry_points()
 
 
-@contextlib.contextmanager
-def blame(name: str) -> Iterator[None]:
-    """Like `Plugin.guard`, where only the plugin's name is at hand."""
-    try:
-        yield
-    except (Failure, KeyboardInterrupt):
-        raise
-    except BaseException as error:
-        raise as_failure(error, name) from error
+@functools.cache
+def _caller(hooks: types.ModuleType, hook: str) -> pluggy.HookCaller:
+    """Calls one plugin's hook. It leaves out the plugins of this moment, so each new one clears the cache."""
+    return _manager.subset_hook_caller(f"{PROJECT}_{hook}", _manager.get_plugins() - {hooks})
+
+
+class Blame(contextlib.AbstractContextManager[None]):
+    """What `Plugin.guard` gives. Use `with Blame(name)` where only the plugin's name is at hand."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None and not isinstance(error, Failure | KeyboardInterrupt):
+            raise as_failure(error, self._name) from error

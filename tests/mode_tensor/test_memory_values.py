@@ -74,12 +74,9 @@ def test_what_would_be_compared_only_in_part_is_refused():
     loop = {"a": ONE}
     loop["again"] = loop
     refused = [
-        (np.ma.array(ONE, mask=[True, False]), "masked"),
-        (np.array(["a"]), "cannot be compared"),
-        (np.array([None]), "cannot be compared"),
-        ({"a": ONE, "note": b"bytes"}, "'note'"),
+        (np.ones(1, np.longdouble), "cannot be compared"),
+        ({"a": ONE, "note": object()}, "'note'"),
         ({"a": ONE, "note": "\ud800"}, "'note'"),
-        ({"a": ONE, "count": 2**70}, "'count'"),
         ({"a.b": ONE, "a": {"b": ONE}}, "both named"),
         ({1: ONE, "1": ONE}, "both named"),
         (loop, "deep"),
@@ -199,7 +196,8 @@ def test_stored_arrays_are_read_back_by_their_own_libraries(tmp_path):
 
     np.testing.assert_array_equal(np.load(store(tmp_path, "lone", grid)), grid)
     np.testing.assert_equal(safetensors.numpy.load_file(store(tmp_path, "named", named)), named)
-    np.testing.assert_equal(dict(np.load(store(tmp_path, "complex", {"z": ONE * 1j}))), {"z": ONE * 1j})
+    as_bytes = safetensors.numpy.load_file(store(tmp_path, "complex", {"z": ONE * 1j}))["z"]
+    np.testing.assert_equal(as_bytes.view("complex128").ravel(), ONE * 1j)
     assert (
         store(tmp_path, "one", named).read_bytes()
         == store(tmp_path, "two", dict(reversed(named.items()))).read_bytes()
@@ -220,8 +218,8 @@ def test_storing_follows_the_rules_and_refuses_what_no_format_holds(tmp_path):
     path = store(tmp_path, "a", {"run": {"w": ONE, "note": "x"}}, pointer="/run", ignore=("note",))
 
     assert list(safetensors.numpy.load_file(path)) == ["w"]
-    with pytest.raises(Failure, match="complex128"):
-        store(tmp_path, "b", {"z": ONE * 1j, "h": ONE.astype(dtype("bfloat16"))})
+    with pytest.raises(Failure, match="cannot be compared"):
+        store(tmp_path, "b", {"z": ONE.astype(np.longdouble)})
 
 
 def test_plain_numbers_and_flat_lists_are_tensors():

@@ -13,6 +13,7 @@ from json_regress.plugin import (
     Summary,
     hookimpl,
 )
+from json_regress_json.values.sides import has_types, needs_array_rules
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
@@ -28,8 +29,8 @@ def json_regress_rules() -> "type[JsonRules]":
 
 
 @hookimpl
-def json_regress_claim() -> Claim:
-    return Claim.FALLBACK
+def json_regress_claim(source: Source, other: Source | None, rule_names: frozenset[str]) -> Claim | None:
+    return None if needs_array_rules(source, other, rule_names) else Claim.FALLBACK
 
 
 @hookimpl
@@ -41,6 +42,10 @@ def json_regress_takes(source: Source) -> bool:
 def json_regress_compare(
     expected: Source, actual: Source, rules: "JsonRules", findings: Findings, executor: Executor
 ) -> "Statistics | None":
+    if rules.mode == "values" or has_types(expected) or has_types(actual):
+        from json_regress_json.values.compare import compare_values
+
+        return compare_values(expected, actual, rules, findings)
     from json_regress_json.compare.run import compare
 
     return compare(expected, actual, rules, findings, executor)
@@ -49,15 +54,17 @@ def json_regress_compare(
 @hookimpl
 def json_regress_summary(report: dict[str, Any]) -> Summary:
     from json_regress_json.render.summary import summarise
+    from json_regress_json.values.render import describe
 
-    return summarise(report)
+    return summarise(report, describe)
 
 
 @hookimpl
 def json_regress_view(report: dict[str, Any]) -> "list[Block]":
     from json_regress_json.render.view import view
+    from json_regress_json.values.render import describe
 
-    return view(report)
+    return view(report, describe)
 
 
 @hookimpl
@@ -70,7 +77,20 @@ def json_regress_calibrate(
 
 
 @hookimpl
+def json_regress_store(source: Source, rules: "JsonRules") -> Stored | None:
+    if not has_types(source):
+        return None
+    from json_regress_json.values.stored import store
+
+    return store(source, rules)
+
+
+@hookimpl
 def json_regress_redact(source: Source, other: Source | None, rules: "JsonRules") -> Stored | None:
+    if rules.mode == "values" or has_types(source) or (other is not None and has_types(other)):
+        from json_regress_json.values import stored
+
+        return stored.redact(source, other, rules)
     from json_regress_json.redact.files import redact
 
     return redact(source, other, rules)

@@ -1,5 +1,7 @@
 """What a mode that is built on this one imports. Its rules structs are in `rules`, without numpy."""
 
+from json_regress.values import is_array
+from json_regress.values import number_dtype as number_label
 from json_regress_tensor.compare.batch import Outcome, Pair, compare_pairs, finding_details
 from json_regress_tensor.compare.calibration import Error, calibrate_names, worst_by_name, worst_errors
 from json_regress_tensor.compare.findings import rounded, spell
@@ -16,7 +18,6 @@ from json_regress_tensor.formats.json_tensors import (
     other_members,
     parse_tensors,
 )
-from json_regress_tensor.formats.memory import as_array
 from json_regress_tensor.formats.safetensors import (
     SAFETENSORS_DTYPES,
     read_safetensors,
@@ -24,7 +25,6 @@ from json_regress_tensor.formats.safetensors import (
     safetensors_file,
     safetensors_header,
 )
-from json_regress_tensor.formats.values import is_array, is_json_tensor, number_label
 from json_regress_tensor.kernel.elementwise import as_doubles
 from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
 from json_regress_tensor.model.dtypes import Array, is_whole, label_of
@@ -33,6 +33,8 @@ from json_regress_tensor.model.tensors import BLOCK, ArrayTensor, Tensor, Unread
 from json_regress_tensor.render.charts import tensor_charts
 from json_regress_tensor.render.summary import describe, figure, format_distinct, one_line
 from json_regress_tensor.rules import Tolerances
+from json_regress_tensor.values.arrays import as_array
+from json_regress_tensor.values.claims import is_json_tensor
 
 __all__ = [
     "BLOCK",

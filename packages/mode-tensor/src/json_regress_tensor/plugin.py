@@ -19,12 +19,13 @@ def json_regress_rules() -> "type[TensorRules]":
 
 
 @hookimpl
-def json_regress_claim(source: Source) -> Claim | None:
-    if source.in_memory:
-        from json_regress_tensor.formats.values import claim
+def json_regress_claim(source: Source, other: Source | None, rule_names: frozenset[str]) -> Claim | None:
+    has_arrays = source.tree.has_arrays if source.in_memory else claimed_format(source)
+    if not has_arrays:
+        return None
+    from json_regress_tensor.values.claims import claim
 
-        return claim(source.value)
-    return Claim.FORMAT if claimed_format(source) else None
+    return claim(source, other, rule_names)
 
 
 @hookimpl
@@ -91,7 +92,7 @@ def json_regress_calibrate(
 
 @hookimpl
 def json_regress_store(source: Source, rules: "TensorRules") -> Stored | None:
-    from json_regress_tensor.formats.storing import store
+    from json_regress_tensor.values.stored import store
 
     return store(source, rules)
 

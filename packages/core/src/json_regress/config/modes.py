@@ -101,9 +101,7 @@ def _highest_claim(
         mode.call("claim", Claim, source=source, other=other, rule_names=rule_names) or 0
         for source, other in candidates
     ]
-    if max(claims) != Claim.PART:
-        return max(claims)
-    return min(claims) if rule_names <= set(rules_type(mode).__struct_encode_fields__) else 0
+    return max(claims)
 
 
 def _names_claim_hook(module: str) -> bool:

@@ -18,7 +18,7 @@ from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import scratch_folder
-from json_regress.jsontext import encode_value
+from json_regress.jsontext import read_json
 from json_regress.outputs import replace_file, write_new
 from json_regress.plugins.hooks import MODES, Stored
 from json_regress.replay.pack import can_bundle, pack
@@ -49,7 +49,10 @@ class Regress:
     ) -> Report:
         """Raise `RegressionError` unless `value` matches its baseline.
 
-        `rules` and the keywords are as for `compare`. A test that checks several values names each.
+            regress({"id": 7, "logits": logits}, name="output", ignore_paths=["/id"], absolute=1e-5)
+
+        `value`, `rules` and the keywords are as for `compare`, so a `pathlib.Path` stands for that file.
+        A test that checks several values gives each a `name`.
         """
         __tracebackhide__ = True
         try:
@@ -57,44 +60,53 @@ class Regress:
                 raise Failure("usage_error", "each value that one test checks needs a `name` of its own")
             self._names.add(name)
             with scratch_folder() as scratch:
-                resolver = resolver_from(rules, overrides)
-                actual = _store(Source.from_value("actual", value), resolver, scratch)
-                return self._check(actual, resolver, _file_stem(self._test, name), scratch)
+                return self._check(
+                    value, resolver_from(rules, overrides), _file_stem(self._test, name), scratch
+                )
         except Failure as failure:
             report = failure_report(failure)
         _fail(report, [])
 
-    def _check(self, actual: Source, resolver: Resolver, stem: str, scratch: Path) -> Report:
+    def _check(self, value: object, resolver: Resolver, stem: str, scratch: Path) -> Report:
         __tracebackhide__ = True
-        assert actual.path is not None
-        path = self._folder / (stem + actual.path.suffix)
-        baseline = Source("expected", _shown(path), path)
-        if not path.exists():
-            # A value of another kind was stored under another suffix. Left there, it would still pass.
-            others = self._baselines_of(stem)
-            if not self._update:
-                cause = "there is no baseline"
-                if others:
-                    cause = f"the baseline is of another kind, {others[0].name}"
-                raise baseline.failure("io_error", f"{cause}; write it with pytest --regress-update")
-            report = self._write(baseline, _without_ignored(actual, resolver, scratch), actual, resolver)
-            for other in others:
-                other.unlink()
-                self._on_change(printable(f"removed {_shown(other)}"))
-            return report
-        comparison = Comparison(baseline, actual, resolver, Executor(1))
-        if comparison.report:
-            # A baseline that still matches keeps its values, so that it cannot creep within its tolerance.
-            # It only loses what the rules have come to ignore since it was written.
+        if isinstance(value, os.PathLike):
+            given = actual = _given_file(os.fspath(value), resolver)
+        else:
+            given = Source.from_value("actual", value)
+            actual = _store(given, resolver, scratch)
+        path = self._folder / (stem + _suffix(actual))
+        # A value of another kind was stored under another suffix. Left there, it would still pass.
+        others = [] if path.exists() else self._baselines_of(stem)
+        if path.exists():
+            comparison: Comparison | None = Comparison(_baseline(path), actual, resolver, Executor(1))
+        else:
+            comparison = _with_earlier_format(others, given, actual, resolver)
+        if comparison and comparison.report:
             if self._update:
-                redacted = _without_ignored(baseline, resolver, scratch)
-                if redacted is not baseline and redacted.read_bytes() != baseline.read_bytes():
-                    self._write(baseline, redacted, actual, resolver)
+                self._take_out_ignored(comparison, scratch)
             return comparison.report
-        if not self._update:
-            steps = [f"baseline: {baseline.name}", *self._leave_bundle(comparison, stem)]
+        if comparison and not self._update:
+            steps = [f"baseline: {comparison.expected.name}", *self._leave_bundle(comparison, stem)]
             _fail(comparison.report, [*steps, "if the change is meant: pytest --regress-update"])
-        return self._write(baseline, _without_ignored(actual, resolver, scratch), actual, resolver)
+        if not self._update:
+            cause = f"the baseline is of another kind, {others[0].name}" if others else "there is no baseline"
+            raise _baseline(path).failure("io_error", f"{cause}; write it with pytest --regress-update")
+        report = self._write(_baseline(path), _without_ignored(actual, resolver, scratch), actual, resolver)
+        for other in others:
+            other.unlink()
+            self._on_change(printable(f"removed {_shown(other)}"))
+        return report
+
+    def _take_out_ignored(self, match: Comparison, scratch: Path) -> None:
+        """A baseline that still matches keeps its values, so that it cannot creep within its tolerance.
+
+        It only loses what the rules have come to ignore since it was written.
+        """
+        __tracebackhide__ = True
+        baseline = match.expected
+        redacted = _without_ignored(baseline, match.resolver, scratch)
+        if redacted is not baseline and redacted.read_bytes() != baseline.read_bytes():
+            self._write(baseline, redacted, match.actual, match.resolver)
 
     def _write(self, baseline: Source, content: Source, actual: Source, resolver: Resolver) -> Report:
         """Make `content` the baseline, unless it would be one that the value does not match."""
@@ -130,6 +142,47 @@ class Regress:
         return [f"replay it: json-regress replay {shlex.quote(_shown(path))}"]
 
 
+def _baseline(path: Path) -> Source:
+    return Source("expected", _shown(path), path)
+
+
+def _suffix(file: Source) -> str:
+    """With the format's suffix before that of a compression, as in `.jsonl.gz`."""
+    assert file.path is not None
+    return "".join(file.path.suffixes[-2 if file.has_suffix(".gz", ".bz2", ".xz", ".zst") else -1 :])
+
+
+def _given_file(path: str, resolver: Resolver) -> Source:
+    """A file that the test wrote. A copy of it becomes the baseline."""
+    file = Source.from_path("actual", path)
+    if file.is_folder or resolver.plan([file]).whole.parts_of(file):
+        raise file.failure(
+            "usage_error", "a baseline is one file: check a folder or shards with compare_files"
+        )
+    file.head(1)  # so that a missing file is reported as that, and not as a missing baseline
+    return file
+
+
+def _with_earlier_format(
+    baselines: list[Path], value: Source, actual: Source, resolver: Resolver
+) -> Comparison | None:
+    """Compare a value with a baseline that 0.1.0 wrote for it in another format, if there is one.
+
+    That release stored some arrays as the lists of a JSON file, and others as npy or npz.
+    """
+    if not (value.in_memory and value.tree.has_types and actual.has_suffix(".safetensors")):
+        return None
+    for baseline in map(_baseline, baselines):
+        if baseline.has_suffix(".json", ".npy", ".npz"):
+            # The mode that the value picks alone may not read that format.
+            for_both = Resolver(resolver.source, resolver.overrides)
+            for_both.plan([baseline, value])
+            comparison = Comparison(baseline, actual, for_both, Executor(1))
+            if comparison.report.status != "error":
+                return comparison
+    return None
+
+
 def _store(value: Source, resolver: Resolver, scratch: Path) -> Source:
     """Write the value as its baseline would be, so that both sides are read alike."""
     # The resolver keeps this plan, so the file that the value becomes does not pick another mode.
@@ -137,7 +190,7 @@ def _store(value: Source, resolver: Resolver, scratch: Path) -> Source:
     plugin, rules = resolution.mode, resolution.rules
     stored = plugin.call("store", Stored, source=value, rules=rules)
     if stored is None:
-        stored = Stored(".json", [msgspec.json.format(encode_value(value.value, value)), b"\n"])
+        stored = Stored(".json", [msgspec.json.format(read_json(value)), b"\n"])
     path = scratch / f"actual{stored.suffix}"
     with plugin.guard():
         stored.write(path)

@@ -1,6 +1,7 @@
 """One side of a comparison: a file, a folder or a value in memory. And the check that a file held still."""
 
 import contextlib
+import functools
 import stat
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -8,13 +9,14 @@ from typing import Any, BinaryIO, Self
 
 import msgspec
 
+from json_regress import values
 from json_regress.errors import ErrorCode, Failure
 
 JSON_LINES = (".jsonl", ".ndjson")
 """The suffixes of JSON Lines, in every mode."""
 
 
-class Source(msgspec.Struct, frozen=True):
+class Source(msgspec.Struct, frozen=True, dict=True):
     """What a mode reads. A file source can be read many times, and sent to a worker.
 
     source = Source.from_path("expected", "golden.bin")
@@ -45,6 +47,11 @@ class Source(msgspec.Struct, frozen=True):
     @property
     def in_memory(self) -> bool:
         return self.path is None
+
+    @functools.cached_property
+    def tree(self) -> values.Tree:
+        """The value in memory, walked once however many modes ask."""
+        return values.walk(self.value)
 
     @property
     def is_folder(self) -> bool:

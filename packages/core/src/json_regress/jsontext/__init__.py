@@ -5,7 +5,7 @@ them is what makes JSON slow. Each refusal is a `Failure` of the source that the
 No message quotes a value: the text may hold secrets under a path that the rules ignore.
 """
 
-from json_regress.jsontext.checks import MAX_DEPTH, check_json, check_limits, check_syntax, check_unique_keys
+from json_regress.jsontext.checks import check_json, check_limits, check_syntax, check_unique_keys
 from json_regress.jsontext.numbers import EXACT, canonical_number, exact_value, parse_number, range_fault
 from json_regress.jsontext.reading import (
     MAX_DOCUMENT_BYTES,
@@ -20,7 +20,7 @@ from json_regress.jsontext.reading import (
 from json_regress.jsontext.scanning import count_members, mask_escapes, nesting, paused_gc
 from json_regress.jsontext.shown import MAX_SHOWN_BYTES, REDACTED, shown_briefly, shown_value
 from json_regress.jsontext.values import encode_node, encode_sorted, encode_value, without_type
-from json_regress.values import escape_key, pointer, pointer_steps
+from json_regress.values import MAX_DEPTH, escape_key, pointer, pointer_steps
 
 __all__ = [
     "EXACT",

@@ -26,8 +26,8 @@ from json_regress.jsontext.scanning import (
     nesting,
     paused_gc,
 )
+from json_regress.values import MAX_DEPTH
 
-MAX_DEPTH = 128
 _TOO_DEEP = f"containers are nested more than {MAX_DEPTH} deep"
 
 

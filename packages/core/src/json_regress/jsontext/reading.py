@@ -10,7 +10,7 @@ import msgspec
 from json_regress.inputs import LineTooLong, Source, as_utf8, line_blocks, open_text, unchanged
 from json_regress.jsontext.checks import check_json, check_limits, check_syntax, check_unique_keys, skip_value
 from json_regress.jsontext.numbers import parse_number
-from json_regress.jsontext.values import encode_value
+from json_regress.jsontext.values import encode_node
 
 MAX_DOCUMENT_BYTES = 4 << 30
 MAX_LINE_BYTES = 256 << 20
@@ -24,7 +24,7 @@ def read_json(source: Source) -> bytes:
     check_json(text, source)
     """
     if source.in_memory:
-        return encode_value(source.value, source)
+        return source.tree.text or encode_node(source.tree.root, source)
     with source.open() as file:
         size = os.fstat(file.fileno()).st_size
         if size > MAX_DOCUMENT_BYTES:

@@ -29,9 +29,6 @@ class Claim(enum.IntEnum):
 
     FALLBACK = 1
     """It will try anything."""
-    PART = 2
-    """It holds the mode's kind of value among others. This counts only if the mode has at least as good
-    a claim on every input, and has every rule that was given."""
     FORMAT = 3
     """It knows the file's suffix, or the value's type."""
     CONTENT = 4

@@ -31,6 +31,7 @@ from json_regress.values.tree import (
     leaves,
     number_dtype,
     type_label,
+    types_differ,
     with_children,
 )
 from json_regress.values.walking import TooManyEntries, encode_sorted, plain_text, walk
@@ -65,6 +66,7 @@ __all__ = [
     "pointer_steps",
     "read_document",
     "type_label",
+    "types_differ",
     "walk",
     "with_children",
     "write_document",

@@ -40,14 +40,15 @@ def _array_node(value: Any, walk: Callable[[object], Node]) -> Node | None:
         return _polars(value, walk)
     if is_instance(value, "pyarrow", "Array") or is_instance(value, "pyarrow", "ChunkedArray"):
         return Typed(str(value.type), walk(value.to_pylist()), (len(value),))
-    if is_instance(value, "array", "array"):
-        return Typed(f"array({value.typecode!r})", walk(value.tolist()), (len(value),))
+    if is_instance(value, "array", "array") or isinstance(value, memoryview):
+        view = memoryview(value)
+        return Typed(f"buffer of {view.format!r}", walk(value.tolist()), view.shape)
     if is_instance(value, "pandas", "Series"):
         return Refused("a Series has labels: pass its to_dict() or its tolist()", value)
     if not is_array(value):
         return None
     if type(value).__module__.startswith("pandas") and not is_instance(value.dtype, "numpy", "dtype"):
-        return Typed(repr(value.dtype), walk(value.tolist()), value.shape)
+        return _pandas_extension(value, walk)
     return _foreign(value, walk)
 
 
@@ -97,7 +98,7 @@ def _masked(value: Any, walk: Callable[[object], Node]) -> Node:
     data = value.data.copy()
     data[mask] = numpy.zeros((), data.dtype)
     parts = {Key("data", None): _numpy(data, walk), "mask": _numpy(mask, walk)}
-    return Typed(f"masked {_name(value.dtype)}", parts, value.shape)
+    return Typed("masked", parts, value.shape)
 
 
 def _sparse(value: Any) -> Node:
@@ -111,7 +112,7 @@ def _sparse(value: Any) -> Node:
         Key("values", None): Array(_name(value.dtype), entries.data.shape, entries.data),
         "coordinates": Array("int64", coordinates.shape, coordinates),
     }
-    return Typed(f"sparse {_name(value.dtype)}", parts, tuple(map(int, value.shape)))
+    return Typed("sparse", parts, tuple(map(int, value.shape)))
 
 
 def _polars(series: Any, walk: Callable[[object], Node]) -> Node:
@@ -125,6 +126,15 @@ def _polars(series: Any, walk: Callable[[object], Node]) -> Node:
     if "'ns'" in str(dtype) or "Time" in str(dtype):
         series = series.to_physical()
     return Typed(str(dtype), walk(series.to_list()), (len(series),))
+
+
+def _pandas_extension(value: Any, walk: Callable[[object], Node]) -> Node:
+    """An Index or an array of one of pandas' own dtypes, such as `Int64`, which can have missing values."""
+    missing = value.isna()
+    if value.dtype.kind in "biuf" and not missing.any():
+        return _numpy(value.to_numpy(), walk)
+    elements = [None if is_missing else element for element, is_missing in zip(value, missing, strict=True)]
+    return Typed(repr(value.dtype), walk(elements), value.shape)
 
 
 def _foreign(value: Any, walk: Callable[[object], Node]) -> Node:

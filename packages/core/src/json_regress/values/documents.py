@@ -22,7 +22,7 @@ from json_regress.values.tree import Array, Node, Refused, Tree, Typed, children
 from json_regress.values.walking import encode_sorted
 
 DOCUMENT_KEY = "json-regress-value"
-_START = re.compile(rb'\s*\{\s*"%b"\s*:' % DOCUMENT_KEY.encode())
+_START = re.compile(rb'(?s:.{8}\{"__metadata__":)?\s*\{\s*"%b"\s*:' % DOCUMENT_KEY.encode())
 
 
 class Unwritable(ValueError):
@@ -34,7 +34,7 @@ class Unwritable(ValueError):
 
 
 def is_document(start: bytes) -> bool:
-    """Whether JSON text that starts so is a stored value."""
+    """Whether a file that starts so is such a document, or a safetensors file with one as its metadata."""
     return _START.match(start) is not None
 
 
@@ -61,9 +61,11 @@ def write_document(root: Node, put_away: Callable[[ValuePath, Array], str] | Non
             return {"$decimal": str(node)}
         if kind is complex or (kind is float and not math.isfinite(node)):
             return {"$number": repr(node)}
+        if kind is dict:
+            node = dict(sorted(node.items()))  # so that arrays are put away in the same order every time
         inside = with_children(node, lambda step, member: written(member, (*path, step)))
         if kind is dict and any(type(key) is Key or key.startswith("$") for key in node):
-            return {"$members": [[str(key), getattr(key, "name", key), inside[key]] for key in sorted(node)]}
+            return {"$members": [[str(key), getattr(key, "name", key), inside[key]] for key in node]}
         return inside
 
     try:

@@ -41,7 +41,7 @@ class Typed(msgspec.Struct, frozen=True, eq=False):
 
     @property
     def is_masked(self) -> bool:
-        return self.dtype.startswith("masked ")
+        return self.dtype == "masked"
 
 
 class Refused(msgspec.Struct, frozen=True, eq=False):
@@ -70,6 +70,13 @@ class Tree(msgspec.Struct):
 def type_label(node: Array | Typed) -> str:
     """A node's type for people: `float32 [2, 3]`."""
     return node.dtype if node.shape is None else f"{node.dtype} {list(node.shape)}"
+
+
+def types_differ(expected: Array | Typed, actual: Array | Typed) -> bool:
+    """Whether two types disagree. To an array, a named tuple is a list like any other, with no dtype."""
+    if (expected.shape is None) != (actual.shape is None):
+        return False
+    return (expected.dtype, expected.shape) != (actual.dtype, actual.shape)
 
 
 def number_dtype(node: Node) -> str | None:

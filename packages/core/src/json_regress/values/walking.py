@@ -32,6 +32,7 @@ encode_sorted = msgspec.json.Encoder(order="sorted", decimal_format="number").en
 
 _SIMPLE = {str, float, bool, type(None)}
 _PLAIN = {*_SIMPLE, int, dict, list, tuple}
+_NUMBERS: tuple[Any, ...] = (int, float, Decimal, complex)
 _AT_ONCE = 512
 _INT64 = range(-(2**63), 2**63)
 _TOO_DEEP = f"containers are nested more than {MAX_DEPTH} deep"
@@ -207,8 +208,8 @@ def _leaf(value: Any) -> Node:
     """A subclass of text or of a number becomes its base class."""
     if isinstance(value, str):
         return str.__str__(value)
-    for base in (int, float, Decimal, complex):
-        if isinstance(value, base):
+    for base in _NUMBERS:
+        if issubclass(type(value), base):
             return base(value)
     text = as_text(value)
     if text is None:

@@ -42,7 +42,7 @@ def is_json_recording(source: Source) -> bool:
 
 def arrays_in(value: object) -> dict[int, object]:
     """The arrays that a recording in memory has in place of JSON tensors, by checkpoint index."""
-    checkpoints = value.get("checkpoints") if isinstance(value, Mapping) else None
+    checkpoints = value["checkpoints"] if isinstance(value, Mapping) and "checkpoints" in value else None
     return {
         index: checkpoint["tensor"]
         for index, checkpoint in enumerate(checkpoints if isinstance(checkpoints, list | tuple) else ())

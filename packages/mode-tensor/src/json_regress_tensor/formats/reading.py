@@ -6,14 +6,15 @@ import msgspec
 
 from json_regress import canonical
 from json_regress.plugin import Source
+from json_regress.values import DOCUMENT_KEY
 from json_regress_tensor.formats import TensorFile, builtin
 from json_regress_tensor.formats.json_document import read_json_tensor
-from json_regress_tensor.formats.memory import read_value
 from json_regress_tensor.formats.registry import InstalledFormat, format_of
 from json_regress_tensor.formats.safetensors import METADATA
-from json_regress_tensor.formats.values import holds_array, number_label
 from json_regress_tensor.model.tensors import Setting, Tensor
 from json_regress_tensor.rules import TensorRules
+from json_regress_tensor.values.named import at_pointer, read_value, reconcile, tensors_of
+from json_regress_tensor.values.stored import holds_tensors, tree_of
 
 Tensors = Tensor | dict[str, Tensor]
 """A lone tensor, or several by name."""
@@ -47,10 +48,11 @@ def read_pair(expected: Source, actual: Source, rules: TensorRules) -> Inputs:
         # Nobody asked for just the tensor of a file in a directory, so all of the file counts.
         settings = [{**texts, **side.other_members} for texts, side in zip(settings, sides, strict=True)]
         other_members = []
+    tensors: list[Tensors]
     if any(settings):
         tensors = [_with_settings(side, texts) for side, texts in zip(sides, settings, strict=True)]
     else:
-        tensors = [side.contents.tensors for side in sides]
+        tensors = list(reconcile(sides[0].contents.tensors, sides[1].contents.tensors, rules))
     is_sharded = any(side.is_sharded for side in sides)
     return Inputs(tensors[0], tensors[1], other_members, distribute=is_sharded and METADATA in sections)
 
@@ -67,6 +69,9 @@ def read_file(source: Source, installed: InstalledFormat, steps: list[str]) -> t
         answer = installed.format.read(source)
     if not isinstance(answer, TensorFile):
         return TensorFile(read_value(answer, steps, source)), steps
+    if DOCUMENT_KEY in answer.metadata.get(METADATA, ()):
+        tree = tree_of(answer.tensors, answer.metadata[METADATA], source, in_memory=False)
+        return TensorFile(tensors_of(tree.root, source)), []
     members = answer.tensors.values() if isinstance(answer.tensors, dict) else [answer.tensors]
     if all(isinstance(member, Tensor) for member in members):
         return answer, []
@@ -75,8 +80,9 @@ def read_file(source: Source, installed: InstalledFormat, steps: list[str]) -> t
 
 def _read_side(source: Source, rules: TensorRules) -> _Side:
     if source.in_memory:
-        if holds_array(source.value) or number_label(source.value):
-            return _Side(source, False, TensorFile(read_value(source.value, rules.pointer_steps(), source)))
+        if holds_tensors(source):
+            root = at_pointer(source.tree.root, rules.pointer_steps(), source)
+            return _Side(source, False, TensorFile(tensors_of(root, source)))
         if isinstance(source.value, list | tuple) and not rules.pointer_steps():
             raise source.failure("invalid_input", "this list has no single dtype: wrap it in numpy.asarray")
     elif installed := format_of(source):

@@ -16,6 +16,8 @@ from json_regress_tensor.formats.reading import read_file
 from json_regress_tensor.formats.registry import InstalledFormat, format_of
 from json_regress_tensor.model.tensors import PLACEHOLDER, Tensor, Unreadable
 from json_regress_tensor.rules import TensorRules
+from json_regress_tensor.values.named import collapsed, ignored_containers
+from json_regress_tensor.values.stored import redact_value
 
 MAX_REDACTED_VALUES = 1 << 30
 """No bundle holds more, and a small file of sparse or repeated values must not be written out first."""
@@ -26,6 +28,8 @@ Chunks = Iterable[bytes | memoryview]
 def redact(source: Source, rules: TensorRules) -> Stored | None:
     """The file without its ignored values, or None if it has none."""
     assert source.path is not None
+    if stored := redact_value(source, rules):
+        return stored
     names = Names(rules)
     rename = rules.rename if source.side == "actual" else {}
 
@@ -34,7 +38,7 @@ def redact(source: Source, rules: TensorRules) -> Stored | None:
 
     try:
         if installed := format_of(source):
-            chunks = _redact_file(source, installed, rules.pointer_steps(), is_ignored)
+            chunks = _redact_file(source, installed, rules, is_ignored)
         else:
             chunks = _redact_json(source, rules, is_ignored)
     except ValueError as error:
@@ -43,11 +47,12 @@ def redact(source: Source, rules: TensorRules) -> Stored | None:
 
 
 def _redact_file(
-    source: Source, installed: InstalledFormat, steps: list[str], is_ignored: Callable[[str], bool]
+    source: Source, installed: InstalledFormat, rules: TensorRules, is_ignored: Callable[[str], bool]
 ) -> Chunks | None:
-    contents, steps = read_file(source, installed, steps)
+    contents, steps = read_file(source, installed, rules.pointer_steps())
     is_lone = isinstance(contents.tensors, Tensor)
     tensors = {"": contents.tensors} if is_lone else contents.tensors
+    tensors = collapsed(tensors, ignored_containers([tensors], rules))
     kept = {name: PLACEHOLDER if is_ignored(name) else tensor for name, tensor in tensors.items()}
     metadata = {section: dict(entries) for section, entries in contents.metadata.items()}
     for section, entries in metadata.items():

@@ -1,0 +1,101 @@
+"""The way to the tensor kernel, which is in another distribution and may not be installed."""
+
+from typing import Any, TypeVar
+
+from json_regress.plugin import Plugin, PluginGroup, Rules, Source, Stored, hookspec
+from json_regress.values import Node, Tree
+
+_Rules = TypeVar("_Rules", bound=Rules)
+_answer = hookspec(firstresult=True)
+
+
+class ArrayHooks:
+    """Private to the built-in modes. `rules` is always of the type that the first hook returns."""
+
+    @_answer
+    def json_regress_array_rules(self) -> type[Rules] | None:
+        """The rules for arrays."""
+
+    @_answer
+    def json_regress_judge_arrays(
+        self, pairs: list[tuple[str, Node, Node]], rules: Rules, detailed: bool
+    ) -> list[tuple[str | None, Any]] | None:
+        """For each (dotted name, expected, actual), a finding's code or None, and details if `detailed`."""
+
+    @_answer
+    def json_regress_describe_arrays(self, code: str, details: dict[str, Any]) -> str | None:
+        """A line about such a finding."""
+
+    @_answer
+    def json_regress_apply_names(
+        self, expected: Node, actual: Node, rules: Rules
+    ) -> tuple[Node, Node] | None:
+        """The two trees as `ignore` and `rename` leave them."""
+
+    @_answer
+    def json_regress_hide_names(self, root: Node, rules: Rules) -> tuple[Node] | None:
+        """The tree with a placeholder for what `ignore` names."""
+
+    @_answer
+    def json_regress_write_arrays(self, root: Node, source: Source) -> Stored | None:
+        """A safetensors file of the whole tree."""
+
+    @_answer
+    def json_regress_read_arrays(self, source: Source) -> Tree | None:
+        """The tree in such a file. None if the file holds only named tensors."""
+
+
+_KERNELS = PluginGroup("json_regress.arrays", ArrayHooks)
+
+
+def load_kernel() -> Plugin | None:
+    """None unless mode `tensor` is installed."""
+    return _KERNELS.load("tensor") if "tensor" in _KERNELS.names() else None
+
+
+def share_of(rules: Rules, kind: type[_Rules]) -> _Rules:
+    """The rules that `kind` has fields for. A rule that both modes have applies in both."""
+    shared = set(kind.__struct_fields__).intersection(rules.__struct_fields__)
+    return kind(**{name: getattr(rules, name) for name in shared})
+
+
+class Kernel:
+    """The kernel under the rules of one comparison."""
+
+    def __init__(self, plugin: Plugin, rules: Rules) -> None:
+        self._plugin = plugin
+        kind = plugin.call("array_rules", type)
+        self._rules = share_of(rules, kind)
+        defaults = share_of(share_of(rules, Rules), kind)
+        given = {
+            name for name in kind.__struct_fields__ if getattr(self._rules, name) != getattr(defaults, name)
+        }
+        self.has_names = bool(given & {"ignore", "rename"})
+        self.is_exact = given <= {"ignore", "rename"}
+        """Whether no rule says how arrays are judged."""
+
+    @classmethod
+    def under(cls, rules: Rules) -> "Kernel | None":
+        plugin = load_kernel()
+        return cls(plugin, rules) if plugin else None
+
+    def judge(
+        self, pairs: list[tuple[str, Node, Node]], detailed: bool = False
+    ) -> list[tuple[str | None, Any]]:
+        if not pairs:
+            return []
+        return list(
+            self._plugin.call("judge_arrays", list, pairs=pairs, rules=self._rules, detailed=detailed)
+        )
+
+    def apply_names(self, expected: Node, actual: Node) -> tuple[Node, ...]:
+        return tuple(
+            self._plugin.call("apply_names", tuple, expected=expected, actual=actual, rules=self._rules)
+        )
+
+    def hide_names(self, root: Node) -> Node:
+        return (
+            self._plugin.call("hide_names", tuple, root=root, rules=self._rules)[0]
+            if self.has_names
+            else root
+        )

@@ -1,0 +1,49 @@
+"""Which inputs have types that JSON lacks: values in memory, and the baselines that hold them."""
+
+from json_regress import values
+from json_regress.plugin import Source
+from json_regress.values import Tree
+
+
+def has_types(source: Source) -> bool:
+    """Whether the input is more than JSON. Only the start of a file is read."""
+    if source.in_memory:
+        return source.tree.has_types
+    # Looking into each JSON file of a directory would slow it. As plain JSON, its types are compared too.
+    suffixes = (".safetensors",) if source.member else (".json", ".safetensors")
+    return source.has_suffix(*suffixes) and not source.is_folder and values.is_document(source.head(64))
+
+
+def needs_array_rules(source: Source, other: Source | None, rule_names: frozenset[str]) -> bool:
+    """Whether a side has arrays, and a rule is given that mode `json` lacks."""
+    if not rule_names or not any(map(_has_arrays, filter(None, (source, other)))):
+        return False
+    from json_regress_json.rules import JsonRules
+
+    return not rule_names <= set(JsonRules.__struct_encode_fields__)
+
+
+def _has_arrays(source: Source) -> bool:
+    return (
+        source.tree.has_arrays
+        if source.in_memory
+        else source.has_suffix(".safetensors") and has_types(source)
+    )
+
+
+def read_tree(source: Source) -> Tree:
+    """The tree of an input that `has_types`."""
+    if source.in_memory:
+        return source.tree
+    if source.has_suffix(".json"):
+        try:
+            return values.read_document(source.read_bytes())
+        except ValueError as error:
+            raise source.failure("invalid_input", f"the stored value is damaged: {error}") from None
+    from json_regress_json.values.kernel import load_kernel
+
+    kernel = load_kernel()
+    if kernel is None:
+        raise source.failure("invalid_input", "it holds arrays: install json-regress-mode-tensor to read it")
+    tree: Tree = kernel.call("read_arrays", Tree, source=source)
+    return tree

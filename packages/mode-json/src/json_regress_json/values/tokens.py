@@ -1,0 +1,216 @@
+"""The tokens of one comparison, and the verdict on each pair of them.
+
+Two arrays of numbers go to the kernel. All else that has a token is checked for its type, and then opened:
+the JSON walk goes on with its text. An array is opened too where JSON rules select its elements, as
+`{"path": "$.scores[*]", "absolute": 0.1}` does, and where the other side is a plain list.
+"""
+
+import functools
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from msgspec import Raw
+
+from json_regress import values
+from json_regress.jsontext import encode_node
+from json_regress.plugin import Failure, Source
+from json_regress.values import Array, Node, Typed, ValuePath
+from json_regress_json.compare import raw
+from json_regress_json.compare.batch import Pairs
+from json_regress_json.compare.leaves import Judged, Leaves
+from json_regress_json.rules.scopes import Scope
+from json_regress_json.values.kernel import Kernel
+
+# An array of up to this many values is shown as a list. Under no tensor rule, each that differs is a finding.
+_SMALL = 10_000
+# Lists of numbers, without an integer so long that a double would round it.
+_NUMBERS = re.compile(rb"[-+.,\[\]0-9eE]+")
+_LONG_INTEGER = re.compile(rb"(?<![.0-9])[0-9]{16}")
+
+
+class _Token(NamedTuple):
+    source: Source
+    path: ValuePath
+    node: Array | Typed
+
+    @property
+    def is_small(self) -> bool:
+        return math.prod(self.node.shape or ()) <= _SMALL
+
+
+class Tokens(Leaves):
+    def __init__(self, kernel: Kernel | None) -> None:
+        self._kernel = kernel
+        # No text of the user's can start with a mark that is drawn only now.
+        self._prefix = os.urandom(12).hex()
+        self.mark = b'"' + self._prefix.encode()
+        self._pattern = re.compile(self.mark + rb'[0-9]+"')
+        self._tokens: list[_Token] = []
+        self._opened: dict[bytes, bytes] = {}
+        self._failed: list[tuple[str, Node, Node]] = []
+
+    def text_of(self, node: Node, source: Source, path: ValuePath = ()) -> bytes:
+        """The JSON text of a node, with a new token for each array and each typed node."""
+        return encode_node(node, source, functools.partial(self._add, source), path)
+
+    def explained(self, details: dict[str, Any]) -> Any:
+        """A finding's full details. The kernel's take a second pass, so only listed findings get them."""
+        if self._kernel is None or "failed" not in details:
+            return details
+        return self._kernel.judge([self._failed[details["failed"]]], detailed=True)[0][1]
+
+    def judge(self, pairs: Pairs) -> list[Judged]:
+        scope = pairs.scope
+        texts = list(zip(map(bytes, pairs.expected), map(bytes, pairs.actual), strict=True))
+        if scope.matchers or scope.waived:
+            return [
+                Judged(opened=(self._for_matcher(expected, scope), self._for_matcher(actual, scope)))
+                for expected, actual in texts
+            ]
+        numeric = {at: pair for at, both in enumerate(texts) if (pair := self._for_kernel(*both))}
+        verdicts = self._kernel.judge(list(numeric.values())) if self._kernel else []
+        codes = {at: code for at, (code, _) in zip(numeric, verdicts, strict=True)}
+        return [
+            self._after_kernel(both, numeric[at], codes[at], scope) if at in numeric else self._by_type(*both)
+            for at, both in enumerate(texts)
+        ]
+
+    def plain(self, value: Raw) -> Raw:
+        return self._replaced(value, lambda token: True)
+
+    def outline(self, value: Raw) -> Raw:
+        # Under a tolerance, arrays with any values might match.
+        return self._replaced(value, lambda token: self._kernel is None or self._kernel.is_exact)
+
+    def shown(self, value: Raw) -> Raw:
+        return self._replaced(value, lambda token: token.is_small, values.type_label)
+
+    def _add(self, source: Source, path: ValuePath, node: Array | Typed) -> str:
+        self._tokens.append(_Token(source, path, node))
+        return f"{self._prefix}{len(self._tokens) - 1}"
+
+    def _find(self, text: bytes) -> _Token | None:
+        return self._tokens[int(text[len(self.mark) : -1])] if text.startswith(self.mark) else None
+
+    def _open(self, text: bytes) -> bytes:
+        """What a token stands for. Raises `Failure` for an array that JSON cannot hold."""
+        token = self._find(text)
+        if token is None:
+            return text
+        if text not in self._opened:
+            if isinstance(token.node, Typed):
+                self._opened[text] = self.text_of(token.node.value, token.source, token.path)
+            else:
+                self._opened[text] = encode_node(token.node, token.source, None, token.path)
+        return self._opened[text]
+
+    def _by_type(self, expected: bytes, actual: bytes) -> Judged:
+        """Compare the types if both sides have one, and go on inside."""
+        expected_token, actual_token = self._find(expected), self._find(actual)
+        if expected_token is None or actual_token is None:
+            return Judged(opened=(self._against_plain(expected), self._against_plain(actual)))
+        nodes = expected_token.node, actual_token.node
+        if not values.types_differ(*nodes):
+            return Judged(opened=(Raw(self._open(expected)), Raw(self._open(actual))))
+        details: dict[str, Any] = {"expected_dtype": nodes[0].dtype, "actual_dtype": nodes[1].dtype}
+        if nodes[0].shape is None or nodes[1].shape is None:
+            return Judged("dtype_mismatch", details)
+        details |= {"expected_shape": list(nodes[0].shape), "actual_shape": list(nodes[1].shape)}
+        if nodes[0].shape != nodes[1].shape:
+            return Judged("shape_mismatch", details)
+        if not all(node.dtype.startswith("<U") for node in nodes):
+            return Judged("dtype_mismatch", details)
+        # The width of text is part of its dtype, so a text that changed is often the cause.
+        return Judged("dtype_mismatch", details, (Raw(self._open(expected)), Raw(self._open(actual))))
+
+    def _against_plain(self, text: bytes) -> Raw:
+        token = self._find(text)
+        if token and isinstance(token.node, Typed) and token.node.is_masked:
+            return Raw(encode_node(token.node, token.source, None, token.path))
+        return Raw(self._open(text))
+
+    def _for_matcher(self, text: bytes, scope: Scope) -> Raw:
+        """A matcher asks only for the type of an array, unless another selects its elements."""
+        token = self._find(text)
+        shape = token and token.node.shape
+        if token and shape and type(token.node) is Array and not reaches_inside(scope, len(shape)):
+            return Raw(b"[]")
+        return self._against_plain(text)
+
+    def _for_kernel(self, expected: bytes, actual: bytes) -> tuple[str, Node, Node] | None:
+        """The name and the two sides, if this pair is the kernel's to judge."""
+        tokens = [token for token in map(self._find, (expected, actual)) if token]
+        if self._kernel is None or any(type(token.node) is not Array for token in tokens):
+            return None
+        name, node = values.dotted(tokens[0].path), tokens[0].node
+        if len(tokens) == 2:
+            return name, node, tokens[1].node
+        plain = actual if self._find(expected) else expected
+        if self._kernel.is_exact or "float" not in node.dtype or not _is_grid(plain):
+            return None
+        return (name, node, raw.decode(plain)) if plain is actual else (name, raw.decode(plain), node)
+
+    def _after_kernel(
+        self, texts: tuple[bytes, bytes], pair: tuple[str, Node, Node], code: str | None, scope: Scope
+    ) -> Judged:
+        assert self._kernel is not None
+        token = self._find(texts[0]) or self._find(texts[1])
+        assert token is not None
+        has_json_rules = reaches_inside(scope, len(token.node.shape or ()))
+        if code is None and not (has_json_rules and scope.matchers_below):
+            return Judged()
+        if code in (None, "numeric_mismatch") and (
+            has_json_rules or (self._kernel.is_exact and token.is_small)
+        ):
+            try:
+                return Judged(opened=(Raw(self._open(texts[0])), Raw(self._open(texts[1]))))
+            except Failure:
+                if has_json_rules:
+                    raise
+        self._failed.append(pair)
+        return Judged(code, {"failed": len(self._failed) - 1})
+
+    def _replaced(
+        self, value: Raw, opens: Callable[[_Token], bool], label: Callable[[Array | Typed], str] | None = None
+    ) -> Raw:
+        """The text with no tokens. An array that is not opened, or cannot be, becomes a string."""
+
+        def replacement(found: re.Match[bytes]) -> bytes:
+            token = self._find(found[0])
+            assert token is not None
+            if isinstance(token.node, Typed) and not token.node.is_masked:
+                return self._pattern.sub(replacement, self._open(found[0]))
+            try:
+                if opens(token):
+                    return bytes(self._against_plain(found[0]))
+            except Failure:
+                pass
+            return raw.encode(f"<{label(token.node) if label else 'array'}>")
+
+        return Raw(self._pattern.sub(replacement, bytes(value)))
+
+
+@functools.lru_cache(256)
+def reaches_inside(scope: Scope, axes: int) -> bool:
+    """Whether a JSON rule applies to the rows or the elements of an array with this many axes."""
+    scopes = {scope}
+    for _ in range(axes):
+        if any(each.arrays for each in scopes):
+            return True
+        scopes = {each.child(index) for each in scopes for index in (None, *each.indices)}
+        if any(each.ignored or each.matchers for each in scopes):
+            return True
+    return any(each.tolerances for each in scopes)
+
+
+def _is_grid(text: bytes) -> bool:
+    """Whether this is a number, or lists of numbers that are all as long as their neighbours."""
+    if not _NUMBERS.fullmatch(text) or _LONG_INTEGER.search(text):
+        return False
+    level = [raw.decode(text)]
+    while level and all(type(item) is list and len(item) == len(level[0]) for item in level):
+        level = [element for item in level for element in item]
+    return list not in map(type, level)

@@ -1,0 +1,1 @@
+"""Python values in mode `tensor`: as named tensors, as baselines, and inside the other modes."""

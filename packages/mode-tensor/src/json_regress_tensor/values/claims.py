@@ -1,0 +1,40 @@
+"""Which values in memory are this mode's when no rules name one. Nothing here imports numpy."""
+
+from json_regress.plugin import Claim, Rules, Source
+from json_regress.values import Array, Tree, is_document
+from json_regress_tensor.rules import TensorRules
+
+_RULES = frozenset(TensorRules.__struct_encode_fields__)
+_RULES_OF_EVERY_MODE = frozenset(Rules.__struct_encode_fields__)
+
+
+def is_json_tensor(value: object) -> bool:
+    """Whether it is meant as `{shape, dtype, data}`, whatever types its numbers have."""
+    return type(value) is dict and type(value.get("dtype")) is str and "data" in value
+
+
+def claim(source: Source, other: Source | None, rule_names: frozenset[str]) -> Claim | None:
+    """Claim a file of tensors or a value with arrays, unless a rule or the other side asks for JSON.
+
+    Modes `json` and `values` compare the shape and dtype of an array too, so this settles the form of
+    the report, and never whether a change is seen.
+    """
+    if not source.in_memory:
+        # A baseline that holds a whole value can be compared under JSON rules too.
+        is_stored = (
+            not rule_names <= _RULES and source.has_suffix(".safetensors") and is_document(source.head(64))
+        )
+        return None if is_stored else Claim.FORMAT
+    tree = source.tree
+    if is_json_tensor(tree.root) or not rule_names <= _RULES:
+        return None
+    if type(tree.root) is Array:
+        return Claim.FORMAT
+    trees: list[Tree] = [tree]
+    if other is not None:
+        # A file of tensors makes a claim of its own.
+        if not (other.in_memory and other.tree.has_arrays):
+            return None
+        trees.append(other.tree)
+    asks_for_tensors = not rule_names <= _RULES_OF_EVERY_MODE
+    return Claim.FORMAT if asks_for_tensors or not any(each.has_other_leaves for each in trees) else None

@@ -1,0 +1,168 @@
+"""Each kind of value is compared whole, or refused by name."""
+
+import dataclasses
+import datetime
+from collections import OrderedDict, namedtuple
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
+import attrs
+import numpy as np
+import pandas
+import polars
+import pyarrow
+import pydantic
+import pytest
+from scipy import sparse
+
+from json_regress import compare
+
+ONE = np.ones(2, "float32")
+NOON = datetime.datetime(2026, 1, 2, 12)
+
+
+@dataclasses.dataclass
+class Settings(dict):
+    rate: float
+
+
+@dataclasses.dataclass
+class ModelOutput(OrderedDict):
+    logits: object
+    loss: object = None
+
+    def __post_init__(self):
+        self["logits"] = self.logits
+
+
+@attrs.define
+class Attrs:
+    x: object
+
+
+class Model(pydantic.BaseModel, extra="allow"):
+    x: int = pydantic.Field(exclude=True)
+
+
+class Quantity(np.ndarray):
+    pass
+
+
+def metres():
+    value = ONE.view(Quantity)
+    value.symbol = "m"
+    return value
+
+
+def huge_sparse(value, at=5):
+    return sparse.csr_array(([value], ([at], [7])), shape=(10**6, 10**6))
+
+
+DIFFERENT = {
+    "dotted key": ({"a.0": ONE}, {"a": [ONE]}),
+    "digit key": ({"0": ONE}, [ONE]),
+    "ninth element": ([*[None] * 8, ONE], [*[None] * 8, ONE.astype("int8")]),
+    "beside a date": ({"w": ONE, "at": NOON}, {"w": ONE.astype("int8"), "at": NOON}),
+    "field order": (namedtuple("P", "x y")(x=1, y=2), namedtuple("P", "y x")(y=1, x=2)),
+    "dataclass of dict": (Settings(0.1), Settings(0.2)),
+    "struct series": (polars.Series([{"a": 1, "b": 2}]), polars.Series([{"b": 1, "a": 2}])),
+    "series with a null": (polars.Series([2**60, None]), polars.Series([2**60 + 1, None])),
+    "null and NaN": (polars.Series([1.0, None]), polars.Series([1.0, 0.0])),
+    "nanoseconds": tuple(polars.Series([n]).cast(polars.Datetime("ns")) for n in (1, 2)),
+    "missing in pandas": (pandas.array([2**60, None]), pandas.array([2**60 + 1, None])),
+    "arrow dtype": (pyarrow.array([1], "int8"), pyarrow.array([1], "int16")),
+    "sparse shape": (sparse.dok_array((2, 2)), sparse.dok_array((5, 7))),
+    "sparse value": (huge_sparse(1.0), huge_sparse(2.0)),
+    "sparse place": (huge_sparse(1.0), huge_sparse(1.0, at=6)),
+    "sparse dtype": (huge_sparse(1.0), huge_sparse(1)),
+    "mask": (np.ma.array([0, 0], mask=[1, 0]), np.ma.array([0, 0], mask=[0, 1])),
+    "no mask": (np.ma.array([0, 0], mask=[1, 0]), np.ma.array([0, 0])),
+    "masked dtype": (np.ma.array(ONE, mask=[1, 0]), np.ma.array(ONE, "int8", mask=[1, 0])),
+    "text array": (np.array(["a"]), np.array(["b"])),
+    "object array": (ONE.astype("float64"), ONE.astype(object)),
+    "date unit": (np.zeros(0, "M8[D]"), np.zeros(0, "M8[s]")),
+    "attrs": (Attrs(ONE), Attrs(ONE[None])),
+    "excluded field": (Model(x=1), Model(x=2)),
+    "extra field": (Model(x=1, y=1), Model(x=1, y=2)),
+    "set": ({"a", "b"}, {"a", "c"}),
+    "bytes": (b"a", "a"),
+    "decimal": (Decimal("1.5"), "1.5"),
+    "zone": (ZoneInfo("Europe/Paris"), ZoneInfo("Europe/Rome")),
+    "time in a zone": tuple(NOON.replace(tzinfo=ZoneInfo(f"Europe/{city}")) for city in ("Paris", "Rome")),
+    "time of day": (datetime.time(1, tzinfo=ZoneInfo("UTC")), datetime.time(1)),
+    "dollar key": ({"$number": "1.0"}, 1.0),
+}
+SURROUNDINGS = {
+    "alone": (lambda value: value, {}),
+    "tensor": (lambda value: {"w": ONE, "v": value}, {"equal_nan": True}),
+    "json": (lambda value: {"w": ONE, "v": value}, {"ignore_paths": ["/at"]}),
+    "values": (lambda value: {"w": ONE, "v": value}, {"ignore_paths": ["/at"], "equal_nan": True}),
+}
+
+
+@pytest.mark.parametrize("where", SURROUNDINGS)
+@pytest.mark.parametrize("case", DIFFERENT)
+def test_what_a_conversion_could_lose_is_compared(case, where, baselines):
+    wrap, rules = SURROUNDINGS[where]
+    expected, actual = map(wrap, DIFFERENT[case])
+
+    assert compare(expected, expected, **rules)
+    assert compare(expected, actual, **rules).status == "mismatch"
+    assert "MISMATCH" in compare(actual, expected, **rules).summary()
+    baselines.write(expected, **rules)
+    assert not baselines.check(actual, **rules)
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual"),
+    [
+        (Attrs(1), {"x": 1}),
+        (Model(x=1), {"x": 1}),
+        (ModelOutput(ONE), {"logits": ONE}),
+        (namedtuple("P", "x y")(1, 2), (1, 2)),
+        ({10, 9, "a"}, frozenset(["a", 9, 10])),
+        (np.ma.array([1, 2], mask=[0, 1]), np.ma.array([1, 3], mask=[0, 1])),
+        (sparse.csc_array(np.tri(3)), sparse.dok_array(np.tri(3))),
+        (sparse.coo_array(([1, 1, 0], ([0, 0, 1], [0, 0, 1]))), sparse.csr_array([[2, 0], [0, 0]])),
+        (polars.Series([1.5]), np.array([1.5])),
+        (pandas.Index(["a"]), ["a"]),
+        ({"a": np.float32(1)}, {"a": 1}),
+    ],
+)
+def test_one_value_in_two_forms_matches(expected, actual):
+    assert compare(expected, actual)
+
+
+def test_tolerances_reach_masked_arrays_and_sparse_matrices():
+    masked = np.ma.array([1.0, np.nan], mask=[0, 1])
+    for expected, actual in ((masked, masked + 1e-7), (huge_sparse(1.0), huge_sparse(1 + 1e-7))):
+        assert compare(expected, actual, absolute=1e-6)
+        assert not compare(expected, actual, absolute=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (object(), "type object"),
+        (metres(), "Quantity holds more than its values"),
+        (pandas.Series([1]), "Series has labels"),
+        (pandas.DataFrame({"a": [1]}), "DataFrame"),
+        (np.zeros(1, [("x", int)]), "named fields"),
+    ],
+)
+def test_the_rest_is_refused_by_name_unless_it_is_ignored(value, cause, baselines):
+    value = {"w": ONE, "v": value}
+    for report in (
+        compare(value, value),
+        compare(value, value, absolute=1),
+        baselines.check(value, update=True),
+    ):
+        assert report.status == "error"
+        assert cause in report.summary()
+    baselines.write(value, ignore=["v"])
+
+
+@pytest.mark.parametrize("value", [np.array(["a", "b"]), {"a", "b"}, Attrs("a")])
+def test_ignore_leaves_out_a_container_by_its_own_name(value, baselines):
+    assert compare({"w": ONE, "v": value}, {"w": ONE}, ignore=["v"])
+    assert b'"a' not in baselines.write({"w": ONE, "v": value}, ignore=["v"]).read_bytes()

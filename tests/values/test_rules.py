@@ -1,0 +1,176 @@
+"""JSON rules and tensor rules on one value."""
+
+import datetime
+import json
+import subprocess
+import sys
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from json_regress import compare, compare_files
+
+ONE = np.ones(3, "float32")
+RULES = {
+    "ignore_paths": ["$..token"],
+    "arrays": [{"path": "/hits", "match": "key", "keys": ["id"]}],
+    "matchers": [{"path": "/run", "type": "string"}, {"path": "/noise", "type": "array"}],
+    "tolerances": [{"path": "/loss", "absolute": 0.1}],
+    "allow_extra": [""],
+    "relative_l2": 1e-3,
+    "equal_nan": True,
+    "overrides": [{"match": "hits.*.box", "absolute": 1}],
+    "ignore": ["cache.*"],
+}
+
+
+def found(report):
+    return [(finding["code"], finding["location"]["path"]) for finding in report["findings"]]
+
+
+def output(shift=0.0, order=(1, 2), token="sk-first", **changes):
+    hits = [
+        {"id": np.int64(n), "vector": ONE * n + shift, "box": np.arange(2), "token": token} for n in order
+    ]
+    nans = np.array([np.nan, 1.0])
+    value = {"hits": hits, "run": token[-1], "noise": nans * shift, "loss": 0.5 + shift, "nans": nans}
+    return value | {"day": datetime.date(2026, 1, 2), "cache": {token[-1]: token}, **changes}
+
+
+def test_both_kinds_of_rule_apply_in_one_call():
+    report = compare(output(), output(1e-4, (2, 1), "sk-second", extra=ONE), **RULES)
+    assert (report.status, report.mode) == ("match", "values")
+
+    report = compare(output(), output(0.01, (2, 1), nans=ONE[:2]), **RULES)
+    assert found(report) == [
+        ("numeric_mismatch", "/hits/0/vector"),
+        ("numeric_mismatch", "/hits/1/vector"),
+        ("dtype_mismatch", "/nans"),
+    ]
+    assert report["first_difference"]["location"]["actual_path"] == "/hits/1/vector"
+    assert report["first_difference"]["details"]["mismatched"] == 3
+    assert "relative_l2 0.0099 is over the limit" in report.summary()
+
+
+def test_the_fixture_stores_the_whole_value_but_no_secret(baselines, tmp_path):
+    path = baselines.write(output(), **RULES)
+
+    assert b"sk-" not in path.read_bytes()
+    assert safetensors.numpy.load_file(path)["hits.1.vector"].dtype == "float32"
+    assert baselines.check(output(1e-4, (2, 1), "sk-second"), **RULES)
+    assert compare_files(path, path, **RULES)
+    report = baselines.check(output(day=datetime.date(2027, 1, 1)), repro=tmp_path / "repro", **RULES)
+    assert found(report) == [("value_mismatch", "/day")]
+    (bundle,) = (tmp_path / "repro").iterdir()
+    command = [sys.executable, "-m", "json_regress", "replay", bundle, "--format", "json"]
+    assert json.loads(subprocess.run(command, capture_output=True).stdout)["findings"] == report["findings"]
+
+
+@pytest.mark.parametrize("rules", [{}, {"absolute": 0.5}])
+def test_unordered_records_are_told_apart_by_their_arrays(rules):
+    rules = {"arrays": [{"path": "", "match": "unordered"}], **rules}
+    records = [{"v": ONE * n} for n in range(30)]
+    assert compare(records, records[::-1], **rules)
+    changed = [{"v": ONE.astype("float16") * 0}, *records[1:]]
+    assert found(compare(records, changed, **rules)) == [("missing", "/0"), ("unexpected", "/0")]
+
+
+def test_unordered_finds_a_full_pairing_under_a_tensor_tolerance():
+    unordered = [{"path": "", "match": "unordered"}]
+    assert compare([ONE * 10.4, ONE * 10], [ONE * 10.4, ONE * 10.8], arrays=unordered, absolute=0.5)
+
+
+def test_aligned_records_give_one_finding_for_an_insertion():
+    records = [{"v": ONE * n} for n in range(5)]
+    report = compare(records, [{"v": -ONE}, *records], arrays=[{"path": "", "match": "aligned"}])
+    assert found(report) == [("unexpected", "/0")]
+    assert report["first_difference"]["details"]["actual"]["value"] == {"v": [-1, -1, -1]}
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"tolerances": [{"path": "$.v[*]", "absolute": 1}]},
+        {"ignore_paths": ["/v/1", "/v/2"]},
+        {"arrays": [{"path": "/v", "match": "unordered"}]},
+        {"matchers": [{"path": "$.v[*]", "type": "number"}]},
+    ],
+)
+def test_json_rules_select_the_elements_of_an_array_whose_dtype_still_counts(rules, baselines):
+    expected, actual = {"v": np.array([1, 2, 3])}, {"v": np.array([1, 3, 2])}
+    baselines.write(expected, **rules)
+    for check in (lambda value, **rules: compare(expected, value, **rules), baselines.check):
+        assert check(actual, **rules)
+        assert found(check({"v": expected["v"].astype("int8")}, **rules)) == [("dtype_mismatch", "/v")]
+
+
+def test_without_tensor_rules_each_element_that_differs_is_a_finding():
+    report = compare({"v": ONE}, {"v": ONE * np.float32([1, 2, 1])}, ignore_paths=["/at"])
+    assert (report.mode, found(report)) == ("json", [("value_mismatch", "/v/1")])
+
+
+def test_rename_moves_a_leaf_to_the_place_that_expected_has():
+    expected, actual = {"out": [ONE], "at": 1}, {"output_0": ONE, "at": 2}
+    assert compare(expected, actual, ignore_paths=["/at"], rename={"output_0": "out.0"})
+    assert not compare(
+        expected, actual | {"output_0": -ONE}, ignore_paths=["/at"], rename={"output_0": "out.0"}
+    )
+
+
+def test_a_misspelt_rule_is_named():
+    assert "the nearest is 'absolute'" in compare(ONE, ONE, absolut=1).summary()
+
+
+def test_a_secret_in_a_named_tuple_is_neither_stored_nor_shown(baselines):
+    reply = namedtuple("Reply", "status body")
+    path = baselines.write(reply(200, {"token": "sk-1"}), ignore_paths=["$..token"])
+    report = compare([reply(200, {"token": "sk-1"})], [], ignore_paths=["$..token"])
+    assert "sk-" not in path.read_text() + report.to_json()
+
+
+def test_a_flat_file_pairs_with_a_nested_value_by_name(tmp_path):
+    np.savez(tmp_path / "flat.npz", **{"a.0": ONE})
+    assert compare(tmp_path / "flat.npz", {"a": [ONE]})
+    assert compare(tmp_path / "flat.npz", {"a.0": ONE})
+
+
+def test_a_baseline_that_holds_an_array_as_a_list_is_compared_by_value(baselines):
+    path = baselines.write({"w": [1.0, 1.0, 1.0], "id": "a"})
+    before = path.read_bytes()
+
+    assert baselines.check({"w": ONE, "id": "a"}, update=True)
+    assert baselines.check({"w": ONE + 1e-6, "id": "a"}, absolute=1e-5)
+    assert found(baselines.check({"w": ONE * np.float32([1, 2, 1]), "id": "a"})) == [
+        ("value_mismatch", "/w/1")
+    ]
+    assert path.read_bytes() == before
+    assert baselines.write({"w": ONE * 2, "id": "a"}).suffix == ".safetensors"
+
+
+def test_a_path_given_to_the_fixture_stands_for_its_file(baselines, tmp_path):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text('{"n": 1, "token": "sk-1"}\n')
+    path = baselines.write(rows, ignore_paths=["$..token"])
+
+    assert (path.name, "sk-" in path.read_text()) == ("test_value.jsonl", False)
+    rows.write_text('{"n": 2, "token": "sk-2"}\n')
+    assert found(baselines.check(rows, ignore_paths=["$..token"])) == [("value_mismatch", "/0/n")]
+    assert "one file" in baselines.check(tmp_path, update=True).summary()
+    assert "No such file" in baselines.check(tmp_path / "none.json", update=True).summary()
+
+
+def test_dtypes_count_without_the_tensor_mode(baselines, monkeypatch):
+    monkeypatch.setattr("json_regress_json.values.kernel._KERNELS.names", list)
+    assert baselines.write({"w": ONE}, mode="json").suffix == ".json"
+    assert found(baselines.check({"w": ONE.astype("int8")}, mode="json")) == [("dtype_mismatch", "/w")]
+    assert found(compare({"w": ONE}, {"w": ONE[None]}, mode="json")) == [("shape_mismatch", "/w")]
+
+
+def test_a_tensor_added_to_a_baseline_is_not_passed_over(baselines):
+    path = baselines.write({"w": ONE})
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    safetensors.numpy.save_file({"w": ONE, "added": ONE}, path, metadata)
+    assert "'added' is no part of the value" in baselines.check({"w": ONE}).summary()

@@ -82,7 +82,11 @@ def test_an_index_of_any_name_is_followed_to_its_shards(tmp_path, name):
 
     assert found(json_regress.compare_files(expected, actual)) == [("numeric_mismatch", "a")]
     report = json_regress.compare_files(expected.parent, actual.parent)
-    assert [finding["location"]["file"] for finding in report["findings"]] == [name]
+    # In a directory the shards of an index with an unusual name are compared one by one.
+    file = name if "index" in name else "a.safetensors"
+    assert [finding["location"] for finding in report["findings"]] == [
+        {"file": file, "path": "", "tensor": "a"}
+    ]
 
 
 def test_a_document_with_another_kind_of_weight_map_is_json(tmp_path):

@@ -11,7 +11,6 @@ import msgspec
 
 from json_regress.plugin import Source
 
-INDEX = ".safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000
 """The limit of the safetensors format."""
 

@@ -90,7 +90,7 @@ class ShardIndex(TensorFormat):
     suffixes = (".safetensors.index.json", ".bin.index.json")
 
     def claims(self, source: Source) -> bool:
-        return super().claims(source) or shards.is_index(source)
+        return source.has_suffix(*self.suffixes) or shards.is_index(source)
 
     def read(self, source: Source) -> TensorFile:
         return shards.read_shards(source, _read_shard)

@@ -67,6 +67,8 @@ def read_file(source: Source, installed: InstalledFormat, steps: list[str]) -> t
     """A file's contents as `Tensor`s, and the steps of the pointer, or none if the format is read whole."""
     with installed.guard():
         answer = installed.format.read(source)
+    if isinstance(answer, Tensor):
+        return TensorFile(answer), []
     if not isinstance(answer, TensorFile):
         return TensorFile(read_value(answer, steps, source)), steps
     if DOCUMENT_KEY in answer.metadata.get(METADATA, ()):

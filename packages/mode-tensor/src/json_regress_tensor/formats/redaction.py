@@ -31,10 +31,9 @@ def redact(source: Source, rules: TensorRules) -> Stored | None:
     if stored := redact_value(source, rules):
         return stored
     names = Names(rules)
-    rename = rules.rename if source.side == "actual" else {}
 
     def is_ignored(name: str) -> bool:
-        return names.ignores(name) or (name in rename and names.ignores(rename[name]))
+        return names.ignores(name) or (source.side == "actual" and names.ignores(names.renamed(name)))
 
     try:
         if installed := format_of(source):

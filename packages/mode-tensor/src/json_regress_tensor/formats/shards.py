@@ -39,7 +39,11 @@ def is_index(source: Source) -> bool:
     if not source.has_suffix(".json"):
         return False
     assert source.path is not None
-    is_named_so = ".index." in source.path.name.lower()
+    is_named_so = "index" in source.path.name.lower()
+    # In a directory the shards are compared even if their index is not recognised, so the many other
+    # JSON files there need not be opened.
+    if not is_named_so and source.member:
+        return False
     if not is_named_so and b'"weight_map"' not in signs.first_bytes(source, _SEARCHED_BYTES):
         return False
     try:
@@ -47,7 +51,7 @@ def is_index(source: Source) -> bool:
         weight_map = msgspec.json.decode(members.get("weight_map", b"{}"), type=dict[str, str])
     except (Failure, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return False
-    if is_named_so:
+    if ".index." in source.path.name.lower():
         return bool(weight_map)
     return any(name.lower().endswith(_SHARD_SUFFIXES) for name in weight_map.values())
 

@@ -101,6 +101,25 @@ def test_no_member_goes_unread(file, change, cause):
     assert cause in refusal_of(file(repacked(saved(torch.ones(1)), change)))
 
 
+def test_a_file_without_checksums_is_read(file):
+    torch.serialization.set_crc32_options(False)
+    try:
+        path = file(saved(torch.ones(2)))
+    finally:
+        torch.serialization.set_crc32_options(True)
+
+    assert compare(path, np.ones(2, "f4"))["status"] == "match"
+
+
+def test_a_file_from_a_big_endian_machine_is_read(file):
+    swapped = {"archive/byteorder": b"big", "archive/data/0": np.arange(6, dtype=">f4").tobytes()}
+    value = torch.arange(6.0).reshape(2, 3).T
+
+    content = repacked(saved(value), lambda members: (dict(members) | swapped).items())
+
+    assert compare(file(content), value)["status"] == "match"
+
+
 def test_an_archive_that_was_packed_again_with_compression_is_read(file):
     value = {"w": torch.arange(5000.0).reshape(50, 100).T, "tail": torch.arange(9000)[4000:]}
 

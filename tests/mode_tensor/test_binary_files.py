@@ -78,7 +78,7 @@ def test_the_report_is_the_same_in_every_format(tmp_path):
         "é/x": random.random(300),
     }
     actual = {name: np.asarray(values * 2) for name, values in expected.items()}
-    save_file(expected, tmp_path / "e.safetensors", {"note": "one"})
+    save_file(expected, tmp_path / "e.safetensors", {"format": "one"})
     save_file(actual, tmp_path / "a.safetensors", {"format": "another"})
     np.savez(tmp_path / "stored.npz", **actual)
     np.savez_compressed(tmp_path / "deflated.npz", **actual)

@@ -132,7 +132,7 @@ def _load_archive(archive: Archive, file: PlainFile) -> _Loaded:
         raise source.failure("invalid_input", cause)
     if "data.pkl" not in unread:
         raise source.failure("invalid_input", "it is a zip archive, but torch did not save it")
-    stream = io.BytesIO(archive.file.read(unread.pop("data.pkl")))
+    stream = io.BytesIO(_member_bytes(archive, file, unread.pop("data.pkl")))
     unpickler = InertUnpickler(stream)
     loaded = _Loaded(unpickler.load(), list(unpickler.names), {})
     if stream.read(1):
@@ -141,16 +141,32 @@ def _load_archive(archive: Archive, file: PlainFile) -> _Loaded:
         info = unread.pop(f"data/{key}", None)
         if info is None or info.file_size != length:
             raise source.failure("invalid_input", f"the storage {key!r} is missing, or has the wrong size")
-        storage: Storage = file
-        offset = archive.data_offsets[info.filename]
-        # torch never compresses a member, but an archive may have been packed again since.
-        if info.compress_type != zipfile.ZIP_STORED:
-            storage, offset = Member(archive, info), 0
-        loaded.storages[key] = StorageBytes(label, storage, offset, length)
+        loaded.storages[key] = StorageBytes(label, *_place_of(archive, file, info), length)
     for name in sorted(unread.keys() - _BOOKKEEPING):
         raise source.failure("invalid_input", f"the saved value does not use the member {name!r}")
-    loaded.is_big_endian = "byteorder" in unread and archive.file.read(unread["byteorder"]) == b"big"
+    if "byteorder" in unread:
+        byte_order = _member_bytes(archive, file, unread["byteorder"])
+        if byte_order not in (b"little", b"big"):
+            raise ValueError("its byte order is unknown")
+        loaded.is_big_endian = byte_order == b"big"
     return loaded
+
+
+def _place_of(archive: Archive, file: PlainFile, info: zipfile.ZipInfo) -> tuple[Storage, int]:
+    """What a member is read from, and at which offset.
+
+    A stored member is read straight from the file, in any order. Its checksum is not verified, since torch
+    can be told to write none. torch never compresses a member, but an archive may have been packed again.
+    """
+    if info.compress_type == zipfile.ZIP_STORED:
+        return file, archive.data_offsets[info.filename]
+    return Member(archive, info), 0
+
+
+def _member_bytes(archive: Archive, file: PlainFile, info: zipfile.ZipInfo) -> bytes:
+    storage, offset = _place_of(archive, file, info)
+    with storage.open() as stream:
+        return storage.read(stream, offset, info.file_size)
 
 
 def _members_by_name(archive: Archive) -> dict[str, zipfile.ZipInfo]:

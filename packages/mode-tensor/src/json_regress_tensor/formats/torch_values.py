@@ -91,8 +91,8 @@ class Rebuilder:
             "torch._utils._rebuild_sparse_tensor": self._sparse_tensor,
             "torch._utils._rebuild_parameter": self._first_argument,
             "torch._utils._rebuild_parameter_with_state": self._first_argument,
-            "torch._utils._rebuild_device_tensor_from_numpy": self._first_argument,
-            "torch._utils._rebuild_device_tensor_from_cpu_tensor": self._first_argument,
+            "torch._utils._rebuild_device_tensor_from_numpy": self._device_tensor,
+            "torch._utils._rebuild_device_tensor_from_cpu_tensor": self._device_tensor,
             "torch._tensor._rebuild_from_type_v2": self._typed_tensor,
             "torch.serialization._get_layout": self._first_argument,
             "torch.Size": self._first_argument,
@@ -197,6 +197,13 @@ class Rebuilder:
         if tensor_type.name not in _PLAIN_TENSOR_TYPES:
             return self._refuse(refusal_of(tensor_type.name))
         return self._rebuild(function(*args))
+
+    def _device_tensor(self, call: Call) -> Any:
+        """A tensor of a device such as XLA, which is saved as a copy on the CPU, perhaps in a wider dtype."""
+        copy, dtype = self.rebuild(call.args[0]), call.args[1].name
+        if dtype != f"torch.{copy.dtype}":
+            return self._refuse(f"it is a {dtype} tensor, saved in another dtype: save its cpu()")
+        return copy
 
     def _sparse_tensor(self, call: Call) -> Tensor:
         layout, parts = self.rebuild(call.args)

@@ -1,6 +1,7 @@
 """From "the outputs differ" to a layer, on real models."""
 
 import copy
+import functools
 import json
 
 import numpy as np
@@ -171,3 +172,45 @@ def test_minilm_against_its_onnx_export(tmp_path, run):
     assert (report["status"], report["statistics"]["compared_checkpoints"]) == ("match", 19)
     model.encoder.layer[2].intermediate.intermediate_act_fn = torch.nn.GELU("tanh")
     assert first(compare(rename=rename)) == (0, "encoder.layer.2.intermediate")
+
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def smol(cli, tmp_path, run):
+    """Gives SmolLM2, and a function that calibrates a port of it on five prompts."""
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    tokenize = functools.partial(AutoTokenizer.from_pretrained(SMOL), return_tensors="pt")
+    layers = ["model.layers.?", "model.layers.??", "lm_head"]
+    base = {"allow_dtype_change": True, "variable_metadata": ["dtype", "weights_sha256"]}
+    (tmp_path / "base.json").write_text(json.dumps(RULES | base))
+
+    def recording(subject, text):
+        return run(subject, tokenize(text), layers=layers, weights_sha256="0" * 64)
+
+    def calibrate(port):
+        known = [recording(subject, text) for text in KNOWN for subject in (model, port)]
+        return cli("calibrate", *known, "--rules", "base.json", "--out", "rules.json")
+
+    return model, recording, calibrate
+
+
+def test_a_skipped_block_shows_although_one_token_is_a_hundred_times_as_large_as_the_rest(smol, tmp_path):
+    model, recording, calibrate = smol
+    port = copy.deepcopy(model).to(torch.bfloat16)
+    assert calibrate(port).code == 0
+    for text in ("Water boils at a lower temperature on a mountain.", UNSEEN):
+        expected = recording(model, text)
+        assert compare_files(expected, recording(port, text), tmp_path / "rules.json")
+    port.model.layers[15].forward = lambda hidden_states, **_: hidden_states
+    report = compare_files(expected, recording(port, UNSEEN), tmp_path / "rules.json")
+    assert first(report) == (0, "model.layers.15")
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_calibration_refuses_a_quantized_port_whose_limits_would_pass_anything(smol, tmp_path):
+    model, _, calibrate = smol
+    done = calibrate(torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}))
+    assert done.code == 2 and "lm_head" in done.out, done.out
+    assert not (tmp_path / "rules.json").exists()

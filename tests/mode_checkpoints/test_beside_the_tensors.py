@@ -55,7 +55,7 @@ def test_other_metadata_of_two_safetensors_files_is_compared_but_for_bookkeeping
     assert compare(expected, with_members())["status"] == "match"
 
 
-@pytest.mark.parametrize("label", ["torch.int64", "long"])
+@pytest.mark.parametrize("label", ["torch.int64", "long", "token_id"])
 def test_a_whole_number_under_another_label_is_not_rounded(label):
     sides = [bundle(checkpoint("a", [1700000000000000000 + n], dtype=label)) for n in (1, 100)]
     assert compare(*sides, relative=1e-3)["status"] == "mismatch"

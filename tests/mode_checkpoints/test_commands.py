@@ -189,7 +189,7 @@ def test_calibration_takes_each_layers_worst_over_steps_and_pairs(cli, tmp_path)
         "mode": "checkpoints",
         "variable_metadata": ["backend"],
         "overrides": [
-            {"match": f"h.{index}", "relative_l2": pytest.approx(limit)}
+            {"match": f"h.{index}", "row_relative_l2": pytest.approx(limit)}
             for index, limit in enumerate([0, 3 / 16, 3 / 4])
         ],
     }
@@ -251,3 +251,28 @@ def test_calibration_gives_a_layer_of_zeros_an_absolute_limit(cli, tmp_path):
         {"match": "residual", "absolute": 2**-29}
     ]
     assert cli("compare", "e.safetensors", "bug.safetensors", "new.json").code == 1
+
+
+def tokens(path, error):
+    """Nine tokens, of which the first is a thousand times as large as the rest and has a steady error."""
+    values = np.ones((9, 4)) * (1 + error)
+    values[0] = 1000 * (1 + min(error, 0.01))
+    return write(path, bundle(checkpoint("h", tensor={"shape": [9, 4], "dtype": "float64", "data": values})))
+
+
+def test_calibrated_rules_see_past_one_huge_token(cli, tmp_path):
+    expected, good, bad = (tokens(tmp_path / f"{error}.safetensors", error) for error in (0, 0.01, 0.3))
+    assert cli("calibrate", expected, good, "--out", "rules.json").code == 0
+    assert cli("compare", expected, good, "rules.json").code == 0
+    done = cli("compare", expected, bad, "rules.json", "--html", "page.html")
+    assert done.code == 1 and "layer  max error  row_relative_l2  its limit" in done.out
+    assert "relative L2 error by row" in (tmp_path / "page.html").read_text()
+
+
+def test_calibration_names_the_layers_whose_limit_would_pass_zeros_unless_they_are_ignored(cli, tmp_path):
+    paths = pairs(tmp_path, [(0.01, 0.7, 0.9)])
+    done = cli("calibrate", *paths, "--out", "rules.json")
+    assert done.code == 2 and "h.1" in done.out and "h.2" in done.out and "h.0" not in done.out
+    assert not (tmp_path / "rules.json").exists()
+    (tmp_path / "base.json").write_text('{"schema_version": 1, "mode": "checkpoints", "ignore": ["h.[12]"]}')
+    assert cli("calibrate", *paths, "--rules", "base.json", "--out", "rules.json").code == 0

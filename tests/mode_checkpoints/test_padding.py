@@ -65,6 +65,12 @@ def test_only_what_both_masks_call_padding_is_left_out(run):
     assert not compare_files(longer, run(ones((1, 1), 9), **PADDED))
 
 
+def test_padding_does_not_dilute_the_error_by_row(run):
+    expected, actual = run(ones(), **PADDED), run(ones() * np.float32(1.25), **PADDED)
+    assert compare_files(expected, actual, row_relative_l2=0.21)
+    assert not compare_files(expected, actual, row_relative_l2=0.19)
+
+
 def test_padding_in_a_tensor_of_many_blocks(run):
     values = np.ones((2, 3, 100_001), np.float32)
     expected = run(values, **PADDED)

@@ -1,4 +1,4 @@
-"""Proposing a `relative_l2` for each layer from pairs of runs that are known to be good."""
+"""Proposing a `row_relative_l2` for each layer from pairs of runs that are known to be good."""
 
 import msgspec
 
@@ -27,7 +27,7 @@ def calibrate(sources: list[tuple[Source, Source]], rules: CheckpointRules, marg
             layers = (one.position.layer for one in compared)
             pairs, outcomes = (one.pair for one in compared), (one.outcome for one in compared)
             runs.append(worst_errors(layers, pairs, outcomes))
-    proposal = calibrate_names(runs, "relative_l2", rules, margin)
+    proposal = calibrate_names(runs, "row_relative_l2", rules, margin)
     if added := variable[len(rules.variable_metadata) :]:
         note = f"added {' and '.join(added)} to variable_metadata"
         return Calibration({"variable_metadata": list(variable), **proposal.rules}, [*proposal.notes, note])

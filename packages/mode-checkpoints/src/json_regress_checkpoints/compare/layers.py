@@ -62,7 +62,7 @@ def _table(compared: Sequence[Compared], centre: str) -> list[LayerRow]:
         by_layer[one.position.layer].append(one)
     layers = list(by_layer)
     start = max(0, min(layers.index(centre) - MAX_LAYERS // 2, len(layers) - MAX_LAYERS))
-    by_rows = any("row_relative_l2" in one.pair.limits.stated() for one in compared)
+    by_rows = any(one.pair.limits.row_relative_l2 for one in compared)
     return [_row(layer, by_layer[layer], by_rows) for layer in layers[start : start + MAX_LAYERS]]
 
 

@@ -29,9 +29,10 @@ def redact(source: Source, rules: CheckpointRules) -> Stored | None:
     if not (rules.ignore or keys):
         return None
     recording, names = read_recording(source), Names(rules)
-    rename = {} if source.side == "expected" else rules.rename
+    # Each layer by its own name and by the one that it pairs under. Only the actual side is renamed.
     layers = [
-        (position.layer, rename.get(position.layer, position.layer)) for position in recording.positions
+        (position.layer, position.layer if source.side == "expected" else names.renamed(position.layer))
+        for position in recording.positions
     ]
     ignored = [index for index, both in enumerate(layers) if any(map(names.ignores, both))]
     members = [

@@ -29,6 +29,7 @@ class _Measure(NamedTuple):
 
 _MEASURES = (
     _Measure("relative_l2", "relative_l2", "relative L2 error"),
+    _Measure("row_relative_l2", "row_relative_l2", "relative L2 error by row"),
     _Measure("max_absolute_error", "absolute", "largest absolute error"),
 )
 

@@ -40,7 +40,7 @@ class TensorFormat:
     """In lower case, each with its dot."""
 
     def claims(self, source: Source) -> bool:
-        """Whether this file is in the format. Without rules every file is offered, so be quick."""
+        """Whether this path is a file in the format. Without rules every path is offered, so be quick."""
         return source.has_suffix(*self.suffixes)
 
     def recognises(self, start: bytes) -> bool:

@@ -37,9 +37,10 @@ class InstalledFormat(msgspec.Struct, frozen=True):
 
 def claimed_format(source: Source) -> InstalledFormat | None:
     """The format that takes this file without being asked, if there is one."""
-    if source.in_memory or source.is_folder:
+    if source.in_memory:
         return None
-    return _first(lambda candidate: candidate.claims(source))
+    # Most files are not claimed, so the file system is asked last.
+    return _first(lambda candidate: candidate.claims(source) and not source.is_folder)
 
 
 def format_of(source: Source) -> InstalledFormat | None:

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import json
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import json_regress
 from json_regress.blocks import Lines
 from json_regress.plugin import Source
 from json_regress_trajectory.plugin import json_regress_store, json_regress_view
@@ -93,7 +95,76 @@ def test_aligning_by_episode_keeps_a_short_episode_from_shifting_the_rest():
         (d["episode_id"], d["step"], d["field"]) for d in report["statistics"]["first_divergences"]
     ]
     assert divergences == [("a", 1, "terminated"), ("b", 1, "reward"), ("c", 0, "")]
-    assert compare(expected, actual)["findings_total"] > 10
+    assert compare(expected, actual, align="row")["findings_total"] > 10
+    assert compare(expected, actual)["findings"] == report["findings"]
+
+
+def test_by_default_an_episode_that_ends_early_does_not_make_the_later_ones_diverge():
+    def run(*lengths):
+        return [step for number, length in enumerate(lengths) for step in episode(f"ep{number}", length)]
+
+    statistics = compare(run(4, 3, 3, 3), run(3, 3, 3, 3))["statistics"]
+
+    assert [(d["episode_id"], d["step"]) for d in statistics["first_divergences"]] == [("ep0", 2)]
+    # Paired by episode, these rows would not match as they do by position.
+    only_actions = ["episode_id", "step", "*observation", "terminated"]
+    assert compare(run(2, 1), run(1, 2), ignore=only_actions)["status"] == "match"
+
+
+@pytest.mark.parametrize(
+    ("members", "wanted"),
+    [
+        ({"scale": 0.5}, []),
+        ({"scale": 99}, [("value_mismatch", "/1/action/scale")]),
+        ({}, [("missing", "/1/action/scale")]),
+        ({"scale": 0.5, "zero": [1]}, [("unexpected", "/1/action/zero")]),
+    ],
+)
+def test_the_members_beside_a_tensors_data_are_compared(members, wanted):
+    expected, actual = episode("a", 2), episode("a", 2)
+    expected[1]["action"] |= {"scale": 0.5}
+    actual[1]["action"] |= members
+
+    assert found(compare(expected, actual, absolute=1000)) == wanted
+    assert found(compare(expected, actual, ignore=["action/*"])) == []
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "rules", "status"),
+    [
+        ("90071992547409.93", "90071992547409.94", {}, "mismatch"),
+        ("90071992547409.93", "90071992547409.94", {"absolute": 0.001}, "mismatch"),
+        ("90071992547409.93", "90071992547409.94", {"absolute": 0.02}, "match"),
+        ("9007199254740993", "9007199254740992", {}, "mismatch"),
+        ("0.1", "0.10000000000000001", {}, "match"),
+    ],
+)
+def test_rewards_that_round_to_one_double(tmp_path, expected, actual, rules, status):
+    for name, reward in (("e.json", expected), ("a.json", actual)):
+        (tmp_path / name).write_text(json.dumps(episode("a", 1)).replace("1.0", reward))
+
+    report = json_regress.compare_files(tmp_path / "e.json", tmp_path / "a.json", mode="trajectory", **rules)
+
+    assert report.status == status
+    assert status == "match" or (expected in report.summary() and actual in report.summary())
+
+
+@pytest.mark.parametrize("label", ["torch.int64", "long", "nanoseconds"])
+def test_large_integers_stay_exact_under_any_label(label):
+    expected, actual = episode("a", 1), episode("a", 1)
+    expected[0]["action"] = tensor(1700000000000000001, label=label)
+    actual[0]["action"] = tensor(1700000000000000100, label=label)
+
+    assert found(compare(expected, actual, relative=1e-6)) == [("numeric_mismatch", "/0/action")]
+
+
+def test_named_tuples_pair_by_field():
+    def observing(*fields):
+        state = collections.namedtuple("State", fields)(np.zeros(1), np.ones(1))
+        return episode("a", 1, lambda _: state)
+
+    assert compare(observing("x", "y"), observing("x", "y"))["status"] == "match"
+    assert compare(observing("x", "y"), observing("y", "x"))["status"] == "mismatch"
 
 
 def test_whole_numbers_stay_exact_until_an_override_names_them():
@@ -187,7 +258,8 @@ def test_processes_and_replay_give_the_same_bytes(cli, tmp_path):
 
     assert cli(*arguments, "--format", "json", "--jobs", "2").out == first.out
     assert cli("replay", "failure.json", "--format", "json").out == first.out
-    assert "--rule align=episode" in cli(*arguments).out
+    assert "--rule align=episode" not in cli(*arguments).out
+    assert "--rule align=episode" in cli(*arguments, "--rule", "align=row").out
 
 
 def test_in_a_folder_only_trajectories_are_read_as_such(tmp_path):

@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
-from json_regress_trajectory.gym_spaces import encoder
-from json_regress_trajectory.recording import Recording
+from json_regress_trajectory.format.spaces import encoder
+from json_regress_trajectory.format.writing import TrajectoryWriter
 
 __all__ = ["RecordTrajectory", "RecordVectorTrajectory"]
 
@@ -21,6 +21,15 @@ class RecordTrajectory(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     Episodes are named `ep0`, `ep1` and so on. One that `reset()` cuts short ends as truncated.
     Nothing is written if an exception ends the run.
+
+    Args:
+        env: The environment to record.
+        path: A file that does not exist yet, named `.jsonl`, `.ndjson` or `.json`.
+
+    Example:
+        with RecordTrajectory(gymnasium.make("CartPole-v1"), "run.jsonl") as env:
+            env.reset(seed=0)
+            env.step(1)
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any], path: str | Path) -> None:
@@ -30,32 +39,32 @@ class RecordTrajectory(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._observation = encoder(env.observation_space, "observation")
         self._action = encoder(env.action_space, "action")
         self._resets_itself = _has_autoreset(env)
-        self._recording = Recording(path, [""])
+        self._writer = TrajectoryWriter(path, [""])
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        with _abandon_on_error(self._recording):
+        with _abandon_on_error(self._writer):
             observation, info = self.env.reset(seed=seed, options=options)
-            self._recording.start(self._recording.lanes[0], self._observation(observation))
+            self._writer.start(self._writer.lanes[0], self._observation(observation))
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        lane = self._recording.lanes[0]
-        with _abandon_on_error(self._recording):
+        lane = self._writer.lanes[0]
+        with _abandon_on_error(self._writer):
             taken = self._action(action)  # First, since an environment may clip it in place.
             observation, reward, terminated, truncated, info = self.env.step(action)
             seen = self._observation(observation)
             if not lane.running and self._resets_itself:
-                self._recording.start(lane, seen)
+                self._writer.start(lane, seen)
             else:
                 earned = float(np.asarray(reward).item())
-                self._recording.step(lane, taken, earned, seen, bool(terminated), bool(truncated))
+                self._writer.step(lane, taken, earned, seen, bool(terminated), bool(truncated))
         return observation, reward, terminated, truncated, info
 
     def close(self) -> None:
         try:
-            self._recording.finish()
+            self._writer.finish()
         finally:
             self.env.close()
 
@@ -65,6 +74,15 @@ class RecordVectorTrajectory(VectorWrapper):
 
     Episodes are named `env0/ep0`, `env0/ep1`, ..., `env1/ep0`, and listed in that order. One that
     `reset()` or `close()` cuts short ends as truncated. Nothing is written if an exception ends the run.
+
+    Args:
+        env: The vector environment to record, in any autoreset mode.
+        path: A file that does not exist yet, named `.jsonl`, `.ndjson` or `.json`.
+
+    Example:
+        with RecordVectorTrajectory(gymnasium.make_vec("CartPole-v1", 4), "run.jsonl") as envs:
+            envs.reset(seed=0)
+            envs.step(envs.action_space.sample())
     """
 
     def __init__(self, env: VectorEnv[Any, Any, Any], path: str | Path) -> None:
@@ -74,44 +92,44 @@ class RecordVectorTrajectory(VectorWrapper):
         # Batching casts to the space's dtype, which `final_obs` has not been through.
         self._final = encoder(env.single_observation_space, "observation", cast=True)
         self._action = encoder(env.single_action_space, "action")
-        self._recording = Recording(path, [f"env{index}/" for index in range(env.num_envs)])
+        self._writer = TrajectoryWriter(path, [f"env{index}/" for index in range(env.num_envs)])
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         # The environment pops the mask from the options.
         asked = (options or {}).get("reset_mask", [True] * self.num_envs)
-        with _abandon_on_error(self._recording):
+        with _abandon_on_error(self._writer):
             self._check_reset(asked)
             observations, infos = self.env.reset(seed=seed, options=options)
             for lane, was_asked, seen in zip(
-                self._recording.lanes, asked, self._split(observations), strict=True
+                self._writer.lanes, asked, self._split(observations), strict=True
             ):
                 # Some environments ignore the mask and reset everything.
                 if was_asked or seen != lane.latest:
-                    self._recording.start(lane, seen)
+                    self._writer.start(lane, seen)
         return observations, infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        with _abandon_on_error(self._recording):
+        with _abandon_on_error(self._writer):
             taken = [self._action(action) for action in iterate(self.action_space, actions)]
             observations, rewards, terminations, truncations, infos = self.env.step(actions)
             outcomes = (np.asarray(values).tolist() for values in (rewards, terminations, truncations))
-            rows = zip(self._recording.lanes, taken, self._split(observations), *outcomes, strict=True)
+            rows = zip(self._writer.lanes, taken, self._split(observations), *outcomes, strict=True)
             for index, (lane, action, seen, reward, terminated, truncated) in enumerate(rows):
                 if not lane.running and self._mode is AutoresetMode.NEXT_STEP:
-                    self._recording.start(lane, seen)  # This call only reset it.
+                    self._writer.start(lane, seen)  # This call only reset it.
                     continue
                 restarted = (terminated or truncated) and self._mode is AutoresetMode.SAME_STEP
                 reached = self._final(_final_observation(infos, index)) if restarted else seen
-                self._recording.step(lane, action, float(reward), reached, bool(terminated), bool(truncated))
+                self._writer.step(lane, action, float(reward), reached, bool(terminated), bool(truncated))
                 if restarted:
-                    self._recording.start(lane, seen)
+                    self._writer.start(lane, seen)
         return observations, rewards, terminations, truncations, infos
 
     def close(self, **kwargs: Any) -> None:
         try:
-            self._recording.finish()
+            self._writer.finish()
         finally:
             self.env.close(**kwargs)
 
@@ -131,7 +149,7 @@ class RecordVectorTrajectory(VectorWrapper):
         base = self.env.unwrapped
         if self._mode is not AutoresetMode.NEXT_STEP or not isinstance(base, AsyncVectorEnv):
             return
-        ended = [lane.episodes > 0 and not lane.running for lane in self._recording.lanes]
+        ended = [lane.episodes > 0 and not lane.running for lane in self._writer.lanes]
         if not base.shared_memory and np.logical_and(asked, ended).any():
             raise RuntimeError(
                 "AsyncVectorEnv(shared_memory=False) resets a second time after reset() at an episode's "
@@ -140,12 +158,12 @@ class RecordVectorTrajectory(VectorWrapper):
 
 
 @contextlib.contextmanager
-def _abandon_on_error(recording: Recording) -> Iterator[None]:
+def _abandon_on_error(writer: TrajectoryWriter) -> Iterator[None]:
     """A recording with a hole in it must not be saved, even if the caller catches the error."""
     try:
         yield
     except BaseException:
-        recording.abandon()
+        writer.abandon()
         raise
 
 

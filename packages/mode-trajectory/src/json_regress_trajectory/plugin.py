@@ -6,6 +6,7 @@ from json_regress.plugin import JSON_LINES, Calibration, Executor, Findings, Sou
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
+    from json_regress_trajectory.compare.findings import Statistics
     from json_regress_trajectory.rules import TrajectoryRules
 
 
@@ -29,8 +30,8 @@ def json_regress_takes(source: Source) -> bool:
 @hookimpl
 def json_regress_compare(
     expected: Source, actual: Source, rules: "TrajectoryRules", findings: Findings, executor: Executor
-) -> dict[str, Any]:
-    from json_regress_trajectory.mode import compare
+) -> "Statistics":
+    from json_regress_trajectory.compare.run import compare
 
     return compare(expected, actual, rules, findings, executor)
 
@@ -42,7 +43,7 @@ def json_regress_volatile_fields() -> list[str]:
 
 @hookimpl
 def json_regress_summary(report: dict[str, Any]) -> Summary:
-    from json_regress_trajectory.summary import summarise
+    from json_regress_trajectory.render.summary import summarise
 
     return summarise(report)
 
@@ -51,7 +52,7 @@ def json_regress_summary(report: dict[str, Any]) -> Summary:
 def json_regress_view(
     expected: Source, actual: Source, rules: "TrajectoryRules", report: dict[str, Any]
 ) -> "list[Block]":
-    from json_regress_trajectory.view import view
+    from json_regress_trajectory.render.view import view
 
     return view(expected, actual, rules, report)
 
@@ -60,13 +61,20 @@ def json_regress_view(
 def json_regress_calibrate(
     pairs: list[tuple[Source, Source]], rules: "TrajectoryRules", margin: float
 ) -> Calibration:
-    from json_regress_trajectory.mode import calibrate
+    from json_regress_trajectory.compare.run import calibrate
 
     return calibrate(pairs, rules, margin)
 
 
 @hookimpl
+def json_regress_redact(source: Source, rules: "TrajectoryRules") -> Stored | None:
+    from json_regress_trajectory.format.redaction import redact
+
+    return redact(source, rules)
+
+
+@hookimpl
 def json_regress_store(source: Source) -> Stored | None:
-    from json_regress_trajectory.memory import store
+    from json_regress_trajectory.format.memory import store
 
     return store(source)

@@ -1,6 +1,13 @@
 """The values of the tensor fields: each a tensor, or objects and arrays that nest tensors.
 
-Values are taken apart a whole column at a time, since nearly all of them have the same layout.
+A value is split into its *layout*, which is all but its numbers, and its tensors. These observations
+
+    {"arm": {"shape": [2], "dtype": "float32", "data": [0.1, 0.2]}, "grip": {"shape": [], ...}}
+    {"arm": {"shape": [2], "dtype": "float32", "data": [0.3, 0.4]}, "grip": {"shape": [], ...}}
+
+share one layout, an object of `arm` and `grip`, and add four tensors to one column. Nearly all values of a
+trajectory have the same layout. So layouts are compared once, and all the `arm` tensors reach the kernel
+as the rows of one matrix.
 """
 
 import re
@@ -15,15 +22,22 @@ from msgspec import Raw
 from json_regress.jsontext import MAX_DEPTH, escape_key
 from json_regress.ordering import natural_order
 from json_regress_tensor.api import (
+    BLOCK,
     Array,
     BadTensor,
+    BareJsonTensor,
     JsonTensor,
     Kind,
+    Measures,
     Numbering,
+    Task,
     TensorColumn,
+    measure_rows,
+    other_members,
     parse_tensors,
 )
 
+_bare_tensor = msgspec.json.Decoder(BareJsonTensor).decode
 _tensor = msgspec.json.Decoder(JsonTensor).decode
 _container = msgspec.json.Decoder(dict[str, Raw] | list[Raw]).decode
 _nests_objects = re.compile(rb"[\[\s]*\{").match
@@ -44,6 +58,8 @@ Layout = Kind | Branch
 
 
 class BadTree(Exception):
+    """The value at `index` has something wrong at `path` within it."""
+
     def __init__(self, index: int, path: str, cause: str, is_tensor: bool) -> None:
         self.index = index
         self.path = path
@@ -53,13 +69,18 @@ class BadTree(Exception):
 
 
 class Trees(msgspec.Struct):
+    """Many values, each known by its index."""
+
     layouts: list[Layout]
     layout_of: Array
+    """For each value, its index in `layouts`."""
     first_leaf: Array
-    """For each value, where its tensors start in `leaves`. They follow in the order of `walk`."""
+    """For each value, where its tensors start in `leaves`. They follow in the order of `tensor_paths`."""
     leaves: Array
     """Indices in `column`."""
     column: TensorColumn
+    other_members: dict[int, dict[str, str]]
+    """For the few tensors of `column` that have members such as `scale` beside their data, those as JSON."""
 
     def layout(self, tree: int) -> Layout:
         layout: Layout = self.layouts[self.layout_of[tree]]
@@ -80,14 +101,19 @@ class Trees(msgspec.Struct):
             np.concatenate([part.first_leaf + shift for part, shift in zip(parts, before, strict=True)]),
             np.concatenate([part.leaves + shift for part, shift in zip(parts, before, strict=True)]),
             TensorColumn.join([part.column for part in parts]),
+            {
+                index + shift: members
+                for part, shift in zip(parts, before.tolist(), strict=True)
+                for index, members in part.other_members.items()
+            },
         )
 
 
-def walk(layout: Layout, path: str) -> Iterator[tuple[str, Kind]]:
+def tensor_paths(layout: Layout, path: str) -> Iterator[tuple[str, Kind]]:
     """The path and the kind of each tensor in a layout."""
     if isinstance(layout, Branch):
         for key, member in zip(layout.keys, layout.members, strict=True):
-            yield from walk(member, below(path, key))
+            yield from tensor_paths(member, member_path(path, key))
     else:
         yield path, layout
 
@@ -96,8 +122,35 @@ def leaf_count(layout: Layout) -> int:
     return sum(map(leaf_count, layout.members)) if isinstance(layout, Branch) else 1
 
 
-def below(path: str, key: str) -> str:
+def member_path(path: str, key: str) -> str:
+    """The field path of a member: `observation/pixels`."""
     return f"{path}/{escape_key(key)}"
+
+
+def group_by_layout(
+    expected: Trees, expected_trees: Array, actual: Trees, actual_trees: Array
+) -> Iterator[tuple[Array, Layout, Layout]]:
+    """Group pairs of values by their two layouts. Each group is its rising indices in the arrays given."""
+    if not len(expected_trees):
+        return
+    keys = expected.layout_of[expected_trees] * len(actual.layouts) + actual.layout_of[actual_trees]
+    order = np.argsort(keys, kind="stable")
+    for group in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
+        yield group, expected.layout(expected_trees[group[0]]), actual.layout(actual_trees[group[0]])
+
+
+def measure_tensors(
+    expected: TensorColumn, expected_indices: Array, actual: TensorColumn, actual_indices: Array, task: Task
+) -> Measures:
+    """Measure pairs of tensors that all have one shape and dtype, as many at a time as fit in cache."""
+    at_once = BLOCK // max(expected[expected_indices[0]].size, 1) + 1
+    parts = []
+    for start in range(0, len(expected_indices), at_once):
+        part = slice(start, start + at_once)
+        parts.append(
+            measure_rows(expected.rows(expected_indices[part]), actual.rows(actual_indices[part]), task)
+        )
+    return Measures.join(parts)
 
 
 def parse_trees(texts: list[Raw]) -> tuple[Trees, Array]:
@@ -107,11 +160,15 @@ def parse_trees(texts: list[Raw]) -> tuple[Trees, Array]:
     owners = np.concatenate(splitter.owners)
     counts = np.bincount(owners, minlength=len(texts))
     first_leaf, leaves = np.cumsum(counts) - counts, np.argsort(owners, kind="stable")
-    trees = Trees(list(splitter.layouts), layout_of, first_leaf, leaves, TensorColumn.join(splitter.columns))
+    column = TensorColumn.join(splitter.columns)
+    trees = Trees(list(splitter.layouts), layout_of, first_leaf, leaves, column, splitter.other_members)
+    # Each tensor was read as three members: its shape, dtype and data.
     return trees, splitter.members + 3 * counts
 
 
 class _Splitter:
+    """Descends through many values at once, one path at a time, and collects their tensors."""
+
     def __init__(self, size: int) -> None:
         self.members = np.zeros(size, np.int64)
         self.layouts = Numbering()
@@ -119,13 +176,19 @@ class _Splitter:
         # Runs of tensors, and the value to which each tensor belongs.
         self.columns = [parse_tensors([])]
         self.owners = [np.empty(0, np.int64)]
+        self.other_members: dict[int, dict[str, str]] = {}
 
     def split(self, texts: list[Raw], owners: Array, path: str, depth: int) -> Array:
         """The number of each text's layout. All stand at one path, each in another value."""
         try:
-            column = parse_tensors(list(map(_tensor, texts)))
+            tensors = list(map(_bare_tensor, texts))
         except msgspec.ValidationError:
             return self._split_by_keys(texts, owners, path, depth)
+        return self._add_tensors(tensors, owners, path)
+
+    def _add_tensors(self, tensors: Sequence[JsonTensor], owners: Array, path: str) -> Array:
+        try:
+            column = parse_tensors(tensors)
         except BadTensor as bad:
             raise BadTree(int(owners[bad.index]), path, bad.cause, True) from None
         self.columns.append(column)
@@ -133,15 +196,27 @@ class _Splitter:
         return self._number(column.kinds, column.kind_of)
 
     def _split_by_keys(self, texts: list[Raw], owners: Array, path: str, depth: int) -> Array:
+        """For texts that are not all bare tensors: those of one form are split together."""
         opened = _open_all(texts, owners, path)
-        alike: dict[tuple[str, ...] | int | None, list[int]] = defaultdict(list)
+        by_form: dict[tuple[str, ...] | int | None, list[int]] = defaultdict(list)
         for index, value in enumerate(opened):
-            form = None if value is None else len(value) if type(value) is list else tuple(value)
-            alike[form].append(index)
+            if isinstance(value, dict):
+                by_form[tuple(value)].append(index)
+            elif isinstance(value, list):
+                by_form[len(value)].append(index)
+            else:
+                by_form[None].append(index)
         numbers = np.empty(len(texts), np.int64)
-        for form, indices in alike.items():
-            split, values = (self.split, texts) if form is None else (self._branches, opened)
-            numbers[indices] = split([values[index] for index in indices], owners[indices], path, depth)
+        for form, indices in by_form.items():
+            values = [opened[index] for index in indices]
+            if form is not None:
+                numbers[indices] = self._branches(values, owners[indices], path, depth)
+                continue
+            first_tensor = sum(map(len, self.owners))
+            numbers[indices] = self._add_tensors(values, owners[indices], path)
+            for tensor, index in enumerate(indices, first_tensor):
+                if members := other_members(bytes(texts[index])):
+                    self.other_members[tensor] = members
         return numbers
 
     def _branches(self, values: list[Any], owners: Array, path: str, depth: int) -> Array:
@@ -150,11 +225,15 @@ class _Splitter:
             raise BadTree(int(owners[0]), path, f"tensors nest more than {_MAX_BRANCH_DEPTH} deep", True)
         is_array = isinstance(values[0], list)
         keys = range(len(values[0])) if is_array else sorted(values[0], key=natural_order)
-        self.members[owners] += 0 if is_array else len(keys)
+        if not is_array:
+            self.members[owners] += len(keys)
         columns = [
-            self.split([value[key] for value in values], owners, below(path, str(key)), depth + 1).tolist()
+            self.split(
+                [value[key] for value in values], owners, member_path(path, str(key)), depth + 1
+            ).tolist()
             for key in keys
         ]
+        # Two values have the same layout if their members' layouts have the same numbers.
         distinct = Numbering()
         which = distinct.of(zip(*columns, strict=True) if columns else [()] * len(values))
         names = tuple(map(str, keys))
@@ -169,7 +248,7 @@ class _Splitter:
 
 
 def _open_all(texts: list[Raw], owners: Array, path: str) -> list[Any]:
-    """The members of each container of tensors, and None for each tensor."""
+    """Each text as a dict or a list of its members' texts, or else as a `JsonTensor`."""
     opened: list[Any] = []
     try:
         opened.extend(map(_container, texts))
@@ -179,11 +258,10 @@ def _open_all(texts: list[Raw], owners: Array, path: str) -> list[Any]:
     for index, value in enumerate(opened):
         if type(value) is dict and ("data" in value or "dtype" in value) and _is_meant_as_tensor(value):
             try:
-                _tensor(texts[index])
+                opened[index] = _tensor(texts[index])
             except msgspec.ValidationError as error:
                 cause = f"it is not a tensor of shape, dtype and data: {error}"
                 raise BadTree(int(owners[index]), path, cause, True) from None
-            opened[index] = None
     return opened
 
 

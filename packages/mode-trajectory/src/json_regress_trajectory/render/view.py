@@ -8,10 +8,11 @@ import numpy as np
 from json_regress.blocks import MAX_ROWS, Block, Lines, Row, Series, Table
 from json_regress.plugin import Executor, Source
 from json_regress_tensor.api import Array, as_doubles
-from json_regress_trajectory.comparison import Comparison
-from json_regress_trajectory.reading import read_both
+from json_regress_trajectory.compare.differences import Comparison
+from json_regress_trajectory.compare.findings import location_of
+from json_regress_trajectory.format.reading import read_both
+from json_regress_trajectory.render.summary import in_one_line
 from json_regress_trajectory.rules import TrajectoryRules
-from json_regress_trajectory.summary import what
 
 _EPISODES_CHARTED = 8
 _FIELDS_CHARTED = 6
@@ -19,19 +20,19 @@ _LIMITS_CHARTED = 2
 
 
 def view(expected: Source, actual: Source, rules: TrajectoryRules, report: dict[str, Any]) -> list[Block]:
-    comparison = Comparison(*read_both(expected, actual, Executor(1)), rules)
+    comparison = Comparison(*read_both(expected, actual, rules, Executor(1)), rules)
     bounds = comparison.expected.episode_bounds(), comparison.actual.episode_bounds()
     slots, which = comparison.in_order()
     diverged = {}
     for first in comparison.first_of_each_episode(slots)[:MAX_ROWS]:
-        where = comparison.location(int(slots[first]), comparison.differences[which[first]].path)
-        diverged[where["episode_id"]] = where
+        where = location_of(comparison, int(slots[first]), comparison.differences[which[first]].path)
+        diverged[where.episode_id] = where
     episodes = list(dict.fromkeys([*diverged, *bounds[0], *bounds[1]]))
     rows: list[Row] = []
     for episode in episodes[:MAX_ROWS]:
         rewards = _rewards(comparison, bounds, episode)
         location = diverged.get(episode)
-        first_text = f"step {location['step']} {location['field']}" if location else "none"
+        first_text = f"step {location.step} {location.field}" if location else "none"
         returns = [f"{side.sum():.6g}" if len(side) else "" for side in rewards.values()] or ["ignored"] * 2
         lengths = [f"{len(side.get(episode, ())):,}" for side in bounds]
         rows.append(Row([episode, first_text, *lengths, *returns], marked=bool(location) and not rows))
@@ -43,11 +44,11 @@ def view(expected: Source, actual: Source, rules: TrajectoryRules, report: dict[
         "Expected return",
         "Actual return",
     ]
-    note = f"The first {_EPISODES_CHARTED} are charted below." * (len(episodes) > _EPISODES_CHARTED)
+    note = f"The first {_EPISODES_CHARTED} are charted below." if len(episodes) > _EPISODES_CHARTED else ""
     blocks: list[Block] = [Table("Episodes", columns, rows, len(episodes), note)]
     for episode in episodes[:_EPISODES_CHARTED]:
         location = diverged.get(episode)
-        marker = (location["step"], "first divergence") if location else None
+        marker = (location.step, "first divergence") if location else None
         if errors := list(_errors(comparison, bounds[0].get(episode, range(0)))):
             blocks.append(
                 Lines(f"Error by step: {episode}", errors, "step", "largest error", True, marker=marker)
@@ -76,7 +77,7 @@ def _errors(comparison: Comparison, rows: range) -> Iterator[Series]:
         if (inside := (steps >= 0) & (steps < len(rows))).any():
             by_step = errors.setdefault(measured.path, np.full(len(rows), np.nan))
             by_step[steps[inside]] = as_doubles(measured.max_error[inside])
-            limits[measured.path] = measured.limits.absolute
+            limits[measured.path] = measured.tolerances.absolute
     paths = sorted(errors, key=lambda path: -np.nanmax(errors[path]))[:_FIELDS_CHARTED]
     paths = [path for path in paths if np.nanmax(errors[path])]
     for path in paths:
@@ -89,7 +90,12 @@ def _findings(report: dict[str, Any]) -> Table:
     rows = []
     for finding in report["findings"]:
         location = finding["location"]
-        cells = [str(location["step"]), location["field"] or "(the step)", finding["code"], what(finding)]
+        cells = [
+            str(location["step"]),
+            location["field"] or "(the step)",
+            finding["code"],
+            in_one_line(finding),
+        ]
         rows.append(Row(cells, f"episode {location['episode_id']}"))
     columns = ["Step", "Field", "Finding", "What differs"]
     return Table("Findings", columns, rows, report["findings_total"], lists_findings=True)

@@ -1,9 +1,11 @@
 """Reading a trajectory from a JSON array or JSON Lines, and checking it."""
 
+import functools
 import itertools
 import operator
 import re
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import Annotated
 
 import msgspec
@@ -12,6 +14,7 @@ from msgspec import Raw
 
 from json_regress.jsontext import (
     LineBatch,
+    canonical_number,
     check_json,
     check_limits,
     check_lines,
@@ -22,13 +25,16 @@ from json_regress.jsontext import (
     read_lines,
 )
 from json_regress.plugin import JSON_LINES, Executor, Failure, Source
-from json_regress_tensor.api import Array, Numbering, parse_numbers
-from json_regress_trajectory.contract import Breach, check_contract
-from json_regress_trajectory.memory import with_json_tensors
-from json_regress_trajectory.steps import FIELDS, TENSOR_FIELDS, Steps
-from json_regress_trajectory.trees import BadTree, parse_trees
+from json_regress_tensor.api import Array, Names, Numbering, parse_numbers
+from json_regress_trajectory.format.contract import InvalidTrajectory, check_contract
+from json_regress_trajectory.format.memory import json_text
+from json_regress_trajectory.format.steps import FIELDS, TENSOR_FIELDS, Steps
+from json_regress_trajectory.format.trees import BadTree, parse_trees
+from json_regress_trajectory.rules import TrajectoryRules
 
 _BATCH_ROWS = 4096
+# A double keeps any number of this many digits.
+_SAFE_DIGITS = 15
 
 
 class _Step(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -47,29 +53,34 @@ _steps = msgspec.json.Decoder(list[_Step]).decode
 _UNDECODED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
-def read_both(expected: Source, actual: Source, executor: Executor) -> tuple[Steps, Steps]:
+def read_both(
+    expected: Source, actual: Source, rules: TrajectoryRules, executor: Executor
+) -> tuple[Steps, Steps]:
     """Each side in a process of its own, where they are large enough for that to pay."""
+    read = functools.partial(read_steps, rules=rules)
     if expected.in_memory or actual.in_memory:
-        return read_steps(expected), read_steps(actual)
-    first, second = executor.map(read_steps, (expected, actual), expected.size() + actual.size())
-    return first, second
+        return read(expected), read(actual)
+    expected_steps, actual_steps = executor.map(read, (expected, actual), expected.size() + actual.size())
+    return expected_steps, actual_steps
 
 
-def read_steps(source: Source) -> Steps:
-    if source.in_memory:
-        source = msgspec.structs.replace(source, value=with_json_tensors(source))
+def read_steps(source: Source, rules: TrajectoryRules) -> Steps:
+    """Read and validate one trajectory. A bad one raises `Failure`, with its row."""
     is_lines = source.has_suffix(*JSON_LINES)
     try:
         with paused_gc():
             steps = Steps.join(list(_lines(source) if is_lines else _document(source)))
+        # Every location names its episode, so ignored ids give way to numbers, unless rows pair by them.
+        if rules.align != "episode" and Names(rules).ignores("episode_id"):
+            steps.episode_ids = [f"<ignored {number}>" for number in range(len(steps.episode_ids))]
         check_contract(steps)
-    except Breach as breach:
-        raise breach.failure(source) from None
+    except InvalidTrajectory as invalid:
+        raise invalid.failure(source) from None
     return steps
 
 
 def _document(source: Source) -> Iterator[Steps]:
-    text = read_json(source)
+    text = json_text(source) if source.in_memory else read_json(source)
     members = 0
     try:
         try:
@@ -81,7 +92,7 @@ def _document(source: Source) -> Iterator[Steps]:
             steps, read = _columns(batch, first, [0] * len(batch))
             members += read
             yield steps
-    except (Breach, Failure, *_UNDECODED):
+    except (InvalidTrajectory, Failure, *_UNDECODED):
         check_json(text, source)  # bad JSON comes first, and has a line and a column
         raise
     _check_unread(text, members, source, 1)
@@ -92,7 +103,7 @@ def _lines(source: Source) -> Iterator[Steps]:
     for batch in read_lines(source):
         try:
             steps, members = _columns_of_lines(batch, first)
-        except (Breach, *_UNDECODED):
+        except (InvalidTrajectory, *_UNDECODED):
             check_lines(batch, source)
             raise
         _check_unread(batch.text, members, source, batch.first_line)
@@ -106,7 +117,7 @@ def _columns_of_lines(batch: LineBatch, first: int) -> tuple[Steps, int]:
     try:
         rows.extend(map(_step, lines))
     except msgspec.ValidationError as error:
-        raise Breach(first + len(rows), _cause(str(error)), numbers[len(rows)]) from None
+        raise InvalidTrajectory(first + len(rows), _cause(str(error)), numbers[len(rows)]) from None
     return _columns(rows, first, numbers)
 
 
@@ -119,7 +130,7 @@ def _check_unread(text: bytes, members_read: int, source: Source, first_line: in
 
 def _undecoded(error: msgspec.ValidationError, source: Source) -> Exception:
     if row := re.search(r"at `\$\[(\d+)\][.\w]*`$", str(error)):
-        return Breach(int(row[1]), _cause(str(error)))
+        return InvalidTrajectory(int(row[1]), _cause(str(error)))
     return source.failure(
         "invalid_trajectory", "a trajectory is an array of steps, or JSON Lines named .jsonl"
     )
@@ -157,9 +168,8 @@ def _columns(rows: list[_Step], first: int, lines: Sequence[int]) -> tuple[Steps
     ]
     columns["action"] = np.arange(size)
     columns["next_observation"] = size + np.arange(size)
-    columns["observation"] = (
-        np.where(is_new, 2 * size + np.cumsum(is_new, dtype=int), columns["next_observation"]) - 1
-    )
+    own_text = 2 * size + np.cumsum(is_new, dtype=int) - 1
+    columns["observation"] = np.where(is_new, own_text, columns["next_observation"] - 1)
     try:
         trees, members = parse_trees(texts)
     except BadTree as bad:
@@ -169,19 +179,35 @@ def _columns(rows: list[_Step], first: int, lines: Sequence[int]) -> tuple[Steps
             for row in np.flatnonzero(columns[field] == bad.index).tolist()
         )
         cause = f"{field}{bad.path}: {bad.cause}"
-        raise Breach(
+        raise InvalidTrajectory(
             first + row, cause, lines[row], "invalid_input" if bad.is_tensor else "invalid_trajectory"
         ) from None
     read = len(FIELDS) * size + sum(int(members[columns[field]].sum()) for field in TENSOR_FIELDS)
-    return Steps(list(episodes), columns, trees, np.array(lines, np.int64)), read
+    long_rewards = _long_rewards(written["reward"], columns["reward"].tolist())
+    return Steps(list(episodes), columns, trees, np.array(lines, np.int64), long_rewards), read
+
+
+def _long_rewards(texts: list[Raw], doubles: list[float]) -> dict[int, int | Decimal]:
+    """The rewards that would pass for another number as doubles, such as 90071992547409.93."""
+    shortest = msgspec.json.encode(doubles)[1:-1]
+    if b",".join(texts) == shortest:
+        return {}
+    found = {}
+    for row, (text, spelling) in enumerate(zip(map(bytes, texts), shortest.split(b","), strict=True)):
+        if len(text) > _SAFE_DIGITS and text != spelling:
+            number = canonical_number(text.decode())
+            if not isinstance(number, float) and number != doubles[row]:
+                found[row] = number
+    return found
 
 
 def _numbers(texts: list[Raw], label: str, rule: str, first: int, lines: Sequence[int]) -> Array:
+    """Parse one field of many rows at once, and only on a failure row by row, to name the bad one."""
     try:
         return np.concatenate(parse_numbers([Raw(b"[%b]" % b",".join(texts))], label)[0])
     except ValueError:
         if len(texts) == 1:
-            raise Breach(first, rule, lines[0]) from None
+            raise InvalidTrajectory(first, rule, lines[0]) from None
         for row, text in enumerate(texts):
             _numbers([text], label, rule, first + row, lines[row : row + 1])
         raise

@@ -44,7 +44,7 @@ class Lane:
     """The offset and length of each earlier run of lines in the spool."""
 
 
-class Recording:
+class TrajectoryWriter:
     """Steps wait in a nameless file, and the trajectory appears whole on `finish` or not at all.
 
     It lists one lane after another. In order of time, an episode that ended a step later in one run

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from json_regress.plugin import Summary
+from json_regress.plugin import Summary, listed_findings
 from json_regress.terminal import counted
 from json_regress_tensor.api import describe, figure, format_distinct, one_line
+from json_regress_trajectory.compare.findings import TENSOR_CODES
 
-TENSOR_CODES = ("shape_mismatch", "dtype_mismatch", "numeric_mismatch")
 _SHOWN = 5
 
 
 def summarise(report: dict[str, Any]) -> Summary:
     statistics, first = report["statistics"], report["first_difference"]
     episodes = counted(statistics["episodes"], "episode")
-    ignored = f", {counted(statistics['ignored_fields'], 'field')} ignored" * bool(
-        statistics["ignored_fields"]
-    )
+    ignored = ""
+    if statistics["ignored_fields"]:
+        ignored = f", {counted(statistics['ignored_fields'], 'field')} ignored"
     if first is None:
         largest = figure(statistics["max_absolute_error"])
         return Summary(
@@ -23,18 +23,21 @@ def summarise(report: dict[str, Any]) -> Summary:
         )
     location = first["location"]
     before = f"; the {location['row']:,} before it match" if location["row"] > 1 and location["field"] else ""
-    lines = [f"first at {place(location)} (row {location['row']}{before})"]
-    lines += (
-        describe(first["code"], first["details"]) if first["code"] in TENSOR_CODES else ["  " + what(first)]
-    )
+    lines = [f"first at {describe_place(location)} (row {location['row']}{before})"]
+    if first["code"] in TENSOR_CODES:
+        lines += describe(first["code"], first["details"])
+    else:
+        lines.append("  " + in_one_line(first))
     same_step = [f for f in report["findings"][1:] if _step(f["location"]) == _step(location)]
-    lines += [f"also {finding['location']['field']}: {what(finding)}" for finding in same_step[:_SHOWN]]
+    lines += [
+        f"also {finding['location']['field']}: {in_one_line(finding)}" for finding in same_step[:_SHOWN]
+    ]
     if statistics["expected_steps"] != statistics["actual_steps"]:
         lines.append(
             f"expected {counted(statistics['expected_steps'], 'step')}, actual {statistics['actual_steps']:,}"
         )
     if others := statistics["first_divergences"][1 : 1 + _SHOWN]:
-        lines += ["other episodes first differ at", *(f"  {place(other)}" for other in others)]
+        lines += ["other episodes first differ at", *(f"  {describe_place(other)}" for other in others)]
         if more := statistics["diverged_episodes"] - 1 - len(others):
             lines.append(f"  and {more:,} more")
     if _is_shifted(report):
@@ -43,12 +46,12 @@ def summarise(report: dict[str, Any]) -> Summary:
     return Summary(f"{findings} in {statistics['diverged_episodes']:,} of {episodes}{ignored}", lines)
 
 
-def place(location: dict[str, Any]) -> str:
+def describe_place(location: dict[str, Any]) -> str:
     field = f", {location['field']}" if location["field"] else ""
     return f"episode {location['episode_id']}, step {location['step']}{field}"
 
 
-def what(finding: dict[str, Any]) -> str:
+def in_one_line(finding: dict[str, Any]) -> str:
     """A finding in one line."""
     code, details = finding["code"], finding["details"]
     if code in TENSOR_CODES:
@@ -57,10 +60,11 @@ def what(finding: dict[str, Any]) -> str:
         return "missing from actual" if code == "missing" else "only in actual"
     if finding["location"]["field"] != "reward":
         return one_line("value_mismatch", details)
-    rewards = float(details["expected"]["value"]), float(details["actual"]["value"])
-    return "expected {}  actual {}  error {}".format(
-        *format_distinct(*rewards), figure(abs(rewards[0] - rewards[1]))
-    )
+    expected, actual = float(details["expected"]["value"]), float(details["actual"]["value"])
+    if expected == actual:  # They differ in digits that a double does not keep.
+        return one_line("value_mismatch", details)
+    expected_text, actual_text = format_distinct(expected, actual)
+    return f"expected {expected_text}  actual {actual_text}  error {figure(abs(expected - actual))}"
 
 
 def _step(location: dict[str, Any]) -> tuple[str, int]:
@@ -68,7 +72,10 @@ def _step(location: dict[str, Any]) -> tuple[str, int]:
 
 
 def _is_shifted(report: dict[str, Any]) -> bool:
-    if (report["rules"] or {}).get("align") == "episode":
+    """Whether rows were paired by position, and an episode's length seems to have shifted the later ones."""
+    if report["rules"].get("align") == "episode":
+        return False
+    if any("actual_row" in finding["location"] for finding in listed_findings(report)):
         return False
     statistics = report["statistics"]
     lengths_differ = statistics["expected_steps"] != statistics["actual_steps"]

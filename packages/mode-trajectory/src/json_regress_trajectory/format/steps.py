@@ -1,12 +1,13 @@
 """A trajectory in columns, with no object for each step."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 
 import msgspec
 import numpy as np
 
 from json_regress_tensor.api import Array, Numbering
-from json_regress_trajectory.trees import Trees
+from json_regress_trajectory.format.trees import Trees
 
 FIELDS = (
     "episode_id",
@@ -23,6 +24,8 @@ TENSOR_FIELDS = ("observation", "action", "next_observation")
 
 
 class Steps(msgspec.Struct):
+    """The rows of a trajectory, as one array for each field."""
+
     episode_ids: list[str]
     """In order of first appearance."""
     columns: dict[str, Array]
@@ -30,6 +33,8 @@ class Steps(msgspec.Struct):
     trees: Trees
     lines: Array
     """The line of each row in a file of JSON Lines, or else zeros."""
+    long_rewards: dict[int, int | Decimal]
+    """By row, the rewards that were written with more digits than their double keeps."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -38,6 +43,10 @@ class Steps(msgspec.Struct):
         episode_id: str = self.episode_ids[self.columns["episode_id"][row]]
         return episode_id
 
+    def reward(self, row: int) -> float | Decimal:
+        """The reward as it was written."""
+        return self.long_rewards.get(row, float(self.columns["reward"][row]))
+
     def episode_bounds(self) -> dict[str, range]:
         """The rows of each episode of a valid trajectory."""
         bounds = [*np.flatnonzero(self.columns["step"] == 0).tolist(), len(self)]
@@ -45,18 +54,25 @@ class Steps(msgspec.Struct):
 
     @classmethod
     def join(cls, parts: Sequence["Steps"]) -> "Steps":
+        """The rows of consecutive batches."""
         episodes = Numbering()
         pieces: dict[str, list[Array]] = {field: [] for field in FIELDS}
-        trees_before = 0
+        long_rewards: dict[int, int | Decimal] = {}
+        trees_before = rows_before = 0
         for part in parts:
             for field, values in part.columns.items():
                 if field == "episode_id":
                     values = episodes.of(part.episode_ids)[values]
-                pieces[field].append(values + trees_before if field in TENSOR_FIELDS else values)
+                elif field in TENSOR_FIELDS:
+                    values = values + trees_before
+                pieces[field].append(values)
+            long_rewards |= {rows_before + row: reward for row, reward in part.long_rewards.items()}
             trees_before += len(part.trees.layout_of)
+            rows_before += len(part)
         return cls(
             list(episodes),
             {field: np.concatenate(values) for field, values in pieces.items()},
             Trees.join([part.trees for part in parts]),
             np.concatenate([part.lines for part in parts]),
+            long_rewards,
         )

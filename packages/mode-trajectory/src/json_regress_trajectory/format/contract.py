@@ -7,12 +7,13 @@ import numpy as np
 
 from json_regress.plugin import Failure, Source
 from json_regress_tensor.api import Array, Task, Tolerances
-from json_regress_trajectory.leaves import by_layout, measure_leaves
-from json_regress_trajectory.steps import Steps
-from json_regress_trajectory.trees import walk
+from json_regress_trajectory.format.steps import Steps
+from json_regress_trajectory.format.trees import group_by_layout, measure_tensors, tensor_paths
 
 
-class Breach(Exception):
+class InvalidTrajectory(Exception):
+    """A row that is malformed, or that cannot follow the one before it."""
+
     def __init__(
         self,
         row: int,
@@ -26,22 +27,23 @@ class Breach(Exception):
         self.code = code
 
     def failure(self, source: Source) -> Failure:
-        line = {"line": self.line} if self.line else {}
-        place = f"row {self.row}" + (f" (line {self.line})" if self.line else "")
-        return source.failure(self.code, f"{place}: {self.cause}", path=f"/{self.row}", row=self.row, **line)
+        place = f"row {self.row}"
+        location = {"path": f"/{self.row}", "row": self.row}
+        if self.line:
+            place += f" (line {self.line})"
+            location["line"] = self.line
+        return source.failure(self.code, f"{place}: {self.cause}", **location)
 
 
 def check_contract(steps: Steps) -> None:
-    """Raise `Breach` for the first row that breaks a rule."""
+    """Raise `InvalidTrajectory` for the first row that breaks a rule."""
     if not len(steps):
         return
-    found = [
-        (int(rows.argmax()), order, cause) for order, (rows, cause) in enumerate(_faults(steps)) if rows.any()
-    ]
-    if found:
-        row, _, cause = min(found)
+    first_rows = [(int(rows.argmax()), cause) for rows, cause in _faults(steps) if rows.any()]
+    if first_rows:
+        row, cause = min(first_rows, key=lambda found: found[0])
         place = f"step {steps.columns['step'][row]} of episode {steps.episode_id(row)!r}"
-        raise Breach(row, f"{place} {cause}", int(steps.lines[row]))
+        raise InvalidTrajectory(row, f"{place} {cause}", int(steps.lines[row]))
 
 
 def _faults(steps: Steps) -> Iterator[tuple[Array, str]]:
@@ -55,24 +57,26 @@ def _faults(steps: Steps) -> Iterator[tuple[Array, str]]:
     # Episodes are numbered as they first appear, so a new one has the next number.
     yield is_first & (episode != np.cumsum(is_first) - 1), "uses the id of an earlier episode"
     yield is_first & (step != 0), "starts an episode, which only step 0 may do"
-    due = rows - np.maximum.accumulate(rows * is_first)
-    yield step != due, "is not one more than the step before it"
+    episode_start = np.maximum.accumulate(np.where(is_first, rows, 0))
+    yield step != rows - episode_start, "is not one more than the step before it"
     yield _jumps(steps, ~is_first), "has an observation that is not exactly the next_observation before it"
 
 
 def _jumps(steps: Steps, continues: Array) -> Array:
+    """Which rows continue an episode from another state than the one that it had reached."""
     observation, before = steps.columns["observation"], np.roll(steps.columns["next_observation"], 1)
+    # Where the two had the same text, they were read as one value and need no check.
     rows = np.flatnonzero(continues & (observation != before))
     jumps = np.zeros(len(steps), bool)
     trees = steps.trees
-    for group, layout, other in by_layout(trees, observation[rows], trees, before[rows]):
+    for group, layout, other in group_by_layout(trees, observation[rows], trees, before[rows]):
         alike = rows[group]
         if layout != other:
             jumps[alike] = True
             continue
-        for leaf, (_, (_, label)) in enumerate(walk(layout, "")):
+        for leaf, (_, (_, label)) in enumerate(tensor_paths(layout, "")):
             now, then = trees.tensors(observation[alike], leaf), trees.tensors(before[alike], leaf)
-            measures = measure_leaves(
+            measures = measure_tensors(
                 trees.column, now, trees.column, then, Task((label, label), Tolerances())
             )
             jumps[alike] |= measures.mismatched > 0

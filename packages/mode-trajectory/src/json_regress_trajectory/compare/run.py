@@ -1,0 +1,51 @@
+"""Mode `trajectory`: from two inputs to findings and statistics, and to calibrated rules."""
+
+import msgspec
+
+from json_regress.plugin import Calibration, Executor, Findings, Source
+from json_regress_tensor.api import Error, calibrate_names, spell, worst_by_name
+from json_regress_trajectory.compare.differences import Comparison
+from json_regress_trajectory.compare.findings import Statistics, details_of, location_of
+from json_regress_trajectory.format.reading import read_both
+from json_regress_trajectory.rules import TrajectoryRules
+
+
+def compare(
+    expected: Source, actual: Source, rules: TrajectoryRules, findings: Findings, executor: Executor
+) -> Statistics:
+    comparison = Comparison(*read_both(expected, actual, rules, executor), rules)
+    slots, difference_indices = comparison.in_order()
+    listed = min(findings.room, len(slots))
+    for position in range(listed):
+        slot, difference = int(slots[position]), comparison.differences[difference_indices[position]]
+        location = location_of(comparison, slot, difference.path)
+        findings.add(difference.code, location, details_of(comparison, slot, difference, rules))
+    findings.count(len(slots) - listed)
+
+    firsts = comparison.first_of_each_episode(slots)
+    divergences = []
+    for position in firsts[: rules.max_findings]:
+        difference = comparison.differences[difference_indices[position]]
+        location = location_of(comparison, int(slots[position]), difference.path)
+        divergences.append(msgspec.structs.replace(location, code=difference.code))
+    largest_error = max((measured.largest() for measured in comparison.measured), default=0)
+    return Statistics(
+        expected_steps=len(comparison.expected),
+        actual_steps=len(comparison.actual),
+        episodes=len({*comparison.expected.episode_ids, *comparison.actual.episode_ids}),
+        diverged_episodes=len(firsts),
+        first_divergences=divergences,
+        first_divergences_truncated=len(divergences) < len(firsts),
+        ignored_fields=len(comparison.ignored),
+        max_absolute_error=spell(largest_error or 0.0),
+    )
+
+
+def calibrate(pairs: list[tuple[Source, Source]], rules: TrajectoryRules, margin: float) -> Calibration:
+    runs = []
+    with Executor() as executor:
+        for expected, actual in pairs:
+            measured = Comparison(*read_both(expected, actual, rules, executor), rules).measured
+            errors = ((field.path, field.label, Error(field.largest())) for field in measured)
+            runs.append(worst_by_name(errors))
+    return calibrate_names(runs, "absolute", rules, margin)

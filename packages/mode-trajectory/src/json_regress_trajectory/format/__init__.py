@@ -1,0 +1,1 @@
+"""The trajectory format: reading, validating and writing steps."""

@@ -158,6 +158,16 @@ def test_large_integers_stay_exact_under_any_label(label):
     assert found(compare(expected, actual, relative=1e-6)) == [("numeric_mismatch", "/0/action")]
 
 
+def test_calibration_refuses_a_limit_that_would_pass_zeros(cli, tmp_path):
+    write(tmp_path / "e.json", episode("a", 2))
+    write(tmp_path / "a.json", episode("a", 2, lambda step: tensor(2 * step)))
+
+    run = cli("calibrate", "e.json", "a.json", "--rule", "mode=trajectory", "--out", "rules.json")
+
+    assert (run.code, "next_observation" in run.out) == (2, True)
+    assert not (tmp_path / "rules.json").exists()
+
+
 def test_named_tuples_pair_by_field():
     def observing(*fields):
         state = collections.namedtuple("State", fields)(np.zeros(1), np.ones(1))

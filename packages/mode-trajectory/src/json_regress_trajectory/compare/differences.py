@@ -80,6 +80,8 @@ class Measured(NamedTuple):
     label: str
     tolerances: Tolerances
     max_error: Array
+    expected_tensors: Array | None = None
+    """Their indices in the expected side's column. None for the reward."""
 
     def largest(self) -> float:
         largest: float = self.max_error.max(keepdims=True, initial=0).item()
@@ -126,6 +128,14 @@ class Comparison:
             present = rows != ABSENT
             episode_of[present] = episodes.of(steps.episode_ids)[steps.columns["episode_id"][rows[present]]]
         return sorted(np.unique(episode_of, return_index=True)[1].tolist())
+
+    def largest_value(self, measured: Measured) -> float:
+        """The largest magnitude among the expected values that were measured."""
+        if measured.expected_tensors is None:
+            values = self.expected.columns["reward"][self.slots.expected[measured.slots]]
+        else:
+            values = self.expected.trees.column.rows(measured.expected_tensors)
+        return max(float(values.max(initial=0)), -float(values.min(initial=0)))
 
     def _pairs_by_episode(self, rules: TrajectoryRules) -> bool:
         """By default, rows pair by episode where that changes the findings and cannot change the verdict.
@@ -226,7 +236,7 @@ class Comparison:
             measures = measure_tensors(
                 self.expected.trees.column, expected_tensors, self.actual.trees.column, actual_tensors, task
             )
-            failed = self._judge(slots, path, task, measures)
+            failed = self._judge(slots, path, task, measures, expected_tensors)
             self._add(Difference(slots[failed], "numeric_mismatch", path, nodes, task.limits))
         if self.expected.trees.other_members or self.actual.trees.other_members:
             self._compare_other_members(slots, expected_tensors, actual_tensors, path, nodes)
@@ -259,9 +269,11 @@ class Comparison:
             failed = np.array(differing[key, code])
             self._add(Difference(failed, code, member_path(path, key), nodes, member=key))
 
-    def _judge(self, slots: Array, path: str, task: Task, measures: Measures) -> Array:
+    def _judge(
+        self, slots: Array, path: str, task: Task, measures: Measures, tensors: Array | None = None
+    ) -> Array:
         """Keep the errors, and return which of the slots fail."""
-        self.measured.append(Measured(slots, path, task.labels[0], task.limits, measures.max_error))
+        self.measured.append(Measured(slots, path, task.labels[0], task.limits, measures.max_error, tensors))
         failed: Array = ~measures.passed(task.limits)
         return failed
 

@@ -45,7 +45,10 @@ def calibrate(pairs: list[tuple[Source, Source]], rules: TrajectoryRules, margin
     runs = []
     with Executor() as executor:
         for expected, actual in pairs:
-            measured = Comparison(*read_both(expected, actual, rules, executor), rules).measured
-            errors = ((field.path, field.label, Error(field.largest())) for field in measured)
+            comparison = Comparison(*read_both(expected, actual, rules, executor), rules)
+            errors = (
+                (field.path, field.label, Error(field.largest(), size=comparison.largest_value(field)))
+                for field in comparison.measured
+            )
             runs.append(worst_by_name(errors))
     return calibrate_names(runs, "absolute", rules, margin)

@@ -215,7 +215,14 @@ class _Splitter:
             first_tensor = sum(map(len, self.owners))
             numbers[indices] = self._add_tensors(values, owners[indices], path)
             for tensor, index in enumerate(indices, first_tensor):
-                if members := other_members(bytes(texts[index])):
+                try:
+                    members = other_members(texts[index])
+                except (TypeError, ValueError, RecursionError):
+                    # The caller then checks the text, which names the number or the nesting at fault.
+                    raise BadTree(
+                        int(owners[index]), path, "a member is past a limit of JSON", True
+                    ) from None
+                if members:
                     self.other_members[tensor] = members
         return numbers
 

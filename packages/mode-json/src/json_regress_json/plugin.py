@@ -71,7 +71,7 @@ def json_regress_view(report: dict[str, Any]) -> "list[Block]":
 def json_regress_calibrate(
     pairs: list[tuple[Source, Source]], rules: "JsonRules", margin: float
 ) -> Calibration:
-    from json_regress_json.calibrate.propose import calibrate
+    from json_regress_json.calibrate.run import calibrate
 
     return calibrate(pairs, rules, margin)
 

@@ -1,1 +1,1 @@
-"""Deciding which elements of two arrays are compared with each other."""
+"""Deciding which elements of two arrays are compared with each other. `pairing.py` is the way in."""

@@ -1,5 +1,9 @@
 """Pairing ordered elements so that an insertion or a removal does not shift the rest.
 
+For expected `[a, b, c, d]` and actual `[a, c, x, d]`, the longest common run `a, c, d` gives the anchors.
+Between them, `b` faces nothing and is missing, and `x` faces nothing and is unexpected. Had `x` stood
+between `a` and `c`, it would have faced `b`, and the walk would compare the two.
+
 Arrays that match by index are always paired by index, and any other pairing leaves a finding. So how
 good the alignment is affects only how many findings there are, never the verdict.
 """
@@ -12,7 +16,7 @@ from itertools import islice, zip_longest
 
 from msgspec import Raw
 
-from json_regress_json.arrays.fingerprints import Fingerprint, Fingerprinter
+from json_regress_json.arrays.fingerprints import Fingerprinter
 from json_regress_json.compare.children import Pairing
 from json_regress_json.compare.context import Context
 from json_regress_json.rules.scopes import Scope
@@ -25,24 +29,27 @@ _MAX_WEIGHED = 64
 
 
 def align(expected: list[Raw], actual: list[Raw], scope: Scope, context: Context) -> Pairing:
+    """Every element of both arrays, in order, each with its partner or with None."""
     by_index = list(zip_longest(range(len(expected)), range(len(actual))))
     if scope.ignored_indices:
         return by_index  # moving a gap onto an ignored index would hide it
     printer = Fingerprinter(scope.child(), expected, context)
-    old = functools.cache(lambda i: printer.take(expected[i], is_actual=False))
-    new = functools.cache(lambda j: printer.take(actual[j], is_actual=True))
+    expected_print = functools.cache(lambda i: printer.of_expected(expected[i]))
+    actual_print = functools.cache(lambda j: printer.of_actual(actual[j]))
 
     def alike(i: int, j: int) -> bool:
         if expected[i] == actual[j] or (i == j and scope.singles_out(i)):
             return True
-        return old(i).fits(new(j))
+        return expected_print(i).fits(actual_print(j))
 
     anchors = _longest_common(len(expected), len(actual), alike)
     if anchors is None:
-        anchors = _unique_in_order(list(map(old, range(len(expected)))), list(map(new, range(len(actual)))))
+        expected_shapes = [expected_print(i).shape for i in range(len(expected))]
+        anchors = _unique_in_order(expected_shapes, [actual_print(j).shape for j in range(len(actual))])
     pairing = _fill_gaps(anchors, expected, actual)
     edits = len(pairing) - len(anchors)
     if len(expected) == len(actual):
+        # Comparing by index is preferred where it leaves fewer elements changed than the alignment does.
         changed = (i for i in range(len(expected)) if not alike(i, i))
         if len(list(islice(changed, edits))) < edits:
             return by_index
@@ -50,7 +57,11 @@ def align(expected: list[Raw], actual: list[Raw], scope: Scope, context: Context
 
 
 def _longest_common(n: int, m: int, alike: Callable[[int, int], bool]) -> Anchors | None:
-    """Myers' algorithm: for each number of gaps, the furthest `i` reached on each diagonal `i - j`."""
+    """Myers' algorithm: for each number of gaps, the furthest `i` reached on each diagonal `i - j`.
+
+    Each round maps a diagonal to (the start of its run of alike elements, its end, the diagonal before).
+    Returns None past the limit on steps.
+    """
     steps_left = _MAX_STEPS + 4 * (n + m)
     rounds: list[dict[int, tuple[int, int, int]]] = []
     previous = {1: (0, 0, 0)}
@@ -85,16 +96,16 @@ def _trace_back(rounds: list[dict[int, tuple[int, int, int]]], diagonal: int) ->
     return anchors[::-1]
 
 
-def _unique_in_order(old: list[Fingerprint], new: list[Fingerprint]) -> Anchors:
-    """The longest run, in order on both sides, of shapes that occur once on each."""
-    counts = Counter(each.shape for each in old), Counter(each.shape for each in new)
+def _unique_in_order(expected: list[bytes], actual: list[bytes]) -> Anchors:
+    """The longest run, in order on both sides, of shapes that occur once on each, by patience sorting."""
+    expected_counts, actual_counts = Counter(expected), Counter(actual)
     places = {
-        each.shape: j for j, each in enumerate(new) if counts[0][each.shape] == counts[1][each.shape] == 1
+        shape: j for j, shape in enumerate(actual) if expected_counts[shape] == actual_counts[shape] == 1
     }
-    ends: list[int] = []
-    links: dict[int, tuple[int, int]] = {}
-    for i, each in enumerate(old):
-        if (j := places.get(each.shape)) is not None:
+    ends: list[int] = []  # for each length, the lowest j at which a run of that length ends
+    links: dict[int, tuple[int, int]] = {}  # for each j, its i and the j before it in its run
+    for i, shape in enumerate(expected):
+        if (j := places.get(shape)) is not None:
             length = bisect_left(ends, j)
             links[j] = i, ends[length - 1] if length else -1
             ends[length : length + 1] = [j]
@@ -112,26 +123,27 @@ def _fill_gaps(anchors: Anchors, expected: list[Raw], actual: list[Raw]) -> Pair
     start = actual_start = 0
     for i, j in [*anchors, (len(expected), len(actual))]:
         if i > start or j > actual_start:
-            old, new = range(start, i), range(actual_start, j)
+            gap, actual_gap = range(start, i), range(actual_start, j)
+            # The last `back` elements face each other, and the surplus comes just before them.
             front = _facing_from_front(expected[start:i], actual[actual_start:j])
-            back = min(len(old), len(new)) - front
-            pairing += zip_longest(old[: len(old) - back], new[: len(new) - back])
-            pairing += zip(old[len(old) - back :], new[len(new) - back :], strict=True)
+            back = min(len(gap), len(actual_gap)) - front
+            pairing += zip_longest(gap[: len(gap) - back], actual_gap[: len(actual_gap) - back])
+            pairing += zip(gap[len(gap) - back :], actual_gap[len(actual_gap) - back :], strict=True)
         pairing.append((i, j))
         start, actual_start = i + 1, j + 1
     return pairing[:-1]
 
 
-def _facing_from_front(old: list[Raw], new: list[Raw]) -> int:
+def _facing_from_front(expected: list[Raw], actual: list[Raw]) -> int:
     """Where the surplus lies in an uneven gap: at the point that leaves the most text in common."""
-    shared = min(len(old), len(new))
-    if len(old) == len(new) or shared > _MAX_WEIGHED:
+    shared = min(len(expected), len(actual))
+    if len(expected) == len(actual) or shared > _MAX_WEIGHED:
         return shared
-    front = list(map(_likeness, old, new))
-    back = list(map(_likeness, old[len(old) - shared :], new[len(new) - shared :]))
+    front = list(map(_likeness, expected, actual))
+    back = list(map(_likeness, expected[len(expected) - shared :], actual[len(actual) - shared :]))
     return max(range(shared, -1, -1), key=lambda count: sum(front[:count]) + sum(back[count:]))
 
 
-def _likeness(old: Raw, new: Raw) -> int:
-    parts = (set(bytes(value).translate(None, b"[]{} ").split(b",")) for value in (old, new))
+def _likeness(expected: Raw, actual: Raw) -> int:
+    parts = (set(bytes(value).translate(None, b"[]{} ").split(b",")) for value in (expected, actual))
     return len(set.intersection(*parts))

@@ -1,4 +1,12 @@
-"""Finding the few elements of expected that an element of actual could match."""
+"""Finding the few elements of expected that an unordered element of actual could match.
+
+Take expected `[{"k": "a", "x": 1.0}, {"k": "a", "x": 1.4}, {"k": "a", "x": 9.0}, {"k": "b", "x": 1.0}]`,
+with a tolerance of 0.5 on `x`. The last element has a shape of its own. Among the rest, the reaches of 1.0
+and 1.4 overlap and form one stretch, and 9.0 lies in another. So there are three cells, and
+`{"k": "a", "x": 1.8}` looks only in the first, and there only at numbers from 1.3 to 2.3.
+
+Records that have an id are guessed far more cheaply, by `pair_by_id`. The walk has the last word.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
@@ -6,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Raw
 
 from json_regress_json.arrays.fingerprints import Fingerprint, Fingerprinter
+from json_regress_json.compare import raw
 from json_regress_json.compare.context import Context
 from json_regress_json.rules.scopes import Scope
 
@@ -13,6 +22,7 @@ Cell = tuple[bytes | int, ...]
 """A shape, and for each of its numbers the stretch that it lies in. Matches share a cell."""
 
 _SMALL_GROUP = 4
+_SAMPLES = 32
 
 
 class Candidates:
@@ -28,7 +38,7 @@ class Candidates:
         self._actual = actual
         self._context = context
         self._printer = Fingerprinter(scope, expected, context)
-        self._prints = {i: self._printer.take(expected[i], is_actual=False) for i in indices}
+        self._prints = {i: self._printer.of_expected(expected[i]) for i in indices}
         self._located: dict[int, tuple[Fingerprint, Cell]] = {}
 
         by_shape: dict[bytes, list[Fingerprint]] = {}
@@ -43,7 +53,9 @@ class Candidates:
             by_cell.setdefault(cell, []).append(i)
 
         self._order: list[int] = []
+        """All the elements, cell after cell. An element's position here is its slot."""
         self._ranges: dict[Cell, tuple[int, int, str | None]] = {}
+        """For each cell: its first slot, the slot past its last, and the place that it is sorted by."""
         for cell, group in by_cell.items():
             place = self._sort(group) if len(group) > 1 else None
             self._ranges[cell] = len(self._order), len(self._order) + len(group), place
@@ -75,6 +87,7 @@ class Candidates:
         return 0 if place is None else fingerprint.numbers[place].value
 
     def near(self, j: int) -> Iterator[int]:
+        """The elements of expected, not yet taken, whose fingerprints fit that of actual's `j`."""
         fingerprint, cell = self._locate(j)
         start, end, place = self._ranges.get(cell, (0, 0, None))
         if place is not None:
@@ -94,7 +107,7 @@ class Candidates:
 
     def _locate(self, j: int) -> tuple[Fingerprint, Cell]:
         if j not in self._located:
-            fingerprint = self._printer.take(self._actual[j], is_actual=True)
+            fingerprint = self._printer.of_actual(self._actual[j])
             self._located[j] = fingerprint, self._cell(fingerprint)
         return self._located[j]
 
@@ -133,3 +146,38 @@ def _stretches(group: list[Fingerprint]) -> dict[str, list[float]]:
             covered_to = max(covered_to, high)
         stretches[place] = starts
     return stretches
+
+
+def pair_by_id(expected: dict[int, Raw], actual: dict[int, Raw], scope: Scope) -> dict[int, int]:
+    """Guess partners, by index, from a member that looks like an id. Records that share one get none."""
+    if set(raw.kinds([*expected.values(), *actual.values()])) != {raw.OBJECT}:
+        return {}
+    name = _id_member(list(expected.values())[:: len(expected) // _SAMPLES + 1], scope)
+    if name is None:
+        return {}
+    in_actual = _indices_by_id(actual, name)
+    return {i: in_actual[text] for text, i in _indices_by_id(expected, name).items() if text in in_actual}
+
+
+def _id_member(sample: list[Raw], scope: Scope) -> str | None:
+    """A member that tells the sample apart, and that no rule lets change."""
+    records = list(map(raw.open_object, sample))
+    for name in records[0]:
+        inner = scope.child(name)
+        if inner.ignored or inner.matchers or not all(name in record for record in records):
+            continue
+        values = [record[name] for record in records]
+        exact = {raw.STRING} if inner.tolerances else {raw.STRING, raw.NUMBER}
+        if exact.issuperset(raw.kinds(values)) and len(set(map(bytes, values))) == len(values):
+            return name
+    return None
+
+
+def _indices_by_id(records: dict[int, Raw], name: str) -> dict[bytes, int]:
+    indices: dict[bytes, int] = {}
+    repeated = set()
+    for index, record in records.items():
+        text = bytes(raw.open_object(record).get(name, b""))
+        if indices.setdefault(text, index) != index:
+            repeated.add(text)
+    return {text: index for text, index in indices.items() if text not in repeated}

@@ -2,6 +2,10 @@
 
 A fingerprint only rules candidates out: values that match always have compatible fingerprints, and
 whether they do match is for the walk to say. So it may be coarse, but never too fine.
+
+With `at` ignored, a matcher on `id` and a tolerance of 0.5 on `x`, the fingerprint of
+`{"x": 2.0, "n": 1.0, "id": "k7", "at": 9}` has the shape `{"id":?,"n":1,"x":#}`, and one number, which
+reaches from 1.5 to 2.5.
 """
 
 import hashlib
@@ -40,9 +44,8 @@ class Fingerprint(NamedTuple):
 
     def fits(self, other: "Fingerprint") -> bool:
         """Whether the shapes are the same, and each number is within reach of its counterpart."""
-        theirs = other.numbers
         return self.shape == other.shape and all(
-            low <= theirs[place].value <= high for place, (_, low, high) in self.numbers.items()
+            low <= other.numbers[place].value <= high for place, (_, low, high) in self.numbers.items()
         )
 
 
@@ -57,7 +60,14 @@ class Fingerprinter:
             for value in expected:
                 self._note_required(raw.decode(context.leaves.outline(value)), scope)
 
-    def take(self, value: Raw, is_actual: bool) -> Fingerprint:
+    def of_expected(self, value: Raw) -> Fingerprint:
+        return self._take(value, is_actual=False)
+
+    def of_actual(self, value: Raw) -> Fingerprint:
+        """A value that a matcher refuses gets a shape that no element of expected has."""
+        return self._take(value, is_actual=True)
+
+    def _take(self, value: Raw, is_actual: bool) -> Fingerprint:
         self._is_actual = is_actual
         self._numbers: dict[str, Reach] = {}
         value = self._context.leaves.outline(value)
@@ -78,6 +88,7 @@ class Fingerprinter:
                 self._note_required(element, scope.child(index))
 
     def _mask(self, value: Any, scope: Scope, place: str) -> object:
+        """The value with placeholders. `place` names it within the element, as the numbers are listed."""
         if not scope.fields:
             return value
         if scope.ignored or scope.matchers:
@@ -96,6 +107,7 @@ class Fingerprinter:
     def _mask_object(self, value: dict[str, Any], scope: Scope, place: str) -> object:
         if scope.allow_extra:
             value = {name: value[name] for name in self._required.get(scope, ()) if name in value}
+        # Only the members that a rule can reach need a look.
         others = scope.child()
         names: Iterable[Any] = scope.singled_out(value)
         if others.ignored or others.matchers or others.tolerances:
@@ -143,6 +155,7 @@ def _reach(value: float, rules: tuple[ToleranceRule, ...]) -> Reach:
     if len(rules) > 1 or relative > 0.99:
         return Reach(value, -_INFINITY, _INFINITY)
     size = abs(value)
+    # A relative tolerance goes by the larger magnitude, so it reaches further away from zero than towards it.
     inwards, outwards = (
         max(absolute, size * share) * (1 + 1e-12) + size * ROUNDING + UNDERFLOW
         for share in (relative, relative / (1 - relative))

@@ -1,8 +1,16 @@
 """Pairing as many unordered elements as can be paired.
 
-Equal text is paired first, then labels and fingerprints suggest partners for the rest, and the walk tries
-all the suggestions at once. Under a tolerance a good pair can stand in the way of two others, so what is
-still unpaired then searches for augmenting paths, which makes the pairing a maximum one.
+Take expected `[10.4, 10.0, "a"]` and actual `["a", 10.3, 10.8]`, with a tolerance of 0.5.
+
+1. `suggest` pairs equal text, here "a". For the rest it guesses from an id or a fingerprint. Say that it
+   gives 10.3 to 10.4. That leaves 10.0 and 10.8, which are too far apart.
+2. The walk tries all the guesses at once, and `reject` undoes those that do not hold.
+3. `complete` searches from each unpaired element of actual for a chain of swaps. 10.8 could have 10.4,
+   whose partner 10.3 could have 10.0, which is free. Making those swaps pairs one more element.
+
+Such a chain is an augmenting path, and a pairing that has none is a maximum one (Berge's theorem).
+
+Throughout, `i` is an index in expected, and `j` one in actual.
 """
 
 from collections import Counter, deque
@@ -11,190 +19,229 @@ from itertools import chain, islice
 
 from msgspec import Raw
 
-from json_regress_json.arrays.candidates import Candidates
+from json_regress_json.arrays.candidates import Candidates, pair_by_id
 from json_regress_json.arrays.fingerprints import Fingerprinter
-from json_regress_json.arrays.labels import pair_by_label
 from json_regress_json.compare.children import Pairing
 from json_regress_json.compare.context import Context
 from json_regress_json.rules.scopes import Scope
 
-Tryer = Callable[[list[tuple[int, int]]], set[tuple[int, int]]]
-"""Compares pairs (i, j), and returns those that do not match."""
+Pair = tuple[int, int]
+PairTester = Callable[[list[Pair]], set[Pair]]
+"""Compares pairs of elements under the rules, and returns those that do not match."""
 
 _SAMPLES = 8
+# What a trial walk, each pair in it, and each element that a search visits count towards the work limit.
 _TRIAL_STEPS = 500
 _PAIR_STEPS = 30
-_NODE_STEPS = 20
+_VISIT_STEPS = 20
 
 
-class Unordered:
-    """One array's pairing. `i` is an index in expected, and `j` one in actual."""
+class UnorderedPairing:
+    """The pairing of one array's elements, built by `suggest`, `reject` and `complete` in that order."""
 
     def __init__(self, expected: list[Raw], actual: list[Raw], scope: Scope, context: Context) -> None:
         self._expected, self._actual = expected, actual
         self._scope = scope.child()
         self._context = context
-        # An ignored element of expected stands for any one element, or none.
-        # Past the end of expected, an ignored index spares the element of actual that is there.
+        self._singled_out = set(scope.indices)
+
+        # Expected has three kinds of element. An ignored one stands for any one element of actual, or none.
+        # One with rules of its own has no comparable fingerprint, so it is a candidate for every element.
         ignored = scope.ignored_indices
-        self._jokers = {i for i in ignored if i < len(expected)}
+        self._ignored_indices = {i for i in ignored if i < len(expected)}
+        self._with_own_rules = [i for i in scope.indices if i < len(expected) and i not in ignored]
+        self._ordinary = [i for i in range(len(expected)) if i not in self._singled_out]
+        # Actual has two. An element needs no partner if its index is ignored and past the end of expected.
         self._optional = sorted(j for j in ignored if len(expected) <= j < len(actual))
         self._required = [j for j in range(len(actual)) if j < len(expected) or j not in ignored]
-        # Elements with rules of their own have no comparable fingerprint, and are candidates for all.
-        self._special = [i for i in scope.indices if i < len(expected) and i not in ignored]
-        self._singled_out = set(scope.indices)
-        self._ordinary = [i for i in range(len(expected)) if i not in self._singled_out]
-        self._partners: dict[int, int] = {}
-        self._verdicts: dict[tuple[int, int], bool] = {}
-        self._matches: dict[int, list[int]] = {}
-        self._unequal: list[int] = []
-        self._indexes: dict[int, Candidates] = {}
 
-    def suggest(self) -> list[tuple[int, int]]:
+        self._partners: dict[int, int] = {}
+        """For each paired `i`, its `j`."""
+        self._verdicts: dict[Pair, bool] = {}
+        """Whether they match, for the guesses that failed and the pairs that the search has tried."""
+        self._known_matches: dict[int, list[int]] = {}
+        """For a `j` that has been tried with all of its candidates, those that it matches."""
+        self._without_equal: list[int] = []
+        """The ordinary `i` that found no element with the same text."""
+        self._last_indexed: tuple[list[int], Candidates] | None = None
+
+    def suggest(self) -> list[Pair]:
         """Pair greedily, and return the pairs that have yet to be tried."""
-        waiting: dict[bytes, list[int]] = {}
-        for i in reversed(self._ordinary):
-            waiting.setdefault(bytes(self._expected[i]), []).append(i)
-        rest = []
-        for j in self._required:
-            if equal := waiting.get(bytes(self._actual[j])):
-                self._partners[equal.pop()] = j
-            else:
-                rest.append(j)
+        self._pair_equal_texts()
+        self._without_equal = self._free()
+        # Equal text needs no trial, unless there is a rule that even equal values can break.
         untried = list(self._partners.items()) if self._scope.demands else []
-        free = self._unequal = self._free()
-        guesses = self._guess(free, rest)
-        if guesses:
+        for guess in (self._guess_cheaply, self._guess_by_fingerprint):
+            free, unpaired = self._free(), self._unpaired(self._required)
+            if not (free and unpaired):
+                break
+            guesses = guess(free, unpaired)
             self._partners |= guesses
             untried += guesses.items()
-            free, rest = self._free(), self._unpaired(rest)
-        if free and rest:
-            candidates = self._index(free)
-            for j in sorted(rest, key=candidates.rank):
-                for i in islice(candidates.near(j), 1):
-                    candidates.take(i)
-                    self._partners[i] = j
-                    untried.append((i, j))
         return untried
 
     def reject(self, i: int, j: int) -> None:
+        """Undo a suggested pair that does not match."""
         del self._partners[i]
         self._verdicts[i, j] = False
 
-    def complete(self, try_pairs: Tryer) -> Pairing:
-        """Finish the pairing, and return the elements that it leaves out."""
-        has_vacancy = self._special or len(self._partners) < len(self._ordinary)
-        # Where matching is an equivalence, equal text can have no better partner, and a suggestion that
-        # held is as good as any other.
-        all_may_move = self._scope.loose or self._context.leaves.mark or self._optional or self._special
-        if has_vacancy and (all_may_move or self._verdicts) and len(self._partners) < len(self._actual):
-            candidates = self._index(self._ordinary if all_may_move else self._unequal)
-            for roots in (self._required, self._optional):
-                while self._augment(candidates, self._unpaired(roots), try_pairs):
-                    pass
-        missing = sorted(i for i in chain(self._ordinary, self._special) if i not in self._partners)
-        left_over = sorted(self._unpaired(self._required), key=lambda j: j not in self._jokers)
-        unexpected = left_over[len(self._jokers) :]
-        # Redaction has to know where the elements went that a rule singles out by their index.
-        pairs = chain(self._partners.items(), zip(sorted(self._jokers), left_over, strict=False))
-        followed = [pair for pair in pairs if not self._singled_out.isdisjoint(pair)]
-        return [*((i, None) for i in missing), *((None, j) for j in unexpected), *followed]
+    def complete(self, test: PairTester) -> Pairing:
+        """Finish the pairing, and return the elements that it leaves out.
 
-    def _guess(self, free: list[int], rest: list[int]) -> dict[int, int]:
-        """The partners that can be suggested without fingerprinting every element."""
-        if self._seem_unmoved(free, rest):
-            return dict(zip(free, rest, strict=True))
-        if min(len(free), len(rest)) < 2:
-            return {}
-        old, new = {i: self._expected[i] for i in free}, {j: self._actual[j] for j in rest}
-        return pair_by_label(old, new, self._scope)
-
-    def _seem_unmoved(self, free: list[int], rest: list[int]) -> bool:
-        """Whether a sample says that the elements are in the same order."""
-        if len(free) != len(rest) or len(free) <= _SAMPLES:
-            return len(free) == len(rest) == 1
-        sample = list(zip(free, rest, strict=True))[:: len(free) // _SAMPLES]
-        printer = Fingerprinter(self._scope, [self._expected[i] for i, _ in sample], self._context)
-        return all(
-            printer.take(self._expected[i], is_actual=False).fits(
-                printer.take(self._actual[j], is_actual=True)
-            )
-            for i, j in sample
-        )
-
-    def _index(self, indices: list[int]) -> Candidates:
-        """Of all, the unequal or the unguessed. Each set holds the next, so its size names it."""
-        if len(indices) not in self._indexes:
-            self._indexes[len(indices)] = Candidates(
-                self._expected, self._actual, indices, self._scope, self._context
-            )
-        return self._indexes[len(indices)]
+        Pairs in which a rule singles out an index are returned too, since redaction has to follow those.
+        """
+        self._maximise(test)
+        missing = sorted(i for i in chain(self._ordinary, self._with_own_rules) if i not in self._partners)
+        # Ignored elements of expected take what is left over, and first what is at their own indices.
+        left_over = sorted(self._unpaired(self._required), key=lambda j: j not in self._ignored_indices)
+        pairing: list[tuple[int | None, int | None]] = [(i, None) for i in missing]
+        pairing += [(None, j) for j in left_over[len(self._ignored_indices) :]]
+        if self._singled_out:
+            pairing += zip(sorted(self._ignored_indices), left_over, strict=False)
+            pairing += [pair for pair in self._partners.items() if not self._singled_out.isdisjoint(pair)]
+        return pairing
 
     def _free(self) -> list[int]:
+        """The ordinary elements of expected that have no partner."""
         return [i for i in self._ordinary if i not in self._partners]
 
     def _unpaired(self, indices: list[int]) -> list[int]:
+        """Those of these elements of actual that have no partner."""
         paired = set(self._partners.values())
         return [j for j in indices if j not in paired]
 
-    def _augment(self, candidates: Candidates, roots: list[int], try_pairs: Tryer) -> bool:
+    def _candidates(self, indices: list[int]) -> Candidates:
+        """Fingerprints are the costly part, so a search reuses those of the guesses if it can."""
+        if self._last_indexed is None or self._last_indexed[0] != indices:
+            candidates = Candidates(self._expected, self._actual, indices, self._scope, self._context)
+            self._last_indexed = indices, candidates
+        return self._last_indexed[1]
+
+    def _pair_equal_texts(self) -> None:
+        waiting: dict[bytes, list[int]] = {}
+        for i in reversed(self._ordinary):
+            waiting.setdefault(bytes(self._expected[i]), []).append(i)
+        for j in self._required:
+            if equal := waiting.get(bytes(self._actual[j])):
+                self._partners[equal.pop()] = j
+
+    def _guess_cheaply(self, free: list[int], unpaired: list[int]) -> dict[int, int]:
+        """The partners that can be guessed without a fingerprint of every element."""
+        if self._seem_unmoved(free, unpaired):
+            return dict(zip(free, unpaired, strict=True))
+        if min(len(free), len(unpaired)) < 2:
+            return {}
+        expected, actual = {i: self._expected[i] for i in free}, {j: self._actual[j] for j in unpaired}
+        return pair_by_id(expected, actual, self._scope)
+
+    def _seem_unmoved(self, free: list[int], unpaired: list[int]) -> bool:
+        """Whether a sample says that the elements are in the same order."""
+        if len(free) != len(unpaired):
+            return False
+        if len(free) <= _SAMPLES:
+            return len(free) == 1  # for so few, a sample costs as much as fingerprints of them all
+        sample = list(zip(free, unpaired, strict=True))[:: len(free) // _SAMPLES]
+        printer = Fingerprinter(self._scope, [self._expected[i] for i, _ in sample], self._context)
+        return all(
+            printer.of_expected(self._expected[i]).fits(printer.of_actual(self._actual[j])) for i, j in sample
+        )
+
+    def _guess_by_fingerprint(self, free: list[int], unpaired: list[int]) -> dict[int, int]:
+        candidates = self._candidates(free)
+        guesses = {}
+        for j in sorted(unpaired, key=candidates.rank):
+            for i in islice(candidates.near(j), 1):
+                candidates.take(i)
+                guesses[i] = j
+        return guesses
+
+    def _maximise(self, test: PairTester) -> None:
+        """Follow augmenting paths until there is none, unless it is plain that there can be none."""
+        expected_is_full = not self._with_own_rules and len(self._partners) == len(self._ordinary)
+        if expected_is_full or len(self._partners) == len(self._actual):
+            return
+        if self._scope.loose or self._context.leaves.mark or self._optional or self._with_own_rules:
+            movable = self._ordinary
+        elif self._verdicts:
+            # Matching is an equivalence here, so equal text can have no better partner.
+            movable = self._without_equal
+        else:
+            return  # and under an equivalence, guesses that all held are as good as any others
+        candidates = self._candidates(movable)
+        # A chain never unpairs an element, so those that need a partner are served first.
+        for starts in (self._required, self._optional):
+            while self._augment(candidates, self._unpaired(starts), test):
+                pass
+
+    def _augment(self, candidates: Candidates, starts: list[int], test: PairTester) -> bool:
         """Find chains of swaps that share no element, try their pairs together, and make those that hold.
 
         Returns whether there was any chain: until there is none, the pairing may still improve.
         """
         self._context.spend(len(self._expected))
         candidates.reset()
-        special = set(self._special)
+        with_own_rules = set(self._with_own_rules)
+        # Among ordinary elements a chain stays within one cell, so it needs a free element there.
         vacancies = Counter(map(candidates.cell_of_expected, self._free()))
         chains = []
-        for root in roots:
-            cell = candidates.cell_of_actual(root)
-            if (self._special or vacancies[cell]) and (swaps := self._search(root, candidates, special)):
+        for start in starts:
+            cell = candidates.cell_of_actual(start)
+            if not (self._with_own_rules or vacancies[cell]):
+                continue
+            if swaps := self._shortest_chain(start, candidates, with_own_rules):
                 vacancies[cell] -= 1
                 chains.append(swaps)
-        failed = self._try([pair for swaps in chains for pair in swaps], try_pairs)
+        failed = self._failing([pair for swaps in chains for pair in swaps], test)
         for swaps in chains:
             if failed.isdisjoint(swaps):
                 self._partners.update(swaps)
-        # Where a fingerprint has misled once it will again, so settle all of that element's candidates.
+        # Where a fingerprint has misled once it will again, so try all of that element's candidates now.
         candidates.reset()
         for j in sorted({j for _, j in failed}):
-            pairs = [(i, j) for i in chain(candidates.near(j), self._special)]
-            mismatched = self._try(pairs, try_pairs)
-            self._matches[j] = [i for i, j in pairs if (i, j) not in mismatched]
+            pairs = [(i, j) for i in chain(candidates.near(j), self._with_own_rules)]
+            mismatched = self._failing(pairs, test)
+            self._known_matches[j] = [i for i, j in pairs if (i, j) not in mismatched]
         return bool(chains)
 
-    def _search(self, root: int, candidates: Candidates, special: set[int]) -> list[tuple[int, int]]:
-        """Breadth first, the shortest chain of new pairs that starts at `root` and ends at a free element."""
-        reached_from: dict[int, int] = {}
-        held: dict[int, int] = {}
-        queue = deque([root])
+    def _shortest_chain(self, start: int, candidates: Candidates, with_own_rules: set[int]) -> list[Pair]:
+        """Breadth first, the new pairs that lead from `start` to a free element, or none if none do.
+
+        Each element that it visits is taken out of `candidates` or `with_own_rules`.
+        """
+        reached_from: dict[int, int] = {}  # for each visited i, the j that could have it
+        held_by: dict[int, int] = {}  # for each queued j, the i that is its partner now
+        queue = deque([start])
         while queue:
             j = queue.popleft()
-            self._context.spend(_NODE_STEPS + len(self._matches.get(j, special)))
-            for i in self._matches[j] if j in self._matches else chain(candidates.near(j), sorted(special)):
-                if i in special:
-                    special.remove(i)
+            known = self._known_matches.get(j)
+            self._context.spend(_VISIT_STEPS + len(with_own_rules if known is None else known))
+            for i in chain(candidates.near(j), sorted(with_own_rules)) if known is None else known:
+                if i in with_own_rules:
+                    with_own_rules.remove(i)
                 elif not candidates.take(i):
                     continue
                 reached_from[i] = j
                 if i not in self._partners:
-                    swaps = [(i, j)]
-                    while j != root:
-                        i = held[j]
-                        j = reached_from[i]
-                        swaps.append((i, j))
-                    return swaps
-                held[self._partners[i]] = i
+                    return _trace_back(i, reached_from, held_by)
+                held_by[self._partners[i]] = i
                 queue.append(self._partners[i])
         return []
 
-    def _try(self, pairs: list[tuple[int, int]], try_pairs: Tryer) -> set[tuple[int, int]]:
-        """Those of the pairs that do not match."""
+    def _failing(self, pairs: list[Pair], test: PairTester) -> set[Pair]:
+        """Those of the pairs that do not match. None is tried twice."""
         if untried := [pair for pair in pairs if pair not in self._verdicts]:
-            self._context.spend(
-                _TRIAL_STEPS + sum(_PAIR_STEPS + len(self._actual[j]) // 4 for _, j in untried)
-            )
-            failed = try_pairs(untried)
+            steps = sum(_PAIR_STEPS + len(self._actual[j]) // 4 for _, j in untried)
+            self._context.spend(_TRIAL_STEPS + steps)
+            failed = test(untried)
             self._verdicts.update((pair, pair not in failed) for pair in untried)
         return {pair for pair in pairs if not self._verdicts[pair]}
+
+
+def _trace_back(free: int, reached_from: dict[int, int], held_by: dict[int, int]) -> list[Pair]:
+    """The new pairs of a chain, from the free element at its end back to its start."""
+    swaps = []
+    i: int | None = free
+    while i is not None:
+        swaps.append((i, reached_from[i]))
+        i = held_by.get(reached_from[i])
+    return swaps

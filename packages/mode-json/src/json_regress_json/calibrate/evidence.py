@@ -42,7 +42,7 @@ class Variation:
 
 
 class Evidence(Observer):
-    """An observer of the walk."""
+    """The walk's observer in a calibration. It gathers variations and reordered arrays, each by pattern."""
 
     def __init__(self) -> None:
         self.variations: dict[str, Variation] = {}
@@ -53,7 +53,7 @@ class Evidence(Observer):
             return  # a base rule that the reruns break is for its author to change
         if code in ("missing", "unexpected") and not pairs.are_members and pairs.parent is not None:
             code, pairs = "resized", pairs.parent.take(sorted(set(pairs.owners)))
-        # A base tolerance that is too tight is widened where it stands, since it may outrank a new one.
+        # A base tolerance that is too tight is widened where it stands, since it may outrank a actual one.
         path = pairs.scope.tolerances[0].path if code == "outside_tolerance" else pairs.pattern()
         variation = self.variations.setdefault(path, Variation())
         variation.codes.add(code)
@@ -64,12 +64,12 @@ class Evidence(Observer):
 
     def compared_by_index(self, arrays: Pairs, expected: Elements, actual: Elements) -> None:
         pattern = arrays.pattern()
-        for old, new in islice(zip(expected, actual, strict=True), _SAMPLED_ARRAYS):
+        for sides in islice(zip(expected, actual, strict=True), _SAMPLED_ARRAYS):
             if pattern in self.reordered:
                 return
-            if _is_permuted(old, new):
+            if _is_permuted(*sides):
                 self.reordered[pattern] = ArrayRule(path=pattern, match="unordered")
-            elif name := _permuted_key(old, new):
+            elif name := _permuted_key(*sides):
                 self.reordered[pattern] = ArrayRule(path=pattern, match="key", keys=(name,))
 
 
@@ -88,25 +88,25 @@ def pointer_to(place: Place) -> str:
     return pointer_to(place[0]) + pointer(place[1:]) if place else ""
 
 
-def _is_permuted(old: list[Raw], new: list[Raw]) -> bool:
-    if len(old) != len(new) or old == new:
+def _is_permuted(expected: list[Raw], actual: list[Raw]) -> bool:
+    if len(expected) != len(actual) or expected == actual:
         return False
-    before, after = list(map(raw.canonical, old)), list(map(raw.canonical, new))
-    return before != after and sorted(before) == sorted(after)
+    expected_values, actual_values = list(map(raw.canonical, expected)), list(map(raw.canonical, actual))
+    return expected_values != actual_values and sorted(expected_values) == sorted(actual_values)
 
 
-def _permuted_key(old: list[Raw], new: list[Raw]) -> str | None:
+def _permuted_key(expected: list[Raw], actual: list[Raw]) -> str | None:
     """A member that tells the records apart, and has the same values in another order."""
-    if len(old) != len(new) or set(raw.kinds(old + new)) != {raw.OBJECT}:
+    if len(expected) != len(actual) or set(raw.kinds(expected + actual)) != {raw.OBJECT}:
         return None
-    records = list(map(raw.open_object, old + new))
+    records = list(map(raw.open_object, expected + actual))
     shared = set(records[0]).intersection(*records)
     for name in sorted(shared, key=lambda name: (not name.lower().endswith("id"), len(name), name)):
         values = [record[name] for record in records]
-        before, after = values[: len(old)], values[len(old) :]
-        if len(set(map(bytes, before))) == len(old):
-            if before == after and name.lower().endswith("id"):
+        expected_values, actual_values = values[: len(expected)], values[len(expected) :]
+        if len(set(map(bytes, expected_values))) == len(expected):
+            if expected_values == actual_values and name.lower().endswith("id"):
                 return None
-            if _is_permuted(before, after):
+            if _is_permuted(expected_values, actual_values):
                 return name
     return None

@@ -23,6 +23,8 @@ class Pairs:
     """Pairs of values at one depth and under one scope. A value is `Raw` text, or None if it is absent.
 
     Pair `i` is a child of the parent's pair `owners[i]`. Paths are built only if something is found.
+    So the batch for `/2/x` and `/5/x` has the step "x" and the owners [0, 1], and its parent, the batch of
+    those two records, has the steps [2, 5] and the owners [0, 0].
     """
 
     __slots__ = (
@@ -79,6 +81,10 @@ class Pairs:
             return self.take(list(compress(range(len(self)), chosen)))
         return self._picked(lambda column: list(compress(column, chosen)), self.scope)
 
+    def of_kind(self, kind: int, kinds: bytes) -> "Pairs":
+        """The pairs of one kind, given the kind of each."""
+        return self if kinds.count(kind) == len(self) else self.where([each == kind for each in kinds])
+
     def take(self, positions: Sequence[int], scope: Scope | None = None) -> "Pairs":
         return self._picked(lambda column: [column[i] for i in positions], scope or self.scope)
 
@@ -100,6 +106,9 @@ class Pairs:
         return sum(map(len, self.expected)) + sum(map(len, self.actual))
 
     def slices(self) -> Iterator["Pairs"]:
+        """The batch in parts of about `SLICE_BYTES` a side. An empty batch has none."""
+        if not self:
+            return
         count = max(1, len(self) * 2 * SLICE_BYTES // self.size())
         if count >= len(self):
             yield self
@@ -145,11 +154,11 @@ class Pairs:
         """`follows` is what comes after these paths: `/a-/x` sorts before `/a/x`, but `/a-` after `/a`."""
         if self.parent is None or len(positions) == 1:
             return list(positions)
-        owners = set(map(self.owners.__getitem__, positions))
+        owners = set(_at(self.owners, positions))
         first_owners = self.parent._first_of(owners, count, side, "/")
-        children: dict[int, list[int]] = {owner: [] for owner in first_owners}
+        children: dict[int, Any] = {owner: [] for owner in first_owners}
         if len(owners) == 1:
-            children[first_owners[0]] = list(positions)
+            children[first_owners[0]] = positions if isinstance(positions, range) else list(positions)
         else:
             for position in positions:
                 if self.owners[position] in children:
@@ -160,7 +169,7 @@ class Pairs:
             if len(siblings) == 1:
                 first += siblings
             else:
-                keys = _sort_keys(list(map(steps.__getitem__, siblings)), follows)
+                keys = _sort_keys(_at(steps, siblings), follows)
                 lowest = heapq.nsmallest(count - len(first), range(len(keys)), key=keys.__getitem__)
                 first += map(siblings.__getitem__, lowest)
             if len(first) == count:
@@ -183,7 +192,12 @@ class Pairs:
         return self.actual_steps if side == ACTUAL and self.actual_steps else self.steps
 
 
-def _sort_keys(steps: list[Any], follows: str) -> list[Any]:
+def _at(column: Sequence[Any], positions: Collection[int]) -> Sequence[Any]:
+    """A range stands for all the positions."""
+    return column if isinstance(positions, range) else list(map(column.__getitem__, positions))
+
+
+def _sort_keys(steps: Sequence[Any], follows: str) -> Sequence[Any]:
     """Keys that sort the steps from one container as their paths sort."""
     if isinstance(steps[0], int):
         return list(map(str, steps))  # a slash sorts before every digit, as the end of a path does

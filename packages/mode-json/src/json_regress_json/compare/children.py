@@ -24,23 +24,32 @@ _NO_INDEX = -1
 
 
 def members(objects: Pairs, expected: Members, actual: Members) -> Iterator[Pairs]:
-    """One batch for each key that records share, and one for all the other members."""
-    names = columns = set[str]().union(*expected, *actual)
-    if len(names) > FEW_NAMES:
-        counts = Counter(chain.from_iterable(expected)) if len(objects) >= _COMMON else {}
-        columns = {name for name, count in counts.items() if count >= max(_COMMON, len(objects) / _COMMON)}
-    yield from by_column(
-        objects, ((name, _column(expected, name), _column(actual, name)) for name in sorted(columns))
-    )
-    if len(columns) < len(names):
-        yield from _other_members(objects, expected, actual, columns).by_scope()
+    """One batch for each key that records share, and one for all the other members.
+
+    `expected` and `actual` are the batch's objects, opened.
+    """
+    names = set[str]().union(*expected, *actual)
+    shared = names if len(names) <= FEW_NAMES else _common_names(expected)
+    columns = ((name, _column(expected, name), _column(actual, name)) for name in sorted(shared))
+    yield from by_column(objects, columns)
+    if len(shared) < len(names):
+        yield from _other_members(objects, expected, actual, shared).by_scope()
 
 
 def by_column(objects: Pairs, columns: Iterable[Column]) -> Iterator[Pairs]:
-    for name, left, right in columns:
+    """One batch for each column, but for those that are equal text throughout."""
+    for name, expected, actual in columns:
         scope = objects.scope.child(name)
-        if scope.demands or left != right:
-            yield Pairs(left, right, scope, objects, range(len(objects)), name)
+        if scope.demands or expected != actual:
+            yield Pairs(expected, actual, scope, objects, range(len(objects)), name)
+
+
+def _common_names(objects: Members) -> set[str]:
+    """The keys that enough objects have for a column to be worth its gaps."""
+    if len(objects) < _COMMON:
+        return set()
+    counts = Counter(chain.from_iterable(objects))
+    return {name for name, count in counts.items() if count >= max(_COMMON, len(objects) / _COMMON)}
 
 
 def _column(objects: Members, name: str) -> list[Raw | None]:
@@ -50,35 +59,37 @@ def _column(objects: Members, name: str) -> list[Raw | None]:
 def _other_members(objects: Pairs, expected: Members, actual: Members, columns: set[str]) -> Pairs:
     owners: list[int] = []
     steps: list[str] = []
-    left: list[Raw | None] = []
-    right: list[Raw | None] = []
-    for owner, (old, new) in enumerate(zip(expected, actual, strict=True)):
-        names = list(old)
-        if not columns and names == list(new):
-            left += old.values()
-            right += new.values()
+    expected_values: list[Raw | None] = []
+    actual_values: list[Raw | None] = []
+    for owner, (expected_members, actual_members) in enumerate(zip(expected, actual, strict=True)):
+        names = list(expected_members)
+        if not columns and names == list(actual_members):
+            expected_values += expected_members.values()
+            actual_values += actual_members.values()
         else:
-            names = [name for name in old | new if name not in columns]
-            left += map(old.get, names)
-            right += map(new.get, names)
+            names = [name for name in expected_members | actual_members if name not in columns]
+            expected_values += map(expected_members.get, names)
+            actual_values += map(actual_members.get, names)
         steps += names
         owners += repeat(owner, len(names))
-    return Pairs(left, right, objects.scope.child(), objects, owners, steps)
+    return Pairs(expected_values, actual_values, objects.scope.child(), objects, owners, steps)
 
 
 def elements_by_index(arrays: Pairs, expected: Elements, actual: Elements, first: int = 0) -> Iterator[Pairs]:
     """`first` is the index at which the elements start, for a part of a streamed array."""
     lengths = list(map(max, map(len, expected), map(len, actual)))
-    owners: Sequence[int] = bytes(lengths[0])
+    owners: Sequence[int] = bytes(lengths[0])  # all zeros, in a byte each
     steps: Sequence[int] = range(first, first + lengths[0])
     if len(arrays) > 1:
         owners = list(chain.from_iterable(map(repeat, range(len(arrays)), lengths)))
         steps = list(chain.from_iterable(map(range, lengths)))
-    left, right = _padded(expected, lengths), _padded(actual, lengths)
-    return Pairs(left, right, arrays.scope.child(), arrays, owners, steps).by_scope()
+    return Pairs(
+        _padded(expected, lengths), _padded(actual, lengths), arrays.scope.child(), arrays, owners, steps
+    ).by_scope()
 
 
 def _padded(arrays: Elements, lengths: list[int]) -> list[Any]:
+    """The elements of all the arrays end to end, with None where one is shorter than its length."""
     if list(map(len, arrays)) == lengths:
         return arrays[0] if len(arrays) == 1 else list(chain.from_iterable(arrays))
     padded = (
@@ -94,13 +105,15 @@ def elements_as_paired(
     owners: list[int] = []
     steps: list[Any] = []
     actual_steps: list[Any] = []
-    left: list[Raw | None] = []
-    right: list[Raw | None] = []
+    expected_values: list[Raw | None] = []
+    actual_values: list[Raw | None] = []
     for owner, pairing in pairings.items():
-        old, new = expected[owner], actual[owner]
+        taken = range(len(expected[owner]))
         owners += repeat(owner, len(pairing))
-        steps += [(_NO_INDEX if j in range(len(old)) else j) if i is None else i for i, j in pairing]
+        steps += [(_NO_INDEX if j in taken else j) if i is None else i for i, j in pairing]
         actual_steps += [i if j is None else j for i, j in pairing]
-        left += [None if i is None else old[i] for i, _ in pairing]
-        right += [None if j is None else new[j] for _, j in pairing]
-    return Pairs(left, right, arrays.scope.child(), arrays, owners, steps, actual_steps).by_scope()
+        expected_values += [None if i is None else expected[owner][i] for i, _ in pairing]
+        actual_values += [None if j is None else actual[owner][j] for _, j in pairing]
+    return Pairs(
+        expected_values, actual_values, arrays.scope.child(), arrays, owners, steps, actual_steps
+    ).by_scope()

@@ -46,6 +46,19 @@ def read_document(source: Source, as_lines: bool) -> Document:
     return Document(b"[%b]" % b",".join(parts), numbers)
 
 
+def read_both(sources: tuple[Source, Source]) -> tuple[Document, Document]:
+    """Each side is made compact before the next is read, so that the two are never both held twice."""
+    expected, actual = sources
+    return _read_compact(expected, is_lines(expected, actual)), _read_compact(
+        actual, is_lines(actual, expected)
+    )
+
+
+def _read_compact(source: Source, as_lines: bool) -> Document:
+    document = read_document(source, as_lines)
+    return document._replace(text=compact(document.text))
+
+
 def compact(text: bytes) -> bytes:
     """Without white space, if its start has any, so that equal values are more often equal text."""
     outside_strings = re.sub(rb'"(?:[^"\\]|\\.)*+"?', b"", text[:_SNIFFED_BYTES].strip())
@@ -95,20 +108,24 @@ def locating_faults(sources: Sequence[Source], rules: JsonRules) -> Iterator[Non
     except (Failure, RepeatedKey, msgspec.DecodeError, UnicodeError, RecursionError) as error:
         if isinstance(error, Failure) and error.code == "io_error":
             raise
-        for for_repeats in (False, True) if isinstance(error, RepeatedKey) else (False,):
-            for source, other in zip(sources, reversed(sources), strict=True):
-                _check_in_full(source, is_lines(source, other), for_repeats, rules)
+        files = [
+            (source, is_lines(source, other)) for source, other in zip(sources, sources[::-1], strict=True)
+        ]
+        for source, as_lines in files:
+            if as_lines:
+                for batch in jsontext.read_lines(source):
+                    jsontext.check_lines(batch, source)
+            else:
+                jsontext.check_json(jsontext.read_json(source), source)
+        if isinstance(error, RepeatedKey):
+            for source, as_lines in files:
+                _refuse_repeated_key(source, as_lines, rules)
         raise
 
 
-def _check_in_full(source: Source, as_lines: bool, for_repeats: bool, rules: JsonRules) -> None:
+def _refuse_repeated_key(source: Source, as_lines: bool, rules: JsonRules) -> None:
     # A key inside an ignored or a matched value may itself be a secret.
     name_key = not (rules.ignore_paths or rules.matchers)
     batches = jsontext.read_lines(source) if as_lines else [jsontext.LineBatch(jsontext.read_json(source), 1)]
     for batch in batches:
-        if for_repeats:
-            jsontext.check_unique_keys(batch.text, source, batch.first_line, name_key=name_key)
-        elif as_lines:
-            jsontext.check_lines(batch, source)
-        else:
-            jsontext.check_json(batch.text, source)
+        jsontext.check_unique_keys(batch.text, source, batch.first_line, name_key=name_key)

@@ -127,6 +127,7 @@ def _passes(expected: bytes, actual: bytes, rule: ToleranceRule | None) -> bool:
         return True
     if rule is None:
         return False
-    x, y = map(exact_value, tokens)
-    error = EXACT.subtract(x, y).copy_abs()
-    return error <= rule.absolute or error <= EXACT.multiply(rule.relative, max(x.copy_abs(), y.copy_abs()))
+    values = exact_value(tokens[0]), exact_value(tokens[1])
+    error = EXACT.subtract(*values).copy_abs()
+    size = max(value.copy_abs() for value in values)
+    return error <= rule.absolute or error <= EXACT.multiply(rule.relative, size)

@@ -13,12 +13,18 @@ from msgspec import Raw
 from json_regress.plugin import Executor, Failure, Findings, Source
 from json_regress.progress import progress
 from json_regress_json.compare.batch import ACTUAL, EXPECTED
-from json_regress_json.compare.documents import read_both, walk_documents
 from json_regress_json.compare.findings import Finding, Statistics
-from json_regress_json.compare.inputs import Document, compact, deep_recursion, is_lines, locating_faults
+from json_regress_json.compare.inputs import (
+    Document,
+    compact,
+    deep_recursion,
+    is_lines,
+    locating_faults,
+    read_both,
+)
 from json_regress_json.compare.leaves import NO_LEAVES, Leaves
+from json_regress_json.compare.roots import Part, parts, walk_documents, walk_part
 from json_regress_json.compare.statistics import Groups, end_alike
-from json_regress_json.compare.streams import Part, parts, walk_part
 from json_regress_json.compare.tally import Tally, report_order, side_of
 from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules

@@ -2,10 +2,21 @@
 
 Building Python objects is what JSON costs, so values stay as text, equal text is dropped unopened, and
 the rest is opened one level at a time. Each step handles a batch of like nodes, such as one field of a
-few hundred records, so that its loops run inside Python's built-ins.
+few hundred records, so that its loops run inside Python's built-ins. For example:
+
+    expected  [{"id": 1, "x": 1.0}, {"id": 2, "x": 2.0}, {"id": 3, "x": 3.0}]
+    actual    [{"id": 1, "x": 1.0}, {"id": 2, "x": 2},   {"id": 3, "x": 3.5}]
+
+1. The roots differ as text, and are opened into one batch of three pairs of records.
+2. The first pair is equal text, and is dropped. The other two are opened into a batch for each key.
+3. The batch for `id` is all equal text. That for `x` has two pairs of numbers, of which the second fails.
+4. The observer is told of that pair, and follows it back through the batches to get the path `/2/x`.
+
+All the pairs of a batch are under one `Scope`, so rules are looked up once for a batch, not for a node.
 """
 
 from collections.abc import Iterable
+from itertools import compress
 from operator import eq, ne
 from typing import Any
 
@@ -21,9 +32,8 @@ from json_regress_json.compare.fastpaths import grids, records
 from json_regress_json.compare.fastpaths.opening import Opener
 from json_regress_json.compare.fastpaths.respelling import respelled
 from json_regress_json.compare.raw import ARRAY, KIND_NAMES, NUMBER, OBJECT, STRING
-from json_regress_json.rules import ArrayRule, MatcherRule
+from json_regress_json.rules import MatcherRule
 
-_LONG_BATCH = 16
 _EMPTY = {OBJECT: Raw(b"{}"), ARRAY: Raw(b"[]")}
 
 
@@ -61,35 +71,24 @@ class Walk:
         self._opener = Opener()
 
     def compare(self, batches: Iterable[Pairs]) -> None:
+        """Compare each batch, and all that lies below it."""
         for pairs in batches:
-            pairs = pairs.where(self._worth_a_look(pairs))
-            if pairs.scope.skipped:
+            scope = pairs.scope
+            # Equal text needs no look, unless a rule that even equal values can break may apply in it.
+            if scope.skipped or not raw.may_hold_key(pairs.expected, scope.demands):
+                pairs = pairs.where(list(map(ne, pairs.expected, pairs.actual)))
+            if scope.skipped:
                 self._check(pairs)
-                if not pairs.scope.ignored:
+                if not scope.ignored:
                     self.observer.passed_over(pairs)
                 continue
             if not (all(pairs.expected) and all(pairs.actual)):
                 pairs = self._without_absent(pairs)
-            pairs = self._without_leaves(pairs)
-            for part in pairs.slices() if pairs else ():
-                if part.scope.matchers or part.scope.waived:
+            for part in self._without_leaves(pairs).slices():
+                if scope.matchers or scope.waived:
                     self._matchers(part)
                 else:
                     self._values(part)
-
-    def mismatches(
-        self, arrays: Pairs, expected: Elements, actual: Elements, pairings: dict[int, Pairing]
-    ) -> set[tuple[int, int, int]]:
-        """Try pairs of elements without reporting them. Returns (array, i, j) for those that differ."""
-        failed = _Failed(arrays)
-        trial = Walk(self.context, failed, checked=True)
-        trial.compare(children.elements_as_paired(arrays, expected, actual, pairings))
-        return failed.pairs
-
-    def _worth_a_look(self, pairs: Pairs) -> list[bool]:
-        if not pairs.scope.skipped and raw.may_hold_key(pairs.expected, pairs.scope.demands):
-            return [True] * len(pairs)
-        return list(map(ne, pairs.expected, pairs.actual))
 
     def _check(self, pairs: Pairs) -> None:
         """Hold actual values that will not be opened to the limits of JSON text."""
@@ -102,11 +101,11 @@ class Walk:
             self.observer.found(code, pairs)
 
     def _without_absent(self, pairs: Pairs) -> Pairs:
+        """Deal with the pairs that lack a side, and return the rest."""
         assert pairs.parent is not None
         scope = pairs.scope
-        extra = pairs.where(
-            [old is None and new is not None for old, new in zip(pairs.expected, pairs.actual, strict=True)]
-        )
+        extra = pairs.where([value is None for value in pairs.expected])
+        extra = extra.where(extra.actual)  # a member that most records have may be absent from both sides
         self._check(extra)
         if scope.waived or (pairs.are_members and pairs.parent.scope.allow_extra):
             self.observer.passed_over(extra)
@@ -115,6 +114,7 @@ class Walk:
         pairs = pairs.where(pairs.expected)
         missing = pairs.where([value is None for value in pairs.actual])
         if scope.waived and not scope.matchers:
+            # The node itself does not count, but those that a matcher selects inside it are missing too.
             against_null = missing.with_values(missing.expected, [Raw(b"null")] * len(missing))
             self._inside_matcher(self._without_leaves(against_null))
         else:
@@ -139,12 +139,10 @@ class Walk:
             changed = pairs.where(list(map(ne, kinds, actual_kinds)))
             self._check(changed)
             self._report("type_mismatch", changed)
-            kinds = bytes(old if old == new else 0 for old, new in zip(kinds, actual_kinds, strict=True))
-        present = [kind for kind in KIND_NAMES if kind in kinds]
-        for kind in present:
-            alike = (
-                pairs if kinds.count(kind) == len(pairs) else pairs.where([each == kind for each in kinds])
-            )
+            same = list(map(eq, kinds, actual_kinds))
+            pairs, kinds = pairs.where(same), bytes(compress(kinds, same))
+        for kind in filter(kinds.__contains__, KIND_NAMES):
+            alike = pairs.of_kind(kind, kinds)
             if kind == OBJECT:
                 self._objects(alike)
             elif kind == ARRAY:
@@ -152,8 +150,9 @@ class Walk:
             elif kind == NUMBER:
                 self._numbers(alike)
             else:
-                old, new = (raw.decode(raw.encode(side)) for side in (alike.expected, alike.actual))
-                self._report("value_mismatch", alike.where(list(map(ne, old, new))))
+                # Strings may differ only in their escapes.
+                expected, actual = (raw.decode(raw.encode(side)) for side in (alike.expected, alike.actual))
+                self._report("value_mismatch", alike.where(list(map(ne, expected, actual))))
 
     def _numbers(self, pairs: Pairs) -> None:
         self._check(pairs)
@@ -176,23 +175,14 @@ class Walk:
         actual = expected if pairs.expected == pairs.actual else self._opener.objects(pairs.actual)
         self.compare(children.members(pairs, expected, actual))
 
-    def _all_numbers_pass(self, arrays: Pairs) -> bool:
-        if grid := grids.flattened(arrays):
-            self._check(arrays)
-            return not numbers.failing(*grid)
-        return False
-
     def _arrays(self, pairs: Pairs) -> None:
-        # In a long batch the first is tried alone, since where one fails, often all do.
-        worth_trying = len(pairs) < _LONG_BATCH or self._all_numbers_pass(pairs.take([0]))
-        if worth_trying and self._all_numbers_pass(pairs):
+        if grids.all_pass(pairs, self._check):
             return
         expected = self._opener.arrays(pairs.expected)
         actual = expected if pairs.expected == pairs.actual else self._opener.arrays(pairs.actual)
         rules = pairs.scope.arrays
         if len(rules) == 1:
-            self._check(pairs)
-            self._repaired(pairs, expected, actual, rules[0])
+            self._repaired(pairs, expected, actual)
             return
         if rules:
             self._refuse_if_different("arrays", rules, pairs)
@@ -200,22 +190,30 @@ class Walk:
             self.observer.compared_by_index(pairs, expected, actual)
         self.compare(children.elements_by_index(pairs, expected, actual))
 
-    def _repaired(self, arrays: Pairs, expected: Elements, actual: Elements, rule: ArrayRule) -> None:
-        from json_regress_json.arrays.dispatch import pair_elements
+    def _repaired(self, arrays: Pairs, expected: Elements, actual: Elements) -> None:
+        """Compare arrays whose elements an `arrays` rule pairs."""
+        from json_regress_json.arrays.pairing import pair_elements
 
-        pairings = pair_elements(self, arrays, expected, actual, rule)
+        def trial(pairings: dict[int, Pairing]) -> set[tuple[int, int, int]]:
+            failed = _FailedElements(arrays)
+            elements = children.elements_as_paired(arrays, expected, actual, pairings)
+            Walk(self.context, failed, checked=True).compare(elements)
+            return failed.pairs
+
+        self._check(arrays)  # pairing decodes elements before the walk gets to them
+        pairings = pair_elements(arrays, expected, actual, self.context, trial)
         self.observer.paired(arrays, pairings)
         self.compare(children.elements_as_paired(arrays, expected, actual, pairings))
 
     def _matchers(self, pairs: Pairs) -> None:
+        """Compare pairs that a matcher selects, or that lie inside a value that one has accepted."""
         self._check(pairs)
         rules = pairs.scope.matchers
         if len(rules) > 1:
             self._refuse_if_different("matchers", rules, pairs)
         if rules:
-            accepted = list(
-                map(any, zip(*(self._accepts(rule, pairs.actual) for rule in rules), strict=True))
-            )
+            verdicts = [self._accepts(rule, pairs.actual) for rule in rules]
+            accepted = list(map(any, zip(*verdicts, strict=True)))
             self._report("matcher_mismatch", pairs.where([not verdict for verdict in accepted]))
             pairs = pairs.where(accepted)
         self._inside_matcher(pairs)
@@ -241,28 +239,30 @@ class Walk:
             for value, kind, same in zip(pairs.actual, kinds, map(eq, kinds, actual_kinds), strict=True)
         ]
         pairs = pairs.with_values(pairs.expected, actual)
-        if objects := pairs.where([kind == OBJECT for kind in kinds]):
+        if objects := pairs.of_kind(OBJECT, kinds):
             self._objects(objects)
-        if arrays := pairs.where([kind == ARRAY for kind in kinds]):
-            old, new = map(self._opener.arrays, (arrays.expected, arrays.actual))
-            self.compare(children.elements_by_index(arrays, old, new))
+        if arrays := pairs.of_kind(ARRAY, kinds):
+            elements = self._opener.arrays(arrays.expected), self._opener.arrays(arrays.actual)
+            self.compare(children.elements_by_index(arrays, *elements))
 
     def _refuse_if_different(self, field: str, rules: tuple[Any, ...], pairs: Pairs) -> None:
+        """A tie between rules is an error only where a difference depends on it."""
         self._check(pairs)
-        for position, (old, new) in enumerate(zip(pairs.expected, pairs.actual, strict=True)):
-            if old != new:
-                raw.refuse_repeated_keys([old, new])
-                plain = self.context.leaves.plain
-                if raw.canonical(plain(old)) != raw.canonical(plain(new)):
+        plain = self.context.leaves.plain
+        for position, (expected, actual) in enumerate(zip(pairs.expected, pairs.actual, strict=True)):
+            if expected != actual:
+                raw.refuse_repeated_keys([expected, actual])
+                if raw.canonical(plain(expected)) != raw.canonical(plain(actual)):
                     raise _tie(field, rules, pairs.path(position))
 
 
-class _Failed(Observer):
+class _FailedElements(Observer):
     """Observes a trial, and notes which pairs of elements have a finding anywhere in them."""
 
     def __init__(self, arrays: Pairs) -> None:
         self._arrays = arrays
         self.pairs: set[tuple[int, Any, int]] = set()
+        """Each as (the array's position, index in expected, index in actual)."""
 
     def found(self, code: str, pairs: Pairs) -> None:
         positions: Iterable[int] = range(len(pairs))
@@ -283,9 +283,10 @@ def _with_token(pairs: Pairs, mark: bytes) -> list[int]:
 
 
 def _content(kind: int, value: Raw) -> str:
+    """What a matcher's pattern sees: a string's characters, or a number as it was written."""
     if kind == STRING:
         return str(raw.decode(value))
-    text = str(value, "ascii") if kind == NUMBER else ""
+    text = str(value, "ascii")
     return "0" if text == "-0" else text  # the one number that respelling changes
 
 

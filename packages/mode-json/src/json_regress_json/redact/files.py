@@ -25,8 +25,8 @@ from json_regress.plugin import Source, Stored
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs
 from json_regress_json.compare.children import Pairing
-from json_regress_json.compare.documents import read_both, walk_documents
-from json_regress_json.compare.inputs import deep_recursion, is_lines, locating_faults
+from json_regress_json.compare.inputs import deep_recursion, is_lines, locating_faults, read_both
+from json_regress_json.compare.roots import walk_documents
 from json_regress_json.compare.walk import Observer
 from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules

@@ -3,6 +3,10 @@
 Decoding a container scans everything in it, so a payload that is wrapped 100 deep would be scanned 100
 times. The brackets near the two ends of a large value suggest where its wrappers start and stop. Each
 is then decoded with a stand-in for its one large child, and only the innermost is scanned.
+
+In `{"v":1,"page":{"items":[ ... ],"n":2}}`, three brackets are still open at the end of the first few
+kilobytes, and three are not yet opened at the start of the last few. If the innermost pair decodes as one
+array, the others are opened from the short texts `{"items":STAND_IN,"n":2}` and `{"v":1,"page":STAND_IN}`.
 """
 
 import re
@@ -22,6 +26,8 @@ Container = dict[str, Raw] | list[Raw]
 
 
 class Opener:
+    """Opens a batch of containers. It opens the wrappers inside a large one too, and keeps them."""
+
     def __init__(self) -> None:
         # By the id of their text, which each entry keeps alive.
         self._opened_ahead: dict[int, tuple[Raw, Container]] = {}
@@ -38,11 +44,13 @@ class Opener:
         return self._large(values) or list(map(raw.open_array, values))
 
     def _large(self, values: Sequence[Raw]) -> list[Any]:
+        """The batch opened, if it is one large value with wrappers. Otherwise nothing."""
         if len(values) > 1 or len(values[0]) < _LARGE_BYTES:
             return []
         if id(values[0]) not in self._opened_ahead:
             self._opened_ahead |= {id(text): (text, opened) for text, opened in _open_wrappers(values[0])}
-        return list(self._opened_ahead.pop(id(values[0]), ())[1:])
+        entry = self._opened_ahead.pop(id(values[0]), None)
+        return [entry[1]] if entry else []
 
 
 def _open_wrappers(value: Raw) -> list[tuple[Raw, Container]]:
@@ -52,6 +60,7 @@ def _open_wrappers(value: Raw) -> list[tuple[Raw, Container]]:
     ends = [len(view) - back for back in _left_open(mask_escapes(bytes(view[-_END_BYTES:]))[::-1], b"]}")]
     spans = list(zip(starts, ends, strict=False))
     # A start and an end belong together down to some depth, and below it to different children.
+    # Bisection finds that depth.
     chain: list[tuple[Raw, Container]] = []
     proven, refuted = 0, len(spans)
     while refuted - proven > 1:

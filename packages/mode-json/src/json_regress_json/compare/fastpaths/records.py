@@ -24,13 +24,16 @@ def columns(objects: Pairs) -> list[Column] | None:
         return None
     try:
         decode = _decoder(names)
-        old, new = list(map(decode, objects.expected)), list(map(decode, objects.actual))
+        expected, actual = list(map(decode, objects.expected)), list(map(decode, objects.actual))
     except (msgspec.ValidationError, ValueError):  # another key, or one that cannot name a field
         return None
-    if not (raw.keeps_members(objects.expected, old) and raw.keeps_members(objects.actual, new)):
+    if not (raw.keeps_members(objects.expected, expected) and raw.keeps_members(objects.actual, actual)):
         raise raw.RepeatedKey
-    left, right = (map(list, zip(*map(msgspec.structs.astuple, side), strict=True)) for side in (old, new))
-    return sorted(zip(names, left, right, strict=True))
+    return sorted(zip(names, _transposed(expected), _transposed(actual), strict=True))
+
+
+def _transposed(records: list[msgspec.Struct]) -> list[list[Raw | None]]:
+    return list(map(list, zip(*map(msgspec.structs.astuple, records), strict=True)))
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,7 +1,8 @@
 """Rewriting objects so that equal values have equal text again.
 
 Where key order, spacing or escapes differ, no text is equal, and the walk would open every record down
-to its leaves. Rewriting changes no value, so it affects only how much is left to open.
+to its leaves. Rewriting changes no value, so it affects only how much is left to open. If actual has
+`{"b": 2.0, "a": "\\u0078"}` for expected's `{"a":"x","b":2.0}`, rewriting gives both the latter text.
 """
 
 import functools
@@ -29,17 +30,19 @@ def respelled(objects: Pairs) -> Pairs | None:
         return None
     if (reordered := _in_order_of(expected, actual)) and reordered[0] == expected[0]:
         return objects.with_values(expected, reordered)
-    old, new = _sorted(expected), _sorted(actual)
-    return objects.with_values(old, new) if old and new else None
+    sorted_expected, sorted_actual = _sorted(expected), _sorted(actual)
+    if sorted_expected and sorted_actual:
+        return objects.with_values(sorted_expected, sorted_actual)
+    return None
 
 
-def _spelled_differently(old: Raw, new: Raw) -> bool:
-    if old == new or max(len(old), len(new)) > SLICE_BYTES:
+def _spelled_differently(expected: Raw, actual: Raw) -> bool:
+    if expected == actual or max(len(expected), len(actual)) > SLICE_BYTES:
         return False
-    names, actual_names = raw.open_object(old).keys(), raw.open_object(new).keys()
+    names, actual_names = raw.open_object(expected).keys(), raw.open_object(actual).keys()
     if list(names) != list(actual_names):
         return names == actual_names
-    both = _sorted([old, new])
+    both = _sorted([expected, actual])
     return both is not None and both[0] == both[1]
 
 
@@ -52,10 +55,7 @@ def _in_order_of(expected: list[Raw], actual: list[Raw]) -> list[Raw] | None:
     layout, following = (_layout(raw.decode(value)) for value in expected[:2])
     try:
         return _rewritten(actual, _decoder(layout), raw.encode) if layout == following else None
-    except (
-        msgspec.ValidationError,
-        ValueError,
-    ):  # a record of another layout, or a key that cannot name a field
+    except (msgspec.ValidationError, ValueError):  # another layout, or a key that cannot name a field
         return None
 
 

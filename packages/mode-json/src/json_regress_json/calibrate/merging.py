@@ -1,10 +1,15 @@
-"""Folding rules into the fewest patterns that reach no node beyond those they reached before."""
+"""Merging proposed rules into the fewest patterns that reach no node beyond those they reached before.
+
+If `$.train.loss` and `$.eval.loss` each get a tolerance, `$.*.loss` is tried in their place. It is kept if
+it selects just as many nodes of the expected documents as the two did, and their tolerances are of a size.
+With a steady `$.target.loss` beside them it would select one more, so the two would stay apart.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from json_regress_json.calibrate.covering import IGNORE, ProposedRule, covering_rule
 from json_regress_json.calibrate.evidence import VALUE_CODES, Variation, pointer_to
-from json_regress_json.calibrate.limits import IGNORE, Limit, limit_for
 from json_regress_json.rules.paths import Segment, format_pattern, parse_path
 
 Segments = tuple[Segment, ...]
@@ -18,18 +23,19 @@ _SIMILAR = 100
 
 class Proposal(NamedTuple):
     path: str
-    limit: Limit
+    rule: ProposedRule
     variation: Variation
     reach: int
     """How many nodes of the expected documents the path selects."""
 
 
-class Folder:
+class RuleMerger:
     def __init__(self, documents: list[Any], margin: float) -> None:
         self._documents = documents
         self._margin = margin
 
-    def fold(self, variations: dict[str, Variation]) -> list[Proposal]:
+    def merge(self, variations: dict[str, Variation]) -> list[Proposal]:
+        """The proposals, in the order of their paths, that cover the variations at these paths."""
         # Where a node changes in type, presence or length, its rule passes all that is inside it too.
         whole = {parse_path(path) for path, each in variations.items() if not each.codes <= VALUE_CODES}
         by_path = {
@@ -39,29 +45,28 @@ class Folder:
             for proposal in self._narrowed(path, variation)
         }
         tried: set[Segments] = set()
-        while wider := [
-            entry for entry in _wider_patterns(by_path).items() if len(entry[1]) > 1 and entry[0] not in tried
-        ]:
-            for segments, parts in sorted(wider, key=lambda entry: (-len(entry[1]), entry[0][0].descends)):
-                if all(part.path in by_path for part in parts):
-                    tried.add(segments)
-                    if merged := self._merged(format_pattern(segments), parts):
-                        for part in parts:
-                            del by_path[part.path]
-                        by_path[merged.path] = merged
+        while options := _untried_merges(by_path, tried):
+            for segments, parts in options:
+                if any(part.path not in by_path for part in parts):
+                    continue  # an earlier merge of this round took one of them
+                tried.add(segments)
+                if merged := self._merged(format_pattern(segments), parts):
+                    for part in parts:
+                        del by_path[part.path]
+                    by_path[merged.path] = merged
         return [by_path[path] for path in sorted(by_path)]
 
     def _propose(self, path: str, variation: Variation) -> Proposal:
         covered = _select(self._documents, parse_path(path))
-        return Proposal(path, limit_for(variation, covered, self._margin), variation, len(covered))
+        return Proposal(path, covering_rule(variation, covered, self._margin), variation, len(covered))
 
     def _narrowed(self, path: str, variation: Variation) -> list[Proposal]:
         """A matcher gives up a value altogether, so it should not reach the steady neighbours of one."""
         proposal = self._propose(path, variation)
-        if proposal.limit.field == "tolerances" or variation.codes != {"value_mismatch"}:
+        if proposal.rule.field == "tolerances" or variation.codes != {"value_mismatch"}:
             return [proposal]
         varying = len(variation.places) * len(self._documents)
-        if 2 * varying > proposal.reach and proposal.limit != IGNORE:
+        if 2 * varying > proposal.reach and proposal.rule != IGNORE:
             return [proposal]
         if len(variation.places) <= _FEW_PATHS:
             return [
@@ -73,15 +78,28 @@ class Folder:
         return [proposal]
 
     def _merged(self, path: str, parts: list[Proposal]) -> Proposal | None:
+        """One proposal in place of the parts, unless it would give away more than they do."""
         merged = self._propose(path, Variation.of_all(part.variation for part in parts))
         if merged.reach != sum(part.reach for part in parts):
             return None
-        if merged.limit.field != "tolerances":
-            return merged if all(part.limit == merged.limit for part in parts) else None
-        if any(part.limit.field != "tolerances" for part in parts):
+        if merged.rule.field != "tolerances":
+            return merged if all(part.rule == merged.rule for part in parts) else None
+        if any(part.rule.field != "tolerances" for part in parts):
             return None
-        sizes = [size for each in (merged, *parts) for size in each.limit.settings.values()]
+        sizes = [size for each in (merged, *parts) for size in each.rule.settings.values()]
         return merged if max(sizes) <= _SIMILAR * min(sizes) else None
+
+
+def _untried_merges(
+    by_path: dict[str, Proposal], tried: set[Segments]
+) -> list[tuple[Segments, list[Proposal]]]:
+    """Each pattern that could replace several proposals, with those. The largest come first."""
+    options = [
+        (segments, parts)
+        for segments, parts in _wider_patterns(by_path).items()
+        if len(parts) > 1 and segments not in tried
+    ]
+    return sorted(options, key=lambda option: (-len(option[1]), option[0][0].descends))
 
 
 def _wider_patterns(by_path: dict[str, Proposal]) -> dict[Segments, list[Proposal]]:
@@ -105,6 +123,7 @@ def _ancestors(segments: Segments) -> Iterator[Segments]:
 
 
 def _select(nodes: list[Any], segments: Segments) -> list[Any]:
+    """The values that a path selects in decoded documents."""
     for segment in segments:
         if segment.descends:
             level, nodes = nodes, []

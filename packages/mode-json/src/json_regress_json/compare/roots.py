@@ -1,4 +1,4 @@
-"""Comparing two files of JSON Lines, record by record, a part at a time."""
+"""Starting a walk: at the roots of two whole documents, or at one part of two streams of JSON Lines."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,13 +8,40 @@ from msgspec import Raw
 
 from json_regress import jsontext
 from json_regress.plugin import Source
-from json_regress_json.compare import children
-from json_regress_json.compare.batch import EXPECTED, Pairs
+from json_regress_json.compare import children, raw
+from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs
 from json_regress_json.compare.context import Context
+from json_regress_json.compare.inputs import Document
+from json_regress_json.compare.leaves import NO_LEAVES, Leaves
 from json_regress_json.compare.walk import Observer, Walk
 from json_regress_json.rules.scopes import Scope
 
 _record = msgspec.json.Decoder(Raw).decode
+
+
+def walk_documents(
+    sources: tuple[Source, Source],
+    documents: tuple[Document, Document],
+    scope: Scope,
+    observer: Observer,
+    leaves: Leaves = NO_LEAVES,
+) -> None:
+    """Make the checks of JSON text that the walk does not, and walk the two documents."""
+    expected, actual = (raw.trimmed(document.text) for document in documents)
+    # Opening a container checks its syntax, so two that are sure to be opened need no pass for it.
+    are_alike_containers = raw.kinds(list(filter(None, (expected, actual)))) in (b"{{", b"[[")
+    if not are_alike_containers or expected == actual or scope.ignored or scope.matchers:
+        jsontext.check_syntax(documents[EXPECTED].text, sources[EXPECTED])
+        if expected != actual:
+            jsontext.check_syntax(documents[ACTUAL].text, sources[ACTUAL])
+    # The walk relies on expected being within the limits, as measured from its own root. The array of JSON
+    # Lines is no level of nesting, so beside such a file, actual has to be checked by itself too.
+    from_lines = any(document.lines is not None for document in documents)
+    for side in (EXPECTED, ACTUAL) if from_lines else (EXPECTED,):
+        if documents[side].lines is None:
+            jsontext.check_limits(documents[side].text, sources[side])
+    context = Context(sources, len(expected) + len(actual), leaves)
+    Walk(context, observer, checked=from_lines).compare([Pairs([expected], [actual], scope)])
 
 
 class Part(NamedTuple):
@@ -28,6 +55,8 @@ class Part(NamedTuple):
 
 
 class _Records:
+    """One side's records, read a batch at a time and handed out in any portions."""
+
     def __init__(self, source: Source) -> None:
         self._batches = jsontext.read_lines(source)
         self._lines: Sequence[int] = ()
@@ -45,15 +74,18 @@ class _Records:
 
 
 def parts(sources: tuple[Source, Source]) -> Iterator[Part]:
+    """Cut two files of JSON Lines at the same records, wherever either one's batch ends."""
     expected, actual = map(_Records, sources)
     first = 0
     while count := min(filter(None, (expected.waiting(), actual.waiting())), default=0):
-        (old, old_lines), (new, new_lines) = expected.take(count), actual.take(count)
-        yield Part(first, (old, new), (old_lines, new_lines))
+        expected_text, expected_lines = expected.take(count)
+        actual_text, actual_lines = actual.take(count)
+        yield Part(first, (expected_text, actual_text), (expected_lines, actual_lines))
         first += count
 
 
 def walk_part(sources: tuple[Source, Source], part: Part, scope: Scope, observer: Observer) -> None:
+    """Walk a part's records as elements of the root, whose scope is `scope`."""
     expected = actual = _split(part.texts[0])
     jsontext.check_limits(part.texts[0], sources[EXPECTED])
     if part.texts[0] != part.texts[1]:

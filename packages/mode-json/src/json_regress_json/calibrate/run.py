@@ -7,10 +7,10 @@ import msgspec
 from json_regress.plugin import Calibration, Failure, Source
 from json_regress.terminal import counted
 from json_regress_json.calibrate.evidence import Evidence
-from json_regress_json.calibrate.folding import Folder, Proposal
+from json_regress_json.calibrate.merging import Proposal, RuleMerger
 from json_regress_json.compare import raw
-from json_regress_json.compare.documents import read_both, walk_documents
-from json_regress_json.compare.inputs import Document, deep_recursion, locating_faults
+from json_regress_json.compare.inputs import Document, deep_recursion, locating_faults, read_both
+from json_regress_json.compare.roots import walk_documents
 from json_regress_json.rules import ArrayRule, JsonRules
 from json_regress_json.rules.scopes import root_scope
 
@@ -25,34 +25,43 @@ _CAUSES = {
 
 
 def calibrate(pairs: list[tuple[Source, Source]], rules: JsonRules, margin: float) -> Calibration:
+    """Rules, on top of the base `rules`, under which each pair matches with `margin` to spare."""
     with deep_recursion():
         reruns = []
         for sources in pairs:
             with locating_faults(sources, rules):
                 reruns.append((sources, read_both(sources)))
-        arrays, evidence = _settle_order(reruns, rules)
+        arrays, evidence = _resolve_order(reruns, rules)
         documents = [raw.decode(expected.text) for _, (expected, _) in reruns]
-        proposals = Folder(documents, margin).fold(evidence.variations)
-    if any(proposal.limit.field == "ignore_paths" and proposal.path in ("", "$") for proposal in proposals):
+        proposals = RuleMerger(documents, margin).merge(evidence.variations)
+    if any(proposal.rule.field == "ignore_paths" and proposal.path in ("", "$") for proposal in proposals):
         message = "the root has another type in a rerun, so the only rules that cover it would match anything"
         raise Failure("invalid_input", message, {"path": ""})
-    fields: dict[str, list[Any]] = (
-        {"arrays": list(map(_as_written, (*rules.arrays, *arrays)))} if arrays else {}
-    )
-    replaced = {proposal.path for proposal in proposals if proposal.limit.field == "tolerances"}
-    for path, (field, settings), *_ in proposals:
-        if field not in fields:
-            kept = (
-                rule for rule in getattr(rules, field) if field != "tolerances" or rule.path not in replaced
-            )
-            fields[field] = list(map(_as_written, kept))
-        fields[field].append({"path": path, **settings} if settings else path)
     notes = [f"{rule.path}: the order varies" for rule in arrays] + list(map(_note, proposals))
     seen = f"from {counted(len(pairs), 'pair')}"
-    return Calibration(fields, [f"{seen}:", *notes] if notes else [f"{seen}: nothing varies"])
+    lines = [f"{seen}:", *notes] if notes else [f"{seen}: nothing varies"]
+    return Calibration(_changed_fields(rules, arrays, proposals), lines)
 
 
-def _settle_order(reruns: list[Rerun], rules: JsonRules) -> tuple[list[ArrayRule], Evidence]:
+def _changed_fields(
+    base: JsonRules, arrays: list[ArrayRule], proposals: list[Proposal]
+) -> dict[str, list[Any]]:
+    """Each list of rules that gains an entry, whole: the base's entries, and then the new ones."""
+    fields: dict[str, list[Any]] = {}
+    if arrays:
+        fields["arrays"] = list(map(_as_written, (*base.arrays, *arrays)))
+    widened = {proposal.path for proposal in proposals if proposal.rule.field == "tolerances"}
+    kept = tuple(rule for rule in base.tolerances if rule.path not in widened)
+    base = msgspec.structs.replace(base, tolerances=kept)
+    for proposal in proposals:
+        field, settings = proposal.rule
+        if field not in fields:
+            fields[field] = list(map(_as_written, getattr(base, field)))
+        fields[field].append({"path": proposal.path, **settings} if settings else proposal.path)
+    return fields
+
+
+def _resolve_order(reruns: list[Rerun], rules: JsonRules) -> tuple[list[ArrayRule], Evidence]:
     """Re-pair reordered arrays, outermost first: until then, all that is in them seems to vary."""
     arrays: list[ArrayRule] = []
     tried: set[str] = set()
@@ -86,7 +95,7 @@ def _as_written(rule: str | msgspec.Struct) -> object:
 
 
 def _note(proposal: Proposal) -> str:
-    field, settings = proposal.limit
+    field, settings = proposal.rule
     causes = sorted({_CAUSES[code] for code in proposal.variation.codes if code in _CAUSES})
     cause = (
         " and ".join(causes) or f"{len(proposal.variation.expected):,} of {proposal.reach:,} values varied"
@@ -94,7 +103,9 @@ def _note(proposal: Proposal) -> str:
     if field == "tolerances":
         effect = " ".join(f"{name} {limit:g}" for name, limit in settings.items())
     elif field == "matchers":
-        effect = f"any {settings['type']}" + " of that form" * ("pattern" in settings)
+        effect = f"any {settings['type']}"
+        if "pattern" in settings:
+            effect += " of that form"
     else:
         effect = "IGNORED, so check that it does not matter"
     return f"{proposal.path or '(root)'}: {cause}; {effect}"

@@ -11,6 +11,7 @@ from json_regress_json.compare.raw import type_name
 # Numbers this large are clocks and ids, whose drift so far says nothing about the next run's.
 _CLOCK_OR_ID = 1e9
 _NOISE = 1e-12
+# UUIDs, ISO times and dates, digests, and digits.
 _SHAPES = (
     "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?(Z|[+-][0-9]{2}:?[0-9]{2})?",
@@ -20,30 +21,34 @@ _SHAPES = (
 )
 
 
-class Limit(NamedTuple):
+class ProposedRule(NamedTuple):
+    """A rule without its path."""
+
     field: str
     """`tolerances`, `matchers` or `ignore_paths`."""
     settings: dict[str, Any]
 
 
-IGNORE = Limit("ignore_paths", {})
+IGNORE = ProposedRule("ignore_paths", {})
 
 
-def limit_for(variation: Variation, covered: list[Any], margin: float) -> Limit:
+def covering_rule(variation: Variation, covered: list[Any], margin: float) -> ProposedRule:
     """`covered` is every value of expected that the rule would apply to, varying or not."""
     values = variation.expected + variation.actual
     if variation.codes <= VALUE_CODES:
         are_numbers = set(map(type_name, values)) == {"number"}
         if are_numbers and ("outside_tolerance" in variation.codes or not _are_clocks_or_ids(variation)):
-            return Limit("tolerances", _tolerance(variation, margin))
+            return ProposedRule("tolerances", _tolerance(variation, margin))
     elif variation.codes != {"resized"}:
-        return IGNORE
+        return IGNORE  # no other rule lets a member come and go, or change its type
     kind, *others = set(map(type_name, values + covered))
     if others:
         return IGNORE
-    fitting = (shape for shape in _SHAPES if all(map(re.compile(shape).fullmatch, values + covered)))
-    shape = next(fitting, None) if kind == "string" else None
-    return Limit("matchers", {"type": kind, "pattern": shape} if shape else {"type": kind})
+    if kind == "string":
+        for shape in _SHAPES:
+            if all(map(re.compile(shape).fullmatch, values + covered)):
+                return ProposedRule("matchers", {"type": kind, "pattern": shape})
+    return ProposedRule("matchers", {"type": kind})
 
 
 def _are_clocks_or_ids(variation: Variation) -> bool:

@@ -8,6 +8,7 @@ from json_regress_tensor.formats.registry import claimed_format
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
+    from json_regress_tensor.compare.findings import Attributes, Statistics
     from json_regress_tensor.rules import TensorRules
 
 
@@ -54,7 +55,7 @@ def json_regress_parts(source: Source) -> list[str] | None:
 @hookimpl
 def json_regress_compare(
     expected: Source, actual: Source, rules: "TensorRules", findings: Findings, executor: Executor
-) -> dict[str, Any]:
+) -> "Attributes | Statistics":
     from json_regress_tensor.compare.run import compare
 
     return compare(expected, actual, rules, findings, executor)

@@ -11,7 +11,7 @@ import numpy as np
 from json_regress.executor import batched
 from json_regress.plugin import Executor, Failure
 from json_regress.progress import Progress, progress
-from json_regress_tensor.compare import findings as details
+from json_regress_tensor.compare import findings
 from json_regress_tensor.compare.spans import scan_all
 from json_regress_tensor.kernel.elementwise import Errors, errors_of
 from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
@@ -26,6 +26,8 @@ _WORKER_VALUES = 1 << 26
 
 
 class Pair(msgspec.Struct, frozen=True, gc=False):
+    """Two tensors to compare, and the tolerances that `Names` gives them."""
+
     expected: Tensor
     actual: Tensor
     limits: Tolerances
@@ -45,6 +47,8 @@ class Pair(msgspec.Struct, frozen=True, gc=False):
 
 
 class Outcome(msgspec.Struct, gc=False):
+    """The verdict on one pair. The norms are None unless a tolerance or the caller asked for them."""
+
     code: str | None
     """The finding's code, or None if the pair passed."""
     mismatched: int = 0
@@ -54,7 +58,7 @@ class Outcome(msgspec.Struct, gc=False):
     row_relative_l2: float | None = None
     typical: float | None = None
     """The root mean square of the expected values, apart from huge ones."""
-    details: dict[str, Any] | None = None
+    details: findings.Attributes | None = None
 
 
 def _attribute_mismatch(expected: Tensor, actual: Tensor, allow_dtype_change: bool) -> str | None:
@@ -82,26 +86,31 @@ def compare_pairs(
 
     `norms` asks for `relative_l2` even where the verdict does not need it. With `distribute` the
     executor's workers do the reading, so every tensor must lie in a plain file.
+
+    >>> pair = Pair(ArrayTensor(np.zeros(3)), ArrayTensor(np.ones(3)), Tolerances(absolute=0.5))
+    >>> (outcome,) = compare_pairs([pair], rules, executor, detailed=1)
+    >>> outcome.code, outcome.mismatched
+    ('numeric_mismatch', 3)
     """
     comparer = _Comparer.under(rules, norms)
     outcomes = _run(comparer.judge, pairs, executor, distribute)
     shown = [index for index, outcome in enumerate(outcomes) if outcome.code][:detailed]
     numeric = [index for index in shown if outcomes[index].code == "numeric_mismatch"]
     for index in shown:
-        outcomes[index].details = details.attributes(pairs[index].expected, pairs[index].actual)
+        outcomes[index].details = findings.attributes(pairs[index].expected, pairs[index].actual)
     explained = _run(comparer.explain, [pairs[index] for index in numeric], executor, distribute)
     for index, explanation in zip(numeric, explained, strict=True):
-        if explanation["mismatched"] != outcomes[index].mismatched:
+        if explanation.mismatched != outcomes[index].mismatched:
             raise Failure("io_error", "an input changed while it was read")
         outcomes[index].details = explanation
     return outcomes
 
 
-def finding_details(pair: Pair, rules: NumericRules) -> dict[str, Any]:
+def finding_details(pair: Pair, rules: NumericRules) -> findings.Attributes:
     """The details for one pair that is already known to fail."""
     comparer = _Comparer.under(rules, norms=False)
     if _attribute_mismatch(pair.expected, pair.actual, comparer.allow_dtype_change):
-        return details.attributes(pair.expected, pair.actual)
+        return findings.attributes(pair.expected, pair.actual)
     return comparer.explain([pair], 1, Progress("", 0))[0]
 
 
@@ -136,6 +145,7 @@ class _Comparer(msgspec.Struct, frozen=True):
         return cls(False, False, rules.max_samples, norms)
 
     def judge(self, pairs: Sequence[Pair], threads: int, bar: Progress) -> list[Outcome]:
+        """The first pass. Small tensors of one kind are stacked into a matrix, and large ones are scanned."""
         outcomes = [
             Outcome(_attribute_mismatch(pair.expected, pair.actual, self.allow_dtype_change))
             for pair in pairs
@@ -166,11 +176,11 @@ class _Comparer(msgspec.Struct, frozen=True):
             (outcomes[index],) = _outcomes(scan.measures(), scan.task)
         return outcomes
 
-    def explain(self, pairs: Sequence[Pair], threads: int, bar: Progress) -> list[dict[str, Any]]:
+    def explain(self, pairs: Sequence[Pair], threads: int, bar: Progress) -> list[findings.Mismatch]:
         """A second, slower pass over the few pairs that the report shows."""
         work = ((*pair.comparable(), self._task(pair)) for pair in pairs)
         scans = scan_all(work, self.max_samples, threads, bar)
-        return [details.mismatch(p.expected, p.actual, scan) for p, scan in zip(pairs, scans, strict=True)]
+        return [findings.mismatch(p.expected, p.actual, scan) for p, scan in zip(pairs, scans, strict=True)]
 
     def _task(self, pair: Pair) -> Task:
         tensor = pair.expected

@@ -1,11 +1,11 @@
 """Mode `tensor`: from two inputs to findings and statistics, and to calibrated rules."""
 
 from collections import Counter, defaultdict
-from typing import Any
+
+import msgspec
 
 from json_regress.jsontext import paused_gc
 from json_regress.plugin import Calibration, Executor, Findings, Source
-from json_regress_tensor.compare import findings as details
 from json_regress_tensor.compare.batch import Outcome, Pair, compare_pairs
 from json_regress_tensor.compare.calibration import (
     Error,
@@ -15,6 +15,15 @@ from json_regress_tensor.compare.calibration import (
     merge,
     worst_errors,
 )
+from json_regress_tensor.compare.findings import (
+    Attributes,
+    Location,
+    Statistics,
+    attributes,
+    compared,
+    rounded,
+    spell,
+)
 from json_regress_tensor.compare.pairing import LONE, Pairing, pair_inputs
 from json_regress_tensor.rules import TensorRules
 
@@ -22,7 +31,8 @@ from json_regress_tensor.rules import TensorRules
 @paused_gc()
 def compare(
     expected: Source, actual: Source, rules: TensorRules, findings: Findings, executor: Executor
-) -> dict[str, Any]:
+) -> Attributes | Statistics:
+    """Add a finding for each tensor that differs, in the order of the names, and give the statistics."""
     pairing = pair_inputs(expected, actual, rules)
     pairs = list(pairing.pairs.values())
     outcomes = compare_pairs(
@@ -36,54 +46,46 @@ def compare(
         if not findings.room:
             findings.count()
             continue
-        location = {"path": rules.pointer} if pairing.is_lone else {"path": rules.pointer, "tensor": name}
+        location = Location(rules.pointer) if pairing.is_lone else Location(rules.pointer, name)
         if outcome:
             assert outcome.code and outcome.details
             findings.add(outcome.code, location, outcome.details)
+        elif name in pairing.expected:
+            findings.add("missing_tensor", location, attributes(pairing.expected[name], None))
         else:
-            code, side = (
-                ("missing_tensor", "expected")
-                if name in pairing.expected
-                else ("unexpected_tensor", "actual")
-            )
-            tensor = pairing.expected.get(name) or pairing.actual[name]
-            findings.add(code, location, {f"{side}_shape": list(tensor.shape), f"{side}_dtype": tensor.dtype})
-    statistics = (
+            findings.add("unexpected_tensor", location, attributes(None, pairing.actual[name]))
+    statistics: Attributes | Statistics = (
         _lone_statistics(pairs[0], outcomes[0]) if pairing.is_lone else _statistics(pairing, outcomes)
     )
-    if pairing.inputs.passed_over:
-        return {**statistics, "uncompared_members": pairing.inputs.passed_over}
-    return statistics
+    return msgspec.structs.replace(statistics, uncompared_members=pairing.inputs.passed_over or msgspec.UNSET)
 
 
-def _lone_statistics(pair: Pair, outcome: Outcome) -> dict[str, Any]:
+def _lone_statistics(pair: Pair, outcome: Outcome) -> Attributes:
     if outcome.details:
         return outcome.details
-    statistics = details.counts(
-        pair.expected, pair.actual, outcome.mismatched, outcome.max_absolute_error or 0
-    )
+    statistics = compared(pair.expected, pair.actual, outcome.mismatched, outcome.max_absolute_error or 0)
     if outcome.relative_l2 is not None:
-        statistics["relative_l2"] = details.rounded(outcome.relative_l2)
+        statistics.relative_l2 = rounded(outcome.relative_l2)
     if outcome.row_relative_l2 is not None:
-        statistics["row_relative_l2"] = details.rounded(outcome.row_relative_l2)
+        statistics.row_relative_l2 = rounded(outcome.row_relative_l2)
     return statistics
 
 
-def _statistics(pairing: Pairing, outcomes: list[Outcome]) -> dict[str, Any]:
-    compared = [
+def _statistics(pairing: Pairing, outcomes: list[Outcome]) -> Statistics:
+    measured = [
         (pair.expected.size, outcome.max_absolute_error)
         for pair, outcome in zip(pairing.pairs.values(), outcomes, strict=True)
         if outcome.max_absolute_error is not None
     ]
-    return {
-        "expected_tensors": len(pairing.expected),
-        "actual_tensors": len(pairing.actual),
-        "ignored_tensors": pairing.ignored,
-        "tensors": len(pairing.names),
-        "compared_tensors": len(compared),
-        "total": sum(size for size, _ in compared),
-        "max_absolute_error": details.spell(max((error for _, error in compared), default=0) or 0.0),
-    }
+    return Statistics(
+        expected_tensors=len(pairing.expected),
+        actual_tensors=len(pairing.actual),
+        ignored_tensors=pairing.ignored,
+        tensors=len(pairing.names),
+        compared_tensors=len(measured),
+        total=sum(size for size, _ in measured),
+        max_absolute_error=spell(max((error for _, error in measured), default=0) or 0.0),
+    )
 
 
 def calibrate(sources: list[tuple[Source, Source]], rules: TensorRules, margin: float) -> Calibration:

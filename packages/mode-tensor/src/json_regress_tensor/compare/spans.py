@@ -5,12 +5,16 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from json_regress.executor import batched
 from json_regress.progress import Progress
 from json_regress_tensor.kernel.measures import Task
 from json_regress_tensor.kernel.scan import Scan
 from json_regress_tensor.model.files import OpenFiles
 from json_regress_tensor.model.tensors import SPAN, Tensor
+
+_MANY_VALUES = 1 << 21
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -29,6 +33,8 @@ def scan_all(
 ) -> Iterator[Scan]:
     """One scan for each pair of tensors, in order."""
     turns = list(batched(_spans(work), SPAN, lambda span: span.stop - span.start))
+    if sum(span.stop - span.start for turn in turns for span in turn) > _MANY_VALUES:
+        _keep_scratch_memory()
     scans = _in_threads(functools.partial(_scan_turn, max_samples), turns, threads)
     for span, scan in zip(itertools.chain(*turns), itertools.chain.from_iterable(scans), strict=True):
         if span.start == 0:
@@ -38,6 +44,15 @@ def scan_all(
         bar.advance(span.stop - span.start)
         if span.stop == span.expected.size:
             yield whole
+
+
+def _keep_scratch_memory() -> None:
+    """Let glibc reuse the kernel's arrays of a megabyte, instead of faulting each one in anew.
+
+    It does so once it has seen a larger block freed (mallopt(3), "dynamic mmap threshold"), as it would
+    after any numpy arithmetic on tensors of this size. This block is never touched, so it costs nothing.
+    """
+    np.empty(16 << 20, np.uint8)
 
 
 def _spans(work: Iterable[tuple[Tensor, Tensor, Task]]) -> Iterator[_Span]:

@@ -179,7 +179,8 @@ def holds_huge(values: Array) -> bool:
 def _sum_bands(expected: Array, actual: Array, error: Array) -> Iterator[tuple[slice, Bands]]:
     """The slower, general way: each pair is added to the cell for its row and its band."""
     smaller = np.minimum(np.abs(expected), np.abs(actual))
-    number = np.where(smaller < HUGE, 0, np.frexp(smaller)[1])
+    number = np.frexp(smaller)[1].astype(np.intp)
+    np.copyto(number, 0, where=smaller < HUGE)
     occurs = np.bincount(number.ravel()) > 0
     numbers, column = np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[number]
     # Many short rows with many bands would make a very large matrix, so it is made in pieces.
@@ -196,19 +197,21 @@ def _sum_cells(
     cell: Array, shape: tuple[int, int], expected: Array, actual: Array, error: Array, smaller: Array
 ) -> Sums:
     cells = shape[0] * shape[1]
-    peak = np.zeros(cells)
-    np.maximum.at(peak, cell, np.maximum(np.abs(expected), np.abs(actual)))
     exponent = np.zeros(cells, np.intc)
-    if (unsafe := (peak > 0) & ((peak**2 > _SAFE_SUM) | (peak**2 < 1 / _SAFE_SUM))).any():
+    larger = np.maximum(np.abs(expected), np.abs(actual))
+    if larger.max() > _SAFE_SUM**0.5 or ((larger < _SAFE_SUM**-0.5) & (larger > 0)).any():
         # Dividing by a power of two changes no digit. A difference that overflowed is taken again.
-        exponent[unsafe] = np.frexp(peak[unsafe])[1]
+        peak = np.zeros(cells)
+        np.maximum.at(peak, cell, larger)
+        exponent = np.frexp(peak)[1]
         shift = -exponent[cell]
         expected, actual, error, smaller = (np.ldexp(v, shift) for v in (expected, actual, error, smaller))
         error = np.where(np.isinf(error), expected - actual, error)
-    exponent[peak == 0] = _NO_EXPONENT
     factors = (expected, expected), (actual, actual), (error, error), (expected, actual), (smaller, smaller)
-    terms = np.array([np.bincount(cell, one * other, cells).reshape(shape) for one, other in factors])
-    return Sums(terms, exponent.reshape(shape), np.bincount(cell, minlength=cells).reshape(shape))
+    terms = np.array([np.bincount(cell, one * other, cells) for one, other in factors])
+    exponent[terms[_EXPECTED] + terms[_ACTUAL] == 0] = _NO_EXPONENT
+    pairs = np.bincount(cell, minlength=cells)
+    return Sums(terms.reshape(-1, *shape), exponent.reshape(shape), pairs.reshape(shape))
 
 
 def _choose(condition: Array, chosen: Sums, otherwise: Sums) -> Sums:

@@ -97,11 +97,9 @@ class _Grid:
         rows = [str(coordinate(row, self.leading) or "") for row in range(0, self.height, self.row_step)]
         columns = [str(column) for column in range(0, self.width, self.column_step)]
         y_label = {0: "", 1: "axis 0"}.get(self.axis, f"axes 0 to {self.axis - 1}")
-        is_merged = self.row_step * self.column_step > 1
-        note = (
-            f"A cell covers {self.row_step:,} by {self.column_step:,} values, from the index shown."
-            * is_merged
-        )
+        note = ""
+        if self.row_step * self.column_step > 1:
+            note = f"A cell covers {self.row_step:,} by {self.column_step:,} values, from the index shown."
         cells = self.cells.tolist()
         return HeatMap(title, cells, rows, columns, f"axis {self.axis}", y_label, "mismatched values", note)
 

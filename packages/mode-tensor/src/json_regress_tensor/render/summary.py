@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
+import msgspec
+
 from json_regress.jsontext import shown_briefly
 from json_regress.plugin import Summary, listed_findings
 from json_regress.terminal import counted
+from json_regress_tensor.compare.findings import Attributes, Compared, FailedValue, Mismatch, Statistics
 from json_regress_tensor.model.dtypes import is_whole, may_stand_for
 from json_regress_tensor.rules import Tolerances
 
@@ -17,99 +20,104 @@ _FINDINGS_SHOWN = 12
 
 
 def summarise(report: dict[str, Any]) -> Summary:
-    summary = _verdict(report)
+    findings = listed_findings(report)[:_FINDINGS_SHOWN]
+    summary = _named(report, findings) if "tensors" in report["statistics"] else _lone(report, findings)
     if members := report["statistics"].get("uncompared_members"):
         return Summary(summary.headline, [*summary.lines, f"not compared: {', '.join(members)}"])
     return summary
 
 
-def _verdict(report: dict[str, Any]) -> Summary:
-    statistics, total = report["statistics"], report["findings_total"]
-    findings = listed_findings(report)[:_FINDINGS_SHOWN]
-    if "tensors" not in statistics:
-        return _lone(statistics, findings)
-    ignored = f", {statistics['ignored_tensors']:,} ignored" if statistics["ignored_tensors"] else ""
+def _named(report: dict[str, Any], findings: list[dict[str, Any]]) -> Summary:
+    statistics, total = msgspec.convert(report["statistics"], Statistics), report["findings_total"]
+    tensors = counted(statistics.tensors, "tensor")
+    ignored = f", {statistics.ignored_tensors:,} ignored" if statistics.ignored_tensors else ""
     if not total:
-        sizes = f"{counted(statistics['tensors'], 'tensor')}, {counted(statistics['total'], 'value')}"
-        return Summary(f"{sizes}{ignored}, largest error {figure(statistics['max_absolute_error'])}")
+        largest = figure(statistics.max_absolute_error)
+        return Summary(f"{tensors}, {counted(statistics.total, 'value')}{ignored}, largest error {largest}")
     lines = []
     for index, finding in enumerate(findings):
         name, code, details = finding["location"]["tensor"], finding["code"], finding["details"]
         if index < _FINDINGS_IN_FULL and code == "numeric_mismatch":
-            lines += [f"tensor {name}  {kind(details, 'expected')}", *describe(code, details)]
+            kind = msgspec.convert(details, Attributes).expected_kind
+            lines += [f"tensor {name}  {kind}", *describe(code, details)]
         else:
             lines.append(f"tensor {name}: {one_line(code, details)}")
     if total > len(findings):
         lines.append(f"and {total - len(findings):,} more")
-    lines += _advice(report)
-    return Summary(
-        f"{total:,} of {counted(statistics['tensors'], 'tensor')} differ{'s' * (total == 1)}{ignored}", lines
-    )
+    differ = "differs" if total == 1 else "differ"
+    return Summary(f"{total:,} of {tensors} {differ}{ignored}", [*lines, *_advice(report)])
 
 
 def _advice(report: dict[str, Any]) -> Iterator[str]:
-    if {"missing_tensor", "unexpected_tensor"} <= {finding["code"] for finding in report["findings"]}:
+    findings = report["findings"]
+    if {"missing_tensor", "unexpected_tensor"} <= {finding["code"] for finding in findings}:
         yield 'if only the names changed, pair them: "rename": {"ACTUAL NAME": "EXPECTED NAME"}'
-    changed = [f["details"] for f in report["findings"] if f["code"] == "dtype_mismatch"]
+    changed = [finding["details"] for finding in findings if finding["code"] == "dtype_mismatch"]
     if any(may_stand_for(details["expected_dtype"], details["actual_dtype"]) for details in changed):
         yield "to compare the values across floating dtypes, add --rule allow_dtype_change=true"
-    exact = [f["details"] for f in report["findings"] if f["details"].get("allowed") == {}]
+    exact = [finding for finding in findings if finding["details"].get("allowed") == {}]
     is_tolerant = any(report["rules"].get(name) for name in Tolerances.__struct_fields__)
-    if is_tolerant and any(is_whole(details["expected_dtype"]) for details in exact):
+    if is_tolerant and any(is_whole(finding["details"]["expected_dtype"]) for finding in exact):
         yield "integer and bool tensors stay exact unless an override names them"
-    if is_tolerant and any("param_groups" in f["location"].get("tensor", "") for f in report["findings"]):
+    if (is_tolerant or report["rules"].get("overrides")) and any(
+        "param_groups" in finding["location"]["tensor"] for finding in exact
+    ):
         yield "an optimizer's param_groups stay exact unless an override names them"
 
 
-def _lone(statistics: dict[str, Any], findings: list[dict[str, Any]]) -> Summary:
+def _lone(report: dict[str, Any], findings: list[dict[str, Any]]) -> Summary:
     if findings:
-        return Summary(kind(statistics, "expected"), describe(findings[0]["code"], findings[0]["details"]))
-    norm = "".join(f", {name} {figure(statistics[name])}" for name in _NORMS if name in statistics)
-    largest = figure(statistics["max_absolute_error"])
-    return Summary(f"{kind(statistics, 'expected')}, largest error {largest}{norm}")
+        code, details = findings[0]["code"], findings[0]["details"]
+        return Summary(msgspec.convert(details, Attributes).expected_kind, describe(code, details))
+    statistics = msgspec.convert(report["statistics"], Compared)
+    parts = [statistics.expected_kind, f"largest error {figure(statistics.max_absolute_error)}"]
+    parts += [
+        f"{name} {figure(report['statistics'][name])}" for name in _NORMS if name in report["statistics"]
+    ]
+    return Summary(", ".join(parts))
 
 
 def describe(code: str, details: dict[str, Any]) -> list[str]:
-    """The indented lines for one tensor finding."""
+    """The indented lines for one tensor finding, given its `code` and `details` as the report has them.
+
+    For a `numeric_mismatch` they are the share of values that fail, the first few, and what would pass.
+    """
     if code != "numeric_mismatch":
         return ["  " + one_line(code, details)]
-    lines = [_share(details)]
-    # Under a norm alone the first samples are any values that are not equal, and mostly noise.
-    samples = details["samples"][:_SAMPLES_SHOWN]
-    if details["allowed"] and details["allowed"].keys() <= set(_NORMS):
+    mismatch = msgspec.convert(details, Mismatch)
+    samples = mismatch.samples[:_SAMPLES_SHOWN]
+    if mismatch.allowed and mismatch.allowed.keys() <= set(_NORMS):
+        # Under a norm alone the first samples are any values that are not equal, and mostly noise.
         samples = []
-    lines += [_sample(sample, details) for sample in samples]
-    if details["worst"] not in samples:
-        lines.append("worst " + _sample(details["worst"], details))
-    if details["passing_relative"] is None:
+    lines = [_share(mismatch), *(_sample(sample, mismatch) for sample in samples)]
+    if mismatch.worst not in samples:
+        lines.append("worst " + _sample(mismatch.worst, mismatch))
+    if mismatch.passing_relative is None:
         lines.append("a NaN or an infinity differs, which no tolerance passes")
-        if any(sample["expected"] == sample["actual"] == "NaN" for sample in details["samples"]):
+        if any(sample.expected == sample.actual == "NaN" for sample in mismatch.samples):
             lines[-1] += "; equal_nan passes a NaN that both sides have"
-    elif details["expected_dtype"] != "bool":
-        passing = {name: details[f"passing_{name}"] for name in ("absolute", "relative")}
-        ways = " or ".join(
-            f"{name} {_upwards(value)}" for name, value in passing.items() if value is not None
-        )
-        cosine = "" if details["cosine"] is None else f", cosine {details['cosine']:g}"
-        lines.append(f"would pass at {ways}; relative_l2 {figure(details['relative_l2'])}{cosine}")
+    elif mismatch.expected_dtype != "bool":
+        passing = ("absolute", mismatch.passing_absolute), ("relative", mismatch.passing_relative)
+        ways = " or ".join(f"{name} {_upwards(value)}" for name, value in passing if value is not None)
+        cosine = "" if mismatch.cosine is None else f", cosine {mismatch.cosine:g}"
+        lines.append(f"would pass at {ways}; relative_l2 {figure(mismatch.relative_l2)}{cosine}")
     return ["  " + line for line in lines]
 
 
 def one_line(code: str, details: dict[str, Any]) -> str:
-    if code == "missing_tensor":
-        return f"missing from actual, {kind(details, 'expected')}"
-    if code == "unexpected_tensor":
-        return f"only in actual, {kind(details, 'actual')}"
+    """A tensor finding in a few words, such as `shape differs: expected float32 [2], actual float32 [3]`."""
     if code == "numeric_mismatch":
-        return f"{_share(details)}, worst error {figure(details['worst']['absolute_error'])}"
+        mismatch = msgspec.convert(details, Mismatch)
+        return f"{_share(mismatch)}, worst error {figure(mismatch.worst.absolute_error)}"
+    sides = msgspec.convert(details, Attributes)
+    if code == "missing_tensor":
+        return f"missing from actual, {sides.expected_kind}"
+    if code == "unexpected_tensor":
+        return f"only in actual, {sides.actual_kind}"
     if code == "value_mismatch":
-        return "  ".join(f"{side} {shown_briefly(details[side], 60)}" for side in ("expected", "actual"))
+        return f"expected {shown_briefly(sides.expected, 60)}  actual {shown_briefly(sides.actual, 60)}"
     what = code.removesuffix("_mismatch")
-    return f"{what} differs: expected {kind(details, 'expected')}, actual {kind(details, 'actual')}"
-
-
-def kind(details: dict[str, Any], side: str) -> str:
-    return f"{details[f'{side}_dtype']} {details[f'{side}_shape']}"
+    return f"{what} differs: expected {sides.expected_kind}, actual {sides.actual_kind}"
 
 
 def figure(value: Any, digits: int = 3) -> str:
@@ -129,23 +137,23 @@ def format_distinct(expected: Any, actual: Any, fewest: int = 6) -> tuple[str, s
     return figure(expected, 17), figure(actual, 17)
 
 
-def _share(details: dict[str, Any]) -> str:
-    limits = Tolerances(**details["allowed"])
-    share = f"{details['mismatched']:,} of {counted(details['total'], 'value')}"
-    each = Tolerances(limits.absolute, limits.relative)
+def _share(mismatch: Mismatch) -> str:
+    allowed = Tolerances(**mismatch.allowed)
+    share = f"{mismatch.mismatched:,} of {counted(mismatch.total, 'value')}"
+    each = Tolerances(allowed.absolute, allowed.relative)
     share += f" outside {each}" if each.stated() else " not equal"
-    over = [
-        "{} {} is over the limit of {}".format(name, *format_distinct(details[name], limit, fewest=2))
-        for name, limit in limits.stated().items()
-        if name in _NORMS and details["passing_relative"] is not None
-    ]
+    over = []
+    for name in _NORMS:
+        if name in mismatch.allowed and mismatch.passing_relative is not None:
+            seen, limit = format_distinct(getattr(mismatch, name), mismatch.allowed[name], fewest=2)
+            over.append(f"{name} {seen} is over the limit of {limit}")
     return f"{' and '.join(over)} ({share})" if over else share
 
 
-def _sample(sample: dict[str, Any], details: dict[str, Any]) -> str:
-    expected, actual = format_distinct(sample["expected"], sample["actual"])
-    error = "" if details["expected_dtype"] == "bool" else f"  error {figure(sample['absolute_error'])}"
-    return f"{sample['coordinate']}  expected {expected}  actual {actual}{error}"
+def _sample(sample: FailedValue, mismatch: Mismatch) -> str:
+    expected, actual = format_distinct(sample.expected, sample.actual)
+    error = "" if mismatch.expected_dtype == "bool" else f"  error {figure(sample.absolute_error)}"
+    return f"{sample.coordinate}  expected {expected}  actual {actual}{error}"
 
 
 def _upwards(value: float) -> str:

@@ -86,12 +86,8 @@ def arrays(folder: Path, scale: float) -> Iterator[Row]:
     scaled = "a = e * np.float32(1 + 1e-6)"
     peer = in_process("numpy", f"{load}; {scaled}", "np.testing.assert_allclose(a, e, rtol=1e-5)")
     yield Row("the same, under `relative` alone", ours("relative=1e-5", change=scaled), [peer])
-    wide_norms = (
-        "E, A = e.astype(float), a.astype(float); assert np.linalg.norm(E - A) < 1e-4 * np.linalg.norm(E)"
-    )
-    yield Row(
-        "the same, under `relative_l2`", ours("relative_l2=1e-4"), [in_process("numpy", load, wide_norms)]
-    )
+    peer = in_process("numpy", load, "assert np.linalg.norm(e - a) < 1e-4 * np.linalg.norm(e)")
+    yield Row("the same, under `relative_l2`", ours("relative_l2=1e-4"), [peer], target=1)
     raises = f"with np.testing.assert_raises(AssertionError): {_ALLCLOSE}"
     failing = ours("absolute=1e-4, relative=1e-5", "mismatch", "a += 1")
     yield Row(

@@ -25,7 +25,7 @@ def test_a_complex_value_whose_modulus_overflows_still_has_a_relative_error():
     ]
 
 
-def test_a_mask_in_one_small_tensor_is_left_out_whatever_shares_its_batch():
+def test_a_mask_in_one_small_tensor_drowns_nothing_whatever_shares_its_batch():
     mask = np.finfo(np.float32).min
     expected = {"masked": np.array([mask, 1], "f4"), "plain": np.ones(2, "f4")}
     actual = expected | {"masked": np.array([mask, 9], "f4")}

@@ -178,7 +178,7 @@ def _resolve_files(comparison: Comparison) -> dict[str, Resolution]:
     plan = comparison.plan
     if plan is None or not comparison.by_file:
         return {}
-    resolutions = {}
+    resolutions: dict[str, Resolution] = {}
     for pair in pair_files(comparison.expected, comparison.actual, plan)[0]:
         try:
             resolution = plan.for_files(pair.expected, pair.actual)

@@ -16,6 +16,8 @@ def main() -> NoReturn:
     # BLAS threads would only compete with our own, and a process that has none can fork its workers,
     # which is quicker than starting new ones.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Importing pyarrow would start a thread too, for an allocator that it does not use by default.
+    os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # What is imported lives until the end, so the collector need not look at it, now or on exit.
     gc.disable()

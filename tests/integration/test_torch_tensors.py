@@ -40,7 +40,7 @@ def test_any_kind_of_tensor_gives_its_values():
         assert compare(values.numpy(), other)["status"] == "match"
     assert compare(np.conj(complex_values.numpy()), complex_values.conj())["status"] == "match"
     assert "cannot be read" in refusal(compare(values, values.to("meta")))
-    assert "cannot be compared" in refusal(compare(values, torch.empty(2, dtype=torch.qint8)))
+    assert "dequantize()" in refusal(compare(values, torch.empty(2, dtype=torch.qint8)))
 
 
 @pytest.mark.parametrize(("name", "zipped"), [("a.pt", True), ("a.pth", False), ("pytorch_model.bin", True)])

@@ -109,7 +109,7 @@ def _read_shard(shard: Source) -> TensorFile:
         return Npz().read(shard)
     if not Torch().recognises(start):
         return Safetensors().read(shard)
-    from json_regress_tensor.formats.memory import read_value
+    from json_regress_tensor.values.named import read_value
 
     tensors = read_value(Torch().read(shard), [], shard)
     if not isinstance(tensors, dict):

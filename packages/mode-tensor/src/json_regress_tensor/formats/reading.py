@@ -57,12 +57,6 @@ def read_pair(expected: Source, actual: Source, rules: TensorRules) -> Inputs:
     return Inputs(tensors[0], tensors[1], other_members, distribute=is_sharded and METADATA in sections)
 
 
-def read_input(source: Source, rules: TensorRules) -> Tensors:
-    """The tensors of one input, without its metadata."""
-    tensors: Tensors = _read_side(source, rules).contents.tensors
-    return tensors
-
-
 def read_file(source: Source, installed: InstalledFormat, steps: list[str]) -> tuple[TensorFile, list[str]]:
     """A file's contents as `Tensor`s, and the steps of the pointer, or none if the format is read whole."""
     with installed.guard():

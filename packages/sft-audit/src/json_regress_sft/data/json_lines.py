@@ -49,8 +49,8 @@ def read_lines(
 
     try:
         for block in inputs.line_blocks(text, batch_tokens * BYTES_PER_TOKEN, MAX_LINE_BYTES, within):
-            # This finds line ends several times faster than `bytes.split` does.
-            lines = io.BytesIO(block).readlines()
+            # This finds line ends several times faster than `bytes.split`, and copies no lone line.
+            lines = list(io.BytesIO(block))
             for start in range(0, len(lines), _MAX_BATCH_LINES):
                 batch = lines[start : start + _MAX_BATCH_LINES]
                 yield _to_rows(batch, decoder, line_number)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 
+import pyarrow.parquet
 import pytest
 
 from json_regress import executor
@@ -72,6 +73,27 @@ def test_a_task_from_the_script_itself_runs_too(tmp_path, threaded):
         """,
     )
     assert printed == ["started", "[0, 2, 4, 6, 8, 10, 12]", "False"]
+
+
+@pytest.mark.parametrize("command", ["compare e a", "sft audit rows.parquet"])
+def test_the_command_line_stays_on_one_thread_and_so_can_fork(folders, command):
+    rows = pyarrow.table({"input_ids": [[7, 8]], "labels": [[-100, 8]]})
+    pyarrow.parquet.write_table(rows, folders / "rows.parquet")
+    printed = run_script(
+        folders,
+        f"""
+        import contextlib, os, sys
+        from json_regress.cli.main import main
+
+        threads = []
+        os.register_at_fork(before=lambda: threads.append(len(os.listdir("/proc/self/task"))))
+        sys.argv[1:] = "{command} --jobs 2".split()
+        with contextlib.suppress(SystemExit):
+            main()
+        print(threads)
+        """,
+    )
+    assert printed[-1] == "[1, 1]"
 
 
 def test_results_and_errors_come_in_their_turn():

@@ -114,8 +114,8 @@ def _decompressed(source: Source, file: BinaryIO, compression: str) -> Iterator[
         raise source.failure("invalid_input", cause) from None
 
 
-def _codec(compression: str) -> tuple[Callable[[], Any], type[Exception]]:
-    """What makes a decompressor for one stream, and the error that it raises."""
+def _codec(compression: str) -> tuple[Callable[[], Any], Any]:
+    """What makes a decompressor for one stream, and the class of the error that it raises."""
     if compression == "gzip":
         # ISA-L is twice as fast as zlib, and expands a whole block without the interpreter lock.
         from isal import igzip_lib

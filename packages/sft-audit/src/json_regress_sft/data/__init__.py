@@ -7,6 +7,7 @@ or as Python objects pass through `records`, and Arrow's columns through `arrow_
 """
 
 import functools
+import importlib
 import io
 import itertools
 import os
@@ -135,7 +136,9 @@ def _open_files(
         return Dataset(formats, [piece], header=header)
     files = [Snapshot(shard) for shard in shards]
     if executor is not None and ("parquet" in formats or ("arrow" in formats and len(files) > 1)):
-        # pyarrow starts threads, after which workers could no longer be forked.
+        # Forked workers inherit what is imported. But reading a footer starts pyarrow's threads, and
+        # after that they could no longer be forked.
+        importlib.import_module("pyarrow.parquet" if "parquet" in formats else "pyarrow")
         executor.start(_TABLE_WORK * sum(file.size for file in files))
     pieces: list[Piece] = []
     for index, (file, kind) in enumerate(zip(files, formats, strict=True)):

@@ -48,6 +48,11 @@ class Quantity(np.ndarray):
     pass
 
 
+class Scaled(dict):
+    def __init__(self, scale):
+        self.scale = scale
+
+
 def metres():
     value = ONE.view(Quantity)
     value.symbol = "m"
@@ -65,6 +70,7 @@ DIFFERENT = {
     "beside a date": ({"w": ONE, "at": NOON}, {"w": ONE.astype("int8"), "at": NOON}),
     "field order": (namedtuple("P", "x y")(x=1, y=2), namedtuple("P", "y x")(y=1, x=2)),
     "dataclass of dict": (Settings(0.1), Settings(0.2)),
+    "attribute of a dict": (Scaled(1), Scaled(2)),
     "struct series": (polars.Series([{"a": 1, "b": 2}]), polars.Series([{"b": 1, "a": 2}])),
     "series with a null": (polars.Series([2**60, None]), polars.Series([2**60 + 1, None])),
     "null and NaN": (polars.Series([1.0, None]), polars.Series([1.0, 0.0])),

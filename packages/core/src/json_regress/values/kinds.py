@@ -11,6 +11,8 @@ from typing import Any
 
 import msgspec
 
+BUILT_IN = (list, tuple, set, frozenset, str, bytes, int, float)
+"""The classes that have a value of their own, and no place for fields."""
 _WRITTEN_AS_TEXT = (("datetime", "timedelta"), ("uuid", "UUID"), ("pathlib", "PurePath"))
 
 
@@ -37,6 +39,10 @@ def record_fields(value: Any) -> dict[str, object] | None:
         return dict(iter(value)) | (getattr(value, "__pydantic_private__", None) or {})
     if isinstance(value, types.SimpleNamespace):
         return vars(value)
+    if isinstance(value, (dict, *BUILT_IN)):
+        # A subclass may have set attributes beside its value. Private ones are its own bookkeeping.
+        attributes = getattr(value, "__dict__", {})
+        return {name: member for name, member in attributes.items() if not str(name).startswith("_")} or None
     return None
 
 

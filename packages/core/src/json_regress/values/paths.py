@@ -57,7 +57,8 @@ def names(path: Iterable[Step], *, fields: bool = False) -> list[str]:
 
 def dotted(path: Iterable[Step]) -> str:
     """The name of a tensor at this path, as a flat file has it: `optimizer.state.0.exp_avg`."""
-    return ".".join(names(path))
+    path = tuple(path)
+    return ".".join(names(path) if Key in map(type, path) else map(str, path))
 
 
 def json_path(path: Iterable[Step]) -> str:

@@ -23,7 +23,14 @@ from typing import Any
 import msgspec
 
 from json_regress.values.arrays import array_node
-from json_regress.values.kinds import as_text, is_instance, items_and_fields, record_fields, zone_name
+from json_regress.values.kinds import (
+    BUILT_IN,
+    as_text,
+    is_instance,
+    items_and_fields,
+    record_fields,
+    zone_name,
+)
 from json_regress.values.paths import MAX_DEPTH, Key
 from json_regress.values.tree import Array, Node, Refused, Tree, Typed
 
@@ -33,6 +40,7 @@ encode_sorted = msgspec.json.Encoder(order="sorted", decimal_format="number").en
 _SIMPLE = {str, float, bool, type(None)}
 _PLAIN = {*_SIMPLE, int, dict, list, tuple}
 _NUMBERS: tuple[Any, ...] = (int, float, Decimal, complex)
+_NODES = {Array, Typed, Refused, complex}
 _AT_ONCE = 512
 _INT64 = range(-(2**63), 2**63)
 _TOO_DEEP = f"containers are nested more than {MAX_DEPTH} deep"
@@ -99,6 +107,8 @@ class _Walker:
         self._convert = convert
         self._room = max_entries
         self._ancestors: set[int] = set()
+        # Asking each library about a class takes long, and a value has few classes.
+        self._not_arrays: set[type] = set()
 
     def node(self, value: Any) -> Node:
         kind = type(value)
@@ -121,12 +131,15 @@ class _Walker:
 
     def _by_kind(self, value: Any) -> Node:
         """The order matters, since a class may be of two kinds: a sparse `dok_array` is a dict."""
-        if isinstance(value, Array | Typed | Refused) or type(value) is complex:
+        if type(value) in _NODES:
             return value
         if isinstance(value, Enum):
             return self._other(self.node(value.value))
-        if (array := array_node(value, self.node)) is not None:
-            return array
+        if type(value) not in self._not_arrays:
+            if (array := array_node(value, self.node)) is not None:
+                return array
+            if not hasattr(value, "__array__"):
+                self._not_arrays.add(type(value))
         if (fields := record_fields(value)) is not None:
             return self._record(value, fields)
         if isinstance(value, Mapping):
@@ -139,12 +152,15 @@ class _Walker:
             return Typed(f"namedtuple({', '.join(names)})", elements, fields=names)
         if isinstance(value, set | frozenset):
             return self._other(self._container(value, self._sorted, value))
-        return self._other(_leaf(value))
+        leaf = _leaf(value)
+        if self._room is not None and isinstance(leaf, str):
+            self._spend(len(leaf))
+        return self._other(leaf)
 
     def _record(self, value: Any, fields: dict[str, object]) -> Node:
         if isinstance(value, Mapping):
             return self._container(value, self._members, items_and_fields(value, fields))
-        if isinstance(value, list | tuple | set | frozenset | str | bytes | int | float):
+        if isinstance(value, BUILT_IN):
             return Refused(f"a {type(value).__name__} has both fields and a value of its own", value)
         if is_instance(value, "pydantic.root_model", "RootModel") and len(fields) == 1:
             return self.node(value.root)
@@ -171,11 +187,13 @@ class _Walker:
     def _members(self, items: Iterable[tuple[object, object]]) -> Node:
         members = {}
         for key, member in items:
-            name = self.node(key) if type(key) is str else _key(key)
+            name = key if type(key) is str else _key(key)
             if name is None:
                 return self._other(Refused(f"a key of type {type(key).__name__} cannot be a JSON key"))
             if name in members:
                 return self._other(Refused(f"two keys are both named {name!r}"))
+            if self._room is not None:
+                self._spend(len(name))
             members[name] = self.node(member)
         return members
 

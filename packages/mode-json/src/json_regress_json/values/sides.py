@@ -1,6 +1,8 @@
 """Which inputs have types that JSON lacks: values in memory, and the baselines that hold them."""
 
 from json_regress import values
+from json_regress.inputs import open_text
+from json_regress.jsontext import read_json
 from json_regress.plugin import Source
 from json_regress.values import Tree
 
@@ -9,9 +11,13 @@ def has_types(source: Source) -> bool:
     """Whether the input is more than JSON. Only the start of a file is read."""
     if source.in_memory:
         return source.tree.has_types
+    if source.has_suffix(".safetensors"):
+        return not source.is_folder and values.is_document(source.head(64))
     # Looking into each JSON file of a directory would slow it. As plain JSON, its types are compared too.
-    suffixes = (".safetensors",) if source.member else (".json", ".safetensors")
-    return source.has_suffix(*suffixes) and not source.is_folder and values.is_document(source.head(64))
+    if source.member or not source.has_suffix(".json") or source.is_folder:
+        return False
+    with open_text(source) as text:
+        return values.is_document(text.read(64))
 
 
 def needs_array_rules(source: Source, other: Source | None, rule_names: frozenset[str]) -> bool:
@@ -37,7 +43,7 @@ def read_tree(source: Source) -> Tree:
         return source.tree
     if source.has_suffix(".json"):
         try:
-            return values.read_document(source.read_bytes())
+            return values.read_document(read_json(source))
         except ValueError as error:
             raise source.failure("invalid_input", f"the stored value is damaged: {error}") from None
     from json_regress_json.values.kernel import load_kernel

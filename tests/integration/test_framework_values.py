@@ -1,0 +1,49 @@
+"""Values of torch, transformers and JAX among other data."""
+
+import datetime
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from transformers.modeling_outputs import CausalLMOutput
+
+from json_regress import compare
+from tests.values.conftest import Baselines
+
+DAY = datetime.date(2026, 1, 2)
+SPARSE = torch.sparse_coo_tensor([[1], [2]], [1.0], (3, 3), check_invariants=True)
+
+
+@pytest.mark.parametrize("rules", [{}, {"absolute": 0.1}, {"absolute": 0.1, "ignore_paths": ["/day"]}])
+@pytest.mark.parametrize(
+    ("expected", "actual"),
+    [
+        (torch.ones(2, dtype=torch.bfloat16), torch.ones(2)),
+        (torch.ones(2, requires_grad=True), torch.zeros(2)),
+        (torch.tensor(1.0), torch.ones(1)),
+        (SPARSE, SPARSE * 2),
+        (CausalLMOutput(logits=torch.ones(2)), CausalLMOutput(loss=torch.ones(()), logits=torch.ones(2))),
+        (jnp.ones(2, jnp.bfloat16), jnp.ones(2, jnp.float16)),
+        (jnp.ones(2, bool), jnp.zeros(2, bool)),
+    ],
+)
+def test_a_change_is_seen_in_memory_and_against_a_baseline(expected, actual, rules, tmp_path):
+    expected, actual = ({"day": DAY, "out": [value]} for value in (expected, actual))
+    baselines = Baselines(tmp_path)
+    baselines.write(expected, **rules)
+
+    assert compare(expected, expected, **rules)
+    assert compare(expected, actual, **rules).status == "mismatch"
+    assert baselines.check(actual, **rules).status == "mismatch"
+
+
+def test_frameworks_match_each_other():
+    assert compare({"w": jnp.ones(2, jnp.bfloat16)}, {"w": torch.ones(2, dtype=torch.bfloat16)})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_has_no_plain_values_is_refused_by_name():
+    quantized = torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)
+    assert "dequantize()" in compare(quantized, quantized).summary()
+    assert "PRNGKeyArray" in compare([jax.random.key(0)], [jax.random.key(0)]).summary()

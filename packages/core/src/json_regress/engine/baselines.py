@@ -17,7 +17,7 @@ from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.inputs import scratch_folder
+from json_regress.inputs import Source, scratch_folder
 from json_regress.jsontext import read_json
 from json_regress.outputs import replace_file, write_new
 from json_regress.plugins.hooks import MODES, Stored
@@ -25,7 +25,6 @@ from json_regress.replay.pack import can_bundle, pack
 from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
 from json_regress.reporting.summary import summarise
-from json_regress.source import Source
 from json_regress.terminal import printable
 
 _MAX_NAME = 120

@@ -1,0 +1,239 @@
+"""What the rules ignore is in no report, summary, page, JUnit file, bundle or baseline."""
+
+import base64
+import copy
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import save_file
+
+from tests.conftest import run_cli
+from tests.core.support import rules, write
+
+SECRET = "sk-5ecre7"
+SECRET_NUMBER = 7_351_864_209
+OUTPUTS = ("--report", "report.json", "--html", "page.html", "--junit", "junit.xml", "--repro", "bundle.json")
+
+
+def traces(secret):
+    """The ways in which a file may hold it."""
+    return (
+        [str(secret).encode(), np.int64(secret).tobytes()] if secret == SECRET_NUMBER else [secret.encode()]
+    )
+
+
+def contents(path):
+    """A file's bytes, followed by those of each file that it holds in base64."""
+    found = [path.read_bytes()]
+
+    def decode(members):
+        found.extend(base64.b64decode(value) for key, value in members.items() if key.endswith("base64"))
+        return members
+
+    if path.suffix == ".json":
+        json.loads(found[0], object_hook=decode)
+    return b"".join(found)
+
+
+def assert_kept_secret(folder, expected, actual, given_rules, secret=SECRET, bundled=True):
+    """Compare with every output, and replay the bundle. `bundled=None` lets the bundle be refused."""
+    write(folder, {"rules.json": given_rules})
+    run = run_cli("compare", expected, actual, "rules.json", *OUTPUTS, cwd=folder)
+    assert run.code in (1, 2), run.out
+    written = [folder / name for name in OUTPUTS[1::2] if (folder / name).exists()]
+    for content in [(run.out + run.err).encode(), *map(contents, written)]:
+        assert not any(trace in content for trace in traces(secret))
+    if (folder / "bundle.json").exists():
+        assert bundled is not False
+        replayed = run_cli("replay", "bundle.json", "--format", "json", cwd=folder)
+        assert replayed.out == (folder / "report.json").read_text()
+    else:
+        assert not bundled, run.out
+        assert "no bundle" in run.out
+    return run
+
+
+NAMES = st.sampled_from(["a", "b", "user", "x/y"])
+FILLERS = st.recursive(
+    st.none() | st.integers(0, 3) | st.sampled_from(["p", "q", 0.5]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@st.composite
+def planted(draw):
+    """Two documents that differ, each with a secret under `token`, and rules that ignore it."""
+    steps = draw(st.lists(NAMES | st.just(0), max_size=3))
+    sides = []
+    for side in "ea":
+        value = {"token": draw(st.sampled_from([SECRET + side, [SECRET], {SECRET: 1}])), "n": draw(FILLERS)}
+        for step in reversed(steps):
+            value = [value, draw(FILLERS)] if step == 0 else {"other": draw(FILLERS), step: value}
+        sides.append({"side": side, "body": value})
+    pointer = "".join("/" + str(step).replace("/", "~1") for step in ["body", *steps, "token"])
+    change = draw(st.sampled_from(["none", "missing", "wrapped"]))
+    if change == "missing":
+        del draw(st.sampled_from(sides))["body"]
+    elif change == "wrapped":
+        sides[1]["body"] = [sides[1]["body"]]
+    return *sides, {"ignore_paths": [draw(st.sampled_from([pointer, "$..token"]))]}, change
+
+
+@settings(max_examples=25)
+@given(planted(), st.sampled_from(["a.json", "a.jsonl", "folder/a.json"]))
+def test_a_secret_anywhere_in_json(tmp_path_factory, case, name):
+    expected, actual, ignoring, change = copy.deepcopy(case)
+    folder = tmp_path_factory.mktemp("secret")
+    if name.endswith(".jsonl"):
+        ignoring["ignore_paths"] = [
+            path if path[0] == "$" else f"/0{path}" for path in ignoring["ignore_paths"]
+        ]
+    write(folder, {f"e/{name}": expected, f"a/{name}": actual})
+    inputs = ("e", "a") if "/" in name else (f"e/{name}", f"a/{name}")
+    assert_kept_secret(folder, *inputs, rules(**ignoring), bundled=None if change == "wrapped" else True)
+
+
+FIXTURE_CASES = """
+import pytest
+from hypothesis import given, settings
+from tests.test_secrets import planted
+
+CASES = []
+
+@settings(max_examples=40, derandomize=True, database=None)
+@given(planted())
+def collect(case):
+    CASES.append(case)
+
+collect()
+
+@pytest.mark.parametrize("number", range(len(CASES)))
+def test_json(regress, number):
+    regress(CASES[number][SIDE], **CASES[number][2])
+"""
+
+
+def test_a_secret_anywhere_in_a_value_given_to_the_fixture(pytester, monkeypatch, request):
+    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
+    options = ("-p", "no:cacheprovider", "--tb=line")
+    pytester.makepyfile(test_it=f"SIDE = 0\n{FIXTURE_CASES}")
+    assert pytester.runpytest_subprocess(*options, "--regress-update").ret == 0
+    assert pytester.runpytest_subprocess(*options).ret == 0
+    pytester.makepyfile(test_it=f"SIDE = 1  # the other\n{FIXTURE_CASES}")
+    failed = pytester.runpytest_subprocess(*options, "--regress-repro", "bundles")
+    assert "passed" not in failed.parseoutcomes()
+    assert SECRET not in failed.stdout.str()
+    written = [*pytester.path.glob("__regress__/*/*"), *pytester.path.glob("bundles/*")]
+    assert len(written) > 60
+    assert not any(SECRET.encode() in contents(path) for path in written)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        f"regress({{'w': np.ones(2), 'token': {SECRET!r}}}, ignore_paths=['/token'])",
+        f"regress({{'w': np.ones(2), 'token': {SECRET!r}}}, ignore=['token'])",
+        f"regress({{'w': np.ones(2), 'key': np.array([{SECRET_NUMBER}])}}, ignore=['key'])",
+        f"regress({{'w': np.ones(2), 'key': np.array([{SECRET_NUMBER}])}}, ignore_paths=['$..key'])",
+    ],
+    ids=range(4),
+)
+def test_a_secret_beside_arrays_given_to_the_fixture(pytester, check):
+    source = f"import numpy as np\ndef test_one(regress):\n    {check}\n"
+    pytester.makepyfile(test_it=source)
+    pytester.runpytest_subprocess("--regress-update").assert_outcomes(passed=1)
+    pytester.makepyfile(test_it=source.replace("np.ones(2)", "np.zeros(2)"))
+    pytester.runpytest_subprocess("--regress-repro", "bundles").assert_outcomes(failed=1)
+    written = [*pytester.path.glob("__regress__/*/*"), *pytester.path.glob("bundles/*")]
+    assert len(written) == 2
+    for path in written:
+        assert not any(trace in contents(path) for trace in traces(SECRET) + traces(SECRET_NUMBER))
+
+
+def test_an_update_takes_a_secret_out_of_a_baseline_that_still_matches(pytester):
+    source = "def test_one(regress):\n    regress({{'token': {!r}, 'n': {}}}, {})".format
+    pytester.makepyfile(test_it=source(SECRET, 1.0, ""))
+    pytester.runpytest_subprocess("--regress-update")
+    ignoring = "ignore_paths=['/token'], tolerances=[{'path': '/n', 'absolute': 1}]"
+    pytester.makepyfile(test_it=source(SECRET, 1.5, ignoring))
+    pytester.runpytest_subprocess("--regress-update").stdout.fnmatch_lines(["updated *"])
+    baseline = pytester.path / "__regress__/test_it/test_one.json"
+    assert json.loads(baseline.read_text()) == {"token": "<ignored>", "n": 1.0}
+    pytester.runpytest_subprocess("--regress-update").stdout.fnmatch_lines(["nothing changed"])
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
+def test_an_ignored_tensor(tmp_path, suffix):
+    for side, weight in (("e", 1.0), ("a", 2.0)):
+        arrays = {"w": np.full(2, weight), "key": np.array([SECRET_NUMBER])}
+        if suffix == ".npz":
+            np.savez(tmp_path / f"{side}.npz", **arrays)
+        else:
+            save_file(arrays, tmp_path / f"{side}.safetensors")
+    assert_kept_secret(tmp_path, f"e{suffix}", f"a{suffix}", rules("tensor", ignore=["key"]), SECRET_NUMBER)
+
+
+def test_an_ignored_layer(tmp_path, request):
+    for side, name in (("e", "expected"), ("a", "regression")):
+        recording = json.loads(
+            (request.config.rootpath / f"examples/files/checkpoints/{name}.json").read_text()
+        )
+        for checkpoint in recording["checkpoints"]:
+            if checkpoint["layer"] == "hidden":
+                checkpoint["tensor"] = {"shape": [], "dtype": "int64", "data": [SECRET_NUMBER]}
+        write(tmp_path, {f"{side}.json": recording})
+    given_rules = json.loads((request.config.rootpath / "examples/files/checkpoints/rules.json").read_text())
+    assert_kept_secret(tmp_path, "e.json", "a.json", given_rules | {"ignore": ["hidden"]}, SECRET_NUMBER)
+
+
+@pytest.mark.parametrize("name", ["run.json", "run.jsonl"])
+@pytest.mark.parametrize(
+    ("ignore", "secret"),
+    [
+        ("*observation/key", SECRET_NUMBER),
+        ("action", SECRET_NUMBER),
+        ("reward", SECRET_NUMBER),
+        ("action/note", SECRET),
+        ("episode_id", SECRET),
+    ],
+)
+def test_an_ignored_field_of_a_trajectory(tmp_path, name, ignore, secret):
+    def tensor(value):
+        return {"shape": [], "dtype": "int64", "data": [value]}
+
+    def planted_at(field, usual):
+        return secret if field == ignore else usual
+
+    for side, length in (("e", 2), ("a", 3)):
+        states = [{"at": tensor(at), "key": tensor(planted_at("*observation/key", 0))} for at in range(4)]
+        steps = [
+            {
+                "episode_id": planted_at("episode_id", "one"),
+                "step": step,
+                "observation": states[step],
+                "action": tensor(planted_at("action", 0)) | {"note": planted_at("action/note", "")},
+                "reward": planted_at("reward", 0),
+                "next_observation": states[step + 1],
+                "terminated": step == length - 1,
+                "truncated": False,
+            }
+            for step in range(length)
+        ]
+        write(tmp_path, {f"{side}/{name}": "\n".join(map(json.dumps, steps)) if name[-1] == "l" else steps})
+    assert_kept_secret(tmp_path, f"e/{name}", f"a/{name}", rules("trajectory", ignore=[ignore]), secret)
+
+
+def test_rules_with_a_mistake_put_no_data_in_the_bundle(tmp_path):
+    write(tmp_path, {"e.json": {"token": SECRET}, "a.json": {"token": SECRET}})
+    run = assert_kept_secret(tmp_path, "e.json", "a.json", rules(ignore_path=["/token"]))
+    assert "invalid_rules" in run.out
+
+
+def test_text_that_does_not_parse_gets_no_bundle(tmp_path):
+    write(tmp_path, {"e.json": {"token": SECRET}, "a.json": f'{{"token": "{SECRET}", oops'})
+    run = assert_kept_secret(tmp_path, "e.json", "a.json", rules(ignore_paths=["/token"]), bundled=False)
+    assert "invalid_json" in run.out

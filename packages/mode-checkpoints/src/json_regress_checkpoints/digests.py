@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import xxhash
 
 from json_regress.executor import usable_cores
-from json_regress_tensor.api import as_array, safetensors_data
+from json_regress_tensor.api import as_array
+from json_regress_tensor.formats.safetensors import safetensors_data
 
 _MAX_REMEMBERED = 1 << 16
 _remembered: dict[tuple[bytes, bytes], bytes] = {}

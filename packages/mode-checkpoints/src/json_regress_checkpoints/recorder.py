@@ -14,8 +14,10 @@ from json_regress_checkpoints.format.manifest import Mask, OrderChecker, Padding
 from json_regress_checkpoints.format.padding import Padding, blank_padding, stated_padding
 from json_regress_checkpoints.format.spool import Spool
 from json_regress_checkpoints.format.writing import manifest_metadata
-from json_regress_tensor.api import SAFETENSORS_DTYPES, as_array, label_of
+from json_regress_tensor.api import as_array
 from json_regress_tensor.formats import MAX_HEADER_BYTES
+from json_regress_tensor.formats.safetensors import SAFETENSORS_DTYPES
+from json_regress_tensor.model.dtypes import label_of
 
 __all__ = ["Recorder", "blank_padding", "digest"]
 

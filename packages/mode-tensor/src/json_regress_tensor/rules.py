@@ -33,7 +33,7 @@ class Override(Strict, frozen=True, kw_only=True):
     relative_l2: Tolerance = 0.0
     row_relative_l2: Tolerance = 0.0
 
-    def limits(self) -> Tolerances:
+    def tolerances(self) -> Tolerances:
         return Tolerances(self.absolute, self.relative, self.relative_l2, self.row_relative_l2)
 
 
@@ -52,7 +52,7 @@ class NumericRules(Rules, frozen=True, kw_only=True):
             if seen.setdefault(override.match, override) != override:
                 raise ValueError(f"overrides: {override.match!r} is given twice, with different tolerances")
 
-    def limits(self) -> Tolerances:
+    def tolerances(self) -> Tolerances:
         return Tolerances(self.absolute, self.relative)
 
 
@@ -71,7 +71,7 @@ class NamedRules(NumericRules, frozen=True, kw_only=True):
             if count > 1:
                 raise ValueError(f"rename: {count} tensors would be named {name!r}")
 
-    def limits(self) -> Tolerances:
+    def tolerances(self) -> Tolerances:
         return Tolerances(self.absolute, self.relative, self.relative_l2, self.row_relative_l2)
 
 

@@ -62,7 +62,7 @@ def _table(compared: Sequence[Compared], centre: str) -> list[LayerRow]:
         by_layer[one.position.layer].append(one)
     layers = list(by_layer)
     start = max(0, min(layers.index(centre) - MAX_LAYERS // 2, len(layers) - MAX_LAYERS))
-    by_rows = any(one.pair.limits.row_relative_l2 for one in compared)
+    by_rows = any(one.pair.tolerances.row_relative_l2 for one in compared)
     return [_row(layer, by_layer[layer], by_rows) for layer in layers[start : start + MAX_LAYERS]]
 
 
@@ -73,7 +73,7 @@ def _row(layer: str, compared: list[Compared], by_rows: bool) -> LayerRow:
         differing=sum(one.outcome.code is not None for one in compared),
         max_absolute_error=spell(worst(compared, "max_absolute_error")),
         relative_l2=_worst_norm(compared, "relative_l2"),
-        allowed=compared[0].pair.limits.stated(),
+        allowed=compared[0].pair.tolerances.stated(),
         row_relative_l2=_worst_norm(compared, "row_relative_l2") if by_rows else msgspec.UNSET,
     )
 

@@ -78,7 +78,7 @@ def _tensor_pairs(
             expected_tensor, actual_tensor, at_padding = without_padding(
                 expected_tensor, actual_tensor, expected.padding(index), actual.padding(partner)
             )
-        tolerances = names.limits(expected.positions[index].layer, expected_tensor.dtype)
+        tolerances = names.tolerances(expected.positions[index].layer, expected_tensor.dtype)
         pairs.append(Pair(expected_tensor, actual_tensor, tolerances))
         left_out.append(at_padding)
     return pairs, left_out

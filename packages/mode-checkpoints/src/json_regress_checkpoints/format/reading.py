@@ -11,21 +11,19 @@ from json_regress.plugin import Executor, Failure, Source
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, arrays_in, is_safetensors
 from json_regress_checkpoints.format.manifest import Manifest, Mask, OrderChecker, Position, check_metadata
 from json_regress_checkpoints.format.padding import Padding
-from json_regress_tensor.api import (
-    Array,
-    ArrayTensor,
+from json_regress_tensor.api import Array, ArrayTensor, Tensor, as_array
+from json_regress_tensor.formats.json_tensors import (
     BadTensor,
+    BareJsonTensor,
     JsonTensor,
-    Tensor,
     TensorColumn,
-    Unreadable,
-    as_array,
     check_around,
     decode_json,
+    other_members,
     parse_tensors,
-    read_safetensors,
 )
-from json_regress_tensor.formats.json_tensors import BareJsonTensor, other_members
+from json_regress_tensor.formats.safetensors import read_safetensors
+from json_regress_tensor.model.tensors import Unreadable
 
 _STAND_IN = {"shape": [0], "dtype": "float32", "data": []}
 _WholeFloat = Annotated[float, msgspec.Meta(ge=0, lt=2**53, multiple_of=1)]

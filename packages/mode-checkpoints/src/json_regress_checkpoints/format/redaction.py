@@ -12,8 +12,8 @@ from json_regress_checkpoints.format.detect import MANIFEST_KEY, SUFFIX
 from json_regress_checkpoints.format.manifest import REQUIRED_METADATA
 from json_regress_checkpoints.format.reading import read_recording
 from json_regress_checkpoints.rules import CheckpointRules, member_name, metadata_name
-from json_regress_tensor.api import Names, read_safetensors
-from json_regress_tensor.formats.safetensors import rewrite_safetensors
+from json_regress_tensor.api import Names
+from json_regress_tensor.formats.safetensors import read_safetensors, rewrite_safetensors
 from json_regress_tensor.model.tensors import PLACEHOLDER
 
 _Members = dict[str, msgspec.Raw]

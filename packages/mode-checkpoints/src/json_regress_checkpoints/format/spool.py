@@ -22,7 +22,9 @@ from pathlib import Path
 from typing import IO
 
 from json_regress.outputs import new_file
-from json_regress_tensor.api import Array, label_of, safetensors_data, safetensors_header
+from json_regress_tensor.api import Array
+from json_regress_tensor.formats.safetensors import safetensors_data, safetensors_header
+from json_regress_tensor.model.dtypes import label_of
 
 _GAP = 1 << 20
 _WORTH_A_GAP = 16 * _GAP

@@ -9,7 +9,8 @@ from json_regress.plugin import Source, Stored
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, SUFFIX, arrays_in
 from json_regress_checkpoints.format.manifest import Manifest, Mask, Position, check_metadata
 from json_regress_checkpoints.format.reading import read_recording
-from json_regress_tensor.api import as_array, safetensors_file
+from json_regress_tensor.api import as_array
+from json_regress_tensor.formats.safetensors import safetensors_file
 
 
 def manifest_metadata(

@@ -46,7 +46,7 @@ def view(expected: Source, actual: Source, rules: CheckpointRules, report: dict[
     steps: Steps = defaultdict(list)
     for one in compared:
         steps[one.step].append(one)
-    limited = [m for m in _MEASURES if any(getattr(one.pair.limits, m.limit) for one in compared)]
+    limited = [m for m in _MEASURES if any(getattr(one.pair.tolerances, m.limit) for one in compared)]
     measures = limited or _MEASURES[:1]
     blocks: list[Block] = [_by_layer(compared, steps, first, measure) for measure in measures]
     if len(steps) > _STEPS_DRAWN:
@@ -54,14 +54,14 @@ def view(expected: Source, actual: Source, rules: CheckpointRules, report: dict[
     if first and first.outcome.code == "numeric_mismatch":
         charts = tensor_charts(first.pair, rules, f"{first.position.layer} at step {first.position.step}")
         # Under a limit on a norm alone, every value that differs at all would be drawn as failing.
-        limits = first.pair.limits
+        limits = first.pair.tolerances
         is_by_norm = limits.stated() and not (limits.absolute or limits.relative)
         blocks += charts[:1] if is_by_norm else charts
     return [*blocks, *findings, _layers(statistics.layers, statistics.compared_layers or 0, first)]
 
 
 def _by_layer(compared: list[Compared], steps: Steps, first: Compared | None, measure: _Measure) -> Lines:
-    limits = {one.position.layer: one.pair.limits for one in compared}
+    limits = {one.position.layer: one.pair.tolerances for one in compared}
     x_of = {layer: x for x, layer in enumerate(limits)}
     series = []
     for step in _steps_to_draw(list(steps), first):

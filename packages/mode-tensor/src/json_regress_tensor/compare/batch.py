@@ -30,7 +30,7 @@ class Pair(msgspec.Struct, frozen=True, gc=False):
 
     expected: Tensor
     actual: Tensor
-    limits: Tolerances
+    tolerances: Tolerances
 
     def comparable(self) -> tuple[Tensor, Tensor]:
         """The two tensors, with numbers from JSON rounded to their label if the other side is binary."""
@@ -158,7 +158,9 @@ class _Comparer(msgspec.Struct, frozen=True):
             if pair.expected.size > _SMALL:
                 large.append(index)
             else:
-                alike[pair.expected.shape, pair.expected.dtype, pair.actual.dtype, pair.limits].append(index)
+                alike[pair.expected.shape, pair.expected.dtype, pair.actual.dtype, pair.tolerances].append(
+                    index
+                )
         with OpenFiles() as files:
             for indices in alike.values():
                 size, task = pairs[indices[0]].expected.size, self._task(pairs[indices[0]])
@@ -185,7 +187,7 @@ class _Comparer(msgspec.Struct, frozen=True):
     def _task(self, pair: Pair) -> Task:
         tensor = pair.expected
         row_length = tensor.shape[-1] if tensor.shape and tensor.shape[-1] < tensor.size else 0
-        return Task((tensor.dtype, pair.actual.dtype), pair.limits, self.equal_nan, self.norms, row_length)
+        return Task(pair.tolerances, self.equal_nan, self.norms, row_length)
 
 
 def _rounded(tensor: Tensor) -> Tensor:
@@ -198,7 +200,7 @@ def _stacked(tensors: Sequence[Tensor], files: OpenFiles) -> Array:
 
 
 def _outcomes(measures: Measures, task: Task) -> Iterator[Outcome]:
-    codes = [None if passed else "numeric_mismatch" for passed in measures.passed(task.limits).tolist()]
+    codes = [None if passed else "numeric_mismatch" for passed in measures.passed(task.tolerances).tolist()]
     figures = measures.relative_l2, measures.row_relative_l2, measures.typical
     norms = ([None] * len(codes) if np.isnan(figure[0]) else figure.tolist() for figure in figures)
     return map(Outcome, codes, measures.mismatched.tolist(), measures.max_error.tolist(), *norms)

@@ -20,7 +20,7 @@ _ADVISED_PAIRS = 5
 _NAMES_SHOWN = 20
 
 
-class Error(NamedTuple):
+class WorstError(NamedTuple):
     """The worst error of a tensor by each measure that the mode has, and the size of its values."""
 
     absolute: float
@@ -30,27 +30,27 @@ class Error(NamedTuple):
     """An `absolute` limit of this much checks nothing. It is zero if the expected values all are."""
 
 
-Run = dict[str, Error]
+Run = dict[str, WorstError]
 """The worst error under each name in one good pair of inputs."""
 
 
 def worst_errors(names: Iterable[str], pairs: Iterable[Pair], outcomes: Iterable[Outcome]) -> Run:
-    """From outcomes that have norms."""
+    """One run for `calibrate_names`, from `compare_pairs(..., norms=True)` and a name for each pair."""
     errors = []
     for name, pair, outcome in zip(names, pairs, outcomes, strict=True):
         if outcome.max_absolute_error is not None:
             norms = outcome.relative_l2 or 0.0, outcome.row_relative_l2 or 0.0
-            error = Error(outcome.max_absolute_error, *norms, size=outcome.typical or 0.0)
+            error = WorstError(outcome.max_absolute_error, *norms, size=outcome.typical or 0.0)
             errors.append((name, pair.expected.dtype, error))
     return worst_by_name(errors)
 
 
 def merge(run: Run, other: Run) -> None:
     for name, error in other.items():
-        run[name] = Error._make(map(max, error, run.get(name, error)))
+        run[name] = WorstError._make(map(max, error, run.get(name, error)))
 
 
-def worst_by_name(errors: Iterable[tuple[str, str, Error]]) -> Run:
+def worst_by_name(errors: Iterable[tuple[str, str, WorstError]]) -> Run:
     """From (name, dtype, error). Whole numbers that never differ are left out: they stay exact anyway."""
     run: Run = {}
     for name, label, error in errors:
@@ -60,14 +60,20 @@ def worst_by_name(errors: Iterable[tuple[str, str, Error]]) -> Run:
 
 
 def calibrate_names(runs: Sequence[Run], usual: Field, rules: NumericRules, margin: float) -> Calibration:
-    """An override for each name. The base rules' other overrides stay, for names that were not seen."""
+    """An override for each name. The base rules' other overrides stay, for names that were not seen.
+
+    `runs` has the errors of each good pair, `usual` is the tolerance to prefer, and each limit is `margin`
+    times the worst error. For `[{"logits": WorstError(0.01, size=5)}]`, `"absolute"` and a margin of 2, it
+    proposes `{"match": "logits", "absolute": 0.02}`. With a size of 0.02 that would pass zeros, so it
+    raises a `Failure` that names `logits`.
+    """
     fields, errors = _by_name(runs, usual, margin)
     proposed: dict[str, dict[str, Any]] = {}
     for name in sorted(errors, key=natural_order):
         pattern = glob.escape(name)
         proposed[pattern] = {"match": pattern, fields[name]: _limit(max(errors[name].values()), margin)}
     kept = [
-        {"match": override.match, **override.limits().stated()}
+        {"match": override.match, **override.tolerances().stated()}
         for override in rules.overrides
         if override.match not in proposed and override.match not in errors
     ]
@@ -82,7 +88,7 @@ def calibrate_names(runs: Sequence[Run], usual: Field, rules: NumericRules, marg
     )
 
 
-def calibrate_lone(seen: Sequence[Error], margin: float) -> Calibration:
+def calibrate_lone(seen: Sequence[WorstError], margin: float) -> Calibration:
     fields, errors = _by_name([{"": error} for error in seen], "absolute", margin)
     note = f"set {fields['']} at {margin:g} times the worst error seen"
     limit = _limit(max(errors[""].values()), margin)
@@ -93,7 +99,7 @@ def _by_name(
     runs: Sequence[Run], usual: Field, margin: float
 ) -> tuple[dict[str, Field], dict[str, dict[int, float]]]:
     """For each name, the rule to set, and its errors by that measure in each run that has it."""
-    seen: dict[str, dict[int, Error]] = defaultdict(dict)
+    seen: dict[str, dict[int, WorstError]] = defaultdict(dict)
     for index, run in enumerate(runs):
         for name, error in run.items():
             seen[name][index] = error
@@ -107,7 +113,7 @@ def _by_name(
     }
 
 
-def _field(errors: list[Error], usual: Field, margin: float) -> Field | None:
+def _field(errors: list[WorstError], usual: Field, margin: float) -> Field | None:
     """The usual rule, or else another, whose limit stays below the values that it is to check."""
     size = min((error.size for error in errors if error.size), default=math.inf)
     fields: tuple[Field, ...] = (usual, "absolute", "row_relative_l2")

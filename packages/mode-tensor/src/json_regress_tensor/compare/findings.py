@@ -143,13 +143,13 @@ def mismatch(expected: Tensor, actual: Tensor, scan: Scan) -> Mismatch:
         cosine=rounded(scan.cosine()),
         passing_absolute=None if scan.broken else double_above(scan.max_error),
         passing_relative=None if scan.broken else scan.passing_relative,
-        allowed=scan.task.limits.stated(),
+        allowed=scan.task.tolerances.stated(),
     )
     details.samples = [_failed_value(sample, expected) for sample in scan.samples]
     details.samples_truncated = scan.mismatched > len(scan.samples)
     measures = scan.measures()
     details.relative_l2 = rounded(measures.relative_l2[0])
-    if scan.task.limits.row_relative_l2:
+    if scan.task.tolerances.row_relative_l2:
         details.row_relative_l2 = rounded(measures.row_relative_l2[0])
     return details
 

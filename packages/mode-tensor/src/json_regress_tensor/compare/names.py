@@ -58,15 +58,15 @@ class Names:
     """What the rules say about each name.
 
     >>> names = Names(TensorRules(schema_version=1, mode="tensor", absolute=0.5, ignore=("*.bias",)))
-    >>> names.ignores("h.0.bias"), str(names.limits("h.0.weight", "float32"))
+    >>> names.ignores("h.0.bias"), str(names.tolerances("h.0.weight", "float32"))
     (True, 'absolute 0.5')
     """
 
     def __init__(self, rules: NumericRules) -> None:
         self._renames = rules.rename if isinstance(rules, NamedRules) else {}
         self._ignored = _Patterns(rules.ignore)
-        self._default = rules.limits()
-        self._overrides = {override.match: override.limits() for override in rules.overrides}
+        self._default = rules.tolerances()
+        self._overrides = {override.match: override.tolerances() for override in rules.overrides}
         self._overridden = _Patterns(self._overrides)
 
     def renamed(self, actual_name: str) -> str:
@@ -76,7 +76,7 @@ class Names:
     def ignores(self, name: str) -> bool:
         return self._ignored.selects(name)
 
-    def limits(self, name: str, dtype: str, *, alone: bool = False) -> Tolerances:
+    def tolerances(self, name: str, dtype: str, *, alone: bool = False) -> Tolerances:
         """The tolerances for the tensor of this name and dtype label.
 
         A tolerance meant for activations must not pass a wrong token id or learning rate. So a tensor that

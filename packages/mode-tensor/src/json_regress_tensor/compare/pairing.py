@@ -49,7 +49,7 @@ def pair_inputs(expected_source: Source, actual_source: Source, rules: TensorRul
     alone = is_lone and not file
     pairs = {
         name: Pair(
-            expected[name], actual[name], names.limits(name or file, expected[name].dtype, alone=alone)
+            expected[name], actual[name], names.tolerances(name or file, expected[name].dtype, alone=alone)
         )
         for name in order
         if name in expected and name in actual

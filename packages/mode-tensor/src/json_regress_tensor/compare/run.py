@@ -8,8 +8,8 @@ from json_regress.jsontext import paused_gc
 from json_regress.plugin import Calibration, Executor, Findings, Source
 from json_regress_tensor.compare.batch import Outcome, Pair, compare_pairs
 from json_regress_tensor.compare.calibration import (
-    Error,
     Run,
+    WorstError,
     calibrate_lone,
     calibrate_names,
     merge,
@@ -103,5 +103,5 @@ def calibrate(sources: list[tuple[Source, Source]], rules: TensorRules, margin: 
             merge(runs[files[expected.member]], worst_errors(names, pairs, outcomes))
             files[expected.member] += 1
     if all_alone:
-        return calibrate_lone([run.get(LONE, Error(0.0)) for run in runs.values()], margin)
+        return calibrate_lone([run.get(LONE, WorstError(0.0)) for run in runs.values()], margin)
     return calibrate_names(list(runs.values()), "absolute", rules, margin)

@@ -15,10 +15,9 @@ _UNDERFLOW = 1e-90
 
 
 class Task(NamedTuple):
-    """How to measure tensors of one pair of dtypes."""
+    """What to measure."""
 
-    labels: tuple[str, str]
-    limits: Tolerances
+    tolerances: Tolerances
     equal_nan: bool = False
     norms: bool = False
     """Whether both norms are wanted even if the verdict does not need them."""
@@ -27,11 +26,11 @@ class Task(NamedTuple):
 
     @property
     def needs_rows(self) -> bool:
-        return self.norms or self.limits.row_relative_l2 > 0
+        return self.norms or self.tolerances.row_relative_l2 > 0
 
     @property
     def needs_norms(self) -> bool:
-        return self.needs_rows or self.limits.relative_l2 > 0
+        return self.needs_rows or self.tolerances.relative_l2 > 0
 
 
 class Measures(NamedTuple):
@@ -47,13 +46,13 @@ class Measures(NamedTuple):
     typical: Array
     """The size of the expected values: see `Norms.typical`."""
 
-    def passed(self, limits: Tolerances) -> Array:
+    def passed(self, tolerances: Tolerances) -> Array:
         """Which tensors meet at least one of the tolerances."""
         passed: Array = self.mismatched == 0
-        if limits.relative_l2 > _UNDERFLOW:
-            passed |= ~self.broken & (self.relative_l2 <= limits.relative_l2)
-        if limits.row_relative_l2 > _UNDERFLOW:
-            passed |= ~self.broken & (self.row_relative_l2 <= limits.row_relative_l2)
+        if tolerances.relative_l2 > _UNDERFLOW:
+            passed |= ~self.broken & (self.relative_l2 <= tolerances.relative_l2)
+        if tolerances.row_relative_l2 > _UNDERFLOW:
+            passed |= ~self.broken & (self.row_relative_l2 <= tolerances.row_relative_l2)
         return passed
 
     @classmethod
@@ -63,7 +62,13 @@ class Measures(NamedTuple):
 
 @np.errstate(all="ignore")
 def measure_rows(expected: Array, actual: Array, task: Task) -> Measures:
-    """Measure many tensors of one size in one call: each is a row of two contiguous matrices."""
+    """Measure many tensors of one size in one call: each is a row of two contiguous matrices.
+
+    >>> task = Task(Tolerances(absolute=0.5))
+    >>> measures = measure_rows(np.zeros((2, 3)), np.array([[0, 0, 0.5], [0, 1, 1]]), task)
+    >>> measures.mismatched.tolist(), measures.passed(task.tolerances).tolist()
+    ([0, 2], [True, False])
+    """
     tensors, size = expected.shape
     whole = by_row = typical = np.full(tensors, np.nan)
     if not expected.size:
@@ -79,7 +84,7 @@ def measure_rows(expected: Array, actual: Array, task: Task) -> Measures:
     elif task.needs_rows:
         by_row = root_mean_square(*row_totals(row_norms(errors, task.row_length).relative_l2, tensors))
     return Measures(
-        _count_in_rows(errors.failed(task.limits.absolute, task.limits.relative)),
+        _count_in_rows(errors.failed(task.tolerances.absolute, task.tolerances.relative)),
         np.zeros(tensors, bool) if errors.broken is None else _count_in_rows(errors.broken) > 0,
         errors.error.max(axis=1),
         whole,

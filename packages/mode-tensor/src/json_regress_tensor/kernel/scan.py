@@ -103,7 +103,7 @@ class Scan:
     def is_doubtful(self) -> bool:
         """Whether `relative_l2` is the screen's estimate, and so near the limit that it must be exact."""
         return self._is_estimate and math.isclose(
-            self.measures().relative_l2[0], self.task.limits.relative_l2, rel_tol=_ESTIMATE_ERROR
+            self.measures().relative_l2[0], self.task.tolerances.relative_l2, rel_tol=_ESTIMATE_ERROR
         )
 
     def _norms(self) -> Norms:
@@ -115,7 +115,7 @@ class Scan:
 
     def _test(self, errors: Errors) -> Array:
         """Count the pairs that fail, and give their mask."""
-        failed: Array = errors.failed(self.task.limits.absolute, self.task.limits.relative)[0]
+        failed: Array = errors.failed(self.task.tolerances.absolute, self.task.tolerances.relative)[0]
         self.mismatched += int(np.count_nonzero(failed))
         self.broken |= errors.broken is not None and bool(errors.broken.any())
         self.max_error = max(self.max_error, errors.error.max(axis=1).item())
@@ -128,7 +128,7 @@ class Scan:
         held_size = estimated_size = 0
         estimates = np.zeros(4)
         for expected, actual in blocks:
-            screen = screen or Screen(expected, actual, self.task.limits)
+            screen = screen or Screen(expected, actual, self.task.tolerances)
             suspects = screen.suspects(expected, actual)
             if screen.sums is not None:
                 estimates += screen.sums

@@ -23,15 +23,15 @@ _LEAST_SUM = 1e-25
 class Screen:
     """For the consecutive blocks of one pair of tensors, the first of which is the longest."""
 
-    def __init__(self, expected: Array, actual: Array, limits: Tolerances) -> None:
+    def __init__(self, expected: Array, actual: Array, tolerances: Tolerances) -> None:
         self._by_equality = holds_whole_numbers(expected) or "c" in (expected.dtype.kind, actual.dtype.kind)
         self._dtype = dtype_of("float32" if max(expected.itemsize, actual.itemsize) <= 4 else "float64")
-        self._estimates = limits.relative_l2 > 0 and not self._by_equality and self._dtype.itemsize == 4
-        self._is_exact = not (limits.absolute or limits.relative)
+        self._estimates = tolerances.relative_l2 > 0 and not self._by_equality and self._dtype.itemsize == 4
+        self._is_exact = not (tolerances.absolute or tolerances.relative)
         number = self._dtype.type
         # With no tolerance every difference fails, so only the largest ones need a closer look.
-        self._absolute = number(np.inf if self._is_exact else limits.absolute)
-        self._relative = np.nextafter(number(limits.relative), number(0))
+        self._absolute = number(np.inf if self._is_exact else tolerances.absolute)
+        self._relative = np.nextafter(number(tolerances.relative), number(0))
         self._tiny = np.finfo(self._dtype).smallest_subnormal
         self._largest = number(0)
         self._gap, self._limit = np.empty((2, expected.size), self._dtype)

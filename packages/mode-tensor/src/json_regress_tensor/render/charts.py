@@ -24,10 +24,10 @@ def tensor_charts(pair: Pair, rules: NumericRules, title: str) -> list[Block]:
     if not pair.expected.size:
         return []
     equal_nan = isinstance(rules, NamedRules) and rules.equal_nan
-    histogram, grid = _Histogram(pair.limits), _Grid(pair.expected.shape)
+    histogram, grid = _Histogram(pair.tolerances), _Grid(pair.expected.shape)
     start = 0
     for errors in pair.errors(equal_nan):
-        failed = errors.failed(pair.limits.absolute, pair.limits.relative)
+        failed = errors.failed(pair.tolerances.absolute, pair.tolerances.relative)
         histogram.add(errors, failed)
         grid.add(start + np.flatnonzero(failed))
         start += failed.size
@@ -38,9 +38,9 @@ def tensor_charts(pair: Pair, rules: NumericRules, title: str) -> list[Block]:
 class _Histogram:
     """Counts by power of ten: of the error as a multiple of what is allowed or, with no tolerance, itself."""
 
-    def __init__(self, limits: Tolerances) -> None:
-        self.limits = Tolerances(limits.absolute, limits.relative)
-        self.is_exact = not limits.stated()
+    def __init__(self, tolerances: Tolerances) -> None:
+        self.tolerances = Tolerances(tolerances.absolute, tolerances.relative)
+        self.is_exact = not tolerances.stated()
         self.counts = np.zeros(_BARS, np.int64)
         self.equal = 0
         self.broken = 0
@@ -48,12 +48,12 @@ class _Histogram:
     def add(self, errors: Errors, failed: Array) -> None:
         differs = errors.error > 0
         scaled = as_doubles(errors.error)[differs]
-        if self.limits.stated():
+        if self.tolerances.stated():
             error, size = errors.ratio_terms()
-            by_relative = (error / size)[differs] / self.limits.relative
-            scaled = np.fmin(scaled / self.limits.absolute, by_relative)
+            by_relative = (error / size)[differs] / self.tolerances.relative
+            scaled = np.fmin(scaled / self.tolerances.absolute, by_relative)
         decades = np.clip(np.ceil(np.log10(scaled)), -_DECADES, _DECADES + 1)
-        if self.limits.stated():  # rounding must not put a value on the wrong side of the line
+        if self.tolerances.stated():  # rounding must not put a value on the wrong side of the line
             decades = np.where(failed[differs], np.maximum(decades, 1), np.minimum(decades, 0))
         self.counts += np.bincount(decades.astype(int) + _DECADES, minlength=_BARS)
         broken = 0 if errors.broken is None else int(errors.broken.sum())
@@ -61,7 +61,7 @@ class _Histogram:
         self.equal += differs.size - scaled.size - broken
 
     def chart(self, title: str) -> Bars:
-        tolerant = bool(self.limits.stated())
+        tolerant = bool(self.tolerances.stated())
         used = [*(np.flatnonzero(self.counts) - _DECADES).tolist(), *([0, 1] if tolerant else [])]
         decades = range(min(used), max(used) + 1) if used else range(0)
         labels = ["equal", *(f"≤ {10.0**d:g}" if d <= _DECADES else "more" for d in decades)]
@@ -71,7 +71,7 @@ class _Histogram:
             values.append(self.broken)
         first_failing = 1 + (decades.index(1) if tolerant else 0)
         has_line = tolerant or (self.is_exact and len(values) > 1)
-        limit = (first_failing, str(self.limits)) if has_line else None
+        limit = (first_failing, str(self.tolerances)) if has_line else None
         x_label = "error as a multiple of the tolerance" if tolerant else "absolute error"
         return Bars(title, labels, values, x_label, "values", log=True, limit=limit)
 

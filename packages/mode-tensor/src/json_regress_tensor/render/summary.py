@@ -121,7 +121,7 @@ def one_line(code: str, details: dict[str, Any]) -> str:
 
 
 def figure(value: Any, digits: int = 3) -> str:
-    """A number of a report, in few digits. Whole numbers keep them all."""
+    """A number of a report, in few digits. Whole numbers keep them all: `figure(0.12345)` is `0.123`."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, dict):
@@ -130,7 +130,10 @@ def figure(value: Any, digits: int = 3) -> str:
 
 
 def format_distinct(expected: Any, actual: Any, fewest: int = 6) -> tuple[str, str]:
-    """Two values with one digit more than it takes to show that they differ."""
+    """Two values with one digit more than it takes to show that they differ.
+
+    `format_distinct(1.0, 1.00000012345)` is `("1", "1.00000012")`.
+    """
     for digits in range(fewest, 17):
         if figure(expected, digits) != figure(actual, digits):
             return figure(expected, digits + 1), figure(actual, digits + 1)

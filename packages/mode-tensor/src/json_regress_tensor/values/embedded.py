@@ -29,7 +29,7 @@ def judge(pairs: list[tuple[str, Node, Node]], rules: NamedRules, detailed: bool
             expected, actual = _tensors(nodes)
         except ValueError as error:
             raise Failure("invalid_input", f"{name or 'the array'}: {error}") from None
-        tensor_pairs.append(Pair(expected, actual, names.limits(name, expected.dtype, alone=not name)))
+        tensor_pairs.append(Pair(expected, actual, names.tolerances(name, expected.dtype, alone=not name)))
     with Executor() as executor:
         outcomes = compare_pairs(tensor_pairs, rules, executor, detailed=len(pairs) if detailed else 0)
     return [(outcome.code, outcome.details) for outcome in outcomes]

@@ -20,7 +20,8 @@ import numpy as np
 
 from json_regress.ordering import natural_order
 from json_regress.plugin import Failure
-from json_regress_tensor.api import Array, Measures, Names, Numbering, Task, Tolerances, measure_rows
+from json_regress_tensor.api import Array, Measures, Names, Task, Tolerances, measure_rows
+from json_regress_tensor.model.numbering import Numbering
 from json_regress_trajectory.format.steps import FIELDS, TENSOR_FIELDS, Steps
 from json_regress_trajectory.format.trees import (
     Branch,
@@ -182,9 +183,10 @@ class Comparison:
             self._add(Difference(slots[expected != actual], "value_mismatch", field))
 
     def _compare_rewards(self, slots: Array, expected: Array, actual: Array) -> None:
-        tolerances = self.names.limits("reward", "float64")
-        task = Task(("float64", "float64"), tolerances)
-        failed = self._judge(slots, "reward", task, measure_rows(expected[:, None], actual[:, None], task))
+        tolerances = self.names.tolerances("reward", "float64")
+        task = Task(tolerances)
+        measures = measure_rows(expected[:, None], actual[:, None], task)
+        failed = self._judge(slots, "reward", "float64", task, measures)
         is_long = np.isin(self.slots.expected[slots], list(self.expected.long_rewards))
         is_long |= np.isin(self.slots.actual[slots], list(self.actual.long_rewards))
         for index in np.flatnonzero(is_long).tolist():
@@ -232,12 +234,12 @@ class Comparison:
             code = "dtype_mismatch" if actual.layout[0] == shape else "shape_mismatch"
             self._add(Difference(slots, code, path, nodes))
         else:
-            task = Task((label, label), self.names.limits(path, label))
+            task = Task(self.names.tolerances(path, label))
             measures = measure_tensors(
                 self.expected.trees.column, expected_tensors, self.actual.trees.column, actual_tensors, task
             )
-            failed = self._judge(slots, path, task, measures, expected_tensors)
-            self._add(Difference(slots[failed], "numeric_mismatch", path, nodes, task.limits))
+            failed = self._judge(slots, path, label, task, measures, expected_tensors)
+            self._add(Difference(slots[failed], "numeric_mismatch", path, nodes, task.tolerances))
         if self.expected.trees.other_members or self.actual.trees.other_members:
             self._compare_other_members(slots, expected_tensors, actual_tensors, path, nodes)
 
@@ -270,11 +272,17 @@ class Comparison:
             self._add(Difference(failed, code, member_path(path, key), nodes, member=key))
 
     def _judge(
-        self, slots: Array, path: str, task: Task, measures: Measures, tensors: Array | None = None
+        self,
+        slots: Array,
+        path: str,
+        label: str,
+        task: Task,
+        measures: Measures,
+        tensors: Array | None = None,
     ) -> Array:
         """Keep the errors, and return which of the slots fail."""
-        self.measured.append(Measured(slots, path, task.labels[0], task.limits, measures.max_error, tensors))
-        failed: Array = ~measures.passed(task.limits)
+        self.measured.append(Measured(slots, path, label, task.tolerances, measures.max_error, tensors))
+        failed: Array = ~measures.passed(task.tolerances)
         return failed
 
     def _ignores(self, path: str) -> bool:

@@ -3,7 +3,7 @@
 import msgspec
 
 from json_regress.plugin import Calibration, Executor, Findings, Source
-from json_regress_tensor.api import Error, calibrate_names, spell, worst_by_name
+from json_regress_tensor.api import WorstError, calibrate_names, spell, worst_by_name
 from json_regress_trajectory.compare.differences import Comparison
 from json_regress_trajectory.compare.findings import Statistics, details_of, location_of
 from json_regress_trajectory.format.reading import read_both
@@ -47,7 +47,7 @@ def calibrate(pairs: list[tuple[Source, Source]], rules: TrajectoryRules, margin
         for expected, actual in pairs:
             comparison = Comparison(*read_both(expected, actual, rules, executor), rules)
             errors = (
-                (field.path, field.label, Error(field.largest(), size=comparison.largest_value(field)))
+                (field.path, field.label, WorstError(field.largest(), size=comparison.largest_value(field)))
                 for field in comparison.measured
             )
             runs.append(worst_by_name(errors))

@@ -74,10 +74,8 @@ def _jumps(steps: Steps, continues: Array) -> Array:
         if layout != other:
             jumps[alike] = True
             continue
-        for leaf, (_, (_, label)) in enumerate(tensor_paths(layout, "")):
+        for leaf, _ in enumerate(tensor_paths(layout, "")):
             now, then = trees.tensors(observation[alike], leaf), trees.tensors(before[alike], leaf)
-            measures = measure_tensors(
-                trees.column, now, trees.column, then, Task((label, label), Tolerances())
-            )
+            measures = measure_tensors(trees.column, now, trees.column, then, Task(Tolerances()))
             jumps[alike] |= measures.mismatched > 0
     return jumps

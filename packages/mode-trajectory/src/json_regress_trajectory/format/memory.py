@@ -5,7 +5,8 @@ import msgspec
 from json_regress.jsontext import encode_node
 from json_regress.plugin import Source, Stored
 from json_regress.values import Array, Node, Typed, type_label, walk, with_children
-from json_regress_tensor.api import as_array, is_whole
+from json_regress_tensor.api import as_array
+from json_regress_tensor.model.dtypes import is_whole
 from json_regress_trajectory.format.contract import InvalidTrajectory
 from json_regress_trajectory.format.steps import TENSOR_FIELDS
 

@@ -25,7 +25,9 @@ from json_regress.jsontext import (
     read_lines,
 )
 from json_regress.plugin import JSON_LINES, Executor, Failure, Source
-from json_regress_tensor.api import Array, Names, Numbering, parse_numbers
+from json_regress_tensor.api import Array, Names
+from json_regress_tensor.formats.json_numbers import parse_numbers
+from json_regress_tensor.model.numbering import Numbering
 from json_regress_trajectory.format.contract import InvalidTrajectory, check_contract
 from json_regress_trajectory.format.memory import json_text
 from json_regress_trajectory.format.steps import FIELDS, TENSOR_FIELDS, Steps

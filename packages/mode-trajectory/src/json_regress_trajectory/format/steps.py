@@ -6,7 +6,8 @@ from decimal import Decimal
 import msgspec
 import numpy as np
 
-from json_regress_tensor.api import Array, Numbering
+from json_regress_tensor.api import Array
+from json_regress_tensor.model.numbering import Numbering
 from json_regress_trajectory.format.trees import Trees
 
 FIELDS = (

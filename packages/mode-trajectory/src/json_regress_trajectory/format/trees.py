@@ -21,21 +21,18 @@ from msgspec import Raw
 
 from json_regress.jsontext import MAX_DEPTH, escape_key
 from json_regress.ordering import natural_order
-from json_regress_tensor.api import (
-    BLOCK,
-    Array,
+from json_regress_tensor.api import Array, Measures, Task, measure_rows
+from json_regress_tensor.formats.json_tensors import (
     BadTensor,
     BareJsonTensor,
     JsonTensor,
     Kind,
-    Measures,
-    Numbering,
-    Task,
     TensorColumn,
-    measure_rows,
     other_members,
     parse_tensors,
 )
+from json_regress_tensor.model.numbering import Numbering
+from json_regress_tensor.model.tensors import BLOCK
 
 _bare_tensor = msgspec.json.Decoder(BareJsonTensor).decode
 _tensor = msgspec.json.Decoder(JsonTensor).decode

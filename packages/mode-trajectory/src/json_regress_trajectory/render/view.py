@@ -7,7 +7,8 @@ import numpy as np
 
 from json_regress.blocks import MAX_ROWS, Block, Lines, Row, Series, Table
 from json_regress.plugin import Executor, Source
-from json_regress_tensor.api import Array, as_doubles
+from json_regress_tensor.api import Array
+from json_regress_tensor.kernel.elementwise import as_doubles
 from json_regress_trajectory.compare.differences import Comparison
 from json_regress_trajectory.compare.findings import location_of
 from json_regress_trajectory.format.reading import read_both

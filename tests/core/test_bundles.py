@@ -33,7 +33,7 @@ def test_the_bundle_has_its_documented_form(bundle, replay):
     assert bundle | {"recorded_report": None} == {
         "schema_version": 1,
         "kind": "json-regress-comparison-replay",
-        "tool_version": "0.1.0",
+        "tool_version": "0.2.0",
         "expected_text": json.dumps({"x": {"message": "é\n"}}),
         "actual_text": '{"x": true}',
         "rules_text": json.dumps(rules(max_findings=5)),

@@ -34,7 +34,7 @@ def test_the_report_has_its_documented_form(cli, pair):
     assert run.code == 1
     assert run.json | {"statistics": None} == {
         "schema_version": 1,
-        "tool_version": "0.1.0",
+        "tool_version": "0.2.0",
         "mode": "json",
         "status": "mismatch",
         "exit_code": 1,
@@ -122,7 +122,7 @@ def test_standard_input_and_pipes(cli, pair):
 
 
 def test_version_help_and_plugins(cli):
-    assert cli("--version").out == "json-regress 0.1.0\n"
+    assert cli("--version").out == "json-regress 0.2.0\n"
     assert all(word in cli("--help").out for word in ("compare", "replay", "calibrate", "sft"))
     assert "--repro NEW" in cli("compare", "--help").out
     listed = cli("plugins").out

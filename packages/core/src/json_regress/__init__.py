@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from json_regress.api import RegressionError, Report, assert_matches, compare, compare_files
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["RegressionError", "Report", "assert_matches", "compare", "compare_files"]
 
 

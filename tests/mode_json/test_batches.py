@@ -1,17 +1,20 @@
 """Inputs that are large or regular enough to be read in bulk, against the brute-force reference."""
 
-import random
+import itertools
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tests.mode_json import generate, reference
-from tests.mode_json.conftest import found, message
+from tests.mode_json import reference, strategies
+from tests.mode_json.conftest import found, message, quick
 from tests.mode_json.reference import Number
-from tests.mode_json.test_properties import ROUNDS, is_refusal
+from tests.mode_json.strategies import spell
+from tests.mode_json.test_properties import assert_agrees
 
 # Each list holds spellings of one double, or of neighbours, that are not all the same number.
 CLOSE = [
-    *generate.NUMBERS,
+    *strategies.NUMBERS,
     ["1", "1.0000000000000001", "0.99999999999999999", "1.00000000000000000000"],
     ["9007199254740992", "9007199254740993"],
     ["999999999999999", "999999999999999.01", "9.99999999999999e14"],
@@ -22,42 +25,43 @@ CLOSE = [
 ]
 
 
-def grids(rng, shape, rate):
+SHAPES = [[1], [3], [20], [2, 1], [2, 2], [18, 1], [1, 2, 2], [2, 1, 2]]
+close_pairs = st.sampled_from([(Number(x), Number(y)) for group in CLOSE for x in group for y in group])
+odd_places = st.sampled_from(
+    [[], [[]], Number("1"), [Number("1")], [[Number("1")]], None, True, False, "1", {}]
+)
+
+
+@st.composite
+def grids(draw):
     """Two nests of arrays that are alike, but for a few odd places."""
-    if rng.random() < rate:
-        odd = [[], [[]], Number("1"), [Number("1")], [[Number("1")]], None, True, False, "1", {}]
-        return rng.choice(odd), rng.choice(odd)
-    if not shape:
-        group = rng.choice(CLOSE if rng.random() < 0.1 else generate.NUMBERS[:9])
-        return Number(rng.choice(group)), Number(rng.choice(group))
-    pairs = [grids(rng, shape[1:], rate) for _ in range(shape[0])]
-    return [old for old, _ in pairs], [new for _, new in pairs]
+    pairs = itertools.cycle(draw(st.lists(close_pairs, min_size=1, max_size=5)))
+
+    def nest(shape):
+        if not shape:
+            return next(pairs)
+        return [list(side) for side in zip(*(nest(shape[1:]) for _ in range(shape[0])), strict=True)]
+
+    sides = nest(draw(st.sampled_from(SHAPES)))
+    if draw(st.booleans()):
+        steps, _ = draw(st.sampled_from(list(strategies.nodes(sides[0]))[::-1]))
+        sides = [strategies.replaced(side, steps, draw(odd_places)) for side in sides]
+    return [{"a": side} for side in sides] if draw(st.integers(0, 4)) < 4 else sides
 
 
-def assert_agrees(run, texts, rules):
-    report = run(*texts, max_findings=1000, **rules)
-    try:
-        wanted = reference.compare(*texts, rules)
-    except reference.Refused:
-        assert is_refusal(report), (texts, rules)
-    else:
-        assert found(report) == wanted, (texts, rules)
+@quick(250)
+@given(sides=grids(), data=st.data())
+def test_arrays_of_numbers_agree(run, sides, data):
+    rules = data.draw(st.just({}) | strategies.rules_for(sides[0]))
+    if limit := data.draw(
+        st.sampled_from([None, None, {"absolute": 0.1}, {"absolute": 1e-16}, {"relative": 0.25}])
+    ):
+        path = data.draw(st.sampled_from(["$..[*]", '$["a"][*]', '$["a"][*][*]']))
+        rules = rules | {"tolerances": [{"path": path, **limit}]}
+    assert_agrees(run, [spell(side, data.draw(strategies.styles)) for side in sides], rules)
 
 
-def test_arrays_of_numbers_agree(run):
-    for seed in range(2 * ROUNDS):
-        rng = random.Random(seed)
-        shape = rng.choice([[1], [3], [20], [2, 1], [2, 2], [18, 1], [1, 2, 2], [2, 1, 2]])
-        sides = grids(rng, shape, rng.choice([0, 0, 0.05, 0.2]))
-        old, new = ({"a": side} if seed % 5 else side for side in sides)
-        rules = generate.rules_for(rng, old, []) if seed % 2 else {}
-        if seed % 3 == 0:
-            limit = rng.choice([{"absolute": 0.1}, {"absolute": 1e-16}, {"relative": 0.25}])
-            rules["tolerances"] = [{"path": rng.choice(["$..[*]", '$["a"][*]', '$["a"][*][*]']), **limit}]
-        assert_agrees(run, [generate.spell(rng, side, rng.choice([0, 0.1])) for side in (old, new)], rules)
-
-
-@pytest.mark.parametrize("group", CLOSE[len(generate.NUMBERS) :])
+@pytest.mark.parametrize("group", CLOSE[len(strategies.NUMBERS) :])
 def test_close_calls_agree_inside_arrays(run, group):
     for old in group:
         for new in group:
@@ -86,17 +90,32 @@ def test_the_last_number_of_a_large_respelled_array_counts(run, last):
     assert [path for path, _ in found(report)] == ([] if last == "0.10000000000000001" else ["/50000"])
 
 
-def test_many_changed_records_agree(run):
-    for seed in range(ROUNDS // 4):
-        rng = random.Random(seed)
-        like = {key: generate.value(rng, 1) for key in rng.sample(generate.KEYS + ['"'] * (seed % 9 == 0), 3)}
-        rate = rng.choice([0, 0.01, 0.05])
-        old = [generate.edited(rng, like | {"n": Number("1")}, rate) for _ in range(40)]
-        new = [generate.edited(rng, like | {"n": Number("1.1")}, rate) for _ in range(40)]
-        if seed % 4 == 0:
-            rng.choice([old, new])[20] = {"n": Number("2")}
-        rules = generate.rules_for(rng, old, []) if seed % 2 else {}
-        assert_agrees(run, [generate.spell(rng, side, rng.choice([0, 0.1])) for side in (old, new)], rules)
+@pytest.mark.parametrize(
+    ("last", "findings"),
+    [
+        ("0.10", []),
+        ("0.2", [("/a/50000", "value_mismatch")]),
+        ("0.100000000000000005", [("/a/50000", "value_mismatch")]),
+        ("null", [("/a/50000", "type_mismatch")]),
+        ('"0.1"', [("/a/50000", "type_mismatch")]),
+        ("[0.1]", [("/a/50000", "type_mismatch")]),
+        ("0.1,0.1", [("/a/50001", "unexpected")]),
+        ("1e-999", [(None, "invalid_input")]),
+    ],
+)
+def test_so_does_that_of_one_that_is_read_in_runs(run, last, findings):
+    expected, actual = "0.1," * 50_000 + "0.1", "0.10000000000000001," * 50_000 + last
+    assert found(run(f'{{"a":[{expected}]}}', f'{{"a":[{actual}]}}')) == findings
+
+
+@quick(50)
+@given(data=st.data())
+def test_many_changed_records_agree(run, data):
+    names = st.sampled_from([*strategies.KEYS, '"'])
+    like = data.draw(st.dictionaries(names, strategies.small_values, min_size=1, max_size=3))
+    sides = [data.draw(strategies.edited([like | {"n": Number(n)}] * 40, 2)) for n in ("1", "1.1")]
+    rules = data.draw(st.just({}) | strategies.rules_for(sides[0]))
+    assert_agrees(run, [spell(side, data.draw(strategies.styles)) for side in sides], rules)
 
 
 @pytest.mark.parametrize("repeat", ['"a":2,"a":1', '"a":2, "\\u0061":1'])
@@ -108,15 +127,18 @@ def test_a_repeated_key_among_many_changed_records_is_refused(run, repeat):
     assert "repeated" in message(run(*texts)) and "repeated" in message(run(*texts[::-1]))
 
 
-def test_unordered_records_with_a_misleading_label_leave_as_little_as_any_pairing(run):
+labelled_records = st.lists(
+    st.tuples(st.sampled_from(["1", "1.0", "1e0", "2", "2.0", "3"]), st.sampled_from(["1", "1.4", "1.8"])),
+    min_size=2,
+    max_size=4,
+    unique_by=lambda record: record[0],
+).map(lambda records: spell([{"id": Number(label), "x": Number(x)} for label, x in records]))
+
+
+@quick(150)
+@given(texts=st.tuples(labelled_records, labelled_records), is_loose=st.booleans())
+def test_unordered_records_with_a_misleading_id_leave_as_little_as_any_pairing(run, texts, is_loose):
     rules = {"arrays": [{"path": "", "match": "unordered"}]}
-    for seed in range(ROUNDS):
-        rng = random.Random(seed)
-        labels, values = ["1", "1.0", "1e0", "2", "2.0", "3"], ["1", "1.4", "1.8"]
-        sides = [
-            [{"id": Number(label), "x": Number(rng.choice(values))} for label in rng.sample(labels, count)]
-            for count in (rng.randint(2, 4), rng.randint(2, 4))
-        ]
-        texts = [generate.spell(rng, side, 0) for side in sides]
-        loose = rules | {"tolerances": [{"path": '$..["x"]', "absolute": 0.5}] * (seed % 2)}
-        assert run(*texts, **loose)["findings_total"] == len(reference.compare(*texts, loose)), texts
+    if is_loose:
+        rules["tolerances"] = [{"path": '$..["x"]', "absolute": 0.5}]
+    assert run(*texts, **rules)["findings_total"] == len(reference.compare(*texts, rules))

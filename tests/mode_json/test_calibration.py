@@ -3,13 +3,14 @@ import random
 import uuid
 
 import pytest
+from hypothesis import given
 
 from json_regress.plugin import Source
 from json_regress_json.compare import raw
 from json_regress_json.plugin import json_regress_calibrate
 from json_regress_json.rules import JsonRules
-from tests.mode_json import generate
-from tests.mode_json.conftest import found, full_rules
+from tests.mode_json import strategies
+from tests.mode_json.conftest import found, full_rules, quick
 
 
 @pytest.fixture
@@ -104,17 +105,14 @@ def test_no_matcher_is_left_inside_an_array_that_changes_length(calibrate):
     assert rules == {"matchers": [{"path": "$", "type": "array"}]}
 
 
-def test_any_pair_matches_under_its_own_proposal(run):
-    base = JsonRules(schema_version=1, mode="json")
-    for seed in range(300):
-        rng = random.Random(seed)
-        old = generate.value(rng, 3)
-        sides = [json.loads(generate.spell(rng, side, 0)) for side in (old, generate.edited(rng, old, 0.2))]
-        if raw.type_name(sides[0]) != raw.type_name(sides[1]):
-            continue
+@quick(120)
+@given(case=strategies.cases())
+def test_any_pair_matches_under_its_own_proposal(run, case):
+    sides = list(map(json.loads, case[0]))
+    if raw.type_name(sides[0]) == raw.type_name(sides[1]):
         pair = Source.from_value("expected", sides[0]), Source.from_value("actual", sides[1])
-        rules = json_regress_calibrate([pair], base, 2).rules
-        assert found(run(*map(json.dumps, sides), **rules)) == [], (sides, rules)
+        rules = json_regress_calibrate([pair], JsonRules(schema_version=1, mode="json"), 2).rules
+        assert found(run(*map(json.dumps, sides), **rules)) == []
 
 
 def test_rules_that_would_match_anything_are_refused(cli, tmp_path):

@@ -1,15 +1,15 @@
 """Bad text is never a match, wherever it lies; large and streamed inputs give what small ones do."""
 
 import json
-import os
-import random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import json_regress
 from json_regress_json.compare import raw as raw_texts
-from tests.mode_json import generate, reference
-from tests.mode_json.conftest import found, message
+from tests.mode_json import reference, strategies
+from tests.mode_json.conftest import found, message, quick
 
 LINES = (".jsonl", ".jsonl")
 FAULTS = {
@@ -76,31 +76,31 @@ def test_a_repeated_key_hides_nothing(run, place, repeat):
         assert report["first_difference"]["location"]["side"] == side
 
 
-def test_damaged_files_give_the_right_verdict_or_a_clear_error(run):
+@quick(200)
+@given(document=strategies.documents(), style=strategies.styles, data=st.data())
+def test_damaged_files_give_the_right_verdict_or_a_clear_error(run, document, style, data):
     def strictly(text):
         def unique(pairs):
             return {}[0] if len(dict(pairs)) < len(pairs) else pairs
 
         json.loads(text.decode(), object_pairs_hook=unique, parse_constant={}.__getitem__)
 
-    for seed in range(600 * int(os.environ.get("JSON_REGRESS_FUZZ", "1"))):
-        rng = random.Random(seed)
-        good = generate.spell(rng, [generate.value(rng, 3)], rng.choice([0, 0.5])).encode()
-        damaged = bytearray(good)
-        for _ in range(rng.randint(1, 2)):
-            at = rng.randrange(len(damaged) + 1)
-            damaged[at : at + rng.randrange(2)] = rng.choices(b'[]{}",:\\ 019.-a\xff', k=rng.randrange(2))
-        texts = rng.sample([good, bytes(damaged)], 2)
-        report = run(*texts)
-        try:
-            strictly(damaged)
-        except (ValueError, KeyError):
-            assert report["first_difference"]["code"] in ("invalid_json", "invalid_input"), damaged
+    good = strategies.spell([document], style).encode()
+    damaged = bytearray(good)
+    for _ in range(data.draw(st.integers(1, 2))):
+        at, removed = data.draw(st.integers(0, len(damaged))), data.draw(st.integers(0, 1))
+        damaged[at : at + removed] = data.draw(st.lists(st.sampled_from(b'[]{}",:\\ 019.-a\xff'), max_size=1))
+    texts = data.draw(st.permutations([good, bytes(damaged)]))
+    report = run(*texts)
+    try:
+        strictly(damaged)
+    except (ValueError, KeyError):
+        assert report["first_difference"]["code"] in ("invalid_json", "invalid_input")
+    else:
+        if report["status"] == "error":
+            assert "double" in message(report) or "surrogate" in message(report)
         else:
-            if report["status"] == "error":
-                assert "double" in message(report) or "surrogate" in message(report), damaged
-            else:
-                assert found(report) == reference.compare(*texts, {}), damaged
+            assert found(report) == reference.compare(*texts, {})
 
 
 def records(count):

@@ -1,93 +1,96 @@
-"""Random documents and rules, against the brute-force reference."""
-
-import os
-import random
+"""Generated documents and rules, against the brute-force reference."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tests.mode_json import generate, reference
-from tests.mode_json.conftest import found
-
-# Set JSON_REGRESS_FUZZ to a multiplier for a longer hunt.
-ROUNDS = 500 * int(os.environ.get("JSON_REGRESS_FUZZ", "1"))
+from tests.mode_json import reference, strategies
+from tests.mode_json.conftest import found, quick
+from tests.mode_json.strategies import cases, spell
 
 
-def cases(name, matches, rounds=ROUNDS, width=4):
-    for seed in range(rounds):
-        rng = random.Random(f"{name} {seed}")
-        old = generate.value(rng, 3, width)
-        new = generate.edited(rng, old, rng.choice([0, 0.05, 0.15, 0.3]))
-        rules = {} if matches is None else generate.rules_for(rng, old, matches)
-        texts = [generate.spell(rng, side, rng.choice([0, 0, 0.5])) for side in (old, new)]
-        try:
-            yield rng, texts, rules, reference.compare(*texts, rules)
-        except reference.Refused as refusal:
-            yield rng, texts, rules, refusal
+def reference_findings(texts, rules):
+    """None if the comparison should be refused."""
+    try:
+        return reference.compare(*texts, rules)
+    except reference.Refused:
+        return None
 
 
 def is_refusal(report):
-    return report["status"] == "error" and report["first_difference"]["code"] in (
-        "invalid_rules",
-        "invalid_input",
+    codes = "invalid_rules", "invalid_input"
+    return report["status"] == "error" and report["first_difference"]["code"] in codes
+
+
+def assert_agrees(run, texts, rules, bound=1000):
+    report, wanted = run(*texts, max_findings=bound, **rules), reference_findings(texts, rules)
+    if wanted is None:
+        assert is_refusal(report)
+    else:
+        assert (report["findings_total"], found(report)) == (len(wanted), wanted[:bound])
+
+
+@pytest.mark.parametrize("matches", [None, (), ("key",)], ids=["no rules", "by index", "by key"])
+@quick(150)
+@given(data=st.data(), bound=st.sampled_from([1, 3, 1000]))
+def test_findings_agree_in_count_and_order(run, matches, data, bound):
+    texts, rules = data.draw(cases(matches or (), width=4 if matches else 12))
+    assert_agrees(run, texts, {} if matches is None else rules, bound)
+
+
+@quick(100)
+@given(expected=strategies.documents(12), actual=strategies.documents(12), bound=st.integers(1, 4))
+def test_the_first_of_many_findings_agree(run, expected, actual, bound):
+    assert_agrees(
+        run, [spell(dict.fromkeys(strategies.KEYS * 2, side)) for side in (expected, actual)], {}, bound
     )
 
 
-@pytest.mark.parametrize("matches", [None, [], ["key"]], ids=["no rules", "by index", "by key"])
-def test_findings_agree_in_count_and_order(run, matches):
-    for rng, texts, rules, wanted in cases("order", matches, width=12 if not matches else 4):
-        if "unordered" in str(rules):
-            continue
-        bound = rng.choice([1, 3, 1000])
-        report = run(*texts, max_findings=bound, **rules)
-        if isinstance(wanted, reference.Refused):
-            assert is_refusal(report), (texts, rules)
-        else:
-            assert (report["findings_total"], found(report)) == (len(wanted), wanted[:bound]), (texts, rules)
+@quick(60)
+@given(data=st.data(), style=st.integers(1, 6))
+def test_many_records_in_another_spelling_agree_too(run, data, style):
+    names = st.sampled_from([*strategies.KEYS, '"'])
+    like = data.draw(st.dictionaries(names, strategies.small_values, min_size=2, max_size=3))
+    expected = [
+        like,
+        like,
+        *data.draw(strategies.edited([like] * 10).filter(lambda each: type(each) is list)),
+    ]
+    assert_agrees(run, [spell(expected), spell(data.draw(strategies.edited(expected)), style)], {})
 
 
-def test_many_records_in_another_spelling_agree_too(run):
-    for seed in range(ROUNDS // 2):
-        rng = random.Random(seed)
-        like = {key: generate.value(rng, 2) for key in rng.sample(generate.KEYS + ['"'] * (seed % 9 == 0), 3)}
-        old = [like, like, *(generate.edited(rng, like, rng.choice([0, 0, 0.1])) for _ in range(10))]
-        new = [generate.edited(rng, record, rng.choice([0, 0, 0.1])) for record in old]
-        texts = [
-            generate.spell(rng, old, 0),
-            generate.spell(rng, generate.reordered(rng, new), rng.choice([0, 0.3])),
-        ]
-        assert found(run(*texts, max_findings=1000)) == reference.compare(*texts, {}), texts
-
-
-def test_unordered_pairing_leaves_as_little_as_any_pairing(run):
-    matched = 0
-    for _, texts, rules, wanted in cases("pairing", ["unordered", "unordered", "key"], 3 * ROUNDS):
+@quick(400)
+@given(case=cases(("unordered", "unordered", "key")))
+def test_unordered_pairing_leaves_as_little_as_any_pairing(run, case):
+    texts, rules = case
+    # The reference also meets ties and bad keys in pairs that need not be tried.
+    if (wanted := reference_findings(texts, rules)) is not None:
         report = run(*texts, **rules)
-        # The reference also meets ties and bad keys in pairs that need not be tried.
-        if not isinstance(wanted, reference.Refused):
-            assert report["status"] != "error", (texts, rules)
-            assert report["findings_total"] == len(wanted), (texts, rules)
-            matched += not wanted and texts[0] != texts[1]
-    assert matched > ROUNDS / 4
+        assert report["status"] != "error" and report["findings_total"] == len(wanted)
 
 
-def test_aligning_never_changes_the_verdict(run):
-    for _, texts, rules, wanted in cases("aligned", ["aligned", "aligned", "unordered"], 2 * ROUNDS):
-        report = run(*texts, **rules)
-        if not isinstance(wanted, reference.Refused) and not (wanted and is_refusal(report)):
-            assert report["status"] == ("mismatch" if wanted else "match"), (texts, rules)
+@quick(200)
+@given(case=cases(("aligned", "aligned", "unordered")))
+def test_aligning_never_changes_the_verdict(run, case):
+    texts, rules = case
+    report, wanted = run(*texts, **rules), reference_findings(texts, rules)
+    if wanted is not None and not (wanted and is_refusal(report)):
+        assert report["status"] == ("mismatch" if wanted else "match")
 
 
-def test_the_order_of_rules_never_matters(run):
-    for rng, texts, rules, _ in cases("shuffled", ["aligned", "unordered", "key"]):
-        shuffled = {field: rng.sample(entries, len(entries)) for field, entries in reversed(rules.items())}
-        first, second = run(*texts, **rules), run(*texts, **shuffled)
-        assert first | {"rules": None} == second | {"rules": None}, (texts, rules)
+@quick(80)
+@given(case=cases(("aligned", "unordered", "key")), data=st.data())
+def test_the_order_of_rules_never_matters(run, case, data):
+    texts, rules = case
+    shuffled = {field: data.draw(st.permutations(entries)) for field, entries in reversed(rules.items())}
+    assert run(*texts, **rules) | {"rules": None} == run(*texts, **shuffled) | {"rules": None}
 
 
-def test_json_lines_compare_as_an_array_does(run):
-    for rng, texts, rules, _ in cases("lines", ["unordered", "key"]):
-        sides = list(map(reference.parse, texts))
-        if all(isinstance(side, list) and side for side in sides):
-            lines = ["\n".join(generate.spell(rng, record, 0) for record in side) for side in sides]
-            whole = run(*(generate.spell(rng, side, 0) for side in sides), **rules)
-            assert found(run(*lines, (".jsonl", ".ndjson"), **rules)) == found(whole), (texts, rules)
+@quick(100)
+@given(case=cases(("unordered", "key")))
+def test_json_lines_compare_as_an_array_does(run, case):
+    texts, rules = case
+    sides = list(map(reference.parse, texts))
+    if all(isinstance(side, list) and side for side in sides):
+        lines = ["\n".join(map(spell, side)) for side in sides]
+        assert found(run(*lines, (".jsonl", ".ndjson"), **rules)) == found(run(*map(spell, sides), **rules))

@@ -1,11 +1,12 @@
 """Paths, precedence, and each rule but `unordered`."""
 
 import json
-import random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tests.mode_json.conftest import found, message
+from tests.mode_json.conftest import found, message, quick
 
 KEYS = ["", "*", "0", "00", "-", "a/b", "~", "é", "it's", 'say "hi"', "a.b"]
 
@@ -78,13 +79,15 @@ def test_a_bad_path_is_refused_with_its_position(run, path, position):
     assert f"position {position}:" in message(report)
 
 
-def test_random_paths_are_understood_or_refused(run):
-    rng = random.Random(0)
-    pieces = ["$", ".", "..", "[", "]", "*", "'", '"', "\\", "a", "0", "/", "~", " ", "\\u", "d800", "\n"]
-    for _ in range(400):
-        path = rng.choice("$/") + "".join(rng.choices(pieces, k=rng.randint(0, 6)))
-        report = run({"z": 1}, [], ignore_paths=[path])
-        assert found(report)[:1] in ([("", "type_mismatch")], [(None, "invalid_rules")]) or path == "$", path
+PIECES = ["$", ".", "..", "[", "]", "*", "'", '"', "\\", "a", "0", "/", "~", " ", "\\u", "d800", "\n"]
+
+
+@quick(200)
+@given(start=st.sampled_from("$/"), rest=st.lists(st.sampled_from(PIECES), max_size=6))
+def test_any_path_is_understood_or_refused(run, start, rest):
+    path = start + "".join(rest)
+    report = run({"z": 1}, [], ignore_paths=[path])
+    assert found(report)[:1] in ([("", "type_mismatch")], [(None, "invalid_rules")]) or path == "$"
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,14 @@ import json
 
 import msgspec
 import pytest
+from hypothesis import given
 
 from json_regress.plugin import Failure, Source
 from json_regress_json.plugin import json_regress_redact
 from json_regress_json.rules import JsonRules
-from tests.mode_json.conftest import found, full_rules
+from tests.mode_json import strategies
+from tests.mode_json.conftest import found, full_rules, quick
 
-LINES = (".jsonl", ".jsonl")
 BY_ID = [{"path": "", "match": "key", "keys": ["id"]}]
 UNORDERED = [{"path": "", "match": "unordered"}]
 ALIGNED = [{"path": "", "match": "aligned"}]
@@ -57,7 +58,7 @@ def redacted(tmp_path):
     """Redact one text as a baseline is, or two as the files of a bundle are."""
 
     def redact(*texts, suffix=".json", **rules):
-        rules = msgspec.convert(full_rules(rules), JsonRules)
+        rules = msgspec.convert(full_rules(rules), JsonRules, dec_hook=lambda kind, limit: kind(str(limit)))
         sources = []
         for side, text in zip(("expected", "actual"), texts, strict=False):
             path = tmp_path / f"{side}-whole{suffix}"
@@ -95,6 +96,22 @@ def test_a_namesake_that_both_sides_have_is_compared_and_shown(run, redacted):
     assert run(*sides, **TOKEN)["first_difference"]["details"]["actual"]["value"] == "b"
     assert found(run(*redacted(*sides, **TOKEN), **TOKEN)) == [("/word/token", "value_mismatch")]
     assert json.loads(*redacted(sides[0], **TOKEN))["word"] == {"token": "a"}
+
+
+@quick(200)
+@given(case=strategies.cases(("aligned", "unordered", "key")))
+def test_any_redacted_files_give_the_same_report(run, redacted, case):
+    texts, rules = case
+    rules = {"ignore_paths": ['$..["a"]']} | rules
+    report = run(*texts, **rules)
+    if report["status"] != "error":
+        assert run(*redacted(*texts, **rules), **rules) == report
+
+
+def test_the_size_of_an_error_gives_away_no_hidden_number(run):
+    expected, actual = [{"id": 1, "pin": 0}, {"id": 2, "pin": 0}], [{"id": 2, "pin": 4711}, {"id": 1}]
+    report = run(expected, actual, arrays=BY_ID, ignore_paths=["/0/pin"])
+    assert found(report) == [("/1/pin", "value_mismatch")] and "4711" not in str(report)
 
 
 def test_all_else_stays_as_written(redacted):

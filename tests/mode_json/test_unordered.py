@@ -1,10 +1,12 @@
 import random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import json_regress
 from json_regress_json.compare import context
-from tests.mode_json.conftest import found, full_rules, message
+from tests.mode_json.conftest import found, full_rules, message, quick
 
 UNORDERED = [{"path": "", "match": "unordered"}]
 
@@ -30,7 +32,9 @@ def largest_pairing(fits, count):
 
 
 @pytest.mark.parametrize("kind", ["absolute", "relative", "allow_extra", "nested"])
-def test_crowded_arrays_are_paired_as_fully_as_a_full_table_allows(kind):
+@quick(50)
+@given(data=st.data())
+def test_crowded_arrays_are_paired_as_fully_as_a_full_table_allows(kind, data):
     def close(x, y):
         return 4 * abs(x - y) <= max(abs(x), abs(y)) if kind == "relative" else abs(x - y) <= 2
 
@@ -45,19 +49,15 @@ def test_crowded_arrays_are_paired_as_fully_as_a_full_table_allows(kind):
         "allow_extra": {"arrays": UNORDERED, "allow_extra": ["$[*]"]},
         "nested": within(absolute=2) | {"arrays": [*UNORDERED, {"path": "$[*]", "match": "unordered"}]},
     }[kind]
-    for seed in range(120):
-        rng = random.Random(seed)
-        size, spread = rng.randint(1, 3), rng.choice([4, 9, 30])
-
-        def element(rng=rng, size=size, spread=spread):
-            if kind == "allow_extra":
-                return {key: rng.randrange(2) for key in rng.sample("abcd", rng.randint(1, size + 1))}
-            return [rng.randint(-spread, spread) for _ in range(size)]
-
-        old, new = ([element() for _ in range(rng.randint(1, 30))] for _ in range(2))
-        paired = largest_pairing([[fit(x, y) for y in new] for x in old], len(new))
-        report = json_regress.compare(old, new, full_rules(rules)).to_dict()
-        assert report["findings_total"] == len(old) + len(new) - 2 * paired, (old, new)
+    size, spread = data.draw(st.integers(1, 3)), data.draw(st.sampled_from([4, 9, 30]))
+    elements = st.lists(st.integers(-spread, spread), min_size=size, max_size=size)
+    if kind == "allow_extra":
+        elements = st.dictionaries(st.sampled_from("abcd"), st.integers(0, 1), min_size=1, max_size=size + 1)
+    counts = data.draw(st.tuples(st.integers(1, 30), st.integers(1, 30)))
+    expected, actual = (data.draw(st.lists(elements, min_size=count, max_size=count)) for count in counts)
+    paired = largest_pairing([[fit(x, y) for y in actual] for x in expected], len(actual))
+    report = json_regress.compare(expected, actual, full_rules(rules)).to_dict()
+    assert report["findings_total"] == len(expected) + len(actual) - 2 * paired
 
 
 def test_equal_elements_give_way_when_that_pairs_the_rest(run):

@@ -1,16 +1,17 @@
 """Equality, tolerances, paths and what a finding shows."""
 
 import json
-import random
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import json_regress
 from tests.conftest import ROOT
-from tests.mode_json.conftest import found, full_rules
+from tests.mode_json.conftest import found, full_rules, quick
 
 REPORTED = json.loads(Path(__file__).with_name("reported_cases.json").read_text(encoding="utf-8"))
 
@@ -92,23 +93,27 @@ def test_tolerances(run, expected, actual, limits, passes):
     assert found(report) == ([] if passes else [("", "outside_tolerance")])
 
 
-def test_tolerances_agree_with_fractions_at_the_edge():
-    rng = random.Random(0)
-    for _ in range(60):
-        field, limit = (
-            rng.choice(["absolute", "relative"]),
-            Decimal(rng.randint(1, 999)).scaleb(-rng.randint(3, 9)),
-        )
-        old = [Decimal(rng.randint(-(10**6), 10**6)).scaleb(rng.randint(-8, 6)) for _ in range(50)]
-        edges = [x - (limit if field == "absolute" else limit * x) for x in old]
-        new = [edge + rng.choice([-1, 0, 1]) * abs(edge).scaleb(-rng.randint(13, 19)) for edge in edges]
-        failing = {
-            f"/{index}"
-            for index, (x, y) in enumerate(zip(map(Fraction, old), map(Fraction, new), strict=True))
-            if abs(x - y) > Fraction(limit) * (1 if field == "absolute" else max(abs(x), abs(y)))
-        }
-        report = json_regress.compare(old, new, full_rules({"tolerances": [{"path": "$[*]", field: limit}]}))
-        assert {path for path, _ in found(report.to_dict())} == failing
+def decimals(digits, exponents):
+    return st.builds(Decimal.scaleb, digits.map(Decimal), exponents)
+
+
+@quick(60)
+@given(
+    field=st.sampled_from(["absolute", "relative"]),
+    limit=decimals(st.integers(1, 999), st.integers(-9, -3)),
+    values=st.lists(decimals(st.integers(-(10**6), 10**6), st.integers(-8, 6)), min_size=5, max_size=20),
+    nudges=st.lists(decimals(st.integers(-1, 1), st.integers(-19, -13)), min_size=20, max_size=20),
+)
+def test_tolerances_agree_with_fractions_at_the_edge(field, limit, values, nudges):
+    edges = [x - (limit if field == "absolute" else limit * x) for x in values]
+    actual = [edge + abs(edge) * nudge for edge, nudge in zip(edges, nudges, strict=False)]
+    failing = {
+        f"/{index}"
+        for index, (x, y) in enumerate(zip(map(Fraction, values), map(Fraction, actual), strict=True))
+        if abs(x - y) > Fraction(limit) * (1 if field == "absolute" else max(abs(x), abs(y)))
+    }
+    rules = full_rules({"tolerances": [{"path": "$[*]", field: limit}]})
+    assert {path for path, _ in found(json_regress.compare(values, actual, rules).to_dict())} == failing
 
 
 def test_a_tolerance_is_not_inherited(run):

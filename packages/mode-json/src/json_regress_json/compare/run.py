@@ -84,10 +84,10 @@ def _compare_documents(
     leaves: Leaves,
 ) -> _Outcome:
     lines = _LineNumbers([document.lines for document in documents], 0)
-    tally = Tally(room)
+    tally = Tally(room, Secrets(rules))
     with lines.added_to_failures():
         walk_documents(sources, documents, root_scope(rules), tally, leaves)
-    return _Outcome(lines.added_to(tally.first_findings(Secrets(rules), leaves)), tally.groups)
+    return _Outcome(lines.added_to(tally.first_findings(leaves)), tally.groups)
 
 
 def _compare_streams(
@@ -115,17 +115,18 @@ def _compare_streams(
         del first_findings[room:]
         groups.merge(outcome.groups)
     # No part sees the ends of both files, if their lengths differ.
-    if counts[EXPECTED] != counts[ACTUAL] and end_alike(*([Raw(record)] for record in last_records)):
+    ends = [Raw(last_records[EXPECTED])], [Raw(last_records[ACTUAL])]
+    if counts[EXPECTED] != counts[ACTUAL] and end_alike(*ends, root_scope(rules)):
         groups.note_moved("$", "shifted")
     return _Outcome(first_findings, groups)
 
 
 def _compare_part(sources: tuple[Source, Source], rules: JsonRules, room: int, part: Part) -> _Outcome:
     lines = _LineNumbers(part.lines, part.first)
-    tally = Tally(room)
+    tally = Tally(room, Secrets(rules))
     with deep_recursion(), lines.added_to_failures():
         walk_part(sources, part, root_scope(rules), tally)
-        return _Outcome(lines.added_to(tally.first_findings(Secrets(rules), NO_LEAVES)), tally.groups)
+        return _Outcome(lines.added_to(tally.first_findings(NO_LEAVES)), tally.groups)
 
 
 class _LineNumbers(NamedTuple):

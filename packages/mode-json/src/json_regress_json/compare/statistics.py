@@ -1,5 +1,6 @@
 """What findings have in common: the report's statistics, from which the summary advises."""
 
+from collections.abc import Callable
 from itertools import compress, islice
 from operator import ne, sub, truediv
 
@@ -8,6 +9,7 @@ from msgspec import Raw
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import SLICE_BYTES, Pairs
 from json_regress_json.compare.findings import Group, MovedArray, Movement, Statistics, Tolerance
+from json_regress_json.rules.scopes import Scope
 
 _MAX_GROUPS = 1000
 _SHOWN_GROUPS = 20
@@ -84,21 +86,26 @@ def group_of(code: str, pairs: Pairs) -> Group:
     return group
 
 
-def movement(expected: list[Raw], actual: list[Raw]) -> Movement | None:
+def movement(expected: list[Raw], actual: list[Raw], scope: Scope) -> Movement | None:
     """How the elements of two arrays that differ seem to have moved, if they do. It is only for advice."""
     if len(expected) != len(actual):
-        return "shifted" if end_alike(expected, actual) else None
+        return "shifted" if end_alike(expected, actual, scope) else None
     changed = list(islice(compress(expected, map(ne, expected, actual)), _SAMPLED_ELEMENTS))
     if len(changed) > 1 and all(value in actual for value in changed) and raw.same_texts(expected, actual):
         return "reordered"
     return None
 
 
-def end_alike(expected: list[Raw], actual: list[Raw]) -> bool:
+def end_alike(expected: list[Raw], actual: list[Raw], scope: Scope) -> bool:
     """Whether two arrays have an element in common near their ends, as after an insertion or a removal."""
+    # The same bytes in another order are most likely the same members in another order. But the bytes of
+    # an ignored value must not count, or a bundle with placeholders would get other advice.
+    essence: Callable[[Raw], object] = raw.canonical if scope.ignored_keys else _sorted_bytes
     for last, other in islice(zip(reversed(expected), reversed(actual), strict=False), _SAMPLED_ELEMENTS):
-        # The same bytes in another order are most likely the same members in another order.
-        is_small = len(last) + len(other) < SLICE_BYTES
-        if last == other or (is_small and sorted(bytes(last)) == sorted(bytes(other))):
+        if last == other or (len(last) + len(other) < SLICE_BYTES and essence(last) == essence(other)):
             return True
     return False
+
+
+def _sorted_bytes(value: Raw) -> list[int]:
+    return sorted(bytes(value))

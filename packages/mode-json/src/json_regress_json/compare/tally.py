@@ -46,13 +46,17 @@ class _Kept(NamedTuple):
 class Tally(Observer):
     """The walk's observer in a comparison. Findings come in any order, so it keeps the lowest paths."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, secrets: Secrets) -> None:
         self.groups = Groups()
         self._kept: list[_Kept] = []
         self._capacity = capacity
+        self._secrets = secrets
 
     def found(self, code: str, pairs: Pairs) -> None:
-        self.groups.add(group_of(code, pairs))
+        group = group_of(code, pairs)
+        if group.type == "number" and self._secrets.hides_moved(pairs):
+            group.max_absolute_error = group.max_relative_error = None  # they would give the number away
+        self.groups.add(group)
         self._keep(code, pairs, None)
 
     def found_leaf(self, code: str, pair: Pairs, details: Any) -> None:
@@ -61,10 +65,10 @@ class Tally(Observer):
 
     def compared_by_index(self, arrays: Pairs, expected: Elements, actual: Elements) -> None:
         for sides in islice(zip(expected, actual, strict=True), _SAMPLED_ARRAYS):
-            if how := movement(*sides):
+            if how := movement(*sides, arrays.scope):
                 self.groups.note_moved(arrays.pattern(), how)
 
-    def first_findings(self, secrets: Secrets, leaves: Leaves) -> list[Finding]:
+    def first_findings(self, leaves: Leaves) -> list[Finding]:
         """The findings that were kept, in the report's order."""
         findings = []
         for kept in self._kept:
@@ -74,7 +78,7 @@ class Tally(Observer):
             details = kept.leaf_details
             if details is None:
                 values = [value and leaves.shown(value) for value in kept.values]
-                details = Values(*map(shown, values, secrets.of_finding(kept.code, *kept.steps)))
+                details = Values(*map(shown, values, self._secrets.of_finding(kept.code, *kept.steps)))
             findings.append(Finding(kept.code, location, details))
         return findings
 

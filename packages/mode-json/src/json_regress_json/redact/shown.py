@@ -14,6 +14,7 @@ from msgspec import Raw
 
 from json_regress.jsontext import MAX_SHOWN_BYTES, REDACTED, shown_value
 from json_regress_json.compare import raw
+from json_regress_json.compare.batch import ACTUAL, Pairs
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.paths import Step, at_any_depth, parse_path
 from json_regress_json.rules.scopes import Scope, ignoring, root_scope
@@ -25,10 +26,17 @@ class Secrets:
     def __init__(self, rules: JsonRules) -> None:
         self._by_path = root_scope(rules)
         self._by_name = _names_scope(rules)
+        self._ignores_an_index = "ignore_paths" in self._by_path.fields_with_indices
 
     def by_name(self, steps: Sequence[Step]) -> Scope:
         """Hides the node at these steps if it has a secret's name, and such members inside it."""
         return functools.reduce(Scope.child, steps, self._by_name)
+
+    def hides_moved(self, pairs: Pairs) -> bool:
+        """Whether one of these compared values of actual has moved to a path that is ignored."""
+        if not (self._ignores_an_index and pairs.is_repaired):
+            return False
+        return any(self._by_path.follow(pairs.steps_to(at, ACTUAL)).ignored for at in range(len(pairs)))
 
     def of_finding(
         self, code: str, expected_steps: Sequence[Step], actual_steps: Sequence[Step]

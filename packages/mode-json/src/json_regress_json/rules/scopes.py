@@ -110,9 +110,10 @@ class Scope:
         """Whether it lies under a matcher, where nothing counts but other matchers."""
         self.skipped = self.ignored or (waived and "matchers" not in self.fields)
         self.matchers_below = any(branch.field == "matchers" and branch.goes_on for branch in branches)
-        self.loose = not self.fields.isdisjoint(("tolerances", "allow_extra", "matchers")) or any(
-            branch.has_index_below for branch in branches
-        )
+        self.fields_with_indices = {branch.field for branch in branches if branch.has_index_below}
+        """The kinds of rule that may single out an element below by its index."""
+        lets_values_change = not self.fields.isdisjoint(("tolerances", "allow_extra", "matchers"))
+        self.loose = lets_values_change or bool(self.fields_with_indices)
         """Whether two values that match a third might not match each other."""
         self.demands = _hints(branches, ("matchers", "arrays"))
         """For the rules that even equal values can break: matchers, and pairing by key."""

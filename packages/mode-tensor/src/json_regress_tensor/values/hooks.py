@@ -31,7 +31,8 @@ def json_regress_judge_arrays(
 def json_regress_describe_arrays(code: str, details: dict[str, Any]) -> str:
     from json_regress_tensor.render.summary import describe
 
-    return "; ".join(line.strip() for line in describe(code, details))
+    share, first_sample, *others = (line.strip() for line in describe(code, details))
+    return "; ".join([share, first_sample, *others[-1:]])
 
 
 @hookimpl

@@ -246,7 +246,10 @@ def test_calibrating_directories_gives_each_lone_tensor_its_own_limit(cli, tmp_p
 
 @pytest.mark.parametrize(
     ("second", "limit"),
-    [(([4.0, 0], [4.0, 1]), {"absolute": 2}), (([4.0, -1.7e308], [4.0, -1.6e308]), {"row_relative_l2": 0.25})],
+    [
+        (([4.0, 0], [4.0, 1]), {"absolute": 2}),
+        (([4.0, -1.7e308], [4.0, -1.6e308]), {"row_relative_l2": 0.25}),
+    ],
 )
 def test_the_worst_of_several_pairs_sets_a_lone_limit(cli, tmp_path, second, limit):
     names = [f"{index}.npy" for index in range(4)]

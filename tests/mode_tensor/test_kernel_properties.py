@@ -4,6 +4,9 @@ import math
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 from tests.mode_tensor import reference
 from tests.mode_tensor.support import COMPLEX, FLOATING, WHOLE, compare, dtype
@@ -11,10 +14,12 @@ from tests.mode_tensor.support import COMPLEX, FLOATING, WHOLE, compare, dtype
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def random_pair(random, label, size):
+@st.composite
+def pairs(draw, label):
     """Any bit patterns, the ends of the range among them, each beside itself, a neighbour or a stranger."""
+    size = draw(st.sampled_from([1, 3, 12]))
     if label == "bool":
-        return random.integers(0, 2, (2, size)).astype(bool)
+        return tuple(draw(arrays(bool, (2, size))))
     width = dtype(label).itemsize // (2 if label in COMPLEX else 1)
     bits, count = np.dtype(f"u{width}"), size * dtype(label).itemsize // width
     top = 2 ** (8 * width)
@@ -23,65 +28,61 @@ def random_pair(random, label, size):
         real = dtype(label) if label in FLOATING else np.dtype(f"f{width}")
         infinities = np.array([np.inf, -np.inf], real).view(bits).tolist()
         ends += [value - below for value in infinities for below in (0, 1, 2)]
-
-    def draw():
-        patterns = random.integers(0, top, count, bits)
-        return np.where(random.random(count) < 0.3, random.choice(np.array(ends, bits), count), patterns)
-
-    expected = draw()
-    near = expected + random.integers(0, 3, count, bits)
-    actual = np.where(random.random(count) < random.choice([0, 0.3]), draw(), near)
+    any_bits = st.binary(min_size=width, max_size=width).map(int.from_bytes) | st.sampled_from(ends)
+    expected = draw(arrays(bits, count, elements=any_bits))
+    actual = expected + draw(arrays(bits, count, elements=st.integers(0, 2) | any_bits))
     return expected.view(dtype(label)), actual.view(dtype(label))
 
 
-def edge_rules(random, expected, actual):
+@st.composite
+def edge_rules(draw, expected, actual):
     """Tolerances on, just under and just over what one of the pairs needs."""
-    pick = random.integers(len(expected))
+    pick = draw(st.integers(0, len(expected) - 1))
     error = reference.magnitude(expected[pick] - actual[pick])
     size = max(reference.magnitude(expected[pick]), reference.magnitude(actual[pick]))
     rules = {}
     for name, edge in (("absolute", float(error)), ("relative", error / size if size else 0)):
-        edge = random.choice([0, edge, edge, math.nextafter(edge, 0), math.nextafter(edge, math.inf), 1.5])
+        edge = draw(st.sampled_from([edge, 0, math.nextafter(edge, 0), math.nextafter(edge, math.inf), 1.5]))
         rules[name] = float(edge) if math.isfinite(edge) else 0
-    return rules | {"equal_nan": bool(random.integers(2))}
+    return rules | {"equal_nan": draw(st.booleans())}
 
 
 @pytest.mark.parametrize("label", WHOLE + FLOATING + COMPLEX)
 @pytest.mark.parametrize("padding", [0, 9000], ids=["batched", "screened"])
-def test_every_dtype_agrees_with_the_reference(label, padding):
-    random = np.random.default_rng([padding, *label.encode()])
-    for _ in range(40):
-        arrays = random_pair(random, label, int(random.choice([1, 3, 24])))
-        expected, actual = map(reference.values_of, arrays)
-        rules = edge_rules(random, expected, actual)
-        failing = [i for i, e in enumerate(expected) if not reference.passes(e, actual[i], **rules)]
-        padded = [np.concatenate([array, np.ones(padding, array.dtype)]) for array in arrays]
-        if padding and label in ("float16", "bfloat16") and random.integers(2):
-            padded[0][-padding:], padded[1][-padding:] = 0.0, -0.0  # equal values, whose bits differ
+@settings(max_examples=40)
+@given(data=st.data())
+def test_every_dtype_agrees_with_the_reference(label, padding, data):
+    sides = data.draw(pairs(label))
+    expected, actual = map(reference.values_of, sides)
+    rules = data.draw(edge_rules(expected, actual))
+    failing = [i for i, e in enumerate(expected) if not reference.passes(e, actual[i], **rules)]
+    padded = [np.concatenate([side, np.ones(padding, side.dtype)]) for side in sides]
+    if padding and label in ("float16", "bfloat16") and data.draw(st.booleans()):
+        padded[0][-padding:], padded[1][-padding:] = 0.0, -0.0  # equal values, whose bits differ
 
-        report = compare(*padded, **rules, max_samples=1000)
+    report = compare(*padded, **rules, max_samples=1000)
 
-        details = report["statistics"]
-        assert report["status"] == ("mismatch" if failing else "match"), (expected, actual, rules)
-        assert [sample["index"] for sample in details["samples"]] == failing, (expected, actual, rules)
-        assert details["mismatched"] == len(failing)
-        assert details["max_absolute_error"] == reference.max_error(expected, actual)
+    details = report["statistics"]
+    assert report["status"] == ("mismatch" if failing else "match")
+    assert [sample["index"] for sample in details["samples"]] == failing
+    assert details["mismatched"] == len(failing)
+    assert details["max_absolute_error"] == reference.max_error(expected, actual)
 
 
 @pytest.mark.parametrize("label", [*WHOLE, "float16", "bfloat16", "float32", "float64", "complex64"])
-def test_the_passing_tolerances_pass_and_nothing_smaller_does(label):
-    random = np.random.default_rng(list(label.encode()))
-    for _ in range(15):
-        if label in WHOLE:
-            pair = random_pair(random, label, 12)
-        else:
-            pair = random.standard_normal((2, 12)).astype(dtype(label))
-        if (report := compare(*pair))["status"] == "match":
-            continue
-        for name in ("absolute", "relative"):
-            passing = report["statistics"][f"passing_{name}"]
-            assert compare(*pair, **{name: passing})["status"] == "match"
-            assert compare(*pair, **{name: math.nextafter(passing, 0)})["status"] == "mismatch"
+@settings(max_examples=15)
+@given(data=st.data())
+def test_the_passing_tolerances_pass_and_nothing_smaller_does(label, data):
+    if label in WHOLE:
+        pair = data.draw(pairs(label))
+    else:
+        pair = data.draw(arrays(float, (2, 12), elements=st.floats(-9, 9, width=32))).astype(dtype(label))
+    if (report := compare(*pair))["status"] == "match":
+        return
+    for name in ("absolute", "relative"):
+        passing = report["statistics"][f"passing_{name}"]
+        assert compare(*pair, **{name: passing})["status"] == "match"
+        assert compare(*pair, **{name: math.nextafter(passing, 0)})["status"] == "mismatch"
 
 
 @pytest.mark.parametrize("scale", [1, 1e-320, 1e-200, 1e-125, 1e125, 1e200, 1e307])
@@ -101,12 +102,12 @@ def test_norms_neither_overflow_nor_underflow(scale):
 @pytest.mark.parametrize("size", [50, 20_000])
 def test_values_compare_across_dtypes_without_rounding_either(labels, size):
     values = np.random.default_rng(2).standard_normal(size)
-    arrays = [values.astype(dtype(label)) for label in labels]
-    expected, actual = map(reference.values_of, arrays)
+    sides = [values.astype(dtype(label)) for label in labels]
+    expected, actual = map(reference.values_of, sides)
     largest = reference.max_error(expected, actual)
 
     def run(absolute):
-        return compare(*arrays, absolute=absolute, allow_dtype_change=True)
+        return compare(*sides, absolute=absolute, allow_dtype_change=True)
 
     assert (run(largest)["status"], run(largest)["statistics"]["max_absolute_error"]) == ("match", largest)
     assert run(math.nextafter(largest, 0))["status"] == "mismatch"

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from json_regress_tensor.formats import memory
+from json_regress_tensor.values import named
 from tests.mode_tensor.support import compare, found, refusal, tensor
 
 LARGE = 20_000
@@ -78,6 +78,6 @@ def test_the_limits_on_nested_values(monkeypatch):
 
     assert compare(nested(128), nested(128))["status"] == "match"
     assert "deep" in refusal(compare(nested(129), nested(129)))
-    monkeypatch.setattr(memory, "MAX_ENTRIES", 3)
+    monkeypatch.setattr(named, "MAX_ENTRIES", 3)
     assert compare([np.ones(1)] * 3, [np.ones(1)] * 3)["status"] == "match"
     assert "entries" in refusal(compare([np.ones(1)] * 4, [np.ones(1)] * 4))

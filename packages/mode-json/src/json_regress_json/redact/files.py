@@ -15,7 +15,7 @@ of expected, and which values a report shows, and so hides secrets in by name.
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec import Raw
@@ -201,27 +201,35 @@ def _refuse_moved_secrets(file: _File, hidden: list[_Hidden], source: Source, ru
     With no other file to go by, a member of that name elsewhere in the document is taken for a namesake.
     """
     hidden_steps = {each.steps for each in hidden}
-    for path in rules.ignore_paths:
-        segments = parse_path(path)
-        anywhere = at_any_depth(segments)
-        if not anywhere or anywhere == segments:
+
+    def left_in(patterns: Iterable[tuple[Segment, ...]]) -> Iterator[str]:
+        for each in file.hidden(ignoring(patterns)):
+            if hidden_steps.isdisjoint(each.steps[:depth] for depth in range(len(each.steps) + 1)):
+                yield jsontext.pointer(each.steps)
+
+    nearby = {path: _along(parse_path(path), file.is_array) for path in rules.ignore_paths}
+    # One pass for all the paths nearly always shows that none needs a pass of its own.
+    if next(left_in(filter(None, nearby.values())), None) is None:
+        return
+    for path, pattern in nearby.items():
+        if not pattern or any(file.hidden(ignoring([parse_path(path)]))):
             continue
-        if file.is_array and segments[0].is_key and not segments[0].descends:
-            nearby = anywhere  # the root itself has become a list
-        elif len(anywhere) < len(segments):
-            nearby = segments[0], *anywhere
-        else:
-            continue
-        if any(file.hidden(ignoring([segments]))):
-            continue
-        for moved in file.hidden(ignoring([nearby])):
-            if hidden_steps.isdisjoint(moved.steps[:depth] for depth in range(len(moved.steps) + 1)):
-                place = jsontext.pointer(moved.steps)
-                message = (
-                    f"the ignored path {path!r} selects nothing, and {place} may be the same secret in a "
-                    "new place; correct the path, or remove it if that value may be stored"
-                )
-                raise source.failure("invalid_rules", message, path=place)
+        for place in left_in([pattern]):
+            message = (
+                f"the ignored path {path!r} selects nothing, and {place} may be the same secret in a "
+                "new place; correct the path, or remove it if that value may be stored"
+            )
+            raise source.failure("invalid_rules", message, path=place)
+
+
+def _along(segments: tuple[Segment, ...], root_is_array: bool) -> tuple[Segment, ...]:
+    """Where a path's member may have moved to, if anywhere: `/user/token` gives `$.user..token`."""
+    anywhere = at_any_depth(segments)
+    if not anywhere:
+        return ()
+    if root_is_array and segments[0].is_key and not segments[0].descends:
+        return anywhere  # the root itself has become a list
+    return (segments[0], *anywhere) if len(anywhere) < len(segments) else ()
 
 
 def _redact_one_of_two(source: Source, other: Source, rules: JsonRules) -> list[bytes | memoryview] | None:

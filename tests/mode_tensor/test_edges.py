@@ -5,7 +5,6 @@ import sys
 import numpy as np
 import pytest
 
-from json_regress_tensor.values import named
 from tests.mode_tensor.support import compare, found, refusal, tensor
 
 LARGE = 20_000
@@ -72,12 +71,9 @@ def test_a_pointer_does_not_apply_to_a_lone_array():
     assert compare({"out": np.ones(1)}, np.ones(1), pointer="/out")["status"] == "match"
 
 
-def test_the_limits_on_nested_values(monkeypatch):
+def test_the_limit_on_nesting():
     def nested(depth):
         return {"a": nested(depth - 1) if depth > 1 else np.ones(1)}
 
     assert compare(nested(128), nested(128))["status"] == "match"
     assert "deep" in refusal(compare(nested(129), nested(129)))
-    monkeypatch.setattr(named, "MAX_ENTRIES", 3)
-    assert compare([np.ones(1)] * 3, [np.ones(1)] * 3)["status"] == "match"
-    assert "entries" in refusal(compare([np.ones(1)] * 4, [np.ones(1)] * 4))

@@ -155,7 +155,10 @@ def test_a_pass_names_the_checks_that_did_not_run():
     report = audit(document(sample()), vocab_size=10)
     assert report.status == "pass"
     assert "TOKEN_OUT_OF_VOCAB" not in report["checks_not_run"]
-    assert "not run: DOUBLE_BOS, END_OF_TURN_NOT_SUPERVISED" in report.summary()
+    headline, _, skipped = report.summary().splitlines()[:3]
+    assert headline.endswith(f"no findings; {len(report['checks_not_run'])} checks not run")
+    assert skipped.startswith("  not run: DOUBLE_BOS, ")
+    assert skipped.endswith("(no --tokenizer was given)")
     assert found(audit(document(sample()), vocab_size=9)) == [("TOKEN_OUT_OF_VOCAB", 2)]
 
 
@@ -182,6 +185,10 @@ def test_the_first_release_report_is_still_made(request):
 
     def holds(old, new):
         if isinstance(old, dict):
+            if "checks_not_run" in old:
+                # A later release has more checks, so more of them may lack their evidence.
+                known = [code for code in new["checks_not_run"] if code in old["checks_not_run"]]
+                new = new | {"checks_not_run": known}
             return all(key in ("message", "assumptions") or holds(old[key], new[key]) for key in old)
         return len(old) == len(new) and all(map(holds, old, new)) if isinstance(old, list) else old == new
 

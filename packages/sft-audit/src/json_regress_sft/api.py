@@ -31,7 +31,12 @@ def read_options(keywords: Mapping[str, Any]) -> Options:
 def audit_report(done: Audit, with_excerpts: bool = True) -> Report:
     """Excerpts cost a second reading of a few samples, and only the summary shows them."""
     fields = build_report(done)
-    excerpts = text.excerpts(done, done.summary.first_examples) if with_excerpts else {}
+    # The report holds the details, which only a tokenizer can give.
+    reads_again = with_excerpts or done.plan.has_tokenizer
+    excerpts = text.excerpts(done, done.summary.first_examples) if reads_again else {}
+    for code, excerpt in excerpts.items():
+        if excerpt.detail:
+            fields["examples"][code][0]["detail"] = excerpt.detail
     return _report("report", fields, text.audit_lines(fields, excerpts))
 
 

@@ -62,6 +62,18 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     mask_segments: Annotated[
         bool, About("The attention mask numbers packed sources.", in_show=True, in_rules=True)
     ] = False
+    turns: Annotated[
+        Literal["last", "all"],
+        About("The answers that must be trained: the last (default), or all.", in_show=True),
+    ] = "last"
+    loss_mask: Annotated[
+        Literal["assistant_masks", "completion_mask", "loss_mask"] | None,
+        About("The column that the trainer applies to the labels.", in_show=True, in_rules=True),
+    ] = None
+    max_length: Annotated[
+        Annotated[int, Meta(ge=1, le=(1 << 31) - 1)] | None,
+        About("The length at which the trainer will cut a conversation.", "N", in_show=True, in_rules=True),
+    ] = None
     vocab_size: Annotated[
         Annotated[int, Meta(ge=1, le=(1 << 63) - 1)] | None,
         About("By default, that of the model's config.json.", "N", in_show=True, in_rules=True),
@@ -118,8 +130,9 @@ class Option(NamedTuple):
             return msgspec.convert(value, self.type)
         except msgspec.ValidationError as error:
             cause = str(error)
-            if get_origin(self.type) is Literal:
-                cause = f"Expected {' or '.join(get_args(self.type))}"
+            for kind in (self.type, *get_args(self.type)):
+                if get_origin(kind) is Literal:
+                    cause = f"Expected {' or '.join(get_args(kind))}"
             raise Failure(
                 "usage_error", f"{self.name} ({self.flag}) cannot be {value!r:.60}. {cause}"
             ) from None

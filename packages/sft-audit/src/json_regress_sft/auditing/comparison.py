@@ -12,7 +12,7 @@ import numpy as np
 from json_regress.plugin import Executor, Failure
 from json_regress_sft.auditing.engine import Audit, run_audit
 from json_regress_sft.auditing.index import Samples
-from json_regress_sft.auditing.report import checks_not_run, describe, status_of
+from json_regress_sft.auditing.report import checks_not_run, describe, not_run_because, status_of
 from json_regress_sft.auditing.summary import MAX_SAMPLES, Finding
 from json_regress_sft.batch.digests import DIGEST, Digests
 from json_regress_sft.checks import RANK
@@ -133,6 +133,7 @@ class Comparison:
                 code: describe(self.after.audit, first) for code, first in examples(self.new).items()
             },
             "checks_not_run": checks_not_run(self.after.audit),
+            "not_run_because": not_run_because(self.after.audit),
         }
         for kind, side, hits in (("new", self.after, self.new), ("resolved", self.before, self.resolved)):
             findings = first_findings(hits, options.max_findings)

@@ -63,6 +63,10 @@ class Audit:
             bad_ids=self.index.bad_names,
             template_problem=self.template_problem,
             evaluation=self.evaluation,
+            found_no_answer=self.found_no_answer,
+            tokenizer=self.vocabulary.tokenizer,
+            counts=self.summary.counts,
+            gathered=self.summary.gathered,
         )
 
     @property
@@ -71,7 +75,8 @@ class Audit:
 
     @property
     def template_problem(self) -> str | None:
-        if self.plan.grammar and self.found_no_answer:
+        # Rows that have the template's prompts, and no answer, are in its format. They were cut short.
+        if self.plan.grammar and self.found_no_answer and not self.summary.counts["total", "turns"]:
             question = "did another tokenizer or template make the data?"
             return f"no row has this template's assistant marker; {question}"
         return self.vocabulary.problem

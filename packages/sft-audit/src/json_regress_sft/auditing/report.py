@@ -5,7 +5,7 @@ from typing import Any
 
 from json_regress_sft.auditing.engine import Audit
 from json_regress_sft.auditing.summary import Finding, Sample
-from json_regress_sft.checks import CODES, not_run
+from json_regress_sft.checks import CODES, not_run, running
 from json_regress_sft.checks.base import SEVERITIES
 from json_regress_sft.checks.hits import DOCUMENT, NO_TOKEN
 from json_regress_sft.contract import CONTRACTS, ROLES, SHIFTED
@@ -70,6 +70,12 @@ def build_report(audit: Audit) -> dict[str, Any]:
         ],
         "layout": _layout(audit),
         "checks_not_run": checks_not_run(audit),
+        "not_run_because": not_run_because(audit),
+        "facts": [
+            {"topic": topic, "text": text}
+            for check in (running(plan) if is_audited else ())
+            for topic, text in check.facts(audit.overview)
+        ],
     }
     if is_audited and summary.sample_count and not totals["total", "uncounted"]:
         report["prediction_targets"] = totals["total", "targets"]
@@ -127,4 +133,12 @@ def _assumptions(audit: Audit) -> Iterator[str]:
 
 
 def checks_not_run(audit: Audit) -> list[str]:
-    return not_run(audit.plan, audit.found_no_answer)
+    return list(not_run(audit.overview))
+
+
+def not_run_because(audit: Audit) -> list[dict[str, Any]]:
+    """The codes of `checks_not_run`, grouped by the reason."""
+    codes: dict[str, list[str]] = {}
+    for code, reason in not_run(audit.overview).items():
+        codes.setdefault(reason, []).append(code)
+    return [{"reason": reason, "codes": names} for reason, names in codes.items()]

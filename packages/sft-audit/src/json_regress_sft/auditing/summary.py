@@ -5,13 +5,14 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from json_regress_sft.auditing.index import BatchRecord
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks import CODE_NAMES, CODES, RANK
+from json_regress_sft.checks import CHECKS, CODE_NAMES, CODES, RANK, running
+from json_regress_sft.checks.base import Check
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.contract import ROLES, UNKNOWN
 from json_regress_sft.data.rows import IDS, LABELS, LOSS_MASKS, MASK
@@ -51,6 +52,8 @@ class Summary:
     examples: dict[str, list[Finding]] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
     records: list[BatchRecord] = field(default_factory=list)
+    gathered: dict[str, Any] = field(default_factory=dict)
+    """By the name of the check that gathered it."""
 
     @property
     def sample_count(self) -> int:
@@ -82,6 +85,9 @@ class Summary:
         """Append a batch."""
         for code in hits:
             self.flag(code, hits[code], self.sample_count)
+        for check in running(plan):
+            self.counts.update({(check.name, key): int(n) for key, n in check.count(batch, plan).items()})
+            self._merge(check, check.gather(batch, plan))
         lengths, labels, targets = (
             batch.rows.arrays[IDS].lengths,
             batch.tokens.label_counts,
@@ -110,8 +116,14 @@ class Summary:
         for code, examples in later.examples.items():
             self._keep(code, list(moved(examples)), iter(()))
         self.samples += later.samples[: MAX_SAMPLES - len(self.samples)]
+        for check in CHECKS:
+            self._merge(check, later.gathered.get(check.name))
         self.counts.update(later.counts)
         self.records += later.records
+
+    def _merge(self, check: Check, later: Any) -> None:
+        if later is not None:
+            self.gathered[check.name] = check.merge(self.gathered.get(check.name), later, self.sample_count)
 
     def _keep(self, code: str, examples: list[Finding], findings: Iterator[Finding]) -> None:
         self.examples[code] = sorted(self.examples.get(code, []) + examples)[:MAX_EXAMPLES]
@@ -168,4 +180,5 @@ def _by_role(batch: Batch) -> dict[tuple[str, str], int]:
         ("total", "text"): len(tokens.ids) - batch.padding.total,
         ("total", "roleless"): (batch.roleless - batch.padding).total,
         ("total", "answers"): answers,
+        ("total", "turns"): 0 if batch.turns is None else int((batch.turns.roles != UNKNOWN).sum()),
     }

@@ -26,28 +26,32 @@ RANK = {name: rank for rank, name in enumerate(CODES)}
 
 
 def check_batch(batch: Batch, plan: Plan) -> dict[str, Hits]:
-    found = (each for check in CHECKS if check.can_run(plan) for each in check.in_batch(batch, plan))
+    found = (each for check in running(plan) for each in check.in_batch(batch, plan))
     return {code.name: hits for code, hits in found if hits}
 
 
 def take_notes(batch: Batch, plan: Plan) -> dict[str, Any]:
-    notes = {check.name: check.note(batch, plan) for check in CHECKS if check.can_run(plan)}
+    notes = {check.name: check.note(batch, plan) for check in running(plan)}
     return {name: note for name, note in notes.items() if note is not None}
 
 
 def check_dataset(overview: Overview) -> dict[str, Hits]:
-    found = (each for check in CHECKS if check.can_run(overview.plan) for each in check.in_dataset(overview))
+    found = (each for check in running(overview.plan) for each in check.in_dataset(overview))
     return {code.name: hits for code, hits in found if hits}
 
 
-def not_run(plan: Plan, found_no_answer: bool) -> list[str]:
-    """The codes of the checks that lacked their evidence."""
-    return [
-        name
+def running(plan: Plan) -> list[Check]:
+    return [check for check in CHECKS if check.can_run(plan)]
+
+
+def not_run(dataset: Overview) -> dict[str, str]:
+    """The codes of the checks that lacked their evidence, each with the reason."""
+    return {
+        name: needs.why_not(dataset)
         for name, code in CODES.items()
         if (needs := code.check.needs)
-        and (not needs.is_known(plan) or (needs.needs_an_answer and found_no_answer))
-    ]
+        and (not needs.is_known(dataset.plan) or (needs.needs_an_answer and dataset.found_no_answer))
+    }
 
 
 def require_acceptable(names: Iterable[str]) -> None:

@@ -51,7 +51,10 @@ def audit_page(audit: Audit, report: Mapping[str, Any], title: str) -> str:
     blocks += _figures(report)
     blocks.append(
         Text(
-            [f"{label.capitalize()}: {text}." for label, text in wording.reading(report)],
+            [
+                f"{label.capitalize()}: {text}."
+                for label, text in (*wording.facts(report), *wording.reading(report))
+            ],
             "How the input was read",
         )
     )

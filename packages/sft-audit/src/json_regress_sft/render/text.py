@@ -9,6 +9,7 @@ from json_regress.terminal import counted, paint, printable
 from json_regress_sft.auditing.engine import Audit
 from json_regress_sft.auditing.summary import Finding
 from json_regress_sft.checks import CODES
+from json_regress_sft.checks.base import Place
 from json_regress_sft.render import wording
 from json_regress_sft.render.views import revisit
 
@@ -36,13 +37,28 @@ def render(lines: Iterable[Line], colour: bool = False) -> str:
     return "".join(paint(printable(text), *(styles if colour else ())) + "\n" for text, styles in lines)
 
 
-def excerpts(audit: Audit, examples: Mapping[str, Finding]) -> dict[str, str]:
-    """For each code, the text around one finding, with the offending tokens in «»."""
+class Excerpt(NamedTuple):
+    """One finding in its row."""
+
+    text: str = ""
+    """The text around it, with the offending tokens in «»."""
+    detail: str | None = None
+    """What the tokens are, and what they should be."""
+
+
+def excerpts(audit: Audit, examples: Mapping[str, Finding]) -> dict[str, Excerpt]:
+    """Read the samples of these findings, one for each code, a second time."""
     found = {}
+    tokenizer = audit.vocabulary.tokenizer
     for ordinal, viewer in revisit(audit, [example.sample for example in examples.values()]):
         for example in (example for example in examples.values() if example.sample == ordinal):
-            code = example.code
-            found[code] = _excerpt(viewer.sample([viewer.focus(example)], _REACH), code)
+            code, detail = CODES[example.code], None
+            if tokenizer and viewer.batch.tokens.audited[viewer.row]:
+                position = int(viewer.batch.tokens.starts[viewer.row]) + max(example.token, 0)
+                place = Place(viewer.batch, audit.plan, tokenizer, viewer.row, position)
+                detail = code.check().detail(code, place)
+            around = viewer.sample([viewer.focus(example)], _REACH)
+            found[code.name] = Excerpt(_excerpt(around, code.name), detail)
     return found
 
 
@@ -72,25 +88,33 @@ def _excerpt(sample: Sample, code: str) -> str:
     return joint.join(parts)
 
 
-def _headline(status: str, text: str) -> Line:
-    return Line(f"{status.upper()}  {text}", ("bold", _STATUS_STYLES[status]))
+def _headline(report: Mapping[str, Any], text: str) -> Line:
+    if skipped := report["checks_not_run"]:
+        text += f"; {counted(len(skipped), 'check')} not run"
+    return Line(f"{report['status'].upper()}  {text}", ("bold", _STATUS_STYLES[report["status"]]))
 
 
-def _cause(cause: wording.Cause, example: Mapping[str, Any] | None, excerpt: str) -> Iterator[Line]:
+def _facts(report: Mapping[str, Any]) -> Iterator[Line]:
+    return (Line(f"  {label}: {text}") for label, text in wording.facts(report))
+
+
+def _cause(cause: wording.Cause, example: Mapping[str, Any] | None, excerpt: Excerpt) -> Iterator[Line]:
     yield Line("")
     yield Line(f"{cause.severity}  {cause.code}  {cause.extent}", ("bold", _SEVERITY_STYLES[cause.severity]))
     yield Line(f"  {example['message'] if example else CODES[cause.code].message}")
-    if example and (example["sample_id"] or excerpt):
-        yield Line(f"  in {wording.place(example)}" + (f": {excerpt}" if excerpt else ""))
+    if example and (example["sample_id"] or excerpt.text):
+        yield Line(f"  in {wording.place(example)}" + (f": {excerpt.text}" if excerpt.text else ""))
+    if excerpt.detail:
+        yield Line(f"  {excerpt.detail}")
     if cause.severity != "accepted":
         yield Line(f"  fix: {CODES[cause.code].fix}", ("cyan",))
 
 
-def audit_lines(report: Mapping[str, Any], excerpts: Mapping[str, str]) -> Iterator[Line]:
+def audit_lines(report: Mapping[str, Any], excerpts: Mapping[str, Excerpt]) -> Iterator[Line]:
     counts = (f"{counted(report[f'{kind}_count'], kind)}" for kind in ("error", "warning", "unknown"))
     size = f"{counted(report['sample_count'], 'sample')}, {counted(report['token_count'], 'token')}"
     yield _headline(
-        report["status"],
+        report,
         f"sft audit  {size}: {', '.join(counts) if report['finding_counts'] else 'no findings'}",
     )
     roles = ", ".join(f"{role} {count:,}" for role, count in report.get("targets_by_role", {}).items())
@@ -98,15 +122,16 @@ def audit_lines(report: Mapping[str, Any], excerpts: Mapping[str, str]) -> Itera
         f"  declared labels: {report['supervised_tokens']:,}; prediction targets: {wording.targets(report)}"
     )
     yield Line(targets_text + (f" ({roles})" if roles else ""))
+    yield from _facts(report)
     for cause in wording.causes(report["finding_counts"], report["sample_count"], report["accepted"]):
-        yield from _cause(cause, report["examples"][cause.code][0], excerpts.get(cause.code, ""))
+        yield from _cause(cause, report["examples"][cause.code][0], excerpts.get(cause.code, Excerpt()))
     yield Line("")
     yield from (Line(f"{label}: {text}", ("dim",)) for label, text in wording.reading(report))
 
 
-def comparison_lines(report: Mapping[str, Any], excerpts: Mapping[str, str]) -> Iterator[Line]:
+def comparison_lines(report: Mapping[str, Any], excerpts: Mapping[str, Excerpt]) -> Iterator[Line]:
     new, resolved = report["new_findings_total"], report["resolved_findings_total"]
-    yield _headline(report["status"], f"sft compare  {counted(new, 'new finding')}, {resolved:,} resolved")
+    yield _headline(report, f"sft compare  {counted(new, 'new finding')}, {resolved:,} resolved")
     yield Line(f"  audit: {report['before_status']} before, {report['after_status']} after")
     yield Line(
         f"  declared labels: {report['before_supervised']:,} before, {report['after_supervised']:,} after"
@@ -116,18 +141,17 @@ def comparison_lines(report: Mapping[str, Any], excerpts: Mapping[str, str]) -> 
     for sample in itertools.islice(differing, _MAX_LISTED):
         labels = f"{sample['before_supervised']:,} labels, then {sample['after_supervised']:,}"
         yield Line(f"    {sample['change']} {wording.place(sample)}: {labels}")
+    yield from _facts(report)
     counts = report["sample_counts"]
     total = sum(counts.values())
     for cause in wording.causes(report["new_finding_counts"], total - counts["removed"], report["accepted"]):
-        yield from _cause(cause, report["new_examples"][cause.code], excerpts.get(cause.code, ""))
+        yield from _cause(cause, report["new_examples"][cause.code], excerpts.get(cause.code, Excerpt()))
     notes = [
         f"resolved: {cause.code}  {cause.extent}"
         for cause in wording.causes(report["resolved_finding_counts"], total - counts["added"], [])
     ]
     if report["ids_generated"]:
         notes.append(f"note: {wording.GENERATED_IDS}")
-    if report["checks_not_run"]:
-        notes.append(f"not run: {', '.join(report['checks_not_run'])}")
     if notes:
         yield from map(Line, ["", *notes])
 

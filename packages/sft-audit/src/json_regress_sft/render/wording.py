@@ -11,6 +11,7 @@ GENERATED_IDS = (
     "ids were generated from row numbers: they pair the right samples only if no row was added, "
     "removed or moved"
 )
+_MAX_NAMED = 4
 _WAYS = {
     ("roles", "declared"): "declared spans",
     ("roles", "template"): "the chat template",
@@ -57,7 +58,7 @@ def place(finding: Mapping[str, Any]) -> str:
 
 
 def reading(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """How the input was read, what was assumed and what was not checked, as (label, text)."""
+    """How the input was read and what was assumed, as (label, text)."""
     layout = report["layout"]
     parts = [", ".join(layout["formats"]), f"policy {','.join(report['allowed_roles'])}"]
     for topic in ("roles", "sources"):
@@ -71,11 +72,17 @@ def reading(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if "template_problem" in layout:
         yield "template", layout["template_problem"]
     yield from (("assumed", assumption) for assumption in layout["assumptions"])
-    if skipped := report["checks_not_run"]:
-        # The last code needs the most, and what gives it its evidence gives the others theirs.
-        evidence = CODES[skipped[-1]].check.needs
-        assert evidence is not None
-        yield "not run", f"{', '.join(skipped)} (for want of {evidence.given_by})"
+
+
+def facts(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """What was not checked, and what is worth knowing although it is no fault, as (label, text)."""
+    for group in report["not_run_because"]:
+        codes = group["codes"]
+        named = ", ".join(codes[:_MAX_NAMED])
+        if len(codes) > _MAX_NAMED:
+            named += f" and {len(codes) - _MAX_NAMED} more"
+        yield "not run", f"{named} ({group['reason']})"
+    yield from ((fact["topic"], fact["text"]) for fact in report.get("facts", ()))
 
 
 def changes(report: Mapping[str, Any]) -> str:

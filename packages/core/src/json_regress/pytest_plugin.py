@@ -1,14 +1,20 @@
-"""The `regress` fixture. pytest imports this at every start, so the work is imported on first use."""
+"""The `regress` fixture, and the record of a run that says which baselines no test used.
 
-from typing import TYPE_CHECKING
+pytest imports this at every start, so the work is imported on first use.
+"""
+
+import os
+import shlex
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
     from json_regress.engine.baselines import Regress
 
-# A test's user properties travel back from xdist workers, so they carry what it changed.
-_CHANGE = "json-regress baseline"
+FOLDER = "__regress__"
+_PLUGIN_NAME = "json-regress-run"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -16,7 +22,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--regress-update", action="store_true", help="write baselines that are missing or differ"
     )
+    group.addoption("--regress-prune", action="store_true", help="delete baselines that no test used")
     group.addoption("--regress-repro", metavar="DIR", help="leave a replayable bundle there for each failure")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(Run(), _PLUGIN_NAME)
 
 
 @pytest.fixture
@@ -25,23 +36,92 @@ def regress(request: pytest.FixtureRequest) -> "Regress":
     from json_regress.engine.baselines import Regress
 
     config, node = request.config, request.node
+    run = config.pluginmanager.get_plugin(_PLUGIN_NAME)
+    assert isinstance(run, Run)
     repro = config.getoption("--regress-repro")
-    classes = [parent.name for parent in node.listchain() if isinstance(parent, pytest.Class)]
+    node_id = config.cwd_relative_nodeid(node.nodeid)
     return Regress(
-        folder=request.path.parent / "__regress__" / request.path.stem,
-        test=".".join([*classes, node.name]),
+        folder=request.path.parent / FOLDER / request.path.stem,
+        test=_qualified(node, node.name),
         update=config.getoption("--regress-update"),
         repro=config.invocation_params.dir / repro if repro else None,
-        on_change=lambda change: node.user_properties.append((_CHANGE, change)),
+        accept=f"pytest --regress-update {shlex.quote(node_id)}",
+        on_use=lambda path: run.used.add(str(path)),
+        on_change=run.changes.add,
     )
 
 
-def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
-    if not terminalreporter.config.getoption("--regress-update"):
-        return
-    reports = (report for group in terminalreporter.stats.values() for report in group)
-    properties = (pair for report in reports for pair in getattr(report, "user_properties", ()))
-    changes = sorted({change for name, change in properties if name == _CHANGE})
-    terminalreporter.section("json-regress baselines")
-    for line in changes or ["nothing changed"]:
-        terminalreporter.line(line)
+def _qualified(item: pytest.Item, name: str) -> str:
+    classes = [parent.name for parent in item.listchain() if isinstance(parent, pytest.Class)]
+    return ".".join([*classes, name])
+
+
+class Run:
+    """What one run of pytest collected, finished and used. Under xdist, the workers' records are merged.
+
+    Paths are absolute, and each test is `(its module's path, its function's name, its node id)`.
+    """
+
+    def __init__(self) -> None:
+        self.folders: set[str] = set()
+        """The `__regress__` folders in the directories that were collected."""
+        self.modules: set[str] = set()
+        self.incomplete_modules: set[str] = set()
+        """Those in which something was skipped or failed while it was collected."""
+        self.collected: set[tuple[str, str, str]] = set()
+        self.passed: set[str] = set()
+        self.cut_short: set[str] = set()
+        """Tests of which some part was skipped or failed, so that they may not have reached every check."""
+        self.used: set[str] = set()
+        self.changes: set[str] = set()
+        self._lines: list[str] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if not report.passed:
+            self.incomplete_modules.add(str(collector.path))
+        elif type(collector) is pytest.Module:
+            self.modules.add(str(collector.path))
+        elif not isinstance(collector, pytest.Class) and os.path.isdir(collector.path / FOLDER):
+            self.folders.add(str(collector.path / FOLDER))
+        return report
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if self.folders:
+            function = _qualified(item, getattr(item, "originalname", item.name))
+            self.collected.add((str(item.path), function, item.nodeid))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        # This runs in the process that ran the test, so an outcome is never recorded without what it used.
+        report = yield
+        if not report.passed:
+            self.cut_short.add(report.nodeid)
+        elif report.when == "call":
+            self.passed.add(report.nodeid)
+        return report
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        for name, entries in getattr(node, "workeroutput", {}).get(_PLUGIN_NAME, {}).items():
+            getattr(self, name).update(entries)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if (output := getattr(session.config, "workeroutput", None)) is not None:
+            output[_PLUGIN_NAME] = {name: kept for name, kept in vars(self).items() if isinstance(kept, set)}
+            return
+        self._lines = [line for change in sorted(self.changes) for line in change.split("\n")]
+        if self.folders:
+            from json_regress.engine.pruning import review_baselines
+
+            self._lines += review_baselines(self, session.config, exitstatus)
+
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        options = terminalreporter.config.option
+        if self._lines or options.regress_update or options.regress_prune:
+            terminalreporter.section("json-regress baselines")
+            for line in self._lines or ["nothing changed"]:
+                terminalreporter.line(line)

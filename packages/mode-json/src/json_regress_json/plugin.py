@@ -86,6 +86,15 @@ def json_regress_store(source: Source, rules: "JsonRules") -> Stored | None:
 
 
 @hookimpl
+def json_regress_update(expected: Source, actual: Source, rules: "JsonRules") -> Stored | None:
+    if rules.mode == "values" or has_types(expected) or has_types(actual):
+        return None
+    from json_regress_json.update import update
+
+    return update(expected, actual, rules)
+
+
+@hookimpl
 def json_regress_redact(source: Source, other: Source | None, rules: "JsonRules") -> Stored | None:
     if rules.mode == "values" or has_types(source) or (other is not None and has_types(other)):
         from json_regress_json.values import stored

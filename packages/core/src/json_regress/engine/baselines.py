@@ -25,21 +25,41 @@ from json_regress.replay.pack import can_bundle, pack
 from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
 from json_regress.reporting.summary import summarise
-from json_regress.terminal import printable
+from json_regress.terminal import counted, printable
 
 _MAX_NAME = 120
+_CHANGES_SHOWN = 12
 
 
 class Regress:
-    """What the `regress` fixture gives a test."""
+    """What the `regress` fixture gives a test.
+
+    Args:
+        folder: Where the test's baselines lie.
+        test: The test's name, after those of its classes.
+        update: Whether to write baselines that are missing or differ.
+        repro: The folder for failure bundles, if any.
+        accept: The command that updates this test's baselines.
+        on_use: Told the path, less its suffix, of each baseline that the test asks for.
+        on_change: Told what was written or removed, in lines that are safe to print.
+    """
 
     def __init__(
-        self, folder: Path, test: str, update: bool, repro: Path | None, on_change: Callable[[str], None]
+        self,
+        folder: Path,
+        test: str,
+        update: bool,
+        repro: Path | None,
+        accept: str,
+        on_use: Callable[[Path], None],
+        on_change: Callable[[str], None],
     ) -> None:
         self._folder = folder
         self._test = test
         self._update = update
         self._repro = repro
+        self._accept = accept
+        self._on_use = on_use
         self._on_change = on_change
         self._names: set[str | None] = set()
 
@@ -58,10 +78,10 @@ class Regress:
             if name in self._names:
                 raise Failure("usage_error", "each value that one test checks needs a `name` of its own")
             self._names.add(name)
+            stem = _file_stem(self._test, name)
+            self._on_use(self._folder / stem)
             with scratch_folder() as scratch:
-                return self._check(
-                    value, resolver_from(rules, overrides), _file_stem(self._test, name), scratch
-                )
+                return self._check(value, resolver_from(rules, overrides), stem, scratch)
         except Failure as failure:
             report = failure_report(failure)
         _fail(report, [])
@@ -86,14 +106,20 @@ class Regress:
             return comparison.report
         if comparison and not self._update:
             steps = [f"baseline: {comparison.expected.name}", *self._leave_bundle(comparison, stem)]
-            _fail(comparison.report, [*steps, "if the change is meant: pytest --regress-update"])
+            _fail(comparison.report, [*steps, f"if the change is meant: {self._accept}"])
         if not self._update:
             cause = f"the baseline is of another kind, {others[0].name}" if others else "there is no baseline"
-            raise _baseline(path).failure("io_error", f"{cause}; write it with pytest --regress-update")
-        report = self._write(_baseline(path), _without_ignored(actual, resolver, scratch), actual, resolver)
+            raise _baseline(path).failure("io_error", f"{cause}; write it with {self._accept}")
+        content, changes = actual, []
+        if comparison:
+            changes = summarise(comparison.report)[1:]
+            if comparison.expected.path == path:
+                content = _changed_baseline(comparison, scratch) or actual
+        content = _without_ignored(content, resolver, scratch)
+        report = self._write(_baseline(path), content, actual, resolver, changes)
         for other in others:
             other.unlink()
-            self._on_change(printable(f"removed {_shown(other)}"))
+            self._on_change(printable(f"removed {shown_path(other)}"))
         return report
 
     def _take_out_ignored(self, match: Comparison, scratch: Path) -> None:
@@ -105,9 +131,12 @@ class Regress:
         baseline = match.expected
         redacted = _without_ignored(baseline, match.resolver, scratch)
         if redacted is not baseline and redacted.read_bytes() != baseline.read_bytes():
-            self._write(baseline, redacted, match.actual, match.resolver)
+            changes = ["  took out what the rules ignore"]
+            self._write(baseline, redacted, match.actual, match.resolver, changes)
 
-    def _write(self, baseline: Source, content: Source, actual: Source, resolver: Resolver) -> Report:
+    def _write(
+        self, baseline: Source, content: Source, actual: Source, resolver: Resolver, changes: list[str]
+    ) -> Report:
         """Make `content` the baseline, unless it would be one that the value does not match."""
         __tracebackhide__ = True
         assert baseline.path is not None
@@ -117,16 +146,15 @@ class Regress:
         verb = "updated" if baseline.path.exists() else "created"
         baseline.path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(baseline.path, content.chunks())
-        self._on_change(printable(f"{verb} {baseline.name}"))
+        lines = [printable(f"{verb} {baseline.name}"), *changes[:_CHANGES_SHOWN]]
+        if len(changes) > _CHANGES_SHOWN:
+            lines.append(f"  and {counted(len(changes) - _CHANGES_SHOWN, 'more line')}: see the file's diff")
+        self._on_change("\n".join(lines))
         return report
 
     def _baselines_of(self, stem: str) -> list[Path]:
         """The files that this check may have written. Notes and backups beside them are the user's."""
-        suffixes = {".json"}
-        for name in MODES.names():
-            with contextlib.suppress(Failure):
-                suffixes.update(load_mode(name).call("stored_suffixes", list) or ())
-        paths = (self._folder / (stem + suffix) for suffix in sorted(suffixes))
+        paths = (self._folder / (stem + suffix) for suffix in baseline_suffixes())
         return [path for path in paths if path.is_file()]
 
     def _leave_bundle(self, comparison: Comparison, stem: str) -> list[str]:
@@ -138,11 +166,36 @@ class Regress:
             write_new({path: pack(comparison)})
         except Failure as failure:
             return [f"no bundle: {failure.message}"]
-        return [f"replay it: json-regress replay {shlex.quote(_shown(path))}"]
+        return [f"replay it: json-regress replay {shlex.quote(shown_path(path))}"]
+
+
+def baseline_suffixes() -> list[str]:
+    """The suffixes under which the installed modes store values."""
+    suffixes = {".json"}
+    for name in MODES.names():
+        with contextlib.suppress(Failure):
+            suffixes.update(load_mode(name).call("stored_suffixes", list) or ())
+    return sorted(suffixes)
+
+
+def _changed_baseline(mismatch: Comparison, scratch: Path) -> Source | None:
+    """The baseline with only the changes that the value needs, if the mode can make those."""
+    if mismatch.report.status != "mismatch":
+        return None
+    expected, actual = mismatch.expected, mismatch.actual
+    resolution = mismatch.resolver.plan([actual]).whole
+    stored = resolution.mode.call("update", Stored, expected=expected, actual=actual, rules=resolution.rules)
+    if stored is None or stored.suffix != _suffix(actual):
+        return None
+    path = scratch / f"changed{stored.suffix}"
+    with resolution.mode.guard():
+        stored.write(path)
+    changed = Source("expected", expected.name, path)
+    return changed if Comparison(changed, actual, mismatch.resolver, Executor(1)).report else None
 
 
 def _baseline(path: Path) -> Source:
-    return Source("expected", _shown(path), path)
+    return Source("expected", shown_path(path), path)
 
 
 def _suffix(file: Source) -> str:
@@ -217,10 +270,15 @@ def _file_stem(test: str, name: str | None) -> str:
     if re.fullmatch(r"[a-z0-9_]+(\[[a-z0-9_.=+-]*\])?(@[a-z0-9_-]+)?", whole) and len(whole) <= _MAX_NAME:
         return whole
     digest = hashlib.sha256(ascii((test, name)).encode()).hexdigest()[:10]
-    return re.sub(r"[^A-Za-z0-9_.=+@\[\]-]+", "_", whole)[:_MAX_NAME] + f"~{digest}"
+    return f"{safe_name(whole)}~{digest}"
 
 
-def _shown(path: Path) -> str:
+def safe_name(name: str) -> str:
+    """How the baselines of a test with this name begin."""
+    return re.sub(r"[^A-Za-z0-9_.=+@\[\]-]+", "_", name)[:_MAX_NAME]
+
+
+def shown_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 

@@ -157,6 +157,14 @@ class ModeHooks:
         """
 
     @_hookspec
+    def json_regress_update(self, expected: Source, actual: Source, rules: Rules) -> Stored | None:
+        """Give the baseline `expected` again, with only the changes that it needs to match `actual`.
+
+        What still matches under the rules stays as it was, so that the diff shows what really changed.
+        Without this hook, on None, or if the result does not match, `actual` replaces the baseline whole.
+        """
+
+    @_hookspec
     def json_regress_stored_suffixes(self) -> list[str] | None:
         """Name the suffixes that `store` can give.
 

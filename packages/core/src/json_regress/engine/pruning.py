@@ -1,0 +1,126 @@
+"""Finding the baselines that no test uses any more, and deleting them on request.
+
+That a run did not use a file proves little: its test may have been skipped, or not asked for. So a file is
+called unused only if every test that could own it ran to its end. Say `test_a.py` has these baselines:
+
+    test_sum.json         test_sum passed, and used it                        kept
+    test_sum@old.json     test_sum passed, and checks no `old` any more       unused
+    test_gone.json        the module was collected whole, and has no such test    unused
+    test_gpu[x].json      some case of test_gpu was skipped                   kept
+    notes.json            no test could have that name                        kept
+"""
+
+import contextlib
+import fnmatch
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+import pytest
+
+from json_regress.engine.baselines import baseline_suffixes, safe_name, shown_path
+from json_regress.terminal import counted, printable
+
+_FILES_NAMED = 20
+
+
+class RunRecord(Protocol):
+    """What `pytest_plugin.Run` has recorded."""
+
+    folders: set[str]
+    modules: set[str]
+    incomplete_modules: set[str]
+    collected: set[tuple[str, str, str]]
+    passed: set[str]
+    cut_short: set[str]
+    used: set[str]
+
+
+def review_baselines(run: RunRecord, config: pytest.Config, exit_status: int) -> list[str]:
+    """Name the unused baselines, or under `--regress-prune` delete them. Returns the lines to print."""
+    prune = config.getoption("--regress-prune")
+    if reason := _why_not_whole(run, config, exit_status):
+        return [f"nothing was pruned: {reason}"] if prune else []
+    unused = sorted(_unused_files(run, config))
+    if prune:
+        return [printable(_delete(path)) for path in unused]
+    lines = [printable(f"unused {shown_path(path)}") for path in unused]
+    if len(lines) > _FILES_NAMED and config.get_verbosity() < 1:
+        lines[_FILES_NAMED:] = [f"and {len(lines) - _FILES_NAMED:,} more, which -v names"]
+    if unused:
+        lines.append(
+            f"{counted(len(unused), 'baseline')} that no test used; to delete: pytest --regress-prune"
+        )
+    return lines
+
+
+def _why_not_whole(run: RunRecord, config: pytest.Config, exit_status: int) -> str | None:
+    if exit_status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        return "the run did not pass"
+    # These two leave tests out before they are collected, so nothing else would show it.
+    is_narrowed = any("::" in argument for argument in config.args) or config.getoption("lf", False)
+    started = run.passed | run.cut_short
+    if is_narrowed or any(node_id not in started for _, _, node_id in run.collected):
+        return "only some of the tests ran"
+    return None
+
+
+def _unused_files(run: RunRecord, config: pytest.Config) -> Iterator[Path]:
+    unfinished: dict[str, set[str]] = defaultdict(set)
+    for module, function, node_id in run.collected:
+        if node_id in run.cut_short:
+            unfinished[module].add(safe_name(function).lower())
+    # Case is folded, since some file systems find a file under either spelling.
+    used = {stem.lower() for stem in run.used}
+    suffixes = baseline_suffixes()
+    for folder in _vouched_folders(run, config):
+        may_be_used = tuple(unfinished[str(_module_of(folder))])
+        for path in folder.iterdir():
+            if (
+                path.suffix not in suffixes
+                or not path.is_file()
+                or not _is_named_as_a_test(path.stem, config)
+            ):
+                continue
+            if str(path.with_suffix("")).lower() not in used and not path.name.lower().startswith(
+                may_be_used
+            ):
+                yield path
+
+
+def _vouched_folders(run: RunRecord, config: pytest.Config) -> Iterator[Path]:
+    """The folder of each module that was collected whole, or that is gone from a tested directory."""
+    asked_for = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
+    for parent in map(Path, run.folders):
+        is_tested = any(parent.parent.resolve().is_relative_to(path) for path in asked_for)
+        stems = {path.stem for path in parent.parent.iterdir() if not path.is_dir()}
+        for folder in parent.iterdir():
+            # A linked folder may hold the baselines of other tests too.
+            if not folder.is_dir() or folder.is_symlink() or parent.is_symlink():
+                continue
+            module = str(_module_of(folder))
+            is_gone = is_tested and folder.name not in stems
+            if is_gone or (module in run.modules and module not in run.incomplete_modules):
+                yield folder
+
+
+def _module_of(folder: Path) -> Path:
+    return folder.parent.parent / f"{folder.name}.py"
+
+
+def _is_named_as_a_test(stem: str, config: pytest.Config) -> bool:
+    """Each of pytest's patterns is a prefix or a glob."""
+    patterns = [*config.getini("python_functions"), *config.getini("python_classes")]
+    return any(fnmatch.fnmatchcase(stem, pattern + "*") for pattern in patterns)
+
+
+def _delete(path: Path) -> str:
+    try:
+        path.unlink()
+    except OSError as error:
+        return f"could not remove {shown_path(path)}: {error.strerror}"
+    with contextlib.suppress(OSError):  # A folder goes only once it is empty.
+        path.parent.rmdir()
+        path.parent.parent.rmdir()
+    return f"removed {shown_path(path)}"

@@ -1,0 +1,202 @@
+"""Updating and pruning baselines, in real pytest runs."""
+
+import difflib
+import shlex
+import shutil
+
+import pytest
+
+from tests.core.support import write
+
+TESTS = """
+import os, pytest
+
+def test_kept(regress):
+    regress(1)
+    regress(2, name="second")
+
+@pytest.mark.parametrize("word", ["a", "B/c"])
+def test_moody(regress, word):
+    regress(word)
+    mood = os.environ.get("MOOD")
+    if mood and word != "a":
+        {"skip": pytest.skip, "xfail": pytest.xfail, "fail": pytest.fail, "exit": pytest.exit}[mood]("why")
+    regress(word, name="late")
+
+class TestGroup:
+    def test_inner(self, regress):
+        regress(3)
+"""
+ORPHANS = {"test_a/test_gone.json", "test_a/test_kept@old.npy", "test_deleted/test_x.json"}
+OWN_FILES = {"test_a/test_kept.md", "test_a/rules.json", "test_a/test_gone.bak"}
+
+
+@pytest.fixture
+def suite(pytester, monkeypatch):
+    """Runs pytest, and gives the baselines that the run deleted."""
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    folder = pytester.path / "__regress__"
+
+    def files():
+        return {path.relative_to(folder).as_posix() for path in folder.glob("*/*")}
+
+    def run(*options):
+        before = files()
+        run.result = pytester.runpytest_subprocess(*options)
+        return before - files()
+
+    write(pytester.path, {"test_a.py": TESTS, "test_b.py": "def test_b(regress):\n    regress(0)\n"})
+    run("--regress-update")
+    write(folder, dict.fromkeys(ORPHANS | OWN_FILES, "1"))
+    return run
+
+
+@pytest.mark.parametrize("options", [[], ["-n", "2"]], ids=["alone", "xdist"])
+def test_a_whole_run_names_unused_baselines_and_prunes_them_on_request(suite, pytester, options):
+    assert suite(*options) == set()
+    named = [line for line in suite.result.outlines if line.startswith("unused ")]
+    assert (suite.result.ret, named) == (0, [f"unused __regress__/{name}" for name in sorted(ORPHANS)])
+
+    assert suite("--regress-prune", *options) == ORPHANS
+    assert not (pytester.path / "__regress__/test_deleted").exists()
+
+
+def test_a_partial_run_prunes_nothing(suite):
+    for options in (
+        ["-k", "kept"],
+        ["-k", "kept", "-n", "2"],
+        ["test_a.py::test_kept"],
+        ["--deselect", "test_a.py::TestGroup"],
+        ["--collect-only"],
+        ["--setup-only"],
+        ["--lf"],
+    ):
+        assert suite("--regress-prune", *options) == set(), options
+        suite.result.stdout.fnmatch_lines(["nothing was pruned: only some of the tests ran"])
+
+
+def test_a_run_of_some_modules_vouches_only_for_those(suite):
+    assert suite("--regress-prune", "test_b.py") == set()
+    assert suite("--regress-prune", "--ignore", "test_a.py") == {"test_deleted/test_x.json"}
+    assert suite("--regress-prune", "test_a.py") == ORPHANS - {"test_deleted/test_x.json"}
+
+
+@pytest.mark.parametrize(
+    ("mood", "options", "pruned"),
+    [
+        ("skip", [], ORPHANS),
+        ("skip", ["-n", "2"], ORPHANS),
+        ("xfail", [], ORPHANS),
+        ("fail", [], set()),
+        ("fail", ["-n", "2"], set()),
+        ("exit", [], set()),
+    ],
+)
+def test_a_test_that_stops_early_keeps_its_baselines(suite, monkeypatch, mood, options, pruned):
+    monkeypatch.setenv("MOOD", mood)
+    assert suite("--regress-prune", *options) == pruned
+
+
+def test_a_module_that_is_skipped_keeps_its_baselines(suite, pytester):
+    write(pytester.path, {"test_a.py": "import pytest\npytest.importorskip('not_installed')\n" + TESTS})
+    assert suite("--regress-prune") == {"test_deleted/test_x.json"}
+
+
+def test_a_failure_ends_with_the_command_that_accepts_it(suite, pytester):
+    write(pytester.path, {"test_a.py": TESTS.replace("regress(word)", "regress(word * 2)")})
+    suite("-k", "B")
+    last = [line for line in suite.result.outlines if line.startswith("E ")][-1]
+    program, *options = shlex.split(last.partition("if the change is meant: ")[2])
+
+    suite(*options)
+
+    assert program == "pytest"
+    suite.result.assert_outcomes(passed=1)
+    suite.result.stdout.fnmatch_lines(["updated *test_moody*", '*expected "B/c"*actual "B/cB/c"'])
+
+
+CHECK = """
+import json, pathlib
+RULES = dict(
+    tolerances=[{"path": "$..score", "absolute": 0.1}],
+    matchers=[{"path": "/id", "type": "string"}],
+    arrays=[{"path": "/hits", "match": "key", "keys": ["n"]}, {"path": "/tags", "match": "unordered"}],
+    allow_extra=["/extra"],
+)
+def test_one(regress):
+    regress(json.loads(pathlib.Path("value.json").read_text()), **RULES)
+"""
+
+
+def test_an_update_changes_only_the_lines_that_really_changed(pytester):
+    hits = [{"n": 1, "score": 0.5, "title": "a"}, {"n": 2, "score": 0.25, "title": "b"}]
+    first = {"id": "x", "hits": hits, "tags": ["p", "q", "r"], "extra": {"a": 1}, "gone": 1, "z": 1}
+    later = [{"n": 2, "new": 1, "score": 0.26, "title": "B"}, {"n": 1, "score": 0.55, "title": "a"}]
+    second = {"id": "y", "hits": later, "tags": ["r", "s", "p"], "extra": {"a": 1, "b": 2}, "z": 1}
+    baseline = pytester.path / "__regress__/test_it/test_one.json"
+    texts = []
+    for value in (first, second):
+        write(pytester.path, {"test_it.py": CHECK, "value.json": value})
+        result = pytester.runpytest_subprocess("--regress-update")
+        texts.append(baseline.read_text().splitlines())
+
+    changed = [line[0] + line[1:].strip() for line in difflib.ndiff(*texts) if line[0] in "+-"]
+    assert sorted(changed) == sorted(
+        ['-"gone": 1,', '+"new": 1,', '-"title": "b"', '+"title": "B"', '-"q",', '+"s",']
+    )
+    result.stdout.fnmatch_lines(["updated *test_one.json", "*/gone*", '*/hits/1/title*expected "b"*'])
+
+
+def test_an_update_keeps_the_untouched_lines_of_a_file_of_json_lines(pytester):
+    source = """
+import pathlib
+def test_one(regress):
+    regress(pathlib.Path("rows.jsonl"), tolerances=[{"path": "$[*].x", "absolute": 0.1}])
+"""
+    write(pytester.path, {"test_it.py": source, "rows.jsonl": '{"x": 1.00}\n{"x": 2.00, "k": "a"}\n'})
+    pytester.runpytest_subprocess("--regress-update")
+    write(pytester.path, {"rows.jsonl": '{"x": 1.05}\n{"x": 2.05, "k": "b"}\n{"x": 3}\n'})
+    pytester.runpytest_subprocess("--regress-update")
+
+    updated = (pytester.path / "__regress__/test_it/test_one.jsonl").read_text()
+    assert updated == '{"x": 1.00}\n{"x": 2.00, "k": "b"}\n{"x": 3}\n'
+
+
+GENERATED = """
+import pytest
+from hypothesis import given, settings, strategies as st
+
+VALUES = st.recursive(
+    st.sampled_from([None, 1, 2.5, "a", "]\\\\\\",:"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abc"), inner),
+    max_leaves=8,
+)
+CASES = []
+
+@settings(max_examples=60, derandomize=True, database=None)
+@given(VALUES, VALUES, st.sampled_from([[], [{"path": "$..*", "match": "aligned"}]]))
+def collect(first, second, arrays):
+    CASES.append(([first, first], [second, first], arrays))
+
+collect()
+
+@pytest.mark.parametrize("number", range(len(CASES)))
+def test_any(regress, number):
+    regress(CASES[number][SIDE], arrays=CASES[number][2])
+"""
+
+
+def test_without_tolerances_an_updated_baseline_is_the_one_that_would_be_written_anew(pytester):
+    folder = pytester.path / "__regress__"
+
+    def baselines_of(side):
+        pytester.makepyfile(test_it=f"SIDE = {side}\n{GENERATED}")
+        assert pytester.runpytest_subprocess("--regress-update", "-p", "no:cacheprovider").ret == 0
+        return {path.name: path.read_text() for path in folder.glob("*/*")}
+
+    baselines_of("0")
+    updated = baselines_of("1 # the second")
+    shutil.rmtree(folder)
+
+    assert len(updated) > 30
+    assert updated == baselines_of("1 # the second")

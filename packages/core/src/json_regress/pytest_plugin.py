@@ -39,7 +39,7 @@ def regress(request: pytest.FixtureRequest) -> "Regress":
     run = config.pluginmanager.get_plugin(_PLUGIN_NAME)
     assert isinstance(run, Run)
     repro = config.getoption("--regress-repro")
-    node_id = config.cwd_relative_nodeid(node.nodeid)
+    node_id = str(config.cwd_relative_nodeid(node.nodeid))
     return Regress(
         folder=request.path.parent / FOLDER / request.path.stem,
         test=_qualified(node, node.name),

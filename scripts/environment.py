@@ -11,32 +11,36 @@ CONSTRAINTS = ROOT / "constraints.txt"
 _WITH_TORCH = {"integration", "benchmark"}
 
 
-def prepare(*groups: str) -> Path:
+def prepare(*groups: str, newest: bool = False) -> Path:
     """Install the members, editable, and these dependency groups. Returns the environment's Python.
 
-    torch gets an environment of its own, so that the everyday one stays light. Failing exits 2, which
-    no verdict uses.
+    torch gets an environment of its own, so that the everyday one stays light. So does `newest`, which
+    takes the newest release of each dependency in place of the pinned one. Failing exits 2, which no
+    verdict uses.
     """
     if sys.version_info < (3, 11):  # noqa: UP036
         print("json-regress needs Python 3.11 or later", file=sys.stderr)
         sys.exit(2)
     needs_torch = not _WITH_TORCH.isdisjoint(groups)
-    folder = ROOT / (".venv-torch" if needs_torch else ".venv")
+    folder = ROOT / (".venv-newest" if newest else ".venv-torch" if needs_torch else ".venv")
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     members = sorted(ROOT.glob("packages/*/pyproject.toml"))
     inputs = b"".join(path.read_bytes() for path in (CONSTRAINTS, ROOT / "pyproject.toml", *members))
     stamp = folder / f"ready-{'-'.join(groups)}"
     digest = hashlib.sha256(inputs + os.fsencode(ROOT)).hexdigest()
-    if python.exists() and stamp.exists() and stamp.read_text() == digest:
+    if not newest and python.exists() and stamp.exists() and stamp.read_text() == digest:
         return python
 
     print(f"setting up {folder}", file=sys.stderr)
-    _run(sys.executable, "-m", "venv", folder)
+    _run(sys.executable, "-m", "venv", *(["--clear"] if newest else []), folder)
     # pip, not uv, fetches torch: it follows the user's pip settings, which choose the CPU build.
-    _run(python, "-m", "pip", "install", "-q", "-c", CONSTRAINTS.name, "uv", *["torch"] * needs_torch)
+    first = ["uv", "torch"] if needs_torch else ["uv"]
+    _run(python, "-m", "pip", "install", "-q", "-c", CONSTRAINTS.name, *first)
     wanted = [f"--editable={member.parent.relative_to(ROOT)}" for member in members]
     wanted += [f"--group={group}" for group in groups]
-    _run(python, "-m", "uv", "pip", "install", "-q", "--python", python, "-c", CONSTRAINTS.name, *wanted)
+    if not newest:
+        wanted += ["-c", CONSTRAINTS.name]
+    _run(python, "-m", "uv", "pip", "install", "-q", "--python", python, *wanted)
     stamp.write_text(digest)
     return python
 

@@ -9,17 +9,15 @@ The two words are the probe's parts. The gap between them, and the tail after th
 template's own, and are what `learn` reads.
 """
 
+import datetime
 import json
-import os
 import re
-import subprocess
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.templates.grammar import Ids
+from json_regress_sft.templates.renderer import Renderer, TemplateStopped
 from json_regress_sft.templates.tokenizer import Tokenizer
 
 RENDER_SECONDS = 5
@@ -165,22 +163,13 @@ def _better_form(as_text: dict[str, str], in_parts: dict[str, str]) -> dict[str,
 
 
 def _run_sandbox(templates: Mapping[str, str], cases: list[dict[str, Any]]) -> list[dict[str, str]]:
-    request = {"templates": templates, "cases": cases, "seconds": RENDER_SECONDS}
-    # A new program, never a fork of this one, which may have threads.
-    command = [sys.executable, "-P", os.fspath(Path(__file__).with_name("sandbox.py"))]
-    try:
-        # The child's own limit is on processor time, so that a busy machine does not change the result.
-        done = subprocess.run(
-            command, input=json.dumps(request), capture_output=True, text=True, timeout=RENDER_SECONDS * 12
-        )
-    except subprocess.TimeoutExpired:
-        done = None
-    if done is None or done.returncode < 0:
-        raise Unlearnable(f"the chat template did not finish in {RENDER_SECONDS} seconds")
-    if done.returncode:
-        raise Unlearnable(f"the chat template could not be run: {done.stderr.strip().splitlines()[-1:]}")
-    results: list[dict[str, str]] = json.loads(done.stdout)
-    return results
+    # A fixed day keeps reports the same from one day to the next.
+    with Renderer(templates, datetime.datetime(2025, 1, 1), RENDER_SECONDS) as renderer:
+        try:
+            renderings = renderer.render(cases)
+        except TemplateStopped as stopped:
+            raise Unlearnable(str(stopped)) from None
+    return [{"text": text} if error is None else {"error": error} for text, error in renderings]
 
 
 def common_prefix(sequences: Sequence[Ids]) -> Ids:

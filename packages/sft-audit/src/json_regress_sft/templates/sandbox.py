@@ -1,15 +1,18 @@
-"""Renders a chat template in Jinja's sandbox. This file is run as a program of its own.
+"""Renders a chat template in Jinja's sandbox. This file is run as a program of its own, by `renderer`.
 
 The sandbox keeps a template away from Python, but not from looping or filling memory. A separate
-process can be given a limit on both. It reads a request on standard input, and writes a list with
-`{"text": ...}` or `{"error": ...}` for each set of variables.
+process can be given a limit on both. It reads pickles on standard input: first its settings, and then
+lists of variables. For each set of variables it writes `FRAME`, and then the text or the error.
 """
 
 import contextlib
-import datetime
 import functools
 import json
+import pickle
+import signal
+import struct
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jinja2
@@ -18,60 +21,87 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
+FRAME = struct.Struct("<?Q")
+"""Whether an error follows, and how many bytes it or the text has."""
 _MAX_MEMORY = 1 << 30
-_MAX_TEXT = 50_000
-# A fixed day keeps reports the same from one day to the next.
-_TODAY = datetime.datetime(2025, 1, 1)
+_FREE_TEXT = 50_000
+_MAX_GROWTH = 50
+"""A text may have `_FREE_TEXT` bytes, and so many more for each byte of the conversation."""
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class _Generation(jinja2.ext.Extension):
-    """transformers' `{% generation %}` block, which renders as its body."""
+    """transformers' `{% generation %}` block, which renders as its body and keeps what it sets to itself."""
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Jinja reaches `message.role` only by way of an AttributeError, which is slow.
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
 
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
-def _render(templates: dict[str, str], cases: list[dict[str, Any]]) -> list[dict[str, str]]:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+def _renderer(templates: dict[str, str], today: Any) -> Callable[[dict[str, Any]], bytes]:
+    environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_raise, strftime_now=lambda form: _TODAY.strftime(form))
+    environment.globals.update(raise_exception=_raise, strftime_now=lambda form: today.strftime(form))
     compiled = functools.cache(environment.from_string)
-    results = []
-    for variables in cases:
-        try:
-            # This is how transformers chooses among a tokenizer's named templates.
-            name = "tool_use" if variables["tools"] is not None and "tool_use" in templates else "default"
-            text = compiled(templates[name]).render(variables)
-            if len(text.encode()) > _MAX_TEXT:
-                _raise(f"a short conversation became over {_MAX_TEXT:,} bytes")
-            results.append({"text": text})
-        except Exception as error:
-            results.append({"error": f"{type(error).__name__}: {error}"[:300]})
-    return results
+
+    def render(variables: dict[str, Any]) -> bytes:
+        # This is how transformers chooses among a tokenizer's named templates.
+        name = "tool_use" if variables["tools"] is not None and "tool_use" in templates else "default"
+        text = compiled(templates[name]).render(variables).encode()
+        if len(text) > _FREE_TEXT:
+            given = len(pickle.dumps(variables))
+            if len(text) > (most := _FREE_TEXT + _MAX_GROWTH * given):
+                _raise(f"a conversation of {given:,} bytes became over {most:,}")
+        return text
+
+    return render
+
+
+def _allow(seconds: float) -> None:
+    """Have the system end this process after so much more processor time, whatever it is doing then."""
+    if hasattr(signal, "setitimer"):
+        signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def _main() -> None:
-    request = json.load(sys.stdin)
     with contextlib.suppress(ImportError, ValueError, OSError):
         import resource
 
-        # The limit on time also ends this process if the audit is killed.
-        resource.setrlimit(resource.RLIMIT_CPU, (request["seconds"], request["seconds"]))
         resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY, _MAX_MEMORY))
-    json.dump(_render(request["templates"], request["cases"]), sys.stdout)
+    requests, answers = sys.stdin.buffer, sys.stdout.buffer
+    templates, today, seconds = pickle.load(requests)
+    render = _renderer(templates, today)
+    while requests.peek(1):  # type: ignore[attr-defined]
+        _allow(0)
+        for variables in pickle.load(requests):
+            _allow(seconds)
+            try:
+                failed, text = False, render(variables)
+            except Exception as error:
+                failed, text = True, f"{type(error).__name__}: {error}"[:300].encode(errors="replace")
+            # Each answer is sent at once, so that the reader knows which conversation never ended.
+            answers.write(FRAME.pack(failed, len(text)) + text)
+            answers.flush()
 
 
 if __name__ == "__main__":

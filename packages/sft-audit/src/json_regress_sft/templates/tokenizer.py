@@ -1,5 +1,6 @@
 """A tokenizer with its chat template and special ids, over either API of the tokenizers library."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -41,6 +42,7 @@ class Settings:
 class Tokenizer:
     def __init__(self, backend: Any, settings: Settings) -> None:
         """`backend` is a `tokenizers.Tokenizer` that this object may change."""
+        self._uncompiled = backend
         padding_token = backend.padding["pad_token"] if isinstance(backend.padding, dict) else None
         if hasattr(backend, "compile"):
             # From tokenizers 1.0 on, it is the compiled tokenizer that encodes and decodes.
@@ -81,6 +83,22 @@ class Tokenizer:
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self._backend.encode(text, add_special_tokens=False).ids)
 
+    def encode_batch(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
+        """The ids of each text. The library shares the texts among its own threads."""
+        encode = getattr(self._backend, "encode_batch_fast", None) or self._backend.encode_batch
+        return [encoding.ids for encoding in encode(texts, add_special_tokens=add_special_tokens)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The named tokens go too, since one of them may have come from the backend's padding.
+        return _rebuild, (
+            self._description,
+            dataclasses.replace(self.settings, named_tokens=self.named_tokens),
+        )
+
+    @cached_property
+    def _description(self) -> bytes:
+        return str(self._uncompiled.to_str()).encode()
+
     def pieces(self, ids: list[int]) -> list[str | None]:
         """The text of each token, or None for an id that the tokenizer lacks.
 
@@ -117,3 +135,18 @@ class Tokenizer:
     def _named(self, name: str) -> int | None:
         text = self.named_tokens.get(name)
         return None if text is None else self.id_of(text)
+
+
+_rebuilt: list[tuple[bytes, Tokenizer]] = []
+
+
+def _rebuild(description: bytes, settings: Settings) -> Tokenizer:
+    """A worker gets the tokenizer with each task, and loads it only for the first."""
+    import tokenizers
+
+    for known, tokenizer in _rebuilt:
+        if (known, tokenizer.settings) == (description, settings):
+            return tokenizer
+    tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(description.decode()), settings)
+    _rebuilt[:] = [(description, tokenizer)]
+    return tokenizer

@@ -39,7 +39,10 @@ def regress(request: pytest.FixtureRequest) -> "Regress":
     run = config.pluginmanager.get_plugin(_PLUGIN_NAME)
     assert isinstance(run, Run)
     repro = config.getoption("--regress-repro")
-    node_id = str(config.cwd_relative_nodeid(node.nodeid))
+    # A node id starts from pytest's root directory, which need not be where the user stands.
+    module, start = request.path, config.invocation_params.dir
+    node_id = f"{module.relative_to(start) if module.is_relative_to(start) else module}::"
+    node_id += node.nodeid.partition("::")[2]
     return Regress(
         folder=request.path.parent / FOLDER / request.path.stem,
         test=_qualified(node, node.name),

@@ -10,7 +10,7 @@ from json_regress.executor import Executor
 from json_regress.inputs import JSON_LINES, Source
 from json_regress.plugins.hooks import Calibration, Claim, Command, Stored, Summary
 from json_regress.plugins.manager import Plugin, PluginGroup, hookimpl, hookspec
-from json_regress.reporting.findings import Findings, listed_findings
+from json_regress.reporting.findings import Findings, UnusedRule, listed_findings
 from json_regress.reporting.report import Report
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "Strict",
     "Summary",
     "Tolerance",
+    "UnusedRule",
     "hookimpl",
     "hookspec",
     "listed_findings",

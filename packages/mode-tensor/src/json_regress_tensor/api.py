@@ -7,6 +7,7 @@ from json_regress_tensor.compare.batch import Outcome, Pair, compare_pairs, find
 from json_regress_tensor.compare.calibration import WorstError, calibrate_names, worst_by_name, worst_errors
 from json_regress_tensor.compare.findings import rounded, spell
 from json_regress_tensor.compare.names import Names
+from json_regress_tensor.compare.renaming import suggest_rename
 from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
 from json_regress_tensor.model.dtypes import Array
 from json_regress_tensor.model.tensors import ArrayTensor, Tensor
@@ -37,6 +38,7 @@ __all__ = [
     "one_line",
     "rounded",
     "spell",
+    "suggest_rename",
     "tensor_charts",
     "worst_by_name",
     "worst_errors",

@@ -56,6 +56,11 @@ class NumericRules(Rules, frozen=True, kw_only=True):
         return Tolerances(self.absolute, self.relative)
 
 
+def is_rename_pattern(key: str, value: str) -> bool:
+    """Whether an entry of `rename` has as many `*` on each side. In any other, a `*` is part of a name."""
+    return key.count("*") == value.count("*") > 0
+
+
 class NamedRules(NumericRules, frozen=True, kw_only=True):
     """What the modes take that pair tensors by name, from any framework."""
 
@@ -67,7 +72,8 @@ class NamedRules(NumericRules, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, count in Counter(self.rename.values()).items():
+        exact = (value for key, value in self.rename.items() if not is_rename_pattern(key, value))
+        for name, count in Counter(exact).items():
             if count > 1:
                 raise ValueError(f"rename: {count} tensors would be named {name!r}")
 

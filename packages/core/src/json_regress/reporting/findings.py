@@ -18,6 +18,19 @@ class Finding(msgspec.Struct, frozen=True):
     details: dict[str, Any]
 
 
+class UnusedRule(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An entry of the rules that selected nothing on either side, and so may be misspelt.
+
+    A mode lists these in its statistics under `unused_rules`, also for a match, and the summary names each:
+    `UnusedRule("matchers", "/reqest_id")`.
+    """
+
+    rule: str
+    entry: str
+    """Its path, glob or name, as it was written."""
+    hint: str | None = None
+
+
 class Findings:
     """Add findings in the order in which the report should list them.
 

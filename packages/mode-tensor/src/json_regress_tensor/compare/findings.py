@@ -8,6 +8,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from json_regress.jsontext import shown_value
+from json_regress.plugin import UnusedRule
 from json_regress_tensor.kernel.scan import Sample, Scan
 from json_regress_tensor.model.dtypes import is_whole
 from json_regress_tensor.model.tensors import Setting, Shape, Tensor
@@ -33,6 +34,8 @@ class Attributes(msgspec.Struct, kw_only=True):
     actual: Any = UNSET
     uncompared_members: list[str] | UnsetType = UNSET
     """Only as the statistics of a lone JSON tensor: the members that lie beside it."""
+    unused_rules: list[UnusedRule] | UnsetType = UNSET
+    """Only as the statistics of a lone tensor."""
 
     @property
     def expected_kind(self) -> str:
@@ -84,6 +87,9 @@ class Statistics(msgspec.Struct, kw_only=True):
     total: int
     max_absolute_error: Figure
     uncompared_members: list[str] | UnsetType = UNSET
+    unused_rules: list[UnusedRule] | UnsetType = UNSET
+    suggested_rename: dict[str, str] | UnsetType = UNSET
+    """An entry of `rename` that would pair most of the names that only one side has."""
 
 
 def spell(value: Any) -> Figure:

@@ -13,9 +13,10 @@ import fnmatch
 import glob
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from json_regress.plugin import Failure
+from json_regress.plugin import Failure, UnusedRule
+from json_regress_tensor.compare.renaming import Renamer
 from json_regress_tensor.model.dtypes import is_floating
 from json_regress_tensor.rules import NamedRules, NumericRules, Tolerances
 
@@ -47,6 +48,12 @@ class _Patterns:
     def selects(self, name: str) -> bool:
         return name in self._by_name or self._any_glob.match(name) is not None
 
+    def unused(self, names: Collection[str]) -> list[str]:
+        """The entries that select none of the names."""
+        used = {self._by_name[name] for name in names if name in self._by_name}
+        used.update(pattern for pattern, _, regex in self._globs if any(map(regex.match, names)))
+        return [pattern for pattern in dict.fromkeys(self._by_name.values()) if pattern not in used]
+
     def matching(self, name: str) -> dict[str, float]:
         """Each entry that selects the name, and how closely: by the characters that it spells out."""
         if name in self._by_name:
@@ -63,7 +70,7 @@ class Names:
     """
 
     def __init__(self, rules: NumericRules) -> None:
-        self._renames = rules.rename if isinstance(rules, NamedRules) else {}
+        self._renamer = Renamer(rules.rename if isinstance(rules, NamedRules) else {})
         self._ignored = _Patterns(rules.ignore)
         self._default = rules.tolerances()
         self._overrides = {override.match: override.tolerances() for override in rules.overrides}
@@ -71,7 +78,18 @@ class Names:
 
     def renamed(self, actual_name: str) -> str:
         """The name in `expected` with which a name in `actual` pairs."""
-        return self._renames.get(actual_name, actual_name)
+        return self._renamer.renamed(actual_name)
+
+    def unused(self, names: Collection[str], actual_names: Collection[str] = ()) -> list[UnusedRule]:
+        """The overrides and renames that selected nothing, for the statistics' `unused_rules`.
+
+        Args:
+            names: Those of both sides after renaming, which overrides go by.
+            actual_names: Those of `actual` before renaming.
+        """
+        overrides = self._overridden.unused(names) if self._overrides else []
+        unused = [UnusedRule("overrides", entry) for entry in overrides]
+        return unused + [UnusedRule("rename", entry) for entry in self._renamer.unused(actual_names)]
 
     def ignores(self, name: str) -> bool:
         return self._ignored.selects(name)

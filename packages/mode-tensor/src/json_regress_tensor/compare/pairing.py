@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from json_regress.ordering import natural_order
-from json_regress.plugin import Failure, Source
+from json_regress.plugin import Failure, Source, UnusedRule
 from json_regress_tensor.compare.batch import Pair
 from json_regress_tensor.compare.names import Names
 from json_regress_tensor.formats.reading import Inputs, read_pair
@@ -24,6 +24,7 @@ class Pairing(NamedTuple):
     """For the names that both sides have, in order."""
     ignored: int
     inputs: Inputs
+    unused_rules: list[UnusedRule]
 
 
 def pair_inputs(expected_source: Source, actual_source: Source, rules: TensorRules) -> Pairing:
@@ -35,8 +36,8 @@ def pair_inputs(expected_source: Source, actual_source: Source, rules: TensorRul
         raise lone.failure("invalid_input", f"it is a lone tensor, but {several.name} holds named tensors")
     names = Names(rules)
     ignored: set[str] = set()
-    expected = kept_tensors(expected, {}, names, ignored, expected_source)
-    actual = kept_tensors(actual, rules.rename, names, ignored, actual_source)
+    expected = kept_tensors(expected, names, ignored, expected_source)
+    actual = kept_tensors(actual, names, ignored, actual_source)
     if not expected and not actual:
         if ignored:
             raise Failure("invalid_rules", "ignore: every tensor is left out, so nothing would be compared")
@@ -54,16 +55,20 @@ def pair_inputs(expected_source: Source, actual_source: Source, rules: TensorRul
         for name in order
         if name in expected and name in actual
     }
-    return Pairing(is_lone, order, expected, actual, pairs, len(ignored), inputs)
+    written_names = () if isinstance(inputs.actual, Tensor) else inputs.actual
+    unused = names.unused([name or file for name in (*order, *ignored)], written_names)
+    if rules.pointer and not inputs.follows_pointer:
+        unused.append(UnusedRule("pointer", rules.pointer, "these inputs are compared whole"))
+    return Pairing(is_lone, order, expected, actual, pairs, len(ignored), inputs, unused)
 
 
 def kept_tensors(
-    found: Tensor | dict[str, Tensor], rename: dict[str, str], names: Names, ignored: set[str], source: Source
+    found: Tensor | dict[str, Tensor], names: Names, ignored: set[str], source: Source
 ) -> dict[str, Tensor]:
     """One side's tensors under their new names. Those left out are added to `ignored`."""
     kept = {}
     for old_name, tensor in ({LONE: found} if isinstance(found, Tensor) else found).items():
-        name = rename.get(old_name, old_name)
+        name = names.renamed(old_name) if source.side == "actual" and tensor is not found else old_name
         if names.ignores(name) or (name != old_name and names.ignores(old_name)):
             ignored.add(name)
         elif name in kept:

@@ -25,6 +25,7 @@ from json_regress_tensor.compare.findings import (
     spell,
 )
 from json_regress_tensor.compare.pairing import LONE, Pairing, pair_inputs
+from json_regress_tensor.compare.renaming import suggest_rename
 from json_regress_tensor.rules import TensorRules
 
 
@@ -57,7 +58,13 @@ def compare(
     statistics: Attributes | Statistics = (
         _lone_statistics(pairs[0], outcomes[0]) if pairing.is_lone else _statistics(pairing, outcomes)
     )
-    return msgspec.structs.replace(statistics, uncompared_members=pairing.inputs.passed_over or msgspec.UNSET)
+    if isinstance(statistics, Statistics) and len(pairs) < len(pairing.names) and not rules.rename:
+        statistics.suggested_rename = suggest_rename(pairing.expected, pairing.actual) or msgspec.UNSET
+    return msgspec.structs.replace(
+        statistics,
+        uncompared_members=pairing.inputs.passed_over or msgspec.UNSET,
+        unused_rules=pairing.unused_rules or msgspec.UNSET,
+    )
 
 
 def _lone_statistics(pair: Pair, outcome: Outcome) -> Attributes:

@@ -29,12 +29,15 @@ class Inputs(msgspec.Struct, frozen=True):
     """The members beside a JSON tensor that are not compared, for the summary to name."""
     distribute: bool
     """Whether a side is sharded and both are safetensors, so that workers can share the reading."""
+    follows_pointer: bool
+    """Whether `pointer` chose a part of either side. A lone array and a flat file are read whole."""
 
 
 class _Side(msgspec.Struct, frozen=True):
     source: Source
     is_sharded: bool
     contents: TensorFile
+    follows_pointer: bool
     other_members: Mapping[str, str] = {}
 
 
@@ -54,7 +57,10 @@ def read_pair(expected: Source, actual: Source, rules: TensorRules) -> Inputs:
     else:
         tensors = list(reconcile(sides[0].contents.tensors, sides[1].contents.tensors, rules))
     is_sharded = any(side.is_sharded for side in sides)
-    return Inputs(tensors[0], tensors[1], other_members, distribute=is_sharded and METADATA in sections)
+    distribute = is_sharded and METADATA in sections
+    return Inputs(
+        tensors[0], tensors[1], other_members, distribute, any(side.follows_pointer for side in sides)
+    )
 
 
 def read_file(source: Source, installed: InstalledFormat, steps: list[str]) -> tuple[TensorFile, list[str]]:
@@ -78,14 +84,14 @@ def _read_side(source: Source, rules: TensorRules) -> _Side:
     if source.in_memory:
         if holds_tensors(source):
             root = at_pointer(source.tree.root, rules.pointer_steps(), source)
-            return _Side(source, False, TensorFile(tensors_of(root, source)))
+            return _Side(source, False, TensorFile(tensors_of(root, source)), root is not source.tree.root)
         if isinstance(source.value, list | tuple) and not rules.pointer_steps():
             raise source.failure("invalid_input", "this list has no single dtype: wrap it in numpy.asarray")
     elif installed := format_of(source):
-        contents, _ = read_file(source, installed, rules.pointer_steps())
-        return _Side(source, isinstance(installed.format, builtin.ShardIndex), contents)
+        contents, steps = read_file(source, installed, rules.pointer_steps())
+        return _Side(source, isinstance(installed.format, builtin.ShardIndex), contents, bool(steps))
     tensor, other_members = read_json_tensor(source, rules)
-    return _Side(source, False, TensorFile(tensor), other_members)
+    return _Side(source, False, TensorFile(tensor), True, other_members)
 
 
 def _metadata_texts(contents: TensorFile, sections: Collection[str]) -> dict[str, str]:

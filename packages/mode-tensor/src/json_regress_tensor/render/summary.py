@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from json_regress.canonical import dumps_line
 from json_regress.jsontext import shown_briefly
 from json_regress.plugin import Summary, listed_findings
 from json_regress.terminal import counted
@@ -50,7 +51,9 @@ def _named(report: dict[str, Any], findings: list[dict[str, Any]]) -> Summary:
 
 def _advice(report: dict[str, Any]) -> Iterator[str]:
     findings = report["findings"]
-    if {"missing_tensor", "unexpected_tensor"} <= {finding["code"] for finding in findings}:
+    if entry := report["statistics"].get("suggested_rename"):
+        yield f'if only the names changed, this pairs them: "rename": {dumps_line(entry)}'
+    elif {"missing_tensor", "unexpected_tensor"} <= {finding["code"] for finding in findings}:
         yield 'if only the names changed, pair them: "rename": {"ACTUAL NAME": "EXPECTED NAME"}'
     changed = [finding["details"] for finding in findings if finding["code"] == "dtype_mismatch"]
     if any(may_stand_for(details["expected_dtype"], details["actual_dtype"]) for details in changed):

@@ -23,10 +23,10 @@ def audit_row(row, allowed, unpacked=False):
     elif "position_ids" in row:
         starts = [i for i, position in enumerate(row["position_ids"]) if position == 0]
     count = sum(label != X for label in labels)
-    # Without a mask, a last source of one id and no label is padding; but not a listed one of one token.
-    candidates = (
-        [] if "attention_mask" in row else [i for i in (starts or [])[1:] if i < n - ("seq_lengths" in row)]
-    )
+    # Unless the mask or the spans tell, a last source of one id and no label is padding; but not a listed
+    # one of one token.
+    is_told = "attention_mask" in row and (mask[-1] == 0 or row.get("spans"))
+    candidates = [] if is_told else [i for i in (starts or [])[1:] if i < n - ("seq_lengths" in row)]
     padding_from = next((i for i in candidates if len(set(ids[i:])) == 1 and set(labels[i:]) == {X}), n)
 
     roles, sources, crossing = [[] for _ in ids], [0] * n, set()
@@ -49,9 +49,18 @@ def audit_row(row, allowed, unpacked=False):
         sources = [1] * n
         derived = _without_padding(starts or [0], padding_from, mask)
         crossing = {start for start, _ in derived[1:]}
+        if "position_ids" in row and set(row.get("attention_mask", [9])) <= {0, 1} and not row.get("spans"):
+            found += [("SOURCES_NOT_ISOLATED", start) for start in crossing]
         for start, end in derived if len(derived) > 1 else ():
             if all(label == X for label in labels[max(start, 1) : end]):
                 found.append(("SOURCE_NOT_SUPERVISED", start))
+
+    firsts = {0, *crossing}
+    for is_zero, run in itertools.groupby(range(n), lambda i: mask[i] == 0):
+        run = list(run)
+        is_padding = len({ids[i] for i in run}) == 1 and (run[0] == 0 or firsts & {*run, run[-1] + 1})
+        if is_zero and run[-1] < n - 1 and not is_padding and not row.get("spans"):
+            found += [("ATTENTION_HIDES_TEXT", i) for i in run]
 
     for i in range(n):
         labelled = labels[i] != X

@@ -39,16 +39,16 @@ def check(chats, text, code, **more):
         (f"{ASK}«<think></think>»\n«Lima{END}»", None),
         (f"PADPAD{ASK}«Lima{END}»", None),
         (f"PAD«^PAD»{ASK}«Lima{END}»", "PADDING_SUPERVISED"),
-        (f"{ASK}«Lima{END}»\n{ASK}{END}", None),
+        (f"{ASK}«Lima{END}»\n{ASK}^{END}", "LAST_ANSWER_NOT_TRAINED"),
         (f"{ASK}«Lima»^{END}«\n»", "END_OF_TURN_NOT_SUPERVISED"),
         (f"{ASK}«Lima»^{END}PADPAD", "END_OF_TURN_NOT_SUPERVISED"),
         (f"{ASK}«Lima^.»{ASK}«Lima{END}»", "END_OF_TURN_NOT_SUPERVISED"),
         (f"{ASK}«Lima^.»", "ANSWER_TRUNCATED"),
         (f"{ASK[:-1]}«^\n»", "ANSWER_TRUNCATED"),
-        (f"{ASK}«Lima{END}»\n<|im_start|>user\n", None),
+        (f"{ASK}«Lima{END}»\n<|im_start|>user^\n", "ENDS_IN_QUESTION"),
         (f"{ASK}«Lima^.»<|im_start|>assistant\n«Lima{END}»", "END_OF_TURN_NOT_SUPERVISED"),
         (f"{ASK}«Lima{END}»\n{ASK[:-1]}^\n", "ANSWER_TRUNCATED"),
-        (f"{ASK}«Lima^.»<|im_start|>system\nHi{END}", "ANSWER_TRUNCATED"),
+        (f"{ASK}«Lima^.»<|im_start|>system\nHi{END}\n{ASK}«Lima{END}»", "ANSWER_TRUNCATED"),
         (f"{ASK}^Lima«.{END}»", "ANSWER_START_MASKED"),
         (f"{ASK}^Lima«{END}»", "ANSWER_START_MASKED"),
         (f"{ASK}^<think>«Hm</think>Lima{END}»", "ANSWER_START_MASKED"),
@@ -104,7 +104,6 @@ def test_pads_in_a_plain_corpus(tmp_path):
         ("mistral", "<s>[INST]Hi[/INST]^Lima«.</s>»", "ANSWER_START_MASKED"),
         ("mistral", "<s>[INST]Hi[/INST]«^</s>»", "EMPTY_ANSWER"),
         ("mistral", "<s>[INST]Hi[/INST]«^Lima»", "ANSWER_TRUNCATED"),
-        ("mistral", "<s>[INST]Hi[/INST]«^Lima»<s>[INST]Hi[/INST]", "ANSWER_TRUNCATED"),
         ("unterminated", "<sop><|user|>Hi<|assistant|>«Lima<|user|>»Hi<|assistant|>«Lima»", None),
     ],
 )
@@ -112,14 +111,20 @@ def test_other_formats(name, text, code, tmp_path):
     check(Chats(tmp_path, FORMATS[name]), text, code)
 
 
-def test_one_opening_at_the_start_is_one_source(tmp_path):
+def test_a_bos_cuts_off_the_answer_before_it(tmp_path):
+    row = Chats(tmp_path, FORMATS["mistral"]).marked("<s>[INST]Hi[/INST]«Lima»<s>[INST]Hi[/INST]«Lima</s>»")
+    report = audit([row], tokenizer=tmp_path, unpacked=True)
+    assert found(report) == [("ANSWER_TRUNCATED", 5), ("SOURCES_NOT_ISOLATED", 6)]
+
+
+def test_one_whole_conversation_is_one_source(tmp_path):
     chats = Chats(tmp_path, FORMATS["llama"])
     bare = LLAMA.removeprefix("<|begin_of_text|>")
     report = audit(
         [chats.marked(text) for text in (LLAMA, LLAMA * 2, bare, bare + LLAMA)], tokenizer=tmp_path
     )
-    assert report["finding_counts"] == {"SOURCE_PROVENANCE_MISSING": {"findings": 3, "samples": 3}}
-    assert report["layout"]["sources"] == {"opening": 1, "none": 3}
+    assert report["finding_counts"]["SOURCE_PROVENANCE_MISSING"] == {"findings": 2, "samples": 2}
+    assert report["layout"]["sources"] == {"opening": 2, "none": 2}
 
 
 def test_each_packed_source_is_checked_on_its_own(tmp_path):
@@ -146,7 +151,8 @@ def test_the_summary_marks_the_offending_text(tmp_path):
     chats = Chats(tmp_path, FORMATS["chatml"])
     summary = check(chats, f"{ASK}«Perú 🙂»^{END}\n", "END_OF_TURN_NOT_SUPERVISED").summary()
     assert "1 finding in 1 of 3 samples (33%)" in summary
-    assert "ú 🙂«<|im_end|>»\\n\n  fix: use a pad token" in summary
+    assert 'ú 🙂«<|im_end|>»\\n\n  the label of "<|im_end|>" is -100, and should be ' in summary
+    assert "\n  fix: use a pad token" in summary
 
 
 @pytest.mark.parametrize("pad", ["<eos>", "<|eot_id|>"])

@@ -61,7 +61,8 @@ def test_a_masked_last_source_is_not_padding_because_it_starts_as_it_ends():
 
 def test_left_padding_does_not_start_a_second_source():
     row = {"labels": [X, X, 7, 8, 9], "attention_mask": [0, 0, 1, 1, 1], "position_ids": [1, 1, 0, 1, 2]}
-    assert found(run(row)) == []
+    assert found(run(row | {"input_ids": [0, 0, 7, 8, 9]})) == []
+    assert found(run(row)) == [("ATTENTION_HIDES_TEXT", 0), ("ATTENTION_HIDES_TEXT", 1)]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,8 @@ def test_labels_from_masks():
         {"assistant_masks": [0, 1, 1, 1, 0], "completion_mask": [0, 0, 0, 1, 1]},
         {"assistant_masks": [0, 0, 0, 0, 1], "labels": CROSSING},
     ]
-    report = run(*rows, unpacked=True)
+    assert found(run(*rows, unpacked=True)) == ["LOSS_MASK_UNDECLARED"] * 2
+    report = run(*rows, unpacked=True, accept="LOSS_MASK_UNDECLARED")
     assert (report.status, [row["prediction_targets"] for row in report["samples"]]) == ("pass", [3, 2, 1, 4])
     assert report["layout"]["labels"] == {"assistant_masks": 2, "completion_mask": 2, "labels": 1}
     assert found(run({"assistant_masks": [0, 1]})) == ["LENGTH_MISMATCH"]

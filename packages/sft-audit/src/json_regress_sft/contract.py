@@ -9,6 +9,9 @@ CONTRACTS = (UNSHIFTED, SHIFTED)
 IGNORE = -100
 """The label of a token that is not supervised."""
 
+IMAGE_PLACEHOLDER = -200
+"""The id that LLaVA puts where an image's embeddings will go."""
+
 ROLES = ("system", "user", "assistant", "tool", "text")
 SYSTEM, USER, ASSISTANT, TOOL, TEXT, UNKNOWN = range(6)
 """A role as its place in `ROLES`."""

@@ -12,7 +12,7 @@ from json_regress.plugin import Failure, Source
 from json_regress_sft.contract import LIMITS, ROLES, UNSHIFTED, ResourceLimits
 from json_regress_sft.data.document import Header
 from json_regress_sft.options import Options
-from json_regress_sft.templates.grammar import Grammar, SpecialIds
+from json_regress_sft.templates.grammar import Grammar, Ids, SpecialIds
 
 if TYPE_CHECKING:
     from json_regress_sft.templates.tokenizer import Tokenizer
@@ -33,6 +33,30 @@ class Vocabulary:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrainerSetup:
+    """What only a live trainer can tell. The defaults are for a saved dataset."""
+
+    takes_plain_text: bool = False
+    """A source with no turn is a text to be learned, and not a chat in another template."""
+    context_length: int | None = None
+    stop_ids: frozenset[int] | None = None
+    """The ids at which the model's generation config stops."""
+    dropped_rows: int = 0
+
+
+NO_TRAINER = TrainerSetup()
+_BLOCKS = (
+    ("<think>", "</think>"),
+    ("<thinking>", "</thinking>"),
+    ("[THINK]", "[/THINK]"),
+    ("<seed:think>", "</seed:think>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<tool_response>", "</tool_response>"),
+)
+"""The tags of what an answer may hold without training it: reasoning, and a tool's result."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """All that a worker needs beside its piece."""
 
@@ -50,6 +74,9 @@ class Plan:
     limits: ResourceLimits
     batch_tokens: int
     keep: Keep = "nothing"
+    trainer: TrainerSetup = NO_TRAINER
+    blocks: tuple[tuple[Ids, Ids], ...] = ()
+    """The ids of the tags that open and close a block of reasoning, or the like."""
 
     @property
     def closers(self) -> frozenset[int]:
@@ -89,7 +116,11 @@ def load_vocabulary(options: Options) -> Vocabulary:
 
 
 def make_plan(
-    options: Options, header: Header | None, vocabulary: Vocabulary, keep: Keep = "nothing"
+    options: Options,
+    header: Header | None,
+    vocabulary: Vocabulary,
+    keep: Keep = "nothing",
+    trainer: TrainerSetup = NO_TRAINER,
 ) -> Plan:
     """`header` is a document's own contract and policy. Rows have none."""
     roles = ("assistant",) if options.roles is None else options.roles
@@ -114,4 +145,6 @@ def make_plan(
         limits=LIMITS[options.limits],
         batch_tokens=BATCH_TOKENS,
         keep=keep,
+        trainer=trainer,
+        blocks=tuple((tokenizer.encode(a), tokenizer.encode(b)) for a, b in _BLOCKS) if tokenizer else (),
     )

@@ -27,7 +27,7 @@ from json_regress_sft.contract import LIMITS, UNSHIFTED
 from json_regress_sft.data import Dataset, open_dataset
 from json_regress_sft.data.rows import IDS, TOKENS_ONLY, Piece
 from json_regress_sft.options import Options
-from json_regress_sft.plan import Keep, Plan, Vocabulary, make_plan
+from json_regress_sft.plan import NO_TRAINER, Keep, Plan, TrainerSetup, Vocabulary, make_plan
 
 _MAX_UNTRUSTED_VALUES = 1 << 24
 _LARGE_BLOCK = 31 << 20
@@ -75,6 +75,8 @@ class Audit:
 
     @property
     def template_problem(self) -> str | None:
+        if self.plan.trainer.takes_plain_text:
+            return None
         # Rows that have the template's prompts, and no answer, are in its format. They were cut short.
         if self.plan.grammar and self.found_no_answer and not self.summary.counts["total", "turns"]:
             question = "did another tokenizer or template make the data?"
@@ -86,11 +88,16 @@ class Audit:
 
 
 def run_audit(
-    source: Any, options: Options, vocabulary: Vocabulary, executor: Executor, keep: Keep = "nothing"
+    source: Any,
+    options: Options,
+    vocabulary: Vocabulary,
+    executor: Executor,
+    keep: Keep = "nothing",
+    trainer: TrainerSetup = NO_TRAINER,
 ) -> Audit:
     """Audit anything that `open_dataset` takes."""
     dataset = open_dataset(source, LIMITS[options.limits], executor=executor)
-    plan = make_plan(options, dataset.header, vocabulary, keep)
+    plan = make_plan(options, dataset.header, vocabulary, keep, trainer)
     evaluation = None
     if options.overlap is not None:
         evaluation = _read_evaluation(options.overlap, vocabulary, plan, executor)

@@ -20,12 +20,13 @@ _ASSUMPTIONS = {
         "labels",
         "completion_mask",
     ): "labels were built from completion_mask, as under TRL's completion_only_loss",
+    ("labels", "loss_mask"): "a token is trained only where loss_mask is not 0",
     ("attention", "assumed"): "rows with no attention_mask attend to every token but their trailing pad ids",
     ("attention", "padded_by_boundaries"): "a last source that repeats one id, with no label, is padding",
     ("sources", "seq_lengths"): "the collator will mask the first label of each source in seq_lengths",
     ("sources", "attention_mask"): "the attention mask numbers the packed sources",
-    ("sources", "unpacked"): "a row with no boundaries is one source, as --unpacked says",
-    ("sources", "opening"): "a row that has the template's opening once, at its start, is one source",
+    ("sources", "unpacked"): "a row with no boundaries is one source",
+    ("sources", "opening"): "a row that starts with a turn, and starts no second conversation, is one source",
 }
 
 

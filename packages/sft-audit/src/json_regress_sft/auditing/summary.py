@@ -154,7 +154,7 @@ def _readings(batch: Batch, plan: Plan) -> Iterator[tuple[str, str, Bools]]:
     yield "ids", "generated", ~named
     yield "labels", LABELS, having(LABELS)
     for column in LOSS_MASKS:
-        yield "labels", column, having(column) & ~having(LABELS)
+        yield "labels", column, having(column) & (~having(LABELS) | (column == plan.options.loss_mask))
     yield "attention", MASK, having(MASK)
     yield "attention", "assumed", ~having(MASK)
     yield "attention", "padded_by_boundaries", batch.tokens.per_row(batch.boundaries.padding) > 0

@@ -16,8 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from json_regress_sft.batch.boundaries import Boundaries, read_columns, resolve_boundaries
+from json_regress_sft.batch.conversations import Conversations, read_conversations
 from json_regress_sft.batch.tokens import Tokens, align_labels, in_bounds
-from json_regress_sft.contract import ROLES, UNKNOWN
+from json_regress_sft.contract import ROLES, TEXT, UNKNOWN
 from json_regress_sft.data.rows import MASK, Intervals, Rows
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_RUNS, Bools, Ints, Runs, changes, flags
@@ -65,7 +66,21 @@ class Batch:
     """The starts and ends of the attended pad ids before each source's first turn and after its last."""
     turns: Turns | None
     single: Bools
-    """The rows that are one source for want of other evidence: by `--unpacked`, or by their opening."""
+    """The rows that are one source for want of other evidence: by `--unpacked`, or as one conversation."""
+    conversations: Conversations | None
+    """Known wherever `turns` is, and there is a source."""
+    is_text: Bools
+    """For each source: it has no turn, and its trainer takes plain text, so its role is `text`."""
+
+    @cached_property
+    def is_derived(self) -> Bools:
+        """For each source: its row declares no spans. One that does is judged by the contract alone."""
+        derived: Bools = ~self.spans.given[self.sources.rows]
+        return derived
+
+    def source_of(self, positions: Ints) -> Ints:
+        """The index of the last source that starts at or before each position."""
+        return self.sources.starts.searchsorted(positions, "right") - 1
 
     @cached_property
     def padding(self) -> Runs:
@@ -87,9 +102,15 @@ class Batch:
         """The declared spans, and the template's in rows that declare none."""
         valid = self.spans.valid
         declared = Spans(valid.starts, valid.ends, valid.by_name(_role_number))
+        text = Runs.cover(self.sources.starts[self.is_text], self.sources.ends[self.is_text])
+        if text:
+            roles = np.full(len(text.starts), TEXT)
+            declared = Spans(*map(np.append, declared, (text.starts, text.ends, roles)))
         if self.turns is None:
             return declared
         known = (self.turns.roles != UNKNOWN) & (self.turns.starts < self.turns.ends)
+        if text:
+            known &= ~text.holds(self.turns.starts)
         if self.spans.given.any():
             known &= ~self.tokens.whole(self.spans.given).holds(self.turns.starts)
         derived = (self.turns.starts, self.turns.ends, self.turns.roles)
@@ -150,15 +171,34 @@ def build_batch(rows: Rows, plan: Plan) -> Batch:
     sources = sources._replace(starts=_text_starts(tokens, sources, plan))
     turns, text_ends = _scan(tokens, sources, plan)
 
-    single = np.full(len(rows), plan.options.unpacked)
-    if turns is not None:
-        single[sources.rows[turns.opened]] = True
-    single &= tokens.audited & ~np.any([segments.given, *boundaries.given.values()], axis=0)
     pad_runs = np.append(outer_starts, text_ends), np.append(sources.starts, sources.ends)
     sources = PackedSequences(
         *(part[sources.starts < text_ends] for part in sources._replace(ends=text_ends))
     )
-    return Batch(rows, tokens, spans, segments, boundaries, derived_starts, sources, pad_runs, turns, single)
+
+    single = np.full(len(rows), plan.options.unpacked)
+    is_text = plan.trainer.takes_plain_text & ~spans.given[sources.rows]
+    conversations = None
+    if turns is not None and plan.grammar is not None and len(sources.starts):
+        conversations = read_conversations(tokens, sources.starts, sources.ends, turns, plan.grammar)
+        is_text &= ~conversations.is_chat
+        starts_with_turn = flags(len(rows), sources.rows[conversations.first_roles != UNKNOWN])
+        single |= starts_with_turn & ~flags(len(rows), tokens.row_of(conversations.restarts))
+    single &= tokens.audited & ~np.any([segments.given, *boundaries.given.values()], axis=0)
+    return Batch(
+        rows=rows,
+        tokens=tokens,
+        spans=spans,
+        segments=segments,
+        boundaries=boundaries,
+        derived_starts=derived_starts,
+        sources=sources,
+        pad_runs=pad_runs,
+        turns=turns,
+        single=single,
+        conversations=conversations,
+        is_text=is_text,
+    )
 
 
 def _declared(intervals: Intervals, tokens: Tokens, named: bool) -> Declared:

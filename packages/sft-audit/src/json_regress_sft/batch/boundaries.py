@@ -148,7 +148,10 @@ def _trailing_padding(rows: Rows, tokens: Tokens, columns: dict[str, ColumnReadi
     lasts = tokens.ends[owners] - 1
     alike = (starts > tokens.starts[owners]) & (tokens.ids[starts] == tokens.ids[lasts])
     if MASK in rows.arrays:
-        alike &= ~rows.arrays[MASK].present[owners]
+        # LLaMA-Factory attends to its pads, and gives each of them the position 0.
+        declared = flags(len(rows), rows.spans.rows)
+        marks_padding = tokens.unattended.holds(lasts) | declared[owners]
+        alike &= ~(rows.arrays[MASK].present[owners] & marks_padding)
     if "seq_lengths" in columns:
         # A listed source of one token lost its label to the collator, and is no sign of padding.
         alike &= (

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from json_regress_sft.contract import CONTRACTS, IGNORE, SHIFTED, ResourceLimits
-from json_regress_sft.data.rows import IDS, LABELS, LOSS_MASKS, MASK, Intervals, Ragged, Rows
+from json_regress_sft.data.rows import ASSISTANT_MASK, IDS, LABELS, LOSS_MASKS, MASK, Intervals, Ragged, Rows
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_RUNS, Bools, Ints, Runs, offsets_of
 
@@ -98,7 +98,7 @@ class Tokens:
 
 def align_labels(rows: Rows, plan: Plan) -> Tokens:
     ids = rows.arrays[IDS]
-    labels, uneven = _labels(rows)
+    labels, uneven = _labels(rows, plan.options.loss_mask)
     mask = rows.arrays.get(MASK)
     if mask is not None:
         uneven |= mask.present & (mask.lengths != ids.lengths)
@@ -121,24 +121,34 @@ def align_labels(rows: Rows, plan: Plan) -> Tokens:
     return tokens
 
 
-def _labels(rows: Rows) -> tuple[Ragged, Bools]:
-    """Each row's labels, from its loss masks if it has none; and the rows whose lengths disagree."""
+def _labels(rows: Rows, declared: str | None) -> tuple[Ragged, Bools]:
+    """Each row's labels, from its loss masks if it has none; and the rows whose lengths disagree.
+
+    `declared` is the mask that the trainer is known to apply, to given labels too.
+    """
     ids, given = rows.arrays[IDS], rows.arrays.get(LABELS)
     labelled = np.zeros(len(rows), bool) if given is None else given.present
     uneven = labelled & (given is not None and given.lengths != ids.lengths)
-    if given is not None and labelled.all():
-        return given, uneven
-    masks = [rows.arrays[name] for name in LOSS_MASKS if name in rows.arrays]
-    built = ids.values.astype(np.int64)
-    for mask in masks:
-        uneven |= ~labelled & mask.present & (mask.lengths != ids.lengths)
-        np.putmask(built, mask.spread(ids.lengths, 1) == 0, IGNORE)
-    if given is None:
-        return Ragged(built, ids.offsets, ids.present), uneven
-    lengths = np.where(labelled, given.lengths, ids.lengths)
-    values = given.spread(lengths, IGNORE).astype(np.int64)
-    values[np.repeat(~labelled, lengths)] = built[np.repeat(~labelled, ids.lengths)]
-    return Ragged(values, offsets_of(lengths), ids.present), uneven
+    labels = given
+    if labels is None or not labelled.all():
+        built = ids.values.astype(np.int64)
+        for name in rows.arrays.keys() & set(LOSS_MASKS):
+            mask = rows.arrays[name]
+            uneven |= ~labelled & mask.present & (mask.lengths != ids.lengths)
+            if declared not in rows.arrays or name in (declared, ASSISTANT_MASK):
+                np.putmask(built, mask.spread(ids.lengths, 1) == 0, IGNORE)
+        if given is None:
+            return Ragged(built, ids.offsets, ids.present), uneven
+        lengths = np.where(labelled, given.lengths, ids.lengths)
+        values = given.spread(lengths, IGNORE).astype(np.int64)
+        values[np.repeat(~labelled, lengths)] = built[np.repeat(~labelled, ids.lengths)]
+        labels = Ragged(values, offsets_of(lengths), ids.present)
+    if declared in rows.arrays:
+        mask = rows.arrays[declared]
+        uneven |= mask.present & (mask.lengths != ids.lengths)
+        values = np.where(mask.spread(labels.lengths, 1) == 0, IGNORE, labels.values.astype(np.int64))
+        labels = Ragged(values, labels.offsets, labels.present)
+    return labels, uneven
 
 
 def in_bounds(intervals: Intervals, lengths: Ints) -> Bools:

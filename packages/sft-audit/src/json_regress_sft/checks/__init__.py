@@ -5,12 +5,22 @@ from typing import Any
 
 from json_regress.plugin import Failure
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks import answers, dataset, provenance, repeats, supervision, tokens
+from json_regress_sft.checks import (
+    answers,
+    dataset,
+    masks,
+    provenance,
+    repeats,
+    stopping,
+    supervision,
+    tokens,
+    turns,
+)
 from json_regress_sft.checks.base import SEVERITIES, Check, Code, Overview
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.plan import Plan
 
-_MODULES = (dataset, tokens, provenance, supervision, answers, repeats)
+_MODULES = (dataset, tokens, provenance, masks, supervision, answers, turns, stopping, repeats)
 
 CHECKS = [
     kind()

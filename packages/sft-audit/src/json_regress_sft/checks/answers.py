@@ -1,7 +1,10 @@
 """Checks of what is trained of each answer, as the chat template marks them."""
 
+from collections.abc import Iterator, Mapping
+
 import numpy as np
 
+from json_regress.terminal import counted
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks.base import (
     TEMPLATE,
@@ -9,11 +12,15 @@ from json_regress_sft.checks.base import (
     Check,
     Code,
     Found,
+    Overview,
+    Place,
 )
 from json_regress_sft.checks.hits import Hits
+from json_regress_sft.contract import IMAGE_PLACEHOLDER
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import Bools
-from json_regress_sft.templates.scan import Answers, content_starts, past_spaces
+from json_regress_sft.runs import NO_RUNS, Bools, Ints, Runs
+from json_regress_sft.templates.grammar import SPACE
+from json_regress_sft.templates.scan import content_starts, past_spaces
 
 
 class AnswerEnds(Check):
@@ -28,11 +35,11 @@ class AnswerEnds(Check):
     )
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
-        if batch.turns is None:
+        if batch.turns is None or batch.conversations is None:
             return
         tokens, answers = batch.tokens, batch.turns.answers
         terminator_is_masked = answers.closed & ~tokens.has_label.take(answers.stops, mode="clip")
-        endless = _trained(batch, answers) & (terminator_is_masked | answers.unclosed)
+        endless = batch.conversations.is_trained & (terminator_is_masked | answers.unclosed)
         places = np.where(answers.unclosed, answers.stops - 1, answers.stops)
         yield self.END_OF_TURN_NOT_SUPERVISED, Hits.at(tokens, places[endless])
 
@@ -43,6 +50,12 @@ class AnswerEnds(Check):
         finished &= batch.padding.skip(lasts + 1) >= tokens.ends[rows]
         yield self.ANSWER_TRUNCATED, Hits.at(tokens, lasts[~finished])
 
+    def detail(self, code: Code, place: Place) -> str | None:
+        id = int(place.batch.tokens.ids[place.position])
+        if id in place.plan.closers:
+            return f"the label of {place.quote([id])} is -100, and should be {id}"
+        return f"the answer stops at {place.quote([id])}, and should end in a trained terminator"
+
 
 class AnswerContent(Check):
     needs = TEMPLATE
@@ -51,6 +64,11 @@ class AnswerContent(Check):
         "a trained answer's first token is masked",
         fix="measure the prompt with the same add_special_tokens setting as the full text",
     )
+    ANSWER_TOKENS_MASKED = Code(
+        "warning",
+        "a token inside a trained answer is masked",
+        fix="mask by position and not by id, and label each answer from its first token to its terminator",
+    )
     EMPTY_ANSWER = Code(
         "warning",
         "a trained answer has no content",
@@ -58,12 +76,11 @@ class AnswerContent(Check):
     )
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
-        if batch.turns is None or plan.grammar is None:
+        chats = batch.conversations
+        if batch.turns is None or chats is None or plan.grammar is None:
             return
-        tokens, answers = batch.tokens, batch.turns.answers
-        trained = _trained(batch, answers)
-        bodies, stops = answers.bodies[trained], answers.stops[trained]
-        contents = content_starts(tokens.ids, bodies, stops, plan.grammar)
+        tokens, answers, trained = batch.tokens, batch.turns.answers, chats.is_trained
+        bodies, stops, contents = answers.bodies[trained], answers.stops[trained], chats.contents[trained]
         empty = ~answers.truncated[trained] & (
             past_spaces(tokens.ids, contents, stops, plan.grammar) >= stops
         )
@@ -74,10 +91,68 @@ class AnswerContent(Check):
         partly = np.flatnonzero((bodies < first_labels) & (first_labels < contents))
         earlier = content_starts(tokens.ids, bodies[partly], first_labels[partly], plan.grammar)
         contents[partly] = np.where(earlier < first_labels[partly], earlier, contents[partly])
+        gaps, blocks = _gaps(batch, plan)
         masked = ~empty & (contents < stops) & ~tokens.has_label.take(contents, mode="clip")
-        yield self.ANSWER_START_MASKED, Hits.at(tokens, contents[masked])
+        yield self.ANSWER_START_MASKED, Hits.at(tokens, contents[masked & ~blocks.holds(contents)])
+        if gaps:
+            # The masked tokens before the content's first label are the finding above.
+            firsts = np.minimum(tokens.supervised.first_from(contents), stops)
+            yield self.ANSWER_TOKENS_MASKED, Hits.on(tokens, gaps & Runs.cover(firsts, stops))
+
+    def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
+        return {"blocks": len(_gaps(batch, plan)[1].starts)}
+
+    def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:
+        if count := dataset.counts_of(self)["blocks"]:
+            yield "masked", f"{counted(count, 'whole block')} of reasoning or tool results in trained answers"
+
+    def detail(self, code: Code, place: Place) -> str | None:
+        assert place.batch.turns is not None
+        if code is self.EMPTY_ANSWER:
+            return None
+        stops, at = place.batch.turns.answers.stops, np.array([place.position])
+        end = min(place.batch.tokens.supervised.first_from(at)[0], stops[stops.searchsorted(at[0])])
+        return f"the labels of {place.text(place.position, end)} are -100, and should be its ids"
 
 
-def _trained(batch: Batch, answers: Answers) -> Bools:
-    """Which answers have a label on any of their tokens."""
-    return batch.tokens.supervised.first_from(answers.starts) < answers.ends
+def _gaps(batch: Batch, plan: Plan) -> tuple[Runs, Runs]:
+    """The masked tokens in trained answers: those that need a label, and whole blocks that need none."""
+    chats, tokens, grammar = batch.conversations, batch.tokens, plan.grammar
+    if chats is None or batch.turns is None or grammar is None:
+        return NO_RUNS, NO_RUNS
+    answers = batch.turns.answers
+    judged = chats.is_trained & batch.is_derived[chats.answer_sources]
+    # Most answers have a label on every token of their content, which this finds out quickly.
+    judged &= tokens.supervised.skip(chats.contents) < answers.stops
+    if not judged.any():
+        return NO_RUNS, NO_RUNS
+    bodies, stops = answers.bodies[judged], answers.stops[judged]
+    gaps = Runs.cover(bodies, stops) - tokens.supervised
+    firsts, lasts = past_spaces(tokens.ids, gaps.starts, gaps.ends, grammar), gaps.ends - 1
+    while (blank := (lasts > firsts) & (grammar.traits(tokens.ids[lasts]) & SPACE != 0)).any():
+        lasts = lasts - blank
+    # A block after which nothing more is trained leaves the answer untrained.
+    is_block = _are_blocks(tokens.ids, firsts, lasts, plan) & ~np.isin(gaps.ends, stops)
+    blocks = Runs(gaps.starts[is_block], gaps.ends[is_block])
+    # Without a terminator, the white space before the next turn is the template's.
+    is_spared = is_block | ((firsts >= gaps.ends) & np.isin(gaps.ends, stops) & (not grammar.ends_answers))
+    gaps = Runs(gaps.starts[~is_spared], gaps.ends[~is_spared])
+    if tokens.ids.min() < 0:
+        gaps -= Runs.where(tokens.ids == IMAGE_PLACEHOLDER)
+    return gaps, blocks
+
+
+def _are_blocks(ids: Ints, firsts: Ints, lasts: Ints, plan: Plan) -> Bools:
+    """Which stretches run from an opening tag to its closing one."""
+    found = np.zeros(len(firsts), bool)
+    for opening, closing in plan.blocks:
+        # A tag in ordinary tokens, such as "<", "think", ">", may share its outer tokens with the text.
+        wanted = [(firsts + step, id) for step, id in enumerate(opening[:-1] or opening)]
+        if len(closing) == 1:
+            wanted.append((lasts, closing[0]))
+        else:
+            wanted += [(lasts - step, id) for step, id in enumerate(closing[-2:0:-1], 1)]
+        if len(wanted) > 1:
+            is_long = lasts - firsts >= len(wanted) - 1
+            found |= is_long & np.all([ids.take(at, mode="clip") == id for at, id in wanted], axis=0)
+    return found

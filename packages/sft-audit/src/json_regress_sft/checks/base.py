@@ -53,6 +53,8 @@ def _no_template(dataset: "Overview") -> str:
         return _no_tokenizer(dataset)
     if dataset.template_problem:
         return dataset.template_problem
+    if dataset.plan.grammar is None:
+        return "the tokenizer has no chat template"
     if dataset.found_no_answer:
         return "no row has an answer in the chat template's format"
     return "the chat template ends answers with no terminator"

@@ -74,11 +74,11 @@ class RolePolicy(Check):
         if not plan.needs_roles:
             return
         unknown = batch.roleless
-        if plan.grammar:
+        if plan.grammar or plan.trainer.takes_plain_text:
             declared = tokens.whole(batch.spans.given)
             # Declared spans must cover the padding, but a template has no role for it.
             unknown -= batch.padding - declared
-            if allowed[USER] and not allowed[list(plan.grammar.inside_user)].all():
+            if plan.grammar and allowed[USER] and not allowed[list(plan.grammar.inside_user)].all():
                 # The template's user turns may hold the text of a role that the policy excludes.
                 unknown |= supervised_in(spans.roles == USER) - declared
         yield self.ROLE_PROVENANCE_MISSING, Hits.in_rows(tokens.per_row(unknown) > 0)

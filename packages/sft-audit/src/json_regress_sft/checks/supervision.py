@@ -2,13 +2,15 @@
 
 import numpy as np
 
+from json_regress.terminal import counted
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks.base import (
     Check,
     Code,
     Found,
+    Overview,
 )
-from json_regress_sft.checks.hits import Hits
+from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
 from json_regress_sft.contract import IGNORE
 from json_regress_sft.data.rows import BASELINE
 from json_regress_sft.plan import Plan
@@ -50,7 +52,7 @@ class UntrainedSamples(Check):
     FIRST_TOKEN_NOT_PREDICTED = Code(
         "warning",
         "position 0 has a label, which the shift drops",
-        fix="this is usual when every token is trained: pass --accept FIRST_TOKEN_NOT_PREDICTED",
+        fix="mask it; if every token is meant to be trained, pass --roles all, or accept this code",
     )
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
@@ -60,6 +62,8 @@ class UntrainedSamples(Check):
         first_has_label[tokens.audited] = tokens.labels[tokens.starts[tokens.audited]] != IGNORE
         yield self.NO_SUPERVISION, Hits.in_rows(tokens.audited & (counts == 0))
         yield self.NO_PREDICTION_TARGETS, Hits.in_rows(first_has_label & (counts == 1))
+        if plan.options.roles == ("all",):
+            first_has_label &= batch.spans.given
         yield self.FIRST_TOKEN_NOT_PREDICTED, Hits.at(tokens, tokens.starts[first_has_label])
 
 
@@ -78,3 +82,34 @@ class UntrainedSources(Check):
         # A row of one source gets NO_SUPERVISION instead.
         is_packed = ~(is_first & is_last)
         yield self.SOURCE_NOT_SUPERVISED, Hits.at(tokens, starts[is_packed & has_text & ~has_target])
+
+
+class LongSources(Check):
+    SOURCE_TOO_LONG = Code(
+        "warning",
+        "the source goes on past the length limit",
+        fix="shorten or drop such samples, or raise the limit",
+    )
+    ROWS_DROPPED = Code(
+        "warning",
+        "the trainer dropped rows in which max_length left no label",
+        fix="raise max_length, or filter those rows out yourself",
+    )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        if limit := plan.options.max_length or plan.trainer.context_length:
+            starts, ends, _ = batch.sources
+            yield self.SOURCE_TOO_LONG, Hits.at(batch.tokens, starts[ends - starts > limit] + limit)
+
+    def in_dataset(self, dataset: Overview) -> Found:
+        if dataset.plan.trainer.dropped_rows:
+            yield self.ROWS_DROPPED, WHOLE_DOCUMENT
+
+    def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
+        plan = dataset.plan
+        if code is self.ROWS_DROPPED:
+            rows = counted(plan.trainer.dropped_rows, "row")
+            return f"the trainer dropped {rows} in which max_length left no label"
+        if plan.options.max_length:
+            return f"the source has over {plan.options.max_length:,} tokens, so the trainer will cut it here"
+        return f"the source has more tokens than the model's context of {plan.trainer.context_length:,}"

@@ -10,7 +10,7 @@ from json_regress_sft.checks.base import (
     Overview,
 )
 from json_regress_sft.checks.hits import Hits
-from json_regress_sft.contract import UNSHIFTED
+from json_regress_sft.contract import IMAGE_PLACEHOLDER, UNSHIFTED
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_RUNS, Runs
 
@@ -26,7 +26,9 @@ class NegativeIds(Check):
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
         tokens = batch.tokens
         if tokens.ids.min(initial=0) < 0:
-            yield self.INVALID_TOKEN_ID, Hits.on(tokens, Runs.where(tokens.ids < 0))
+            placeholders = Runs.where(tokens.ids == IMAGE_PLACEHOLDER) - tokens.supervised
+            placeholders -= tokens.whole(batch.spans.given)
+            yield self.INVALID_TOKEN_ID, Hits.on(tokens, Runs.where(tokens.ids < 0) - placeholders)
 
 
 class IdsBeyondVocabulary(Check):

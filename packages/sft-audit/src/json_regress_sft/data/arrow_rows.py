@@ -19,6 +19,7 @@ from json_regress_sft.data.rows import (
     IDS,
     IDS_ALIAS,
     INTERVALS,
+    LOSS_MASK,
     LOSS_MASKS,
     MASK,
     NAME,
@@ -187,6 +188,10 @@ def _ragged(name: str, column: Any) -> Ragged:
     items, offsets, present = _items(name, column)
     if name in (MASK, *LOSS_MASKS) and pa.types.is_boolean(items.type):
         items = items.cast(pa.int8())
+    elif name == LOSS_MASK and pa.types.is_floating(items.type) and not items.null_count:
+        weights = items.to_numpy(zero_copy_only=False)
+        if np.isin(weights, (0, 1)).all():
+            return Ragged(weights.astype(np.int8), offsets, present)
     return Ragged(_integers(items, offsets, name + "[{}]"), offsets, present)
 
 

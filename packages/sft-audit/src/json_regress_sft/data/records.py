@@ -23,6 +23,7 @@ from json_regress_sft.data.rows import (
     IDS_ALIAS,
     INTERVALS,
     LABELS,
+    LOSS_MASK,
     LOSS_MASKS,
     MASK,
     NAME,
@@ -76,6 +77,9 @@ def _integers(column: str, values: Any) -> bytes:
         values = values.tolist()
     if not isinstance(values, list | tuple):
         raise BadRow(f"{column} must be a list of integers, not {_shown(values)}")
+    if column == LOSS_MASK and float in map(type, values):
+        # Trainers multiply the loss by this mask, and so often save it as 0.0 and 1.0.
+        values = [int(value) if type(value) is float and value in (0, 1) else value for value in values]
     allowed: set[type] = {int}
     if column in LOSS_MASKS or (column == MASK and all(type(value) is bool for value in values)):
         allowed.add(bool)

@@ -12,7 +12,7 @@ IDS = "input_ids"
 IDS_ALIAS = "tokens"
 LABELS = "labels"
 MASK = "attention_mask"
-LOSS_MASKS = ("assistant_masks", "completion_mask")
+ASSISTANT_MASK, COMPLETION_MASK, LOSS_MASK = LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 BOUNDARIES = ("position_ids", "seq_idx", "cu_seq_lens_q", "seq_lengths", "input_pos", "seq_lens")
 ARRAYS = (IDS, LABELS, MASK, *LOSS_MASKS, *BOUNDARIES)
 INTERVALS = {"spans": "role", "segments": "source_id"}

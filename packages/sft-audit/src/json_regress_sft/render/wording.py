@@ -16,8 +16,8 @@ _WAYS = {
     ("roles", "declared"): "declared spans",
     ("roles", "template"): "the chat template",
     ("sources", "declared"): "declared segments",
-    ("sources", "unpacked"): "--unpacked",
-    ("sources", "opening"): "the template's opening",
+    ("sources", "unpacked"): "whole rows",
+    ("sources", "opening"): "whole conversations",
 }
 
 

@@ -1,0 +1,208 @@
+"""Checks that the model learns to stop, and learns it where an answer really ends."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from json_regress.terminal import counted
+from json_regress_sft.batch import Batch
+from json_regress_sft.checks.base import EOS, TERMINATORS, Check, Code, Found, Overview, Place
+from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
+from json_regress_sft.plan import Plan
+from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs, changes
+
+
+class EndOfText(Check):
+    """For sources with no turn, of which the template says nothing."""
+
+    needs = EOS
+    EOS_NOT_TRAINED = Code(
+        "warning",
+        "an answer is trained but no EOS is, so the model does not learn to stop",
+        fix="append the EOS to each answer, and give it a label; if answers were cut, raise max_length",
+    )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        starts, ends, _ = batch.sources
+        first_labels = batch.tokens.supervised.first_from(starts)
+        # A text that is trained whole may have its first token masked, but no more.
+        answered = _plain(batch) & (first_labels > starts + 1) & (first_labels < ends)
+        if answered.any():
+            yield self.EOS_NOT_TRAINED, Hits.at(batch.tokens, ends[answered & ~_trains_eos(batch, plan)] - 1)
+
+    def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
+        if not batch.is_text.any():
+            return {}
+        return {"texts": batch.is_text.sum(), "ended": (batch.is_text & _trains_eos(batch, plan)).sum()}
+
+    def in_dataset(self, dataset: Overview) -> Found:
+        # Long texts are cut as a matter of course, so there it is a fault only if none has an EOS.
+        counts = dataset.counts_of(self)
+        if counts["texts"] and not counts["ended"] and self.EOS_NOT_TRAINED.name not in dataset.codes:
+            yield self.EOS_NOT_TRAINED, WHOLE_DOCUMENT
+
+    def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
+        return (
+            "no text trains an EOS, so the model does not learn to stop" if about_document else code.message
+        )
+
+    def detail(self, code: Code, place: Place) -> str | None:
+        eos = place.plan.special_ids.eos
+        assert eos is not None
+        if place.batch.tokens.ids[place.position] == eos:
+            return f"the label of {place.quote([eos])} is -100, and should be {eos}"
+        last = place.text(place.position, place.position + 1)
+        return f"it ends in {last}, and a trained {place.quote([eos])} should follow"
+
+
+def _plain(batch: Batch) -> Bools:
+    chats = batch.conversations
+    return batch.is_derived if chats is None else batch.is_derived & ~chats.is_chat
+
+
+def _trains_eos(batch: Batch, plan: Plan) -> Bools:
+    """For each source: an id that stops the model has a label in it, or right after it."""
+    tokens, (starts, ends, rows) = batch.tokens, batch.sources
+    assert plan.special_ids.eos is not None
+    stops = [plan.special_ids.eos, *plan.closers, *(plan.trainer.stop_ids or ())]
+    inside = Runs.where(np.isin(tokens.labels, stops)).first_from(starts) < np.minimum(
+        ends + 1, tokens.ends[rows]
+    )
+    trains: Bools = inside | (changes(rows[::-1])[::-1] & np.isin(tokens.last_labels[rows], stops))
+    return trains
+
+
+def _last_answers(batch: Batch) -> tuple[Ints, Ints]:
+    """The indices of the trained answers that end their source with a terminator, and of those sources."""
+    chats = batch.conversations
+    if chats is None or batch.turns is None:
+        return NO_INTS, NO_INTS
+    answers, sources = batch.turns.answers, chats.answer_sources
+    is_last = (answers.ends >= batch.sources.ends[sources]) & batch.is_derived[sources]
+    chosen = np.flatnonzero(is_last & answers.closed & chats.is_trained)
+    return chosen, sources[chosen]
+
+
+class StopTokens(Check):
+    TERMINATOR_DOES_NOT_STOP = Code(
+        "warning",
+        "the answer's terminator is not a stop token of the model's generation config",
+        fix="add it to model.generation_config.eos_token_id (TRL: set eos_token in SFTConfig)",
+    )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        if plan.trainer.stop_ids is None or batch.turns is None:
+            return
+        tokens, (chosen, sources) = batch.tokens, _last_answers(batch)
+        terminators = batch.turns.answers.stops[chosen]
+        # A trained EOS after the terminator stops the model as well.
+        limits = np.minimum(batch.sources.ends[sources] + 1, tokens.ends[batch.sources.rows[sources]])
+        stop_ids = list(plan.trainer.stop_ids)
+        stops = Runs.where(np.isin(tokens.labels, stop_ids)).first_from(terminators) < limits
+        stops |= np.isin(tokens.ids[terminators], stop_ids)
+        yield self.TERMINATOR_DOES_NOT_STOP, Hits.at(tokens, terminators[~stops])
+
+    def detail(self, code: Code, place: Place) -> str | None:
+        stops = ", ".join(place.quote([id]) for id in sorted(place.plan.trainer.stop_ids or ()))
+        terminator = place.text(place.position, place.position + 1)
+        return f"the answer ends in {terminator}, and generation stops only at {stops}"
+
+
+class _Longest(NamedTuple):
+    """The longest conversations so far, each measured up to its last terminator."""
+
+    length: int
+    terminators: tuple[tuple[int, Hits], ...]
+    """Theirs, by batch, each with the number of samples before it."""
+    prompt_lengths: frozenset[int]
+    """A few of theirs."""
+    shorter: Counter[int]
+    """How many conversations have each of the lengths just below."""
+
+
+_VARIED = 3
+"""So many different prompt lengths show that the answers were made to fit."""
+_CHANCE = 1e-4
+_NEIGHBOURS = 4
+_STANDS_OUT = 3
+
+
+class CutAnswers(Check):
+    """One row cannot show that its answer was cut: a healthy answer may end in any token. The lengths can.
+
+        length          57  58  59  60
+        healthy          4   2   0   1       the counts thin out toward the longest
+        cut at 60        4   2   0  31       everything that was longer piles up at the limit
+
+    Data of a fixed format piles up too, but there the prompts have one length as well.
+    """
+
+    needs = TERMINATORS
+    ANSWER_CUT_AND_ENDED = Code(
+        "warning",
+        "the answer was cut at a length limit and given a terminator, so it teaches stopping early",
+        fix="raise max_length or drop such samples, and add no terminator after truncating",
+    )
+
+    def gather(self, batch: Batch, plan: Plan) -> _Longest | None:
+        chosen, sources = _last_answers(batch)
+        if not len(chosen) or batch.turns is None:
+            return None
+        answers, starts = batch.turns.answers, batch.sources.starts[sources]
+        lengths = answers.stops[chosen] + 1 - starts
+        length = int(lengths.max())
+        longest = lengths == length
+        prompts = np.unique((answers.bodies[chosen] - starts)[longest])[:_VARIED]
+        shorter = Counter(lengths[~longest & (lengths >= length - _reach(length))].tolist())
+        hits = Hits.at(batch.tokens, answers.stops[chosen[longest]])
+        return _Longest(length, ((0, hits),), frozenset(prompts.tolist()), shorter)
+
+    def merge(self, earlier: _Longest | None, later: _Longest, samples_before: int) -> _Longest:
+        moved = tuple((first + samples_before, hits) for first, hits in later.terminators)
+        later = later._replace(terminators=moved)
+        if earlier is None:
+            return later
+        shorter = earlier.shorter + later.shorter
+        if earlier.length == later.length:
+            prompts = frozenset(sorted(earlier.prompt_lengths | later.prompt_lengths)[:_VARIED])
+            return _Longest(later.length, earlier.terminators + moved, prompts, shorter)
+        passed, longest = sorted((earlier, later), key=lambda each: each.length)
+        shorter[passed.length] += sum(hits.total for _, hits in passed.terminators)
+        least = longest.length - _reach(longest.length)
+        return longest._replace(shorter=Counter({size: n for size, n in shorter.items() if size >= least}))
+
+    def in_dataset(self, dataset: Overview) -> Found:
+        longest: _Longest | None = dataset.gathered.get(self.name)
+        if longest is None or len(longest.prompt_lengths) < _VARIED:
+            return
+        hits = Hits.join(longest.terminators)
+        neighbour = max(longest.shorter[longest.length - step] for step in range(1, _NEIGHBOURS + 1))
+        if hits.total >= _STANDS_OUT * neighbour and _is_unlikely(hits.total, longest):
+            yield self.ANSWER_CUT_AND_ENDED, hits
+
+    def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
+        longest: _Longest = dataset.gathered[self.name]
+        count = counted(sum(hits.total for _, hits in longest.terminators), "conversation")
+        return f"{code.message}: {count} end at exactly {longest.length:,} tokens, and none is longer"
+
+    def detail(self, code: Code, place: Place) -> str | None:
+        last = place.text(max(place.position - 6, 0), place.position)
+        return f"after {last} the answer should go on, but a terminator is trained"
+
+
+def _reach(length: int) -> int:
+    """How many lengths below the longest are compared with it."""
+    return max(8, length // 8)
+
+
+def _is_unlikely(count: int, longest: _Longest) -> bool:
+    """Whether chance would rarely put so many at one length, if the lengths near it were equally likely."""
+    total, share = count + longest.shorter.total(), 1 / (_reach(longest.length) + 1)
+    if count <= total * share:
+        return False
+    # The binomial probability of exactly this count, which so far out is most of the tail.
+    ways = math.lgamma(total + 1) - math.lgamma(count + 1) - math.lgamma(total - count + 1)
+    return ways + count * math.log(share) + (total - count) * math.log1p(-share) < math.log(_CHANCE)

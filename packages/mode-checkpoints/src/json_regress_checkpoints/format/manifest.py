@@ -9,8 +9,17 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
 
+from json_regress_checkpoints.format.layouts import Partner
+
 DIGESTS = ("input_sha256", "weights_sha256")
 REQUIRED_METADATA = ("model_id", *DIGESTS, "generator", "backend", "dtype", "randomness")
+
+OUTPUT = "(output)"
+"""The layer name of the model itself, which no module of its own is likely to have."""
+INPUT = ":(input)"
+"""What follows a module's name in the layer that holds its input."""
+END_TO_END = "(end to end)"
+"""The layer name of the model's output in a run that follows nothing, within a recording that does."""
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 Place = tuple[str, int, str]
@@ -35,6 +44,14 @@ class Position(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, g
     step: Annotated[int, msgspec.Meta(ge=0)]
     layer: Name
     padding: PaddingEntry | None = None
+    feeds: tuple[Name, ...] = ()
+    """The input layers of this step that hold this very tensor, and so are not stored again."""
+    limit: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    """If this checkpoint followed one of a port, the `row_relative_l2` that is allowed between them."""
+    partner: Partner | None = None
+    """The port's layer that it followed, unless that has the same name and layout."""
+    module: Name | None = None
+    """The module that computed it, unless that is the one in the layer's name."""
 
     @property
     def place(self) -> Place:
@@ -49,6 +66,7 @@ class Manifest(msgspec.Struct, Generic[Entry], forbid_unknown_fields=True, omit_
     metadata: msgspec.Raw
     checkpoints: list[Entry]
     masks: list[Mask] = []
+    followed: bool = False
 
     def __post_init__(self) -> None:
         if self.schema_version != 1:

@@ -56,6 +56,8 @@ class Recording(msgspec.Struct, frozen=True):
     """By checkpoint index, the JSON text of what stands beside a tensor's shape, dtype and data."""
     file_metadata: dict[str, str] | None = None
     """The `__metadata__` of a safetensors file, without the manifest. None for any other form."""
+    followed: bool = False
+    """Whether this is a reference that followed a port, and so carries its own limits."""
 
     def padding(self, index: int) -> Array | None:
         """An array that broadcasts to this checkpoint's shape and is true at padding, if it has any."""
@@ -108,9 +110,13 @@ def _read_text(text: bytes, source: Source) -> Recording:
         layer = manifest.checkpoints[bad.index].layer
         raise _invalid(source, f"/checkpoints/{bad.index}/tensor", f"layer {layer!r}: {bad.cause}") from None
     # New positions, since the decoded ones keep the whole text alive.
-    positions = [Position(c.id, c.episode_id, int(c.step), c.layer, c.padding) for c in manifest.checkpoints]
+    positions = [
+        Position(c.id, c.episode_id, int(c.step), c.layer, c.padding, c.feeds, c.limit, c.partner, c.module)
+        for c in manifest.checkpoints
+    ]
     beside = {index: found for index, tensor in enumerate(members) if (found := other_members(tensor))}
-    return Recording(source, metadata, positions, column, _masks(manifest.masks, source), beside)
+    masks = _masks(manifest.masks, source)
+    return Recording(source, metadata, positions, column, masks, beside, followed=manifest.followed)
 
 
 def _decode(text: bytes, source: Source) -> tuple[Manifest[Any], list[msgspec.Raw]]:
@@ -169,7 +175,15 @@ def _read_safetensors(source: Source) -> Recording:
     if unlisted := stored.keys() - {position.id for position in manifest.checkpoints}:
         raise source.failure("invalid_input", f"its manifest does not list the tensor {min(unlisted)!r}")
     metadata, masks = _metadata(manifest.metadata, source), _masks(manifest.masks, source)
-    return Recording(source, metadata, manifest.checkpoints, tensors, masks, file_metadata=file_metadata)
+    return Recording(
+        source,
+        metadata,
+        manifest.checkpoints,
+        tensors,
+        masks,
+        file_metadata=file_metadata,
+        followed=manifest.followed,
+    )
 
 
 def _metadata(text: msgspec.Raw, source: Source) -> dict[str, object]:

@@ -19,7 +19,9 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
+
+import numpy as np
 
 from json_regress.outputs import new_file
 from json_regress_tensor.api import Array
@@ -39,15 +41,26 @@ class Spool:
         self._path = path
         self._files: dict[int, IO[bytes]] = {}
         self._entries: dict[int, list[tuple[str, str, tuple[int, ...]]]] = {}
+        self._stored: dict[str, tuple[IO[bytes], int, np.dtype[Any], tuple[int, ...]]] = {}
 
     def add(self, name: str, array: Array) -> None:
         width = _ALIGNED if array.nbytes % _ALIGNED == 0 else array.itemsize
         file = self._file(width)
+        self._stored[name] = file, file.tell(), array.dtype, array.shape
         file.write(safetensors_data(array))
         self._entries[width].append((name, label_of(array.dtype), array.shape))
         if array.nbytes >= _COPY_BYTES // 2 and hasattr(os, "posix_fadvise"):
             # This makes Linux start on the disk now, beside the model, and not at the final fsync.
             os.posix_fadvise(file.fileno(), file.tell() - array.nbytes, array.nbytes, os.POSIX_FADV_DONTNEED)
+
+    def read(self, name: str) -> Array:
+        """A tensor that was added."""
+        file, offset, dtype, shape = self._stored[name]
+        array, end = np.empty(shape, dtype.newbyteorder("<")), file.tell()
+        file.seek(offset)
+        file.readinto(array.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+        file.seek(end)
+        return array
 
     def publish(self, metadata: Mapping[str, str]) -> None:
         """Make the whole file appear at `path`, which must not exist."""

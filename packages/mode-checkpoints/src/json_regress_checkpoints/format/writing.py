@@ -14,12 +14,12 @@ from json_regress_tensor.formats.safetensors import safetensors_file
 
 
 def manifest_metadata(
-    metadata: Mapping[str, object], positions: list[Position], masks: list[Mask]
+    metadata: Mapping[str, object], positions: list[Position], masks: list[Mask], followed: bool = False
 ) -> dict[str, str]:
     """The file's `__metadata__`. `positions` are in execution order."""
     check_metadata(metadata)
     text = msgspec.Raw(encode_value(metadata, Source("metadata", "the metadata")))
-    return {MANIFEST_KEY: msgspec.json.encode(Manifest(1, text, positions, masks)).decode()}
+    return {MANIFEST_KEY: msgspec.json.encode(Manifest(1, text, positions, masks, followed)).decode()}
 
 
 def store(source: Source) -> Stored | None:
@@ -34,7 +34,7 @@ def store(source: Source) -> Stored | None:
     arrays = {recording.positions[index].id: as_array(value) for index, value in given.items()}
     masks = [(~is_padding).astype(int).tolist() for is_padding in recording.masks]
     try:
-        metadata = manifest_metadata(recording.metadata, list(recording.positions), masks)
+        metadata = manifest_metadata(recording.metadata, list(recording.positions), masks, recording.followed)
         return Stored(SUFFIX, safetensors_file(arrays, metadata))
     except ValueError as error:
         raise source.failure("invalid_input", str(error)) from None

@@ -46,7 +46,7 @@ def tokenizer():
 
 @pytest.fixture
 def make_trainer(tokenizer, tmp_path):
-    def make(dataset=CHATS, collator=None, callbacks=None, **settings):
+    def make(dataset=CHATS, collator=None, callbacks=None, evaluation=None, **settings):
         torch.manual_seed(0)
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
@@ -63,6 +63,7 @@ def make_trainer(tokenizer, tmp_path):
             arguments,
             collator,
             dataset,
+            evaluation,
             processing_class=copy.deepcopy(tokenizer),
             callbacks=callbacks,
         )
@@ -96,7 +97,112 @@ def test_packing_with_every_token_trained(make_trainer):
     saved = audit(trainer.train_dataset, tokenizer=trainer.processing_class, roles="all")
     assert (collated.status, saved.status) == ("pass", "pass")
     assert collated["prediction_targets"] == saved["prediction_targets"] == terms_in_the_loss(trainer)
-    assert list(audit_trainer(trainer)["finding_counts"]) == ["ROLE_POLICY_VIOLATION"]
+    assert list(audit_trainer(trainer, roles="assistant")["finding_counts"]) == ["ROLE_POLICY_VIOLATION"]
+
+
+def dataset_of(make_row):
+    return datasets.Dataset.from_list([make_row(number) for number in range(11)])
+
+
+COMPLETIONS = dataset_of(lambda number: {"prompt": chat(number)[:-1], "completion": chat(number)[-1:]})
+TEXTS = dataset_of(lambda number: {"text": f"{number} is {'very ' * number}small."})
+WHOLE = {"assistant_only_loss": False}
+LOSSES = {
+    "whole text": (CHATS, WHOLE),
+    "assistant only": (CHATS, {}),
+    "completion only": (COMPLETIONS, WHOLE),
+    "prompt and completion": (COMPLETIONS, WHOLE | {"completion_only_loss": False}),
+    "plain text": (TEXTS, WHOLE),
+    "plain completion": (
+        dataset_of(lambda number: {"prompt": f"{number} is", "completion": " small."}),
+        WHOLE,
+    ),
+}
+PACKINGS = {
+    "padded": {},
+    "padding-free": LAYOUTS["padding-free"],
+    "bfd": {"packing": True},
+    "bfd_split": {"packing": True, "packing_strategy": "bfd_split"},
+    "wrapped": {"packing": True, "packing_strategy": "wrapped", "max_length": 37, "shuffle_dataset": True},
+    "wrapped, flat": {"packing": True, "packing_strategy": "wrapped", "max_length": 37, "padding_free": True},
+}
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_healthy_configuration_needs_no_keyword(loss, packing, make_trainer):
+    dataset, settings = LOSSES[loss]
+    held_out = dataset.select(range(8, 11))
+    trainer = make_trainer(dataset.select(range(8)), evaluation=held_out, **settings | PACKINGS[packing])
+    report = audit_trainer(trainer)
+    assert (report.status, report["findings"]) == ("pass", []), report.summary()
+    assert "evaluation set was searched" in report.summary()
+
+
+@pytest.mark.parametrize("loss", ["whole text", "completion only", "plain completion"])
+def test_the_callback_needs_no_keyword(loss, make_trainer):
+    dataset, settings = LOSSES[loss]
+    callback = AuditCallback()
+    make_trainer(dataset, callbacks=[callback], max_steps=1, **settings).train()
+    assert callback.report.status == "pass", callback.report.summary()
+
+
+@pytest.mark.parametrize("packing", ["padded", "bfd", "wrapped"])
+def test_overlap_with_the_trainers_evaluation_sets(packing, make_trainer):
+    held_out = {"new": CHATS.select([9, 10]), "seen": CHATS.select([8, 4])}
+    trainer = make_trainer(CHATS.select(range(8)), evaluation=held_out, **PACKINGS[packing])
+    assert audit_trainer(trainer)["finding_counts"] == {"EVAL_OVERLAP": {"findings": 1, "samples": 1}}
+    assert audit_trainer(trainer, overlap=None)
+
+
+def test_truncation_that_leaves_no_answer(make_trainer):
+    whole = audit_trainer(make_trainer(max_length=28, **WHOLE))
+    assert (whole.status, whole["finding_counts"]["ONLY_PROMPT_TRAINED"]["samples"]) == ("fail", 11)
+    long = [{"role": "user", "content": "Why? " * 200}, {"role": "assistant", "content": "So."}]
+    report = audit_trainer(make_trainer(CHATS.add_item({"messages": long}), shuffle_dataset=True))
+    assert (list(report["finding_counts"]), report["sample_count"]) == (["ROWS_DROPPED"], 11)
+    assert "the trainer dropped 1 row in which" in report.summary()
+    trainer = make_trainer()
+    trainer.train_dataset = trainer.train_dataset.select([1, 2])
+    assert audit_trainer(trainer)
+
+
+def test_the_context_and_the_stop_tokens_are_the_models(make_trainer):
+    trainer = make_trainer()
+    trainer.model.config.max_position_embeddings = 70
+    assert list(audit_trainer(trainer)["finding_counts"]) == ["SOURCE_TOO_LONG"]
+    trainer = make_trainer()
+    trainer.processing_class.eos_token = "<|endoftext|>"
+    assert audit_trainer(trainer)
+    trainer.model.generation_config.eos_token_id = 0
+    report = audit_trainer(trainer)
+    assert list(report["finding_counts"]) == ["TERMINATOR_DOES_NOT_STOP"]
+    assert 'ends in "<|im_end|>", and generation stops only at "<|endoftext|>"' in report.summary()
+
+
+def test_a_completion_mask_that_the_trainer_ignores(make_trainer):
+    rows = make_trainer(COMPLETIONS, **WHOLE).train_dataset
+    rows = rows.map(
+        lambda row: {"completion_mask": [int(label != -100) for label in row["labels"]]},
+        remove_columns=[name for name in rows.column_names if name != "input_ids"],
+    )
+    assert "ROLE_POLICY_VIOLATION" in audit_trainer(make_trainer(rows, **WHOLE))["finding_counts"]
+    assert audit_trainer(make_trainer(rows, completion_only_loss=True, **WHOLE))
+
+
+def test_a_fault_shows_through_wrapped_packing(make_trainer):
+    trainer = make_trainer(**PACKINGS["wrapped"] | {"shuffle_dataset": False})
+    trainer.train_dataset = trainer.train_dataset.map(
+        lambda row: {"labels": [-100 if label == 2 else label for label in row["labels"]]}
+    )
+    assert audit_trainer(trainer)["finding_counts"]["END_OF_TURN_NOT_SUPERVISED"]["samples"] == 11
+
+
+def test_plain_text_whose_eos_the_collator_masks(plain_trainer, tokenizer):
+    rows = [tokenizer(row["text"] + tokenizer.eos_token) for row in TEXTS]
+    masking = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    assert list(audit_trainer(plain_trainer(rows, masking))["finding_counts"]) == ["EOS_NOT_TRAINED"]
+    assert audit_trainer(plain_trainer(rows, transformers.DataCollatorWithFlattening()))
 
 
 @pytest.fixture

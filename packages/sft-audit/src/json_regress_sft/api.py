@@ -52,7 +52,7 @@ def _report(key: str, fields: dict[str, Any], lines: Iterator[text.Line]) -> Rep
 
 
 @contextlib.contextmanager
-def _executor(options: Options) -> Iterator[Executor]:
+def executor_for(options: Options) -> Iterator[Executor]:
     try:
         with Executor(options.jobs, options.dask) as executor:
             yield executor
@@ -79,7 +79,7 @@ def audit(source: Any, **options: Any) -> Report:
         ('fail', ['PADDING_SUPERVISED'])
     """
     chosen = read_options(options)
-    with _executor(chosen) as executor:
+    with executor_for(chosen) as executor:
         return audit_report(run_audit(source, chosen, load_vocabulary(chosen), executor))
 
 
@@ -101,7 +101,7 @@ def compare(before: Any, after: Any, **options: Any) -> Report:
         ['NO_SUPERVISION']
     """
     chosen = read_options(options)
-    with _executor(chosen) as executor:
+    with executor_for(chosen) as executor:
         return comparison_report(run_comparison({"before": before, "after": after}, chosen, executor))
 
 

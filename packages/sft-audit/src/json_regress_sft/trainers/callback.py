@@ -7,7 +7,8 @@ from transformers import TrainerCallback
 
 from json_regress.plugin import Report
 from json_regress_sft.api import read_options
-from json_regress_sft.trainers.trainer import AuditFailed, Loading, audit_collated
+from json_regress_sft.trainers.collating import Loading
+from json_regress_sft.trainers.trainer import AuditFailed, Run, audit_run
 
 
 class AuditCallback(TrainerCallback):  # type: ignore[misc]
@@ -16,7 +17,7 @@ class AuditCallback(TrainerCallback):  # type: ignore[misc]
     Every process of a distributed run makes the same audit, so that all of them stop together.
 
     Example:
-        trainer.add_callback(AuditCallback(roles="all"))
+        trainer.add_callback(AuditCallback())
     """
 
     def __init__(self, **options: Any) -> None:
@@ -29,9 +30,11 @@ class AuditCallback(TrainerCallback):  # type: ignore[misc]
         loader = given["train_dataloader"]
         size = getattr(loader.batch_sampler, "batch_size", None) or args.train_batch_size
         loading = Loading(loader.dataset, loader.collate_fn, size, loader.num_workers)
-        self.report = audit_collated(
-            loading, args, given.get("processing_class"), given["model"], self._options
+        completion_only = getattr(args, "completion_only_loss", None)
+        run = Run(
+            loading, args, given.get("processing_class"), given["model"], completion_only, loader.dataset
         )
+        self.report = audit_run(run, self._options)
         if self.report.status == "fail":
             raise AuditFailed(self.report)
         if self.report.status == "review" and state.is_world_process_zero:

@@ -39,7 +39,7 @@ def require_causal(model: Any) -> None:
     """Refuse a model that is not trained to predict each token from the ones before it."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-    model = _unwrapped(model)
+    model = unwrapped(model)
     config = getattr(model, "config", None)
     heads = [kind for kind in type(model).__mro__ if _is_library_class(kind) and "For" in kind.__name__]
     if getattr(config, "is_encoder_decoder", False):
@@ -60,7 +60,7 @@ def require_causal(model: Any) -> None:
 
 def require_contract(model: Any, arguments: Any, contract: str | None, uses_model_loss: bool) -> None:
     """Refuse to audit the labels under another contract than the one that the loss has."""
-    model = _unwrapped(model)
+    model = unwrapped(model)
     name = type(model).__name__
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     # With label smoothing, the trainer takes the labels from the model and shifts them itself.
@@ -79,7 +79,7 @@ def _is_library_class(kind: type) -> bool:
     return kind.__module__.startswith("transformers.models.")
 
 
-def _unwrapped(model: Any) -> Any:
+def unwrapped(model: Any) -> Any:
     """The model inside the wrappers of `torch.compile`, data parallelism and PEFT."""
     while True:
         if hasattr(model, "_orig_mod"):

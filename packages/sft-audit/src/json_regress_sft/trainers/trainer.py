@@ -1,37 +1,53 @@
 """Auditing the batches that a transformers trainer's own collator makes."""
 
-import contextlib
-import copy
+import dataclasses
 import itertools
-import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
+import msgspec
 
 from json_regress.plugin import Failure, Report
-from json_regress_sft.api import audit, read_options
+from json_regress_sft.api import audit_report, executor_for, read_options
+from json_regress_sft.auditing.engine import run_audit
 from json_regress_sft.contract import SHIFTED
 from json_regress_sft.data import Dataset
-from json_regress_sft.data.records import CONVERTERS, read_objects
-from json_regress_sft.data.rows import ARRAYS, IDS, LABELS, MASK, Piece, Rows
-from json_regress_sft.trainers import models
+from json_regress_sft.data.records import read_objects
+from json_regress_sft.data.rows import IDS, LABELS, TOKENS_ONLY, Piece, Rows
+from json_regress_sft.options import Options
+from json_regress_sft.plan import Plan, TrainerSetup, load_vocabulary, make_plan
+from json_regress_sft.trainers import models, policy, wrapped
+from json_regress_sft.trainers.collating import (
+    Loading,
+    collated_rows,
+    for_joining,
+    loading_of,
+    same_random_numbers,
+)
 
 _NEEDS = ((IDS,), (LABELS,))
-_TOTALS = "cu_seq_lens_q"
-_LENGTHS = "seq_lengths"
-_BROADCAST = (MASK, "position_ids", "input_pos", "seq_idx")
-"""The columns of which a model takes one row for the whole batch."""
+_ROWS_TO_SEE_THE_LOSS = 128
 _LOADER_METHODS = ("get_train_dataloader", "_get_dataloader")
 
 
-class Loading(NamedTuple):
-    """How a run turns its training set into batches."""
+class Run(NamedTuple):
+    """What is known of a training run."""
 
-    dataset: Any
-    collator: Any
-    batch_size: int
-    workers: int
+    training: Loading
+    arguments: Any
+    tokenizer: Any
+    model: Any
+    completion_only: bool | None
+    given_dataset: Any
+    """The training set before its unused columns were removed, where that is known."""
+    evaluation: list[Loading] | None = None
+    """None if it cannot be seen."""
+    uses_model_loss: bool = False
+    """The trainer is known to have no loss of its own."""
+
+    @property
+    def packs(self) -> bool:
+        return policy.is_trl(self.arguments) and bool(self.arguments.packing)
 
 
 class AuditFailed(Exception):
@@ -48,18 +64,18 @@ class AuditFailed(Exception):
 def audit_trainer(trainer: Any, **options: Any) -> Report:
     """Audit a trainer's training set as its collator will hand it to the model.
 
-    Neither the trainer nor any random number generator is changed.
+    The policy, the packing, the context length, the stop tokens and the evaluation set are read from
+    the trainer. Neither the trainer nor any random number generator is changed.
 
     Args:
         trainer: A transformers `Trainer` of a causal language model, or a subclass such as TRL's.
-        **options: The keywords of `audit`. `tokenizer` and `vocab_size` default to the trainer's and
-            its model's.
+        **options: The keywords of `audit`. Each one overrides what the trainer says.
 
     Returns:
         The report, which is true only on a pass. A trainer that cannot be audited raises `Failure`.
 
     Example:
-        report = audit_trainer(trainer, roles="all")
+        report = audit_trainer(trainer)
         assert report, report.summary()
     """
     if trainer.train_dataset is None:
@@ -67,125 +83,147 @@ def audit_trainer(trainer: Any, **options: Any) -> Report:
     makers = filter(None, (getattr(trainer, name, None) for name in _LOADER_METHODS))
     if not all(maker.__module__.startswith("transformers.") for maker in makers):
         raise Failure("usage_error", "the trainer makes its own loader, which only AuditCallback can see")
-    # `get_train_dataloader` would register a loader with the accelerator. These two steps are what
-    # it does to the data, and they note the model's signature on the trainer, hence the copy.
-    double = copy.copy(trainer)
-    dataset, collator = trainer.train_dataset, trainer.data_collator
-    if hasattr(dataset, "save_to_disk"):
-        dataset = double._remove_unused_columns(dataset)
-    else:
-        collator = double._get_collator_with_removed_columns(collator)
-    loading = Loading(dataset, collator, trainer.args.train_batch_size, trainer.args.dataloader_num_workers)
-    uses_model_loss = trainer.compute_loss.__module__.startswith("transformers.") and not getattr(
-        trainer, "compute_loss_func", None
+    held_out = trainer.eval_dataset
+    evaluation = held_out.values() if isinstance(held_out, Mapping) else [held_out]
+    has_own_loss = getattr(trainer, "compute_loss_func", None)
+    run = Run(
+        training=loading_of(trainer, trainer.train_dataset),
+        arguments=trainer.args,
+        tokenizer=trainer.processing_class,
+        model=trainer.model,
+        completion_only=getattr(trainer, "completion_only_loss", None),
+        given_dataset=trainer.train_dataset,
+        evaluation=[loading_of(trainer, dataset) for dataset in evaluation if dataset is not None],
+        uses_model_loss=trainer.compute_loss.__module__.startswith("transformers.") and not has_own_loss,
     )
-    return audit_collated(
-        loading, trainer.args, trainer.processing_class, trainer.model, options, uses_model_loss
-    )
+    return audit_run(run, options)
 
 
-def audit_collated(
-    loading: Loading,
-    arguments: Any,
-    tokenizer: Any,
-    model: Any,
-    options: Mapping[str, Any],
-    uses_model_loss: bool = False,
-) -> Report:
-    """Audit a run's batches. `uses_model_loss` is true if the trainer is known to have no loss of its own."""
-    defaults = {"tokenizer": tokenizer, "vocab_size": _vocab_size(model)}
-    options = {**defaults, **options}
-    contract = read_options(options).contract
-    models.require_causal(model)
-    size = loading.batch_size
-    notes = [f"the trainer's collator made the rows, from the training set in order and {size} at a time"]
-    count = None
-    if not hasattr(loading.dataset, "__len__"):
-        count = max(arguments.max_steps, 0) * arguments.gradient_accumulation_steps * arguments.world_size
-        notes.append(
+def audit_run(run: Run, keywords: Mapping[str, Any]) -> Report:
+    """Audit a run's batches under the policy that its trainer states, unless the keywords give another."""
+    models.require_causal(run.model)
+    with same_random_numbers():
+        options, setup, notes = _read_settings(run, keywords)
+        vocabulary = load_vocabulary(options)
+        if vocabulary.tokenizer and vocabulary.tokenizer.settings.templates and not vocabulary.grammar:
+            # Under a template that is not understood, a chat cannot be told from plain text.
+            setup = dataclasses.replace(setup, takes_plain_text=False)
+        plan = make_plan(options, None, vocabulary, trainer=setup)
+        if "overlap" not in keywords:
+            evaluation, note = _evaluation_set(run, plan)
+            options = msgspec.structs.replace(options, overlap=evaluation)
+            notes += [note] if note else []
+        with executor_for(options) as executor:
+            dataset = _training_set(run, plan, notes)
+            return audit_report(run_audit(dataset, options, vocabulary, executor, trainer=setup))
+
+
+def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, TrainerSetup, list[str]]:
+    """The options with the trainer's defaults, what else it tells, and notes on where they came from."""
+    arguments, collator = run.arguments, run.training.collator
+    tokenizer = run.tokenizer or getattr(policy.unwrapped(collator), "tokenizer", None)
+    is_trl = policy.is_trl(arguments)
+    takes_text = is_trl or policy.copies_ids(collator)
+    defaults = {
+        "tokenizer": tokenizer,
+        "vocab_size": _vocab_size(run.model),
+        "unpacked": takes_text and (not run.packs or policy.is_wrapped(arguments, run.packs)),
+    }
+    options, notes = read_options({**defaults, **keywords}), []
+    if options.roles is None:
+        first_rows = itertools.islice(
+            collated_rows(run.training, run.model, _batch_count(run)), _ROWS_TO_SEE_THE_LOSS
+        )
+        loss = policy.read_loss(arguments, run.given_dataset, collator, run.completion_only, first_rows)
+        options = msgspec.structs.replace(options, roles=loss.roles)
+        notes.append(f"the policy is {','.join(loss.roles)}, since {loss.reason}")
+    context = policy.context_length(run.model)
+    if context and policy.is_wrapped(arguments, run.packs) and arguments.max_length <= context:
+        # The model sees the rows, which fit, and never a whole conversation.
+        context = None
+    setup = TrainerSetup(
+        takes_plain_text=takes_text and bool({"all", "text"} & set(options.roles or ())),
+        context_length=context,
+        stop_ids=policy.stop_ids(run.model, tokenizer),
+        dropped_rows=policy.dropped_rows(arguments, run.given_dataset),
+    )
+    return options, setup, notes
+
+
+def _batch_count(run: Run) -> int | None:
+    """How many batches the run takes of a dataset that has no length."""
+    if hasattr(run.training.dataset, "__len__"):
+        return None
+    arguments = run.arguments
+    return int(max(arguments.max_steps, 0) * arguments.gradient_accumulation_steps * arguments.world_size)
+
+
+def _training_set(run: Run, plan: Plan, notes: list[str]) -> Dataset:
+    size, count, contract = run.training.batch_size, _batch_count(run), plan.options.contract
+    own = [f"the trainer's collator made the rows, from the training set in order and {size} at a time"]
+    if count is not None:
+        own.append(
             f"the dataset has no length, so the {count * size:,} samples that max_steps takes were read"
         )
+    is_wrapped = policy.is_wrapped(run.arguments, run.packs)
+    if is_wrapped:
+        own.append(
+            "wrapped packing is meant: it cuts rows anywhere, and lets their conversations see each other. "
+            "The rows were joined again, so the samples and counts are those of the conversations"
+        )
 
-    def rows() -> Iterator[dict[str, Any]]:
-        for batch in itertools.islice(_batches(loading, model), count):
-            if batch.get("shift_labels") is None:
-                models.require_contract(model, arguments, contract, uses_model_loss)
-            elif contract != SHIFTED:
-                cause = f"the collator gives shift_labels, which the loss uses: pass contract={SHIFTED!r}"
-                raise Failure("usage_error", cause)
-            yield from _rows(batch)
+    def check(batch: Mapping[str, Any]) -> None:
+        if batch.get("shift_labels") is None:
+            models.require_contract(run.model, run.arguments, contract, run.uses_model_loss)
+        elif contract != SHIFTED:
+            cause = f"the collator gives shift_labels, which the loss uses: pass contract={SHIFTED!r}"
+            raise Failure("usage_error", cause)
 
     def read(batch_tokens: int) -> Iterator[Rows]:
-        return read_objects(rows(), _NEEDS, "collated row", batch_tokens)
+        if is_wrapped:
+            collated = collated_rows(for_joining(run.training), run.model, count, check)
+            rows: Iterable[Any] = wrapped.conversations(collated, plan, is_whole=count is None)
+        else:
+            rows = collated_rows(run.training, run.model, count, check)
+        return read_objects(rows, _NEEDS, "collated row", batch_tokens)
 
-    with _same_random_numbers():
-        return audit(Dataset(["collator"], [Piece(0, 0, read)], assumptions=notes), **options)
-
-
-def _batches(loading: Loading, model: Any) -> Iterator[Mapping[str, Any]]:
-    from torch.utils.data import DataLoader, IterableDataset
-
-    dataset, collator = loading.dataset, _copy(loading.collator, "collator", model)
-    if isinstance(dataset, IterableDataset):
-        # Workers take turns with a stream's shards, which decides the samples that the run reaches.
-        stream = _copy(dataset, "streamed dataset")
-        yield from DataLoader(stream, loading.batch_size, num_workers=loading.workers, collate_fn=collator)
-    else:
-        # A collator may also write into the samples that it is given.
-        fresh = list if hasattr(dataset, "save_to_disk") else copy.deepcopy
-        yield from map(collator, DataLoader(dataset, loading.batch_size, collate_fn=fresh))
+    return Dataset(["collator"], [Piece(0, 0, read)], assumptions=own + notes)
 
 
-def _copy(value: Any, what: str, model: Any = None) -> Any:
-    """A collator may hold a generator or a counter, and a stream its place. The model is not copied."""
-    shared = {} if model is None else {id(module): module for module in model.modules()}
-    try:
-        return copy.deepcopy(value, shared)
-    except Exception as error:
-        message = f"the {what} cannot be copied, so auditing it would change the run: {error}"
-        raise Failure("usage_error", message) from error
+def _evaluation_set(run: Run, plan: Plan) -> tuple[Dataset | None, str | None]:
+    """The trainer's evaluation sets as one dataset for `overlap`, and a note of what became of them."""
+    if run.evaluation is None:
+        has_one = getattr(run.arguments, "eval_strategy", "no") != "no"
+        return None, "a callback cannot see the evaluation set: pass it as overlap" if has_one else None
+    if not run.evaluation:
+        return None, None
+    for loading in run.evaluation:
+        # A stream may never end, and a trainer may evaluate in its own way on rows that are not tokenized.
+        if not (
+            hasattr(loading.dataset, "__len__") and len(loading.dataset) and _is_tokenized(loading.dataset)
+        ):
+            return None, "the evaluation set was not read: it is streamed, empty or not tokenized"
+    packs = getattr(run.arguments, "eval_packing", None)
+    is_wrapped = policy.is_wrapped(run.arguments, run.packs if packs is None else packs)
+
+    def rows(loading: Loading) -> Iterator[Any]:
+        if is_wrapped:
+            return wrapped.conversations(collated_rows(for_joining(loading), run.model), plan, is_whole=True)
+        return collated_rows(loading, run.model)
+
+    def read(batch_tokens: int) -> Iterator[Rows]:
+        every_row = itertools.chain.from_iterable(map(rows, run.evaluation or ()))
+        return read_objects(every_row, TOKENS_ONLY, "collated row", batch_tokens)
+
+    return Dataset(["collator"], [Piece(0, 0, read)]), "the trainer's evaluation set was searched for overlap"
 
 
-def _rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Take a collated batch apart into rows."""
-    if IDS not in batch:
-        raise Failure("invalid_input", f"the collator gives no {IDS}, only {', '.join(batch)}")
-    columns = {name: batch[name] for name in ARRAYS if batch.get(name) is not None}
-    if batch.get("shift_labels") is not None:
-        columns[LABELS] = batch["shift_labels"]
-    if str(getattr(columns.get(MASK), "dtype", "")).endswith("bool"):
-        columns[MASK] = np.asarray(columns[MASK], np.int64)
-    totals = columns.pop(_TOTALS, None)
-    columns = {name: _for_each_row(name, column, len(columns[IDS])) for name, column in columns.items()}
-    # The other columns are kept by name, for the message about a column that is missing.
-    others = dict.fromkeys(batch.keys() - CONVERTERS.keys(), True)
-    start = 0
-    for index, ids in enumerate(columns[IDS]):
-        row = {name: column[index] for name, column in columns.items()}
-        if _LENGTHS in row:
-            # As lengths they would stand for a first label that a collator has yet to mask.
-            row[_TOTALS] = [0, *itertools.accumulate(map(int, row.pop(_LENGTHS)))]
-        if totals is not None:
-            # These index the batch's rows laid end to end.
-            row[_TOTALS] = [total - start for total in map(int, totals) if start <= total <= start + len(ids)]
-        start += len(ids)
-        yield others | row
+def _is_tokenized(dataset: Any) -> bool:
+    from torch.utils.data import IterableDataset
 
-
-def _for_each_row(name: str, column: Any, size: int) -> Any:
-    """The column with an entry for each of the batch's `size` rows, broadcast as the model will do it."""
-    axes = getattr(column, "ndim", 2)
-    if axes > 2:
-        raise Failure("invalid_input", f"the collator's {name} has more axes than (batch, tokens)")
-    if name in _BROADCAST and axes == 1:
-        return [column] * size
-    if name in _BROADCAST and len(column) == 1:
-        return [column[0]] * size
-    if axes == 0 or len(column) != size:
-        raise Failure(
-            "invalid_input", f"the collator's {name} does not have a row for each of {size} samples"
-        )
-    return column
+    return (
+        not isinstance(dataset, IterableDataset) and isinstance(first := dataset[0], Mapping) and IDS in first
+    )
 
 
 def _vocab_size(model: Any) -> int | None:
@@ -193,16 +231,3 @@ def _vocab_size(model: Any) -> int | None:
         return int(model.get_input_embeddings().num_embeddings)
     except (AttributeError, NotImplementedError):
         return None
-
-
-@contextlib.contextmanager
-def _same_random_numbers() -> Iterator[None]:
-    import torch
-
-    states = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])

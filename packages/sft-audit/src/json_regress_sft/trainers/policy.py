@@ -1,0 +1,123 @@
+"""What a trainer's own settings say that the audit should expect, so that a healthy one needs no keyword."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from json_regress_sft.contract import IGNORE
+from json_regress_sft.data.rows import COMPLETION_MASK, LABELS, MASK
+from json_regress_sft.trainers import models
+
+_WHOLE_TEXT_COLLATORS = ("DataCollatorForLanguageModeling", "DataCollatorWithFlattening")
+"""transformers' collators that make the labels a copy of the ids."""
+
+
+class Loss(NamedTuple):
+    """Which tokens a trainer means to train."""
+
+    roles: tuple[str, ...]
+    reason: str
+
+
+def is_trl(arguments: Any) -> bool:
+    """Whether these are an `SFTConfig`."""
+    return hasattr(arguments, "assistant_only_loss")
+
+
+def read_loss(
+    arguments: Any,
+    dataset: Any,
+    collator: Any,
+    completion_only: bool | None,
+    rows: Iterable[Mapping[str, Any]],
+) -> Loss:
+    """Read the loss mode. `rows` are the first collated ones, read only if the settings mask nothing.
+
+    The rows can only make the policy stricter: labels that were masked before the trainer got them show
+    that prompts are not meant to be trained.
+    """
+    if is_trl(arguments):
+        if arguments.assistant_only_loss:
+            return Loss(("assistant",), "the trainer has assistant_only_loss")
+        if completion_only:
+            return Loss(("assistant", "text"), "the trainer has completion_only_loss")
+        if arguments.completion_only_loss is None and COMPLETION_MASK in (
+            getattr(dataset, "column_names", None) or ()
+        ):
+            return Loss(
+                ("assistant",), "the rows have a completion_mask, which needs completion_only_loss=True"
+            )
+    elif not copies_ids(collator):
+        return Loss(("assistant",), "the trainer does not say which tokens it means to train")
+    if all(map(_starts_trained, rows)):
+        return Loss(("all",), "the trainer's loss is on the whole text")
+    return Loss(("assistant", "text"), "the labels mask the prompts")
+
+
+def copies_ids(collator: Any) -> bool:
+    return any(
+        kind.__name__ in _WHOLE_TEXT_COLLATORS and kind.__module__.startswith("transformers.")
+        for kind in type(unwrapped(collator)).__mro__
+    )
+
+
+def unwrapped(collator: Any) -> Any:
+    """The collator inside the wrapper with which transformers removes unused columns."""
+    return getattr(collator, "data_collator", collator)
+
+
+def _starts_trained(row: Mapping[str, Any]) -> bool:
+    """Whether the row's second token has a label. Its first is never predicted, so it may be masked."""
+    labels = np.asarray(row.get(LABELS, ()))
+    if MASK in row and len(row[MASK]) == len(labels):
+        labels = labels[np.asarray(row[MASK]) != 0]
+    return len(labels) < 2 or bool(labels[1] != IGNORE)
+
+
+def is_wrapped(arguments: Any, packs: bool) -> bool:
+    """Whether TRL joined all the conversations, and cut rows from them at any token."""
+    return packs and arguments.packing_strategy == "wrapped" and _prepares(arguments)
+
+
+def _prepares(arguments: Any) -> bool:
+    return not (arguments.dataset_kwargs or {}).get("skip_prepare_dataset", False)
+
+
+def dropped_rows(arguments: Any, dataset: Any) -> int:
+    """How many rows TRL filtered out because truncation left them no label.
+
+    A filtered `datasets.Dataset` is a view of its table, so those rows are still in there.
+    """
+    indices = getattr(dataset, "_indices", None)
+    if not is_trl(arguments) or indices is None or LABELS not in dataset.data.column_names:
+        return 0
+    if arguments.packing or arguments.max_length is None or not _prepares(arguments):
+        return 0
+    labels = dataset.data.column(LABELS)
+    absent = np.setdiff1d(np.arange(len(labels)), indices.column(0).to_numpy())
+    # The user may have selected rows afterwards, and those would have labels.
+    return sum(set(labels[index].as_py()) <= {IGNORE} for index in absent.tolist())
+
+
+def context_length(model: Any) -> int | None:
+    config = getattr(models.unwrapped(model), "config", None)
+    if config is not None and hasattr(config, "get_text_config"):
+        config = config.get_text_config()
+    length = getattr(config, "max_position_embeddings", None)
+    if not isinstance(length, int) or length < 1:
+        return None
+    # Rope scaling extends the context, and some configs keep the length from before it.
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    scaled = (rope.get("original_max_position_embeddings") or length) * (rope.get("factor") or 1)
+    return max(length, int(scaled))
+
+
+def stop_ids(model: Any, tokenizer: Any) -> frozenset[int] | None:
+    """The ids at which the trained model will stop. When training begins, the tokenizer's EOS joins them."""
+    config = getattr(models.unwrapped(model), "generation_config", None)
+    if config is None:
+        return None
+    eos = getattr(getattr(tokenizer, "tokenizer", tokenizer), "eos_token_id", None)
+    ids = config.eos_token_id if isinstance(config.eos_token_id, list | tuple) else [config.eos_token_id]
+    return frozenset(int(id) for id in (*ids, eos) if id is not None) or None

@@ -26,7 +26,7 @@ def saved(folder, data):
 
 
 def blocks_of(source, block_bytes, limit=1000, within=None):
-    with inputs.open_text(source, decompress=True) as text:
+    with inputs.open_text(source) as text:
         return list(inputs.line_blocks(text, block_bytes, limit, within))
 
 

@@ -17,7 +17,7 @@ from tests.core.support import error_of, rules, write
         ('{"schema_version": 1, "mode": "tensor", "absolute": 1e999}', "too large"),
         ('{"schema_version": 1, "mode": "tensor", "absolute": NaN}', "NaN"),
         ({"mode": "json"}, "schema_version"),
-        ({"schema_version": 1}, "mode"),
+        ({"schema_version": 1, "ignore_path": []}, "no installed mode has a rule `ignore_path`"),
         (rules(schema_version=2), "schema_version"),
         (rules(schema_version=True), "schema_version"),
         (rules(7), "mode"),

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from json_regress.config.checks import read_rules
+from json_regress.config.project import Project, find_project, read_project
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure
@@ -32,7 +34,13 @@ class RegressionError(AssertionError):
 
 
 def compare(
-    expected: object, actual: object, rules: GivenRules = None, *, jobs: int | None = None, **overrides: Any
+    expected: object,
+    actual: object,
+    rules: GivenRules = None,
+    *,
+    jobs: int | None = None,
+    project_file: FilePath | bool = False,
+    **overrides: Any,
 ) -> Report:
     """Compare two values in memory.
 
@@ -41,6 +49,7 @@ def compare(
         actual: The candidate.
         rules: A dict, or the path of a rules file. Without a mode, the values pick one.
         jobs: How many cores to use. By default large inputs get up to eight.
+        project_file: True to apply the rules of the nearest `pyproject.toml`, or the path of one.
         overrides: Each sets one top-level rule over `rules`, as `--rule` does.
 
     Returns:
@@ -50,7 +59,9 @@ def compare(
     >>> report.status, report["first_difference"]["location"]
     ('mismatch', {'path': '/n'})
     """
-    return _run(_source("expected", expected), _source("actual", actual), rules, overrides, jobs)
+    return _run(
+        _source("expected", expected), _source("actual", actual), rules, overrides, jobs, project_file
+    )
 
 
 def compare_files(
@@ -59,6 +70,7 @@ def compare_files(
     rules: GivenRules = None,
     *,
     jobs: int | None = None,
+    project_file: FilePath | bool = False,
     **overrides: Any,
 ) -> Report:
     """Compare two files or two directories, as `json-regress compare` does.
@@ -69,13 +81,19 @@ def compare_files(
     """
     try:
         with open_inputs([("expected", os.fspath(expected)), ("actual", os.fspath(actual))]) as sources:
-            return _run(sources[0], sources[1], rules, overrides, jobs)
+            return _run(sources[0], sources[1], rules, overrides, jobs, project_file)
     except Failure as failure:
         return failure_report(failure)
 
 
 def assert_matches(
-    expected: object, actual: object, rules: GivenRules = None, *, jobs: int | None = None, **overrides: Any
+    expected: object,
+    actual: object,
+    rules: GivenRules = None,
+    *,
+    jobs: int | None = None,
+    project_file: FilePath | bool = False,
+    **overrides: Any,
 ) -> Report:
     """Like `compare`, but raise `RegressionError`, an `AssertionError`, unless the result is a match.
 
@@ -83,20 +101,31 @@ def assert_matches(
     'match'
     """
     __tracebackhide__ = True
-    report = _run(_source("expected", expected), _source("actual", actual), rules, overrides, jobs)
+    report = _run(
+        _source("expected", expected), _source("actual", actual), rules, overrides, jobs, project_file
+    )
     if not report:
         raise RegressionError(report.summary().rstrip("\n"), report)
     return report
 
 
-def resolver_from(rules: GivenRules, overrides: Mapping[str, Any]) -> Resolver:
+def resolver_from(
+    rules: GivenRules, overrides: Mapping[str, Any], project: Project | None = None, label: str = ""
+) -> Resolver:
     """The resolver for the `rules` and keywords of a call in Python."""
     source = None
     if isinstance(rules, str | os.PathLike):
         source = Source.from_path("rules", os.fspath(rules))
     elif rules is not None:
         source = Source("rules", "rules", None, rules)
-    return Resolver(source, read_rules(Source("rules", "rules", None, overrides)) if overrides else {})
+    fields = read_rules(Source("rules", "rules", None, overrides)) if overrides else {}
+    return Resolver(source, fields, project, label=label)
+
+
+def _project(project_file: FilePath | bool) -> Project | None:
+    if isinstance(project_file, bool):
+        return find_project(Path.cwd()) if project_file else None
+    return read_project(Path(project_file))
 
 
 def _source(side: str, value: object) -> Source:
@@ -106,10 +135,15 @@ def _source(side: str, value: object) -> Source:
 
 
 def _run(
-    expected: Source, actual: Source, rules: GivenRules, overrides: Mapping[str, Any], jobs: int | None
+    expected: Source,
+    actual: Source,
+    rules: GivenRules,
+    overrides: Mapping[str, Any],
+    jobs: int | None,
+    project_file: FilePath | bool,
 ) -> Report:
     try:
-        resolver = resolver_from(rules, overrides)
+        resolver = resolver_from(rules, overrides, _project(project_file))
         with Executor(jobs) as executor:
             return Comparison(expected, actual, resolver, executor).report
     except Failure as failure:

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
+    from json_regress.config.project import Project
     from json_regress.engine.baselines import Regress
 
 FOLDER = "__regress__"
 _PLUGIN_NAME = "json-regress-run"
+_PROJECT: "pytest.StashKey[Project | None]" = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,6 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--regress-prune", action="store_true", help="delete baselines that no test used")
     group.addoption("--regress-repro", metavar="DIR", help="leave a replayable bundle there for each failure")
+    group.addoption("--regress-no-config", action="store_true", help="leave out the rules in pyproject.toml")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -51,7 +54,18 @@ def regress(request: pytest.FixtureRequest) -> "Regress":
         accept=f"pytest --regress-update {shlex.quote(node_id)}",
         on_use=lambda path: run.used.add(str(path)),
         on_change=run.changes.add,
+        project=lambda: _project(config),
     )
+
+
+def _project(config: pytest.Config) -> "Project | None":
+    """The project's rules, read once. A bad file fails each test that uses the fixture, and no other."""
+    from json_regress.config.project import find_project
+
+    if _PROJECT not in config.stash:
+        is_wanted = not config.getoption("--regress-no-config")
+        config.stash[_PROJECT] = find_project(config.rootpath) if is_wanted else None
+    return config.stash[_PROJECT]
 
 
 def _qualified(item: pytest.Item, name: str) -> str:

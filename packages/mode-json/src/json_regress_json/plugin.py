@@ -35,7 +35,7 @@ def json_regress_claim(source: Source, other: Source | None, rule_names: frozens
 
 @hookimpl
 def json_regress_takes(source: Source) -> bool:
-    return source.has_suffix(".json", *JSON_LINES) and not source.is_folder
+    return source.has_text_suffix(".json", *JSON_LINES) and not source.is_folder
 
 
 @hookimpl

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from json_regress.plugin import Calibration, Claim, Executor, Findings, Source, Stored, Summary, hookimpl
 from json_regress_tensor.formats.builtin import Torch
 from json_regress_tensor.formats.registry import claimed_format
+from json_regress_tensor.formats.shards import name_in_one_file
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
@@ -39,7 +40,7 @@ def json_regress_takes(source: Source, rules: "TensorRules") -> bool:
         return not is_pickled_object(source)
     if claimed:
         return True
-    if source.is_folder or not source.has_suffix(".json"):
+    if source.is_folder or not source.has_text_suffix(".json"):
         return False
     from json_regress_tensor.formats.json_document import holds_tensor
 
@@ -50,6 +51,11 @@ def json_regress_takes(source: Source, rules: "TensorRules") -> bool:
 def json_regress_parts(source: Source) -> list[str] | None:
     claimed = claimed_format(source)
     return claimed.format.parts(source) if claimed else None
+
+
+@hookimpl
+def json_regress_name_in_one_file(source: Source) -> str | None:
+    return name_in_one_file(source)
 
 
 @hookimpl

@@ -20,11 +20,11 @@ def json_regress_rules() -> "type[TrajectoryRules]":
 @hookimpl
 def json_regress_takes(source: Source) -> bool:
     """A JSON file that is no array, such as a run's settings, is compared byte for byte."""
-    if source.is_folder or not source.has_suffix(".json", *JSON_LINES):
+    if source.is_folder or not source.has_text_suffix(".json", *JSON_LINES):
         return False
     from json_regress.jsontext import read_json
 
-    return not source.has_suffix(".json") or read_json(source).lstrip().startswith(b"[")
+    return not source.has_text_suffix(".json") or read_json(source).lstrip().startswith(b"[")
 
 
 @hookimpl

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -9,6 +10,7 @@ import typer
 from json_regress import canonical
 from json_regress.cli.writer import OutputPaths, ReportWriter
 from json_regress.config.checks import parse_overrides
+from json_regress.config.project import find_project
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure
@@ -16,6 +18,7 @@ from json_regress.executor import Executor
 from json_regress.inputs import open_inputs, scratch_folder
 from json_regress.outputs import check_new, write_new
 from json_regress.progress import show_progress
+from json_regress.reporting.summary import MIXED_MODES
 from json_regress.terminal import emit, output_to_stderr, printable
 
 Format = Annotated[Literal["text", "json"], typer.Option("--format", help="What standard output holds.")]
@@ -24,6 +27,11 @@ Rule = Annotated[
     typer.Option("--rule", metavar="KEY=VALUE", help="Set one top-level rule. May be repeated."),
 ]
 ReportPath = Annotated[str | None, typer.Option("--report", metavar="NEW", help="Write the JSON report.")]
+NoConfig = Annotated[bool, typer.Option("--no-config", help="Leave out the rules in pyproject.toml.")]
+As = Annotated[
+    str | None,
+    typer.Option("--as", metavar="SUFFIX", help="What the inputs hold, such as .jsonl, for pipes."),
+]
 HtmlPath = Annotated[
     str | None, typer.Option("--html", metavar="NEW", help="Write a page that works offline.")
 ]
@@ -36,6 +44,8 @@ def compare(
     ],
     rules: Annotated[str | None, typer.Argument(metavar="RULES", help="Without rules, exact.")] = None,
     rule: Rule = None,
+    no_config: NoConfig = False,
+    as_suffix: As = None,
     format: Format = "text",
     report: ReportPath = None,
     repro: Annotated[
@@ -57,8 +67,9 @@ def compare(
     named = [("expected", expected), ("actual", actual), *([] if rules is None else [("rules", rules)])]
     with _working(), writer.reporting_failures():
         overrides = parse_overrides(rule or [])
-        with open_inputs(named) as sources:
-            resolver = Resolver(None if rules is None else sources[2], overrides)
+        project = None if no_config else find_project(Path.cwd())
+        with open_inputs(named, as_suffix) as sources:
+            resolver = Resolver(None if rules is None else sources[2], overrides, project)
             with Executor(jobs, dask) as executor:
                 comparison = Comparison(sources[0], sources[1], resolver, executor)
             writer.write(comparison.result, comparison)
@@ -83,7 +94,7 @@ def replay(
         scratch_folder() as folder,
     ):
         unpacked = unpack(bundle, folder)
-        resolver = Resolver(unpacked.rules)
+        resolver = Resolver(unpacked.rules, one_mode=unpacked.one_mode)
         with Executor() as executor:
             comparison = Comparison(unpacked.expected, unpacked.actual, resolver, executor)
         if drift := find_drift(unpacked.recorded_report, comparison.report):
@@ -98,6 +109,8 @@ def calibrate(
     out: Annotated[str, typer.Option(metavar="NEW", help="The rules file to write.")],
     rules: Annotated[str | None, typer.Option(metavar="BASE", help="Rules to start from.")] = None,
     rule: Rule = None,
+    no_config: NoConfig = False,
+    as_suffix: As = None,
     margin: Annotated[float, typer.Option(help="Each limit is this many times the worst error seen.")] = 2,
 ) -> int:
     """Propose rules from pairs that are known to be good. They are written for review, not applied."""
@@ -107,15 +120,20 @@ def calibrate(
         raise Failure("usage_error", f"calibrate takes pairs of EXPECTED ACTUAL, not {len(files)} paths")
     check_new(out)
     named = [("actual" if index % 2 else "expected", name) for index, name in enumerate(files)]
-    with _working(), open_inputs(named if rules is None else [*named, ("rules", rules)]) as sources:
-        resolver = Resolver(None if rules is None else sources.pop(), parse_overrides(rule or []))
+    project = None if no_config else find_project(Path.cwd())
+    with (
+        _working(),
+        open_inputs(named if rules is None else [*named, ("rules", rules)], as_suffix) as sources,
+    ):
+        resolver = Resolver(None if rules is None else sources.pop(), parse_overrides(rule or []), project)
         proposal = calibration.calibrate(
             list(zip(sources[::2], sources[1::2], strict=True)), resolver, margin
         )
         write_new({out: [canonical.dumps(proposal.rules).encode()]})
     lines = [
-        f"CALIBRATED  {proposal.rules['mode']}",
+        f"CALIBRATED  {proposal.rules.get('mode', MIXED_MODES)}",
         *(f"  {note}" for note in proposal.notes),
+        *([f"  with the rules of {project.name}"] if project else []),
         f"review {out}, then: json-regress compare EXPECTED ACTUAL {out}",
     ]
     emit("".join(printable(line) + "\n" for line in lines))

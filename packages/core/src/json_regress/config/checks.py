@@ -1,6 +1,7 @@
 """From the rules as the caller gave them to a mode's checked struct."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from decimal import Decimal
@@ -8,14 +9,18 @@ from typing import Any
 
 import msgspec
 
-from json_regress.config.modes import rules_type
+from json_regress.config.layers import Fields, top_level
+from json_regress.config.modes import load_mode, rules_type
 from json_regress.config.rules import ExactTolerance, Rules
 from json_regress.errors import Failure, suggestion
 from json_regress.inputs import Source
 from json_regress.jsontext import parse_strict, read_json
+from json_regress.plugins.hooks import MODES
 from json_regress.plugins.manager import Plugin
 
 MAX_RULES_BYTES = 16 << 20
+COMMON_FIELDS = frozenset(Rules.__struct_fields__)
+_REMARKS = ("$schema", "description")
 # What starts like JSON must parse, so that a list with a typing mistake is not taken for text.
 _LOOKS_LIKE_JSON = re.compile(r'\s*([\[{"]|(true|false|null|-?[0-9][0-9.eE+-]*)\s*$)')
 
@@ -56,7 +61,7 @@ def mode_named(given: dict[str, Any]) -> str:
     """The `mode` of rules that have not been checked yet."""
     mode = given.get("mode")
     if not isinstance(mode, str):
-        raise Failure("invalid_rules", 'rules need `mode`, as in {"schema_version": 1, "mode": "NAME"}')
+        raise Failure("invalid_rules", '`mode` must be a name, as in {"schema_version": 1, "mode": "NAME"}')
     return mode
 
 
@@ -69,6 +74,93 @@ def check_rules(given: dict[str, Any], mode: Plugin, name: str) -> Rules:
             raise Failure("invalid_rules", f"{name}: {_explain(str(error), mode)}") from error
 
 
+@functools.cache
+def fields_of(mode: Plugin) -> frozenset[str]:
+    """The names of the mode's rules."""
+    return frozenset(rules_type(mode).__struct_encode_fields__)
+
+
+def share_of(shared: Fields, mode: Plugin) -> Fields:
+    """The rules of this mode, out of some that are written for several."""
+    return {field: value for field, value in shared.items() if field in fields_of(mode)} | {"mode": mode.name}
+
+
+def without_remarks(given: Fields) -> Fields:
+    """The rules less the fields that are there for editors and readers."""
+    rules = {field: value for field, value in given.items() if field not in _REMARKS}
+    if isinstance(entries := rules.get("files"), list):
+        rules["files"] = [without_remarks(entry) if isinstance(entry, dict) else entry for entry in entries]
+    return rules
+
+
+def check_shared(given: Fields, name: str) -> None:
+    """Check rules that are written for any mode. Each field must be valid for some installed one."""
+    if "mode" in given:
+        load_mode(mode_named(given))
+    _check_for_some_mode(top_level(given), name)
+    check_entries(given, name)
+
+
+def check_entries(given: Fields, name: str) -> None:
+    """Check the `files` list of these rules, if they have one."""
+    entries = given.get("files", [])
+    if not isinstance(entries, list):
+        raise Failure("invalid_rules", f"{name}: `files` must be a list of entries, each with a `match`")
+    for index, entry in enumerate(entries):
+        place = f"{name}: files[{index}]"
+        try:
+            msgspec.convert(entry, _Entry)
+        except msgspec.ValidationError as error:
+            raise Failure("invalid_rules", f"{place}: {error}") from error
+        if misplaced := sorted(entry.keys() & {*COMMON_FIELDS, "files"} - {"mode"}):
+            raise Failure(
+                "invalid_rules", f"{place}: `{misplaced[0]}` goes at the top level, not in an entry"
+            )
+        fields = {"schema_version": 1} | {field: value for field, value in entry.items() if field != "match"}
+        if "mode" in fields:
+            check_rules(fields, load_mode(mode_named(fields)), place)
+        else:
+            _check_for_some_mode(fields, place)
+
+
+class _Entry(msgspec.Struct):
+    """What core reads of one entry of `files`."""
+
+    match: str | list[str]
+
+
+def _check_for_some_mode(fields: Fields, name: str) -> None:
+    try:
+        msgspec.convert({key: fields[key] for key in fields.keys() & COMMON_FIELDS} | {"mode": ""}, Rules)
+    except msgspec.ValidationError as error:
+        raise Failure("invalid_rules", f"{name}: {error}") from error
+    unproven = fields.keys() - COMMON_FIELDS
+    refusals: dict[str, Failure] = {}
+    known = {*COMMON_FIELDS, "files"}
+    for mode_name in MODES.names():
+        if not unproven:
+            return
+        try:
+            mode = MODES.load(mode_name)
+            own = fields_of(mode)
+        except Failure:
+            # A broken mode is reported where the modes are chosen.
+            continue
+        known |= own
+        if unproven & own:
+            try:
+                check_rules(share_of(fields, mode), mode, name)
+                unproven -= own
+            except Failure as failure:
+                refusals = dict.fromkeys(own, failure) | refusals
+    for field in sorted(unproven - known):
+        raise Failure(
+            "invalid_rules", f"{name}: no installed mode has a rule `{field}`{suggestion(field, known)}"
+        )
+    for field in sorted(unproven):
+        raise refusals[field]
+
+
 def rules_schema(mode: Plugin) -> dict[str, Any]:
     """The JSON Schema of a mode's rules."""
     with mode.guard():
@@ -76,6 +168,10 @@ def rules_schema(mode: Plugin) -> dict[str, Any]:
     # The root's own fields go at the top, where editors and people look first.
     root = schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
     root["properties"]["mode"] = {"const": mode.name}
+    globs = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
+    entry = {"type": "object", "required": ["match"], "properties": {"match": globs}}
+    beside_any_mode = {remark: {"type": "string"} for remark in _REMARKS}
+    root["properties"] = beside_any_mode | {"files": {"type": "array", "items": entry}} | root["properties"]
     schema["$defs"] = {key: value for key, value in schema["$defs"].items() if value is not root}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, **root}
 

@@ -3,7 +3,7 @@
 import functools
 import importlib.machinery
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -55,53 +55,108 @@ def rules_type(mode: Plugin) -> type[Rules]:
         return answer
 
 
+Pair = tuple[Source, Source | None]
+"""An input, with the other side where there is one."""
+
+
 class Pick(msgspec.Struct, frozen=True):
     mode: str
     doubt: Failure | None
     """Set if a broken mode might have won. It could have compared more, so a match would be a guess."""
 
 
-def pick_mode(candidates: Sequence[tuple[Source, Source | None]], rule_names: frozenset[str]) -> Pick:
-    """The mode with the highest claim on any of the inputs.
+class Claims:
+    """Hears the modes' claims during one run. It loads them once, and warns once of each that is broken."""
 
-    Args:
-        candidates: Each input, with the other side of its pair where there is one.
-        rule_names: The rule fields that were given.
-    """
-    claims = {}
-    unheard = []
-    for name in MODES.names():
-        mode = None
-        try:
-            mode = MODES.load(name)
-            claims[name] = _highest_claim(mode, candidates, rule_names)
-        except Failure as failure:
-            warn(f"{failure.message}; choosing among the other modes")
-            if mode is not None or any(map(_names_claim_hook, MODES.modules(name))):
+    def __init__(self) -> None:
+        self._modes: list[Plugin] | None = None
+        self._unloaded: list[Failure] = []
+        self._warned: set[str] = set()
+
+    def __getstate__(self) -> dict[str, object]:
+        # A worker loads the modes for itself.
+        return vars(self) | {"_modes": None, "_unloaded": []}
+
+    def modes(self) -> list[Plugin]:
+        """Every mode that loads."""
+        if self._modes is None:
+            self._modes = []
+            for name in MODES.names():
+                try:
+                    self._modes.append(MODES.load(name))
+                except Failure as failure:
+                    self._warn(name, failure)
+                    if any(map(_names_claim_hook, MODES.modules(name))):
+                        self._unloaded.append(failure)
+        return self._modes
+
+    def pick(
+        self,
+        candidates: Sequence[Pair],
+        rule_names: frozenset[str],
+        takes: Callable[[str], bool] = lambda _: True,
+    ) -> Pick | None:
+        """The mode with the highest claim on any of the inputs, or None if none claims them.
+
+        Args:
+            candidates: The inputs.
+            rule_names: The rule fields that were given.
+            takes: Says whether the mode of this name reads the inputs. One that does not is passed over.
+        """
+        modes = self.modes()
+        unheard = list(self._unloaded)
+        bidders: dict[Claim, list[str]] = {}
+        for mode in modes:
+            try:
+                if claim := _highest_claim(mode, candidates, rule_names):
+                    bidders.setdefault(claim, []).append(mode.name)
+            except Failure as failure:
+                # An input that cannot be read is not the mode's fault, and no other could read it.
+                if failure.code == "io_error" and "side" in failure.location:
+                    raise
+                self._warn(mode.name, failure)
                 unheard.append(failure)
-    highest = max(claims.values(), default=0)
-    best = [name for name, claim in claims.items() if claim == highest]
-    if not highest:
-        raise Failure("invalid_rules", "no installed mode claims these inputs: name one in the rules")
-    if len(best) > 1:
-        raise Failure("invalid_rules", f"{' and '.join(best)} both claim these inputs: name one in the rules")
-    if not unheard or highest == Claim.CONTENT:
-        return Pick(best[0], None)
+        for claim in sorted(bidders, reverse=True):
+            if best := list(filter(takes, bidders[claim])):
+                winner = _break_tie(best)
+                is_sure = not unheard or claim == Claim.CONTENT
+                return Pick(winner, None if is_sure else _doubt(unheard[0], winner))
+        return None
+
+    def _warn(self, name: str, failure: Failure) -> None:
+        if name not in self._warned:
+            self._warned.add(name)
+            warn(f"{failure.message}; choosing among the other modes")
+
+
+def _highest_claim(mode: Plugin, candidates: Sequence[Pair], rule_names: frozenset[str]) -> Claim | None:
+    if not mode.implements("claim"):
+        return None
+    highest = None
+    for source, other in candidates:
+        claim = mode.call("claim", Claim, source=source, other=other, rule_names=rule_names)
+        if claim and (highest is None or claim > highest):
+            highest = claim
+    return highest
+
+
+def _break_tie(names: list[str]) -> str:
+    """Whoever installs a third party's mode for a format wants it used, so it wins over a built-in one."""
+    if len(names) > 1:
+        names = [name for name in names if not MODES.is_built_in(name)] or names
+    if len(names) > 1:
+        raise Failure(
+            "invalid_rules", f"{' and '.join(names)} both claim these inputs: name one in the rules"
+        )
+    return names[0]
+
+
+def _doubt(broken: Failure, winner: str) -> Failure:
     message = (
-        f"{unheard[0].message}. Mode '{best[0]}' found no difference, but these inputs may be the broken "
+        f"{broken.message}. Mode '{winner}' found no difference, but these inputs may be the broken "
         "mode's, which could compare more: name a mode in the rules, or repair the plugin"
     )
-    return Pick(best[0], Failure(unheard[0].code, message))
-
-
-def _highest_claim(
-    mode: Plugin, candidates: Sequence[tuple[Source, Source | None]], rule_names: frozenset[str]
-) -> int:
-    claims: list[int] = [
-        mode.call("claim", Claim, source=source, other=other, rule_names=rule_names) or 0
-        for source, other in candidates
-    ]
-    return max(claims)
+    return Failure(broken.code, message)
 
 
 def _names_claim_hook(module: str) -> bool:

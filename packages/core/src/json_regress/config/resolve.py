@@ -1,29 +1,54 @@
 """The one step that decides which mode compares a pair of inputs, and under which rules.
 
-    resolver = Resolver(rules_file, {"absolute": 1e-6})   # what the user gave
+    resolver = Resolver(rules_file, {"absolute": 1e-6}, project)   # what the user gave
     plan = resolver.plan([expected, actual])              # checked in full, before any data is read
     resolution = plan.for_inputs(expected, actual)        # the mode and rules of two files or values
     resolution = plan.for_files(old_npy, new_npy)         # or those of one file of two directories
 
+A file of a directory gets the first of these:
+
+1. The mode that a matching `files` entry names.
+2. The mode that the rules name, if it takes the file.
+3. The mode with the highest claim, among those that take it.
+4. None, and is compared byte for byte.
+
+Its rules are the top-level ones and then its entries, less the fields that its mode lacks. Where the rules
+name a mode, their top-level fields are that mode's alone.
+
 Everything downstream asks the plan, pair by pair: the comparison and its workers, calibration, the page and
-the bundle. None of them may assume that two pairs get the same answer. At present they do, except that
-a file which the mode does not take gets None, and is compared byte for byte.
+the bundle.
 """
 
+import functools
 import posixpath
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from json_regress.config.checks import check_rules, mode_named, read_rules
-from json_regress.config.listing import Listing, list_folder
-from json_regress.config.modes import load_mode, pick_mode
-from json_regress.config.rules import Rules
+from json_regress.config import layers
+from json_regress.config.checks import (
+    COMMON_FIELDS,
+    check_entries,
+    check_rules,
+    check_shared,
+    fields_of,
+    mode_named,
+    read_rules,
+    share_of,
+    without_remarks,
+)
+from json_regress.config.layers import Fields
+from json_regress.config.listing import matches_any
+from json_regress.config.modes import Claims, Pair, load_mode
+from json_regress.config.project import Project
+from json_regress.config.rules import MAX_FINDINGS, Rules
 from json_regress.errors import Failure
 from json_regress.inputs import Source, fingerprint
 from json_regress.plugins.hooks import MODES, Claim
 from json_regress.plugins.manager import Plugin
+
+EVERY_FILE = "**"
 
 
 class Resolution(msgspec.Struct, frozen=True):
@@ -32,6 +57,8 @@ class Resolution(msgspec.Struct, frozen=True):
     rules: Rules
     given: dict[str, Any]
     """The same rules as they were written, with no defaults filled in. Reports hold these."""
+    doubt: Failure | None = None
+    """Why a match must not be reported, if the mode was picked while a broken one could not be heard."""
 
     @property
     def mode(self) -> Plugin:
@@ -56,136 +83,288 @@ class Resolution(msgspec.Struct, frozen=True):
         Each is under its relative path: within the directory if `source` is a member of one, and otherwise
         from the folder that holds `source`.
         """
-        if source.path is None or not self.mode.implements("parts"):
-            return {}
-        own_name = source.member or source.path.name
-        parts = {}
-        try:
-            for name in self.mode.call("parts", list, source=source) or []:
-                relative = posixpath.normpath(posixpath.join(posixpath.dirname(own_name), name))
-                if relative != own_name:
-                    parts[relative] = source.sibling(name)
-        except Failure:
-            # A file too broken to name its parts is reported when it is compared.
-            return {}
-        return parts
+        return _parts(self.mode, source)
 
 
-class Plan(msgspec.Struct, frozen=True):
-    """Gives each pair of inputs in a run its `Resolution`. It can be sent to a worker."""
+class Plan:
+    """Gives each pair of inputs in a run its `Resolution`. It can be sent to a worker.
 
-    whole: Resolution
-    """That of the inputs as the user named them. For directories, only its common rules are of use."""
-    doubt: Failure | None = None
-    """Why a match must not be reported, if the mode was picked while a broken one could not be heard."""
+    Attributes:
+        given: The rules in effect, with their `files` entries.
+        named: The mode that their top level names, if it names one.
+        of_inputs: The resolution of the inputs as the user named them, or None for directories.
+        one_mode: Whether no mode but the named one may run.
+    """
+
+    def __init__(self, given: Fields, one_mode: bool = False) -> None:
+        self.given = given
+        self.named: str | None = given.get("mode")
+        self.of_inputs: Resolution | None = None
+        self.one_mode = one_mode
+        self.entries: list[Fields] = [] if _is_modes_own("files", given) else given.get("files", [])
+        self._top = layers.top_level(given) if self.entries else given
+        self._claims = Claims()
+        self._resolutions: dict[tuple[str, tuple[int, ...]], Resolution] = {}
+
+    @property
+    def whole(self) -> Resolution:
+        """`of_inputs`, for a caller that knows its inputs to be no directories."""
+        assert self.of_inputs is not None
+        return self.of_inputs
 
     @property
     def max_findings(self) -> int:
-        return self.whole.rules.max_findings
+        if self.of_inputs:
+            return self.of_inputs.rules.max_findings
+        return int(self.given.get("max_findings", MAX_FINDINGS))
 
     @property
     def ignore_files(self) -> Sequence[str]:
-        return self.whole.rules.ignore_files
+        return tuple(self.given.get("ignore_files", ()))
 
     @property
     def works_in_other_processes(self) -> bool:
         """A mode that was registered in this process, and not installed, is unknown to a worker."""
-        return MODES.is_installed(self.whole.rules.mode)
+        return all(map(MODES.is_installed, MODES.names()))
+
+    @functools.cached_property
+    def ignores_values(self) -> bool:
+        """Whether the rules leave out something inside a file, which no output may then show."""
+        return layers.ignores_values(self._top | {"files": self.entries})
 
     def for_inputs(self, expected: Source, actual: Source) -> Resolution | None:
         """The resolution of two inputs that the user named, or None to compare them file by file."""
-        if all(not side.is_folder or self.whole.takes(side) for side in (expected, actual)):
-            return self.whole
+        if self.of_inputs is not None:
+            return self.of_inputs
         for side, other in ((expected, actual), (actual, expected)):
             fingerprint(side)
             if not side.is_folder:
-                raise Failure("usage_error", f"{other.name} is a directory, but {side.name} is not")
+                directory = other.name if other.is_folder else "another input"
+                raise Failure("usage_error", f"{directory} is a directory, but {side.name} is not")
         return None
 
     def for_files(self, expected: Source | None, actual: Source | None) -> Resolution | None:
         """The resolution of one relative path of two directories, or None to compare its bytes.
 
-        A side that lacks the file is None. It is enough that the mode takes one side.
+        A side that lacks the file is None. It is enough that the mode takes one side. For a subfolder,
+        None says that no mode reads it as one input.
         """
-        if any(side is not None and self.whole.takes(side) for side in (expected, actual)):
-            return self.whole
-        return None
+        sides = [side for side in (expected, actual) if side is not None]
+        entries = self.entries_for([side.member for side in sides]) if self.entries else ()
+        by_entry = self._mode_of(entries)
+        if named := by_entry or self.named:
+            resolution = self.resolution(named, entries)
+            if (by_entry and not sides[0].is_folder) or any(map(resolution.takes, sides)):
+                return resolution
+        if self.one_mode:
+            return None
+        return self._by_claim([(side, None) for side in sides], entries, any_side=True)
 
-    def parts_of(self, file: Source) -> dict[str, Source]:
-        """The files of a directory that are read when `file` is compared, by their relative paths."""
-        parts = self.whole.parts_of(file)
-        try:
-            # A file that is only compared as bytes stands for nothing, since its parts would go unread.
-            return parts if parts and self.whole.takes(file) else {}
-        except Failure:
-            return {}
+    def might_have_parts(self, file: Source) -> bool:
+        """A quick test, which spares finding the mode of each file before the work is shared out."""
+        modes = [load_mode(self.named)] if self.one_mode and self.named else self._claims.modes()
+        return any(_parts(mode, file) for mode in modes if mode.implements("parts"))
 
-    def list_inputs(self, folder: Source) -> Listing:
-        """What there is to compare in a directory. A part is left to the file that stands for it."""
-        listing = list_folder(folder, self.ignore_files, is_one_input=self.whole.takes)
-        parts = {name: self.parts_of(file) for name, file in listing.files.items()}
-        named = {part for found in parts.values() for part in found}
-        # Only a file that is sure to be compared can stand for others. Otherwise two files that name each
-        # other would both drop out.
-        covered = {part for name, found in parts.items() if name not in named for part in found}
-        files = {name: file for name, file in listing.files.items() if name not in covered}
-        return msgspec.structs.replace(listing, files=files)
+    def entries_for(self, names: Sequence[str]) -> tuple[int, ...]:
+        """The index of each `files` entry that matches one of these relative paths."""
+        return tuple(
+            index
+            for index, entry in enumerate(self.entries)
+            if any(matches_any(layers.globs_of(entry), name) for name in names)
+        )
+
+    def resolution(self, mode_name: str, entries: tuple[int, ...]) -> Resolution:
+        """The checked rules of a file that has this mode and matches these entries."""
+        if (mode_name, entries) not in self._resolutions:
+            mode = load_mode(mode_name)
+            given = self.rules_for(mode, entries)
+            self._resolutions[mode_name, entries] = Resolution(check_rules(given, mode, "rules"), given)
+        return self._resolutions[mode_name, entries]
+
+    def rules_for(self, mode: Plugin, entries: tuple[int, ...]) -> Fields:
+        """The same rules, before they are checked."""
+        return share_of(self._merged(entries, with_top=self.named in (None, mode.name)), mode)
+
+    def mode_for_inputs(
+        self, inputs: Sequence[Source], entries: tuple[int, ...]
+    ) -> tuple[str | None, Failure | None]:
+        """The mode of the inputs that the user named, and any doubt about it. Directories have none."""
+        folders = [source for source in inputs if source.is_folder]
+        if named := self._mode_of(entries) or self.named:
+            if folders and not all(map(self.resolution(named, entries).takes, folders)):
+                return None, None
+            return named, None
+        for source in inputs:
+            fingerprint(source)
+        if folders:
+            found = self._by_claim([(folder, None) for folder in folders], entries, any_side=False)
+            return (found.rules.mode, found.doubt) if found else (None, None)
+        # The sides of a pair come in turn.
+        others = [inputs[index ^ 1] if index ^ 1 < len(inputs) else None for index in range(len(inputs))]
+        pick = self._claims.pick(list(zip(inputs, others, strict=True)), self._rule_names(entries))
+        if pick is None:
+            raise Failure("invalid_rules", "no installed mode claims these inputs: name one in the rules")
+        return pick.mode, pick.doubt
+
+    def _by_claim(self, sides: list[Pair], entries: tuple[int, ...], any_side: bool) -> Resolution | None:
+        def takes(mode: str) -> bool:
+            taken = (self.resolution(mode, entries).takes(side) for side, _ in sides)
+            return any(taken) if any_side else all(taken)
+
+        pick = self._claims.pick(sides, self._rule_names(entries), takes)
+        if pick is None:
+            return None
+        resolution = self.resolution(pick.mode, entries)
+        if pick.doubt is None:
+            return resolution
+        # The user has chosen a mode, so a file beside its own is compared in the way that misses nothing.
+        return None if self.named else msgspec.structs.replace(resolution, doubt=pick.doubt)
+
+    def _mode_of(self, entries: tuple[int, ...]) -> str | None:
+        modes = [self.entries[index]["mode"] for index in entries if "mode" in self.entries[index]]
+        return modes[-1] if modes else None
+
+    def _rule_names(self, entries: tuple[int, ...]) -> frozenset[str]:
+        return frozenset(self._merged(entries, with_top=not self.named)) - {"schema_version", "mode"}
+
+    def _merged(self, entries: tuple[int, ...], with_top: bool) -> Fields:
+        merged = self._top
+        if not with_top:
+            merged = {field: value for field, value in merged.items() if field in COMMON_FIELDS}
+        for index in entries:
+            entry = {field: value for field, value in self.entries[index].items() if field != "match"}
+            merged = layers.merge(merged, entry)
+        return merged
 
 
 class Resolver:
     """The rules that the user gave for one run, from which it makes the run's `Plan`.
 
     Args:
-        source: A rules file, or a dict in memory. Without one, or `mode` below, the inputs pick the mode.
-        overrides: Top-level fields to set over those, from `--rule` or keywords.
+        source: A rules file, or a dict in memory. Without a `mode`, the inputs pick one.
+        overrides: Top-level fields that replace those, from `--rule` or keywords.
+        project: The rules that lie under both.
+        one_mode: Compare as bytes every file that the named mode does not take, as 0.1.0 did for the
+            reports in its bundles.
+        label: The path by which `files` entries know an input that is a value in memory.
     """
 
-    def __init__(self, source: Source | None = None, overrides: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        source: Source | None = None,
+        overrides: dict[str, Any] | None = None,
+        project: Project | None = None,
+        *,
+        one_mode: bool = False,
+        label: str = "",
+    ) -> None:
         self.source = source
         self.overrides = overrides or {}
-        # Each of these is set once it proves valid, so that the report of a failure can say what is known.
+        self.project = project
+        self.label = label
+        self._one_mode = one_mode
+        # Each of these is set once it is known, so that the report of a failure can give it.
         self.given: dict[str, Any] | None = None
         self.mode_name: str | None = None
+        self.written: dict[str, Any] | None = None
+        """What `source` holds."""
         self._plan: Plan | None = None
 
     def plan(self, inputs: Sequence[Source]) -> Plan:
         """Check the rules in full, or raise `Failure`. Later calls give the same plan.
 
-        `inputs` are one source, or the two sides of each pair in turn. They are looked at only when no
-        rules name a mode.
+        `inputs` are one source, or the two sides of each pair in turn. They are not read if rules name
+        a mode.
         """
         if self._plan is None:
             self._plan = self._make_plan(inputs)
         return self._plan
 
+    def anew(self) -> "Resolver":
+        """A resolver of the same rules, which has not picked a mode yet."""
+        return Resolver(self.source, self.overrides, self.project, label=self.label)
+
     def _make_plan(self, inputs: Sequence[Source]) -> Plan:
-        doubt = None
+        run = self._rules_of_run()
+        name = self.source.name if self.source else "rules"
+        # A rules file that names no mode is written for many kinds of file, as a project file is.
+        is_shared = "mode" not in run and self.source is not None and not self.source.in_memory
+        if "mode" in run or self._one_mode:
+            self.mode_name = load_mode(mode_named(run)).name
+        has_entries = not _is_modes_own("files", run)
+        top = layers.top_level(run) if has_entries else run
+        if self.mode_name:
+            check_rules(top, load_mode(self.mode_name), name)
+        elif is_shared or any(source.is_folder for source in inputs):
+            is_shared = True
+            check_shared(top, name)
+        if has_entries:
+            check_entries(run, name)
+
+        plan = Plan(self._with_project(run) if has_entries else run, self._one_mode)
+        entries = plan.entries_for(self._names_of(inputs)) if plan.entries else ()
+        mode_name, doubt = plan.mode_for_inputs(inputs, entries)
+        if mode_name is None:
+            self.given = plan.given
+            return plan
+        mode = load_mode(mode_name)
+        if "mode" not in run and not is_shared:
+            self.given, self.mode_name = run | {"mode": mode_name}, mode_name
+            if top.keys() - fields_of(mode):
+                hint = "" if plan.named else " (without `mode`, the inputs pick one)"
+                check_rules(top | {"mode": mode_name}, mode, name + hint)
+        self.given, self.mode_name = plan.rules_for(mode, entries), mode_name
+        plan.of_inputs = Resolution(check_rules(self.given, mode, name), self.given, doubt)
+        return plan
+
+    def _rules_of_run(self) -> Fields:
+        run: Fields = {"schema_version": 1}
         if self.source is not None:
             fingerprint(self.source)
-            self.given, rules_name = read_rules(self.source) | self.overrides, self.source.name
-        elif "mode" in self.overrides:
-            self.given, rules_name = {"schema_version": 1} | self.overrides, "rules"
-        else:
-            pick = pick_mode(self._candidates(inputs), frozenset(self.overrides))
-            doubt = pick.doubt
-            self.given = {"schema_version": 1, "mode": pick.mode} | self.overrides
-            rules_name = "rules (without `mode`, the inputs pick one)"
-        mode = load_mode(mode_named(self.given))
-        self.mode_name = mode.name
-        return Plan(Resolution(check_rules(self.given, mode, rules_name), self.given), doubt)
+            self.written = read_rules(self.source)
+            # A file is kept, so it must say which schema it follows. A dict need not.
+            run = run | self.written if self.source.in_memory else self.written
+        run = run | self.overrides
+        if self.source is not None or self.overrides:
+            self.given = run
+        return run if _is_modes_own("description", run) else without_remarks(run)
 
-    def _candidates(self, inputs: Sequence[Source]) -> list[tuple[Source, Source | None]]:
-        """What the modes may claim: each input with its other side, and every file of a directory."""
-        # The rules cannot be checked before there is a mode, so this one may still be malformed.
-        globs = self.overrides.get("ignore_files")
-        ignore = [str(glob) for glob in globs] if isinstance(globs, list) else []
-        candidates: list[tuple[Source, Source | None]] = []
-        for index, source in enumerate(inputs):
-            fingerprint(source)
-            other = index + 1 if index % 2 == 0 else index - 1
-            candidates.append((source, inputs[other] if other < len(inputs) else None))
-            if source.is_folder:
-                listing = list_folder(source, ignore)
-                regular = (file for name, file in listing.files.items() if name not in listing.irregular)
-                candidates += [(file, None) for file in regular]
-        return candidates
+    def _with_project(self, run: Fields) -> Fields:
+        given = layers.stack(self.project.rules, run) if self.project else run
+        if "mode" not in given:
+            return given
+        # The top level is the named mode's alone, so the shared rules that it lacks move to an entry.
+        own = fields_of(load_mode(given["mode"])) | {"files"}
+        foreign = {field: value for field, value in given.items() if field not in own}
+        if not foreign:
+            return given
+        kept = {field: value for field, value in given.items() if field in own}
+        return kept | {"files": [{"match": EVERY_FILE, **foreign}, *given.get("files", ())]}
+
+    def _names_of(self, inputs: Sequence[Source]) -> list[str]:
+        """Every ending of the inputs' paths, so that `runs/*.json` matches `outputs/runs/1.json`."""
+        paths = [self.label if source.in_memory else source.name for source in inputs]
+        steps = [posixpath.normpath(path.replace("\\", "/")).split("/") for path in paths]
+        return ["/".join(each[start:]) for each in steps for start in range(len(each))]
+
+
+def _is_modes_own(field: str, given: Fields) -> bool:
+    """Whether the named mode has a rule of this name, which core then leaves to it."""
+    mode = given.get("mode")
+    return field in given and isinstance(mode, str) and field in fields_of(load_mode(mode))
+
+
+def _parts(mode: Plugin, source: Source) -> dict[str, Source]:
+    if source.path is None:
+        return {}
+    parts = {}
+    try:
+        for name in mode.call("parts", list, source=source) or []:
+            own_name = source.member or source.path.name
+            relative = posixpath.normpath(posixpath.join(posixpath.dirname(own_name), name))
+            if relative != own_name:
+                parts[relative] = source.sibling(name)
+    except Failure:
+        # A file too broken to name its parts is reported when it is compared.
+        return {}
+    return parts

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,11 +14,12 @@ import msgspec
 
 from json_regress.api import GivenRules, RegressionError, resolver_from
 from json_regress.config.modes import load_mode
+from json_regress.config.project import Project
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.inputs import Source, scratch_folder
+from json_regress.inputs import COMPRESSED, Source, open_expanded, scratch_folder
 from json_regress.jsontext import read_json
 from json_regress.outputs import replace_file, write_new
 from json_regress.plugins.hooks import MODES, Stored
@@ -42,6 +44,7 @@ class Regress:
         accept: The command that updates this test's baselines.
         on_use: Told the path, less its suffix, of each baseline that the test asks for.
         on_change: Told what was written or removed, in lines that are safe to print.
+        project: Gives the rules of the project file, if it has any.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Regress:
         accept: str,
         on_use: Callable[[Path], None],
         on_change: Callable[[str], None],
+        project: Callable[[], Project | None] = lambda: None,
     ) -> None:
         self._folder = folder
         self._test = test
@@ -61,6 +65,7 @@ class Regress:
         self._accept = accept
         self._on_use = on_use
         self._on_change = on_change
+        self._project = project
         self._names: set[str | None] = set()
 
     def __call__(
@@ -80,8 +85,9 @@ class Regress:
             self._names.add(name)
             stem = _file_stem(self._test, name)
             self._on_use(self._folder / stem)
+            resolver = resolver_from(rules, overrides, self._project(), label=f"{self._folder.name}/{stem}")
             with scratch_folder() as scratch:
-                return self._check(value, resolver_from(rules, overrides), stem, scratch)
+                return self._check(value, resolver, stem, scratch)
         except Failure as failure:
             report = failure_report(failure)
         _fail(report, [])
@@ -89,7 +95,7 @@ class Regress:
     def _check(self, value: object, resolver: Resolver, stem: str, scratch: Path) -> Report:
         __tracebackhide__ = True
         if isinstance(value, os.PathLike):
-            given = actual = _given_file(os.fspath(value), resolver)
+            given = actual = _given_file(os.fspath(value), resolver, scratch)
         else:
             given = Source.from_value("actual", value)
             actual = _store(given, resolver, scratch)
@@ -199,12 +205,11 @@ def _baseline(path: Path) -> Source:
 
 
 def _suffix(file: Source) -> str:
-    """With the format's suffix before that of a compression, as in `.jsonl.gz`."""
     assert file.path is not None
-    return "".join(file.path.suffixes[-2 if file.has_suffix(".gz", ".bz2", ".xz", ".zst") else -1 :])
+    return file.path.suffix
 
 
-def _given_file(path: str, resolver: Resolver) -> Source:
+def _given_file(path: str, resolver: Resolver, scratch: Path) -> Source:
     """A file that the test wrote. A copy of it becomes the baseline."""
     file = Source.from_path("actual", path)
     if file.is_folder or resolver.plan([file]).whole.parts_of(file):
@@ -212,7 +217,13 @@ def _given_file(path: str, resolver: Resolver) -> Source:
             "usage_error", "a baseline is one file: check a folder or shards with compare_files"
         )
     file.head(1)  # so that a missing file is reported as that, and not as a missing baseline
-    return file
+    if not file.has_suffix(*COMPRESSED):
+        return file
+    # The baseline is kept expanded, so that a change to it can be reviewed.
+    expanded = scratch / Path(path).stem
+    with open_expanded(file) as stream, expanded.open("xb") as copy:
+        shutil.copyfileobj(stream, copy)
+    return Source("actual", file.name, expanded)
 
 
 def _with_earlier_format(
@@ -227,7 +238,7 @@ def _with_earlier_format(
     for baseline in map(_baseline, baselines):
         if baseline.has_suffix(".json", ".npy", ".npz"):
             # The mode that the value picks alone may not read that format.
-            for_both = Resolver(resolver.source, resolver.overrides)
+            for_both = resolver.anew()
             for_both.plan([baseline, value])
             comparison = Comparison(baseline, actual, for_both, Executor(1))
             if comparison.report.status != "error":
@@ -284,4 +295,4 @@ def shown_path(path: Path) -> str:
 
 def _fail(report: Report, steps: list[str]) -> NoReturn:
     __tracebackhide__ = True
-    raise RegressionError("\n".join([*summarise(report), *map(printable, steps)]), report)
+    raise RegressionError("\n".join([report.summary().rstrip("\n"), *map(printable, steps)]), report)

@@ -1,16 +1,18 @@
 """Proposing rules from pairs that are known to be good. Modes propose; core checks the proposal."""
 
+import glob
 import math
 from typing import Any
 
 from json_regress.config.resolve import Plan, Resolution, Resolver
 from json_regress.engine.comparison import Comparison
-from json_regress.engine.directories import pair_files
+from json_regress.engine.pairing import pair_files
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, unchanged
 from json_regress.plugins.hooks import Calibration
 from json_regress.reporting.summary import summarise
+from json_regress.terminal import counted
 
 Pair = tuple[Source, Source]
 
@@ -27,24 +29,40 @@ def calibrate(pairs: list[Pair], resolver: Resolver, margin: float) -> Calibrati
         raise Failure("usage_error", "--margin must be 1 or more")
     sources = [source for pair in pairs for source in pair]
     plan = resolver.plan(sources)
-    if plan.doubt:
-        raise plan.doubt
-    fields: dict[str, Any] = {}
-    notes: list[str] = []
     with unchanged(*sources):
-        for resolution, files in _group_by_resolution(pairs, plan):
-            mode = resolution.mode
-            proposal = mode.call("calibrate", Calibration, pairs=files, rules=resolution.rules, margin=margin)
-            if proposal is None:
-                raise Failure("usage_error", f"mode '{mode.name}' does not offer calibration")
-            for field, value in proposal.rules.items():
-                if fields.setdefault(field, value) != value:
-                    message = f"these files need different values of `{field}`: calibrate them separately"
-                    raise Failure("invalid_input", message)
+        groups = _group_by_resolution(pairs, plan)
+        proposals = [_propose(resolution, files, margin) for resolution, files in groups]
+    if not any(proposals):
+        raise Failure("usage_error", f"mode '{groups[0][0].rules.mode}' does not offer calibration")
+    rules = dict(plan.of_inputs.given if plan.of_inputs else plan.given)
+    notes: list[str] = []
+    for (resolution, files), proposal in zip(groups, proposals, strict=True):
+        if proposal is None:
+            continue
+        mode = resolution.rules.mode
+        names = list(dict.fromkeys(expected.member for expected, _ in files))
+        if len(groups) == 1 and (plan.of_inputs or not plan.entries) and plan.named in (None, mode):
+            rules |= {"mode": mode} | proposal.rules
             notes += proposal.notes
-    rules = plan.whole.given | fields
+        elif fields := {
+            key: value for key, value in proposal.rules.items() if value != resolution.given.get(key)
+        }:
+            # At the top level, a tolerance that these files need would loosen every other mode too.
+            globs = ["./" + glob.escape(name) for name in names]
+            rules["files"] = [*rules.get("files", ()), {"match": globs, **fields}]
+            label = names[0] if len(names) == 1 else f"{counted(len(names), 'file')} of mode {mode}"
+            notes += [f"{label}: {note}" for note in proposal.notes]
     _check_all_match(pairs, rules)
     return Calibration(rules, notes)
+
+
+def _propose(resolution: Resolution, files: list[Pair], margin: float) -> Calibration | None:
+    if resolution.doubt:
+        raise resolution.doubt
+    proposal: Calibration | None = resolution.mode.call(
+        "calibrate", Calibration, pairs=files, rules=resolution.rules, margin=margin
+    )
+    return proposal
 
 
 def _group_by_resolution(pairs: list[Pair], plan: Plan) -> list[tuple[Resolution, list[Pair]]]:
@@ -67,8 +85,7 @@ def _group_by_resolution(pairs: list[Pair], plan: Plan) -> list[tuple[Resolution
             if file.expected and file.actual and (resolution := plan.for_files(file.expected, file.actual)):
                 add(resolution, (file.expected, file.actual))
     if not groups:
-        mode = plan.whole.rules.mode
-        raise Failure("invalid_input", f"these directories share no file that mode '{mode}' takes")
+        raise Failure("invalid_input", "these directories share no file that a mode takes")
     return list(zip(resolutions, groups, strict=True))
 
 

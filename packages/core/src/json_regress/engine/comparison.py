@@ -1,8 +1,11 @@
 """One whole comparison, from two sources and the user's rules to a report."""
 
+import msgspec
+
 from json_regress.config.resolve import Plan, Resolution, Resolver
 from json_regress.config.rules import MAX_FINDINGS
 from json_regress.engine.pair import compare_pair
+from json_regress.engine.pairing import FilePair, pair_files
 from json_regress.errors import Failure, as_failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source
@@ -20,6 +23,7 @@ class Comparison:
     Attributes:
         plan: None if the rules were invalid.
         by_file: Whether the inputs were compared as directories.
+        files: If so, their files by name.
     """
 
     def __init__(self, expected: Source, actual: Source, resolver: Resolver, executor: Executor) -> None:
@@ -28,23 +32,29 @@ class Comparison:
         self.resolver = resolver
         self.plan: Plan | None = None
         self.by_file = False
+        self.files: dict[str, FilePair] = {}
         try:
             self.plan = resolver.plan([expected, actual])
             self.result = self._compare(self.plan, executor)
-            if self.plan.doubt and self.result.status == "match":
-                raise self.plan.doubt
+            if self.result.doubt and self.result.status == "match":
+                raise self.result.doubt
             # A value that cannot be written as JSON is the mode's fault.
             with Blame(self.result.mode):
-                self.report = self.result.to_report()
+                self.report = self._noting_project().to_report()
         except Exception as error:
             self.result = self.failed(as_failure(error))
-            self.report = self.result.to_report()
+            self.report = self._noting_project().to_report()
 
     def resolution_of(self, expected: Source | None, actual: Source | None) -> Resolution | None:
         """The mode and rules of the two inputs, or of one file of theirs if they are directories."""
         if self.plan is None:
             return None
-        return self.plan.for_files(expected, actual) if self.by_file else self.plan.whole
+        return self.plan.for_files(expected, actual) if self.by_file else self.plan.of_inputs
+
+    def sides_of(self, name: str) -> tuple[Source, Source]:
+        """The two files that a report on directories knows by this name. Both must exist."""
+        expected, actual = self.files[name].sides
+        return expected, actual
 
     def failed(self, failure: Failure) -> Result:
         """A result that holds only this failure, with as much of the mode and rules as was valid."""
@@ -52,12 +62,24 @@ class Comparison:
         findings.add_failure(failure)
         return Result(findings, self.resolver.mode_name or NO_MODE, self.resolver.given)
 
+    def _noting_project(self) -> Result:
+        if project := self.resolver.project:
+            self.result = msgspec.structs.replace(self.result, project_file=project.name)
+        return self.result
+
     def _compare(self, plan: Plan, executor: Executor) -> Result:
         expected, actual = self.expected, self.actual
         resolution = plan.for_inputs(expected, actual)
         if resolution is not None:
-            return compare_pair(expected, actual, resolution, executor, plan.max_findings)
+            try:
+                return compare_pair(expected, actual, resolution, executor, plan.max_findings)
+            except Failure as failure:
+                from json_regress.engine.other_files import naming_format
+
+                raise naming_format(failure, expected, actual) from failure
         from json_regress.engine.directories import compare_directories
 
         self.by_file = True
-        return compare_directories(expected, actual, plan, executor)
+        pairs, ignored = pair_files(expected, actual, plan)
+        self.files = {pair.name: pair for pair in pairs}
+        return compare_directories(pairs, ignored, plan, executor)

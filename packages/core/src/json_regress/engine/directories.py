@@ -11,31 +11,21 @@ from typing import Any
 
 import msgspec
 
+from json_regress.config.layers import globs_of, selectors
+from json_regress.config.listing import matches_any
 from json_regress.config.resolve import Plan
-from json_regress.engine.pair import compare_bytes, compare_pair
+from json_regress.engine.other_files import compare_bytes, describe_format
+from json_regress.engine.pair import compare_pair
+from json_regress.engine.pairing import FilePair
 from json_regress.errors import Failure
 from json_regress.executor import Executor, batched
-from json_regress.inputs import Source
-from json_regress.ordering import utf16_order
 from json_regress.progress import progress
 from json_regress.reporting.findings import Findings, to_plain
 from json_regress.reporting.result import Result, Status
-from json_regress.reporting.summary import MIXED_MODES
+from json_regress.reporting.summary import BYTES, MIXED_MODES, UNUSED_RULES
 
 MAX_FILES_DESCRIBED = 10
 _BATCH_BYTES = 4 << 20
-# Opening and parsing any file takes about as long as reading this much more.
-_FILE_OVERHEAD = 32 << 10
-
-
-class FilePair(msgspec.Struct, frozen=True):
-    """One relative path of two directories. A side that lacks it is None."""
-
-    name: str
-    expected: Source | None
-    actual: Source | None
-    size: int
-    """An estimate of the work in bytes, for sharing it out."""
 
 
 class _DifferingFile(msgspec.Struct):
@@ -48,55 +38,98 @@ class _DifferingFile(msgspec.Struct):
     rules: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
 
 
-class _Statistics(msgspec.Struct):
+class _Statistics(msgspec.Struct, omit_defaults=True):
     total_files: int
     differing_files: int
     ignored_files: int
     files: list[_DifferingFile]
+    compared_as_bytes: "_AsBytes | None" = None
+    unused_rules: list[dict[str, Any]] = []
 
 
-def pair_files(expected: Source, actual: Source, plan: Plan) -> tuple[list[FilePair], int]:
-    """The files of both directories in the report's order, and how many names were ignored."""
-    in_expected, in_actual = plan.list_inputs(expected), plan.list_inputs(actual)
-    pairs = []
-    for name in sorted(in_expected.files.keys() | in_actual.files.keys(), key=utf16_order):
-        expected_file, actual_file = in_expected.files.get(name), in_actual.files.get(name)
-        size = _FILE_OVERHEAD
-        if expected_file and actual_file:
-            size += _size(expected_file, plan) + _size(actual_file, plan)
-        pairs.append(FilePair(name, expected_file, actual_file, size))
-    return pairs, len({*in_expected.ignored, *in_actual.ignored})
+class _AsBytes(msgspec.Struct):
+    """How many files no mode read, and the first few, each with its format where that is known."""
+
+    total: int
+    files: list[dict[str, str]]
 
 
-def compare_directories(expected: Source, actual: Source, plan: Plan, executor: Executor) -> Result:
-    """Compare every file of two directories. A failure in one file is a finding, and stops no other."""
-    pairs, ignored = pair_files(expected, actual, plan)
-    if not pairs:
-        left_out = ", apart from ignored ones" if ignored else ""
-        message = f"nothing to compare: {expected.name} and {actual.name} hold no files{left_out}"
-        raise Failure("invalid_input", message)
+class _UnusedRules:
+    """Finds the entries of the rules that selected nothing in any file that they applied to."""
 
+    def __init__(self) -> None:
+        # Files that have the same mode and rules share the entries that none of them has used so far.
+        self._groups: list[tuple[dict[str, Any], list[dict[str, Any]]]] = []
+
+    def add(self, rules: dict[str, Any], unused: list[dict[str, Any]]) -> None:
+        for group_rules, so_far in self._groups:
+            if group_rules == rules:
+                if so_far:
+                    keys = set(map(_key, unused))
+                    so_far[:] = [notice for notice in so_far if _key(notice) in keys]
+                return
+        self._groups.append((rules, list(unused)))
+
+    def notices(self) -> list[dict[str, Any]]:
+        found = {_key(notice): notice for _, unused in self._groups for notice in unused}
+        for rules, unused in self._groups:
+            in_effect = {(rule, entry) for rule, value in rules.items() for entry in selectors(value)}
+            for used in in_effect - set(map(_key, unused)):
+                found.pop(used, None)
+        return list(found.values())
+
+
+def _key(notice: dict[str, Any]) -> tuple[str, str | None]:
+    return notice["rule"], notice["entry"]
+
+
+def compare_directories(pairs: list[FilePair], ignored: int, plan: Plan, executor: Executor) -> Result:
+    """Compare what `pair_files` gave. A failure in one file is a finding, and stops no other."""
     findings = Findings(plan.max_findings)
     modes = set()
     differing = 0
+    doubt = None
+    as_bytes = []
+    unused = _UnusedRules()
     # Errors are listed before mismatches, so the first few of each are kept.
     described: dict[Status, list[tuple[str, Result]]] = {"error": [], "mismatch": []}
     with progress("comparing files", sum(pair.size for pair in pairs)) as bar:
         for pair, result in zip(pairs, _results(pairs, plan, executor), strict=True):
             bar.advance(pair.size)
-            findings.extend(result.findings, file=pair.name)
+            doubt = doubt or result.doubt
             if result.rules is not None:
                 modes.add(result.mode)
+                unused.add(result.rules, result.statistics.pop(UNUSED_RULES, []))
+            elif result.mode == BYTES:
+                as_bytes.append(pair)
             if result.status != "match":
+                findings.extend(result.findings, file=pair.name)
                 differing += 1
                 if len(described[result.status]) < MAX_FILES_DESCRIBED:
                     described[result.status].append((pair.name, result))
 
-    mode = MIXED_MODES if len(modes) > 1 else next(iter(modes), plan.whole.rules.mode)
+    mode = MIXED_MODES if len(modes) > 1 else next(iter(modes), plan.named or BYTES)
     first_files = [*described["error"], *described["mismatch"]][:MAX_FILES_DESCRIBED]
-    files = [_describe(name, result, mode, plan.whole.given) for name, result in first_files]
+    files = [_describe(name, result, mode, plan.given) for name, result in first_files]
     statistics = _Statistics(len(pairs), differing, ignored, files)
-    return Result(findings, mode, plan.whole.given, to_plain(statistics))
+    statistics.unused_rules = [*_unused_entries(pairs, plan), *unused.notices()]
+    if as_bytes:
+        statistics.compared_as_bytes = _AsBytes(
+            len(as_bytes), list(map(_named, as_bytes[:MAX_FILES_DESCRIBED]))
+        )
+    return Result(findings, mode, plan.given, to_plain(statistics), doubt)
+
+
+def _unused_entries(pairs: list[FilePair], plan: Plan) -> list[dict[str, Any]]:
+    names = [side.member for pair in pairs for side in pair.sides]
+    globs = dict.fromkeys(glob for entry in plan.entries for glob in globs_of(entry))
+    unused = [glob for glob in globs if not any(matches_any([glob], name) for name in names)]
+    return [{"rule": "files", "entry": glob} for glob in unused]
+
+
+def _named(pair: FilePair) -> dict[str, str]:
+    kind = describe_format(pair.sides[0])
+    return {"file": pair.name, "format": kind} if kind else {"file": pair.name}
 
 
 def _describe(name: str, result: Result, report_mode: str, report_rules: dict[str, Any]) -> _DifferingFile:
@@ -106,14 +139,6 @@ def _describe(name: str, result: Result, report_mode: str, report_rules: dict[st
     if result.rules is not None and result.rules != report_rules:
         entry.rules = result.rules
     return entry
-
-
-def _size(file: Source, plan: Plan) -> int:
-    try:
-        return file.size() + sum(part.size() for part in plan.parts_of(file).values())
-    except OSError:
-        # A file that cannot be read fails in its turn.
-        return 0
 
 
 def _results(pairs: list[FilePair], plan: Plan, executor: Executor) -> Iterator[Result]:
@@ -147,7 +172,7 @@ def _compare_file(plan: Plan, executor: Executor, pair: FilePair) -> Result:
     try:
         resolution = plan.for_files(pair.expected, pair.actual)
         if resolution is None:
-            return compare_bytes(pair.expected, pair.actual, plan.max_findings)
+            return compare_bytes(pair.expected, pair.actual, plan)
         return compare_pair(pair.expected, pair.actual, resolution, executor, plan.max_findings)
     except Failure as failure:
         findings.add_failure(failure)

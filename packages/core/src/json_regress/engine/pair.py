@@ -1,4 +1,4 @@
-"""Comparing one pair of inputs: by their mode, or byte for byte."""
+"""Comparing one pair of inputs by their mode."""
 
 import msgspec
 
@@ -7,16 +7,6 @@ from json_regress.executor import Executor
 from json_regress.inputs import Source, unchanged
 from json_regress.reporting.findings import Findings, to_plain
 from json_regress.reporting.result import Result
-
-_CHUNK = 1 << 18
-
-
-class _DifferingBytes(msgspec.Struct):
-    """The details of a `file_mismatch`."""
-
-    offset: int
-    expected_size: int
-    actual_size: int
 
 
 def compare_pair(
@@ -38,31 +28,4 @@ def compare_pair(
             executor=executor,
         )
     with mode.guard():
-        return Result(findings, mode.name, resolution.given, to_plain(statistics or {}))
-
-
-def compare_bytes(expected: Source, actual: Source, max_findings: int) -> Result:
-    """Compare two files that no mode takes."""
-    findings = Findings(max_findings)
-    with unchanged(expected, actual):
-        offset = _first_differing_byte(expected, actual)
-    if offset is not None:
-        findings.add("file_mismatch", {}, _DifferingBytes(offset, expected.size(), actual.size()))
-    return Result(findings)
-
-
-def _first_differing_byte(expected: Source, actual: Source) -> int | None:
-    offset = 0
-    with expected.open() as expected_file, actual.open() as actual_file:
-        while True:
-            expected_chunk, actual_chunk = expected_file.read(_CHUNK), actual_file.read(_CHUNK)
-            if expected_chunk != actual_chunk:
-                break
-            if not expected_chunk:
-                return None
-            offset += len(expected_chunk)
-    shared_length = min(len(expected_chunk), len(actual_chunk))
-    for index in range(shared_length):
-        if expected_chunk[index] != actual_chunk[index]:
-            return offset + index
-    return offset + shared_length
+        return Result(findings, mode.name, resolution.given, to_plain(statistics or {}), resolution.doubt)

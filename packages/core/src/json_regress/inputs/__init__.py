@@ -9,10 +9,19 @@
 
 from json_regress.inputs.arguments import open_inputs, scratch_folder
 from json_regress.inputs.lines import ByteRange, LineTooLong, byte_ranges, line_blocks, lines_before
-from json_regress.inputs.source import JSON_LINES, Snapshot, Source, fingerprint, stays_inside, unchanged
-from json_regress.inputs.text import as_utf8, compression_of, open_text
+from json_regress.inputs.source import (
+    COMPRESSED,
+    JSON_LINES,
+    Snapshot,
+    Source,
+    fingerprint,
+    stays_inside,
+    unchanged,
+)
+from json_regress.inputs.text import as_utf8, compression_of, open_expanded, open_text
 
 __all__ = [
+    "COMPRESSED",
     "JSON_LINES",
     "ByteRange",
     "LineTooLong",
@@ -24,6 +33,7 @@ __all__ = [
     "fingerprint",
     "line_blocks",
     "lines_before",
+    "open_expanded",
     "open_inputs",
     "open_text",
     "scratch_folder",

@@ -2,42 +2,52 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from json_regress.errors import Failure
-from json_regress.inputs.source import JSON_LINES, Source
+from json_regress.inputs.source import COMPRESSED, JSON_LINES, Source, unchanged
 
 MAX_PIPE_BYTES = 8 << 30
 _STANDARD_INPUT = "-"
 
 
 @contextlib.contextmanager
-def open_inputs(named: Sequence[tuple[str, str]]) -> Iterator[list[Source]]:
+def open_inputs(named: Sequence[tuple[str, str]], suffix: str | None = None) -> Iterator[list[Source]]:
     """Give a source for each (side, path) in `named`. A path may be a pipe, or `-` for standard input.
 
     A pipe can be read only once, so it is copied to a file that lasts as long as the block:
 
         with open_inputs([("expected", "golden.json"), ("actual", "-")]) as (expected, actual):
             same = expected.read_bytes() == actual.read_bytes()
+
+    A `suffix`, such as `.jsonl`, says what every input but the rules holds, whatever its name.
     """
     if sum(name == _STANDARD_INPUT for _, name in named) > 1:
         raise Failure("usage_error", "only one input can be '-', standard input")
     if not all(name for _, name in named):
         raise Failure("usage_error", "an input's path is empty")
+    if suffix is not None:
+        if not re.fullmatch(r"\.?\w+(\.\w+)*", suffix):
+            raise Failure("usage_error", f"--as takes a suffix such as .jsonl, not '{suffix}'")
+        suffix = "." + suffix.removeprefix(".").lower()
     pipes = {name for _, name in named if _is_pipe(name)}
     files = [name for side, name in named if side != "rules" and name not in pipes]
     with contextlib.ExitStack() as cleanup:
         sources = []
         for side, name in named:
+            wanted = None if side == "rules" else suffix
             if name in pipes:
                 folder = cleanup.enter_context(scratch_folder())
-                source = Source(side, name, folder / f"piped{_suffix_of_pipe(name, files)}")
+                source = Source(side, name, folder / f"piped{wanted or _suffix_of_pipe(name, files)}")
                 _copy_pipe(source)
             else:
                 source = Source.from_path(side, name)
+            if wanted and not source.has_text_suffix(wanted) and not source.has_suffix(wanted):
+                source = _renamed(source, cleanup.enter_context(scratch_folder()) / f"input{wanted}")
             sources.append(source)
         yield sources
 
@@ -62,9 +72,20 @@ def _suffix_of_pipe(name: str, files: Sequence[str]) -> str:
     if own := Path(name).suffix:
         return own
     other = Path(files[0]).suffix if files else ""
+    if other.lower() in COMPRESSED:
+        other = Path(files[0]).with_suffix("").suffix
     if name == _STANDARD_INPUT and other.lower() not in JSON_LINES:
         return ""  # Standard input is always JSON text.
     return other
+
+
+def _renamed(source: Source, path: Path) -> Source:
+    """A copy of the file at `path`, since modes go by the suffix."""
+    if source.is_folder:
+        raise source.failure("usage_error", "is a directory, and --as is for files and pipes")
+    with unchanged(source), path.open("xb") as copy:
+        copy.writelines(source.chunks())
+    return Source(source.side, source.name, path)
 
 
 def _open_pipe(source: Source) -> BinaryIO:

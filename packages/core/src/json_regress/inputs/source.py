@@ -14,6 +14,8 @@ from json_regress.errors import ErrorCode, Failure
 
 JSON_LINES = (".jsonl", ".ndjson")
 """The suffixes of JSON Lines, in every mode."""
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+"""The suffixes that may follow that of a text format."""
 
 
 class Source(msgspec.Struct, frozen=True, dict=True):
@@ -60,6 +62,13 @@ class Source(msgspec.Struct, frozen=True, dict=True):
     def has_suffix(self, *suffixes: str) -> bool:
         """Whether this is a path that ends in one of these lower-case suffixes, in any case."""
         return self.path is not None and self.path.name.lower().endswith(suffixes)
+
+    def has_text_suffix(self, *suffixes: str) -> bool:
+        """As `has_suffix`, but `.jsonl` also stands for `.jsonl.gz`. Read such a file with `open_text`."""
+        if self.path is None:
+            return False
+        name = self.path.name.lower()
+        return (name.rpartition(".")[0] if name.endswith(COMPRESSED) else name).endswith(suffixes)
 
     def open(self) -> BinaryIO:
         """The file's bytes as they are stored. For text, `open_text` also handles the encoding."""

@@ -15,19 +15,27 @@ if TYPE_CHECKING:
 
 _COMPRESSIONS = {
     b"\x1f\x8b": "gzip",
-    b"BZh": "bz2",
+    # Plain text can start with "BZh", so the block size and the start of the next marker count too.
+    **{b"BZh%d%b" % (level, marker): "bz2" for level in range(1, 10) for marker in (b"1AY&", b"\x17rE8")},
     b"\xfd7zXZ\0": "xz",
     b"(\xb5/\xfd": "zstd",
     b"P*M\x18": "zstd",  # This is a skippable frame, with which pzstd starts its files.
 }
+_MAGICS = tuple(_COMPRESSIONS)
 _BUFFER_BYTES = 1 << 16
 _INPUT_BYTES = 1 << 20
 _BLOCK_BYTES = 8 << 20
+MAX_EXPANSION = 500
+"""How many times its own size a file may expand to. Data that is not one thing repeated stays far below."""
+FREE_BYTES = 64 << 20
+"""Any file may expand to this much."""
 
 
 def compression_of(head: bytes) -> str | None:
     """`gzip`, `bz2`, `xz`, `zstd` or None, for a file that starts so: `compression_of(source.head())`."""
-    return next((name for magic, name in _COMPRESSIONS.items() if head.startswith(magic)), None)
+    if not head.startswith(_MAGICS):
+        return None
+    return next(name for magic, name in _COMPRESSIONS.items() if head.startswith(magic))
 
 
 def is_plain_utf8(head: bytes) -> bool:
@@ -36,20 +44,30 @@ def is_plain_utf8(head: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def open_text(source: Source, *, decompress: bool = False) -> Iterator[io.BufferedReader]:
-    """Give a stream of the file's text as UTF-8 bytes, from after any byte-order mark.
+def open_expanded(source: Source, free_bytes: int = FREE_BYTES) -> Iterator[io.BufferedReader]:
+    """Give a stream of the file's bytes. A compressed file is expanded as it is read, a few MiB at a time.
 
-    UTF-16 and UTF-32 are converted. Bytes that are not valid UTF-8 pass through, so that the parser
-    can name their line. With `decompress`, a compressed file is expanded as it is read, a few MiB at a
-    time, and a stream that is cut or damaged is a `Failure`.
-
-        with open_text(source, decompress=True) as text:
-            header = text.readline(1000)
+    A stream that is cut or damaged is a `Failure`, and so is one that expands to more than `free_bytes`
+    and to more than `MAX_EXPANSION` times its size.
     """
     with source.open() as file, contextlib.ExitStack() as cleanup:
-        text: Any = file
-        if decompress and (compression := compression_of(text.peek(8))):
-            text = _as_stream(_decompressed(source, file, compression), cleanup)
+        stream: Any = file
+        if compression := compression_of(stream.peek(8)):
+            stream = _as_stream(_decompressed(source, file, compression, free_bytes), cleanup)
+        yield stream
+
+
+@contextlib.contextmanager
+def open_text(source: Source, free_bytes: int = FREE_BYTES) -> Iterator[io.BufferedReader]:
+    """As `open_expanded`, but give the file's text as UTF-8 bytes, from after any byte-order mark.
+
+    UTF-16 and UTF-32 are converted. Bytes that are not valid UTF-8 pass through, so that the parser
+    can name their line.
+
+        with open_text(source) as text:
+            header = text.readline(1000)
+    """
+    with open_expanded(source, free_bytes) as text, contextlib.ExitStack() as cleanup:
         encoding = json.detect_encoding(text.peek(4)[:4])
         if encoding == "utf-8-sig":
             text.read(len(codecs.BOM_UTF8))
@@ -89,23 +107,33 @@ def _converted(source: Source, file: BinaryIO, encoding: str) -> Iterator[bytes]
             return
 
 
-def _decompressed(source: Source, file: BinaryIO, compression: str) -> Iterator[bytes]:
+def _decompressed(source: Source, file: BinaryIO, compression: str, free_bytes: int) -> Iterator[bytes]:
     """Expand every stream of the file, since compressed files that were joined are one valid file.
 
     `bz2.open` and `lzma.open` end in silence at a later stream that is damaged, which loses rows.
     """
     new_stream, codec_error = _codec(compression)
+    expanded = 0
+
+    def read() -> bytes:
+        # The limit grows with what has been read, so the first pieces are small.
+        return file.read(min(max(file.tell(), _BUFFER_BYTES), _INPUT_BYTES))
+
     try:
         data = b""
-        while data or (data := file.read(_INPUT_BYTES)):
+        while data or (data := read()):
             # In xz, zero bytes may pad the gap between two streams.
             if compression == "xz" and not (data := data.lstrip(b"\0")):
                 continue
             stream = new_stream()
             while not stream.eof:
-                if stream.needs_input and not data and not (data := file.read(_INPUT_BYTES)):
+                if stream.needs_input and not data and not (data := read()):
                     raise EOFError("it ends before its end marker")
                 if block := stream.decompress(data, _BLOCK_BYTES):
+                    expanded += len(block)
+                    if expanded > max(free_bytes, MAX_EXPANSION * file.tell()):
+                        cause = f"it expands to over {MAX_EXPANSION} times its size"
+                        raise source.failure("invalid_input", f"{cause}: if that is meant, unpack it first")
                     yield block
                 data = b""
             data = stream.unused_data

@@ -1,5 +1,6 @@
 """Reading JSON: one document whole, or JSON Lines in batches."""
 
+import io
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from json_regress.inputs import LineTooLong, Source, as_utf8, line_blocks, open_text, unchanged
+from json_regress.inputs import (
+    LineTooLong,
+    Source,
+    as_utf8,
+    compression_of,
+    line_blocks,
+    open_text,
+    unchanged,
+)
 from json_regress.jsontext.checks import check_json, check_limits, check_syntax, check_unique_keys, skip_value
 from json_regress.jsontext.numbers import parse_number
 from json_regress.jsontext.values import encode_node
@@ -27,15 +36,26 @@ def read_json(source: Source) -> bytes:
         return source.tree.text or encode_node(source.tree.root, source)
     with source.open() as file:
         size = os.fstat(file.fileno()).st_size
-        if size > MAX_DOCUMENT_BYTES:
-            limit = f"{MAX_DOCUMENT_BYTES >> 30} GiB"
-            raise source.failure(
-                "invalid_input", f"a JSON document may have {limit}; JSON Lines has no such limit"
-            )
+        _check_size(size, source)
         data = file.read()
     if len(data) < size:
         raise source.changed()
-    return as_utf8(data, source)
+    return _expanded(source) if compression_of(data) else as_utf8(data, source)
+
+
+def _expanded(source: Source) -> bytes:
+    whole = io.BytesIO()
+    with open_text(source) as text:
+        while block := text.read(8 << 20):
+            whole.write(block)
+            _check_size(whole.tell(), source)
+    return whole.getvalue()
+
+
+def _check_size(size: int, source: Source) -> None:
+    if size > MAX_DOCUMENT_BYTES:
+        cause = f"a JSON document may have {MAX_DOCUMENT_BYTES >> 30} GiB; JSON Lines has no such limit"
+        raise source.failure("invalid_input", cause)
 
 
 def parse_strict(text: bytes, source: Source) -> object:

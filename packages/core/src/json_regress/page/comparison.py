@@ -48,7 +48,7 @@ def _views(fields: dict[str, Any], comparison: Comparison) -> list[Block]:
     for entry in fields["statistics"]["files"][:_FILES_DRAWN]:
         name, report = entry["file"], report_of_file(fields, entry)
         if report["first_difference"] and not is_about_whole_file(report["first_difference"]):
-            drawn = _view(comparison, comparison.expected.child(name), comparison.actual.child(name), report)
+            drawn = _view(comparison, *comparison.sides_of(name), report)
             with Blame(report["mode"]):
                 for block in drawn:
                     blocks.append(msgspec.structs.replace(block, title=f"{name}: {block.title}".rstrip(": ")))

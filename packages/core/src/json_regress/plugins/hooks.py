@@ -109,7 +109,8 @@ class ModeHooks:
     def json_regress_takes(self, source: Source, rules: Rules) -> bool | None:
         """Say whether the mode reads this file of a directory, or this whole folder as one input.
 
-        It is enough that one side is taken. Other files are compared byte for byte. Without this
+        It is enough that one side is taken. Other files go to other modes, or are compared byte for
+        byte. Unless the rules name the mode, it is asked only about what it claims. Without this
         hook a mode takes the files that it claims by format or content, or, if it never claims, all.
         """
 
@@ -118,6 +119,13 @@ class ModeHooks:
         """Name the files that this one stands for, as `source.sibling` takes them.
 
         A failure bundle embeds them, and a directory comparison leaves them to this file.
+        """
+
+    @_hookspec
+    def json_regress_name_in_one_file(self, source: Source) -> str | None:
+        """Give the name that a file with parts would have if it held them itself.
+
+        So `model.safetensors.index.json` pairs with the `model.safetensors` of the other directory.
         """
 
     @_hookspec

@@ -83,8 +83,13 @@ class Plugin:
         if hook not in self._implemented:
             return None
         with self._guard:
-            with _lock:
-                answer = _caller(self._hooks, hook)(**arguments)
+            if only := _only_implementation(self._hooks, hook):
+                # Several hooks run for each file of a directory, where pluggy's loop would take longer
+                # than they do.
+                answer = only.function(*[arguments[name] for name in only.argnames])
+            else:
+                with _lock:
+                    answer = _caller(self._hooks, hook)(**arguments)
             if answer is not None and not isinstance(answer, returns):
                 raise TypeError(f"{PROJECT}_{hook} returned a {type(answer).__name__}")
             return answer
@@ -110,6 +115,7 @@ class PluginGroup:
         self.name = name
         self._required = required
         self._loaded: dict[str, Plugin] = {}
+        self._built_in: dict[str, bool] = {}
         with _lock:
             if hooks not in _specifications:
                 _manager.add_hookspecs(hooks)  # type: ignore[arg-type]
@@ -125,6 +131,13 @@ class PluginGroup:
     def is_installed(self, name: str) -> bool:
         """Whether the plugin has an entry point, by which another process can find it too."""
         return name in self._entry_points
+
+    def is_built_in(self, name: str) -> bool:
+        """Whether the plugin was installed from this project, all of whose versions end in `+src`."""
+        if name not in self._built_in:
+            found = (entry.dist for entry in self._entry_points.get(name, ()))
+            self._built_in[name] = any(dist and dist.version.endswith("+src") for dist in found)
+        return self._built_in[name]
 
     def distributions(self, name: str) -> str:
         """What provides the plugin, as in `json-regress-example-csv 1.0`."""
@@ -212,6 +225,14 @@ def _all_entry_points() -> Any:
 def _caller(hooks: types.ModuleType, hook: str) -> pluggy.HookCaller:
     """Calls one plugin's hook. It leaves out the plugins of this moment, so each new one clears the cache."""
     return _manager.subset_hook_caller(f"{PROJECT}_{hook}", _manager.get_plugins() - {hooks})
+
+
+@functools.cache
+def _only_implementation(hooks: types.ModuleType, hook: str) -> pluggy.HookImpl | None:
+    """The plugin's function for this hook, unless it has several, or a wrapper."""
+    with _lock:
+        first, *others = _caller(hooks, hook).get_hookimpls()
+    return None if others or first.wrapper or first.hookwrapper else first
 
 
 class Blame(contextlib.AbstractContextManager[None]):

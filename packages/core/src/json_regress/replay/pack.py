@@ -19,9 +19,8 @@ import msgspec
 
 from json_regress import __version__, canonical
 from json_regress.config.listing import list_folder
-from json_regress.config.resolve import Plan, Resolution, Resolver
+from json_regress.config.resolve import Resolution, Resolver
 from json_regress.engine.comparison import Comparison
-from json_regress.engine.directories import pair_files
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, fingerprint, scratch_folder, unchanged
@@ -73,20 +72,26 @@ def pack(comparison: Comparison) -> Iterator[bytes]:
 def _pack(comparison: Comparison) -> Iterator[bytes]:
     contents = _gather(comparison)
     originals = contents.inputs()
-    size = sum(fingerprint(source)[1] for source in originals)
-    if size > MAX_INPUT_BYTES:
-        message = f"no bundle was written: the inputs take {size:,} bytes, and a bundle holds at most 1 GiB"
-        raise Failure("io_error", message)
+    _check_size(originals)
     with scratch_folder() as scratch, unchanged(*originals):
         _take_out_ignored(contents, comparison, scratch)
         if contents.inputs() == originals:
             yield from _document(contents)
             return
+        # A copy of a compressed file is not compressed.
+        _check_size(contents.inputs())
         draft = Source("bundle", "the bundle", scratch / "bundle.json")
         with (scratch / "bundle.json").open("xb") as file:
             file.writelines(_document(contents))
         _check_replay(draft, comparison)
         yield from draft.chunks()
+
+
+def _check_size(inputs: list[Source]) -> None:
+    size = sum(fingerprint(source)[1] for source in inputs)
+    if size > MAX_INPUT_BYTES:
+        message = f"no bundle was written: the inputs take {size:,} bytes, and a bundle holds at most 1 GiB"
+        raise Failure("io_error", message)
 
 
 def _gather(comparison: Comparison) -> _Contents:
@@ -98,15 +103,15 @@ def _gather(comparison: Comparison) -> _Contents:
         assert source.path is not None
         manifest[f"{side}_file"] = source.name
         if source.is_folder:
-            contents.listed[f"{side}_files"] = _folder_files(source, plan, comparison.by_file)
+            contents.listed[f"{side}_files"] = _folder_files(source, comparison)
             continue
         contents.whole[side] = source
         if source.path.name != os.path.basename(source.name):
             contents.fields[f"{side}_name"] = source.path.name
-        if plan and (parts := plan.whole.parts_of(source)):
+        if plan and plan.of_inputs and (parts := plan.of_inputs.parts_of(source)):
             contents.listed[f"{side}_parts"] = _present(parts)
     # The rules file goes in as it is if it says everything, or if it does not parse.
-    if rules_file and (resolver.given is None or not resolver.overrides):
+    if rules_file and resolver.given in (None, resolver.written):
         contents.whole["rules"] = rules_file
     else:
         contents.fields["rules_text"] = None if resolver.given is None else canonical.dumps(resolver.given)
@@ -114,14 +119,18 @@ def _gather(comparison: Comparison) -> _Contents:
     return contents
 
 
-def _folder_files(folder: Source, plan: Plan | None, by_file: bool) -> dict[str, Source | None]:
+def _folder_files(folder: Source, comparison: Comparison) -> dict[str, Source | None]:
     """Only the name is kept of what is ignored or is no file, such as a dangling link on one side."""
-    listing = list_folder(folder, plan.ignore_files if plan and by_file else ())
+    plan = comparison.plan
+    listing = list_folder(folder, plan.ignore_files if plan and comparison.by_file else ())
     files: dict[str, Source | None] = dict.fromkeys([*listing.ignored, *listing.files])
     files |= _present(listing.files)
-    if plan:
+    # A part is needed even if `ignore_files` names it.
+    for pair in comparison.files.values():
+        files |= _present({name: part for name, part in pair.parts if part.side == folder.side})
+    if plan and plan.of_inputs:
         for file in listing.files.values():
-            files |= _present(plan.parts_of(file) if by_file else plan.whole.parts_of(file))
+            files |= _present(plan.of_inputs.parts_of(file))
     return files
 
 
@@ -179,15 +188,22 @@ def _resolve_files(comparison: Comparison) -> dict[str, Resolution]:
     if plan is None or not comparison.by_file:
         return {}
     resolutions: dict[str, Resolution] = {}
-    for pair in pair_files(comparison.expected, comparison.actual, plan)[0]:
+    for pair in comparison.files.values():
+        # A link that leads nowhere has no content to take anything from.
+        sides = [
+            side if side and side.path and side.path.exists() else None
+            for side in (pair.expected, pair.actual)
+        ]
         try:
-            resolution = plan.for_files(pair.expected, pair.actual)
+            resolution = plan.for_files(*sides) if any(sides) else None
         except Failure:
-            # A file too broken to be placed may still hold what the run's rules ignore.
-            resolution = plan.whole
+            # A file too broken to be placed may still hold what the rules ignore.
+            if plan.ignores_values:
+                raise
+            continue
         if resolution is not None:
-            parts = [name for file in (pair.expected, pair.actual) if file for name in plan.parts_of(file)]
-            resolutions |= dict.fromkeys([pair.name, *parts], resolution)
+            names = [*(side.member for side in pair.sides), *(name for name, _ in pair.parts)]
+            resolutions |= dict.fromkeys(names, resolution)
     return resolutions
 
 

@@ -49,6 +49,8 @@ class Unpacked(msgspec.Struct):
     actual: Source
     rules: Source | None
     recorded_report: dict[str, Any]
+    one_mode: bool
+    """Whether 0.1.0 wrote it, which ran only one mode in a directory."""
 
 
 def unpack(bundle: Source, folder: Path) -> Unpacked:
@@ -87,7 +89,8 @@ def _refuse(constant: str) -> None:
 
 
 def _unpack(document: dict[str, Any], folder: Path) -> Unpacked:
-    manifest = msgspec.convert(document, _Envelope).source_manifest
+    envelope = msgspec.convert(document, _Envelope)
+    manifest = envelope.source_manifest
     names = (manifest.expected_file, manifest.actual_file)
     expected, actual = (
         Source(side, name, _unpack_side(document, side, name, folder / side))
@@ -98,7 +101,7 @@ def _unpack(document: dict[str, Any], folder: Path) -> Unpacked:
     if document.get("rules_text", "") is not None:
         path = _write(folder, "rules.json", _content(document, "rules_"))
         rules = Source("rules", manifest.rules_file or "rules", path)
-    return Unpacked(expected, actual, rules, document["recorded_report"])
+    return Unpacked(expected, actual, rules, document["recorded_report"], envelope.tool_version == "0.1.0")
 
 
 def _unpack_side(document: dict[str, Any], side: str, name: str, folder: Path) -> Path:

@@ -12,6 +12,7 @@ from json_regress.errors import Failure
 from json_regress.reporting.findings import Findings
 from json_regress.reporting.report import Report
 from json_regress.reporting.summary import NO_MODE, summarise
+from json_regress.terminal import printable
 
 Status = Literal["match", "mismatch", "error"]
 _EXIT_CODES = {"match": 0, "mismatch": 1, "error": 2}
@@ -25,6 +26,10 @@ class Result(msgspec.Struct, frozen=True):
     rules: dict[str, Any] | None = None
     """The rules in effect, as they were written."""
     statistics: dict[str, Any] = {}
+    doubt: Failure | None = None
+    """Why this must not be reported as a match, if a broken mode might have compared more."""
+    project_file: str | None = None
+    """The one that applied. Only the summary names it, since a report does not depend on paths."""
 
     @property
     def status(self) -> Status:
@@ -60,7 +65,7 @@ class Result(msgspec.Struct, frozen=True):
             "first_difference": kept[0] if kept else None,
             "statistics": self.statistics,
         }
-        report = Report(fields, self.exit_code, functools.partial(_summary_text, fields))
+        report = Report(fields, self.exit_code, functools.partial(_summary_text, fields, self.project_file))
         # Writing the text now puts a fault in it where the caller can still report it.
         report.to_json()
         return report
@@ -71,5 +76,8 @@ def failure_report(failure: Failure) -> Report:
     return Result(Findings(MAX_FINDINGS)).with_failure(failure).to_report()
 
 
-def _summary_text(fields: Mapping[str, Any], colour: bool) -> str:
-    return "".join(f"{line}\n" for line in summarise(fields, colour))
+def _summary_text(fields: Mapping[str, Any], project_file: str | None, colour: bool) -> str:
+    lines = summarise(fields, colour)
+    if project_file:
+        lines.append(printable(f"  with the rules of {project_file}"))
+    return "".join(f"{line}\n" for line in lines)

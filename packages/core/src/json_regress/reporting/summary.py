@@ -15,6 +15,10 @@ NO_MODE = "unknown"
 """The `mode` of a report whose run failed before one was found."""
 MIXED_MODES = "mixed"
 """The `mode` of a report on directories in which several ran."""
+BYTES = "bytes"
+"""The `mode` of a report on directories in which none ran."""
+UNUSED_RULES = "unused_rules"
+"""The statistic in which a mode lists the entries of its rules that selected nothing."""
 MAX_LINES = 120
 MAX_LINE_LENGTH = 1000
 _FINDINGS_SHOWN = 10
@@ -39,7 +43,7 @@ def summarise(report: Mapping[str, Any], colour: bool = False) -> list[str]:
     lines += [f"  {_safe(line)}".rstrip() for line in summary.lines[:MAX_LINES]]
     if len(summary.lines) > MAX_LINES:
         lines.append(f"  and {len(summary.lines) - MAX_LINES:,} more lines")
-    return lines
+    return lines + [f"  {_safe(line)}" for line in _unused_rules(fields["statistics"].get(UNUSED_RULES, []))]
 
 
 def is_by_file(report: dict[str, Any]) -> bool:
@@ -79,6 +83,16 @@ def key_values(fields: dict[str, Any]) -> str:
 
 def _safe(line: str) -> str:
     return printable(line if len(line) <= MAX_LINE_LENGTH else line[:MAX_LINE_LENGTH] + "...")
+
+
+def _unused_rules(notices: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for notice in notices[:_FINDINGS_SHOWN]:
+        hint = f"; {notice['hint']}" if notice.get("hint") else ""
+        lines.append(f"{notice['rule']}: {dumps_line(notice['entry'])} selected nothing{hint}")
+    if len(notices) > len(lines):
+        lines.append(f"and {len(notices) - len(lines):,} more that selected nothing")
+    return lines
 
 
 def _is_failure(report: dict[str, Any]) -> bool:
@@ -128,6 +142,14 @@ def _describe_directories(report: dict[str, Any]) -> Summary:
             lines.append("  ... (compare this file alone for the rest)")
     if differing > len(statistics["files"]):
         lines.append(f"and {counted(differing - len(statistics['files']), 'more file')}")
+    if as_bytes := statistics.get("compared_as_bytes"):
+        names = [
+            dumps_line(file["file"]) + (f" ({file['format']})" if "format" in file else "")
+            for file in as_bytes["files"]
+        ]
+        if as_bytes["total"] > len(names):
+            names.append(f"and {as_bytes['total'] - len(names):,} more")
+        lines.append(f"compared byte for byte: {', '.join(names)}")
     return Summary(headline, lines)
 
 
@@ -139,5 +161,14 @@ def _describe_file(report: dict[str, Any]) -> Summary:
         return _describe(report)
     if first["code"] in _FILE_CODES:
         return Summary(_FILE_CODES[first["code"]])
-    template = "differs from byte {offset:,} ({expected_size:,} bytes expected, {actual_size:,} actual)"
-    return Summary(template.format(**first["details"]))
+    details = first["details"]
+    if "line" not in details:
+        template = "differs from byte {offset:,} ({expected_size:,} bytes expected, {actual_size:,} actual)"
+        return Summary(template.format(**details))
+    lines = [
+        f"{side:8} {dumps_line(text)}"
+        for side in ("expected", "actual")
+        for text in details.get(f"{side}_lines", ())
+    ]
+    headline = f"differs from line {details['line']:,}"
+    return Summary(headline, lines or ["the text is not shown, since it may hold what the rules ignore"])

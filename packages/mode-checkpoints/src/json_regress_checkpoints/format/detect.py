@@ -15,7 +15,7 @@ MANIFEST_KEY = "json-regress-checkpoints"
 
 def is_safetensors(source: Source) -> bool:
     """By the name or else, as for a pipe, by how it starts."""
-    if source.in_memory or source.is_folder or source.has_suffix(".json", *JSON_LINES):
+    if source.in_memory or source.is_folder or source.has_text_suffix(".json", *JSON_LINES):
         return False
     with source.open() as file:
         return source.has_suffix(SUFFIX) or starts_as_safetensors(file.read(9))
@@ -35,7 +35,7 @@ def is_json_recording(source: Source) -> bool:
     """Whether it is a JSON file with a recording's members, well formed or not."""
     from json_regress.jsontext import read_json
 
-    if not source.has_suffix(".json") or source.is_folder:
+    if not source.has_text_suffix(".json") or source.is_folder:
         return False
     return _members(read_json(source)).keys() >= {"metadata", "checkpoints"}
 

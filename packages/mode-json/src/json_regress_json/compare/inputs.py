@@ -27,9 +27,9 @@ class Document(NamedTuple):
 
 def is_lines(source: Source, other: Source) -> bool:
     """A file with no suffix, such as a redirected /dev/stdin, is read like the other side."""
-    if source.has_suffix(*JSON_LINES):
+    if source.has_text_suffix(*JSON_LINES):
         return True
-    return other.has_suffix(*JSON_LINES) and source.path is not None and not source.path.suffix
+    return other.has_text_suffix(*JSON_LINES) and source.path is not None and not source.path.suffix
 
 
 def read_document(source: Source, as_lines: bool) -> Document:

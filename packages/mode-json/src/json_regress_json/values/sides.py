@@ -14,7 +14,7 @@ def has_types(source: Source) -> bool:
     if source.has_suffix(".safetensors"):
         return not source.is_folder and values.is_document(source.head(64))
     # Looking into each JSON file of a directory would slow it. As plain JSON, its types are compared too.
-    if source.member or not source.has_suffix(".json") or source.is_folder:
+    if source.member or not source.has_text_suffix(".json") or source.is_folder:
         return False
     with open_text(source) as text:
         return values.is_document(text.read(64))
@@ -41,7 +41,7 @@ def read_tree(source: Source) -> Tree:
     """The tree of an input that `has_types`."""
     if source.in_memory:
         return source.tree
-    if source.has_suffix(".json"):
+    if source.has_text_suffix(".json"):
         try:
             return values.read_document(read_json(source))
         except ValueError as error:

@@ -46,7 +46,7 @@ def claimed_format(source: Source) -> InstalledFormat | None:
 def format_of(source: Source) -> InstalledFormat | None:
     """The format of a file that is known to be for this mode. None means a JSON tensor."""
     claimed = claimed_format(source)
-    if claimed or source.in_memory or source.has_suffix(".json"):
+    if claimed or source.in_memory or source.has_text_suffix(".json"):
         return claimed
     start = signs.first_bytes(source)
     return _first(lambda candidate: candidate.recognises(start))

@@ -5,6 +5,7 @@
 It stands for its shards. Compared as plain JSON it would match however the weights differ.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -36,7 +37,7 @@ class Index(msgspec.Struct, frozen=True):
 
 def is_index(source: Source) -> bool:
     """Whether a JSON file of any name has a `weight_map` that names files of weights."""
-    if not source.has_suffix(".json"):
+    if not source.has_text_suffix(".json"):
         return False
     assert source.path is not None
     is_named_so = "index" in source.path.name.lower()
@@ -54,6 +55,13 @@ def is_index(source: Source) -> bool:
     if ".index." in source.path.name.lower():
         return bool(weight_map)
     return any(name.lower().endswith(_SHARD_SUFFIXES) for name in weight_map.values())
+
+
+def name_in_one_file(index: Source) -> str | None:
+    """`model.safetensors` for `model.safetensors.index.json`, and for a variant `model.fp16.safetensors`."""
+    assert index.path is not None
+    match = re.fullmatch(r"(.+)(\.[^.]+)\.index(\.[^.]+)?\.json", index.path.name)
+    return match and f"{match[1]}{match[3] or ''}{match[2]}"
 
 
 def read_index(source: Source) -> Index:

@@ -68,7 +68,7 @@ def read_both(
 
 def read_steps(source: Source, rules: TrajectoryRules) -> Steps:
     """Read and validate one trajectory. A bad one raises `Failure`, with its row."""
-    is_lines = source.has_suffix(*JSON_LINES)
+    is_lines = source.has_text_suffix(*JSON_LINES)
     try:
         with paused_gc():
             steps = Steps.join(list(_lines(source) if is_lines else _document(source)))

@@ -27,7 +27,7 @@ def redact(source: Source, rules: TrajectoryRules) -> Stored | None:
     if not rules.ignore:
         return None
     rows = _redacted_rows(source, read_steps(source, rules), Names(rules))
-    if source.has_suffix(*JSON_LINES):
+    if source.has_text_suffix(*JSON_LINES):
         return Stored(".jsonl", (row + b"\n" for row in rows))
     return stored_array(list(rows))
 
@@ -54,7 +54,7 @@ def _redacted_rows(source: Source, steps: Steps, names: Names) -> Iterator[bytes
 
 
 def _row_texts(source: Source) -> Iterator[bytes | Raw]:
-    if source.has_suffix(*JSON_LINES):
+    if source.has_text_suffix(*JSON_LINES):
         for batch in read_lines(source):
             yield from batch.records()[1]
     else:

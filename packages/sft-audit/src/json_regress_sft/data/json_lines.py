@@ -16,6 +16,8 @@ from json_regress_sft.data.rows import Needs, Piece, Rows
 
 _USUAL_COMPRESSION = 4
 _MAX_BATCH_LINES = 20_000
+# One oversized row of a single repeated token must get its finding, however well it compresses.
+_FREE_BYTES = 2 * MAX_LINE_BYTES
 
 
 def pieces(file: inputs.Snapshot, shard: int, needs: Needs, piece_bytes: int) -> list[Piece]:
@@ -29,7 +31,7 @@ def pieces(file: inputs.Snapshot, shard: int, needs: Needs, piece_bytes: int) ->
 def _read_file(
     file: inputs.Snapshot, needs: Needs, within: inputs.ByteRange | None, batch_tokens: int
 ) -> Iterator[Rows]:
-    with file, inputs.open_text(file.source, decompress=True) as text:
+    with file, inputs.open_text(file.source, _FREE_BYTES) as text:
         yield from read_lines(text, file.source, needs, batch_tokens, within)
 
 
@@ -72,7 +74,7 @@ def count_utf16_units(source: Source, most: int) -> int:
     """The length of a file's text in UTF-16 code units. Reading stops soon after `most`."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     units = 0
-    with inputs.open_text(source, decompress=True) as text:
+    with inputs.open_text(source, _FREE_BYTES) as text:
         while units <= most and (block := text.read(1 << 16)):
             units += utf16_length(decoder.decode(block))
     return units

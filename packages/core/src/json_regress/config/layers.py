@@ -1,0 +1,93 @@
+"""Laying rules over each other: the project's, those of its `files` entries, and those of this run.
+
+Lists of paths and of per-path rules add up, and for one path the nearer entry wins. Any other field comes
+whole from the nearer layer:
+
+    farther   ignore_paths ["/at"]         tolerances [/loss 0.1, /acc 0.1]   keys ["id", "day"]
+    nearer    ignore_paths ["/id"]         tolerances [/loss 0.5]             keys ["id"]
+    merged    ignore_paths ["/at", "/id"]  tolerances [/acc 0.1, /loss 0.5]   keys ["id"]
+
+Core knows no mode's fields, so it goes by their shape. These are rules as they were written, not yet checked.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+Fields = dict[str, Any]
+
+_LISTS_OF_PATHS = ("ignore", "allow_")
+_SELECTORS = ("path", "match", "column")
+
+
+def merge(farther: Fields, nearer: Fields) -> Fields:
+    """The fields of both layers, as the module's example shows."""
+    merged = farther | nearer
+    for field, value in nearer.items():
+        if _adds_up(field, farther.get(field)) and _adds_up(field, value):
+            merged[field] = _not_in(farther[field], value) + value
+    return merged
+
+
+def stack(project: Fields, run: Fields) -> Fields:
+    """One set of rules that does what the two layers do, so that a replay needs no project file.
+
+    A `files` entry goes over the top-level fields, but the run's fields must go over the project's entries.
+    So each of those entries loses what the run sets.
+    """
+    entries = [_under(entry, run) for entry in project.get("files", ())] + run.get("files", [])
+    stacked = merge(top_level(project), top_level(run))
+    return stacked | {"files": entries} if entries else stacked
+
+
+def top_level(rules: Fields) -> Fields:
+    """The rules without their `files` entries."""
+    return {field: value for field, value in rules.items() if field != "files"}
+
+
+def globs_of(entry: Fields) -> list[str]:
+    """The `match` of a `files` entry, which is one glob or several."""
+    return [entry["match"]] if isinstance(entry["match"], str) else list(entry["match"])
+
+
+def selector_of(item: object) -> str | None:
+    """What one item of a rule selects: `/loss` for `{"path": "/loss", "absolute": 0.1}`, or for `"/loss"`."""
+    if isinstance(item, dict):
+        item = next((item[key] for key in _SELECTORS if key in item), None)
+    return item if isinstance(item, str) else None
+
+
+def selectors(value: object) -> Iterator[str | None]:
+    """What each item of a rule selects. The rule is a list, a mapping by name, or one value."""
+    return map(selector_of, value if isinstance(value, list | dict) else [value])
+
+
+def ignores_values(rules: Fields) -> bool:
+    """Whether a rule, in any `files` entry too, leaves out something inside a file. It may be a secret."""
+    return any(
+        value and field.startswith("ignore") and field != "ignore_files"
+        for layer in (rules, *rules.get("files", ()))
+        for field, value in layer.items()
+    )
+
+
+def _adds_up(field: str, value: object) -> bool:
+    if not isinstance(value, list):
+        return False
+    kind = str if field.startswith(_LISTS_OF_PATHS) else dict
+    return all(isinstance(item, kind) and selector_of(item) is not None for item in value)
+
+
+def _not_in(items: list[Any], nearer: list[Any]) -> list[Any]:
+    taken = set(selectors(nearer))
+    return [item for item in items if selector_of(item) not in taken]
+
+
+def _under(entry: Fields, run: Fields) -> Fields:
+    kept = {}
+    for field, value in entry.items():
+        if field == "match" or field not in run:
+            kept[field] = value
+        elif _adds_up(field, value) and _adds_up(field, run[field]):
+            # A path that both list stays here too, since the run's rules may be for another mode only.
+            kept[field] = value if field.startswith(_LISTS_OF_PATHS) else _not_in(value, run[field])
+    return kept

@@ -99,10 +99,15 @@ def test_two_plugins_of_one_name_are_both_refused(cli, pair):
     assert "impostor 1.0 and json-regress-mode-json" in message
 
 
-def test_equal_claims_are_not_settled_by_chance(cli, pair):
+def test_a_third_party_wins_a_tie_with_us_but_not_with_another(cli, pair):
     claim = "@hookimpl\ndef json_regress_claim(source):\n    return Claim.FALLBACK"
     env = install_plugin(pair, "third", mode_doing("pass", claim))
-    assert "both claim" in error_of(cli("compare", "a.json", "b.json", "--format=json", env=env))[1]
+    assert cli("compare", "a.json", "b.json", "--format=json", env=env).json["mode"] == "third"
+    install_plugin(pair, "fourth", mode_doing("pass", claim))
+    assert (
+        "fourth and third both claim"
+        in error_of(cli("compare", "a.json", "b.json", "--format=json", env=env))[1]
+    )
 
 
 COMMAND = """

@@ -102,6 +102,31 @@ FORMATS = {
 }
 
 
+def _plain(headers, endings):
+    """A format whose markers are ordinary text, from each role's header and ending."""
+    body = "{{ headers[m.role] }}{{ m.content }}{{ endings[m.role] }}"
+    template = (
+        f"{{% set headers = {json.dumps(headers)} %}}{{% set endings = {json.dumps(endings)} %}}"
+        + "{% for m in messages if m.role in headers %}"
+        + body
+        + "{% endfor %}"
+    )
+    return Format(template, "<s>", lambda role, text: (headers[role], text, endings[role]), eos="</s>")
+
+
+PLAIN_FORMATS = {
+    "llama2": _plain({"user": "<s>[INST] ", "assistant": " "}, {"user": " [/INST]", "assistant": " </s>"}),
+    "zephyr": _plain(
+        {role: f"<|{role}|>\n" for role in ("system", "user", "assistant")},
+        dict.fromkeys(("system", "user", "assistant"), "</s>\n"),
+    ),
+    "alpaca": _plain(
+        {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"},
+        {"system": "\n\n", "user": "\n\n", "assistant": "</s>\n\n"},
+    ),
+}
+
+
 class Chats:
     """A tokenizer's folder, and rows in its format."""
 
@@ -117,7 +142,8 @@ class Chats:
             for text in dict.fromkeys(added)
         ]
         config = {"chat_template": format.template, "eos_token": format.eos, "pad_token": pad} | config
-        config |= {"unk_token": "<unk>", "bos_token": {"content": format.bos} if format.bos else None}
+        bos = format.bos or ("<s>" if "<s>" in added else None)
+        config |= {"unk_token": "<unk>", "bos_token": bos and {"content": bos}}
         folder.mkdir(exist_ok=True)
         (folder / "tokenizer.json").write_text(json.dumps(spec))
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
@@ -136,6 +162,8 @@ class Chats:
 
     def chat(self, *turns):
         """A healthy row of (role, text) turns, and each token's role."""
+        if self.format in PLAIN_FORMATS.values():
+            return self._chat_as_one_text(turns)
         ids, labels, roles = [], [], []
         for role, text in turns:
             header, body, ending = self.format.turn(role, text)
@@ -143,6 +171,18 @@ class Chats:
             masked = len(self.encode(header)) if role == "assistant" else len(own)
             ids, labels, roles = ids + own, labels + [X] * masked + own[masked:], roles + [role] * len(own)
         return {"input_ids": ids, "labels": labels}, roles
+
+    def _chat_as_one_text(self, turns):
+        """Tokens reach across the edges of plain-text turns. Each has the role of its last character."""
+        text, owners = "", []
+        for role, content in turns:
+            header, body, ending = self.format.turn(role, content)
+            text += header + body + ending
+            owners += [(role, False)] * len(header) + [(role, role == "assistant")] * len(body + ending)
+        encoded = self._tokenizer.encode(text, add_special_tokens=False)
+        roles, trained = zip(*(owners[end - 1] for _, end in encoded.offsets), strict=True)
+        labels = [id if is_trained else X for id, is_trained in zip(encoded.ids, trained, strict=True)]
+        return {"input_ids": encoded.ids, "labels": labels}, list(roles)
 
 
 def _sentence_pieces(spec):

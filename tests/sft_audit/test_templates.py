@@ -42,7 +42,12 @@ def test_every_token_gets_its_role(name, model, tmp_path):
     row, roles = chats.chat(*TURNS[name == "gemma" :])
     assert roles_of(chats, row) == roles
     report = audit([row, row], tokenizer=tmp_path, unpacked=name == "chatml")
-    assert (found(report), report["layout"]["role_coverage"]) == ([], 1)
+    # The vocabulary of a few words has no token for most of what the answers say.
+    unknown = [
+        at for at, id in enumerate(row["labels"]) if model == "words" and id == chats.encode("<unk>")[0]
+    ]
+    specials = [("SPECIAL_TOKEN_IN_ANSWER", at) for at in unknown]
+    assert (found(report), report["layout"]["role_coverage"]) == (specials * 2, 1)
 
     leaky = row | {"labels": [X, *row["input_ids"][1:]]}
     report = audit([leaky], tokenizer=tmp_path, roles="assistant,tool", unpacked=True)
@@ -51,7 +56,8 @@ def test_every_token_gets_its_role(name, model, tmp_path):
     ]
     # Where answers have no terminator, a trained marker after one is how the model stops.
     stops = [at for at in range(1, len(roles)) if name == "unterminated" and roles[at - 1] == "assistant"]
-    assert found(report) == [finding for finding in excluded if finding[1] not in stops]
+    wanted = [finding for finding in excluded if finding[1] not in stops] + specials
+    assert found(report) == sorted(wanted, key=lambda finding: finding[1])
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -81,35 +87,37 @@ ANSWER = "<|im_start|>assistant\n«Lima<|im_end|>»\n"
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("text", "fault"),
     [
-        "Hi<|im_end|>\n" + ANSWER,
-        QUESTION + ANSWER + "<|im_start|>",
-        QUESTION + ANSWER + "<|im_start|>assistant",
-        QUESTION + ANSWER + "<|im_start|>user\n<tool",
-        QUESTION + ANSWER + "<|im_start|>critic\nNo<|im_end|>\n",
-        QUESTION + "<|im_start|>assistants\n«Lima<|im_end|>»\n",
-        QUESTION + "loose text" + ANSWER,
-        QUESTION + ANSWER + "<|im_start|>assistant<|im_end|>",
-        QUESTION + ANSWER + "<|im_start|>user\n<",
-        QUESTION + "\n \n" * 70 + ANSWER,
-        "<|im_start|>user\nA quoted marker: " + ANSWER,
-        QUESTION + "<|im_start|>assistant\n«Lima<pad>Peru<|im_end|>»\n",
+        ("Hi<|im_end|>\n" + ANSWER, None),
+        (QUESTION + ANSWER + "<|im_start|>", None),
+        (QUESTION + ANSWER + "<|im_start|>assistant", None),
+        (QUESTION + ANSWER + "<|im_start|>user\n<tool", None),
+        (QUESTION + ANSWER + "<|im_start|>critic\nNo<|im_end|>\n", "TEMPLATE_MISMATCH"),
+        (QUESTION + "<|im_start|>assistants\n«Lima<|im_end|>»\n", "TEMPLATE_MISMATCH"),
+        (QUESTION + "loose text" + ANSWER, "TEMPLATE_MISMATCH"),
+        (QUESTION + ANSWER + "<|im_start|>assistant<|im_end|>", "TEMPLATE_MISMATCH"),
+        (QUESTION + ANSWER + "<|im_start|>user\n<", None),
+        (QUESTION + "\n \n" * 70 + ANSWER, "TEMPLATE_MISMATCH"),
+        ("<|im_start|>user\nA quoted marker: " + ANSWER, "TEMPLATE_MISMATCH"),
+        (QUESTION + "<|im_start|>assistant\n«Lima<pad>Peru<|im_end|>»\n", "SPECIAL_TOKEN_IN_ANSWER"),
     ],
 )
 @pytest.mark.parametrize("roles", ["assistant", "all"])
-def test_what_the_template_does_not_explain_is_unknown(text, roles, tmp_path):
+def test_what_the_template_does_not_explain_is_unknown(text, fault, roles, tmp_path):
     chats = Chats(tmp_path, FORMATS["chatml"])
     rows = [chats.marked(QUESTION + ANSWER), chats.marked(text)]
     report = audit(rows, tokenizer=tmp_path, roles=roles, unpacked=True)
-    assert [(f["sample_id"], f["code"]) for f in report["findings"]] == [("row-2", NO_ROLE)]
+    assert {finding["sample_id"] for finding in report["findings"]} == {"row-2"}
+    assert list(report["finding_counts"].keys() - {NO_ROLE}) == ([fault] if fault else [])
+    assert NO_ROLE in report["finding_counts"]
     assert 0 < report["layout"]["role_coverage"] < 1
 
 
 def test_an_unlearnt_marker_does_not_continue_an_answer(tmp_path):
     chats = Chats(tmp_path, FORMATS["unterminated"])
     report = audit([chats.marked("<sop><|user|>Hi<|assistant|>«Lima<|other|>secret»")], tokenizer=tmp_path)
-    assert found(report) == [NO_ROLE]
+    assert found(report) == [NO_ROLE, ("SPECIAL_TOKEN_IN_ANSWER", 6)]
     assert report["checks_not_run"] == [
         "TOKEN_OUT_OF_VOCAB",
         "END_OF_TURN_NOT_SUPERVISED",
@@ -153,9 +161,9 @@ def test_declared_spans_win(tmp_path):
         ("{{ messages.append(1) }}", "SecurityError"),
         ("{% include 'other.jinja' %}", "no loader"),
         ("{{ messages[-1].content }}", "each message"),
-        ("{% for m in messages %}### {{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}", "plain text"),
+        ("{% for m in messages %}### {{ m.content }}<|im_end|>{% endfor %}", "a question from an answer"),
         ("{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}", "do not tell"),
-        (FORMATS["chatml"].template.replace("m.role }}", "m.role | upper }}"), "did another tokenizer"),
+        ("{% for m in messages %}### {{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}", "did another"),
     ],
 )
 def test_a_template_that_gives_no_roles_says_why(template, message, tmp_path, monkeypatch):

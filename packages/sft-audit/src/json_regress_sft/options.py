@@ -78,6 +78,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=(1 << 63) - 1)] | None,
         About("By default, that of the model's config.json.", "N", in_show=True, in_rules=True),
     ] = None
+    retokenize: Annotated[
+        Literal["sample", "all"],
+        About("How many conversations to decode and tokenize again.", "sample|all", in_show=True),
+    ] = "sample"
     duplicates: Annotated[bool, About("Find sources that occur twice.")] = False
     overlap: Annotated[Any, About("Find sources that this dataset has too.", "EVAL")] = None
     accept: Annotated[

@@ -67,6 +67,8 @@ class Plan:
     needs_roles: bool
     """Whether a token without a role is missing evidence."""
     has_tokenizer: bool
+    tokenizer: "Tokenizer | None"
+    """Only where the workers need it, since it is slow to send and to load."""
     has_evaluation: bool
     vocab_size: int | None
     special_ids: SpecialIds
@@ -138,6 +140,7 @@ def make_plan(
         roles=header.roles,
         needs_roles=not any_role or tokenizer is not None,
         has_tokenizer=tokenizer is not None,
+        tokenizer=tokenizer if options.retokenize == "all" else None,
         has_evaluation=options.overlap is not None,
         vocab_size=options.vocab_size or (tokenizer.settings.vocab_size if tokenizer else None),
         special_ids=tokenizer.special_ids if tokenizer else SpecialIds(),

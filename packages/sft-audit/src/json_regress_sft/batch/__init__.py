@@ -22,6 +22,8 @@ from json_regress_sft.contract import ROLES, TEXT, UNKNOWN
 from json_regress_sft.data.rows import MASK, Intervals, Rows
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_RUNS, Bools, Ints, Runs, changes, flags
+from json_regress_sft.templates.compare import Structure, compare_joints
+from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.scan import Turns, scan
 
 
@@ -71,6 +73,7 @@ class Batch:
     """Known wherever `turns` is, and there is a source."""
     is_text: Bools
     """For each source: it has no turn, and its trainer takes plain text, so its role is `text`."""
+    grammar: Grammar | None
 
     @cached_property
     def is_derived(self) -> Bools:
@@ -81,6 +84,17 @@ class Batch:
     def source_of(self, positions: Ints) -> Ints:
         """The index of the last source that starts at or before each position."""
         return self.sources.starts.searchsorted(positions, "right") - 1
+
+    @cached_property
+    def structure(self) -> Structure | None:
+        """How the turns compare with what the template writes, in the rows that declare no spans."""
+        if self.turns is None or self.grammar is None or self.grammar.joints is None:
+            return None
+        sources = self.sources
+        # A source that is taken to be empty has no messages.
+        ends = np.where(self.is_derived, sources.ends, sources.starts)
+        structure = compare_joints(self.tokens.ids, self.turns.messages, sources.starts, ends, self.grammar)
+        return structure if len(structure.contents) else None
 
     @cached_property
     def padding(self) -> Runs:
@@ -198,6 +212,7 @@ def build_batch(rows: Rows, plan: Plan) -> Batch:
         single=single,
         conversations=conversations,
         is_text=is_text,
+        grammar=plan.grammar,
     )
 
 

@@ -12,7 +12,9 @@ from json_regress_sft.checks import (
     provenance,
     repeats,
     stopping,
+    structure,
     supervision,
+    text,
     tokens,
     turns,
 )
@@ -20,7 +22,19 @@ from json_regress_sft.checks.base import SEVERITIES, Check, Code, Overview
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.plan import Plan
 
-_MODULES = (dataset, tokens, provenance, masks, supervision, answers, turns, stopping, repeats)
+_MODULES = (
+    dataset,
+    tokens,
+    provenance,
+    masks,
+    supervision,
+    answers,
+    turns,
+    stopping,
+    structure,
+    text,
+    repeats,
+)
 
 CHECKS = [
     kind()
@@ -60,6 +74,7 @@ def not_run(dataset: Overview) -> dict[str, str]:
         name: needs.why_not(dataset)
         for name, code in CODES.items()
         if (needs := code.check.needs)
+        and name not in dataset.codes
         and (not needs.is_known(dataset.plan) or (needs.needs_an_answer and dataset.found_no_answer))
     }
 

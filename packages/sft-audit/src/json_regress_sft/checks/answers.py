@@ -16,7 +16,7 @@ from json_regress_sft.checks.base import (
     Place,
 )
 from json_regress_sft.checks.hits import Hits
-from json_regress_sft.contract import IMAGE_PLACEHOLDER
+from json_regress_sft.contract import ASSISTANT, IMAGE_PLACEHOLDER
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_RUNS, Bools, Ints, Runs
 from json_regress_sft.templates.grammar import SPACE
@@ -84,6 +84,9 @@ class AnswerContent(Check):
         empty = ~answers.truncated[trained] & (
             past_spaces(tokens.ids, contents, stops, plan.grammar) >= stops
         )
+        if plan.grammar.joints and (ASSISTANT, ASSISTANT) in plan.grammar.joints.successions:
+            # Such a template may write an empty text, and then the tool call as a turn of its own.
+            empty &= ~np.isin(answers.ends[trained], answers.starts)
         yield self.EMPTY_ANSWER, Hits.at(tokens, np.where(answers.closed[trained], stops, stops - 1)[empty])
 
         # A preamble whose labels start part-way through was meant as content.

@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from json_regress_sft.runs import Ints
+from json_regress_sft.templates.literals import Literals
+
+if TYPE_CHECKING:
+    from json_regress_sft.templates.joints import Joints
 
 Ids = tuple[int, ...]
 
@@ -26,6 +30,16 @@ class Marker(NamedTuple):
     role: int
     spaced: bool
     """White space follows. It is not among the ids, since it may merge with the content's."""
+
+
+class TextMarkers(NamedTuple):
+    """The plain text that opens each role's turns, as `### Response:` does."""
+
+    literals: Literals
+    roles: tuple[int, ...]
+    """The role of each literal."""
+    unterminated: frozenset[int]
+    """The roles whose marker may follow other text directly. Any other counts only after a terminator."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +75,16 @@ class Grammar:
     """The roles whose text the template puts in a user turn, unmarked."""
     opening: Ids | None = None
     """The marker, or the BOS, that starts every conversation and occurs nowhere else."""
+    always_prompts: bool = False
+    """A conversation ends with the generation prompt even after an answer, as in Llama 3's first template."""
+    text_markers: TextMarkers | None = None
+    """These take the place of `markers` where the template marks turns with plain text."""
+    joints: "Joints | None" = None
+    """Exactly what the template writes between messages. It is learned last, with the rest of the grammar."""
 
     def traits(self, ids: Ints) -> Ints:
         """For each id, the flags at the top of this module that apply to it."""
-        return self._table.take(ids, mode="clip")
+        return np.where(ids < 0, 0, self._table.take(ids, mode="clip"))
 
     @cached_property
     def ordinary(self) -> tuple[int, int]:
@@ -86,7 +106,7 @@ class Grammar:
             BOS: {self.special_ids.bos},
         }
         known = {flag: [id for id in ids if id is not None] for flag, ids in groups.items()}
-        table = np.zeros(max(id for ids in known.values() for id in ids) + 2, np.int8)
+        table = np.zeros(max((id for ids in known.values() for id in ids), default=0) + 2, np.int8)
         for flag, ids in known.items():
             table[ids] |= flag
         return table

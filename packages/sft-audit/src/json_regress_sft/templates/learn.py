@@ -10,23 +10,26 @@ For the probe `user: Uaqz, assistant: Aaqz, user: Vbqz`, ChatML writes these gap
 3. A *marker* is the shortest start of a role's headers that names the role. Here all headers start with
    `<|im_start|>`, so it takes the next word too: `<|im_start|> user`. In Phi, `<|user|>` alone does.
    A marker must start with an added token, since ordinary text could be part of a message.
+   A template that has no such markers is left to `plain.py`.
 4. Where a role has no header, the terminator before it opens its turn, as Mistral's `[/INST]` does.
 
 `Trial` then scans the probes with the result, and refuses it if any text gets a wrong role.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.templates.grammar import Grammar, Ids, Marker
+from json_regress_sft.templates.joints import learn_joints
+from json_regress_sft.templates.plain import plain_grammar
 from json_regress_sft.templates.probes import Probe, Unlearnable, common_prefix, locate
 from json_regress_sft.templates.tokenizer import Tokenizer
 from json_regress_sft.templates.trial import Trial
 
 _MESSAGE_TEXT = -1
 """Stands in for the id at which a message's own text starts."""
-_PLAIN_TEXT = "the chat template marks turns with plain text, which a message could contain too"
 
 
 def learn(rendered: Iterable[tuple[str, str]], tokenizer: Tokenizer) -> Grammar:
@@ -34,8 +37,12 @@ def learn(rendered: Iterable[tuple[str, str]], tokenizer: Tokenizer) -> Grammar:
     probes = [locate(kind, text, tokenizer) for kind, text in rendered]
     if [part.role for part in probes[0].parts] != [USER, ASSISTANT] * 3:
         raise Unlearnable("the chat template does not write each message of a plain conversation in turn")
+    if not tokenizer.added:
+        raise Unlearnable("the tokenizer has no special token that could end an answer")
     probes = [probe for probe in probes if probe.parts]
-    return Trial(probes).refine(_Learner(probes, tokenizer).grammar(), tokenizer)
+    basic = [probe for probe in probes if probe.kind != "variant"]
+    grammar = Trial(basic).refine(_Learner(basic, tokenizer).grammar(), tokenizer)
+    return dataclasses.replace(grammar, joints=learn_joints(probes, grammar, tokenizer))
 
 
 class _Learner:
@@ -52,13 +59,13 @@ class _Learner:
         answer_ends = self._learn_terminators()
         user, assistant = self._headers(ASSISTANT, USER), self._headers(USER, ASSISTANT)
         if not self._is_marked(user):
-            raise Unlearnable(_PLAIN_TEXT)
+            return plain_grammar(self._probes, self._tokenizer)
         self._shared_leads = {user[0][0]} & {header[0] for header in assistant if header}
         markers = [self._marker(user, USER)]
         if self._is_marked(assistant):
             markers.append(self._marker(assistant, ASSISTANT, markers[0]))
         elif not self._open_with_terminator(USER, ASSISTANT, answer_ends):
-            raise Unlearnable(_PLAIN_TEXT)
+            return plain_grammar(self._probes, self._tokenizer)
         markers += self._result_markers(markers[0], answer_ends)
         answer = next((marker.ids for marker in markers if marker.role == ASSISTANT), ())
         self._learn_result_end(answer, answer_ends)

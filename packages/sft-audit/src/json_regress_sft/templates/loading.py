@@ -28,6 +28,15 @@ HUB_ANSWER_SECONDS = 15.0
 HUB_DOWNLOAD_SECONDS = 600.0
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\w[\w.-]*(/\w[\w.-]*)*))?")
 _TEMPLATE_NAMES = ("default", "tool_use")
+_SAVE = "save_pretrained(NEW_FOLDER), and pass that folder"
+_CONVERSIONS = {
+    "tekken.json": ", only Mistral's tekken.json. To convert it, install transformers, mistral-common and "
+    "tiktoken, run transformers.integrations.mistral.convert_tekken_tokenizer('tekken.json')."
+    f"{_SAVE}, with --chat-template if it has no template",
+    "tokenizer.model": ", only tokenizer.model. To convert it, install transformers, sentencepiece and "
+    f"protobuf (tiktoken for Llama 3), run AutoTokenizer.from_pretrained(FOLDER).{_SAVE}. "
+    "That needs the model's tokenizer_config.json in the folder",
+}
 
 
 def find_folder(name: str) -> Source:
@@ -87,7 +96,9 @@ def load(folder: Source, settings: Settings) -> Tokenizer:
 
     file = _existing(folder, "tokenizer.json")
     if file is None:
-        raise folder.failure("invalid_input", "there is no tokenizer.json; save_pretrained writes one")
+        advice = (advice for name, advice in _CONVERSIONS.items() if _existing(folder, name))
+        cause = next(advice, "; save_pretrained writes one")
+        raise folder.failure("invalid_input", f"there is no tokenizer.json{cause}")
     text = read_text(file)
     try:
         tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(text), settings)

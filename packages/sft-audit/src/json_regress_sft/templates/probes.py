@@ -36,7 +36,8 @@ class Part(NamedTuple):
 class Probe(NamedTuple):
     kind: str
     """`plain`, `asked` (it ends with a user turn), `prompt` (and then the generation prompt), `call`
-    (it ends with a tool call), `result` (or with a tool's result), `reasoning` or `other`."""
+    (it ends with a tool call), `result` (or with a tool's result), `reasoning`, `other`, or `variant`,
+    which shows what else the template may write and is not used to learn roles."""
     ids: Ids
     parts: list[Part]
 
@@ -59,6 +60,10 @@ _SENTINELS = {
     TOOL: ["Taqz", "Ybqz"],
 }
 
+
+SENTINEL = re.compile("|".join(f"(?i:{word})" for words in _SENTINELS.values() for word in words))
+CALL_DETAIL = re.compile(r"find|look|seek|call0000.")
+"""The names and ids of the probes' tool calls, which differ in real data as the sentinels do."""
 
 Case = tuple[str, dict[str, Any]]
 """A probe's kind, and the variables that the template gets."""
@@ -125,6 +130,13 @@ def _cases(has_tool_template: bool) -> Iterator[Case]:
     yield "other", {"messages": [*chat[:2], _say("tool", "Taqz"), chat[3]]}
     for name, lead, as_text in (("find", "", False), ("look", "\n", False), ("seek", "{", True)):
         yield from _tool_cases(name, lead, as_text, has_tool_template)
+    tools = next(case["tools"] for _, case in _tool_cases("find", "", False, False) if "tools" in case)
+    yield "variant", {"messages": [system, *chat[:2]], "tools": tools}
+    yield "variant", {"messages": [*chat[:2], system, *chat[2:4]]}
+    yield "variant", {"messages": chat[1:4]}
+    yield "variant", {"messages": [_say("system", ""), *chat[:2]]}
+    yield "variant", {"messages": chat[:2], "model_identity": "Sysqz", "reasoning_effort": "low"}
+    yield "variant", {"messages": chat[:2], "thinking": True}
 
 
 def render(templates: Mapping[str, str], named_tokens: Mapping[str, str]) -> list[tuple[str, str]]:

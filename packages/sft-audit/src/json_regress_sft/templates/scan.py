@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from json_regress_sft.contract import ASSISTANT, IGNORE, SYSTEM, TOOL, UNKNOWN
+from json_regress_sft.contract import ASSISTANT, IGNORE, SYSTEM, TOOL, UNKNOWN, USER
 from json_regress_sft.runs import Bools, Ints, expand, flags, offsets_of
 from json_regress_sft.templates.grammar import (
     BOS,
@@ -29,6 +29,7 @@ from json_regress_sft.templates.grammar import (
     TERMINATOR,
     Grammar,
     Ids,
+    TextMarkers,
 )
 
 _START, _HEADER, _CLOSE, _BOS, _LOST, _FOREIGN = range(6)
@@ -62,12 +63,27 @@ class Answers:
 
 
 @dataclass(frozen=True)
+class Messages:
+    """The turns of every role, in order, each without its terminator."""
+
+    starts: Ints
+    bodies: Ints
+    """Where the marker ends."""
+    stops: Ints
+    """Where the content ends."""
+    roles: Ints
+    sources: Ints
+    """The index of the scanned source that each is in."""
+
+
+@dataclass(frozen=True)
 class Turns:
     """Stretches that cover the scanned sources, in order."""
 
     starts: Ints
     ends: Ints
     roles: Ints
+    messages: Messages
     answers: Answers
     terminators: Ints
     """The positions of the terminators that close a turn."""
@@ -104,23 +120,33 @@ class _Stretches:
     ends: Ints
     """The start of the next stretch, or the end of the source."""
     is_blank: Bools
-    """The event is a terminator or a BOS, and only white space or padding follows it."""
+    """The event is a start, a terminator or a BOS, and only white space or padding follows it."""
     next_kinds: Ints
 
 
 def scan(ids: Ints, labels: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> Turns:
     """Scan the sources `[starts, ends)`, which are sorted and apart. There is at least one."""
-    events = _resolve_by_context(_with_starts(_find(ids, starts, ends, grammar), starts), ids, grammar)
+    events = _with_starts(_find(ids, starts, ends, grammar), starts)
+    if grammar.text_markers:
+        events = _with_text_markers(events, ids, starts, ends, grammar, grammar.text_markers)
+    events = _resolve_by_context(events, ids, grammar)
     stretches = _stretches(events, ids, labels, ends, grammar)
     _assign_unmarked_roles(events, stretches, grammar)
     runs_on, interrupts = _find_interruptions(events, grammar)
     roles, is_close = events.roles, events.kinds == _CLOSE
     # A terminator and the white space after it belong to the turn that it closes.
     trails_turn = is_close & stretches.is_blank & (roles == UNKNOWN)
-    answers = _answers(events, stretches, interrupts, trails_turn, grammar)
+    is_message = (roles != UNKNOWN) & ~_is_last_prompt(events, stretches, ids, grammar)
+    answers = _answers(events, stretches, is_message, interrupts, trails_turn, grammar)
+    known = np.flatnonzero(is_message)
+    columns = (events.at + is_close, events.bodies, stretches.stops, roles, events.sources)
+    messages = Messages(*(column[known] for column in columns))
 
     # A BOS with no text after it takes the role of the next turn.
     leads_turn = (events.kinds == _BOS) & stretches.is_blank
+    if grammar.text_markers:
+        # So does the space that SentencePiece puts before a first marker.
+        leads_turn |= (events.kinds == _START) & stretches.is_blank & (stretches.next_kinds == _HEADER)
     if leads_turn.any():
         own_index = np.where(leads_turn, len(roles) - 1, np.arange(len(roles)))
         next_turn = np.minimum.accumulate(own_index[::-1])[::-1]
@@ -132,6 +158,7 @@ def scan(ids: Ints, labels: Ints, starts: Ints, ends: Ints, grammar: Grammar) ->
         starts=stretches.starts[firsts],
         ends=stretches.ends[lasts],
         roles=roles[firsts],
+        messages=messages,
         answers=answers,
         terminators=events.at[is_close],
         opened=_opened(events, starts),
@@ -150,8 +177,9 @@ def _stretches(events: _Events, ids: Ints, labels: Ints, source_ends: Ints, gram
     is_last = next_kinds == _START
     stops = np.where(is_last, source_ends[events.sources], _next(at, 0))
     ends = np.where(is_last, stops, _next(starts, 0))
-    headerless = np.flatnonzero((kinds == _CLOSE) | (kinds == _BOS))
-    is_blank = flags(len(at), headerless[_all_filler(ids, at[headerless] + 1, stops[headerless], grammar)])
+    headerless = np.flatnonzero((kinds == _CLOSE) | (kinds == _BOS) | (kinds == _START))
+    texts = at[headerless] + (kinds[headerless] != _START)
+    is_blank = flags(len(at), headerless[_all_filler(ids, texts, stops[headerless], grammar)])
     return _Stretches(starts, stops, ends, is_blank, next_kinds)
 
 
@@ -161,6 +189,10 @@ def _assign_unmarked_roles(events: _Events, stretches: _Stretches, grammar: Gram
     events.roles[stretches.is_blank & (events.kinds == _CLOSE) & (stretches.next_kinds != _CLOSE)] = UNKNOWN
     if grammar.bare_system:
         events.roles[(events.kinds == _BOS) & ~stretches.is_blank] = SYSTEM
+    if grammar.bare_system and grammar.text_markers:
+        # Such a template may write no BOS. Text that no question follows could be anything.
+        is_asked = _next(events.roles, UNKNOWN) == USER
+        events.roles[(events.kinds == _START) & is_asked & ~stretches.is_blank] = SYSTEM
 
 
 def _find_interruptions(events: _Events, grammar: Grammar) -> tuple[Ints, Bools]:
@@ -182,10 +214,24 @@ def _find_interruptions(events: _Events, grammar: Grammar) -> tuple[Ints, Bools]
     return pairs, interrupts
 
 
+def _is_last_prompt(events: _Events, stretches: _Stretches, ids: Ints, grammar: Grammar) -> Bools:
+    """The generation prompts that a template writes after the last answer, although none was asked for."""
+    if not grammar.always_prompts:
+        return np.zeros(len(events.at), bool)
+    is_answer = events.roles == ASSISTANT
+    own = np.flatnonzero(is_answer & (stretches.next_kinds == _START) & np.roll(is_answer, 2))
+    return flags(len(is_answer), own[_all_filler(ids, events.bodies[own], stretches.stops[own], grammar)])
+
+
 def _answers(
-    events: _Events, stretches: _Stretches, interrupts: Bools, trails_turn: Bools, grammar: Grammar
+    events: _Events,
+    stretches: _Stretches,
+    is_message: Bools,
+    interrupts: Bools,
+    trails_turn: Bools,
+    grammar: Grammar,
 ) -> Answers:
-    own = np.flatnonzero(events.roles == ASSISTANT)
+    own = np.flatnonzero(is_message & (events.roles == ASSISTANT))
     following = np.minimum(own + 1, len(events.at) - 1)
     next_kinds = stretches.next_kinds[own]
     closed = next_kinds == _CLOSE
@@ -276,6 +322,34 @@ def _with_starts(events: _Events, starts: Ints) -> _Events:
         merged.append(np.empty(len(others), old.dtype))
         merged[-1][others], merged[-1][places] = old, new
     return _Events(*merged)
+
+
+def _with_text_markers(
+    events: _Events, ids: Ints, starts: Ints, ends: Ints, grammar: Grammar, markers: TextMarkers
+) -> _Events:
+    """Add a header wherever ordinary tokens spell a marker, and the template could have written one."""
+    at, found = markers.literals.search(ids, starts, ends)
+    headers = _Events(
+        at=at,
+        kinds=np.full(len(at), _HEADER, np.int8),
+        roles=np.array(markers.roles, np.int8)[found.which],
+        bodies=np.maximum(found.ends, at + 1),
+        sources=starts.searchsorted(at, "right") - 1,
+        is_opening=np.zeros(len(at), bool),
+    )
+    # A marker may be, or start with, an added token. The header then stands for that token's event.
+    events = events.only((events.kinds == _START) | ~np.isin(events.at, at))
+    both = [np.append(*parts) for parts in zip(vars(events).values(), vars(headers).values(), strict=True)]
+    order = np.argsort(both[0], kind="stable")
+    events = _Events(*(part[order] for part in both))
+    # An added token within a marker's text is part of the marker.
+    is_start = events.kinds == _START
+    events = events.only(is_start | (events.at >= _previous(np.maximum.accumulate(events.bodies), 0)))
+    # In the middle of a message, `User:` is only a word.
+    doubtful = np.flatnonzero((events.kinds == _HEADER) & ~np.isin(events.roles, list(markers.unterminated)))
+    follows_event = _all_filler(ids, events.bodies[doubtful - 1], events.at[doubtful], grammar)
+    is_outside_turn = (events.kinds[doubtful - 1] == _CLOSE) | (events.kinds[doubtful - 1] == _START)
+    return events.only(~flags(len(events.at), doubtful[~follows_event & ~is_outside_turn]))
 
 
 def _resolve_by_context(events: _Events, ids: Ints, grammar: Grammar) -> _Events:

@@ -10,8 +10,11 @@ from typing import Any
 import msgspec
 
 from json_regress_sft.templates.grammar import SpecialIds
+from json_regress_sft.templates.literals import Spellings
 
 SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token")
+_NO_SUCH_ID = (1 << 32) - 1
+"""Decoding passes over an id that the vocabulary lacks."""
 
 
 class AddedToken(msgspec.Struct, frozen=True):
@@ -62,11 +65,15 @@ class Tokenizer:
         if padding_token is not None:
             fallbacks["pad_token"] = padding_token
         self.named_tokens = {name: text for name, text in fallbacks.items() if text} | settings.named_tokens
-        self._added_texts = {added[id].content for id in added}
-        self.added = frozenset(id for id in added if added[id].content.strip()) - {self._named("unk_token")}
+        self._added_contents = {id: added[id].content for id in added}
+        self._added_texts = set(self._added_contents.values())
+        self.special_ids = SpecialIds(*map(self._named, SPECIAL_NAMES))
+        # GPT-2 names its EOS as the unknown token too, although it has a token for every byte.
+        unknown = self._named("unk_token")
+        self.unknown = None if unknown == self.special_ids.eos else unknown
+        self.added = frozenset(id for id in added if added[id].content.strip()) - {self.unknown}
         """The ids that no ordinary text is split into, so that they can mark a turn."""
         self.control = frozenset(id for id in self.added if added[id].special)
-        self.special_ids = SpecialIds(*map(self._named, SPECIAL_NAMES))
 
     def id_of(self, token: str) -> int | None:
         id: int | None = self._backend.token_to_id(token)
@@ -99,6 +106,26 @@ class Tokenizer:
     def _description(self) -> bytes:
         return str(self._uncompiled.to_str()).encode()
 
+    def gives_back(self, ids: list[int]) -> bool:
+        """Whether these ids are how their own text is encoded."""
+        return 0 <= min(ids) <= max(ids) < self.size and list(self.encode(self.decode(ids))) == ids
+
+    def encoded_again(self, ids: list[int], after: int | None) -> list[int]:
+        """How the text of these ordinary tokens is encoded after an added token, or else at the start.
+
+        Where that cannot be known, as when they hold part of a character, the result is the same ids.
+        """
+        if after is not None and after not in self.added:
+            return ids
+        context = [] if after is None else [after]
+        lead = self.decode(context)
+        text = self.decode(context + ids).removeprefix(lead)
+        if "\ufffd" in text:
+            return ids
+        # SentencePiece may have put a space first, which it would now put there again.
+        ways = [list(self.encode(lead + way))[len(context) :] for way in (text, text.removeprefix(" "))]
+        return ids if ids in ways else ways[ways[0][:1] != ids[:1] and ways[1][:1] == ids[:1]]
+
     def pieces(self, ids: list[int]) -> list[str | None]:
         """The text of each token, or None for an id that the tokenizer lacks.
 
@@ -113,7 +140,7 @@ class Tokenizer:
                 texts.append(None)
                 continue
             pending.append(id)
-            text = self._decode(context + pending).removeprefix(self._decode(context))
+            text = self.decode(context + pending).removeprefix(self.decode(context))
             if text.endswith("\ufffd") and len(pending) < 4:
                 text = ""
             else:
@@ -127,9 +154,28 @@ class Tokenizer:
         mixed = ("".join(mix) for size in (1, 2, 3) for mix in itertools.product(" \n\t\r", repeat=size))
         long = (lead + fill * size for size in range(2, 33) for lead in ("", "\n") for fill in " \n\t")
         ids = {id for text in (*mixed, *long) for id in self.encode(text)}
-        return frozenset(id for id in ids if not self._decode([id]).strip())
+        return frozenset(id for id in ids if not self.decode([id]).strip())
 
-    def _decode(self, ids: list[int]) -> str:
+    @cached_property
+    def spellings(self) -> Spellings:
+        """What every id spells. The tokenizer must have an added token."""
+        # One call decodes them all, each between two added tokens, where it keeps its leading space.
+        divider = max(sorted(self.added), key=lambda id: len(self._added_contents[id]))
+        content = self._added_contents[divider]
+        ids = [divider] * (2 * self.size + 1)
+        ids[1::2] = range(self.size)
+        for id in self._added_contents.keys() & range(self.size):
+            ids[2 * id + 1] = _NO_SUCH_ID
+        texts = self.decode(ids).split(content)[1:-1]
+        if self.decode([divider] * 2) != content * 2:
+            # With no decoder, the library puts a space between any two tokens.
+            texts = [text.strip() for text in texts]
+        texts += [""] * (max(self._added_contents) + 1 - len(texts))
+        for id, text in self._added_contents.items():
+            texts[id] = text
+        return Spellings.of(texts, self.added)
+
+    def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def _named(self, name: str) -> int | None:

@@ -27,8 +27,11 @@ class Trial:
 
     def refine(self, grammar: Grammar, tokenizer: Tokenizer) -> Grammar:
         """Add what only a scan can show. Raises `Unlearnable` if some text still gets a wrong role."""
-        runs_on = frozenset((before, after) for before, after in self._scan(grammar).runs_on.tolist())
-        grammar = dataclasses.replace(grammar, runs_on=runs_on)
+        turns = self._scan(grammar)
+        runs_on = frozenset((before, after) for before, after in turns.runs_on.tolist())
+        plain_roles = turns.messages.roles[turns.messages.sources == 0].tolist()
+        always_prompts = plain_roles[-2:] == [ASSISTANT, ASSISTANT]
+        grammar = dataclasses.replace(grammar, runs_on=runs_on, always_prompts=always_prompts)
         roles = self._roles(grammar)
         inside_user = frozenset({SYSTEM, TOOL} & set(self._truth[roles == USER].tolist()))
         # Where a probe was misread, an added token of its may start a turn that no marker covers.

@@ -1,0 +1,264 @@
+"""Checks of the text inside the turns: how it was tokenized, and which system prompts it has."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from json_regress.terminal import counted
+from json_regress_sft.batch import Batch
+from json_regress_sft.checks.base import TEMPLATE, Check, Code, Found, Overview, Place
+from json_regress_sft.checks.hits import Hits
+from json_regress_sft.contract import SYSTEM
+from json_regress_sft.plan import Plan
+from json_regress_sft.runs import NO_INTS, Ints, changes
+
+if TYPE_CHECKING:
+    from json_regress_sft.templates.tokenizer import Tokenizer
+
+SAMPLE_TOKENS = 100_000
+SAMPLE_SIZES = range(20, 501)
+"""The sample has as many conversations as `SAMPLE_TOKENS` allows, within these bounds."""
+_HEADER_TOKENS = 3
+"""How many ordinary tokens a header may end with, as in `ass` `istant` `\\n`."""
+_LISTED_PROMPTS = 3
+_KEPT_PROMPTS = 20
+_PROMPT_TOKENS = 64
+_PROMPT_CHARACTERS = 160
+
+
+class SpelledMarkers(Check):
+    needs = TEMPLATE._replace(needs_an_answer=False)
+    MARKER_AS_TEXT = Code(
+        "warning",
+        "one of the template's special tokens is spelled in ordinary tokens",
+        fix="remove it from the message; or, if it is meant as a marker, use the tokenizer that has it "
+        "and without split_special_tokens",
+    )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        yield self.MARKER_AS_TEXT, Hits.at(batch.tokens, _spelled(batch, plan)[0])
+
+    def detail(self, code: Code, place: Place) -> str | None:
+        assert place.plan.grammar and place.plan.grammar.joints
+        at, which = _spelled(place.batch, place.plan)
+        text = place.plan.grammar.joints.spelled.texts[which[at.searchsorted(place.position)]]
+        id = place.tokenizer.id_of(text)
+        return f'"{text}" is spelled in pieces here, where the template has the one id {id}'
+
+
+def _spelled(batch: Batch, plan: Plan) -> tuple[Ints, Ints]:
+    """Where ordinary tokens spell a marker, and the index of each one's text."""
+    sources = batch.sources
+    own = ~batch.spans.given[sources.rows]
+    if plan.grammar is None or plan.grammar.joints is None or not own.any():
+        return NO_INTS, NO_INTS
+    at, found = plan.grammar.joints.spelled.search(batch.tokens.ids, sources.starts[own], sources.ends[own])
+    return at, found.which
+
+
+class Conversation(NamedTuple):
+    """One source, kept for the sample."""
+
+    key: int
+    row: int
+    start: int
+    """Its first token's index in the row."""
+    ids: Ints
+
+
+class Retokenized(Check):
+    """Decodes conversations and encodes them again, which takes a hundred times as long as the other checks.
+
+    So by default it takes a sample: the conversations with the lowest hashes of their ids. These are spread
+    evenly over the data, wherever the rows stand and however they are split among workers. A copy of a
+    conversation gets a place only after all the different ones have.
+    """
+
+    needs = TEMPLATE
+    TOKENIZED_DIFFERENTLY = Code(
+        "warning",
+        "the text is split into other tokens than the tokenizer gives it, so prompts will not look like this",
+        fix="tokenize each conversation as one text, with this tokenizer",
+    )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        if plan.tokenizer is not None and plan.options.retokenize == "all":
+            sources = _conversations(batch)
+            yield (
+                self.TOKENIZED_DIFFERENTLY,
+                _differing([_keep(batch, index, 0) for index in sources.tolist()], plan.tokenizer, plan),
+            )
+
+    def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
+        return {"conversations": len(_conversations(batch))}
+
+    def gather(self, batch: Batch, plan: Plan) -> list[Conversation] | None:
+        own = _conversations(batch)
+        if plan.options.retokenize == "all" or not len(own):
+            return None
+        starts, ends = batch.sources.starts[own], batch.sources.ends[own]
+        keys = _hashes(batch.tokens.ids, starts, ends)
+        return [_keep(batch, own[index], keys[index]) for index in _choose(keys, ends - starts).tolist()]
+
+    def merge(
+        self, earlier: list[Conversation] | None, later: list[Conversation], samples_before: int
+    ) -> list[Conversation]:
+        both = [
+            *(earlier or []),
+            *(Conversation(key, row + samples_before, start, ids) for key, row, start, ids in later),
+        ]
+        keys, lengths = np.array([(each.key, len(each.ids)) for each in both]).T
+        return [both[index] for index in _choose(keys, lengths).tolist()]
+
+    def in_dataset(self, dataset: Overview) -> Found:
+        if dataset.tokenizer and (sample := dataset.gathered.get(self.name)):
+            yield self.TOKENIZED_DIFFERENTLY, _differing(sample, dataset.tokenizer, dataset.plan)
+
+    def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:
+        total = dataset.counts_of(self)["conversations"]
+        sample = dataset.gathered.get(self.name)
+        if sample and len(sample) < total:
+            yield (
+                "tokenized again",
+                f"{len(sample):,} of {total:,} conversations; --retokenize all takes every one",
+            )
+        elif total:
+            yield "tokenized again", f"{total:,} of {counted(total, 'conversation')}"
+
+    def detail(self, code: Code, place: Place) -> str | None:
+        sources, ids = place.batch.sources, place.batch.tokens.ids
+        index = sources.starts.searchsorted(place.position, "right") - 1
+        own = ids[sources.starts[index] : sources.ends[index]].tolist()
+        if (difference := _first_difference(own, place.tokenizer, place.plan)) is None:
+            return None
+        at, wanted = difference
+
+        def listed(ids: Sequence[int]) -> str:
+            return " ".join(f'"{place.tokenizer.spellings.token(id)}"' for id in ids[:4]) or "nothing"
+
+        return f"the tokens are {listed(own[at:])}, where the tokenizer gives {listed(wanted)}"
+
+
+def _conversations(batch: Batch) -> Ints:
+    """The indices of the sources in which the template found a turn."""
+    return NO_INTS if batch.structure is None else batch.structure.messages.sources[batch.structure.is_first]
+
+
+def _keep(batch: Batch, source: int, key: int) -> Conversation:
+    start, end, row = (int(column[source]) for column in batch.sources)
+    return Conversation(
+        int(key), row, start - int(batch.tokens.starts[row]), batch.tokens.ids[start:end].copy()
+    )
+
+
+def _hashes(ids: Ints, starts: Ints, ends: Ints) -> Ints:
+    """A number for each interval that depends on its ids alone. The intervals are sorted and not empty."""
+    edges = np.stack([starts, ends], axis=1).ravel()
+    sums = np.add.reduceat(ids, edges[edges < len(ids)], dtype=np.int64)[::2]
+    mixed = sums.astype(np.uint64) + ((ends - starts).astype(np.uint64) << np.uint64(40))
+    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(multiplier)
+    return (mixed >> np.uint64(1)).astype(np.int64)
+
+
+def _choose(keys: Ints, lengths: Ints) -> Ints:
+    """The indices of the sample. Choosing from the choices of parts gives the choice of the whole."""
+    order = np.argsort(keys, kind="stable")
+    places = np.arange(len(order))
+    copies_before = places - np.maximum.accumulate(np.where(changes(keys[order]), places, 0))
+    order = order[np.argsort(copies_before, kind="stable")][: SAMPLE_SIZES[-1]]
+    affordable = int(np.cumsum(lengths[order]).searchsorted(SAMPLE_TOKENS, "right"))
+    return np.sort(order[: max(affordable, SAMPLE_SIZES[0])])
+
+
+def _differing(conversations: Sequence[Conversation], tokenizer: "Tokenizer", plan: Plan) -> Hits:
+    """The first token that differs in each conversation that has one."""
+    found = [
+        (each.row, each.start + difference[0])
+        for each in conversations
+        if (difference := _first_difference(each.ids.tolist(), tokenizer, plan))
+    ]
+    return Hits.at_indices(*np.array(found, np.int64).reshape(-1, 2).T)
+
+
+def _first_difference(ids: list[int], tokenizer: "Tokenizer", plan: Plan) -> tuple[int, Sequence[int]] | None:
+    """The index of the first token that the tokenizer would not give, and what it gives from there."""
+    assert plan.grammar and plan.grammar.joints
+    if tokenizer.gives_back(ids):
+        return None
+    # The tokenizer encodes the text between two added tokens on its own, so the same is done here.
+    dividers = [
+        at
+        for at, id in enumerate(ids)
+        if id in tokenizer.added or id == tokenizer.unknown or not 0 <= id < tokenizer.size
+    ]
+    for before, end in zip([-1, *dividers], [*dividers, len(ids)], strict=True):
+        own = ids[before + 1 : end]
+        wanted = tokenizer.encoded_again(own, ids[before] if before >= 0 else None)
+        at = next(
+            (at for at, (ours, theirs) in enumerate(zip(own, wanted, strict=False)) if ours != theirs),
+            min(len(own), len(wanted)),
+        )
+        # A source may have been cut in the middle of a word, at either end.
+        is_at_cut = (before < 0 and at < 2) or (end == len(ids) and at >= len(own) - 2)
+        is_spelled_marker = any(
+            tokenizer.spellings.token(id) in plan.grammar.joints.spelled.texts for id in wanted
+        )
+        if wanted != own and not (
+            is_at_cut or is_spelled_marker or _follows_prompt(own, ids[before], tokenizer)
+        ):
+            return before + 1 + min(at, len(own) - 1), wanted[at:]
+    return None
+
+
+def _follows_prompt(ids: list[int], after: int, tokenizer: "Tokenizer") -> bool:
+    """Whether the end of a header and the text after it were each encoded on their own, as at inference."""
+    for start in range(1, min(len(ids), _HEADER_TOKENS + 1)):
+        if ids[start - 1] in tokenizer.spaces and not tokenizer.spellings.token(ids[start])[:1].isspace():
+            return tokenizer.encoded_again(ids[:start], after) == ids[:start] and tokenizer.gives_back(
+                ids[start:]
+            )
+    return False
+
+
+class SystemPrompts(Check):
+    """Finds no fault: a system prompt may be anything. But a wrong one is easy to see once it is listed."""
+
+    needs = TEMPLATE
+
+    def note(self, batch: Batch, plan: Plan) -> tuple[Ints, Ints, dict[int, list[int]]] | None:
+        """The hashes of the batch's system prompts, their counts, and how the commonest start."""
+        if (structure := batch.structure) is None:
+            return None
+        own = (structure.messages.roles == SYSTEM) & (structure.contents < structure.messages.stops)
+        if not own.any():
+            return None
+        ids, starts, stops = batch.tokens.ids, structure.messages.bodies[own], structure.messages.stops[own]
+        keys, firsts, counts = np.unique(_hashes(ids, starts, stops), return_index=True, return_counts=True)
+        kept = firsts[np.argsort(-counts, kind="stable")[:_KEPT_PROMPTS]].tolist()
+        by_first = dict(zip(firsts.tolist(), keys.tolist(), strict=True))
+        return (
+            keys,
+            counts,
+            {by_first[at]: ids[starts[at] : stops[at]][:_PROMPT_TOKENS].tolist() for at in kept},
+        )
+
+    def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:
+        notes = [note for _, note in dataset.notes_of(self)]
+        if not notes or dataset.tokenizer is None:
+            return
+        keys, owners = np.unique(np.concatenate([note[0] for note in notes]), return_inverse=True)
+        counts = np.bincount(owners, np.concatenate([note[1] for note in notes])).astype(np.int64)
+        starts = {key: ids for note in notes for key, ids in note[2].items()}
+        listed = 0
+        for index in np.argsort(-counts, kind="stable")[:_LISTED_PROMPTS].tolist():
+            # One that makes up over a twentieth of all does so in some batch too, where it was kept.
+            if counts[index] * _KEPT_PROMPTS > counts.sum():
+                listed += 1
+                text = "".join(filter(None, dataset.tokenizer.pieces(starts[keys[index]]))).strip()
+                is_cut = len(text) > _PROMPT_CHARACTERS or len(starts[keys[index]]) == _PROMPT_TOKENS
+                shown = text[:_PROMPT_CHARACTERS] + ("..." if is_cut else "")
+                yield "system prompt", f'{counted(int(counts[index]), "time")} "{shown}"'
+        if listed < len(keys):
+            yield "system prompt", f"{counted(len(keys) - listed, 'rarer one')}"

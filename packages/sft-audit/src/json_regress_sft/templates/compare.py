@@ -1,0 +1,86 @@
+"""Comparing the joints of scanned conversations with those that the template writes.
+
+Each source's start is held to the template's heads, and the end of each message to the joints that may
+follow its role. A joint reaches to the end of the next header, so a header is checked even where it is too
+broken for the scan to find. With the row's tokens above the template's text:
+
+    ... Peru ? <|im_end|> \\n <|im_start|> assistant ▁\\n The ...
+               <|im_end|> \\n <|im_start|> assistant \\n
+               ^ the question stops                 ^ the joint differs
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from json_regress_sft.runs import Bools, Ints, changes
+from json_regress_sft.templates.grammar import Grammar
+from json_regress_sft.templates.literals import CUT, DIFFERS, Matches
+from json_regress_sft.templates.scan import Messages
+
+
+@dataclass(frozen=True)
+class Structure:
+    """How the messages of some sources compare with the template. Each array has an entry for each."""
+
+    messages: Messages
+    """Their `sources` index the sources that were given to `compare_joints`."""
+    is_first: Bools
+    """No earlier message is in its source."""
+    origins: Ints
+    """Where its source starts, after a doubled BOS."""
+    limits: Ints
+    """Where its source ends."""
+    entries: Matches
+    """What leads to its text: the head for a first message, and otherwise the joint before it."""
+    exits: Matches
+    closings: Matches
+    contents: Ints
+    """Where its text starts. This is after its marker if the header is not the template's."""
+    has_header: Bools
+    """Its header is the template's, so `contents` is exact."""
+
+
+def compare_joints(ids: Ints, messages: Messages, starts: Ints, ends: Ints, grammar: Grammar) -> Structure:
+    """`[starts, ends)` are the sources without their padding. Messages outside them are left out."""
+    joints = grammar.joints
+    assert joints is not None
+    sources = starts.searchsorted(messages.starts, "right") - 1
+    inside = (sources >= 0) & (messages.starts < np.append(ends, 0)[sources])
+    sources = sources[inside]
+    origins, limits = starts[sources], ends[sources]
+    stops = np.minimum(messages.stops[inside], limits)
+    messages = Messages(
+        messages.starts[inside], messages.bodies[inside], stops, messages.roles[inside], sources
+    )
+    is_first = changes(sources)
+    # A second BOS has a finding of its own.
+    bos = grammar.special_ids.bos
+    origins += (ids[origins] == bos) & (ids.take(origins + 1, mode="clip") == bos) & (origins + 1 < limits)
+
+    exits, closings = _no_matches(stops), _no_matches(stops)
+    for role, literals in joints.after.items():
+        own = np.flatnonzero(messages.roles == role)
+        _fill(exits, own, literals.match(ids, stops[own], limits[own]))
+    for role, literals in joints.endings.items():
+        own = np.flatnonzero((messages.roles == role) & (exits.which == DIFFERS))
+        exits.which[own[literals.match(ids, stops[own], limits[own]).which == CUT]] = CUT
+    for role, literals in joints.closings.items():
+        own = np.flatnonzero((messages.roles == role) & (stops < limits) & (exits.which != DIFFERS))
+        _fill(closings, own, literals.match(ids, stops[own], origins[own] - 1))
+    entries = exits.only(np.arange(len(stops)) - 1)
+    _fill(entries, np.flatnonzero(is_first), joints.heads.match(ids, origins[is_first], limits[is_first]))
+
+    has_header = (entries.which >= 0) & (entries.ends >= messages.starts)
+    contents = np.minimum(
+        np.where(has_header, np.maximum(entries.ends, messages.bodies), messages.bodies), stops
+    )
+    return Structure(messages, is_first, origins, limits, entries, exits, closings, contents, has_header)
+
+
+def _no_matches(at: Ints) -> Matches:
+    return Matches(np.full(len(at), CUT), at.copy(), np.zeros(len(at), bool))
+
+
+def _fill(whole: Matches, indices: Ints, part: Matches) -> None:
+    whole.which[indices], whole.ends[indices], whole.spaced[indices] = part

@@ -20,6 +20,7 @@ MAY_IMPORT = {
     "json_regress_tensor": {"json_regress"},
     "json_regress_trajectory": {"json_regress", "json_regress_tensor"},
     "json_regress_checkpoints": {"json_regress", "json_regress_tensor"},
+    "json_regress_table": {"json_regress", "json_regress_tensor"},
     "json_regress_sft": {"json_regress"},
 }
 CORE_LIBRARIES = {
@@ -29,6 +30,7 @@ CORE_LIBRARIES = {
     "distributed",
     "msgspec",
     "pluggy",
+    "pyarrow",
     "pytest",
     "rich",
     "typer",

@@ -36,6 +36,11 @@ class Errors:
 
 
 def errors_of(expected: Array, actual: Array, equal_nan: bool) -> Errors:
+    """The error of each pair of values, in two arrays that are not empty. Silence numpy's warnings first.
+
+    >>> errors_of(np.zeros(2), np.array([0.1, 1.0]), False).failed(absolute=0.5, relative=0).tolist()
+    [False, True]
+    """
     if holds_whole_numbers(expected):
         return _WholeErrors(expected, actual)
     return _FloatErrors(expected, actual, equal_nan)

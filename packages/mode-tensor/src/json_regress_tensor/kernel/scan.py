@@ -169,7 +169,7 @@ class Scan:
 
     def _sample(self, expected: Array, actual: Array, errors: Errors, failed: Array, start: int) -> None:
         assert self.max_samples is not None
-        self.passing_relative = _passing_relative(errors, self.passing_relative)
+        self.passing_relative = passing_relative(errors, self.passing_relative)
         if failed.any():
             room = self.max_samples - len(self.samples)
             first = np.flatnonzero(failed)[:room].tolist() if room else []
@@ -228,7 +228,7 @@ def _numbers(values: Array) -> list[Any]:
     return numbers
 
 
-def _passing_relative(errors: Errors, at_least: float) -> float:
+def passing_relative(errors: Errors, at_least: float) -> float:
     """The smallest `relative`, from `at_least` up, at which the test itself passes every finite pair."""
     relative = at_least
     while (outside := errors.outside(0, relative)).any():

@@ -101,7 +101,7 @@ def describe(code: str, details: dict[str, Any]) -> list[str]:
             lines[-1] += "; equal_nan passes a NaN that both sides have"
     elif mismatch.expected_dtype != "bool":
         passing = ("absolute", mismatch.passing_absolute), ("relative", mismatch.passing_relative)
-        ways = " or ".join(f"{name} {_upwards(value)}" for name, value in passing if value is not None)
+        ways = " or ".join(f"{name} {upwards(value)}" for name, value in passing if value is not None)
         cosine = "" if mismatch.cosine is None else f", cosine {mismatch.cosine:g}"
         lines.append(f"would pass at {ways}; relative_l2 {figure(mismatch.relative_l2)}{cosine}")
     return ["  " + line for line in lines]
@@ -162,6 +162,6 @@ def _sample(sample: FailedValue, mismatch: Mismatch) -> str:
     return f"{sample.coordinate}  expected {expected}  actual {actual}{error}"
 
 
-def _upwards(value: float) -> str:
+def upwards(value: float) -> str:
     """Rounded up, so that the tolerance passes as it is printed."""
     return f"{float(Context(3, ROUND_CEILING).create_decimal(str(value))):g}"

@@ -1,0 +1,1 @@
+"""Mode `table`: Parquet, Arrow, CSV and DataFrames. `docs/table.md` is its manual."""

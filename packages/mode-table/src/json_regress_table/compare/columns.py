@@ -1,0 +1,225 @@
+"""Pairing the columns of two tables by name, and settling the type and tolerances of each pair."""
+
+from collections.abc import Iterator
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+from json_regress.errors import suggestion
+from json_regress.plugin import Failure, UnusedRule
+from json_regress_table.compare.findings import Cell, Dtypes
+from json_regress_table.compare.numbers import TextNumbers, first_unparsed, parse
+from json_regress_table.formats.reading import ignores_under
+from json_regress_table.model import types
+from json_regress_table.model.arrays import TEXT, Cells, repeated
+from json_regress_table.model.table import INDEX, Column, Ignores, Table
+from json_regress_table.rules import TableRules
+from json_regress_tensor.api import Names, Tolerances
+
+
+class ColumnPair(msgspec.Struct, frozen=True):
+    """A column that both sides have, and that can be compared."""
+
+    name: str
+    type: types.Type
+    """Both sides are read as this."""
+    dtypes: Dtypes
+    tolerances: dict[str, Tolerances]
+    """For each of its leaves."""
+    numbers: TextNumbers | None = None
+    """Set if it is untyped on both sides, and may be numeric."""
+    blank_is_null: bool = False
+    """Set if one side is CSV, which has one way to write both."""
+
+    def read(self, table: Table, rows: range | None = None) -> Iterator[Cells]:
+        """One side's cells, in the type in which they are compared."""
+        is_untyped = table.columns[self.name].is_untyped
+        for cells in table.read(self.name, rows):
+            try:
+                cells = parse(cells, self.type) if is_untyped else types.convert(cells, self.type)
+            except pa.ArrowException as error:
+                if isinstance(error, MemoryError):
+                    raise
+                cause = (
+                    f"column {self.name!r} cannot be read as {types.label(self.type)} without loss: {error}"
+                )
+                raise table.source.failure("invalid_input", cause, column=self.name) from None
+            if self.blank_is_null and not is_untyped:
+                cells = pc.if_else(pc.equal(cells, repeated("", 1)[0]), repeated(None, 1)[0], cells)
+            yield cells
+
+    def in_force(self) -> dict[str, Tolerances]:
+        """The tolerances of the leaves that have any. For CSV, that means finding out if it is numeric."""
+        found = {self.name: self.numbers.tolerances()} if self.numbers else self.tolerances
+        return {leaf: tolerances for leaf, tolerances in found.items() if tolerances.stated()}
+
+
+class Columns(msgspec.Struct):
+    """What became of every column."""
+
+    names: list[str]
+    """Those of `expected` and then the rest, without the ignored ones."""
+    pairs: dict[str, ColumnPair]
+    problems: dict[str, tuple[str, Dtypes]]
+    """The code and details of each finding that needs no look at the values."""
+    ignored: int
+    unused_rules: list[UnusedRule]
+
+
+def pair_columns(expected: Table, actual: Table, rules: TableRules) -> Columns:
+    """It also renames the columns of `actual`, and gives a default index to a table that needs one."""
+    names = Names(rules)
+    written_names = list(actual.columns)
+    _rename(actual, names)
+    for table, other in ((expected, actual), (actual, expected)):
+        index = other.columns.get(INDEX)
+        if index and index.type == pa.int64() and INDEX not in table.columns:
+            table.columns[INDEX] = Column(INDEX, pa.int64(), counts=range(table.rows))
+    every = [*expected.columns.items(), *actual.columns.items()]
+    ignored = {name for name, column in every if column.is_ignored}
+    kept = [name for name in dict(every) if name not in ignored]
+    if ignored and not kept:
+        raise Failure("invalid_rules", "ignore: every column is left out, so nothing would be compared")
+    _check_keys(expected, actual, rules, ignored)
+    pairer = _Pairer(expected, actual, rules, names)
+    for name in kept:
+        pairer.add(name)
+    leaves = (leaf for name, column in every for leaf, _ in types.leaves(column.type, name))
+    unused = names.unused({part for leaf in leaves for part in _with_parents(leaf)}, written_names)
+    unused += [
+        UnusedRule("text_columns", glob)
+        for glob in rules.text_columns
+        if not any(map(_selector(rules, glob), dict(every)))
+    ]
+    return Columns(kept, pairer.pairs, pairer.problems, len(ignored), unused)
+
+
+def _selector(rules: TableRules, *globs: str) -> Ignores:
+    """Whether any of the globs selects a name, by the matcher that `ignore` has."""
+    return Names(replace(rules, ignore=globs, overrides=(), rename={})).ignores
+
+
+def _with_parents(leaf: str) -> list[str]:
+    """`a.b.c`, `a.b` and `a`."""
+    steps = leaf.split(".")
+    return [".".join(steps[:count]) for count in range(len(steps), 0, -1)]
+
+
+def _rename(actual: Table, names: Names) -> None:
+    columns: dict[str, Column] = {}
+    for old_name, column in actual.columns.items():
+        name = names.renamed(old_name)
+        if name in columns and not (column.is_ignored or columns[name].is_ignored):
+            raise Failure(
+                "invalid_rules", f"rename: two columns of {actual.source.name} would be named {name!r}"
+            )
+        if name not in columns or not column.is_ignored:
+            columns[name] = column
+    actual.columns = columns
+
+
+def _check_keys(expected: Table, actual: Table, rules: TableRules, ignored: set[str]) -> None:
+    for key in rules.keys:
+        if key in ignored:
+            raise Failure(
+                "invalid_rules", f"keys: the column {key!r} is ignored, but rows are named by their keys"
+            )
+        for table in (expected, actual):
+            if key not in table.columns:
+                cause = f"there is no key column {key!r}{suggestion(key, list(table.columns))}"
+                raise table.source.failure("invalid_input", cause, column=key)
+
+
+def _dtype(column: Column) -> str:
+    if column.is_untyped:
+        return "text"
+    return types.label(column.type) + (f" ({column.extensions})" if column.extensions else "")
+
+
+class _Pairer:
+    def __init__(self, expected: Table, actual: Table, rules: TableRules, names: Names) -> None:
+        self.pairs: dict[str, ColumnPair] = {}
+        self.problems: dict[str, tuple[str, Dtypes]] = {}
+        self._tables = expected, actual
+        self._rules, self._names = rules, names
+        self._is_text = _selector(rules, *rules.text_columns)
+        self._is_overridden = _selector(
+            rules, *(each.match for each in rules.overrides if each.match.strip("*?"))
+        )
+        self._ignores = ignores_under(rules, "expected"), ignores_under(rules, "actual")
+
+    def add(self, name: str) -> None:
+        expected, actual = (table.columns.get(name) for table in self._tables)
+        if expected is None:
+            assert actual is not None
+            self.problems[name] = "unexpected_column", Dtypes(actual_dtype=_dtype(actual))
+        elif actual is None:
+            self.problems[name] = "missing_column", Dtypes(expected_dtype=_dtype(expected))
+        else:
+            dtypes = Dtypes(expected_dtype=_dtype(expected), actual_dtype=_dtype(actual))
+            if expected.is_untyped and actual.is_untyped:
+                self._add_untyped(name, dtypes)
+            elif expected.is_untyped:
+                self._add_half_typed(name, dtypes, self._tables[0], actual)
+            elif actual.is_untyped:
+                self._add_half_typed(name, dtypes, self._tables[1], expected)
+            else:
+                self._add_typed(name, dtypes, expected, actual)
+
+    def _add_untyped(self, name: str, dtypes: Dtypes) -> None:
+        # The name of a partition is a label, as a key is.
+        is_text = (
+            name in self._rules.keys or self._is_text(name) or any(t.source.is_folder for t in self._tables)
+        )
+        whole, floating = self._names.tolerances(name, "int64"), self._names.tolerances(name, "float64")
+        numbers = None if is_text else TextNumbers(self._tables, name, whole, floating)
+        self.pairs[name] = ColumnPair(name, TEXT, dtypes, {name: Tolerances()}, numbers)
+
+    def _add_half_typed(self, name: str, dtypes: Dtypes, untyped: Table, typed: Column) -> None:
+        """Text is read as the type of the other side."""
+        kind = typed.type
+        is_integer_key = name in self._rules.keys and pa.types.is_integer(kind)
+        if (
+            kind in (TEXT, pa.null())
+            or is_integer_key
+            or (self._is_text(name) and not pa.types.is_nested(kind))
+        ):
+            self.pairs[name] = ColumnPair(name, TEXT, dtypes, {name: Tolerances()}, blank_is_null=True)
+        elif (row := first_unparsed(untyped, name, kind)) is not None or typed.extensions:
+            stray = msgspec.UNSET if row is None else Cell(untyped.source.side, row + 1)
+            self.problems[name] = "dtype_mismatch", replace(dtypes, convertible=False, stray=stray)
+        else:
+            self.pairs[name] = ColumnPair(name, kind, dtypes, self._tolerances(name, kind, kind))
+
+    def _add_typed(self, name: str, dtypes: Dtypes, expected: Column, actual: Column) -> None:
+        def ignores(field: str) -> bool:
+            return self._ignores[0](field) or self._ignores[1](actual.stored_name + field.removeprefix(name))
+
+        both = [types.without_ignored(column.type, name, ignores) for column in (expected, actual)]
+        kind = types.common_type(*both) if expected.extensions == actual.extensions else None
+        if kind is None or (both[0] != both[1] and not self._rules.allow_dtype_change):
+            self.problems[name] = "dtype_mismatch", replace(dtypes, convertible=kind is not None)
+            # A key still pairs the rows, so that the other columns can be compared.
+            if kind is None or name not in self._rules.keys:
+                return
+        self.pairs[name] = ColumnPair(name, kind, dtypes, self._tolerances(name, kind, *both))
+
+    def _tolerances(self, name: str, kind: types.Type, *sides: types.Type) -> dict[str, Tolerances]:
+        """A leaf is floating if no side has integers there. An override of a struct reaches its fields."""
+        integers = {
+            leaf for side in sides for leaf, each in types.leaves(side, name) if pa.types.is_integer(each)
+        }
+        found = {}
+        for leaf, each in types.leaves(kind, name):
+            found[leaf] = Tolerances()
+            if name not in self._rules.keys and (types.is_number(each) or pa.types.is_temporal(each)):
+                enclosing = (part for part in _with_parents(leaf) if len(part) >= len(name))
+                named = next(filter(self._is_overridden, enclosing), leaf)
+                is_floating = pa.types.is_floating(each) and leaf not in integers
+                found[leaf] = self._names.tolerances(named, "float64" if is_floating else "int64")
+            if pa.types.is_temporal(each) and not pa.types.is_duration(each):
+                # A share of the time since 1970 means nothing.
+                found[leaf] = Tolerances(found[leaf].absolute)
+        return found

@@ -1,0 +1,162 @@
+"""Pairing rows by position. Each column streams through on its own, so memory does not grow with the rows.
+
+The rows are cut wherever both tables start a new chunk, so that no row group is decoded twice:
+
+    expected  |0      |100    |200    |300
+    actual    |0  |50 |100       |250 |300        the spans are 0-100 and 100-300
+
+A span that is one Parquet row group on each side, with the same bytes in a column, is equal there. It may
+still be damaged in the same way on both sides. So it is set aside, and `check_skipped` decodes it unless
+the verdict is a mismatch anyway.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from json_regress.executor import batched
+from json_regress.plugin import Executor
+from json_regress.progress import progress
+from json_regress_table.compare.cells import Tally, compare_cells
+from json_regress_table.compare.columns import ColumnPair
+from json_regress_table.formats.parquet import RowGroup
+from json_regress_table.model.arrays import in_step
+from json_regress_table.model.table import Table
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_TASK_CELLS = 1 << 19
+_WORKER_CELLS = 1 << 22
+_FEW_CELLS = 1 << 17
+
+
+class Lone(NamedTuple):
+    """The rows of one side that have no partner: how many, and the first few, counted from 0."""
+
+    total: int = 0
+    first: tuple[int, ...] = ()
+
+
+class Piece(NamedTuple):
+    """Some rows of one column."""
+
+    pair: ColumnPair
+    rows: range
+
+
+class Outcome(msgspec.Struct):
+    """What comparing the rows of two tables, or some of them, found."""
+
+    blank: Tally
+    """Each column's tally starts as a copy of this."""
+    tallies: dict[str, Tally] = msgspec.field(default_factory=dict)
+    paired: int = 0
+    missing: Lone = Lone()
+    unexpected: Lone = Lone()
+    skipped: list[Piece] = msgspec.field(default_factory=list)
+
+    def tally(self, name: str) -> Tally:
+        return self.tallies.setdefault(name, self.blank.fresh())
+
+    def add(self, other: "Outcome") -> None:
+        for name, tally in other.tallies.items():
+            self.tally(name).add(tally)
+        self.paired += other.paired
+        self.skipped += other.skipped
+        self.missing, self.unexpected = (
+            Lone(mine.total + more.total, tuple(sorted(mine.first + more.first)[: self.blank.max_samples]))
+            for mine, more in ((self.missing, other.missing), (self.unexpected, other.unexpected))
+        )
+
+
+def on_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """`map`, on several cores. Arrow and numpy release the interpreter lock while they work."""
+    if threads == 1:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        yield from pool.map(work, items)
+
+
+def threads_for(cells: int, executor: Executor) -> int:
+    return executor.threads if cells > _FEW_CELLS else 1
+
+
+def compare_in_order(
+    expected: Table, actual: Table, pairs: list[ColumnPair], blank: Tally, executor: Executor
+) -> Outcome:
+    """Compare the first row with the first, and so on. The rows by which one table is longer are lone."""
+    paired = min(expected.rows, actual.rows)
+    missing, unexpected = (range(paired, table.rows) for table in (expected, actual))
+    lone = (Lone(len(rows), tuple(rows[: blank.max_samples])) for rows in (missing, unexpected))
+    outcome = Outcome(blank, {}, paired, next(lone), next(lone))
+    cuts = sorted({*expected.starts} & {*actual.starts} | {paired})
+    pieces = [Piece(pair, range(*span)) for span in itertools.pairwise(cuts) for pair in pairs]
+    tables, cells = (expected, actual), paired * len(pairs)
+    if _has_workers(tables, executor):
+        tasks = list(batched(pieces, _WORKER_CELLS, _cells))
+        spans = (range(task[0].rows.start, task[-1].rows.stop) for task in tasks)
+        parts = (
+            (expected.only(rows), actual.only(rows), task) for rows, task in zip(spans, tasks, strict=True)
+        )
+        results = executor.map(functools.partial(_compare_pieces, blank), parts, size=8 * cells)
+    else:
+        tasks = list(batched(pieces, _TASK_CELLS, _cells))
+        parts = ((expected, actual, task) for task in tasks)
+        results = on_threads(functools.partial(_compare_pieces, blank), parts, threads_for(cells, executor))
+    with progress("comparing tables", cells) as bar:
+        for task, result in zip(tasks, results, strict=True):
+            outcome.add(result)
+            bar.advance(sum(map(_cells, task)))
+    return outcome
+
+
+def check_skipped(expected: Table, skipped: list[Piece], executor: Executor) -> None:
+    """Decode what had the same bytes on both sides, which raises a `Failure` if it is damaged."""
+
+    def decode(pieces: list[Piece]) -> None:
+        for pair, rows in pieces:
+            for _ in expected.read(pair.name, rows):
+                pass
+
+    threads = threads_for(sum(map(_cells, skipped)), executor)
+    list(on_threads(decode, batched(skipped, _TASK_CELLS, _cells), threads))
+
+
+def _cells(piece: Piece) -> int:
+    return len(piece.rows)
+
+
+def _has_workers(tables: tuple[Table, Table], executor: Executor) -> bool:
+    """Whether `--jobs` or `--dask` gave workers, and there is a folder of files to share among them."""
+    in_files = all(isinstance(chunk, RowGroup) for table in tables for chunk in table.chunks)
+    return in_files and any(table.source.is_folder for table in tables) and executor.workers(0) > 1
+
+
+def _compare_pieces(blank: Tally, part: tuple[Table, Table, list[Piece]]) -> Outcome:
+    expected, actual, pieces = part
+    outcome = Outcome(blank)
+    for piece in pieces:
+        if _has_same_bytes(expected, actual, piece):
+            outcome.skipped.append(piece)
+            continue
+        pair, rows = piece
+        for expected_cells, actual_cells in in_step(pair.read(expected, rows), pair.read(actual, rows)):
+            here, rows = rows[: len(expected_cells)], rows[len(expected_cells) :]
+            compare_cells(pair, expected_cells, actual_cells, here, here, outcome.tally(pair.name))
+    return outcome
+
+
+def _has_same_bytes(expected: Table, actual: Table, piece: Piece) -> bool:
+    sides = []
+    for table in (expected, actual):
+        group, column = table.chunks[table.chunk_at(piece.rows.start)], table.columns[piece.pair.name]
+        if not isinstance(group, RowGroup) or group.rows != len(piece.rows) or column.counts is not None:
+            return False
+        sides.append((group, column.stored_name))
+    (group, name), (other, other_name) = sides
+    return group.has_same_bytes(name, other, other_name)

@@ -1,0 +1,123 @@
+"""Numbers that are written as text, as in CSV.
+
+A column is numeric only if every cell on both sides is a plain number, which is one as JSON writes it:
+
+    1.50   -3   2e-5        numeric, so `1.50` equals `1.5`
+    1.50   007              text, since `007` may be a code: `1.50` differs from `1.5`
+"""
+
+import threading
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from json_regress_table.compare.findings import Cell
+from json_regress_table.model.arrays import Cells, from_numpy, from_texts, mask_of
+from json_regress_table.model.table import Table
+from json_regress_table.model.types import Type, convert, is_number
+from json_regress_tensor.api import Tolerances
+
+# The bounds are about those of a double. They keep exact arithmetic on any two such numbers cheap.
+_WHOLE = r"-?(0|[1-9]\d{0,79})"
+_PLAIN = _WHOLE + r"(\.\d{1,80})?([eE][+-]?(\d{1,2}|[0-2]\d\d|3[0-2]\d))?"
+_FLOATING = _PLAIN + "|(?i:nan|-?inf|-?infinity)"
+
+
+def _misfits(cells: Cells, pattern: str) -> Cells:
+    return pc.invert(pc.match_substring_regex(cells, f"^({pattern})$"))
+
+
+def canonical(cells: Cells) -> Cells:
+    """Plain numbers, each in the one spelling of its value: `1.50` and `15e-1` both become `1.5`."""
+    has_exponent = from_numpy(mask_of(pc.match_substring_regex(cells, "[eE]")))
+    if has_exponent.true_count:
+        in_full = from_texts(format(Decimal(text), "f") for text in cells.filter(has_exponent).to_pylist())
+        cells = pc.replace_with_mask(cells, has_exponent, in_full)
+    cells = pc.replace_substring_regex(cells, r"(\.\d*[1-9])0+$|\.0+$", r"\1", max_replacements=1)
+    return pc.replace_substring_regex(cells, "^-0$", "0", max_replacements=1)
+
+
+def parse(cells: Cells, to: Type) -> Cells:
+    """Text as the type that the other side has. It raises `pa.ArrowException` if a cell is not of it."""
+    if cells.null_count == len(cells):
+        return pa.nulls(len(cells), to)
+    if pa.types.is_floating(to):
+        if _misfits(cells, _FLOATING).true_count:
+            raise pa.ArrowInvalid("not a plain number")
+    elif is_number(to) and _misfits(cells, _WHOLE).true_count:
+        if _misfits(cells, _PLAIN).true_count:
+            raise pa.ArrowInvalid("not a plain number")
+        cells = canonical(cells)
+    elif pa.types.is_time(to):
+        on_a_day = pc.replace_substring_regex(cells, "^", "1970-01-01 ", max_replacements=1)
+        return on_a_day.cast(pa.timestamp("ns")).cast(to)
+    elif pa.types.is_nested(to) or pa.types.is_duration(to):
+        raise pa.ArrowInvalid("text has no one way to write this type")
+    return convert(cells, to)
+
+
+def first_unparsed(table: Table, name: str, to: Type) -> int | None:
+    """The first row of a text column that `parse` refuses, counted from 0."""
+
+    def is_refused(cells: Cells) -> bool:
+        try:
+            parse(cells, to)
+        except pa.ArrowException:
+            return True
+        return False
+
+    start = 0
+    for cells in table.read(name):
+        if is_refused(cells):
+            while len(cells) > 1:
+                half = len(cells) // 2
+                start, cells = (
+                    (start, cells[:half]) if is_refused(cells[:half]) else (start + half, cells[half:])
+                )
+            return start
+        start += len(cells)
+    return None
+
+
+class TextNumbers:
+    """Whether a column that is text on both sides is numeric.
+
+    Finding out takes a pass over both sides, and matters only where the text differs. So it is put off
+    until someone asks.
+    """
+
+    def __init__(
+        self, tables: tuple[Table, Table], name: str, whole: Tolerances, floating: Tolerances
+    ) -> None:
+        self._tables, self._name = tables, name
+        self._tolerances = {"int64": whole, "float64": floating}
+        self._lock = threading.Lock()
+        self._dtype = ""
+        self.stray: Cell | None = None
+        """The first cell that is not a number, if it was looked for and the column starts with numbers."""
+
+    def dtype(self) -> str:
+        """`int64` if every cell is an integer, of any size, `float64` if a number, and else `string`."""
+        with self._lock:
+            self._dtype = self._dtype or self._classify()
+            return self._dtype
+
+    def tolerances(self) -> Tolerances:
+        return self._tolerances.get(self.dtype(), Tolerances())
+
+    def _classify(self) -> str:
+        dtype, has_numbers = "int64", False
+        for table in self._tables:
+            start = 0
+            for cells in table.read(self._name):
+                if dtype == "int64" and _misfits(cells, _WHOLE).true_count:
+                    dtype = "float64"
+                if dtype == "float64" and (misfits := _misfits(cells, _PLAIN)).true_count:
+                    first = int(mask_of(misfits).argmax())
+                    if has_numbers or cells[:first].null_count < first:
+                        self.stray = Cell(table.source.side, start + first + 1)
+                    return "string"
+                has_numbers |= cells.null_count < len(cells)
+                start += len(cells)
+        return dtype

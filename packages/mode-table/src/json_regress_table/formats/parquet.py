@@ -1,0 +1,206 @@
+"""Parquet files and partitioned folders. Opening one reads only the footers."""
+
+import collections
+import contextlib
+import json
+import threading
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+import pyarrow as pa
+
+from json_regress.arrowfiles import blaming, checked_footer, opened, parquet_file
+from json_regress.inputs import Snapshot
+from json_regress.ordering import natural_order
+from json_regress.plugin import Source
+from json_regress_table.formats.signs import part_files
+from json_regress_table.model.arrays import TEXT, Cells, repeated
+from json_regress_table.model.table import BATCH_ROWS, INDEX, Column, Ignores, Table, batch_rows, columns_of
+from json_regress_table.model.types import label
+
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_BLOCK = 1 << 18
+
+
+class _Readers:
+    """The open files of one table that no thread is using. Opening one costs time for each of its columns."""
+
+    def __init__(self) -> None:
+        self._idle: collections.deque[tuple[File, Any, Any]] = collections.deque(maxlen=8)
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def borrow(self, file: "File") -> Iterator[tuple[Any, Any]]:
+        """The file as bytes and as Parquet."""
+        with self._lock:
+            if entry := next((entry for entry in self._idle if entry[0] is file), None):
+                self._idle.remove(entry)
+        if entry is None:
+            native = pa.OSFile(str(file.snapshot.source.path))
+            entry = file, native, parquet_file(native, metadata=file.metadata).reader
+        yield entry[1:]
+        with self._lock:
+            self._idle.append(entry)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Readers, ()
+
+
+class File:
+    """The footer of one file, and the values of the partitions that it lies in."""
+
+    def __init__(self, source: Source, partitions: dict[str, str | None]) -> None:
+        self.snapshot = Snapshot(source)
+        self.partitions = partitions
+        self.leaves: dict[str, list[int]] = {}
+        """For each column, the Parquet columns that store it. A struct has one for each field."""
+        with opened(self.snapshot, "Parquet") as native:
+            footer = checked_footer(native)
+            self.metadata, self.schema = footer.metadata, footer.schema_arrow
+            self.types = {field.name: field.type for field in self.schema}
+            for leaf, path in enumerate(footer.reader.column_paths):
+                self.leaves.setdefault(path[0], []).append(leaf)
+
+    def row_groups(self, readers: _Readers) -> list["RowGroup"]:
+        counts = (self.metadata.row_group(index).num_rows for index in range(self.metadata.num_row_groups))
+        groups, start = [], 0
+        for index, rows in enumerate(counts):
+            groups.append(RowGroup(self, readers, index, start, rows))
+            start += rows
+        return groups
+
+
+class RowGroup(msgspec.Struct, frozen=True):
+    file: File
+    readers: _Readers
+    index: int
+    start: int
+    rows: int
+
+    def read(self, name: str) -> Iterator[Cells]:
+        if name not in self.file.leaves:
+            for start in range(0, self.rows, BATCH_ROWS):
+                yield repeated(self.file.partitions[name], min(self.rows - start, BATCH_ROWS))
+            return
+        done = 0
+
+        def place() -> str:
+            return f"in column {name!r} after row {self.start + done}"
+
+        with blaming(self.file.snapshot, "Parquet", place), self.readers.borrow(self.file) as (_, reader):
+            size = sum(
+                max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in self._chunks(name)
+            )
+            leaves = self.file.leaves[name]
+            for batch in reader.iter_batches(batch_rows(self.rows, size), [self.index], leaves, False):
+                if done + len(batch) > self.rows:
+                    raise OSError("it holds more rows than it lists")
+                yield batch.column(0)
+                done += len(batch)
+            if done < self.rows:
+                raise OSError("it holds fewer rows than it lists")
+
+    def has_same_bytes(self, name: str, other: "RowGroup", other_name: str) -> bool:
+        """Whether a column is stored here just as one is in `other`, so that both decode alike, if at all."""
+        if name not in self.file.leaves or other_name not in other.file.leaves:
+            return False
+        if self.rows != other.rows or self._layout(name) != other._layout(other_name):
+            return False
+        for chunk, other_chunk in zip(self._chunks(name), other._chunks(other_name), strict=True):
+            size, start, other_start = chunk.total_compressed_size, _start(chunk), _start(other_chunk)
+            if min(size, start, other_start) <= 0:
+                return False
+            if start + size > self.file.snapshot.size or other_start + size > other.file.snapshot.size:
+                return False
+            with self.readers.borrow(self.file) as (file, _), other.readers.borrow(other.file) as (theirs, _):
+                for at in range(0, size, _BLOCK):
+                    length = min(_BLOCK, size - at)
+                    if file.read_at(length, start + at) != theirs.read_at(length, other_start + at):
+                        return False
+        return True
+
+    def _chunks(self, name: str) -> list[Any]:
+        group = self.file.metadata.row_group(self.index)
+        return [group.column(leaf) for leaf in self.file.leaves[name]]
+
+    def _layout(self, name: str) -> list[object]:
+        """All that decides what a column's bytes decode to."""
+        layout = [self.file.types[name]]
+        for leaf, chunk in zip(self.file.leaves[name], self._chunks(name), strict=True):
+            column = self.file.metadata.schema.column(leaf)
+            layout += [column.physical_type, column.logical_type.to_json(), column.length]
+            layout += [column.max_definition_level, column.max_repetition_level]
+            layout += [chunk.compression, chunk.num_values, chunk.total_compressed_size, chunk.file_path]
+        return layout
+
+
+def _start(chunk: Any) -> int:
+    dictionary: int = chunk.dictionary_page_offset or 0
+    data: int = chunk.data_page_offset
+    return dictionary if 0 < dictionary < data else data
+
+
+def read_file(source: Source, ignores: Ignores) -> Table:
+    file = File(source, {})
+    table = Table(source, columns_of(source, file.schema, ignores), file.row_groups(_Readers()))
+    add_range_index(table, file.schema, ignores)
+    return table
+
+
+def add_range_index(table: Table, schema: Any, ignores: Ignores) -> None:
+    """pandas stores a `RangeIndex` as three numbers in the metadata. Any but the default one is a column."""
+    try:
+        (index,) = json.loads(schema.metadata[b"pandas"])["index_columns"]
+        name, counts = index["name"], range(index["start"], index["stop"], index["step"])
+    except (TypeError, KeyError, ValueError):
+        return
+    # Like pandas, pass over an index of another length. It was left behind when the table was cut.
+    if len(counts) == table.rows and (name is not None or counts != range(table.rows)):
+        name = INDEX if name is None or str(name) in table.columns else str(name)
+        table.columns.setdefault(name, Column(name, pa.int64(), is_ignored=ignores(name), counts=counts))
+
+
+def partitions_of(relative: str) -> dict[str, str | None]:
+    """`year=2026/city=S%C3%A8te/part-0.parquet` gives `{"year": "2026", "city": "Sète"}`."""
+    pairs = (folder.partition("=") for folder in relative.split("/")[:-1] if "=" in folder)
+    return {
+        unquote(key): None if value in (_NULL_PARTITION, "") else unquote(value) for key, _, value in pairs
+    }
+
+
+def read_folder(folder: Source, ignores: Ignores) -> Table:
+    """The files in the natural order of their paths, with a column for each level of partitions."""
+    paths = sorted(part_files(folder), key=natural_order)
+    if not paths:
+        raise folder.failure("invalid_input", "this folder is not one table in Parquet files")
+    readers = _Readers()
+    columns: dict[str, Column] | None = None
+    chunks = []
+    for path in paths:
+        source = folder.child(path)
+        file = File(source, partitions_of(path))
+        found = columns_of(source, file.schema, ignores)
+        for name in file.partitions:
+            found.setdefault(name, Column(name, TEXT, is_ignored=ignores(name), is_untyped=True))
+        columns = found if columns is None else _united(columns, found, source, paths[0])
+        chunks += file.row_groups(readers)
+    return Table(folder, columns or {}, chunks)
+
+
+def _united(
+    columns: dict[str, Column], found: dict[str, Column], source: Source, first: str
+) -> dict[str, Column]:
+    """The columns of the files so far and of one more. One that is all null in a file may lack a type."""
+    for name in [*columns, *found]:
+        before, now = columns.get(name), found.get(name)
+        if before == now or all(column is None or column.is_ignored for column in (before, now)):
+            continue
+        if before and now and pa.null() in (before.type, now.type):
+            columns[name] = now if before.type == pa.null() else before
+            continue
+        here, there = (label(column.type) if column else "absent" for column in (now, before))
+        cause = f"column {name!r} is {here} here, but {there} in {first}, which is part of the same table"
+        raise source.failure("invalid_input", cause, column=name)
+    return columns

@@ -1,0 +1,78 @@
+"""Any input as a `Table`."""
+
+from typing import Literal
+
+from json_regress.arrowfiles import arrow_batches, opened
+from json_regress.inputs import Snapshot
+from json_regress.plugin import Source
+from json_regress_table.formats import parquet, signs
+from json_regress_table.formats.frames import read_frame
+from json_regress_table.model.table import Ignores, Spool, Table, columns_of
+from json_regress_table.model.types import convert
+from json_regress_table.rules import TableRules
+from json_regress_tensor.api import Names
+
+Format = Literal[".parquet", ".arrow", ".csv"]
+
+
+def read_table(source: Source, rules: TableRules, ignores: Ignores, spool: Spool) -> Table:
+    """Open a file, a folder or a value. The values of the columns that are ignored are not kept."""
+    if source.in_memory:
+        return read_frame(source, ignores)
+    if source.is_folder:
+        return parquet.read_folder(source, ignores)
+    match format_of(source):
+        case ".parquet":
+            return parquet.read_file(source, ignores)
+        case ".arrow":
+            return _read_arrow(source, ignores, spool)
+    from json_regress_table.formats.delimited import read_delimited
+
+    return read_delimited(source, rules.delimiter, ignores, spool)
+
+
+def ignores_under(rules: TableRules, side: str) -> Ignores:
+    """Whether a column or a field is ignored. In `actual`, one that is renamed is if either name is."""
+    names = Names(rules)
+    if side == "expected" or not (rules.rename and rules.ignore):
+        return names.ignores
+
+    def ignores(name: str) -> bool:
+        column, dot, field = name.partition(".")
+        return any(map(names.ignores, (name, names.renamed(name), names.renamed(column) + dot + field)))
+
+    return ignores
+
+
+def format_of(file: Source) -> Format:
+    """By its suffix, or by its first bytes if it has another name, as a pipe does."""
+    if file.has_suffix(*signs.DELIMITED):
+        return ".csv"
+    head = file.head()
+    if file.has_suffix(*signs.PARQUET) or head.startswith(b"PAR1"):
+        return ".parquet"
+    if file.has_suffix(*signs.ARROW) or head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return ".arrow"
+    if file.path and file.path.suffix.lower() not in ("", ".txt", ".tab", ".psv", ".dat", ".gz"):
+        raise file.failure(
+            "invalid_input", "this is not a table: mode 'table' reads Parquet, Arrow, CSV and TSV"
+        )
+    return ".csv"
+
+
+def _read_arrow(source: Source, ignores: Ignores, spool: Spool) -> Table:
+    chunks = []
+    done = 0
+    with opened(Snapshot(source), "Arrow", lambda: done) as native:
+        schema, batches = arrow_batches(native)
+        columns = columns_of(source, schema, ignores)
+        kept = {name: column.type for name, column in columns.items() if not column.is_ignored}
+        for batch in batches:
+            # pyarrow trusts the offsets in a file, and a damaged one would be followed out of bounds.
+            batch.validate(full=True)
+            cells = {name: convert(batch.column(name), kind) for name, kind in kept.items()}
+            chunks.append(spool.hold(len(batch), cells))
+            done += len(batch)
+    table = Table(source, columns, chunks)
+    parquet.add_range_index(table, schema, ignores)
+    return table

@@ -1,0 +1,75 @@
+"""Which inputs are tables. Every run without rules asks, so nothing heavy is imported here."""
+
+import os
+import re
+import sys
+
+from json_regress.plugin import Source
+
+PARQUET = (".parquet", ".pq")
+ARROW = (".arrow", ".arrows", ".feather", ".ipc")
+_COMPRESSIONS = ("", ".gz", ".bz2", ".xz", ".zst")
+TSV = tuple(".tsv" + compression for compression in _COMPRESSIONS)
+DELIMITED = (*(".csv" + compression for compression in _COMPRESSIONS), *TSV)
+_SUFFIXES = (*PARQUET, *ARROW, *DELIMITED)
+_CLASSES = {
+    "pandas": ("DataFrame",),
+    "polars": ("DataFrame", "LazyFrame"),
+    "pyarrow": ("Table", "RecordBatch"),
+}
+# What Spark, Dask, DuckDB, polars and pyarrow call the files of one table, and what they leave beside them.
+_PART = r"(part[-._]?\d.*|data_\d+|0\d+|[0-9a-f]{32}-\d+)\.parquet"
+_MARKER = r"_SUCCESS|_metadata|_common_metadata|_(started|committed)_\d+|\..*\.crc|\.DS_Store"
+_MAX_DEPTH = 16
+
+
+def is_table(source: Source) -> bool:
+    if source.in_memory:
+        return library_of(source.value) is not None
+    if source.is_folder:
+        return bool(part_files(source))
+    return source.has_suffix(*_SUFFIXES)
+
+
+def library_of(value: object) -> str | None:
+    """`pandas`, `polars` or `pyarrow` for a table of that library, which can only be one that is loaded."""
+    for library, names in _CLASSES.items():
+        module = sys.modules.get(library)
+        if module and isinstance(value, tuple(getattr(module, name, ()) for name in names)):
+            return library
+    return None
+
+
+def is_marker(name: str) -> bool:
+    """Whether a file of this name is a writer's bookkeeping, and holds none of the table's rows."""
+    return re.fullmatch(_MARKER, name) is not None
+
+
+def part_files(folder: Source) -> list[str]:
+    """The relative paths of the files of a folder that is one table. For any other folder, none.
+
+    `year=2026/a.parquet` and `part-0.parquet` are parts of a table, and so is every Parquet file in a folder
+    called `sales.parquet`. `train.parquet` beside `test.parquet` is not. Nor is a folder that holds anything
+    else, since that would go uncompared.
+    """
+    assert folder.path is not None
+    parts: list[str] = []
+
+    def holds_only_parts(path: str, prefix: str, any_name: bool) -> bool:
+        with os.scandir(path) as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    is_partition = "=" in entry.name[1:] and prefix.count("/") < _MAX_DEPTH
+                    if not (is_partition and holds_only_parts(entry.path, f"{prefix}{entry.name}/", True)):
+                        return False
+                elif entry.name.endswith(PARQUET) and (any_name or re.fullmatch(_PART, entry.name)):
+                    parts.append(prefix + entry.name)
+                elif not is_marker(entry.name):
+                    return False
+        return True
+
+    try:
+        return parts if holds_only_parts(str(folder.path), "", folder.has_suffix(*PARQUET)) else []
+    except OSError:
+        # The comparison of it as a directory says what cannot be read.
+        return []

@@ -1,0 +1,151 @@
+"""Writing a table without what the rules ignore, as a baseline or for a bundle.
+
+An ignored column keeps its name, so that a replay counts it as before. It holds nulls, or in CSV `<ignored>`.
+"""
+
+import csv
+import io
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from json_regress.plugin import Source, Stored
+from json_regress_table.formats import signs
+from json_regress_table.formats.parquet import partitions_of
+from json_regress_table.formats.reading import format_of, ignores_under, read_table
+from json_regress_table.model.arrays import in_step, joined
+from json_regress_table.model.table import BATCH_ROWS, Ignores, Spool, Table
+from json_regress_table.model.types import EXTENSIONS_KEY, convert, leaves
+from json_regress_table.rules import TableRules
+from json_regress_tensor.api import Names
+
+_SPOOL_BYTES = 32 << 20
+
+
+def store(value: Source, rules: TableRules) -> Stored:
+    """A table in memory as Parquet."""
+    table = read_table(value, rules, ignores_under(rules, "actual"), Spool(_SPOOL_BYTES))
+    if table.rows and not table.columns:
+        raise value.failure("invalid_input", "Parquet cannot store rows that have no columns")
+    return Stored(".parquet", _binary(table, ".parquet"))
+
+
+def redact(file: Source, other: Source | None, rules: TableRules) -> Stored | None:
+    """The file again in its own format, or None if the rules ignore nothing in it."""
+    assert file.path is not None
+    if signs.is_marker(file.path.name):
+        # `_metadata` holds the least and the greatest value of every column.
+        return Stored(file.path.suffix, [])
+    ignores = _ignores_in(file, other, rules)
+    if partition := next(filter(ignores, partitions_of(file.member)), None):
+        raise file.failure(
+            "invalid_input", f"the ignored column {partition!r} is in the names of its folders"
+        )
+    spool = Spool(_SPOOL_BYTES)
+    table = read_table(file, rules, ignores, spool)
+    names = (leaf for name, column in table.columns.items() for leaf, _ in leaves(column.type, name))
+    if not any(map(ignores, names)):
+        with spool:
+            return None
+    suffix = format_of(file)
+    is_tsv = file.has_suffix(*signs.TSV)
+
+    def chunks() -> Iterator[bytes]:
+        with spool:
+            if suffix == ".csv":
+                yield from _delimited(table, rules.delimiter or ("\t" if is_tsv else ","))
+            else:
+                yield from _binary(table, suffix)
+
+    return Stored(".tsv" if is_tsv else suffix, chunks())
+
+
+def _ignores_in(file: Source, other: Source | None, rules: TableRules) -> Ignores:
+    """A column of `expected` is also ignored if its partner is, under its name before `rename`."""
+    # A file with no other side is a baseline, which may have been written from either.
+    ignores = ignores_under(rules, file.side if other else "actual")
+    if file.side != "expected" or not rules.rename:
+        return ignores
+    names, actual_names = Names(rules), list(rules.rename)
+    if other is not None:
+        with Spool(0) as spool:
+            actual_names = list(read_table(other, rules, lambda _: True, spool).columns)
+    partners = {names.renamed(name) for name in actual_names if names.ignores(name)}
+    return lambda name: name in partners or ignores(name)
+
+
+def _batches(table: Table) -> Iterator[list[Any]]:
+    """Every column in its plain type, with nulls for all that is ignored."""
+    kept = [name for name, column in table.columns.items() if not column.is_ignored]
+    if not kept:
+        for start in range(0, table.rows, BATCH_ROWS):
+            yield [pa.nulls(min(BATCH_ROWS, table.rows - start))] * len(table.columns)
+    for pieces in in_step(*map(table.read, kept)):
+        cells = dict(zip(kept, pieces, strict=True))
+        yield [
+            convert(cells[name], column.type) if name in cells else pa.nulls(len(pieces[0]))
+            for name, column in table.columns.items()
+        ]
+
+
+def _binary(table: Table, suffix: str) -> Iterator[bytes]:
+    schema = pa.schema(
+        pa.field(
+            name,
+            pa.null() if column.is_ignored else column.type,
+            metadata={EXTENSIONS_KEY: column.extensions} if column.extensions else None,
+        )
+        for name, column in table.columns.items()
+    )
+    with tempfile.TemporaryFile() as file:
+        try:
+            if suffix == ".parquet":
+                writer = pyarrow.parquet.ParquetWriter(
+                    file, schema, compression="zstd", write_page_checksum=True
+                )
+            else:
+                writer = pa.ipc.new_file(file, schema)
+            with writer:
+                for group in _row_groups(table, schema):
+                    writer.write_batch(group)
+        except pa.ArrowException as error:
+            raise table.source.failure(
+                "invalid_input", f"it cannot be written as {suffix}: {error}"
+            ) from None
+        file.seek(0)
+        yield from iter(lambda: file.read(1 << 20), b"")
+
+
+def _row_groups(table: Table, schema: Any) -> Iterator[Any]:
+    """Small batches are joined, so that a frame that was built row by row makes no group of each row."""
+    held: list[list[Any]] = []
+    rows = size = 0
+    for batch in _batches(table):
+        held.append(batch)
+        rows += len(batch[0])
+        size += sum(cells.nbytes for cells in batch)
+        if size >= _SPOOL_BYTES or rows == table.rows:
+            columns = zip(zip(*held, strict=True), schema.types, strict=True)
+            yield pa.RecordBatch.from_arrays(
+                [joined(list(each), kind) for each, kind in columns], schema=schema
+            )
+            held, size = [], 0
+
+
+def _delimited(table: Table, delimiter: str) -> Iterator[bytes]:
+    def lines(rows: Any, quoting: Any = csv.QUOTE_MINIMAL) -> bytes:
+        text = io.StringIO()
+        csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(rows)
+        return text.getvalue().encode()
+
+    # In quotation marks, a name that holds a semicolon cannot be taken for two.
+    yield lines([list(table.columns)], csv.QUOTE_ALL)
+    for batch in _batches(table):
+        columns = (
+            ["<ignored>"] * len(cells) if column.is_ignored else cells.to_pylist()
+            for column, cells in zip(table.columns.values(), batch, strict=True)
+        )
+        yield lines(zip(*columns, strict=True))

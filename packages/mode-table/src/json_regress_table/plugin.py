@@ -1,0 +1,86 @@
+"""The hooks of mode `table`. Each imports its work, so that a claim costs no numpy and no pyarrow."""
+
+from typing import TYPE_CHECKING, Any
+
+from json_regress.plugin import Calibration, Claim, Executor, Findings, Source, Stored, Summary, hookimpl
+from json_regress_table.formats.signs import is_table
+
+if TYPE_CHECKING:
+    from json_regress.blocks import Block
+    from json_regress_table.compare.findings import Statistics
+    from json_regress_table.rules import TableRules
+
+
+@hookimpl
+def json_regress_rules() -> "type[TableRules]":
+    from json_regress_table.rules import TableRules
+
+    return TableRules
+
+
+@hookimpl
+def json_regress_claim(source: Source) -> Claim | None:
+    return Claim.FORMAT if is_table(source) else None
+
+
+@hookimpl
+def json_regress_takes(source: Source) -> bool:
+    return is_table(source)
+
+
+@hookimpl
+def json_regress_compare(
+    expected: Source, actual: Source, rules: "TableRules", findings: Findings, executor: Executor
+) -> "Statistics":
+    from json_regress_table.compare.run import compare
+
+    return compare(expected, actual, rules, findings, executor)
+
+
+@hookimpl
+def json_regress_volatile_fields() -> list[str]:
+    return ["relative_l2"]
+
+
+@hookimpl
+def json_regress_summary(report: dict[str, Any]) -> Summary:
+    from json_regress_table.render.summary import summarise
+
+    return summarise(report)
+
+
+@hookimpl
+def json_regress_view(report: dict[str, Any]) -> "list[Block]":
+    from json_regress_table.render.view import view
+
+    return view(report)
+
+
+@hookimpl
+def json_regress_calibrate(
+    pairs: list[tuple[Source, Source]], rules: "TableRules", margin: float
+) -> Calibration:
+    from json_regress_table.compare.run import calibrate
+
+    return calibrate(pairs, rules, margin)
+
+
+@hookimpl
+def json_regress_store(source: Source, rules: "TableRules") -> Stored:
+    from json_regress_table.formats.writing import store
+
+    return store(source, rules)
+
+
+@hookimpl
+def json_regress_stored_suffixes() -> list[str]:
+    return [".parquet"]
+
+
+@hookimpl
+def json_regress_redact(source: Source, other: Source | None, rules: "TableRules") -> Stored | None:
+    if not rules.ignore:
+        return None
+    from json_regress_table.formats.writing import redact
+
+    return redact(source, other, rules)

@@ -1,0 +1,1 @@
+"""A report of tables as a summary and as a page."""

@@ -1,0 +1,183 @@
+"""The lines that say which columns and rows differ, by how much, and what to try next."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from json_regress.plugin import Summary, listed_findings
+from json_regress.terminal import counted
+from json_regress_table.compare.findings import (
+    ColumnMismatch,
+    Dtypes,
+    LoneRow,
+    LoneRows,
+    Sample,
+    Statistics,
+    described,
+    written,
+)
+from json_regress_table.model.table import INDEX
+from json_regress_tensor.api import Tolerances, figure, format_distinct, upwards
+
+_FINDINGS_SHOWN = 12
+_FINDINGS_IN_FULL = 5
+_SAMPLES_SHOWN = 3
+_VALUES_SHOWN = 6
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+LONE_CODES = {"missing_rows": "missing from actual", "unexpected_rows": "only in actual"}
+
+
+def summarise(report: dict[str, Any]) -> Summary:
+    statistics = msgspec.convert(report["statistics"], Statistics)
+    ignored = f", {statistics.ignored_columns:,} ignored" if statistics.ignored_columns else ""
+    columns, respelled = counted(statistics.columns, "column"), list(_respelled(statistics))
+    if not report["findings_total"]:
+        largest = (
+            f", largest error {figure(statistics.max_absolute_error)}"
+            if statistics.max_absolute_error
+            else ""
+        )
+        return Summary(f"{counted(statistics.paired_rows, 'row')}, {columns}{ignored}{largest}", respelled)
+    findings = listed_findings(report)[:_FINDINGS_SHOWN]
+    lines, in_full, is_cut = [], 0, False
+    for finding in findings:
+        lines.append(f"{subject(finding)}: {in_one_line(finding)}")
+        if "samples" in finding["details"]:
+            in_full += 1
+            shown = _SAMPLES_SHOWN if in_full <= _FINDINGS_IN_FULL else 0
+            lines += ("  " + line for line in _details(finding, shown)) if shown else ()
+            is_cut |= finding["details"].get("mismatched", finding["details"].get("count")) > shown
+    if more := report["findings_total"] - len(findings):
+        lines.append(f"and {counted(more, 'more finding')}")
+    if more or is_cut:
+        lines.append("--html and --report show more, up to the rules max_samples and max_findings")
+    parts = []
+    if differing := statistics.differing_columns:
+        parts.append(f"{differing:,} of {columns} {'differs' if differing == 1 else 'differ'}{ignored}")
+    if statistics.paired_rows == statistics.expected_rows == statistics.actual_rows:
+        parts.append(counted(statistics.paired_rows, "row"))
+    else:
+        rows = f"expected {counted(statistics.expected_rows, 'row')}, actual {statistics.actual_rows:,}"
+        parts.append(f"{rows}, paired {statistics.paired_rows:,}")
+    return Summary("; ".join(parts), [*lines, *respelled, *_advice(report, statistics)])
+
+
+def _respelled(statistics: Statistics) -> Iterator[str]:
+    if statistics.respelled_cells:
+        cells = counted(statistics.respelled_cells, "cell")
+        yield f"the same number is spelled another way in {cells}; text_columns makes that a difference"
+
+
+def subject(finding: dict[str, Any]) -> str:
+    if finding["code"] in LONE_CODES:
+        return counted(finding["details"]["count"], "row")
+    name = finding["location"]["column"]
+    return "the pandas index" if name == INDEX else f"column {name or written(name)}"
+
+
+def in_one_line(finding: dict[str, Any]) -> str:
+    """A finding in a few words, without its column."""
+    code = finding["code"]
+    if code in LONE_CODES:
+        return LONE_CODES[code]
+    if code == "column_mismatch":
+        mismatch = msgspec.convert(finding["details"], ColumnMismatch)
+        allowed = {str(Tolerances(**each)) for each in mismatch.allowed.values()}
+        outside = f"outside {' and '.join(sorted(allowed))}" if allowed else "not equal"
+        worst = f", worst error {error_of(mismatch.worst, mismatch)}" if mismatch.worst else ""
+        return f"{mismatch.mismatched:,} of {counted(mismatch.total, 'row')} {outside}{worst}"
+    dtypes = msgspec.convert(finding["details"], Dtypes)
+    if code == "missing_column":
+        return f"missing from actual, {dtypes.expected_dtype}"
+    if code == "unexpected_column":
+        return f"only in actual, {dtypes.actual_dtype}"
+    line = f"dtype differs: expected {dtypes.expected_dtype}, actual {dtypes.actual_dtype}"
+    if dtypes.stray:
+        line += f"; row {dtypes.stray.row:,} of {dtypes.stray.side} is not of the other side's type"
+    return line
+
+
+def _details(finding: dict[str, Any], shown: int) -> Iterator[str]:
+    if finding["code"] in LONE_CODES:
+        lone = msgspec.convert(finding["details"], LoneRows)
+        yield from (f"row {row.row:,}  {values_of(row, _VALUES_SHOWN)}" for row in lone.samples[:shown])
+        return
+    mismatch = msgspec.convert(finding["details"], ColumnMismatch)
+    samples = [("", sample) for sample in mismatch.samples[:shown]]
+    if mismatch.worst and mismatch.worst not in mismatch.samples[:shown]:
+        samples.append(("worst ", mismatch.worst))
+    for prefix, sample in samples:
+        expected, actual = sides_of(sample, mismatch)
+        error = "" if sample.absolute_error is None else f"  error {error_of(sample, mismatch)}"
+        yield f"{prefix}{place_of(sample)}  expected {expected}  actual {actual}{error}"
+    if remedy := remedy_of(mismatch):
+        yield remedy
+
+
+def place_of(sample: Sample) -> str:
+    """`id=7`, or `row 3`, and the place within the cell."""
+    row = described(sample.key) if sample.key else f"row {sample.row:,}"
+    return f"{row} {sample.at}" if sample.at else row
+
+
+def values_of(row: LoneRow, most: int) -> str:
+    more = len(row.values) - most
+    return described(dict(list(row.values.items())[:most])) + (
+        f" and {counted(more, 'more column')}" if more > 0 else ""
+    )
+
+
+def sides_of(sample: Sample, mismatch: ColumnMismatch) -> tuple[str, str]:
+    """The two values. Text is quoted, and numbers have the digits that tell them apart."""
+    if sample.absolute_error is not None:
+        return format_distinct(sample.expected, sample.actual)
+    is_floating = "float" in f"{mismatch.expected_dtype} {mismatch.actual_dtype}"
+    expected, actual = (
+        value if is_floating and value in _NOT_FINITE else written(value)
+        for value in (sample.expected, sample.actual)
+    )
+    return expected, actual
+
+
+def error_of(sample: Sample, mismatch: ColumnMismatch) -> str:
+    dtypes = str(mismatch.expected_dtype), str(mismatch.actual_dtype)
+    is_time = any(dtype.startswith(("time", "date", "duration")) for dtype in dtypes)
+    return figure(sample.absolute_error) + (" s" if is_time else "")
+
+
+def remedy_of(mismatch: ColumnMismatch) -> str:
+    """What would pass, or why nothing would. Empty for a column of text."""
+    passing = ("absolute", mismatch.passing_absolute), ("relative", mismatch.passing_relative)
+    if ways := " or ".join(f"{name} {upwards(value)}" for name, value in passing if value is not None):
+        norm = f"; relative_l2 is up to {figure(mismatch.relative_l2)}" if mismatch.relative_l2 else ""
+        return f"would pass at {ways}{norm}"
+    if stray := mismatch.stray:
+        return f"compared as text, since row {stray.row:,} of {stray.side} is not a plain number"
+    if mismatch.worst or mismatch.allowed or "float" in str(mismatch.expected_dtype):
+        return "no tolerance passes: what differs includes a null, a NaN, an infinity, a length or text"
+    return ""
+
+
+def _advice(report: dict[str, Any], statistics: Statistics) -> Iterator[str]:
+    rules, findings = report["rules"], report["findings"]
+    codes = {finding["code"] for finding in findings}
+    if statistics.suggested_rename:
+        yield f'if only the names changed, pair them: "rename": {written(statistics.suggested_rename)}'
+    elif {"missing_column", "unexpected_column"} <= codes:
+        yield 'if only the names changed, pair them: "rename": {"ACTUAL NAME": "EXPECTED NAME"}'
+    if any(finding["details"].get("convertible") for finding in findings):
+        yield "to compare the values across dtypes, add --rule allow_dtype_change=true"
+    if any(finding["location"].get("column") == INDEX for finding in findings):
+        yield f'to leave the index out, add "ignore": ["{INDEX}"]'
+    mismatches = [finding["details"] for finding in findings if finding["code"] == "column_mismatch"]
+    is_tolerant = rules.get("absolute") or rules.get("relative")
+    if is_tolerant and any(each["worst"] and not each["allowed"] for each in mismatches):
+        yield "integers, decimals and times stay exact unless an override names them"
+    if rules.get("unordered"):
+        if mismatches or len(codes & LONE_CODES.keys()) == 2:
+            yield 'to see what changed in each row, name the columns that identify it: "keys": ["id"]'
+    elif not rules.get("keys") and len(mismatches) > 1:
+        is_mostly_wrong = all(2 * each["mismatched"] > each["total"] for each in mismatches)
+        if codes & LONE_CODES.keys() or (is_mostly_wrong and len(mismatches) == statistics.compared_columns):
+            yield 'rows were paired by position; if they moved, add "keys": ["id"] or "unordered": true'

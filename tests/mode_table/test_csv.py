@@ -1,0 +1,172 @@
+"""CSV as people save it, and as it breaks."""
+
+import csv
+import datetime
+import gzip
+import io
+from decimal import Decimal
+from unittest import mock
+
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from json_regress import compare
+from json_regress_table.formats import delimited
+
+CLEAN = 'id,name,price\n1,"Smith, J",1.5\n2,Zoë,\n'
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("csv")
+
+    def run(expected, actual, name="actual.csv", **rules):
+        sides = []
+        for side, path in ((expected, folder / "expected.csv"), (actual, folder / name)):
+            if isinstance(side, str | bytes):
+                path.write_bytes(side.encode() if isinstance(side, str) else side)
+            sides.append(path if isinstance(side, str | bytes) else side)
+        return compare(*sides, **rules)
+
+    return run
+
+
+def lines(*cells):
+    return "n,c\n" + "".join(f"{n},{cell}\n" for n, cell in enumerate(cells))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "id;name;price\n1;Smith, J;1.5\n2;Zoë;\n"),
+        ("a.tsv", "id\tname\tprice\n1\tSmith, J\t1.5\n2\tZoë\t\n"),
+        ("a.csv", "\ufeff" + CLEAN.replace("\n", "\r\n")),
+        ("a.csv", CLEAN.replace("\n", "\r")),
+        ("a.csv", CLEAN.encode("utf-16")),
+        ("a.csv", CLEAN.strip()),
+        ("a.csv", "\n,,\n" + CLEAN.replace("\n", "\n\n,,\n  \n")),
+        ("a.csv", '"id","name","price"\n"1","Smith, J","1.5"\n"2","Zoë",""\n'),
+        ("a.CSV.gz", gzip.compress(CLEAN.encode())),
+    ],
+)
+def test_a_file_as_people_save_it_equals_the_clean_one(run, name, content):
+    assert run(CLEAN, content, name).summary() == "MATCH  table  2 rows, 3 columns\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Sales report\n" + CLEAN, "line 1: 'Sales report' seems to be a title"),
+        ("\nSales report,,\n" + CLEAN, "line 2: 'Sales report' seems to be a title"),
+        ("Sales, 2026\n" + CLEAN, "line 2 has 3 cells, but the header has 2; if line 1 is a title"),
+        (CLEAN + "\n3,secret\n", "line 5 has 2 cells, but the header has 3"),
+        (CLEAN + '3,a,"1.5\n4,b,2\n', "line 4: a quotation mark is never closed"),
+        ("id,id\n1,2\n", "the column name 'id' is repeated"),
+        (CLEAN.encode("latin-1"), "line 3: the text is not valid UTF-8"),
+        ("\n\n", "there is no header"),
+        (gzip.compress(CLEAN.encode())[:-6], "cut or damaged"),
+    ],
+)
+def test_a_broken_file_is_an_error_even_against_itself(run, content, message):
+    for rules in ({}, {"ignore": ["price"]}):
+        report = run(content, content, **rules)
+        assert report.status == "error"
+        assert "expected.csv: " in report.summary()
+        assert message in report.summary()
+        assert "secret" not in report.summary()
+
+
+def test_respelled_numbers_are_equal_and_counted(run):
+    expected, actual = lines("1.50", "100", "0", "", "2"), lines("1.5", "1e2", "-0.0", "", "2")
+    assert "spelled another way in 3 cells" in run(expected, actual).summary()
+    for rules in ({}, {"unordered": True}, {"keys": ["n"]}, {"absolute": 0.1}):
+        report = run(expected, actual, **rules)
+        assert (report.status, report["statistics"]["respelled_cells"]) == ("match", 3)
+    assert not run(expected, actual, text_columns=["c"])
+    assert not run(lines("1.50"), lines("1.5"), keys=["c"])
+
+
+@pytest.mark.parametrize("stray", ["007", "n/a", "+1", " 1", "1_000"])
+def test_one_cell_that_is_no_plain_number_makes_the_column_text(run, stray):
+    report = run(lines("1.50", stray), lines("1.5", stray), absolute=1)
+    assert "compared as text, since row 2 of expected is not a plain number" in report.summary()
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "error"),
+    [
+        ("9007199254740993", "9007199254740992", 1),
+        ("9007199254740993.0", "9007199254740992", 1),
+        ("0.1", "0.10000000000000000001", 1e-20),
+        ("1e-329", "0", 0),
+        ("1e320", "2e320", "Infinity"),
+    ],
+)
+def test_digits_that_a_double_would_lose_still_count(run, expected, actual, error):
+    details = run(lines(expected), lines(actual))["findings"][0]["details"]
+    assert details["worst"]["absolute_error"] == error
+    if details["passing_absolute"] is not None:
+        assert run(
+            lines(expected),
+            lines(actual),
+            overrides=[{"match": "c", "absolute": details["passing_absolute"]}],
+        )
+
+
+def test_a_column_of_integers_stays_exact(run):
+    assert not run(lines(1000, 5), lines(1001, 5), relative=0.1)
+    assert run(lines(1000, 5), lines(1001, 5), overrides=[{"match": "c", "absolute": 1}])
+    assert run(lines(1000, 5.5), lines(1001, 5.5), relative=0.1)
+
+
+def test_in_a_single_column_an_empty_line_is_a_null(run):
+    assert run("c\n1\n\n2\n", 'c\n1\n""\n2\n')
+    assert not run("c\n1\n\n2\n", "c\n1\n2\n\n")
+    assert run("c\na;b\nc;d\n", "c\na;b\nc;d\n", delimiter=",")
+
+
+def test_text_is_read_as_the_type_of_the_other_side(run):
+    moment = datetime.datetime(2026, 1, 2, 3, 4, 5, 600)
+    table = pa.table(
+        {
+            "id": [1, 2**62 + 1, 3],
+            "f32": pa.array([0.1, None, float("inf")], "float32"),
+            "money": [Decimal("1.10"), None, Decimal("-2.00")],
+            "flag": [True, False, None],
+            "name": ["007", "", None],
+            "day": [moment.date()] * 3,
+            "time": [moment.time()] * 3,
+            "at": [moment] * 3,
+            "utc": [moment.replace(tzinfo=datetime.UTC)] * 3,
+        }
+    )
+    for text in (table.to_pandas().to_csv(index=False), pl.from_arrow(table).write_csv()):
+        for rules in ({}, {"keys": ["id"]}, {"unordered": True}):
+            report = run(text, table, **rules)
+            assert report, report.summary()
+        assert not run(text.replace(str(2**62 + 1), str(2**62)), table)
+
+
+@pytest.mark.parametrize("cell", ["07", "7.5", "seven"])
+def test_text_that_is_not_of_the_other_type_is_named(run, cell):
+    summary = run(lines(1, 2, cell), pd.DataFrame({"n": [0, 1, 2], "c": [1, 2, 7]})).summary()
+    assert "expected text, actual int64; row 3 of expected is not of" in summary
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.lists(st.text('a,;"\n\r é', max_size=4), min_size=2, max_size=2).filter(any), max_size=8),
+    st.sampled_from(",;\t"),
+    st.integers(1, 30),
+)
+def test_any_cells_survive_any_cut_into_blocks(run, rows, delimiter, block_bytes):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([["x", "y"], *rows])
+    table = pa.table({name: pa.array([row[at] for row in rows], "string") for at, name in enumerate("xy")})
+    with mock.patch.object(delimited, "_BLOCK_BYTES", block_bytes):
+        report = run(text.getvalue(), table)
+    assert report, report.summary()

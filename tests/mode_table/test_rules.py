@@ -160,9 +160,9 @@ def test_rules_reach_the_fields_of_a_struct():
 
 def test_rename_and_ignore():
     expected = pa.table({"id": [1, 2], "price": [1.0, 2.0], "run_at": [1, 2]})
-    actual = pa.table({"new_id": [2, 1], "new_price": [2.0, 1.0], "run_by": ["x", "y"]})
-    assert '"rename": {"new_*":"*"}' in compare(expected, actual, ignore=["run_*"]).summary()
-    report = compare(expected, actual, keys=["id"], rename={"new_*": "*"}, ignore=["run_*"])
+    actual = pa.table({"new.id": [2, 1], "new.price": [2.0, 1.0], "run_by": ["x", "y"]})
+    assert '"rename": {"new.*":"*"}' in compare(expected, actual, ignore=["run_*"]).summary()
+    report = compare(expected, actual, keys=["id"], rename={"new.*": "*"}, ignore=["run_*"])
     assert report.summary() == "MATCH  table  2 rows, 2 columns, 2 ignored\n"
     assert codes(compare(expected, actual, ignore=["*"])) == ["invalid_rules"]
     assert codes(compare(expected, expected, keys=["id"], ignore=["id"])) == ["invalid_rules"]

@@ -354,4 +354,4 @@ def _tolerance_for(error: Any, unit: Fraction) -> float:
 def _typical(numbers: Array, unit: Fraction) -> float:
     doubles = numbers.astype(np.float64)[None]
     typical = measure_rows(doubles, doubles, Task(Tolerances(), equal_nan=True, norms=True)).typical[0]
-    return float(np.nan_to_num(typical)) * float(min(unit, sys.float_info.max))
+    return float(np.nan_to_num(typical)) * float(min(unit, Fraction(sys.float_info.max)))

@@ -302,7 +302,7 @@ def _codes(pair: ColumnPair, tables: Sequence[Table], room: float) -> Codes:
 def _are_unique(values: Array, size: int) -> bool:
     is_seen = np.zeros(size, bool)
     is_seen[values] = True
-    return np.count_nonzero(is_seen) == len(values)
+    return int(np.count_nonzero(is_seen)) == len(values)
 
 
 def _partners_of_unique(expected: Array, actual: Array, size: int) -> Array:

@@ -20,7 +20,6 @@ import pyarrow.csv
 from json_regress.inputs import open_text
 from json_regress.plugin import Failure, Source
 from json_regress.terminal import counted
-from json_regress_table.formats.signs import TSV
 from json_regress_table.model.arrays import TEXT
 from json_regress_table.model.table import Ignores, Spool, Table, columns_of
 
@@ -41,7 +40,7 @@ class Header(NamedTuple):
 
 
 def read_delimited(source: Source, delimiter: str | None, ignores: Ignores, spool: Spool) -> Table:
-    with open_text(source, decompress=True) as text:
+    with open_text(source) as text:
         block = _next_block(text, _BLOCK_BYTES)
         header = _read_header(source, block, delimiter)
         typed = columns_of(source, [pa.field(name, TEXT) for name in header.names], ignores)
@@ -80,7 +79,7 @@ def _decoded(source: Source, block: bytes, lines_before: int) -> str:
 def _read_header(source: Source, block: bytes, delimiter: str | None) -> Header:
     """The first row that is not empty, under the delimiter that cuts it into the most names."""
     text = _decoded(source, block, 0)
-    candidates = delimiter or ("\t" if source.has_suffix(*TSV) else _DELIMITERS)
+    candidates = delimiter or ("\t" if source.has_text_suffix(".tsv") else _DELIMITERS)
     rows = {each: list(itertools.islice(_rows(text, each), _ROWS_BELOW_A_TITLE)) for each in candidates}
     if not any(rows.values()):
         raise source.failure("invalid_input", "there is no header: the file is empty, or is not CSV")

@@ -46,7 +46,7 @@ def ignores_under(rules: TableRules, side: str) -> Ignores:
 
 def format_of(file: Source) -> Format:
     """By its suffix, or by its first bytes if it has another name, as a pipe does."""
-    if file.has_suffix(*signs.DELIMITED):
+    if file.has_text_suffix(*signs.DELIMITED):
         return ".csv"
     head = file.head()
     if file.has_suffix(*signs.PARQUET) or head.startswith(b"PAR1"):

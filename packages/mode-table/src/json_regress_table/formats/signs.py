@@ -8,10 +8,7 @@ from json_regress.plugin import Source
 
 PARQUET = (".parquet", ".pq")
 ARROW = (".arrow", ".arrows", ".feather", ".ipc")
-_COMPRESSIONS = ("", ".gz", ".bz2", ".xz", ".zst")
-TSV = tuple(".tsv" + compression for compression in _COMPRESSIONS)
-DELIMITED = (*(".csv" + compression for compression in _COMPRESSIONS), *TSV)
-_SUFFIXES = (*PARQUET, *ARROW, *DELIMITED)
+DELIMITED = (".csv", ".tsv")
 _CLASSES = {
     "pandas": ("DataFrame",),
     "polars": ("DataFrame", "LazyFrame"),
@@ -28,7 +25,7 @@ def is_table(source: Source) -> bool:
         return library_of(source.value) is not None
     if source.is_folder:
         return bool(part_files(source))
-    return source.has_suffix(*_SUFFIXES)
+    return source.has_suffix(*PARQUET, *ARROW) or source.has_text_suffix(*DELIMITED)
 
 
 def library_of(value: object) -> str | None:

@@ -51,7 +51,7 @@ def redact(file: Source, other: Source | None, rules: TableRules) -> Stored | No
         with spool:
             return None
     suffix = format_of(file)
-    is_tsv = file.has_suffix(*signs.TSV)
+    is_tsv = file.has_text_suffix(".tsv")
 
     def chunks() -> Iterator[bytes]:
         with spool:

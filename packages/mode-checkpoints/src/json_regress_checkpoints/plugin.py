@@ -39,7 +39,7 @@ def json_regress_compare(
 
 @hookimpl
 def json_regress_volatile_fields() -> list[str]:
-    return ["relative_l2", "row_relative_l2", "cosine"]
+    return ["relative_l2", "row_relative_l2", "cosine", "error", "multiple", "largest_passing_multiple"]
 
 
 @hookimpl

@@ -1,6 +1,7 @@
 """The rules of mode `checkpoints`."""
 
 from collections import Counter
+from typing import Literal
 
 from json_regress_tensor.rules import NamedRules
 
@@ -9,6 +10,10 @@ class CheckpointRules(NamedRules, frozen=True, kw_only=True):
     """Compare two runs of a model layer by layer. `overrides`, `ignore` and `rename` go by layer."""
 
     variable_metadata: tuple[str, ...] = ()
+    unpaired: Literal["stop", "report", "allow"] | None = None
+    """What a layer on one side only does. Unless it is given, that depends on how layers pair."""
+    pairing: Literal["names", "values"] = "names"
+    align: Literal["steps", "tokens"] = "steps"
 
     def __post_init__(self) -> None:
         super().__post_init__()

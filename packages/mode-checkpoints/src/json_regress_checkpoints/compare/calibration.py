@@ -23,7 +23,7 @@ def calibrate(sources: list[tuple[Source, Source]], rules: CheckpointRules, marg
             differing = set(differing_keys(expected.metadata, actual.metadata)).difference(variable)
             variable += tuple(key for key in _EXPECTED_TO_VARY if key in differing)
             widened = msgspec.structs.replace(rules, variable_metadata=variable, max_samples=0)
-            _, compared = run_stages(expected, actual, widened, Findings(0), executor)
+            _, compared = run_stages(expected, actual, widened, Findings(0), executor, row_norms=True)
             layers = (one.position.layer for one in compared)
             pairs, outcomes = (one.pair for one in compared), (one.outcome for one in compared)
             runs.append(worst_errors(layers, pairs, outcomes))

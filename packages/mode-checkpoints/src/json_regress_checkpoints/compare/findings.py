@@ -6,6 +6,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from json_regress.jsontext import shown_value
+from json_regress.plugin import UnusedRule
 from json_regress_checkpoints.format.manifest import Position
 
 Figure = int | float | str
@@ -24,6 +25,8 @@ class Location(Place, frozen=True):
     path: str
     checkpoint_index: int
     checkpoint_id: str
+    token: int | UnsetType = UNSET
+    """Under `align="tokens"`, counted from the start of the sequence."""
 
     @classmethod
     def of(cls, index: int, position: Position, below: str = "") -> "Location":
@@ -69,6 +72,63 @@ class Moved(msgspec.Struct, frozen=True):
     actual_index: int
 
 
+class TooFewPairs(msgspec.Struct, frozen=True):
+    """How few of one side's inner layers pair, and the longest run of those that do not."""
+
+    side: str
+    paired_layers: int
+    inner_layers: int
+    gap: int
+    gap_from: str
+    gap_to: str
+
+
+class TooWide(msgspec.Struct, frozen=True):
+    """The details of `limit_too_wide`."""
+
+    limit: float
+    row_relative_l2: float | None
+
+
+class WorstRow(msgspec.Struct, frozen=True):
+    """Where a layer's relative error is largest."""
+
+    row: list[int]
+    """The index on every axis but the last."""
+    token: int | UnsetType = UNSET
+    sequence: int | UnsetType = UNSET
+    """The row of the batch, if it has several."""
+
+
+class Fault(Place, frozen=True):
+    """A faulty module, and the worst of its checkpoints."""
+
+    module: str
+    code: str
+    error: float | None
+    """The `row_relative_l2`. None for NaN, or for another shape."""
+    limit: float
+    multiple: float | None
+    non_finite: bool
+    worst: WorstRow | None
+
+
+class PairRow(msgspec.Struct, frozen=True):
+    """A layer whose partner has another name or layout."""
+
+    expected: str
+    actual: list[str]
+    layout: str
+    by: str
+
+
+class Tokens(msgspec.Struct, frozen=True):
+    """How many tokens each side has, over all episodes."""
+
+    full_pass: int
+    decoded: int
+
+
 class LayerRow(msgspec.Struct, frozen=True):
     """A layer's worst errors over some steps. An error is None if no values could be compared."""
 
@@ -80,6 +140,8 @@ class LayerRow(msgspec.Struct, frozen=True):
     allowed: dict[str, float]
     row_relative_l2: float | UnsetType | None = UNSET
     """Given if any layer has a limit on it."""
+    non_finite: int | UnsetType = UNSET
+    """How many checkpoints differ by a NaN or an infinity. The errors are those of the other values."""
 
 
 class Statistics(msgspec.Struct):
@@ -99,3 +161,17 @@ class Statistics(msgspec.Struct):
     layers_at_first_step: list[LayerRow] | UnsetType = UNSET
     other_differences: int | UnsetType = UNSET
     """Findings of the last stage that are not about a tensor's values, shape or dtype."""
+    pairing_differences: int | UnsetType = UNSET
+    """Findings of the third stage, where `unpaired` let the values be compared in spite of them."""
+    only_expected: list[str] | UnsetType = UNSET
+    only_actual: list[str] | UnsetType = UNSET
+    pairs: list[PairRow] | UnsetType = UNSET
+    tokens: Tokens | UnsetType = UNSET
+    faulty_layers: list[str] | UnsetType = UNSET
+    """This and the next four are for a recording that carries limits."""
+    faults: list[Fault] | UnsetType = UNSET
+    unchecked_layers: list[str] | UnsetType = UNSET
+    after_non_finite: int | UnsetType = UNSET
+    largest_passing_multiple: float | UnsetType = UNSET
+    unused_rules: list[UnusedRule] | UnsetType = UNSET
+    suggested_rename: dict[str, str] | UnsetType = UNSET

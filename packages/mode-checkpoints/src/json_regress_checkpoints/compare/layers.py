@@ -13,13 +13,16 @@ from json_regress_tensor.api import Outcome, Pair, rounded, spell
 MAX_LAYERS = 1000
 
 
-class Compared(msgspec.Struct, frozen=True, gc=False):
+class Compared(msgspec.Struct, gc=False):
     """One checkpoint whose two tensors were compared."""
 
     position: Position
     pair: Pair
     outcome: Outcome
     padding_values: int
+    tokens: range | None = None
+    """Under `align="tokens"`, those that this step holds, and the axis that runs over them."""
+    token_axis: int = 0
 
     @property
     def step(self) -> tuple[str, int]:
@@ -67,14 +70,17 @@ def _table(compared: Sequence[Compared], centre: str) -> list[LayerRow]:
 
 
 def _row(layer: str, compared: list[Compared], by_rows: bool) -> LayerRow:
+    # A carried limit varies from step to step. The one that is shown goes with the worst error.
+    shown = max(compared, key=lambda one: one.outcome.row_relative_l2 or 0.0) if by_rows else compared[0]
     return LayerRow(
         layer=layer,
         checkpoints=len(compared),
         differing=sum(one.outcome.code is not None for one in compared),
         max_absolute_error=spell(worst(compared, "max_absolute_error")),
         relative_l2=_worst_norm(compared, "relative_l2"),
-        allowed=compared[0].pair.tolerances.stated(),
+        allowed=shown.pair.tolerances.stated(),
         row_relative_l2=_worst_norm(compared, "row_relative_l2") if by_rows else msgspec.UNSET,
+        non_finite=sum(one.outcome.broken for one in compared) or msgspec.UNSET,
     )
 
 

@@ -7,6 +7,7 @@ NaN and infinity stay and are judged as anywhere else, since a masked mean multi
 and still gets NaN.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,15 @@ class _ZeroedTensor(Tensor):
         super().__init__(tensor.shape, tensor.dtype)
         self._tensor = tensor
         self._positions = ArrayTensor(np.broadcast_to(positions, tensor.shape))
+
+    @property
+    def can_split(self) -> bool:
+        return self._tensor.can_split
+
+    def blocks(self, start: int, stop: int, files: OpenFiles) -> Iterator[Array]:
+        return map(
+            zeroed, self._tensor.blocks(start, stop, files), self._positions.blocks(start, stop, files)
+        )
 
     def read(self, start: int, stop: int, files: OpenFiles) -> Array:
         return zeroed(self._tensor.read(start, stop, files), self._positions.read(start, stop, files))

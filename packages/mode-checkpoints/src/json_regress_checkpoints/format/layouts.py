@@ -13,7 +13,7 @@ The values are rearranged only when they are read, so that no more than one laye
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -38,6 +38,8 @@ class Partner(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     split: tuple[_Index, ...] | None = None
     """A shape to take before transposing, such as one with an axis for the heads."""
     axes: tuple[_Index, ...] | None = None
+    by: Literal["name", "value", "analogy", "position"] = "name"
+    """How the pair was found."""
 
     def arrange(self, arrays: Sequence[Array]) -> Array:
         """The values of `layers` in the expected layout. Raises ValueError if they do not fit."""
@@ -57,7 +59,7 @@ class Partner(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
             self.arrange([np.empty(shape, []) for shape in shapes])
         except (ValueError, IndexError):
             return False
-        return self.shape is not None or self == Partner(self.layers[:1])
+        return self.shape is not None or self == Partner(self.layers[:1], by=self.by)
 
     def layout(self) -> str:
         """In words, such as `[32:64] of axis 2`. Empty if the values lie as they do in the expected layer."""

@@ -3,6 +3,7 @@
 import glob
 import math
 import re
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -11,12 +12,24 @@ from json_regress.canonical import dumps_line
 from json_regress.jsontext import pointer_steps, shown_briefly
 from json_regress.plugin import Summary, listed_findings
 from json_regress.terminal import counted, visible
-from json_regress_checkpoints.compare.findings import LayerRow, Moved, OutOfOrder, Place, Statistics, Values
+from json_regress_checkpoints.compare.findings import (
+    LayerRow,
+    Location,
+    Moved,
+    OutOfOrder,
+    Place,
+    Statistics,
+    TooFewPairs,
+    Values,
+)
+from json_regress_checkpoints.render import faults
+from json_regress_checkpoints.render.faults import NON_FINITE
 from json_regress_tensor.api import describe, figure
 
 Fields = dict[str, Any]
 """A report, or one finding of it."""
 
+_ANY_RENAME = '{"ACTUAL LAYER": "EXPECTED LAYER"}'
 _FINDINGS_SHOWN = 10
 _GLOBS_ADVISED = 3
 _WHOLE_TABLE = 16
@@ -38,10 +51,10 @@ def summarise(report: Fields) -> Summary:
     lines = _listed(findings, report["findings_total"])
     if findings[0]["code"] == "source_mismatch":
         headline = "source_mismatch: the runs have different sources, so no value was compared"
-        return Summary(headline, lines + _source_advice(findings, report["rules"] or {}))
+        return Summary(headline, lines + _source_advice(findings, report["rules"] or {}, statistics))
     counts = f"{statistics.expected_checkpoints:,} expected, {statistics.actual_checkpoints:,} actual"
     headline = f"{counts}{ignored}: they do not line up, so no value was compared"
-    return Summary(headline, lines + _structure_advice(findings))
+    return Summary(headline, lines + _structure_advice(findings, report["rules"] or {}, statistics))
 
 
 def statistics_of(report: Fields) -> Statistics:
@@ -52,7 +65,7 @@ def where(finding: Fields) -> str:
     location = finding["location"]
     if "layer" not in location:
         return str(location["path"])
-    place = _place(msgspec.convert(location, Place))
+    place = _place(msgspec.convert(location, Location))
     if finding["code"] == "value_mismatch":
         return f"{place}, member {pointer_steps(location['path'])[-1]}"
     return place
@@ -74,6 +87,14 @@ def what(finding: Fields) -> str:
             return f"out of order, expected at index {order.expected_index}, actual {order.actual_index}"
         case "checkpoint_location_mismatch":
             return f"actual has this id at {_place(msgspec.convert(details, Moved).actual)}"
+        case "too_few_pairs":
+            few = msgspec.convert(details, TooFewPairs)
+            return (
+                f"only {few.paired_layers:,} of the {few.inner_layers:,} inner layers of {few.side} pair, "
+                f"and none of the {few.gap:,} from {few.gap_from} to {few.gap_to}"
+            )
+        case "limit_too_wide":
+            return f"its limit of {figure(details['limit'])} would pass nearly anything, so it is not checked"
         case code:
             return describe(code, details)[0].strip()
 
@@ -85,6 +106,8 @@ def norm_name(rows: list[LayerRow]) -> str:
 
 def errors(row: LayerRow) -> list[str]:
     """The row's largest error and its norm, as the cells of a table."""
+    if row.non_finite:
+        return [NON_FINITE, NON_FINITE]
     return ["-" if error is None else figure(error) for error in (row.max_absolute_error, _norm(row))]
 
 
@@ -95,46 +118,119 @@ def _norm(row: LayerRow) -> float | None:
 def _of_values(report: Fields, statistics: Statistics, ignored: str) -> Summary:
     """The summary of a comparison that reached the last stage."""
     compared, others = statistics.compared_checkpoints or 0, statistics.other_differences or 0
-    differing = report["findings_total"] - others
-    lines = _divergence(report["first_difference"], statistics) if differing else []
+    unpaired, findings = statistics.pairing_differences or 0, listed_findings(report)
+    differing = report["findings_total"] - others - unpaired
+    if statistics.faulty_layers is not msgspec.UNSET:
+        lines = faults.lines(statistics)
+    else:
+        lines = _divergence(report["first_difference"], statistics) if differing else []
     if others:
-        lines += _listed([f for f in listed_findings(report) if f["code"] == "value_mismatch"], others)
+        lines += _listed([f for f in findings if f["code"] == "value_mismatch"], others)
+    if unpaired:
+        about_pairs = [f for f in findings if "checkpoint" in f["code"] or f["code"] == "too_few_pairs"]
+        lines += _listed(about_pairs, unpaired)
+        lines += _structure_advice(about_pairs, report["rules"] or {}, statistics)
+    lines += _pairing_notes(statistics)
     if statistics.padding_values:
         values = counted(statistics.padding_values, "value")
         checkpoints = counted(statistics.padded_checkpoints or 0, "checkpoint")
         lines.append(f"left out as padding: {values} in {checkpoints}")
+    if statistics.faulty_layers or statistics.unchecked_layers:
+        return Summary(f"{faults.headline(statistics)}{ignored}", lines)
     if differing:
         verb = "differs" if differing == 1 else "differ"
         return Summary(f"{differing:,} of {compared:,} {verb}{ignored}", lines)
+    if unpaired:
+        return Summary(
+            f"the recordings do not line up, though the {compared:,} that pair match{ignored}", lines
+        )
     if others:
         return Summary(f"{counted(others, 'difference')} beside the tensors, which match{ignored}", lines)
     sizes = f"{counted(compared, 'checkpoint')} in {counted(statistics.compared_layers or 0, 'layer')}"
+    if statistics.tokens:
+        sizes += f" over {counted(statistics.tokens.decoded, 'token')}"
+    if statistics.largest_passing_multiple is not msgspec.UNSET:
+        nearest = faults.times(statistics.largest_passing_multiple)
+        return Summary(f"{sizes}{ignored}, the nearest at {nearest} its limit", lines)
     return Summary(f"{sizes}{ignored}, largest error {figure(statistics.max_absolute_error or 0)}", lines)
 
 
 def _listed(findings: list[Fields], total: int) -> list[str]:
     lines = [f"{where(finding)}: {what(finding)}" for finding in findings[:_FINDINGS_SHOWN]]
     if total > len(lines):
-        lines.append(f"and {total - len(lines):,} more")
+        lines.append(f"and {total - len(lines):,} more: --html or --report lists them, up to max_findings")
+    return lines
+
+
+def _pairing_notes(statistics: Statistics) -> list[str]:
+    """Which layers went without a partner, and how those with another name found theirs."""
+    lines = []
+    pairs = statistics.pairs or []
+    if searched := [pair for pair in pairs if pair.by != "name"]:
+        counts = Counter(pair.by for pair in pairs)
+        ways = ", ".join(f"{count:,} by {way}" for way, count in counts.most_common())
+        lines.append(f"paired {ways}: --html or --report lists each pair and its layout")
+        guessed = [f"{pair.expected} = {pair.actual[0]}" for pair in searched if pair.by != "value"]
+        if guessed:
+            lines.append(f"paired though their values are not close: {faults.some(guessed)}")
+    for side, layers in (("expected", statistics.only_expected), ("actual", statistics.only_actual)):
+        if layers:
+            lines.append(
+                f"not compared, {counted(len(layers), 'layer')} only in {side}: {faults.some(layers)}"
+            )
     return lines
 
 
 def _place(place: Place, with_episode: bool = True) -> str:
     episode = f"episode {place.episode_id}, " if with_episode else ""
-    return f"{episode}step {place.step}, layer {place.layer}"
+    has_token = isinstance(place, Location) and place.token is not msgspec.UNSET
+    token = f", token {place.token}" if has_token else ""  # type: ignore[attr-defined]
+    return f"{episode}step {place.step}{token}, layer {place.layer}"
 
 
-def _source_advice(findings: list[Fields], rules: Fields) -> list[str]:
+def _source_advice(findings: list[Fields], rules: Fields, statistics: Statistics) -> list[str]:
     on_both = (f for f in findings if all(side["present"] for side in f["details"].values()))
     keys = [pointer_steps(finding["location"]["path"])[1] for finding in on_both]
     listed = dumps_line([*rules.get("variable_metadata", ()), *keys])
-    return [f'if that is intended, say so: "variable_metadata": {listed}'] if keys else []
+    lines = [f'if that is intended, say so: "variable_metadata": {listed}'] if keys else []
+    fewer, more = sorted((statistics.expected_checkpoints, statistics.actual_checkpoints))
+    if keys == ["input_sha256"] and more >= 2 * fewer:
+        lines.append('to compare cached decoding with one full forward pass: "align": "tokens"')
+    return lines
 
 
-def _structure_advice(findings: list[Fields]) -> list[str]:
+def _structure_advice(findings: list[Fields], rules: Fields, statistics: Statistics) -> list[str]:
+    lines = []
+    if (tokens := statistics.tokens) and tokens.full_pass != tokens.decoded:
+        lines.append(
+            f"the full pass has {counted(tokens.full_pass, 'token')}, and the steps {tokens.decoded:,}"
+        )
+        if tokens.full_pass == tokens.decoded + 1:
+            lines.append(
+                "the last token that is generated is never fed back, so leave it out of the full pass"
+            )
     lone = [finding for finding in findings if finding["details"].get("layer_on_both_sides") is False]
-    if len({finding["code"] for finding in lone}) == 2:
-        return ['if only the names changed, pair them: "rename": {"ACTUAL LAYER": "EXPECTED LAYER"}']
+    if not lone:
+        return lines
+    is_by_name = rules.get("pairing") != "values"
+    if is_by_name and (statistics.suggested_rename or len({finding["code"] for finding in lone}) == 2):
+        rename = dumps_line(statistics.suggested_rename) if statistics.suggested_rename else _ANY_RENAME
+        lines.append(f'if only the names changed, pair them: "rename": {rename}')
+        lines.append('to pair layers by their values, whatever their names and layouts: "pairing": "values"')
+    else:
+        lines += _ignore_advice(lone)
+    if rules.get("unpaired") == "allow" or statistics.faulty_layers is not msgspec.UNSET:
+        return (
+            [*lines, "what the model itself returns must always pair"]
+            if rules.get("unpaired") != "report"
+            else lines
+        )
+    if not statistics.compared_checkpoints and rules.get("unpaired") != "report":
+        lines.append('to compare the layers that do pair, and still fail: "unpaired": "report"')
+    return [*lines, 'to let inner layers be on one side only: "unpaired": "allow"']
+
+
+def _ignore_advice(lone: list[Fields]) -> list[str]:
     globs = {glob.escape(finding["location"]["layer"]) for finding in lone}
     if len(globs) > _GLOBS_ADVISED:
         globs = {re.sub(r"(?<=\.)\d+\b", "*", layer) for layer in globs}  # The same layer of every block.
@@ -144,7 +240,7 @@ def _structure_advice(findings: list[Fields]) -> list[str]:
 
 
 def _divergence(first: Fields, statistics: Statistics) -> list[str]:
-    place, before = msgspec.convert(first["location"], Place), statistics.matching_before_first or 0
+    place, before = msgspec.convert(first["location"], Location), statistics.matching_before_first or 0
     if before > 1:
         context = f"the {before:,} before it match"
     else:
@@ -165,7 +261,8 @@ def _table(rows: list[LayerRow], first: int) -> list[str]:
     for index in sorted(shown):
         row = rows[index]
         if index and index - 1 not in shown:
-            table.append(["...", "", "", "", "", ""])
+            left_out = index - 1 - max((earlier for earlier in shown if earlier < index), default=-1)
+            table.append([f"... {left_out:,} more", "", "", "", "", ""])
         remarks = []
         if row.differing:
             remarks.append("first to differ" if index == first else "differs")
@@ -173,11 +270,21 @@ def _table(rows: list[LayerRow], first: int) -> list[str]:
             two_digits = float(f"{jumps[index]:.2g}")
             remarks.append(f"jumps {two_digits:,.0f}x")
         limit = figure(row.allowed[norm]) if norm in row.allowed else ""
-        table.append([visible(row.layer), *errors(row), limit, _bar(_norm(row)), ", ".join(remarks)])
+        table.append(
+            [
+                visible(row.layer),
+                *errors(row),
+                limit,
+                _bar(1.0 if row.non_finite else _norm(row)),
+                ", ".join(remarks),
+            ]
+        )
     if not any(cells[3] for cells in table[1:]):  # No layer has a limit on the norm.
         table = [cells[:3] + cells[4:] for cells in table]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    lines = faults.aligned(table)
+    if len(shown) < len(rows):
+        lines.append(f"{len(shown):,} of {len(rows):,} layers are shown: --html or --report has the rest")
+    return lines
 
 
 def _rows_to_show(count: int, first: int, jumps: dict[int, float]) -> set[int]:
@@ -195,7 +302,7 @@ def _jumps(rows: list[LayerRow]) -> dict[int, float]:
     jumps = {}
     level = _ROUNDING
     for index, row in enumerate(rows):
-        error = _norm(row) or 0.0
+        error = 0.0 if row.non_finite else _norm(row) or 0.0
         if index and error >= _JUMP * level:
             jumps[index] = error / level
         level = max(level, error)

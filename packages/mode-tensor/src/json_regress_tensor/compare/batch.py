@@ -58,6 +58,8 @@ class Outcome(msgspec.Struct, gc=False):
     row_relative_l2: float | None = None
     typical: float | None = None
     """The root mean square of the expected values, apart from huge ones."""
+    broken: bool = False
+    """Whether a value that fails is NaN or infinite. The errors above leave such values out."""
     details: findings.Attributes | None = None
 
 
@@ -80,19 +82,21 @@ def compare_pairs(
     *,
     detailed: int,
     norms: bool = False,
+    row_norms: bool = True,
     distribute: bool = False,
 ) -> list[Outcome]:
     """One outcome for each pair, with details for the first `detailed` that fail.
 
-    `norms` asks for `relative_l2` even where the verdict does not need it. With `distribute` the
-    executor's workers do the reading, so every tensor must lie in a plain file.
+    `norms` asks for `relative_l2` even where the verdict does not need it, and for `row_relative_l2` too
+    unless `row_norms` is false. With `distribute` the executor's workers do the reading, so every tensor
+    must lie in a plain file.
 
     >>> pair = Pair(ArrayTensor(np.zeros(3)), ArrayTensor(np.ones(3)), Tolerances(absolute=0.5))
     >>> (outcome,) = compare_pairs([pair], rules, executor, detailed=1)
     >>> outcome.code, outcome.mismatched
     ('numeric_mismatch', 3)
     """
-    comparer = _Comparer.under(rules, norms)
+    comparer = _Comparer.under(rules, norms, norms and row_norms)
     outcomes = _run(comparer.judge, pairs, executor, distribute)
     shown = [index for index, outcome in enumerate(outcomes) if outcome.code][:detailed]
     numeric = [index for index in shown if outcomes[index].code == "numeric_mismatch"]
@@ -108,7 +112,7 @@ def compare_pairs(
 
 def finding_details(pair: Pair, rules: NumericRules) -> findings.Attributes:
     """The details for one pair that is already known to fail."""
-    comparer = _Comparer.under(rules, norms=False)
+    comparer = _Comparer.under(rules, norms=False, row_norms=False)
     if _attribute_mismatch(pair.expected, pair.actual, comparer.allow_dtype_change):
         return findings.attributes(pair.expected, pair.actual)
     return comparer.explain([pair], 1, Progress("", 0))[0]
@@ -137,12 +141,13 @@ class _Comparer(msgspec.Struct, frozen=True):
     allow_dtype_change: bool
     max_samples: int
     norms: bool
+    row_norms: bool
 
     @classmethod
-    def under(cls, rules: NumericRules, norms: bool) -> "_Comparer":
+    def under(cls, rules: NumericRules, norms: bool, row_norms: bool) -> "_Comparer":
         if isinstance(rules, NamedRules):
-            return cls(rules.equal_nan, rules.allow_dtype_change, rules.max_samples, norms)
-        return cls(False, False, rules.max_samples, norms)
+            return cls(rules.equal_nan, rules.allow_dtype_change, rules.max_samples, norms, row_norms)
+        return cls(False, False, rules.max_samples, norms, row_norms)
 
     def judge(self, pairs: Sequence[Pair], threads: int, bar: Progress) -> list[Outcome]:
         """The first pass. Small tensors of one kind are stacked into a matrix, and large ones are scanned."""
@@ -187,7 +192,7 @@ class _Comparer(msgspec.Struct, frozen=True):
     def _task(self, pair: Pair) -> Task:
         tensor = pair.expected
         row_length = tensor.shape[-1] if tensor.shape and tensor.shape[-1] < tensor.size else 0
-        return Task(pair.tolerances, self.equal_nan, self.norms, row_length)
+        return Task(pair.tolerances, self.equal_nan, self.norms, row_length, self.row_norms)
 
 
 def _rounded(tensor: Tensor) -> Tensor:
@@ -203,4 +208,5 @@ def _outcomes(measures: Measures, task: Task) -> Iterator[Outcome]:
     codes = [None if passed else "numeric_mismatch" for passed in measures.passed(task.tolerances).tolist()]
     figures = measures.relative_l2, measures.row_relative_l2, measures.typical
     norms = ([None] * len(codes) if np.isnan(figure[0]) else figure.tolist() for figure in figures)
-    return map(Outcome, codes, measures.mismatched.tolist(), measures.max_error.tolist(), *norms)
+    counts, errors = measures.mismatched.tolist(), measures.max_error.tolist()
+    return map(Outcome, codes, counts, errors, *norms, measures.broken.tolist())

@@ -20,17 +20,19 @@ class Task(NamedTuple):
     tolerances: Tolerances
     equal_nan: bool = False
     norms: bool = False
-    """Whether both norms are wanted even if the verdict does not need them."""
+    """Whether `relative_l2` is wanted, and exactly, even if the verdict does not need it."""
     row_length: int = 0
     """The length of the last axis. Zero means that a tensor is one row."""
+    row_norms: bool = False
+    """The same for `row_relative_l2`, which costs more."""
 
     @property
     def needs_rows(self) -> bool:
-        return self.norms or self.tolerances.row_relative_l2 > 0
+        return self.row_norms or self.tolerances.row_relative_l2 > 0
 
     @property
     def needs_norms(self) -> bool:
-        return self.needs_rows or self.tolerances.relative_l2 > 0
+        return self.norms or self.needs_rows or self.tolerances.relative_l2 > 0
 
 
 class Measures(NamedTuple):

@@ -57,7 +57,7 @@ class Scan:
     @np.errstate(all="ignore")
     def run(self, blocks: Blocks, start: int) -> None:
         """Take in the blocks that follow one another from the value at `start`, where a row starts."""
-        if self.max_samples is None and not self.task.needs_rows:
+        if self.max_samples is None and not self.task.needs_rows and not self.task.norms:
             for expected, actual in self._screened(blocks):
                 self._test(self._errors(expected, actual))
             return

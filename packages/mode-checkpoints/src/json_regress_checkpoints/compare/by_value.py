@@ -1,0 +1,396 @@
+"""Pairs the layers of two recordings that share no names, by finding each one's values in the other.
+
+    expected                          actual                   paired by
+    layer.0.query     (2, 9, 32)      blocks.0.qkv  (2, 9, 96)     value: [0:32] of axis 2
+    layer.0.key       (2, 9, 32)      blocks.0.qkv                 value: [32:64] of axis 2
+    layer.0.output    (2, 9, 32)      blocks.0.mlp  (9, 2, 32)     value: axes [1, 0, 2]
+    layer.1.output    (2, 9, 32)      blocks.1.mlp  (9, 2, 32)     analogy with block 0
+
+Each tensor is read once, and only samples are compared (see `samples`). A faulty layer is close to nothing,
+and must not drop out of the comparison for that. So what is left over pairs, in this order, by having
+the same name, by analogy with another block, and by its position between two pairs. Every pair is then
+compared in full, so a wrong one gives a finding and never a match.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+from msgspec.structs import replace
+
+from json_regress_checkpoints.compare.partners import is_input, is_output
+from json_regress_checkpoints.compare.samples import CLOSE, distances, layouts, sample
+from json_regress_checkpoints.format.layouts import Partner, values_of
+from json_regress_checkpoints.format.manifest import END_TO_END, Place
+from json_regress_checkpoints.format.reading import Recording
+from json_regress_checkpoints.rules import CheckpointRules
+from json_regress_tensor.api import Array, Names
+from json_regress_tensor.model.files import OpenFiles
+from json_regress_tensor.model.tensors import Shape
+
+_AS_CLOSE = 1.5
+"""An actual layer pairs only with what is no more than this many times as far from it as the nearest."""
+_JUMP = 5
+_ROUNDING = 0.02
+"""A distance that grows `_JUMP` times from one pair to the next, and beyond this, has a fault between."""
+_NUMBER = re.compile(r"\d+")
+
+
+def pair_by_value(
+    expected: Recording, actual: Recording, rules: CheckpointRules | None = None, *, every_gap: bool = False
+) -> dict[Place, Partner]:
+    """Where the values of each expected checkpoint lie in the actual recording, within the same step.
+
+    Args:
+        expected: A run of the reference.
+        actual: A run of the port, on the same input.
+        rules: Their `ignore` and `rename` apply.
+        every_gap: Whether layers pair by position even if the error does not jump after them. A reference
+            that is to follow has no need of that, since any fault there shows at its next pair.
+
+    Returns:
+        A partner for each place that has one.
+    """
+    names = Names(rules or CheckpointRules(schema_version=1, mode="checkpoints"))
+    actual_steps = _steps(actual, names, renames=True)
+    partners = {}
+    for step, layers in _steps(expected, names, renames=False).items():
+        if step in actual_steps:
+            search = _Search(_Step(expected, layers), _Step(actual, actual_steps[step]), names)
+            partners |= {(*step, layer): partner for layer, partner in search.run(every_gap).items()}
+    return partners
+
+
+def _steps(recording: Recording, names: Names, renames: bool) -> dict[tuple[str, int], dict[str, int]]:
+    """The index of each layer that may pair by value, by step."""
+    steps: dict[tuple[str, int], dict[str, int]] = defaultdict(dict)
+    for index, position in enumerate(recording.positions):
+        layer = position.layer
+        is_ignored = names.ignores(layer) or (renames and names.ignores(names.renamed(layer)))
+        if not (is_ignored or is_input(layer) or layer.startswith(END_TO_END)):
+            steps[position.episode_id, position.step][layer] = index
+    return steps
+
+
+class _Step:
+    """The layers of one side in one step, each with a sample of its values as they lie."""
+
+    def __init__(self, recording: Recording, layers: dict[str, int]) -> None:
+        self.recording = recording
+        self.indices = layers
+        self.shapes = {layer: recording.tensors[index].shape for layer, index in layers.items()}
+        self.samples: dict[str, Array] = {}
+
+    def read(self, layer: str) -> Array:
+        with OpenFiles() as files:
+            values = values_of(self.recording.tensors[self.indices[layer]], files)
+        self.samples[layer] = sample(values)
+        return values
+
+    def padding(self, layer: str) -> Array | None:
+        padding = self.recording.padding(self.indices[layer])
+        return None if padding is None else sample(np.broadcast_to(padding, self.shapes[layer]))
+
+    def content(self, layer: str) -> tuple[Shape, bytes]:
+        """The same for layers that hand one tensor on, such as a projection and the dropout after it."""
+        return self.shapes[layer], self.samples[layer].tobytes()
+
+
+class _Candidates:
+    """Every way in which some layers could hold a tensor of one shape, and the sample that each gives."""
+
+    def __init__(self) -> None:
+        self.partners: list[Partner] = []
+        self.samples: list[Array] = []
+
+
+def _distances(
+    wanted: _Step, layers: list[str], source: _Step, within: list[str]
+) -> dict[str, tuple[list[Partner], Array]]:
+    """For each of `layers`, its candidates `within` the other side, and how far it is from each."""
+    by_shape = {wanted.shapes[layer]: _Candidates() for layer in layers}
+    for layer in within:
+        values = source.read(layer)
+        for shape, candidates in by_shape.items():
+            for layout in layouts(values.shape, shape):
+                candidates.partners.append(replace(layout, layers=(layer,)))
+                candidates.samples.append(sample(values, layout))
+    matrices = {shape: np.array(candidates.samples) for shape, candidates in by_shape.items()}
+    found = {}
+    for layer in layers:
+        shape = wanted.shapes[layer]
+        if by_shape[shape].partners:
+            apart = distances(wanted.samples[layer], matrices[shape], wanted.padding(layer))
+            found[layer] = by_shape[shape].partners, apart
+    return found
+
+
+class _Search:
+    """Pairs the layers of one step."""
+
+    def __init__(self, expected: _Step, actual: _Step, names: Names) -> None:
+        self._expected = expected
+        self._actual = actual
+        self._names = names
+        self._pairs: dict[str, Partner] = {}
+        self._distance: dict[str, float] = {}
+        """Of the pairs that were found by value."""
+        self._taken: dict[str, list[Partner]] = defaultdict(list)
+        for layer in expected.shapes:
+            expected.read(layer)
+        self._candidates = _distances(expected, list(expected.shapes), actual, list(actual.shapes))
+
+    def run(self, every_gap: bool) -> dict[str, Partner]:
+        outputs, actual_outputs = self._outputs()
+        self._pair_outputs(outputs, actual_outputs)
+        self._inner = [layer for layer in self._expected.shapes if layer not in outputs]
+        self._pair_closest()
+        self._pair_joined()
+        self._pair_by_name()
+        self._pair_by_analogy()
+        self._pair_by_position(every_gap)
+        self._pair_repeats()
+        return self._pairs
+
+    def _outputs(self) -> tuple[list[str], list[str]]:
+        """What each side returned. If a side does not say, it is what that side recorded last."""
+        expected, actual = (
+            [layer for layer in side.shapes if is_output(layer)] for side in (self._expected, self._actual)
+        )
+        expected = expected or list(self._expected.shapes)[-1:]
+        return expected, actual or list(self._actual.shapes)[-len(expected) :]
+
+    def _pair_outputs(self, outputs: list[str], actual_outputs: list[str]) -> None:
+        """Only with each other, or a port that spoils its result after the last layer would pair around it."""
+        free = list(actual_outputs)
+        for by_value in (True, False):
+            for layer in outputs:
+                if layer in self._pairs:
+                    continue
+                allowed = (
+                    [layer]
+                    if layer in actual_outputs and is_output(layer)
+                    else [name for name in free if name not in outputs or not is_output(name)]
+                )
+                options = [(d, p) for d, p in self._options(layer) if p.layers[0] in allowed and not p.span]
+                if not options:
+                    continue
+                distance, partner = min(options, key=lambda option: option[0])
+                if distance <= CLOSE:
+                    self._pairs[layer], self._distance[layer] = partner, distance
+                elif not by_value:
+                    self._pairs[layer] = partner = replace(options[0][1], by="position")
+                else:
+                    continue
+                free.remove(partner.layers[0])
+
+    def _pair_closest(self) -> None:
+        """The closest first, and only where each side is about the nearest that the other has."""
+        nearest: dict[Shape, Array] = {}
+        for layer, (_, apart) in self._candidates.items():
+            shape = self._expected.shapes[layer]
+            nearest[shape] = np.minimum(nearest.get(shape, apart), apart)
+        options = []
+        for order, layer in enumerate(self._inner):
+            if layer in self._candidates:
+                partners, apart = self._candidates[layer]
+                limit = np.minimum(
+                    _AS_CLOSE * nearest[self._expected.shapes[layer]], min(CLOSE, _AS_CLOSE * apart.min())
+                )
+                for index in np.flatnonzero(apart <= limit).tolist():
+                    # Among equals, such as a module and its last child, a whole layer of the same name is best.
+                    partner = partners[index]
+                    rank = (
+                        float(apart[index]),
+                        partner.span is not None,
+                        partner.layers[0] != layer,
+                        order,
+                        index,
+                    )
+                    options.append((rank, layer, partner))
+        for (distance, *_), layer, partner in sorted(options, key=lambda option: option[0]):
+            if layer not in self._pairs and self._is_free(partner):
+                self._add(layer, partner)
+                self._distance[layer] = distance
+
+    def _pair_joined(self) -> None:
+        """The other way round: an expected layer that is fused, and whose parts the actual side has apart."""
+        lone, parts = self._lone_expected(), self._lone_actual()
+        if not lone or len(parts) < 2:
+            return
+        spans: dict[tuple[str, int], dict[int, tuple[int, str]]] = defaultdict(dict)
+        for part, (partners, apart) in _distances(self._actual, parts, self._expected, lone).items():
+            where = partners[apart.argmin()]
+            is_plain_slice = where.axes is None and len(self._actual.shapes[part]) == len(
+                self._expected.shapes[where.layers[0]]
+            )
+            if apart.min() <= CLOSE and where.span and is_plain_slice:
+                spans[where.layers[0], where.axis].setdefault(where.span[0], (where.span[1], part))
+        for (layer, axis), by_start in spans.items():
+            end, joined = 0, []
+            while end in by_start:
+                end, part = by_start[end]
+                joined.append(part)
+            partner = Partner(tuple(joined), self._expected.shapes[layer], axis, by="value")
+            if joined and self._fits(layer, partner):
+                self._add(layer, partner)
+
+    def _pair_by_name(self) -> None:
+        renamed = {self._names.renamed(layer): layer for layer in self._actual.shapes}
+        for layer in self._lone_expected():
+            if layer in renamed and renamed[layer] not in self._taken:
+                self._add(layer, self._guess(layer, renamed[layer], "name") or Partner((renamed[layer],)))
+
+    def _pair_by_analogy(self) -> None:
+        """If `layer.0.key` is in `blocks.0.qkv`, then `layer.1.key` is in `blocks.1.qkv`, and lies alike."""
+        patterns: dict[str, Counter[Partner]] = defaultdict(Counter)
+        for layer, partner in self._pairs.items():
+            for pattern, number in _patterns(layer):
+                for index in range(len(_NUMBER.findall(partner.layers[0]))):
+                    others = [
+                        dict(enumerate(_patterns(name))).get(index, ("", "")) for name in partner.layers
+                    ]
+                    if all(other_number == number for _, other_number in others):
+                        patterns[pattern][
+                            replace(partner, layers=tuple(other for other, _ in others), by="analogy")
+                        ] += 1
+        for layer in self._lone_expected():
+            votes = Counter[Partner]()
+            for pattern, number in _patterns(layer):
+                for partner, count in patterns[pattern].items():
+                    names = tuple(name.replace("\0", number) for name in partner.layers)
+                    shape = None if partner.shape is None else self._expected.shapes[layer]
+                    votes[replace(partner, layers=names, shape=shape)] += count
+            for partner, _ in votes.most_common():
+                if self._fits(layer, partner) and self._is_free(partner):
+                    self._add(layer, partner)
+                    break
+
+    def _pair_by_position(self, every_gap: bool) -> None:
+        """Layers that both sides have left over between the same two pairs are likely to be one layer."""
+        lone_actual = self._distinct(self._actual, self._lone_actual(), list(self._taken))
+        for gap, after, before, is_suspect in self._gaps():
+            lone = self._distinct(
+                self._expected, gap, [layer for layer in self._pairs if layer in self._distance]
+            )
+            others = [
+                layer
+                for layer in lone_actual
+                if after < self._actual.indices[layer] < before and layer not in self._taken
+            ]
+            fitting = {
+                other: [layer for layer in lone if self._guess(layer, other, "position")] for other in others
+            }
+            others = [other for other in others if fitting[other]]
+            lone = [layer for layer in lone if any(layer in fitting[other] for other in others)]
+            if len(lone) == len(others) and (every_gap or is_suspect):
+                chosen = list(zip(lone, others, strict=True))
+            elif others and is_suspect:
+                # Only the first can be told. What comes after a fault may be close once it is followed.
+                chosen = [(self._likeliest(fitting[others[0]], others[0]), others[0])]
+            else:
+                continue
+            for layer, other in chosen:
+                if partner := self._guess(layer, other, "position"):
+                    self._add(layer, partner)
+
+    def _pair_repeats(self) -> None:
+        """A layer that hands on the values of a paired one, as dropout does, has the same partner."""
+        by_content = {
+            self._expected.content(layer): self._pairs[layer] for layer in self._inner if layer in self._pairs
+        }
+        for layer in self._lone_expected():
+            if partner := by_content.get(self._expected.content(layer)):
+                self._pairs[layer] = partner
+
+    def _gaps(self) -> Iterator[tuple[list[str], float, float, bool]]:
+        """Each run of unpaired layers, the actual indices around it, and whether the error jumps across it."""
+        gap: list[str] = []
+        after, level = -1, 0.0
+        for layer in self._expected.shapes:
+            if layer not in self._pairs:
+                gap.append(layer)
+                continue
+            index, distance = (
+                self._actual.indices[self._pairs[layer].layers[-1]],
+                self._distance.get(layer, 1.0),
+            )
+            if gap:
+                # The last layer of a side that marks no outputs is paired as one, and may be in this gap too.
+                yield gap, after, index + 1, distance > max(_JUMP * level, _ROUNDING)
+            gap, after, level = [], max(after, index), distance
+        if gap:
+            yield gap, after, np.inf, True
+
+    def _likeliest(self, layers: list[str], other: str) -> str:
+        """The layer that still resembles `other`, as a residual sum does, or else the first."""
+        apart = [min(d for d, p in self._options(layer) if p.layers[0] == other) for layer in layers]
+        return layers[int(np.argmin(apart))] if min(apart) < 2 * CLOSE else layers[0]
+
+    def _guess(self, layer: str, other: str, by: Literal["name", "position"]) -> Partner | None:
+        """All of `other` as this layer, in the layout that the other pairs have most."""
+        whole = [
+            layout
+            for layout in layouts(self._actual.shapes[other], self._expected.shapes[layer])
+            if not layout.span
+        ]
+        rank = len(self._actual.shapes[other])
+        usual = (
+            Counter(p.axes for p in self._pairs.values() if len(self._actual.shapes[p.layers[0]]) == rank)
+            if len(whole) > 1
+            else Counter()
+        )
+        best = max(whole, key=lambda layout: usual[layout.axes], default=None)
+        return best and replace(best, layers=(other,), by=by)
+
+    def _options(self, layer: str) -> Iterator[tuple[float, Partner]]:
+        if layer in self._candidates:
+            partners, apart = self._candidates[layer]
+            yield from zip(apart.tolist(), partners, strict=True)
+
+    def _lone_expected(self) -> list[str]:
+        return [layer for layer in self._inner if layer not in self._pairs]
+
+    def _lone_actual(self) -> list[str]:
+        return [layer for layer in self._actual.shapes if layer not in self._taken and not is_output(layer)]
+
+    @staticmethod
+    def _distinct(side: _Step, layers: list[str], paired: list[str]) -> list[str]:
+        """The layers that do not merely hand on the values of an earlier or a paired one."""
+        seen = set(map(side.content, paired))
+        distinct = []
+        for layer in layers:
+            if side.content(layer) not in seen:
+                seen.add(side.content(layer))
+                distinct.append(layer)
+        return distinct
+
+    def _fits(self, layer: str, partner: Partner) -> bool:
+        if not all(name in self._actual.shapes for name in partner.layers):
+            return False
+        shapes = [self._actual.shapes[name] for name in partner.layers]
+        return partner.fits(shapes) and (
+            partner.shape is not None or shapes == [self._expected.shapes[layer]]
+        )
+
+    def _is_free(self, partner: Partner) -> bool:
+        """Whether no other inner layer has been paired with any of these values."""
+        for other in (taken for layer in partner.layers for taken in self._taken.get(layer, ())):
+            if not (partner.span and other.span and partner.axis == other.axis):
+                return False
+            if partner.span[0] < other.span[1] and other.span[0] < partner.span[1]:
+                return False
+        return True
+
+    def _add(self, layer: str, partner: Partner) -> None:
+        self._pairs[layer] = partner
+        for name in partner.layers:
+            self._taken[name].append(partner)
+
+
+def _patterns(name: str) -> Iterator[tuple[str, str]]:
+    """For each number in a name, the name with a NUL in its place, and the number."""
+    for number in _NUMBER.finditer(name):
+        yield f"{name[: number.start()]}\0{name[number.end() :]}", number[0]

@@ -1,0 +1,202 @@
+"""Finds a layer in another recording by its name, where the two spell it differently.
+
+    expected               actual
+    h.0.mlp                _orig_mod.h.0.mlp         a wrapper, as `torch.compile` and PEFT add
+    h.0.mlp                model.h.0.mlp             a module that wraps the whole model, as for an export
+    h.0.attn:0             h.0.attn                  one side returns a tuple
+    (output):logits        (output):linear_14        an ONNX graph has its own names for outputs
+
+Layers are asked for one at a time, in execution order, so that a reference can follow while it runs.
+"""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from json_regress_checkpoints.compare.samples import CLOSE, distances, sample
+from json_regress_checkpoints.format.layouts import Partner, laid_out, values_of
+from json_regress_checkpoints.format.manifest import INPUT, OUTPUT, Place
+from json_regress_checkpoints.format.reading import Recording
+from json_regress_checkpoints.rules import CheckpointRules
+from json_regress_tensor.api import Array, Names, Tensor, as_array
+from json_regress_tensor.model.files import OpenFiles
+
+_WRAPPERS = re.compile(
+    r"^(?:module\.|_orig_mod\.)*base_model\.model\.|(?<![^.])_(?:orig_mod|(?:fsdp|checkpoint)_wrapped_module)\."
+)
+
+
+class Found(NamedTuple):
+    partner: Partner | None
+    """None if the name and the layout are the same on both sides."""
+    tensor: Tensor
+    """In the expected layout."""
+    indices: tuple[int, ...]
+    """The actual checkpoints that it is made from."""
+
+
+def is_output(layer: str) -> bool:
+    """Whether this is something that the model itself returned."""
+    return layer.startswith(OUTPUT) and not is_input(layer)
+
+
+def is_input(layer: str) -> bool:
+    return layer.endswith(INPUT)
+
+
+def is_from_onnx(recording: Recording) -> bool:
+    """Whether its names are those of a graph's scopes, which do not tell a module's outputs apart."""
+    return str(recording.metadata["backend"]).startswith("onnxruntime")
+
+
+class Partners:
+    """The layers of the actual recording, to be looked up by their places in the expected one.
+
+    Args:
+        actual: The recording to look in.
+        rules: Their `rename` and `ignore` apply.
+        known: Pairs that were found already, such as by value. Then only a module's input is found by name.
+        taken: The indices of actual checkpoints that have their partners already.
+
+    Example:
+        found = Partners(port).find(("main", 0, "h.0.attn:0"), own_values)
+    """
+
+    def __init__(
+        self,
+        actual: Recording,
+        rules: CheckpointRules | None = None,
+        known: dict[Place, Partner] | None = None,
+        taken: Iterable[int] = (),
+    ) -> None:
+        self._actual = actual
+        self._known = known
+        self._names = Names(rules or CheckpointRules(schema_version=1, mode="checkpoints"))
+        self._as_written: dict[Place, int] = {}
+        self._by_name: dict[Place, int] = {}
+        self._by_call: dict[Place, list[int]] = defaultdict(list)
+        self._taken = set(taken)
+        self._asked_calls: set[Place] = set()
+        for index, position in enumerate(actual.positions):
+            step = position.episode_id, position.step
+            for written in (position.layer, *position.feeds):
+                renamed = self._names.renamed(written)
+                if self._names.ignores(written) or self._names.ignores(renamed):
+                    continue
+                layer = _WRAPPERS.sub("", renamed)
+                self._as_written[*step, written] = index
+                # A wrapper ends after the module inside it, and it is the wrapper's result that is used.
+                self._by_name[*step, layer] = index
+                if not is_input(layer):
+                    self._by_call[*step, _call(layer)].append(index)
+        self._prefixes = _shared_prefixes({layer for _, _, layer in self._by_call} - {OUTPUT})
+
+    def find(self, place: Place, own: object) -> Found | None:
+        """The actual values for an expected layer, whose `own` values decide among a module's outputs."""
+        episode, step, layer = place
+        if self._known is not None and not is_input(layer):
+            return self.at(place, self._known[place]) if place in self._known else None
+        named = self._named(place)
+        if named is None:
+            return None
+        call = episode, step, _call(named[2])
+        is_first_leaf = call not in self._asked_calls
+        if not is_input(layer):
+            self._asked_calls.add(call)
+        if named in self._by_name and not is_from_onnx(self._actual):
+            return self._take(self._by_name[named], layer)
+        return None if is_input(layer) else self._among_outputs(named, layer, own, is_first_leaf)
+
+    def find_by_name(self, place: Place) -> Found | None:
+        """As `find`, but seeing only through wrappers."""
+        named = self._named(place)
+        return self._take(self._by_name[named], place[2]) if named in self._by_name else None
+
+    def at(self, place: Place, partner: Partner | None) -> Found | None:
+        """The values that a partner describes, or that have the very same name. None if there are none."""
+        episode, step, layer = place
+        partner = partner or Partner((layer,))
+        indices = [self._as_written.get((episode, step, name), -1) for name in partner.layers]
+        if -1 in indices:
+            return None
+        tensors = [self._actual.tensors[index] for index in indices]
+        if not partner.fits([tensor.shape for tensor in tensors]):
+            return None
+        is_plain = partner == Partner((layer,))
+        return Found(None if is_plain else partner, laid_out(tensors, partner), tuple(indices))
+
+    def _named(self, place: Place) -> Place | None:
+        """The place as the actual side would spell it, if it has that module at all."""
+        episode, step, layer = place
+        if self._names.ignores(layer):
+            return None
+        layer = _WRAPPERS.sub("", layer)
+        for prefix in [""] if layer.startswith(OUTPUT) else self._prefixes:
+            named = episode, step, prefix + layer
+            if named in self._by_name or (episode, step, _call(named[2])) in self._by_call:
+                if not layer.startswith(OUTPUT) and not is_input(layer):
+                    self._prefixes = [prefix]  # The first module that is found settles it.
+                return named
+        return None
+
+    def _among_outputs(self, named: Place, layer: str, own: object, is_first_leaf: bool) -> Found | None:
+        """The output of the same call that is close to `own`, or else the one that stands where it does."""
+        episode, step, name = named
+        tensors, positions = self._actual.tensors, self._actual.positions
+        shape = own.shape if isinstance(own, Tensor) else tuple(np.shape(own))  # type: ignore[call-overload]
+        free = [index for index in self._by_call[episode, step, _call(name)] if index not in self._taken]
+        same_shape = [index for index in free if tensors[index].shape == shape]
+        # An exporter merges a module's last reshape with the next one, which leaves the values in order.
+        candidates = same_shape + [
+            index for index in free if tensors[index].size == np.prod(shape) and index not in same_shape
+        ]
+
+        exact = self._by_name.get(named)
+        likely = None
+        if exact in same_shape or (exact is not None and is_output(layer)):
+            likely = exact
+        elif same_shape and is_output(layer):
+            likely = same_shape[0]
+        elif is_first_leaf:
+            likely = next((i for i in same_shape if ":" not in name or ":" not in positions[i].layer), None)
+
+        # An output that has the same name is that output, even if the port has swapped it with another.
+        if candidates and candidates != [likely] and not (is_output(layer) and exact is not None):
+            closest = self._closest(own, candidates)
+            likely = likely if closest is None else closest
+        if likely is None:
+            return None
+        is_reshaped = likely in candidates and likely not in same_shape and not is_output(layer)
+        return self._take(likely, layer, shape if is_reshaped else None)
+
+    def _closest(self, own: object, candidates: list[int]) -> int | None:
+        with OpenFiles() as files:
+            values: Array = values_of(own, files) if isinstance(own, Tensor) else as_array(own)
+            if not values.size:
+                return None
+            others = [sample(values_of(self._actual.tensors[index], files)) for index in candidates]
+        apart = distances(sample(values), np.array(others))
+        return candidates[apart.argmin()] if apart.min() <= CLOSE else None
+
+    def _take(self, index: int, layer: str, shape: tuple[int, ...] | None = None) -> Found:
+        if not is_input(layer):
+            self._taken.add(index)
+        partner = Partner((self._actual.positions[index].layer,), shape)
+        tensor = laid_out([self._actual.tensors[index]], partner)
+        return Found(None if partner == Partner((layer,)) else partner, tensor, (index,))
+
+
+def _call(layer: str) -> str:
+    """The call of a module that returned this layer: `attn#2` for `attn#2:0`."""
+    return layer.partition(":")[0]
+
+
+def _shared_prefixes(calls: set[str]) -> list[str]:
+    """What all the names start with, by whole words: `["", "model."]` for `model.a` and `model.b`."""
+    columns = zip(*(call.split(".")[:-1] for call in calls if "." in call), strict=False)
+    words = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+    return ["".join(f"{word}." for word in words[:count]) for count in range(len(words) + 1)]

@@ -62,12 +62,13 @@ def test_the_table_is_of_the_first_step_to_differ_and_shows_a_jump_far_from_the_
         "h.0 0 0 1e-07",
         "h.1 2e-07 2e-07 1e-07 ##### first to differ",
         *(f"h.{index} 3e-07 3e-07 1e-07 ##### differs" for index in range(2, 6)),
-        "...",
+        "... 13 more",
         "h.19 3e-07 3e-07 1e-07 ##### differs",
         "h.20 0.006 0.006 1e-07 ############## differs, jumps 20,000x",
         "h.21 0.006 0.006 1e-07 ############## differs",
-        "...",
+        "... 7 more",
         "h.29 0.006 0.006 1e-07 ############## differs",
+        "10 of 30 layers are shown: --html or --report has the rest",
     ]
 
 

@@ -1,0 +1,154 @@
+"""Records the inner values of an ONNX graph, under the names of the PyTorch modules that they came from."""
+
+import warnings
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from google.protobuf.message import DecodeError
+
+from json_regress.outputs import check_new
+from json_regress.values import is_array
+from json_regress_checkpoints.digests import digest
+from json_regress_checkpoints.format.manifest import OUTPUT
+from json_regress_checkpoints.onnx.running import run_in_stretches
+from json_regress_checkpoints.onnx.scopes import ModuleCall, module_calls
+from json_regress_checkpoints.recorder import Recorder
+from json_regress_tensor.api import Array, as_array
+
+__all__ = ["record"]
+
+
+def record(
+    model: str | Path,
+    path: str | Path,
+    inputs: Mapping[str, object] | Sequence[object],
+    *,
+    providers: Sequence[Any] = ("CPUExecutionProvider",),
+    **metadata: object,
+) -> None:
+    """Run an ONNX file once under ONNX Runtime, and record what each module of the exported model gave.
+
+    The graph's outputs are recorded as `(output):NAME`, or as `(output)` if there is only one.
+
+    Args:
+        model: A file from either of torch's exporters.
+        path: The new `.safetensors` file.
+        inputs: Arrays or tensors, by name or in the graph's order. Those that the graph does not take,
+            such as `use_cache=False`, are passed over.
+        providers: ONNX Runtime's execution providers.
+        **metadata: Fields to add to those that are worked out here, or to replace them.
+
+    Example:
+        record("model.onnx", "port.safetensors", {"input_ids": ids, "attention_mask": mask})
+    """
+    check_new(path)
+    file = Path(model).absolute()
+    try:
+        loaded = onnx.load(file, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise ValueError(f"{model} is not an ONNX file: {error}") from None
+    graph = loaded.graph
+    if not graph.node:
+        raise ValueError(f"{model} is not an ONNX file, or its graph has no nodes")
+    given = _arrays(inputs)
+    feed = _feed(graph, given, is_by_name=isinstance(inputs, Mapping))
+    calls = deque(module_calls(graph))
+    if not calls:
+        warnings.warn(f"no node of {model} names its module, so only the outputs are recorded", stacklevel=2)
+    wanted = {value: call.last_node for call in calls for value in call.values}
+    wanted |= {output.name: len(graph.node) for output in graph.output}
+    if "weights_sha256" not in metadata:
+        metadata["weights_sha256"] = _files_digest(file, graph)
+    names = [provider if isinstance(provider, str) else provider[0] for provider in providers]
+    described = {
+        "model_id": file.stem,
+        "input_sha256": digest(*given.values()),
+        "backend": f"onnxruntime-{onnxruntime.__version__}-{'+'.join(names)}",
+        "dtype": _dtype(graph),
+    }
+    with Recorder(path, **{**described, **metadata}) as recorder:
+        for nodes_run, values in run_in_stretches(loaded, file.parent, feed, wanted, providers):
+            while calls and calls[0].last_node < nodes_run:
+                _add_call(recorder, calls.popleft(), values)
+        constants = {tensor.name: tensor for tensor in graph.initializer}
+        for name in dict.fromkeys(output.name for output in graph.output):
+            returned = (
+                values[name]
+                if name in values
+                else onnx.numpy_helper.to_array(constants[name], str(file.parent))
+            )
+            layer = OUTPUT if len(graph.output) == 1 else f"{OUTPUT}:{name}"
+            if isinstance(returned, list):
+                for index, item in enumerate(returned):
+                    recorder.add(f"{layer}:{index}", item)
+            else:
+                recorder.add(layer, returned)
+
+
+def _add_call(recorder: Recorder, call: ModuleCall, values: Mapping[str, Any]) -> None:
+    """The last value is the module's output. The others may be the rest of a tuple, and are `name:~1` on."""
+    # Whole numbers that leave a module are mostly shapes, which the exporter shares between modules.
+    arrays = [
+        values[name] for name in call.values if is_array(values[name]) and values[name].dtype.kind == "f"
+    ]
+    for back, array in enumerate(reversed(arrays)):
+        recorder.add(f"{call.layer}:~{back}" if back else call.layer, array)
+
+
+def _arrays(inputs: object) -> dict[str, Array]:
+    if isinstance(inputs, Mapping):
+        named = dict(inputs)
+    else:
+        named = {
+            str(index): value
+            for index, value in enumerate(inputs if isinstance(inputs, tuple | list) else [inputs])
+        }
+    return {name: as_array(value) for name, value in named.items() if is_array(value)}
+
+
+def _feed(graph: onnx.GraphProto, given: dict[str, Array], is_by_name: bool) -> dict[str, Array]:
+    """The inputs under the graph's names, and in its dtypes."""
+    weights = {tensor.name for tensor in graph.initializer}
+    declared = {value.name: value.type.tensor_type for value in graph.input if value.name not in weights}
+    # Without `input_names`, the older exporter makes up names such as `input.1`.
+    if (not is_by_name or declared.keys().isdisjoint(given)) and len(given) == len(declared):
+        given = dict(zip(declared, given.values(), strict=True))
+    if declared.keys() - given.keys():
+        got = ", ".join(given) if is_by_name else f"{len(given)} arrays"
+        raise ValueError(f"the graph takes {', '.join(declared)}, but was given {got or 'no array'}")
+    feed = {}
+    for name, kind in declared.items():
+        shape = [length.dim_value or length.dim_param or "?" for length in kind.shape.dim]
+        lengths = zip(shape, given[name].shape, strict=False)
+        fits = len(shape) == given[name].ndim and all(
+            isinstance(fixed, str) or fixed == length for fixed, length in lengths
+        )
+        if kind.HasField("shape") and not fits:
+            raise ValueError(
+                f"the graph takes {name} of shape {shape}, but was given {list(given[name].shape)}"
+            )
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+        feed[name] = np.asarray(given[name], dtype, order="C")
+    return feed
+
+
+def _dtype(graph: onnx.GraphProto) -> str:
+    """That of the largest weight."""
+    largest = max(graph.initializer, key=lambda tensor: np.prod(tensor.dims), default=None)
+    return "none" if largest is None else str(onnx.helper.tensor_dtype_to_np_dtype(largest.data_type))
+
+
+def _files_digest(file: Path, graph: onnx.GraphProto) -> str:
+    """Of the file, and of those that hold its weights."""
+    locations = {
+        entry.value
+        for tensor in graph.initializer
+        for entry in tensor.external_data
+        if entry.key == "location"
+    }
+    return digest(*(np.memmap(each, np.uint8, "r") for each in (file, *map(file.parent.joinpath, locations))))

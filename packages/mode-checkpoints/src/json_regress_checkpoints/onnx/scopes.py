@@ -1,0 +1,151 @@
+"""Names the values of an ONNX graph after the PyTorch modules that they came from.
+
+Both of torch's exporters say which modules each node was traced in. A module's output is then the last
+value that leaves its nodes:
+
+    node       modules                  its value is used by    and so is recorded as
+    MatMul     mlp, mlp.fc              Add
+    Add        mlp, mlp.fc              Gelu                    mlp.fc
+    Gelu       mlp, mlp.act             the graph's output      mlp.act, and mlp
+
+A module's nodes lie together in the graph, so a second run of them is its second call, `mlp#2`.
+"""
+
+import ast
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx
+
+_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+_REPEAT = re.compile(r"_\d+$")
+
+_Scopes = tuple[str, ...]
+"""The full names of the modules that a node lies in, outermost first."""
+
+
+class ModuleCall(NamedTuple):
+    layer: str
+    values: list[str]
+    """Those that leave it, in the order of the graph."""
+    last_node: int
+
+
+class _OpenCall:
+    def __init__(self, module: str) -> None:
+        self.module = module
+        self.nodes: list[int] = []
+        self.weights: list[tuple[str, ...]] = []
+        self.is_doubtful = False
+
+
+def module_calls(graph: onnx.GraphProto) -> list[ModuleCall]:
+    """Each call of a module that gives out a value, in the order in which the calls end."""
+    scopes = _scopes_of_nodes(graph)
+    users = defaultdict(list)
+    for index, node in enumerate(graph.node):
+        for value in inputs_of(node):
+            users[value].append(index)
+    returned = {output.name for output in graph.output}
+    counts: Counter[str] = Counter()
+    calls = []
+    for call in _calls(graph, scopes):
+        counts[call.module] += 1
+        inside = set(call.nodes)
+        values = [
+            value
+            for index in call.nodes
+            for value in graph.node[index].output
+            # A node that an optimizer made may belong to this module as well as to the next.
+            if value in returned
+            or any(user not in inside and scopes[user] is not None for user in users[value])
+        ]
+        if values and not call.is_doubtful:
+            layer = call.module if counts[call.module] == 1 else f"{call.module}#{counts[call.module]}"
+            calls.append(ModuleCall(layer, values, call.nodes[-1]))
+    return calls
+
+
+def inputs_of(node: onnx.NodeProto) -> Iterator[str]:
+    """Including those that a branch or a loop takes from the graph around it."""
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            for inner in body.node:
+                yield from inputs_of(inner)
+            yield from (output.name for output in body.output)
+
+
+def _calls(graph: onnx.GraphProto, scopes: list[_Scopes | None]) -> Iterator[_OpenCall]:
+    weights = {
+        tensor.name for tensor in graph.initializer if tensor.dims and tensor.data_type != tensor.INT64
+    }
+    stack: list[_OpenCall] = []
+    for index, (node, modules) in enumerate(zip(graph.node, scopes, strict=True)):
+        if modules is None:
+            continue
+        depth = 0
+        while depth < min(len(stack), len(modules)) and stack[depth].module == modules[depth]:
+            depth += 1
+        used = [name for name in node.input if name in weights]
+        use = (*modules[-1:], node.op_type, *used) if used else None
+        if stack and depth == len(stack) == len(modules) and use in stack[-1].weights[:1]:
+            depth -= 1  # It starts over with its first weight, so it is called twice in a row.
+        while len(stack) > depth:
+            yield stack.pop()
+        for call in stack[: len(modules) - 1]:
+            # Either this module is called again, or only its first child is. A wrong name is worse than none.
+            call.is_doubtful |= use in call.weights[:1]
+        stack += map(_OpenCall, modules[depth:])
+        for call in stack:
+            call.nodes.append(index)
+            if use and not call.weights:
+                call.weights.append(use)
+        if stack and _has_absorbed_batch_norm(node):
+            stack[-1].is_doubtful = True
+    yield from reversed(stack)
+
+
+def _has_absorbed_batch_norm(node: onnx.NodeProto) -> bool:
+    """The older exporter folds a batch norm into new weights, and leaves the node in the convolution's scope."""
+    return node.op_type == "Conv" and node.name.startswith("/") and node.input[1].startswith("onnx::Conv")
+
+
+def _scopes_of_nodes(graph: onnx.GraphProto) -> list[_Scopes | None]:
+    """None for a node that does not say, and for a constant, which an exporter may put anywhere."""
+    with_weights = {tensor.name.rpartition(".")[0] for tensor in graph.initializer}
+    seen: set[str] = set()
+    scopes: list[_Scopes | None] = []
+    for node in graph.node:
+        stated = next((entry.value for entry in node.metadata_props if entry.key == _SCOPES_KEY), None)
+        if node.op_type == "Constant":
+            scopes.append(None)
+        elif stated is not None:
+            # The list starts with the model itself, and ends with the name of the operation.
+            scopes.append(tuple(ast.literal_eval(stated)[1:-1]))
+        elif node.name.startswith("/"):
+            scopes.append(_scopes_in_name(node.name, seen, with_weights))
+        else:
+            scopes.append(None)
+    return scopes
+
+
+def _scopes_in_name(name: str, seen: set[str], with_weights: set[str]) -> _Scopes:
+    """From the older exporter's `/block/layers/layers.0/act_1/Relu`: block, block.layers, block.layers.0, ...
+
+    A numbered child repeats its parent's name. `act_1` is the second call of `act` if there was a first,
+    and otherwise a module of that name, as GPT-2's `ln_1` is.
+    """
+    modules: list[str] = []
+    previous = ""
+    for part in name.split("/")[1:-1]:
+        own = part.removeprefix(f"{previous}.") if previous else part
+        module = f"{modules[-1]}.{own}" if modules else own
+        if module not in with_weights and _REPEAT.sub("", module) in seen:
+            module = _REPEAT.sub("", module)
+        seen.add(module)
+        modules.append(module)
+        previous = part
+    return tuple(modules)

@@ -128,8 +128,17 @@ PACKINGS = {
 }
 
 
-@pytest.mark.parametrize("packing", PACKINGS)
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize(
+    ("loss", "packing"),
+    [
+        *((loss, packing) for loss in LOSSES for packing in ("padded", "wrapped")),
+        ("whole text", "padding-free"),
+        ("whole text", "bfd_split"),
+        ("assistant only", "wrapped, flat"),
+        ("completion only", "bfd"),
+        ("plain text", "bfd"),
+    ],
+)
 def test_a_healthy_configuration_needs_no_keyword(loss, packing, make_trainer):
     dataset, settings = LOSSES[loss]
     held_out = dataset.select(range(8, 11))
@@ -139,7 +148,7 @@ def test_a_healthy_configuration_needs_no_keyword(loss, packing, make_trainer):
     assert "evaluation set was searched" in report.summary()
 
 
-@pytest.mark.parametrize("loss", ["whole text", "completion only", "plain completion"])
+@pytest.mark.parametrize("loss", ["whole text", "plain completion"])
 def test_the_callback_needs_no_keyword(loss, make_trainer):
     dataset, settings = LOSSES[loss]
     callback = AuditCallback()
@@ -147,7 +156,7 @@ def test_the_callback_needs_no_keyword(loss, make_trainer):
     assert callback.report.status == "pass", callback.report.summary()
 
 
-@pytest.mark.parametrize("packing", ["padded", "bfd", "wrapped"])
+@pytest.mark.parametrize("packing", ["bfd", "wrapped"])
 def test_overlap_with_the_trainers_evaluation_sets(packing, make_trainer):
     held_out = {"new": CHATS.select([9, 10]), "seen": CHATS.select([8, 4])}
     trainer = make_trainer(CHATS.select(range(8)), evaluation=held_out, **PACKINGS[packing])

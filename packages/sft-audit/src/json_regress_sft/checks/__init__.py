@@ -7,6 +7,7 @@ from json_regress.plugin import Failure
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks import (
     answers,
+    cuts,
     dataset,
     masks,
     provenance,
@@ -31,6 +32,7 @@ _MODULES = (
     answers,
     turns,
     stopping,
+    cuts,
     structure,
     text,
     repeats,

@@ -1,15 +1,11 @@
 """Checks that the model learns to stop, and learns it where an answer really ends."""
 
-import math
-from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
-from json_regress.terminal import counted
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks.base import EOS, TERMINATORS, Check, Code, Found, Overview, Place
+from json_regress_sft.checks.base import EOS, Check, Code, Found, Overview, Place
 from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs, changes
@@ -75,7 +71,7 @@ def _trains_eos(batch: Batch, plan: Plan) -> Bools:
     return trains
 
 
-def _last_answers(batch: Batch) -> tuple[Ints, Ints]:
+def last_answers(batch: Batch) -> tuple[Ints, Ints]:
     """The indices of the trained answers that end their source with a terminator, and of those sources."""
     chats = batch.conversations
     if chats is None or batch.turns is None:
@@ -96,7 +92,7 @@ class StopTokens(Check):
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
         if plan.trainer.stop_ids is None or batch.turns is None:
             return
-        tokens, (chosen, sources) = batch.tokens, _last_answers(batch)
+        tokens, (chosen, sources) = batch.tokens, last_answers(batch)
         terminators = batch.turns.answers.stops[chosen]
         # A trained EOS after the terminator stops the model as well.
         limits = np.minimum(batch.sources.ends[sources] + 1, tokens.ends[batch.sources.rows[sources]])
@@ -109,100 +105,3 @@ class StopTokens(Check):
         stops = ", ".join(place.quote([id]) for id in sorted(place.plan.trainer.stop_ids or ()))
         terminator = place.text(place.position, place.position + 1)
         return f"the answer ends in {terminator}, and generation stops only at {stops}"
-
-
-class _Longest(NamedTuple):
-    """The longest conversations so far, each measured up to its last terminator."""
-
-    length: int
-    terminators: tuple[tuple[int, Hits], ...]
-    """Theirs, by batch, each with the number of samples before it."""
-    prompt_lengths: frozenset[int]
-    """A few of theirs."""
-    shorter: Counter[int]
-    """How many conversations have each of the lengths just below."""
-
-
-_VARIED = 3
-"""So many different prompt lengths show that the answers were made to fit."""
-_CHANCE = 1e-4
-_NEIGHBOURS = 4
-_STANDS_OUT = 3
-
-
-class CutAnswers(Check):
-    """One row cannot show that its answer was cut: a healthy answer may end in any token. The lengths can.
-
-        length          57  58  59  60
-        healthy          4   2   0   1       the counts thin out toward the longest
-        cut at 60        4   2   0  31       everything that was longer piles up at the limit
-
-    Data of a fixed format piles up too, but there the prompts have one length as well.
-    """
-
-    needs = TERMINATORS
-    ANSWER_CUT_AND_ENDED = Code(
-        "warning",
-        "the answer was cut at a length limit and given a terminator, so it teaches stopping early",
-        fix="raise max_length or drop such samples, and add no terminator after truncating",
-    )
-
-    def gather(self, batch: Batch, plan: Plan) -> _Longest | None:
-        chosen, sources = _last_answers(batch)
-        if not len(chosen) or batch.turns is None:
-            return None
-        answers, starts = batch.turns.answers, batch.sources.starts[sources]
-        lengths = answers.stops[chosen] + 1 - starts
-        length = int(lengths.max())
-        longest = lengths == length
-        prompts = np.unique((answers.bodies[chosen] - starts)[longest])[:_VARIED]
-        shorter = Counter(lengths[~longest & (lengths >= length - _reach(length))].tolist())
-        hits = Hits.at(batch.tokens, answers.stops[chosen[longest]])
-        return _Longest(length, ((0, hits),), frozenset(prompts.tolist()), shorter)
-
-    def merge(self, earlier: _Longest | None, later: _Longest, samples_before: int) -> _Longest:
-        moved = tuple((first + samples_before, hits) for first, hits in later.terminators)
-        later = later._replace(terminators=moved)
-        if earlier is None:
-            return later
-        shorter = earlier.shorter + later.shorter
-        if earlier.length == later.length:
-            prompts = frozenset(sorted(earlier.prompt_lengths | later.prompt_lengths)[:_VARIED])
-            return _Longest(later.length, earlier.terminators + moved, prompts, shorter)
-        passed, longest = sorted((earlier, later), key=lambda each: each.length)
-        shorter[passed.length] += sum(hits.total for _, hits in passed.terminators)
-        least = longest.length - _reach(longest.length)
-        return longest._replace(shorter=Counter({size: n for size, n in shorter.items() if size >= least}))
-
-    def in_dataset(self, dataset: Overview) -> Found:
-        longest: _Longest | None = dataset.gathered.get(self.name)
-        if longest is None or len(longest.prompt_lengths) < _VARIED:
-            return
-        hits = Hits.join(longest.terminators)
-        neighbour = max(longest.shorter[longest.length - step] for step in range(1, _NEIGHBOURS + 1))
-        if hits.total >= _STANDS_OUT * neighbour and _is_unlikely(hits.total, longest):
-            yield self.ANSWER_CUT_AND_ENDED, hits
-
-    def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
-        longest: _Longest = dataset.gathered[self.name]
-        count = counted(sum(hits.total for _, hits in longest.terminators), "conversation")
-        return f"{code.message}: {count} end at exactly {longest.length:,} tokens, and none is longer"
-
-    def detail(self, code: Code, place: Place) -> str | None:
-        last = place.text(max(place.position - 6, 0), place.position)
-        return f"after {last} the answer should go on, but a terminator is trained"
-
-
-def _reach(length: int) -> int:
-    """How many lengths below the longest are compared with it."""
-    return max(8, length // 8)
-
-
-def _is_unlikely(count: int, longest: _Longest) -> bool:
-    """Whether chance would rarely put so many at one length, if the lengths near it were equally likely."""
-    total, share = count + longest.shorter.total(), 1 / (_reach(longest.length) + 1)
-    if count <= total * share:
-        return False
-    # The binomial probability of exactly this count, which so far out is most of the tail.
-    ways = math.lgamma(total + 1) - math.lgamma(count + 1) - math.lgamma(total - count + 1)
-    return ways + count * math.log(share) + (total - count) * math.log1p(-share) < math.log(_CHANCE)

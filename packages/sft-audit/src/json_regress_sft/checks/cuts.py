@@ -1,0 +1,200 @@
+"""Finding answers that were cut at a length limit, and then given a terminator.
+
+One row cannot show this, since a healthy answer may end in any token. The whole dataset can:
+
+    length          57  58  59  60
+    healthy          4   2   0   1       the counts thin out toward the longest
+    cut at 60        4   2   0  31       everything that was longer piles up at the limit
+
+The limit may be on the conversation or on the answer, so both lengths are tried. Two things are weighed
+against chance: the size of the pile, and how much more often its answers stop mid-sentence than the
+others do. Data of a fixed format piles up too, but its prompts have one length, and its answers all end
+in the same way.
+"""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from json_regress_sft.batch import Batch
+from json_regress_sft.checks.base import TERMINATORS, Check, Code, Found, Overview, Place
+from json_regress_sft.checks.hits import Hits
+from json_regress_sft.checks.stopping import last_answers
+from json_regress_sft.plan import Plan
+from json_regress_sft.runs import Ints
+
+_CHANCE = 1e-4
+"""Evidence that chance gives more often than this is no finding."""
+_VARIED = 3
+"""So many different prompt lengths, or last tokens, show that the answers were made to fit."""
+_NEIGHBOURS = 4
+_STANDS_OUT = 2
+"""The pile is at least so many times as high as each of its neighbours."""
+_SAMPLED = 200
+_SHORTEST_ANSWER_LIMIT = 16
+_GOES_ON = ",;:-([{=+/"
+"""No sentence ends in one of these."""
+
+
+class _Pile(NamedTuple):
+    """The longest answers or conversations so far."""
+
+    length: int
+    terminators: tuple[tuple[int, Hits], ...]
+    """Theirs, by batch, each with the number of samples before it."""
+    endings: list[int]
+    """The last ids of the first of their answers."""
+    prompt_lengths: frozenset[int]
+    """The few least of theirs."""
+    shorter: Counter[int]
+    """How many have each of the lengths just below."""
+    sample: list[tuple[int, int]]
+    """The length and last id of the dataset's first answers, of any length."""
+
+    @property
+    def size(self) -> int:
+        return sum(hits.total for _, hits in self.terminators)
+
+
+class _Piles(NamedTuple):
+    conversations: _Pile
+    answers: _Pile
+
+    @property
+    def is_of_answers(self) -> bool:
+        """Whether a limit is more likely on the answers. The higher pile is the one to look at."""
+        return self.answers.size > self.conversations.size
+
+
+class CutAnswers(Check):
+    needs = TERMINATORS
+    ANSWER_CUT_AND_ENDED = Code(
+        "warning",
+        "the answer was cut at a length limit and given a terminator, so it teaches stopping early",
+        fix="raise the limit or drop such samples, and add no terminator after truncating",
+    )
+
+    def gather(self, batch: Batch, plan: Plan) -> _Piles | None:
+        chosen, sources = last_answers(batch)
+        if not len(chosen) or batch.turns is None:
+            return None
+        bodies, stops = batch.turns.answers.bodies[chosen], batch.turns.answers.stops[chosen]
+        starts = batch.sources.starts[sources]
+        prompts = bodies - starts
+        return _Piles(
+            _pile(batch, stops + 1 - starts, stops, prompts), _pile(batch, stops - bodies, stops, prompts)
+        )
+
+    def merge(self, earlier: _Piles | None, later: _Piles, samples_before: int) -> _Piles:
+        moved = [_moved(pile, samples_before) for pile in later]
+        return _Piles(*(moved if earlier is None else map(_merged, earlier, moved)))
+
+    def in_dataset(self, dataset: Overview) -> Found:
+        piles: _Piles | None = dataset.gathered.get(self.name)
+        if piles is None:
+            return
+        if piles.is_of_answers:
+            pile = piles.answers
+            is_varied = pile.length >= _SHORTEST_ANSWER_LIMIT and len(set(pile.endings)) >= _VARIED
+        else:
+            pile = piles.conversations
+            is_varied = len(pile.prompt_lengths) >= _VARIED
+        if not is_varied:
+            return
+        of_pile, of_endings = _chances(pile, dataset)
+        # Healthy answers may well share one length, so for them the endings must speak as well.
+        if of_pile * of_endings < _CHANCE and (not piles.is_of_answers or of_endings < math.sqrt(_CHANCE)):
+            yield self.ANSWER_CUT_AND_ENDED, Hits.join(pile.terminators)
+
+    def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
+        piles: _Piles = dataset.gathered[self.name]
+        if piles.is_of_answers:
+            return f"{code.message}: {piles.answers.size:,} answers pile up at the greatest length"
+        size, length = piles.conversations.size, piles.conversations.length
+        return f"{code.message}: {size:,} conversations end at exactly {length:,} tokens, and none is longer"
+
+    def detail(self, code: Code, place: Place) -> str | None:
+        last = place.text(max(place.position - 6, 0), place.position)
+        return f"after {last} the answer should go on, but a terminator is trained"
+
+
+def _reach(length: int) -> int:
+    """How many lengths below the longest are compared with it."""
+    return max(8, length // 8)
+
+
+def _pile(batch: Batch, lengths: Ints, stops: Ints, prompts: Ints) -> _Pile:
+    length = int(lengths.max())
+    longest = lengths == length
+    endings = batch.tokens.ids[stops - 1]
+    return _Pile(
+        length=length,
+        terminators=((0, Hits.at(batch.tokens, stops[longest])),),
+        endings=endings[longest][:_SAMPLED].tolist(),
+        prompt_lengths=frozenset(sorted(set(prompts[longest].tolist()))[:_VARIED]),
+        shorter=Counter(lengths[~longest & (lengths >= length - _reach(length))].tolist()),
+        sample=list(zip(lengths[:_SAMPLED].tolist(), endings[:_SAMPLED].tolist(), strict=True)),
+    )
+
+
+def _moved(pile: _Pile, samples_before: int) -> _Pile:
+    return pile._replace(
+        terminators=tuple((first + samples_before, hits) for first, hits in pile.terminators)
+    )
+
+
+def _merged(earlier: _Pile, later: _Pile) -> _Pile:
+    shorter, sample = earlier.shorter + later.shorter, (earlier.sample + later.sample)[:_SAMPLED]
+    if earlier.length == later.length:
+        return _Pile(
+            length=later.length,
+            terminators=earlier.terminators + later.terminators,
+            endings=(earlier.endings + later.endings)[:_SAMPLED],
+            prompt_lengths=frozenset(sorted(earlier.prompt_lengths | later.prompt_lengths)[:_VARIED]),
+            shorter=shorter,
+            sample=sample,
+        )
+    passed, longest = sorted((earlier, later), key=lambda pile: pile.length)
+    shorter[passed.length] += passed.size
+    least = longest.length - _reach(longest.length)
+    shorter = Counter({length: count for length, count in shorter.items() if length >= least})
+    return longest._replace(shorter=shorter, sample=sample)
+
+
+def _chances(pile: _Pile, dataset: Overview) -> tuple[float, float]:
+    """How often healthy data has such a pile, and such endings in it."""
+    neighbour = max(pile.shorter[pile.length - step] for step in range(1, _NEIGHBOURS + 1))
+    if pile.size < _STANDS_OUT * neighbour:
+        return 1.0, 1.0
+    unfinished = _count_unfinished(pile.endings, dataset)
+    if not unfinished:
+        return 1.0, 1.0
+    others = [ending for length, ending in pile.sample if length != pile.length]
+    usual = (_count_unfinished(others, dataset) + 1) / (len(others) + 2)
+    return (
+        _at_least(pile.size, pile.size + pile.shorter.total(), 1 / (_reach(pile.length) + 1)),
+        _at_least(unfinished, len(pile.endings), usual) if others else 1.0,
+    )
+
+
+def _count_unfinished(endings: list[int], dataset: Overview) -> int:
+    """How many of these last tokens are not punctuation that could end a text."""
+    assert dataset.tokenizer is not None
+    count = 0
+    for id, times in Counter(endings).items():
+        last = (dataset.tokenizer.pieces([id])[0] or "").strip()[-1:]
+        if not last or last.isalnum() or last in _GOES_ON:
+            count += times
+    return count
+
+
+def _at_least(count: int, tries: int, share: float) -> float:
+    """The binomial chance of at least `count`. Far in the tail, its first terms are all that matter."""
+    if count <= tries * share:
+        return 1.0
+
+    def exactly(hits: int) -> float:
+        ways = math.lgamma(tries + 1) - math.lgamma(hits + 1) - math.lgamma(tries - hits + 1)
+        return math.exp(ways + hits * math.log(share) + (tries - hits) * math.log1p(-share))
+
+    return sum(map(exactly, range(count, min(tries, count + 1000) + 1)))

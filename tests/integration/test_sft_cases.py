@@ -27,6 +27,46 @@ def test_known_answers(answer, cli):
         assert (report["findings"], report["checks_not_run"]) == ([], [])
 
 
+FAULTS = Path(__file__).parent / "audit_cases"
+FAULT_CODES = {
+    "answer_holes": "ANSWER_TOKENS_MASKED",
+    "answers_truncated_away": "ONLY_PROMPT_TRAINED",
+    "completion_mask": "LOSS_MASK_UNDECLARED",
+    "cut_then_terminator": "ANSWER_CUT_AND_ENDED",
+    "ends_mid_question": "ENDS_IN_QUESTION",
+    "first_turn_only": "LAST_ANSWER_NOT_TRAINED",
+    "header_space": "TEMPLATE_MISMATCH",
+    "header_twice": "HEADER_REPEATED",
+    "last_turn_only": "ANSWER_NOT_TRAINED",
+    "llamafactory_packed": "SOURCES_NOT_ISOLATED",
+    "loss_mask_inverted": "LOSS_MASK_MISMATCH",
+    "mask_hides_terminators": "ATTENTION_HIDES_TEXT",
+    "mask_is_loss_mask": "ATTENTION_HIDES_TEXT",
+    "no_eos": "EOS_NOT_TRAINED",
+    "pieces_tokenized_apart": "TOKENIZED_DIFFERENTLY",
+    "positions_not_reset": "SOURCES_NOT_ISOLATED",
+    "space_before_answer": "SPACE_BEFORE_ANSWER",
+    "swapped_roles": "ANSWER_WITHOUT_QUESTION",
+    "template_twice": "TEMPLATE_APPLIED_TWICE",
+    "terminator_as_text": "MARKER_AS_TEXT",
+    "wrong_terminator": "WRONG_TERMINATOR",
+}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    json.loads((FAULTS / "answers.json").read_text()),
+    ids=lambda answer: " ".join([answer["file"], *answer["args"]]),
+)
+def test_each_fault_is_named_and_healthy_rows_need_no_flag(answer, cli):
+    path = FAULTS / answer["file"]
+    run = cli("sft", "audit", path, *answer["args"], "--tokenizer", MODEL, "--format", "json")
+    counts = run.json["report"]["finding_counts"]
+    assert run.code in answer["exits"]
+    assert "SOURCE_NOT_SUPERVISED" not in counts
+    assert counts == {} if answer["exits"] == [0] else FAULT_CODES[path.stem] in counts
+
+
 def test_the_audit_imports_neither_torch_nor_transformers(cli):
     run = cli(
         "sft", "audit", CASES / "h02_packed_bfd", "--tokenizer", MODEL, env={"PYTHONPROFILEIMPORTTIME": "1"}

@@ -20,7 +20,7 @@ FAULTS = {
     "deep": (b"[" * 127 + b"]" * 127, "invalid_input"),
     "very deep": (b"[" * 9000 + b"]" * 9000, "invalid_input"),
     "not UTF-8": (b'"\xff"', "invalid_json"),
-    "NaN": (b"NaN", "invalid_json"),
+    "nan": (b"nan", "invalid_json"),
 }
 PLACES = {
     "plain": {},
@@ -185,7 +185,7 @@ def test_a_bad_line_is_named(run, bad):
     assert run(f"0\n\n{bad}\n", '0\n{"a":1}\n', LINES)["first_difference"]["location"]["line"] == 3
 
 
-@pytest.mark.parametrize("fault", ["overflow", "not UTF-8", "NaN"])
+@pytest.mark.parametrize("fault", ["overflow", "not UTF-8", "nan"])
 def test_a_fault_in_a_stream_is_found_where_it_is_equal_or_ignored(run, fault):
     value, code = FAULTS[fault]
     good, bad = b'1\n{"v":0}', b'1\n{"v":%b}' % value

@@ -105,7 +105,11 @@ def test_any_redacted_files_give_the_same_report(run, redacted, case):
     rules = {"ignore_paths": ['$..["a"]']} | rules
     report = run(*texts, **rules)
     if report["status"] != "error":
-        assert run(*redacted(*texts, **rules), **rules) == report
+        again = run(*redacted(*texts, **rules), **rules)
+        # What a rule selected inside an ignored value is gone, which a replay does not count as drift.
+        for each in (report, again):
+            each["statistics"].pop("unused_rules", None)
+        assert again == report
 
 
 def test_the_size_of_an_error_gives_away_no_hidden_number(run):

@@ -41,7 +41,7 @@ def json_regress_takes(source: Source) -> bool:
 @hookimpl
 def json_regress_compare(
     expected: Source, actual: Source, rules: "JsonRules", findings: Findings, executor: Executor
-) -> "Statistics | None":
+) -> "Statistics":
     if rules.mode == "values" or has_types(expected) or has_types(actual):
         from json_regress_json.values.compare import compare_values
 

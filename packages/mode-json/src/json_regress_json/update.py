@@ -15,6 +15,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from json_regress.jsontext import nonfinite
 from json_regress.plugin import Source, Stored
 from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs
 from json_regress_json.compare.inputs import deep_recursion, is_lines, read_both, read_document
@@ -89,7 +90,7 @@ def update(expected: Source, actual: Source, rules: JsonRules) -> Stored:
     if as_lines:
         text = "\n".join(record for _, record in _cut(text).members.values())
     assert expected.path is not None
-    return Stored(expected.path.suffix, [text.encode(), b"\n"])
+    return Stored(expected.path.suffix, [nonfinite.with_words(text.encode()), b"\n"])
 
 
 def _apply(edit: _Edit, expected_text: str, actual_text: str) -> str:

@@ -20,7 +20,7 @@ from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import COMPRESSED, Source, open_expanded, scratch_folder
-from json_regress.jsontext import read_json
+from json_regress.jsontext import nonfinite, read_data
 from json_regress.outputs import replace_file, write_new
 from json_regress.plugins.hooks import MODES, Stored
 from json_regress.replay.pack import can_bundle, pack
@@ -253,7 +253,7 @@ def _store(value: Source, resolver: Resolver, scratch: Path) -> Source:
     plugin, rules = resolution.mode, resolution.rules
     stored = plugin.call("store", Stored, source=value, rules=rules)
     if stored is None:
-        stored = Stored(".json", [msgspec.json.format(read_json(value)), b"\n"])
+        stored = Stored(".json", [nonfinite.with_words(msgspec.json.format(read_data(value))), b"\n"])
     path = scratch / f"actual{stored.suffix}"
     with plugin.guard():
         stored.write(path)

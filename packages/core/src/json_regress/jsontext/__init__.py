@@ -5,6 +5,7 @@ them is what makes JSON slow. Each refusal is a `Failure` of the source that the
 No message quotes a value: the text may hold secrets under a path that the rules ignore.
 """
 
+from json_regress.jsontext import nonfinite
 from json_regress.jsontext.checks import check_json, check_limits, check_syntax, check_unique_keys
 from json_regress.jsontext.numbers import EXACT, canonical_number, exact_value, parse_number, range_fault
 from json_regress.jsontext.reading import (
@@ -14,6 +15,7 @@ from json_regress.jsontext.reading import (
     check_line,
     check_lines,
     parse_strict,
+    read_data,
     read_json,
     read_lines,
 )
@@ -45,12 +47,14 @@ __all__ = [
     "exact_value",
     "mask_escapes",
     "nesting",
+    "nonfinite",
     "parse_number",
     "parse_strict",
     "paused_gc",
     "pointer",
     "pointer_steps",
     "range_fault",
+    "read_data",
     "read_json",
     "read_lines",
     "shown_briefly",

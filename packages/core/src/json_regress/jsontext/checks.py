@@ -17,6 +17,7 @@ import msgspec
 
 from json_regress.errors import ErrorCode, Failure
 from json_regress.inputs import Source
+from json_regress.jsontext.nonfinite import with_words
 from json_regress.jsontext.numbers import range_fault
 from json_regress.jsontext.scanning import (
     all_bytes_but,
@@ -47,7 +48,8 @@ skip_value = msgspec.json.Decoder(msgspec.Raw).decode
 
 # What people write by mistake, by the text at the place where the parser stopped.
 _MISTAKES = (
-    (rb"(?:NaN|Infinity|inf|(?<=n)an)\b", "NaN and Infinity are not JSON"),
+    (rb"(?:NaN|Infinity)\b", "NaN and Infinity are not JSON, and are not allowed here"),
+    (rb"(?:inf|(?<=n)an)\b", "nan and inf are not JSON; data may spell them NaN and Infinity"),
     (rb"//|/\*|#", "comments are not JSON"),
     (rb"'", "strings need double quotes"),
     (rb"(?:True|False|None)\b", "Python's True, False and None are true, false and null in JSON"),
@@ -234,6 +236,6 @@ def _failure_at(
     if source.in_memory:
         return source.failure(code, cause)
     line = first_line + text.count(b"\n", 0, offset)
-    before = text[text.rfind(b"\n", 0, offset) + 1 : offset]
+    before = with_words(text[text.rfind(b"\n", 0, offset) + 1 : offset])
     column = len(before.translate(None, bytes(range(0x80, 0xC0)))) + 1
     return source.failure(code, f"line {line}, column {column}: {cause}", line=line, column=column)

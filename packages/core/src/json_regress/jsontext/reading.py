@@ -18,6 +18,7 @@ from json_regress.inputs import (
     unchanged,
 )
 from json_regress.jsontext.checks import check_json, check_limits, check_syntax, check_unique_keys, skip_value
+from json_regress.jsontext.nonfinite import with_stand_ins
 from json_regress.jsontext.numbers import parse_number
 from json_regress.jsontext.values import encode_node
 
@@ -58,6 +59,13 @@ def _check_size(size: int, source: Source) -> None:
         raise source.failure("invalid_input", cause)
 
 
+def read_data(source: Source) -> bytes:
+    """As `read_json`, for an input that may hold NaN and infinity. Each has a stand-in: see `nonfinite`."""
+    if source.in_memory:
+        return source.tree.text or encode_node(source.tree.root, source, non_finite=True)
+    return with_stand_ins(read_json(source))
+
+
 def parse_strict(text: bytes, source: Source) -> object:
     """Decode a small document, in any JSON encoding, with every check and no loss.
 
@@ -77,6 +85,10 @@ class LineBatch(NamedTuple):
     """The lines as UTF-8, blank ones included, with `\\n` between them."""
     first_line: int
     """The physical line, from 1, on which `text` starts."""
+
+    def with_stand_ins(self) -> "LineBatch":
+        """For data that may hold NaN and infinity: see `nonfinite`."""
+        return self._replace(text=with_stand_ins(self.text))
 
     def records(self) -> tuple[Sequence[int], list[bytes]]:
         """The physical number of each line that is not blank, and those lines."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from json_regress.jsontext import nonfinite
 from json_regress.jsontext.numbers import parse_number
 from json_regress.jsontext.values import encode_sorted
 
@@ -14,17 +15,26 @@ _PREVIEW_BYTES = 1024
 
 
 def shown_value(text: bytes | None) -> dict[str, Any]:
-    """From the value's JSON, which may be cut short once it is past the bound; None if it is absent."""
+    """From the value's JSON, which may be cut short once it is past the bound; None if it is absent.
+
+    A report is standard JSON, so `value` has NaN and infinity as strings, and `text` tells them apart:
+
+    >>> shown_value(b"[NaN]")
+    {'present': True, 'value': ['NaN'], 'text': '[NaN]'}
+    """
     if text is None:
         return {"present": False}
+    text = nonfinite.with_words(text)
     if len(text) > MAX_SHOWN_BYTES:
         return {"present": True, "truncated": True, "preview": text[:_PREVIEW_BYTES].decode(errors="ignore")}
-    return {"present": True, "value": msgspec.json.Decoder(float_hook=parse_number).decode(text)}
+    standard = nonfinite.with_quoted_words(nonfinite.with_stand_ins(text))
+    shown = {"present": True, "value": msgspec.json.Decoder(float_hook=parse_number).decode(standard)}
+    return shown if standard == text else {**shown, "text": text.decode()}
 
 
 def shown_briefly(side: dict[str, Any], width: int) -> str:
     """What `shown_value` gave, in about `width` characters of a summary."""
     if not side["present"]:
         return "(absent)"
-    text = side["preview"] if "preview" in side else encode_sorted(side["value"]).decode()
+    text = side.get("preview") or side.get("text") or encode_sorted(side["value"]).decode()
     return text[:width] + "..." if len(text) > width or "preview" in side else text

@@ -10,6 +10,7 @@ import msgspec
 from json_regress import values
 from json_regress.errors import Failure
 from json_regress.inputs import Source
+from json_regress.jsontext.nonfinite import stand_in_for
 from json_regress.jsontext.numbers import range_fault
 from json_regress.values import Array, Node, Refused, Typed, ValuePath, encode_sorted
 
@@ -31,12 +32,20 @@ def encode_value(value: object, source: Source) -> bytes:
     return tree.text or encode_node(tree.root, source)
 
 
-def encode_node(node: Node, source: Source, stand_in: StandIn | None = None, path: ValuePath = ()) -> bytes:
+def encode_node(
+    node: Node,
+    source: Source,
+    stand_in: StandIn | None = None,
+    path: ValuePath = (),
+    *,
+    non_finite: bool = False,
+) -> bytes:
     """The same for a node of a walked value, which lies at `path` in `source`.
 
     If there is a `stand_in`, the text that it returns is written for each array and each typed node.
+    With `non_finite`, NaN and infinity are not refused, and get their stand-ins from `nonfinite`.
     """
-    return encode_sorted(_Writer(source, stand_in).writable(node, path))
+    return encode_sorted(_Writer(source, stand_in, non_finite).writable(node, path))
 
 
 def without_type(node: Array | Typed) -> Node:
@@ -63,9 +72,10 @@ def _with_gaps(data: Any, mask: Any) -> Node:
 class _Writer:
     """Rebuilds a tree from what msgspec writes faithfully."""
 
-    def __init__(self, source: Source, stand_in: StandIn | None) -> None:
+    def __init__(self, source: Source, stand_in: StandIn | None, non_finite: bool) -> None:
         self._source = source
         self._stand_in = stand_in
+        self._non_finite = non_finite
 
     def writable(self, node: Node, path: ValuePath) -> object:
         kind = type(node)
@@ -104,7 +114,12 @@ class _Writer:
             if number.bit_length() > 1024:
                 raise self._refusal("a number is too large for a double", path)
         elif not (number.is_finite() if isinstance(number, Decimal) else math.isfinite(number)):
-            raise self._refusal("NaN and infinity are not JSON", path)
+            if not self._non_finite:
+                raise self._refusal("NaN and infinity are not JSON", path)
+            # A signalling NaN refuses to become a float.
+            return stand_in_for(
+                math.nan if isinstance(number, Decimal) and number.is_nan() else float(number)
+            )
         elif isinstance(number, Decimal) and (fault := range_fault(str(number).encode())):
             raise self._refusal(fault, path)
         return number

@@ -167,7 +167,8 @@ def _id_member(sample: list[Raw], scope: Scope) -> str | None:
         if inner.ignored or inner.matchers or not all(name in record for record in records):
             continue
         values = [record[name] for record in records]
-        exact = {raw.STRING} if inner.tolerances else {raw.STRING, raw.NUMBER}
+        may_change = inner.tolerances and not inner.has_top_level_tolerance
+        exact = {raw.STRING} if may_change else {raw.STRING, raw.NUMBER}
         if exact.issuperset(raw.kinds(values)) and len(set(map(bytes, values))) == len(values):
             return name
     return None

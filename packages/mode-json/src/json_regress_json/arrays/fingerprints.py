@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from json_regress.jsontext import encode_sorted
+from json_regress.jsontext import encode_sorted, nonfinite
 from json_regress_json.compare import raw
 from json_regress_json.compare.context import Context
 from json_regress_json.compare.numbers import ROUNDING, UNDERFLOW
@@ -99,7 +99,7 @@ class Fingerprinter:
             return self._mask_object(value, scope, place)
         if isinstance(value, list):
             return self._mask_array(value, scope, place)
-        if scope.tolerances and raw.type_name(value) == "number":
+        if scope.tolerances and raw.type_name(value) == "number" and not isinstance(value, str):
             self._note_number(float(value), scope, place)
             return _NUMBER
         return value
@@ -140,9 +140,13 @@ class Fingerprinter:
         if scope.ignored or len(scope.matchers) > 1:
             return False
         rule = scope.matchers[0]
-        if raw.type_name(value) != rule.type:
+        if raw.type_name(value) not in rule.types:
             return True
-        return isinstance(value, str) and not self._context.fits_pattern(rule, value)
+        return (
+            isinstance(value, str)
+            and not nonfinite.is_stand_in(value)
+            and not self._context.fits_pattern(rule, value)
+        )
 
     def _note_number(self, value: float, scope: Scope, place: str) -> None:
         """Of the numbers that share a place in an unordered array, the lowest on each side match too."""
@@ -152,7 +156,7 @@ class Fingerprinter:
 
 def _reach(value: float, rules: tuple[ToleranceRule, ...]) -> Reach:
     absolute, relative = float(rules[0].absolute), float(rules[0].relative)
-    if len(rules) > 1 or relative > 0.99:
+    if len(rules) > 1 or rules[0].better or relative > 0.99:
         return Reach(value, -_INFINITY, _INFINITY)
     size = abs(value)
     # A relative tolerance goes by the larger magnitude, so it reaches further away from zero than towards it.

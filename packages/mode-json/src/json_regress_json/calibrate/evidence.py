@@ -53,8 +53,13 @@ class Evidence(Observer):
             return  # a base rule that the reruns break is for its author to change
         if code in ("missing", "unexpected") and not pairs.are_members and pairs.parent is not None:
             code, pairs = "resized", pairs.parent.take(sorted(set(pairs.owners)))
-        # A base tolerance that is too tight is widened where it stands, since it may outrank a actual one.
-        path = pairs.scope.tolerances[0].path if code == "outside_tolerance" else pairs.pattern()
+        # A base tolerance that is too tight is widened where it stands, since it may outrank a new one.
+        is_too_tight = code == "outside_tolerance" and not pairs.scope.has_top_level_tolerance
+        path = pairs.scope.tolerances[0].path if is_too_tight else pairs.pattern()
+        if code == "value_mismatch" and (
+            raw.non_finite(pairs.expected[0]) or raw.non_finite(pairs.actual[0])
+        ):
+            code = "non_finite"
         variation = self.variations.setdefault(path, Variation())
         variation.codes.add(code)
         variation.places.update(_places(pairs, range(len(pairs))))

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from json_regress.jsontext import nonfinite
 from json_regress.plugin import Calibration, Failure, Source
 from json_regress.terminal import counted
 from json_regress_json.calibrate.evidence import Evidence
@@ -20,6 +21,7 @@ _CAUSES = {
     "missing": "is not always there",
     "unexpected": "is not always there",
     "type_mismatch": "changes type",
+    "non_finite": "is not always a finite number",
     "resized": "changes length",
 }
 
@@ -32,7 +34,7 @@ def calibrate(pairs: list[tuple[Source, Source]], rules: JsonRules, margin: floa
             with locating_faults(sources, rules):
                 reruns.append((sources, read_both(sources)))
         arrays, evidence = _resolve_order(reruns, rules)
-        documents = [raw.decode(expected.text) for _, (expected, _) in reruns]
+        documents = [raw.decode(nonfinite.with_stand_ins(expected.text)) for _, (expected, _) in reruns]
         proposals = RuleMerger(documents, margin).merge(evidence.variations)
     if any(proposal.rule.field == "ignore_paths" and proposal.path in ("", "$") for proposal in proposals):
         message = "the root has another type in a rerun, so the only rules that cover it would match anything"
@@ -52,11 +54,14 @@ def _changed_fields(
         fields["arrays"] = list(map(_as_written, (*base.arrays, *arrays)))
     widened = {proposal.path for proposal in proposals if proposal.rule.field == "tolerances"}
     kept = tuple(rule for rule in base.tolerances if rule.path not in widened)
+    directions = {rule.path: rule.better for rule in base.tolerances if rule.better}
     base = msgspec.structs.replace(base, tolerances=kept)
     for proposal in proposals:
         field, settings = proposal.rule
         if field not in fields:
             fields[field] = list(map(_as_written, getattr(base, field)))
+        if field == "tolerances" and proposal.path in directions:
+            settings = {**settings, "better": directions[proposal.path]}
         fields[field].append({"path": proposal.path, **settings} if settings else proposal.path)
     return fields
 
@@ -91,7 +96,13 @@ def _observe(reruns: list[Rerun], rules: JsonRules) -> Evidence:
 def _as_written(rule: str | msgspec.Struct) -> object:
     if isinstance(rule, str):
         return rule
-    return {name: value for name, value in msgspec.structs.asdict(rule).items() if value or name == "path"}
+    members = msgspec.structs.asdict(rule).items()
+    # A bound of zero and the path of the root say something. All else that is empty is a default.
+    return {
+        name: value
+        for name, value in members
+        if value or (value is not None and name in ("path", "minimum", "maximum"))
+    }
 
 
 def _note(proposal: Proposal) -> str:

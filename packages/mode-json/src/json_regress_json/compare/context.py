@@ -27,6 +27,8 @@ class Context:
     def __init__(self, sources: tuple[Source, Source], input_bytes: int, leaves: Leaves = NO_LEAVES) -> None:
         self.sources = sources
         self.leaves = leaves
+        self.used_paths: set[str] = set()
+        """Of the rules that a walk has seen select something."""
         self._steps_left = BASE_STEPS + STEPS_PER_BYTE * input_bytes
         self._seconds_left = PATTERN_SECONDS
 

@@ -5,6 +5,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from json_regress.plugin import UnusedRule
+
 Movement = Literal["shifted", "reordered"]
 
 
@@ -31,9 +33,10 @@ class Finding(msgspec.Struct):
     """`Values`, unless the finding is about a leaf that JSON cannot hold."""
 
 
-class Tolerance(msgspec.Struct):
+class Tolerance(msgspec.Struct, omit_defaults=True):
     absolute: float
     relative: float
+    better: str | None = None
 
 
 class Group(msgspec.Struct, omit_defaults=True):
@@ -48,6 +51,10 @@ class Group(msgspec.Struct, omit_defaults=True):
     tolerance: Tolerance | None = None
     max_absolute_error: float | None = None
     max_relative_error: float | None = None
+    container_tolerance: str | None = None
+    """For numbers with no tolerance of their own, the path of one that selects a container around them."""
+    are_exact_integers: bool = False
+    """Whether they are integers, which the top-level tolerance does not reach."""
 
 
 class MovedArray(msgspec.Struct):
@@ -56,7 +63,8 @@ class MovedArray(msgspec.Struct):
 
 
 class Statistics(msgspec.Struct):
-    """Of a mismatch. A match has none."""
+    """A match has only its unused rules, if there are any."""
 
-    patterns: list[Group]
-    moved: list[MovedArray]
+    patterns: list[Group] | UnsetType = UNSET
+    moved: list[MovedArray] | UnsetType = UNSET
+    unused_rules: list[UnusedRule] | UnsetType = UNSET

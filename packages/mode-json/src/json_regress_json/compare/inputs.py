@@ -4,6 +4,7 @@ import contextlib
 import re
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,21 +34,35 @@ def is_lines(source: Source, other: Source) -> bool:
 
 
 def read_document(source: Source, as_lines: bool) -> Document:
-    """JSON Lines is read as an array of its records."""
+    """JSON Lines is read as an array of its records. NaN and infinity have stand-ins."""
     if not as_lines:
-        return Document(jsontext.read_json(source))
+        return Document(jsontext.read_data(source))
     numbers: list[int] = []
     parts = []
-    for batch in jsontext.read_lines(source):
-        jsontext.check_lines(batch, source)
+    for batch in checked_lines(source):
         batch_numbers, records = batch.records()
         numbers += batch_numbers
         parts.append(b",".join(records))
     return Document(b"[%b]" % b",".join(parts), numbers)
 
 
+def checked_lines(source: Source) -> Iterator[jsontext.LineBatch]:
+    """The batches of a file of JSON Lines, with stand-ins for NaN and infinity."""
+    for batch in jsontext.read_lines(source):
+        try:
+            jsontext.check_lines(batch, source)
+        except Failure:
+            batch = batch.with_stand_ins()
+            jsontext.check_lines(batch, source)
+        yield batch
+
+
 def read_both(sources: tuple[Source, Source]) -> tuple[Document, Document]:
-    """Each side is made compact before the next is read, so that the two are never both held twice."""
+    """Each side is made compact before the next is read, so that the two are never both held twice.
+
+    Searching for NaN and infinity would slow every file, so they get their stand-ins only once a parser
+    trips over one. For a file that is compact already, that happens in `walk_documents`.
+    """
     expected, actual = sources
     return _read_compact(expected, is_lines(expected, actual)), _read_compact(
         actual, is_lines(actual, expected)
@@ -55,8 +70,15 @@ def read_both(sources: tuple[Source, Source]) -> tuple[Document, Document]:
 
 
 def _read_compact(source: Source, as_lines: bool) -> Document:
-    document = read_document(source, as_lines)
-    return document._replace(text=compact(document.text))
+    if as_lines or source.in_memory:
+        document = read_document(source, as_lines)
+        return document._replace(text=compact(document.text))
+    text = jsontext.read_json(source)
+    try:
+        return Document(compact(text))
+    except msgspec.DecodeError:
+        text = jsontext.nonfinite.with_stand_ins(text)
+    return Document(compact(text))
 
 
 def compact(text: bytes) -> bytes:
@@ -113,10 +135,9 @@ def locating_faults(sources: Sequence[Source], rules: JsonRules) -> Iterator[Non
         ]
         for source, as_lines in files:
             if as_lines:
-                for batch in jsontext.read_lines(source):
-                    jsontext.check_lines(batch, source)
+                deque(checked_lines(source), maxlen=0)
             else:
-                jsontext.check_json(jsontext.read_json(source), source)
+                jsontext.check_json(jsontext.read_data(source), source)
         if isinstance(error, RepeatedKey):
             for source, as_lines in files:
                 _refuse_repeated_key(source, as_lines, rules)
@@ -126,6 +147,6 @@ def locating_faults(sources: Sequence[Source], rules: JsonRules) -> Iterator[Non
 def _refuse_repeated_key(source: Source, as_lines: bool, rules: JsonRules) -> None:
     # A key inside an ignored or a matched value may itself be a secret.
     name_key = not (rules.ignore_paths or rules.matchers)
-    batches = jsontext.read_lines(source) if as_lines else [jsontext.LineBatch(jsontext.read_json(source), 1)]
+    batches = checked_lines(source) if as_lines else [jsontext.LineBatch(jsontext.read_data(source), 1)]
     for batch in batches:
         jsontext.check_unique_keys(batch.text, source, batch.first_line, name_key=name_key)

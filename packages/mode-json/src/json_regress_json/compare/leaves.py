@@ -40,6 +40,10 @@ class Leaves:
         """The text by which a value is compared exactly, as the key of a record is."""
         return value
 
+    def opened(self, value: Raw) -> Raw:
+        """For a token, text that has its members, in which to look for what a rule selects."""
+        return value
+
     def shown(self, value: Raw) -> Raw:
         """The text to show in a finding."""
         return value

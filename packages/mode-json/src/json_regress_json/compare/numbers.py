@@ -11,14 +11,14 @@ import functools
 import importlib.util
 import math
 from collections.abc import Iterable, Iterator
-from decimal import ROUND_CEILING, Context
+from decimal import ROUND_CEILING, Context, Decimal
 from itertools import compress, count
 from operator import ne, sub
 
 import msgspec
 
 from json_regress.jsontext import EXACT, canonical_number, exact_value
-from json_regress_json.rules import ToleranceRule
+from json_regress_json.rules import MatcherRule, ToleranceRule, TopLevelTolerance
 
 # More than all the rounding in an error or a limit computed in doubles, as a share of the numbers' size.
 ROUNDING = 1e-15
@@ -35,10 +35,34 @@ def failing(expected: bytes, actual: bytes, rule: ToleranceRule | None) -> list[
     """The positions at which two JSON arrays of numbers, of one length and without white space, fail."""
     doubles = decode_doubles(expected), decode_doubles(actual)
     failed, close = _by_tolerance(*doubles, rule) if rule else _by_equality(*doubles, (expected, actual))
+    if rule and rule.better:
+        # Those that fail are far enough apart for their doubles to be in the right order.
+        failed = [i for i in failed if not _is_better(doubles[0][i], doubles[1][i], rule)]
+    if isinstance(rule, TopLevelTolerance) and (
+        integers := unequal_integers(expected, actual, len(doubles[0]))
+    ):
+        failed, close = sorted(integers.union(failed)), [i for i in close if i not in integers]
     if not close:
         return failed
     expected_tokens, actual_tokens = expected[1:-1].split(b","), actual[1:-1].split(b",")
     return sorted(failed + [i for i in close if not _passes(expected_tokens[i], actual_tokens[i], rule)])
+
+
+def unequal_integers(expected: bytes, actual: bytes, length: int) -> set[int]:
+    """The positions in two such arrays at which both numbers are written as integers, and differ."""
+    if length in (expected.count(b"."), actual.count(b".")):
+        return set()
+    pairs = enumerate(zip(msgspec.json.decode(expected), msgspec.json.decode(actual), strict=True))
+    return {i for i, (x, y) in pairs if type(x) is int and type(y) is int and x != y}
+
+
+def is_within(token: bytes, rule: MatcherRule) -> bool:
+    """Whether a number, as it is written, keeps to a matcher's bounds. NaN keeps to none."""
+    if token == b"NaN":
+        return False
+    value = Decimal(str(canonical_number(token.decode()) if token[-1:].isdigit() else token.decode()))
+    is_too_low = rule.minimum is not None and value < Decimal(str(rule.minimum))
+    return not is_too_low and (rule.maximum is None or value <= Decimal(str(rule.maximum)))
 
 
 def round_up(error: float) -> float:
@@ -117,6 +141,10 @@ def _positions(chosen: Iterable[bool]) -> Iterator[int]:
     return compress(count(), chosen)
 
 
+def _is_better(expected: float | Decimal, actual: float | Decimal, rule: ToleranceRule) -> bool:
+    return (rule.better == "higher" and actual > expected) or (rule.better == "lower" and actual < expected)
+
+
 def _passes(expected: bytes, actual: bytes, rule: ToleranceRule | None) -> bool:
     """The exact verdict on one pair."""
     if expected == actual:
@@ -128,6 +156,8 @@ def _passes(expected: bytes, actual: bytes, rule: ToleranceRule | None) -> bool:
     if rule is None:
         return False
     values = exact_value(tokens[0]), exact_value(tokens[1])
+    if _is_better(*values, rule):
+        return True
     error = EXACT.subtract(*values).copy_abs()
     size = max(value.copy_abs() for value in values)
     return error <= rule.absolute or error <= EXACT.multiply(rule.relative, size)

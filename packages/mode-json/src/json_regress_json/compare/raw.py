@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from json_regress.jsontext import canonical_number, count_members, encode_sorted
+from json_regress.jsontext import canonical_number, count_members, encode_sorted, nonfinite
 from json_regress_json.compare.numbers import decode_doubles
 from json_regress_json.rules import JsonType
 
@@ -31,6 +31,7 @@ _NAMES_BY_TYPE: dict[type, JsonType] = {
 _KIND_OF_FIRST_BYTE = bytes.maketrans(b"-123456789f", b"0000000000t")
 
 _MANY = 8
+_STAND_IN_BYTES = 32
 _first_byte = struct.Struct("B").unpack_from
 
 encode = msgspec.json.Encoder().encode
@@ -72,7 +73,17 @@ def kinds(values: Sequence[Raw]) -> bytes:
 
 
 def type_name(decoded: object) -> JsonType:
-    return _NAMES_BY_TYPE.get(type(decoded), "number")
+    return "number" if nonfinite.is_stand_in(decoded) else _NAMES_BY_TYPE.get(type(decoded), "number")
+
+
+def non_finite(value: Raw) -> bytes | None:
+    """`NaN`, `Infinity` or `-Infinity`, if the value stands for one. Its `kind` is then that of a string."""
+    return nonfinite.word_of(bytes(value)) if len(value) <= _STAND_IN_BYTES else None
+
+
+def is_number(value: Raw) -> bool:
+    """Finite or not."""
+    return kind(value) == NUMBER or non_finite(value) is not None
 
 
 def doubles(numbers: Sequence[Raw]) -> list[float]:

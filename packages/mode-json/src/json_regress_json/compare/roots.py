@@ -1,22 +1,24 @@
 """Starting a walk: at the roots of two whole documents, or at one part of two streams of JSON Lines."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from json_regress import jsontext
+from json_regress.jsontext import nonfinite
 from json_regress.plugin import Source
 from json_regress_json.compare import children, raw
 from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs
 from json_regress_json.compare.context import Context
 from json_regress_json.compare.inputs import Document
 from json_regress_json.compare.leaves import NO_LEAVES, Leaves
+from json_regress_json.compare.unused import Search
 from json_regress_json.compare.walk import Observer, Walk
 from json_regress_json.rules.scopes import Scope
 
-_record = msgspec.json.Decoder(Raw).decode
+_skip_value = msgspec.json.Decoder(Raw).decode
 
 
 def walk_documents(
@@ -25,15 +27,51 @@ def walk_documents(
     scope: Scope,
     observer: Observer,
     leaves: Leaves = NO_LEAVES,
-) -> None:
-    """Make the checks of JSON text that the walk does not, and walk the two documents."""
+    watched: Set[str] = frozenset(),
+) -> set[str]:
+    """Make the checks of JSON text that the walk does not, and walk the two documents.
+
+    Returns those of the `watched` rule paths that select nothing on either side.
+    """
+    try:
+        used_paths = _check_and_walk(sources, documents, scope, observer, leaves)
+    except msgspec.DecodeError:
+        # Bad syntax shows when the roots are opened, before the observer has heard of anything.
+        marked = _with_stand_ins(documents)
+        if marked == documents:
+            raise
+        documents = marked
+        used_paths = _check_and_walk(sources, documents, scope, observer, leaves)
+    search = Search(watched - used_paths, leaves)
+    for document in (
+        documents[:1] if search.unfound and documents[EXPECTED] == documents[ACTUAL] else documents
+    ):
+        search.in_document(raw.trimmed(document.text))
+    return search.unfound
+
+
+def _with_stand_ins(documents: tuple[Document, Document]) -> tuple[Document, Document]:
+    expected, actual = documents
+    texts = [nonfinite.with_stand_ins(expected.text)]
+    texts.append(texts[EXPECTED] if actual.text == expected.text else nonfinite.with_stand_ins(actual.text))
+    return expected._replace(text=texts[EXPECTED]), actual._replace(text=texts[ACTUAL])
+
+
+def _check_and_walk(
+    sources: tuple[Source, Source],
+    documents: tuple[Document, Document],
+    scope: Scope,
+    observer: Observer,
+    leaves: Leaves,
+) -> set[str]:
+    """Returns the paths of the rules that the walk came to."""
     expected, actual = (raw.trimmed(document.text) for document in documents)
     # Opening a container checks its syntax, so two that are sure to be opened need no pass for it.
     are_alike_containers = raw.kinds(list(filter(None, (expected, actual)))) in (b"{{", b"[[")
     if not are_alike_containers or expected == actual or scope.ignored or scope.matchers:
-        jsontext.check_syntax(documents[EXPECTED].text, sources[EXPECTED])
+        _skip_value(documents[EXPECTED].text)
         if expected != actual:
-            jsontext.check_syntax(documents[ACTUAL].text, sources[ACTUAL])
+            _skip_value(documents[ACTUAL].text)
     # The walk relies on expected being within the limits, as measured from its own root. The array of JSON
     # Lines is no level of nesting, so beside such a file, actual has to be checked by itself too.
     from_lines = any(document.lines is not None for document in documents)
@@ -42,6 +80,7 @@ def walk_documents(
             jsontext.check_limits(documents[side].text, sources[side])
     context = Context(sources, len(expected) + len(actual), leaves)
     Walk(context, observer, checked=from_lines).compare([Pairs([expected], [actual], scope)])
+    return context.used_paths
 
 
 class Part(NamedTuple):
@@ -84,8 +123,10 @@ def parts(sources: tuple[Source, Source]) -> Iterator[Part]:
         first += count
 
 
-def walk_part(sources: tuple[Source, Source], part: Part, scope: Scope, observer: Observer) -> None:
-    """Walk a part's records as elements of the root, whose scope is `scope`."""
+def walk_part(
+    sources: tuple[Source, Source], part: Part, scope: Scope, observer: Observer, watched: Set[str]
+) -> set[str]:
+    """Walk a part's records as elements of the root, whose scope is `scope`. Returns as `walk_documents`."""
     expected = actual = _split(part.texts[0])
     jsontext.check_limits(part.texts[0], sources[EXPECTED])
     if part.texts[0] != part.texts[1]:
@@ -96,7 +137,14 @@ def walk_part(sources: tuple[Source, Source], part: Part, scope: Scope, observer
         observer.compared_by_index(root, [expected], [actual])
     walk = Walk(Context(sources, sum(map(len, part.texts))), observer)
     walk.compare(children.elements_by_index(root, [expected], [actual], part.first))
+    search = Search(watched - walk.context.used_paths, NO_LEAVES)
+    for records in [expected] if actual is expected else [expected, actual]:
+        search.in_records(records, part.first)
+    return search.unfound
 
 
 def _split(text: bytes) -> list[Raw]:
-    return list(map(_record, text.split(b"\n"))) if text else []
+    try:
+        return list(map(_skip_value, text.split(b"\n"))) if text else []
+    except msgspec.DecodeError:
+        return list(map(_skip_value, nonfinite.with_stand_ins(text).split(b"\n")))

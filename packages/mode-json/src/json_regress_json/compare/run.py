@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
+from json_regress.jsontext import nonfinite
 from json_regress.plugin import Executor, Failure, Findings, Source
 from json_regress.progress import progress
 from json_regress_json.compare.batch import ACTUAL, EXPECTED
@@ -26,6 +27,7 @@ from json_regress_json.compare.leaves import NO_LEAVES, Leaves
 from json_regress_json.compare.roots import Part, parts, walk_documents, walk_part
 from json_regress_json.compare.statistics import Groups, end_alike
 from json_regress_json.compare.tally import Tally, report_order, side_of
+from json_regress_json.compare.unused import unused_rules, watched_paths
 from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import root_scope
@@ -36,18 +38,22 @@ class _Outcome(NamedTuple):
 
     first_findings: list[Finding]
     groups: Groups
+    unused_paths: set[str]
 
-    def report_to(self, findings: Findings) -> Statistics | None:
+    def report_to(self, findings: Findings, rules: JsonRules) -> Statistics:
         for finding in self.first_findings:
             findings.add(finding.code, finding.location, finding.details)
         findings.count(self.groups.total - len(self.first_findings))
-        return self.groups.statistics()
+        statistics = self.groups.statistics()
+        if self.unused_paths:
+            statistics.unused_rules = unused_rules(rules, self.unused_paths)
+        return statistics
 
 
 def compare(
     expected: Source, actual: Source, rules: JsonRules, findings: Findings, executor: Executor
-) -> Statistics | None:
-    """Add what differs under the rules to `findings`, and return the statistics of a mismatch."""
+) -> Statistics:
+    """Add what differs under the rules to `findings`, and return the statistics."""
     sources = expected, actual
     scope = root_scope(rules)
     # A rule on the root needs all the records at once.
@@ -57,7 +63,7 @@ def compare(
             outcome = _compare_streams(sources, rules, findings.room, executor)
         else:
             outcome = _compare_documents(sources, read_both(sources), rules, findings.room, NO_LEAVES)
-    return outcome.report_to(findings)
+    return outcome.report_to(findings, rules)
 
 
 def compare_texts(
@@ -66,14 +72,14 @@ def compare_texts(
     rules: JsonRules,
     findings: Findings,
     leaves: Leaves,
-) -> Statistics | None:
+) -> Statistics:
     """As `compare`, for the sources' JSON texts, in which tokens stand for the `leaves`."""
     documents = Document(compact(texts[EXPECTED])), Document(compact(texts[ACTUAL]))
     # Text that was made from a value is valid, so only a file can be at fault.
     files = [source for source in sources if not source.in_memory]
     with locating_faults(files, rules), deep_recursion():
         outcome = _compare_documents(sources, documents, rules, findings.room, leaves)
-    return outcome.report_to(findings)
+    return outcome.report_to(findings, rules)
 
 
 def _compare_documents(
@@ -86,8 +92,8 @@ def _compare_documents(
     lines = _LineNumbers([document.lines for document in documents], 0)
     tally = Tally(room, Secrets(rules))
     with lines.added_to_failures():
-        walk_documents(sources, documents, root_scope(rules), tally, leaves)
-    return _Outcome(lines.added_to(tally.first_findings(leaves)), tally.groups)
+        unused = walk_documents(sources, documents, root_scope(rules), tally, leaves, watched_paths(rules))
+    return _Outcome(lines.added_to(tally.first_findings(leaves)), tally.groups, unused)
 
 
 def _compare_streams(
@@ -108,25 +114,27 @@ def _compare_streams(
 
     first_findings: list[Finding] = []
     groups = Groups()
+    unused = watched_paths(rules)
     task = functools.partial(_compare_part, sources, rules, room)
     for outcome in executor.map(task, tracked_parts(), size):
         first_findings += outcome.first_findings
         first_findings.sort(key=lambda finding: report_order(finding.location.path, finding.code))
         del first_findings[room:]
         groups.merge(outcome.groups)
+        unused &= outcome.unused_paths
     # No part sees the ends of both files, if their lengths differ.
-    ends = [Raw(last_records[EXPECTED])], [Raw(last_records[ACTUAL])]
-    if counts[EXPECTED] != counts[ACTUAL] and end_alike(*ends, root_scope(rules)):
+    expected_end, actual_end = ([Raw(nonfinite.with_stand_ins(record))] for record in last_records)
+    if counts[EXPECTED] != counts[ACTUAL] and end_alike(expected_end, actual_end, root_scope(rules)):
         groups.note_moved("$", "shifted")
-    return _Outcome(first_findings, groups)
+    return _Outcome(first_findings, groups, unused)
 
 
 def _compare_part(sources: tuple[Source, Source], rules: JsonRules, room: int, part: Part) -> _Outcome:
     lines = _LineNumbers(part.lines, part.first)
     tally = Tally(room, Secrets(rules))
     with deep_recursion(), lines.added_to_failures():
-        walk_part(sources, part, root_scope(rules), tally)
-        return _Outcome(lines.added_to(tally.first_findings(NO_LEAVES)), tally.groups)
+        unused = walk_part(sources, part, root_scope(rules), tally, watched_paths(rules))
+        return _Outcome(lines.added_to(tally.first_findings(NO_LEAVES)), tally.groups, unused)
 
 
 class _LineNumbers(NamedTuple):

@@ -39,9 +39,9 @@ class Groups:
         for pattern, how in other._moved.items():
             self.note_moved(pattern, how)
 
-    def statistics(self) -> Statistics | None:
+    def statistics(self) -> Statistics:
         if not self.total:
-            return None
+            return Statistics()
         largest = sorted(self._groups.values(), key=lambda group: (-group.count, group.pattern, group.code))
         return Statistics(
             largest[:_SHOWN_GROUPS], [MovedArray(*each) for each in sorted(self._moved.items())]
@@ -58,6 +58,9 @@ class Groups:
             known.tolerance = None
         if known.type != group.type:
             known.type = None
+        if known.container_tolerance != group.container_tolerance:
+            known.container_tolerance = None
+        known.are_exact_integers &= group.are_exact_integers
         known.max_absolute_error = _larger(known.max_absolute_error, group.max_absolute_error)
         known.max_relative_error = _larger(known.max_relative_error, group.max_relative_error)
 
@@ -73,10 +76,14 @@ def group_of(code: str, pairs: Pairs) -> Group:
         group.parent = pairs.parent.pattern()
     if code == "outside_tolerance":
         rule = pairs.scope.tolerances[0]
-        group.tolerance = Tolerance(float(rule.absolute), float(rule.relative))
-    if code in ("value_mismatch", "outside_tolerance"):
+        group.tolerance = Tolerance(float(rule.absolute), float(rule.relative), rule.better)
+    # No rule lets NaN or infinity change, so such a group has no type by which to advise one.
+    if code in ("value_mismatch", "outside_tolerance") and not _are_non_finite(pairs):
         group.type = raw.KIND_NAMES[raw.kind(pairs.expected[0])]
     if group.type == "number":
+        group.are_exact_integers = code == "value_mismatch" and pairs.scope.has_top_level_tolerance
+        if not pairs.scope.tolerances or pairs.scope.has_top_level_tolerance:
+            group.container_tolerance = _container_tolerance(pairs)
         expected, actual = raw.doubles(pairs.expected), raw.doubles(pairs.actual)
         errors = list(map(abs, map(sub, expected, actual)))
         shares = map(truediv, errors, map(max, map(abs, expected), map(abs, actual)))
@@ -84,6 +91,20 @@ def group_of(code: str, pairs: Pairs) -> Group:
         group.max_absolute_error = float(f"{min(max(errors), 1e308):.6g}")
         group.max_relative_error = float(f"{min(max(shares), 2):.6g}")
     return group
+
+
+def _are_non_finite(pairs: Pairs) -> bool:
+    """The walk reports those in batches of their own, so the first pair tells."""
+    return bool(raw.non_finite(pairs.expected[0]) or raw.non_finite(pairs.actual[0]))
+
+
+def _container_tolerance(pairs: Pairs) -> str | None:
+    """The path of the nearest tolerance around these numbers. It reaches only a number at that very path."""
+    while pairs.parent is not None:
+        pairs = pairs.parent
+        if pairs.scope.tolerances and not pairs.scope.has_top_level_tolerance:
+            return pairs.scope.tolerances[0].path
+    return None
 
 
 def movement(expected: list[Raw], actual: list[Raw], scope: Scope) -> Movement | None:

@@ -17,12 +17,12 @@ All the pairs of a batch are under one `Scope`, so rules are looked up once for 
 
 from collections.abc import Iterable
 from itertools import compress
-from operator import eq, ne
+from operator import eq, gt, ne, not_
 from typing import Any
 
 from msgspec import Raw
 
-from json_regress.jsontext import check_limits
+from json_regress.jsontext import check_limits, nonfinite
 from json_regress.plugin import Failure
 from json_regress_json.compare import children, numbers, raw
 from json_regress_json.compare.batch import ACTUAL, Pairs
@@ -74,6 +74,8 @@ class Walk:
         """Compare each batch, and all that lies below it."""
         for pairs in batches:
             scope = pairs.scope
+            if scope.paths and (any(pairs.expected) or any(pairs.actual)):
+                self.context.used_paths |= scope.paths
             # Equal text needs no look, unless a rule that even equal values can break may apply in it.
             if scope.skipped or not raw.may_hold_key(pairs.expected, scope.demands):
                 pairs = pairs.where(list(map(ne, pairs.expected, pairs.actual)))
@@ -138,7 +140,7 @@ class Walk:
         if kinds != actual_kinds:
             changed = pairs.where(list(map(ne, kinds, actual_kinds)))
             self._check(changed)
-            self._report("type_mismatch", changed)
+            self._report("type_mismatch", self._without_non_finite(changed))
             same = list(map(eq, kinds, actual_kinds))
             pairs, kinds = pairs.where(same), bytes(compress(kinds, same))
         for kind in filter(kinds.__contains__, KIND_NAMES):
@@ -152,7 +154,19 @@ class Walk:
             else:
                 # Strings may differ only in their escapes.
                 expected, actual = (raw.decode(raw.encode(side)) for side in (alike.expected, alike.actual))
-                self._report("value_mismatch", alike.where(list(map(ne, expected, actual))))
+                changed = alike.where(list(map(ne, expected, actual)))
+                self._report("value_mismatch", self._without_non_finite(changed))
+
+    def _without_non_finite(self, changed: Pairs) -> Pairs:
+        """Report the pairs with NaN or infinity, whose stand-ins pass for strings, and return the rest."""
+        if not nonfinite.has_stand_in(raw.encode([changed.expected, changed.actual])):
+            return changed
+        sides = list(zip(changed.expected, changed.actual, strict=True))
+        chosen = [any(map(raw.non_finite, both)) for both in sides]
+        are_numbers = [all(map(raw.is_number, both)) for both in sides]
+        self._report("value_mismatch", changed.where(are_numbers))
+        self._report("type_mismatch", changed.where(list(map(gt, chosen, are_numbers))))
+        return changed.where(list(map(not_, chosen)))
 
     def _numbers(self, pairs: Pairs) -> None:
         self._check(pairs)
@@ -162,6 +176,12 @@ class Walk:
         failed = pairs if len(positions) == len(pairs) else pairs.take(positions)
         if failed and len(rules) > 1:
             raise _tie("tolerances", rules, failed.path(0))
+        if failed and pairs.scope.has_top_level_tolerance:
+            integers = numbers.unequal_integers(
+                raw.encode(failed.expected), raw.encode(failed.actual), len(failed)
+            )
+            self._report("value_mismatch", failed.take(sorted(integers)))
+            failed = failed.where([at not in integers for at in range(len(failed))])
         self._report("outside_tolerance" if rule else "value_mismatch", failed)
 
     def _objects(self, pairs: Pairs) -> None:
@@ -212,21 +232,35 @@ class Walk:
         if len(rules) > 1:
             self._refuse_if_different("matchers", rules, pairs)
         if rules:
-            verdicts = [self._accepts(rule, pairs.actual) for rule in rules]
+            verdicts = [self._accepts(rule, pairs) for rule in rules]
             accepted = list(map(any, zip(*verdicts, strict=True)))
             self._report("matcher_mismatch", pairs.where([not verdict for verdict in accepted]))
             pairs = pairs.where(accepted)
         self._inside_matcher(pairs)
 
-    def _accepts(self, rule: MatcherRule, values: list[Raw]) -> list[bool]:
-        kinds = raw.kinds(values)
-        has_type = [KIND_NAMES[kind] == rule.type for kind in kinds]
-        if rule.pattern is None:
-            return has_type
+    def _accepts(self, rule: MatcherRule, pairs: Pairs) -> list[bool]:
+        values, kinds = pairs.actual, bytearray(raw.kinds(pairs.actual))
+        allowed = {kind for kind, name in KIND_NAMES.items() if name in rule.types}
+        verdicts = list(map(allowed.__contains__, kinds))
+        if STRING in kinds and nonfinite.has_stand_in(raw.encode(values)):
+            values = list(values)
+            for at, word in enumerate(map(raw.non_finite, pairs.actual)):
+                if word:
+                    # A loss that has turned into NaN is what a matcher for any number is there to catch.
+                    verdicts[at] = NUMBER in allowed and values[at] == pairs.expected[at]
+                    values[at], kinds[at] = Raw(word), NUMBER
+        if rule.pattern is None and not rule.has_bounds:
+            return verdicts
         return [
-            is_right and self.context.fits_pattern(rule, _content(kind, value))
-            for is_right, kind, value in zip(has_type, kinds, values, strict=True)
+            has_type and self._meets(rule, kind, value)
+            for has_type, kind, value in zip(verdicts, kinds, values, strict=True)
         ]
+
+    def _meets(self, rule: MatcherRule, kind: int, value: Raw) -> bool:
+        """Whether a value of an allowed type keeps to the matcher's bounds and pattern."""
+        if kind == NUMBER and rule.has_bounds and not numbers.is_within(bytes(value), rule):
+            return False
+        return kind not in (STRING, NUMBER) or self.context.fits_pattern(rule, _content(kind, value))
 
     def _inside_matcher(self, pairs: Pairs) -> None:
         """Go on to the matchers further down. Where actual has no such container, it has none of them."""

@@ -25,7 +25,13 @@ from json_regress.plugin import Source, Stored
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs
 from json_regress_json.compare.children import Pairing
-from json_regress_json.compare.inputs import deep_recursion, is_lines, locating_faults, read_both
+from json_regress_json.compare.inputs import (
+    checked_lines,
+    deep_recursion,
+    is_lines,
+    locating_faults,
+    read_both,
+)
 from json_regress_json.compare.roots import walk_documents
 from json_regress_json.compare.walk import Observer
 from json_regress_json.redact.shown import Secrets
@@ -92,13 +98,12 @@ class _File:
         self._as_lines = as_lines
         self._records: list[Raw] = []
         if not as_lines:
-            self.text = jsontext.read_json(source)
+            self.text = jsontext.read_data(source)
             jsontext.check_json(self.text, source)
             return
         pieces = []
         line = 1
-        for batch in jsontext.read_lines(source):
-            jsontext.check_lines(batch, source)
+        for batch in checked_lines(source):
             pieces += [b"\n" * (batch.first_line - line), batch.text]
             line = batch.first_line + batch.text.count(b"\n")
             self._records += [Raw(record.strip()) for record in batch.records()[1]]
@@ -130,7 +135,7 @@ class _File:
         for hidden, placeholder in replacements:
             chunks += [view[end : hidden.start], placeholder]
             end = hidden.start + len(hidden.value)
-        return [b"".join([*chunks, view[end:]])]
+        return [jsontext.nonfinite.with_words(b"".join([*chunks, view[end:]]))]
 
     def _visit(self, node: _Hidden, scopes: list[Scope], notes: _Notes) -> Iterator[_Hidden]:
         """The first scope is the one that the node is compared under."""

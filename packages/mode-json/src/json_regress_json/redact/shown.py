@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from json_regress.jsontext import MAX_SHOWN_BYTES, REDACTED, shown_value
+from json_regress.jsontext import MAX_SHOWN_BYTES, REDACTED, nonfinite, shown_value
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import ACTUAL, Pairs
 from json_regress_json.rules import JsonRules
@@ -68,7 +68,7 @@ def shown(value: Raw | None, scopes: list[Scope]) -> dict[str, Any]:
         return shown_value(None)
     text = b""
     for piece in _redacted(value, scopes):
-        text += piece
+        text += nonfinite.with_words(piece)
         if len(text) > MAX_SHOWN_BYTES:
             break
     return shown_value(text)

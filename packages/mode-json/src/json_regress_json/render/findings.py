@@ -11,7 +11,7 @@ import msgspec
 
 from json_regress.jsontext import EXACT, shown_briefly
 from json_regress.plugin import listed_findings
-from json_regress_json.compare.findings import Finding, Group, Location, Statistics, Values
+from json_regress_json.compare.findings import Finding, Group, Location, MovedArray, Statistics, Values
 from json_regress_json.compare.raw import encode, type_name
 from json_regress_json.rules.paths import parse_path
 
@@ -30,15 +30,18 @@ Describe = Callable[[Finding, int], Described]
 """Words a finding, in about so many characters for each value."""
 
 
-def read_mismatch(report: dict[str, Any]) -> tuple[list[Finding], Statistics]:
-    """The findings that a report lists, and its statistics."""
+def read_mismatch(report: dict[str, Any]) -> tuple[list[Finding], list[Group], list[MovedArray]]:
+    """The findings that a report lists, the groups of all its findings, and the arrays that moved."""
     findings = msgspec.convert(listed_findings(report), list[Finding])
-    return findings, msgspec.convert(report["statistics"], Statistics)
+    statistics = msgspec.convert(report["statistics"], Statistics)
+    return findings, statistics.patterns or [], statistics.moved or []
 
 
 def describe(finding: Finding, width: int) -> Described:
     """Word a finding whose details are `Values`. Of long strings it shows where they start to differ."""
     values = msgspec.convert(finding.details, Values)
+    if "text" in values.expected or "text" in values.actual:  # it has NaN or infinity
+        return Described(shown_briefly(values.expected, width), shown_briefly(values.actual, width), "")
     expected, actual = values.expected.get("value"), values.actual.get("value")
     if isinstance(expected, str) and isinstance(actual, str):
         same = _shared_start(expected, actual)
@@ -88,8 +91,11 @@ def _tolerance_at(path: str, groups: list[Group]) -> str:
         group for group in groups if group.code == "outside_tolerance" and _selects(group.pattern, path)
     ]
     tolerance = fitting[0].tolerance if len(fitting) == 1 else None
-    limits = msgspec.structs.asdict(tolerance) if tolerance else {}
-    return " or ".join(f"{name} {limit:g}" for name, limit in limits.items() if limit) or "the tolerance"
+    if tolerance is None:
+        return "the tolerance"
+    limits = {"absolute": tolerance.absolute, "relative": tolerance.relative}
+    text = " or ".join(f"{name} {limit:g}" for name, limit in limits.items() if limit) or "the tolerance"
+    return f"{text} ({tolerance.better} is better)" if tolerance.better else text
 
 
 def _selects(pattern: str, path: str) -> bool:

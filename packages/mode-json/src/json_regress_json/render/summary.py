@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from json_regress.plugin import Summary
 from json_regress.terminal import counted
-from json_regress_json.compare.findings import Group, MovedArray, Statistics
+from json_regress_json.compare.findings import Group, MovedArray
 from json_regress_json.compare.numbers import round_up
 from json_regress_json.render.findings import Describe, describe, read_mismatch, summary_line
+from json_regress_json.rules.paths import format_pattern, parse_path
 
 _FINDINGS_SHOWN = 10
 _FINDINGS_SHOWN_WITH_ADVICE = 5
@@ -39,10 +40,10 @@ def summarise(report: dict[str, Any], describe: Describe = describe) -> Summary:
     total = report["findings_total"]
     if not total:
         return Summary("no differences")
-    findings, statistics = read_mismatch(report)
-    advice = _advise(statistics)[:_ADVICE_SHOWN]
+    findings, groups, moved = read_mismatch(report)
+    advice = _advise(groups, moved)[:_ADVICE_SHOWN]
     count = _FINDINGS_SHOWN_WITH_ADVICE if advice and total > _FINDINGS_SHOWN else _FINDINGS_SHOWN
-    lines = [summary_line(finding, statistics.patterns, describe) for finding in findings[:count]]
+    lines = [summary_line(finding, groups, describe) for finding in findings[:count]]
     if total > len(lines):
         lines.append(f"and {total - len(lines):,} more")
     for each in advice:
@@ -50,17 +51,38 @@ def summarise(report: dict[str, Any], describe: Describe = describe) -> Summary:
     return Summary(counted(total, "difference"), lines)
 
 
-def _advise(statistics: Statistics) -> list[_Advice]:
-    groups = statistics.patterns
+def _advise(groups: list[Group], moved: list[MovedArray]) -> list[_Advice]:
     advice = []
-    for array in statistics.moved:
+    for array in moved:
         elements = array.pattern + "[*]"
         inside = [group for group in groups if group.pattern.startswith(elements)]
         # Elements that were only added or dropped at the end have shifted nothing.
         if any(group.pattern != elements or group.code not in ("missing", "unexpected") for group in inside):
             advice.append(_for_array(array))
             groups = [group for group in groups if group not in inside]
-    return advice + [_for_group(group) for group in groups if group.count >= _MANY]
+    containers = dict.fromkeys(group.container_tolerance for group in groups)
+    advice += [_for_container(path, groups) for path in containers if path is not None]
+    if any(group.are_exact_integers for group in groups):
+        advice.append(_Advice('integers stay exact unless an entry of "tolerances" names their path'))
+    habits = (group for group in groups if group.count >= _MANY and group.container_tolerance is None)
+    return advice + list(map(_for_group, habits))
+
+
+def _for_container(path: str, groups: list[Group]) -> _Advice:
+    """For a tolerance that selects an object or an array, the pattern of the numbers in it that differ."""
+    segments = parse_path(path)
+    container = format_pattern(
+        segment._replace(name=None) if segment.position is not None else segment for segment in segments
+    )
+    inside = [parse_path(group.pattern) for group in groups if group.container_tolerance == path]
+    are_children = not any(segment.descends for segment in segments) and all(
+        len(numbers) == len(segments) + 1 for numbers in inside
+    )
+    meant = container + ("[*]" if are_children else "..*")
+    return _Advice(
+        f"tolerances: {json.dumps(path, ensure_ascii=False)} selects a container, and so no number; "
+        f"for the numbers in it, write {json.dumps(meant, ensure_ascii=False)}"
+    )
 
 
 def _for_array(array: MovedArray) -> _Advice:

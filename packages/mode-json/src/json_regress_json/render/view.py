@@ -14,7 +14,7 @@ def view(report: dict[str, Any], describe: Describe = describe) -> list[Block]:
     total = report["findings_total"]
     if not total:
         return []
-    findings, statistics = read_mismatch(report)
+    findings, groups, _ = read_mismatch(report)
     by_container: dict[str, list[Row]] = {}
     for finding in findings:
         container = finding.location.path.rpartition("/")[0] or "(root)"
@@ -23,10 +23,10 @@ def view(report: dict[str, Any], describe: Describe = describe) -> list[Block]:
     rows = [row for group in by_container.values() for row in group]
     columns = ["Path", "Finding", "Expected", "Actual", "Difference"]
     blocks: list[Block] = [Table("Findings", columns, rows, total, lists_findings=True)]
-    if len(statistics.patterns) < total:
+    if len(groups) < total:
         note = "These count every finding, also those past max_findings."
         columns = ["Pattern", "Finding", "Count", "Largest error"]
-        blocks.insert(0, Table("By pattern", columns, list(map(_group_row, statistics.patterns)), note=note))
+        blocks.insert(0, Table("By pattern", columns, list(map(_group_row, groups)), note=note))
     return blocks
 
 

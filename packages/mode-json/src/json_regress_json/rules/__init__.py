@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -13,11 +13,19 @@ JsonType = Literal["string", "number", "boolean", "null", "object", "array"]
 
 
 class ToleranceRule(Strict, frozen=True, kw_only=True):
-    """Two numbers at this path pass if they are within either limit."""
+    """Two numbers at this path pass if they are within either limit, or if actual is the `better` one."""
 
     path: str
     absolute: ExactTolerance = msgspec.field(default_factory=ExactTolerance)
     relative: ExactTolerance = msgspec.field(default_factory=ExactTolerance)
+    better: Literal["higher", "lower"] | None = None
+
+
+class TopLevelTolerance(ToleranceRule, frozen=True, kw_only=True):
+    """The top-level `absolute` and `relative`, where no entry of `tolerances` applies.
+
+    It leaves two integers exact, since a tolerance meant for scores must not pass a wrong count or id.
+    """
 
 
 class ArrayRule(Strict, frozen=True, kw_only=True):
@@ -37,17 +45,35 @@ class ArrayRule(Strict, frozen=True, kw_only=True):
 
 
 class MatcherRule(Strict, frozen=True, kw_only=True):
-    """The value at this path may change, but must have this type and fully match the expression."""
+    """The value at this path may change, but must have this type, or one of these, and meet the rest.
+
+    A string or a number must fully match `pattern`, and a number must lie from `minimum` to `maximum`.
+    """
 
     path: str
-    type: JsonType
+    type: JsonType | Annotated[tuple[JsonType, ...], msgspec.Meta(min_length=1)]
     pattern: str | None = None
+    minimum: int | float | None = None
+    maximum: int | float | None = None
+
+    @property
+    def types(self) -> tuple[JsonType, ...]:
+        return (self.type,) if isinstance(self.type, str) else self.type
+
+    @property
+    def has_bounds(self) -> bool:
+        return self.minimum is not None or self.maximum is not None
 
     def __post_init__(self) -> None:
+        types = " or ".join(self.types)
+        if self.has_bounds and "number" not in self.types:
+            raise ValueError(f'"minimum" and "maximum" apply to a number, not to the type {types}')
+        if self.minimum is not None and self.maximum is not None and self.minimum > self.maximum:
+            raise ValueError('"minimum" is above "maximum", so no number could pass')
         if self.pattern is None:
             return
-        if self.type not in ("string", "number"):
-            raise ValueError(f'"pattern" applies to a string or a number, not to the type {self.type}')
+        if "string" not in self.types and "number" not in self.types:
+            raise ValueError(f'"pattern" applies to a string or a number, not to the type {types}')
         try:
             re.compile(self.pattern)
         except (re.error, OverflowError, RecursionError) as error:
@@ -61,6 +87,8 @@ class MatcherRule(Strict, frozen=True, kw_only=True):
 class JsonRules(Rules, frozen=True, kw_only=True):
     """Each path is an RFC 6901 pointer, or a JSONPath pattern if it starts with `$`."""
 
+    absolute: ExactTolerance = msgspec.field(default_factory=ExactTolerance)
+    relative: ExactTolerance = msgspec.field(default_factory=ExactTolerance)
     ignore_paths: tuple[str, ...] = ()
     tolerances: tuple[ToleranceRule, ...] = ()
     arrays: tuple[ArrayRule, ...] = ()

@@ -15,15 +15,16 @@ many rules go on from its branches.
 import copy
 import functools
 from collections.abc import Collection, Iterable
+from itertools import zip_longest
 from typing import Any, Literal
 
 import msgspec
 
-from json_regress_json.rules import ArrayRule, JsonRules, MatcherRule, ToleranceRule
+from json_regress_json.rules import ArrayRule, JsonRules, MatcherRule, ToleranceRule, TopLevelTolerance
 from json_regress_json.rules.paths import Segment, Step, is_pattern, parse_path
 
 Field = Literal["ignore_paths", "tolerances", "arrays", "allow_extra", "matchers"]
-_FIELDS: tuple[Field, ...] = ("ignore_paths", "tolerances", "arrays", "allow_extra", "matchers")
+FIELDS: tuple[Field, ...] = ("ignore_paths", "tolerances", "arrays", "allow_extra", "matchers")
 
 Rank = tuple[bool, int]
 """A pointer beats a pattern, and then more literal segments beat fewer."""
@@ -100,9 +101,13 @@ class Scope:
         self.fields = {branch.field for branch in branches}
         """The kinds of rule that may apply here or below."""
         fields_here = {branch.field for branch in branches if branch.rules}
+        self.paths = {path_of(rule) for branch in branches for _, rule in branch.rules if _is_entry(rule)}
+        """Of the entries that select the node, whether or not they win."""
+        self.goes_on = any(branch.goes_on for branch in branches)
         self.ignored = "ignore_paths" in fields_here
         self.allow_extra = "allow_extra" in fields_here
         self.tolerances: tuple[ToleranceRule, ...] = _winners(branches, "tolerances")
+        self.has_top_level_tolerance = any(isinstance(rule, TopLevelTolerance) for rule in self.tolerances)
         self.arrays: tuple[ArrayRule, ...] = _winners(branches, "arrays")
         self.matchers: tuple[MatcherRule, ...] = _winners(branches, "matchers")
 
@@ -179,23 +184,46 @@ class Scope:
 def root_scope(rules: JsonRules) -> Scope:
     """The scope of a document's root, from which `child` leads to all others."""
     trees = []
-    for field in _FIELDS:
+    for field in FIELDS:
         tree = _Branch(field)
         for rule in getattr(rules, field):
-            path = rule if isinstance(rule, str) else rule.path
+            path = path_of(rule)
             segments = parse_path(path)
             rank = not is_pattern(path), sum(segment.is_literal for segment in segments)
             tree.add(segments, rank, rule)
         if getattr(rules, field):
             trees.append(tree)
+    if rules.absolute or rules.relative:
+        trees.append(_top_level_tolerance(rules))
     return Scope(_with_descents(trees), False, {})
 
 
-def ignoring(paths: Iterable[tuple[Segment, ...]]) -> Scope:
-    """The root scope of rules that ignore these paths, and do nothing else."""
+def _top_level_tolerance(rules: JsonRules) -> _Branch:
+    """It selects every node, and ranks below every entry. An optimizer's settings stay exact."""
+    tree = _Branch("tolerances")
+    for path in ("$", "$..*"):
+        rule = TopLevelTolerance(path="$..*", absolute=rules.absolute, relative=rules.relative)
+        tree.add(parse_path(path), (False, -2), rule)
+    tree.add(parse_path("$..param_groups..*"), (False, -1), None)
+    return tree
+
+
+def path_of(rule: str | ToleranceRule | ArrayRule | MatcherRule) -> str:
+    return rule if isinstance(rule, str) else rule.path
+
+
+def _is_entry(rule: object) -> bool:
+    return rule is not None and not isinstance(rule, TopLevelTolerance)
+
+
+def ignoring(paths: Iterable[tuple[Segment, ...]], written: Iterable[str] = ()) -> Scope:
+    """The root scope of rules that ignore these paths, and do nothing else.
+
+    `written` is the text of each path, if `Scope.paths` is wanted.
+    """
     tree = _Branch("ignore_paths")
-    for segments in paths:
-        tree.add(segments, (False, 0), None)
+    for segments, path in zip_longest(paths, written):
+        tree.add(segments, (False, 0), path)
     return Scope(_with_descents([tree] if tree.hints else []), False, {})
 
 
@@ -212,7 +240,7 @@ def _winners(branches: Iterable[_Branch], field: Field) -> tuple[Any, ...]:
     """One rule for each different setting among those of the highest rank, whatever their order."""
     rivals = [ranked for branch in branches if branch.field == field for ranked in branch.rules]
     best = max((rank for rank, _ in rivals), default=None)
-    rules = sorted((rule for rank, rule in rivals if rank == best), key=lambda rule: rule.path)
+    rules = sorted((rule for rank, rule in rivals if rank == best and rule), key=lambda rule: rule.path)
     return tuple({_setting(rule): rule for rule in rules}.values())
 
 

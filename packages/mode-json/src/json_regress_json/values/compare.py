@@ -1,26 +1,32 @@
 """Comparing two inputs of which one or both have types."""
 
-from json_regress.jsontext import encode_node, parse_strict
-from json_regress.plugin import Findings, Source
-from json_regress.values import Node
+from decimal import Decimal
+
+import msgspec
+
+from json_regress import values
+from json_regress.jsontext import encode_node
+from json_regress.plugin import ExactTolerance, Findings, Source
+from json_regress.values import Array, Node
 from json_regress_json.compare.findings import Statistics
 from json_regress_json.compare.inputs import is_lines, read_document
 from json_regress_json.compare.run import compare_texts
-from json_regress_json.rules import JsonRules
+from json_regress_json.rules import JsonRules, ToleranceRule
+from json_regress_json.rules.paths import Segment, format_pattern
+from json_regress_json.rules.scopes import root_scope
 from json_regress_json.values.kernel import Kernel, share_of
-from json_regress_json.values.sides import has_types, read_tree
-from json_regress_json.values.tokens import Tokens
+from json_regress_json.values.sides import has_types, plain_tree, read_tree
+from json_regress_json.values.tokens import Tokens, reaches_inside
 
 
-def compare_values(
-    expected: Source, actual: Source, rules: JsonRules, findings: Findings
-) -> Statistics | None:
+def compare_values(expected: Source, actual: Source, rules: JsonRules, findings: Findings) -> Statistics:
     """Add what differs to `findings`, and return the statistics. `rules` may be those of mode `values`."""
     sources = expected, actual
     trees = [read_tree(source) if source.in_memory or has_types(source) else None for source in sources]
     # Against plain JSON there is no type to compare, so only tensor rules call for the kernel.
     both_have_arrays = all(tree and tree.has_arrays for tree in trees)
-    kernel = Kernel.under(rules) if both_have_arrays or type(rules) is not JsonRules else None
+    has_tensor_rules = type(rules) is not JsonRules or rules.absolute or rules.relative
+    kernel = Kernel.under(rules) if both_have_arrays or has_tensor_rules else None
     needs_tokens = kernel is not None or all(tree and tree.has_types for tree in trees)
     tokens = Tokens(kernel)
 
@@ -31,12 +37,19 @@ def compare_values(
         return read_document(source, is_lines(source, actual if source is expected else expected)).text
 
     def text_of(root: Node, source: Source) -> bytes:
-        return tokens.text_of(root, source) if needs_tokens else encode_node(root, source)
+        return tokens.text_of(root, source) if needs_tokens else encode_node(root, source, non_finite=True)
 
     sides = list(zip(trees, sources, strict=True))
-    if kernel and kernel.has_names:
-        roots = [tree.root if tree else parse_strict(file_text(source), source) for tree, source in sides]
-        texts = list(map(text_of, kernel.apply_names(*roots), sources))
+    json_rules = share_of(rules, JsonRules)
+    unused = []
+    if kernel and (kernel.has_names or kernel.has_overrides):
+        roots = [tree.root if tree else plain_tree(file_text(source), source) for tree, source in sides]
+        unused = kernel.unused_names(*roots)
+        if kernel.has_names:
+            roots = list(kernel.apply_names(*roots))
+        if kernel.has_overrides:
+            json_rules = _with_overrides(json_rules, roots[0], kernel)
+        texts = list(map(text_of, roots, sources))
     else:
         texts = [
             tree.text or text_of(tree.root, source) if tree else file_text(source) for tree, source in sides
@@ -44,10 +57,44 @@ def compare_values(
     found = Findings(findings.max_findings)
     # A file that became a tree is a value from here on, in whose text no fault can be looked for.
     named = [Source(source.side, source.name) if tree else source for tree, source in sides]
-    statistics = compare_texts(
-        (named[0], named[1]), (texts[0], texts[1]), share_of(rules, JsonRules), found, tokens
-    )
+    statistics = compare_texts((named[0], named[1]), (texts[0], texts[1]), json_rules, found, tokens)
     for finding in found.kept:
         findings.add(finding.code, finding.location, tokens.explained(finding.details))
     findings.count(found.total - len(found.kept))
+    statistics.unused_rules = [*(statistics.unused_rules or ()), *unused] or msgspec.UNSET
     return statistics
+
+
+def _with_overrides(rules: JsonRules, expected: Node, kernel: Kernel) -> JsonRules:
+    """With an entry of `tolerances` for the floats that an override names, and that the JSON walk compares.
+
+    They would otherwise get the top-level tolerance, which may be wider. An entry of the user's comes first.
+    """
+    scope = root_scope(rules)
+    places = []
+    for path, leaf in values.leaves(expected):
+        if type(leaf) is Array:
+            is_compared = "float" in leaf.dtype and (
+                leaf.is_scalar or reaches_inside(scope.follow(path), len(leaf.shape))
+            )
+            axes = len(leaf.shape)
+        else:
+            axes = int(isinstance(leaf, list | tuple))
+            is_compared = values.number_dtype(leaf) == "float64" or type(leaf) is Decimal
+        inner = scope.follow(path)
+        for _ in range(axes):
+            inner = inner.child()
+        if is_compared and (not inner.tolerances or inner.has_top_level_tolerance):
+            steps = [Segment(step) if isinstance(step, str) else Segment(None, int(step)) for step in path]
+            places.append((values.dotted(path), format_pattern([*steps, *[Segment()] * axes])))
+    limits = kernel.overridden([name for name, _ in places])
+    added = [
+        ToleranceRule(
+            path=pattern,
+            absolute=ExactTolerance(str(limits[name][0])),
+            relative=ExactTolerance(str(limits[name][1])),
+        )
+        for name, pattern in places
+        if name in limits
+    ]
+    return msgspec.structs.replace(rules, tolerances=(*rules.tolerances, *added))

@@ -2,8 +2,18 @@
 
 from typing import Any, TypeVar
 
-from json_regress.plugin import Plugin, PluginGroup, Rules, Source, Stored, hookspec
+from json_regress.plugin import (
+    ExactTolerance,
+    Plugin,
+    PluginGroup,
+    Rules,
+    Source,
+    Stored,
+    UnusedRule,
+    hookspec,
+)
 from json_regress.values import Node, Tree
+from json_regress_json.rules import JsonRules
 
 _Rules = TypeVar("_Rules", bound=Rules)
 _answer = hookspec(firstresult=True)
@@ -21,6 +31,18 @@ class ArrayHooks:
         self, pairs: list[tuple[str, Node, Node]], rules: Rules, detailed: bool
     ) -> list[tuple[str | None, Any]] | None:
         """For each (dotted name, expected, actual), a finding's code or None, and details if `detailed`."""
+
+    @_answer
+    def json_regress_overridden(
+        self, names: list[str], rules: Rules
+    ) -> dict[str, tuple[float, float]] | None:
+        """The absolute and relative tolerance of floats under those of the names that an override selects."""
+
+    @_answer
+    def json_regress_unused_names(
+        self, expected: Node, actual: Node, rules: Rules
+    ) -> list[UnusedRule] | None:
+        """The overrides and renames that select no leaf of the two trees."""
 
     @_answer
     def json_regress_describe_arrays(self, code: str, details: dict[str, Any]) -> str | None:
@@ -55,8 +77,13 @@ def load_kernel() -> Plugin | None:
 
 def share_of(rules: Rules, kind: type[_Rules]) -> _Rules:
     """The rules that `kind` has fields for. A rule that both modes have applies in both."""
-    shared = set(kind.__struct_fields__).intersection(rules.__struct_fields__)
-    return kind(**{name: getattr(rules, name) for name in shared})
+    shared = {
+        name: getattr(rules, name) for name in kind.__struct_fields__ if name in rules.__struct_fields__
+    }
+    if not issubclass(kind, JsonRules):
+        # JSON rules keep every digit of a tolerance, and the kernel works in doubles.
+        shared |= {name: float(value) for name, value in shared.items() if isinstance(value, ExactTolerance)}
+    return kind(**shared)
 
 
 class Kernel:
@@ -71,6 +98,7 @@ class Kernel:
             name for name in kind.__struct_fields__ if getattr(self._rules, name) != getattr(defaults, name)
         }
         self.has_names = bool(given & {"ignore", "rename"})
+        self.has_overrides = "overrides" in given
         self.is_exact = given <= {"ignore", "rename"}
         """Whether no rule says how arrays are judged."""
 
@@ -86,6 +114,14 @@ class Kernel:
             return []
         return list(
             self._plugin.call("judge_arrays", list, pairs=pairs, rules=self._rules, detailed=detailed)
+        )
+
+    def overridden(self, names: list[str]) -> dict[str, tuple[float, float]]:
+        return dict(self._plugin.call("overridden", dict, names=names, rules=self._rules))
+
+    def unused_names(self, expected: Node, actual: Node) -> list[UnusedRule]:
+        return list(
+            self._plugin.call("unused_names", list, expected=expected, actual=actual, rules=self._rules)
         )
 
     def apply_names(self, expected: Node, actual: Node) -> tuple[Node, ...]:

@@ -2,9 +2,9 @@
 
 from json_regress import values
 from json_regress.inputs import open_text
-from json_regress.jsontext import read_json
+from json_regress.jsontext import nonfinite, parse_strict, read_json
 from json_regress.plugin import Source
-from json_regress.values import Tree
+from json_regress.values import Node, Tree
 
 
 def has_types(source: Source) -> bool:
@@ -21,12 +21,12 @@ def has_types(source: Source) -> bool:
 
 
 def needs_array_rules(source: Source, other: Source | None, rule_names: frozenset[str]) -> bool:
-    """Whether a side has arrays, and a rule is given that mode `json` lacks."""
+    """Whether a side has arrays, and a rule is given that says how they are judged."""
     if not rule_names or not any(map(_has_arrays, filter(None, (source, other)))):
         return False
     from json_regress_json.rules import JsonRules
 
-    return not rule_names <= set(JsonRules.__struct_encode_fields__)
+    return not rule_names <= set(JsonRules.__struct_encode_fields__) - {"absolute", "relative"}
 
 
 def _has_arrays(source: Source) -> bool:
@@ -35,6 +35,20 @@ def _has_arrays(source: Source) -> bool:
         if source.in_memory
         else source.has_suffix(".safetensors") and has_types(source)
     )
+
+
+def plain_tree(text: bytes, source: Source) -> Node:
+    """The value of plain JSON text, with a float for each stand-in of NaN or infinity."""
+
+    def with_floats(_: object, node: Node) -> Node:
+        return (
+            nonfinite.number_of(node)
+            if nonfinite.is_stand_in(node)
+            else values.with_children(node, with_floats)
+        )
+
+    root = parse_strict(text, source)
+    return with_floats(None, root) if nonfinite.has_stand_in(text) else root
 
 
 def read_tree(source: Source) -> Tree:

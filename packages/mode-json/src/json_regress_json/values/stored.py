@@ -9,7 +9,7 @@ import math
 import msgspec
 
 from json_regress import values
-from json_regress.jsontext import REDACTED, encode_node, parse_strict, without_type
+from json_regress.jsontext import REDACTED, encode_node, nonfinite, without_type
 from json_regress.plugin import Failure, Source, Stored
 from json_regress.values import Array, Node, Tree, Typed
 from json_regress_json.compare import raw
@@ -18,7 +18,7 @@ from json_regress_json.redact.files import redact as redact_json
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import Scope, root_scope
 from json_regress_json.values.kernel import Kernel, load_kernel, share_of
-from json_regress_json.values.sides import has_types, read_tree
+from json_regress_json.values.sides import has_types, plain_tree, read_tree
 from json_regress_json.values.tokens import reaches_inside
 
 # An array of up to this many values may be the key of a record, by which redaction pairs the two sides.
@@ -47,19 +47,21 @@ def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | N
     if other is not None:
         other = _as_plain(_without_names(_read(other).root, rules), other, scope)
     if stored := redact_json(_as_plain(root, source, scope), other, json_rules):
-        root = _with_placeholders(root, raw.decode(b"".join(stored.chunks)))
+        root = _with_placeholders(root, raw.decode(nonfinite.with_stand_ins(b"".join(stored.chunks))))
     if has_types(source):
         return _write(root, source, as_tensors=source.has_suffix(".safetensors"))
     if is_lines(source, source):
         assert source.path is not None
-        return Stored(source.path.suffix, [encode_node(record, source) + b"\n" for record in root])
-    return Stored(".json", [msgspec.json.format(encode_node(root, source)), b"\n"])
+        records = (encode_node(record, source, non_finite=True) for record in root)
+        return Stored(source.path.suffix, [nonfinite.with_words(record) + b"\n" for record in records])
+    text = msgspec.json.format(encode_node(root, source, non_finite=True))
+    return Stored(".json", [nonfinite.with_words(text), b"\n"])
 
 
 def _read(source: Source) -> Tree:
     if has_types(source):
         return read_tree(source)
-    return Tree(parse_strict(read_document(source, is_lines(source, source)).text, source))
+    return Tree(plain_tree(read_document(source, is_lines(source, source)).text, source))
 
 
 def _write(root: Node, source: Source, as_tensors: bool) -> Stored:
@@ -89,7 +91,7 @@ def _as_plain(root: Node, source: Source, scope: Scope) -> Source:
             return node
         if math.prod(node.shape) <= _KEY_SIZE:
             try:
-                return raw.decode(encode_node(node, source))
+                return plain_tree(encode_node(node, source, non_finite=True), source)
             except Failure:
                 pass
         return values.type_label(node)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from json_regress import values
-from json_regress.jsontext import encode_node
+from json_regress.jsontext import encode_node, nonfinite
 from json_regress.plugin import Failure, Source
 from json_regress.values import Array, Node, Typed, ValuePath
 from json_regress_json.compare import raw
@@ -40,6 +40,10 @@ class _Token(NamedTuple):
     def is_small(self) -> bool:
         return math.prod(self.node.shape or ()) <= _SMALL
 
+    def as_json(self) -> bytes:
+        """With no token inside. Raises `Failure` for an array that JSON cannot hold."""
+        return encode_node(self.node, self.source, None, self.path, non_finite=True)
+
 
 class Tokens(Leaves):
     def __init__(self, kernel: Kernel | None) -> None:
@@ -54,7 +58,7 @@ class Tokens(Leaves):
 
     def text_of(self, node: Node, source: Source, path: ValuePath = ()) -> bytes:
         """The JSON text of a node, with a new token for each array and each typed node."""
-        return encode_node(node, source, functools.partial(self._add, source), path)
+        return encode_node(node, source, functools.partial(self._add, source), path, non_finite=True)
 
     def explained(self, details: dict[str, Any]) -> Any:
         """A finding's full details. The kernel's take a second pass, so only listed findings get them."""
@@ -85,6 +89,16 @@ class Tokens(Leaves):
         # Under a tolerance, arrays with any values might match.
         return self._replaced(value, lambda token: self._kernel is None or self._kernel.is_exact)
 
+    def opened(self, value: Raw) -> Raw:
+        try:
+            return (
+                self._against_plain(bytes(value))
+                if memoryview(value)[: len(self.mark)] == self.mark
+                else value
+            )
+        except Failure:
+            return value
+
     def shown(self, value: Raw) -> Raw:
         return self._replaced(value, lambda token: token.is_small, values.type_label)
 
@@ -104,7 +118,7 @@ class Tokens(Leaves):
             if isinstance(token.node, Typed):
                 self._opened[text] = self.text_of(token.node.value, token.source, token.path)
             else:
-                self._opened[text] = encode_node(token.node, token.source, None, token.path)
+                self._opened[text] = token.as_json()
         return self._opened[text]
 
     def _by_type(self, expected: bytes, actual: bytes) -> Judged:
@@ -129,7 +143,7 @@ class Tokens(Leaves):
     def _against_plain(self, text: bytes) -> Raw:
         token = self._find(text)
         if token and isinstance(token.node, Typed) and token.node.is_masked:
-            return Raw(encode_node(token.node, token.source, None, token.path))
+            return Raw(token.as_json())
         return Raw(self._open(text))
 
     def _for_matcher(self, text: bytes, scope: Scope) -> Raw:
@@ -166,7 +180,10 @@ class Tokens(Leaves):
             has_json_rules or (self._kernel.is_exact and token.is_small)
         ):
             try:
-                return Judged(opened=(Raw(self._open(texts[0])), Raw(self._open(texts[1]))))
+                opened = self._open(texts[0]), self._open(texts[1])
+                # In JSON a NaN equals itself, but in an array that is for `equal_nan` to say.
+                if has_json_rules or not any(map(nonfinite.has_stand_in, opened)):
+                    return Judged(opened=(Raw(opened[0]), Raw(opened[1])))
             except Failure:
                 if has_json_rules:
                     raise
@@ -203,7 +220,7 @@ def reaches_inside(scope: Scope, axes: int) -> bool:
         scopes = {each.child(index) for each in scopes for index in (None, *each.indices)}
         if any(each.ignored or each.matchers for each in scopes):
             return True
-    return any(each.tolerances for each in scopes)
+    return any(each.tolerances and not each.has_top_level_tolerance for each in scopes)
 
 
 def _is_grid(text: bytes) -> bool:

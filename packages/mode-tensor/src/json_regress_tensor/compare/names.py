@@ -94,6 +94,9 @@ class Names:
     def ignores(self, name: str) -> bool:
         return self._ignored.selects(name)
 
+    def is_overridden(self, name: str) -> bool:
+        return self._overridden.selects(name)
+
     def tolerances(self, name: str, dtype: str, *, alone: bool = False) -> Tolerances:
         """The tolerances for the tensor of this name and dtype label.
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from json_regress import values
 from json_regress.jsontext import REDACTED
-from json_regress.plugin import Executor, Failure
+from json_regress.plugin import Executor, Failure, UnusedRule
 from json_regress.values import Array, Node, ValuePath
 from json_regress_tensor.compare.batch import Pair, compare_pairs
 from json_regress_tensor.compare.names import Names
@@ -41,6 +41,24 @@ def _tensors(nodes: list[Node]) -> list[Tensor]:
     # Plain numbers have no dtype, so the two are compared by value.
     arrays = [as_array(node.data) if type(node) is Array else node for node in nodes]
     return [ArrayTensor(np.asarray(array, np.float64)) for array in arrays]
+
+
+def overridden(leaf_names: list[str], rules: NamedRules) -> dict[str, tuple[float, float]]:
+    """The absolute and relative tolerance of each name that an override selects."""
+    names = Names(rules)
+    found = {name: names.tolerances(name, "float64") for name in leaf_names if names.is_overridden(name)}
+    return {name: (tolerances.absolute, tolerances.relative) for name, tolerances in found.items()}
+
+
+def unused_names(expected: Node, actual: Node, rules: NamedRules) -> list[UnusedRule]:
+    """The overrides and renames that select no leaf of either tree."""
+    if not (rules.overrides or rules.rename):
+        return []
+    names = Names(rules)
+    in_expected, in_actual = (
+        [values.dotted(path) for path, _ in values.leaves(root)] for root in (expected, actual)
+    )
+    return names.unused([*in_expected, *map(names.renamed, in_actual)], in_actual)
 
 
 def apply_names(expected: Node, actual: Node, rules: NamedRules) -> tuple[Node, Node]:

@@ -5,7 +5,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from json_regress.plugin import Rules, Source, Stored, hookimpl
+from json_regress.plugin import Rules, Source, Stored, UnusedRule, hookimpl
 from json_regress.values import Node, Tree
 from json_regress_tensor.rules import NamedRules
 
@@ -25,6 +25,20 @@ def json_regress_judge_arrays(
     from json_regress_tensor.values.embedded import judge
 
     return judge(pairs, rules, detailed)
+
+
+@hookimpl
+def json_regress_overridden(names: list[str], rules: NamedRules) -> dict[str, tuple[float, float]]:
+    from json_regress_tensor.values.embedded import overridden
+
+    return overridden(names, rules)
+
+
+@hookimpl
+def json_regress_unused_names(expected: Node, actual: Node, rules: NamedRules) -> list[UnusedRule]:
+    from json_regress_tensor.values.embedded import unused_names
+
+    return unused_names(expected, actual, rules)
 
 
 @hookimpl

@@ -1,0 +1,101 @@
+"""`NaN`, `Infinity` and `-Infinity`, as Python's `json.dump` writes them.
+
+They are not JSON, and msgspec refuses them. So on the way in each gets a stand-in, which is a string that
+starts with a mark, and on the way out it gets its word back:
+
+    {"loss": NaN, "note": "NaN"}             the file
+    {"loss": "<mark>nan", "note": "NaN"}     with_stand_ins
+    {"loss": NaN, "note": "NaN"}             with_words
+
+The mark is drawn when the process starts, so no text of the user's can pass for a stand-in. For the same
+reason, a stand-in must never be written out, or be sent to another process.
+"""
+
+import os
+import re
+from itertools import accumulate, repeat
+
+from json_regress.jsontext.scanning import mask_escapes
+
+_MARK = os.urandom(8).hex()
+_START = f'"{_MARK}'.encode()
+_WORDS = {"nan": b"NaN", "inf": b"Infinity", "-inf": b"-Infinity"}
+_STAND_INS = {word: _START + name.encode() + b'"' for name, word in _WORDS.items()}
+_WORDS_BY_STAND_IN = {stand_in: word for word, stand_in in _STAND_INS.items()}
+
+
+def with_stand_ins(text: bytes) -> bytes:
+    """The text with a stand-in for each of the three words that stands outside a string.
+
+    Text that is wrong in any other way stays wrong. Text without the words is returned as it is.
+    """
+    marked = text
+    for word in (b"NaN", b"Infinity"):
+        # Looking for one byte is many times quicker, and most text of numbers has no capital letter.
+        if word[:1] in marked and word in marked:
+            marked = _replace_outside_strings(marked, word)
+    if marked is not text and _STAND_INS[b"Infinity"] in marked:
+        marked = marked.replace(b"-" + _STAND_INS[b"Infinity"], _STAND_INS[b"-Infinity"])
+    return marked
+
+
+def _replace_outside_strings(text: bytes, word: bytes) -> bytes:
+    first, last = text.index(word), text.rindex(word)
+    is_one_run = text.find(b'"', first, last) < 0 and text.find(b":", first, last) < 0
+    # A word before a colon is left alone, since its stand-in would pass for a key.
+    as_value = re.compile(word + rb"(?!\s*:)")
+    if is_one_run and as_value.match(text, last):
+        is_in_string = mask_escapes(text[:first]).count(b'"') % 2
+        return text if is_in_string else text.replace(word, _STAND_INS[word])
+    *pieces, rest = as_value.split(text)
+    masked = map(mask_escapes, pieces) if b"\\" in text else pieces
+    # After an odd number of quotes, the word is only part of a string.
+    quotes = accumulate(map(bytes.count, masked, repeat(b'"')))
+    stand_in = _STAND_INS[word]
+    joined = [rest] * (2 * len(pieces) + 1)
+    joined[:-1:2] = pieces
+    joined[1::2] = [word if count % 2 else stand_in for count in quotes]
+    return b"".join(joined)
+
+
+def with_words(text: bytes) -> bytes:
+    """The text with each stand-in as the word that it stands for."""
+    if has_stand_in(text):
+        for word, stand_in in _STAND_INS.items():
+            text = text.replace(stand_in, word)
+    return text
+
+
+def with_quoted_words(text: bytes) -> bytes:
+    """Standard JSON, in which each stand-in has become a string such as `"NaN"`."""
+    for word, stand_in in _STAND_INS.items():
+        text = text.replace(stand_in, b'"%b"' % word)
+    return text
+
+
+def with_quoted_floats(text: bytes) -> bytes | None:
+    """With `"nan"`, `"inf"` and `"-inf"`, which a lax decoder reads as floats. None if it has any string."""
+    return text.replace(_START, b'"') if 2 * text.count(_START) == text.count(b'"') else None
+
+
+def has_stand_in(text: bytes) -> bool:
+    return _START in text
+
+
+def word_of(token: bytes) -> bytes | None:
+    """The word that the text of one value stands for, or None if it is no stand-in."""
+    return _WORDS_BY_STAND_IN.get(token)
+
+
+def stand_in_for(number: float) -> str:
+    """The decoded stand-in of a float that is not finite, for an encoder to write."""
+    return _MARK + repr(float(number))
+
+
+def is_stand_in(decoded: object) -> bool:
+    return type(decoded) is str and decoded.startswith(_MARK)
+
+
+def number_of(decoded: str) -> float:
+    """The float for which a decoded stand-in stands."""
+    return float(decoded.removeprefix(_MARK))

@@ -2,28 +2,43 @@
 
 import contextlib
 import operator
+import os
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 from json_regress.outputs import check_new
 from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.format.detect import SUFFIX
-from json_regress_checkpoints.format.manifest import Mask, OrderChecker, PaddingEntry, Position
+from json_regress_checkpoints.format.manifest import (
+    FLOAT32_BUFFERS,
+    Mask,
+    OrderChecker,
+    PaddingEntry,
+    Place,
+    Position,
+)
 from json_regress_checkpoints.format.padding import Padding, blank_padding, stated_padding
 from json_regress_checkpoints.format.spool import Spool
 from json_regress_checkpoints.format.writing import manifest_metadata
-from json_regress_tensor.api import as_array
+from json_regress_tensor.api import Array, as_array
 from json_regress_tensor.formats import MAX_HEADER_BYTES
 from json_regress_tensor.formats.safetensors import SAFETENSORS_DTYPES
 from json_regress_tensor.model.dtypes import label_of
+
+if TYPE_CHECKING:
+    from json_regress.api import GivenRules
+    from json_regress_checkpoints.following.follower import Followed, Follower
 
 __all__ = ["Recorder", "blank_padding", "digest"]
 
 _ENTRY_BYTES = 170
 """About what a checkpoint takes in the header, beyond its names."""
 _PADDING_BYTES = 70
+_FOLLOWING_BYTES = 150
+_FEEDS_BYTES = 20
 _STORABLE = frozenset(SAFETENSORS_DTYPES.values())
 
 
@@ -34,6 +49,9 @@ class Recorder:
 
     Args:
         path: The new `.safetensors` file.
+        follow: The recording of a port. `add` then returns the port's value to go on with, and the new
+            recording carries the limits to compare the two by: see `yardstick`.
+        rules: With `follow`, the rules that pair the layers, such as `rename`.
         **metadata: Where the run came from. It needs `model_id`, `backend`, `dtype`, and `input_sha256`
             and `weights_sha256`, which `digest` works out.
 
@@ -45,7 +63,14 @@ class Recorder:
             recorder.add("hidden", x @ w)
     """
 
-    def __init__(self, path: str | Path, **metadata: object) -> None:
+    def __init__(
+        self,
+        path: str | Path,
+        *,
+        follow: "str | os.PathLike[str] | Follower | None" = None,
+        rules: "GivenRules" = None,
+        **metadata: object,
+    ) -> None:
         self.metadata = {"generator": "json-regress", "randomness": "none", **metadata}
         self.episode_id = "main"
         self.step = 0
@@ -54,6 +79,14 @@ class Recorder:
             raise ValueError(f"{path}: a recording's name must end in {SUFFIX}")
         check_new(path)
         manifest_metadata(self.metadata, [], [])  # Bad metadata is refused now, and not after the run.
+        if isinstance(follow, str | os.PathLike):
+            from json_regress_checkpoints.following.follower import Follower
+
+            follow = Follower.open(follow, rules)
+        if follow is not None and FLOAT32_BUFFERS in follow.port.metadata:
+            self.metadata[FLOAT32_BUFFERS] = follow.port.metadata[FLOAT32_BUFFERS]
+        self._follower = follow
+        self._is_yardstick = False
         self._positions: list[Position] = []
         self._masks: list[Mask] = []
         self._mask_indices: dict[tuple[tuple[int, ...], bytes], int] = {}
@@ -71,7 +104,7 @@ class Recorder:
         attention_mask: object = None,
         token_axis: int | None = None,
         batch_axis: int | None = 0,
-    ) -> None:
+    ) -> Any:
         """Record an array or a tensor as it is now. Any error here ends the recording.
 
         Args:
@@ -83,6 +116,10 @@ class Recorder:
             batch_axis: The axis that runs over the batch. The same axis as `token_axis` means that the
                 two are flattened into one, and None that all rows share the tensor.
 
+        Returns:
+            The value to go on with: `values`, unless the recorder follows a port that has this layer.
+            Then it is the port's value in the dtype of `values`, as a torch tensor or a numpy array.
+
         Example:
             recorder.add("block.0", hidden, attention_mask=mask, token_axis=1)
         """
@@ -90,28 +127,76 @@ class Recorder:
         if attention_mask is not None:
             with self._ending_on_error():
                 padding = stated_padding(attention_mask, token_axis, batch_axis)
-        self.add_with_padding(layer, values, padding)
+        followed = self.add_with_padding(layer, values, padding)
+        return values if followed is None else _like(values, followed.values)
 
-    def add_with_padding(self, layer: str, values: object, padding: Padding | None) -> None:
-        """As `add`, for a recorder that has worked out the padding itself."""
+    def add_with_padding(
+        self, layer: str, values: object, padding: Padding | None, module: str | None = None
+    ) -> "Followed | None":
+        """As `add`, for a recorder that has worked out the padding, and which `module` computed the value."""
         if self._ended:
             raise RuntimeError(f"the recording of {self._path} has ended")
         with self._ending_on_error(), self._lock:
             episode, step = self.episode_id, operator.index(self.step)
             if not (isinstance(layer, str) and layer and isinstance(episode, str) and episode and step >= 0):
                 raise ValueError("a layer and an episode need a non-empty name, and a step is 0 or more")
-            self._reserve_header(3 * (len(episode) + len(layer)) + _ENTRY_BYTES)
             try:
                 array = as_array(values)
                 if (label := label_of(array.dtype)) not in _STORABLE:
                     raise ValueError(f"safetensors cannot hold {label}")
+                if self._is_yardstick and self._follower:
+                    return self._measure(self._follower, (episode, step, layer), array, padding)
                 entry = None if padding is None else self._padding_entry(padding, array.shape)
             except ValueError as error:
                 raise ValueError(f"the layer {layer!r} cannot be recorded: {error}") from None
-            position = Position(f"{episode}/{step}/{layer}", episode, step, layer, entry)
+            self._reserve_header(3 * (len(episode) + len(layer)) + _ENTRY_BYTES)
+            position = Position(f"{episode}/{step}/{layer}", episode, step, layer, entry, module=module)
             self._order.admit(position)
+            followed = None
+            if self._follower:
+                self._reserve_header(2 * len(layer) + _FOLLOWING_BYTES)
+                if followed := self._follower.pair(position, array):
+                    array = followed.masked_alike(array)
             self._spool.add(position.id, array)
             self._positions.append(position)
+            return followed
+
+    def note_input(self, layer: str, checkpoint: int) -> None:
+        """Say that an input layer holds the very tensor of an earlier checkpoint, by that one's index."""
+        with self._ending_on_error(), self._lock:
+            self._reserve_header(len(layer) + _FEEDS_BYTES)
+            self._positions[checkpoint].feeds += (layer,)
+
+    @property
+    def checkpoints(self) -> int:
+        """How many have been recorded."""
+        return len(self._positions)
+
+    @contextlib.contextmanager
+    def yardstick(self) -> Iterator[None]:
+        """Set the limits of a recorder that follows, by running the reference again in this block.
+
+        Run it in the port's dtype, or in float64 if both are float32. The block starts at step 0 of the
+        episode `main`. In it `add` records nothing: it measures the error that rounding alone makes.
+        Without a yardstick, each layer gets the least limit of the port's dtype.
+
+        Example:
+            with Recorder("reference.safetensors", follow="port.safetensors", **metadata) as recorder:
+                run(recorder, np.float32)
+                with recorder.yardstick():
+                    run(recorder, np.float64)
+        """
+        if self._follower is None:
+            raise RuntimeError("only a recorder that follows a port has a yardstick")
+        place = self.episode_id, self.step
+        self.start_episode("main")
+        self._is_yardstick = True
+        try:
+            with self._ending_on_error():
+                yield
+        finally:
+            self._is_yardstick = False
+            self.episode_id, self.step = place
 
     def next_step(self) -> None:
         """Go on to the next step of this episode, such as the next token."""
@@ -129,7 +214,8 @@ class Recorder:
             if self._ended or not self._positions:
                 cause = "the recording failed" if self._ended else "nothing was recorded"
                 raise RuntimeError(f"{cause}, so {self._path} is not written")
-            self._spool.publish(manifest_metadata(self.metadata, self._positions, self._masks))
+            followed = self._follower is not None
+            self._spool.publish(manifest_metadata(self.metadata, self._positions, self._masks, followed))
             self._saved = True
         finally:
             self._end()
@@ -142,6 +228,17 @@ class Recorder:
             self.save()
         else:
             self._end()
+
+    def _measure(
+        self, follower: "Follower", place: Place, array: Array, padding: Padding | None
+    ) -> "Followed | None":
+        paired = follower.paired(place)
+        if paired is None or paired[1].values.shape != array.shape:
+            return None
+        position, followed = paired
+        at_padding = None if padding is None else padding.positions(array.shape)
+        follower.measure(position, self._spool.read(position.id), followed.masked_alike(array), at_padding)
+        return followed
 
     def _padding_entry(self, padding: Padding, shape: tuple[int, ...]) -> PaddingEntry | None:
         if not padding.positions(shape).any():
@@ -174,3 +271,15 @@ class Recorder:
     def _end(self) -> None:
         self._ended = True
         self._spool.close()
+        if self._follower:
+            self._follower.close()
+
+
+def _like(own: Any, port: Array) -> Any:
+    """The port's values in the dtype of `own`, and on its device if it is a torch tensor."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(own, torch.Tensor):
+        from json_regress_checkpoints.torch.values import tensor_like
+
+        return tensor_like(own, port)
+    return port.astype(as_array(own).dtype)

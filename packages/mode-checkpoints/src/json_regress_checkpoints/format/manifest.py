@@ -20,6 +20,8 @@ INPUT = ":(input)"
 """What follows a module's name in the layer that holds its input."""
 END_TO_END = "(end to end)"
 """The layer name of the model's output in a run that follows nothing, within a recording that does."""
+FLOAT32_BUFFERS = "float32_buffers"
+"""The metadata field that lists the buffers which a 16-bit port keeps in float32, as its yardstick does."""
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 Place = tuple[str, int, str]

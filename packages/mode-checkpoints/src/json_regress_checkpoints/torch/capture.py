@@ -1,18 +1,21 @@
 """The hooks that pass each module's output to a recorder, and that make each call of the model a step."""
 
 import contextlib
+import fnmatch
 import functools
 import inspect
 import warnings
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from json_regress.values import is_array
 from json_regress_checkpoints.digests import digest
-from json_regress_checkpoints.format.padding import padding_of
+from json_regress_checkpoints.format.manifest import INPUT, OUTPUT
+from json_regress_checkpoints.format.padding import Padding, padding_of
 from json_regress_checkpoints.recorder import Recorder
 from json_regress_checkpoints.torch.models import compiled_parts, has_encoder_and_decoder
 from json_regress_checkpoints.torch.token_axes import (
@@ -22,7 +25,7 @@ from json_regress_checkpoints.torch.token_axes import (
     TrialFailed,
     find_token_axes,
 )
-from json_regress_checkpoints.torch.values import OUTPUT, LayerNames, arrays, as_arrays
+from json_regress_checkpoints.torch.values import LayerNames, arrays, as_arrays, first_floating
 from json_regress_tensor.api import Array
 
 
@@ -63,8 +66,19 @@ class Masks:
         return is_padding if is_padding.any() and not is_padding.all() else None
 
 
+class Origin(NamedTuple):
+    """Where a tensor was last recorded, by which a later module's input is known not to be new."""
+
+    version: int
+    module: str
+    checkpoint: int | None
+
+
 class Capture:
-    """Hooks on one model. Each returns None, which leaves the model's own values alone."""
+    """Hooks on one model, which leave its own values alone.
+
+    With `module_inputs` they also record each module's first floating argument.
+    """
 
     def __init__(
         self,
@@ -73,6 +87,7 @@ class Capture:
         recorder: Recorder,
         skip: list[str],
         masks: Masks | None,
+        module_inputs: bool,
     ) -> None:
         self.unfinished_calls = 0
         self.heard: set[str] = set()
@@ -84,10 +99,11 @@ class Capture:
         self._skip = skip
         self._masks = masks
         self._token_axes: TokenAxes | None = None
+        self._module_inputs = module_inputs
         self._in_trial = False
         self._input_digests: dict[str, str] = {}
         self._step = (recorder.episode_id, recorder.step)
-        self._names = LayerNames()
+        self._forget_step()
 
     def __deepcopy__(self, _memo: object) -> NoReturn:
         raise TypeError(
@@ -104,7 +120,10 @@ class Capture:
                 for module in set(model.modules()) - compiled_parts(model):
                     hooks.enter_context(module.register_forward_pre_hook(self._note_inputs, with_kwargs=True))
             hooks.enter_context(model.register_forward_pre_hook(self._begin_step, with_kwargs=True))
+            hooks.enter_context(_before_other_hooks(model, self._before_call))
             for name, module in self._modules.items():
+                if self._module_inputs and name != OUTPUT:
+                    hooks.enter_context(_before_other_hooks(module, functools.partial(self._enter, name)))
                 hooks.enter_context(module.register_forward_hook(functools.partial(self._add, name)))
             hooks.enter_context(model.register_forward_hook(self._end_step))
             hooks.enter_context(self._hooked_forward(hashes_inputs))
@@ -126,10 +145,11 @@ class Capture:
                 return forward(*args, **kwargs)
             if hashes_inputs:
                 self._note_inputs(model, args, kwargs)
+            self._before_call(model, args, kwargs)
             self._begin_step(model, args, kwargs)
             output = forward(*args, **kwargs)
             if OUTPUT in self._modules:
-                self._add(OUTPUT, model, args, output)
+                output = self._add(OUTPUT, model, args, output)
             self._end_step()
             return output
 
@@ -148,6 +168,9 @@ class Capture:
                 # With a static cache the call has another form of it, which depends on the kernel.
                 kwargs = kwargs | {"attention_mask": self._masks.tensor}
             self._input_digests[self._recorder.episode_id] = digest(*arrays((args, kwargs)))
+
+    def _before_call(self, _model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """For a subclass: the model's arguments, before any other hook has seen them."""
 
     def _begin_step(self, _model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._in_trial:
@@ -176,18 +199,71 @@ class Capture:
         finally:
             self._in_trial = False
 
-    def _add(self, name: str, _module: object, _args: object, output: object) -> None:
-        """Write the values now, before an in-place operation can change them."""
-        if self._in_trial:
-            return
+    def _forget_step(self) -> None:
+        self._names, self._input_names = LayerNames(), LayerNames()
+        self._origins = WeakIdKeyDictionary()
+
+    def _notice_new_step(self) -> None:
         if self._step != (step := (self._recorder.episode_id, self._recorder.step)):
-            self._step, self._names = step, LayerNames()
+            self._step = step
+            self._forget_step()
+
+    def _enter(self, name: str, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._in_trial or (found := self._input_of(name, args, kwargs)) is None:
+            return
+        layer, tensor = found
+        origin = self._origin(tensor)
+        if origin is not None and origin.checkpoint is not None:
+            self._recorder.note_input(layer, origin.checkpoint)
+        else:
+            self._record(name, layer, tensor)
+
+    def _input_of(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> "tuple[str, torch.Tensor] | None":
+        """The layer name and the tensor of this call's input, if it has one to record."""
+        self._notice_new_step()
+        layer = self._input_names.next_call(name) + INPUT
+        tensor = first_floating(args, kwargs)
+        if tensor is None or any(fnmatch.fnmatchcase(layer, glob) for glob in self._skip):
+            return None
+        return layer, tensor
+
+    def _add(self, name: str, _module: object, _args: object, output: object) -> Any:
+        """Write the values now, before an in-place operation can change them."""
+        if not self._in_trial:
+            for layer, values in self._outputs_of(name, output):
+                self._record(name, layer, values)
+        return output
+
+    def _outputs_of(self, name: str, output: object) -> Iterator[tuple[str, Any]]:
+        self._notice_new_step()
         # What is no array may be passed over only if a fault in it would show in the model's own output.
         output_follows = name != OUTPUT and OUTPUT in self._modules and self.unfinished_calls > 0
         for layer, leaf in self._names.of(name, output):
-            if output_follows and not is_array(leaf):
-                continue
-            self.heard.add(name)
-            for recorded, values in as_arrays(layer, leaf, self._skip):
-                padding = self._token_axes and self._token_axes.padding(recorded, tuple(np.shape(values)))
-                self._recorder.add_with_padding(recorded, values, padding)
+            if is_array(leaf) or not output_follows:
+                self.heard.add(name)
+                yield from as_arrays(layer, leaf, self._skip)
+
+    def _record(self, module: str, layer: str, values: Any) -> None:
+        self._recorder.add_with_padding(layer, values, self._padding(layer, values))
+        if self._module_inputs:
+            self._note_origin(values, module, self._recorder.checkpoints - 1)
+
+    def _padding(self, layer: str, values: Any) -> Padding | None:
+        return self._token_axes.padding(layer, tuple(np.shape(values))) if self._token_axes else None
+
+    def _note_origin(self, values: object, module: str, checkpoint: int | None) -> None:
+        # A tensor that was made in inference mode does not count its in-place changes.
+        if isinstance(values, torch.Tensor) and not values.is_inference():
+            self._origins[values] = Origin(values._version, module, checkpoint)
+
+    def _origin(self, tensor: "torch.Tensor") -> Origin | None:
+        """None if the tensor is new, or was changed in place since it was recorded."""
+        origin: Origin | None = self._origins.get(tensor)
+        return origin if origin is not None and origin.version == tensor._version else None
+
+
+def _before_other_hooks(module: "torch.nn.Module", hook: Callable[..., Any]) -> Any:
+    """What the user's own hooks do to a module's arguments then counts as part of that module."""
+    return module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)

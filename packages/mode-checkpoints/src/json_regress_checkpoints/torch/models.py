@@ -1,15 +1,19 @@
 """What the recorder asks of a PyTorch model: its metadata, and which of its modules can be hooked."""
 
+import collections
 import fnmatch
 
 import torch
 
 from json_regress_checkpoints.digests import digest
-from json_regress_checkpoints.torch.values import OUTPUT, arrays
+from json_regress_checkpoints.format.manifest import OUTPUT
+from json_regress_checkpoints.torch.values import arrays
+
+_CHANGED_BY_TRAINING = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._NormBase)
 
 
 def choose_modules(model: "torch.nn.Module", globs: list[str]) -> "dict[str, torch.nn.Module]":
-    """The modules whose names match a glob. Raises ValueError rather than record less than was asked."""
+    """The modules whose names match a glob. Raises ValueError if a glob matches none."""
     modules = {name or OUTPUT: module for name, module in model.named_modules()}
     chosen: dict[str, torch.nn.Module] = {}
     for glob in globs:
@@ -17,13 +21,51 @@ def choose_modules(model: "torch.nn.Module", globs: list[str]) -> "dict[str, tor
         if not matched:
             raise ValueError(f"no module matches {glob!r}; the names begin {', '.join(list(modules)[:6])}")
         chosen |= matched
+    return chosen
+
+
+def refuse_compiled(model: "torch.nn.Module", chosen: "dict[str, torch.nn.Module]") -> None:
+    """Raise ValueError rather than record less than was asked."""
     compiled = compiled_parts(model)
     if inside := [name for name, module in chosen.items() if module in compiled]:
         raise ValueError(
             f"{inside[0]!r} runs inside compiled code, where a hook is skipped or changes the kernels: "
             f"choose modules around that code, as in layers={OUTPUT!r}"
         )
-    return chosen
+
+
+def refuse_training(model: "torch.nn.Module", role: str) -> None:
+    """Raise ValueError if the model is in training mode, or a dropout or batch norm in it.
+
+    Any other module may be: one that was swapped in, or quantized, starts so and computes the same.
+    """
+    for name, module in getattr(model, "_orig_mod", model).named_modules():
+        if module.training and (not name or isinstance(module, _CHANGED_BY_TRAINING)):
+            part = f"the module {name!r} of the {role}" if name else f"the {role}"
+            raise ValueError(
+                f"{part} is in training mode, where dropout is random and batch norm changes its "
+                "statistics, so no two runs agree: call .eval() on it"
+            )
+
+
+def compute_dtype(model: "torch.nn.Module", arguments: object) -> "torch.dtype":
+    """The dtype of most of the weights, or else of the arguments."""
+    for tensors in (model.parameters(), arrays(arguments)):
+        sizes: collections.Counter[torch.dtype] = collections.Counter()
+        for tensor in tensors:
+            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.itemsize > 1:
+                sizes[tensor.dtype] += tensor.numel()
+        if sizes:
+            return sizes.most_common(1)[0][0]
+    return torch.float32
+
+
+def float32_buffers(model: "torch.nn.Module") -> list[str]:
+    """Their own names, without their modules', which a wrapper would change."""
+    if compute_dtype(model, ()).itemsize > 2:
+        return []
+    names = [name for name, buffer in model.named_buffers() if buffer.dtype == torch.float32]
+    return sorted({name.rpartition(".")[2] for name in names})
 
 
 def compiled_parts(model: "torch.nn.Module") -> "set[torch.nn.Module]":

@@ -20,8 +20,6 @@ import contextlib
 import copy
 import functools
 import itertools
-import random
-import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -30,8 +28,10 @@ import numpy as np
 import torch
 
 from json_regress.values import is_array
+from json_regress_checkpoints.format.manifest import INPUT, OUTPUT
 from json_regress_checkpoints.format.padding import Padding
-from json_regress_checkpoints.torch.values import OUTPUT, LayerNames, arrays, is_transformers_cache
+from json_regress_checkpoints.torch.state import eager, undisturbed
+from json_regress_checkpoints.torch.values import LayerNames, arrays, first_floating, is_transformers_cache
 from json_regress_tensor.api import Array, as_array
 
 TOKEN_ARGUMENTS = ("inputs_embeds", "input_ids")
@@ -111,7 +111,7 @@ def find_token_axes(
     if not any(np.shape(given)[:2] == is_padding.shape for given in arrays((call.args, call.kwargs))):
         raise TrialFailed(f"the shape of no input starts with the mask's, {is_padding.shape}")
     tokens = is_padding.shape[1]
-    with _undisturbed(model):
+    with undisturbed(model), eager(), warnings.catch_warnings(action="ignore"):
         try:
             twin, twin_forward = _copy_of(model, forward)
         except Exception as error:
@@ -181,19 +181,27 @@ class _Trial:
         chosen: Collection[int],
     ) -> dict[str, _Seen]:
         found = {}
-        names = LayerNames()
+        names, input_names = LayerNames(), LayerNames()
+
+        def note(layer: str, leaf: object) -> None:
+            if is_array(leaf):
+                with contextlib.suppress(ValueError):  # The real call reports what cannot be read.
+                    values = as_array(leaf)
+                    found[layer] = _Seen(values.shape, list(self._readings(values)))
 
         def look(name: str, _module: object, _args: object, output: object) -> None:
             for layer, leaf in names.of(name, output):
-                if is_array(leaf):
-                    with contextlib.suppress(ValueError):  # The real call reports what cannot be read.
-                        values = as_array(leaf)
-                        found[layer] = _Seen(values.shape, list(self._readings(values)))
+                note(layer, leaf)
+
+        def look_at_input(name: str, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            note(input_names.next_call(name) + INPUT, first_floating(args, kwargs))
 
         args, kwargs = self._arguments(call, lambda tensor: id(tensor) in chosen)
         with contextlib.ExitStack() as hooks:
             for name, module in model.named_modules():
                 if name in layers:
+                    before = functools.partial(look_at_input, name)
+                    hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(functools.partial(look, name)))
             look(OUTPUT, model, args, forward(*args, **kwargs))
         return found
@@ -311,20 +319,3 @@ def _library_hooks(hooks: Mapping[int, Any]) -> "collections.OrderedDict[int, An
         for key, hook in hooks.items()
         if str(getattr(hook, "__module__", "")).startswith(("torch.", "transformers."))
     )
-
-
-@contextlib.contextmanager
-def _undisturbed(model: "torch.nn.Module") -> Iterator[None]:
-    """Put every global random generator back afterwards, and keep no gradients and no compiled code."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in {parameter.device for parameter in model.parameters()}:
-            if device.type not in ("cpu", "meta"):
-                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        if "torch._dynamo" in sys.modules:  # Without it nothing is compiled, and importing it is slow.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        yield

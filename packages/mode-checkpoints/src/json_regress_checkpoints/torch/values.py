@@ -5,9 +5,12 @@ which is recorded as       head:logits, head:extra:1
 """
 
 import collections
+import copy
 import fnmatch
+import itertools
+import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -24,9 +27,6 @@ from json_regress.values import (
     walk,
 )
 
-OUTPUT = "(output)"
-"""The layer name of the model itself, which no module of its own is likely to have."""
-
 _DISTRIBUTIONS = (torch.distributions.Distribution, torch.distributions.Transform)
 
 
@@ -37,13 +37,19 @@ class LayerNames:
         self._calls: collections.Counter[str] = collections.Counter()
 
     def of(self, module_name: str, output: object) -> Iterator[tuple[str, Any]]:
+        return named_leaves(output, self.next_call(module_name))
+
+    def next_call(self, module_name: str) -> str:
         self._calls[module_name] += 1
         calls = self._calls[module_name]
-        return named_leaves(output, module_name if calls == 1 else f"{module_name}#{calls}")
+        return module_name if calls == 1 else f"{module_name}#{calls}"
 
 
 def named_leaves(value: object, name: str) -> Iterator[tuple[str, Any]]:
     """Each array, number, text or `Refused` part of a value. `None` and empty containers hold nothing."""
+    if is_plain_tensor(value):
+        yield name, value
+        return
     for path, node, is_leaf in descend(walk(value, convert=_opened).root):
         layer = ":".join([name, *names(path, fields=True)])
         if isinstance(node, Typed):
@@ -60,9 +66,53 @@ def arrays(value: object) -> list[Any]:
     return [leaf for _, leaf in named_leaves(value, "") if is_array(leaf)]
 
 
+def first_floating(args: tuple[Any, ...], kwargs: dict[str, Any]) -> "torch.Tensor | None":
+    """The argument that counts as a module's input. The others, such as masks, differ between kernels."""
+    tensors = (value for value in (*args, *kwargs.values()) if is_plain_tensor(value))
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+
+
+def is_plain_tensor(value: object) -> "TypeGuard[torch.Tensor]":
+    """Whether it is a dense tensor of ordinary numbers, for which another can stand in."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.layout == torch.strided and not (value.is_nested or value.is_quantized)
+
+
+def tensor_like(own: "torch.Tensor", values: "np.ndarray[Any, Any]") -> "torch.Tensor":
+    """A new tensor of these values, with the dtype, the device and the strides of `own`."""
+    if not values.size:
+        return own
+    flat = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    # The buffer may be read-only, which torch warns of, but it is only read here.
+    with warnings.catch_warnings(action="ignore"):
+        source = torch.from_numpy(flat).view(getattr(torch, values.dtype.name)).reshape(values.shape)
+    return torch.empty_like(own).copy_(source)
+
+
+def with_tensors_replaced(value: Any, replacements: "dict[int, torch.Tensor]") -> Any:
+    """New containers of the same kinds, in which each tensor with one of these ids is replaced."""
+    if id(value) in replacements:
+        return replacements[id(value)]
+    # `deepcopy` takes what this holds for an object in place of copying it, so a cache stays the same one.
+    leaves = (leaf.value if isinstance(leaf, Refused) else leaf for _, leaf in named_leaves(value, ""))
+    return copy.deepcopy(value, {id(leaf): leaf for leaf in leaves} | replacements)
+
+
 def is_transformers_cache(value: object) -> bool:
     """Whether it is one of that library's caches, which hold the keys and values that layers computed."""
     return any(kind.__module__.startswith("transformers.") for kind in _cache_classes(value))
+
+
+def cached_tensors(output: object, name: str) -> "Iterator[tuple[str, torch.Tensor]]":
+    """The keys and values in the transformers caches of an output, each (batch, heads, tokens, features)."""
+    for layer, leaf in named_leaves(output, name):
+        if isinstance(leaf, Refused) and is_transformers_cache(leaf.value):
+            halves = [getattr(leaf.value, f"{half}_attention_cache", None) for half in ("self", "cross")]
+            blocks = [block for cache in (leaf.value, *halves) for block in getattr(cache, "layers", ())]
+            for (index, block), kind in itertools.product(enumerate(blocks), ("keys", "values")):
+                if is_plain_tensor(tensor := getattr(block, kind, None)):
+                    yield f"{layer}:{index}:{kind}", tensor
 
 
 def as_arrays(layer: str, leaf: object, skip: list[str]) -> Iterator[tuple[str, Any]]:

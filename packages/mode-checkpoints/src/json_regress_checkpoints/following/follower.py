@@ -1,0 +1,135 @@
+"""What a recorder needs to follow a port: the port's value at each place, and each checkpoint's limit."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from json_regress.api import GivenRules, resolver_from
+from json_regress.plugin import Failure, Source
+from json_regress_checkpoints.compare.partners import Found, Partners
+from json_regress_checkpoints.following.limits import PRECISIONS, honest_error, limit_for, port_dtype
+from json_regress_checkpoints.format.layouts import Partner, values_of
+from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Place, Position
+from json_regress_checkpoints.format.reading import Recording, read_recording
+from json_regress_checkpoints.rules import CheckpointRules
+from json_regress_tensor.api import Array
+from json_regress_tensor.model.dtypes import is_floating, label_of
+from json_regress_tensor.model.files import OpenFiles
+
+
+class Followed(NamedTuple):
+    """The port's side of one checkpoint."""
+
+    values: Array
+    """In the reference's layout, and the port's dtype."""
+    checkpoint: int
+    """Its index in the port's recording."""
+
+    @np.errstate(all="ignore")
+    def masked_alike(self, own: Array) -> Array:
+        """`own`, with the port's number wherever both hold an additive mask.
+
+        Models fill a mask with the lowest number of their dtype: -65504 in float16, -3.4e38 in float32.
+        """
+        port = self.values
+        if not {label_of(own.dtype), label_of(port.dtype)} <= PRECISIONS.keys() or not _holds_mask_fill(port):
+            return own
+        masked = (own <= ml_dtypes.finfo(own.dtype).min / 2) & (port <= ml_dtypes.finfo(port.dtype).min / 2)
+        return np.where(masked, port.astype(own.dtype), own)
+
+
+class Follower:
+    """A port's recording, as one recording of the reference follows it.
+
+    `known` holds the pairs that names cannot give, such as those found by value.
+    """
+
+    def __init__(
+        self, port: Recording, rules: CheckpointRules, known: dict[Place, Partner] | None = None
+    ) -> None:
+        self.port = port
+        self.dtype = port_dtype(port)
+        self._partners = Partners(port, rules, known)
+        self._paired: dict[Place, tuple[Position, Found]] = {}
+        self._files = OpenFiles()
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], rules: GivenRules) -> "Follower":
+        """Raises ValueError if the file is no recording, or the rules are not valid."""
+        try:
+            return cls(read_recording(Source.from_path("actual", os.fspath(path))), read_rules(rules, {}))
+        except Failure as failure:
+            raise ValueError(f"the port cannot be followed: {failure}") from None
+
+    def find(self, place: Place, own: object) -> Found | None:
+        """The port's checkpoint for a value of the reference."""
+        episode, step, layer = place
+        if not layer.startswith(END_TO_END):
+            return self._partners.find(place, own)
+        # The port's output is end to end as it is, unless it was recorded apart from its layers.
+        found = self._partners.find_by_name(place)
+        if found is None:
+            output = self._paired.get((episode, step, layer.replace(END_TO_END, OUTPUT, 1)))
+            if output is not None:
+                found = output[1]
+                return found._replace(partner=found.partner or Partner((output[0].layer,)))
+        return found
+
+    def pair(self, position: Position, own: Array) -> Followed | None:
+        """Give a new position its partner and its least limit. Returns what to go on with, if anything."""
+        found = self.find(position.place, own)
+        if found is None:
+            return None
+        position.partner = found.partner
+        position.limit = self._limit(position, own, 0.0)
+        if found.tensor.shape != own.shape or is_floating(found.tensor.dtype) != is_floating(own.dtype.name):
+            return None  # The comparison reports it.
+        self._paired[position.place] = position, found
+        return self._read(found)
+
+    def is_paired(self, place: Place) -> bool:
+        return place in self._paired
+
+    def paired(self, place: Place) -> tuple[Position, Followed] | None:
+        """What `pair` was given and returned at this place, for the yardstick to do the same."""
+        if place not in self._paired:
+            return None
+        position, found = self._paired[place]
+        return position, self._read(found)
+
+    def measure(self, position: Position, own: Array, yardstick: Array, padding: Array | None) -> None:
+        """Set a position's limit from the error between the reference's value and the yardstick's."""
+        error = honest_error(own, yardstick, padding)
+        if self.dtype == "float64" and label_of(yardstick.dtype) == "float32":
+            # No dtype is more precise, so float32 stood in, and its error is scaled down.
+            error *= PRECISIONS["float64"].epsilon / PRECISIONS["float32"].epsilon
+        position.limit = self._limit(position, own, error)
+
+    def close(self) -> None:
+        self._files.__exit__()
+
+    def _limit(self, position: Position, own: Array, error: float) -> float:
+        if not is_floating(label_of(own.dtype)):
+            return 0.0
+        return limit_for(error, self.dtype, own.size, position.layer.startswith(END_TO_END))
+
+    def _read(self, found: Found) -> Followed:
+        return Followed(values_of(found.tensor, self._files), found.indices[0])
+
+
+def read_rules(rules: GivenRules, overrides: Mapping[str, Any]) -> CheckpointRules:
+    """The rules of a call in Python, as mode `checkpoints` has them. Raises `Failure`."""
+    checked = resolver_from(rules, {"mode": "checkpoints", **overrides}).plan([]).whole.rules
+    if not isinstance(checked, CheckpointRules):
+        raise Failure("invalid_rules", "a port is compared by mode 'checkpoints'")
+    return checked
+
+
+def _holds_mask_fill(values: Array) -> bool:
+    # As unsigned integers, negative numbers come last and rise with their size. That is far quicker to scan.
+    bits = f"u{values.itemsize}"
+    half_of_lowest = np.array(ml_dtypes.finfo(values.dtype).min / 2, values.dtype)
+    return bool(values.size and values.view(bits).max() >= half_of_lowest.view(bits))

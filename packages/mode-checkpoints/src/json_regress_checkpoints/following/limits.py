@@ -1,0 +1,81 @@
+"""How far a port's layer may lie from the reference's, as a `row_relative_l2`.
+
+A bfloat16 layer whose yardstick lies 0.005 from the reference gets the limit 2 * 0.005. One whose
+yardstick lies 0.001 away gets 0.0078, since no limit is below the dtype's own rounding.
+
+The margins come from the measurements in "How the limits were set", in `docs/ports.md`.
+"""
+
+import collections
+from typing import NamedTuple
+
+from json_regress.plugin import Executor
+from json_regress_checkpoints.compare.padding import without_padding
+from json_regress_checkpoints.format.reading import Recording
+from json_regress_tensor.api import Array, ArrayTensor, Pair, Tolerances, compare_pairs
+from json_regress_tensor.rules import NamedRules
+
+
+class Precision(NamedTuple):
+    epsilon: float
+    margin: float
+    """How many times the honest error a layer may have."""
+    floor: float
+    """The least limit, in epsilons."""
+
+
+# A 16-bit kernel adds up in float32 and rounds once, so all honest ones err alike. In float32 the order of
+# the additions and each library's own exp or erf make the error, and these differ between runtimes.
+PRECISIONS = {
+    "bfloat16": Precision(2**-7, margin=2, floor=1),
+    "float16": Precision(2**-10, margin=2, floor=1),
+    "float32": Precision(2**-23, margin=8, floor=8),
+    "float64": Precision(2**-52, margin=8, floor=8),
+}
+"""The dtypes that a port may compute in, from the least precise."""
+
+_END_TO_END_MARGIN = 2
+"""On top of the layers' margin, since two free runs part at random."""
+_END_TO_END_MOST = 0.4
+_MOST_BY_CHANCE = 30
+_RULES = NamedRules(schema_version=1, mode="checkpoints", allow_dtype_change=True)
+
+
+def port_dtype(port: Recording) -> str:
+    """The dtype that most of the port's tensors have, or a less precise one that its metadata states.
+
+    It is not the least precise of its tensors', or one stray cast would widen the limit of every layer.
+    """
+    dtypes = (port.tensors[index].dtype for index in range(len(port.positions)))
+    counts = collections.Counter(dtype for dtype in dtypes if dtype in PRECISIONS)
+    commonest = counts.most_common(1)[0][0] if counts else "float32"
+    return next(dtype for dtype in PRECISIONS if dtype in (commonest, port.metadata["dtype"]))
+
+
+def yardstick_dtype(reference: str, port: str) -> str:
+    """The dtype to run the reference in again. If it has the port's already, only another shows its error."""
+    if reference != port:
+        return port
+    return "float64" if port == "float32" else "float32"
+
+
+def honest_error(expected: Array, yardstick: Array, padding: Array | None) -> float:
+    """The error between two runs of the reference, measured as the port's will be."""
+    sides = without_padding(ArrayTensor(expected), ArrayTensor(yardstick), padding, None)
+    with Executor(1) as executor:
+        pair = Pair(sides.expected, sides.actual, Tolerances())
+        (outcome,) = compare_pairs([pair], _RULES, executor, detailed=0, norms=True)
+    return outcome.row_relative_l2 or 0.0
+
+
+def limit_for(error: float, dtype: str, size: int, end_to_end: bool) -> float:
+    """The limit of `size` values whose honest error is `error`, in a port that computes in `dtype`."""
+    epsilon, margin, floor = PRECISIONS[dtype]
+    # The error of a few values can be small by chance: that of n values is m times too small about once
+    # in m**n runs. A 16-bit layer needs no such room, as its port and its yardstick round the same numbers.
+    by_chance = min(10 ** (4 / max(size, 1)), _MOST_BY_CHANCE)
+    if end_to_end:
+        return min(_END_TO_END_MARGIN * margin * max(by_chance * error, epsilon), _END_TO_END_MOST)
+    if dtype in ("float32", "float64"):
+        margin *= by_chance
+    return max(margin * error, floor * epsilon)

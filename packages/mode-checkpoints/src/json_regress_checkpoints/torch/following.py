@@ -1,0 +1,196 @@
+"""The hooks of a reference that follows a port. See `json_regress_checkpoints.following` for the idea.
+
+Each call of the model runs four times, from the same state and the same arguments:
+
+    1. following the port                            the expected value of each layer
+    2. following the port, in the yardstick's dtype  the limit of each layer
+    3. following nothing                             the expected output, end to end
+    4. following nothing, in the yardstick's dtype   its limit
+
+The last two catch what following hides: errors that are each within their limit, and add up.
+
+A module's input is followed as well as its output. In `o_proj(softmax(q @ k * scale) @ v)` a wrong scale
+shows in the input of `o_proj`, and so is put down to the attention module that computed that input.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from json_regress_checkpoints.following.follower import Follower
+from json_regress_checkpoints.following.limits import yardstick_dtype
+from json_regress_checkpoints.format.manifest import END_TO_END, FLOAT32_BUFFERS, OUTPUT
+from json_regress_checkpoints.format.padding import Padding
+from json_regress_checkpoints.recorder import Recorder
+from json_regress_checkpoints.torch.capture import Capture, Masks
+from json_regress_checkpoints.torch.models import compute_dtype
+from json_regress_checkpoints.torch.state import State, cast, copied, eager, undisturbed
+from json_regress_checkpoints.torch.values import (
+    cached_tensors,
+    is_plain_tensor,
+    named_leaves,
+    tensor_like,
+    with_tensors_replaced,
+)
+
+
+class _Running(NamedTuple):
+    """A module whose call has begun."""
+
+    name: str
+    given: "torch.Tensor | None" = None
+    """The input that its caller passed, if it got the port's instead."""
+    stand_in: "torch.Tensor | None" = None
+    version: int = 0
+
+
+class FollowingCapture(Capture):
+    """Records each module's own output, and hands on the port's."""
+
+    def __init__(
+        self,
+        model: "torch.nn.Module",
+        modules: "dict[str, torch.nn.Module]",
+        recorder: Recorder,
+        skip: list[str],
+        masks: Masks | None,
+        follower: Follower,
+    ) -> None:
+        super().__init__(model, modules, recorder, skip, masks, module_inputs=True)
+        self._follower = follower
+        self._running: list[_Running] = []
+        self._is_rerun = False
+        self._start: tuple[State, Any]
+
+    def _before_call(self, _model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not (self._is_rerun or self._in_trial):
+            self._start = State(self._model), copied((args, kwargs))
+            self._running = []
+
+    def _begin_step(self, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._is_rerun:
+            super()._begin_step(model, args, kwargs)
+
+    def _end_step(self, *_: object) -> None:
+        if self._is_rerun or self._in_trial:
+            return
+        self._is_rerun = True
+        try:
+            with undisturbed(self._model), eager():
+                self._rerun()
+        finally:
+            self._is_rerun = False
+        super()._end_step()
+
+    def _rerun(self) -> None:
+        """Runs 2 to 4 of the call that has just ended."""
+        model, recorder = self._model, self._recorder
+        state, arguments = self._start
+        place = recorder.episode_id, recorder.step
+        own_dtype = compute_dtype(model, arguments)
+        dtype = getattr(torch, yardstick_dtype(str(own_dtype).removeprefix("torch."), self._follower.dtype))
+        has_output = OUTPUT in self._modules
+
+        if has_output:
+            state.restore()
+            self._run_freely(copied(arguments))
+        with recorder.yardstick():
+            recorder.episode_id, recorder.step = place
+            state.restore()
+            with cast(model, dtype, self._kept_buffers(dtype)):
+                cast_state = State(model)
+                self._forget_step()
+                self._call_yardstick(copied(arguments, {own_dtype: dtype}), dtype)
+                if has_output:
+                    cast_state.restore()
+                    self._run_freely(copied(arguments, {own_dtype: dtype}))
+
+    def _call_yardstick(self, arguments: Any, dtype: "torch.dtype") -> None:
+        args, kwargs = arguments
+        try:
+            self._model(*args, **kwargs)
+        except RuntimeError as error:
+            message = f"the limits come from running the reference in {dtype}, and that failed: {error}"
+            raise RuntimeError(message) from error
+
+    def _run_freely(self, arguments: Any) -> None:
+        args, kwargs = arguments
+        self._in_trial = True
+        try:
+            output = self._model(*args, **kwargs)
+        finally:
+            self._in_trial = False
+        for layer, leaf in named_leaves(output, END_TO_END):
+            as_output = layer.replace(END_TO_END, OUTPUT, 1)
+            # Whole numbers, such as an argmax, may rightly differ between two free runs.
+            is_judged = self._follower.is_paired((*self._step, as_output))
+            if is_judged and isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
+                self._recorder.add_with_padding(layer, leaf, self._padding(as_output, leaf))
+        # A port could return the right logits and a wrong cache, which only its next call would show.
+        for layer, tensor in cached_tensors(output, END_TO_END):
+            found = self._follower.find((*self._step, layer), tensor)
+            if found is not None and found.tensor.shape == tensor.shape:
+                self._recorder.add_with_padding(layer, tensor, self._cache_padding(tensor))
+
+    def _cache_padding(self, tensor: "torch.Tensor") -> Padding | None:
+        if self._token_axes is None or tensor.shape[:3:2] != self._token_axes.is_padding.shape:
+            return None
+        return Padding(self._token_axes.is_padding, token_axis=2, batch_axis=0)
+
+    def _kept_buffers(self, dtype: "torch.dtype") -> frozenset[str]:
+        """A 16-bit port may keep buffers in float32, such as rotary frequencies. Its yardstick then does."""
+        kept = self._follower.port.metadata.get(FLOAT32_BUFFERS)
+        if dtype.itemsize > 2 or not isinstance(kept, list):
+            return frozenset()
+        return frozenset(name for name, _ in self._model.named_buffers() if name.rpartition(".")[2] in kept)
+
+    def _enter(self, name: str, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._in_trial:
+            return None
+        caller = self._running[-1].name if self._running else OUTPUT
+        self._running.append(_Running(name))
+        if (own := self._input_of(name, args, kwargs)) is None:
+            return None
+        layer, given = own
+        found, origin = self._follower.find((*self._step, layer), given), self._origin(given)
+        # An input of another shape is the port's own affair, as long as the module's output agrees.
+        if found is None or found.tensor.shape != given.shape:
+            return None
+        if origin and origin.checkpoint in found.indices:  # It is the port's value already.
+            return None
+        # A module that the port never ran answers for its own output. All else is the caller's doing.
+        module = origin.module if origin and origin.checkpoint is None else caller
+        followed = self._recorder.add_with_padding(layer, given, self._padding(layer, given), module)
+        if followed is None:
+            return None
+        with torch.inference_mode(False):  # So that it counts its in-place changes.
+            stand_in = tensor_like(given.detach(), followed.values)
+        self._note_origin(stand_in, module, followed.checkpoint)
+        self._running[-1] = _Running(name, given, stand_in, stand_in._version)
+        args = tuple(stand_in if value is given else value for value in args)
+        return args, {key: stand_in if value is given else value for key, value in kwargs.items()}
+
+    def _add(self, name: str, _module: object, _args: object, output: object) -> Any:
+        if self._in_trial:
+            return output
+        replacements = {}
+        for layer, values in self._outputs_of(name, output):
+            followed = self._recorder.add_with_padding(layer, values, self._padding(layer, values))
+            if followed is None:
+                self._note_origin(values, name, None)
+            elif is_plain_tensor(values):
+                replacements[id(values)] = tensor_like(values, followed.values)
+                self._note_origin(replacements[id(values)], name, followed.checkpoint)
+        if name != OUTPUT:
+            self._leave(name)
+        return with_tensors_replaced(output, replacements) if replacements else output
+
+    def _leave(self, name: str) -> None:
+        """A module that changed its input in place must seem to have changed the tensor of its caller."""
+        while self._running:
+            running = self._running.pop()  # More than one, if a module raised and its caller went on.
+            if running.name == name:
+                _, given, stand_in, version = running
+                if given is not None and stand_in is not None and stand_in._version != version:
+                    given.copy_(stand_in)
+                return

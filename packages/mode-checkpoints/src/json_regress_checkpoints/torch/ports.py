@@ -1,0 +1,217 @@
+"""Checks a port of a model against its reference, in one call."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from json_regress.api import GivenRules, Report, compare_files
+from json_regress.outputs import check_new
+from json_regress.plugin import Failure, Source
+from json_regress.reporting.result import failure_report
+from json_regress_checkpoints.digests import digest
+from json_regress_checkpoints.following.follower import Follower, read_rules
+from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT
+from json_regress_checkpoints.format.padding import padding_of
+from json_regress_checkpoints.format.reading import Recording, read_recording
+from json_regress_checkpoints.rules import CheckpointRules
+from json_regress_checkpoints.torch.capture import Masks
+from json_regress_checkpoints.torch.models import (
+    choose_modules,
+    compiled_parts,
+    compute_dtype,
+    refuse_training,
+)
+from json_regress_checkpoints.torch.recording import Options, as_globs, recording
+from json_regress_checkpoints.torch.state import copied, eager, undisturbed
+from json_regress_checkpoints.torch.values import cached_tensors, is_plain_tensor, named_leaves
+
+_MOST_ROUNDS = 4
+"""How often the reference follows a port that is paired by value, while each round finds more pairs."""
+
+
+def compare_models(
+    reference: "torch.nn.Module",
+    port: "torch.nn.Module | str | os.PathLike[str]",
+    inputs: Any,
+    rules: GivenRules = None,
+    *,
+    layers: str | Iterable[str] = "*",
+    skip: str | Iterable[str] = (),
+    save: str | os.PathLike[str] | None = None,
+    **overrides: Any,
+) -> Report:
+    """Say whether a port computes what its reference does, and name every faulty layer.
+
+    No run that is known to be good is needed: each layer's limit comes from the error that the reference
+    itself makes there in the port's dtype. Both models and the random state are left as they were.
+
+    Args:
+        reference: The model that is trusted, in evaluation mode.
+        port: A module in evaluation mode, the path of an ONNX file, or the path of a recording.
+        inputs: The reference's keyword arguments as a dict, or its positional ones as a tuple. The port
+            gets a copy on its own device, and in its own dtype.
+        rules: A dict, or the path of a rules file.
+        layers: Globs of the modules to check. The model's own output always is.
+        skip: Globs of recorded names to leave out, as for `record`.
+        save: A folder to keep `reference.safetensors` and `port.safetensors` in, which can be compared,
+            shown and replayed without torch. A port that is a recording already stays where it is.
+        **overrides: Each sets one top-level rule, such as `pairing="values"`.
+
+    Returns:
+        The report, which is true only for a match. Bad rules or a bad recording give the status `error`.
+
+    Raises:
+        ValueError: If a model is in training mode.
+
+    Example:
+        report = compare_models(model, copy.deepcopy(model).bfloat16(), {"input_ids": ids})
+        print(report.summary())
+        report["statistics"]["faulty_layers"]
+    """
+    refuse_training(reference, "reference")
+    if isinstance(port, torch.nn.Module):
+        refuse_training(port, "port")
+    elif not isinstance(port, str | os.PathLike):
+        raise TypeError(f"a port is a torch module or a path, and not a {type(port).__name__}")
+    # What `torch.compile` wraps is the same model, under the names that its user knows.
+    reference = getattr(reference, "_orig_mod", reference)
+    run = _Run(_Arguments.of(inputs), [*as_globs(layers), OUTPUT], as_globs(skip), save is not None)
+    with tempfile.TemporaryDirectory(prefix="json-regress-") as scratch, torch.inference_mode(False):
+        folder = Path(scratch if save is None else save)
+        folder.mkdir(parents=True, exist_ok=True)
+        expected, actual = folder / "reference.safetensors", folder / "port.safetensors"
+        check_new(expected)
+        try:
+            checked = read_rules(rules, overrides)
+            if isinstance(port, torch.nn.Module):
+                run.record_port(port, actual, compute_dtype(reference, run.arguments))
+            elif Path(port).suffix.lower() == ".onnx":
+                from json_regress_checkpoints import onnx
+
+                onnx.record(port, actual, run.arguments.kwargs or run.arguments.args)
+            else:
+                actual = Path(port)
+            recorded = _read(actual)
+            known = None
+            if checked.pairing == "values":
+                known = run.pair_by_value(reference, recorded, checked, Path(scratch))
+            run.record_reference(reference, expected, Follower(recorded, checked, known))
+        except Failure as failure:
+            return failure_report(failure)
+        return compare_files(expected, actual, rules, **{"mode": "checkpoints", **overrides})
+
+
+class _Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, inputs: Any) -> "_Arguments":
+        if isinstance(inputs, Mapping):
+            return cls((), dict(inputs))
+        return cls(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
+
+
+class _Run(NamedTuple):
+    """How one call of `compare_models` records each model."""
+
+    arguments: _Arguments
+    layers: list[str]
+    skip: list[str]
+    is_saved: bool
+
+    def record_port(self, port: "torch.nn.Module", path: Path, reference_dtype: "torch.dtype") -> None:
+        """Compiled blocks are recorded whole. A model that is compiled whole has no layers to show, so
+        its code is checked layer by layer as it was written, and its compiled output end to end."""
+        dtypes = {reference_dtype: compute_dtype(port, self.arguments)}
+        compiled_output = None
+        is_compiled_whole = _is_compiled_whole(port)
+        if is_compiled_whole:
+            with undisturbed(port):
+                compiled_output = self._call(port, dtypes)
+            port = getattr(port, "_orig_mod", port)
+        hidden = _scripted_parts(port) if is_compiled_whole else compiled_parts(port)
+        # The reference chooses the layers, since the port's may have other names.
+        modules = {
+            name: module for name, module in choose_modules(port, ["*"]).items() if module not in hidden
+        }
+        options = Options(modules, self.skip, module_inputs=True)
+        with (
+            undisturbed(port),
+            eager() if is_compiled_whole else contextlib.nullcontext(),
+            recording(port, path, options, self._metadata()) as (recorder, _),
+        ):
+            output = self._call(port, dtypes)
+            recorder.step = 0
+            for layer, tensor in cached_tensors(compiled_output if is_compiled_whole else output, END_TO_END):
+                recorder.add(layer, tensor)
+            for layer, leaf in named_leaves(compiled_output, END_TO_END):
+                if is_plain_tensor(leaf) and leaf.is_floating_point():
+                    recorder.add(layer, leaf)
+
+    def record_reference(self, reference: "torch.nn.Module", path: Path, follower: Follower | None) -> None:
+        hidden = _scripted_parts(reference)
+        modules = {
+            name: part for name, part in choose_modules(reference, self.layers).items() if part not in hidden
+        }
+        options = Options(modules, self.skip, self._masks(reference), follower=follower)
+        with undisturbed(reference), eager(), recording(reference, path, options, self._metadata()):
+            self._call(reference, {})
+
+    def pair_by_value(
+        self, reference: "torch.nn.Module", port: Recording, rules: CheckpointRules, scratch: Path
+    ) -> Any:
+        """After a gross fault, later layers come close to the port's only once the reference follows it."""
+        from json_regress_checkpoints.compare.by_value import pair_by_value
+
+        known: Any = {}
+        for _ in range(_MOST_ROUNDS):
+            path = scratch / "trial.safetensors"
+            self.record_reference(reference, path, Follower(port, rules, known) if known else None)
+            found = pair_by_value(_read(path), port, rules)
+            path.unlink()
+            if found.keys() <= known.keys():
+                break
+            known |= found
+        return known
+
+    def _call(self, model: "torch.nn.Module", dtypes: "dict[torch.dtype, torch.dtype]") -> Any:
+        """Each call gets its own arguments, since a model may change them in place."""
+        devices = {weight.device for weight in model.parameters() if not weight.is_meta}
+        args, kwargs = copied(self.arguments, dtypes, devices.pop() if len(devices) == 1 else None)
+        return model(*args, **kwargs)
+
+    def _masks(self, reference: "torch.nn.Module") -> Masks | None:
+        """Padding is left out where a mask plainly marks it. Otherwise it is compared like the rest."""
+        mask = self.arguments.kwargs.get("attention_mask")
+        try:
+            return Masks(reference, "attention_mask") if padding_of(mask).any() else None
+        except ValueError:
+            return None
+
+    def _metadata(self) -> dict[str, Any]:
+        """Hashing the weights takes as long as a call, and only a recording that is kept has a use for it."""
+        return {} if self.is_saved else {"weights_sha256": digest(), "input_sha256": digest()}
+
+
+def _read(path: Path) -> Recording:
+    return read_recording(Source.from_path("actual", os.fspath(path)))
+
+
+def _scripted_parts(model: "torch.nn.Module") -> "set[torch.nn.Module]":
+    return {part for part in compiled_parts(model) if isinstance(part, torch.jit.ScriptModule)}
+
+
+def _is_compiled_whole(model: "torch.nn.Module") -> bool:
+    """Whether `torch.compile` has taken in most of the modules in one piece."""
+    compiled = compiled_parts(model) - _scripted_parts(model)
+    pieces = ([part for part in module.modules() if part is not module] for module in model.modules())
+    most = len(list(model.modules())) * 3 // 4
+    return bool(compiled) and any(
+        len(piece) >= max(most, 1) and compiled.issuperset(piece) for piece in pieces
+    )

@@ -1,0 +1,150 @@
+"""Running a model again, or in another dtype, and leaving it as it was."""
+
+import contextlib
+import copy
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class State:
+    """What a call may change beside the parameters: buffers, attributes and the random generators."""
+
+    def __init__(self, model: "torch.nn.Module") -> None:
+        modules = list(model.modules())
+        holders = [holder for module in modules for holder in (vars(module), module._buffers)]
+        self._members = [(holder, dict(holder)) for holder in holders]
+        own = [value for module in modules for value in _own_attributes(module)]
+        self._containers = [(value, value.copy()) for value in own if type(value) in (list, dict, set)]
+        tensors = [*model.buffers(), *(value for value in own if isinstance(value, torch.Tensor))]
+        self._tensors = [
+            (tensor, tensor.detach().clone())
+            for tensor in tensors
+            if not isinstance(tensor, torch.nn.Parameter)
+        ]
+        self._random = _RandomState(model)
+
+    def restore(self) -> None:
+        for container, members in (*self._members, *self._containers):
+            if isinstance(container, list):
+                container[:] = members
+            else:
+                container.clear()
+                container.update(members)
+        for tensor, values in self._tensors:
+            if tensor.shape != values.shape or tensor.is_meta or tensor.layout != torch.strided:
+                tensor.data = values
+            elif not torch.equal(tensor, values):
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                    tensor.copy_(values)
+        self._random.restore()
+
+
+class _RandomState:
+    def __init__(self, model: "torch.nn.Module") -> None:
+        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        devices = {
+            weight.device for weight in model.parameters() if weight.device.type not in ("cpu", "meta")
+        }
+        self._devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        for device, state in self._devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def undisturbed(model: "torch.nn.Module") -> Iterator[None]:
+    """Keep no gradients, and put the model's state and every global random generator back afterwards."""
+    state = State(model)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        state.restore()
+
+
+def eager() -> contextlib.AbstractContextManager[Any]:
+    """A block in which compiled code runs as it was written."""
+    if "torch._dynamo" in sys.modules:  # Without it nothing is compiled, and importing it is slow.
+        return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def cast(model: "torch.nn.Module", dtype: "torch.dtype", kept: frozenset[str]) -> Iterator[None]:
+    """The model in another dtype for the length of the block, but for the buffers named in `kept`.
+
+    Each tensor gets other data, and its own back afterwards. A copy of the model would lose what leads
+    back into the original, such as a `forward` that was patched with a closure.
+    """
+    tensors = [*model.parameters(), *(buffer for name, buffer in model.named_buffers() if name not in kept)]
+    tensors += [
+        v for module in model.modules() for v in _own_attributes(module) if isinstance(v, torch.Tensor)
+    ]
+    originals = {tensor: tensor.data for tensor in tensors if tensor.is_floating_point()}
+    try:
+        for tensor, data in originals.items():
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = data.to(dtype)
+        with _InFloat64() if dtype == torch.float64 else contextlib.nullcontext():
+            yield
+    finally:
+        for tensor, data in originals.items():
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = data
+
+
+def copied(
+    value: Any,
+    dtypes: "dict[torch.dtype, torch.dtype] | None" = None,
+    device: "torch.device | None" = None,
+) -> Any:
+    """A deep copy of arguments, caches too. Its tensors go to `device`, and are cast as `dtypes` says."""
+    with _Copying(dtypes or {}, device):
+        return copy.deepcopy(value)
+
+
+class _Copying(TorchFunctionMode):
+    def __init__(self, dtypes: "dict[torch.dtype, torch.dtype]", device: "torch.device | None") -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._dtypes, self._device = dtypes, device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.Tensor.__deepcopy__:
+            return func(*args, **(kwargs or {}))
+        tensor = args[0].detach()
+        dtype = self._dtypes.get(tensor.dtype, tensor.dtype)
+        new = tensor.to(self._device or tensor.device, dtype, copy=True)
+        if dtype != tensor.dtype:
+            # An additive mask holds the lowest number of its dtype, which must not become minus infinity.
+            new.masked_fill_((tensor == torch.finfo(tensor.dtype).min).to(new.device), torch.finfo(dtype).min)
+        return new
+
+
+class _InFloat64(TorchFunctionMode):
+    """Models ask for float32 in norms and softmax to gain precision. In float64 that would lose it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.float:
+            func = torch.Tensor.double
+        if func is not torch.Tensor.view:  # That would read the same bits as another type.
+            args = [torch.float64 if value is torch.float32 else value for value in args]
+            if kwargs and kwargs.get("dtype") is torch.float32:
+                kwargs = kwargs | {"dtype": torch.float64}
+        return func(*args, **(kwargs or {}))
+
+
+def _own_attributes(module: "torch.nn.Module") -> list[Any]:
+    return [value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE]
+
+
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))

@@ -1,0 +1,138 @@
+"""Records a training run: each parameter's gradient before every optimizer step, and its value after."""
+
+import contextlib
+import fnmatch
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from json_regress.outputs import check_new
+from json_regress_checkpoints.digests import digest
+from json_regress_checkpoints.recorder import Recorder
+from json_regress_checkpoints.torch.models import describe, weights_digest
+from json_regress_checkpoints.torch.recording import as_globs
+
+_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+
+
+@contextlib.contextmanager
+def record_training(
+    model: "torch.nn.Module",
+    optimizer: "torch.optim.Optimizer",
+    path: str | Path,
+    *,
+    parameters: str | Iterable[str] = "*",
+    **metadata: object,
+) -> Iterator[Recorder]:
+    """Record the layers `grad/NAME` and `weight/NAME` at each step of `optimizer` inside the block.
+
+    The gradients are those that the optimizer gets, after accumulation and clipping. So two runs match
+    however they split a batch.
+
+    Args:
+        model: Its `named_parameters()` give the names. A frozen parameter is left out.
+        optimizer: A torch optimizer, or accelerate's wrapper of one.
+        path: The new `.safetensors` file, which appears when the block ends well.
+        parameters: Globs of the parameters to record. All of them take twice the model's size at each step.
+        **metadata: Fields to add to those that are worked out here, or to replace them.
+
+    Yields:
+        The recorder, to add values of your own, such as the loss.
+
+    Example:
+        with record_training(model, optimizer, "run.safetensors"):
+            for batch in batches:
+                model(**batch).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    """
+    check_new(path)
+    while isinstance(model, _PARALLEL) or hasattr(model, "_orig_mod"):
+        model = model.module if isinstance(model, _PARALLEL) else model._orig_mod  # type: ignore[assignment]
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = inner
+    chosen = _choose_parameters(model, optimizer, as_globs(parameters))
+    # The batches are not hashed, since a step may take them in any split. Other data shows in the gradients.
+    worked_out: dict[str, Any] = describe(model) | {"input_sha256": digest(), "randomness": "training mode"}
+    if "weights_sha256" not in metadata:
+        worked_out["weights_sha256"] = weights_digest(model)
+    with Recorder(path, **worked_out | metadata) as recorder:
+        hooks = _StepHooks(chosen, recorder)
+        with optimizer.register_step_pre_hook(hooks.before), optimizer.register_step_post_hook(hooks.after):
+            yield recorder
+        if hooks.unfinished_steps:
+            raise RuntimeError(f"a step of the optimizer did not finish, so {path} is not written")
+        if not hooks.steps:
+            raise RuntimeError(f"the optimizer took no step, so {path} is not written")
+
+
+def _choose_parameters(
+    model: "torch.nn.Module", optimizer: "torch.optim.Optimizer", globs: list[str]
+) -> "dict[str, torch.nn.Parameter]":
+    named = {name.replace("_orig_mod.", ""): parameter for name, parameter in model.named_parameters()}
+    trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if strangers := trained - set(map(id, named.values())):
+        raise ValueError(
+            f"{len(strangers)} of the optimizer's parameters are not the model's, and would go unrecorded: "
+            "pass a module that holds them all, such as a torch.nn.ModuleDict"
+        )
+    for glob in globs:
+        if not any(fnmatch.fnmatchcase(name, glob) for name in named):
+            raise ValueError(f"no parameter matches {glob!r}; the names begin {', '.join(list(named)[:6])}")
+    return {name: named[name] for name in named if any(fnmatch.fnmatchcase(name, glob) for glob in globs)}
+
+
+class _StepHooks:
+    def __init__(self, parameters: "dict[str, torch.nn.Parameter]", recorder: Recorder) -> None:
+        self.steps = 0
+        self.unfinished_steps = 0
+        """More than one while an optimizer's `step` calls that of its base class."""
+        self._parameters = parameters
+        self._recorder = recorder
+
+    def before(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.unfinished_steps += 1
+        if self.unfinished_steps > 1:
+            return None
+        # With a closure, as for L-BFGS and in Lightning, the gradients are made inside the step.
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": self._recording(kwargs["closure"], optimizer)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._recording(args[1], optimizer), *args[2:]), kwargs
+        self._add_gradients(optimizer)
+        return None
+
+    def after(self, *_: object) -> None:
+        self.unfinished_steps -= 1
+        if self.unfinished_steps:
+            return
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad or parameter.grad is not None:
+                self._recorder.add(f"weight/{name}", parameter)
+        self._recorder.next_step()
+        self.steps += 1
+
+    def _recording(self, closure: Callable[[], Any], optimizer: object) -> Callable[[], Any]:
+        """The closure, with the gradients recorded after its first call."""
+        is_first = True
+
+        def call() -> Any:
+            nonlocal is_first
+            loss = closure()
+            if is_first:
+                self._add_gradients(optimizer)
+                is_first = False
+            return loss
+
+        return call
+
+    def _add_gradients(self, optimizer: object) -> None:
+        # A `GradScaler` leaves it to a fused optimizer to take the loss's scale out of the gradients.
+        scale = getattr(optimizer, "grad_scale", None)
+        for name, parameter in self._parameters.items():
+            if parameter.grad is not None:
+                self._recorder.add(
+                    f"grad/{name}", parameter.grad if scale is None else parameter.grad / scale
+                )

@@ -1,0 +1,398 @@
+"""`compare_models` on small models, with attention to what following could hide."""
+
+import copy
+import random
+import tracemalloc
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from json_regress import compare_files
+from json_regress_checkpoints.torch import compare_models, record
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+X = torch.randn(2, 9, 32, generator=torch.Generator().manual_seed(0))
+IDS = torch.randint(100, (2, 12), generator=torch.Generator().manual_seed(0))
+LEFT_PADDED = {"input_ids": IDS, "attention_mask": (torch.arange(12) >= torch.tensor([[0], [5]])).long()}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(32), nn.Linear(32, 64), nn.Linear(64, 32)
+        self.act = nn.ReLU(inplace=True)
+        self.inner_scale = self.residual_scale = 1.0
+        self.activates = True
+
+    def forward(self, x):
+        hidden = self.up(self.norm(x)) * self.inner_scale
+        if self.activates:
+            self.act(hidden)  # Its result is used only through the tensor that it changed.
+        hidden = self.down(hidden)
+        hidden += x * self.residual_scale
+        return hidden
+
+
+class Net(nn.Module):
+    def __init__(self, blocks=3):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block() for _ in range(blocks))
+        self.head = nn.Linear(32, 16)
+        self.order = list(range(blocks))
+        self.finish = lambda logits: {"logits": logits}
+
+    def forward(self, x):
+        for index in self.order:
+            x = self.blocks[index](x)
+        return self.finish(self.head(x))
+
+
+@pytest.fixture
+def net():
+    torch.manual_seed(0)
+    return Net().eval()
+
+
+def llama(attention):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=100, initializer_range=0.2, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def ported(model, dtype=torch.float32):
+    return copy.deepcopy(model).to(dtype)
+
+
+def faulty(reference, port, inputs=(X,), **options):
+    report = compare_models(reference, port, inputs, **options)
+    names = report["statistics"]["faulty_layers"]
+    assert report.status == ("mismatch" if names else "match"), report.summary()
+    return names
+
+
+def codes(report):
+    return {finding["code"] for finding in report["findings"]}
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
+@pytest.mark.parametrize("reference_dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_a_cast_matches_and_two_bugs_are_both_named(net, reference_dtype, dtype):
+    port = ported(net.to(reference_dtype), dtype)
+    assert faulty(net, port, X.to(reference_dtype)) == []
+    port.blocks[2].up.weight.data *= 1.03
+    port.blocks[0].norm.eps = 0.1
+    assert faulty(net, port, X.to(reference_dtype)) == ["blocks.0.norm", "blocks.2.up"]
+
+
+def test_a_weight_that_is_off_by_a_thousandth_of_a_percent_is_named_in_float32(net):
+    port = ported(net)
+    port.blocks[1].down.weight.data *= 1.00001
+    assert faulty(net, port) == ["blocks.1.down"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("change", [{"inner_scale": 1.05}, {"residual_scale": 0.95}, {"activates": False}])
+def test_a_fault_between_modules_is_put_down_to_their_caller(net, dtype, change):
+    port = ported(net, dtype)
+    vars(port.blocks[1]).update(change)
+    assert faulty(net, port) == ["blocks.1.act" if "activates" in change else "blocks.1"]
+
+
+def test_an_operation_that_is_no_longer_in_place_is_found(net):
+    port = ported(net)
+    port.blocks[1].act.inplace = False
+    assert faulty(net, port) == ["blocks.1"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_fault_after_the_last_module_is_found(net, dtype):
+    port = ported(net, dtype)
+    port.finish = lambda logits: {"logits": logits * 1.03}
+    assert faulty(net, port) == ["(output)"]
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda logits: {"logits": logits[:, :-1], "count": 3, "label": "a"},
+        lambda logits: {"logits": logits.long(), "count": 3, "label": "a"},
+        lambda logits: {"logits": logits, "count": 4, "label": "a"},
+        lambda logits: {"logits": logits, "count": 3, "label": "b"},
+        lambda logits: {"logits": logits, "count": 3},
+        lambda logits: {"logits": logits, "count": 3, "label": "a", "more": logits},
+        lambda logits: None,
+    ],
+)
+def test_every_part_of_the_output_is_judged(net, finish):
+    net.finish = lambda logits: {"logits": logits, "count": 3, "label": "a"}
+    port = ported(net)
+    assert compare_models(net, port, X)
+    port.finish = finish
+    assert compare_models(net, port, X).status == "mismatch"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("value", [0.0, float("nan"), float("inf")])
+@pytest.mark.parametrize("name", ["blocks.1.up", "head", ""])
+def test_zeros_and_nan_never_match(net, dtype, value, name):
+    port = ported(net, dtype)
+
+    def spoil(_module, _args, output):
+        return (
+            torch.full_like(output, value) if name else {"logits": torch.full_like(output["logits"], value)}
+        )
+
+    port.get_submodule(name).register_forward_hook(spoil)
+    assert faulty(net, port) == [name or "(output)"]
+
+
+def test_a_port_whose_weights_are_all_zero_is_faulty_throughout(net):
+    port = ported(net)
+    for weight in port.parameters():
+        weight.data.zero_()
+    assert faulty(net, port)[0] == "blocks.0.norm"
+
+
+@pytest.mark.parametrize(
+    ("order", "named"),
+    [([0, 2], "blocks.1"), ([0, 1], "blocks.2"), ([0, 1, 1, 2], "(output)"), ([1, 0, 2], "(output)")],
+)
+def test_a_block_that_is_skipped_repeated_or_moved_is_found(net, order, named):
+    port = ported(net, torch.bfloat16)
+    port.order = order
+    assert faulty(net, port) == [named]
+
+
+def test_errors_that_are_each_within_their_limit_and_add_up_are_found():
+    torch.manual_seed(0)
+    reference = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(40))).eval()
+    for layer in reference:
+        nn.init.orthogonal_(layer.weight)
+    port = ported(reference)
+    assert faulty(reference, port.half()) == []
+    port = ported(reference)
+    for layer in port:
+        layer.weight.data *= 1.0006
+    assert faulty(reference, port.half()) == ["(end to end)"]
+
+
+def test_a_port_that_pairs_almost_nothing_does_not_match(net):
+    port = nn.Sequential()
+    port.forward = ported(net).forward
+    report = compare_models(net, port.eval(), X)
+    assert report.status == "mismatch"
+    assert compare_models(net, port, X, layers="(output)")
+
+
+def test_a_limit_that_checks_nothing_is_a_finding():
+    # In bfloat16, adding 1000 and taking it away again leaves nothing of the input.
+    reference = nn.Sequential(nn.Identity(), nn.Linear(32, 32)).eval()
+    reference[0].forward = lambda x: x + 1000 - 1000
+    report = compare_models(reference, ported(reference, torch.bfloat16), X)
+    assert "limit_too_wide" in codes(report)
+    assert report["statistics"]["unchecked_layers"] == ["0"]
+
+
+def test_one_stray_cast_does_not_widen_the_limits(net):
+    port = ported(net)
+    port.blocks[1].up.register_forward_hook(lambda _module, _args, output: output.bfloat16().float())
+    assert faulty(net, port) == ["blocks.1.up"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_port_is_ranked_by_each_layers_own_error(net):
+    net.blocks[1].down.weight.data[0, 0] = 3  # One outlier makes the steps of its whole matrix coarse.
+    port = torch.ao.quantization.quantize_dynamic(net, {nn.Linear}, torch.qint8)
+    report = compare_models(net, port, X)
+    linear = [name for name, module in net.named_modules() if isinstance(module, nn.Linear)]
+    assert report["statistics"]["faulty_layers"] == linear
+    assert max(report["statistics"]["faults"], key=lambda fault: fault["error"])["module"] == "blocks.1.down"
+
+
+class Counting(nn.Module):
+    """It reads and changes a buffer, a number, a list and three random generators."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+        self.calls, self.seen = 0, []
+
+    def forward(self, x):
+        self.total += 1
+        self.calls += 1
+        self.seen.append(1)
+        noise = torch.randint(9, ()) + random.randrange(9) + np.random.randint(9)
+        return x.add_(self.total + self.calls + len(self.seen) + noise)
+
+
+def test_both_models_their_inputs_and_the_random_state_are_left_as_they_were(net):
+    reference = nn.Sequential(Counting(), net).eval()
+    port, x = ported(reference, torch.float16), X.clone()
+
+    def state():
+        models = [
+            (
+                [
+                    (weight.data_ptr(), weight.dtype, weight.tolist())
+                    for weight in model.state_dict().values()
+                ],
+                [(set(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()],
+                (model[0].calls, len(model[0].seen)),
+            )
+            for model in (reference, port)
+        ]
+        return models, x.tolist(), torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]
+
+    before = state()
+    assert faulty(reference, port, x) == []
+    assert state() == before
+    reference[1].finish = lambda logits: logits @ torch.ones(16)  # This runs in float32 only.
+    with pytest.raises(RuntimeError, match=r"running the reference in torch\.float16"):
+        compare_models(reference, port, x)
+    assert state() == before
+
+
+def test_a_number_that_one_module_hands_to_another_is_not_hidden():
+    class Scaled(nn.Module):
+        def __init__(self, scale):
+            super().__init__()
+            self.scale, self.linear = nn.Identity(), nn.Linear(32, 32)
+            self.value = scale
+
+        def forward(self, x):
+            return self.linear(x) * self.scale(self.value)
+
+    reference = Scaled(2.0).eval()
+    port = ported(reference)
+    port.value = 2.001
+    assert faulty(reference, port) == ["(output)"]
+
+
+def test_training_mode_is_refused(net, tmp_path):
+    port = ported(net)
+    port.blocks[1].act = nn.ReLU(inplace=True)  # It is new, and so in training mode, to no effect.
+    assert compare_models(net, port, X)
+    port.blocks[1].act = nn.Dropout()
+    with pytest.raises(ValueError, match=r"'blocks\.1\.act' of the port is in training mode.*dropout"):
+        compare_models(net, port, X)
+    with pytest.raises(ValueError, match="the reference is in training mode"):
+        compare_models(ported(net).train(), net, X)
+
+
+def test_bad_rules_and_a_missing_recording_are_errors(net, tmp_path):
+    assert compare_models(net, net, X, absolut=1)["first_difference"]["code"] == "invalid_rules"
+    assert compare_models(net, tmp_path / "none.safetensors", X).status == "error"
+
+
+def test_inference_mode_changes_nothing(net):
+    with torch.inference_mode():
+        reference, port = ported(net), ported(net, torch.bfloat16)
+        port.blocks[1].inner_scale = 1.1
+        assert faulty(reference, port, X.clone()) == ["blocks.1"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_wrong_attention_scale_is_named_in_a_left_padded_batch(dtype):
+    reference, port = llama("eager"), llama("sdpa").to(dtype)
+    assert faulty(reference, port, LEFT_PADDED) == []
+    port.model.layers[1].self_attn.scaling *= 1.05
+    assert faulty(reference, port, LEFT_PADDED) == ["model.layers.1.self_attn"]
+
+
+def test_a_wrong_cache_beside_the_right_logits_is_found():
+    def spoil(_module, _args, output):
+        output.past_key_values.layers[1].keys *= 1.01
+
+    reference, port = llama("eager"), llama("sdpa")
+    port.register_forward_hook(spoil)
+    assert faulty(reference, port, LEFT_PADDED) == ["(end to end)"]
+
+
+def test_a_port_that_keeps_its_rotary_frequencies_in_float32_is_held_to_that():
+    reference, port = llama("sdpa"), llama("sdpa").bfloat16()
+    port.model.rotary_emb.inv_freq = reference.model.rotary_emb.inv_freq * 1.002
+    inputs = {"input_ids": IDS, "position_ids": torch.arange(12)[None] + 500}
+    assert faulty(reference, port, inputs) == ["model.rotary_emb"]
+
+
+def test_a_merged_lora_matches_its_peft_model():
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    reference = peft.get_peft_model(llama("sdpa"), config).eval()
+    port = copy.deepcopy(reference).merge_and_unload()
+    inputs = {"input_ids": IDS}
+    assert faulty(reference, port, inputs) == faulty(port, reference, inputs) == []
+    port.model.layers[1].self_attn.v_proj = llama("sdpa").model.layers[1].self_attn.v_proj
+    assert faulty(reference, port, inputs) == ["base_model.model.model.layers.1.self_attn.v_proj"]
+    assert faulty(port, reference, inputs) == ["model.layers.1.self_attn.v_proj"]
+
+
+def test_a_port_that_is_compiled_by_block_is_judged_by_block(net):
+    port = ported(net)
+    port.blocks = nn.ModuleList(torch.compile(block, backend="eager") for block in port.blocks).eval()
+    assert faulty(net, port) == []
+    port.blocks[1].up.weight.data *= 1.01
+    assert faulty(net, port) == ["blocks.1"]
+
+
+def test_a_port_that_is_compiled_whole_is_judged_by_layer_and_by_its_compiled_output(net):
+    def miscompile(graph, _inputs):
+        return lambda *args: [output * 1.01 for output in graph(*args)]
+
+    port = ported(net)
+    assert faulty(net, torch.compile(port, backend="eager")) == []
+    assert faulty(net, torch.compile(port, backend=miscompile)) == ["(end to end)"]
+    port.blocks[1].up.weight.data *= 1.01
+    assert faulty(torch.compile(net, backend="eager"), torch.compile(port, backend="eager")) == [
+        "blocks.1.up"
+    ]
+
+
+def test_the_public_steps_give_what_one_call_does(net, tmp_path):
+    port = ported(net, torch.bfloat16)
+    port.blocks[1].residual_scale = 0.9
+    expected, actual = tmp_path / "expected.safetensors", tmp_path / "actual.safetensors"
+    with record(port, actual, module_inputs=True):
+        port(X.bfloat16())
+    with record(net, expected, follow=actual):
+        net(X)
+    faults = compare_files(expected, actual)["statistics"]["faults"]
+    assert compare_models(net, actual, X)["statistics"]["faults"] == faults
+    assert compare_models(net, port, X, save=tmp_path / "kept")["statistics"]["faults"] == faults
+    saved = compare_files(tmp_path / "kept/reference.safetensors", tmp_path / "kept/port.safetensors")
+    assert saved["statistics"]["faulty_layers"] == ["blocks.1"]
+
+
+def test_a_reference_follows_generate_step_by_step(tmp_path):
+    reference, port = llama("eager"), llama("sdpa").half()
+    port.model.layers[2].mlp.up_proj.weight.data *= 1.01
+    expected, actual = tmp_path / "expected.safetensors", tmp_path / "actual.safetensors"
+    with record(port, actual, module_inputs=True):
+        tokens = port.generate(IDS[:1], max_new_tokens=3, do_sample=False)
+    with record(reference, expected, follow=actual):
+        assert torch.equal(reference.generate(IDS[:1], max_new_tokens=3, do_sample=False), tokens)
+    assert compare_files(expected, actual)["statistics"]["faulty_layers"] == ["model.layers.2.mlp.up_proj"]
+
+
+def test_activations_are_not_all_in_memory_at_once():
+    model = nn.Sequential(*(nn.Tanh() for _ in range(60))).eval()
+    x = torch.randn(256, 1024)
+    alive, most = torch.utils.weak.WeakIdKeyDictionary(), []
+
+    def count(_module, args, output):
+        alive[output] = alive[args[0]] = None
+        most.append(len(alive))
+
+    for module in model:
+        module.register_forward_hook(count)
+    tracemalloc.start()  # It sees numpy's arrays, and not torch's tensors.
+    try:
+        assert compare_models(model, model, x)
+        assert tracemalloc.get_traced_memory()[1] < 30 * x.nbytes
+    finally:
+        tracemalloc.stop()
+    assert max(most) < 10

@@ -1,0 +1,136 @@
+"""`record_training` and its callback, on a tiny Llama."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+
+from json_regress import compare_files
+from json_regress_checkpoints.torch import record_training
+from json_regress_checkpoints.transformers import RecordTraining
+
+ROWS = torch.randint(64, (24, 10), generator=torch.Generator().manual_seed(0))
+LABELS = torch.where(torch.arange(10) < 3 + torch.arange(24)[:, None] % 7, ROWS, -100)
+"""Rows differ in how many tokens count, so the mean of four means is not the mean."""
+ROUNDING = {"relative_l2": 1e-5}
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, use_cache=False, **sizes))
+
+
+def train(model, path, parts=1, eps=1e-8, mean_of_means=False, checkpointing=False, **options):
+    model = copy.deepcopy(model)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, eps=eps)
+    with record_training(model, optimizer, path, **options):
+        for rows, labels in zip(ROWS.split(8), LABELS.split(8), strict=True):
+            tokens = (labels[:, 1:] != -100).sum()
+            for part, wanted in zip(rows.chunk(parts), labels.chunk(parts), strict=True):
+                if mean_of_means:
+                    (model(part, labels=wanted).loss / parts).backward()
+                else:
+                    model(part, labels=wanted, num_items_in_batch=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert not optimizer._optimizer_step_pre_hooks
+    return path
+
+
+def read(path):
+    with safe_open(path, "pt") as file:
+        manifest = json.loads(file.metadata()["json-regress-checkpoints"])
+        return {(c["step"], c["layer"]): file.get_tensor(c["id"]) for c in manifest["checkpoints"]}
+
+
+def first(report):
+    assert report.status == "mismatch"
+    location = report["first_difference"]["location"]
+    return location["step"], location["layer"]
+
+
+@pytest.mark.parametrize("options", [{"parts": 4}, {"checkpointing": True}])
+def test_accumulation_and_gradient_checkpointing_match_one_batch(model, tmp_path, options):
+    one = train(model, tmp_path / "one.safetensors")
+    report = compare_files(one, train(model, tmp_path / "other.safetensors", **options), **ROUNDING)
+    assert report.status == "match"
+    assert report["statistics"]["compared_checkpoints"] == 3 * 2 * len(list(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"), [({"parts": 4, "mean_of_means": True}, "grad"), ({"eps": 1e-6}, "weight")]
+)
+def test_a_wrong_normalisation_shows_in_a_gradient_and_an_epsilon_in_a_weight(model, tmp_path, options, kind):
+    one = train(model, tmp_path / "one.safetensors")
+    report = compare_files(one, train(model, tmp_path / "other.safetensors", **options), **ROUNDING)
+    assert first(report) == (0, f"{kind}/model.embed_tokens.weight")
+
+
+def test_globs_choose_the_parameters(model, tmp_path):
+    layers = {layer for _, layer in read(train(model, tmp_path / "a.safetensors", parameters="lm_head.*"))}
+    assert layers == {"grad/lm_head.weight", "weight/lm_head.weight"}
+    with pytest.raises(ValueError, match="no parameter matches 'head'"):
+        train(model, tmp_path / "b.safetensors", parameters="head")
+
+
+@pytest.mark.parametrize("how", ["plain", "closure", "scaled"])
+def test_the_gradient_is_from_before_the_step_and_the_weight_from_after(tmp_path, how):
+    model = torch.nn.Linear(1, 1)
+    model.weight.data.fill_(3)
+    model.bias.requires_grad_(False)
+    optimizer = torch.optim.SGD([model.weight], lr=0.25, fused=how == "scaled")
+    scaler = torch.amp.GradScaler("cpu", enabled=how == "scaled")
+
+    def backward():
+        scaler.scale((model.weight**2).sum()).backward()
+
+    with record_training(model, optimizer, tmp_path / "run.safetensors"):
+        if how == "closure":
+            optimizer.step(backward)
+        else:
+            backward()
+            scaler.step(optimizer)
+    values = {layer: tensor.item() for (_, layer), tensor in read(tmp_path / "run.safetensors").items()}
+    assert values == {"grad/weight": 6, "weight/weight": 1.5}
+
+
+def test_what_would_go_unrecorded_is_refused(model, tmp_path):
+    path = tmp_path / "run.safetensors"
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(ValueError, match="not the model's"), record_training(model.model, optimizer, path):
+        pass
+    with pytest.raises(RuntimeError, match="took no step"), record_training(model, optimizer, path):
+        pass
+    assert not path.exists()
+
+
+def test_the_callback_records_a_trainer(model, tmp_path):
+    def run(name, batch, **options):
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=batch,
+            gradient_accumulation_steps=8 // batch,
+            max_steps=2,
+            learning_rate=1e-3,
+            save_strategy="no",
+            report_to=[],
+            use_cpu=True,
+            **options,
+        )
+        rows = [{"input_ids": row, "labels": labels} for row, labels in zip(ROWS, LABELS, strict=True)]
+        callbacks = [RecordTraining(path := tmp_path / f"{name}.safetensors")]
+        transformers.Trainer(copy.deepcopy(model), arguments, train_dataset=rows, callbacks=callbacks).train()
+        return path
+
+    one = run("one", 8)
+    assert {step for step, _ in read(one)} == {0, 1}
+    assert compare_files(one, run("four", 2), **ROUNDING).status == "match"
+    report = compare_files(one, run("epsilon", 8, adam_epsilon=1e-6), **ROUNDING)
+    assert first(report) == (0, "weight/model.embed_tokens.weight")

@@ -55,7 +55,7 @@ def pair_by_value(
     """
     names = Names(rules or CheckpointRules(schema_version=1, mode="checkpoints"))
     actual_steps = _steps(actual, names, renames=True)
-    partners = {}
+    partners: dict[Place, Partner] = {}
     for step, layers in _steps(expected, names, renames=False).items():
         if step in actual_steps:
             search = _Search(_Step(expected, layers), _Step(actual, actual_steps[step]), names)
@@ -163,7 +163,7 @@ class _Search:
         return expected, actual or list(self._actual.shapes)[-len(expected) :]
 
     def _pair_outputs(self, outputs: list[str], actual_outputs: list[str]) -> None:
-        """Only with each other, or a port that spoils its result after the last layer would pair around it."""
+        """Only with each other, or a result that was spoilt after the last layer would go unseen."""
         free = list(actual_outputs)
         for by_value in (True, False):
             for layer in outputs:
@@ -200,7 +200,7 @@ class _Search:
                     _AS_CLOSE * nearest[self._expected.shapes[layer]], min(CLOSE, _AS_CLOSE * apart.min())
                 )
                 for index in np.flatnonzero(apart <= limit).tolist():
-                    # Among equals, such as a module and its last child, a whole layer of the same name is best.
+                    # Among equals, such as a module and its last child, the same name is best.
                     partner = partners[index]
                     rank = (
                         float(apart[index]),
@@ -306,7 +306,7 @@ class _Search:
                 self._pairs[layer] = partner
 
     def _gaps(self) -> Iterator[tuple[list[str], float, float, bool]]:
-        """Each run of unpaired layers, the actual indices around it, and whether the error jumps across it."""
+        """Each run of unpaired layers, the actual indices around it, and whether the error jumps there."""
         gap: list[str] = []
         after, level = -1, 0.0
         for layer in self._expected.shapes:

@@ -65,7 +65,7 @@ def multiple(one: Compared) -> float | None:
 def add_faults(statistics: Statistics, compared: Sequence[Compared], equal_nan: bool) -> None:
     """Name each module that has a finding of its own, with the worst of its checkpoints."""
     worst: dict[str, Compared] = {}
-    unchecked = {}
+    unchecked: dict[str, None] = {}
     broken_episodes = set()
     for one in compared:
         if one.outcome.code == "limit_too_wide":

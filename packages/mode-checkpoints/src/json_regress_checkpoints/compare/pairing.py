@@ -127,7 +127,7 @@ class Pairing:
         return None if self._recordings[0].followed else _too_few("actual", self._actual, self._used)
 
     def _goes_by_place(self) -> bool:
-        """Whether ids and order say nothing, since the two sides come from different programs or schedules."""
+        """Whether ids and order say nothing, since the two sides come from different programs."""
         expected, actual = self._recordings
         if expected.followed or self._rules.pairing == "values" or self._rules.align == "tokens":
             return True

@@ -108,7 +108,7 @@ def _arrangements(shape: Shape, expected: Shape) -> Iterator[tuple[Shape | None,
 
 
 def _other_orders(shape: Shape) -> Iterator[Shape]:
-    """The orders of the axes but the given one. An axis of length 1 stays, since moving it changes nothing."""
+    """The orders of the axes but the given one. An axis of length 1 stays, as moving it changes nothing."""
     movable = [axis for axis, length in enumerate(shape) if length > 1]
     if len(movable) <= _MAX_PERMUTED_AXES:
         for moved in itertools.islice(itertools.permutations(movable), 1, None):

@@ -59,7 +59,7 @@ class Aligned(NamedTuple):
 
 
 def align_tokens(expected: Recording, actual: Recording, names: Names) -> Aligned:
-    """Both recordings with the same steps. Raises a `Failure` unless one has a single step in each episode."""
+    """Both recordings with the same steps. Raises a `Failure` unless one has one step in each episode."""
     sides = _episodes(expected, None), _episodes(actual, names)
     is_single = [all(len(steps) == 1 for steps in episodes.values()) for episodes in sides]
     if is_single[0] == is_single[1]:

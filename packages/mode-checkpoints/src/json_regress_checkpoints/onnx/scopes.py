@@ -109,8 +109,8 @@ def _calls(graph: onnx.GraphProto, scopes: list[_Scopes | None]) -> Iterator[_Op
 
 
 def _has_absorbed_batch_norm(node: onnx.NodeProto) -> bool:
-    """The older exporter folds a batch norm into new weights, and leaves the node in the convolution's scope."""
-    return node.op_type == "Conv" and node.name.startswith("/") and node.input[1].startswith("onnx::Conv")
+    """The older exporter folds a batch norm into new weights, and keeps the convolution's name."""
+    return bool(node.op_type == "Conv" and node.input[1].startswith("onnx::Conv"))
 
 
 def _scopes_of_nodes(graph: onnx.GraphProto) -> list[_Scopes | None]:

@@ -51,7 +51,7 @@ def notes(statistics: Statistics) -> list[str]:
         )
     if statistics.after_non_finite:
         result.append(
-            f"NaN or infinity spreads from there to {counted(statistics.after_non_finite, 'later checkpoint')}"
+            f"NaN or infinity spreads to {counted(statistics.after_non_finite, 'later checkpoint')}"
         )
     if statistics.unchecked_layers:
         result.append(f"a limit that would pass nearly anything: {some(statistics.unchecked_layers)}")

@@ -1,20 +1,27 @@
-"""The page: error by layer and by step, against the limit."""
+"""The page: the faulty layers, the error by layer and by step against the limit, and how layers paired."""
 
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from json_regress.blocks import MAX_ROWS, Block, Lines, Row, Series, Table
+from msgspec import UNSET
+
+from json_regress.blocks import MAX_CELLS, MAX_ROWS, Block, HeatMap, Lines, Row, Series, Table
 from json_regress.plugin import Executor, Findings, Source, listed_findings
-from json_regress_checkpoints.compare.findings import LayerRow
+from json_regress.terminal import counted
+from json_regress_checkpoints.compare.faults import multiple
+from json_regress_checkpoints.compare.findings import LayerRow, Statistics
 from json_regress_checkpoints.compare.layers import Compared, first_divergence, worst
 from json_regress_checkpoints.compare.run import run_stages
 from json_regress_checkpoints.format.reading import read_both
-from json_regress_checkpoints.render import summary
+from json_regress_checkpoints.render import faults, summary
 from json_regress_checkpoints.rules import CheckpointRules
-from json_regress_tensor.api import Tolerances, spell, tensor_charts
+from json_regress_tensor.api import Tolerances, figure, spell, tensor_charts
 
 _STEPS_DRAWN = 4
 _MARK = "first divergence"
+_NON_FINITE_NOTE = "A layer with a NaN or an infinity that differs is drawn at the top edge."
 
 Steps = dict[tuple[str, int], list[Compared]]
 
@@ -38,7 +45,7 @@ def view(expected: Source, actual: Source, rules: CheckpointRules, report: dict[
     findings = [_findings(report)] if report["findings_total"] else []
     statistics = summary.statistics_of(report)
     if not statistics.layers:
-        return [*findings]
+        return [*findings, *_pairing_tables(statistics)]
     with Executor() as executor:
         _, compared = run_stages(*read_both(expected, actual, executor), rules, Findings(0), executor)
     index = first_divergence(compared)
@@ -48,16 +55,57 @@ def view(expected: Source, actual: Source, rules: CheckpointRules, report: dict[
         steps[one.step].append(one)
     limited = [m for m in _MEASURES if any(getattr(one.pair.tolerances, m.limit) for one in compared)]
     measures = limited or _MEASURES[:1]
-    blocks: list[Block] = [_by_layer(compared, steps, first, measure) for measure in measures]
+    blocks: list[Block] = []
+    if statistics.faults:
+        blocks.append(_faults(statistics))
+    if statistics.faulty_layers is UNSET:
+        blocks += [_by_layer(compared, steps, first, measure) for measure in measures]
+    else:
+        blocks.append(_against_limits(compared))
     if len(steps) > _STEPS_DRAWN:
         blocks.append(_by_step(steps, first, measures[0]))
+        if first:
+            blocks.append(_differing_map(compared, steps))
     if first and first.outcome.code == "numeric_mismatch":
         charts = tensor_charts(first.pair, rules, f"{first.position.layer} at step {first.position.step}")
         # Under a limit on a norm alone, every value that differs at all would be drawn as failing.
         limits = first.pair.tolerances
         is_by_norm = limits.stated() and not (limits.absolute or limits.relative)
         blocks += charts[:1] if is_by_norm else charts
-    return [*blocks, *findings, _layers(statistics.layers, statistics.compared_layers or 0, first)]
+    blocks += findings
+    if len(steps) > _STEPS_DRAWN:
+        blocks.append(_step_table(steps, first, measures[0]))
+    layers = _layers(statistics.layers, statistics.compared_layers or 0, first, bool(statistics.faults))
+    return [*blocks, *_pairing_tables(statistics), layers]
+
+
+def _faults(statistics: Statistics) -> Table:
+    rows = [Row(faults.cells(fault, statistics)) for fault in statistics.faults or []]
+    total, note = len(statistics.faulty_layers or []), "; ".join(faults.notes(statistics))
+    return Table("Faulty layers, in execution order", faults.COLUMNS, rows, total, note)
+
+
+def _against_limits(compared: list[Compared]) -> Lines:
+    """Carried limits differ from layer to layer, so one line at 1 is easier to read than they are."""
+    worst_multiples: dict[str, float | None] = {}
+    for one in compared:
+        known = [
+            times for times in (worst_multiples.get(one.position.layer), multiple(one)) if times is not None
+        ]
+        worst_multiples[one.position.layer] = max(known, default=None)
+    xs = range(len(worst_multiples))
+    return Lines(
+        "Each layer's own error, as a multiple of its limit",
+        [
+            Series("worst step", xs, list(worst_multiples.values())),
+            Series("limit", xs, [1] * len(xs), is_limit=True),
+        ],
+        "layer, in execution order",
+        "times its limit",
+        log=True,
+        x_names=list(worst_multiples),
+        note=_NON_FINITE_NOTE if any(one.outcome.broken for one in compared) else "",
+    )
 
 
 def _by_layer(compared: list[Compared], steps: Steps, first: Compared | None, measure: _Measure) -> Lines:
@@ -68,7 +116,13 @@ def _by_layer(compared: list[Compared], steps: Steps, first: Compared | None, me
         points = sorted(steps[step], key=lambda one: x_of[one.position.layer])
         xs, ys = [x_of[one.position.layer] for one in points], [_error([one], measure) for one in points]
         series.append(Series(_step_name(step, steps), xs, ys))
-    notes = [f"{len(series)} of {len(steps):,} steps are drawn."] if len(series) < len(steps) else []
+    notes = []
+    if len(series) < len(steps):
+        notes.append(
+            f"{len(series)} of {len(steps):,} steps are drawn here. The table of steps has the others."
+        )
+    if any(one.outcome.broken for one in compared):
+        notes.append(_NON_FINITE_NOTE)
     allowed = [getattr(limit, measure.limit) or None for limit in limits.values()]
     if any(allowed):
         series.append(Series(f"limit: {measure.limit}", range(len(allowed)), allowed, is_limit=True))
@@ -96,7 +150,93 @@ def _by_step(steps: Steps, first: Compared | None, measure: _Measure) -> Lines:
         log=True,
         x_names=[_step_name(step, steps) for step in steps],
         marker=None if first is None else (list(steps).index(first.step), _MARK),
+        note=_NON_FINITE_NOTE if math.inf in errors else "",
     )
+
+
+def _differing_map(compared: list[Compared], steps: Steps) -> HeatMap:
+    """Every layer at every step. Neighbours share a cell if there are too many, so nothing is cropped."""
+    layers = list(dict.fromkeys(one.position.layer for one in compared))
+    row_of, column_of = (
+        {key: index // _per_cell(keys) for index, key in enumerate(keys)} for keys in (layers, list(steps))
+    )
+    row_names, column_names = _cell_names(layers), _cell_names([_step_name(step, steps) for step in steps])
+    cells = [[0] * len(column_names) for _ in row_names]
+    for one in compared:
+        if one.outcome.code:
+            cells[row_of[one.position.layer]][column_of[one.step]] += 1
+    note = (
+        f"A cell covers {counted(_per_cell(layers), 'layer')} and {counted(_per_cell(list(steps)), 'step')}."
+    )
+    return HeatMap(
+        "Where the runs differ",
+        cells,
+        row_names,
+        column_names,
+        "step",
+        "layer",
+        "checkpoints that differ",
+        note,
+    )
+
+
+def _per_cell(items: Sequence[object]) -> int:
+    return math.ceil(len(items) / MAX_CELLS)
+
+
+def _cell_names(names: list[str]) -> list[str]:
+    groups = (names[start : start + _per_cell(names)] for start in range(0, len(names), _per_cell(names)))
+    return [group[0] if len(group) == 1 else f"{group[0]} to {group[-1]}" for group in groups]
+
+
+def _step_table(steps: Steps, first: Compared | None, measure: _Measure) -> Table:
+    """As many steps as a table holds, around the first divergence."""
+    centre = 0 if first is None else list(steps).index(first.step)
+    start = max(0, min(centre - MAX_ROWS // 10, len(steps) - MAX_ROWS))
+    rows = []
+    for step in list(steps)[start : start + MAX_ROWS]:
+        differing = [one.position.layer for one in steps[step] if one.outcome.code]
+        largest = max(steps[step], key=lambda one: _error([one], measure) or 0.0)
+        error = faults.NON_FINITE if largest.outcome.broken else figure(_error([largest], measure) or 0.0)
+        cells = [
+            f"{len(differing):,} of {len(steps[step]):,}",
+            differing[0] if differing else "",
+            largest.position.layer,
+            error,
+        ]
+        rows.append(Row([_step_name(step, steps), *cells], marked=first is not None and step == first.step))
+    columns = [
+        "Step",
+        "Layers that differ",
+        "First to differ",
+        "Worst layer",
+        measure.label.capitalize().replace("l2", "L2"),
+    ]
+    note = "To see other steps, record only those." if len(rows) < len(steps) else ""
+    return Table("Steps", columns, rows, len(steps), note)
+
+
+def _pairing_tables(statistics: Statistics) -> list[Block]:
+    tables: list[Block] = []
+    if pairs := statistics.pairs:
+        rows = [
+            Row([pair.expected, ", ".join(pair.actual), pair.layout, pair.by]) for pair in pairs[:MAX_ROWS]
+        ]
+        columns = ["Expected layer", "Actual layer", "Layout of the actual values", "Paired by"]
+        tables.append(
+            Table("Pairs with another name or layout", columns, rows, len(pairs), _rest_in_report(len(pairs)))
+        )
+    sides = ("expected", statistics.only_expected), ("actual", statistics.only_actual)
+    if lone := [Row([layer, side]) for side, layers in sides for layer in layers or []]:
+        title = "Layers that are on one side only, and were not compared"
+        tables.append(
+            Table(title, ["Layer", "Only in"], lone[:MAX_ROWS], len(lone), _rest_in_report(len(lone)))
+        )
+    return tables
+
+
+def _rest_in_report(total: int) -> str:
+    return "The report, which --report writes, lists them all." if total > MAX_ROWS else ""
 
 
 def _steps_to_draw(steps: list[tuple[str, int]], first: Compared | None) -> list[tuple[str, int]]:
@@ -107,10 +247,16 @@ def _steps_to_draw(steps: list[tuple[str, int]], first: Compared | None) -> list
 
 def _step_name(step: tuple[str, int], steps: Steps) -> str:
     one_episode = next(iter(steps))[0] == next(reversed(steps))[0]
-    return f"step {step[1]}" if one_episode else f"{step[0]}, step {step[1]}"
+    name = f"step {step[1]}" if one_episode else f"{step[0]}, step {step[1]}"
+    tokens = next((one.tokens for one in steps[step] if one.tokens), None)
+    if tokens is None:
+        return name
+    return f"{name}, token {tokens[0]}" if len(tokens) == 1 else f"{name}, tokens {tokens[0]} to {tokens[-1]}"
 
 
 def _error(compared: list[Compared], measure: _Measure) -> float | None:
+    if any(one.outcome.broken for one in compared):
+        return math.inf  # The error of its finite values, which may well be zero, would say that all is well.
     error = worst(compared, measure.outcome)
     return None if error is None else float(spell(error))
 
@@ -122,15 +268,27 @@ def _findings(report: dict[str, Any]) -> Table:
         for index, finding in enumerate(findings[:MAX_ROWS])
     ]
     columns = ["Where", "Finding", "What differs"]
-    return Table("Findings", columns, rows, report["findings_total"], lists_findings=True)
+    note = (
+        "Raise the rule max_findings to list more."
+        if len(findings) < report["findings_total"]
+        else _rest_in_report(len(findings))
+    )
+    return Table("Findings", columns, rows, report["findings_total"], note, lists_findings=True)
 
 
-def _layers(layers: list[LayerRow], total: int, first: Compared | None) -> Table:
+def _layers(layers: list[LayerRow], total: int, first: Compared | None, marks_all: bool) -> Table:
+    """Where each layer has its own error, every one that differs is marked, and otherwise only the first."""
     rows = []
     for row in layers:
         differing, allowed = f"{row.differing:,} of {row.checkpoints:,}", str(Tolerances(**row.allowed))
         is_first = first is not None and row.layer == first.position.layer
-        rows.append(Row([row.layer, differing, *summary.errors(row), allowed], marked=is_first))
+        is_marked = bool(row.differing) if marks_all else is_first
+        rows.append(Row([row.layer, differing, *summary.errors(row), allowed], marked=is_marked))
     norm = "Relative L2" if summary.norm_name(layers) == "relative_l2" else "Relative L2 by row"
     columns = ["Layer", "Steps that differ", "Largest error", norm, "Allowed"]
-    return Table("Layers, in execution order", columns, rows, total)
+    note = (
+        "These are the layers around the first divergence. To see others, ignore these."
+        if len(rows) < total
+        else ""
+    )
+    return Table("Layers, in execution order", columns, rows, total, note)

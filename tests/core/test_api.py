@@ -24,7 +24,7 @@ def test_the_api_gives_the_commands_exact_text(cli, pair):
 def test_only_a_match_is_true():
     assert compare([1], [1.0])
     assert not compare([1], [2])
-    assert not compare([float("nan")], [float("nan")])
+    assert not compare([object()], [object()])
 
 
 def test_values_pick_their_mode_and_keywords_set_rules():

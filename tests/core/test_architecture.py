@@ -36,7 +36,7 @@ CORE_LIBRARIES = {
     "typer",
 }
 # What docs/plugins.md offers a third party, and so all that a built-in mode may use.
-PUBLIC = set(re.findall(r"^\| `json_regress\.(\w+)` \|", (ROOT / "docs/plugins.md").read_text(), re.M))
+PUBLIC = set(re.findall(r"^\| `json_regress\.([\w.]+)` \|", (ROOT / "docs/plugins.md").read_text(), re.M))
 
 
 def imports(module):

@@ -118,7 +118,7 @@ def test_any_value_under_any_mode_with_xdist(suite, request):
 def test_an_update_writes_no_baseline_that_is_wrong(suite):
     source = """
     def test_not_json(regress):
-        regress({"x": float("nan")})
+        regress({"x": object()})
 
     def test_bad_rules(regress):
         regress(1, nonsense=True)

@@ -24,7 +24,7 @@ from tests.core.support import error_of, rules, write
         (rules("tensr"), "the nearest is 'tensor'"),
         (rules("tensr"), "pip install"),
         (rules(ignore_path=[]), "`ignore_path`; the nearest is 'ignore_paths'"),
-        (rules(absolute=1), "mode 'json' has no rule `absolute`"),
+        (rules(relative_l2=1), "mode 'json' has no rule `relative_l2`"),
         (rules(tolerances=[{"path": "", "absolut": 1}]), "`$.tolerances[0]`; the nearest is 'absolute'"),
         (rules(arrays=[{"path": "", "match": "unorderd"}]), "the nearest is 'unordered'"),
         (rules(tolerances=[{"path": "", "absolute": -1}]), "absolute"),

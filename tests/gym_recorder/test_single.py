@@ -116,9 +116,7 @@ def test_a_run_inside_an_exception_handler_is_saved(tmp_path):
     ("spoil", "message"),
     [
         (lambda env: env.step(0), "outside an episode"),
-        (lambda env: (env.reset(), env.step(np.nan)), "action holds NaN"),
         (lambda env: (env.reset(), env.step("left")), "action has the dtype"),
-        (lambda env: (env.unwrapped.state.fill(np.inf), env.reset()), "observation holds NaN or infinity"),
     ],
 )
 def test_a_step_that_cannot_be_recorded_ends_the_recording_even_if_caught(tmp_path, spoil, message):
@@ -130,9 +128,13 @@ def test_a_step_that_cannot_be_recorded_ends_the_recording_even_if_caught(tmp_pa
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_reward_that_is_not_finite_is_refused_rather_than_written_as_null(tmp_path):
-    with pytest.raises(ValueError, match="reward is nan"):
-        play(gym.wrappers.TransformReward(Counter(), lambda _: np.nan), tmp_path / "t.jsonl", 1)
+def test_nan_and_infinity_are_recorded_as_python_writes_them(tmp_path):
+    env = gym.wrappers.TransformReward(Counter(), lambda _: np.float32("nan"))
+    env = gym.wrappers.TransformObservation(env, lambda _: np.array([-np.inf, 1], np.float32), None)
+    path = play(env, tmp_path / "t.jsonl", 2)
+    assert np.isnan(rows(path)[0]["reward"]) and rows(path)[1]["observation"]["data"] == [-np.inf, 1]
+    assert compare_files(path, path, TRAJECTORY, equal_nan=True)
+    assert "equal_nan" in compare_files(path, path, TRAJECTORY).summary()
 
 
 def test_a_key_outside_the_space_is_refused_rather_than_dropped(tmp_path):

@@ -15,6 +15,7 @@ import json_regress
 from json_regress.cli.main import main
 from json_regress.jsontext import nonfinite
 from tests.mode_json.conftest import found, message, quick
+from tests.values.conftest import Baselines
 
 LINES = (".jsonl", ".jsonl")
 NUMBERS = ["NaN", "Infinity", "-Infinity", "1e308", "0"]
@@ -126,11 +127,21 @@ def test_a_redacted_bundle_keeps_them_and_replays(tmp_path, suffix):
     assert command("replay", bundle) == 1
 
 
+def test_a_baseline_holds_the_words_and_an_update_keeps_them(tmp_path):
+    baselines = Baselines(tmp_path / "baselines")
+    rules = {"ignore_paths": ["/token"]}
+    baselines.write({"loss": nan, "note": "NaN", "best": 1.0, "token": "hush"}, **rules)
+    changed = {"loss": nan, "note": "NaN", "best": -inf, "token": "hush"}
+    assert not baselines.check(changed, **rules)
+    text = baselines.write(changed, **rules).read_text()
+    assert "".join(text.split()) == '{"best":-Infinity,"loss":NaN,"note":"NaN","token":"<ignored>"}'
+    assert baselines.check(changed, **rules)
+
+
 def test_calibration_keeps_a_steady_one_exact(tmp_path, capsys):
     (tmp_path / "a.json").write_text('{"loss":[NaN,1.0],"grad":NaN}')
     (tmp_path / "b.json").write_text('{"loss":[NaN,1.01],"grad":2.0}')
-    assert command("calibrate", tmp_path / "a.json", tmp_path / "b.json") == 0
-    output = capsys.readouterr()
-    rules = json.loads(output.out)
+    assert command("calibrate", tmp_path / "a.json", tmp_path / "b.json", "--out", tmp_path / "r") == 0
+    rules = json.loads((tmp_path / "r").read_text())
     assert rules["ignore_paths"] == ["$.grad"] and rules["tolerances"][0]["path"] == "$.loss[*]"
-    assert "is not always a finite number" in output.err
+    assert "is not always a finite number" in capsys.readouterr().out

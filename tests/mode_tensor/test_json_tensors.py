@@ -45,8 +45,8 @@ def written(data, label="float32", size=1):
         (tensor([[0] * 70_000] * 2, "int8", shape=[140_000]), "flat"),
         (tensor(1, shape=[]), "flat"),
         (tensor("1" * 200_000, shape=[]), "flat"),
-        (tensor([None]), "no NaN"),
-        (tensor(["NaN"]), "no NaN"),
+        (tensor([None]), "without quotes"),
+        (tensor(["NaN"]), "without quotes"),
         (tensor(["true"], "bool"), "flat"),
         (tensor([True]), "only under the dtype bool"),
         (tensor([True], "uint8"), "only under the dtype bool"),
@@ -91,7 +91,7 @@ def test_a_repeated_key_hides_nothing(texts):
 
 
 @pytest.mark.parametrize(
-    "text", ["", written("NaN"), written("1,"), written("1") + " x", written(LONG + ",")]
+    "text", ["", written("nan"), written("1,"), written("1") + " x", written(LONG + ",")]
 )
 def test_bad_json_is_located(texts, text):
     assert "line 1" in refusal(texts(text), "invalid_json")

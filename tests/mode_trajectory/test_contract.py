@@ -123,7 +123,7 @@ def test_an_observation_may_have_parts_named_like_a_tensors_members():
         ('"data": [1]', '"note": 1e999, "data": [1]', "invalid_input", "double"),
         ('"data": [1]', f'"note": {"[" * 130}{"]" * 130}, "data": [1]', "invalid_input", "128"),
         ('{"x": ', f'{{"deep": {"[" * 130}{"]" * 130}, "x": ', "invalid_input", "128"),
-        ('"reward": 1.0', '"reward": NaN', "invalid_json", "NaN"),
+        ('"reward": 1.0', '"reward": nan', "invalid_json", "NaN"),
         ('"a"', '"\udcff"', "invalid_json", "UTF-8"),
         ('"x"', '"\udcff"', "invalid_json", "UTF-8"),
     ],

@@ -11,8 +11,10 @@ The mark is drawn when the process starts, so no text of the user's can pass for
 reason, a stand-in must never be written out, or be sent to another process.
 """
 
+import math
 import os
 import re
+from collections.abc import Iterable
 from itertools import accumulate, repeat
 
 from json_regress.jsontext.scanning import mask_escapes
@@ -90,6 +92,11 @@ def word_of(token: bytes) -> bytes | None:
 def stand_in_for(number: float) -> str:
     """The decoded stand-in of a float that is not finite, for an encoder to write."""
     return _MARK + repr(float(number))
+
+
+def writable(numbers: Iterable[float]) -> list[float | str]:
+    """The numbers for an encoder, which would write NaN and infinity as null. See `with_words`."""
+    return [number if math.isfinite(number) else stand_in_for(number) for number in numbers]
 
 
 def is_stand_in(decoded: object) -> bool:

@@ -33,11 +33,11 @@ def is_binary_recording(source: Source) -> bool:
 
 def is_json_recording(source: Source) -> bool:
     """Whether it is a JSON file with a recording's members, well formed or not."""
-    from json_regress.jsontext import read_json
+    from json_regress.jsontext import read_data
 
     if not source.has_text_suffix(".json") or source.is_folder:
         return False
-    return _members(read_json(source)).keys() >= {"metadata", "checkpoints"}
+    return _members(read_data(source)).keys() >= {"metadata", "checkpoints"}
 
 
 def arrays_in(value: object) -> dict[int, object]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from json_regress.jsontext import check_json, check_unique_keys, parse_strict, paused_gc, read_json
+from json_regress.jsontext import check_json, check_unique_keys, nonfinite, parse_strict, paused_gc, read_data
 from json_regress.plugin import Executor, Failure, Source
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, arrays_in, is_safetensors
 from json_regress_checkpoints.format.manifest import Manifest, Mask, OrderChecker, Position, check_metadata
@@ -86,7 +86,7 @@ def read_recording(source: Source) -> Recording:
         elif source.in_memory:
             recording = _read_value(source)
         else:
-            recording = _read_text(read_json(source), source)
+            recording = _read_text(read_data(source), source)
     order = OrderChecker()
     for index, position in enumerate(recording.positions):
         try:
@@ -114,6 +114,9 @@ def _read_text(text: bytes, source: Source) -> Recording:
         Position(c.id, c.episode_id, int(c.step), c.layer, c.padding, c.feeds, c.limit, c.partner, c.module)
         for c in manifest.checkpoints
     ]
+    for index, position in enumerate(positions if nonfinite.has_stand_in(text) else ()):
+        if any(map(nonfinite.is_stand_in, (position.id, position.episode_id, position.layer))):
+            raise _invalid(source, f"/checkpoints/{index}", "id, episode_id and layer must be strings")
     beside = {index: found for index, tensor in enumerate(members) if (found := other_members(tensor))}
     masks = _masks(manifest.masks, source)
     return Recording(source, metadata, positions, column, masks, beside, followed=manifest.followed)
@@ -141,7 +144,7 @@ def _read_value(source: Source) -> Recording:
             **value,
             "checkpoints": [{**c, "tensor": _STAND_IN} if i in arrays else c for i, c in checkpoints],
         }
-    recording = _read_text(read_json(msgspec.structs.replace(source, value=value)), source)
+    recording = _read_text(read_data(msgspec.structs.replace(source, value=value)), source)
     tensors = [recording.tensors[index] for index in range(len(recording.positions))]
     for index, array in arrays.items():
         try:
@@ -187,6 +190,8 @@ def _read_safetensors(source: Source) -> Recording:
 
 
 def _metadata(text: msgspec.Raw, source: Source) -> dict[str, object]:
+    if nonfinite.has_stand_in(bytes(text)):
+        raise _invalid(source, "/metadata", "only a tensor's data may hold NaN and infinity")
     metadata = parse_strict(bytes(text), source)
     if not isinstance(metadata, dict):
         raise _invalid(source, "/metadata", "it must be an object")

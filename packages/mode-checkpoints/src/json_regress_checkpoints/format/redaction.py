@@ -6,7 +6,7 @@ layer is compared again later, that is a shape mismatch, where zeros might have 
 
 import msgspec
 
-from json_regress.jsontext import read_json
+from json_regress.jsontext import nonfinite, read_data
 from json_regress.plugin import Source, Stored
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, SUFFIX
 from json_regress_checkpoints.format.manifest import REQUIRED_METADATA
@@ -46,7 +46,7 @@ def redact(source: Source, rules: CheckpointRules) -> Stored | None:
     if not (ignored or members or keys or file_keys):
         return None
     if recording.file_metadata is None:
-        return Stored(".json", [_redacted(read_json(source), keys, ignored, members), b"\n"])
+        return Stored(".json", [_redacted(read_data(source), keys, ignored, members), b"\n"])
     tensors, metadata = read_safetensors(source)
     tensors |= {recording.positions[index].id: PLACEHOLDER for index in ignored}
     metadata |= dict.fromkeys(file_keys, _HIDDEN)
@@ -69,4 +69,4 @@ def _redacted(
         if "tensor" in checkpoints[index]:
             checkpoints[index]["tensor"] = _EMPTY_TENSOR
     redacted = msgspec.json.encode({**document, "metadata": metadata, "checkpoints": checkpoints})
-    return msgspec.json.format(redacted, indent=indent)
+    return nonfinite.with_words(msgspec.json.format(redacted, indent=indent))

@@ -147,7 +147,7 @@ class _Comparer(msgspec.Struct, frozen=True):
     def under(cls, rules: NumericRules, norms: bool, row_norms: bool) -> "_Comparer":
         if isinstance(rules, NamedRules):
             return cls(rules.equal_nan, rules.allow_dtype_change, rules.max_samples, norms, row_norms)
-        return cls(False, False, rules.max_samples, norms, row_norms)
+        return cls(getattr(rules, "equal_nan", False), False, rules.max_samples, norms, row_norms)
 
     def judge(self, pairs: Sequence[Pair], threads: int, bar: Progress) -> list[Outcome]:
         """The first pass. Small tensors of one kind are stacked into a matrix, and large ones are scanned."""

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from json_regress.jsontext import REDACTED, check_json, read_json
+from json_regress.jsontext import REDACTED, check_json, nonfinite, read_data
 from json_regress.plugin import Source
 from json_regress_tensor.formats.json_tensors import (
     BadTensor,
@@ -27,7 +27,7 @@ _TENSOR_KEYS = set(JsonTensor.__struct_fields__)
 
 def read_json_tensor(source: Source, rules: TensorRules) -> tuple[Tensor, dict[str, str]]:
     """The tensor at the pointer, and the members beside its shape, dtype and data as canonical JSON."""
-    text = read_json(source)
+    text = read_data(source)
     try:
         tensor_text = _at_pointer(text, rules)
         tensor = _decode(tensor_text)
@@ -47,7 +47,7 @@ def read_json_tensor(source: Source, rules: TensorRules) -> tuple[Tensor, dict[s
 def holds_tensor(source: Source, rules: TensorRules) -> bool:
     """Whether a JSON file has a tensor's members at the pointer, well formed or not."""
     try:
-        members = _container.decode(_at_pointer(read_json(source), rules))
+        members = _container.decode(_at_pointer(read_data(source), rules))
     except (LookupError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return False
     return isinstance(members, dict) and members.keys() >= _TENSOR_KEYS
@@ -55,12 +55,12 @@ def holds_tensor(source: Source, rules: TensorRules) -> bool:
 
 def rewrite_json_tensor(source: Source, rules: TensorRules, hidden: list[str]) -> bytes:
     """A document that holds only the tensor at the pointer, with a placeholder for the `hidden` members."""
-    members = msgspec.json.decode(_at_pointer(read_json(source), rules), type=dict[str, msgspec.Raw])
+    members = msgspec.json.decode(_at_pointer(read_data(source), rules), type=dict[str, msgspec.Raw])
     document: dict[str, object] = {**members, **dict.fromkeys(hidden, REDACTED)}
     # A pointer reads the step "3" alike as a key and as an index, so an object can stand for a list.
     for step in reversed(rules.pointer_steps()):
         document = {step: document}
-    return msgspec.json.encode(document)
+    return nonfinite.with_words(msgspec.json.encode(document))
 
 
 def _decode(text: bytes | msgspec.Raw) -> JsonTensor:

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from json_regress.jsontext import canonical_number, range_fault
+from json_regress.jsontext import canonical_number, nonfinite, range_fault
 from json_regress_tensor.model.dtypes import Array, is_bool, is_floating, is_whole
 
 _PIECE_BYTES = 1 << 17
@@ -23,6 +23,7 @@ _EXACT_IN_DOUBLE = 2**53
 _NOT_FLAT = "data must be a flat array of numbers"
 
 _floats = msgspec.json.Decoder(list[list[float]]).decode
+_quoted_floats = msgspec.json.Decoder(list[list[float]], strict=False).decode
 _integers = msgspec.json.Decoder(list[list[int]]).decode
 _tokens = msgspec.json.Decoder(list[list[msgspec.Raw]]).decode
 _comma = re.compile(b",").search
@@ -32,8 +33,9 @@ _tiny_exponent = re.compile(rb"-(?<=[eE]-)\d\d\d").search
 def parse_numbers(arrays: Sequence[msgspec.Raw], label: str) -> tuple[list[Array], list[int]]:
     """The values of many JSON arrays, end to end in a few pieces, and how many each array has.
 
-    They are doubles under a floating label, and exact integers under a whole one. Under any other label
-    no digit is lost. Raises ValueError for anything but flat arrays of numbers within a double's range.
+    They are doubles under a floating label, with NaN and infinity for their stand-ins, and exact integers
+    under a whole one. Under any other label no digit is lost.
+    Raises ValueError for anything but flat arrays of numbers within a double's range.
     """
     pieces: list[Array] = []
     lengths: list[int] = []
@@ -74,7 +76,7 @@ def _parse(text: bytes, label: str) -> tuple[Array, list[int]]:
     if not whole and not is_floating(label):
         return _as_written(text, label)
     try:
-        rows: list[list[Any]] = (_integers if whole else _floats)(text)
+        rows: list[list[Any]] = _integers(text) if whole else _doubles(text)
         values = _packed(rows, "q" if whole else "d")
         if not whole and not values.all() and (b"0" * 200 in text or _tiny_exponent(text)):
             rows = _one_by_one(text, label)  # a zero may be a number that was too small
@@ -82,6 +84,12 @@ def _parse(text: bytes, label: str) -> tuple[Array, list[int]]:
         rows = _one_by_one(text, label)
         values = np.array(list(itertools.chain(*rows)), object if whole else np.float64)
     return _narrowed(values) if whole else values, list(map(len, rows))
+
+
+def _doubles(text: bytes) -> list[list[float]]:
+    """Among numbers, only the stand-ins of NaN and infinity have quotes."""
+    quoted = nonfinite.with_quoted_floats(text) if b'"' in text else None
+    return _quoted_floats(quoted) if quoted else _floats(text)
 
 
 def _as_written(text: bytes, label: str) -> tuple[Array, list[int]]:
@@ -117,8 +125,12 @@ def _one_by_one(text: bytes, label: str) -> list[list[Any]]:
 def _number(token: bytes, label: str) -> float:
     if token in (b"true", b"false"):
         raise ValueError("true and false are values only under the dtype bool")
+    if word := nonfinite.word_of(token):
+        if not is_floating(label):
+            raise ValueError(f"{word.decode()} needs a floating dtype such as float32, not {label!r}")
+        return float(word)
     if token[:1] in b'n"':
-        raise ValueError(f"{_NOT_FLAT}, and JSON has no NaN or infinity")
+        raise ValueError(f"{_NOT_FLAT}; write NaN, Infinity and -Infinity without quotes")
     if not token[-1:].isdigit():
         raise ValueError(_NOT_FLAT)
     if fault := range_fault(token):

@@ -19,7 +19,7 @@ import msgspec
 import numpy as np
 
 from json_regress import canonical
-from json_regress.jsontext import canonical_number, check_json, check_limits, check_unique_keys
+from json_regress.jsontext import canonical_number, check_json, check_limits, check_unique_keys, nonfinite
 from json_regress.plugin import Failure, Source
 from json_regress_tensor.formats.json_numbers import parse_numbers
 from json_regress_tensor.model.dtypes import Array, is_floating
@@ -65,7 +65,7 @@ def other_members(text: bytes | msgspec.Raw) -> dict[str, str]:
         {'scale': '0.5'}
     """
     return {
-        name: canonical.dumps_line(_exact_value(value))
+        name: nonfinite.with_words(canonical.dumps_line(_exact_value(value)).encode()).decode()
         for name, value in sorted(_members(text).items())
         if name not in JsonTensor.__struct_fields__
     }
@@ -153,6 +153,8 @@ def _column(tensors: Sequence[JsonTensor]) -> TensorColumn:
     written_kinds = Numbering()
     kind_of = written_kinds.of(map(operator.attrgetter("shape", "dtype"), tensors))
     kinds = [(tuple(map(_length, shape)), label) for shape, label in written_kinds]
+    if any(nonfinite.is_stand_in(label) for _, label in kinds):
+        raise ValueError("dtype must be a string")
     labels = Numbering()
     label_of = labels.of(label for _, label in kinds)[kind_of]
     # No text could hold a larger count, so clipping changes no verdict.

@@ -95,6 +95,7 @@ class Comparison:
     def __init__(self, expected: Steps, actual: Steps, rules: TrajectoryRules) -> None:
         self.expected, self.actual = expected, actual
         self.names = Names(rules)
+        self._equal_nan = rules.equal_nan
         self.by_episode = self._pairs_by_episode(rules)
         self.slots = self._pair_rows()
         self.ignored: set[str] = set()
@@ -136,6 +137,7 @@ class Comparison:
             values = self.expected.columns["reward"][self.slots.expected[measured.slots]]
         else:
             values = self.expected.trees.column.rows(measured.expected_tensors)
+        values = values[np.isfinite(values)] if values.dtype.kind == "f" else values
         return max(float(values.max(initial=0)), -float(values.min(initial=0)))
 
     def _pairs_by_episode(self, rules: TrajectoryRules) -> bool:
@@ -184,11 +186,12 @@ class Comparison:
 
     def _compare_rewards(self, slots: Array, expected: Array, actual: Array) -> None:
         tolerances = self.names.tolerances("reward", "float64")
-        task = Task(tolerances)
+        task = Task(tolerances, self._equal_nan)
         measures = measure_rows(expected[:, None], actual[:, None], task)
         failed = self._judge(slots, "reward", "float64", task, measures)
         is_long = np.isin(self.slots.expected[slots], list(self.expected.long_rewards))
         is_long |= np.isin(self.slots.actual[slots], list(self.actual.long_rewards))
+        is_long &= np.isfinite(expected) & np.isfinite(actual)
         for index in np.flatnonzero(is_long).tolist():
             was = Fraction(self.expected.reward(self.slots.expected[slots[index]]))
             now = Fraction(self.actual.reward(self.slots.actual[slots[index]]))
@@ -234,7 +237,7 @@ class Comparison:
             code = "dtype_mismatch" if actual.layout[0] == shape else "shape_mismatch"
             self._add(Difference(slots, code, path, nodes))
         else:
-            task = Task(self.names.tolerances(path, label))
+            task = Task(self.names.tolerances(path, label), self._equal_nan)
             measures = measure_tensors(
                 self.expected.trees.column, expected_tensors, self.actual.trees.column, actual_tensors, task
             )

@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from json_regress.jsontext import MAX_SHOWN_BYTES, REDACTED, escape_key, shown_value
+from json_regress.jsontext import MAX_SHOWN_BYTES, REDACTED, escape_key, nonfinite, shown_value
+from json_regress.plugin import UnusedRule
 from json_regress_tensor.api import Names, Pair, finding_details
 from json_regress_trajectory.compare.differences import ABSENT, Comparison, Difference, Node
 from json_regress_trajectory.format.steps import FIELDS, TENSOR_FIELDS, Steps
@@ -48,6 +49,7 @@ class Statistics(msgspec.Struct, frozen=True):
     ignored_fields: int
     max_absolute_error: Any
     """A number, or `"Infinity"` if the difference of two doubles is too large for one."""
+    unused_rules: list[UnusedRule] | UnsetType = UNSET
 
 
 def location_of(comparison: Comparison, slot: int, path: str) -> Location:
@@ -115,7 +117,8 @@ class _Row:
         if field == "episode_id":
             return self._steps.episode_id(self._row)
         if field == "reward":
-            return self._steps.reward(self._row)
+            reward = self._steps.reward(self._row)
+            return nonfinite.writable([reward])[0] if isinstance(reward, float) else reward
         value = self._steps.columns[field].item(self._row)
         if field in TENSOR_FIELDS:
             return self._node(field, Node(self._steps.trees.layout(value), 0))
@@ -131,7 +134,9 @@ class _Row:
         tensor = self._steps.trees.column[self.tensor_index(path, node)]
         # So many values are already too long to show, whatever follows them.
         data = tensor.array[:MAX_SHOWN_BYTES].tolist()
-        if tensor.dtype == "bool":
+        if tensor.array.dtype.kind == "f":
+            data = nonfinite.writable(data)
+        elif tensor.dtype == "bool":
             data = [bool(value) if value in (0, 1) else value for value in data]
         others = {
             key: REDACTED if self._hides(path, key) else msgspec.Raw(text)

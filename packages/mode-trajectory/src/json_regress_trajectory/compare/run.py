@@ -1,12 +1,15 @@
 """Mode `trajectory`: from two inputs to findings and statistics, and to calibrated rules."""
 
 import msgspec
+import numpy as np
 
 from json_regress.plugin import Calibration, Executor, Findings, Source
 from json_regress_tensor.api import WorstError, calibrate_names, spell, worst_by_name
 from json_regress_trajectory.compare.differences import Comparison
 from json_regress_trajectory.compare.findings import Statistics, details_of, location_of
 from json_regress_trajectory.format.reading import read_both
+from json_regress_trajectory.format.steps import TENSOR_FIELDS
+from json_regress_trajectory.format.trees import tensor_paths
 from json_regress_trajectory.rules import TrajectoryRules
 
 
@@ -29,6 +32,7 @@ def compare(
         location = location_of(comparison, int(slots[position]), difference.path)
         divergences.append(msgspec.structs.replace(location, code=difference.code))
     largest_error = max((measured.largest() for measured in comparison.measured), default=0)
+    unused = comparison.names.unused(_tolerant_paths(comparison)) if rules.overrides else []
     return Statistics(
         expected_steps=len(comparison.expected),
         actual_steps=len(comparison.actual),
@@ -38,7 +42,18 @@ def compare(
         first_divergences_truncated=len(divergences) < len(firsts),
         ignored_fields=len(comparison.ignored),
         max_absolute_error=spell(largest_error or 0.0),
+        unused_rules=unused or msgspec.UNSET,
     )
+
+
+def _tolerant_paths(comparison: Comparison) -> set[str]:
+    """The paths that an override can select: the reward, and each tensor of either side."""
+    paths = {"reward"}
+    for steps in (comparison.expected, comparison.actual):
+        for field in TENSOR_FIELDS:
+            for number in np.unique(steps.trees.layout_of[steps.columns[field]]).tolist():
+                paths.update(path for path, _ in tensor_paths(steps.trees.layouts[number], field))
+    return paths
 
 
 def calibrate(pairs: list[tuple[Source, Source]], rules: TrajectoryRules, margin: float) -> Calibration:

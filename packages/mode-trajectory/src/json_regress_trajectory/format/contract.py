@@ -69,6 +69,7 @@ def _jumps(steps: Steps, continues: Array) -> Array:
     rows = np.flatnonzero(continues & (observation != before))
     jumps = np.zeros(len(steps), bool)
     trees = steps.trees
+    exactly = Task(Tolerances(), equal_nan=True)
     for group, layout, other in group_by_layout(trees, observation[rows], trees, before[rows]):
         alike = rows[group]
         if layout != other:
@@ -76,6 +77,6 @@ def _jumps(steps: Steps, continues: Array) -> Array:
             continue
         for leaf, _ in enumerate(tensor_paths(layout, "")):
             now, then = trees.tensors(observation[alike], leaf), trees.tensors(before[alike], leaf)
-            measures = measure_tensors(trees.column, now, trees.column, then, Task(Tolerances()))
+            measures = measure_tensors(trees.column, now, trees.column, then, exactly)
             jumps[alike] |= measures.mismatched > 0
     return jumps

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from json_regress.jsontext import encode_node
+from json_regress.jsontext import encode_node, nonfinite
 from json_regress.plugin import Source, Stored
 from json_regress.values import Array, Node, Typed, type_label, walk, with_children
 from json_regress_tensor.api import as_array
@@ -15,7 +15,7 @@ def json_text(source: Source) -> bytes:
     """The source's steps, with each array of a tensor field as `{shape, dtype, data}`."""
     tree = walk(source.value)
     if tree.text or not isinstance(tree.root, list | tuple):
-        return tree.text or encode_node(tree.root, source)
+        return tree.text or encode_node(tree.root, source, non_finite=True)
     steps = []
     for row, step in enumerate(tree.root):
         try:
@@ -26,7 +26,7 @@ def json_text(source: Source) -> bytes:
         except ValueError as error:
             raise InvalidTrajectory(row, str(error), code="invalid_input").failure(source) from None
         steps.append(step)
-    return encode_node(steps, source)
+    return encode_node(steps, source, non_finite=True)
 
 
 def store(source: Source) -> Stored | None:
@@ -38,7 +38,7 @@ def store(source: Source) -> Stored | None:
 
 
 def stored_array(rows: list[msgspec.Raw] | list[bytes]) -> Stored:
-    return Stored(".json", [b"[\n", b",\n".join(rows), b"\n]\n"])
+    return Stored(".json", [b"[\n", nonfinite.with_words(b",\n".join(rows)), b"\n]\n"])
 
 
 def _with_json_tensors(node: Node) -> Node:

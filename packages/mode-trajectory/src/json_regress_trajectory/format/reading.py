@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 import re
 from collections.abc import Iterator, Sequence
@@ -20,8 +21,9 @@ from json_regress.jsontext import (
     check_lines,
     check_unique_keys,
     count_members,
+    nonfinite,
     paused_gc,
-    read_json,
+    read_data,
     read_lines,
 )
 from json_regress.plugin import JSON_LINES, Executor, Failure, Source
@@ -82,7 +84,7 @@ def read_steps(source: Source, rules: TrajectoryRules) -> Steps:
 
 
 def _document(source: Source) -> Iterator[Steps]:
-    text = json_text(source) if source.in_memory else read_json(source)
+    text = json_text(source) if source.in_memory else read_data(source)
     members = 0
     try:
         try:
@@ -102,7 +104,7 @@ def _document(source: Source) -> Iterator[Steps]:
 
 def _lines(source: Source) -> Iterator[Steps]:
     first = 0
-    for batch in read_lines(source):
+    for batch in map(LineBatch.with_stand_ins, read_lines(source)):
         try:
             steps, members = _columns_of_lines(batch, first)
         except (InvalidTrajectory, *_UNDECODED):
@@ -155,10 +157,13 @@ def _columns(rows: list[_Step], first: int, lines: Sequence[int]) -> tuple[Steps
     columns = {
         "episode_id": episodes.of(written["episode_id"]),
         "step": _numbers(written["step"], "int64", "step must be a whole number", first, lines),
-        "reward": _numbers(written["reward"], "float64", "reward must be a finite number", first, lines),
+        "reward": _numbers(written["reward"], "float64", "reward must be a number", first, lines),
         "terminated": np.array(written["terminated"], bool),
         "truncated": np.array(written["truncated"], bool),
     }
+    for episode_id in filter(nonfinite.is_stand_in, episodes):
+        row = written["episode_id"].index(episode_id)
+        raise InvalidTrajectory(first + row, "episode_id must be a string", lines[row])
     # Nearly every observation has the very text of the next_observation before it, and is parsed once.
     size = len(rows)
     before = [None, *written["next_observation"]]
@@ -196,7 +201,7 @@ def _long_rewards(texts: list[Raw], doubles: list[float]) -> dict[int, int | Dec
         return {}
     found = {}
     for row, (text, spelling) in enumerate(zip(map(bytes, texts), shortest.split(b","), strict=True)):
-        if len(text) > _SAFE_DIGITS and text != spelling:
+        if len(text) > _SAFE_DIGITS and text != spelling and math.isfinite(doubles[row]):
             number = canonical_number(text.decode())
             if not isinstance(number, float) and number != doubles[row]:
                 found[row] = number

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec import Raw
 
-from json_regress.jsontext import REDACTED, read_json, read_lines
+from json_regress.jsontext import REDACTED, nonfinite, read_data, read_lines
 from json_regress.plugin import JSON_LINES, Source, Stored
 from json_regress_tensor.api import Names
 from json_regress_trajectory.format.memory import stored_array
@@ -28,7 +28,7 @@ def redact(source: Source, rules: TrajectoryRules) -> Stored | None:
         return None
     rows = _redacted_rows(source, read_steps(source, rules), Names(rules))
     if source.has_text_suffix(*JSON_LINES):
-        return Stored(".jsonl", (row + b"\n" for row in rows))
+        return Stored(".jsonl", (nonfinite.with_words(row) + b"\n" for row in rows))
     return stored_array(list(rows))
 
 
@@ -56,9 +56,9 @@ def _redacted_rows(source: Source, steps: Steps, names: Names) -> Iterator[bytes
 def _row_texts(source: Source) -> Iterator[bytes | Raw]:
     if source.has_text_suffix(*JSON_LINES):
         for batch in read_lines(source):
-            yield from batch.records()[1]
+            yield from batch.with_stand_ins().records()[1]
     else:
-        yield from _open_array(read_json(source))
+        yield from _open_array(read_data(source))
 
 
 def _redacted_value(text: object, layout: Layout, paths: Sequence[str], names: Names) -> object:

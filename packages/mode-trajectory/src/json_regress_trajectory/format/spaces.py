@@ -7,6 +7,8 @@ import msgspec
 import numpy as np
 from gymnasium import spaces
 
+from json_regress.jsontext import nonfinite
+
 _Convert = Callable[[Any], object]
 # The name of a dtype is slow to ask for.
 _LABELS = {np.dtype(code): np.dtype(code).name for code in "?efd" + np.typecodes["AllInteger"]}
@@ -19,7 +21,7 @@ def encoder(space: spaces.Space[Any], field: str, *, cast: bool = False) -> Call
     as batching would give it.
     """
     convert = _converter(space, field, cast)
-    return lambda value: msgspec.json.encode(convert(value))
+    return lambda value: nonfinite.with_words(msgspec.json.encode(convert(value)))
 
 
 def _converter(space: spaces.Space[Any], field: str, cast: bool) -> _Convert:
@@ -50,6 +52,7 @@ def _members(members: dict[str, _Convert], value: Any, field: str) -> object:
 def _tensor(array: np.ndarray[Any, Any], field: str) -> object:
     if array.dtype not in _LABELS:
         raise TypeError(f"{field} has the dtype {array.dtype}, which a trajectory cannot hold")
+    data = array.ravel().tolist()
     if array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise ValueError(f"{field} holds NaN or infinity, and a trajectory holds only finite numbers")
-    return {"shape": array.shape, "dtype": _LABELS[array.dtype], "data": array.ravel().tolist()}
+        data = nonfinite.writable(data)
+    return {"shape": array.shape, "dtype": _LABELS[array.dtype], "data": data}

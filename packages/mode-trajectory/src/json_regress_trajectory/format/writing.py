@@ -1,6 +1,7 @@
 """Writes the steps of environments that run side by side as one valid trajectory file."""
 
 import contextlib
+import json
 import math
 import sys
 import tempfile
@@ -21,7 +22,7 @@ class _Step(msgspec.Struct):
     step: int
     observation: msgspec.Raw
     action: msgspec.Raw
-    reward: float
+    reward: float | msgspec.Raw
     next_observation: msgspec.Raw
     terminated: bool
     truncated: bool
@@ -73,8 +74,6 @@ class TrajectoryWriter:
         self._check_open()
         if not lane.running:
             raise RuntimeError("step() was called outside an episode: call reset() first")
-        if not math.isfinite(reward):
-            raise ValueError(f"the reward is {reward}, and a trajectory holds only finite numbers")
         if lane.held is not None:
             self._write(lane, lane.held)
         lane.held = _Step(
@@ -82,7 +81,7 @@ class TrajectoryWriter:
             0 if lane.held is None else lane.held.step + 1,
             msgspec.Raw(lane.latest),
             msgspec.Raw(action),
-            reward,
+            reward if math.isfinite(reward) else msgspec.Raw(json.dumps(float(reward))),
             msgspec.Raw(observation),
             terminated,
             truncated,

@@ -60,6 +60,13 @@ def in_one_line(finding: dict[str, Any]) -> str:
         return "missing from actual" if code == "missing" else "only in actual"
     if finding["location"]["field"] != "reward":
         return one_line("value_mismatch", details)
+    if "text" in details["expected"] or "text" in details["actual"]:
+        advice = (
+            "; equal_nan passes a NaN that both sides have"
+            if details["expected"] == details["actual"]
+            else ""
+        )
+        return one_line("value_mismatch", details) + advice
     expected, actual = float(details["expected"]["value"]), float(details["actual"]["value"])
     if expected == actual:  # They differ in digits that a double does not keep.
         return one_line("value_mismatch", details)

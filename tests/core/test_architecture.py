@@ -24,8 +24,10 @@ MAY_IMPORT = {
     "json_regress_sft": {"json_regress"},
 }
 CORE_LIBRARIES = {
+    "aiohttp",
     "backports",
     "compression",
+    "fsspec",
     "isal",
     "distributed",
     "msgspec",

@@ -11,7 +11,7 @@ from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.inputs import Source, open_inputs
+from json_regress.inputs import Source, is_url, open_inputs, shown_name
 from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
 
@@ -75,7 +75,7 @@ def compare_files(
 ) -> Report:
     """Compare two files or two directories, as `json-regress compare` does.
 
-    `expected` and `actual` are paths. The other arguments, and the result, are as for `compare`.
+    `expected` and `actual` are paths or URLs. The other arguments, and the result, are as for `compare`.
 
         report = compare_files("golden/", "outputs/", ignore_files=["*.log"], jobs=4)
     """
@@ -115,7 +115,9 @@ def resolver_from(
     """The resolver for the `rules` and keywords of a call in Python."""
     source = None
     if isinstance(rules, str | os.PathLike):
-        source = Source.from_path("rules", os.fspath(rules))
+        if is_url(path := os.fspath(rules)):
+            raise Failure("usage_error", f"{shown_name(path)}: in Python, rules cannot be a URL")
+        source = Source.from_path("rules", path)
     elif rules is not None:
         source = Source("rules", "rules", None, rules)
     fields = read_rules(Source("rules", "rules", None, overrides)) if overrides else {}

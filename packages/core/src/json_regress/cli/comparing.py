@@ -15,7 +15,7 @@ from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.inputs import open_inputs, scratch_folder
+from json_regress.inputs import open_inputs, scratch_folder, shown_name
 from json_regress.outputs import check_new, write_new
 from json_regress.progress import show_progress
 from json_regress.reporting.summary import MIXED_MODES
@@ -40,7 +40,7 @@ HtmlPath = Annotated[
 def compare(
     expected: Annotated[str, typer.Argument(metavar="EXPECTED", help="The baseline file or directory.")],
     actual: Annotated[
-        str, typer.Argument(metavar="ACTUAL", help="The candidate. Either may be - or a pipe.")
+        str, typer.Argument(metavar="ACTUAL", help="The candidate. Either may be a URL, a pipe or -.")
     ],
     rules: Annotated[str | None, typer.Argument(metavar="RULES", help="Without rules, exact.")] = None,
     rule: Rule = None,
@@ -62,7 +62,7 @@ def compare(
 ) -> int:
     """Compare two files or directories. Exit codes: 0 match, 1 mismatch, 2 error."""
     writer = ReportWriter(
-        f"{expected} against {actual}", format == "json", OutputPaths(report, html, junit, repro)
+        f"{shown_name(expected)} against {shown_name(actual)}", format == "json", OutputPaths(report, html, junit, repro)
     )
     named = [("expected", expected), ("actual", actual), *([] if rules is None else [("rules", rules)])]
     with _working(), writer.reporting_failures():
@@ -86,7 +86,7 @@ def replay(
     from json_regress.replay.drift import find_drift
     from json_regress.replay.unpack import unpack
 
-    writer = ReportWriter(f"replay of {repro}", format == "json", OutputPaths(report, html))
+    writer = ReportWriter(f"replay of {shown_name(repro)}", format == "json", OutputPaths(report, html))
     with (
         _working(),
         writer.reporting_failures(),

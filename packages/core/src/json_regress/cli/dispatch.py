@@ -15,6 +15,7 @@ import typer.main
 from json_regress import __version__
 from json_regress.cli import about, comparing
 from json_regress.errors import Failure, suggestion
+from json_regress.inputs import is_url, shown_name
 from json_regress.plugins.hooks import COMMANDS, Command
 from json_regress.terminal import emit, output_to_stderr
 
@@ -39,6 +40,7 @@ def find_command(arguments: list[str]) -> tuple[Command, list[str]]:
         return Command(app), [name]
     if name not in COMMANDS.names():
         known = [*_BUILT_IN, *COMMANDS.names()]
+        name = shown_name(name)
         raise Failure("usage_error", f"no command '{name}' is installed{suggestion(name, known)}")
     with output_to_stderr():
         command = COMMANDS.load(name).call("command", Command)
@@ -62,10 +64,19 @@ def invoke(command: Command, prefix: list[str], arguments: list[str]) -> int:
             code = stop.exit_code
         except typer.TyperException as error:
             message = error.format_message().rstrip(".") or "a command is needed"
+            message = _without_secrets(message, arguments)
             raise Failure("usage_error", f"{message}. See {program} --help") from error
         if type(code) is not int or not 0 <= code <= 255:
             raise TypeError(f"{program} returned {code!r:.40}, not an exit code")
         return code
+
+
+def _without_secrets(message: str, arguments: list[str]) -> str:
+    """Typer quotes an argument that it did not expect, which may be a signed URL."""
+    for argument in sorted(filter(is_url, arguments), key=len, reverse=True):
+        url = argument.partition("=")[2] if argument.startswith("--") else argument
+        message = message.replace(url, shown_name(url)) if url else message
+    return message
 
 
 def _new_app() -> typer.Typer:

@@ -7,7 +7,7 @@
 `unchanged` and `Snapshot` refuse a file that was written to while it was being read.
 """
 
-from json_regress.inputs.arguments import open_inputs, scratch_folder
+from json_regress.inputs.arguments import is_url, open_inputs, scratch_folder, shown_name
 from json_regress.inputs.lines import ByteRange, LineTooLong, byte_ranges, line_blocks, lines_before
 from json_regress.inputs.source import (
     COMPRESSED,
@@ -31,12 +31,14 @@ __all__ = [
     "byte_ranges",
     "compression_of",
     "fingerprint",
+    "is_url",
     "line_blocks",
     "lines_before",
     "open_expanded",
     "open_inputs",
     "open_text",
     "scratch_folder",
+    "shown_name",
     "stays_inside",
     "unchanged",
 ]

@@ -1,4 +1,4 @@
-"""Turning the paths that users give, pipes among them, into sources that can be read again."""
+"""Turning the paths that users give, pipes and URLs among them, into sources that can be read again."""
 
 import contextlib
 import os
@@ -13,13 +13,18 @@ from json_regress.inputs.source import COMPRESSED, JSON_LINES, Source, unchanged
 
 MAX_PIPE_BYTES = 8 << 30
 _STANDARD_INPUT = "-"
+# In a host, only a port may follow a colon. Anything else there is the start of a password with a / in it.
+_URL = (
+    r"(?s)(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*://)(?:[^/?#]*@)?"
+    r"(?P<place>(?:\[[^/?#]*\]|[^/?#:@]*)(?::[0-9]+)?(?:/(?:(?!://)[^?#])*)?)(?:[?#].*)?"
+)
 
 
 @contextlib.contextmanager
 def open_inputs(named: Sequence[tuple[str, str]], suffix: str | None = None) -> Iterator[list[Source]]:
-    """Give a source for each (side, path) in `named`. A path may be a pipe, or `-` for standard input.
+    """Give a source for each (side, path) in `named`. A path may be a URL, a pipe, or `-` for stdin.
 
-    A pipe can be read only once, so it is copied to a file that lasts as long as the block:
+    A pipe or a URL is read once, into a file that lasts as long as the block:
 
         with open_inputs([("expected", "golden.json"), ("actual", "-")]) as (expected, actual):
             same = expected.read_bytes() == actual.read_bytes()
@@ -35,7 +40,7 @@ def open_inputs(named: Sequence[tuple[str, str]], suffix: str | None = None) -> 
             raise Failure("usage_error", f"--as takes a suffix such as .jsonl, not '{suffix}'")
         suffix = "." + suffix.removeprefix(".").lower()
     pipes = {name for _, name in named if _is_pipe(name)}
-    files = [name for side, name in named if side != "rules" and name not in pipes]
+    files = [shown_name(name) for side, name in named if side != "rules" and name not in pipes]
     with contextlib.ExitStack() as cleanup:
         sources = []
         for side, name in named:
@@ -44,12 +49,31 @@ def open_inputs(named: Sequence[tuple[str, str]], suffix: str | None = None) -> 
                 folder = cleanup.enter_context(scratch_folder())
                 source = Source(side, name, folder / f"piped{wanted or _suffix_of_pipe(name, files)}")
                 _copy_pipe(source)
+            elif is_url(name):
+                source = _download(side, name, cleanup.enter_context(scratch_folder()))
             else:
                 source = Source.from_path(side, name)
             if wanted and not source.has_text_suffix(wanted) and not source.has_suffix(wanted):
                 source = _renamed(source, cleanup.enter_context(scratch_folder()) / f"input{wanted}")
             sources.append(source)
         yield sources
+
+
+def is_url(name: str) -> bool:
+    """Whether an argument is a URL, such as `s3://bucket/run/`, and not a path."""
+    return "://" in name and not os.path.lexists(name)
+
+
+def shown_name(name: str) -> str:
+    """What any output may call an argument: a path as it is, and a URL without credentials or query.
+
+    >>> shown_name("https://ci:hunter2@example.org/a.json?signature=1f3a")
+    'https://example.org/a.json'
+    """
+    if not is_url(name):
+        return name
+    parts = re.fullmatch(_URL, name)
+    return parts["scheme"] + parts["place"] if parts else name.partition("://")[0] + "://..."
 
 
 @contextlib.contextmanager
@@ -59,6 +83,15 @@ def scratch_folder() -> Iterator[Path]:
 
     with tempfile.TemporaryDirectory(prefix="json-regress-", ignore_cleanup_errors=True) as folder:
         yield Path(folder)
+
+
+def _download(side: str, url: str, folder: Path) -> Source:
+    from json_regress.inputs.urls import download
+
+    if not re.fullmatch(_URL, url) or "::" in url.partition("?")[0].rpartition("]")[2]:
+        cause = "this is not one plain URL. In a password, write / as %2F, ? as %3F and # as %23"
+        raise Failure("usage_error", f"{url.partition('://')[0]}://...: {cause}")
+    return download(side, url, shown_name(url), folder)
 
 
 def _is_pipe(name: str) -> bool:

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO, Self
 
@@ -35,6 +36,8 @@ class Source(msgspec.Struct, frozen=True, dict=True):
     value: Any = None
     member: str = ""
     """Its relative path, if it is one file among those of a directory."""
+    fetch: Callable[[str, Path], None] | None = None
+    """For a file that came from a URL, what downloads a `sibling` to the given path."""
 
     @classmethod
     def from_path(cls, side: str, path: str | Path) -> "Source":
@@ -101,12 +104,15 @@ class Source(msgspec.Struct, frozen=True, dict=True):
 
     def child(self, relative: str) -> "Source":
         """A file in this folder."""
-        child = self._below(Path(self.name), self._real_path(), relative)
+        child = self._below(self.name, self._real_path(), relative)
         return msgspec.structs.replace(child, member=relative)
 
     def sibling(self, relative: str) -> "Source":
         """A file that this one names, such as a shard. It must lie in or below the same folder."""
-        return self._below(Path(self.name).parent, self._real_path().parent, relative)
+        sibling = self._below(os.path.dirname(self.name), self._real_path().parent, relative)
+        if self.fetch and not sibling._real_path().exists():
+            self.fetch(relative, sibling._real_path())
+        return sibling
 
     def failure(self, code: ErrorCode, message: str, **location: Any) -> Failure:
         """An error that names this source. `location` adds to the side: a line, a row, a path."""
@@ -116,10 +122,10 @@ class Source(msgspec.Struct, frozen=True, dict=True):
         """The error for a file that was written to meanwhile, as when a read comes up short."""
         return self.failure("io_error", "changed while it was being read")
 
-    def _below(self, name: Path, folder: Path, relative: str) -> "Source":
+    def _below(self, name: str, folder: Path, relative: str) -> "Source":
         if not stays_inside(relative):
             raise self.failure("invalid_input", f"the file name {relative!r} leads out of its folder")
-        return Source(self.side, str(name / relative), folder / relative)
+        return Source(self.side, os.path.join(name, relative), folder / relative)
 
     def _real_path(self) -> Path:
         if self.path is None:

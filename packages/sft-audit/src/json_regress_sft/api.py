@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
 from json_regress.errors import as_failure
+from json_regress.inputs import is_url, open_inputs
 from json_regress.plugin import Executor, Failure, Report
 from json_regress_sft.auditing.comparison import Comparison, examples, run_comparison
 from json_regress_sft.auditing.engine import Audit, run_audit
@@ -60,11 +62,26 @@ def executor_for(options: Options) -> Iterator[Executor]:
         raise as_failure(error) from error
 
 
+@contextlib.contextmanager
+def _downloaded(options: Options, *sources: Any) -> Iterator[tuple[Options, list[Any]]]:
+    """The same options and sources, with a local copy in place of each URL."""
+    with contextlib.ExitStack() as cleanup:
+
+        def local(source: Any) -> Any:
+            if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
+                return [local(path) for path in source]
+            if isinstance(source, str) and is_url(source):
+                return cleanup.enter_context(open_inputs([("data", source)]))[0]
+            return source
+
+        yield msgspec.structs.replace(options, overlap=local(options.overlap)), list(map(local, sources))
+
+
 def audit(source: Any, **options: Any) -> Report:
     """Check every row of a tokenized dataset for label bugs.
 
     Args:
-        source: A path or a list of paths, a document, rows, an Arrow table or a `datasets.Dataset`.
+        source: A path or a URL, a list of them, a document, rows, an Arrow table or a `datasets.Dataset`.
         **options: The options of `json-regress sft audit`, such as `roles`, `tokenizer`, `accept` and
             `jobs`. `tokenizer` may also be a transformers tokenizer, and `overlap` anything that
             `source` may be.
@@ -79,7 +96,7 @@ def audit(source: Any, **options: Any) -> Report:
         ('fail', ['PADDING_SUPERVISED'])
     """
     chosen = read_options(options)
-    with executor_for(chosen) as executor:
+    with _downloaded(chosen, source) as (chosen, (source,)), executor_for(chosen) as executor:
         return audit_report(run_audit(source, chosen, load_vocabulary(chosen), executor))
 
 
@@ -101,7 +118,7 @@ def compare(before: Any, after: Any, **options: Any) -> Report:
         ['NO_SUPERVISION']
     """
     chosen = read_options(options)
-    with executor_for(chosen) as executor:
+    with _downloaded(chosen, before, after) as (chosen, (before, after)), executor_for(chosen) as executor:
         return comparison_report(run_comparison({"before": before, "after": after}, chosen, executor))
 
 

@@ -11,7 +11,7 @@ import msgspec
 import typer
 
 from json_regress import canonical
-from json_regress.inputs import open_inputs
+from json_regress.inputs import open_inputs, shown_name
 from json_regress.outputs import Chunks, check_new, write_new
 from json_regress.plugin import Executor, Report, Source
 from json_regress.progress import show_progress
@@ -93,7 +93,7 @@ def audit(
             from json_regress_sft.render.page import audit_page
 
             more = f" and {len(data) - 1:,} more" if len(data) > 1 else ""
-            return audit_page(done, result, f"Audit of {data[0]}{more}")
+            return audit_page(done, result, f"Audit of {shown_name(data[0])}{more}")
 
         _write(result, report, html, page)
     examples = [example for examples in result["examples"].values() for example in examples]
@@ -126,7 +126,7 @@ def compare(
         def page() -> str:
             from json_regress_sft.render.page import comparison_page
 
-            return comparison_page(done, result, f"{before} against {after}")
+            return comparison_page(done, result, f"{shown_name(before)} against {shown_name(after)}")
 
         _write(result, report, html, page)
     return _print(result, format, html, _show_command([after], result["new_examples"].values(), given))
@@ -192,8 +192,8 @@ def _show_command(
         if value is True:
             flags.append(option.flag)
         elif value not in (None, option.default):
-            flags += [option.flag, str(value)]
-    arguments = [*data, sample_id]
+            flags += [option.flag, shown_name(str(value))]
+    arguments = [*map(shown_name, data), sample_id]
     needs_dashes = any(word.startswith("-") for word in arguments)
     words = [*flags, "--", *arguments] if needs_dashes else [*arguments, *flags]
     return f"json-regress sft show {shlex.join(words)}"

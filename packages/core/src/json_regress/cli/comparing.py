@@ -62,7 +62,9 @@ def compare(
 ) -> int:
     """Compare two files or directories. Exit codes: 0 match, 1 mismatch, 2 error."""
     writer = ReportWriter(
-        f"{shown_name(expected)} against {shown_name(actual)}", format == "json", OutputPaths(report, html, junit, repro)
+        f"{shown_name(expected)} against {shown_name(actual)}",
+        format == "json",
+        OutputPaths(report, html, junit, repro),
     )
     named = [("expected", expected), ("actual", actual), *([] if rules is None else [("rules", rules)])]
     with _working(), writer.reporting_failures():

@@ -129,9 +129,8 @@ class _Remote:
 
     def _cause(self, error: BaseException) -> str:
         if isinstance(error, ImportError):
-            package = _EXTRAS.get(self.scheme)
-            install = "install json-regress with its `url` extra"
-            return f"reading {self.scheme}:// needs more packages: {install}" + (f", and {package}" if package else "")
+            more = f", and {_EXTRAS[self.scheme]}" if self.scheme in _EXTRAS else ""
+            return f"reading {self.scheme}:// needs the `url` extra of json-regress{more}"
         chain = [error]
         while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
             chain.append(earlier)
@@ -220,7 +219,9 @@ class _Transfer:
 
     def _too_slow(self) -> Failure:
         cause = f"the server is unreachable or too slow: under {MIN_PROGRESS_BYTES >> 10} KiB came"
-        return self._source.failure("io_error", f"{cause} in {self._timeout:g} s, which {TIMEOUT_VARIABLE} sets")
+        return self._source.failure(
+            "io_error", f"{cause} in {self._timeout:g} s, which {TIMEOUT_VARIABLE} sets"
+        )
 
 
 def _timeout() -> float:

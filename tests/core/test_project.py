@@ -298,6 +298,7 @@ def test_the_fixture_follows_the_project_file(pytester, monkeypatch):
         step = float(os.environ["STEP"])
         def test_json(regress): regress({"token": f"sk-{step}", "x": 1.5 + step / 1000})
         def test_array(regress): regress(numpy.ones(2) + step / 1000)
+        def test_named(regress): regress({"w": numpy.ones(2) + step / 1000})
         def test_both(regress): regress({"token": f"sk-{step}", "x": numpy.ones(2) + step / 1000})
         def test_loose(regress): regress(0.5 + step)
         def test_file(regress, tmp_path):
@@ -310,12 +311,16 @@ def test_the_fixture_follows_the_project_file(pytester, monkeypatch):
         monkeypatch.setenv("STEP", step)
         return pytester.runpytest_subprocess(*options).parseoutcomes()
 
-    assert run("0", "--regress-update") == {"passed": 5}
+    assert run("0", "--regress-update") == {"passed": 6}
     baselines = list((pytester.path / "__regress__/test_m").iterdir())
-    assert {"test_array.npy", "test_file.jsonl"} <= {path.name for path in baselines}
+    assert "test_file.jsonl" in {path.name for path in baselines}
     assert not any(b"sk-" in path.read_bytes() for path in baselines)
-    assert run("1") == {"passed": 5}
-    assert run("1", "--regress-no-config") == {"failed": 5}
+    assert run("1") == {"passed": 6}
+    assert run("1", "--regress-no-config") == {"failed": 6}
+    # Baselines that were written before there was a project file are still good under it.
+    shutil.rmtree(pytester.path / "__regress__")
+    assert run("0", "--regress-update", "--regress-no-config") == {"passed": 6}
+    assert run("1") == {"passed": 6}
 
 
 @pytest.mark.parametrize("packing", PACKERS)

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,9 +49,9 @@ def bucket(tmp_path_factory):
     command += ["-s3", "-s3.config=s3.json", f"-s3.port={port}", "-s3.port.iceberg=0"]
     command += ["-master.volumeSizeLimitMB=8", "-volume.max=30", "-master.raftHashicorp"]
     command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
-    for option in ("master.port", "volume.port", "filer.port"):
-        command += [f"-{option}={free_port()}", f"-{option}.grpc={free_port()}"]
-    command.append(f"-s3.port.grpc={free_port()}")
+    command += [f"-{part}.port={free_port()}" for part in ("master", "volume", "filer")]
+    grpc_ports = {part: free_port() for part in ("master", "volume", "filer", "s3")}
+    command += [f"-{part}.port.grpc={number}" for part, number in grpc_ports.items()]
     with (
         subprocess.Popen(command, cwd=folder, env={"HOME": str(folder)}) as server,
         pytest.MonkeyPatch.context() as patch,
@@ -72,6 +73,9 @@ def bucket(tmp_path_factory):
             yield fill(s3fs.S3FileSystem(skip_instance_cache=True), server)
         finally:
             server.kill()
+            # No option moves these sockets into the test's folder.
+            for part, number in grpc_ports.items():
+                Path(f"/tmp/seaweedfs-{part}-grpc-{number}.sock").unlink(missing_ok=True)
 
 
 def fill(store, server):

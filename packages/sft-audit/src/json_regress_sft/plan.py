@@ -11,6 +11,7 @@ import msgspec
 from json_regress.plugin import Failure, Source
 from json_regress_sft.contract import LIMITS, ROLES, UNSHIFTED, ResourceLimits
 from json_regress_sft.data.document import Header
+from json_regress_sft.data.layouts import Layout
 from json_regress_sft.options import Options
 from json_regress_sft.templates.grammar import Grammar, Ids, SpecialIds
 
@@ -79,6 +80,13 @@ class Plan:
     trainer: TrainerSetup = NO_TRAINER
     blocks: tuple[tuple[Ids, Ids], ...] = ()
     """The ids of the tags that open and close a block of reasoning, or the like."""
+    layout: Layout | None = None
+    """Set for raw rows and preference data. Those are whole: `max_length` has not cut them yet."""
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the audit itself makes the tokens and the labels, so that they can show no fault."""
+        return self.layout is not None and self.layout.is_raw
 
     @property
     def closers(self) -> frozenset[int]:

@@ -44,6 +44,13 @@ def flags(size: int, chosen: Ints) -> Bools:
     return marked
 
 
+def shared_length(one: Ints, other: Ints) -> int:
+    """How many values both start with."""
+    size = min(len(one), len(other))
+    differs = one[:size] != other[:size]
+    return int(differs.argmax()) if differs.any() else size
+
+
 @dataclass(frozen=True)
 class Runs:
     """Intervals `[start, end)` that are sorted and not empty, and do not touch."""

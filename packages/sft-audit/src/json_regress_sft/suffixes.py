@@ -9,6 +9,12 @@ COMPRESSED = tuple(
     text + packing for text in (*JSON_LINES, *DOCUMENT) for packing in (".gz", ".bz2", ".xz", ".zst", ".zstd")
 )
 ROW_FILES = (*PARQUET, *ARROW, *JSON_LINES, *COMPRESSED)
+ARRAY_FILES = (*DOCUMENT, *(suffix for suffix in COMPRESSED if suffix.startswith(".json.")))
+"""These may hold one JSON array of raw rows."""
+NAMED_FOREIGN = {
+    "a Megatron indexed dataset": (".bin", ".idx"),
+    "a MosaicML Streaming (MDS) shard": (".mds", ".mds.zstd", ".mds.zst", ".mds.gz", ".mds.bz2", ".mds.br"),
+}
 FOREIGN = (
     ".csv",
     ".tsv",

@@ -75,7 +75,9 @@ class Audit:
 
     @property
     def template_problem(self) -> str | None:
-        if self.plan.trainer.takes_plain_text:
+        if self.plan.layout is not None and self.plan.layout.form == "messages":
+            return self.vocabulary.problem
+        if self.plan.trainer.takes_plain_text or self.plan.is_raw:
             return None
         # Rows that have the template's prompts, and no answer, are in its format. They were cut short.
         if self.plan.grammar and self.found_no_answer and not self.summary.counts["total", "turns"]:
@@ -101,11 +103,22 @@ def run_audit(
     evaluation = None
     if options.overlap is not None:
         evaluation = _read_evaluation(options.overlap, vocabulary, plan, executor)
+    dataset, plan = prepare(dataset, plan, vocabulary)
     audit = _check_batches(dataset, vocabulary, plan, executor, evaluation)
     audit.overall = check_dataset(audit.overview)
     for code, hits in audit.overall.items():
         audit.summary.flag(code, hits)
     return audit
+
+
+def prepare(dataset: Dataset, plan: Plan, vocabulary: Vocabulary) -> tuple[Dataset, Plan]:
+    """Raw conversations and preference data get their tokens here. Any other dataset has them."""
+    if dataset.layout is None:
+        return dataset, plan
+    from json_regress_sft import raw
+
+    plan = raw.plan_for(dataset.layout, plan, vocabulary.tokenizer)
+    return raw.with_tokens(dataset, plan, vocabulary.tokenizer), plan
 
 
 def _check_batches(
@@ -173,12 +186,20 @@ def _read_evaluation(source: Any, vocabulary: Vocabulary, plan: Plan, executor: 
     plan = dataclasses.replace(plan, options=options, contract=UNSHIFTED, keep="nothing")
     try:
         dataset = open_dataset(source, plan.limits, TOKENS_ONLY, executor)
+        dataset, plan = prepare(dataset, plan, vocabulary)
         audit = _check_batches(dataset, vocabulary, plan, executor, None)
         if audit.over_budget:
             raise Failure("invalid_input", "it exceeds the limit on samples or tokens")
     except Failure as failure:
         raise Failure(failure.code, f"the evaluation set: {failure.message}", failure.location) from None
-    for code in ("LENGTH_MISMATCH", "RESOURCE_LIMIT", "SEGMENT_INVALID"):
+    for code in (
+        "LENGTH_MISMATCH",
+        "RESOURCE_LIMIT",
+        "SEGMENT_INVALID",
+        "MALFORMED_ROW",
+        "MIXED_FORMATS",
+        "TEMPLATE_REFUSED",
+    ):
         for example in audit.summary.examples.get(code, ()):
             raise Failure("invalid_input", f"the evaluation set has {code} in {audit.name(example.sample)}")
     if not audit.summary.counts["total", "text"]:

@@ -17,7 +17,7 @@ from json_regress_sft.batch import Batch
 from json_regress_sft.batch.digests import Digests, digest_columns
 from json_regress_sft.checks import take_notes
 from json_regress_sft.checks.hits import NO_HITS, Hits
-from json_regress_sft.data.rows import IDS, Rows
+from json_regress_sft.data.rows import IDS, SIDES, Rows
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import Ints, changes
 
@@ -42,6 +42,7 @@ class BatchRecord:
     lines: Ints | None
     given_names: bytes | None
     """Pickled, which is the most compact form that gives any text back exactly."""
+    sides: Ints | None = None
     samples: Samples | None = None
     notes: dict[str, Any] = field(default_factory=dict)
     """By the name of the check that took them."""
@@ -49,17 +50,20 @@ class BatchRecord:
     @staticmethod
     def of_rows(shard: int, rows: Rows, **kept: Any) -> "BatchRecord":
         names = rows.names and pickle.dumps(rows.names)
-        return BatchRecord(shard, len(rows), rows.line_count, rows.lines, names or None, **kept)
+        return BatchRecord(shard, len(rows), rows.line_count, rows.lines, names or None, rows.sides, **kept)
 
     def names(self, prefix: str, lines_before: int) -> list[str]:
         given: list[Any] = pickle.loads(self.given_names) if self.given_names else [None] * self.count
-        if None not in given:
+        if None in given:
+            lines = range(self.count) if self.lines is None else self.lines.tolist()
+            given = [
+                f"{prefix}row-{lines_before + line + 1}" if name is None else name
+                for name, line in zip(given, lines, strict=True)
+            ]
+        if self.sides is None:
             return given
-        lines = range(self.count) if self.lines is None else self.lines.tolist()
-        return [
-            f"{prefix}row-{lines_before + line + 1}" if name is None else name
-            for name, line in zip(given, lines, strict=True)
-        ]
+        sides = (SIDES[side] for side in self.sides.tolist())
+        return [f"{name}/{side}" if side else name for name, side in zip(given, sides, strict=True)]
 
 
 def record_batch(shard: int, batch: Batch, hits: dict[str, Hits], plan: Plan) -> BatchRecord:
@@ -93,6 +97,12 @@ class SampleIndex:
         if self._open[0] != index:
             self._open = index, self._names(index)
         return self._open[1][ordinal - self.firsts[index]]
+
+    def side(self, ordinal: int) -> str | None:
+        """In preference data, which side of its row the sample is."""
+        index = bisect.bisect_right(self.firsts, ordinal) - 1
+        sides = self.records[index].sides
+        return None if sides is None else SIDES[sides[ordinal - self.firsts[index]]]
 
     def names(self) -> Iterator[str]:
         return itertools.chain.from_iterable(map(self._names, range(len(self.records))))

@@ -7,6 +7,7 @@ from json_regress_sft.auditing.engine import Audit
 from json_regress_sft.auditing.summary import Finding, Sample
 from json_regress_sft.checks import CODES, not_run, running
 from json_regress_sft.checks.base import SEVERITIES
+from json_regress_sft.checks.conversations import remark_on
 from json_regress_sft.checks.hits import DOCUMENT, NO_TOKEN
 from json_regress_sft.contract import CONTRACTS, ROLES, SHIFTED
 
@@ -94,6 +95,11 @@ def describe(audit: Audit, finding: Finding) -> dict[str, Any]:
     }
     if finding.token != NO_TOKEN:
         described["token_index"] = finding.token
+    if audit.plan.layout is not None and finding.sample != DOCUMENT:
+        if side := audit.index.side(finding.sample):
+            described["side"] = side
+        if remark := remark_on(code, audit.overview, finding.sample):
+            described["detail"] = remark
     return described
 
 
@@ -113,6 +119,8 @@ def _layout(audit: Audit) -> dict[str, Any]:
         topic: audit.summary.topic(topic) for topic in ("ids", "labels", "attention", "roles", "sources")
     }
     layout |= {"formats": list(audit.dataset.formats), "assumptions": list(_assumptions(audit))}
+    if audit.plan.layout is not None:
+        layout["rows"] = audit.plan.layout.name
     if text := totals["total", "text"]:
         # Rounded down, so that 1.0 means every token.
         layout["role_coverage"] = (text - totals["total", "roleless"]) * 10_000 // text / 10_000
@@ -126,6 +134,9 @@ def _assumptions(audit: Audit) -> Iterator[str]:
     yield from audit.dataset.assumptions
     if plan.contract == SHIFTED:
         yield "labels were moved one place right, so token indices name the predicted token"
+    if plan.is_raw:
+        # The rest is about reading a trainer's columns, which raw rows do not have.
+        return
     yield from (text for reading, text in _ASSUMPTIONS.items() if audit.summary.counts[reading])
     if plan.special_ids.pad is None and plan.special_ids.eos is None:
         yield "no pad id is known, so labels on padding are found only where the mask is 0"

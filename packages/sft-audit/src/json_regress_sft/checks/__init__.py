@@ -7,9 +7,11 @@ from json_regress.plugin import Failure
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks import (
     answers,
+    conversations,
     cuts,
     dataset,
     masks,
+    pairs,
     provenance,
     repeats,
     stopping,
@@ -24,6 +26,8 @@ from json_regress_sft.checks.hits import Hits
 from json_regress_sft.plan import Plan
 
 _MODULES = (
+    conversations,
+    pairs,
     dataset,
     tokens,
     provenance,
@@ -67,7 +71,7 @@ def check_dataset(overview: Overview) -> dict[str, Hits]:
 
 
 def running(plan: Plan) -> list[Check]:
-    return [check for check in CHECKS if check.can_run(plan)]
+    return [check for check in CHECKS if check.can_run(plan) and (check.on_raw or not plan.is_raw)]
 
 
 def not_run(dataset: Overview) -> dict[str, str]:
@@ -76,6 +80,7 @@ def not_run(dataset: Overview) -> dict[str, str]:
         name: needs.why_not(dataset)
         for name, code in CODES.items()
         if (needs := code.check.needs)
+        and (code.check.on_raw or not dataset.plan.is_raw)
         and name not in dataset.codes
         and (not needs.is_known(dataset.plan) or (needs.needs_an_answer and dataset.found_no_answer))
     }

@@ -154,6 +154,8 @@ class Check:
     """The base of every check. None depends on another, and none keeps state."""
 
     needs: ClassVar[Evidence | None] = None
+    on_raw: ClassVar[bool] = False
+    """It also runs on raw conversations, whose tokens and labels the audit has made itself."""
 
     @property
     def name(self) -> str:

@@ -16,6 +16,7 @@ _ROLES = ", ".join(ROLES)
 
 
 class Header(Check):
+    on_raw = True
     UNSUPPORTED_CONTRACT = Code(
         "error",
         "the contract is not supported, so no sample was audited",
@@ -46,6 +47,7 @@ class Header(Check):
 
 
 class Size(Check):
+    on_raw = True
     RESOURCE_LIMIT = Code(
         "error", "a limit was exceeded", fix="split the input; for data that you trust, use --limits default"
     )
@@ -74,6 +76,7 @@ class Size(Check):
 
 
 class SampleIds(Check):
+    on_raw = True
     INVALID_SAMPLE_ID = Code(
         "error",
         "the id is empty, or an earlier sample has it",
@@ -81,7 +84,9 @@ class SampleIds(Check):
     )
 
     def in_dataset(self, dataset: Overview) -> Found:
-        yield self.INVALID_SAMPLE_ID, dataset.bad_ids()
+        # Raw data often repeats the ids of its sources, which does harm only where samples are paired by id.
+        if dataset.plan.layout is None or dataset.plan.keep != "nothing":
+            yield self.INVALID_SAMPLE_ID, dataset.bad_ids()
 
 
 class Lengths(Check):
@@ -91,5 +96,9 @@ class Lengths(Check):
     )
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
-        yield self.EMPTY_SAMPLE, Hits.in_rows(batch.rows.arrays[IDS].lengths == 0)
+        is_empty = batch.rows.arrays[IDS].lengths == 0
+        for rows in batch.rows.remarks.values():
+            # A row that could not be read has its own finding.
+            is_empty[list(rows)] = False
+        yield self.EMPTY_SAMPLE, Hits.in_rows(is_empty)
         yield self.LENGTH_MISMATCH, Hits.in_rows(batch.tokens.uneven)

@@ -22,6 +22,7 @@ _SOURCE = np.dtype([("row", np.int64), ("index", np.int32), ("digest", DIGEST)])
 
 
 class Repeats(Check):
+    on_raw = True
     DUPLICATE_SAMPLE = Code(
         "warning", "an earlier source has the same tokens", fix="deduplicate after concatenating datasets"
     )
@@ -43,11 +44,11 @@ class Repeats(Check):
     def in_dataset(self, dataset: Overview) -> Found:
         sources = self._sources(dataset)
         if dataset.plan.options.duplicates:
-            repeats = sources[_first_places(sources["digest"]) < np.arange(len(sources))]
+            repeats = sources[first_places(sources["digest"]) < np.arange(len(sources))]
             yield self.DUPLICATE_SAMPLE, Hits.at_indices(repeats["row"], repeats["index"])
         if dataset.evaluation:
             held_out = self._sources(dataset.evaluation)["digest"]
-            places = _first_places(np.append(held_out, sources["digest"]))[len(held_out) :]
+            places = first_places(np.append(held_out, sources["digest"]))[len(held_out) :]
             shared = sources[places < len(held_out)]
             yield self.EVAL_OVERLAP, Hits.at_indices(shared["row"], shared["index"])
 
@@ -60,7 +61,7 @@ class Repeats(Check):
         return sources
 
 
-def _first_places(digests: Digests) -> Ints:
+def first_places(digests: Digests) -> Ints:
     """For each digest, the index at which it first occurs."""
     # Two integers sort much faster than sixteen bytes, and the sort is stable.
     halves = np.ascontiguousarray(digests).view("<u8").reshape(-1, 2)

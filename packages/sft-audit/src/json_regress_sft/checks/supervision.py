@@ -97,6 +97,8 @@ class LongSources(Check):
     )
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        if plan.layout is not None and plan.options.max_length:
+            return  # `LengthLimit` says more exactly what the limit does to these rows.
         if limit := plan.options.max_length or plan.trainer.context_length:
             starts, ends, _ = batch.sources
             yield self.SOURCE_TOO_LONG, Hits.at(batch.tokens, starts[ends - starts > limit] + limit)
@@ -109,6 +111,8 @@ class LongSources(Check):
         plan = dataset.plan
         if code is self.ROWS_DROPPED:
             rows = counted(plan.trainer.dropped_rows, "row")
+            if plan.layout is not None:
+                return f"the trainer dropped {rows} for exceeding max_length"
             return f"the trainer dropped {rows} in which max_length left no label"
         if plan.options.max_length:
             return f"the source has over {plan.options.max_length:,} tokens, so the trainer will cut it here"

@@ -33,6 +33,7 @@ class NegativeIds(Check):
 
 class IdsBeyondVocabulary(Check):
     needs = VOCAB_SIZE
+    on_raw = True
     TOKEN_OUT_OF_VOCAB = Code(
         "error",
         "the token id is beyond the model's vocabulary",

@@ -4,6 +4,9 @@
 
 Opening reads only what is needed to cut the pieces, such as a Parquet footer. Rows that come as JSON
 or as Python objects pass through `records`, and Arrow's columns through `arrow_rows`.
+
+If the first row has no `input_ids` but one of the `layouts`, such as chat messages, the pieces give
+`objects` instead. They need a tokenizer to become `Rows`, which is the job of `raw`.
 """
 
 import functools
@@ -11,7 +14,7 @@ import importlib
 import io
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,12 +22,15 @@ from typing import Any
 from json_regress.inputs import Snapshot
 from json_regress.plugin import Executor, Failure, Source
 from json_regress_sft.contract import ResourceLimits
-from json_regress_sft.data import document, json_lines
+from json_regress_sft.data import document, json_lines, objects
 from json_regress_sft.data.files import format_of, id_prefixes, shards_of
+from json_regress_sft.data.layouts import Layout
 from json_regress_sft.data.records import read_objects
 from json_regress_sft.data.rows import TRAINING, Needs, Piece, Rows
 
 PIECE_BYTES = 16 << 20
+_OBJECT_PIECE_SHARE = 4
+"""Raw rows take much longer for their size, so their pieces are this many times smaller."""
 _TABLE_WORK = 8
 """At most about how many bytes of JSON cost as much to audit as one byte of Parquet."""
 
@@ -39,6 +45,9 @@ class Dataset:
     files: Sequence[Source] = ()
     """The shards that the pieces read, which another process could read too."""
     assumptions: Sequence[str] = ()
+    layout: Layout | None = None
+    """Set if the rows are raw, or are preference data. `raw.with_tokens` then makes the `pieces`."""
+    object_pieces: Sequence[objects.ObjectPiece] = ()
 
 
 def open_dataset(
@@ -67,7 +76,7 @@ def open_dataset(
         header, piece = document.from_value(source)
         return Dataset(["document"], [piece], header=header)
     if _is_arrow(source):
-        return Dataset(["arrow"], [Piece(0, 0, functools.partial(_read_table, source, needs))])
+        return _open_table(source, needs)
     if hasattr(source, "columns"):
         kind = type(source).__name__
         raise Failure("usage_error", f"a {kind} is not read directly: pass pyarrow.table() of it")
@@ -76,7 +85,10 @@ def open_dataset(
     if limits.budget and isinstance(source, Iterator):
         # A budget is checked before the audit, which then reads the rows again.
         source = list(itertools.islice(source, limits.budget[0] + 1))
-    return Dataset(["rows"], [Piece(0, 0, functools.partial(read_objects, source, needs, "row"))])
+    rows = objects.Peeked(source)
+    if rows.layout is not None:
+        return _in_memory("rows", rows.layout, functools.partial(objects.read_in_memory, rows))
+    return Dataset(["rows"], [Piece(0, 0, functools.partial(read_objects, rows, needs, "row"))])
 
 
 def open_text(text: str, limits: ResourceLimits) -> Dataset:
@@ -106,19 +118,30 @@ def _is_arrow(value: Any) -> bool:
     return hasattr(value, "to_batches")
 
 
-def _read_table(table: Any, needs: Needs, batch_tokens: int) -> Iterator[Rows]:
-    from json_regress_sft.data.arrow_rows import read_batches
+def _in_memory(kind: str, layout: Layout, read: Callable[[int], Iterator[objects.Objects]]) -> Dataset:
+    return Dataset([kind], [], layout=layout, object_pieces=[objects.ObjectPiece(0, 0, read)])
+
+
+def _open_table(table: Any, needs: Needs) -> Dataset:
+    from json_regress_sft.data import arrow_objects, arrow_rows
 
     if hasattr(table, "format") and not table.format["output_all_columns"]:
         # A trainer does not see the columns that the format leaves out.
         table = table.select_columns(table.format["columns"])
-    if hasattr(table, "to_batches"):
-        batches = table.to_batches()
-    else:
+
+    def batches() -> Iterable[Any]:
+        if hasattr(table, "to_batches"):
+            return list(table.to_batches())
         # A shuffled dataset gives each row as a chunk of its own, so the chunks are joined first.
         parts = table.with_format("arrow").iter(1000)
-        batches = (batch for part in parts for batch in part.combine_chunks().to_batches())
-    return read_batches(batches, needs, functools.partial(Failure, "invalid_input"), batch_tokens)
+        return (batch for part in parts for batch in part.combine_chunks().to_batches())
+
+    if layout := arrow_objects.layout_of_batches(batches()):
+        return _in_memory("arrow", layout, lambda size: arrow_objects.read_batches(batches(), size))
+    refuse = functools.partial(Failure, "invalid_input")
+    return Dataset(
+        ["arrow"], [Piece(0, 0, lambda size: arrow_rows.read_batches(batches(), needs, refuse, size))]
+    )
 
 
 def _open_files(
@@ -128,22 +151,49 @@ def _open_files(
     if limits.text_units:
         texts = [shard for shard, kind in zip(shards, formats, strict=True) if kind in ("document", "jsonl")]
         _check_text_units(texts, limits.text_units)
-    if "document" in formats:
-        if len(shards) > 1:
-            cause = "a .json file is a whole document, and cannot be one of several shards"
-            raise shards[formats.index("document")].failure("usage_error", cause)
-        header, piece = document.from_file(shards[0])
-        return Dataset(formats, [piece], header=header)
     files = [Snapshot(shard) for shard in shards]
     if executor is not None and ("parquet" in formats or ("arrow" in formats and len(files) > 1)):
         # Forked workers inherit what is imported. But reading a footer starts pyarrow's threads, and
         # after that they could no longer be forked.
         importlib.import_module("pyarrow.parquet" if "parquet" in formats else "pyarrow")
         executor.start(_TABLE_WORK * sum(file.size for file in files))
+    if (dataset := _open_objects(files, formats)) is not None:
+        return dataset
+    if "document" in formats:
+        if len(shards) > 1:
+            cause = "a .json file is a whole document, and cannot be one of several shards"
+            raise shards[formats.index("document")].failure("usage_error", cause)
+        header, piece = document.from_file(shards[0])
+        return Dataset(formats, [piece], header=header)
     pieces: list[Piece] = []
     for index, (file, kind) in enumerate(zip(files, formats, strict=True)):
         pieces += _pieces_of(file, kind, index, needs)
     return Dataset(sorted(set(formats)), pieces, id_prefixes(shards), files=shards)
+
+
+def _open_objects(files: Sequence[Snapshot], formats: Sequence[str]) -> Dataset | None:
+    """The dataset, if its first row has a layout. The same name, `.json`, serves arrays and lines."""
+    shards = map(_open_shard, files, formats)
+    # An empty shard says nothing, but a dataset of tokens must not be opened a second time in full.
+    opened = list(itertools.islice(shards, 1))
+    while opened and opened[-1].is_empty and len(opened) < len(files):
+        opened.append(next(shards))
+    if not opened or opened[-1].layout is None:
+        return None
+    layout = opened[-1].layout
+    opened += shards
+    size = max(PIECE_BYTES // _OBJECT_PIECE_SHARE, 1)
+    pieces = [piece for index, shard in enumerate(opened) for piece in shard.pieces(index, size)]
+    sources, kinds = [file.source for file in files], sorted({shard.format for shard in opened})
+    return Dataset(kinds, [], id_prefixes(sources), files=sources, layout=layout, object_pieces=pieces)
+
+
+def _open_shard(file: Snapshot, kind: str) -> objects.Shard:
+    if kind not in ("parquet", "arrow"):
+        return objects.open_shard(file)
+    from json_regress_sft.data import arrow_objects
+
+    return arrow_objects.open_shard(file, kind)
 
 
 def _pieces_of(file: Snapshot, kind: str, shard: int, needs: Needs) -> list[Piece]:

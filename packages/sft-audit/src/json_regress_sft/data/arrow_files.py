@@ -32,7 +32,7 @@ class _Part(NamedTuple):
 
 
 @contextlib.contextmanager
-def _opened(snapshot: Snapshot, kind: str, rows_read: Callable[[], int] = lambda: 0) -> Iterator[Any]:
+def opened(snapshot: Snapshot, kind: str, rows_read: Callable[[], int] = lambda: 0) -> Iterator[Any]:
     """Give the file as pyarrow's own kind of file, and word whatever pyarrow raises in the block."""
     source = snapshot.source
     # Opening it here first tells a file that cannot be opened from one that is damaged.
@@ -47,7 +47,7 @@ def _opened(snapshot: Snapshot, kind: str, rows_read: Callable[[], int] = lambda
             raise source.failure("invalid_input", cause) from None
 
 
-def _parquet(native: Any, pre_buffer: bool = False) -> Any:
+def parquet_file(native: Any, pre_buffer: bool = False) -> Any:
     import pyarrow.parquet
 
     return pyarrow.parquet.ParquetFile(
@@ -94,8 +94,8 @@ def parquet_pieces(snapshot: Snapshot, shard: int, needs: Needs, piece_bytes: in
 def _read_footer(snapshot: Snapshot, needs: Needs) -> tuple[list[int], list[list[int]]]:
     """For each row group: how many rows it has, and how many values in each column that is read."""
     refuse = functools.partial(snapshot.source.failure, "invalid_input")
-    with _opened(snapshot, "Parquet") as native:
-        file = _parquet(native, pre_buffer=True)
+    with opened(snapshot, "Parquet") as native:
+        file = parquet_file(native, pre_buffer=True)
         native.close()
         metadata = file.metadata
         if not metadata.num_row_groups:
@@ -120,8 +120,8 @@ def _read_parquet(snapshot: Snapshot, needs: Needs, part: _Part, batch_tokens: i
     refuse = functools.partial(snapshot.source.failure, "invalid_input")
     batch_rows = min(max(batch_tokens * len(part.rows) // max(part.tokens, 1), 1), 1 << 16)
     done = 0
-    with _opened(snapshot, "Parquet", lambda: part.rows.start + done) as native:
-        file = _parquet(native)
+    with opened(snapshot, "Parquet", lambda: part.rows.start + done) as native:
+        file = parquet_file(native)
         columns = columns_to_read(file.schema_arrow, needs, refuse)
         # Too few row groups to share among processes: share the columns among threads.
         threads = file.num_row_groups < _FEW_GROUPS
@@ -142,16 +142,22 @@ def arrow_piece(snapshot: Snapshot, shard: int, needs: Needs) -> Piece:
 
 def _read_arrow(snapshot: Snapshot, needs: Needs, batch_tokens: int) -> Iterator[Rows]:
     refuse = functools.partial(snapshot.source.failure, "invalid_input")
-    size = snapshot.size
     done = 0
-    with _opened(snapshot, "Arrow", lambda: done) as native:
-        is_file = native.read(6) == b"ARROW1"
-        native.seek(0)
-        reader = pa.ipc.open_file(native) if is_file else pa.ipc.open_stream(native)
-        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        for batch in read_batches(batches, needs, refuse, batch_tokens):
+    with opened(snapshot, "Arrow", lambda: done) as native:
+        for batch in read_batches(arrow_batches(native, snapshot), needs, refuse, batch_tokens):
             done += len(batch)
             yield batch
-        # Arrow reads a stream that was cut between two batches as a shorter one.
-        if not is_file and (native.tell() != size or native.read_at(8, size - 8) != _END_OF_STREAM):
-            raise refuse(f"the Arrow stream is cut or damaged after row {done}")
+
+
+def arrow_batches(native: Any, snapshot: Snapshot) -> Iterator[Any]:
+    """The record batches of an Arrow file or stream."""
+    is_file = native.read(6) == b"ARROW1"
+    native.seek(0)
+    reader = pa.ipc.open_file(native) if is_file else pa.ipc.open_stream(native)
+    done, size = 0, snapshot.size
+    for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+        done += batch.num_rows
+        yield batch
+    # Arrow reads a stream that was cut between two batches as a shorter one.
+    if not is_file and (native.tell() != size or native.read_at(8, size - 8) != _END_OF_STREAM):
+        raise snapshot.source.failure("invalid_input", f"the Arrow stream is cut or damaged after row {done}")

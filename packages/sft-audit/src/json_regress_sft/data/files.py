@@ -14,7 +14,16 @@ from json_regress import jsontext
 from json_regress.inputs import compression_of
 from json_regress.ordering import natural_order
 from json_regress.plugin import Source
-from json_regress_sft.suffixes import ARROW, COMPRESSED, DOCUMENT, FOREIGN, PARQUET, ROW_FILES, STATE
+from json_regress_sft.suffixes import (
+    ARROW,
+    COMPRESSED,
+    DOCUMENT,
+    FOREIGN,
+    NAMED_FOREIGN,
+    PARQUET,
+    ROW_FILES,
+    STATE,
+)
 
 _Index = TypeVar("_Index")
 _SPLITS = "dataset_dict.json"
@@ -53,6 +62,9 @@ def shards_of(source: Source) -> Iterator[Source]:
         names = _visible_names(source.path)
         _check_complete(source, names)
         for name in names:
+            # An MDS folder starts with its `index.json`, which would be refused for another reason.
+            _refuse_by_name(source.child(name))
+        for name in names:
             child = source.child(name)
             if child.is_folder or child.has_suffix(*ROW_FILES):
                 yield from shards_of(child)
@@ -84,6 +96,15 @@ def _check_complete(folder: Source, names: Sequence[str]) -> None:
             raise folder.failure("invalid_input", f"{cause}; to audit only those, name them")
 
 
+def _refuse_by_name(source: Source) -> None:
+    for kind, suffixes in NAMED_FOREIGN.items():
+        if source.has_suffix(*suffixes) and not source.is_folder:
+            cause = (
+                f"this looks like {kind}, which the audit does not read; audit the rows that it was made from"
+            )
+            raise source.failure("invalid_input", cause)
+
+
 def format_of(source: Source) -> str:
     """`document`, `parquet`, `arrow` or `jsonl`, by the file's first bytes and its suffix."""
     if source.has_suffix(*FOREIGN):
@@ -95,6 +116,7 @@ def format_of(source: Source) -> str:
         return "parquet"
     if first.startswith((b"ARROW1", b"\xff\xff\xff\xff")) or source.has_suffix(*ARROW):
         return "arrow"
+    _refuse_by_name(source)
     if source.has_suffix(*COMPRESSED) and not first:
         raise source.failure("invalid_input", "the compressed file is cut: it is empty")
     return "jsonl"

@@ -66,7 +66,7 @@ def _is_integer(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def _shown(value: object) -> str:
+def shown(value: object) -> str:
     if value is None or isinstance(value, bool):
         return msgspec.json.encode(value).decode()
     return f"{value!r:.40}"
@@ -76,7 +76,7 @@ def _integers(column: str, values: Any) -> bytes:
     if hasattr(values, "tolist"):
         values = values.tolist()
     if not isinstance(values, list | tuple):
-        raise BadRow(f"{column} must be a list of integers, not {_shown(values)}")
+        raise BadRow(f"{column} must be a list of integers, not {shown(values)}")
     if column == LOSS_MASK and float in map(type, values):
         # Trainers multiply the loss by this mask, and so often save it as 0.0 and 1.0.
         values = [int(value) if type(value) is float and value in (0, 1) else value for value in values]
@@ -93,18 +93,18 @@ def _integers(column: str, values: Any) -> bytes:
         for index, value in enumerate(values)
         if not ((type(value) in allowed or _is_integer(value)) and -(1 << 63) <= value < 1 << 63)
     )
-    raise BadRow(f"{column}[{index}] is {_shown(values[index])}, not an integer that fits int64")
+    raise BadRow(f"{column}[{index}] is {shown(values[index])}, not an integer that fits int64")
 
 
 def _baseline(column: str, value: Any) -> bytes:
     if not (_is_integer(value) and -(1 << 63) <= value < 1 << 63):
-        raise BadRow(f"{column} is {_shown(value)}, not an integer that fits int64")
+        raise BadRow(f"{column} is {shown(value)}, not an integer that fits int64")
     return array("q", [value]).tobytes()
 
 
 def _name(column: str, value: object) -> str:
     if not (isinstance(value, str) or _is_integer(value)):
-        raise BadRow(f"{column} must be text or an integer, not {_shown(value)}")
+        raise BadRow(f"{column} must be text or an integer, not {shown(value)}")
     return str(value)
 
 
@@ -130,7 +130,7 @@ CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
 def to_record(row: object, needs: Needs) -> Record:
     """Check one row. A null column is an absent one, as it is when Arrow tables are joined."""
     if not isinstance(row, Mapping):
-        raise BadRow(f"a row must be an object with {IDS}, not {_shown(row)}")
+        raise BadRow(f"a row must be an object with {IDS}, not {shown(row)}")
     given = {column: value for column, value in row.items() if value is not None}
     if cause := lacking(needs, list(given)):
         raise BadRow(cause)

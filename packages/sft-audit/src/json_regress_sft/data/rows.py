@@ -1,7 +1,7 @@
 """Rows as every reader gives them: columns of flat values with offsets, not yet interpreted."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,9 @@ INTERVALS = {"spans": "role", "segments": "source_id"}
 """Each column of intervals, and the field that names one."""
 BASELINE = "original_supervised_tokens"
 NAME = "id"
+SIDES = (None, "chosen", "rejected", "desirable", "undesirable")
+NO_SIDE, CHOSEN, REJECTED, DESIRABLE, UNDESIRABLE = range(5)
+"""A sample's side in preference data, as its place in `SIDES`."""
 
 Needs = Sequence[Sequence[str]]
 """Groups of columns. A row must have one column of each group."""
@@ -114,6 +117,10 @@ class Rows:
     """How many physical lines or rows were read, blank ones included."""
     lines: Ints | None = None
     """Which of those lines, from 0, hold the rows. None if all do."""
+    sides: Ints | None = None
+    """In preference data, each sample's side. A pair is two samples in a row, with one line and one name."""
+    remarks: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    """What was found wrong with raw rows before they were tokens: by code and then by sample, in words."""
 
     def __len__(self) -> int:
         return len(self.arrays[IDS].present)

@@ -111,6 +111,8 @@ def view(expected: Source, actual: Source, rules: SftRules) -> list[Block]:
 def store(source: Source) -> Stored:
     """Rows as JSON Lines, and a document as a document, with just the columns that the audit reads."""
     dataset = open_dataset(_data(source), LIMITS["default"])
+    if dataset.layout is not None:
+        raise source.failure("invalid_input", dataset.layout.not_for_baselines)
     if dataset.header is None:
         return Stored(".jsonl", (line + b"\n" for line in _lines(dataset)))
     head = msgspec.json.encode({"contract": dataset.header.contract, "allowed_roles": dataset.header.roles})

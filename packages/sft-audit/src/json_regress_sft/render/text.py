@@ -10,6 +10,7 @@ from json_regress_sft.auditing.engine import Audit
 from json_regress_sft.auditing.summary import Finding
 from json_regress_sft.checks import CODES
 from json_regress_sft.checks.base import Place
+from json_regress_sft.checks.conversations import remark_on
 from json_regress_sft.render import wording
 from json_regress_sft.render.views import revisit
 
@@ -49,6 +50,10 @@ class Excerpt(NamedTuple):
 def excerpts(audit: Audit, examples: Mapping[str, Finding]) -> dict[str, Excerpt]:
     """Read the samples of these findings, one for each code, a second time."""
     found = {}
+    # What is wrong with a raw row's messages is already in words, and its tokens would not show it.
+    examples = {
+        code: at for code, at in examples.items() if not remark_on(CODES[code], audit.overview, at.sample)
+    }
     tokenizer = audit.vocabulary.tokenizer
     for ordinal, viewer in revisit(audit, [example.sample for example in examples.values()]):
         for example in (example for example in examples.values() if example.sample == ordinal):
@@ -104,8 +109,8 @@ def _cause(cause: wording.Cause, example: Mapping[str, Any] | None, excerpt: Exc
     yield Line(f"  {example['message'] if example else CODES[cause.code].message}")
     if example and (example["sample_id"] or excerpt.text):
         yield Line(f"  in {wording.place(example)}" + (f": {excerpt.text}" if excerpt.text else ""))
-    if excerpt.detail:
-        yield Line(f"  {excerpt.detail}")
+    if detail := excerpt.detail or (example and example.get("detail")):
+        yield Line(f"  {detail}")
     if cause.severity != "accepted":
         yield Line(f"  fix: {CODES[cause.code].fix}", ("cyan",))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from json_regress.blocks import Sample, Token
 from json_regress.plugin import Failure
-from json_regress_sft.auditing.engine import Audit
+from json_regress_sft.auditing.engine import Audit, prepare
 from json_regress_sft.auditing.index import BatchRecord
 from json_regress_sft.auditing.summary import Finding
 from json_regress_sft.batch import Batch, build_batch
@@ -20,7 +20,7 @@ from json_regress_sft.checks import CODES, check_batch
 from json_regress_sft.checks.hits import DOCUMENT, NO_TOKEN, Hits
 from json_regress_sft.contract import LIMITS, ROLES
 from json_regress_sft.data import open_dataset
-from json_regress_sft.data.rows import IDS
+from json_regress_sft.data.rows import IDS, SIDES
 from json_regress_sft.options import Options
 from json_regress_sft.plan import Vocabulary, load_vocabulary, make_plan
 from json_regress_sft.runs import Ints, Runs, expand
@@ -76,7 +76,9 @@ class Viewer:
         tokenizer = self.vocabulary.tokenizer
         texts = tokenizer.pieces(ids) if tokenizer else [None] * len(ids)
         columns = (indices.tolist(), ids, texts, *self._evidence(indices), self._codes(indices))
-        return Sample(self.name, self.length, list(map(Token, *columns)), ", ".join(self.sample_codes))
+        remarks = {code: rows.get(self.row) for code, rows in self.batch.rows.remarks.items()}
+        notes = [f"{code} ({remarks[code]})" if remarks.get(code) else code for code in self.sample_codes]
+        return Sample(self.name, self.length, list(map(Token, *columns)), ", ".join(notes))
 
     def _codes(self, indices: Ints) -> list[tuple[str, ...]]:
         codes: list[tuple[str, ...]] = [()] * len(indices)
@@ -150,7 +152,7 @@ def revisit(audit: Audit, ordinals: Sequence[int]) -> Iterator[tuple[int, Viewer
 def find(source: object, options: Options, name: str) -> Viewer:
     """The first sample with this id. Nothing after its batch is read."""
     dataset, vocabulary = open_dataset(source, LIMITS[options.limits]), load_vocabulary(options)
-    plan = make_plan(options, dataset.header, vocabulary)
+    dataset, plan = prepare(dataset, make_plan(options, dataset.header, vocabulary), vocabulary)
     lines = [0] * len(dataset.prefixes)
     example = ""
     for piece in dataset.pieces:
@@ -158,9 +160,10 @@ def find(source: object, options: Options, name: str) -> Viewer:
             names = BatchRecord.of_rows(piece.shard, rows).names(
                 dataset.prefixes[piece.shard], lines[piece.shard]
             )
-            if name in names:
-                batch, row = build_batch(rows, plan), names.index(name)
-                return Viewer(name, batch, row, _of_row(check_batch(batch, plan), row), vocabulary)
+            # In preference data, a row's own name stands for its first side.
+            if found := [each for each in (name, *(f"{name}/{side}" for side in SIDES[1:])) if each in names]:
+                batch, row = build_batch(rows, plan), names.index(found[0])
+                return Viewer(found[0], batch, row, _of_row(check_batch(batch, plan), row), vocabulary)
             lines[piece.shard] += rows.line_count
             if names and not example:
                 example = f"; the first is {names[0]!r:.100}"

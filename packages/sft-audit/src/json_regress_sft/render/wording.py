@@ -61,12 +61,14 @@ def reading(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """How the input was read and what was assumed, as (label, text)."""
     layout = report["layout"]
     parts = [", ".join(layout["formats"]), f"policy {','.join(report['allowed_roles'])}"]
-    for topic in ("roles", "sources"):
+    if "rows" in layout:
+        parts[1:] = [layout["rows"]]
+    for topic in () if "rows" in layout else ("roles", "sources"):
         if ways := [_WAYS.get((topic, way), way) for way in layout[topic] if way != "none"]:
             parts.append(f"{topic} from {', '.join(ways)}")
         if "none" in layout[topic]:
             parts.append(f"no {topic} in {counted(layout[topic]['none'], 'row')}")
-    if "role_coverage" in layout and layout["roles"].keys() - {"none"}:
+    if "role_coverage" in layout and "rows" not in layout and layout["roles"].keys() - {"none"}:
         parts.append(f"{share(layout['role_coverage'], 1)} of tokens have a role")
     yield "read as", "; ".join(filter(None, parts))
     if "template_problem" in layout:

@@ -91,7 +91,7 @@ def _main() -> None:
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     templates, today, seconds = pickle.load(requests)
     render = _renderer(templates, today)
-    while requests.peek(1):  # type: ignore[attr-defined]
+    while requests.peek(1):  # type: ignore[union-attr]
         _allow(0)
         for variables in pickle.load(requests):
             _allow(seconds)

@@ -42,7 +42,7 @@ def loading_of(trainer: Any, dataset: Any) -> Loading:
 
 def for_joining(loading: Loading) -> Loading:
     """The rows of wrapped packing in their order, and each on its own."""
-    collator = _copy(loading.collator, "collator")
+    collator = own_copy(loading.collator, "collator")
     if getattr(policy.unwrapped(collator), "padding_free", False):
         # Flattening masks each row's first label, which in any other batch the shift drops.
         policy.unwrapped(collator).padding_free = False
@@ -53,19 +53,19 @@ def collated_rows(
     loading: Loading, model: Any, count: int | None = None, check: Callable[[Any], None] | None = None
 ) -> Iterator[dict[str, Any]]:
     """The rows of the first `count` batches, or of all."""
-    for batch in itertools.islice(_batches(loading, model), count):
+    for batch in itertools.islice(batches(loading, model), count):
         if check:
             check(batch)
         yield from _rows(batch)
 
 
-def _batches(loading: Loading, model: Any) -> Iterator[Mapping[str, Any]]:
+def batches(loading: Loading, model: Any) -> Iterator[Mapping[str, Any]]:
     from torch.utils.data import DataLoader, IterableDataset
 
-    dataset, collator = loading.dataset, _copy(loading.collator, "collator", model)
+    dataset, collator = loading.dataset, own_copy(loading.collator, "collator", model)
     if isinstance(dataset, IterableDataset):
         # Workers take turns with a stream's shards, which decides the samples that the run reaches.
-        stream = _copy(dataset, "streamed dataset")
+        stream = own_copy(dataset, "streamed dataset")
         yield from DataLoader(stream, loading.batch_size, num_workers=loading.workers, collate_fn=collator)
     else:
         # A collator may also write into the samples that it is given.
@@ -73,7 +73,7 @@ def _batches(loading: Loading, model: Any) -> Iterator[Mapping[str, Any]]:
         yield from map(collator, DataLoader(dataset, loading.batch_size, collate_fn=fresh))
 
 
-def _copy(value: Any, what: str, model: Any = None) -> Any:
+def own_copy(value: Any, what: str, model: Any = None) -> Any:
     """A collator may hold a generator or a counter, and a stream its place. The model is not copied."""
     shared = {} if model is None else {id(module): module for module in model.modules()}
     try:

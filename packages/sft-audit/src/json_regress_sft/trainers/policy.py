@@ -89,15 +89,23 @@ def dropped_rows(arguments: Any, dataset: Any) -> int:
 
     A filtered `datasets.Dataset` is a view of its table, so those rows are still in there.
     """
-    indices = getattr(dataset, "_indices", None)
-    if not is_trl(arguments) or indices is None or LABELS not in dataset.data.column_names:
+    absent = filtered_out(dataset)
+    if not is_trl(arguments) or not absent or LABELS not in dataset.data.column_names:
         return 0
     if arguments.packing or arguments.max_length is None or not _prepares(arguments):
         return 0
     labels = dataset.data.column(LABELS)
-    absent = np.setdiff1d(np.arange(len(labels)), indices.column(0).to_numpy())
     # The user may have selected rows afterwards, and those would have labels.
-    return sum(set(labels[index].as_py()) <= {IGNORE} for index in absent.tolist())
+    return sum(set(labels[index].as_py()) <= {IGNORE} for index in absent)
+
+
+def filtered_out(dataset: Any) -> list[int]:
+    """The rows of a `datasets.Dataset`'s table that it does not show."""
+    indices = getattr(dataset, "_indices", None)
+    if indices is None:
+        return []
+    absent: list[int] = np.setdiff1d(np.arange(len(dataset.data)), indices.column(0).to_numpy()).tolist()
+    return absent
 
 
 def context_length(model: Any) -> int | None:

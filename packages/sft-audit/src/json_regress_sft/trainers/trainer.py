@@ -16,7 +16,7 @@ from json_regress_sft.data.records import read_objects
 from json_regress_sft.data.rows import IDS, LABELS, TOKENS_ONLY, Piece, Rows
 from json_regress_sft.options import Options
 from json_regress_sft.plan import Plan, TrainerSetup, load_vocabulary, make_plan
-from json_regress_sft.trainers import models, policy, wrapped
+from json_regress_sft.trainers import models, policy, preference, wrapped
 from json_regress_sft.trainers.collating import (
     Loading,
     collated_rows,
@@ -69,6 +69,7 @@ def audit_trainer(trainer: Any, **options: Any) -> Report:
 
     Args:
         trainer: A transformers `Trainer` of a causal language model, or a subclass such as TRL's.
+            TRL's DPO, KTO and reward trainers are audited as preference data.
         **options: The keywords of `audit`. Each one overrides what the trainer says.
 
     Returns:
@@ -101,6 +102,9 @@ def audit_trainer(trainer: Any, **options: Any) -> Report:
 
 def audit_run(run: Run, keywords: Mapping[str, Any]) -> Report:
     """Audit a run's batches under the policy that its trainer states, unless the keywords give another."""
+    if kind := preference.kind_of(run.arguments):
+        with same_random_numbers():
+            return _audit_preferences(kind, run, keywords)
     models.require_causal(run.model)
     with same_random_numbers():
         options, setup, notes = _read_settings(run, keywords)
@@ -116,6 +120,36 @@ def audit_run(run: Run, keywords: Mapping[str, Any]) -> Report:
         with executor_for(options) as executor:
             dataset = _training_set(run, plan, notes)
             return audit_report(run_audit(dataset, options, vocabulary, executor, trainer=setup))
+
+
+def _audit_preferences(kind: preference.Kind, run: Run, keywords: Mapping[str, Any]) -> Report:
+    model, length = run.model, preference.cut_length(run.training.collator)
+    defaults = {"tokenizer": run.tokenizer, "vocab_size": _vocab_size(model), "max_length": length}
+    options = read_options({**defaults, **keywords})
+    vocabulary = load_vocabulary(options)
+    plan = make_plan(options, None, vocabulary)
+    setup = TrainerSetup(
+        takes_plain_text=preference.is_plain_text(kind, run.training, run.given_dataset, model, plan),
+        context_length=policy.context_length(model),
+        # A reward model never generates.
+        stop_ids=None if kind == "Reward" else policy.stop_ids(model, run.tokenizer),
+        dropped_rows=preference.dropped_rows(kind, run.arguments.max_length, run.given_dataset),
+    )
+    notes = _reading_notes(run)
+    if kind == "KTO":
+        notes.append("the KTO trainer shuffles its rows, and leaves no trace of those that it drops")
+    if setup.takes_plain_text:
+        notes.append("the rows are plain text, to which the trainer applies no chat template")
+    # A stream may never end.
+    held_out = [
+        each for each in run.evaluation or () if hasattr(each.dataset, "__len__") and len(each.dataset)
+    ]
+    if held_out and "overlap" not in keywords:
+        options = msgspec.structs.replace(options, overlap=preference.as_dataset(kind, held_out, model))
+        notes.append("the trainer's evaluation set was searched for overlap")
+    dataset = preference.as_dataset(kind, [run.training], model, _batch_count(run), notes)
+    with executor_for(options) as executor:
+        return audit_report(run_audit(dataset, options, vocabulary, executor, trainer=setup))
 
 
 def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, TrainerSetup, list[str]]:
@@ -158,13 +192,18 @@ def _batch_count(run: Run) -> int | None:
     return int(max(arguments.max_steps, 0) * arguments.gradient_accumulation_steps * arguments.world_size)
 
 
-def _training_set(run: Run, plan: Plan, notes: list[str]) -> Dataset:
-    size, count, contract = run.training.batch_size, _batch_count(run), plan.options.contract
+def _reading_notes(run: Run) -> list[str]:
+    size, count = run.training.batch_size, _batch_count(run)
     own = [f"the trainer's collator made the rows, from the training set in order and {size} at a time"]
     if count is not None:
         own.append(
             f"the dataset has no length, so the {count * size:,} samples that max_steps takes were read"
         )
+    return own
+
+
+def _training_set(run: Run, plan: Plan, notes: list[str]) -> Dataset:
+    own, count, contract = _reading_notes(run), _batch_count(run), plan.options.contract
     is_wrapped = policy.is_wrapped(run.arguments, run.packs)
     if is_wrapped:
         own.append(

@@ -1,0 +1,140 @@
+"""Arrow's rows as Python objects, as they were before they were put in columns.
+
+A column of messages has every field that any message has, so a question gets `tool_calls: null`, and one
+tool's call gets the arguments of all the others. Those nulls are taken out again.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from json_regress.executor import batched
+from json_regress.inputs import Snapshot
+from json_regress_sft.data.arrow_files import arrow_batches, opened, parquet_file
+from json_regress_sft.data.layouts import COLUMNS, Layout, layout_of, may_have_layout
+from json_regress_sft.data.objects import ObjectPiece, Objects, Shard, batch_rows
+
+
+def open_shard(snapshot: Snapshot, kind: str) -> Shard:
+    return Shard(kind, _first_rows(snapshot, kind), functools.partial(_pieces, snapshot, kind))
+
+
+def _first_rows(snapshot: Snapshot, kind: str) -> list[Any]:
+    """A Parquet or Arrow file's first row, if it has one. None stands for a row that can have no layout."""
+    with opened(snapshot, kind.capitalize()) as native:
+        if kind == "arrow":
+            return _first_of(arrow_batches(native, snapshot))
+        file = parquet_file(native)
+        names = file.schema_arrow.names
+        if not may_have_layout(names):
+            return [None]
+        return _first_of(file.iter_batches(1, columns=_wanted(names), use_threads=False))
+
+
+def layout_of_batches(batches: Iterable[Any]) -> Layout | None:
+    return next(map(layout_of, _first_of(batches)), None)
+
+
+def _first_of(batches: Iterable[Any]) -> list[Any]:
+    first = next((batch for batch in batches if batch.num_rows), None)
+    if first is None:
+        return []
+    return _to_objects(first.slice(0, 1)) if may_have_layout(first.schema.names) else [None]
+
+
+def _pieces(snapshot: Snapshot, kind: str, shard: int, piece_bytes: int) -> list[ObjectPiece]:
+    """A piece for every few row groups of Parquet, and one for an Arrow file."""
+    if kind == "arrow":
+        return [ObjectPiece(shard, snapshot.size, functools.partial(_read_arrow, snapshot))]
+    with opened(snapshot, "Parquet") as native:
+        metadata = parquet_file(native).metadata
+        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        row_counts, sizes = [group.num_rows for group in groups], [group.total_byte_size for group in groups]
+    if sum(row_counts) != metadata.num_rows:
+        raise snapshot.source.failure("invalid_input", "the Parquet file is damaged: its row counts disagree")
+    firsts = [0, *itertools.accumulate(row_counts)]
+    found = []
+    for part in batched(range(len(sizes)), piece_bytes, sizes.__getitem__):
+        rows, size = range(firsts[part[0]], firsts[part[-1] + 1]), sum(sizes[group] for group in part)
+        found.append(ObjectPiece(shard, size, functools.partial(_read_parquet, snapshot, part, rows)))
+    return found
+
+
+def _read_parquet(snapshot: Snapshot, groups: list[int], rows: range, batch_bytes: int) -> Iterator[Objects]:
+    done = rows.start
+    with opened(snapshot, "Parquet", lambda: done) as native:
+        file = parquet_file(native)
+        columns = _wanted(file.schema_arrow.names)
+        batches = file.iter_batches(batch_rows(batch_bytes), groups, columns, use_threads=False)
+        for objects in read_batches(batches, batch_bytes, f"{snapshot.source.name}: ", rows.start):
+            done += len(objects.rows)
+            yield objects
+    if done != rows.stop:
+        cause = f"row {done + 1}: the Parquet file does not hold the rows that it lists"
+        raise snapshot.source.failure("invalid_input", cause)
+
+
+def _read_arrow(snapshot: Snapshot, batch_bytes: int) -> Iterator[Objects]:
+    with opened(snapshot, "Arrow") as native:
+        yield from read_batches(arrow_batches(native, snapshot), batch_bytes, f"{snapshot.source.name}: ")
+
+
+def read_batches(
+    batches: Iterable[Any], batch_bytes: int, prefix: str = "", done: int = 0
+) -> Iterator[Objects]:
+    """`done` is the number of rows before these, and `prefix` names their file."""
+    for batch in batches:
+        step = batch_rows(batch_bytes, batch.nbytes // max(batch.num_rows, 1))
+        batch.validate(full=True)
+        for start in range(0, batch.num_rows, step):
+            rows = _to_objects(batch.slice(start, step))
+            yield Objects.numbered(rows, done, prefix)
+            done += len(rows)
+
+
+def _wanted(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name in COLUMNS]
+
+
+def _to_objects(batch: Any) -> list[Any]:
+    batch = batch.select([at for at, name in enumerate(batch.schema.names) if name in COLUMNS])
+    restore = _restorer(pa.struct(list(batch.schema)))
+    return list(map(restore, batch.to_pylist())) if batch.num_columns else [{}] * batch.num_rows
+
+
+def _restorer(kind: Any) -> Callable[[Any], Any]:
+    """The function that gives a value of this type back as it was written."""
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        # This is how `datasets` stores messages and tools whose fields differ.
+        return _parsed
+    if pa.types.is_struct(kind):
+        fields = [(field.name, _restorer(field.type)) for field in kind]
+        return lambda value: (
+            value
+            and {
+                name: restore(value[name])
+                for name, restore in fields
+                # A tool call's message has a null content in the first place.
+                if value[name] is not None or name == "content"
+            }
+        )
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        restore_item = _restorer(kind.value_type)
+        if restore_item is not _unchanged:
+            return lambda value: value and list(map(restore_item, value))
+    return _unchanged
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _parsed(text: str | None) -> Any:
+    try:
+        return text and msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return text

@@ -1,0 +1,105 @@
+"""The layouts of rows that have no `input_ids`: raw conversations, and preference data.
+
+A row's columns name its layout. The first row's is the dataset's, and every other row must have it too.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, NamedTuple
+
+from json_regress_sft.data.rows import IDS, IDS_ALIAS, NAME
+
+
+class Layout(NamedTuple):
+    name: str
+    form: Literal["messages", "text", "ids", "collated"]
+    """What the row holds: messages for the chat template, text that needs none, or tokens already."""
+    sides: Literal["none", "pair", "labelled"] = "none"
+    """A chosen and a rejected side, or one that is labelled as desirable or not."""
+
+    @property
+    def is_raw(self) -> bool:
+        return self.form in ("messages", "text")
+
+    @property
+    def not_for_baselines(self) -> str:
+        return f"mode sft compares rows of input_ids, and these are {self.name}; compare them in mode json"
+
+
+MESSAGES = Layout("messages", "messages")
+SHAREGPT = Layout("ShareGPT", "messages")
+ALPACA = Layout("Alpaca", "messages")
+COMPLETION = Layout("prompt and completion as messages", "messages")
+COMPLETION_TEXT = Layout("prompt and completion as text", "text")
+PAIR = Layout("pairs of messages", "messages", "pair")
+PAIR_TEXT = Layout("pairs of texts", "text", "pair")
+PAIR_IDS = Layout("tokenized pairs", "ids", "pair")
+LABELLED = Layout("labelled completions as messages", "messages", "labelled")
+LABELLED_TEXT = Layout("labelled completions as text", "text", "labelled")
+LABELLED_IDS = Layout("tokenized labelled completions", "ids", "labelled")
+
+ID_COLUMNS = ("{}_ids", "{}_input_ids", "input_ids_{}")
+"""How TRL's versions name the tokens of the `prompt`, `chosen`, `rejected` and `completion`."""
+_TOKENIZED = [
+    form.format(part) for form in ID_COLUMNS for part in ("prompt", "chosen", "rejected", "completion")
+]
+_LEADS = ("messages", "conversations", "conversation", "instruction", "completion", "chosen", *_TOKENIZED)
+_OTHERS = (
+    "prompt",
+    "rejected",
+    "label",
+    "input",
+    "output",
+    "system",
+    "history",
+    "tools",
+    "chat_template_kwargs",
+)
+COLUMNS = frozenset(
+    (*_LEADS, *_OTHERS, "attention_mask_chosen", "attention_mask_rejected", NAME, IDS, IDS_ALIAS)
+)
+"""Every column that some layout reads."""
+
+
+def may_have_layout(columns: Collection[str]) -> bool:
+    """False where the names alone show that the rows are for the readers of tokenized data."""
+    return IDS not in columns and any(name in columns for name in _LEADS)
+
+
+def ids_of(row: Mapping[str, Any], part: str) -> tuple[str, Any] | None:
+    """The column that has the tokens of a part, such as `chosen`, and its value."""
+    names = (form.format(part) for form in ID_COLUMNS)
+    return next(((name, row[name]) for name in names if row.get(name) is not None), None)
+
+
+def layout_of(row: object) -> Layout | None:
+    """None for a row that has `input_ids`, or the columns of no layout.
+
+    >>> layout_of({"instruction": "Add 2 and 2.", "output": "4"}).name
+    'Alpaca'
+    """
+    if not isinstance(row, Mapping):
+        return None
+    given = {name for name, value in row.items() if value is not None}
+    # Raw data often has a count that is named `tokens`.
+    if not may_have_layout(given) or hasattr(row.get(IDS_ALIAS), "__len__"):
+        return None
+    if not given.isdisjoint(_TOKENIZED):
+        if ids_of(row, "chosen"):
+            return PAIR_IDS
+        if ids_of(row, "completion") and "label" in given:
+            return LABELLED_IDS
+    if "chosen" in given:
+        is_text = isinstance(row["chosen"], str) and "instruction" not in given
+        return PAIR_TEXT if is_text and not isinstance(row.get("prompt"), list) else PAIR
+    if "completion" in given and "prompt" in given:
+        is_text = isinstance(row["completion"], str) and isinstance(row["prompt"], str)
+        if isinstance(row.get("label"), bool):
+            return LABELLED_TEXT if is_text else LABELLED
+        return COMPLETION_TEXT if is_text else COMPLETION
+    for name in ("messages", "conversations", "conversation"):
+        if name in given:
+            first = row[name][0] if isinstance(row[name], list) and row[name] else None
+            if isinstance(first, Mapping):
+                return SHAREGPT if first.get("from") is not None else MESSAGES
+            return MESSAGES if name == "messages" else SHAREGPT
+    return ALPACA if "instruction" in given else None

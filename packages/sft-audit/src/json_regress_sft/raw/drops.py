@@ -1,0 +1,163 @@
+"""Finds what a chat template leaves out of a conversation without a word.
+
+Looking for a message's text in the rendering is not enough. A template may trim or escape what it
+keeps, and a tool's name is in the list of tools even if the call is lost. So the conversation is
+rendered again with a mark in each of its parts, and a part is lost if its mark is:
+
+    user: "Zq0a Weather? Zq0b"    assistant: tool_calls [get_weatherZq1a({"Zq1b": "x"})]
+    -> <|im_start|>user\\nZq0a Weather? Zq0b<|im_end|>\\n<|im_start|>assistant\\n<|im_end|>    no call
+
+Many templates rightly keep only the last answer's reasoning. An earlier answer's counts as lost only
+if the template also leaves it out when the conversation ends with that answer.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from json_regress_sft.raw.formats import REASONING, Chat, Message, function_of
+from json_regress_sft.raw.messages import Remark, describe
+from json_regress_sft.templates.renderer import Rendering
+
+Render = Callable[[Sequence[tuple[int, Chat]]], list[Rendering]]
+"""Renders conversations, each of which comes with its index for the sake of an error."""
+_END_OF_REASONING = "</think>"
+_PLAIN_ROLES = ("system", "user", "assistant")
+_SURE_LENGTH = 16
+"""A text as long as this is not in a rendering by chance."""
+
+
+class _Part(NamedTuple):
+    code: str
+    what: str
+    text: str
+    marks: tuple[str, str]
+    thought_of: int | None
+    """The message, if the part is one that a template may keep for the last answer alone."""
+
+    def is_in(self, text: str) -> bool:
+        return all(mark in text for mark in self.marks)
+
+
+def find_drops(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterator[tuple[int, Remark]]:
+    """What is lost of each (index, conversation, its rendering), with that index."""
+    doubtful = [(index, _Marked(chat), text) for index, chat, text in chats if not _is_all_there(chat, text)]
+    renderings = render([(index, marked.chat) for index, marked, _ in doubtful])
+    earlier = []
+    for (index, marked, text), (marked_text, error) in zip(doubtful, renderings, strict=True):
+        asked_again = set()
+        for part in marked.parts:
+            # A template that refuses the marks leaves only the text itself to look for.
+            if part.is_in(marked_text) if error is None else part.text.strip() in text:
+                continue
+            if part.thought_of in (None, len(marked.chat.messages) - 1):
+                yield index, (part.code, f"{part.what} is not in the rendering")
+            elif part.code not in asked_again and part.thought_of is not None:
+                asked_again.add(part.code)
+                start = Chat(
+                    marked.chat.side, marked.chat.messages[: part.thought_of + 1], marked.chat.variables
+                )
+                earlier.append((index, start, part))
+    renderings = render([(index, start) for index, start, _ in earlier])
+    for (index, _, part), (text, error) in zip(earlier, renderings, strict=True):
+        if error is None and not part.is_in(text):
+            yield index, (part.code, f"{part.what} is not in the rendering")
+
+
+def _is_all_there(chat: Chat, text: str) -> bool:
+    """The quick way, for a conversation of nothing but texts, which the rendering has one after another."""
+    if chat.variables["tools"]:
+        return False
+    at = 0
+    for message in chat.messages:
+        content = message.get("content")
+        if len(message) > 2 or message["role"] not in _PLAIN_ROLES or not isinstance(content, str):
+            return False
+        content = content.strip()
+        if message["role"] == "system":
+            # Some templates move it into the last question.
+            if len(content) < _SURE_LENGTH or content not in text:
+                return False
+        elif (at := text.find(content, at)) < 0:
+            return False
+        else:
+            at += len(content)
+    return True
+
+
+class _Marked:
+    """A copy of a conversation with marks in it, and the part that each pair of marks stands for."""
+
+    def __init__(self, chat: Chat) -> None:
+        self.parts: list[_Part] = []
+        messages = [self._message(index, message) for index, message in enumerate(chat.messages)]
+        tools = chat.variables["tools"] and [self._tool(tool) for tool in chat.variables["tools"]]
+        self.chat = Chat(chat.side, messages, chat.variables | {"tools": tools})
+
+    def _marks(self, code: str, what: str, text: str, thought_of: int | None = None) -> tuple[str, str]:
+        marks = f"Zq{len(self.parts)}a", f"Zq{len(self.parts)}b"
+        self.parts.append(_Part(code, what, text, marks, thought_of))
+        return marks
+
+    def _text(self, text: str, code: str, what: str, thought_of: int | None = None) -> str:
+        """A mark at each end also shows a text that is cut short."""
+        if not text.strip():
+            return text
+        first, last = self._marks(code, what, text, thought_of)
+        return f"{first} {text} {last}"
+
+    def _message(self, index: int, message: Message) -> Message:
+        name, marked = describe(index, message), dict(message)
+        content, calls = message.get("content"), message.get("tool_calls")
+        # gpt-oss takes the text beside a call for reasoning.
+        as_content = "CONTENT_DROPPED", f"the text of {name}", index if calls else None
+        as_reasoning = "REASONING_DROPPED", f"the reasoning of {name}", index
+        if isinstance(content, str) and message["role"] == "assistant" and _END_OF_REASONING in content:
+            thought, end, answer = content.rpartition(_END_OF_REASONING)
+            before, start, thought = thought.rpartition("<think>")
+            marked["content"] = (
+                before + start + self._text(thought, *as_reasoning) + end + self._text(answer, *as_content)
+            )
+        elif isinstance(content, str):
+            marked["content"] = self._text(content, *as_content)
+        elif isinstance(content, list):
+            marked["content"] = [
+                part | {"text": self._text(part["text"], *as_content)}
+                if isinstance(part, dict) and isinstance(part.get("text"), str)
+                else part
+                for part in content
+            ]
+        elif isinstance(content, dict):
+            first, last = self._marks(*as_content[:2], "")
+            marked["content"] = content | {first: last}
+        # A message may have the same reasoning under several names, of which a template reads one.
+        if keys := [key for key in REASONING if isinstance(message.get(key), str) and message[key].strip()]:
+            marked |= dict.fromkeys(keys, self._text(message[keys[0]], *as_reasoning))
+        if calls:
+            marked["tool_calls"] = [self._call(call, name) for call in calls]
+        elif isinstance(old := message.get("function_call"), dict) and isinstance(old.get("name"), str):
+            marked["function_call"] = self._call(old, name)
+        return marked
+
+    def _call(self, call: dict[str, Any], message_name: str) -> dict[str, Any]:
+        function = function_of(call)
+        name, arguments = function["name"], function.get("arguments")
+        first, last = self._marks("TOOL_CALL_DROPPED", f"the call of {name:.60} in {message_name}", name)
+        if isinstance(arguments, str) and arguments.strip() not in ("", "{}"):
+            changes = {"name": name + first, "arguments": json.dumps({"x": last})}
+        elif isinstance(arguments, dict) and arguments:
+            changes = {"name": name + first, "arguments": arguments | {"x": last}}
+        else:
+            changes = {"name": name + first + last}
+        return _with_function(call, function | changes)
+
+    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        function = function_of(tool)
+        if not (isinstance(function, dict) and isinstance(name := function.get("name"), str)):
+            return tool
+        marks = self._marks("TOOLS_DROPPED", f"the definition of {name:.60}", name)
+        return _with_function(tool, function | {"name": name + "".join(marks)})
+
+
+def _with_function(call: dict[str, Any], function: dict[str, Any]) -> dict[str, Any]:
+    return call | {"function": function} if call.get("function") else function

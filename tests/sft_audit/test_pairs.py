@@ -1,0 +1,139 @@
+"""Preference data: pairs and labelled completions, raw and tokenized."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from json_regress_sft import audit
+from tests.sft_audit.formats import FORMATS, Chats
+from tests.sft_audit.helpers import found, save
+from tests.sft_audit.test_raw import by_row, say, talk
+
+
+@pytest.fixture
+def chats(tmp_path):
+    return Chats(tmp_path / "tokenizer", FORMATS["chatml"])
+
+
+def pair(form, chats, question, chosen, rejected, other_question=None):
+    """One pair in any of TRL's forms. Only some can hold two different questions."""
+    whole = {"chosen": talk(question, chosen), "rejected": talk(other_question or question, rejected)}
+    if form == "whole":
+        return whole
+    if form == "whole, beside the question":
+        return whole | {"prompt": question, "messages": whole["chosen"]}
+    if form == "messages":
+        return {"prompt": talk(question)} | {side: messages[1:] for side, messages in whole.items()}
+    if form == "text":
+        return {"prompt": question, "chosen": " " + chosen, "rejected": " " + rejected}
+    if form == "alpaca":
+        return {"instruction": question, "chosen": chosen, "rejected": rejected}
+    if form == "sharegpt":
+        answers = {side: {"from": "gpt", "value": messages[1]["content"]} for side, messages in whole.items()}
+        return {"conversations": [{"from": "human", "value": question}]} | answers
+    ids = {
+        side: chats.chat(*((each["role"], each["content"]) for each in messages))[0]["input_ids"]
+        for side, messages in whole.items()
+    }
+    if form == "reward ids":
+        return {f"{side}_ids": ids[side] for side in ids}
+    prompt = chats.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
+    return {"prompt_ids": prompt} | {f"{side}_ids": ids[side][len(prompt) :] for side in ids}
+
+
+FORMS = ["whole", "whole, beside the question", "messages", "text", "alpaca", "sharegpt", "reward ids", "ids"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_checks_of_pairs_in_every_form(form, chats, tmp_path):
+    long = "a " * 60
+    texts = [
+        ("Lima?", "Peru.", "Chile."),
+        ("Quito?", "Same.", "Same."),
+        ("Lima?", "Peru.", "Cuba."),
+        ("Lima?", "Chile.", "Peru."),
+        ("Bern?", long + "Yes.", long + "No."),
+        ("Oslo?", "Norway.", long),
+    ]
+    rows = [pair(form, chats, *each) for each in texts]
+    assert audit([rows[0], rows[2]], tokenizer=chats.folder, max_length=50)
+    report = audit(save(tmp_path / "pairs.parquet", rows), tokenizer=chats.folder, max_length=50)
+    assert by_row(report) == [
+        ("row-2/chosen", "SIDES_EQUAL"),
+        ("row-4/chosen", "PAIR_REVERSED"),
+        ("row-5/chosen", "SIDES_EQUAL_AFTER_CUT"),
+        ("row-5/chosen", "ANSWER_CUT"),
+        ("row-5/rejected", "ANSWER_CUT"),
+        ("row-6/rejected", "ANSWER_CUT"),
+    ]
+    assert [finding["side"] for finding in report["findings"]] == ["chosen"] * 4 + ["rejected"] * 2
+
+
+@pytest.mark.parametrize("form", ["whole", "reward ids"])
+def test_prompts_that_differ(form, chats):
+    report = audit([pair(form, chats, "Lima?", "Peru.", "Chile.", "Quito?")], tokenizer=chats.folder)
+    assert by_row(report) == [("row-1/chosen", "PROMPTS_DIFFER")]
+    assert report["examples"]["PROMPTS_DIFFER"][0]["detail"]
+
+
+def test_sides_may_differ_from_an_earlier_answer_on(chats):
+    row = {"chosen": talk("a", "b", "c", "d"), "rejected": talk("a", "x", "y", "z")}
+    row["chosen"][0] = say("user", "a", score=1)
+    assert audit([row], tokenizer=chats.folder)
+
+
+def test_each_side_gets_the_checks_of_a_conversation(chats):
+    raw = [pair("messages", chats, "a", "b", ""), {"prompt": talk("a"), "chosen": talk("b", "c")[1:]}]
+    assert by_row(audit(raw, tokenizer=chats.folder)) == [
+        ("row-1/rejected", "EMPTY_MESSAGE"),
+        ("row-2", "MALFORMED_ROW"),
+    ]
+    row = pair("ids", chats, "Lima?", "Peru.", "Chile.")
+    row["rejected_ids"] = row["rejected_ids"][:-2]
+    assert by_row(audit([row], tokenizer=chats.folder)) == [("row-1/rejected", "ANSWER_TRUNCATED")]
+
+
+def test_tokenized_pairs_need_no_tokenizer():
+    rows = [{"prompt_ids": [1, 2], "chosen_ids": [3, 9], "rejected_ids": answer} for answer in ([4, 9], [])]
+    assert by_row(audit(rows)) == [("row-2/rejected", "NO_SUPERVISION")]
+    assert found(audit([{"chosen_input_ids": [1, 2, 3], "rejected_input_ids": [1, 2, 3]}])) == ["SIDES_EQUAL"]
+    assert found(audit([rows[0] | {"chosen_ids": [1.5]}])) == ["MALFORMED_ROW"]
+
+
+@pytest.mark.parametrize("form", ["messages", "text", "ids"])
+def test_labelled_completions(form, chats):
+    def labelled(answer, label):
+        row = pair(form, chats, "Lima?", answer, "")
+        del row["rejected_ids" if form == "ids" else "rejected"]
+        return {key.replace("chosen", "completion"): value for key, value in row.items()} | {"label": label}
+
+    rows = [labelled("Peru.", True), labelled("Chile.", False), labelled("Peru.", True)]
+    assert audit(rows, tokenizer=chats.folder)
+    report = audit([*rows, labelled("Peru.", False)], tokenizer=chats.folder)
+    assert by_row(report) == [("row-4/undesirable", "PAIR_REVERSED")]
+
+
+def test_show_takes_a_side(cli, chats, tmp_path):
+    save(tmp_path / "pairs.jsonl", [pair("whole", chats, "a", "b", "c")])
+    for name, shown, answer in (("row-1", "chosen", '"b"'), ("row-1/rejected", "rejected", '"c"')):
+        text = cli("sft", "show", "pairs.jsonl", name, "--tokenizer", chats.folder).out
+        assert text.startswith(f"sample row-1/{shown}") and answer in text
+
+
+SIDE = st.lists(st.integers(1, 2), min_size=1, max_size=3)
+
+
+@given(st.lists(st.tuples(SIDE, SIDE), min_size=1, max_size=12), st.integers(2, 5))
+def test_equal_and_reversed_pairs_against_a_plain_loop(pairs, limit):
+    expected = []
+    for index, (chosen, rejected) in enumerate(pairs):
+        name = f"row-{index + 1}/chosen"
+        if chosen == rejected:
+            expected.append((name, "SIDES_EQUAL"))
+            continue
+        if chosen[: limit - 1] == rejected[: limit - 1]:
+            expected.append((name, "SIDES_EQUAL_AFTER_CUT"))
+        if (rejected, chosen) in pairs[:index]:
+            expected.append((name, "PAIR_REVERSED"))
+    rows = [{"prompt_ids": [7], "chosen_ids": chosen, "rejected_ids": rejected} for chosen, rejected in pairs]
+    assert [each for each in by_row(audit(rows, max_length=limit)) if each[1] != "ANSWER_CUT"] == expected

@@ -1,0 +1,389 @@
+"""Raw conversations: the formats, what is reported of each row, and the sandbox that renders them."""
+
+import gzip
+import json
+import math
+import tracemalloc
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from json_regress import compare_files
+from json_regress_sft import Failure, audit, compare, raw
+from tests.sft_audit.formats import FORMATS, PLAIN_FORMATS, Chats
+from tests.sft_audit.helpers import found, lines, save, table
+
+CHATML = FORMATS["chatml"].template
+CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Lima"}}}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The weather."}}]
+WITH_TOOLS = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}" + CHATML
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def talk(*texts):
+    return [say(("user", "assistant")[index % 2], text) for index, text in enumerate(texts)]
+
+
+def chat(*texts):
+    return {"messages": talk(*texts)}
+
+
+def each_turn(body):
+    return "{% for m in messages %}<|im_start|>{{ m.role }}\n" + body + "<|im_end|>\n{% endfor %}"
+
+
+def by_row(report):
+    return [(finding["sample_id"], finding["code"]) for finding in report["findings"]]
+
+
+def facts(report):
+    return report.summary().partition("\n\n")[0]
+
+
+HEALTHY = chat("Where is Lima?", "In Peru.")
+CALLING = {
+    "messages": [
+        say("user", "The weather in Lima?"),
+        say("assistant", "", tool_calls=[CALL]),
+        say("tool", "Mild."),
+        say("assistant", "It is mild."),
+    ],
+    "tools": TOOLS,
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    def make(template=WITH_TOOLS):
+        return Chats(tmp_path / "tokenizer", FORMATS["chatml"], chat_template=template).folder
+
+    return make
+
+
+@pytest.mark.parametrize("name", [*FORMATS, *PLAIN_FORMATS])
+def test_healthy_chats_pass_with_the_templates_own_tokens(name, tmp_path):
+    chats = Chats(tmp_path, (FORMATS | PLAIN_FORMATS)[name])
+    messages = talk("Where is Lima?", "In Peru.", "And Quito?", "In Ecuador.")
+    row, _ = chats.chat(*((message["role"], message["content"]) for message in messages))
+    report = audit([{"messages": messages}], tokenizer=tmp_path, max_length=500)
+    assert (report.status, report["token_count"]) == ("pass", len(row["input_ids"]))
+    assert report["targets_by_role"].keys() == {"assistant"}
+    assert "no trainer's labels were seen" in report.summary()
+
+
+def test_every_format_gives_the_same_tokens(folder):
+    question, answer = "Add.\n2, 2", "4"
+    messages = [say("system", "Be brief."), *talk("Hi", "Hello", question, answer)]
+    speakers = {"system": "system", "user": "human", "assistant": "gpt"}
+    shared = [{"from": speakers[each["role"]], "value": each["content"]} for each in messages]
+    alpaca = {"instruction": "Add.", "input": "2, 2", "output": answer, "history": [["Hi", "Hello"]]}
+    rows = [
+        {"conversations": shared},
+        {"conversations": shared[1:], "system": "Be brief."},
+        alpaca | {"system": "Be brief."},
+        {"prompt": messages[:-1], "completion": messages[-1:]},
+    ]
+    # A row has the same tokens as another if it is found in an evaluation set of that one.
+    for row in rows:
+        report = audit([row], tokenizer=folder(), overlap=[{"messages": messages}])
+        assert found(report) == ["EVAL_OVERLAP"]
+
+
+def test_sharegpts_function_calls_are_tool_calls(folder):
+    values = ("The weather in Lima?", json.dumps(CALL["function"]), "Mild.", "It is mild.")
+    turns = zip(("human", "function_call", "observation", "gpt"), values, strict=True)
+    row = {"conversations": [{"from": speaker, "value": value} for speaker, value in turns]}
+    row["tools"] = json.dumps([TOOLS[0]["function"]])
+    assert found(audit([row], tokenizer=folder(), overlap=[CALLING])) == ["EVAL_OVERLAP"]
+
+
+def test_text_gets_an_eos_and_no_template(tmp_path):
+    chats = Chats(tmp_path, FORMATS["chatml"])
+    rows = [{"prompt": "Lima is in", "completion": " Peru." + end} for end in ("", "<|im_end|>")]
+    report = audit(rows, tokenizer=tmp_path)
+    assert report.status == "pass"
+    size, answer = len(chats.encode("Lima is in Peru.<|im_end|>")), len(chats.encode(" Peru.<|im_end|>"))
+    assert [(each["tokens"], each["supervised_tokens"]) for each in report["samples"]] == [(size, answer)] * 2
+    faulty = [{"prompt": "a", "completion": " "}, {"prompt": "a<|im_end|>", "completion": "b"}]
+    assert found(audit(faulty, tokenizer=tmp_path)) == ["EMPTY_MESSAGE", "MARKER_IN_MESSAGE"]
+
+
+def test_only_a_completions_answers_count(folder):
+    messages = talk("Hi", "A long greeting, which is only a prompt.", "Lima?", "Peru.")
+    whole, last = (
+        audit([row], tokenizer=folder())["supervised_tokens"]
+        for row in ({"prompt": messages[:3], "completion": messages[3:]}, chat("Lima?", "Peru."))
+    )
+    assert whole == last
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".parquet", ".arrow"])
+def test_every_container_gives_the_same_report(suffix, folder, tmp_path, split):
+    other_call = {"type": "function", "function": {"name": "time", "arguments": {"zone": "UTC"}}}
+    other = {"messages": [say("user", "Time?"), say("assistant", "", tool_calls=[other_call])]}
+    rows = [HEALTHY, CALLING, other, chat("a", "b", "c"), chat("a<|im_end|>", "b")] * 2
+    expected = audit(rows, tokenizer=folder(), max_length=40).to_dict()
+    split(400, 1600)
+    for source in (save(tmp_path / f"data{suffix}", rows), table(rows), iter(rows))[
+        : 3 if "q" in suffix else 1
+    ]:
+        actual = audit(source, tokenizer=folder(), max_length=40).to_dict()
+        for key in ("status", "findings", "samples"):
+            assert actual[key] == expected[key]
+
+
+def test_json_that_holds_lines_and_an_array_in_gzip(folder, tmp_path):
+    (tmp_path / "lines.json").write_text(lines([HEALTHY] * 2))
+    (tmp_path / "array.json.gz").write_bytes(gzip.compress(json.dumps([HEALTHY] * 3, indent=2).encode()))
+    (tmp_path / "empty.jsonl").write_text("\n")
+    report = audit(
+        [tmp_path / name for name in ("empty.jsonl", "lines.json", "array.json.gz")], tokenizer=folder()
+    )
+    assert (report.status, report["sample_count"]) == ("pass", 5)
+
+
+def test_messages_that_arrow_stores_as_json(folder):
+    texts = pa.array([json.dumps(message) for message in CALLING["messages"]], pa.json_())
+    columns = {"messages": pa.ListArray.from_arrays([0, 4], texts), "tools": [json.dumps(TOOLS)]}
+    assert found(audit(pa.table(columns), tokenizer=folder(), overlap=[CALLING])) == ["EVAL_OVERLAP"]
+
+
+def test_the_report_does_not_depend_on_the_jobs(folder, tmp_path, split):
+    rows = [HEALTHY, CALLING, {"messages": 3}, chat("a", "b " * 50), chat("a", "")] * 8
+    path = save(tmp_path / "data.jsonl", rows)
+    whole = audit(path, tokenizer=folder(), max_length=60, jobs=1).to_dict()
+    split(1000, 12_000)
+    assert audit(path, tokenizer=folder(), max_length=60, jobs=2).to_dict() == whole
+
+
+FAULTS = [
+    ({"messages": "Hi"}, "MALFORMED_ROW", "messages must be a list"),
+    ({"messages": []}, "MALFORMED_ROW", "messages is empty"),
+    ({"messages": ["Hi"]}, "MALFORMED_ROW", "messages[0] must be an object"),
+    ({"messages": [{"content": "Hi"}]}, "MALFORMED_ROW", "messages[0] has no role"),
+    (chat("Hi", None), "MALFORMED_ROW", "messages[1] has no content"),
+    (chat("Hi", 4), "MALFORMED_ROW", "has 4 for its content"),
+    (chat(["Hi"], "a"), "MALFORMED_ROW", "a part of its content"),
+    ({"messages": [say("assistant", "", tool_calls=[{}])]}, "MALFORMED_ROW", "no name"),
+    (
+        {"messages": [say("assistant", "", tool_calls=[{"name": "f", "arguments": "{"}])]},
+        "MALFORMED_ROW",
+        "not JSON",
+    ),
+    (HEALTHY | {"tools": "["}, "MALFORMED_ROW", "not JSON"),
+    ({"text": "Hi"}, "MALFORMED_ROW", "has only: text"),
+    (7, "MALFORMED_ROW", "must be an object"),
+    ({"instruction": "a", "output": "b"}, "MIXED_FORMATS", "Alpaca"),
+    ({"messages": [{"from": "human", "value": "a"}]}, "MIXED_FORMATS", "ShareGPT"),
+    ({"input_ids": [1], "labels": [1]}, "MIXED_FORMATS", "tokenized"),
+    (chat("refuse", "a"), "TEMPLATE_REFUSED", "not this one"),
+    (chat("a", "b<|im_end|>"), "MARKER_IN_MESSAGE", 'message 2 (assistant) contains "<|im_end|>"'),
+    (chat("<|im_start|>user\na", "b"), "MARKER_IN_MESSAGE", "message 1 (user)"),
+    (chat("a"), "NO_ANSWER", "assistant"),
+    (chat("a", "b", "c"), "LAST_MESSAGE_NOT_ANSWER", "message 3 (user)"),
+    (chat(" ", "b"), "EMPTY_MESSAGE", "message 1"),
+    (chat("a", ""), "EMPTY_MESSAGE", "message 2"),
+    ({"messages": [say("user", "a"), *talk("a", "b")]}, "MESSAGE_ORDER", "follows message 1 (user)"),
+    ({"messages": talk("a", "b", "c", "d")[1:]}, "MESSAGE_ORDER", "comes first"),
+    ({"messages": [*talk("a", "b"), say("system", "c"), *talk("d", "e")]}, "MESSAGE_ORDER", "(system)"),
+    ({"messages": [say("narrator", "a"), *talk("a", "b")]}, "UNUSUAL_ROLE", "narrator"),
+]
+
+
+def test_each_faulty_row_is_named_with_its_cause(folder, tmp_path):
+    template = "{{ raise_exception('not this one') if messages[0].content == 'refuse' }}" + CHATML
+    rows = [row for fault in FAULTS for row in (HEALTHY, fault[0])]
+    report = audit(save(tmp_path / "data.jsonl", rows), tokenizer=folder(template))
+    assert by_row(report) == [(f"row-{2 * at + 2}", code) for at, (_, code, _) in enumerate(FAULTS)]
+    for finding, (_, _, cause) in zip(report["findings"], FAULTS, strict=True):
+        assert cause in finding["detail"]
+    assert "messages must be a list" in report.summary()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [('{"messages": [', "line 3"), ('{"messages": [], "messages": []}', "line 3.*messages")],
+)
+def test_a_line_that_is_not_strict_json_is_refused(line, message, folder, tmp_path):
+    (tmp_path / "data.jsonl").write_text(lines([HEALTHY]) + "\n" + line + "\n")
+    with pytest.raises(Failure, match=message):
+        audit(tmp_path / "data.jsonl", tokenizer=folder())
+
+
+REASONED = {"messages": [say("user", "a"), say("assistant", "b", reasoning_content="Hm.")]}
+INLINE = chat("a", "<think>Hm.</think>b")
+THEN_MORE = [{"messages": [*row["messages"], *talk("c", "d")]} for row in (REASONED, INLINE)]
+LAST_REASONING = each_turn(
+    "{% if loop.last %}{{ m.reasoning_content }}{{ m.content }}"
+    "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "rows", "codes"),
+    [
+        (each_turn("{{ m.content }}"), [CALLING], ["TOOL_CALL_DROPPED", "TOOLS_DROPPED"]),
+        # The name alone is not the call, although the list of tools and the question have the rest.
+        (
+            WITH_TOOLS.replace("call.function | tojson", "call.function.name"),
+            [CALLING],
+            ["TOOL_CALL_DROPPED"],
+        ),
+        (
+            WITH_TOOLS.replace("in messages", "in messages if m.role != 'tool'"),
+            [CALLING],
+            ["CONTENT_DROPPED"],
+        ),
+        (
+            CHATML.replace("in messages", "in messages if m.role != 'system'"),
+            [{"messages": [say("system", "user"), *talk("a", "b")]}],
+            ["CONTENT_DROPPED"],
+        ),
+        (each_turn("{{ m.content[:30] }}"), [chat("a" * 31, "b")], ["CONTENT_DROPPED"]),
+        (
+            each_turn("{{ m.content.split('</think>')[-1] }}"),
+            [REASONED, INLINE, *THEN_MORE],
+            ["REASONING_DROPPED"] * 4,
+        ),
+        (LAST_REASONING, [REASONED, INLINE, *THEN_MORE], []),
+        (each_turn("{{ m.content | trim | replace('\r', '') }}"), [chat(" a\r\nb ", "c\n")], []),
+        (each_turn("{{ m.content | tojson(ensure_ascii=true) }}"), [chat('"é"\n', "秘鲁")], []),
+        ("<|im_start|>system\nBe kind.<|im_end|>\n" + WITH_TOOLS, [HEALTHY, CALLING, REASONED, INLINE], []),
+    ],
+)
+def test_what_a_template_drops_and_what_it_may_change(template, rows, codes, folder):
+    assert found(audit(rows, tokenizer=folder(template))) == codes
+
+
+def test_a_template_that_never_ends_on_one_row_names_it(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(raw, "RENDER_SECONDS", 0.2)
+    loop = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    template = "{% if messages[0].content == 'loop' %}" + loop + "{% endif %}" + CHATML
+    path = save(tmp_path / "data.jsonl", [HEALTHY, HEALTHY, chat("loop", "a"), HEALTHY])
+    with pytest.raises(Failure, match=r"data\.jsonl: line 3: the chat template did not finish"):
+        audit(path, tokenizer=folder(template))
+
+
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [
+        ("'x' * 10**6", "became over"),
+        ("'x' * 10**10", "MemoryError"),
+        ("messages.__class__.mro()", "SecurityError"),
+    ],
+)
+def test_the_sandboxs_limits_hold_for_each_row(code, error, folder):
+    template = "{% if messages[0].content == 'now' %}{{ " + code + " }}{% endif %}" + CHATML
+    report = audit([chat("now", "a"), chat("a long one " * 6000, "b")], tokenizer=folder(template))
+    assert by_row(report) == [("row-1", "TEMPLATE_REFUSED")]
+    assert error in report["findings"][0]["detail"]
+
+
+@settings(max_examples=8, deadline=None)
+@given(
+    st.lists(st.lists(st.integers(1, 9), min_size=2, max_size=6), min_size=1, max_size=6), st.integers(1, 90)
+)
+def test_the_length_limit_against_a_plain_count(tmp_path_factory, sizes, limit):
+    chats = Chats(tmp_path_factory.mktemp("tokenizer"), FORMATS["chatml"])
+    conversations = [talk(*("x" + " y" * size for size in row[: len(row) // 2 * 2])) for row in sizes]
+    expected, ends = [], []
+    for number, messages in enumerate(conversations, 1):
+        at, lost = 0, False
+        for index, message in enumerate(messages):
+            start = at + len(chats.encode(f"<|im_start|>{message['role']}\n"))
+            end = start + len(chats.encode(message["content"])) + 1
+            at = end + 1
+            if message["role"] == "assistant":
+                ends.append(end)
+                if start >= limit and not lost:
+                    lost = index == 1
+                    expected.append((f"row-{number}", "ALL_ANSWERS_REMOVED" if lost else "ANSWER_REMOVED"))
+                elif start < limit < end:
+                    expected.append((f"row-{number}", "ANSWER_CUT"))
+    report = audit([{"messages": each} for each in conversations], tokenizer=chats.folder, max_length=limit)
+    assert by_row(report) == expected
+    assert f"--max-length {sorted(ends)[math.ceil(0.99 * len(ends)) - 1]} keeps 99%" in facts(report)
+
+
+def test_the_length_that_keeps_99_percent_leaves_out_the_longest(folder):
+    rows = [HEALTHY] * 99 + [chat("a", "b " * 200)]
+    report = audit(rows, tokenizer=folder())
+    short, long = (report["samples"][at]["tokens"] - 1 for at in (0, 99))
+    assert f"--max-length {short} keeps 99% of the 100 answers whole, and {long} keeps all" in facts(report)
+    assert by_row(audit(rows, tokenizer=folder(), max_length=short)) == [("row-100", "ANSWER_CUT")]
+
+
+def test_a_template_that_is_not_understood_still_shows_a_cut(folder):
+    template = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+    report = audit([HEALTHY, chat("a", "b " * 40)], tokenizer=folder(template), max_length=30)
+    assert by_row(report) == [("row-2", "ANSWER_CUT")]
+    assert "only each row's last answer" in report.summary()
+
+
+def test_memory_does_not_grow_with_the_tokens(folder, tmp_path, split):
+    split(20_000)
+
+    def peak(count):
+        path = save(tmp_path / "data.jsonl", [chat("a b " * 300, "c d " * 300)] * count)
+        tracemalloc.start()
+        assert audit(path, tokenizer=folder(), jobs=1)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    # The engine's one large block, which it never touches, is the same for both.
+    assert peak(150) - peak(30) < 300_000
+
+
+def test_ids_name_rows_and_may_repeat_outside_a_comparison(folder):
+    rows = [HEALTHY | {"id": "a"}, HEALTHY | {"id": "a"}, chat("a") | {"id": 7}]
+    assert by_row(audit(rows, tokenizer=folder())) == [("7", "NO_ANSWER")]
+    report = compare([HEALTHY], [chat("Where is Lima?", "")], tokenizer=folder())
+    assert list(report["new_finding_counts"]) == ["EMPTY_MESSAGE"]
+
+
+def test_show_prints_a_raw_row(cli, folder, tmp_path):
+    save(tmp_path / "data.jsonl", [HEALTHY, chat("a", "b", "c")])
+    shown = cli("sft", "show", "data.jsonl", "row-2", "--tokenizer", folder())
+    assert "LAST_MESSAGE_NOT_ANSWER (the last is message 3 (user))" in shown.out
+    assert [line.split()[2:4] for line in shown.out.splitlines() if '"b"' in line] == [
+        ["target", "assistant"]
+    ]
+
+
+def test_what_raw_rows_cannot_be_audited_without(folder, tmp_path):
+    with pytest.raises(Failure, match=r"raw \(messages\): pass --tokenizer"):
+        audit([HEALTHY])
+    with pytest.raises(Failure, match="no chat template"):
+        audit([HEALTHY], tokenizer=folder(None))
+    with pytest.raises(Failure, match="--contract is about labels"):
+        audit([HEALTHY], tokenizer=folder(), contract="causal-lm-shifted-v1")
+    path = save(tmp_path / "data.jsonl", [{"chosen_ids": [1, 2], "rejected_ids": [1, 3]}])
+    assert "mode sft compares rows of input_ids" in compare_files(path, path, mode="sft").summary()
+
+
+@pytest.mark.parametrize(
+    ("names", "format"),
+    [
+        (["a_text_document.bin", "a_text_document.idx"], "Megatron"),
+        (["shard.00000.mds", "index.json"], "MDS"),
+    ],
+)
+def test_megatron_and_mds_are_refused_by_name(names, format, tmp_path):
+    for name in names:
+        (tmp_path / name).write_bytes(b"\x02\0\0\0")
+    for source in (tmp_path, tmp_path / names[0]):
+        with pytest.raises(Failure, match=format):
+            audit(source)
+
+
+@pytest.mark.parametrize(("name", "marker"), [("llama2", "[/INST]"), ("zephyr", "<|user|>")])
+def test_a_plain_text_marker_in_a_message(name, marker, tmp_path):
+    Chats(tmp_path, PLAIN_FORMATS[name])
+    report = audit([chat("a [b] <c>", "d"), chat("a", f"b {marker} c")], tokenizer=tmp_path)
+    assert by_row(report) == [("row-2", "MARKER_IN_MESSAGE")]

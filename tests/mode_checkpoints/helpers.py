@@ -57,3 +57,23 @@ def write(path, value):
             recorder.episode_id, recorder.step, tensor = one["episode_id"], one["step"], one["tensor"]
             recorder.add(one["layer"], np.array(tensor["data"], tensor["dtype"]).reshape(tensor["shape"]))
     return path
+
+
+def run_of(*steps, **metadata):
+    """A recording in memory, from a dict of arrays for each step."""
+    return bundle(
+        *(
+            checkpoint(layer, step=step) | {"tensor": np.asarray(values)}
+            for step, arrays in enumerate(steps)
+            for layer, values in arrays.items()
+        ),
+        **metadata,
+    )
+
+
+def summary(expected, actual, **rules):
+    return json_regress.compare(expected, actual, mode="checkpoints", **rules).summary()
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)

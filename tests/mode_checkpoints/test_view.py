@@ -1,8 +1,10 @@
+import math
+
 from json_regress.blocks import HeatMap, Lines, Table
 from json_regress.plugin import Source
 from json_regress_checkpoints.plugin import json_regress_view
 from json_regress_checkpoints.rules import CheckpointRules
-from tests.mode_checkpoints.helpers import bundle, checkpoint, compare, layers
+from tests.mode_checkpoints.helpers import bundle, checkpoint, compare, layers, noise, run_of, summary
 
 
 def view(expected, actual, **rules):
@@ -29,7 +31,7 @@ def test_error_by_layer_and_step_with_the_limit_and_the_first_divergence():
         ("limit: absolute", [1.5, 1.5], True),
     ]
     assert (by_step.series[0].y, by_step.marker[0]) == ([0, 0, 0, 1, 2, 3, 4, 5], 4)
-    assert any(isinstance(block, HeatMap) for block in blocks)
+    assert sum(isinstance(block, HeatMap) for block in blocks) == 2
     assert [(*row.cells, row.marked) for row in blocks[-1].rows] == [
         ("b", "0 of 8", "0", "0", "absolute 1.5", False),
         ("a", "4 of 8", "5", "0.625", "absolute 1.5", True),
@@ -39,10 +41,29 @@ def test_error_by_layer_and_step_with_the_limit_and_the_first_divergence():
 def test_a_limit_on_the_norm_is_drawn_against_the_norm():
     blocks = view(run(0), run(1), relative_l2=0.2)
     assert [series.y[1] for series in blocks[0].series] == [1 / 8, 2 / 8, 3 / 8, 4 / 8, 0.2]
-    assert not any(isinstance(block, HeatMap) for block in blocks)
+    assert [block.title for block in blocks if isinstance(block, HeatMap)] == ["Where the runs differ"]
 
 
 def test_a_match_shows_its_headroom_and_an_earlier_stage_only_its_findings():
     assert view(run(0), run(1), absolute=5)[0].marker is None
     (table,) = view(layers("a", "b"), layers("a"))
     assert isinstance(table, Table) and table.rows[0].cells[1] == "missing_checkpoint"
+
+
+def test_nan_is_never_shown_as_no_error():
+    sides = run_of({"a": noise(4), "b": noise(4)}), run_of({"a": noise(4), "b": noise(4) * math.nan})
+    blocks = view(*sides, absolute=1)
+    assert blocks[0].series[0].y == [0, math.inf] and "NaN" in blocks[0].note
+    assert blocks[-1].rows[1].cells[2:4] == ["NaN or inf", "NaN or inf"]
+    assert "b NaN or inf NaN or inf" in " ".join(summary(*sides, absolute=1).split())
+
+
+def test_every_step_can_be_seen():
+    sides = [
+        run_of(*({"a": [1.0], "b": [1.0 + drift * (step > 97)]} for step in range(130))) for drift in (0, 1)
+    ]
+    blocks = {block.title: block for block in view(*sides)}
+    assert "4 of 130 steps" in blocks["Error by layer"].note
+    assert [row.cells[1:3] for row in blocks["Steps"].rows] == [["0 of 2", ""]] * 98 + [["1 of 2", "b"]] * 32
+    heat = blocks["Where the runs differ"]
+    assert (list(map(sum, heat.cells)), heat.column_names[-1]) == ([0, 32], "step 129")

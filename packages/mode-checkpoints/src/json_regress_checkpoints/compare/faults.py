@@ -78,7 +78,7 @@ def add_faults(statistics: Statistics, compared: Sequence[Compared], equal_nan: 
             worst[module] = max(worst.get(module, one), one, key=_severity)
             if one.outcome.broken:
                 broken_episodes.add(one.position.episode_id)
-    if len(worst) > 1:
+    if len(worst) > 1 or unchecked:
         worst.pop(END_TO_END, None)  # The other faults explain it.
     statistics.faulty_layers = list(worst)
     statistics.faults = [_fault(module, one, equal_nan) for module, one in list(worst.items())[:MAX_LAYERS]]

@@ -1,0 +1,155 @@
+"""Recording ONNX graphs from both of torch's exporters, under the real ONNX Runtime."""
+
+import copy
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from torch import nn
+from transformers import AutoModel, BertConfig, BertModel, ResNetConfig, ResNetModel
+
+from json_regress import compare_files
+from json_regress_checkpoints.onnx import record as record_onnx
+from json_regress_checkpoints.torch import compare_models, record
+
+EXPORTERS = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
+IDS = torch.tensor([[101, 7592, 2088, 2003, 2307, 102], [101, 2054, 1037, 102, 0, 0]])
+TOKENS = {"input_ids": IDS, "attention_mask": (IDS != 0).long()}
+
+
+class ForExport(nn.Module):
+    """The older exporter cannot call a transformers model directly, so users wrap it like this."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask):
+        return tuple(self.model(input_ids=input_ids, attention_mask=attention_mask).values())
+
+
+def export(model, inputs, path, dynamo):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(model.eval(), tuple(inputs.values()), path, dynamo=dynamo, verbose=False)
+    return path
+
+
+def paired(model, inputs, file, folder):
+    """The modules that pair rightly and wrongly in a plain comparison, and those that do not pair."""
+    with torch.no_grad(), record(model, folder / "torch.safetensors"):
+        model(**inputs)
+    record_onnx(file, folder / "onnx.safetensors", inputs)
+    statistics = compare_files(
+        folder / "torch.safetensors",
+        folder / "onnx.safetensors",
+        unpaired="allow",
+        row_relative_l2=1e-4,
+        variable_metadata=["model_id", "backend", "weights_sha256"],
+    )["statistics"]
+    right, wrong = (
+        {row["layer"].partition(":")[0] for row in statistics["layers"] if bool(row["differing"]) == differs}
+        for differs in (False, True)
+    )
+    return right, wrong, {layer.partition(":")[0] for layer in statistics.get("only_expected", [])} - right
+
+
+@pytest.fixture(scope="module")
+def bert():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 64}
+    return BertModel(
+        BertConfig(vocab_size=8000, initializer_range=0.2, attn_implementation="eager", **sizes)
+    ).eval()
+
+
+def test_a_published_export_pairs_every_module_that_computes_anything(tmp_path):
+    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False)
+    file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    right, wrong, unpaired = paired(model, TOKENS | {"token_type_ids": IDS * 0}, file, tmp_path)
+    print(len(right), len(wrong), unpaired)
+    assert not wrong and len(right) >= 96
+    assert all(name.endswith("dropout") for name in unpaired)
+
+
+@EXPORTERS
+def test_a_right_export_matches_and_two_faults_in_a_wrong_one_are_named(bert, tmp_path, dynamo):
+    file = export(ForExport(bert), TOKENS, tmp_path / "right.onnx", dynamo)
+    right, wrong, unpaired = paired(bert, TOKENS, file, tmp_path)
+    assert not wrong and "encoder.layer.2.attention.self" in right
+    assert all(name.endswith(("dropout", "_embeddings")) for name in unpaired)
+    report = compare_models(bert, file, TOKENS)
+    assert report, report.summary()
+
+    port = copy.deepcopy(bert)
+    port.encoder.layer[0].output.LayerNorm.eps = 1e-3
+    port.encoder.layer[2].attention.self.scaling *= 1.01
+    report = compare_models(bert, export(ForExport(port), TOKENS, tmp_path / "wrong.onnx", dynamo), TOKENS)
+    faulty = ["encoder.layer.0.output.LayerNorm", "encoder.layer.2.attention.self"]
+    assert report["statistics"]["faulty_layers"] == faulty
+
+
+@EXPORTERS
+def test_a_convolution_that_absorbed_its_batch_norm_is_not_paired(tmp_path, dynamo):
+    torch.manual_seed(0)
+    model = ResNetModel(ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])).eval()
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.running_mean.normal_()
+    inputs = {"pixel_values": torch.randn(1, 3, 32, 32)}
+    file = export(model, inputs, tmp_path / "resnet.onnx", dynamo)
+    right, wrong, unpaired = paired(model, inputs, file, tmp_path)
+    assert not wrong and "embedder.embedder" in right and "embedder.embedder.convolution" in unpaired
+    report = compare_models(model, file, inputs)
+    assert report, report.summary()
+
+
+class Halves(nn.Module):
+    def forward(self, x):
+        return x.cos(), x.sin()
+
+
+class Repeating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ln_1, self.shared, self.act, self.halves = nn.LayerNorm(8), nn.Linear(8, 8), nn.Tanh(), Halves()
+        self.stack = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.ReLU()))
+
+    def forward(self, x):
+        x = self.act(self.shared(self.shared(self.ln_1(x))))
+        cos, sin = self.halves(self.stack(self.stack(x)))
+        return self.act(cos - 2 * sin)
+
+
+@EXPORTERS
+def test_modules_that_are_called_twice_or_return_two_values(tmp_path, dynamo):
+    torch.manual_seed(0)
+    model, inputs = Repeating(), {"x": torch.randn(2, 3, 8)}
+    right, wrong, unpaired = paired(
+        model, inputs, export(model, inputs, tmp_path / "m.onnx", dynamo), tmp_path
+    )
+    assert (wrong, unpaired) == (set(), {"stack", "stack#2"})
+    assert {"ln_1", "shared", "shared#2", "act#2", "stack.1.0#2", "halves", "(output)"} <= right
+
+
+def test_a_graph_without_names_never_matches_and_bad_input_is_explained(tmp_path):
+    model, inputs = Repeating(), {"x": torch.randn(2, 3, 8)}
+    graph = onnx.load(export(model, inputs, tmp_path / "m.onnx", dynamo=False))
+    for index, node in enumerate(graph.graph.node):
+        node.name = f"node{index}"
+    onnx.save(graph, file := tmp_path / "bare.onnx")
+    with pytest.warns(UserWarning, match="only the outputs"):
+        assert compare_models(model, file, inputs)["first_difference"]["code"] == "too_few_pairs"
+
+    path = tmp_path / "run.safetensors"
+    with pytest.raises(ValueError, match=r"of shape \[2, 3, 8\], but was given \[1, 8\]"):
+        record_onnx(file, path, (np.zeros((1, 8)),))
+    with pytest.raises(ValueError, match="but was given a, b"):
+        record_onnx(file, path, {"a": np.zeros(1), "b": np.zeros(1)})
+    file.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ValueError, match="is not an ONNX file"):
+        record_onnx(file, path, inputs)
+    assert not path.exists()

@@ -1,0 +1,124 @@
+"""Pairing by value and by token, on real models."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    ResNetConfig,
+    ResNetModel,
+    T5Config,
+    T5ForConditionalGeneration,
+)
+
+from json_regress import compare_files
+from json_regress_checkpoints.recorder import Recorder, digest
+from json_regress_checkpoints.torch import compare_models, record
+from scripts.benchmarks.jax_port import BUGS, faulty_module, record_jax_bert
+
+IDS = torch.tensor([[101, 7592, 2088, 2003, 2307, 102], [101, 2054, 1037, 102, 0, 0]])
+TOKENS = {"input_ids": IDS, "attention_mask": (IDS != 0).long()}
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    return AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", num_hidden_layers=3)
+
+
+def test_a_port_to_jax_matches_with_its_fused_projection_and_other_axes(minilm, tmp_path):
+    port = record_jax_bert(minilm, TOKENS, tmp_path / "jax.safetensors")
+    report = compare_models(minilm, port, TOKENS, pairing="values")
+    assert report, report.summary()
+    assert "only_actual" not in report["statistics"]
+    pairs = {row["expected"]: (*row["actual"], row["layout"]) for row in report["statistics"]["pairs"]}
+    assert pairs["encoder.layer.2.attention.self.key"] == (
+        "tower/2/qkv",
+        "[384:768] of axis 2, axes [1, 0, 2]",
+    )
+    assert pairs["encoder.layer.2.attention.self:0"] == ("tower/2/heads", "axes [0, 2, 1, 3]")
+
+
+@pytest.mark.parametrize(("bug", "block"), [*((bug, 1) for bug in BUGS), ("transposed weight", 0)])
+def test_a_bug_in_the_jax_port_is_named(minilm, tmp_path, bug, block):
+    port = record_jax_bert(minilm, TOKENS, tmp_path / "jax.safetensors", bug, block)
+    report = compare_models(minilm, port, TOKENS, pairing="values")
+    assert report["statistics"]["faulty_layers"] == [faulty_module(bug, block)], report.summary()
+
+
+def record_in_nhwc(model, image, path):
+    """Each convolution, batch norm and ReLU under a bare number, with its channels last."""
+    metadata = {"model_id": "nhwc", "backend": "other", "dtype": "float32"}
+    model, count = copy.deepcopy(model).to(memory_format=torch.channels_last), iter(range(10_000))
+    with Recorder(path, input_sha256=digest(image), weights_sha256=digest(), **metadata) as recorder:
+        for module in model.modules():
+            if isinstance(module, nn.Conv2d | nn.BatchNorm2d | nn.ReLU):
+                module.register_forward_hook(
+                    lambda _m, _a, out: recorder.add(f"op{next(count)}", out.permute(0, 2, 3, 1))
+                )
+        with torch.no_grad():
+            for name, values in model(image).items():
+                recorder.add(f"(output):{name[:4]}", values.permute(0, 2, 3, 1))
+    return path
+
+
+def test_a_resnet_in_nhwc(tmp_path):
+    torch.manual_seed(0)
+    model = ResNetModel(ResNetConfig(embedding_size=8, hidden_sizes=[32, 64], depths=[2, 2]))
+    image = torch.randn(2, 3, 32, 32)  # Its first maps are 8 by 8 with 8 channels, so any order of axes fits.
+    model(torch.randn(8, 3, 32, 32) + 1)  # A step in training mode makes the batch norms do something.
+    model.eval()
+    report = compare_models(
+        model, record_in_nhwc(model, image, tmp_path / "right.safetensors"), (image,), pairing="values"
+    )
+    assert report and "only_actual" not in report["statistics"], report.summary()
+
+    port = copy.deepcopy(model)
+    weight = port.encoder.stages[0].layers[1].layer[1].convolution.weight
+    weight.data = weight.data.transpose(2, 3)
+    report = compare_models(
+        model, record_in_nhwc(port, image, tmp_path / "wrong.safetensors"), (image,), pairing="values"
+    )
+    assert report["statistics"]["faulty_layers"] == ["encoder.stages.0.layers.1.layer.1.convolution"], (
+        report.summary()
+    )
+
+
+def test_generate_against_one_forward_pass_and_a_position_that_stops_advancing(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(
+        "distilbert/distilgpt2", attn_implementation="eager", n_layer=2
+    )
+    prompt = torch.tensor([[464, 2068, 7586, 21831]])
+
+    def compare(name):
+        with torch.no_grad(), record(model, tmp_path / f"{name}-steps.safetensors", weights_sha256=digest()):
+            tokens = model.generate(prompt, max_new_tokens=4, do_sample=False, pad_token_id=0)
+        with torch.no_grad(), record(model, tmp_path / f"{name}-full.safetensors", weights_sha256=digest()):
+            model(tokens[:, :-1])
+        files = (tmp_path / f"{name}-{side}.safetensors" for side in ("full", "steps"))
+        return compare_files(*files, align="tokens", row_relative_l2=1e-4)
+
+    report = compare("right")
+    assert report and report["statistics"]["tokens"] == {"full_pass": 7, "decoded": 7}, report.summary()
+    model.transformer.wpe.register_forward_pre_hook(
+        lambda _, args: args[0].clamp(max=4) if args[0].numel() == 1 else None
+    )
+    location = compare("wrong")["first_difference"]["location"]
+    assert (location["token"], location["layer"]) == (5, "transformer.wpe")
+
+
+def test_an_encoder_that_runs_once_beside_a_decoder_that_steps(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "d_model": 16, "d_kv": 4, "d_ff": 32, "num_layers": 2, "num_heads": 4}
+    model = T5ForConditionalGeneration(T5Config(decoder_start_token_id=0, **sizes)).eval()
+    source = torch.tensor([[5, 6, 7, 8, 9]])
+    with torch.no_grad(), record(model, tmp_path / "steps.safetensors"):
+        tokens = model.generate(source, max_new_tokens=4, min_new_tokens=4, do_sample=False)
+    with torch.no_grad(), record(model, tmp_path / "full.safetensors"):
+        model(source, decoder_input_ids=tokens[:, :-1])
+    report = compare_files(
+        tmp_path / "full.safetensors", tmp_path / "steps.safetensors", align="tokens", row_relative_l2=1e-4
+    )
+    assert report, report.summary()

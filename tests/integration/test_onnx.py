@@ -70,7 +70,6 @@ def test_a_published_export_pairs_every_module_that_computes_anything(tmp_path):
     model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False)
     file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     right, wrong, unpaired = paired(model, TOKENS | {"token_type_ids": IDS * 0}, file, tmp_path)
-    print(len(right), len(wrong), unpaired)
     assert not wrong and len(right) >= 96
     assert all(name.endswith("dropout") for name in unpaired)
 

@@ -52,12 +52,14 @@ def record_in_nhwc(model, image, path):
     """Each convolution, batch norm and ReLU under a bare number, with its channels last."""
     metadata = {"model_id": "nhwc", "backend": "other", "dtype": "float32"}
     model, count = copy.deepcopy(model).to(memory_format=torch.channels_last), iter(range(10_000))
+
+    def keep(_module, _inputs, output):
+        recorder.add(f"op{next(count)}", output.permute(0, 2, 3, 1))
+
     with Recorder(path, input_sha256=digest(image), weights_sha256=digest(), **metadata) as recorder:
         for module in model.modules():
             if isinstance(module, nn.Conv2d | nn.BatchNorm2d | nn.ReLU):
-                module.register_forward_hook(
-                    lambda _m, _a, out: recorder.add(f"op{next(count)}", out.permute(0, 2, 3, 1))
-                )
+                module.register_forward_hook(keep)
         with torch.no_grad():
             for name, values in model(image).items():
                 recorder.add(f"(output):{name[:4]}", values.permute(0, 2, 3, 1))

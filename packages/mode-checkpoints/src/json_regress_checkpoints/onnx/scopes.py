@@ -37,7 +37,8 @@ class _OpenCall:
     def __init__(self, module: str) -> None:
         self.module = module
         self.nodes: list[int] = []
-        self.weights: list[tuple[str, ...]] = []
+        self.first_use: tuple[object, ...] | None = None
+        """The module, operation and weights of its first node that has any."""
         self.is_doubtful = False
 
 
@@ -79,9 +80,7 @@ def inputs_of(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _calls(graph: onnx.GraphProto, scopes: list[_Scopes | None]) -> Iterator[_OpenCall]:
-    weights = {
-        tensor.name for tensor in graph.initializer if tensor.dims and tensor.data_type != tensor.INT64
-    }
+    weights = _weight_keys(graph)
     stack: list[_OpenCall] = []
     for index, (node, modules) in enumerate(zip(graph.node, scopes, strict=True)):
         if modules is None:
@@ -89,23 +88,35 @@ def _calls(graph: onnx.GraphProto, scopes: list[_Scopes | None]) -> Iterator[_Op
         depth = 0
         while depth < min(len(stack), len(modules)) and stack[depth].module == modules[depth]:
             depth += 1
-        used = [name for name in node.input if name in weights]
+        used = [weights[name] for name in node.input if name in weights]
         use = (*modules[-1:], node.op_type, *used) if used else None
-        if stack and depth == len(stack) == len(modules) and use in stack[-1].weights[:1]:
+        if use and 0 < depth == len(stack) == len(modules) and use == stack[-1].first_use:
             depth -= 1  # It starts over with its first weight, so it is called twice in a row.
         while len(stack) > depth:
             yield stack.pop()
         for call in stack[: len(modules) - 1]:
             # Either this module is called again, or only its first child is. A wrong name is worse than none.
-            call.is_doubtful |= use in call.weights[:1]
+            call.is_doubtful |= use is not None and use == call.first_use
         stack += map(_OpenCall, modules[depth:])
         for call in stack:
             call.nodes.append(index)
-            if use and not call.weights:
-                call.weights.append(use)
+            call.first_use = call.first_use or use
         if stack and _has_absorbed_batch_norm(node):
             stack[-1].is_doubtful = True
     yield from reversed(stack)
+
+
+def _weight_keys(graph: onnx.GraphProto) -> dict[str, object]:
+    """What tells each weight from the others. The older exporter gives each call a copy, or an alias."""
+    keys: dict[str, object] = {
+        tensor.name: hash(tensor.raw_data or tensor.name)
+        for tensor in graph.initializer
+        if tensor.dims and tensor.data_type != tensor.INT64
+    }
+    for node in graph.node:
+        if node.op_type == "Identity" and node.input[0] in keys:
+            keys[node.output[0]] = keys[node.input[0]]
+    return keys
 
 
 def _has_absorbed_batch_norm(node: onnx.NodeProto) -> bool:

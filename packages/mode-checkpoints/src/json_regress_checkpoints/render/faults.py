@@ -72,7 +72,7 @@ def cells(fault: Fault, statistics: Statistics) -> list[str]:
         error = f"{fault.code.removesuffix('_mismatch')} differs"
     else:
         error = figure(fault.error)
-    seen_in = "" if fault.layer == fault.module else fault.layer
+    seen_in = "" if fault.layer in (fault.module, f"{fault.module}:0") else fault.layer
     if fault.layer.endswith(INPUT):
         seen_in = f"the input of {fault.layer.removesuffix(INPUT)}"
     multiple = "-" if fault.multiple is None else times(fault.multiple)

@@ -76,7 +76,7 @@ def json_regress_tensor_formats():
 """
 
 
-def test_an_installed_format_is_found_and_a_broken_one_is_passed_over(tmp_path):
+def test_an_installed_format_is_found_and_a_broken_one_allows_no_match_by_a_guess(tmp_path):
     (tmp_path / "vectors.py").write_text(MODULE)
     (installed := tmp_path / "vectors-1.0.dist-info").mkdir()
     (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: vectors\nVersion: 1.0\n")
@@ -90,3 +90,12 @@ def test_an_installed_format_is_found_and_a_broken_one_is_passed_over(tmp_path):
 
     assert (result.returncode, result.stdout.split()[:2]) == (1, ["MISMATCH", "tensor"])
     assert "no_such_module" in result.stderr
+
+    # The broken plugin may be the one that reads these, and finds more in them than their text.
+    (tmp_path / "index.json").write_text('{"parts": ["e.vector"]}')
+    command[-2:] = ["index.json", "index.json"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode == 2 and "no_such_module" in result.stdout + result.stderr
+    assert (
+        subprocess.run([*command, "--rule", "mode=json"], cwd=tmp_path, capture_output=True).returncode == 0
+    )

@@ -42,7 +42,8 @@ def json_regress_takes(source: Source) -> bool:
 def json_regress_compare(
     expected: Source, actual: Source, rules: "JsonRules", findings: Findings, executor: Executor
 ) -> "Statistics":
-    if rules.mode == "values" or has_types(expected) or has_types(actual):
+    both_have_scalars = all(side.in_memory and side.tree.has_scalars for side in (expected, actual))
+    if rules.mode == "values" or both_have_scalars or has_types(expected) or has_types(actual):
         from json_regress_json.values.compare import compare_values
 
         return compare_values(expected, actual, rules, findings)

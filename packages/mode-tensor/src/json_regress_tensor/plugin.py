@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from json_regress.plugin import Calibration, Claim, Executor, Findings, Source, Stored, Summary, hookimpl
 from json_regress_tensor.formats.builtin import Torch
-from json_regress_tensor.formats.registry import claimed_format
+from json_regress_tensor.formats.registry import claimed_format, refuse_if_in_doubt
 from json_regress_tensor.formats.shards import name_in_one_file
 
 if TYPE_CHECKING:
@@ -24,10 +24,24 @@ def json_regress_rules() -> "type[TensorRules]":
 def json_regress_claim(source: Source, other: Source | None, rule_names: frozenset[str]) -> Claim | None:
     has_arrays = source.tree.has_arrays if source.in_memory else claimed_format(source)
     if not has_arrays:
+        if not source.in_memory:
+            refuse_if_in_doubt(source)
         return None
     from json_regress_tensor.values.claims import claim
 
     return claim(source, other, rule_names)
+
+
+@hookimpl
+def json_regress_implied_rules(inputs: list[Source]) -> dict[str, Any] | None:
+    """Nobody asked for only the tensor of a JSON file that stands opposite an array."""
+    from json_regress_tensor.values.claims import is_json_tensor
+
+    has_json_tensor = any(
+        is_json_tensor(source.tree.root) if source.in_memory else not claimed_format(source)
+        for source in inputs
+    )
+    return {"other_members": "compare"} if has_json_tensor else None
 
 
 @hookimpl

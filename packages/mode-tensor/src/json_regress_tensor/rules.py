@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from typing import Literal
 
 import msgspec
 
@@ -85,6 +86,7 @@ class TensorRules(NamedRules, frozen=True, kw_only=True):
     """Compare one tensor, or several by name."""
 
     pointer: str = ""
+    other_members: Literal["skip", "compare"] = "skip"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -206,6 +206,10 @@ class Plan:
             raise Failure("invalid_rules", "no installed mode claims these inputs: name one in the rules")
         return pick.mode, pick.doubt
 
+    def names_mode(self, entries: tuple[int, ...]) -> bool:
+        """Whether the rules say which mode a file that matches these entries has."""
+        return bool(self._mode_of(entries) or self.named)
+
     def _by_claim(self, sides: list[Pair], entries: tuple[int, ...], any_side: bool) -> Resolution | None:
         def takes(mode: str) -> bool:
             taken = (self.resolution(mode, entries).takes(side) for side, _ in sides)
@@ -314,6 +318,8 @@ class Resolver:
                 hint = "" if plan.named else " (without `mode`, the inputs pick one)"
                 check_rules(top | {"mode": mode_name}, mode, name + hint)
         self.given, self.mode_name = plan.rules_for(mode, entries), mode_name
+        if not plan.names_mode(entries):
+            self.given = (mode.call("implied_rules", dict, inputs=list(inputs)) or {}) | self.given
         plan.of_inputs = Resolution(check_rules(self.given, mode, name), self.given, doubt)
         return plan
 

@@ -102,7 +102,7 @@ class _Writer:
         return [self.writable(item, (*path, index)) for index, item in enumerate(node)]
 
     def _typed(self, node: Array | Typed, path: ValuePath) -> object:
-        if self._stand_in is not None and not (isinstance(node, Array) and node.is_scalar):
+        if self._stand_in is not None:
             return self._stand_in(path, node)
         try:
             return self.writable(without_type(node), path)

@@ -191,6 +191,14 @@ class ModeHooks:
         """
 
     @_hookspec
+    def json_regress_implied_rules(self, inputs: list[Source]) -> dict[str, Any] | None:
+        """Return rules that apply when these inputs picked the mode, and no rules named it.
+
+        A user who names a mode may be asking for less than the whole of a file. One who names none is not.
+        The report holds these rules, and any that the user gave replace them.
+        """
+
+    @_hookspec
     def json_regress_volatile_fields(self) -> list[str] | None:
         """Name the fields of findings and statistics that a replay is not held to.
 

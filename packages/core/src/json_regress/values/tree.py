@@ -65,6 +65,8 @@ class Tree(msgspec.Struct):
     """Whether it has an array or a `Typed` node, so that plain JSON would lose something."""
     has_other_leaves: bool = False
     """Whether it has more than arrays of numbers, numbers that fit a dtype, text and `None`."""
+    other_members: int = 0
+    """How many members of its objects are not arrays, unless it was plain JSON as it stood."""
 
 
 def type_label(node: Array | Typed) -> str:

@@ -109,6 +109,7 @@ class _Walker:
         self._ancestors: set[int] = set()
         # Asking each library about a class takes long, and a value has few classes.
         self._not_arrays: set[type] = set()
+        self._named_tuples: set[type] = set()
 
     def node(self, value: Any) -> Node:
         kind = type(value)
@@ -135,6 +136,8 @@ class _Walker:
             return value
         if isinstance(value, Enum):
             return self._other(self.node(value.value))
+        if type(value) in self._named_tuples and not getattr(value, "__dict__", None):
+            return self._sequence(value)
         if type(value) not in self._not_arrays:
             if (array := array_node(value, self.node)) is not None:
                 return array
@@ -145,17 +148,22 @@ class _Walker:
         if isinstance(value, Mapping):
             return self._container(value, self._members, value.items())
         if isinstance(value, list | tuple):
-            elements = self._container(value, self._elements, value)
-            names = tuple(getattr(value, "_fields", ()))
-            if not names or isinstance(elements, Refused):
-                return elements
-            return Typed(f"namedtuple({', '.join(names)})", elements, fields=names)
+            if isinstance(value, tuple) and type(value) in self._not_arrays:
+                self._named_tuples.add(type(value))
+            return self._sequence(value)
         if isinstance(value, set | frozenset):
             return self._other(self._container(value, self._sorted, value))
         leaf = _leaf(value)
         if self._room is not None and isinstance(leaf, str):
             self._spend(len(leaf))
         return self._other(leaf)
+
+    def _sequence(self, value: list[Any] | tuple[Any, ...]) -> Node:
+        elements = self._container(value, self._elements, value)
+        names = tuple(getattr(value, "_fields", ()))
+        if not names or isinstance(elements, Refused):
+            return elements
+        return Typed(f"namedtuple({', '.join(names)})", elements, fields=names)
 
     def _record(self, value: Any, fields: dict[str, object]) -> Node:
         if isinstance(value, Mapping):
@@ -195,6 +203,8 @@ class _Walker:
             if self._room is not None:
                 self._spend(len(name))
             members[name] = self.node(member)
+            if type(members[name]) is not Array:
+                self.tree.other_members += 1
         return members
 
     def _noted(self, node: Node) -> Node:

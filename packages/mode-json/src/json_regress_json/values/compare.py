@@ -14,6 +14,7 @@ from json_regress_json.compare.run import compare_texts
 from json_regress_json.rules import JsonRules, ToleranceRule
 from json_regress_json.rules.paths import Segment, format_pattern
 from json_regress_json.rules.scopes import root_scope
+from json_regress_json.values.agreeing import without_agreeing_types
 from json_regress_json.values.kernel import Kernel, share_of
 from json_regress_json.values.sides import has_types, plain_tree, read_tree
 from json_regress_json.values.tokens import Tokens, reaches_inside
@@ -24,11 +25,12 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
     sources = expected, actual
     trees = [read_tree(source) if source.in_memory or has_types(source) else None for source in sources]
     # Against plain JSON there is no type to compare, so only tensor rules call for the kernel.
-    both_have_arrays = all(tree and tree.has_arrays for tree in trees)
-    has_tensor_rules = type(rules) is not JsonRules or rules.absolute or rules.relative
-    kernel = Kernel.under(rules) if both_have_arrays or has_tensor_rules else None
-    needs_tokens = kernel is not None or all(tree and tree.has_types for tree in trees)
-    tokens = Tokens(kernel)
+    with_arrays = [bool(tree and tree.has_arrays) for tree in trees]
+    has_tolerance = bool(rules.absolute or rules.relative)
+    needs_kernel = all(with_arrays) or type(rules) is not JsonRules or (has_tolerance and any(with_arrays))
+    kernel = Kernel.under(rules) if needs_kernel else None
+    both_have_types = all(tree and (tree.has_types or tree.has_scalars) for tree in trees)
+    tokens = Tokens(kernel, faces_lists=not all(with_arrays))
 
     def file_text(source: Source) -> bytes:
         if source.has_suffix(".safetensors"):
@@ -37,19 +39,22 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
         return read_document(source, is_lines(source, actual if source is expected else expected)).text
 
     def text_of(root: Node, source: Source) -> bytes:
-        return tokens.text_of(root, source) if needs_tokens else encode_node(root, source, non_finite=True)
+        if kernel or both_have_types:
+            return tokens.text_of(root, source)
+        return encode_node(root, source, non_finite=True)
 
     sides = list(zip(trees, sources, strict=True))
     json_rules = share_of(rules, JsonRules)
     unused = []
-    if kernel and (kernel.has_names or kernel.has_overrides):
+    if both_have_types or (kernel and (kernel.has_names or kernel.has_overrides)):
         roots = [tree.root if tree else plain_tree(file_text(source), source) for tree, source in sides]
-        unused = kernel.unused_names(*roots)
-        if kernel.has_names:
+        if kernel:
+            unused = kernel.unused_names(*roots)
+        if kernel and kernel.has_names:
             roots = list(kernel.apply_names(*roots))
-        if kernel.has_overrides:
+        if kernel and kernel.has_overrides:
             json_rules = _with_overrides(json_rules, roots[0], kernel)
-        texts = list(map(text_of, roots, sources))
+        texts = list(map(text_of, without_agreeing_types(*roots), sources))
     else:
         texts = [
             tree.text or text_of(tree.root, source) if tree else file_text(source) for tree, source in sides

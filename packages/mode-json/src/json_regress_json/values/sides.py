@@ -22,7 +22,10 @@ def has_types(source: Source) -> bool:
 
 def needs_array_rules(source: Source, other: Source | None, rule_names: frozenset[str]) -> bool:
     """Whether a side has arrays, and a rule is given that says how they are judged."""
-    if not rule_names or not any(map(_has_arrays, filter(None, (source, other)))):
+    sides = [side for side in (source, other) if side is not None]
+    if "allow_dtype_change" in rule_names and any(side.in_memory and side.tree.has_scalars for side in sides):
+        return True
+    if not rule_names or not any(map(_has_arrays, sides)):
         return False
     from json_regress_json.rules import JsonRules
 

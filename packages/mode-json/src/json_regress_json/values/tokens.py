@@ -40,13 +40,19 @@ class _Token(NamedTuple):
     def is_small(self) -> bool:
         return math.prod(self.node.shape or ()) <= _SMALL
 
+    @property
+    def is_scalar(self) -> bool:
+        return type(self.node) is Array and self.node.is_scalar
+
     def as_json(self) -> bytes:
         """With no token inside. Raises `Failure` for an array that JSON cannot hold."""
         return encode_node(self.node, self.source, None, self.path, non_finite=True)
 
 
 class Tokens(Leaves):
-    def __init__(self, kernel: Kernel | None) -> None:
+    def __init__(self, kernel: Kernel | None, faces_lists: bool) -> None:
+        """`faces_lists` says that one side has no arrays, and may hold those of the other as lists."""
+        self._faces_lists = faces_lists
         self._kernel = kernel
         # No text of the user's can start with a mark that is drawn only now.
         self._prefix = os.urandom(12).hex()
@@ -86,8 +92,13 @@ class Tokens(Leaves):
         return self._replaced(value, lambda token: True)
 
     def outline(self, value: Raw) -> Raw:
-        # Under a tolerance, arrays with any values might match.
-        return self._replaced(value, lambda token: self._kernel is None or self._kernel.is_exact)
+        if self._kernel is None or self._kernel.is_exact:
+            return self.plain(value)
+        # Under a tolerance, arrays with any values might match, and so might a list that stands for one.
+        if not self._faces_lists:
+            return self._replaced(value, lambda token: token.is_scalar)
+        text = self._replaced(value, lambda token: not token.node.shape)
+        return Raw(raw.encode(_without_grids(raw.decode_keeping_numbers(text))))
 
     def opened(self, value: Raw) -> Raw:
         try:
@@ -161,9 +172,12 @@ class Tokens(Leaves):
             return None
         name, node = values.dotted(tokens[0].path), tokens[0].node
         if len(tokens) == 2:
-            return name, node, tokens[1].node
+            are_like_numbers = (
+                tokens[0].is_scalar and tokens[1].is_scalar and node.dtype == tokens[1].node.dtype
+            )
+            return None if are_like_numbers else (name, node, tokens[1].node)
         plain = actual if self._find(expected) else expected
-        if self._kernel.is_exact or "float" not in node.dtype or not _is_grid(plain):
+        if self._kernel.is_exact or tokens[0].is_scalar or "float" not in node.dtype or not _is_grid(plain):
             return None
         return (name, node, raw.decode(plain)) if plain is actual else (name, raw.decode(plain), node)
 
@@ -173,6 +187,9 @@ class Tokens(Leaves):
         assert self._kernel is not None
         token = self._find(texts[0]) or self._find(texts[1])
         assert token is not None
+        if token.is_scalar and code in (None, "numeric_mismatch"):
+            # Their dtypes may differ, and numbers are judged under the JSON rules.
+            return Judged(opened=(Raw(self._open(texts[0])), Raw(self._open(texts[1]))))
         has_json_rules = reaches_inside(scope, len(token.node.shape or ()))
         if code is None and not (has_json_rules and scope.matchers_below):
             return Judged()
@@ -193,7 +210,7 @@ class Tokens(Leaves):
     def _replaced(
         self, value: Raw, opens: Callable[[_Token], bool], label: Callable[[Array | Typed], str] | None = None
     ) -> Raw:
-        """The text with no tokens. An array that is not opened, or cannot be, becomes a string."""
+        """The text with no tokens. An array that is not opened, or cannot be, is its `label` or `[]`."""
 
         def replacement(found: re.Match[bytes]) -> bytes:
             token = self._find(found[0])
@@ -205,7 +222,7 @@ class Tokens(Leaves):
                     return bytes(self._against_plain(found[0]))
             except Failure:
                 pass
-            return raw.encode(f"<{label(token.node) if label else 'array'}>")
+            return raw.encode(f"<{label(token.node)}>") if label else b"[]"
 
         return Raw(self._pattern.sub(replacement, bytes(value)))
 
@@ -221,6 +238,16 @@ def reaches_inside(scope: Scope, axes: int) -> bool:
         if any(each.ignored or each.matchers for each in scopes):
             return True
     return any(each.tolerances and not each.has_top_level_tolerance for each in scopes)
+
+
+def _without_grids(value: object) -> object:
+    """With an empty list for each list that holds no object at any depth, as an array would not."""
+    if isinstance(value, dict):
+        return {name: _without_grids(member) for name, member in value.items()}
+    if not isinstance(value, list):
+        return value
+    elements = list(map(_without_grids, value))
+    return elements if any(isinstance(each, dict | list) and each for each in elements) else []
 
 
 def _is_grid(text: bytes) -> bool:

@@ -47,7 +47,7 @@ def read_pair(expected: Source, actual: Source, rules: TensorRules) -> Inputs:
     other_members = sorted({*sides[0].other_members, *sides[1].other_members})
     sections = sides[0].contents.metadata.keys() & sides[1].contents.metadata.keys()
     settings = [_metadata_texts(side.contents, sections - set(rules.ignore)) for side in sides]
-    if expected.member:
+    if expected.member or rules.other_members == "compare":
         # Nobody asked for just the tensor of a file in a directory, so all of the file counts.
         settings = [{**texts, **side.other_members} for texts, side in zip(settings, sides, strict=True)]
         other_members = []

@@ -43,6 +43,20 @@ def claimed_format(source: Source) -> InstalledFormat | None:
     return _first(lambda candidate: candidate.claims(source) and not source.is_folder)
 
 
+def refuse_if_in_doubt(source: Source) -> None:
+    """For a file that no format claims, raise the `Failure` of a broken plugin that might have claimed it.
+
+    Core then lets another mode report a difference in the file, but not a match.
+    """
+    installed, broken = _load(tuple(FORMATS.names()))
+    if broken:
+        raise broken[0]
+    for each in installed:
+        if each.plugin.name != _BUILTIN:
+            with each.guard():
+                each.format.claims(source)
+
+
 def format_of(source: Source) -> InstalledFormat | None:
     """The format of a file that is known to be for this mode. None means a JSON tensor."""
     claimed = claimed_format(source)
@@ -53,7 +67,7 @@ def format_of(source: Source) -> InstalledFormat | None:
 
 
 def _first(suits: Callable[[TensorFormat], bool]) -> InstalledFormat | None:
-    for installed in _installed(tuple(FORMATS.names())):
+    for installed in _load(tuple(FORMATS.names()))[0]:
         try:
             if suits(installed.format):
                 return installed
@@ -64,13 +78,15 @@ def _first(suits: Callable[[TensorFormat], bool]) -> InstalledFormat | None:
 
 
 @functools.lru_cache(1)
-def _installed(names: tuple[str, ...]) -> list[InstalledFormat]:
-    """A third party's formats come first, so that one can take over a suffix. A broken plugin is left out."""
+def _load(names: tuple[str, ...]) -> tuple[list[InstalledFormat], list[Failure]]:
+    """The formats, and each broken plugin's failure. A third party's come first, to take over a suffix."""
     found = []
+    broken = []
     for name in sorted(names, key=lambda name: name == _BUILTIN):
         try:
             plugin = FORMATS.load(name)
             found += [InstalledFormat(each, plugin) for each in plugin.call("tensor_formats", list) or []]
         except Failure as failure:
             warn(f"{failure.message}; choosing among the other tensor formats")
-    return found
+            broken.append(failure)
+    return found, broken

@@ -6,6 +6,8 @@ from json_regress_tensor.rules import TensorRules
 
 _RULES = frozenset(TensorRules.__struct_encode_fields__)
 _RULES_OF_EVERY_MODE = frozenset(Rules.__struct_encode_fields__)
+# With more than this beside its arrays, a value is a collection of records, for which JSON is much quicker.
+_MAX_SETTINGS = 10_000
 
 
 def is_json_tensor(value: object) -> bool:
@@ -37,4 +39,5 @@ def claim(source: Source, other: Source | None, rule_names: frozenset[str]) -> C
             return None
         trees.append(other.tree)
     asks_for_tensors = not rule_names <= _RULES_OF_EVERY_MODE
-    return Claim.FORMAT if asks_for_tensors or not any(each.has_other_leaves for each in trees) else None
+    is_mostly_data = any(each.has_other_leaves or each.other_members > _MAX_SETTINGS for each in trees)
+    return Claim.FORMAT if asks_for_tensors or not is_mostly_data else None

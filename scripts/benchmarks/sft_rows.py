@@ -78,7 +78,11 @@ def write_tokenizer(folder: Path) -> None:
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({word: id for id, word in enumerate(words)}, "<unk>")
     )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split("\n", "isolated")
+    # Decoding puts spaces between the words, so the audit's sample is tokenized again as it was.
+    split = tokenizers.pre_tokenizers.Split
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+        [split(" ", "removed"), split("\n", "isolated")]
+    )
     tokenizer.add_special_tokens(words[:3])
     folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -149,10 +149,21 @@ class Chats:
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
         self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        self._added = {token["id"] for token in spec["added_tokens"]}
         self.pad = vocabulary[pad]
 
     def encode(self, text):
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def encode_with_offsets(self, text):
+        encoded = self._tokenizer.encode(text, add_special_tokens=False)
+        return encoded.ids, encoded.offsets
+
+    def decode(self, ids):
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+    def is_added(self, id):
+        return id in self._added
 
     def marked(self, text):
         """A row from text in which «» enclose what is trained."""
@@ -179,10 +190,10 @@ class Chats:
             header, body, ending = self.format.turn(role, content)
             text += header + body + ending
             owners += [(role, False)] * len(header) + [(role, role == "assistant")] * len(body + ending)
-        encoded = self._tokenizer.encode(text, add_special_tokens=False)
-        roles, trained = zip(*(owners[end - 1] for _, end in encoded.offsets), strict=True)
-        labels = [id if is_trained else X for id, is_trained in zip(encoded.ids, trained, strict=True)]
-        return {"input_ids": encoded.ids, "labels": labels}, list(roles)
+        ids, offsets = self.encode_with_offsets(text)
+        roles, trained = zip(*(owners[end - 1] for _, end in offsets), strict=True)
+        labels = [id if is_trained else X for id, is_trained in zip(ids, trained, strict=True)]
+        return {"input_ids": ids, "labels": labels}, list(roles)
 
 
 def _sentence_pieces(spec):

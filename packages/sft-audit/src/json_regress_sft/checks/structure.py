@@ -2,21 +2,18 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 
 import numpy as np
 
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks.base import TEMPLATE, Check, Code, Found, Overview, Place
 from json_regress_sft.checks.hits import Hits
+from json_regress_sft.checks.reading import Reading
 from json_regress_sft.contract import ASSISTANT, ROLES, SYSTEM, TOOL, UNKNOWN, USER
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_INTS, Bools, Ints, changes
-from json_regress_sft.templates.compare import Structure
-from json_regress_sft.templates.grammar import BOS, LEAD, SPACE, TERMINATOR, Grammar
-from json_regress_sft.templates.joints import Joints
+from json_regress_sft.templates.grammar import BOS, LEAD
 from json_regress_sft.templates.literals import DIFFERS, Literals
-from json_regress_sft.templates.scan import content_starts, past_spaces
 
 NEARLY_ALL = 0.9
 _RENDER = "build the rows with tokenizer.apply_chat_template, or pass the --chat-template that made them"
@@ -24,95 +21,6 @@ _IN_ORDER = {(UNKNOWN, USER), (USER, ASSISTANT), (ASSISTANT, USER), (ASSISTANT, 
 _IN_ORDER |= {(TOOL, role) for role in (USER, ASSISTANT, TOOL)}
 """The (role, next role) pairs that any template allows. UNKNOWN stands for the start."""
 _MAX_SHOWN = 60
-
-
-class _Reading:
-    """A batch's messages, with what several findings need to know of them."""
-
-    def __init__(self, batch: Batch, structure: Structure, grammar: Grammar, joints: Joints) -> None:
-        self.batch, self.structure, self.grammar, self.joints = batch, structure, grammar, joints
-        self.ids, self.messages = batch.tokens.ids, structure.messages
-        self.is_answer: Bools = self.messages.roles == ASSISTANT
-        self.goes_on: Bools = self.messages.stops < structure.limits
-        """Its source has more after its text."""
-        self.stop_traits = np.where(
-            self.goes_on, grammar.traits(self.ids.take(self.messages.stops, mode="clip")), 0
-        )
-        self.is_closed: Bools = self.stop_traits & TERMINATOR != 0
-        is_last = np.roll(structure.is_first, -1)
-        self.next_starts = np.where(is_last, structure.limits, np.roll(self.messages.starts, -1))
-        self.next_roles = np.where(is_last, UNKNOWN, np.roll(self.messages.roles, -1))
-
-    @staticmethod
-    def of(batch: Batch, plan: Plan) -> "_Reading | None":
-        if batch.structure is None or plan.grammar is None or plan.grammar.joints is None:
-            return None
-        return _Reading(batch, batch.structure, plan.grammar, plan.grammar.joints)
-
-    @cached_property
-    def is_blank(self) -> Bools:
-        stops = self.messages.stops
-        blank: Bools = past_spaces(self.ids, self.structure.contents, stops, self.grammar) >= stops
-        # An answer is also blank if it has only what the template puts first, such as empty reasoning.
-        own = np.flatnonzero(self.is_answer & self.goes_on & ~self.is_closed)
-        starts = content_starts(self.ids, self.messages.bodies[own], stops[own], self.grammar)
-        blank[own] |= past_spaces(self.ids, starts, stops[own], self.grammar) >= stops[own]
-        return blank
-
-    @cached_property
-    def meets_header(self) -> Bools:
-        """A header or a BOS comes where its terminator would."""
-        is_header = (self.next_starts == self.messages.stops) | (self.stop_traits & (LEAD | BOS) != 0)
-        meets: Bools = self.goes_on & ~self.is_closed & is_header
-        return meets
-
-    @cached_property
-    def repeats_header(self) -> Bools:
-        repeats: Bools = self.is_answer & self.is_blank & self.meets_header & (self.next_roles == ASSISTANT)
-        return repeats
-
-    @cached_property
-    def holds_conversation(self) -> Bools:
-        """Its text starts as a conversation does."""
-        is_empty_question = (self.next_roles == ASSISTANT) & (self.next_starts == self.messages.stops)
-        is_question = (self.messages.roles == USER) & ~is_empty_question
-        is_answer = self.is_answer & ~self.repeats_header & self.grammar.ends_answers
-        holds: Bools = (is_question | is_answer) & self.is_blank & self.meets_header
-        return holds
-
-    @cached_property
-    def wrong_ends(self) -> tuple[Ints, Ints]:
-        """The answers that have no terminator and end in a trained special token, and where that token is."""
-        if not self.grammar.ends_answers:
-            return NO_INTS, NO_INTS
-        own = np.flatnonzero(self.is_answer & ~self.is_closed & ~self.repeats_header)
-        tokens, contents, lasts = self.batch.tokens, self.structure.contents[own], self.next_starts[own] - 1
-        specials = list(self.joints.specials)
-        # White space may follow the token, and so may the BOS of the next conversation.
-        for _ in range(3):
-            is_between = (self.grammar.traits(self.ids[lasts]) & (SPACE | BOS) != 0) & (
-                lasts > self.messages.stops[own]
-            )
-            is_space = self.grammar.traits(self.ids[lasts]) & SPACE != 0
-            lasts = lasts - ((is_between | is_space) & (lasts > contents))
-        # If the token is the pad token, it has been taken for padding.
-        after = np.minimum(lasts + 1, len(self.ids) - 1)
-        is_pad = ~self.goes_on[own] & self.batch.padding.holds(lasts + 1) & tokens.has_label[after]
-        is_pad &= ~tokens.unattended.holds(after) & (tokens.row_of(after) == tokens.row_of(lasts))
-        lasts = np.where(is_pad & ~np.isin(self.ids[lasts], specials), after, lasts)
-        wrong = np.isin(self.ids[lasts], specials) & tokens.has_label[lasts] & (lasts >= contents)
-        return own[wrong], lasts[wrong]
-
-    def first_in_source(self, positions: Ints) -> Hits:
-        """A finding at the first of these positions in each source: a fault tends to recur in every turn."""
-        positions = np.sort(positions)
-        return Hits.at(
-            self.batch.tokens, positions[changes(self.batch.sources.starts.searchsorted(positions, "right"))]
-        )
-
-    def message_at(self, position: int) -> int:
-        """The index of the last message that starts at or before this position, or else of the first."""
-        return max(int(self.messages.starts.searchsorted(position, "right")) - 1, 0)
 
 
 class TemplateStructure(Check):
@@ -145,6 +53,45 @@ class TemplateStructure(Check):
         "a BOS, an unknown token, a placeholder or another special token is trained inside an answer",
         fix="tokenize answers with add_special_tokens=False, and mask placeholders and unknown text",
     )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        if (reading := Reading.of(batch, plan)) is None:
+            return
+        messages, first = reading.messages, reading.first_in_source
+        strays, intruders = _trained_strays(reading), _intruders(reading)
+        if not (len(strays) or len(intruders) or reading.has_odd_joint):
+            return
+        wrongly_ended, wrong_ends = reading.wrong_ends
+        specials = np.setdiff1d(np.append(strays, _trained_stops(reading)), wrong_ends)
+        lacks_preamble = _lacks_preamble(reading)
+        yield self.WRONG_TERMINATOR, Hits.at(batch.tokens, wrong_ends)
+        yield self.SPECIAL_TOKEN_IN_ANSWER, Hits.at(batch.tokens, specials)
+        yield self.TEMPLATE_APPLIED_TWICE, first(messages.stops[reading.holds_conversation])
+        yield self.HEADER_REPEATED, first(messages.stops[reading.repeats_header])
+        yield self.PREAMBLE_MISSING, first(reading.structure.entries.ends[lacks_preamble])
+
+        is_doubled = reading.holds_conversation | reading.repeats_header
+        is_named = is_doubled | np.isin(messages.stops, specials)
+        is_named[wrongly_ended] = True
+        yield (
+            self.TEMPLATE_MISMATCH,
+            first(np.append(_mismatches(reading, is_named, lacks_preamble), intruders)),
+        )
+
+    def detail(self, code: Code, place: Place) -> str | None:
+        if (reading := Reading.of(place.batch, place.plan)) is None:
+            return None
+        at = place.position
+        found = f"the token is {place.text(at, at + 1)} (id {reading.ids[at]})"
+        if code in (self.TEMPLATE_MISMATCH, self.PREAMBLE_MISSING):
+            return f"{found}, where the template writes {_wanted_at(reading, at)}"
+        if code is self.WRONG_TERMINATOR:
+            return f"{found}, where the template writes {_terminator_of_answers(reading)}"
+        return f"{found}, where the message's own text should be"
+
+
+class TurnOrder(Check):
+    needs = TEMPLATE
     ANSWER_WITHOUT_QUESTION = Code(
         "warning",
         "no question or tool result comes before this answer",
@@ -160,74 +107,68 @@ class TemplateStructure(Check):
     )
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
-        if (reading := _Reading.of(batch, plan)) is None:
+        if (reading := Reading.of(batch, plan)) is None:
             return
         messages, first = reading.messages, reading.first_in_source
-        wrongly_ended, wrong_ends = reading.wrong_ends
-        specials = np.setdiff1d(_trained_specials(reading), wrong_ends)
-        lacks_preamble = _lacks_preamble(reading)
-        yield self.WRONG_TERMINATOR, Hits.at(batch.tokens, wrong_ends)
-        yield self.SPECIAL_TOKEN_IN_ANSWER, Hits.at(batch.tokens, specials)
-        yield self.TEMPLATE_APPLIED_TWICE, first(messages.stops[reading.holds_conversation])
-        yield self.HEADER_REPEATED, first(messages.stops[reading.repeats_header])
-        yield self.PREAMBLE_MISSING, first(reading.structure.entries.ends[lacks_preamble])
-
+        is_empty = (messages.roles == USER) & reading.is_blank & reading.goes_on
+        is_misplaced = _out_of_order(reading)
+        if not (is_empty.any() or is_misplaced.any()):
+            return
+        # A header too many empties a turn and puts the roles out of order, which is no second fault.
         is_doubled = reading.holds_conversation | reading.repeats_header
-        is_named = is_doubled | np.isin(messages.stops, specials)
-        is_named[wrongly_ended] = True
-        yield self.TEMPLATE_MISMATCH, first(_mismatches(reading, is_named, lacks_preamble))
-
-        is_empty = (messages.roles == USER) & reading.is_blank & reading.goes_on & ~is_doubled
-        yield self.EMPTY_QUESTION, first(messages.starts[is_empty])
-        # A header too many puts the roles out of order as well, which is no second fault.
-        is_misplaced = _out_of_order(reading) & ~np.isin(messages.sources, messages.sources[is_doubled])
+        is_misplaced &= ~np.isin(messages.sources, messages.sources[is_doubled])
+        yield self.EMPTY_QUESTION, first(messages.starts[is_empty & ~is_doubled])
         yield self.ANSWER_WITHOUT_QUESTION, first(messages.starts[is_misplaced & reading.is_answer])
         yield self.ROLE_ORDER, first(messages.starts[is_misplaced & ~reading.is_answer])
 
     def detail(self, code: Code, place: Place) -> str | None:
-        if (reading := _Reading.of(place.batch, place.plan)) is None:
+        if (reading := Reading.of(place.batch, place.plan)) is None:
             return None
-        at, messages = place.position, reading.messages
-        index = reading.message_at(at)
-        found = f"the token is {place.text(at, at + 1)} (id {reading.ids[at]})"
-        if code in (self.TEMPLATE_MISMATCH, self.PREAMBLE_MISSING):
-            return f"{found}, where the template writes {_wanted_at(reading, at)}"
-        if code is self.WRONG_TERMINATOR:
-            return f"{found}, where the template writes {_terminator_of_answers(reading)}"
-        if code in (self.TEMPLATE_APPLIED_TWICE, self.HEADER_REPEATED, self.SPECIAL_TOKEN_IN_ANSWER):
-            return f"{found}, where the message's own text should be"
+        messages = reading.messages
+        index = int(messages.starts.searchsorted(place.position))
         if code is self.EMPTY_QUESTION:
-            return f"the turn is {place.text(at, reading.next_starts[index])}, with no text after its header"
+            turn = place.text(place.position, reading.next_starts[index])
+            return f"the turn is {turn}, with no text after its header"
         earlier = messages.roles[: index + 1][messages.sources[: index + 1] == messages.sources[index]]
         order = ", ".join(ROLES[role] for role in earlier[-4:].tolist())
-        wanted = (
-            "a tool call"
-            if messages.roles[index] == TOOL
-            else "a question"
-            if reading.is_answer[index]
-            else "an answer"
-        )
+        wanted = {TOOL: "a tool call", ASSISTANT: "a question", USER: "an answer"}[messages.roles[index]]
         return f"the roles up to here are {order}; {wanted} should come before the last"
 
 
-def _trained_specials(reading: _Reading) -> Ints:
-    """The special tokens with a label in the text of an answer. The scan stops a text at most of them."""
-    ids, tokens, messages = reading.ids, reading.batch.tokens, reading.messages
-    stops = messages.stops[reading.is_answer & reading.goes_on & ~reading.is_closed]
-    is_header = np.isin(stops, messages.starts)
-    found = [stops[np.isin(ids[stops], list(reading.joints.specials)) & ~is_header]]
-    for id in reading.joints.strays:
-        at = np.flatnonzero(ids == id)
-        owners = reading.structure.contents.searchsorted(at, "right") - 1
-        found.append(at[(owners >= 0) & reading.is_answer[owners] & (at < messages.stops[owners])])
-    at = np.concatenate(found)
+def _trained_stops(reading: Reading) -> Ints:
+    """The special tokens with a label at which the scan stopped the text of an answer."""
+    ids, messages = reading.ids, reading.messages
+    at = messages.stops[reading.is_answer & reading.goes_on & ~reading.is_closed]
+    at = at[np.isin(ids[at], list(reading.joints.specials)) & ~np.isin(at, messages.starts)]
     if not reading.grammar.ends_answers:
         # With no terminator to write, a trainer may well end such an answer with the EOS.
         at = at[ids[at] != reading.grammar.special_ids.eos]
-    return at[tokens.has_label[at]]
+    return at[reading.batch.tokens.has_label[at]]
 
 
-def _lacks_preamble(reading: _Reading) -> Bools:
+def _trained_strays(reading: Reading) -> Ints:
+    """The unknown tokens and the placeholders that have a label in the text of an answer."""
+    at = np.concatenate([NO_INTS, *(np.flatnonzero(reading.ids == id) for id in reading.joints.strays)])
+    return reading.inside(at[reading.batch.tokens.has_label[at]], reading.is_answer)
+
+
+def _intruders(reading: Reading) -> Ints:
+    """What the template would not leave in a message: part of a header, or white space that it strips."""
+    structure, joints, turns = reading.structure, reading.joints, reading.batch.turns
+    assert turns is not None
+    at = reading.inside(turns.passed_over, structure.has_header)
+    at = at[np.isin(reading.ids[at], list(joints.header_parts))]
+    if not joints.stripped:
+        return at
+    is_spaced = (
+        structure.has_header
+        & structure.entries.spaced
+        & np.isin(reading.messages.roles, list(joints.stripped))
+    )
+    return np.append(at, structure.entries.ends[is_spaced & ~reading.is_blank])
+
+
+def _lacks_preamble(reading: Reading) -> Bools:
     """Which first messages have a sound header, which does not follow what the template puts first."""
     structure, messages = reading.structure, reading.messages
     differs = structure.is_first & (structure.entries.which == DIFFERS)
@@ -245,11 +186,11 @@ def _lacks_preamble(reading: _Reading) -> Bools:
     return lacks
 
 
-def _mismatches(reading: _Reading, is_named: Bools, lacks_preamble: Bools) -> Ints:
+def _mismatches(reading: Reading, is_named: Bools, lacks_preamble: Bools) -> Ints:
     """The first token of each joint that differs, where no other finding tells more."""
     structure, messages = reading.structure, reading.messages
     # A source that starts in the middle of a text has no head to compare. Its first tokens have no role.
-    is_begun = (structure.entries.ends > structure.origins) | (messages.starts == structure.origins)
+    is_begun = (structure.entries.ends > structure.origins) | ~reading.batch.roleless.holds(structure.origins)
     heads = structure.is_first & (structure.entries.which == DIFFERS) & is_begun & ~lacks_preamble
     # A trained answer that runs into a header is END_OF_TURN_NOT_SUPERVISED or ANSWER_TRUNCATED.
     is_trained = reading.batch.tokens.supervised.first_from(messages.starts) < messages.stops
@@ -264,7 +205,7 @@ def _mismatches(reading: _Reading, is_named: Bools, lacks_preamble: Bools) -> In
     )
 
 
-def _out_of_order(reading: _Reading) -> Bools:
+def _out_of_order(reading: Reading) -> Bools:
     """Which messages may not follow the one before. A system message may stand anywhere."""
     messages = reading.messages
     allowed = np.zeros((UNKNOWN + 1, UNKNOWN + 1), bool)
@@ -284,21 +225,26 @@ def _out_of_order(reading: _Reading) -> Bools:
     return misplaced
 
 
-def _wanted_at(reading: _Reading, at: int) -> str:
+def _wanted_at(reading: Reading, at: int) -> str:
     """What the template writes from this token on, in the joint that is most like the row's."""
     structure, messages, joints = reading.structure, reading.messages, reading.joints
     for index in np.flatnonzero(
         structure.is_first & (structure.entries.which == DIFFERS) & (structure.entries.ends == at)
     ):
-        return _rest_of_nearest(reading, joints.heads, structure.origins[index], at, structure.limits[index])
+        heads = joints.heads if messages.roles[index] == SYSTEM else joints.marked_heads
+        return _rest_of_nearest(reading, heads, structure.origins[index], at, structure.limits[index])
     for index in np.flatnonzero((structure.exits.which == DIFFERS) & (structure.exits.ends == at)):
         literals = joints.after[messages.roles[index]]
         return _rest_of_nearest(reading, literals, messages.stops[index], at, structure.limits[index])
-    role = messages.roles[messages.stops.searchsorted(at)]
-    return f'"{joints.closings[role].texts[0][:-1]}" first'
+    index = min(messages.stops.searchsorted(at), len(messages.stops) - 1)
+    if messages.stops[index] == at and structure.closings.which[index] == DIFFERS:
+        return f'"{joints.closings[messages.roles[index]].texts[0][:-1]}" first'
+    if reading.joints.spellings.is_added(reading.ids[at : at + 1])[0]:
+        return "the message's own text"
+    return "the message's text without the white space around it"
 
 
-def _rest_of_nearest(reading: _Reading, literals: Literals, start: int, at: int, limit: int) -> str:
+def _rest_of_nearest(reading: Reading, literals: Literals, start: int, at: int, limit: int) -> str:
     spellings = literals.spellings
     seen = literals.fitting_end(spellings.text(reading.ids[start:at].tolist()))
     found = spellings.text(reading.ids[at : min(at + 12, limit)].tolist())
@@ -309,7 +255,7 @@ def _rest_of_nearest(reading: _Reading, literals: Literals, start: int, at: int,
     return f'"{rest[:_MAX_SHOWN]}..."' if len(rest) > _MAX_SHOWN else f'"{rest}"'
 
 
-def _terminator_of_answers(reading: _Reading) -> str:
+def _terminator_of_answers(reading: Reading) -> str:
     texts = reading.joints.after[ASSISTANT].texts
     terminators = {id: reading.joints.spellings.token(id) for id in sorted(reading.grammar.terminators)}
     own = (

@@ -11,7 +11,7 @@ from json_regress_sft.checks.base import TEMPLATE, Check, Code, Found, Overview,
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.contract import SYSTEM
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import NO_INTS, Ints, changes
+from json_regress_sft.runs import NO_INTS, Ints, changes, offsets_of
 
 if TYPE_CHECKING:
     from json_regress_sft.templates.tokenizer import Tokenizer
@@ -19,10 +19,12 @@ if TYPE_CHECKING:
 SAMPLE_TOKENS = 100_000
 SAMPLE_SIZES = range(20, 501)
 """The sample has as many conversations as `SAMPLE_TOKENS` allows, within these bounds."""
+_KEY_TOKENS = 32
 _HEADER_TOKENS = 3
 """How many ordinary tokens a header may end with, as in `ass` `istant` `\\n`."""
 _LISTED_PROMPTS = 3
-_KEPT_PROMPTS = 20
+_COMMON = 20
+"""A system prompt is listed only if more than one in so many is that one."""
 _PROMPT_TOKENS = 64
 _PROMPT_CHARACTERS = 160
 
@@ -57,14 +59,32 @@ def _spelled(batch: Batch, plan: Plan) -> tuple[Ints, Ints]:
     return at, found.which
 
 
-class Conversation(NamedTuple):
-    """One source, kept for the sample."""
+class Sample(NamedTuple):
+    """Some conversations. Each array but `ids` has an entry for each."""
 
-    key: int
-    row: int
-    start: int
-    """Its first token's index in the row."""
+    keys: Ints
+    rows: Ints
+    indices: Ints
+    """Of its first token in its row."""
+    starts: Ints
+    ends: Ints
     ids: Ints
+    """What `starts` and `ends` point into."""
+
+    @staticmethod
+    def of(batch: Batch) -> "Sample":
+        """All the sources in which the template found a turn."""
+        structure = batch.structure
+        own = NO_INTS if structure is None else structure.messages.sources[structure.is_first]
+        starts, ends, rows = (column[own] for column in batch.sources)
+        # A few tokens of each are enough to tell most conversations apart.
+        places = starts[:, None] + (ends - starts)[:, None] * np.arange(_KEY_TOKENS) // _KEY_TOKENS
+        keys = _hashes(batch.tokens.ids[places].sum(axis=1, dtype=np.int64), ends - starts)
+        return Sample(keys, rows, starts - batch.tokens.starts[rows], starts, ends, batch.tokens.ids)
+
+    def texts(self, chosen: Ints | slice = slice(None)) -> list[Ints]:
+        bounds = zip(self.starts[chosen].tolist(), self.ends[chosen].tolist(), strict=True)
+        return [self.ids[start:end] for start, end in bounds]
 
 
 class Retokenized(Check):
@@ -84,32 +104,32 @@ class Retokenized(Check):
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
         if plan.tokenizer is not None and plan.options.retokenize == "all":
-            sources = _conversations(batch)
-            yield (
-                self.TOKENIZED_DIFFERENTLY,
-                _differing([_keep(batch, index, 0) for index in sources.tolist()], plan.tokenizer, plan),
-            )
+            yield self.TOKENIZED_DIFFERENTLY, _differing(Sample.of(batch), plan.tokenizer, plan)
 
     def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
-        return {"conversations": len(_conversations(batch))}
+        return {"conversations": int(batch.structure.is_first.sum()) if batch.structure else 0}
 
-    def gather(self, batch: Batch, plan: Plan) -> list[Conversation] | None:
-        own = _conversations(batch)
-        if plan.options.retokenize == "all" or not len(own):
-            return None
-        starts, ends = batch.sources.starts[own], batch.sources.ends[own]
-        keys = _hashes(batch.tokens.ids, starts, ends)
-        return [_keep(batch, own[index], keys[index]) for index in _choose(keys, ends - starts).tolist()]
+    def gather(self, batch: Batch, plan: Plan) -> Sample | None:
+        return Sample.of(batch) if batch.structure and plan.options.retokenize == "sample" else None
 
-    def merge(
-        self, earlier: list[Conversation] | None, later: list[Conversation], samples_before: int
-    ) -> list[Conversation]:
-        both = [
-            *(earlier or []),
-            *(Conversation(key, row + samples_before, start, ids) for key, row, start, ids in later),
-        ]
-        keys, lengths = np.array([(each.key, len(each.ids)) for each in both]).T
-        return [both[index] for index in _choose(keys, lengths).tolist()]
+    def merge(self, earlier: Sample | None, later: Sample, samples_before: int) -> Sample:
+        earlier = earlier or Sample(*[NO_INTS] * 6)
+        keys = np.append(earlier.keys, later.keys)
+        lengths = np.append(earlier.ends - earlier.starts, later.ends - later.starts)
+        chosen = _choose(keys, lengths)
+        is_later = chosen >= len(earlier.keys)
+        if not is_later.any():
+            return earlier
+        texts = earlier.texts(chosen[~is_later]) + later.texts(chosen[is_later] - len(earlier.keys))
+        offsets = offsets_of(lengths[chosen])
+        return Sample(
+            keys=keys[chosen],
+            rows=np.append(earlier.rows, later.rows + samples_before)[chosen],
+            indices=np.append(earlier.indices, later.indices)[chosen],
+            starts=offsets[:-1],
+            ends=offsets[1:],
+            ids=np.concatenate(texts),
+        )
 
     def in_dataset(self, dataset: Overview) -> Found:
         if dataset.tokenizer and (sample := dataset.gathered.get(self.name)):
@@ -118,11 +138,8 @@ class Retokenized(Check):
     def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:
         total = dataset.counts_of(self)["conversations"]
         sample = dataset.gathered.get(self.name)
-        if sample and len(sample) < total:
-            yield (
-                "tokenized again",
-                f"{len(sample):,} of {total:,} conversations; --retokenize all takes every one",
-            )
+        if sample and (taken := len(sample.keys)) < total:
+            yield "tokenized again", f"{taken:,} of {total:,} conversations; --retokenize all takes every one"
         elif total:
             yield "tokenized again", f"{total:,} of {counted(total, 'conversation')}"
 
@@ -140,23 +157,9 @@ class Retokenized(Check):
         return f"the tokens are {listed(own[at:])}, where the tokenizer gives {listed(wanted)}"
 
 
-def _conversations(batch: Batch) -> Ints:
-    """The indices of the sources in which the template found a turn."""
-    return NO_INTS if batch.structure is None else batch.structure.messages.sources[batch.structure.is_first]
-
-
-def _keep(batch: Batch, source: int, key: int) -> Conversation:
-    start, end, row = (int(column[source]) for column in batch.sources)
-    return Conversation(
-        int(key), row, start - int(batch.tokens.starts[row]), batch.tokens.ids[start:end].copy()
-    )
-
-
-def _hashes(ids: Ints, starts: Ints, ends: Ints) -> Ints:
-    """A number for each interval that depends on its ids alone. The intervals are sorted and not empty."""
-    edges = np.stack([starts, ends], axis=1).ravel()
-    sums = np.add.reduceat(ids, edges[edges < len(ids)], dtype=np.int64)[::2]
-    mixed = sums.astype(np.uint64) + ((ends - starts).astype(np.uint64) << np.uint64(40))
+def _hashes(sums: Ints, lengths: Ints) -> Ints:
+    """A well-mixed number for each text, from its length and the low 32 bits of a sum of its ids."""
+    mixed = sums.astype(np.uint32) + (lengths.astype(np.uint64) << np.uint64(32))
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(multiplier)
     return (mixed >> np.uint64(1)).astype(np.int64)
@@ -168,16 +171,17 @@ def _choose(keys: Ints, lengths: Ints) -> Ints:
     places = np.arange(len(order))
     copies_before = places - np.maximum.accumulate(np.where(changes(keys[order]), places, 0))
     order = order[np.argsort(copies_before, kind="stable")][: SAMPLE_SIZES[-1]]
-    affordable = int(np.cumsum(lengths[order]).searchsorted(SAMPLE_TOKENS, "right"))
+    # The one that passes the limit is kept too. Otherwise a shorter one could take its place later.
+    affordable = int(np.cumsum(lengths[order]).searchsorted(SAMPLE_TOKENS)) + 1
     return np.sort(order[: max(affordable, SAMPLE_SIZES[0])])
 
 
-def _differing(conversations: Sequence[Conversation], tokenizer: "Tokenizer", plan: Plan) -> Hits:
+def _differing(sample: Sample, tokenizer: "Tokenizer", plan: Plan) -> Hits:
     """The first token that differs in each conversation that has one."""
     found = [
-        (each.row, each.start + difference[0])
-        for each in conversations
-        if (difference := _first_difference(each.ids.tolist(), tokenizer, plan))
+        (row, index + difference[0])
+        for row, index, ids in zip(sample.rows, sample.indices, sample.texts(), strict=True)
+        if (difference := _first_difference(ids.tolist(), tokenizer, plan))
     ]
     return Hits.at_indices(*np.array(found, np.int64).reshape(-1, 2).T)
 
@@ -235,14 +239,13 @@ class SystemPrompts(Check):
         if not own.any():
             return None
         ids, starts, stops = batch.tokens.ids, structure.messages.bodies[own], structure.messages.stops[own]
-        keys, firsts, counts = np.unique(_hashes(ids, starts, stops), return_index=True, return_counts=True)
-        kept = firsts[np.argsort(-counts, kind="stable")[:_KEPT_PROMPTS]].tolist()
-        by_first = dict(zip(firsts.tolist(), keys.tolist(), strict=True))
-        return (
-            keys,
-            counts,
-            {by_first[at]: ids[starts[at] : stops[at]][:_PROMPT_TOKENS].tolist() for at in kept},
-        )
+        edges = np.stack([starts, stops], axis=1).ravel()
+        # Sums of 32 bits may wrap, which loses nothing that the hash takes.
+        sums = np.add.reduceat(ids, edges[edges < len(ids)], dtype=np.result_type(ids, np.int32))[::2]
+        keys, firsts, counts = np.unique(_hashes(sums, stops - starts), return_index=True, return_counts=True)
+        common = np.flatnonzero(counts * _COMMON > counts.sum())
+        bounds = zip(keys[common].tolist(), starts[firsts[common]], stops[firsts[common]], strict=True)
+        return keys, counts, {key: ids[start:stop][:_PROMPT_TOKENS].tolist() for key, start, stop in bounds}
 
     def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:
         notes = [note for _, note in dataset.notes_of(self)]
@@ -253,12 +256,14 @@ class SystemPrompts(Check):
         starts = {key: ids for note in notes for key, ids in note[2].items()}
         listed = 0
         for index in np.argsort(-counts, kind="stable")[:_LISTED_PROMPTS].tolist():
-            # One that makes up over a twentieth of all does so in some batch too, where it was kept.
-            if counts[index] * _KEPT_PROMPTS > counts.sum():
+            # One that is common among all is so in some batch too, where its start was kept.
+            if counts[index] * _COMMON > counts.sum():
                 listed += 1
                 text = "".join(filter(None, dataset.tokenizer.pieces(starts[keys[index]]))).strip()
                 is_cut = len(text) > _PROMPT_CHARACTERS or len(starts[keys[index]]) == _PROMPT_TOKENS
                 shown = text[:_PROMPT_CHARACTERS] + ("..." if is_cut else "")
                 yield "system prompt", f'{counted(int(counts[index]), "time")} "{shown}"'
-        if listed < len(keys):
+        if not listed:
+            yield "system prompt", f"{len(keys):,} different ones, none of them common"
+        elif listed < len(keys):
             yield "system prompt", f"{counted(len(keys) - listed, 'rarer one')}"

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from json_regress_sft.contract import SYSTEM
 from json_regress_sft.runs import Bools, Ints, changes
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.literals import CUT, DIFFERS, Matches
@@ -69,7 +70,9 @@ def compare_joints(ids: Ints, messages: Messages, starts: Ints, ends: Ints, gram
         own = np.flatnonzero((messages.roles == role) & (stops < limits) & (exits.which != DIFFERS))
         _fill(closings, own, literals.match(ids, stops[own], origins[own] - 1))
     entries = exits.only(np.arange(len(stops)) - 1)
-    _fill(entries, np.flatnonzero(is_first), joints.heads.match(ids, origins[is_first], limits[is_first]))
+    is_bare = is_first & (messages.roles == SYSTEM) & grammar.bare_system
+    for heads, own in ((joints.heads, is_bare), (joints.marked_heads, is_first & ~is_bare)):
+        _fill(entries, np.flatnonzero(own), heads.match(ids, origins[own], limits[own]))
 
     has_header = (entries.which >= 0) & (entries.ends >= messages.starts)
     contents = np.minimum(

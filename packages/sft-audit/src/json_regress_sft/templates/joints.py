@@ -46,6 +46,8 @@ _PLACEHOLDER = re.compile(
 @dataclass(frozen=True)
 class Joints:
     heads: Literals
+    marked_heads: Literals
+    """The same without those of system text that has no marker, which anything at all would match."""
     headers: Mapping[int, Literals]
     """By role: how its turns start."""
     after: Mapping[int, Literals]
@@ -56,10 +58,14 @@ class Joints:
     """By role, where it has any. They are read backwards from the first character of the joint."""
     spaced: frozenset[int]
     """The roles for which the template itself may write more white space after a header."""
+    stripped: frozenset[int]
+    """The roles whose text the template strips of white space."""
     successions: frozenset[tuple[int, int]]
     """The (role, next role) pairs that the template makes of a conversation in the right order."""
     spelled: Literals
     """The text of the added tokens that mark turns, which ordinary tokens should not spell."""
+    header_parts: frozenset[int]
+    """The added tokens that the template writes only within a marker, after its first."""
     specials: frozenset[int]
     """The ids that an answer's text never has: control tokens, and those in `strays`."""
     strays: frozenset[int]
@@ -91,14 +97,14 @@ def learn_joints(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer
         if turn.is_marked:
             headers[turn.role].add(turn.header)
     # A variant's first text may have no role, as when Llama 2 is given an answer first.
-    heads = {
-        _joined(chat[0])
+    firsts = [
+        chat[0]
         for chat, probe in zip(chats, probes, strict=True)
         if chat and not (probe.kind == "variant" and _VARIABLE.search(chat[0].before))
-    }
+    ]
     bos, eos = ("" if id is None else spellings.token(id) for id in grammar.special_ids[:2])
-    # Where the template writes no BOS, the tokenizer may add one.
-    heads |= {bos + way for head in heads if not head.startswith(bos) for way in (head, head.lstrip(" "))}
+    heads = _heads(firsts, bos)
+    marked_heads = _heads([turn for turn in firsts if turn.role != SYSTEM or not grammar.bare_system], bos)
 
     def literals(texts: Iterable[str], backwards: bool = False) -> Literals:
         mid_token = backwards or grammar.text_markers is not None
@@ -107,29 +113,33 @@ def learn_joints(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer
         )
 
     basic = [chat for chat, probe in zip(chats, probes, strict=True) if _shows_order(probe)]
-    plain_headers = {(turn.role, turn.header) for turn in chats[0]}
+    spaced = frozenset(
+        turn.role
+        for turn in chats[0]
+        for header in headers.get(turn.role, ())
+        if turn.header.startswith(header) and turn.header[len(header) :][:1].isspace()
+    )
+    # One probe is the first again, with a line break before each text. Renderings that are equal count once.
+    is_stripped = (
+        sum(probe.kind == "plain" and len(probe.parts) == len(probes[0].parts) for probe in probes) == 1
+    )
+    in_markers = {id for marker in grammar.markers for id in marker.ids[1:]}
     markers = {*grammar.terminators, *(marker.ids[0] for marker in grammar.markers), *grammar.special_ids[:2]}
     added_texts = {id: spellings.token(id) for id in tokenizer.added}
     placeholders = {id for id, text in added_texts.items() if _PLACEHOLDER.fullmatch(text)}
     strays = {id for id in (tokenizer.unknown, *placeholders) if id is not None} - grammar.not_in_answers
     return Joints(
         heads=Literals(_shortest(heads), spellings),
+        marked_heads=Literals(_shortest(marked_heads or heads), spellings),
         headers={role: literals(texts) for role, texts in headers.items()},
         after={
             role: literals(_shortest(texts))
             for role, texts in _joints(chats, headers, heads - {""}, eos).items()
         },
         endings={role: literals(texts) for role, texts in _endings(chats, eos).items()},
-        closings={role: literals(texts, backwards=True) for role, texts in _closings(chats).items()},
-        spaced=frozenset(
-            role
-            for role, header in plain_headers
-            if any(
-                header.removeprefix(other)[:1].isspace()
-                for other in headers[role]
-                if header.startswith(other)
-            )
-        ),
+        closings={role: literals(texts, backwards=True) for role, texts in _closings(chats, grammar).items()},
+        spaced=spaced,
+        stripped=frozenset({USER, ASSISTANT} - spaced if is_stripped else ()),
         successions=frozenset(
             (one.role, two.role) for chat in basic for one, two in itertools.pairwise(chat)
         ),
@@ -139,11 +149,20 @@ def learn_joints(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer
             starts_mid_token=True,
             ordinary_only=True,
         ),
+        header_parts=grammar.not_in_answers & in_markers,
         specials=frozenset(
             {*grammar.not_in_answers, *strays, *tokenizer.control & {grammar.special_ids.bos}}
         ),
         strays=frozenset(strays),
     )
+
+
+def _heads(firsts: Iterable[_Turn], bos: str) -> set[str]:
+    heads = set(map(_joined, firsts))
+    # Where the template writes no BOS, the tokenizer may add one.
+    return heads | {
+        bos + way for head in heads if not head.startswith(bos) for way in (head, head.lstrip(" "))
+    }
 
 
 def _shows_order(probe: Probe) -> bool:
@@ -183,9 +202,10 @@ def _read_turns(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer)
                 # An empty turn does not show that a text could follow its marker directly.
                 fixed = text[body : stop + 1]
             header = _VARIABLE.split(text[start:body] + fixed)[0]
-            turns.append(
-                _Turn(role, text[last_stop:start], header, start < body, _closing(content), text[stop:])
-            )
+            closing = _closing(content)
+            if closing is None and role == SYSTEM:
+                closing = content[-1:]
+            turns.append(_Turn(role, text[last_stop:start], header, start < body, closing, text[stop:]))
             last_stop = stop
         # A generation prompt may be only the start of a header.
         if probe.kind == "prompt" or (turns and not turns[-1].after and turns[-1].closing is None):
@@ -253,13 +273,16 @@ def _endings(chats: Sequence[Sequence[_Turn]], eos: str) -> dict[int, set[str]]:
     return endings
 
 
-def _closings(chats: Sequence[Sequence[_Turn]]) -> dict[int, set[str]]:
+def _closings(chats: Sequence[Sequence[_Turn]], grammar: Grammar) -> dict[int, set[str]]:
     """For the roles that always have one: each closing, with the first character of the joint after it."""
     turns = [turn for turn in itertools.chain(*chats) if turn.closing is not None and turn.after]
     bare = {turn.role for turn in turns if not turn.closing}
+    # A system turn may end in a list of tools. But only its closing sets plain system text apart.
+    if not (grammar.bare_system and grammar.text_markers):
+        bare.add(SYSTEM)
     closings: dict[int, set[str]] = defaultdict(set)
     for turn in turns:
-        if turn.role in {USER, ASSISTANT, TOOL} - bare:
+        if turn.role not in bare:
             closings[turn.role].add(f"{turn.closing}{turn.after[0]}")
     return closings
 

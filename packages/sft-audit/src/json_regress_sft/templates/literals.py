@@ -120,6 +120,8 @@ class Literals:
         if "" in self._read:
             self._finish(found, np.arange(len(starts)), self._read.index(""), ids, starts, limits)
             return found
+        if not len(starts):
+            return found
         step = -1 if self.backwards else 1
         pending = [(np.arange(len(starts)), starts, limits, "")]
         while pending:

@@ -87,6 +87,8 @@ class Turns:
     answers: Answers
     terminators: Ints
     """The positions of the terminators that close a turn."""
+    passed_over: Ints
+    """The positions of the special tokens that are no marker or terminator, nor part of one."""
     opened: Bools
     """For each source: the template's opening is at its start, and nowhere else."""
     runs_on: Ints
@@ -129,6 +131,7 @@ def scan(ids: Ints, labels: Ints, starts: Ints, ends: Ints, grammar: Grammar) ->
     events = _with_starts(_find(ids, starts, ends, grammar), starts)
     if grammar.text_markers:
         events = _with_text_markers(events, ids, starts, ends, grammar, grammar.text_markers)
+    passed_over = events.at[events.kinds == _FOREIGN]
     events = _resolve_by_context(events, ids, grammar)
     stretches = _stretches(events, ids, labels, ends, grammar)
     _assign_unmarked_roles(events, stretches, grammar)
@@ -161,6 +164,7 @@ def scan(ids: Ints, labels: Ints, starts: Ints, ends: Ints, grammar: Grammar) ->
         messages=messages,
         answers=answers,
         terminators=events.at[is_close],
+        passed_over=passed_over,
         opened=_opened(events, starts),
         runs_on=runs_on,
     )
@@ -329,11 +333,13 @@ def _with_text_markers(
 ) -> _Events:
     """Add a header wherever ordinary tokens spell a marker, and the template could have written one."""
     at, found = markers.literals.search(ids, starts, ends)
+    # The marker's last token may go on with white space, as `:\n` does.
+    has_last_token = found.spaced & ~markers.literals.spellings.is_spaced(ids.take(found.ends, mode="clip"))
     headers = _Events(
         at=at,
         kinds=np.full(len(at), _HEADER, np.int8),
         roles=np.array(markers.roles, np.int8)[found.which],
-        bodies=np.maximum(found.ends, at + 1),
+        bodies=np.maximum(found.ends + has_last_token, at + 1),
         sources=starts.searchsorted(at, "right") - 1,
         is_opening=np.zeros(len(at), bool),
     )

@@ -13,6 +13,8 @@ from json_regress_sft.templates.grammar import SpecialIds
 from json_regress_sft.templates.literals import Spellings
 
 SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token")
+_RARE = "\ua66e"
+"""A letter that no vocabulary has. Without tokens for bytes, it shows which is the unknown token."""
 _NO_SUCH_ID = (1 << 32) - 1
 """Decoding passes over an id that the vocabulary lacks."""
 
@@ -70,6 +72,8 @@ class Tokenizer:
         self.special_ids = SpecialIds(*map(self._named, SPECIAL_NAMES))
         # GPT-2 names its EOS as the unknown token too, although it has a token for every byte.
         unknown = self._named("unk_token")
+        if unknown is None and _RARE not in self.decode(ids := list(self.encode(_RARE))) and ids:
+            unknown = ids[-1]
         self.unknown = None if unknown == self.special_ids.eos else unknown
         self.added = frozenset(id for id in added if added[id].content.strip()) - {self.unknown}
         """The ids that no ordinary text is split into, so that they can mark a turn."""
@@ -113,7 +117,8 @@ class Tokenizer:
     def encoded_again(self, ids: list[int], after: int | None) -> list[int]:
         """How the text of these ordinary tokens is encoded after an added token, or else at the start.
 
-        Where that cannot be known, as when they hold part of a character, the result is the same ids.
+        Where that cannot be known, as when they hold part of a character or decode to a word that the
+        vocabulary lacks, the result is the same ids.
         """
         if after is not None and after not in self.added:
             return ids
@@ -124,7 +129,9 @@ class Tokenizer:
             return ids
         # SentencePiece may have put a space first, which it would now put there again.
         ways = [list(self.encode(lead + way))[len(context) :] for way in (text, text.removeprefix(" "))]
-        return ids if ids in ways else ways[ways[0][:1] != ids[:1] and ways[1][:1] == ids[:1]]
+        if ids in ways or self.unknown in ways[0]:
+            return ids
+        return next((way for way in ways if way[:1] == ids[:1]), ways[0])
 
     def pieces(self, ids: list[int]) -> list[str | None]:
         """The text of each token, or None for an id that the tokenizer lacks.
@@ -169,7 +176,7 @@ class Tokenizer:
         texts = self.decode(ids).split(content)[1:-1]
         if self.decode([divider] * 2) != content * 2:
             # With no decoder, the library puts a space between any two tokens.
-            texts = [text.strip() for text in texts]
+            texts = [text[1:-1] for text in texts]
         texts += [""] * (max(self._added_contents) + 1 - len(texts))
         for id, text in self._added_contents.items():
             texts[id] = text

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from json_regress_sft.contract import ASSISTANT, IGNORE, ROLES, SYSTEM, TOOL, UNKNOWN, USER
-from json_regress_sft.runs import Ints, expand, offsets_of
+from json_regress_sft.runs import Ints, expand, flags, offsets_of
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.probes import Probe, Unlearnable
 from json_regress_sft.templates.scan import Turns, scan
@@ -39,11 +39,13 @@ class Trial:
             ~np.logical_or.reduceat(self._wrong(roles), self._offsets[:-1]), np.diff(self._offsets)
         )
         suspects = tokenizer.added & set(self._ids[~sound].tolist())
+        # A token that only an answer's marker has, such as Llama's `<|end_header_id|>`, is not in its text.
+        answers = self._scan(grammar).answers
+        in_answers = flags(len(roles), expand(answers.bodies, answers.ends))
         grammar = dataclasses.replace(
             grammar,
             inside_user=inside_user,
-            not_in_answers=(suspects | tokenizer.control)
-            - set(self._ids[sound & (roles == ASSISTANT)].tolist()),
+            not_in_answers=(suspects | tokenizer.control) - set(self._ids[sound & in_answers].tolist()),
             not_in_results=suspects - set(self._ids[sound & (roles == TOOL)].tolist()),
         )
 

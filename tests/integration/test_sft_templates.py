@@ -1,0 +1,104 @@
+"""Real chat templates and real vocabularies: what transformers renders passes."""
+
+import functools
+import itertools
+import shutil
+
+import pytest
+import transformers
+from transformers.convert_slow_tokenizer import TikTokenConverter
+
+from json_regress_sft import Failure, audit
+from tests.integration.chat_templates import TRL_TEMPLATES, healthy_rows, package, small_vocabulary
+
+_LOOP = (
+    "{% for m in messages %}"
+    "{% if m.role not in ['system', 'user', 'assistant'] %}{{ raise_exception('role') }}{% endif %}"
+)
+_ANSWER = "{% generation %}{{ m.content }}{{ eos_token }}{% endgeneration %}"
+PLAIN_TEMPLATES = {
+    "llama2": (
+        _LOOP + "{% if m.role != 'assistant' and (loop.first or loop.previtem.role != 'system') %}"
+        "{{ bos_token }}[INST] {% endif %}"
+        "{% if m.role == 'system' %}<<SYS>>\n{{ m.content }}\n<</SYS>>\n\n"
+        "{% elif m.role == 'user' %}{{ m.content | trim }} [/INST]"
+        "{% else %}{% generation %} {{ m.content | trim }} {{ eos_token }}{% endgeneration %}"
+        "{% endif %}{% endfor %}"
+    ),
+    "alpaca": (
+        "{{ bos_token }}" + _LOOP + "{% if m.role == 'system' %}{{ m.content }}"
+        "{% elif m.role == 'user' %}### Instruction:\n{{ m.content }}"
+        "{% else %}### Response:\n" + _ANSWER + "{% endif %}{{ '\n\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}### Response:\n{% endif %}"
+    ),
+    "vicuna": (
+        "{% if messages[0].role != 'system' %}A chat with an assistant. {% endif %}"
+        + _LOOP
+        + "{% if m.role == 'system' %}{{ m.content }} {% elif m.role == 'user' %}USER: {{ m.content }} "
+        "{% else %}ASSISTANT: " + _ANSWER + "{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+    ),
+}
+_INST = ("[INST]", "[/INST]")
+PLAIN_MARKERS = dict.fromkeys(("llama2", "mistral", "mistral_v2", "mistral_v3", "llava_next"), _INST)
+PLAIN_MARKERS["tinyllama"] = ("<|system|>", "<|user|>", "<|assistant|>")
+"""What looks like an added token, and is plain text in the model's own tokenizer."""
+
+
+@functools.cache
+def vocabulary(name, scratch):
+    """The text of a tokenizer.json."""
+    if name == "small":
+        return small_vocabulary()
+    if name == "llama3":
+        return (
+            TikTokenConverter(str(package("llama_models") / "llama3" / "tokenizer.model"))
+            .converted()
+            .to_str()
+        )
+    folder = scratch / name
+    folder.mkdir()
+    shutil.copy(package("mistral_common") / "data" / "tokenizer.model.v1", folder / "tokenizer.model")
+    # In the legacy way, a space is put before the text that follows each added token.
+    converted = transformers.LlamaTokenizer.from_pretrained(folder, legacy=name == "legacy pieces")
+    return converted.backend_tokenizer.to_str()
+
+
+@pytest.fixture
+def rows_of(tmp_path, tmp_path_factory):
+    def build(name, vocabulary_name):
+        template = PLAIN_TEMPLATES.get(name) or TRL_TEMPLATES[name].read_text("utf-8")
+        plain = PLAIN_MARKERS.get(name.removesuffix("_training"), ())
+        text = vocabulary(vocabulary_name, tmp_path_factory.getbasetemp())
+        rows = healthy_rows(tmp_path, template, text, plain)
+        assert rows.keys() >= {"single", "multi", "reasoning"}
+        return rows
+
+    return build
+
+
+REAL = [
+    *itertools.product(
+        ("llama2", "alpaca", "vicuna", "tinyllama_training", "mistral_training"), ("pieces", "legacy pieces")
+    ),
+    *itertools.product(("mistral_7b_v0_3_training", "phi3_training"), ("pieces", "legacy pieces")),
+    ("llama3_1_training", "llama3"),
+    ("alpaca", "llama3"),
+    ("qwen3_training", "llama3"),
+]
+
+
+@pytest.mark.parametrize(("name", "vocabulary_name"), [*((name, "small") for name in TRL_TEMPLATES), *REAL])
+def test_what_transformers_renders_passes_with_no_flag(name, vocabulary_name, rows_of, tmp_path):
+    report = audit(list(rows_of(name, vocabulary_name).values()), tokenizer=tmp_path)
+    assert report.status == "pass", report.summary()
+    assert report["layout"]["role_coverage"] == 1
+
+
+def test_the_advice_for_sentencepiece_works(tmp_path):
+    shutil.copy(package("mistral_common") / "data" / "tokenizer.model.v1", tmp_path / "tokenizer.model")
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    with pytest.raises(Failure, match=r"AutoTokenizer\.from_pretrained"):
+        audit([], tokenizer=tmp_path)
+    transformers.AutoTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path / "new")
+    assert "EMPTY_DATASET" in audit([], tokenizer=tmp_path / "new")["finding_counts"]

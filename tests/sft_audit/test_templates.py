@@ -122,6 +122,7 @@ def test_an_unlearnt_marker_does_not_continue_an_answer(tmp_path):
         "TOKEN_OUT_OF_VOCAB",
         "END_OF_TURN_NOT_SUPERVISED",
         "ANSWER_TRUNCATED",
+        "ANSWER_CUT_AND_ENDED",
     ]
 
 
@@ -246,7 +247,7 @@ def test_bos_may_open_every_turn(tmp_path):
     chats = Chats(tmp_path, format)
     rows = [chats.marked(QUESTION + ANSWER), chats.marked("<|im_start|>" + QUESTION + ANSWER)]
     assert found(audit(rows, tokenizer=tmp_path, unpacked=True)) == [("DOUBLE_BOS", 1)]
-    assert found(audit(rows[:1], tokenizer=tmp_path)) == ["SOURCE_PROVENANCE_MISSING"]
+    assert found(audit(rows[:1], tokenizer=tmp_path)) == []
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -236,9 +236,9 @@ def _wanted_at(reading: Reading, at: int) -> str:
     for index in np.flatnonzero((structure.exits.which == DIFFERS) & (structure.exits.ends == at)):
         literals = joints.after[messages.roles[index]]
         return _rest_of_nearest(reading, literals, messages.stops[index], at, structure.limits[index])
-    index = min(messages.stops.searchsorted(at), len(messages.stops) - 1)
-    if messages.stops[index] == at and structure.closings.which[index] == DIFFERS:
-        return f'"{joints.closings[messages.roles[index]].texts[0][:-1]}" first'
+    own = min(int(messages.stops.searchsorted(at)), len(messages.stops) - 1)
+    if messages.stops[own] == at and structure.closings.which[own] == DIFFERS:
+        return f'"{joints.closings[messages.roles[own]].texts[0][:-1]}" first'
     if reading.joints.spellings.is_added(reading.ids[at : at + 1])[0]:
         return "the message's own text"
     return "the message's text without the white space around it"

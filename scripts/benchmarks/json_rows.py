@@ -1,6 +1,7 @@
 """Mode `json`, beside the fastest native JSON differs and DeepDiff."""
 
 import json
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
@@ -160,6 +161,16 @@ def nested_records(folder: Path, scale: float) -> Iterator[Row]:
     matcher = [{"path": "$..id", "type": "number"}]
     yield Row("the same, a matcher on `$..id`", ours("sparse.json", 10, matchers=matcher), peers)
     yield Row("the same, with a page", ours("sparse.json", 10, "--html", "page.html"), peers)
+    for file, records_of_file in (("nan_e.json", items), ("nan_a.json", ten_changed(items))):
+        with_nan = [item | {"active": math.nan} if item["id"] % 10 == 0 else item for item in records_of_file]
+        (folder / file).write_text(json.dumps({"items": with_nan}, separators=(",", ":")))
+    without_nan = replace(sparse, name="the same files without NaN")
+    yield Row(
+        "the same, NaN in every tenth record",
+        ours("nan_a.json", 10, expected="nan_e.json"),
+        [without_nan],
+        0.5,
+    )
     tolerant = ours("noisy.json", 0, tolerances=[{"path": "$.items[*].score", "absolute": 1e-6}])
     yield Row("JSON, a float changed in every record, under a tolerance", tolerant, native("noisy.json"), 2.5)
     yield Row(

@@ -15,14 +15,18 @@ import math
 import os
 import re
 from collections.abc import Iterable
-from itertools import accumulate, repeat
+from itertools import accumulate, compress, count, repeat
+from operator import and_
 
 from json_regress.jsontext.scanning import mask_escapes
 
-_MARK = os.urandom(8).hex()
+_MARK = os.urandom(5).hex()
 _START = f'"{_MARK}'.encode()
 _WORDS = {"nan": b"NaN", "inf": b"Infinity", "-inf": b"-Infinity"}
 _STAND_INS = {word: _START + name.encode() + b'"' for name, word in _WORDS.items()}
+_DECODED = {_MARK + name for name in _WORDS}
+_COLON = re.compile(rb"\s*:")
+_WORD_AND_COLON = re.compile(rb"\w*\s*:")
 _WORDS_BY_STAND_IN = {stand_in: word for word, stand_in in _STAND_INS.items()}
 
 
@@ -31,32 +35,37 @@ def with_stand_ins(text: bytes) -> bytes:
 
     Text that is wrong in any other way stays wrong. Text without the words is returned as it is.
     """
-    marked = text
-    for word in (b"NaN", b"Infinity"):
-        # Looking for one byte is many times quicker, and most text of numbers has no capital letter.
-        if word[:1] in marked and word in marked:
-            marked = _replace_outside_strings(marked, word)
-    if marked is not text and _STAND_INS[b"Infinity"] in marked:
-        marked = marked.replace(b"-" + _STAND_INS[b"Infinity"], _STAND_INS[b"-Infinity"])
-    return marked
+    text = _replace_outside_strings(text, b"NaN")
+    marked = _replace_outside_strings(text, b"Infinity")
+    if marked is text:
+        return text
+    return marked.replace(b"-" + _STAND_INS[b"Infinity"], _STAND_INS[b"-Infinity"])
 
 
 def _replace_outside_strings(text: bytes, word: bytes) -> bytes:
-    first, last = text.index(word), text.rindex(word)
-    is_one_run = text.find(b'"', first, last) < 0 and text.find(b":", first, last) < 0
-    # A word before a colon is left alone, since its stand-in would pass for a key.
-    as_value = re.compile(word + rb"(?!\s*:)")
-    if is_one_run and as_value.match(text, last):
-        is_in_string = mask_escapes(text[:first]).count(b'"') % 2
-        return text if is_in_string else text.replace(word, _STAND_INS[word])
-    *pieces, rest = as_value.split(text)
-    masked = map(mask_escapes, pieces) if b"\\" in text else pieces
-    # After an odd number of quotes, the word is only part of a string.
-    quotes = accumulate(map(bytes.count, masked, repeat(b'"')))
+    # Looking for one byte is many times quicker, and most text of numbers has no capital letter.
+    first, last = text.find(word[:1]), text.rfind(word[:1])
+    if first < 0:
+        return text
     stand_in = _STAND_INS[word]
-    joined = [rest] * (2 * len(pieces) + 1)
-    joined[:-1:2] = pieces
-    joined[1::2] = [word if count % 2 else stand_in for count in quotes]
+    is_one_run = text.find(b'"', first, last) < 0 and text.find(b":", first, last) < 0
+    if is_one_run and not _WORD_AND_COLON.match(text, last):
+        is_in_string = mask_escapes(text[:first]).count(b'"') % 2
+        return text if is_in_string else text.replace(word, stand_in)
+    pieces = text.split(word)
+    if len(pieces) == 1:
+        return text
+    # After an odd number of quotes, the word is only part of a string.
+    before = map(mask_escapes, pieces[:-1]) if b"\\" in text else pieces[:-1]
+    stays = list(map(and_, accumulate(map(bytes.count, before, repeat(b'"'))), repeat(1)))
+    # A word before a colon stays too, since its stand-in would pass for a key.
+    for at in compress(count(), map(_COLON.match, pieces[1:])):
+        stays[at] = 1
+    if not any(stays):
+        return stand_in.join(pieces)
+    joined = [stand_in] * (2 * len(pieces) - 1)
+    joined[::2] = pieces
+    joined[1::2] = [word if is_kept else stand_in for is_kept in stays]
     return b"".join(joined)
 
 
@@ -77,7 +86,9 @@ def with_quoted_words(text: bytes) -> bytes:
 
 def with_quoted_floats(text: bytes) -> bytes | None:
     """With `"nan"`, `"inf"` and `"-inf"`, which a lax decoder reads as floats. None if it has any string."""
-    return text.replace(_START, b'"') if 2 * text.count(_START) == text.count(b'"') else None
+    quoted = text.replace(_START, b'"')
+    stand_ins = (len(text) - len(quoted)) // len(_MARK)
+    return quoted if 2 * stand_ins == quoted.count(b'"') else None
 
 
 def has_stand_in(text: bytes) -> bool:
@@ -100,7 +111,7 @@ def writable(numbers: Iterable[float]) -> list[float | str]:
 
 
 def is_stand_in(decoded: object) -> bool:
-    return type(decoded) is str and decoded.startswith(_MARK)
+    return type(decoded) is str and decoded in _DECODED
 
 
 def number_of(decoded: str) -> float:

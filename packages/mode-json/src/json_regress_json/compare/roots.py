@@ -33,15 +33,18 @@ def walk_documents(
 
     Returns those of the `watched` rule paths that select nothing on either side.
     """
+    # NaN and infinity get their stand-ins once a parser trips over one. That happens in the checks, or else
+    # when the roots are opened, before the observer has heard of anything.
     try:
-        used_paths = _check_and_walk(sources, documents, scope, observer, leaves)
+        _check(sources, documents, scope)
     except msgspec.DecodeError:
-        # Bad syntax shows when the roots are opened, before the observer has heard of anything.
-        marked = _with_stand_ins(documents)
-        if marked == documents:
-            raise
-        documents = marked
-        used_paths = _check_and_walk(sources, documents, scope, observer, leaves)
+        documents = _with_stand_ins(documents)
+        _check(sources, documents, scope)
+    try:
+        used_paths = _walk(sources, documents, scope, observer, leaves)
+    except msgspec.DecodeError:
+        documents = _with_stand_ins(documents)
+        used_paths = _walk(sources, documents, scope, observer, leaves)
     search = Search(watched - used_paths, leaves)
     for document in (
         documents[:1] if search.unfound and documents[EXPECTED] == documents[ACTUAL] else documents
@@ -57,14 +60,7 @@ def _with_stand_ins(documents: tuple[Document, Document]) -> tuple[Document, Doc
     return expected._replace(text=texts[EXPECTED]), actual._replace(text=texts[ACTUAL])
 
 
-def _check_and_walk(
-    sources: tuple[Source, Source],
-    documents: tuple[Document, Document],
-    scope: Scope,
-    observer: Observer,
-    leaves: Leaves,
-) -> set[str]:
-    """Returns the paths of the rules that the walk came to."""
+def _check(sources: tuple[Source, Source], documents: tuple[Document, Document], scope: Scope) -> None:
     expected, actual = (raw.trimmed(document.text) for document in documents)
     # Opening a container checks its syntax, so two that are sure to be opened need no pass for it.
     are_alike_containers = raw.kinds(list(filter(None, (expected, actual)))) in (b"{{", b"[[")
@@ -78,6 +74,18 @@ def _check_and_walk(
     for side in (EXPECTED, ACTUAL) if from_lines else (EXPECTED,):
         if documents[side].lines is None:
             jsontext.check_limits(documents[side].text, sources[side])
+
+
+def _walk(
+    sources: tuple[Source, Source],
+    documents: tuple[Document, Document],
+    scope: Scope,
+    observer: Observer,
+    leaves: Leaves,
+) -> set[str]:
+    """Returns the paths of the rules that the walk came to."""
+    expected, actual = (raw.trimmed(document.text) for document in documents)
+    from_lines = any(document.lines is not None for document in documents)
     context = Context(sources, len(expected) + len(actual), leaves)
     Walk(context, observer, checked=from_lines).compare([Pairs([expected], [actual], scope)])
     return context.used_paths

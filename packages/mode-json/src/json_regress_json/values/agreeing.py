@@ -57,7 +57,7 @@ class _Place:
 
 
 def without_agreeing_types(expected: Node, actual: Node) -> list[Node]:
-    """Both trees, where a numpy number, a named tuple or a zone keeps its type only if another may meet it."""
+    """Both trees. A numpy number, a named tuple or a zone keeps its type only if another may meet it."""
     root = _Place()
     root.note(expected)
     root.note(actual)

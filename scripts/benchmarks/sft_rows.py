@@ -2,7 +2,10 @@
 
 import gzip
 import json
+import pydoc_data.topics
 import shutil
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,7 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NO_EVIDENCE = ("--roles", "all", "--unpacked")
 _GROUP_TOKENS = 2_000_000
 
@@ -193,6 +197,41 @@ def with_tokenizer(folder: Path, scale: float) -> Iterator[Row]:
         )
 
 
+def write_conversations(path: Path, count: int) -> None:
+    """Chats of about 500 tokens of English, cut from Python's own documentation topics."""
+    words = " ".join(pydoc_data.topics.topics.values()).split()
+    rng = np.random.default_rng(0)
+    with path.open("wb") as file:
+        for starts in rng.integers(len(words) - 200, size=(count, 4)).tolist():
+            texts = (" ".join(words[start : start + 20 + start % 120]) for start in starts)
+            turns = zip(("user", "assistant") * 2, texts, strict=True)
+            file.write(
+                msgspec.json.encode({"messages": [{"role": r, "content": text} for r, text in turns]}) + b"\n"
+            )
+
+
+def raw_conversations(folder: Path, scale: float) -> Iterator[Row]:
+    write_conversations(folder / "chats.jsonl", round(30_000 * scale))
+    loading = f"transformers.AutoTokenizer.from_pretrained({CHAT_MODEL!r})"
+    saving = f"import transformers; {loading}.save_pretrained('smol')"
+    subprocess.run([sys.executable, "-c", saving], cwd=folder, check=True, capture_output=True)
+    peer = script(
+        "datasets.map(apply_chat_template) on every core",
+        """
+        import os, tempfile, datasets, transformers
+        tokenizer = transformers.AutoTokenizer.from_pretrained("smol")
+        def tokenize(batch):
+            return {"input_ids": tokenizer.apply_chat_template(batch["messages"])["input_ids"]}
+        with tempfile.TemporaryDirectory() as cache:
+            chats = datasets.Dataset.from_json("chats.jsonl", cache_dir=cache)
+            assert chats.map(tokenize, batched=True, num_proc=os.cpu_count(), remove_columns="messages")[0]
+        """,
+        once=True,
+    )
+    ours = audit("chats.jsonl", "--tokenizer", "smol", "--max-length", "4096")
+    yield Row("audit, 30,000 raw conversations", ours, [peer], 1, 500)
+
+
 def a_billion_tokens(folder: Path, scale: float) -> Iterator[Row]:
     write_parquet(folder / "0.parquet", tables(100e6 * scale))
     shards = [f"{number}.parquet" for number in range(10)]
@@ -216,5 +255,6 @@ CASES = [
     one_row_group,
     every_token_a_finding,
     with_tokenizer,
+    raw_conversations,
     a_billion_tokens,
 ]

@@ -129,6 +129,10 @@ def test_every_container_gives_the_same_report(suffix, folder, tmp_path, split):
     rows = [HEALTHY, CALLING, other, chat("a", "b", "c"), chat("a<|im_end|>", "b")] * 2
     expected = audit(rows, tokenizer=folder(), max_length=40).to_dict()
     split(400, 1600)
+    if suffix in (".parquet", ".arrow"):
+        # One row group is shared among several pieces.
+        shared = audit(save(tmp_path / f"one{suffix}", rows, group=10), tokenizer=folder(), max_length=40)
+        assert shared["findings"] == expected["findings"]
     for source in (save(tmp_path / f"data{suffix}", rows), table(rows), iter(rows))[
         : 3 if "q" in suffix else 1
     ]:

@@ -111,6 +111,8 @@ def load_vocabulary(options: Options) -> Vocabulary:
     if options.chat_template is not None:
         template = loading.read_text(Source.from_path("template", options.chat_template))
         settings = dataclasses.replace(settings, templates={"default": template} if template else {})
+        if adopted is not None:
+            adopted.settings = settings
     if settings.model_ids:
         # The template may write these tokens, and only the tokenizer has their text.
         adopted = loading.load(folder, settings)

@@ -6,6 +6,7 @@ tool's call gets the arguments of all the others. Those nulls are taken out agai
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,6 +18,9 @@ from json_regress.inputs import Snapshot
 from json_regress_sft.data.arrow_files import arrow_batches, opened, parquet_file
 from json_regress_sft.data.layouts import COLUMNS, Layout, layout_of, may_have_layout
 from json_regress_sft.data.objects import ObjectPiece, Objects, Shard, batch_rows
+
+_MAX_SHARES = 32
+"""Each piece that shares a row group decodes the rows before its own, which is quick beside tokenizing."""
 
 
 def open_shard(snapshot: Snapshot, kind: str) -> Shard:
@@ -47,40 +51,60 @@ def _first_of(batches: Iterable[Any]) -> list[Any]:
 
 
 def _pieces(snapshot: Snapshot, kind: str, shard: int, piece_bytes: int) -> list[ObjectPiece]:
-    """A piece for every few row groups of Parquet, and one for an Arrow file."""
-    if kind == "arrow":
-        return [ObjectPiece(shard, snapshot.size, functools.partial(_read_arrow, snapshot))]
-    with opened(snapshot, "Parquet") as native:
-        metadata = parquet_file(native).metadata
-        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-        row_counts, sizes = [group.num_rows for group in groups], [group.total_byte_size for group in groups]
-    if sum(row_counts) != metadata.num_rows:
-        raise snapshot.source.failure("invalid_input", "the Parquet file is damaged: its row counts disagree")
-    firsts = [0, *itertools.accumulate(row_counts)]
-    found = []
-    for part in batched(range(len(sizes)), piece_bytes, sizes.__getitem__):
-        rows, size = range(firsts[part[0]], firsts[part[-1] + 1]), sum(sizes[group] for group in part)
-        found.append(ObjectPiece(shard, size, functools.partial(_read_parquet, snapshot, part, rows)))
-    return found
+    """A piece for every few row groups or record batches. A large one is shared among several pieces."""
+    with opened(snapshot, kind.capitalize()) as native:
+        if kind == "arrow":
+            groups = [(batch.num_rows, batch.nbytes) for batch in arrow_batches(native, snapshot)]
+        else:
+            metadata = parquet_file(native).metadata
+            entries = map(metadata.row_group, range(metadata.num_row_groups))
+            groups = [(entry.num_rows, entry.total_byte_size) for entry in entries]
+            if sum(count for count, _ in groups) != metadata.num_rows:
+                cause = "the Parquet file is damaged: its row counts disagree"
+                raise snapshot.source.failure("invalid_input", cause)
+    firsts = [0, *itertools.accumulate(count for count, _ in groups)]
+    # Arrow's batches can be reached only by reading those before them, so the whole file is one run.
+    run_bytes = snapshot.size + 1 if kind == "arrow" else piece_bytes
+    pieces = []
+    for run in batched(range(len(groups)), run_bytes, lambda group: groups[group][1]):
+        rows, size = range(firsts[run[0]], firsts[run[-1] + 1]), sum(groups[group][1] for group in run)
+        step = math.ceil(len(rows) / min(max(size // piece_bytes, 1), _MAX_SHARES)) or 1
+        for start in range(0, len(rows), step):
+            own = rows[start : start + step]
+            read = functools.partial(_read, snapshot, kind, run, rows.start, own)
+            pieces.append(ObjectPiece(shard, size * len(own) // len(rows), read))
+    return pieces
 
 
-def _read_parquet(snapshot: Snapshot, groups: list[int], rows: range, batch_bytes: int) -> Iterator[Objects]:
+def _read(
+    snapshot: Snapshot, kind: str, groups: list[int], first: int, rows: range, batch_bytes: int
+) -> Iterator[Objects]:
+    """Read these rows of the groups, whose own first row is `first`."""
     done = rows.start
-    with opened(snapshot, "Parquet", lambda: done) as native:
-        file = parquet_file(native)
-        columns = _wanted(file.schema_arrow.names)
-        batches = file.iter_batches(batch_rows(batch_bytes), groups, columns, use_threads=False)
-        for objects in read_batches(batches, batch_bytes, f"{snapshot.source.name}: ", rows.start):
+    with opened(snapshot, kind.capitalize(), lambda: done) as native:
+        if kind == "arrow":
+            batches = arrow_batches(native, snapshot)
+        else:
+            file = parquet_file(native)
+            columns = _wanted(file.schema_arrow.names)
+            batches = file.iter_batches(batch_rows(batch_bytes), groups, columns, use_threads=False)
+        for objects in read_batches(
+            _within(batches, first, rows), batch_bytes, f"{snapshot.source.name}: ", done
+        ):
             done += len(objects.rows)
             yield objects
     if done != rows.stop:
-        cause = f"row {done + 1}: the Parquet file does not hold the rows that it lists"
+        cause = f"row {done + 1}: the {kind.capitalize()} file does not hold the rows that it lists"
         raise snapshot.source.failure("invalid_input", cause)
 
 
-def _read_arrow(snapshot: Snapshot, batch_bytes: int) -> Iterator[Objects]:
-    with opened(snapshot, "Arrow") as native:
-        yield from read_batches(arrow_batches(native, snapshot), batch_bytes, f"{snapshot.source.name}: ")
+def _within(batches: Iterable[Any], first: int, rows: range) -> Iterator[Any]:
+    for batch in batches:
+        start, stop = max(rows.start - first, 0), min(rows.stop - first, batch.num_rows)
+        if start < stop:
+            yield batch.slice(start, stop - start)
+        if (first := first + batch.num_rows) >= rows.stop:
+            return
 
 
 def read_batches(

@@ -48,6 +48,8 @@ def plan_for(layout: layouts.Layout, plan: Plan, tokenizer: Tokenizer | None) ->
     return dataclasses.replace(
         plan,
         layout=layout,
+        # A trainer's plain text has the role `text`, and its collator has said which of it is the answer.
+        roles=(*plan.roles, "text") if plan.trainer.takes_plain_text else plan.roles,
         options=msgspec.structs.replace(plan.options, unpacked=True),
         grammar=plan.grammar if is_chat else None,
         # With no template, the columns themselves say which tokens are the prompt.

@@ -1,0 +1,216 @@
+"""Raw conversations against transformers' own `apply_chat_template`, and TRL's real preference trainers."""
+
+import copy
+import os
+
+import datasets
+import pytest
+import torch
+import transformers
+import trl
+
+from json_regress.plugin import Executor
+from json_regress_sft import AuditCallback, AuditFailed, audit, audit_trainer
+from json_regress_sft.api import read_options
+from json_regress_sft.auditing.engine import run_audit
+from json_regress_sft.auditing.report import build_report
+from json_regress_sft.plan import load_vocabulary
+from tests.integration.chat_templates import (
+    CONVERSATIONS,
+    TRL_TEMPLATES,
+    healthy_rows,
+    say,
+    small_vocabulary,
+)
+from tests.sft_audit.test_raw import by_row, talk
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAMILIES = ["cohere2", "deepseekv3", "gemma4", "glm4moe", "gptoss", "llama3", "llama3_1", "mistral_nemo"]
+FAMILIES += ["olmo3_think", "qwen2_5", "qwen3", "qwen3_training", "smollm3", "tinyllama"]
+"""Set ALL_TEMPLATES to run every template that TRL ships, which takes some minutes."""
+
+
+def audited(rows, **keywords):
+    """The report, and the ids that the audit gave each row."""
+    options = read_options(keywords)
+    done = run_audit(rows, options, load_vocabulary(options), Executor(1))
+    columns = [rows.arrays["input_ids"] for piece in done.dataset.pieces for rows in piece.read(1 << 20)]
+    return build_report(done), [each.row(at).tolist() for each in columns for at in range(len(each.present))]
+
+
+def as_row(name, conversation, tools=None, **keywords):
+    return {"id": name, "messages": conversation, "tools": tools, "chat_template_kwargs": keywords}
+
+
+@pytest.mark.parametrize("name", TRL_TEMPLATES if os.environ.get("ALL_TEMPLATES") else FAMILIES)
+def test_the_tokens_and_the_verdicts_are_transformers_own(name, tmp_path):
+    healthy_rows(tmp_path, TRL_TEMPLATES[name].read_text("utf-8"), small_vocabulary())
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    report, ids = audited([as_row(key, **each) for key, each in CONVERSATIONS.items()], tokenizer=tmp_path)
+    for (key, variables), actual in zip(CONVERSATIONS.items(), ids, strict=True):
+        codes = {code for row, code in by_row(report) if row == key}
+        try:
+            expected = tokenizer.apply_chat_template(**variables)["input_ids"]
+        except Exception:
+            assert codes == {"TEMPLATE_REFUSED"}, key
+            continue
+        assert actual == expected, key
+        assert codes == lost_by_search(tokenizer.decode(expected), variables), key
+
+
+def lost_by_search(text, variables):
+    """What the rendering lacks. The conversations' words are distinct enough to be searched for."""
+    lost, messages = set(), variables["conversation"]
+    for message in messages:
+        words = "".join(each if each.isalnum() else " " for each in message["content"]).split()
+        if not all(word in text for word in words) or (words == ["rain", "0"] and text.count("rain") < 2):
+            lost.add("CONTENT_DROPPED")
+        for call in message.get("tool_calls", ()):
+            city = call["function"]["arguments"]["city"]
+            if text.count(city) <= sum(city in each["content"] and "Will it" in text for each in messages):
+                lost.add("TOOL_CALL_DROPPED")
+    if "thinking" in messages[-1] and messages[-1]["thinking"] not in text:
+        lost.add("REASONING_DROPPED")
+    if variables.get("tools") and "The forecast." not in text:
+        lost.add("TOOLS_DROPPED")
+    return lost
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(MODEL)
+
+
+def test_a_dataset_in_memory_and_as_datasets_saves_it(tokenizer, tmp_path):
+    template = tmp_path / "qwen3.jinja"
+    template.write_text(TRL_TEMPLATES["qwen3"].read_text("utf-8"))
+    rows = [{"messages": each["conversation"], "tools": each.get("tools")} for each in CONVERSATIONS.values()]
+    expected = [
+        tokenizer.apply_chat_template(row["messages"], row["tools"], chat_template=template.read_text())[
+            "input_ids"
+        ]
+        for row in rows
+    ]
+    for mixed in (None, "use_json"):
+        dataset = datasets.Dataset.from_list(rows, on_mixed_types=mixed)
+        dataset.to_parquet(tmp_path / "data.parquet")
+        dataset.save_to_disk(tmp_path / f"saved-{mixed}")
+        for source in (dataset, tmp_path / "data.parquet", tmp_path / f"saved-{mixed}"):
+            report, ids = audited(source, tokenizer=tokenizer, chat_template=template)
+            assert (by_row(report), list(map(tokenizer.decode, ids))) == (
+                [],
+                list(map(tokenizer.decode, expected)),
+            )
+
+
+def pairs(form, texts):
+    if form == "text":
+        return [
+            {"prompt": question, "chosen": " " + one, "rejected": " " + other}
+            for question, one, other in texts
+        ]
+    whole = [
+        {"chosen": talk("Hi", "Hello.", q, one), "rejected": talk("Hi", "Hello.", q, other)}
+        for q, one, other in texts
+    ]
+    if form == "whole":
+        return whole
+    return [{"prompt": row["chosen"][:-1]} | {side: row[side][-1:] for side in row} for row in whole]
+
+
+HEALTHY = [(f"What is {n} plus 1?", f"It is {'surely ' * n}{n + 1}.", f"It is {n}.") for n in range(7)]
+LONG = "very " * 90
+
+
+@pytest.fixture
+def make_trainer(tokenizer, tmp_path):
+    def make(kind, rows, evaluation=None, callbacks=None, **settings):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_labels=1, **sizes)
+        quiet = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+        defaults = {"max_length": 100, "per_device_train_batch_size": 3, "max_steps": 1}
+        arguments = getattr(trl, f"{kind}Config")(str(tmp_path), **quiet, **defaults | settings)
+        if kind == "Reward":
+            models = {"model": transformers.LlamaForSequenceClassification(config)}
+        else:
+            models = {name: transformers.LlamaForCausalLM(config) for name in ("model", "ref_model")}
+        return getattr(trl, f"{kind}Trainer")(
+            **models,
+            args=arguments,
+            train_dataset=datasets.Dataset.from_list(rows),
+            eval_dataset=evaluation and datasets.Dataset.from_list(evaluation),
+            processing_class=copy.deepcopy(tokenizer),
+            callbacks=callbacks,
+        )
+
+    return make
+
+
+@pytest.mark.parametrize("form", ["messages", "whole", "text"])
+@pytest.mark.parametrize("kind", ["DPO", "KTO", "Reward"])
+def test_healthy_preference_trainers_pass_with_no_keyword(kind, form, make_trainer, tokenizer):
+    rows = pairs(form, HEALTHY)
+    trainer = make_trainer(kind, rows)
+    report = audit_trainer(trainer)
+    assert (report.status, report["sample_count"]) == ("pass", 14), report.summary()
+    assert getattr(trainer.data_collator, "max_length", 100) == 100
+    # The raw rows get the very tokens that the trainer gave them.
+    raw, ids = audited(rows, tokenizer=tokenizer)
+    sides = ["completion_ids"] if kind == "KTO" else ["chosen_ids", "rejected_ids"]
+    expected = [row.get("prompt_ids", []) + row[side] for row in trainer.train_dataset for side in sides]
+    assert (raw["status"], sorted(ids)) == ("pass", sorted(expected))
+    if form != "text":
+        assert audit(trainer.train_dataset, tokenizer=tokenizer, max_length=100)
+
+
+def test_a_dpo_trainers_faults_name_their_side(make_trainer):
+    faulty = [
+        ("Same?", "Yes.", "Yes."),
+        (HEALTHY[0][0], HEALTHY[0][2], HEALTHY[0][1]),
+        ("Long?", LONG + "yes.", LONG + "no."),
+        ("Longer?", "No.", LONG),
+        (LONG, "Yes.", "No."),
+    ]
+    report = audit_trainer(
+        make_trainer("DPO", pairs("messages", HEALTHY + faulty), pairs("messages", HEALTHY[1:2]))
+    )
+    assert by_row(report) == [
+        ("", "ROWS_DROPPED"),
+        ("row-2/chosen", "EVAL_OVERLAP"),
+        ("row-2/rejected", "EVAL_OVERLAP"),
+        ("row-8/chosen", "SIDES_EQUAL"),
+        ("row-9/chosen", "PAIR_REVERSED"),
+        ("row-10/chosen", "SIDES_EQUAL_AFTER_CUT"),
+        ("row-10/chosen", "ANSWER_CUT"),
+        ("row-10/rejected", "ANSWER_CUT"),
+        ("row-11/rejected", "ANSWER_CUT"),
+    ]
+
+
+def test_a_reward_trainers_faults(make_trainer):
+    rows = pairs("whole", [*HEALTHY, ("Long?", LONG, "No.")])
+    rows.append({"chosen": talk("Lima?", "Peru."), "rejected": talk("Quito?", "Chile.")})
+    assert by_row(audit_trainer(make_trainer("Reward", rows))) == [
+        ("", "ROWS_DROPPED"),
+        ("row-8/chosen", "PROMPTS_DIFFER"),
+    ]
+
+
+def test_a_kto_trainers_faults(make_trainer):
+    answers = [("Peru.", True), ("Chile.", False), ("Peru.", False), (LONG, False)]
+    rows = [
+        {"prompt": talk("Lima?"), "completion": [say("assistant", text)], "label": label}
+        for text, label in answers
+    ]
+    report = audit_trainer(make_trainer("KTO", rows))
+    assert sorted(report["finding_counts"]) == ["ANSWER_CUT", "PAIR_REVERSED"]
+    assert report["examples"]["ANSWER_CUT"][0]["side"] == "undesirable"
+
+
+@pytest.mark.parametrize(("kind", "form"), [("DPO", "messages"), ("DPO", "text"), ("Reward", "whole")])
+def test_the_callback_stops_a_preference_run(kind, form, make_trainer):
+    rows = pairs(form, [*HEALTHY, ("Same?", "Yes.", "Yes.")])
+    with pytest.raises(AuditFailed) as stopped:
+        make_trainer(kind, rows, callbacks=[AuditCallback()]).train()
+    assert by_row(stopped.value.report) == [("row-8/chosen", "SIDES_EQUAL")]

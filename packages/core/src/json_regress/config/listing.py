@@ -16,8 +16,6 @@ class Listing(msgspec.Struct, frozen=True):
 
     files: dict[str, Source]
     ignored: list[str]
-    irregular: set[str]
-    """Those of `files` that are no regular file: a folder taken as one input, a pipe, a dangling link."""
 
 
 def list_folder(
@@ -30,7 +28,7 @@ def list_folder(
         ignore: Globs, such as `*.log`, for the files and folders to leave out.
         is_one_input: Says whether a subfolder is listed as if it were a file, and not entered.
     """
-    listing = Listing({}, [], set())
+    listing = Listing({}, [])
 
     def enter(here: Source, prefix: str, above: tuple[str, ...]) -> None:
         assert here.path is not None
@@ -45,17 +43,16 @@ def list_folder(
             raise here.failure("io_error", error.strerror or str(error)) from error
         for entry in entries:
             relative = prefix + entry.name
-            source = Source(
-                here.side, os.path.join(here.name, entry.name), here.path / entry.name, member=relative
-            )
+            name = os.path.join(here.name, entry.name)
+            # Of a link, that is left to be asked later, since it may lead nowhere or in a circle.
+            is_file = entry.is_file(follow_symlinks=False)
+            source = Source(here.side, name, here.path / entry.name, member=relative, is_listed_file=is_file)
             if ignore and matches_any(ignore, relative):
                 listing.ignored.append(relative)
             elif entry.is_dir() and not is_one_input(source):
                 enter(source, relative + "/", (*above, real))
             else:
                 listing.files[relative] = source
-                if not entry.is_file():
-                    listing.irregular.add(relative)
 
     enter(folder, "", ())
     return listing

@@ -36,6 +36,8 @@ class Source(msgspec.Struct, frozen=True, dict=True):
     value: Any = None
     member: str = ""
     """Its relative path, if it is one file among those of a directory."""
+    is_listed_file: bool = False
+    """Whether its directory's listing showed a regular file, which spares asking again for each mode."""
     fetch: Callable[[str, Path], None] | None = None
     """For a file that came from a URL, what downloads a `sibling` to the given path."""
 
@@ -60,18 +62,21 @@ class Source(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def is_folder(self) -> bool:
-        return self.path is not None and self.path.is_dir()
+        return not self.is_listed_file and self.path is not None and self.path.is_dir()
 
     def has_suffix(self, *suffixes: str) -> bool:
         """Whether this is a path that ends in one of these lower-case suffixes, in any case."""
-        return self.path is not None and self.path.name.lower().endswith(suffixes)
+        return self._lower_names[0].endswith(suffixes)
 
     def has_text_suffix(self, *suffixes: str) -> bool:
         """As `has_suffix`, but `.jsonl` also stands for `.jsonl.gz`. Read such a file with `open_text`."""
-        if self.path is None:
-            return False
-        name = self.path.name.lower()
-        return (name.rpartition(".")[0] if name.endswith(COMPRESSED) else name).endswith(suffixes)
+        return self._lower_names[1].endswith(suffixes)
+
+    @functools.cached_property
+    def _lower_names(self) -> tuple[str, str]:
+        """The file's name, with and without the suffix of a compression. Every mode asks, for every file."""
+        name = self.path.name.lower() if self.path else ""
+        return name, name.rpartition(".")[0] if name.endswith(COMPRESSED) else name
 
     def open(self) -> BinaryIO:
         """The file's bytes as they are stored. For text, `open_text` also handles the encoding."""
@@ -205,8 +210,16 @@ class Snapshot:
 @contextlib.contextmanager
 def unchanged(*sources: Source) -> Iterator[None]:
     """Fail if any of these files is written to during the block: `with unchanged(expected, actual)`."""
-    with contextlib.ExitStack() as checks:
-        for source in sources:
-            if not source.in_memory:
-                checks.enter_context(Snapshot(source))
+    snapshots = [Snapshot(source) for source in sources if source.path is not None]
+    try:
         yield
+    except Failure:
+        # As for a `Snapshot`, a change is the real cause of what looks like damage.
+        _check_all(snapshots)
+        raise
+    _check_all(snapshots)
+
+
+def _check_all(snapshots: list[Snapshot]) -> None:
+    for snapshot in snapshots:
+        snapshot.check()

@@ -82,7 +82,7 @@ class Plugin:
         """
         if hook not in self._implemented:
             return None
-        with self._guard:
+        try:
             if only := _only_implementation(self._hooks, hook):
                 # Several hooks run for each file of a directory, where pluggy's loop would take longer
                 # than they do.
@@ -92,7 +92,11 @@ class Plugin:
                     answer = _caller(self._hooks, hook)(**arguments)
             if answer is not None and not isinstance(answer, returns):
                 raise TypeError(f"{PROJECT}_{hook} returned a {type(answer).__name__}")
-            return answer
+        except BaseException:
+            # Entering the guard only now keeps its cost off the usual path.
+            with self._guard:
+                raise
+        return answer
 
     def guard(self) -> contextlib.AbstractContextManager[None]:
         """Turn whatever the block raises, `SystemExit` included, into a `Failure` that names the plugin.

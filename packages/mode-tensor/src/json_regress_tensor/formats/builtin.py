@@ -117,6 +117,15 @@ def _read_shard(shard: Source) -> TensorFile:
     return TensorFile(tensors)
 
 
+_ALL = [Npy(), Npz(), Safetensors(), Torch(), ShardIndex()]
+_SUFFIXES = (*(suffix for each in _ALL for suffix in each.suffixes), *Torch.shared_suffixes)
+
+
+def may_claim(source: Source) -> bool:
+    """One look at the name, which rules out most files of a directory without asking each format."""
+    return source.has_suffix(*_SUFFIXES) or shards.may_be_index(source)
+
+
 @hookimpl
 def json_regress_tensor_formats() -> list[TensorFormat]:
-    return [Npy(), Npz(), Safetensors(), Torch(), ShardIndex()]
+    return list(_ALL)

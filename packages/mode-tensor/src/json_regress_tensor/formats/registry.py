@@ -37,7 +37,7 @@ class InstalledFormat(msgspec.Struct, frozen=True):
 
 def claimed_format(source: Source) -> InstalledFormat | None:
     """The format that takes this file without being asked, if there is one."""
-    if source.in_memory:
+    if source.in_memory or (FORMATS.names() == [_BUILTIN] and not builtin.may_claim(source)):
         return None
     # Most files are not claimed, so the file system is asked last.
     return _first(lambda candidate: candidate.claims(source) and not source.is_folder)

@@ -35,16 +35,19 @@ class Index(msgspec.Struct, frozen=True):
         return sorted(set(self.weight_map.values()))
 
 
+def may_be_index(source: Source) -> bool:
+    """Whether the name alone allows it."""
+    # In a directory the shards are compared even if their index is not recognised, so the many other
+    # JSON files there need not be opened.
+    return source.has_text_suffix(".json") and (not source.member or "index" in source.member.lower())
+
+
 def is_index(source: Source) -> bool:
     """Whether a JSON file of any name has a `weight_map` that names files of weights."""
-    if not source.has_text_suffix(".json"):
+    if not may_be_index(source):
         return False
     assert source.path is not None
     is_named_so = "index" in source.path.name.lower()
-    # In a directory the shards are compared even if their index is not recognised, so the many other
-    # JSON files there need not be opened.
-    if not is_named_so and source.member:
-        return False
     if not is_named_so and b'"weight_map"' not in signs.first_bytes(source, _SEARCHED_BYTES):
         return False
     try:

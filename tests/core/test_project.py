@@ -159,6 +159,30 @@ def test_text_gets_its_first_differing_lines_unless_the_rules_ignore_something(t
         assert (report["first_difference"]["details"]["line"], "sk-" in report.to_json()) == (2, False)
 
 
+@pytest.mark.parametrize("actual", ["a\nsk-2\n", "a\nsk-1\n", "a\nsk-1", "a sk-1\n", ""])
+def test_a_bundle_masks_text_if_the_rules_ignore_something(cli, tmp_path, actual):
+    for side, text in (("e", "a\nsk-1\n"), ("a", actual)):
+        write(
+            tmp_path / side, {"x.log": text, "y.log.gz": gzip.compress(text.encode()), f"{side}.log": "sk-1"}
+        )
+    run = cli("compare", "e", "a", "--rule", 'ignore_paths=["$..token"]', "--repro", "b", "--format=json")
+    bundle = (tmp_path / "b").read_text()
+    assert ("sk-" in bundle, "base64" in bundle) == (False, False)
+    assert cli("replay", "b", "--format=json").out == run.out
+
+
+def test_a_bundle_of_the_first_release_replays_with_one_mode(cli, mixed):
+    """That release compared the JSON files beside an array as bytes."""
+    cli("compare", "e", "a", "--rule", "mode=tensor", "--repro", "b")
+    bundle = json.loads((mixed / "b").read_text()) | {"tool_version": "0.1.0"}
+    finding = {"code": "file_mismatch", "location": {"file": "m.json"}, "details": {"offset": 2}}
+    report = bundle["recorded_report"]
+    report |= {"mode": "tensor", "first_difference": finding, "statistics": {}}
+    report["findings"][0] = finding
+    write(mixed, {"b": bundle})
+    assert cli("replay", "b").out.startswith("MISMATCH  tensor  2 of 2 files differ")
+
+
 @given(st.text("ab\n", max_size=8), st.text("ab\n", max_size=8))
 def test_the_line_is_the_first_that_differs(tmp_path_factory, expected, actual):
     folder = tmp_path_factory.mktemp("text")

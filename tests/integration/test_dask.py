@@ -46,6 +46,8 @@ def data(tmp_path_factory):
         write(folder, {f"rows/{shard:02}.jsonl": "\n".join(map(json.dumps, rows))})
     for side, shards in (("e", 3), ("a", 4)):
         write(folder, {f"{side}/{n}.json": {"n": n, "odd": side * (n % 7 == 0)} for n in range(1500)})
+        write(folder, {f"{side}/notes.txt": side})
+        np.save(folder / side / "x.npy", np.arange(3) * (1 if side == "a" else 2))
         tensors = {f"h.{n}": np.arange(1 << 20, dtype="f4") + (side == "a" and n % 5 == 0) for n in range(24)}
         places = {name: f"{index % shards}.safetensors" for index, name in enumerate(tensors)}
         write(folder, {f"{side}-model/model.safetensors.index.json": {"weight_map": places}})
@@ -58,7 +60,7 @@ def data(tmp_path_factory):
 AUDIT = ["sft", "audit", *(f"rows/{shard:02}.jsonl" for shard in range(24)), "--roles", "all", "--unpacked"]
 WORK = {
     "audit": AUDIT,
-    "directories": ["compare", "e", "a"],
+    "directories": ["compare", "e", "a", "--rule", 'files=[{"match": "1*.json", "ignore_paths": ["/odd"]}]'],
     "shards": ["compare", *(f"{side}-model/model.safetensors.index.json" for side in "ea")],
     "model folders": ["compare", "e-model", "a-model"],
 }

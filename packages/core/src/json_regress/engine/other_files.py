@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 import msgspec
@@ -17,6 +17,9 @@ from json_regress.reporting.summary import BYTES
 _CHUNK = 1 << 18
 _LINES_SHOWN = 3
 _LINE_LENGTH = 160
+# Logs hold tabs, backspaces and the escapes of colours, but none of these control characters.
+_NOT_IN_TEXT = bytes([*range(0x07), *range(0x0E, 0x1B)])
+_MASK = bytes(byte if byte in _NOT_IN_TEXT + b"\n" else ord("x") for byte in range(256))
 _PICKLE = "a pickle, which could run code if it were loaded"
 _BY_START = {
     rb"\x89PNG": "a PNG image",
@@ -49,7 +52,7 @@ Opener = Callable[[Source], contextlib.AbstractContextManager[BinaryIO]]
 
 
 class _DifferingBytes(msgspec.Struct, omit_defaults=True):
-    """The details of a `file_mismatch`. Of a compressed file, the offset and the line are in its content."""
+    """The details of a `file_mismatch`. Of a compressed file, they are about its content."""
 
     offset: int
     expected_size: int
@@ -65,9 +68,8 @@ def describe_format(source: Source) -> str | None:
         start = source.head(512)
     except Failure:
         return None
-    for pattern, name in _BY_START.items():
-        if re.match(pattern, start, re.DOTALL):
-            return name
+    if name := _format_by_start(start):
+        return name
     return next((name for suffixes, name in _BY_SUFFIX.items() if source.has_text_suffix(*suffixes)), None)
 
 
@@ -94,7 +96,7 @@ def compare_bytes(expected: Source, actual: Source, plan: Plan) -> Result:
             opener = open_expanded
             offset = _first_differing_byte(expected, actual, opener)
         if offset is not None:
-            details = _DifferingBytes(offset, expected.size(), actual.size())
+            details = _DifferingBytes(offset, _size(expected, opener), _size(actual, opener))
             texts = [_lines_from(side, offset, opener) for side in (expected, actual)]
             if texts[0] and texts[1]:
                 details.line = texts[0][0]
@@ -103,6 +105,42 @@ def compare_bytes(expected: Source, actual: Source, plan: Plan) -> Result:
                     details.expected_lines, details.actual_lines = _differing(texts[0][1], texts[1][1])
             findings.add("file_mismatch", {}, details)
     return Result(findings, BYTES)
+
+
+def masked_text(source: Source, other: Source | None) -> Iterator[bytes] | None:
+    """A text file for a bundle, with `x` for each character, or None if it is not text.
+
+    A value that the rules ignore may have been written to a log too. The copy keeps the file's size and
+    lines, and the first place where it differs from `other`, so it gives the same report.
+    """
+    opener: Opener = open_expanded if source.has_suffix(*COMPRESSED) else Source.open
+    with opener(source) as file:
+        start = file.read(_CHUNK)
+    if _is_binary(start) or _format_by_start(start):
+        return None
+    offset = _first_differing_byte(source, other, opener) if other and source.side == "actual" else None
+
+    def chunks() -> Iterator[bytes]:
+        position = 0
+        with opener(source) as file:
+            while chunk := bytearray(file.read(_CHUNK).translate(_MASK)):
+                if offset is not None and 0 <= (at := offset - position) < len(chunk):
+                    chunk[at : at + 1] = chunk[at : at + 1].replace(b"x", b"y")
+                position += len(chunk)
+                yield bytes(chunk)
+
+    return chunks()
+
+
+def _format_by_start(start: bytes) -> str | None:
+    return next((name for sign, name in _BY_START.items() if re.match(sign, start[:512], re.DOTALL)), None)
+
+
+def _size(source: Source, opener: Opener) -> int:
+    if opener is Source.open:
+        return source.size()
+    with opener(source) as file:
+        return sum(map(len, iter(lambda: file.read(_CHUNK), b"")))
 
 
 def _first_differing_byte(expected: Source, actual: Source, opener: Opener) -> int | None:
@@ -143,8 +181,7 @@ def _lines_from(source: Source, offset: int, opener: Opener) -> tuple[int, list[
 
 
 def _is_binary(chunk: bytes) -> bool:
-    # Logs hold tabs, backspaces and the escapes of colours, but none of these control characters.
-    return re.search(rb"[\x00-\x06\x0e-\x1a]", chunk[:4096]) is not None
+    return any(byte in chunk[:4096] for byte in _NOT_IN_TEXT)
 
 
 def _differing(expected: list[str], actual: list[str]) -> tuple[list[str], list[str]]:

@@ -21,6 +21,7 @@ from json_regress import __version__, canonical
 from json_regress.config.listing import list_folder
 from json_regress.config.resolve import Resolution, Resolver
 from json_regress.engine.comparison import Comparison
+from json_regress.engine.other_files import masked_text
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, fingerprint, scratch_folder, unchanged
@@ -149,9 +150,12 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
             # the replay needs none.
             copy.touch()
             return msgspec.structs.replace(source, path=copy)
-        # The rules do not reach into a file that is compared byte for byte.
         if resolution is None:
-            return source
+            masked = masked_text(source, other) if comparison.plan.ignores_values else None
+            if masked is None:
+                return source
+            Stored("", masked).write(copy)
+            return msgspec.structs.replace(source, path=copy)
         mode = resolution.mode
         stored = mode.call("redact", Stored, source=source, rules=resolution.rules, other=other)
         if stored is None:

@@ -138,10 +138,14 @@ class Plan:
             return self.of_inputs
         for side, other in ((expected, actual), (actual, expected)):
             fingerprint(side)
-            if not side.is_folder:
-                directory = other.name if other.is_folder else "another input"
-                raise Failure("usage_error", f"{directory} is a directory, but {side.name} is not")
-        return None
+            if other.is_folder and not side.is_folder:
+                raise Failure("usage_error", f"{other.name} is a directory, but {side.name} is not")
+        if expected.is_folder:
+            return None
+        # Calibration may be given two files beside two directories.
+        if resolution := self.resolution(self.named, ()) if self.named else self.for_files(expected, actual):
+            return resolution
+        raise expected.failure("invalid_input", "no mode takes this file: name one in the rules")
 
     def for_files(self, expected: Source | None, actual: Source | None) -> Resolution | None:
         """The resolution of one relative path of two directories, or None to compare its bytes.

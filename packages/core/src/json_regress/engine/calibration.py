@@ -2,6 +2,7 @@
 
 import glob
 import math
+import os
 from typing import Any
 
 from json_regress.config.resolve import Plan, Resolution, Resolver
@@ -40,7 +41,9 @@ def calibrate(pairs: list[Pair], resolver: Resolver, margin: float) -> Calibrati
         if proposal is None:
             continue
         mode = resolution.rules.mode
-        names = list(dict.fromkeys(expected.member for expected, _ in files))
+        names = list(
+            dict.fromkeys(expected.member or os.path.basename(expected.name) for expected, _ in files)
+        )
         if len(groups) == 1 and (plan.of_inputs or not plan.entries) and plan.named in (None, mode):
             rules |= {"mode": mode} | proposal.rules
             notes += proposal.notes

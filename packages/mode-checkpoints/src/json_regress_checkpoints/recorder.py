@@ -167,6 +167,10 @@ class Recorder:
             self._reserve_header(len(layer) + _FEEDS_BYTES)
             self._positions[checkpoint].feeds += (layer,)
 
+    def make_temporary(self) -> None:
+        """Say that the file will be deleted soon, so that no time goes into getting it safely on disk."""
+        self._spool.is_durable = False
+
     @property
     def checkpoints(self) -> int:
         """How many have been recorded."""

@@ -9,10 +9,15 @@ The margins come from the measurements in "How the limits were set", in `docs/po
 import collections
 from typing import NamedTuple
 
+import numpy as np
+
 from json_regress.plugin import Executor
 from json_regress_checkpoints.compare.padding import without_padding
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_tensor.api import Array, ArrayTensor, Pair, Tolerances, compare_pairs
+from json_regress_tensor.kernel.norms import HUGE, holds_huge
+from json_regress_tensor.model.dtypes import widen
+from json_regress_tensor.model.tensors import BLOCK
 from json_regress_tensor.rules import NamedRules
 
 
@@ -38,6 +43,8 @@ _END_TO_END_MARGIN = 2
 """On top of the layers' margin, since two free runs part at random."""
 _END_TO_END_MOST = 0.4
 _MOST_BY_CHANCE = 30
+_LEAST_SUM = 1e-20
+"""Below this, the squares of a row's errors may be lost in float32."""
 _RULES = NamedRules(schema_version=1, mode="checkpoints", allow_dtype_change=True)
 
 
@@ -61,11 +68,38 @@ def yardstick_dtype(reference: str, port: str) -> str:
 
 def honest_error(expected: Array, yardstick: Array, padding: Array | None) -> float:
     """The error between two runs of the reference, measured as the port's will be."""
+    if padding is None and (error := _plain_error(expected, yardstick)) is not None:
+        return error
     sides = without_padding(ArrayTensor(expected), ArrayTensor(yardstick), padding, None)
     with Executor(1) as executor:
         pair = Pair(sides.expected, sides.actual, Tolerances())
         (outcome,) = compare_pairs([pair], _RULES, executor, detailed=0, norms=True)
     return outcome.row_relative_l2 or 0.0
+
+
+@np.errstate(all="ignore")
+def _plain_error(expected: Array, yardstick: Array) -> float | None:
+    """The same figure to a few digits, five times as quickly. None unless the values are all ordinary."""
+    if not (
+        expected.ndim and expected.size and {expected.dtype.name, yardstick.dtype.name} <= PRECISIONS.keys()
+    ):
+        return None
+    wide = np.dtype(np.float64 if 8 in (expected.itemsize, yardstick.itemsize) else np.float32)
+    length = expected.shape[-1]
+    rows, step = [side.reshape(-1, length) for side in (expected, yardstick)], max(BLOCK // length, 1)
+    squares = []
+    for start in range(0, len(rows[0]), step):
+        first, second = (widen(side[start : start + step], wide) for side in rows)
+        sums = [np.einsum("ij,ij->i", side, side) for side in (first, second, first - second)]
+        larger = np.maximum(sums[0], sums[1])
+        if not np.isfinite(larger).all() or (larger.max() >= HUGE**2 and holds_huge(first)):
+            return None
+        is_tiny = larger < _LEAST_SUM
+        if first[is_tiny].any() or second[is_tiny].any():
+            return None
+        squares.append(sums[2][~is_tiny] / larger[~is_tiny])
+    by_row = np.concatenate(squares)
+    return float(np.sqrt(by_row.mean())) if by_row.size else 0.0
 
 
 def limit_for(error: float, dtype: str, size: int, end_to_end: bool) -> float:

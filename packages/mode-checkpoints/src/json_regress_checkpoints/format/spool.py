@@ -38,6 +38,8 @@ class Spool:
     """The tensors of the future file `path`. Call `close` whether or not it was published."""
 
     def __init__(self, path: Path) -> None:
+        self.is_durable = True
+        """Whether the file must survive a crash. One that is deleted at once need never reach the disk."""
         self._path = path
         self._files: dict[int, IO[bytes]] = {}
         self._entries: dict[int, list[tuple[str, str, tuple[int, ...]]]] = {}
@@ -49,7 +51,7 @@ class Spool:
         self._stored[name] = file, file.tell(), array.dtype, array.shape
         file.write(safetensors_data(array))
         self._entries[width].append((name, label_of(array.dtype), array.shape))
-        if array.nbytes >= _COPY_BYTES // 2 and hasattr(os, "posix_fadvise"):
+        if self.is_durable and array.nbytes >= _COPY_BYTES // 2 and hasattr(os, "posix_fadvise"):
             # This makes Linux start on the disk now, beside the model, and not at the final fsync.
             os.posix_fadvise(file.fileno(), file.tell() - array.nbytes, array.nbytes, os.POSIX_FADV_DONTNEED)
 
@@ -97,7 +99,8 @@ class Spool:
         whole.write((_GAP - 8).to_bytes(8, "little") + header[8:].ljust(_GAP - 8))
         whole.flush()
         descriptor = whole.fileno()
-        os.fsync(descriptor)
+        if self.is_durable:
+            os.fsync(descriptor)
         try:
             # Python follows the link in /proc only if it is given a descriptor, which Linux then ignores.
             os.link(f"/proc/self/fd/{descriptor}", self._path, src_dir_fd=descriptor)

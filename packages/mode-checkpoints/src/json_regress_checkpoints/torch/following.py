@@ -13,6 +13,7 @@ A module's input is followed as well as its output. In `o_proj(softmax(q @ k * s
 shows in the input of `o_proj`, and so is put down to the attention module that computed that input.
 """
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ from json_regress_checkpoints.format.padding import Padding
 from json_regress_checkpoints.recorder import Recorder
 from json_regress_checkpoints.torch.capture import Capture, Masks
 from json_regress_checkpoints.torch.models import compute_dtype
-from json_regress_checkpoints.torch.state import State, cast, copied, eager, undisturbed
+from json_regress_checkpoints.torch.state import State, cast, copied, eager, undisturbed, unfused_attention
 from json_regress_checkpoints.torch.values import (
     cached_tensors,
     is_plain_tensor,
@@ -97,7 +98,7 @@ class FollowingCapture(Capture):
         with recorder.yardstick():
             recorder.episode_id, recorder.step = place
             state.restore()
-            with cast(model, dtype, self._kept_buffers(dtype)):
+            with cast(model, dtype, self._kept_buffers(dtype)), self._attention_like_the_ports(dtype):
                 cast_state = State(model)
                 self._forget_step()
                 self._call_yardstick(copied(arguments, {own_dtype: dtype}), dtype)
@@ -136,6 +137,13 @@ class FollowingCapture(Capture):
         if self._token_axes is None or tensor.shape[:3:2] != self._token_axes.is_padding.shape:
             return None
         return Padding(self._token_axes.is_padding, token_axis=2, batch_axis=0)
+
+    def _attention_like_the_ports(self, dtype: "torch.dtype") -> contextlib.AbstractContextManager[None]:
+        """A fused kernel keeps the scores in float32. Honest plain code in 16 bits errs far more."""
+        backend = str(self._follower.port.metadata["backend"])
+        if dtype.itemsize > 2 or any(kernel in backend for kernel in ("sdpa", "flash", "flex")):
+            return contextlib.nullcontext()
+        return unfused_attention()
 
     def _kept_buffers(self, dtype: "torch.dtype") -> frozenset[str]:
         """A 16-bit port may keep buffers in float32, such as rotary frequencies. Its yardstick then does."""

@@ -13,7 +13,6 @@ from json_regress.api import GivenRules, Report, compare_files
 from json_regress.outputs import check_new
 from json_regress.plugin import Failure, Source
 from json_regress.reporting.result import failure_report
-from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.following.follower import Follower, read_rules
 from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT
 from json_regress_checkpoints.format.padding import padding_of
@@ -43,6 +42,7 @@ def compare_models(
     layers: str | Iterable[str] = "*",
     skip: str | Iterable[str] = (),
     save: str | os.PathLike[str] | None = None,
+    jobs: int | None = None,
     **overrides: Any,
 ) -> Report:
     """Say whether a port computes what its reference does, and name every faulty layer.
@@ -60,6 +60,7 @@ def compare_models(
         skip: Globs of recorded names to leave out, as for `record`.
         save: A folder to keep `reference.safetensors` and `port.safetensors` in, which can be compared,
             shown and replayed without torch. A port that is a recording already stays where it is.
+        jobs: How many cores the comparison of the two recordings may use.
         **overrides: Each sets one top-level rule, such as `pairing="values"`.
 
     Returns:
@@ -103,7 +104,7 @@ def compare_models(
             run.record_reference(reference, expected, Follower(recorded, checked, known))
         except Failure as failure:
             return failure_report(failure)
-        return compare_files(expected, actual, rules, **{"mode": "checkpoints", **overrides})
+        return compare_files(expected, actual, rules, jobs=jobs, **{"mode": "checkpoints", **overrides})
 
 
 class _Arguments(NamedTuple):
@@ -140,11 +141,11 @@ class _Run(NamedTuple):
         modules = {
             name: module for name, module in choose_modules(port, ["*"]).items() if module not in hidden
         }
-        options = Options(modules, self.skip, module_inputs=True)
+        options = Options(modules, self.skip, module_inputs=True, is_temporary=not self.is_saved)
         with (
             undisturbed(port),
             eager() if is_compiled_whole else contextlib.nullcontext(),
-            recording(port, path, options, self._metadata()) as (recorder, _),
+            recording(port, path, options, {}) as (recorder, _),
         ):
             output = self._call(port, dtypes)
             recorder.step = 0
@@ -159,8 +160,10 @@ class _Run(NamedTuple):
         modules = {
             name: part for name, part in choose_modules(reference, self.layers).items() if part not in hidden
         }
-        options = Options(modules, self.skip, self._masks(reference), follower=follower)
-        with undisturbed(reference), eager(), recording(reference, path, options, self._metadata()):
+        options = Options(
+            modules, self.skip, self._masks(reference), follower=follower, is_temporary=not self.is_saved
+        )
+        with undisturbed(reference), eager(), recording(reference, path, options, {}):
             self._call(reference, {})
 
     def pair_by_value(
@@ -193,10 +196,6 @@ class _Run(NamedTuple):
             return Masks(reference, "attention_mask") if padding_of(mask).any() else None
         except ValueError:
             return None
-
-    def _metadata(self) -> dict[str, Any]:
-        """Hashing the weights takes as long as a call, and only a recording that is kept has a use for it."""
-        return {} if self.is_saved else {"weights_sha256": digest(), "input_sha256": digest()}
 
 
 def _read(path: Path) -> Recording:

@@ -96,6 +96,7 @@ class Options(NamedTuple):
     masks: Masks | None = None
     module_inputs: bool = False
     follower: Follower | None = None
+    is_temporary: bool = False
 
 
 @contextlib.contextmanager
@@ -103,7 +104,9 @@ def recording(
     model: "torch.nn.Module", path: str | Path, options: Options, metadata: dict[str, Any]
 ) -> Iterator[tuple[Recorder, Capture]]:
     """The work of `record`, once its arguments are checked."""
-    modules, skip, masks, module_inputs, follower = options
+    modules, skip, masks, module_inputs, follower, is_temporary = options
+    if is_temporary:  # Hashing the weights takes as long as a call, and nobody would read the digest.
+        metadata = {"weights_sha256": digest(), "input_sha256": digest()} | metadata
     hashes_inputs = "input_sha256" not in metadata
     worked_out: dict[str, Any] = {"input_sha256": digest(), **describe(model)}
     if "weights_sha256" not in metadata:
@@ -111,6 +114,8 @@ def recording(
     if module_inputs and follower is None and (buffers := float32_buffers(model)):
         worked_out[FLOAT32_BUFFERS] = buffers
     with Recorder(path, follow=follower, **worked_out | metadata) as recorder:
+        if is_temporary:
+            recorder.make_temporary()
         if follower is None:
             capture = Capture(model, modules, recorder, skip, masks, module_inputs)
         else:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 
@@ -101,6 +102,18 @@ def cast(model: "torch.nn.Module", dtype: "torch.dtype", kept: frozenset[str]) -
         for tensor, data in originals.items():
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = data
+
+
+@contextlib.contextmanager
+def unfused_attention() -> Iterator[None]:
+    """A block in which `scaled_dot_product_attention` rounds its scores and weights to the inputs' dtype."""
+    was_allowed = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()  # It holds for every device.
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(was_allowed)
 
 
 def copied(

@@ -1,7 +1,7 @@
 """Recording ONNX graphs from both of torch's exporters, under the real ONNX Runtime."""
 
 import copy
-import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,50 +11,11 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 from transformers import AutoModel, BertConfig, BertModel, ResNetConfig, ResNetModel
 
-from json_regress import compare_files
 from json_regress_checkpoints.onnx import record as record_onnx
-from json_regress_checkpoints.torch import compare_models, record
+from json_regress_checkpoints.torch import compare_models
+from scripts.benchmarks.pairing_table import IDS, MINILM, TOKENS, ForExport, export, paired
 
 EXPORTERS = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
-IDS = torch.tensor([[101, 7592, 2088, 2003, 2307, 102], [101, 2054, 1037, 102, 0, 0]])
-TOKENS = {"input_ids": IDS, "attention_mask": (IDS != 0).long()}
-
-
-class ForExport(nn.Module):
-    """The older exporter cannot call a transformers model directly, so users wrap it like this."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids, attention_mask):
-        return tuple(self.model(input_ids=input_ids, attention_mask=attention_mask).values())
-
-
-def export(model, inputs, path, dynamo):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(model.eval(), tuple(inputs.values()), path, dynamo=dynamo, verbose=False)
-    return path
-
-
-def paired(model, inputs, file, folder):
-    """The modules that pair rightly and wrongly in a plain comparison, and those that do not pair."""
-    with torch.no_grad(), record(model, folder / "torch.safetensors"):
-        model(**inputs)
-    record_onnx(file, folder / "onnx.safetensors", inputs)
-    statistics = compare_files(
-        folder / "torch.safetensors",
-        folder / "onnx.safetensors",
-        unpaired="allow",
-        row_relative_l2=1e-4,
-        variable_metadata=["model_id", "backend", "weights_sha256"],
-    )["statistics"]
-    right, wrong = (
-        {row["layer"].partition(":")[0] for row in statistics["layers"] if bool(row["differing"]) == differs}
-        for differs in (False, True)
-    )
-    return right, wrong, {layer.partition(":")[0] for layer in statistics.get("only_expected", [])} - right
 
 
 @pytest.fixture(scope="module")
@@ -66,10 +27,10 @@ def bert():
     ).eval()
 
 
-def test_a_published_export_pairs_every_module_that_computes_anything(tmp_path):
-    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False)
-    file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    right, wrong, unpaired = paired(model, TOKENS | {"token_type_ids": IDS * 0}, file, tmp_path)
+def test_a_published_export_pairs_every_module_that_computes_anything():
+    model = AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
+    file = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    right, wrong, unpaired, _ = paired(model, TOKENS | {"token_type_ids": IDS * 0}, file)
     assert not wrong and len(right) >= 96
     assert all(name.endswith("dropout") for name in unpaired)
 
@@ -77,7 +38,7 @@ def test_a_published_export_pairs_every_module_that_computes_anything(tmp_path):
 @EXPORTERS
 def test_a_right_export_matches_and_two_faults_in_a_wrong_one_are_named(bert, tmp_path, dynamo):
     file = export(ForExport(bert), TOKENS, tmp_path / "right.onnx", dynamo)
-    right, wrong, unpaired = paired(bert, TOKENS, file, tmp_path)
+    right, wrong, unpaired, _ = paired(bert, TOKENS, file)
     assert not wrong and "encoder.layer.2.attention.self" in right
     assert all(name.endswith(("dropout", "_embeddings")) for name in unpaired)
     report = compare_models(bert, file, TOKENS)
@@ -100,7 +61,7 @@ def test_a_convolution_that_absorbed_its_batch_norm_is_not_paired(tmp_path, dyna
             module.running_mean.normal_()
     inputs = {"pixel_values": torch.randn(1, 3, 32, 32)}
     file = export(model, inputs, tmp_path / "resnet.onnx", dynamo)
-    right, wrong, unpaired = paired(model, inputs, file, tmp_path)
+    right, wrong, unpaired, _ = paired(model, inputs, file)
     assert not wrong and "embedder.embedder" in right and "embedder.embedder.convolution" in unpaired
     report = compare_models(model, file, inputs)
     assert report, report.summary()
@@ -127,9 +88,7 @@ class Repeating(nn.Module):
 def test_modules_that_are_called_twice_or_return_two_values(tmp_path, dynamo):
     torch.manual_seed(0)
     model, inputs = Repeating(), {"x": torch.randn(2, 3, 8)}
-    right, wrong, unpaired = paired(
-        model, inputs, export(model, inputs, tmp_path / "m.onnx", dynamo), tmp_path
-    )
+    right, wrong, unpaired, _ = paired(model, inputs, export(model, inputs, tmp_path / "m.onnx", dynamo))
     assert (wrong, unpaired) == (set(), {"stack", "stack#2"})
     assert {"ln_1", "shared", "shared#2", "act#2", "stack.1.0#2", "halves", "(output)"} <= right
 

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from torch import nn
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
@@ -15,17 +14,15 @@ from transformers import (
 )
 
 from json_regress import compare_files
-from json_regress_checkpoints.recorder import Recorder, digest
+from json_regress_checkpoints.recorder import digest
 from json_regress_checkpoints.torch import compare_models, record
 from scripts.benchmarks.jax_port import BUGS, faulty_module, record_jax_bert
-
-IDS = torch.tensor([[101, 7592, 2088, 2003, 2307, 102], [101, 2054, 1037, 102, 0, 0]])
-TOKENS = {"input_ids": IDS, "attention_mask": (IDS != 0).long()}
+from scripts.benchmarks.pairing_table import MINILM, TOKENS, record_in_nhwc
 
 
 @pytest.fixture(scope="module")
 def minilm():
-    return AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", num_hidden_layers=3)
+    return AutoModel.from_pretrained(MINILM, num_hidden_layers=3)
 
 
 def test_a_port_to_jax_matches_with_its_fused_projection_and_other_axes(minilm, tmp_path):
@@ -46,24 +43,6 @@ def test_a_bug_in_the_jax_port_is_named(minilm, tmp_path, bug, block):
     port = record_jax_bert(minilm, TOKENS, tmp_path / "jax.safetensors", bug, block)
     report = compare_models(minilm, port, TOKENS, pairing="values")
     assert report["statistics"]["faulty_layers"] == [faulty_module(bug, block)], report.summary()
-
-
-def record_in_nhwc(model, image, path):
-    """Each convolution, batch norm and ReLU under a bare number, with its channels last."""
-    metadata = {"model_id": "nhwc", "backend": "other", "dtype": "float32"}
-    model, count = copy.deepcopy(model).to(memory_format=torch.channels_last), iter(range(10_000))
-
-    def keep(_module, _inputs, output):
-        recorder.add(f"op{next(count)}", output.permute(0, 2, 3, 1))
-
-    with Recorder(path, input_sha256=digest(image), weights_sha256=digest(), **metadata) as recorder:
-        for module in model.modules():
-            if isinstance(module, nn.Conv2d | nn.BatchNorm2d | nn.ReLU):
-                module.register_forward_hook(keep)
-        with torch.no_grad():
-            for name, values in model(image).items():
-                recorder.add(f"(output):{name[:4]}", values.permute(0, 2, 3, 1))
-    return path
 
 
 def test_a_resnet_in_nhwc(tmp_path):

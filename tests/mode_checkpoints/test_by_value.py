@@ -121,3 +121,9 @@ def test_values_are_read_a_fixed_number_of_times_however_many_layers_there_are(m
     actual = {f"a{index}x": values for index, values in enumerate(reversed(expected.values()))}
     assert by_value(expected, actual)["status"] == "match"
     assert len(sizes) <= 5 * 101
+
+
+def test_empty_tensors_scalars_and_whole_numbers_pair_too():
+    odd = [np.zeros((0, 3)), np.float32(2.5), np.arange(6).reshape(2, 3), np.array([True, False, True])]
+    expected, actual = ({f"{side}{index}": values for index, values in enumerate(odd)} for side in "ea")
+    assert by_value(expected, actual)["status"] == "match"

@@ -15,7 +15,7 @@ LAYERS = {
 
 
 def followed(arrays=LAYERS, limit=0.01, **fields):
-    recording = run_of(arrays, backend="reference", dtype="float64", weights_sha256="c" * 64)
+    recording = run_of(arrays, backend="reference", dtype="float64", weights_sha256="c" * 64, commit="7")
     for checkpoint in recording["checkpoints"]:
         checkpoint |= {"limit": limit} | fields.get(checkpoint["layer"], {})
     return recording | {"followed": True}

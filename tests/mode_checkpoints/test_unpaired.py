@@ -85,7 +85,10 @@ def test_names_are_seen_through_a_wrapper(wrapped):
     actual = bundle(
         checkpoint(wrapped.format("attn")), checkpoint(wrapped.format("mlp"), [2.0]), checkpoint(OUT)
     )
-    report = compare(expected, actual)
+    # What a user's own wrapper is called cannot be known, so by default it is a difference.
+    is_own = wrapped.startswith("model.")
+    assert ("pairs" in compare(expected, actual)["statistics"]) != is_own
+    report = compare(expected, actual, unpaired="report")
     assert found(report) == [("numeric_mismatch", "h.mlp")]
     assert report["statistics"]["pairs"][0]["actual"] == [wrapped.format("attn")]
 

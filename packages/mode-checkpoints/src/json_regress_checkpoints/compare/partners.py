@@ -94,6 +94,8 @@ class Partners:
                 if not is_input(layer):
                     self._by_call[*step, _call(layer)].append(index)
         self._prefixes = _shared_prefixes({layer for _, _, layer in self._by_call} - {OUTPUT})
+        if not all(is_output(actual.positions[index].layer) for index in self._taken):
+            self._prefixes = [""]  # Some inner layer pairs as it is, so nothing wraps the model.
 
     def find(self, place: Place, own: object) -> Found | None:
         """The actual values for an expected layer, whose `own` values decide among a module's outputs."""
@@ -112,9 +114,10 @@ class Partners:
         return None if is_input(layer) else self._among_outputs(named, layer, own, is_first_leaf)
 
     def find_by_name(self, place: Place) -> Found | None:
-        """As `find`, but seeing only through wrappers."""
-        named = self._named(place)
-        return self._take(self._by_name[named], place[2]) if named in self._by_name else None
+        """The layer of the same name, but for the wrappers that libraries are known to add."""
+        episode, step, layer = place
+        index = self._by_name.get((episode, step, _WRAPPERS.sub("", layer)))
+        return None if index is None else self._take(index, layer)
 
     def at(self, place: Place, partner: Partner | None) -> Found | None:
         """The values that a partner describes, or that have the very same name. None if there are none."""

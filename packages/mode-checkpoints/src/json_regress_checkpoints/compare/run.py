@@ -28,7 +28,7 @@ from json_regress_checkpoints.compare.padding import without_padding
 from json_regress_checkpoints.compare.pairing import Pairing
 from json_regress_checkpoints.compare.partners import is_input
 from json_regress_checkpoints.compare.tokens import Aligned, align_tokens
-from json_regress_checkpoints.format.manifest import END_TO_END, REQUIRED_METADATA, Position
+from json_regress_checkpoints.format.manifest import END_TO_END, Position
 from json_regress_checkpoints.format.reading import Recording, read_both
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import Names, Pair, compare_pairs, rounded, suggest_rename
@@ -74,7 +74,11 @@ def run_stages(
     if actual.followed:  # Two references are compared like any two runs.
         expected = msgspec.structs.replace(expected, followed=False)
     rules = _rules_in_force(rules, expected)
-    check_metadata(expected, actual, rules.variable_metadata, findings)
+    if expected.followed:
+        # A port comes from elsewhere. Other weights or inputs show as faulty layers, which says more.
+        expected = msgspec.structs.replace(expected, file_metadata=None)
+    else:
+        check_metadata(expected, actual, rules.variable_metadata, findings)
     if findings.total:
         return Result(statistics, [])
 
@@ -100,13 +104,7 @@ def run_stages(
 def _rules_in_force(rules: CheckpointRules, expected: Recording) -> CheckpointRules:
     """The rules, with what follows from the kind of comparison filled in."""
     if expected.followed:
-        # Other weights or inputs show as faulty layers, which says more than a digest would.
-        return msgspec.structs.replace(
-            rules,
-            variable_metadata=tuple(dict.fromkeys((*rules.variable_metadata, *REQUIRED_METADATA))),
-            allow_dtype_change=True,
-            unpaired=rules.unpaired or "allow",
-        )
+        return msgspec.structs.replace(rules, allow_dtype_change=True, unpaired=rules.unpaired or "allow")
     variable = rules.variable_metadata
     if rules.align == "tokens" and "input_sha256" not in variable:
         variable += ("input_sha256",)  # One side was given the prompt, and the other the whole sequence.

@@ -35,6 +35,8 @@ def sample(values: Array, partner: Partner | None = None) -> Array:
     """Some of the values, from the same places of any array that has this shape once it is arranged."""
     if partner is not None:
         values = msgspec.structs.replace(partner, shape=None).arrange([values])  # A view, and not a copy.
+    if not values.size:
+        return np.zeros(0)
     values = np.atleast_1d(values)
     taken = values[np.unravel_index(_places(values.size), values.shape)]
     sampled: Array = (np.abs(taken) if taken.dtype.kind == "c" else taken).astype(np.float64)
@@ -80,10 +82,9 @@ def _places(size: int) -> Array:
 def _slices(shape: Shape, size: int) -> Iterator[tuple[int, tuple[int, int] | None]]:
     """The parts of a tensor that hold `size` values, each as an axis and a span of it."""
     whole = math.prod(shape)
-    if not size or size > whole:
-        return
     if size == whole:
         yield 0, None
+    if not 0 < size < whole:
         return
     for axis, length in enumerate(shape):
         wanted, rest = divmod(size * length, whole)

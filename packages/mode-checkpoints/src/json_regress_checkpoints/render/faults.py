@@ -10,7 +10,7 @@ from json_regress_checkpoints.format.manifest import END_TO_END, INPUT
 from json_regress_tensor.api import figure
 
 NON_FINITE = "NaN or inf"
-COLUMNS = ("Layer", "Error", "Limit", "Times its limit", "Worst at", "Seen in")
+_COLUMNS = ("Layer", "Error", "Limit", "Times its limit", "Worst at", "Seen in")
 
 _FAULTS_SHOWN = 80
 _RANKED_FROM = 12
@@ -32,12 +32,11 @@ def lines(statistics: Statistics) -> list[str]:
     faults, total = statistics.faults or [], len(statistics.faulty_layers or [])
     result = []
     if len(faults) >= _RANKED_FROM:
-        faults = ranked(faults)
+        faults = _ranked(faults)
         result.append("by their own error, largest first:")
     if faults:
-        table = [[column.lower() for column in COLUMNS]]
-        table += [list(map(visible, cells(fault, statistics))) for fault in faults[:_FAULTS_SHOWN]]
-        result += aligned(table if any(row[-1] for row in table[1:]) else [row[:-1] for row in table])
+        columns, *rows = table(faults[:_FAULTS_SHOWN], statistics)
+        result += aligned([list(map(str.lower, columns)), *(list(map(visible, row)) for row in rows)])
     if total > _FAULTS_SHOWN:
         result.append(f"and {total - _FAULTS_SHOWN:,} more: --html or --report lists them")
     return result + notes(statistics)
@@ -59,13 +58,18 @@ def notes(statistics: Statistics) -> list[str]:
     return result
 
 
-def ranked(faults: Sequence[Fault]) -> list[Fault]:
+def _ranked(faults: Sequence[Fault]) -> list[Fault]:
     """Those without a figure, such as NaN, come first."""
     return sorted(faults, key=lambda fault: (fault.error is not None, -(fault.error or 0.0)))
 
 
-def cells(fault: Fault, statistics: Statistics) -> list[str]:
-    """A fault under `COLUMNS`."""
+def table(faults: Sequence[Fault], statistics: Statistics) -> list[list[str]]:
+    """The names of the columns, and then a row for each fault."""
+    rows = [list(_COLUMNS), *(_cells(fault, statistics) for fault in faults)]
+    return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
+
+
+def _cells(fault: Fault, statistics: Statistics) -> list[str]:
     if fault.non_finite:
         error = NON_FINITE
     elif fault.error is None:
@@ -100,9 +104,9 @@ def some(names: Sequence[str]) -> str:
     return f"{listed} and {more:,} more (see --html or --report)" if more > 0 else listed
 
 
-def aligned(table: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _worst_at(fault: Fault, statistics: Statistics) -> str:

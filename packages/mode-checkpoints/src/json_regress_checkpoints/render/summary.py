@@ -124,6 +124,8 @@ def _of_values(report: Fields, statistics: Statistics, ignored: str) -> Summary:
         lines = faults.lines(statistics)
     else:
         lines = _divergence(report["first_difference"], statistics) if differing else []
+        if broken := [row.layer for row in statistics.layers or [] if row.non_finite]:
+            lines.append(f"a NaN or an infinity differs in {faults.some(broken)}")
     if others:
         lines += _listed([f for f in findings if f["code"] == "value_mismatch"], others)
     if unpaired:

@@ -80,9 +80,9 @@ def view(expected: Source, actual: Source, rules: CheckpointRules, report: dict[
 
 
 def _faults(statistics: Statistics) -> Table:
-    rows = [Row(faults.cells(fault, statistics)) for fault in statistics.faults or []]
+    columns, *rows = faults.table(statistics.faults or [], statistics)
     total, note = len(statistics.faulty_layers or []), "; ".join(faults.notes(statistics))
-    return Table("Faulty layers, in execution order", faults.COLUMNS, rows, total, note)
+    return Table("Faulty layers, in execution order", columns, list(map(Row, rows)), total, note)
 
 
 def _against_limits(compared: list[Compared]) -> Lines:
@@ -121,7 +121,7 @@ def _by_layer(compared: list[Compared], steps: Steps, first: Compared | None, me
         notes.append(
             f"{len(series)} of {len(steps):,} steps are drawn here. The table of steps has the others."
         )
-    if any(one.outcome.broken for one in compared):
+    if any(math.inf in drawn.y for drawn in series):
         notes.append(_NON_FINITE_NOTE)
     allowed = [getattr(limit, measure.limit) or None for limit in limits.values()]
     if any(allowed):
@@ -142,9 +142,12 @@ def _by_layer(compared: list[Compared], steps: Steps, first: Compared | None, me
 
 def _by_step(steps: Steps, first: Compared | None, measure: _Measure) -> Lines:
     errors = [_error(compared, measure) for compared in steps.values()]
+    series = [Series("worst layer", range(len(errors)), errors)]
+    if math.inf in errors:  # At the top edge it would look just like a large error.
+        series.append(Series(faults.NON_FINITE, series[0].x, [e if e == math.inf else None for e in errors]))
     return Lines(
         "Error by step",
-        [Series("worst layer", range(len(errors)), errors)],
+        series,
         "step",
         measure.label,
         log=True,

@@ -56,7 +56,8 @@ class _FloatErrors(Errors):
     def __init__(self, expected: Array, actual: Array, equal_nan: bool) -> None:
         wide = dtype_of("complex128" if "c" in (expected.dtype.kind, actual.dtype.kind) else "float64")
         expected, actual = widen(expected, wide), widen(actual, wide)
-        error = np.abs(expected - actual)
+        error = expected - actual
+        error = np.abs(error, out=None if wide.kind == "c" else error)
         if not np.isfinite(error.max()):
             finite = np.isfinite(expected) & np.isfinite(actual)
             same = _same(expected.real, actual.real, equal_nan)

@@ -116,7 +116,8 @@ def add_up(parts: Sequence[Bands]) -> Bands:
     """All the rows of all the parts, as one row."""
     if len(parts) == 1 and len(parts[0].sums.pairs) == 1:
         return parts[0]
-    numbers = np.unique(np.concatenate([part.numbers for part in parts]))
+    # Not `np.unique`, whose first call imports all of `numpy.ma`.
+    numbers = np.flatnonzero(np.bincount(np.concatenate([part.numbers for part in parts])))
     column = np.concatenate([np.tile(numbers.searchsorted(p.numbers), len(p.sums.pairs)) for p in parts])
     cells = Sums(
         np.hstack([part.sums.terms.reshape(len(part.sums.terms), -1) for part in parts]),

@@ -30,9 +30,9 @@ _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\w[\w.-]
 _TEMPLATE_NAMES = ("default", "tool_use")
 _SAVE = "save_pretrained(NEW_FOLDER), and pass that folder"
 _CONVERSIONS = {
-    "tekken.json": ", only Mistral's tekken.json. To convert it, install transformers, mistral-common and "
-    "tiktoken, run transformers.integrations.mistral.convert_tekken_tokenizer('tekken.json')."
-    f"{_SAVE}, with --chat-template if it has no template",
+    "tekken.json": ", only Mistral's tekken.json. To convert it, install transformers and mistral-common, "
+    "import convert_tekken_tokenizer from transformers.integrations.mistral, run "
+    f"convert_tekken_tokenizer('tekken.json').{_SAVE}, with --chat-template if it has no template",
     "tokenizer.model": ", only tokenizer.model. To convert it, install transformers, sentencepiece and "
     f"protobuf (tiktoken for Llama 3), run AutoTokenizer.from_pretrained(FOLDER).{_SAVE}. "
     "That needs the model's tokenizer_config.json in the folder",

@@ -15,8 +15,6 @@ from json_regress_sft.templates.literals import Spellings
 SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token")
 _RARE = "\ua66e"
 """A letter that no vocabulary has. Without tokens for bytes, it shows which is the unknown token."""
-_NO_SUCH_ID = (1 << 32) - 1
-"""Decoding passes over an id that the vocabulary lacks."""
 
 
 class AddedToken(msgspec.Struct, frozen=True):
@@ -171,9 +169,13 @@ class Tokenizer:
         content = self._added_contents[divider]
         ids = [divider] * (2 * self.size + 1)
         ids[1::2] = range(self.size)
+        ordinary = next((id for id in range(self.size) if id not in self._added_contents), divider)
         for id in self._added_contents.keys() & range(self.size):
-            ids[2 * id + 1] = _NO_SUCH_ID
+            ids[2 * id + 1] = ordinary
         texts = self.decode(ids).split(content)[1:-1]
+        if len(texts) != self.size:
+            # Some ordinary token has the divider's text in it.
+            texts = [self.decode([divider, id, divider])[len(content) : -len(content)] for id in ids[1::2]]
         if self.decode([divider] * 2) != content * 2:
             # With no decoder, the library puts a space between any two tokens.
             texts = [text[1:-1] for text in texts]

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from json_regress import compare
 from json_regress_table.formats import delimited
+from tests.mode_table import reference
 
 CLEAN = 'id,name,price\n1,"Smith, J",1.5\n2,Zoë,\n'
 
@@ -48,6 +49,7 @@ def lines(*cells):
         ("a.csv", CLEAN.replace("\n", "\r")),
         ("a.csv", CLEAN.encode("utf-16")),
         ("a.csv", CLEAN.strip()),
+        ("a.csv", CLEAN.replace("\n", ",,\n")),
         ("a.csv", "\n,,\n" + CLEAN.replace("\n", "\n\n,,\n  \n")),
         ("a.csv", '"id","name","price"\n"1","Smith, J","1.5"\n"2","Zoë",""\n'),
         ("a.CSV.gz", gzip.compress(CLEAN.encode())),
@@ -65,6 +67,7 @@ def test_a_file_as_people_save_it_equals_the_clean_one(run, name, content):
         ("Sales, 2026\n" + CLEAN, "line 2 has 3 cells, but the header has 2; if line 1 is a title"),
         (CLEAN + "\n3,secret\n", "line 5 has 2 cells, but the header has 3"),
         (CLEAN + '3,a,"1.5\n4,b,2\n', "line 4: a quotation mark is never closed"),
+        ("id,price,\n1,2,secret\n", "line 1: column 3 has cells, but no name"),
         ("id,id\n1,2\n", "the column name 'id' is repeated"),
         (CLEAN.encode("latin-1"), "line 3: the text is not valid UTF-8"),
         ("\n\n", "there is no header"),
@@ -170,3 +173,19 @@ def test_any_cells_survive_any_cut_into_blocks(run, rows, delimiter, block_bytes
     with mock.patch.object(delimited, "_BLOCK_BYTES", block_bytes):
         report = run(text.getvalue(), table)
     assert report, report.summary()
+
+
+@settings(max_examples=60)
+@given(st.data(), st.integers(1, 30))
+def test_two_files_differ_in_the_right_rows_wherever_the_blocks_end(run, data, block_bytes):
+    # A quotation mark inside a cell that is not quoted is a plain character, and upsets the count of them.
+    values = {"a": "a", "bb": "bb", '5"': '5"', '"x\ny"': "x\ny", '"x\n,\ny"': "x\n,\ny", '"a"': "a"}
+    expected = data.draw(st.lists(st.sampled_from(sorted(values)), max_size=10))
+    actual = expected[data.draw(st.integers(0, 1)) :] + data.draw(st.lists(st.just("a"), max_size=1))
+    if actual:
+        actual[data.draw(st.integers(0, len(actual) - 1))] = data.draw(st.sampled_from(sorted(values)))
+    with mock.patch.object(delimited, "_BLOCK_BYTES", block_bytes):
+        report = run(lines(*expected).strip(), lines(*actual), max_samples=100, memory_mb=1)
+    rows = [[{"c": values[cell]} for cell in side] for side in (expected, actual)]
+    pairs = [(row, row) for row in range(min(map(len, rows)))]
+    assert reference.reported(report) == reference.differences(*rows, pairs)

@@ -24,11 +24,11 @@ def blaming(snapshot: Snapshot, kind: str, place: Callable[[], str]) -> Iterator
     with snapshot:
         try:
             yield
-        except MemoryError:
-            raise
         except (OSError, UnicodeError, pa.ArrowException) as error:
             detail = str(error).strip().partition("\n")[0]
-            cause = f"the {kind} file is cut or damaged, {place()}: {detail}"
+            # A damaged length asks for more memory than there is, and so may a sound one.
+            state = "damaged or too large for memory" if isinstance(error, MemoryError) else "cut or damaged"
+            cause = f"the {kind} file is {state}, {place()}: {detail}"
             raise snapshot.source.failure("invalid_input", cause) from None
 
 
@@ -72,6 +72,21 @@ def checked_footer(native: Any, columns_of: Callable[[Any], list[str] | None] = 
     if sum(row_counts) != metadata.num_rows or min(row_counts, default=0) < 0:
         raise OSError("its row counts disagree")
     return file
+
+
+def codec_of(closed: Any, group: int, leaf: int) -> str | None:
+    """The compression of a column chunk, or None if the footer's entry for it is damaged.
+
+    Asking pyarrow for an unknown codec aborts the process, and `checked_footer` does not get that far. So a
+    read is tried first, on a closed `parquet_file`. It gets past the codec if it fails for being closed.
+    """
+    try:
+        closed.reader.read_row_group(group, [leaf], False)
+    except (OSError, pa.ArrowException) as error:
+        if "closed file" in str(error):
+            codec: str = closed.metadata.row_group(group).column(leaf).compression
+            return codec
+    return None
 
 
 def arrow_batches(native: Any) -> tuple[Any, Iterator[Any]]:

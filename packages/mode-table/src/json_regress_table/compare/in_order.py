@@ -11,12 +11,14 @@ the verdict is a mismatch anyway.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from json_regress.executor import batched
 from json_regress.plugin import Executor
@@ -24,8 +26,8 @@ from json_regress.progress import progress
 from json_regress_table.compare.cells import Tally, compare_cells
 from json_regress_table.compare.columns import ColumnPair
 from json_regress_table.formats.parquet import RowGroup
-from json_regress_table.model.arrays import in_step
-from json_regress_table.model.table import Table
+from json_regress_table.model.arrays import Cells, from_numpy, in_step, mask_of
+from json_regress_table.model.table import Table, common_spans, same_cells
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -94,8 +96,7 @@ def compare_in_order(
     missing, unexpected = (range(paired, table.rows) for table in (expected, actual))
     lone = (Lone(len(rows), tuple(rows[: blank.max_samples])) for rows in (missing, unexpected))
     outcome = Outcome(blank, {}, paired, next(lone), next(lone))
-    cuts = sorted({*expected.starts} & {*actual.starts} | {paired})
-    pieces = [Piece(pair, range(*span)) for span in itertools.pairwise(cuts) for pair in pairs]
+    pieces = [Piece(pair, span) for span in common_spans(expected, actual) for pair in pairs]
     tables, cells = (expected, actual), paired * len(pairs)
     if _has_workers(tables, executor):
         tasks = list(batched(pieces, _WORKER_CELLS, _cells))
@@ -123,8 +124,54 @@ def check_skipped(expected: Table, skipped: list[Piece], executor: Executor) -> 
             for _ in expected.read(pair.name, rows):
                 pass
 
+    # The cells of any other format were decoded when the file was opened.
+    skipped = [
+        each for each in skipped if isinstance(expected.chunks[expected.chunk_at(each.rows.start)], RowGroup)
+    ]
     threads = threads_for(sum(map(_cells, skipped)), executor)
     list(on_threads(decode, batched(skipped, _TASK_CELLS, _cells), threads))
+
+
+def are_sorted_alike(expected: Table, actual: Table, keys: list[ColumnPair], executor: Executor) -> bool:
+    """Whether both tables have the same keys in strictly rising order, which takes no memory to check."""
+    if expected.rows != actual.rows or any(pa.types.is_nested(key.type) for key in keys):
+        return False
+
+    def ends(span: range) -> list[list[Cells]] | None:
+        """The first and the last key of each batch, if the keys are the same and rise within each."""
+        unsure = [key for key in keys if not same_cells(expected, actual, key.name, span)]
+        found = []
+        for cells in in_step(
+            *(key.read(expected, span) for key in keys), *(key.read(actual, span) for key in unsure)
+        ):
+            batch, theirs = cells[: len(keys)], cells[len(keys) :]
+            mine = (batch[keys.index(key)] for key in unsure)
+            if not all(map(pa.Array.equals, mine, theirs)) or not _is_rising(batch):
+                return None
+            rows = from_numpy(np.array(sorted({0, len(batch[0]) - 1})))
+            found.append([column.take(rows) for column in batch])
+        return found
+
+    every = []
+    for found in on_threads(ends, common_spans(expected, actual), threads_for(expected.rows, executor)):
+        if found is None:
+            return False
+        every += found
+    return not every or _is_rising([pa.concat_arrays(column) for column in zip(*every, strict=True)])
+
+
+def _is_rising(columns: list[Cells]) -> bool:
+    """Any strict order shows that no key repeats. Here shorter text comes first, as `9` before `10`."""
+    rises, ties = np.zeros(len(columns[0]) - 1, bool), np.ones(len(columns[0]) - 1, bool)
+    for cells in columns:
+        if cells.null_count or cells.type == pa.float16():
+            return False
+        for terms in (pc.binary_length(cells), cells) if cells.type == pa.large_string() else (cells,):
+            rises |= ties & mask_of(pc.less(terms[:-1], terms[1:]))
+            if rises.all():
+                return True
+            ties &= mask_of(pc.equal(terms[:-1], terms[1:]))
+    return False
 
 
 def _cells(piece: Piece) -> int:
@@ -141,7 +188,7 @@ def _compare_pieces(blank: Tally, part: tuple[Table, Table, list[Piece]]) -> Out
     expected, actual, pieces = part
     outcome = Outcome(blank)
     for piece in pieces:
-        if _has_same_bytes(expected, actual, piece):
+        if same_cells(expected, actual, piece.pair.name, piece.rows):
             outcome.skipped.append(piece)
             continue
         pair, rows = piece
@@ -149,14 +196,3 @@ def _compare_pieces(blank: Tally, part: tuple[Table, Table, list[Piece]]) -> Out
             here, rows = rows[: len(expected_cells)], rows[len(expected_cells) :]
             compare_cells(pair, expected_cells, actual_cells, here, here, outcome.tally(pair.name))
     return outcome
-
-
-def _has_same_bytes(expected: Table, actual: Table, piece: Piece) -> bool:
-    sides = []
-    for table in (expected, actual):
-        group, column = table.chunks[table.chunk_at(piece.rows.start)], table.columns[piece.pair.name]
-        if not isinstance(group, RowGroup) or group.rows != len(piece.rows) or column.counts is not None:
-            return False
-        sides.append((group, column.stored_name))
-    (group, name), (other, other_name) = sides
-    return group.has_same_bytes(name, other, other_name)

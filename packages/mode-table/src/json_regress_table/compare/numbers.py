@@ -7,6 +7,7 @@ A column is numeric only if every cell on both sides is a plain number, which is
 """
 
 import threading
+from collections.abc import Iterator
 from decimal import Decimal
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ import pyarrow.compute as pc
 
 from json_regress_table.compare.findings import Cell
 from json_regress_table.model.arrays import Cells, from_numpy, from_texts, mask_of
-from json_regress_table.model.table import Table
+from json_regress_table.model.table import Table, common_spans, same_cells
 from json_regress_table.model.types import Type, convert, is_number
 from json_regress_tensor.api import Tolerances
 
@@ -106,11 +107,20 @@ class TextNumbers:
     def tolerances(self) -> Tolerances:
         return self._tolerances.get(self.dtype(), Tolerances())
 
+    def _spans(self) -> Iterator[tuple[Table, range]]:
+        """Every row of both sides, but only once those that the two share."""
+        expected, actual = self._tables
+        yield expected, range(expected.rows)
+        for span in common_spans(expected, actual):
+            if not same_cells(expected, actual, self._name, span):
+                yield actual, span
+        yield actual, range(expected.rows, actual.rows)
+
     def _classify(self) -> str:
         dtype, has_numbers = "int64", False
-        for table in self._tables:
-            start = 0
-            for cells in table.read(self._name):
+        for table, span in self._spans():
+            start = span.start
+            for cells in table.read(self._name, span):
                 if dtype == "int64" and _misfits(cells, _WHOLE).true_count:
                     dtype = "float64"
                 if dtype == "float64" and (misfits := _misfits(cells, _PLAIN)).true_count:

@@ -22,15 +22,16 @@ from json_regress_table.compare.findings import (
     Statistics,
     shown,
 )
-from json_regress_table.compare.in_order import Lone, Outcome, check_skipped, compare_in_order, on_threads
+from json_regress_table.compare.in_order import Lone, Outcome, check_skipped, compare_in_order
 from json_regress_table.compare.shuffled import compare_shuffled
-from json_regress_table.formats.reading import ignores_under, read_table
+from json_regress_table.formats.reading import read_both
 from json_regress_table.model.table import Spool, Table
 from json_regress_table.model.types import leaves
 from json_regress_table.rules import TableRules
 from json_regress_tensor.api import WorstError, calibrate_names, rounded, spell, suggest_rename, worst_by_name
 
-_SMALL_FILE = 1 << 20
+_MAX_HELD = 64 << 20
+"""How many bytes of CSV or Arrow cells stay in memory. The rest go to a temporary file."""
 
 
 class _Compared(NamedTuple):
@@ -45,14 +46,8 @@ def _compared(
     sources: tuple[Source, Source], rules: TableRules, blank: Tally, executor: Executor
 ) -> Iterator[_Compared]:
     """The tables can be read again until the block ends."""
-    are_large_files = all(each.path and each.path.is_file() and each.size() > _SMALL_FILE for each in sources)
-    threads = min(executor.threads, 2) if are_large_files else 1
-    with Spool(min(rules.memory_mb << 18, 64 << 20)) as spool:
-
-        def read(side: tuple[Source, str]) -> Table:
-            return read_table(side[0], rules, ignores_under(rules, side[1]), spool)
-
-        expected, actual = on_threads(read, zip(sources, ("expected", "actual"), strict=True), threads)
+    with Spool(min(rules.memory_mb << 18, _MAX_HELD)) as spool:
+        expected, actual = read_both(*sources, rules, spool, executor.threads)
         columns = pair_columns(expected, actual, rules)
         pairs = list(columns.pairs.values())
         if not columns.pairs.keys() >= set(rules.keys):

@@ -26,7 +26,14 @@ from json_regress_table.compare.cells import RowNumbers, Tally, compare_cells
 from json_regress_table.compare.codes import Codes, codes_of, combined, hashes
 from json_regress_table.compare.columns import ColumnPair
 from json_regress_table.compare.findings import described, shown
-from json_regress_table.compare.in_order import Lone, Outcome, compare_in_order, on_threads, threads_for
+from json_regress_table.compare.in_order import (
+    Lone,
+    Outcome,
+    are_sorted_alike,
+    compare_in_order,
+    on_threads,
+    threads_for,
+)
 from json_regress_table.compare.numbers import canonical
 from json_regress_table.model.arrays import (
     Cells,
@@ -79,7 +86,7 @@ def compare_shuffled(
         by_name = {pair.name: pair for pair in pairs}
         keys = [by_name[name] for name in rules.keys]
         compared = [pair for pair in pairs if pair.name not in rules.keys]
-        if _are_sorted_alike(expected, actual, keys):
+        if are_sorted_alike(expected, actual, keys, executor):
             return compare_in_order(expected, actual, compared, blank, executor)
     else:
         keys = [pair for pair in pairs if not pair.in_force()]
@@ -90,36 +97,6 @@ def compare_shuffled(
 
 def _is_numeric_text(pair: ColumnPair) -> bool:
     return pair.numbers is not None and pair.numbers.dtype() != "string"
-
-
-def _are_sorted_alike(expected: Table, actual: Table, keys: list[ColumnPair]) -> bool:
-    """Whether both tables have the same keys in strictly rising order, which takes no memory to check."""
-    if expected.rows != actual.rows or any(pa.types.is_nested(key.type) for key in keys):
-        return False
-    last: list[Cells] = []
-    for cells in in_step(*(key.read(table) for table in (expected, actual) for key in keys)):
-        batch, other = cells[: len(keys)], cells[len(keys) :]
-        if not all(mine.equals(theirs) for mine, theirs in zip(batch, other, strict=True)):
-            return False
-        across = [pa.concat_arrays([before, now[:1]]) for before, now in zip(last, batch, strict=False)]
-        if not _is_rising(batch) or (across and not _is_rising(across)):
-            return False
-        last = [column[-1:] for column in batch]
-    return True
-
-
-def _is_rising(columns: list[Cells]) -> bool:
-    """Any strict order shows that no key repeats. Here shorter text comes first, as `9` before `10`."""
-    rises, ties = np.zeros(len(columns[0]) - 1, bool), np.ones(len(columns[0]) - 1, bool)
-    for cells in columns:
-        if cells.null_count or cells.type == pa.float16():
-            return False
-        for terms in (pc.binary_length(cells), cells) if cells.type == pa.large_string() else (cells,):
-            rises |= ties & mask_of(pc.less(terms[:-1], terms[1:]))
-            if rises.all():
-                return True
-            ties &= mask_of(pc.equal(terms[:-1], terms[1:]))
-    return False
 
 
 class _Shuffled:

@@ -1,203 +1,214 @@
-"""CSV and TSV. Every cell is read as text, and an empty one as null.
+"""Reading CSV and TSV files into tables, two at a time where both sides are such files.
 
-pyarrow parses the file a block of lines at a time. It takes a quotation mark that is never closed to run to
-the end of its input, so each block gets one more row, of dashes. If that row does not come back, the block
-ends inside a quoted cell: it needs more lines, or the file is cut.
+Two files that are compared are mostly the same. So they are cut into blocks of equally many lines, and
+what is the same in both is parsed and kept once:
+
+    expected   | lines 2-9000 | lines 9001-18000  |
+    actual     | the same     | one price differs |     only the second block's prices are kept twice
+
+The two tables then share those cells, which `same_cells` sees without reading them.
 """
 
-import csv
-import functools
+import collections
+import contextlib
 import io
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
 from json_regress.inputs import open_text
-from json_regress.plugin import Failure, Source
-from json_regress.terminal import counted
-from json_regress_table.model.arrays import TEXT
-from json_regress_table.model.table import Ignores, Spool, Table, columns_of
+from json_regress.plugin import Source
+from json_regress_table.formats import csv_text
+from json_regress_table.model.arrays import TEXT, joined
+from json_regress_table.model.table import Held, Ignores, Spool, Table, columns_of
 
-_BLOCK_BYTES = 4 << 20
+_HEADER_BYTES = 1 << 18
+_BLOCK_BYTES = 2 << 20
 _MAX_ROW_BYTES = 256 << 20
-_DELIMITERS = ",;\t|"
-_LAST_CELL = "-\x1f-"
-_ROWS_BELOW_A_TITLE = 20
 
 
-class Header(NamedTuple):
-    names: list[str]
-    delimiter: str
-    line: int
-    """The line on which it ends."""
-    size: int
-    """How many bytes of the file it takes, with any empty rows above it."""
+class _Block(NamedTuple):
+    """Some lines, and what parsing them gave if they are taken to start a row."""
+
+    text: bytes
+    lines: int = 0
+    chunk: Held | None = None
+    """None if they end inside a quoted cell, or are not UTF-8."""
+    ragged: Sequence[Any] = ()
+    cells: Any = None
+    unnamed_column: int | None = None
+    """The first column past the header's last name that is not empty."""
 
 
-def read_delimited(source: Source, delimiter: str | None, ignores: Ignores, spool: Spool) -> Table:
-    with open_text(source) as text:
-        block = _next_block(text, _BLOCK_BYTES)
-        header = _read_header(source, block, delimiter)
-        typed = columns_of(source, [pa.field(name, TEXT) for name in header.names], ignores)
-        columns = {name: msgspec.structs.replace(column, is_untyped=True) for name, column in typed.items()}
-        kept = [name for name, column in columns.items() if not column.is_ignored]
-        chunks = [
-            spool.hold(len(batch), {name: batch.column(name) for name in kept})
-            for batch in _batches(source, text, block[header.size :], header)
-        ]
-    return Table(source, columns, chunks)
+class _Lines:
+    """A stream that is read in blocks of whole lines."""
+
+    def __init__(self, source: Source, text: BinaryIO) -> None:
+        self._source, self._text = source, text
+        self._unread = io.BytesIO()
+
+    def unread(self, data: bytes) -> None:
+        self._unread = io.BytesIO(data + self._unread.read())
+
+    def block(self, size: int) -> bytes:
+        return self._to_end_of_row(self._read(size))
+
+    def block_like(self, other: bytes) -> bytes:
+        """As many lines as `other` has, unless they are far longer. It is `other` itself if it is equal."""
+        data = self._read(len(other))
+        if data == other and other.endswith(b"\n"):
+            return other
+        data += self._read(len(other) // 8)
+        ends, wanted = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")), csv_text.line_ends(other)
+        if 0 < wanted <= len(ends):
+            self.unread(data[ends[wanted - 1] + 1 :])
+            data = data[: ends[wanted - 1] + 1]
+        return self._to_end_of_row(data)
+
+    def _read(self, size: int) -> bytes:
+        data = self._unread.read(size)
+        return data + self._text.read(size - len(data))
+
+    def _line(self) -> bytes:
+        line = self._unread.readline()
+        if not line.endswith(b"\n"):
+            line += self._text.readline(_MAX_ROW_BYTES)
+        if len(line) >= _MAX_ROW_BYTES:
+            raise self._source.failure("invalid_input", "there is no line feed in 256 MiB of it")
+        return line
+
+    def _to_end_of_row(self, data: bytes) -> bytes:
+        """Add lines up to an even count of quotation marks, if one is near: a row most likely ends there."""
+        lines = [data if data.endswith(b"\n") else data + self._line()]
+        quotes = lines[0].count(b'"') if b'"' in lines[0] else 0
+        while quotes % 2 and len(lines) < 1000 and (line := self._line()):
+            lines.append(line)
+            quotes += line.count(b'"')
+        return b"".join(lines)
 
 
-def _next_block(text: BinaryIO, size: int) -> bytes:
-    """Whole lines, up to an even count of quotation marks if one is near: a row most likely ends there."""
-    lines = [text.read(size) + text.readline()]
-    quotes = lines[0].count(b'"') if b'"' in lines[0] else 0
-    while quotes % 2 and len(lines) < 1000 and (line := text.readline()):
-        lines.append(line)
-        quotes += line.count(b'"')
-    return b"".join(lines)
+class _File:
+    """One file while it is read. Any thread may `parse` a block, and they are then added in order."""
 
-
-def _line_ends(block: bytes) -> int:
-    return block.count(b"\n") or block.count(b"\r")
-
-
-def _decoded(source: Source, block: bytes, lines_before: int) -> str:
-    try:
-        return block.decode()
-    except UnicodeDecodeError as error:
-        line = lines_before + _line_ends(block[: error.start]) + 1
-        cause = f"line {line}: the text is not valid UTF-8; save the file as UTF-8"
-        raise source.failure("invalid_input", cause, line=line) from None
-
-
-def _read_header(source: Source, block: bytes, delimiter: str | None) -> Header:
-    """The first row that is not empty, under the delimiter that cuts it into the most names."""
-    text = _decoded(source, block, 0)
-    candidates = delimiter or ("\t" if source.has_text_suffix(".tsv") else _DELIMITERS)
-    rows = {each: list(itertools.islice(_rows(text, each), _ROWS_BELOW_A_TITLE)) for each in candidates}
-    if not any(rows.values()):
-        raise source.failure("invalid_input", "there is no header: the file is empty, or is not CSV")
-    header = max((found[0] for found in rows.values() if found), key=lambda row: len(row.names))
-    # A title fills one cell. The rows below it have more, or a spreadsheet has padded it to their width.
-    filled = [name for name in header.names if name]
-    is_padded = len(header.names) > 2 and header.names[0]
-    widths = [[len(row.names) for row in found[1:]] for found in rows.values()]
-    is_narrow = len(header.names) == 1 and any(len(below) > 1 and min(below[-2:]) > 1 for below in widths)
-    if len(filled) == 1 and (is_padded or is_narrow):
-        cause = f"line {header.line}: {filled[0][:60]!r} seems to be a title above the header; remove it"
-        advice = "" if delimiter or is_padded else ", or set `delimiter` if it is the name of the only column"
-        raise source.failure("invalid_input", cause + advice, line=header.line)
-    return header
-
-
-def _rows(text: str, delimiter: str) -> Iterator[Header]:
-    """Each row that is not empty, as it would be if it were the header."""
-    size = 0
-
-    def lines() -> Iterator[str]:
-        nonlocal size
-        for line in io.StringIO(text[: 1 << 20], newline=""):
-            size += len(line.encode())
-            yield line
-
-    reader = csv.reader(lines(), delimiter=delimiter, strict=True)
-    try:
-        for cells in reader:
-            if any(cell.strip(_DELIMITERS + " ") for cell in cells):
-                yield Header(cells, delimiter, reader.line_num, size)
-    except csv.Error:
-        # Then this is not the delimiter, or the fault lies below the header and is reported in its turn.
-        return
-
-
-def _batches(source: Source, text: BinaryIO, block: bytes, header: Header) -> Iterator[Any]:
-    lines_before = header.line
-    while block or (block := _next_block(text, _BLOCK_BYTES)):
-        if not block.isascii():
-            _decoded(source, block, lines_before)
-        table, ragged = _parse(block, header)
-        if table is None:
-            more = _next_block(text, len(block)) if len(block) < _MAX_ROW_BYTES else b""
-            if not more:
-                raise _unclosed(source, block, lines_before)
-            block += more
-            continue
-        if ragged:
-            raise _ragged(source, block, lines_before, ragged[0], header)
-        yield from _without_empty_rows(table).to_batches()
-        lines_before += _line_ends(block)
-        block = b""
-
-
-def _parse(block: bytes, header: Header) -> tuple[Any, list[Any]]:
-    """The rows of a block, or None if it ends inside a quoted cell. Also the rows of another width."""
-    stream = pa.BufferOutputStream()
-    stream.write(block)
-    if not block.endswith((b"\n", b"\r")):
-        stream.write(b"\n")
-    stream.write(header.delimiter.join([_LAST_CELL] * len(header.names)).encode())
-    data = stream.getvalue()
-    ragged = []
-
-    def note(row: Any) -> str:
-        if row.text.strip(header.delimiter + " \t"):
-            ragged.append(row)
-        return "skip"
-
-    def read(handler: Any) -> Any:
-        return pyarrow.csv.read_csv(
-            pa.BufferReader(data),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=header.names),
-            # In a table of one column, an empty line is how a null is written.
-            pyarrow.csv.ParseOptions(
-                delimiter=header.delimiter,
-                newlines_in_values=True,
-                ignore_empty_lines=len(header.names) > 1,
-                invalid_row_handler=handler,
-            ),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(header.names, TEXT),
-                null_values=[""],
-                strings_can_be_null=True,
-            ),
+    def __init__(
+        self, source: Source, text: BinaryIO, delimiter: str | None, ignores: Ignores, spool: Spool
+    ) -> None:
+        self.lines = _Lines(source, text)
+        start = self.lines.block(_HEADER_BYTES)
+        self._header = csv_text.read_header(source, start, delimiter)
+        self.lines.unread(start[self._header.size :])
+        typed = columns_of(
+            source, [pa.field(name, TEXT) for name in self._header.names[: self._header.width]], ignores
         )
+        self._columns = {name: msgspec.structs.replace(each, is_untyped=True) for name, each in typed.items()}
+        self._source, self._spool = source, spool
+        self._chunks: list[Held] = []
+        self._lines_added = self._header.line
+        self._open: list[bytes] = []
+        """The blocks from the start of one that ended inside a quoted cell."""
 
+    def parses_like(self, other: "_File") -> bool:
+        is_same_header = (self._header.names, self._header.delimiter) == (
+            other._header.names,
+            other._header.delimiter,
+        )
+        return is_same_header and self._columns == other._columns
+
+    def parse(self, text: bytes, beside: _Block | None = None) -> _Block:
+        """A column that is equal to the one `beside` it, in the other file, is not kept again."""
+        if not text or not _is_utf8(text):
+            return _Block(text)
+        table, ragged = csv_text.parse(text, self._header)
+        if table is None:
+            return _Block(text)
+        kept = {name: at for at, (name, column) in enumerate(self._columns.items()) if not column.is_ignored}
+        cells = {name: joined(table.column(at).chunks, TEXT) for name, at in kept.items()}
+        unnamed = range(len(self._columns), table.num_columns)
+        stray = next((at + 1 for at in unnamed if table.column(at).null_count < len(table)), None)
+        chunk = Held(len(table), {})
+        for name, column in cells.items():
+            if beside and beside.chunk and name in beside.cells and column.equals(beside.cells[name]):
+                chunk.cells[name] = beside.chunk.cells[name]
+            else:
+                chunk.cells[name] = self._spool.put(column)
+        return _Block(text, csv_text.line_ends(text), chunk, ragged, cells, stray)
+
+    def add(self, block: _Block, is_last: bool = False) -> None:
+        if self._open:
+            self._open.append(block.text)
+            # Trying again only once the text has doubled keeps the work linear.
+            if sum(map(len, self._open)) < 2 * len(self._open[0]) and not is_last:
+                return
+            block, self._open = self.parse(b"".join(self._open)), []
+        if block.chunk is None and block.text:
+            csv_text.check_utf8(self._source, block.text, self._lines_added)
+            if is_last or len(block.text) > _MAX_ROW_BYTES:
+                raise csv_text.unclosed_quote(self._source, block.text, self._lines_added)
+            self._open = [block.text]
+        elif block.ragged:
+            raise csv_text.ragged_row(
+                self._source, block.text, self._lines_added, block.ragged[0], self._header
+            )
+        elif block.unnamed_column:
+            cause = f"line {self._header.line}: column {block.unnamed_column} has cells, but no name"
+            raise self._source.failure("invalid_input", cause, line=self._header.line)
+        elif block.chunk:
+            self._chunks.append(block.chunk)
+            self._lines_added += block.lines
+
+    def table(self) -> Table:
+        self.add(_Block(b""), is_last=True)
+        return Table(self._source, self._columns, self._chunks)
+
+
+def read_delimited(
+    sides: Sequence[tuple[Source, Ignores]], delimiter: str | None, spool: Spool, threads: int
+) -> list[Table]:
+    """A table for each of one or two files."""
+    with contextlib.ExitStack() as stack:
+        files = [
+            _File(source, stack.enter_context(open_text(source)), delimiter, ignores, spool)
+            for source, ignores in sides
+        ]
+        first, last = files[0], files[-1]
+        are_alike = first.parses_like(last)
+
+        def parse(texts: list[bytes]) -> list[_Block]:
+            block = first.parse(texts[0])
+            if len(texts) == 1 or (are_alike and texts[1] is texts[0]):
+                return [block] * len(texts)
+            return [block, last.parse(texts[1], beside=block)]
+
+        def add(parsed: Future[list[_Block]]) -> None:
+            for file, block in zip(files, parsed.result(), strict=True):
+                file.add(block)
+
+        pool = stack.enter_context(ThreadPoolExecutor(threads))
+        pending: collections.deque[Future[list[_Block]]] = collections.deque()
+        for texts in _blocks([file.lines for file in files]):
+            pending.append(pool.submit(parse, texts))
+            if len(pending) > threads + 1:
+                add(pending.popleft())
+        while pending:
+            add(pending.popleft())
+    return [file.table() for file in files]
+
+
+def _blocks(streams: list[_Lines]) -> Iterator[list[bytes]]:
+    while True:
+        block = streams[0].block(_BLOCK_BYTES)
+        others = [other.block_like(block) if block else other.block(_BLOCK_BYTES) for other in streams[1:]]
+        if not block and not any(others):
+            return
+        yield [block, *others]
+
+
+def _is_utf8(text: bytes) -> bool:
     try:
-        table = read(None)
-    except pa.ArrowInvalid:
-        table = read(note)
-    is_closed = len(table) and table.column(len(header.names) - 1)[-1].as_py() == _LAST_CELL
-    return (table.slice(0, len(table) - 1) if is_closed else None), ragged
-
-
-def _without_empty_rows(table: Any) -> Any:
-    """A spreadsheet saves an empty row as its delimiters alone."""
-    if table.num_columns == 1 or not all(column.null_count for column in table.columns):
-        return table
-    return table.filter(functools.reduce(pc.or_, (column.is_valid() for column in table.columns)))
-
-
-def _unclosed(source: Source, block: bytes, lines_before: int) -> Failure:
-    # Inside a quoted cell the marks come in pairs, so the last one that stands alone opened it.
-    opening = block.replace(b'""', b"  ").rfind(b'"')
-    line = lines_before + _line_ends(block[:opening]) + 1
-    cause = f"line {line}: a quotation mark is never closed, so the file may be cut"
-    return source.failure("invalid_input", cause, line=line)
-
-
-def _ragged(source: Source, block: bytes, lines_before: int, row: Any, header: Header) -> Failure:
-    """The message leaves the row's text out, since it may hold an ignored cell."""
-    lines = block.splitlines()
-    first = row.text.encode().splitlines()[0]
-    line = lines_before + 1 + (lines.index(first) if first in lines else 0)
-    cause = f"line {line} has {counted(row.actual_columns, 'cell')}, but the header has {len(header.names)}"
-    if line <= header.line + 3 and row.actual_columns > len(header.names):
-        cause += f"; if line {header.line} is a title, remove it"
-    return source.failure("invalid_input", cause, line=line)
+        return text.isascii() or bool(text.decode())
+    except UnicodeDecodeError:
+        return False

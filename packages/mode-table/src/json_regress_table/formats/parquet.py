@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import msgspec
 import pyarrow as pa
 
-from json_regress.arrowfiles import blaming, checked_footer, opened, parquet_file
+from json_regress.arrowfiles import blaming, checked_footer, codec_of, opened, parquet_file
 from json_regress.inputs import Snapshot
 from json_regress.ordering import natural_order
 from json_regress.plugin import Source
@@ -22,27 +22,41 @@ from json_regress_table.model.types import label
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _BLOCK = 1 << 18
+_TRIAL_ROWS = 256
+
+
+class _Reader:
+    """A file that is open, for one thread at a time."""
+
+    def __init__(self, file: "File") -> None:
+        self.file = file
+        self.native = pa.OSFile(str(file.snapshot.source.path))
+        self.parquet = parquet_file(self.native, metadata=file.metadata).reader
+        self._closed: Any = None
+
+    def codec(self, group: int, leaf: int) -> str | None:
+        if self._closed is None:
+            with pa.OSFile(str(self.file.snapshot.source.path)) as native:
+                self._closed = parquet_file(native, metadata=self.file.metadata)
+        return codec_of(self._closed, group, leaf)
 
 
 class _Readers:
     """The open files of one table that no thread is using. Opening one costs time for each of its columns."""
 
     def __init__(self) -> None:
-        self._idle: collections.deque[tuple[File, Any, Any]] = collections.deque(maxlen=8)
+        self._idle: collections.deque[_Reader] = collections.deque(maxlen=8)
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def borrow(self, file: "File") -> Iterator[tuple[Any, Any]]:
-        """The file as bytes and as Parquet."""
+    def borrow(self, file: "File") -> Iterator[_Reader]:
         with self._lock:
-            if entry := next((entry for entry in self._idle if entry[0] is file), None):
-                self._idle.remove(entry)
-        if entry is None:
-            native = pa.OSFile(str(file.snapshot.source.path))
-            entry = file, native, parquet_file(native, metadata=file.metadata).reader
-        yield entry[1:]
+            if reader := next((reader for reader in self._idle if reader.file is file), None):
+                self._idle.remove(reader)
+        reader = reader or _Reader(file)
+        yield reader
         with self._lock:
-            self._idle.append(entry)
+            self._idle.append(reader)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Readers, ()
@@ -89,12 +103,12 @@ class RowGroup(msgspec.Struct, frozen=True):
         def place() -> str:
             return f"in column {name!r} after row {self.start + done}"
 
-        with blaming(self.file.snapshot, "Parquet", place), self.readers.borrow(self.file) as (_, reader):
-            size = sum(
-                max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in self._chunks(name)
-            )
-            leaves = self.file.leaves[name]
-            for batch in reader.iter_batches(batch_rows(self.rows, size), [self.index], leaves, False):
+        with blaming(self.file.snapshot, "Parquet", place), self.readers.borrow(self.file) as borrowed:
+            reader = borrowed.parquet
+            # The footer does not say how large the values of a dictionary are, so a first batch finds out.
+            first_rows = BATCH_ROWS if pa.types.is_primitive(self.file.types[name]) else _TRIAL_ROWS
+            for batch in reader.iter_batches(first_rows, [self.index], self.file.leaves[name], False):
+                reader.set_batch_size(batch_rows(batch.column(0)))
                 if done + len(batch) > self.rows:
                     raise OSError("it holds more rows than it lists")
                 yield batch.column(0)
@@ -102,44 +116,59 @@ class RowGroup(msgspec.Struct, frozen=True):
             if done < self.rows:
                 raise OSError("it holds fewer rows than it lists")
 
-    def has_same_bytes(self, name: str, other: "RowGroup", other_name: str) -> bool:
-        """Whether a column is stored here just as one is in `other`, so that both decode alike, if at all."""
-        if name not in self.file.leaves or other_name not in other.file.leaves:
+    def has_same_bytes(self, name: str, other: Any, other_name: str) -> bool:
+        """The types and the codec must be the same too. Then both decode alike, if they decode at all."""
+        if not isinstance(other, RowGroup) or self.rows != other.rows:
             return False
-        if self.rows != other.rows or self._layout(name) != other._layout(other_name):
+        leaves, other_leaves = self.file.leaves.get(name, []), other.file.leaves.get(other_name, [])
+        if (
+            not leaves
+            or len(leaves) != len(other_leaves)
+            or self.file.types[name] != other.file.types[other_name]
+        ):
             return False
-        for chunk, other_chunk in zip(self._chunks(name), other._chunks(other_name), strict=True):
-            size, start, other_start = chunk.total_compressed_size, _start(chunk), _start(other_chunk)
-            if min(size, start, other_start) <= 0:
-                return False
-            if start + size > self.file.snapshot.size or other_start + size > other.file.snapshot.size:
-                return False
-            with self.readers.borrow(self.file) as (file, _), other.readers.borrow(other.file) as (theirs, _):
-                for at in range(0, size, _BLOCK):
-                    length = min(_BLOCK, size - at)
-                    if file.read_at(length, start + at) != theirs.read_at(length, other_start + at):
-                        return False
-        return True
-
-    def _chunks(self, name: str) -> list[Any]:
-        group = self.file.metadata.row_group(self.index)
-        return [group.column(leaf) for leaf in self.file.leaves[name]]
-
-    def _layout(self, name: str) -> list[object]:
-        """All that decides what a column's bytes decode to."""
-        layout = [self.file.types[name]]
-        for leaf, chunk in zip(self.file.leaves[name], self._chunks(name), strict=True):
-            column = self.file.metadata.schema.column(leaf)
-            layout += [column.physical_type, column.logical_type.to_json(), column.length]
-            layout += [column.max_definition_level, column.max_repetition_level]
-            layout += [chunk.compression, chunk.num_values, chunk.total_compressed_size, chunk.file_path]
-        return layout
+        try:
+            with self.readers.borrow(self.file) as reader, other.readers.borrow(other.file) as other_reader:
+                return all(
+                    _same_chunk(
+                        _Chunk(reader, self.index, leaf), _Chunk(other_reader, other.index, other_leaf)
+                    )
+                    for leaf, other_leaf in zip(leaves, other_leaves, strict=True)
+                )
+        except (OSError, UnicodeError, pa.ArrowException):
+            # Decoding the column then says what is wrong, and where.
+            return False
 
 
-def _start(chunk: Any) -> int:
-    dictionary: int = chunk.dictionary_page_offset or 0
-    data: int = chunk.data_page_offset
-    return dictionary if 0 < dictionary < data else data
+class _Chunk:
+    """One Parquet column of one row group."""
+
+    def __init__(self, reader: _Reader, group: int, leaf: int) -> None:
+        metadata = reader.file.metadata
+        entry = metadata.row_group(group).column(leaf)
+        dictionary, data = entry.dictionary_page_offset or 0, entry.data_page_offset
+        self.start: int = dictionary if 0 < dictionary < data else data
+        self.size: int = entry.total_compressed_size
+        self.native = reader.native
+        self.codec = reader.codec(group, leaf)
+        column = metadata.schema.column(leaf)
+        self.layout = column, entry.physical_type, self.codec, entry.num_values, self.size, entry.file_path
+        """All that decides what its bytes decode to."""
+        self.is_sound = (
+            self.codec is not None and 0 < self.start < self.start + self.size <= reader.file.snapshot.size
+        )
+
+
+def _same_chunk(expected: _Chunk, actual: _Chunk) -> bool:
+    if not (expected.is_sound and actual.is_sound and expected.layout == actual.layout):
+        return False
+    for at in range(0, expected.size, _BLOCK):
+        length = min(_BLOCK, expected.size - at)
+        if expected.native.read_at(length, expected.start + at) != actual.native.read_at(
+            length, actual.start + at
+        ):
+            return False
+    return True
 
 
 def read_file(source: Source, ignores: Ignores) -> Table:

@@ -28,7 +28,16 @@ def read_table(source: Source, rules: TableRules, ignores: Ignores, spool: Spool
             return _read_arrow(source, ignores, spool)
     from json_regress_table.formats.delimited import read_delimited
 
-    return read_delimited(source, rules.delimiter, ignores, spool)
+    return read_delimited([(source, ignores)], rules.delimiter, spool, threads=1)[0]
+
+
+def read_both(expected: Source, actual: Source, rules: TableRules, spool: Spool, threads: int) -> list[Table]:
+    sides = [(expected, ignores_under(rules, "expected")), (actual, ignores_under(rules, "actual"))]
+    if any(source.in_memory or source.is_folder or format_of(source) != ".csv" for source, _ in sides):
+        return [read_table(source, rules, ignores, spool) for source, ignores in sides]
+    from json_regress_table.formats.delimited import read_delimited
+
+    return read_delimited(sides, rules.delimiter, spool, threads)
 
 
 def ignores_under(rules: TableRules, side: str) -> Ignores:

@@ -18,7 +18,7 @@ from json_regress_table.model.types import Type, Unsupported, extensions_of, pla
 INDEX = "__index_level_0__"
 """What pyarrow, and so every Parquet file, calls a pandas index that has no name."""
 BATCH_ROWS = 1 << 16
-BATCH_BYTES = 2 << 20
+_BATCH_BYTES = 2 << 20
 Ignores = Callable[[str], bool]
 
 
@@ -42,6 +42,9 @@ class Chunk(Protocol):
 
     def read(self, name: str) -> Iterator[Cells]:
         """The cells of one column as they are stored, a few MB at a time."""
+
+    def has_same_bytes(self, name: str, other: Any, other_name: str) -> bool:
+        """Whether a column is known, without decoding it, to be stored just as one is in another chunk."""
 
 
 class Table:
@@ -81,6 +84,23 @@ class Table:
         return table
 
 
+def common_spans(expected: Table, actual: Table) -> list[range]:
+    """The rows that both tables have, cut wherever both start a new chunk."""
+    cuts = {*expected.starts} & {*actual.starts} | {min(expected.rows, actual.rows)}
+    return [range(*span) for span in itertools.pairwise(sorted(cuts))]
+
+
+def same_cells(expected: Table, actual: Table, name: str, span: range) -> bool:
+    """Whether one of the `common_spans` is a single chunk on each side, with the same bytes in a column."""
+    chunks, names = [], []
+    for table in (expected, actual):
+        chunks.append(table.chunks[table.chunk_at(span.start)])
+        names.append(table.columns[name].stored_name)
+        if chunks[-1].rows != len(span) or table.columns[name].counts is not None:
+            return False
+    return chunks[0].has_same_bytes(names[0], chunks[1], names[1])
+
+
 def counting(numbers: range) -> Iterator[Cells]:
     """A column of these numbers."""
     for start in range(0, len(numbers), BATCH_ROWS):
@@ -117,14 +137,29 @@ class Held(msgspec.Struct, frozen=True):
 
     def read(self, name: str) -> Iterator[Cells]:
         for cells in self.cells[name]():
-            step = batch_rows(len(cells), cells.nbytes)
+            step = batch_rows(cells)
             for start in range(0, len(cells), step):
                 yield cells.slice(start, step)
 
+    def has_same_bytes(self, name: str, other: Any, other_name: str) -> bool:
+        return isinstance(other, Held) and self.cells[name] is other.cells[other_name]
 
-def batch_rows(rows: int, size: int) -> int:
-    """How many rows to take at a time of a column whose `rows` take `size` bytes."""
-    return max(min(BATCH_BYTES * rows // max(size, 1), BATCH_ROWS), 1)
+
+def batch_rows(cells: Cells) -> int:
+    """How many rows to take at a time of a column whose cells are like these."""
+    return max(min(int(_BATCH_BYTES * len(cells) / max(_decoded_size(cells), 1)), BATCH_ROWS), 1)
+
+
+def _decoded_size(cells: Cells) -> float:
+    """About how many bytes the cells take once any dictionary in them is spelled out."""
+    kind = cells.type
+    if pa.types.is_dictionary(kind):
+        return len(cells) * _decoded_size(cells.dictionary) / max(len(cells.dictionary), 1)
+    if pa.types.is_struct(kind):
+        return sum(_decoded_size(cells.field(index)) for index in range(kind.num_fields))
+    if isinstance(kind, pa.ListType | pa.LargeListType) and not pa.types.is_map(kind):
+        return _decoded_size(cells.flatten())
+    return float(cells.nbytes)
 
 
 class Spool:

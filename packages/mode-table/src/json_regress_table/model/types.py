@@ -192,7 +192,11 @@ def convert(cells: Cells, to: Type) -> Cells:
     if isinstance(kind, pa.BaseExtensionType):
         return convert(cells.storage, to)
     if types.is_dictionary(kind):
-        return convert(cells.dictionary, to).take(cells.indices)
+        # pyarrow cannot take from every type, but a large dictionary is not worth converting for each batch.
+        is_large = len(cells.dictionary) > len(cells) and kind.value_type in (pa.string(), TEXT)
+        return convert(
+            (cells.dictionary if is_large else convert(cells.dictionary, to)).take(cells.indices), to
+        )
     if types.is_run_end_encoded(kind):
         return convert(pc.run_end_decode(cells), to)
     if types.is_map(kind):

@@ -1,0 +1,163 @@
+"""The text of one CSV or TSV file: its header, and its rows a block of lines at a time.
+
+Every cell is read as text, and an empty one as null. pyarrow takes a quotation mark that is never closed to
+run to the end of its input, so each block gets one more row, of dashes. If that row does not come back, the
+block ends inside a quoted cell: it needs more lines, or the file is cut.
+"""
+
+import csv
+import functools
+import io
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from json_regress.plugin import Failure, Source
+from json_regress.terminal import counted
+from json_regress_table.model.arrays import TEXT
+
+_DELIMITERS = ",;\t|"
+_LAST_CELL = "-\x1f-"
+_ROWS_BELOW_A_TITLE = 20
+
+
+class Header(NamedTuple):
+    names: list[str]
+    delimiter: str
+    line: int
+    """The line on which it ends."""
+    size: int
+    """How many bytes of the file it takes, with any empty rows above it."""
+
+    @property
+    def width(self) -> int:
+        """The columns up to the last that has a name. A spreadsheet may save empty ones after it."""
+        return max(position for position, name in enumerate(self.names, start=1) if name)
+
+
+def line_ends(block: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))) or block.count(b"\r")
+
+
+def check_utf8(source: Source, block: bytes, lines_before: int) -> None:
+    try:
+        block.decode()
+    except UnicodeDecodeError as error:
+        line = lines_before + line_ends(block[: error.start]) + 1
+        cause = f"line {line}: the text is not valid UTF-8; save the file as UTF-8"
+        raise source.failure("invalid_input", cause, line=line) from None
+
+
+def read_header(source: Source, block: bytes, delimiter: str | None) -> Header:
+    """The first row that is not empty, under the delimiter that cuts it into the most names."""
+    check_utf8(source, block, 0)
+    text = block.decode()
+    candidates = delimiter or ("\t" if source.has_text_suffix(".tsv") else _DELIMITERS)
+    rows = {each: list(itertools.islice(_rows(text, each), _ROWS_BELOW_A_TITLE)) for each in candidates}
+    if not any(rows.values()):
+        raise source.failure("invalid_input", "there is no header: the file is empty, or is not CSV")
+    header = max((found[0] for found in rows.values() if found), key=lambda row: len(row.names))
+    # A title fills one cell. The rows below it have more, or a spreadsheet has padded it to their width.
+    filled = [name for name in header.names if name]
+    is_padded = len(header.names) > 2 and header.names[0]
+    widths = [[len(row.names) for row in found[1:]] for found in rows.values()]
+    is_narrow = len(header.names) == 1 and any(len(below) > 1 and min(below[-2:]) > 1 for below in widths)
+    if len(filled) == 1 and (is_padded or is_narrow):
+        cause = f"line {header.line}: {filled[0][:60]!r} seems to be a title above the header; remove it"
+        advice = "" if delimiter or is_padded else ", or set `delimiter` if it is the name of the only column"
+        raise source.failure("invalid_input", cause + advice, line=header.line)
+    return header
+
+
+def _rows(text: str, delimiter: str) -> Iterator[Header]:
+    """Each row that is not empty, as it would be if it were the header."""
+    size = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        for line in io.StringIO(text, newline=""):
+            size += len(line.encode())
+            yield line
+
+    reader = csv.reader(lines(), delimiter=delimiter, strict=True)
+    try:
+        for cells in reader:
+            if any(cell.strip(_DELIMITERS + " ") for cell in cells):
+                yield Header(cells, delimiter, reader.line_num, size)
+    except csv.Error:
+        # Then this is not the delimiter, or the fault lies below the header and is reported in its turn.
+        return
+
+
+def parse(block: bytes, header: Header) -> tuple[Any, list[Any]]:
+    """The rows of a block, or None if it ends inside a quoted cell. Also the rows of another width."""
+    stream = pa.BufferOutputStream()
+    stream.write(block)
+    if not block.endswith((b"\n", b"\r")):
+        stream.write(b"\n")
+    stream.write(header.delimiter.join([_LAST_CELL] * len(header.names)).encode())
+    data = stream.getvalue()
+    numbered = [str(position) for position in range(len(header.names))]
+    ragged = []
+
+    def note(row: Any) -> str:
+        if row.text.strip(header.delimiter + " \t"):
+            ragged.append(row)
+        return "skip"
+
+    def read(handler: Any) -> Any:
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=numbered),
+            # In a table of one column, an empty line is how a null is written.
+            pyarrow.csv.ParseOptions(
+                delimiter=header.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=len(header.names) > 1,
+                invalid_row_handler=handler,
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False,
+                column_types=dict.fromkeys(numbered, TEXT),
+                null_values=[""],
+                strings_can_be_null=True,
+            ),
+        )
+
+    try:
+        table = read(None)
+    except pa.ArrowInvalid:
+        table = read(note)
+    is_closed = len(table) and table.column(len(header.names) - 1)[-1].as_py() == _LAST_CELL
+    return (_without_empty_rows(table.slice(0, len(table) - 1)) if is_closed else None), ragged
+
+
+def _without_empty_rows(table: Any) -> Any:
+    """A spreadsheet saves an empty row as its delimiters alone."""
+    if table.num_columns == 1 or not all(column.null_count for column in table.columns):
+        return table
+    return table.filter(functools.reduce(pc.or_, (column.is_valid() for column in table.columns)))
+
+
+def unclosed_quote(source: Source, block: bytes, lines_before: int) -> Failure:
+    # Inside a quoted cell the marks come in pairs, so the last one that stands alone opened it.
+    opening = block.replace(b'""', b"  ").rfind(b'"')
+    line = lines_before + line_ends(block[:opening]) + 1
+    cause = f"line {line}: a quotation mark is never closed, so the file may be cut"
+    return source.failure("invalid_input", cause, line=line)
+
+
+def ragged_row(source: Source, block: bytes, lines_before: int, row: Any, header: Header) -> Failure:
+    """The message leaves the row's text out, since it may hold an ignored cell."""
+    lines = block.splitlines()
+    first = row.text.encode().splitlines()[0]
+    line = lines_before + 1 + (lines.index(first) if first in lines else 0)
+    cause = f"line {line} has {counted(row.actual_columns, 'cell')}, but the header has {len(header.names)}"
+    if line <= header.line + 3 and row.actual_columns > len(header.names):
+        cause += f"; if line {header.line} is a title, remove it"
+    return source.failure("invalid_input", cause, line=line)

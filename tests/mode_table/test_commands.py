@@ -1,0 +1,162 @@
+"""Bundles, pages, baselines and calibration, and that none of them holds an ignored column."""
+
+import base64
+import gzip
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from json_regress import compare
+from tests.conftest import ROOT
+
+SECRET = "hunter2hunter2"
+OUTPUTS = ["--report", "report.json", "--html", "page.html", "--junit", "junit.xml", "--repro", "bundle.json"]
+
+
+def frame(score, token="token"):
+    return pd.DataFrame({"id": [1, 2], token: [SECRET + str(score), None], "score": [score, np.nan]})
+
+
+def write_folder(table, path):
+    pq.write_to_dataset(pa.table(table), path, partition_cols=["id"], metadata_collector=(footers := []))
+    pq.write_metadata(footers[0].schema.to_arrow_schema(), path / "_metadata", footers)
+
+
+WRITERS = {
+    "t.parquet": lambda table, path: table.set_axis(range(5, 7)).to_parquet(path),
+    "t.feather": pd.DataFrame.to_feather,
+    "t.csv": lambda table, path: table.to_csv(path, sep=";"),
+    "t.tsv.gz": lambda table, path: table.to_csv(path, sep="\t", index=False),
+    "partitioned": write_folder,
+}
+
+
+def readable(data):
+    """The bytes of a file, and its values."""
+    if data.startswith(b"\x1f\x8b"):
+        return gzip.decompress(data)
+    if data.startswith(b"PAR1"):
+        return data + str(pq.read_table(io.BytesIO(data)).to_pylist()).encode()
+    return (
+        data + str(pa.ipc.open_file(data).read_all().to_pylist()).encode() if data[:5] == b"ARROW" else data
+    )
+
+
+def embedded(value):
+    for key, member in value.items():
+        if key.endswith("base64"):
+            yield readable(base64.b64decode(member))
+        elif isinstance(member, dict):
+            yield from embedded(member)
+
+
+def assert_kept_secret(cli, folder, *arguments):
+    run = cli("compare", *arguments, *OUTPUTS)
+    assert run.code == 1, run.out
+    written = [(folder / name).read_bytes() for name in OUTPUTS[1::2]]
+    for content in (run.out.encode(), *written, *embedded(json.loads(written[-1]))):
+        assert SECRET.encode() not in content
+    assert cli("replay", "bundle.json", "--format", "json").out.encode() == written[0]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_an_ignored_column_reaches_no_output(cli, tmp_path, name):
+    WRITERS[name](frame(1.0), tmp_path / f"e{name}")
+    WRITERS[name](frame(2.0), tmp_path / f"a{name}")
+    assert_kept_secret(cli, tmp_path, f"e{name}", f"a{name}", '--rule=ignore=["token"]')
+
+
+def test_nor_does_an_ignored_field_or_the_partner_of_a_renamed_column(cli, tmp_path):
+    for side, table in (("e", frame(1.0)), ("a", frame(2.0, "new.token"))):
+        table.assign(meta=[{"key": SECRET, "n": 1}, None]).to_parquet(tmp_path / f"{side}.parquet")
+    rules = [
+        '--rule=ignore=["new.token", "meta.key"]',
+        '--rule=rename={"new.*": "*"}',
+        "--rule=unordered=true",
+    ]
+    assert_kept_secret(cli, tmp_path, "e.parquet", "a.parquet", *rules)
+
+
+def test_an_ignored_partition_allows_no_bundle(cli, tmp_path):
+    for side, score in (("e", 1.0), ("a", 2.0)):
+        pq.write_to_dataset(pa.table(frame(score)), tmp_path / side, partition_cols=["token"])
+    run = cli("compare", "e", "a", '--rule=ignore=["token"]', "--repro", "bundle.json")
+    assert (run.code, (tmp_path / "bundle.json").exists()) == (1, False)
+    assert "no bundle" in run.out
+    assert SECRET not in run.out + run.err
+
+
+def test_the_example_and_its_page(cli, tmp_path):
+    expected, match, regression, rules = (
+        ROOT / "examples/files/table" / name
+        for name in ("expected.csv", "match.csv", "regression.csv", "rules.json")
+    )
+    assert compare(expected, match, rules)
+    assert cli("compare", expected, regression, rules, "--html", "page.html").code == 1
+    page = (tmp_path / "page.html").read_text()
+    for text in ("Rows that differ, by column", "Rows only in actual", "score: 1 of 1 differing rows"):
+        assert text in page
+
+
+def test_a_page_says_what_it_leaves_out_and_gives_nan_no_error(cli, tmp_path):
+    for name, value in (("e", 1.0), ("a", np.nan)):
+        pq.write_table(pa.table({"<b>x": [value] * 30}), tmp_path / f"{name}.parquet")
+    cli("compare", "e.parquet", "a.parquet", "--html", "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "&lt;b&gt;x: 8 of 30 differing rows" in page
+    assert "max_samples" in page
+    assert page.count("cannot be measured") == 8
+
+
+CHECK = """
+import numpy as np, pandas as pd
+def test_one(regress):
+    columns = {{"score": [{}, np.nan], "token": ["{}", None], "month": pd.period_range("2026-01", periods=2, freq="M")}}
+    regress(pd.DataFrame(columns, index=["a", "b"]), absolute=0.1, ignore=["token"])
+"""
+
+
+def test_the_fixture_stores_a_table_as_parquet(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+    def run(score, *options):
+        pytester.makepyfile(test_it=CHECK.format(score, SECRET))
+        return pytester.runpytest_inprocess("-p", "no:cacheprovider", "--import-mode=importlib", *options)
+
+    run(1.0, "--regress-update").assert_outcomes(passed=1)
+    baseline = pytester.path / "__regress__/test_it/test_one.parquet"
+    stored = baseline.read_bytes()
+    assert SECRET.encode() not in readable(stored)
+    run(1.05, "--regress-update").assert_outcomes(passed=1)
+    assert baseline.read_bytes() == stored
+    run(1.5).stdout.fnmatch_lines(["*column score: 1 of 2 rows outside absolute 0.1*"])
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+@pytest.mark.parametrize("pairing", [{"keys": ["id"]}, {"unordered": True}])
+def test_calibration_sets_a_limit_for_each_column_that_needs_one(cli, tmp_path, suffix, pairing):
+    expected = pd.DataFrame({"id": [1, 2], "noisy": [1.0, 2.0], "steady": [0.5, 0.25], "name": ["a", "b"]})
+    for name, noise in (("e", 0), ("a", 0.125), ("near", 0.25), ("far", 0.375)):
+        table = expected.assign(noisy=expected["noisy"] + noise)[:: -1 if noise else 1]
+        getattr(table, f"to_{suffix}")(tmp_path / f"{name}.{suffix}", index=False)
+    (tmp_path / "base.json").write_text(json.dumps({"schema_version": 1, "mode": "table", **pairing}))
+    run = cli(
+        "calibrate", f"e.{suffix}", f"a.{suffix}", "--rules", "base.json", "--margin", "2", "--out", "r.json"
+    )
+    assert run.code == 0, run.out
+    assert {"match": "noisy", "absolute": 0.25} in json.loads((tmp_path / "r.json").read_text())["overrides"]
+    assert compare(tmp_path / f"e.{suffix}", tmp_path / f"near.{suffix}", tmp_path / "r.json")
+    assert not compare(tmp_path / f"e.{suffix}", tmp_path / f"far.{suffix}", tmp_path / "r.json")
+
+
+def test_calibration_refuses_a_limit_that_would_pass_anything(cli, tmp_path):
+    for name, values in (("e", [1.0, 2.0]), ("a", [-2.0, 0.0])):
+        pq.write_table(pa.table({"x": values}), tmp_path / f"{name}.parquet")
+    run = cli("calibrate", "e.parquet", "a.parquet", "--out", "rules.json")
+    assert run.code == 2
+    assert "any limit for x would pass nearly anything" in run.out + run.err

@@ -1,0 +1,225 @@
+"""Parquet and Arrow files, partitioned folders, damage, and tables that are larger than memory."""
+
+import os
+import random
+import resource
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from json_regress import compare
+from tests.conftest import COMMAND
+
+TABLE = pa.table(
+    {
+        "id": range(60),
+        "year": [2025, 2026, None] * 20,
+        "city": ["Oslo", "São/Paulo"] * 30,
+        "score": np.linspace(0, 1, 60),
+        "tags": [["a"], [], None] * 20,
+    }
+)
+
+
+def changed(table):
+    return table.set_column(3, "score", [np.where(np.arange(len(table)) == 7, 9, table["score"])])
+
+
+def write_arrow(table, path, new=pa.ipc.new_file):
+    with new(path, table.schema) as writer:
+        writer.write_table(table, 20)
+
+
+def test_files_of_any_writer_equal_the_table(tmp_path):
+    pq.write_table(TABLE, tmp_path / "a.parquet", compression="zstd", data_page_version="2.0")
+    pl.from_arrow(TABLE).write_parquet(tmp_path / "b.PARQUET")
+    pl.from_arrow(TABLE).write_ipc(tmp_path / "c.arrow", compression="lz4")
+    write_arrow(TABLE, tmp_path / "d.arrow", pa.ipc.new_stream)
+    write_arrow(TABLE, tmp_path / "e.feather")
+    for path in tmp_path.iterdir():
+        assert compare(path, TABLE)
+        assert compare(tmp_path / "a.parquet", path)
+        assert compare(path, changed(TABLE))["findings"][0]["details"]["worst"]["row"] == 8
+
+
+def test_a_pipe_is_known_by_its_content(cli, tmp_path):
+    pq.write_table(TABLE, tmp_path / "t.parquet")
+    assert cli("compare", "t.parquet", "-", stdin=(tmp_path / "t.parquet").read_bytes()).code == 0
+
+
+def test_another_kind_of_file_is_refused(tmp_path):
+    (tmp_path / "t.json").write_text('[{"id": 1}]')
+    assert "t.json: this is not a table" in compare(TABLE, tmp_path / "t.json").summary()
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual"),
+    [
+        (pa.array([1], pa.timestamp("ms")), pa.array([1], pa.timestamp("us"))),
+        (pa.array([-1], "int64"), pa.array([2**64 - 1], "uint64")),
+        (pa.array([1], pa.decimal128(9, 0)), pa.array([1], pa.decimal128(9, 0)).view(pa.decimal128(9, 2))),
+        (pa.array([1], pa.duration("s")), pa.array([1], pa.duration("ns"))),
+    ],
+)
+def test_equal_bytes_under_other_types_are_no_match(tmp_path, expected, actual):
+    for name, values in (("e", expected), ("a", actual)):
+        pq.write_table(pa.table({"c": values}), tmp_path / f"{name}.parquet", write_statistics=False)
+    report = compare(tmp_path / "e.parquet", tmp_path / "a.parquet", allow_dtype_change=True)
+    assert [finding["code"] for finding in report["findings"]] == ["column_mismatch"]
+
+
+@pytest.mark.parametrize("rules", [{}, {"keys": ["id"]}, {"keys": ["score"]}, {"unordered": True}])
+@pytest.mark.parametrize("name", ["id", "score"])
+def test_the_same_damage_on_both_sides_is_no_match(tmp_path, rules, name):
+    path = tmp_path / "t.parquet"
+    pq.write_table(TABLE, path, row_group_size=20, write_page_checksum=True)
+    chunk = pq.read_metadata(path).row_group(1).column(TABLE.column_names.index(name))
+    data = bytearray(path.read_bytes())
+    data[chunk.dictionary_page_offset + chunk.total_compressed_size - 2] ^= 1
+    path.write_bytes(data)
+    summary = compare(path, path, **rules).summary()
+    assert f"t.parquet: the Parquet file is cut or damaged, in column '{name}' after row 20" in summary
+
+
+def test_a_damaged_codec_is_an_error(cli, tmp_path):
+    """pyarrow aborts the process when it is asked for the name of such a codec."""
+    pq.write_table(TABLE, tmp_path / "e.parquet")
+    # In the footer, a column's path is followed by its codec, of which snappy is 1, written as 2.
+    (tmp_path / "a.parquet").write_bytes(
+        (tmp_path / "e.parquet").read_bytes().replace(b"\x05score\x15\x02", b"\x05score\x15\x7e")
+    )
+    for sides in (("e", "a"), ("a", "e"), ("a", "a")):
+        run = cli("compare", *(f"{side}.parquet" for side in sides))
+        assert run.code == 2
+        assert "a.parquet: the Parquet file is cut or damaged, in column 'score'" in run.out
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow", "arrows"])
+def test_no_damage_ends_the_process_or_matches_wrongly(cli, tmp_path, suffix):
+    """Each file of a directory is damaged in another place, and is compared with the whole one."""
+    whole = tmp_path / f"whole.{suffix}"
+    if suffix == "parquet":
+        pq.write_table(TABLE, whole, row_group_size=30)
+    else:
+        write_arrow(TABLE, whole, pa.ipc.new_file if suffix == "arrow" else pa.ipc.new_stream)
+    data, chance = whole.read_bytes(), random.Random(0)
+    damaged = {
+        f"cut-{size}": data[:size] for size in [0, len(data) - 8, *chance.sample(range(len(data)), 20)]
+    }
+    for at in chance.sample(range(len(data)), 150):
+        damaged[f"flip-{at}"] = data[:at] + bytes([data[at] ^ 1 << chance.randrange(8)]) + data[at + 1 :]
+    for side in "ea":
+        (tmp_path / side).mkdir()
+        for name, content in damaged.items():
+            (tmp_path / side / f"{name}.{suffix}").write_bytes(data if side == "e" else content)
+    run = cli("compare", "e", "a", "--jobs", "1", "--rule", "max_findings=1000", "--format", "json")
+    assert run.code == 2
+    errors = [finding for finding in run.json["findings"] if "message" in finding["details"]]
+    assert {finding["code"] for finding in errors} == {"invalid_input"}, errors
+    assert all(each["location"]["file"] in each["details"]["message"] for each in errors)
+    refused = {finding["location"]["file"].partition(".")[0] for finding in errors}
+    assert {name for name in damaged if name.startswith("cut")} <= refused
+    # What still matches was damaged where no value lies, as in a statistic or in padding.
+    reported = {finding["location"]["file"] for finding in run.json["findings"]}
+    read = {
+        "parquet": lambda path: pq.ParquetFile(path).read(),
+        "arrow": lambda path: pa.ipc.open_file(path).read_all(),
+    }
+    for path in (tmp_path / "a").iterdir():
+        if path.name not in reported:
+            table = read.get(suffix, lambda path: pa.ipc.open_stream(path).read_all())(path)
+            assert table.to_pylist() == TABLE.to_pylist()
+
+
+def test_a_partitioned_folder_is_one_table(tmp_path):
+    pq.write_to_dataset(TABLE, tmp_path / "e", partition_cols=["year", "city"])
+    (tmp_path / "e/_SUCCESS").touch()
+    pl.from_arrow(changed(TABLE)).write_parquet(tmp_path / "a", partition_by="city")
+    assert compare(tmp_path / "e", tmp_path / "e").summary() == "MATCH  table  60 rows, 5 columns\n"
+    assert compare(tmp_path / "e", TABLE, keys=["id"])
+    assert compare(TABLE, tmp_path / "e", unordered=True)
+    (finding,) = compare(tmp_path / "e", tmp_path / "a", keys=["id"])["findings"]
+    assert finding["details"]["worst"]["key"] == {"id": 7}
+
+
+def test_parts_are_read_in_natural_order_and_by_workers(tmp_path):
+    for side, table, rows in (("e", TABLE, 5), ("a", changed(TABLE), 30)):
+        (tmp_path / side).mkdir()
+        for part, start in enumerate(range(0, 60, rows)):
+            pq.write_table(table.slice(start, rows), tmp_path / side / f"part.{part}.parquet")
+    assert compare(tmp_path / "e", TABLE)
+    report = compare(tmp_path / "e", tmp_path / "a")
+    assert report["findings"][0]["details"]["mismatched"] == 1
+    assert compare(tmp_path / "e", tmp_path / "a", jobs=2) == report
+    pq.write_table(TABLE.drop_columns("tags"), tmp_path / "a/part.2.parquet")
+    summary = compare(tmp_path / "e", tmp_path / "a").summary()
+    assert "part.2.parquet: column 'tags' is absent here, but list<string> in part.0.parquet" in summary
+
+
+def test_a_folder_that_holds_anything_else_is_a_directory(tmp_path):
+    for side in "ea":
+        pq.write_to_dataset(TABLE, tmp_path / side / "sales", partition_cols=["year"])
+        pq.write_table(TABLE, tmp_path / side / "part-0.parquet")
+        pd.DataFrame({"x": [1.0]}).to_csv(
+            tmp_path / side / "x.csv", float_format="%.1f" if side == "e" else "%.2f"
+        )
+    assert compare(tmp_path / "e", tmp_path / "a").summary().startswith("MATCH  table  3 files")
+    for side in "ea":
+        (tmp_path / side / "sales/_notes.txt").write_text(side)
+    report = compare(tmp_path / "e", tmp_path / "a")
+    assert "sales/_notes.txt" in {finding["location"]["file"] for finding in report["findings"]}
+
+
+def test_comparing_files_never_imports_pandas(tmp_path):
+    pq.write_table(TABLE, tmp_path / "e.parquet")
+    pq.write_table(changed(TABLE)[::-1][1:], tmp_path / "a.parquet")
+    pl.from_arrow(TABLE.drop_columns("tags")).write_csv(tmp_path / "a.csv")
+    code = """if True:
+        import itertools, pathlib, sys, json_regress
+        for e, a in itertools.product(pathlib.Path().iterdir(), repeat=2):
+            for rules in ({}, {"keys": ["id"]}, {"unordered": True, "absolute": 0.1}):
+                assert json_regress.compare(e, a, **rules).summary().startswith("M")
+        assert "pandas" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds a process to RLIMIT_DATA")
+def test_tables_larger_than_memory(tmp_path):
+    """Each table decodes to 400 MB, and the process may have 250."""
+    rows = 100_000
+    texts = pa.array([str(number) * 4000 for number in range(10)])
+    for name, ids in (("e", np.arange(rows)), ("a", np.arange(rows)[::-1].copy())):
+        kinds = np.where((ids == 77) & (name == "a"), 0, ids % 10)
+        table = pa.table({"id": ids, "text": pa.DictionaryArray.from_arrays(kinds, texts)})
+        pq.write_table(table, tmp_path / f"{name}.parquet", store_schema=False)
+
+    def run(*rules):
+        return subprocess.run(
+            [
+                *COMMAND,
+                "compare",
+                "e.parquet",
+                "a.parquet",
+                "--jobs=1",
+                *(f"--rule={rule}" for rule in rules),
+            ],
+            cwd=tmp_path,
+            # The limit counts what an allocator only reserves, so have it give back all that is freed.
+            env={**os.environ, "ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_MMAP_THRESHOLD_": "65536"},
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (250 << 20, 250 << 20)),
+            capture_output=True,
+            text=True,
+        )
+
+    assert "column id: 100,000 of 100,000 rows not equal" in run().stdout
+    assert (
+        "column text: 1 of 100,000 rows not equal\n    id=77 " in run('keys=["id"]', "memory_mb=100").stdout
+    )
+    assert run('keys=["id"]', "memory_mb=10000").returncode == 2

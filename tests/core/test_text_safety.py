@@ -105,6 +105,6 @@ def test_progress_is_for_long_work_in_a_terminal(cli, pair):
     """
     env = install_plugin(pair, "slow", mode_doing(body))
     shown = in_a_terminal(pair, "stderr", "a.json", "b.json", "--rule", "mode=slow", **env)
-    assert re.search(r"\[#+ +\] +25% \d+ s  thinking", shown)
-    assert shown.endswith("\r\x1b[K")
+    assert re.search(r"25%.*thinking", shown)
+    assert "\x1b[2K" in shown.rpartition("thinking")[2], "the bar is erased at the end"
     assert cli("compare", "a.json", "b.json", "--rule", "mode=slow", env=env).err == ""

@@ -57,11 +57,14 @@ def as_failure(error: BaseException, plugin: str | None = None) -> Failure:
 
 
 def suggestion(wrong: str, valid: Iterable[str]) -> str:
-    """The end of a sentence that rejects `wrong`: the nearest valid name, and all of them."""
+    """The end of a sentence that rejects `wrong`: a valid name if one is close, and all of them."""
     import difflib
 
     names = sorted(valid)
     if not names:
         return "."
-    nearest = max(names, key=lambda name: difflib.SequenceMatcher(None, wrong[:100].lower(), name).ratio())
-    return f"; the nearest is '{nearest}' (of {', '.join(names)})."
+    by_lower_case = {name.lower(): name for name in names}
+    close = difflib.get_close_matches(wrong[:100].lower(), by_lower_case, n=1, cutoff=0.7)
+    if not close:
+        return f"; the choices are {', '.join(names)}."
+    return f"; the nearest is '{by_lower_case[close[0]]}' (of {', '.join(names)})."

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from json_regress import canonical
-from json_regress.cli.writer import OutputPaths, ReportWriter
+from json_regress.cli.writer import Format, OutputPaths, ReportWriter
 from json_regress.config.checks import parse_overrides
 from json_regress.config.project import find_project
 from json_regress.config.resolve import Resolver
@@ -21,7 +21,9 @@ from json_regress.progress import show_progress
 from json_regress.reporting.summary import MIXED_MODES
 from json_regress.terminal import emit, output_to_stderr, printable
 
-Format = Annotated[Literal["text", "json"], typer.Option("--format", help="What standard output holds.")]
+FormatOption = Annotated[
+    Format, typer.Option("--format", metavar="FORMAT", help="Print text, json or markdown.")
+]
 Rule = Annotated[
     list[str] | None,
     typer.Option("--rule", metavar="KEY=VALUE", help="Set one top-level rule. May be repeated."),
@@ -46,7 +48,7 @@ def compare(
     rule: Rule = None,
     no_config: NoConfig = False,
     as_suffix: As = None,
-    format: Format = "text",
+    format: FormatOption = "text",
     report: ReportPath = None,
     repro: Annotated[
         str | None, typer.Option(metavar="NEW", help="On a failure, write a bundle that anyone can replay.")
@@ -60,10 +62,17 @@ def compare(
         str | None, typer.Option(metavar="ADDRESS", help="Use a Dask cluster that shares this file system.")
     ] = None,
 ) -> int:
-    """Compare two files or directories. Exit codes: 0 match, 1 mismatch, 2 error."""
+    """Compare two files or directories. Exit codes: 0 match, 1 mismatch, 2 error.
+
+    \b
+    Examples:
+      json-regress compare baseline.json output.json
+      json-regress compare baseline/ outputs/ --rule absolute=1e-6 --html page.html
+      json-regress compare baseline/ outputs/ rules.json --repro failure.json
+    """
     writer = ReportWriter(
         f"{shown_name(expected)} against {shown_name(actual)}",
-        format == "json",
+        format,
         OutputPaths(report, html, junit, repro),
     )
     named = [("expected", expected), ("actual", actual), *([] if rules is None else [("rules", rules)])]
@@ -80,15 +89,20 @@ def compare(
 
 def replay(
     repro: Annotated[str, typer.Argument(metavar="REPRO", help="A bundle written by compare --repro.")],
-    format: Format = "text",
+    format: FormatOption = "text",
     report: ReportPath = None,
     html: HtmlPath = None,
 ) -> int:
-    """Compare a bundle's inputs again, and check that the result is the recorded one."""
+    """Compare a bundle's inputs again, and check that the result is the recorded one.
+
+    \b
+    Example:
+      json-regress replay failure.json --html page.html
+    """
     from json_regress.replay.drift import find_drift
     from json_regress.replay.unpack import unpack
 
-    writer = ReportWriter(f"replay of {shown_name(repro)}", format == "json", OutputPaths(report, html))
+    writer = ReportWriter(f"replay of {shown_name(repro)}", format, OutputPaths(report, html))
     with (
         _working(),
         writer.reporting_failures(),
@@ -107,15 +121,24 @@ def replay(
 
 
 def calibrate(
-    files: Annotated[list[str], typer.Argument(metavar="EXPECTED ACTUAL [EXPECTED ACTUAL]...")],
+    files: Annotated[
+        list[str], typer.Argument(metavar="PAIRS", help="EXPECTED ACTUAL, once or several times.")
+    ],
     out: Annotated[str, typer.Option(metavar="NEW", help="The rules file to write.")],
     rules: Annotated[str | None, typer.Option(metavar="BASE", help="Rules to start from.")] = None,
     rule: Rule = None,
     no_config: NoConfig = False,
     as_suffix: As = None,
-    margin: Annotated[float, typer.Option(help="Each limit is this many times the worst error seen.")] = 2,
+    margin: Annotated[
+        float, typer.Option(metavar="N", help="Each limit is this many times the worst error seen.")
+    ] = 2,
 ) -> int:
-    """Propose rules from pairs that are known to be good. They are written for review, not applied."""
+    """Propose rules from pairs that are known to be good. They are written for review, not applied.
+
+    \b
+    Example:
+      json-regress calibrate cpu-runs/ gpu-runs/ --out rules.json
+    """
     from json_regress.engine import calibration
 
     if len(files) % 2:

@@ -6,6 +6,7 @@ Typer's own entry point exits 1 on an abort or a broken pipe, and keeps the last
 import collections
 import contextlib
 import functools
+import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -56,7 +57,7 @@ def invoke(command: Command, prefix: list[str], arguments: list[str]) -> int:
     with COMMANDS.load(prefix[0]).guard() if is_plugin else contextlib.nullcontext():
         try:
             runnable = typer.main.get_command(command.app)
-            _refuse_repeated_options(runnable)
+            _adapt(runnable)
             settings: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
             with runnable.make_context(program, list(arguments), **settings) as context:
                 code = runnable.invoke(context)
@@ -98,9 +99,14 @@ def _root() -> typer.Typer:
             bool, typer.Option("--version", callback=print_version, is_eager=True, help="Show the version.")
         ] = False,
     ) -> None:
-        """A regression gate for JSON, tensors, trajectories, checkpoints and fine-tuning data.
+        """A regression gate for JSON, tables, tensors, trajectories, checkpoints and fine-tuning data.
 
         Exit codes: 0 match, 1 mismatch, 2 error.
+
+        \b
+        Examples:
+          json-regress compare baseline/ outputs/ --rule absolute=1e-6
+          json-regress sft audit chats.jsonl --tokenizer NAME
         """
         raise Failure("usage_error", f"the command must come first. See {PROGRAM} --help")
 
@@ -111,8 +117,22 @@ def _root() -> typer.Typer:
     return app
 
 
+def _adapt(command: Any) -> None:
+    _refuse_repeated_options(command)
+    get_help = command.get_help
+    command.get_help = lambda context: _without_python_notation(get_help(context))
+    for subcommand in getattr(command, "commands", {}).values():
+        _adapt(subcommand)
+
+
+def _without_python_notation(help_text: str) -> str:
+    """Typer writes `{EXPECTED}` for what must be given, and `<list[str]>` after its name."""
+    help_text = re.sub(r"\{([A-Z][A-Z_. ]*)\}", r"\1", help_text)
+    return re.sub(r"<(str|list\[str\])>", lambda found: " " * len(found[0]), help_text)
+
+
 def _refuse_repeated_options(command: Any) -> None:
-    """Make the command and its subcommands refuse `--report a --report b`, where Typer would drop `a`.
+    """Make the command refuse `--report a --report b`, where Typer would drop `a`.
 
     Typer's parser lists each parameter as often as it met it. Only that list is looked at, so what counts
     as an option is exactly what Typer takes for one.
@@ -125,8 +145,6 @@ def _refuse_repeated_options(command: Any) -> None:
         return parser
 
     command.make_parser = make_strict_parser
-    for subcommand in getattr(command, "commands", {}).values():
-        _refuse_repeated_options(subcommand)
 
 
 def _parse_strictly(parse: Callable[..., Any], args: list[str]) -> Any:

@@ -48,6 +48,7 @@ def _run(arguments: list[str]) -> int:
 
 def _print_failure(error: BaseException, command: "Command | None", arguments: list[str]) -> None:
     from json_regress import canonical
+    from json_regress.cli.writer import render
     from json_regress.errors import as_failure
     from json_regress.reporting.result import failure_report
     from json_regress.terminal import emit, use_colour
@@ -55,9 +56,12 @@ def _print_failure(error: BaseException, command: "Command | None", arguments: l
     failure = as_failure(error)
     report = failure_report(failure)
     # The failure may be that the arguments did not parse, and a caller that asked for JSON still needs it.
-    wants_json = "--format=json" in arguments or ("--format", "json") in itertools.pairwise(arguments)
-    if not wants_json:
-        emit(report.summary(use_colour()))
+    asked = {value for option, value in itertools.pairwise(arguments) if option == "--format"}
+    asked |= {
+        argument.removeprefix("--format=") for argument in arguments if argument.startswith("--format=")
+    }
+    if "json" not in asked:
+        emit(render(report, "markdown" if "markdown" in asked else "text", use_colour()))
     elif command is not None and command.error_json is not None:
         emit(canonical.dumps(command.error_json(failure.message)))
     else:

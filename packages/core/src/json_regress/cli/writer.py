@@ -4,6 +4,7 @@ import contextlib
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -12,8 +13,20 @@ from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure, as_failure
 from json_regress.outputs import Chunks, check_new, write_new
 from json_regress.reporting.findings import Findings
+from json_regress.reporting.report import Report
 from json_regress.reporting.result import Result
 from json_regress.terminal import emit, paint, printable, use_colour, warn
+
+Format = Literal["text", "json", "markdown"]
+
+
+def render(report: Report, format: Format, colour: bool, title: str = "") -> str:
+    """What standard output holds."""
+    if format == "json":
+        return report.to_json()
+    if format == "markdown":
+        return report.to_markdown(title)
+    return report.summary(colour)
 
 
 class OutputPaths(msgspec.Struct, frozen=True):
@@ -28,16 +41,16 @@ class OutputPaths(msgspec.Struct, frozen=True):
 class ReportWriter:
     """Writes the files first and prints last, because a file that cannot be written changes the result.
 
-    writer = ReportWriter("a against b", as_json=False, paths=OutputPaths(html="page.html"))
+    writer = ReportWriter("a against b", "text", paths=OutputPaths(html="page.html"))
     with writer.reporting_failures():
         writer.write(comparison.result, comparison)
     exit_code = writer.print()
     """
 
-    def __init__(self, title: str, as_json: bool, paths: OutputPaths) -> None:
+    def __init__(self, title: str, format: Format, paths: OutputPaths) -> None:
         check_new(paths.report, paths.html, paths.junit, paths.repro)
         self._title = title
-        self._as_json = as_json
+        self._format = format
         self._paths = paths
         self._colour = use_colour()
         self._result: Result | None = None
@@ -49,7 +62,7 @@ class ReportWriter:
         """Write all the files, or none. `comparison` supplies the bundle's inputs and the page's charts."""
         self._result = result
         report, paths = result.to_report(), self._paths
-        self._text = report.to_json() if self._as_json else report.summary(self._colour)
+        self._text = render(report, self._format, self._colour, self._title)
         files: dict[str | Path, Chunks] = {}
         if paths.repro and comparison:
             from json_regress.replay.pack import NoBundle, can_bundle, pack
@@ -62,11 +75,11 @@ class ReportWriter:
         if paths.html:
             from json_regress.page.comparison import comparison_page
 
-            files[paths.html] = [comparison_page(report, self._title, comparison).encode()]
+            files[paths.html] = [comparison_page(result, self._title, comparison).encode()]
         if paths.junit:
             from json_regress.reporting.junit import render_junit
 
-            files[paths.junit] = [render_junit(report, self._title)]
+            files[paths.junit] = [render_junit(result, self._title)]
         if paths.report:
             files[paths.report] = [report.to_json().encode()]
         write_new(files)
@@ -91,7 +104,7 @@ class ReportWriter:
         """Print what was last written, with the next commands to run, and give the exit code."""
         assert self._result is not None
         text = self._text
-        if not self._as_json:
+        if self._format == "text":
             styles = ["dim"] if self._colour else []
             for step in self._next_steps(suggest_repro and self._result.status == "mismatch"):
                 text += paint(printable(step), *styles) + "\n"

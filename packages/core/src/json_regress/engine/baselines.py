@@ -26,7 +26,6 @@ from json_regress.plugins.hooks import MODES, Stored
 from json_regress.replay.pack import can_bundle, pack
 from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
-from json_regress.reporting.summary import summarise
 from json_regress.terminal import counted, printable
 
 _MAX_NAME = 120
@@ -118,7 +117,7 @@ class Regress:
             raise _baseline(path).failure("io_error", f"{cause}; write it with {self._accept}")
         content, changes = actual, []
         if comparison:
-            changes = summarise(comparison.report)[1:]
+            changes = comparison.report.summary().splitlines()[1:]
             if comparison.expected.path == path:
                 content = _changed_baseline(comparison, scratch) or actual
         content = _without_ignored(content, resolver, scratch)

@@ -12,7 +12,6 @@ from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, unchanged
 from json_regress.plugins.hooks import Calibration
-from json_regress.reporting.summary import summarise
 from json_regress.terminal import counted
 
 Pair = tuple[Source, Source]
@@ -98,6 +97,6 @@ def _check_all_match(pairs: list[Pair], rules: dict[str, Any]) -> None:
         for expected, actual in pairs:
             report = Comparison(expected, actual, resolver, executor).report
             if not report:
-                cause = "; ".join(line.strip() for line in summarise(report)[1:4])
+                cause = "; ".join(line.strip() for line in report.summary().splitlines()[1:4])
                 message = f"{expected.name} and {actual.name} differ in a way that calibration cannot cover"
                 raise Failure("invalid_input", f"{message}: {cause}")

@@ -1,5 +1,7 @@
 """One whole comparison, from two sources and the user's rules to a report."""
 
+import os
+
 import msgspec
 
 from json_regress.config.resolve import Plan, Resolution, Resolver
@@ -42,7 +44,7 @@ class Comparison:
             with Blame(self.result.mode):
                 self.report = self._noting_project().to_report()
         except Exception as error:
-            self.result = self.failed(as_failure(error))
+            self.result = self.failed(self._naming_missing_baseline(as_failure(error)))
             self.report = self._noting_project().to_report()
 
     def resolution_of(self, expected: Source | None, actual: Source | None) -> Resolution | None:
@@ -61,6 +63,16 @@ class Comparison:
         findings = Findings(self.plan.max_findings if self.plan else MAX_FINDINGS)
         findings.add_failure(failure)
         return Result(findings, self.resolver.mode_name or NO_MODE, self.resolver.given)
+
+    def _naming_missing_baseline(self, failure: Failure) -> Failure:
+        """The first run of a new gate has no EXPECTED yet, which deserves better words than the system's."""
+        is_about_expected = failure.code == "io_error" and failure.location.get("side") == "expected"
+        if not is_about_expected or self.expected.path is None or os.path.lexists(self.expected.path):
+            return failure
+        message = (
+            f"{failure.message}. There is no baseline: to start one, copy an output that you trust there"
+        )
+        return Failure(failure.code, message, failure.location, failure.details)
 
     def _noting_project(self) -> Result:
         if project := self.resolver.project:

@@ -25,6 +25,8 @@ from json_regress.reporting.result import Result, Status
 from json_regress.reporting.summary import BYTES, MIXED_MODES, UNUSED_RULES
 
 MAX_FILES_DESCRIBED = 10
+_FILES_KEPT_WHOLE = 200
+"""Of later files that differ, only the first finding is kept for the summary, the page and JUnit."""
 _BATCH_BYTES = 4 << 20
 
 
@@ -90,6 +92,7 @@ def compare_directories(pairs: list[FilePair], ignored: int, plan: Plan, executo
     differing = 0
     doubt = None
     as_bytes = []
+    by_file = {}
     unused = _UnusedRules()
     # Errors are listed before mismatches, so the first few of each are kept.
     described: dict[Status, list[tuple[str, Result]]] = {"error": [], "mismatch": []}
@@ -107,6 +110,7 @@ def compare_directories(pairs: list[FilePair], ignored: int, plan: Plan, executo
                 differing += 1
                 if len(described[result.status]) < MAX_FILES_DESCRIBED:
                     described[result.status].append((pair.name, result))
+            by_file[pair.name] = _abridged(result, differing)
 
     mode = MIXED_MODES if len(modes) > 1 else next(iter(modes), plan.named or BYTES)
     first_files = [*described["error"], *described["mismatch"]][:MAX_FILES_DESCRIBED]
@@ -117,7 +121,18 @@ def compare_directories(pairs: list[FilePair], ignored: int, plan: Plan, executo
         statistics.compared_as_bytes = _AsBytes(
             len(as_bytes), list(map(_named, as_bytes[:MAX_FILES_DESCRIBED]))
         )
-    return Result(findings, mode, plan.given, to_plain(statistics), doubt)
+    return Result(findings, mode, plan.given, to_plain(statistics), doubt, files=by_file)
+
+
+def _abridged(result: Result, differing_so_far: int) -> Result:
+    """As much of a file's result as the renderers need, so that many files take little memory."""
+    if result.status == "match":
+        return Result(result.findings, result.mode)
+    if differing_so_far <= _FILES_KEPT_WHOLE:
+        return result
+    first = Findings(1)
+    first.extend(result.findings)
+    return msgspec.structs.replace(result, findings=first)
 
 
 def _unused_entries(pairs: list[FilePair], plan: Plan) -> list[dict[str, Any]]:

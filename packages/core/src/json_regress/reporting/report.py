@@ -56,6 +56,12 @@ class Report(Mapping[str, Any]):
         """The text that the command prints by default, with terminal colours if `colour` is true."""
         return self._summary(colour)
 
+    def to_markdown(self, title: str = "") -> str:
+        """The summary for a pull-request comment, as `--format markdown` prints it, under this `title`."""
+        from json_regress.reporting.markdown import render_markdown
+
+        return render_markdown(self.status, title, self.summary())
+
     def to_json(self) -> str:
         """The exact text that the command prints with `--format json`."""
         return self._fields_text if self._document is None else canonical.dumps(self._document)

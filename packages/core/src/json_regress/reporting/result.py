@@ -1,7 +1,5 @@
 """What a comparison found, and the fields of the report that says so."""
 
-import functools
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -30,6 +28,9 @@ class Result(msgspec.Struct, frozen=True):
     """Why this must not be reported as a match, if a broken mode might have compared more."""
     project_file: str | None = None
     """The one that applied. Only the summary names it, since a report does not depend on paths."""
+    files: "dict[str, Result]" = {}
+    """For directories, each file's own result. One file may use up all the findings that the report
+    lists, so the summary, the page and JUnit draw on these."""
 
     @property
     def status(self) -> Status:
@@ -48,11 +49,11 @@ class Result(msgspec.Struct, frozen=True):
         findings.extend(self.findings)
         return msgspec.structs.replace(self, findings=findings)
 
-    def to_report(self) -> Report:
-        """The report. Raises TypeError if a finding or a statistic cannot be written as JSON."""
+    def fields(self) -> dict[str, Any]:
+        """The fields of the report."""
         findings = self.findings
         kept = [msgspec.structs.asdict(finding) for finding in findings.kept]
-        fields = {
+        return {
             "schema_version": 1,
             "tool_version": __version__,
             "mode": self.mode,
@@ -65,7 +66,23 @@ class Result(msgspec.Struct, frozen=True):
             "first_difference": kept[0] if kept else None,
             "statistics": self.statistics,
         }
-        report = Report(fields, self.exit_code, functools.partial(_summary_text, fields, self.project_file))
+
+    def differing_files(self) -> dict[str, "Result"]:
+        """The files that do not match, those with an error first."""
+        differing = [(name, file) for name, file in self.files.items() if file.status != "match"]
+        return dict(sorted(differing, key=lambda entry: entry[1].status != "error"))
+
+    def summary(self, colour: bool = False) -> str:
+        """The text for people."""
+        files = {name: file.fields() for name, file in self.differing_files().items()}
+        lines = summarise(self.fields(), files, colour)
+        if self.project_file:
+            lines.append(printable(f"  with the rules of {self.project_file}"))
+        return "".join(f"{line}\n" for line in lines)
+
+    def to_report(self) -> Report:
+        """The report. Raises TypeError if a finding or a statistic cannot be written as JSON."""
+        report = Report(self.fields(), self.exit_code, self.summary)
         # Writing the text now puts a fault in it where the caller can still report it.
         report.to_json()
         return report
@@ -74,10 +91,3 @@ class Result(msgspec.Struct, frozen=True):
 def failure_report(failure: Failure) -> Report:
     """The report of a run that failed before it had a mode."""
     return Result(Findings(MAX_FINDINGS)).with_failure(failure).to_report()
-
-
-def _summary_text(fields: Mapping[str, Any], project_file: str | None, colour: bool) -> str:
-    lines = summarise(fields, colour)
-    if project_file:
-        lines.append(printable(f"  with the rules of {project_file}"))
-    return "".join(f"{line}\n" for line in lines)

@@ -22,28 +22,34 @@ UNUSED_RULES = "unused_rules"
 MAX_LINES = 120
 MAX_LINE_LENGTH = 1000
 _FINDINGS_SHOWN = 10
+_FILES_DESCRIBED = 10
+_FILES_NAMED = 20
 _LINES_FOR_A_FILE = 8
 _COLOURS = {"match": "green", "mismatch": "red", "error": "yellow"}
-_FILE_CODES = {"missing_file": "is missing from ACTUAL", "unexpected_file": "is only in ACTUAL"}
+_FILE_KINDS = {"missing_file": "missing from ACTUAL", "unexpected_file": "only in ACTUAL"}
+
+Fields = Mapping[str, Any]
 
 
-def summarise(report: Mapping[str, Any], colour: bool = False) -> list[str]:
+def summarise(report: Fields, files: Mapping[str, Fields], colour: bool = False) -> list[str]:
     """The lines of a comparison's summary, safe to print, with terminal colours if `colour` is true.
 
     The first starts with the status, as in `MISMATCH  json  1 difference`. The rest are indented.
+    For directories, `files` has the report of each file that differs, as if it had been compared alone.
     """
-    # A mode gets its own copy, with the same types and order of keys as in a report read from a file.
-    fields = json.loads(dumps_line(report), parse_float=parse_number)
-    summary = _describe_directories(fields) if is_by_file(fields) else _describe(fields)
+    fields = as_stored(report)
+    summary = _describe_directories(fields, files) if is_by_file(fields) else _describe(fields)
     status = report["status"].upper()
     head = [paint(status, "bold", _COLOURS[report["status"]]) if colour else status]
     if report["mode"] != NO_MODE:
-        head.append(_safe(report["mode"]))
-    lines = ["  ".join([*head, _safe(summary.headline)]).rstrip()]
-    lines += [f"  {_safe(line)}".rstrip() for line in summary.lines[:MAX_LINES]]
+        head.append(safe_line(report["mode"]))
+    lines = ["  ".join([*head, safe_line(summary.headline)]).rstrip()]
+    lines += [f"  {safe_line(line)}".rstrip() for line in summary.lines[:MAX_LINES]]
     if len(summary.lines) > MAX_LINES:
         lines.append(f"  and {len(summary.lines) - MAX_LINES:,} more lines")
-    return lines + [f"  {_safe(line)}" for line in _unused_rules(fields["statistics"].get(UNUSED_RULES, []))]
+    return lines + [
+        f"  {safe_line(line)}" for line in _unused_rules(fields["statistics"].get(UNUSED_RULES, []))
+    ]
 
 
 def is_by_file(report: dict[str, Any]) -> bool:
@@ -51,29 +57,15 @@ def is_by_file(report: dict[str, Any]) -> bool:
     return {"total_files", "differing_files", "files"} <= set(report["statistics"])
 
 
-def report_of_file(report: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
-    """One file's share of the report of two directories, as if it had been compared alone."""
-    findings = [
-        {**finding, "location": {key: value for key, value in finding["location"].items() if key != "file"}}
-        for finding in listed_findings(report)
-        if finding["location"].get("file") == entry["file"]
-    ]
-    return report | {
-        "mode": entry.get("mode", report["mode"]),
-        "rules": entry.get("rules", report["rules"]),
-        "status": entry["status"],
-        "exit_code": 2 if entry["status"] == "error" else 1,
-        "findings": findings,
-        "findings_total": entry["findings_total"],
-        "findings_truncated": len(findings) < entry["findings_total"],
-        "first_difference": findings[0] if findings else None,
-        "statistics": entry["statistics"],
-    }
+def as_stored(report: Fields) -> dict[str, Any]:
+    """A copy for a mode's hooks, with the same types and order of keys as in a report read from a file."""
+    fields: dict[str, Any] = json.loads(dumps_line(report), parse_float=parse_number)
+    return fields
 
 
 def is_about_whole_file(finding: dict[str, Any]) -> bool:
     """Whether core made this finding, for a file that is on one side only or that no mode takes."""
-    return finding["code"] in (*_FILE_CODES, "file_mismatch")
+    return finding["code"] in (*_FILE_KINDS, "file_mismatch")
 
 
 def key_values(fields: dict[str, Any]) -> str:
@@ -81,7 +73,8 @@ def key_values(fields: dict[str, Any]) -> str:
     return ", ".join(f"{key} {dumps_line(value)}" for key, value in fields.items())
 
 
-def _safe(line: str) -> str:
+def safe_line(line: str) -> str:
+    """Bounded, and safe to print."""
     return printable(line if len(line) <= MAX_LINE_LENGTH else line[:MAX_LINE_LENGTH] + "...")
 
 
@@ -119,11 +112,11 @@ def _list(findings: list[dict[str, Any]], total: int) -> list[str]:
         details = f": {key_values(finding['details'])}" if finding["details"] else ""
         lines.append(finding["code"] + place + details)
     if total > len(lines):
-        lines.append(f"and {total - len(lines):,} more")
+        lines.append(f"and {total - len(lines):,} more: see --html or --format json")
     return lines
 
 
-def _describe_directories(report: dict[str, Any]) -> Summary:
+def _describe_directories(report: dict[str, Any], files: Mapping[str, Fields]) -> Summary:
     statistics = report["statistics"]
     if _is_failure(report) and "file" not in report["first_difference"]["location"]:
         return _describe(report)
@@ -134,14 +127,13 @@ def _describe_directories(report: dict[str, Any]) -> Summary:
     if statistics["ignored_files"]:
         headline += f", {statistics['ignored_files']:,} ignored"
     lines = []
-    for entry in statistics["files"]:
-        summary = _describe_file(report_of_file(report, entry))
-        lines.append(f"file {dumps_line(entry['file'])}: {summary.headline}")
+    for name in list(files)[:_FILES_DESCRIBED]:
+        summary = describe_file(files[name])
+        lines.append(f"file {dumps_line(name)}: {summary.headline}")
         lines += [f"  {line}" for line in summary.lines[:_LINES_FOR_A_FILE]]
-        if len(summary.lines) > _LINES_FOR_A_FILE:
-            lines.append("  ... (compare this file alone for the rest)")
-    if differing > len(statistics["files"]):
-        lines.append(f"and {counted(differing - len(statistics['files']), 'more file')}")
+        if (left_out := len(summary.lines) - _LINES_FOR_A_FILE) > 0:
+            lines.append(f"  and {counted(left_out, 'more line')}: see --html, or compare this file alone")
+    lines += _name_files(dict(list(files.items())[_FILES_DESCRIBED:]))
     if as_bytes := statistics.get("compared_as_bytes"):
         names = [
             dumps_line(file["file"]) + (f" ({file['format']})" if "format" in file else "")
@@ -153,14 +145,31 @@ def _describe_directories(report: dict[str, Any]) -> Summary:
     return Summary(headline, lines)
 
 
-def _describe_file(report: dict[str, Any]) -> Summary:
+def _name_files(files: Mapping[str, Fields]) -> list[str]:
+    """A line for each kind of difference, so that many files of one kind hide none of another."""
+    kinds: dict[str, list[str]] = {}
+    for name, report in files.items():
+        kind = _FILE_KINDS.get(report["first_difference"]["code"], "differing")
+        kinds.setdefault("failed" if report["status"] == "error" else kind, []).append(name)
+    lines = []
+    for kind, names in kinds.items():
+        line = (
+            f"{counted(len(names), 'more file')}, {kind}: {', '.join(map(dumps_line, names[:_FILES_NAMED]))}"
+        )
+        if len(names) > _FILES_NAMED:
+            line += f" and {len(names) - _FILES_NAMED:,} others, which --junit names"
+        lines.append(line)
+    return lines
+
+
+def describe_file(fields: Fields) -> Summary:
+    """What differs in one file of a directory. The text is not yet safe to print."""
+    report = as_stored(fields)
     first = report["first_difference"]
-    if first is None:
-        return Summary(counted(report["findings_total"], "finding"))
     if not is_about_whole_file(first):
         return _describe(report)
-    if first["code"] in _FILE_CODES:
-        return Summary(_FILE_CODES[first["code"]])
+    if first["code"] in _FILE_KINDS:
+        return Summary(f"is {_FILE_KINDS[first['code']]}")
     details = first["details"]
     if "line" not in details:
         template = "differs from byte {offset:,} ({expected_size:,} bytes expected, {actual_size:,} actual)"

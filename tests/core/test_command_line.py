@@ -126,7 +126,10 @@ def test_version_help_and_plugins(cli):
     assert all(word in cli("--help").out for word in ("compare", "replay", "calibrate", "sft"))
     assert "--repro NEW" in cli("compare", "--help").out
     listed = cli("plugins").out
-    assert [line.split()[1] for line in listed.splitlines()] == [*sorted([*MODES, "sft"]), "sft"]
+    assert [line.split()[1] for line in listed.splitlines()] == [
+        *sorted([*MODES, "sft", "table", "values"]),
+        "sft",
+    ]
     assert "FAILS" not in listed
 
 

@@ -172,6 +172,15 @@ def test_answers_that_were_cut_and_then_ended(cut, batch_tokens, chats, split):
     ]
 
 
+def test_cut_answers_to_prompts_of_one_length(chats):
+    prompt = chats.encode(ASK)
+    answers = [
+        [id for id in row["labels"] if id != X] for row in conversations(chats, 40, 1, answer_limit=32)
+    ]
+    rows = [{"input_ids": prompt + ids, "labels": [X] * len(prompt) + ids} for ids in answers]
+    assert codes(chats, *rows) == ["ANSWER_CUT_AND_ENDED"]
+
+
 def test_a_prompt_and_answer_without_a_template_must_train_an_eos(tmp_path):
     chats = Chats(tmp_path, FORMATS["chatml"], END, chat_template=None)
     options = {"roles": "all", "unpacked": True, "accept": "ROLE_PROVENANCE_MISSING"}

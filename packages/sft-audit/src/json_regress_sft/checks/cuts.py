@@ -31,7 +31,7 @@ _NEIGHBOURS = 4
 _STANDS_OUT = 2
 """The pile is at least so many times as high as each of its neighbours."""
 _SAMPLED = 200
-_SHORTEST_ANSWER_LIMIT = 16
+_SHORTEST_LIMIT = 16
 _GOES_ON = ",;:-([{=+/"
 """No sentence ends in one of these."""
 
@@ -63,7 +63,9 @@ class _Piles(NamedTuple):
     @property
     def is_of_answers(self) -> bool:
         """Whether a limit is more likely on the answers. The higher pile is the one to look at."""
-        return self.answers.size > self.conversations.size
+        if self.answers.length < _SHORTEST_LIMIT:
+            return False
+        return self.answers.size > self.conversations.size or len(self.conversations.prompt_lengths) < _VARIED
 
 
 class CutAnswers(Check):
@@ -95,7 +97,7 @@ class CutAnswers(Check):
             return
         if piles.is_of_answers:
             pile = piles.answers
-            is_varied = pile.length >= _SHORTEST_ANSWER_LIMIT and len(set(pile.endings)) >= _VARIED
+            is_varied = len(set(pile.endings)) >= _VARIED
         else:
             pile = piles.conversations
             is_varied = len(pile.prompt_lengths) >= _VARIED
@@ -127,6 +129,9 @@ def _pile(batch: Batch, lengths: Ints, stops: Ints, prompts: Ints) -> _Pile:
     length = int(lengths.max())
     longest = lengths == length
     endings = batch.tokens.ids[stops - 1]
+    if length < _SHORTEST_LIMIT:
+        # No limit is so low, and short answers of one length would each be kept.
+        longest[:] = False
     return _Pile(
         length=length,
         terminators=((0, Hits.at(batch.tokens, stops[longest])),),

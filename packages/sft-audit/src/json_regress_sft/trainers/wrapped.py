@@ -20,6 +20,7 @@ from json_regress_sft.plan import Plan
 from json_regress_sft.runs import Ints
 
 _TOKENS_AT_ONCE = 1 << 16
+_LONGEST_PREAMBLE = 2
 
 
 def in_packed_order(dataset: Any) -> Any:
@@ -69,10 +70,19 @@ def _split(tokens: Ints, plan: Plan) -> list[Ints]:
         is_eos = tokens[0] == plan.special_ids.eos
         cuts = np.flatnonzero(is_eos[:-1] & ~is_eos[1:]) + 1
     elif len(chats.restarts):
-        cuts = chats.restarts
+        cuts = _with_preamble(tokens[0], chats.restarts)
     else:
         # Nothing tells the template's next conversation from its next question, so any such place will do.
         ends = batch.turns.answers.ends[chats.is_trained]
         questions = batch.turns.starts[batch.turns.roles == USER]
         cuts = np.intersect1d(ends[ends < size], questions)[-1:]
     return [tokens[:, start:end] for start, end in itertools.pairwise([0, *cuts.tolist(), size])]
+
+
+def _with_preamble(ids: Ints, restarts: Ints) -> Ints:
+    """Move cuts back over what the first conversation has before the same token, such as GLM's `[gMASK]`."""
+    cuts = restarts.copy()
+    for size in range(1, min(_LONGEST_PREAMBLE, int(restarts[0])) + 1):
+        agrees = np.all([ids[restarts - size + step] == ids[step] for step in range(size + 1)], axis=0)
+        cuts[agrees] = restarts[agrees] - size
+    return cuts

@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from json_regress_sft import Failure, audit
+from json_regress_sft.cli import app
 
 CASES = Path(__file__).parent / "sft_cases"
 ANSWERS = json.loads((CASES / "answers.json").read_text())
@@ -53,16 +54,21 @@ FAULT_CODES = {
 }
 
 
+@pytest.fixture(scope="module")
+def folder():
+    return snapshot_download(MODEL, allow_patterns=["tokenizer*.json", "config.json"])
+
+
 @pytest.mark.parametrize(
     "answer",
     json.loads((FAULTS / "answers.json").read_text()),
     ids=lambda answer: " ".join([answer["file"], *answer["args"]]),
 )
-def test_each_fault_is_named_and_healthy_rows_need_no_flag(answer, cli):
+def test_each_fault_is_named_and_healthy_rows_need_no_flag(answer, folder, capfd):
     path = FAULTS / answer["file"]
-    run = cli("sft", "audit", path, *answer["args"], "--tokenizer", MODEL, "--format", "json")
-    counts = run.json["report"]["finding_counts"]
-    assert run.code in answer["exits"]
+    arguments = ["audit", str(path), *answer["args"], "--tokenizer", folder, "--format", "json"]
+    assert app(arguments, standalone_mode=False) in answer["exits"]
+    counts = json.loads(capfd.readouterr().out)["report"]["finding_counts"]
     assert "SOURCE_NOT_SUPERVISED" not in counts
     assert counts == {} if answer["exits"] == [0] else FAULT_CODES[path.stem] in counts
 

@@ -10,11 +10,11 @@ X = -100
 IDS = [3, 4, 5, 6, 7, 8, 9, 2]
 ANSWER = [X, X, X, X, 7, 8, 9, 2]
 CASES = {
-    "a label at position 0": ({"labels": IDS}, [1, 2, 3, 4, 5, 6, 7], ["FIRST_TOKEN_NOT_PREDICTED"]),
+    "a label at position 0": ({"labels": IDS}, [1, 2, 3, 4, 5, 6, 7], []),
     "only position 0": (
         {"labels": [3] + [X] * 7},
         [],
-        ["FIRST_TOKEN_NOT_PREDICTED", "NO_PREDICTION_TARGETS"],
+        ["NO_PREDICTION_TARGETS"],
     ),
     "assistant only": ({"labels": ANSWER}, [4, 5, 6, 7], []),
     "supervised padding": (
@@ -40,7 +40,7 @@ CASES = {
     "left truncation": (
         {"input_ids": IDS[5:], "labels": ANSWER[5:], "original_supervised_tokens": 4},
         [1, 2],
-        ["FIRST_TOKEN_NOT_PREDICTED", "SUPERVISION_REDUCED"],
+        ["SUPERVISION_REDUCED"],
     ),
 }
 

@@ -44,6 +44,21 @@ def tokenizer():
     return transformers.AutoTokenizer.from_pretrained(MODEL)
 
 
+@pytest.fixture(autouse=True)
+def remember_vocabularies(monkeypatch, _vocabularies={}):  # noqa: B006
+    """Learn each tokenizer's template once. That is most of the time that an audit of a few rows takes."""
+    from json_regress_sft import plan
+
+    def load(options):
+        tokenizer = options.tokenizer
+        key = tokenizer and (tokenizer.chat_template, str(tokenizer.special_tokens_map), len(tokenizer))
+        if key not in _vocabularies:
+            _vocabularies[key] = plan.load_vocabulary(options)
+        return _vocabularies[key]
+
+    monkeypatch.setattr("json_regress_sft.trainers.trainer.load_vocabulary", load)
+
+
 @pytest.fixture
 def make_trainer(tokenizer, tmp_path):
     def make(dataset=CHATS, collator=None, callbacks=None, evaluation=None, **settings):

@@ -98,3 +98,10 @@ def test_the_members_beside_a_json_tensor_count_unless_the_mode_was_named(tmp_pa
     report = compare_files(*paths)
     assert codes(report) == codes(compare_files(*paths, report["rules"])) == ["missing_tensor"]
     assert compare_files(*paths, ignore=["scale"]) and compare_files(*paths, mode="tensor")
+
+
+@pytest.mark.parametrize("part", [np.ma.array([1.0, 2.0], mask=[0, 1]), {True: np.ones(2)}])
+def test_a_baseline_with_a_mask_or_a_key_that_is_no_text_can_be_redacted(baselines, part):
+    path = baselines.write(run(0, part=part, token="hush"), ignore_paths=["/token"])
+    assert b"hush" not in path.read_bytes()
+    assert baselines.check(run(0, part=part, token="other"), ignore_paths=["/token"])

@@ -195,7 +195,7 @@ class _Walker:
     def _members(self, items: Iterable[tuple[object, object]]) -> Node:
         members = {}
         for key, member in items:
-            name = key if type(key) is str else _key(key)
+            name = key if type(key) is str or type(key) is Key else _key(key)
             if name is None:
                 return self._other(Refused(f"a key of type {type(key).__name__} cannot be a JSON key"))
             if name in members:

@@ -82,7 +82,7 @@ def paired(model: Any, inputs: dict[str, Any], port: Path, **rules: Any) -> Modu
             record_onnx(port, actual := Path(folder, "onnx.safetensors"), inputs)
         variable = ["model_id", "backend", "weights_sha256", "input_sha256"]
         report = compare_files(
-            expected, actual, unpaired="allow", row_relative_l2=1e-3, variable_metadata=variable, **rules
+            expected, actual, unpaired="allow", relative_l2=1e-4, variable_metadata=variable, **rules
         )
     statistics = report["statistics"]
     wrong = {row["layer"].partition(":")[0] for row in statistics["layers"] if row["differing"]}

@@ -1,5 +1,6 @@
 """Records the inner values of an ONNX graph, under the names of the PyTorch modules that they came from."""
 
+import os
 import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,7 @@ __all__ = ["record"]
 
 
 def record(
-    model: str | Path,
+    model: str | os.PathLike[str],
     path: str | Path,
     inputs: Mapping[str, object] | Sequence[object],
     *,
@@ -65,13 +66,13 @@ def record(
     if "weights_sha256" not in metadata:
         metadata["weights_sha256"] = _files_digest(file, graph)
     names = [provider if isinstance(provider, str) else provider[0] for provider in providers]
-    described = {
+    described: dict[str, Any] = {
         "model_id": file.stem,
         "input_sha256": digest(*given.values()),
         "backend": f"onnxruntime-{onnxruntime.__version__}-{'+'.join(names)}",
         "dtype": _dtype(graph),
     }
-    with Recorder(path, **{**described, **metadata}) as recorder:
+    with Recorder(path, **(described | metadata)) as recorder:
         for nodes_run, values in run_in_stretches(loaded, file.parent, feed, wanted, providers):
             while calls and calls[0].last_node < nodes_run:
                 _add_call(recorder, calls.popleft(), values)

@@ -28,6 +28,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILIES = ["cohere2", "deepseekv3", "gemma4", "glm4moe", "gptoss", "llama3", "llama3_1", "mistral_nemo"]
 FAMILIES += ["olmo3_think", "qwen2_5", "qwen3", "qwen3_training", "smollm3", "tinyllama"]
 """Set ALL_TEMPLATES to run every template that TRL ships, which takes some minutes."""
+RAW = CONVERSATIONS | {
+    "inline reasoning": {"conversation": talk("One?", "<think>\nHmm.\n</think>\n\nUno.", "Two?", "Dos.")},
+    "spaced": {"conversation": talk(" Three?\n", "\nTres. ")},
+}
 
 
 def audited(rows, **keywords):
@@ -46,8 +50,8 @@ def as_row(name, conversation, tools=None, **keywords):
 def test_the_tokens_and_the_verdicts_are_transformers_own(name, tmp_path):
     healthy_rows(tmp_path, TRL_TEMPLATES[name].read_text("utf-8"), small_vocabulary())
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
-    report, ids = audited([as_row(key, **each) for key, each in CONVERSATIONS.items()], tokenizer=tmp_path)
-    for (key, variables), actual in zip(CONVERSATIONS.items(), ids, strict=True):
+    report, ids = audited([as_row(key, **each) for key, each in RAW.items()], tokenizer=tmp_path)
+    for (key, variables), actual in zip(RAW.items(), ids, strict=True):
         codes = {code for row, code in by_row(report) if row == key}
         try:
             expected = tokenizer.apply_chat_template(**variables)["input_ids"]
@@ -55,14 +59,19 @@ def test_the_tokens_and_the_verdicts_are_transformers_own(name, tmp_path):
             assert codes == {"TEMPLATE_REFUSED"}, key
             continue
         assert actual == expected, key
-        assert codes == lost_by_search(tokenizer.decode(expected), variables), key
+        lost = lost_by_search(tokenizer.decode(expected), variables)
+        if key == "inline reasoning":
+            first = tokenizer.apply_chat_template(variables["conversation"][:2], tokenize=False)
+            lost |= set() if "Hmm." in first else {"REASONING_DROPPED"}
+        assert codes == lost, key
 
 
 def lost_by_search(text, variables):
     """What the rendering lacks. The conversations' words are distinct enough to be searched for."""
     lost, messages = set(), variables["conversation"]
     for message in messages:
-        words = "".join(each if each.isalnum() else " " for each in message["content"]).split()
+        content = message["content"].rpartition("</think>")[2]
+        words = "".join(each if each.isalnum() else " " for each in content).split()
         if not all(word in text for word in words) or (words == ["rain", "0"] and text.count("rain") < 2):
             lost.add("CONTENT_DROPPED")
         for call in message.get("tool_calls", ()):

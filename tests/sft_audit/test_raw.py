@@ -151,15 +151,21 @@ def test_json_that_holds_lines_and_an_array_in_gzip(folder, tmp_path):
     assert (report.status, report["sample_count"]) == ("pass", 5)
 
 
+def test_a_malformed_first_row_of_an_array_is_named(folder, tmp_path):
+    path = save(tmp_path / "data.json", [{"messages": None}, HEALTHY])
+    assert by_row(audit(path, tokenizer=folder())) == [("row-1", "MALFORMED_ROW")]
+
+
 def test_messages_that_arrow_stores_as_json(folder):
     texts = pa.array([json.dumps(message) for message in CALLING["messages"]], pa.json_())
     columns = {"messages": pa.ListArray.from_arrays([0, 4], texts), "tools": [json.dumps(TOOLS)]}
     assert found(audit(pa.table(columns), tokenizer=folder(), overlap=[CALLING])) == ["EVAL_OVERLAP"]
 
 
-def test_the_report_does_not_depend_on_the_jobs(folder, tmp_path, split):
+@pytest.mark.parametrize("suffix", [".jsonl", ".json"])
+def test_the_report_does_not_depend_on_the_jobs(suffix, folder, tmp_path, split):
     rows = [HEALTHY, CALLING, {"messages": 3}, chat("a", "b " * 50), chat("a", "")] * 8
-    path = save(tmp_path / "data.jsonl", rows)
+    path = save(tmp_path / f"data{suffix}", rows)
     whole = audit(path, tokenizer=folder(), max_length=60, jobs=1).to_dict()
     split(1000, 12_000)
     assert audit(path, tokenizer=folder(), max_length=60, jobs=2).to_dict() == whole
@@ -195,6 +201,11 @@ FAULTS = [
     ({"messages": [say("user", "a"), *talk("a", "b")]}, "MESSAGE_ORDER", "follows message 1 (user)"),
     ({"messages": talk("a", "b", "c", "d")[1:]}, "MESSAGE_ORDER", "comes first"),
     ({"messages": [*talk("a", "b"), say("system", "c"), *talk("d", "e")]}, "MESSAGE_ORDER", "(system)"),
+    (
+        {"messages": [*talk("a", "b"), say("tool", "c"), say("assistant", "d")]},
+        "MESSAGE_ORDER",
+        "calls no tool",
+    ),
     ({"messages": [say("narrator", "a"), *talk("a", "b")]}, "UNUSUAL_ROLE", "narrator"),
 ]
 
@@ -222,6 +233,7 @@ def test_a_line_that_is_not_strict_json_is_refused(line, message, folder, tmp_pa
 REASONED = {"messages": [say("user", "a"), say("assistant", "b", reasoning_content="Hm.")]}
 INLINE = chat("a", "<think>Hm.</think>b")
 THEN_MORE = [{"messages": [*row["messages"], *talk("c", "d")]} for row in (REASONED, INLINE)]
+NULL_CONTENT = {"messages": [say("user", "None of it?"), say("assistant", None, tool_calls=[CALL])]}
 LAST_REASONING = each_turn(
     "{% if loop.last %}{{ m.reasoning_content }}{{ m.content }}"
     "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}"
@@ -254,6 +266,8 @@ LAST_REASONING = each_turn(
             [REASONED, INLINE, *THEN_MORE],
             ["REASONING_DROPPED"] * 4,
         ),
+        (WITH_TOOLS, [NULL_CONTENT, chat([{"type": "text", "text": "a"}], "b")], ["CONTENT_MISPRINTED"] * 2),
+        (WITH_TOOLS.replace("m.content", "m.content or ''"), [NULL_CONTENT], []),
         (LAST_REASONING, [REASONED, INLINE, *THEN_MORE], []),
         (each_turn("{{ m.content | trim | replace('\r', '') }}"), [chat(" a\r\nb ", "c\n")], []),
         (each_turn("{{ m.content | tojson(ensure_ascii=true) }}"), [chat('"é"\n', "秘鲁")], []),

@@ -80,6 +80,11 @@ class Dropped(Remarked):
     TOOL_CALL_DROPPED = Code(
         "error", "the chat template leaves out a tool call", fix="use a template that renders tool_calls"
     )
+    CONTENT_MISPRINTED = Code(
+        "error",
+        "the chat template expects text, and prints a null or a list of parts as Python does",
+        fix='give every content as text, with "" in place of null',
+    )
     TOOLS_DROPPED = Code(
         "warning",
         "the chat template leaves out the definitions of the tools",

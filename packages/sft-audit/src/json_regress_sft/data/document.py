@@ -16,7 +16,10 @@ from json_regress_sft.data.records import gather, read_objects
 from json_regress_sft.data.rows import DOCUMENT, Piece, Rows
 
 _Sample = TypeVar("_Sample")
-_HINT = "a document has contract, allowed_roles and samples; rows go in a .jsonl file, one on each line"
+_HINT = (
+    "a document has contract, allowed_roles and samples; rows go in a .jsonl file, one on each line, "
+    "or in an array if they are raw (messages, conversations, instruction, completion or chosen)"
+)
 
 
 class Header(NamedTuple):

@@ -21,6 +21,7 @@ from json_regress_sft.suffixes import ARRAY_FILES
 MAX_ROW_BYTES = 32 << 20
 """Tokenizing takes about fifty times a text's size in memory."""
 _MAX_PEEK_BYTES = 1 << 20
+_MAX_PEEK_ROWS = 10
 _USUAL_COMPRESSION = 4
 _USUAL_ROW_BYTES = 2048
 _MAX_BATCH_ROWS = 4096
@@ -90,7 +91,9 @@ def open_shard(file: inputs.Snapshot) -> Shard:
             first_rows = [msgspec.json.decode(line)]
     if line.startswith(b"[") and file.source.has_suffix(*ARRAY_FILES):
         rows = _array_rows(file)
-        first_rows = [msgspec.json.decode(row) for row in rows[:1]]
+        # If the first row is malformed, a later one shows the layout, and the first gets a finding.
+        leading = [msgspec.json.decode(row) for row in rows[:_MAX_PEEK_ROWS]]
+        first_rows = [row for row in leading if layout_of(row)][:1] or leading[:1]
         return Shard("json", first_rows, functools.partial(_array_pieces, rows, file.source))
     return Shard("jsonl", first_rows, functools.partial(_line_pieces, file))
 

@@ -28,6 +28,10 @@ Needs = Sequence[Sequence[str]]
 TOKENS_ONLY: Needs = ((IDS, IDS_ALIAS),)
 TRAINING: Needs = ((IDS, IDS_ALIAS), (LABELS, *LOSS_MASKS))
 DOCUMENT: Needs = ((NAME,), (IDS,), (LABELS,), (MASK,))
+_RAW_ADVICE = (
+    "; tokenize the data first, or give every row the columns of one raw format: "
+    "messages, conversations, instruction and output, prompt and completion, or chosen and rejected"
+)
 
 
 def lacking(needs: Needs, columns: Sequence[str]) -> str | None:
@@ -35,7 +39,7 @@ def lacking(needs: Needs, columns: Sequence[str]) -> str | None:
     for group in needs:
         if not any(column in columns for column in group):
             found = ", ".join(str(column)[:60] for column in columns[:30]) or "none"
-            advice = "; tokenize the data first" if IDS in group else ""
+            advice = _RAW_ADVICE if IDS in group else ""
             if LOSS_MASKS[0] in group:
                 advice = "; if a collator makes the labels, use audit_trainer"
             return f"there is no {' or '.join(group)} (columns found: {found}){advice}"

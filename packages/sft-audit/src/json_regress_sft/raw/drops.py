@@ -64,6 +64,40 @@ def find_drops(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterat
             yield index, (part.code, f"{part.what} is not in the rendering")
 
 
+def find_misprints(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterator[tuple[int, Remark]]:
+    """A template that expects text prints any other content as Python does: `None`, or `[{'type': ...`."""
+    with_none = []
+    for index, chat, text in chats:
+        nulls = []
+        for at, message in enumerate(chat.messages):
+            content = message.get("content", "")
+            if content is None:
+                nulls.append(at)
+            elif (
+                isinstance(content, list) and content and message["role"] != "tool" and repr(content) in text
+            ):
+                yield (
+                    index,
+                    ("CONTENT_MISPRINTED", f"the parts of {describe(at, message)} are written as a list"),
+                )
+        if nulls and "None" in text:
+            blanked = [
+                {**each, "content": ""} if at in nulls else each for at, each in enumerate(chat.messages)
+            ]
+            with_none.append((index, Chat(chat.side, blanked, chat.variables), text, nulls[0]))
+    renderings = render([(index, blanked) for index, blanked, _, _ in with_none])
+    for (index, blanked, text, at), (other, _) in zip(with_none, renderings, strict=True):
+        if text.count("None") > other.count("None") and _squeezed(text) == _squeezed(other):
+            yield (
+                index,
+                ("CONTENT_MISPRINTED", f'the null content of {describe(at, blanked.messages[at])} is "None"'),
+            )
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.replace("None", "").split())
+
+
 def _is_all_there(chat: Chat, text: str) -> bool:
     """The quick way, for a conversation of nothing but texts, which the rendering has one after another."""
     if chat.variables["tools"]:

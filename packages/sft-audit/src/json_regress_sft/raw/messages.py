@@ -10,6 +10,7 @@ from json_regress_sft.templates.tokenizer import Tokenizer
 Remark = tuple[str, str]
 """A finding's code, and what it is about in this row."""
 _TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
+_WRITTEN = ("content", "tool_calls", *REASONING)
 _KINDS = {
     **dict.fromkeys(("system", "developer"), "system"),
     "user": "user",
@@ -65,11 +66,13 @@ def chat_remarks(chat: Chat, markers: re.Pattern[str]) -> Iterator[Remark]:
         if kind not in _MAY_FOLLOW[previous]:
             where = f"follows {describe(index - 1, chat.messages[index - 1])}" if index else "comes first"
             yield "MESSAGE_ORDER", f"{describe(index, message)} {where}"
+        elif kind == "tool" and previous == "assistant" and not _may_call(chat.messages[index - 1]):
+            yield "MESSAGE_ORDER", f"{describe(index, message)} follows an answer that calls no tool"
         previous = kind
         has_answer |= kind == "assistant" and index >= chat.prompt_size
         # Most messages are a role and a text, and nothing else.
         is_simple = len(message) == 2 and isinstance(content, str)
-        for text in (content,) if is_simple else _strings(message):
+        for text in (content,) if is_simple else _strings([message.get(key) for key in _WRITTEN]):
             if found := markers.search(text):  # type: ignore[arg-type]
                 yield "MARKER_IN_MESSAGE", f'{describe(index, message)} contains "{found[0]}"'
         if kind in ("user", "assistant") and _is_empty(message):
@@ -81,8 +84,15 @@ def chat_remarks(chat: Chat, markers: re.Pattern[str]) -> Iterator[Remark]:
         yield "LAST_MESSAGE_NOT_ANSWER", f"the last is {describe(len(chat.messages) - 1, chat.messages[-1])}"
 
 
+def _may_call(message: Message) -> bool:
+    """Many datasets write a call into the answer's text, in a syntax of their own. Plain prose is none."""
+    if message.get("tool_calls") or message.get("function_call"):
+        return True
+    return any(sign in text for text in texts_of(message.get("content")) for sign in "{[(<`:")
+
+
 def _strings(value: object) -> Iterator[str]:
-    """Every text in a message, however deep, as a tool call's arguments are."""
+    """Every text in a value, however deep, as a tool call's arguments are."""
     pending = [value]
     while pending:
         value = pending.pop()

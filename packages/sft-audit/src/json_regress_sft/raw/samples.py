@@ -27,7 +27,7 @@ from json_regress_sft.data.rows import (
     Rows,
 )
 from json_regress_sft.plan import Plan
-from json_regress_sft.raw.drops import find_drops
+from json_regress_sft.raw.drops import find_drops, find_misprints
 from json_regress_sft.raw.formats import Chat, Encoded, Side, Text, sides_of
 from json_regress_sft.raw.messages import Remark, chat_remarks, marker_pattern, prompt_remarks, text_remarks
 from json_regress_sft.runs import NO_INTS, Bools, Ints, expand, offsets_of, shared_length
@@ -139,7 +139,7 @@ class SampleMaker:
                 rendered.append((index, chat, text))
             else:
                 samples[index].remarks["TEMPLATE_REFUSED"] = error
-        for index, remark in find_drops(rendered, render):
+        for index, remark in itertools.chain(find_drops(rendered, render), find_misprints(rendered, render)):
             samples[index].remark([remark])
         texts = [(samples[index], text) for index, _, text in rendered]
         for sample, ids in self._encode(texts, objects):

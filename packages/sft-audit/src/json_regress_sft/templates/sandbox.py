@@ -88,6 +88,9 @@ def _main() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY, _MAX_MEMORY))
+    if hasattr(signal, "SIGPROF"):
+        # A signal that the audit's own process ignores would be ignored here too.
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     templates, today, seconds = pickle.load(requests)
     render = _renderer(templates, today)

@@ -394,3 +394,9 @@ def test_as_says_what_a_pipe_and_a_file_without_a_suffix_hold(cli, tmp_path):
     assert run.json["first_difference"]["location"] == {"path": "/1", "line": 2}
     assert cli("replay", "b", "--format=json").out == run.out
     assert error_of(cli("compare", "rows", "rows", "--as", "../x", "--format=json"))[0] == "usage_error"
+
+
+def test_a_project_file_that_powershell_wrote_still_applies(tmp_path):
+    write(tmp_path, {"pyproject.toml": "[tool.json-regress]\r\nabsolute = 0.3\r\n".encode("utf-16")})
+    assert compare(0.5, 0.75, project_file=True)
+    assert "gone.toml" in message_of(compare(1, 1, project_file="gone.toml"))

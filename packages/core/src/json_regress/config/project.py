@@ -8,7 +8,7 @@ import msgspec
 
 from json_regress.config.checks import MAX_RULES_BYTES, check_shared, read_rules, without_remarks
 from json_regress.config.layers import Fields
-from json_regress.inputs import Source
+from json_regress.inputs import Source, as_utf8, fingerprint
 
 FILE_NAME = "pyproject.toml"
 _TABLE = "json-regress"
@@ -32,16 +32,17 @@ def find_project(start: Path) -> Project | None:
 def read_project(path: Path) -> Project | None:
     """The checked rules of this file, or None if it has none. A bad one raises `Failure`."""
     source = Source("rules", _shown(path), path.absolute())
-    text = source.head(MAX_RULES_BYTES + 1)
+    fingerprint(source)
+    if source.size() > MAX_RULES_BYTES:
+        raise source.failure("invalid_rules", f"rules may take at most {MAX_RULES_BYTES >> 20} MiB")
+    text = as_utf8(source.read_bytes(), source)
     # Most projects have no rules, and importing the parser would slow every start.
     if _TABLE.encode() not in text and _MISSPELT.encode() not in text:
         return None
-    if len(text) > MAX_RULES_BYTES:
-        raise source.failure("invalid_rules", f"rules may take at most {MAX_RULES_BYTES >> 20} MiB")
     import tomllib
 
     try:
-        tools = tomllib.loads(text.decode("utf-8-sig"), parse_float=Decimal).get("tool")
+        tools = tomllib.loads(text.decode(), parse_float=Decimal).get("tool")
     except (ValueError, RecursionError) as error:
         raise source.failure("invalid_rules", f"is not valid TOML: {error}") from None
     if not isinstance(tools, dict):

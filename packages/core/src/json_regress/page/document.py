@@ -35,8 +35,7 @@ def render_page(status: str, title: str, blocks: Sequence[Block]) -> str:
             room -= size
     if left_out := len(blocks) - len(parts):
         parts.append(section("", "", f"{left_out:,} more sections are left out, to keep this page small."))
-    folder = resources.files(__package__)
-    style, script = (folder / "page.css").read_text("utf-8"), (folder / "page.js").read_text("utf-8")
+    style, script = _joined("page.css", "viewer.css"), _joined("page.js", "viewer.js")
     # Only this style and this script may run, so even text that escaped its markup could do nothing.
     policy = (
         f"default-src 'none'; img-src data:; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
@@ -62,6 +61,10 @@ def render_page(status: str, title: str, blocks: Sequence[Block]) -> str:
 </body>
 </html>
 """
+
+
+def _joined(*names: str) -> str:
+    return "".join((resources.files(__package__) / name).read_text("utf-8") for name in names)
 
 
 def _digest(text: str) -> str:

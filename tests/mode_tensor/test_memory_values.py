@@ -151,7 +151,9 @@ def test_arrays_among_plain_values_are_json_if_the_other_side_or_a_rule_says_so(
         (json_regress.compare(value, value | {"scores": ONE + 1e-7}, absolute=1e-6), "tensor"),
     ):
         assert (report.mode, report.status) == (mode, "match")
-    assert "the inputs pick" in refusal(json_regress.compare([1], [1], absolute=1).to_dict(), "invalid_rules")
+    assert "the inputs pick" in refusal(
+        json_regress.compare([1], [1], relative_l2=1).to_dict(), "invalid_rules"
+    )
 
 
 @pytest.mark.parametrize("stored", [False, True])

@@ -232,8 +232,9 @@ def test_arrays_in_memory_are_tensors_and_can_be_stored(tmp_path):
 
     assert compare(arrays, written)["status"] == "match"
     assert json.loads(b"".join(stored.chunks)) == written
-    for value, cause in ((np.array([np.nan]), "NaN"), (np.array([1j]), "complex")):
-        assert cause in refusal(compare([arrays[0] | {"action": value}], []), "invalid_input")[1]
+    assert "complex" in refusal(compare([arrays[0] | {"action": np.array([1j])}], []), "invalid_input")[1]
+    with_nan = json_regress_store(Source.from_value("actual", [arrays[0] | {"action": np.array([np.nan])}]))
+    assert b'"data":[NaN]' in b"".join(with_nan.chunks)
 
 
 def test_the_examples_and_their_summary(cli, tmp_path):
@@ -280,7 +281,7 @@ def test_in_a_folder_only_trajectories_are_read_as_such(tmp_path):
 
     report = compare_files(tmp_path / "e", tmp_path / "a")
 
-    assert [finding["code"] for finding in report["findings"]] == ["unexpected", "file_mismatch"]
+    assert [finding["code"] for finding in report["findings"]] == ["unexpected", "value_mismatch"]
 
 
 @pytest.mark.parametrize("ignore", [(), ("reward",)])

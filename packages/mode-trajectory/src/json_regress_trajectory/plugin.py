@@ -19,7 +19,7 @@ def json_regress_rules() -> "type[TrajectoryRules]":
 
 @hookimpl
 def json_regress_takes(source: Source) -> bool:
-    """A JSON file that is no array, such as a run's settings, is compared byte for byte."""
+    """A JSON file that is no array, such as a run's settings, is left to another mode."""
     if source.is_folder or not source.has_text_suffix(".json", *JSON_LINES):
         return False
     from json_regress.jsontext import read_json

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _COMPRESSIONS = {
     b"\x1f\x8b": "gzip",
     # Plain text can start with "BZh", so the block size and the start of the next marker count too.
-    **{b"BZh%d%b" % (level, marker): "bz2" for level in range(1, 10) for marker in (b"1AY&", b"\x17rE8")},
+    **{b"BZh%d%b" % (level, marker): "bz2" for level in range(1, 10) for marker in (b"1", b"\x17")},
     b"\xfd7zXZ\0": "xz",
     b"(\xb5/\xfd": "zstd",
     b"P*M\x18": "zstd",  # This is a skippable frame, with which pzstd starts its files.

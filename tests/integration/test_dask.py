@@ -9,6 +9,8 @@ import threading
 import time
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from distributed import Client, LocalCluster
 from safetensors.numpy import save_file
@@ -54,6 +56,9 @@ def data(tmp_path_factory):
         for shard in set(places.values()):
             held = {name: tensors[name] for name in tensors if places[name] == shard}
             save_file(held, folder / f"{side}-model" / shard)
+        ids = np.arange(3_000_000)
+        table = pa.table({"id": ids, "day": ids // 500_000, "x": ids + (side == "a") * (ids % 999_983 == 0)})
+        pq.write_to_dataset(table, folder / f"{side}-table", ["day"], use_threads=False)
     return folder
 
 
@@ -62,6 +67,7 @@ WORK = {
     "audit": AUDIT,
     "directories": ["compare", "e", "a", "--rule", 'files=[{"match": "1*.json", "ignore_paths": ["/odd"]}]'],
     "shards": ["compare", *(f"{side}-model/model.safetensors.index.json" for side in "ea")],
+    "partitioned tables": ["compare", "e-table", "a-table"],
     "model folders": ["compare", "e-model", "a-model"],
 }
 

@@ -116,7 +116,8 @@ def test_a_page_says_what_it_leaves_out_and_gives_nan_no_error(cli, tmp_path):
 CHECK = """
 import numpy as np, pandas as pd
 def test_one(regress):
-    columns = {{"score": [{}, np.nan], "token": ["{}", None], "month": pd.period_range("2026-01", periods=2, freq="M")}}
+    months = pd.period_range("2026-01", periods=2, freq="M")
+    columns = {{"score": [{}, np.nan], "token": ["{}", None], "month": months}}
     regress(pd.DataFrame(columns, index=["a", "b"]), absolute=0.1, ignore=["token"])
 """
 

@@ -154,6 +154,13 @@ def test_text_is_read_as_the_type_of_the_other_side(run):
         assert not run(text.replace(str(2**62 + 1), str(2**62)), table)
 
 
+def test_text_is_not_rounded_to_meet_a_float_unless_it_is_a_fraction(run):
+    for cell, value, kind in (("9007199254740993", 2.0**53, "float64"), ("1e50", float("inf"), "float32")):
+        table = pa.table({"n": [0], "c": pa.array([value], kind)})
+        assert run(lines(cell), table).status == "mismatch"
+        assert run(lines(f"{value:.0f}"), table)
+
+
 @pytest.mark.parametrize("cell", ["07", "7.5", "seven"])
 def test_text_that_is_not_of_the_other_type_is_named(run, cell):
     summary = run(lines(1, 2, cell), pd.DataFrame({"n": [0, 1, 2], "c": [1, 2, 7]})).summary()

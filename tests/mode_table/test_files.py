@@ -162,6 +162,17 @@ def test_parts_are_read_in_natural_order_and_by_workers(tmp_path):
     assert "part.2.parquet: column 'tags' is absent here, but list<string> in part.0.parquet" in summary
 
 
+@pytest.mark.parametrize("name", [None, "id"])
+def test_the_index_of_each_part_counts(tmp_path, name):
+    frame = pd.DataFrame({"x": [5] * 4}, pd.RangeIndex(4, name=name))
+    for side, second in (("e", frame[2:]), ("a", frame[1:3])):
+        (tmp_path / side).mkdir()
+        frame[:2].to_parquet(tmp_path / side / "part-0.parquet")
+        second.to_parquet(tmp_path / side / "part-1.parquet")
+    assert compare(tmp_path / "e", frame)
+    assert compare(tmp_path / "e", tmp_path / "a").status == "mismatch"
+
+
 def test_a_folder_that_holds_anything_else_is_a_directory(tmp_path):
     for side in "ea":
         pq.write_to_dataset(TABLE, tmp_path / side / "sales", partition_cols=["year"])

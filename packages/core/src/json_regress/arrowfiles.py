@@ -89,20 +89,21 @@ def codec_of(closed: Any, group: int, leaf: int) -> str | None:
     return None
 
 
-def arrow_batches(native: Any) -> tuple[Any, Iterator[Any]]:
-    """The schema and the record batches of an Arrow file or stream."""
-    is_file = native.read(6) == b"ARROW1"
+def arrow_reader(native: Any) -> Any:
+    """pyarrow's reader for an Arrow file or stream, whichever this is. It has the `schema`."""
+    is_file = native.read_at(6, 0) == b"ARROW1"
     native.seek(0)
-    if is_file:
-        file = pa.ipc.open_file(native)
-        return file.schema, map(file.get_batch, range(file.num_record_batches))
-    stream = pa.ipc.open_stream(native)
+    return pa.ipc.open_file(native) if is_file else pa.ipc.open_stream(native)
 
-    def batches() -> Iterator[Any]:
-        yield from stream
-        # Arrow reads a stream that was cut between two batches as a shorter one.
-        size = native.size()
-        if native.tell() != size or native.read_at(8, size - 8) != _END_OF_STREAM:
-            raise OSError("the stream does not end with its end marker")
 
-    return stream.schema, batches()
+def arrow_batches(native: Any) -> Iterator[Any]:
+    """The record batches of an Arrow file or stream."""
+    reader = arrow_reader(native)
+    if isinstance(reader, pa.ipc.RecordBatchFileReader):
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+        return
+    yield from reader
+    # Arrow reads a stream that was cut between two batches as a shorter one.
+    size = native.size()
+    if native.tell() != size or native.read_at(8, size - 8) != _END_OF_STREAM:
+        raise OSError("the stream does not end with its end marker")

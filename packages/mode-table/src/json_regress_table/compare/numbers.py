@@ -6,15 +6,17 @@ A column is numeric only if every cell on both sides is a plain number, which is
     1.50   007              text, since `007` may be a code: `1.50` differs from `1.5`
 """
 
+import math
 import threading
 from collections.abc import Iterator
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from json_regress_table.compare.findings import Cell
-from json_regress_table.model.arrays import Cells, from_numpy, from_texts, mask_of
+from json_regress_table.model.arrays import Cells, from_numpy, from_texts, mask_of, numbers_of
 from json_regress_table.model.table import Table, common_spans, same_cells
 from json_regress_table.model.types import Type, convert, is_number
 from json_regress_tensor.api import Tolerances
@@ -44,9 +46,8 @@ def parse(cells: Cells, to: Type) -> Cells:
     if cells.null_count == len(cells):
         return pa.nulls(len(cells), to)
     if pa.types.is_floating(to):
-        if _misfits(cells, _FLOATING).true_count:
-            raise pa.ArrowInvalid("not a plain number")
-    elif is_number(to) and _misfits(cells, _WHOLE).true_count:
+        return _parse_floats(cells, to)
+    if is_number(to) and _misfits(cells, _WHOLE).true_count:
         if _misfits(cells, _PLAIN).true_count:
             raise pa.ArrowInvalid("not a plain number")
         cells = canonical(cells)
@@ -56,6 +57,23 @@ def parse(cells: Cells, to: Type) -> Cells:
     elif pa.types.is_nested(to) or pa.types.is_duration(to):
         raise pa.ArrowInvalid("text has no one way to write this type")
     return convert(cells, to)
+
+
+def _parse_floats(cells: Cells, to: Type) -> Cells:
+    """A fraction is rounded to the nearest float. An integer is not, and no number becomes an infinity."""
+    if _misfits(cells, _FLOATING).true_count:
+        raise pa.ArrowInvalid("not a plain number")
+    floats = cells.cast(to)
+    numbers = numbers_of(floats)
+    is_large = np.abs(numbers) >= 2 ** (np.finfo(numbers.dtype).nmant + 1)
+    if is_large.any():
+        is_large &= mask_of(floats.is_valid())
+        for text, number in zip(
+            cells.filter(from_numpy(is_large)).to_pylist(), numbers[is_large].tolist(), strict=True
+        ):
+            if (text.lstrip("-").isdigit() or math.isinf(number)) and Decimal(text) != number:
+                raise pa.ArrowInvalid("a number that the type cannot hold")
+    return floats
 
 
 def first_unparsed(table: Table, name: str, to: Type) -> int | None:

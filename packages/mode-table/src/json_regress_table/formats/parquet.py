@@ -17,7 +17,16 @@ from json_regress.ordering import natural_order
 from json_regress.plugin import Source
 from json_regress_table.formats.signs import part_files
 from json_regress_table.model.arrays import TEXT, Cells, repeated
-from json_regress_table.model.table import BATCH_ROWS, INDEX, Column, Ignores, Table, batch_rows, columns_of
+from json_regress_table.model.table import (
+    BATCH_ROWS,
+    INDEX,
+    Column,
+    Ignores,
+    Table,
+    batch_rows,
+    columns_of,
+    counting,
+)
 from json_regress_table.model.types import label
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -76,6 +85,15 @@ class File:
             self.types = {field.name: field.type for field in self.schema}
             for leaf, path in enumerate(footer.reader.column_paths):
                 self.leaves.setdefault(path[0], []).append(leaf)
+        self.counts = range_index(self.schema, self.metadata.num_rows)
+
+    def columns(self, ignores: Ignores) -> dict[str, Column]:
+        columns = columns_of(self.snapshot.source, self.schema, ignores)
+        for name in self.counts:
+            columns.setdefault(name, Column(name, pa.int64(), is_ignored=ignores(name)))
+        for name in self.partitions:
+            columns.setdefault(name, Column(name, TEXT, is_ignored=ignores(name), is_untyped=True))
+        return columns
 
     def row_groups(self, readers: _Readers) -> list["RowGroup"]:
         counts = (self.metadata.row_group(index).num_rows for index in range(self.metadata.num_row_groups))
@@ -94,10 +112,15 @@ class RowGroup(msgspec.Struct, frozen=True):
     rows: int
 
     def read(self, name: str) -> Iterator[Cells]:
-        if name not in self.file.leaves:
+        if name in self.file.leaves:
+            yield from self._decode(name)
+        elif name in self.file.counts:
+            yield from counting(self.file.counts[name][self.start : self.start + self.rows])
+        else:
             for start in range(0, self.rows, BATCH_ROWS):
                 yield repeated(self.file.partitions[name], min(self.rows - start, BATCH_ROWS))
-            return
+
+    def _decode(self, name: str) -> Iterator[Cells]:
         done = 0
 
         def place() -> str:
@@ -173,22 +196,20 @@ def _same_chunk(expected: _Chunk, actual: _Chunk) -> bool:
 
 def read_file(source: Source, ignores: Ignores) -> Table:
     file = File(source, {})
-    table = Table(source, columns_of(source, file.schema, ignores), file.row_groups(_Readers()))
-    add_range_index(table, file.schema, ignores)
-    return table
+    return Table(source, file.columns(ignores), file.row_groups(_Readers()))
 
 
-def add_range_index(table: Table, schema: Any, ignores: Ignores) -> None:
+def range_index(schema: Any, rows: int) -> dict[str, range]:
     """pandas stores a `RangeIndex` as three numbers in the metadata. Any but the default one is a column."""
     try:
         (index,) = json.loads(schema.metadata[b"pandas"])["index_columns"]
         name, counts = index["name"], range(index["start"], index["stop"], index["step"])
     except (TypeError, KeyError, ValueError):
-        return
+        return {}
     # Like pandas, pass over an index of another length. It was left behind when the table was cut.
-    if len(counts) == table.rows and (name is not None or counts != range(table.rows)):
-        name = INDEX if name is None or str(name) in table.columns else str(name)
-        table.columns.setdefault(name, Column(name, pa.int64(), is_ignored=ignores(name), counts=counts))
+    if len(counts) != rows or (name is None and counts == range(rows)):
+        return {}
+    return {INDEX if name is None or str(name) in schema.names else str(name): counts}
 
 
 def partitions_of(relative: str) -> dict[str, str | None]:
@@ -204,18 +225,15 @@ def read_folder(folder: Source, ignores: Ignores) -> Table:
     paths = sorted(part_files(folder), key=natural_order)
     if not paths:
         raise folder.failure("invalid_input", "this folder is not one table in Parquet files")
+    files = [File(folder.child(path), partitions_of(path)) for path in paths]
+    if any(INDEX in file.counts for file in files):
+        for file in files:
+            file.counts.setdefault(INDEX, range(file.metadata.num_rows))
+    columns = files[0].columns(ignores)
+    for file in files[1:]:
+        columns = _united(columns, file.columns(ignores), file.snapshot.source, paths[0])
     readers = _Readers()
-    columns: dict[str, Column] | None = None
-    chunks = []
-    for path in paths:
-        source = folder.child(path)
-        file = File(source, partitions_of(path))
-        found = columns_of(source, file.schema, ignores)
-        for name in file.partitions:
-            found.setdefault(name, Column(name, TEXT, is_ignored=ignores(name), is_untyped=True))
-        columns = found if columns is None else _united(columns, found, source, paths[0])
-        chunks += file.row_groups(readers)
-    return Table(folder, columns or {}, chunks)
+    return Table(folder, columns, [group for file in files for group in file.row_groups(readers)])
 
 
 def _united(

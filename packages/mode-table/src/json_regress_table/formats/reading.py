@@ -2,12 +2,14 @@
 
 from typing import Literal
 
-from json_regress.arrowfiles import arrow_batches, opened
+import pyarrow as pa
+
+from json_regress.arrowfiles import arrow_batches, arrow_reader, opened
 from json_regress.inputs import Snapshot
 from json_regress.plugin import Source
 from json_regress_table.formats import parquet, signs
 from json_regress_table.formats.frames import read_frame
-from json_regress_table.model.table import Ignores, Spool, Table, columns_of
+from json_regress_table.model.table import Column, Ignores, Spool, Table, columns_of
 from json_regress_table.model.types import convert
 from json_regress_table.rules import TableRules
 from json_regress_tensor.api import Names
@@ -73,15 +75,15 @@ def _read_arrow(source: Source, ignores: Ignores, spool: Spool) -> Table:
     chunks = []
     done = 0
     with opened(Snapshot(source), "Arrow", lambda: done) as native:
-        schema, batches = arrow_batches(native)
+        schema = arrow_reader(native).schema
         columns = columns_of(source, schema, ignores)
         kept = {name: column.type for name, column in columns.items() if not column.is_ignored}
-        for batch in batches:
+        for batch in arrow_batches(native):
             # pyarrow trusts the offsets in a file, and a damaged one would be followed out of bounds.
             batch.validate(full=True)
             cells = {name: convert(batch.column(name), kind) for name, kind in kept.items()}
             chunks.append(spool.hold(len(batch), cells))
             done += len(batch)
-    table = Table(source, columns, chunks)
-    parquet.add_range_index(table, schema, ignores)
-    return table
+    for name, counts in parquet.range_index(schema, done).items():
+        columns.setdefault(name, Column(name, pa.int64(), is_ignored=ignores(name), counts=counts))
+    return Table(source, columns, chunks)

@@ -1,20 +1,17 @@
-"""Parquet and Arrow files. They are read, never mapped: a mapped file that shrinks kills the process."""
+"""Parquet and Arrow files, cut into pieces of rows."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import pyarrow as pa
-
+from json_regress.arrowfiles import arrow_batches, checked_footer, opened, parquet_file
 from json_regress.executor import batched
 from json_regress.inputs import Snapshot
 from json_regress_sft.data.arrow_rows import columns_to_read, read_batches
 from json_regress_sft.data.records import MAX_ROW_TOKENS, stand_in_row
 from json_regress_sft.data.rows import Needs, Piece, Rows
 
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _BYTES_PER_VALUE = 2
 """How many bytes of JSON cost as much to read as one Parquet value."""
 _ARROW_DISCOUNT = 8
@@ -29,40 +26,6 @@ class _Part(NamedTuple):
     groups: range
     rows: range
     tokens: int
-
-
-@contextlib.contextmanager
-def opened(snapshot: Snapshot, kind: str, rows_read: Callable[[], int] = lambda: 0) -> Iterator[Any]:
-    """Give the file as pyarrow's own kind of file, and word whatever pyarrow raises in the block."""
-    source = snapshot.source
-    # Opening it here first tells a file that cannot be opened from one that is damaged.
-    with snapshot, source.open():
-        try:
-            with pa.OSFile(str(source.path)) as native:
-                yield native
-        except (OSError, UnicodeError, pa.ArrowException) as error:
-            detail = str(error).strip().partition("\n")[0]
-            where = f"after row {rows_read()}" if rows_read() else "so that no row can be read"
-            cause = f"the {kind} file is cut or damaged, {where}: {detail}"
-            raise source.failure("invalid_input", cause) from None
-
-
-def parquet_file(native: Any, pre_buffer: bool = False) -> Any:
-    import pyarrow.parquet
-
-    return pyarrow.parquet.ParquetFile(
-        native, buffer_size=1 << 20, pre_buffer=pre_buffer, page_checksum_verification=True
-    )
-
-
-def _check_chunks(closed: Any, columns: list[str]) -> None:
-    """Raise OSError if the footer's entry for any chunk of these columns is damaged.
-
-    Asking pyarrow for such an entry aborts the process. Its reader checks them all, and raises, when
-    it plans what to pre-buffer. The file is closed so that it then stops at its first read.
-    """
-    with contextlib.suppress(pa.ArrowInvalid):
-        next(closed.iter_batches(columns=columns, use_threads=False), None)
 
 
 def parquet_pieces(snapshot: Snapshot, shard: int, needs: Needs, piece_bytes: int) -> list[Piece]:
@@ -95,20 +58,16 @@ def _read_footer(snapshot: Snapshot, needs: Needs) -> tuple[list[int], list[list
     """For each row group: how many rows it has, and how many values in each column that is read."""
     refuse = functools.partial(snapshot.source.failure, "invalid_input")
     with opened(snapshot, "Parquet") as native:
-        file = parquet_file(native, pre_buffer=True)
-        native.close()
+        file = checked_footer(native, lambda schema: columns_to_read(schema, needs, refuse))
         metadata = file.metadata
         if not metadata.num_row_groups:
             return [], []
         columns = columns_to_read(file.schema_arrow, needs, refuse)
-        _check_chunks(file, columns)
         paths = (metadata.schema.column(leaf).path for leaf in range(metadata.num_columns))
         leaves = [leaf for leaf, path in enumerate(paths) if path.partition(".")[0] in columns]
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         row_counts = [group.num_rows for group in groups]
         value_counts = [[group.column(leaf).num_values for leaf in leaves] for group in groups]
-    if sum(row_counts) != metadata.num_rows:
-        raise refuse("the Parquet file is damaged: its row counts disagree")
     return row_counts, value_counts
 
 
@@ -144,20 +103,6 @@ def _read_arrow(snapshot: Snapshot, needs: Needs, batch_tokens: int) -> Iterator
     refuse = functools.partial(snapshot.source.failure, "invalid_input")
     done = 0
     with opened(snapshot, "Arrow", lambda: done) as native:
-        for batch in read_batches(arrow_batches(native, snapshot), needs, refuse, batch_tokens):
+        for batch in read_batches(arrow_batches(native), needs, refuse, batch_tokens):
             done += len(batch)
             yield batch
-
-
-def arrow_batches(native: Any, snapshot: Snapshot) -> Iterator[Any]:
-    """The record batches of an Arrow file or stream."""
-    is_file = native.read(6) == b"ARROW1"
-    native.seek(0)
-    reader = pa.ipc.open_file(native) if is_file else pa.ipc.open_stream(native)
-    done, size = 0, snapshot.size
-    for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
-        done += batch.num_rows
-        yield batch
-    # Arrow reads a stream that was cut between two batches as a shorter one.
-    if not is_file and (native.tell() != size or native.read_at(8, size - 8) != _END_OF_STREAM):
-        raise snapshot.source.failure("invalid_input", f"the Arrow stream is cut or damaged after row {done}")

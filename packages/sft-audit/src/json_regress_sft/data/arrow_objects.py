@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from json_regress.arrowfiles import arrow_batches, opened, parquet_file
 from json_regress.executor import batched
 from json_regress.inputs import Snapshot
-from json_regress_sft.data.arrow_files import arrow_batches, opened, parquet_file
 from json_regress_sft.data.layouts import COLUMNS, Layout, layout_of, may_have_layout
 from json_regress_sft.data.objects import ObjectPiece, Objects, Shard, batch_rows
 
@@ -31,7 +31,7 @@ def _first_rows(snapshot: Snapshot, kind: str) -> list[Any]:
     """A Parquet or Arrow file's first row, if it has one. None stands for a row that can have no layout."""
     with opened(snapshot, kind.capitalize()) as native:
         if kind == "arrow":
-            return _first_of(arrow_batches(native, snapshot))
+            return _first_of(arrow_batches(native))
         file = parquet_file(native)
         names = file.schema_arrow.names
         if not may_have_layout(names):
@@ -54,7 +54,7 @@ def _pieces(snapshot: Snapshot, kind: str, shard: int, piece_bytes: int) -> list
     """A piece for every few row groups or record batches. A large one is shared among several pieces."""
     with opened(snapshot, kind.capitalize()) as native:
         if kind == "arrow":
-            groups = [(batch.num_rows, batch.nbytes) for batch in arrow_batches(native, snapshot)]
+            groups = [(batch.num_rows, batch.nbytes) for batch in arrow_batches(native)]
         else:
             metadata = parquet_file(native).metadata
             entries = map(metadata.row_group, range(metadata.num_row_groups))
@@ -83,7 +83,7 @@ def _read(
     done = rows.start
     with opened(snapshot, kind.capitalize(), lambda: done) as native:
         if kind == "arrow":
-            batches = arrow_batches(native, snapshot)
+            batches = arrow_batches(native)
         else:
             file = parquet_file(native)
             columns = _wanted(file.schema_arrow.names)

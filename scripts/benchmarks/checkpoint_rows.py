@@ -194,6 +194,25 @@ for name, attention in (("e", "eager"), ("a", "sdpa")):
     yield Row("two such recordings, eager against sdpa", compare, [recording_peer(0.01)])
 
 
+def port_of_a_real_model(folder: Path, scale: float) -> Iterator[Row]:
+    setup = f"""
+    import torch
+    from transformers import AutoModelForCausalLM
+    from json_regress_checkpoints.torch import compare_models
+    torch.set_grad_enabled(False)
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    reference = AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager", dtype=torch.float32)
+    port = AutoModelForCausalLM.from_pretrained(name, attn_implementation="sdpa", dtype=torch.bfloat16)
+    ids = torch.randint(40_000, (1, {max(8, round(256 * scale))}), generator=torch.Generator().manual_seed(0))
+    """
+    yield Row(
+        "`compare_models` on SmolLM2 and its bfloat16 port, 256 tokens, in process",
+        in_process("json-regress", setup, "assert compare_models(reference, port, (ids,))"),
+        [in_process("one forward pass of each", setup, "reference(ids); port(ids)")],
+        1 / 4,
+    )
+
+
 def gymnasium_recorder(folder: Path, scale: float) -> Iterator[Row]:
     setup = f"""
     import os, gymnasium as gym
@@ -226,5 +245,6 @@ CASES = [
     arrays_in_memory,
     array_recorder,
     real_model,
+    port_of_a_real_model,
     gymnasium_recorder,
 ]

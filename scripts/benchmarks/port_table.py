@@ -119,7 +119,7 @@ def _sharing_weights(model: Any) -> Any:
 
 
 def _with_lora(reference: Any, model: Model) -> Any:
-    import peft
+    import peft  # type: ignore[import-not-found, unused-ignore]
 
     torch.manual_seed(0)
     targets = [name.rpartition(".")[2] for name in (model.linear, model.square)]

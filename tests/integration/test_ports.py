@@ -304,6 +304,35 @@ def test_a_wrong_attention_scale_is_named_in_a_left_padded_batch(dtype):
     assert faulty(reference, port, LEFT_PADDED) == ["model.layers.1.self_attn"]
 
 
+def test_hooks_that_a_model_adds_to_itself_are_not_left_to_run_twice():
+    reference, port = llama("eager"), llama("sdpa")
+    inputs = {"input_ids": IDS, "output_hidden_states": True}
+    assert faulty(reference, port, inputs) == []
+    assert [len(model(**inputs).hidden_states) for model in (reference, port)] == [4, 4]
+
+
+def test_plain_attention_in_16_bits_is_not_held_to_the_error_of_a_fused_kernel():
+    reference, port = llama("sdpa"), llama("eager")
+    for model in (reference, port):
+        model.model.layers[1].self_attn.q_proj.weight.data *= 8  # Large scores are rounded coarsely.
+    assert faulty(reference, port.bfloat16(), {"input_ids": IDS}) == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["lstm", "encoder"])
+def test_torchs_own_composite_modules_can_be_followed(kind):
+    torch.manual_seed(0)
+    if kind == "lstm":
+        reference, inputs = nn.LSTM(32, 16, 2).eval(), {"input": X}
+    else:
+        reference = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2).eval()
+        inputs = {"src": X, "src_key_padding_mask": torch.arange(9) >= torch.tensor([[9], [5]])}
+    port = ported(reference)
+    assert faulty(reference, port, inputs) == []
+    next(port.parameters()).data *= 1.01
+    assert faulty(reference, port, inputs)[0] == ("(output)" if kind == "lstm" else "layers.0.self_attn")
+
+
 def test_a_wrong_cache_beside_the_right_logits_is_found():
     def spoil(_module, _args, output):
         output.past_key_values.layers[1].keys *= 1.01

@@ -46,6 +46,24 @@ def test_just_the_wrong_layers_are_named(tmp_path_factory, dtype, wrong):
     assert report.status == ("mismatch" if wrong else "match")
 
 
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e6, 1e25])
+def test_a_port_that_errs_just_as_the_yardstick_does_uses_half_of_its_limit(tmp_path, scale):
+    """The limit and the verdict measure the error in two ways, which must agree on values of any size."""
+    exact = X * np.float32(scale)
+    exact[0], exact[1, 0] = 0, 5000 * scale
+    noisy = (exact * RNG.uniform(0.9, 1.1, X.shape)).astype(ml_dtypes.bfloat16)
+    expected, actual = tmp_path / "expected.safetensors", tmp_path / "actual.safetensors"
+    with Recorder(actual, **METADATA) as recorder:
+        recorder.add("(output)", noisy)
+    with Recorder(expected, follow=actual, **METADATA) as recorder:
+        recorder.add("(output)", exact)
+        with recorder.yardstick():
+            recorder.add("(output)", noisy)
+    assert compare_files(expected, actual)["statistics"]["largest_passing_multiple"] == pytest.approx(
+        0.5, 1e-3
+    )
+
+
 def test_renamed_layers_are_followed(tmp_path):
     rename = {f"block.{index}": f"h.{index}" for index in range(5)}
     assert check(tmp_path, np.float16, {2}, "block", rename=rename)["statistics"]["faulty_layers"] == ["h.2"]
@@ -68,3 +86,18 @@ def test_what_cannot_be_followed_is_refused_before_the_run(tmp_path):
     recorder = Recorder(tmp_path / "run.safetensors", **METADATA)
     with pytest.raises(RuntimeError, match="only a recorder that follows"), recorder.yardstick():
         pass
+
+
+def test_the_result_is_shown_and_replayed_from_the_two_files_alone(cli, tmp_path):
+    check(tmp_path, ml_dtypes.bfloat16, {1, 3})
+    files = [tmp_path / f"{side}.safetensors" for side in ("expected", "actual")]
+    page, archive = tmp_path / "page.html", tmp_path / "failure.json"
+    compared = cli("compare", *files, "--html", page, "--repro", archive)
+    assert compared.code == 1
+    assert "2 faulty layers" in compared.out
+    assert "h.3" in page.read_text()
+    for file in files:
+        file.unlink()
+    replayed = cli("replay", archive)
+    assert replayed.code == 1
+    assert "2 faulty layers" in replayed.out

@@ -37,7 +37,7 @@ class Followed(NamedTuple):
         port = self.values
         if not {label_of(own.dtype), label_of(port.dtype)} <= PRECISIONS.keys() or not _holds_mask_fill(port):
             return own
-        masked = (own <= ml_dtypes.finfo(own.dtype).min / 2) & (port <= ml_dtypes.finfo(port.dtype).min / 2)
+        masked = (own <= _half_of_lowest(own)) & (port <= _half_of_lowest(port))
         return np.where(masked, port.astype(own.dtype), own)
 
 
@@ -131,5 +131,8 @@ def read_rules(rules: GivenRules, overrides: Mapping[str, Any]) -> CheckpointRul
 def _holds_mask_fill(values: Array) -> bool:
     # As unsigned integers, negative numbers come last and rise with their size. That is far quicker to scan.
     bits = f"u{values.itemsize}"
-    half_of_lowest = np.array(ml_dtypes.finfo(values.dtype).min / 2, values.dtype)
-    return bool(values.size and values.view(bits).max() >= half_of_lowest.view(bits))
+    return bool(values.size and values.view(bits).max() >= _half_of_lowest(values).view(bits))
+
+
+def _half_of_lowest(values: Array) -> Array:
+    return np.array(ml_dtypes.finfo(values.dtype).min / 2, values.dtype)  # type: ignore[no-untyped-call]

@@ -25,6 +25,7 @@ from json_regress_checkpoints.torch.models import (
     refuse_training,
     weights_digest,
 )
+from json_regress_checkpoints.torch.state import without_nested_tensors
 
 
 @contextlib.contextmanager
@@ -120,7 +121,11 @@ def recording(
             capture = Capture(model, modules, recorder, skip, masks, module_inputs)
         else:
             capture = FollowingCapture(model, modules, recorder, skip, masks, follower)
-        with capture.attached(hashes_inputs):
+        is_for_following = module_inputs or follower is not None
+        with (
+            capture.attached(hashes_inputs),
+            without_nested_tensors() if is_for_following else contextlib.nullcontext(),
+        ):
             yield recorder, capture
             if capture.unfinished_calls:
                 raise RuntimeError(f"a call of the model did not finish, so {path} is not written")

@@ -1,5 +1,6 @@
 """Running a model again, or in another dtype, and leaving it as it was."""
 
+import collections
 import contextlib
 import copy
 import random
@@ -12,26 +13,24 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+_CONTAINERS = (list, dict, set, collections.OrderedDict)
+
 
 class State:
-    """What a call may change beside the parameters: buffers, attributes and the random generators."""
+    """What a call may change beside the parameters: buffers, attributes, hooks and the random generators."""
 
     def __init__(self, model: "torch.nn.Module") -> None:
-        modules = list(model.modules())
-        holders = [holder for module in modules for holder in (vars(module), module._buffers)]
-        self._members = [(holder, dict(holder)) for holder in holders]
-        own = [value for module in modules for value in _own_attributes(module)]
-        self._containers = [(value, value.copy()) for value in own if type(value) in (list, dict, set)]
-        tensors = [*model.buffers(), *(value for value in own if isinstance(value, torch.Tensor))]
-        self._tensors = [
-            (tensor, tensor.detach().clone())
-            for tensor in tensors
-            if not isinstance(tensor, torch.nn.Parameter)
-        ]
+        attributes = [vars(module) for module in model.modules()]
+        values = [value for members in attributes for value in members.values()]
+        # Torch's own tables count too: transformers adds hooks during a call, and notes that in an attribute.
+        containers = [*attributes, *(value for value in values if type(value) in _CONTAINERS)]
+        self._containers = [(container, container.copy()) for container in containers]
+        tensors = [*model.buffers(), *(value for value in values if isinstance(value, torch.Tensor))]
+        self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors]
         self._random = _RandomState(model)
 
     def restore(self) -> None:
-        for container, members in (*self._members, *self._containers):
+        for container, members in self._containers:
             if isinstance(container, list):
                 container[:] = members
             else:
@@ -88,9 +87,7 @@ def cast(model: "torch.nn.Module", dtype: "torch.dtype", kept: frozenset[str]) -
     back into the original, such as a `forward` that was patched with a closure.
     """
     tensors = [*model.parameters(), *(buffer for name, buffer in model.named_buffers() if name not in kept)]
-    tensors += [
-        v for module in model.modules() for v in _own_attributes(module) if isinstance(v, torch.Tensor)
-    ]
+    tensors += [v for module in model.modules() for v in vars(module).values() if isinstance(v, torch.Tensor)]
     originals = {tensor: tensor.data for tensor in tensors if tensor.is_floating_point()}
     try:
         for tensor, data in originals.items():
@@ -116,6 +113,17 @@ def unfused_attention() -> Iterator[None]:
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(was_allowed)
 
 
+@contextlib.contextmanager
+def without_nested_tensors() -> Iterator[None]:
+    """A block in which `nn.TransformerEncoder` keeps its padding, so that its values can be followed."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
 def copied(
     value: Any,
     dtypes: "dict[torch.dtype, torch.dtype] | None" = None,
@@ -126,9 +134,9 @@ def copied(
         return copy.deepcopy(value)
 
 
-class _Copying(TorchFunctionMode):
+class _Copying(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, dtypes: "dict[torch.dtype, torch.dtype]", device: "torch.device | None") -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._dtypes, self._device = dtypes, device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -143,7 +151,7 @@ class _Copying(TorchFunctionMode):
         return new
 
 
-class _InFloat64(TorchFunctionMode):
+class _InFloat64(TorchFunctionMode):  # type: ignore[misc]
     """Models ask for float32 in norms and softmax to gain precision. In float64 that would lose it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -154,10 +162,3 @@ class _InFloat64(TorchFunctionMode):
             if kwargs and kwargs.get("dtype") is torch.float32:
                 kwargs = kwargs | {"dtype": torch.float64}
         return func(*args, **(kwargs or {}))
-
-
-def _own_attributes(module: "torch.nn.Module") -> list[Any]:
-    return [value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE]
-
-
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))

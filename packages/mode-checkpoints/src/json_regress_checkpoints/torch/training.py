@@ -24,7 +24,7 @@ def record_training(
     path: str | Path,
     *,
     parameters: str | Iterable[str] = "*",
-    **metadata: object,
+    **metadata: Any,
 ) -> Iterator[Recorder]:
     """Record the layers `grad/NAME` and `weight/NAME` at each step of `optimizer` inside the block.
 
@@ -50,7 +50,7 @@ def record_training(
     """
     check_new(path)
     while isinstance(model, _PARALLEL) or hasattr(model, "_orig_mod"):
-        model = model.module if isinstance(model, _PARALLEL) else model._orig_mod  # type: ignore[assignment]
+        model = model.module if isinstance(model, _PARALLEL) else model._orig_mod
     while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = inner
     chosen = _choose_parameters(model, optimizer, as_globs(parameters))

@@ -48,7 +48,7 @@ assert sum(found.fetchone()) == 10
 
 @functools.cache
 def _datacompy_python() -> str:
-    """datacompy needs an older pandas and polars than the other peers, so it gets an environment of its own."""
+    """datacompy needs an older pandas and polars than the other peers, so it gets its own environment."""
     folder = Path(tempfile.gettempdir()) / f"json-regress-{_DATACOMPY.replace('==', '-')}"
     python = str(folder / "bin" / "python")
     if not (folder / "installed").exists():

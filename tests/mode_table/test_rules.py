@@ -276,3 +276,8 @@ def test_a_table_inside_another_value_never_matches_wrongly(make, rules):
     for other in ({"b": [1.0]}, {"a": [2.0]}):
         assert not compare({"t": make({"a": [1.0]})}, {"t": make(other)}, **rules)
     assert not compare(make({"a": [1.0]}), {"a": [1.0]}, **rules)
+
+
+def test_rows_that_moved_get_the_advice_to_pair_them():
+    table = pa.table({"id": [1, 2, 3], "flag": [True, False, False]})
+    assert "rows were paired by position" in compare(table, table.take([1, 2, 0])).summary()

@@ -178,6 +178,6 @@ def _advice(report: dict[str, Any], statistics: Statistics) -> Iterator[str]:
         if mismatches or len(codes & LONE_CODES.keys()) == 2:
             yield 'to see what changed in each row, name the columns that identify it: "keys": ["id"]'
     elif not rules.get("keys") and len(mismatches) > 1:
-        is_mostly_wrong = all(2 * each["mismatched"] > each["total"] for each in mismatches)
+        is_mostly_wrong = any(2 * each["mismatched"] > each["total"] for each in mismatches)
         if codes & LONE_CODES.keys() or (is_mostly_wrong and len(mismatches) == statistics.compared_columns):
             yield 'rows were paired by position; if they moved, add "keys": ["id"] or "unordered": true'

@@ -102,7 +102,13 @@ def arrow_piece(snapshot: Snapshot, shard: int, needs: Needs) -> Piece:
 def _read_arrow(snapshot: Snapshot, needs: Needs, batch_tokens: int) -> Iterator[Rows]:
     refuse = functools.partial(snapshot.source.failure, "invalid_input")
     done = 0
-    with opened(snapshot, "Arrow", lambda: done) as native:
-        for batch in read_batches(arrow_batches(native), needs, refuse, batch_tokens):
+
+    def counted(batches: Iterator[Any]) -> Iterator[Any]:
+        """`read_batches` holds small batches back, so the rows before a fault are counted as they come."""
+        nonlocal done
+        for batch in batches:
             done += len(batch)
             yield batch
+
+    with opened(snapshot, "Arrow", lambda: done) as native:
+        yield from read_batches(counted(arrow_batches(native)), needs, refuse, batch_tokens)

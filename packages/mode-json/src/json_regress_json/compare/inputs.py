@@ -18,6 +18,8 @@ from json_regress_json.rules import JsonRules
 # Unordered arrays nested to the depth limit take about ten frames a level.
 _FRAMES = 1000 + 20 * jsontext.MAX_DEPTH
 _SNIFFED_BYTES = 4096
+# Strings are stepped over, since the spaces in them are data.
+_UP_TO_WHITE_SPACE = re.compile(rb'(?:[^"\s]++|"(?:[^"\\]++|\\.)*+")*+\s')
 
 
 class Document(NamedTuple):
@@ -83,8 +85,8 @@ def _read_compact(source: Source, as_lines: bool) -> Document:
 
 def compact(text: bytes) -> bytes:
     """Without white space, if its start has any, so that equal values are more often equal text."""
-    outside_strings = re.sub(rb'"(?:[^"\\]|\\.)*+"?', b"", text[:_SNIFFED_BYTES].strip())
-    return msgspec.json.format(text, indent=-1) if re.search(rb"\s", outside_strings) else text
+    has_space = _UP_TO_WHITE_SPACE.match(text[:_SNIFFED_BYTES].strip())
+    return msgspec.json.format(text, indent=-1) if has_space else text
 
 
 class _RecursionLimit:

@@ -45,6 +45,8 @@ def walk_documents(
     except msgspec.DecodeError:
         documents = _with_stand_ins(documents)
         used_paths = _walk(sources, documents, scope, observer, leaves)
+    if watched <= used_paths:
+        return set()
     search = Search(watched - used_paths, leaves)
     for document in (
         documents[:1] if search.unfound and documents[EXPECTED] == documents[ACTUAL] else documents

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from json_regress.arrowfiles import arrow_batches, opened, parquet_file
+from json_regress.arrowfiles import arrow_batches, arrow_reader, opened, parquet_file
 from json_regress.executor import batched
 from json_regress.inputs import Snapshot
 from json_regress_sft.data.layouts import COLUMNS, Layout, layout_of, may_have_layout
@@ -31,7 +31,9 @@ def _first_rows(snapshot: Snapshot, kind: str) -> list[Any]:
     """A Parquet or Arrow file's first row, if it has one. None stands for a row that can have no layout."""
     with opened(snapshot, kind.capitalize()) as native:
         if kind == "arrow":
-            return _first_of(arrow_batches(native))
+            # The first batch of a file of tokens may be all of it, and is not worth reading twice.
+            is_raw = may_have_layout(arrow_reader(native).schema.names)
+            return _first_of(arrow_batches(native)) if is_raw else [None]
         file = parquet_file(native)
         names = file.schema_arrow.names
         if not may_have_layout(names):

@@ -368,9 +368,12 @@ def test_a_port_that_is_compiled_by_block_is_judged_by_block(net):
     assert faulty(net, port) == ["blocks.1"]
 
 
-def test_a_port_that_is_compiled_whole_is_judged_by_layer_and_by_its_compiled_output(net):
+@pytest.mark.parametrize("finish", [lambda logits: logits, lambda logits: logits.argmax(-1)])
+def test_a_port_that_is_compiled_whole_is_judged_by_layer_and_by_its_compiled_output(net, finish):
+    net.finish = finish
+
     def miscompile(graph, _inputs):
-        return lambda *args: [output * 1.01 for output in graph(*args)]
+        return lambda *args: [output + 1 for output in graph(*args)]
 
     port = ported(net)
     assert faulty(net, torch.compile(port, backend="eager")) == []

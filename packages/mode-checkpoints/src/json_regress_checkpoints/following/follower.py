@@ -90,6 +90,10 @@ class Follower:
         self._paired[position.place] = position, found
         return self._read(found)
 
+    def has_end_to_end(self, place: Place) -> bool:
+        """Whether the port has this output apart from its layers, as one that is compiled whole does."""
+        return self._partners.find_by_name(place) is not None
+
     def is_paired(self, place: Place) -> bool:
         return place in self._paired
 

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from json_regress.values import is_array
 from json_regress_checkpoints.digests import digest
+from json_regress_checkpoints.following.follower import Follower
 from json_regress_checkpoints.format.manifest import INPUT, OUTPUT
 from json_regress_checkpoints.format.padding import Padding, padding_of
 from json_regress_checkpoints.recorder import Recorder
@@ -66,6 +67,17 @@ class Masks:
         return is_padding if is_padding.any() and not is_padding.all() else None
 
 
+class Options(NamedTuple):
+    """What to record of a model."""
+
+    modules: "dict[str, torch.nn.Module]"
+    skip: list[str]
+    masks: Masks | None = None
+    module_inputs: bool = False
+    follower: Follower | None = None
+    is_temporary: bool = False
+
+
 class Origin(NamedTuple):
     """Where a tensor was last recorded, by which a later module's input is known not to be new."""
 
@@ -80,26 +92,18 @@ class Capture:
     With `module_inputs` they also record each module's first floating argument.
     """
 
-    def __init__(
-        self,
-        model: "torch.nn.Module",
-        modules: "dict[str, torch.nn.Module]",
-        recorder: Recorder,
-        skip: list[str],
-        masks: Masks | None,
-        module_inputs: bool,
-    ) -> None:
+    def __init__(self, model: "torch.nn.Module", recorder: Recorder, options: Options) -> None:
         self.unfinished_calls = 0
         self.heard: set[str] = set()
         """The names of the modules that have returned something to record."""
         self._model = model
         self._forward = model.forward
-        self._modules = modules
+        self._modules = options.modules
         self._recorder = recorder
-        self._skip = skip
-        self._masks = masks
+        self._skip = options.skip
+        self._masks = options.masks
         self._token_axes: TokenAxes | None = None
-        self._module_inputs = module_inputs
+        self._module_inputs = options.module_inputs
         self._in_trial = False
         self._input_digests: dict[str, str] = {}
         self._step = (recorder.episode_id, recorder.step)

@@ -23,7 +23,7 @@ from json_regress_checkpoints.following.limits import yardstick_dtype
 from json_regress_checkpoints.format.manifest import END_TO_END, FLOAT32_BUFFERS, OUTPUT
 from json_regress_checkpoints.format.padding import Padding
 from json_regress_checkpoints.recorder import Recorder
-from json_regress_checkpoints.torch.capture import Capture, Masks
+from json_regress_checkpoints.torch.capture import Capture, Options
 from json_regress_checkpoints.torch.models import compute_dtype
 from json_regress_checkpoints.torch.state import State, cast, copied, eager, undisturbed, unfused_attention
 from json_regress_checkpoints.torch.values import (
@@ -49,15 +49,9 @@ class FollowingCapture(Capture):
     """Records each module's own output, and hands on the port's."""
 
     def __init__(
-        self,
-        model: "torch.nn.Module",
-        modules: "dict[str, torch.nn.Module]",
-        recorder: Recorder,
-        skip: list[str],
-        masks: Masks | None,
-        follower: Follower,
+        self, model: "torch.nn.Module", recorder: Recorder, options: Options, follower: Follower
     ) -> None:
-        super().__init__(model, modules, recorder, skip, masks, module_inputs=True)
+        super().__init__(model, recorder, options._replace(module_inputs=True))
         self._follower = follower
         self._running: list[_Running] = []
         self._is_rerun = False
@@ -123,9 +117,11 @@ class FollowingCapture(Capture):
             self._in_trial = False
         for layer, leaf in named_leaves(output, END_TO_END):
             as_output = layer.replace(END_TO_END, OUTPUT, 1)
-            # Whole numbers, such as an argmax, may rightly differ between two free runs.
-            is_judged = self._follower.is_paired((*self._step, as_output))
-            if is_judged and isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
+            if not isinstance(leaf, torch.Tensor) or not self._follower.is_paired((*self._step, as_output)):
+                continue
+            # Whole numbers, such as an argmax, may rightly differ between two free runs. They were judged
+            # as the output already, unless the port has others end to end.
+            if leaf.is_floating_point() or self._follower.has_end_to_end((*self._step, layer)):
                 self._recorder.add_with_padding(layer, leaf, self._padding(as_output, leaf))
         # A port could return the right logits and a wrong cache, which only its next call would show.
         for layer, tensor in cached_tensors(output, END_TO_END):

@@ -13,19 +13,21 @@ from json_regress.api import GivenRules, Report, compare_files
 from json_regress.outputs import check_new
 from json_regress.plugin import Failure, Source
 from json_regress.reporting.result import failure_report
+from json_regress_checkpoints.compare.by_value import pair_by_value
 from json_regress_checkpoints.following.follower import Follower, read_rules
-from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT
+from json_regress_checkpoints.format.layouts import Partner
+from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Place
 from json_regress_checkpoints.format.padding import padding_of
 from json_regress_checkpoints.format.reading import Recording, read_recording
 from json_regress_checkpoints.rules import CheckpointRules
-from json_regress_checkpoints.torch.capture import Masks
+from json_regress_checkpoints.torch.capture import Masks, Options
 from json_regress_checkpoints.torch.models import (
     choose_modules,
     compiled_parts,
     compute_dtype,
     refuse_training,
 )
-from json_regress_checkpoints.torch.recording import Options, as_globs, recording
+from json_regress_checkpoints.torch.recording import as_globs, recording
 from json_regress_checkpoints.torch.state import copied, eager, undisturbed
 from json_regress_checkpoints.torch.values import cached_tensors, is_plain_tensor, named_leaves
 
@@ -152,7 +154,7 @@ class _Run(NamedTuple):
             for layer, tensor in cached_tensors(compiled_output if is_compiled_whole else output, END_TO_END):
                 recorder.add(layer, tensor)
             for layer, leaf in named_leaves(compiled_output, END_TO_END):
-                if is_plain_tensor(leaf) and leaf.is_floating_point():
+                if is_plain_tensor(leaf):
                     recorder.add(layer, leaf)
 
     def record_reference(self, reference: "torch.nn.Module", path: Path, follower: Follower | None) -> None:
@@ -168,11 +170,9 @@ class _Run(NamedTuple):
 
     def pair_by_value(
         self, reference: "torch.nn.Module", port: Recording, rules: CheckpointRules, scratch: Path
-    ) -> Any:
+    ) -> dict[Place, Partner]:
         """After a gross fault, later layers come close to the port's only once the reference follows it."""
-        from json_regress_checkpoints.compare.by_value import pair_by_value
-
-        known: Any = {}
+        known: dict[Place, Partner] = {}
         for _ in range(_MOST_ROUNDS):
             path = scratch / "trial.safetensors"
             self.record_reference(reference, path, Follower(port, rules, known) if known else None)

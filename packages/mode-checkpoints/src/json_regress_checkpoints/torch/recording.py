@@ -5,7 +5,7 @@ import fnmatch
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,7 +15,7 @@ from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.following.follower import Follower
 from json_regress_checkpoints.format.manifest import FLOAT32_BUFFERS, OUTPUT
 from json_regress_checkpoints.recorder import Recorder
-from json_regress_checkpoints.torch.capture import Capture, Masks
+from json_regress_checkpoints.torch.capture import Capture, Masks, Options
 from json_regress_checkpoints.torch.following import FollowingCapture
 from json_regress_checkpoints.torch.models import (
     choose_modules,
@@ -89,39 +89,28 @@ def record(
             warnings.warn("the model itself returned nothing, so only its modules are recorded", stacklevel=3)
 
 
-class Options(NamedTuple):
-    """What to record of a model."""
-
-    modules: "dict[str, torch.nn.Module]"
-    skip: list[str]
-    masks: Masks | None = None
-    module_inputs: bool = False
-    follower: Follower | None = None
-    is_temporary: bool = False
-
-
 @contextlib.contextmanager
 def recording(
     model: "torch.nn.Module", path: str | Path, options: Options, metadata: dict[str, Any]
 ) -> Iterator[tuple[Recorder, Capture]]:
     """The work of `record`, once its arguments are checked."""
-    modules, skip, masks, module_inputs, follower, is_temporary = options
-    if is_temporary:  # Hashing the weights takes as long as a call, and nobody would read the digest.
+    follower = options.follower
+    if options.is_temporary:  # Hashing the weights is slow, and nobody would read the digest.
         metadata = {"weights_sha256": digest(), "input_sha256": digest()} | metadata
     hashes_inputs = "input_sha256" not in metadata
     worked_out: dict[str, Any] = {"input_sha256": digest(), **describe(model)}
     if "weights_sha256" not in metadata:
         worked_out["weights_sha256"] = weights_digest(model)
-    if module_inputs and follower is None and (buffers := float32_buffers(model)):
+    if options.module_inputs and follower is None and (buffers := float32_buffers(model)):
         worked_out[FLOAT32_BUFFERS] = buffers
     with Recorder(path, follow=follower, **worked_out | metadata) as recorder:
-        if is_temporary:
+        if options.is_temporary:
             recorder.make_temporary()
         if follower is None:
-            capture = Capture(model, modules, recorder, skip, masks, module_inputs)
+            capture = Capture(model, recorder, options)
         else:
-            capture = FollowingCapture(model, modules, recorder, skip, masks, follower)
-        is_for_following = module_inputs or follower is not None
+            capture = FollowingCapture(model, recorder, options, follower)
+        is_for_following = options.module_inputs or follower is not None
         with (
             capture.attached(hashes_inputs),
             without_nested_tensors() if is_for_following else contextlib.nullcontext(),

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from json_regress.arrowfiles import arrow_batches, checked_footer, opened, parquet_file
 from json_regress.executor import batched

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
@@ -65,6 +66,42 @@ def test_a_resnet_in_nhwc(tmp_path):
     assert report["statistics"]["faulty_layers"] == ["encoder.stages.0.layers.1.layer.1.convolution"], (
         report.summary()
     )
+
+
+class Separate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(32, 64), nn.Linear(32, 64), nn.Linear(64, 32)
+
+    def forward(self, x):
+        return x + self.down(self.gate(x).sigmoid() * self.up(x))
+
+
+class Fused(nn.Module):
+    def __init__(self, separate):
+        super().__init__()
+        self.both, self.back, self.scale = nn.Linear(32, 128), copy.deepcopy(separate.down), 1
+        self.both.weight.data = torch.cat([separate.gate.weight, separate.up.weight])
+        self.both.bias.data = torch.cat([separate.gate.bias, separate.up.bias])
+
+    def forward(self, x):
+        gate, up = self.both(x).chunk(2, -1)
+        return x + self.scale * self.back(gate.sigmoid() * up)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_torch_port_with_a_fused_projection_from_either_side(dtype):
+    torch.manual_seed(0)
+    separate, inputs = nn.Sequential(Separate(), Separate(), Separate()).eval(), (torch.randn(2, 7, 32),)
+    fused = nn.Sequential(*map(Fused, separate)).eval()
+    for reference, port in ((separate, fused), (fused, separate)):
+        report = compare_models(reference, copy.deepcopy(port).to(dtype), inputs, pairing="values")
+        assert report and "only_expected" not in report["statistics"], report.summary()
+
+    fused[1].both.weight.data[64:] *= -1
+    fused[2].scale = 1.5
+    report = compare_models(separate, fused.to(dtype), inputs, pairing="values")
+    assert report["statistics"]["faulty_layers"] == ["1.up", "2"], report.summary()
 
 
 def test_generate_against_one_forward_pass_and_a_position_that_stops_advancing(tmp_path):

@@ -73,9 +73,10 @@ def test_an_ignored_column_reaches_no_output(cli, tmp_path, name):
 
 def test_nor_does_an_ignored_field_or_the_partner_of_a_renamed_column(cli, tmp_path):
     for side, table in (("e", frame(1.0)), ("a", frame(2.0, "new.token"))):
-        table.assign(meta=[{"key": SECRET, "n": 1}, None]).to_parquet(tmp_path / f"{side}.parquet")
+        meta = {"meta" if side == "e" else "new.meta": [{"key": SECRET, "n": 1}, None]}
+        table.assign(**meta).to_parquet(tmp_path / f"{side}.parquet")
     rules = [
-        '--rule=ignore=["new.token", "meta.key"]',
+        '--rule=ignore=["new.token", "new.meta.key"]',
         '--rule=rename={"new.*": "*"}',
         "--rule=unordered=true",
     ]

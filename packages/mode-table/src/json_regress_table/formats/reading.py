@@ -49,8 +49,11 @@ def ignores_under(rules: TableRules, side: str) -> Ignores:
         return names.ignores
 
     def ignores(name: str) -> bool:
-        column, dot, field = name.partition(".")
-        return any(map(names.ignores, (name, names.renamed(name), names.renamed(column) + dot + field)))
+        # The name of a field starts with that of its column, which may hold dots itself.
+        ends = [len(name), *(at for at, letter in enumerate(name) if letter == ".")]
+        return names.ignores(name) or any(
+            names.ignores(names.renamed(name[:end]) + name[end:]) for end in ends
+        )
 
     return ignores
 

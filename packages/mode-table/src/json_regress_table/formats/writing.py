@@ -69,11 +69,13 @@ def _ignores_in(file: Source, other: Source | None, rules: TableRules) -> Ignore
     ignores = ignores_under(rules, file.side if other else "actual")
     if file.side != "expected" or not rules.rename:
         return ignores
-    names, actual_names = Names(rules), list(rules.rename)
+    names, ignored_in_actual = Names(rules), ignores_under(rules, "actual")
+    parts = [(name, name) for name in rules.rename]
     if other is not None:
         with Spool(0) as spool:
-            actual_names = list(read_table(other, rules, lambda _: True, spool).columns)
-    partners = {names.renamed(name) for name in actual_names if names.ignores(name)}
+            columns = read_table(other, rules, ignored_in_actual, spool).columns
+        parts = [(name, leaf) for name, column in columns.items() for leaf, _ in leaves(column.type, name)]
+    partners = {names.renamed(name) + leaf[len(name) :] for name, leaf in parts if ignored_in_actual(leaf)}
     return lambda name: name in partners or ignores(name)
 
 

@@ -40,7 +40,10 @@ def prepare(*groups: str, newest: bool = False) -> Path:
     wanted += [f"--group={group}" for group in groups]
     if not newest:
         wanted += ["-c", CONSTRAINTS.name]
-    _run(python, "-m", "uv", "pip", "install", "-q", "--python", python, *wanted)
+    install: list[str | Path] = [python, "-m", "uv", "pip", "install", "-q", "--python", python]
+    _run(*install, *wanted)
+    if needs_torch:
+        _run(*install, "--no-deps", "--group=vocabularies", "-c", CONSTRAINTS.name)
     stamp.write_text(digest)
     return python
 

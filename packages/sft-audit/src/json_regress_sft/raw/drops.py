@@ -85,12 +85,12 @@ def find_misprints(chats: Sequence[tuple[int, Chat, str]], render: Render) -> It
                 {**each, "content": ""} if at in nulls else each for at, each in enumerate(chat.messages)
             ]
             with_none.append((index, Chat(chat.side, blanked, chat.variables), text, nulls[0]))
-    renderings = render([(index, blanked) for index, blanked, _, _ in with_none])
-    for (index, blanked, text, at), (other, _) in zip(with_none, renderings, strict=True):
+    renderings = render([(index, chat) for index, chat, _, _ in with_none])
+    for (index, chat, text, at), (other, _) in zip(with_none, renderings, strict=True):
         if text.count("None") > other.count("None") and _squeezed(text) == _squeezed(other):
             yield (
                 index,
-                ("CONTENT_MISPRINTED", f'the null content of {describe(at, blanked.messages[at])} is "None"'),
+                ("CONTENT_MISPRINTED", f'the null content of {describe(at, chat.messages[at])} is "None"'),
             )
 
 

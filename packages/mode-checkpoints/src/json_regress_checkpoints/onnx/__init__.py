@@ -30,7 +30,7 @@ def record(
     inputs: Mapping[str, object] | Sequence[object],
     *,
     providers: Sequence[Any] = ("CPUExecutionProvider",),
-    **metadata: object,
+    **metadata: Any,
 ) -> None:
     """Run an ONNX file once under ONNX Runtime, and record what each module of the exported model gave.
 

@@ -140,12 +140,13 @@ def row_norms(errors: Errors, length: int, totals: list[Bands] | None = None) ->
     return Norms(*norms)
 
 
-def sum_all(errors: Errors) -> Bands:
-    ((_, bands),) = _sum_rows(errors, errors.error.size)
+def sum_all(errors: Errors, with_cosine: bool = True) -> Bands:
+    """The sums of all the pairs. Leaving out the cosine saves a quarter of the work, and makes it NaN."""
+    ((_, bands),) = _sum_rows(errors, errors.error.size, with_cosine)
     return bands
 
 
-def _sum_rows(errors: Errors, length: int) -> Iterator[tuple[Array, Bands]]:
+def _sum_rows(errors: Errors, length: int, with_cosine: bool = True) -> Iterator[tuple[Array, Bands]]:
     """The indices of some of the rows, and their sums, until every row has been given."""
     expected, actual, error = (
         as_doubles(values).reshape(-1, length) for values in (errors.expected, errors.actual, errors.error)
@@ -153,7 +154,8 @@ def _sum_rows(errors: Errors, length: int) -> Iterator[tuple[Array, Bands]]:
     if expected.dtype.kind == "c":
         expected, actual = expected.view(np.float64), actual.view(np.float64)
         error = expected - actual
-    sums = [_dot(expected, expected), _dot(actual, actual), _dot(error, error), _dot(expected, actual)]
+    products = _dot(expected, actual) if with_cosine else np.full(len(expected), np.nan)
+    sums = [_dot(expected, expected), _dot(actual, actual), _dot(error, error), products]
     special = _needs_bands(expected, actual, sums[_EXPECTED], sums[_ACTUAL])
     if len(rows := np.flatnonzero(~special)):
         yield rows, Bands.ordinary(np.array(sums)[:, rows], expected.shape[1])

@@ -71,7 +71,7 @@ class Scan:
             if row_length:
                 self._sum_rows(errors, ends_a_row=start % row_length == 0)
             else:
-                self._sums.append(sum_all(errors))
+                self._sums.append(sum_all(errors, with_cosine=self.max_samples is not None))
 
     def extend(self, following: "Scan") -> None:
         """Take in the scan of the stretch that follows this one."""

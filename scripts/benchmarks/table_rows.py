@@ -40,9 +40,9 @@ except AssertionError:
 _DUCKDB = """
 import duckdb
 names = [row[0] for row in duckdb.sql("describe from 'e.parquet'").fetchall()]
-counts = ', '.join(f'count_if(e.{name} is distinct from a.{name})' for name in names)
+counts = ', '.join(f'count_if(e."{name}" is distinct from a."{name}")' for name in names)
 found = duckdb.sql(f"select {counts} from 'e.parquet' e full join 'shuffled.parquet' a on e.id = a.id")
-assert sum(found.fetchone()) == 10
+assert sum(found.fetchall()[0]) == 10
 """
 
 

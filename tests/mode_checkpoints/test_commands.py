@@ -166,7 +166,7 @@ def test_in_directories_bundles_get_the_tolerance_and_other_files_do_not(tmp_pat
         (tmp_path / side / "config.json").write_text(json.dumps({"checkpoints": value}))
     report = compare(tmp_path / "expected", tmp_path / "actual", absolute=0.5)
     assert [(f["code"], f["location"]["file"]) for f in report["findings"]] == [
-        ("file_mismatch", "config.json")
+        ("value_mismatch", "config.json")
     ]
 
 

@@ -10,8 +10,7 @@ from json_regress_sft.contract import ASSISTANT, UNKNOWN, USER
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_INTS, Bools, Ints, changes
 from json_regress_sft.templates.compare import Structure
-from json_regress_sft.templates.grammar import BOS, LEAD, SPACE, TERMINATOR, Grammar
-from json_regress_sft.templates.joints import Joints
+from json_regress_sft.templates.grammar import BOS, LEAD, SPACE, TERMINATOR, Grammar, Joints
 from json_regress_sft.templates.literals import DIFFERS
 from json_regress_sft.templates.scan import content_starts, past_spaces
 

@@ -1,16 +1,14 @@
 """What the checks need to know of a tokenizer and its template. It is small, and goes to every worker."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from json_regress_sft.runs import Ints
-from json_regress_sft.templates.literals import Literals
-
-if TYPE_CHECKING:
-    from json_regress_sft.templates.joints import Joints
+from json_regress_sft.templates.literals import Literals, Spellings
 
 Ids = tuple[int, ...]
 
@@ -40,6 +38,41 @@ class TextMarkers(NamedTuple):
     """The role of each literal."""
     unterminated: frozenset[int]
     """The roles whose marker may follow other text directly. Any other counts only after a terminator."""
+
+
+@dataclass(frozen=True)
+class Joints:
+    """Exactly what a template writes between messages. `joints.py` explains the words, and learns them."""
+
+    heads: Literals
+    marked_heads: Literals
+    """The same without those of system text that has no marker, which anything at all would match."""
+    headers: Mapping[int, Literals]
+    """By role: how its turns start."""
+    after: Mapping[int, Literals]
+    """By role: what may follow its text, up to the next text."""
+    endings: Mapping[int, Literals]
+    """By role: what may follow its text where the source ends."""
+    closings: Mapping[int, Literals]
+    """By role, where it has any. They are read backwards from the first character of the joint."""
+    spaced: frozenset[int]
+    """The roles for which the template itself may write more white space after a header."""
+    stripped: frozenset[int]
+    """The roles whose text the template strips of white space."""
+    successions: frozenset[tuple[int, int]]
+    """The (role, next role) pairs that the template makes of a conversation in the right order."""
+    spelled: Literals
+    """The text of the added tokens that mark turns, which ordinary tokens should not spell."""
+    header_parts: frozenset[int]
+    """The added tokens that the template writes only within a marker, after its first."""
+    specials: frozenset[int]
+    """The ids that an answer's text never has: control tokens, and those in `strays`."""
+    strays: frozenset[int]
+    """The unknown token and the placeholders of images, where the scan passes over them."""
+
+    @property
+    def spellings(self) -> Spellings:
+        return self.heads.spellings
 
 
 @dataclass(frozen=True)
@@ -79,7 +112,7 @@ class Grammar:
     """A conversation ends with the generation prompt even after an answer, as in Llama 3's first template."""
     text_markers: TextMarkers | None = None
     """These take the place of `markers` where the template marks turns with plain text."""
-    joints: "Joints | None" = None
+    joints: Joints | None = None
     """Exactly what the template writes between messages. It is learned last, with the rest of the grammar."""
 
     def traits(self, ids: Ints) -> Ints:

@@ -18,15 +18,14 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from json_regress_sft.contract import ASSISTANT, IGNORE, SYSTEM, TOOL, USER
 from json_regress_sft.runs import offsets_of
-from json_regress_sft.templates.grammar import Grammar
-from json_regress_sft.templates.literals import Literals, Spellings
+from json_regress_sft.templates.grammar import Grammar, Joints
+from json_regress_sft.templates.literals import Literals
 from json_regress_sft.templates.probes import CALL_DETAIL, SENTINEL, Probe
 from json_regress_sft.templates.scan import scan
 from json_regress_sft.templates.tokenizer import Tokenizer
@@ -41,39 +40,6 @@ _SYSTEM_START = re.compile(r"\W*(\w+\W+)?\w*")
 _PLACEHOLDER = re.compile(
     r"\W+(image|img|video|audio)(_?(pad|soft_token|placeholder|\d+))?\W+", re.IGNORECASE
 )
-
-
-@dataclass(frozen=True)
-class Joints:
-    heads: Literals
-    marked_heads: Literals
-    """The same without those of system text that has no marker, which anything at all would match."""
-    headers: Mapping[int, Literals]
-    """By role: how its turns start."""
-    after: Mapping[int, Literals]
-    """By role: what may follow its text, up to the next text."""
-    endings: Mapping[int, Literals]
-    """By role: what may follow its text where the source ends."""
-    closings: Mapping[int, Literals]
-    """By role, where it has any. They are read backwards from the first character of the joint."""
-    spaced: frozenset[int]
-    """The roles for which the template itself may write more white space after a header."""
-    stripped: frozenset[int]
-    """The roles whose text the template strips of white space."""
-    successions: frozenset[tuple[int, int]]
-    """The (role, next role) pairs that the template makes of a conversation in the right order."""
-    spelled: Literals
-    """The text of the added tokens that mark turns, which ordinary tokens should not spell."""
-    header_parts: frozenset[int]
-    """The added tokens that the template writes only within a marker, after its first."""
-    specials: frozenset[int]
-    """The ids that an answer's text never has: control tokens, and those in `strays`."""
-    strays: frozenset[int]
-    """The unknown token and the placeholders of images, where the scan passes over them."""
-
-    @property
-    def spellings(self) -> Spellings:
-        return self.heads.spellings
 
 
 class _Turn(NamedTuple):

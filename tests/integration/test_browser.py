@@ -93,7 +93,8 @@ def test_a_replay_of_directories(show, cli, tmp_path):
     np.save(tmp_path / "a/w.npy", np.eye(70, 300))
     cli("compare", "e", "a", "--repro", "failure.json")
     page = show("replay", "failure.json")
-    assert page.locator("tr.group").all_inner_texts() == ["gone.txt", "new.txt", "w.npy"]
+    files = page.locator("section:has(h2:text-is('Files that differ')) td:first-child")
+    assert files.all_inner_texts() == ["gone.txt", "new.txt", "w.npy"]
     assert page.locator("rect.heat").count() > 10
     click_a_finding(page)
 

@@ -16,7 +16,8 @@ def summary(cli, tmp_path):
 
 def advised(text):
     """The rule that a summary suggests, as an option."""
-    (rule,) = (line[line.index(': "') + 2 :] for line in text.splitlines() if line.startswith("    "))
+    advice = (line for line in text.splitlines() if line.startswith(("    if ", "    to ")))
+    (rule,) = (line[line.index(': "') + 2 :] for line in advice)
     ((field, entries),) = json.loads("{" + rule + "}").items()
     return "--rule", f"{field}={json.dumps(entries)}"
 
@@ -65,7 +66,7 @@ def test_what_where_and_by_how_much(summary):
         "  /gone  missing [1]",
         '  /name  expected "é"  actual "e\u0301"  at character 1: U+00E9 against U+0065 U+0301',
         "  /price  expected 9.99  actual 10.49  error 0.5",
-        '  /text  expected ..."xxxxxxxxxxxxxxxold end"  actual ..."xxxxxxxxxxxxxxxnew end"',
+        '  /text  expected ..."xxxxxxxxxxxxxxxold end"  actual ..."xxxxxxxxxxxxxxxnew end"  from character 201',
     ]
 
 

@@ -7,7 +7,7 @@ All text is plain text. The constants are what a page shows of one block, so sen
         return [Facts([("findings", str(report["findings_total"]))]), Bars("Errors", ["a", "b"], [3, 1])]
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import msgspec
@@ -18,7 +18,7 @@ MAX_TEXT = 600
 MAX_SERIES = 12
 MAX_POINTS = 1000
 MAX_CELLS = 64
-"""Rows, and columns, of a heat map; bars of a bar chart."""
+"""Bars of a bar chart. A heat map with more rows or columns than this has them merged."""
 MAX_TOKENS = 50_000
 
 
@@ -47,6 +47,8 @@ class Row(msgspec.Struct, frozen=True):
     """Draws the eye, as to the first divergence."""
     token: tuple[str, int | None] | None = None
     """A (sample id, token index) in the page's `Tokens`, to which a click goes."""
+    diff: Sequence[str] = ()
+    """Lines to show below the cells. Each starts with `-`, `+`, `@` or a space, and then a space."""
 
 
 class Table(msgspec.Struct, frozen=True):
@@ -60,6 +62,8 @@ class Table(msgspec.Struct, frozen=True):
     note: str = ""
     lists_findings: bool = False
     """Whether this takes the place of core's own table of the findings."""
+    sides: tuple[int, int] | None = None
+    """The columns of the expected and the actual value, in which the parts that differ get marked."""
 
 
 class Bars(msgspec.Struct, frozen=True):
@@ -77,7 +81,7 @@ class Bars(msgspec.Struct, frozen=True):
 
 
 class Series(msgspec.Struct, frozen=True):
-    """Points in rising x. A y of None or NaN is a gap, and infinity is drawn at the top edge."""
+    """Points in rising x. A y of None is a gap. NaN and infinity are marked in a band above the axis."""
 
     name: str
     x: Sequence[float]
@@ -148,4 +152,16 @@ class Tokens(msgspec.Struct, frozen=True):
     note: str = ""
 
 
-Block = Facts | Text | Table | Bars | Lines | HeatMap | Tokens
+class Panels(msgspec.Struct, frozen=True):
+    """Like sections for each of many things, such as episodes, of which the reader picks one."""
+
+    title: str
+    panels: "Iterable[tuple[str, Sequence[Block]]]"
+    """Each a (name, blocks). It may be a generator, which is run only as far as the page has room."""
+    total: int
+    """How many things there are in all."""
+    how_to_see_others: str = ""
+    """A sentence, which is shown if some are left out."""
+
+
+Block = Facts | Text | Table | Bars | Lines | HeatMap | Tokens | Panels

@@ -12,6 +12,14 @@ from json_regress.plugins.hooks import Calibration, Claim, Command, Stored, Summ
 from json_regress.plugins.manager import Plugin, PluginGroup, hookimpl, hookspec
 from json_regress.reporting.findings import Findings, UnusedRule, listed_findings
 from json_regress.reporting.report import Report
+from json_regress.reporting.shares import (
+    FindingGroup,
+    Share,
+    examples_for_each,
+    left_out_lines,
+    left_out_note,
+    shares,
+)
 
 __all__ = [
     "JSON_LINES",
@@ -22,22 +30,28 @@ __all__ = [
     "ExactTolerance",
     "Executor",
     "Failure",
+    "FindingGroup",
     "Findings",
     "Plugin",
     "PluginGroup",
     "Report",
     "Rules",
+    "Share",
     "Source",
     "Stored",
     "Strict",
     "Summary",
     "Tolerance",
     "UnusedRule",
+    "examples_for_each",
     "hookimpl",
     "hookspec",
+    "left_out_lines",
+    "left_out_note",
     "listed_findings",
     "register_mode",
     "require_core",
+    "shares",
     "unregister_mode",
 ]
 

@@ -53,11 +53,11 @@ def json_regress_compare(
 
 
 @hookimpl
-def json_regress_summary(report: dict[str, Any]) -> Summary:
+def json_regress_summary(report: dict[str, Any], in_full: bool) -> Summary:
     from json_regress_json.render.summary import summarise
     from json_regress_json.values.render import describe
 
-    return summarise(report, describe)
+    return summarise(report, in_full, describe)
 
 
 @hookimpl
@@ -66,6 +66,12 @@ def json_regress_view(report: dict[str, Any]) -> "list[Block]":
     from json_regress_json.values.render import describe
 
     return view(report, describe)
+
+
+@hookimpl
+def json_regress_volatile_fields() -> list[str]:
+    # This advice comes from a sample of the records, and a bundle's placeholders may change the sample.
+    return ["scrambled"]
 
 
 @hookimpl

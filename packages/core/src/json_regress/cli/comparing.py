@@ -34,6 +34,7 @@ As = Annotated[
     str | None,
     typer.Option("--as", metavar="SUFFIX", help="What the inputs hold, such as .jsonl, for pipes."),
 ]
+All = Annotated[bool, typer.Option("--all", help="Print every finding that the report has.")]
 HtmlPath = Annotated[
     str | None, typer.Option("--html", metavar="NEW", help="Write a page that works offline.")
 ]
@@ -49,6 +50,7 @@ def compare(
     no_config: NoConfig = False,
     as_suffix: As = None,
     format: FormatOption = "text",
+    in_full: All = False,
     report: ReportPath = None,
     repro: Annotated[
         str | None, typer.Option(metavar="NEW", help="On a failure, write a bundle that anyone can replay.")
@@ -74,6 +76,7 @@ def compare(
         f"{shown_name(expected)} against {shown_name(actual)}",
         format,
         OutputPaths(report, html, junit, repro),
+        in_full,
     )
     named = [("expected", expected), ("actual", actual), *([] if rules is None else [("rules", rules)])]
     with _working(), writer.reporting_failures():
@@ -90,6 +93,7 @@ def compare(
 def replay(
     repro: Annotated[str, typer.Argument(metavar="REPRO", help="A bundle written by compare --repro.")],
     format: FormatOption = "text",
+    in_full: All = False,
     report: ReportPath = None,
     html: HtmlPath = None,
 ) -> int:
@@ -102,7 +106,7 @@ def replay(
     from json_regress.replay.drift import find_drift
     from json_regress.replay.unpack import unpack
 
-    writer = ReportWriter(f"replay of {shown_name(repro)}", format, OutputPaths(report, html))
+    writer = ReportWriter(f"replay of {shown_name(repro)}", format, OutputPaths(report, html), in_full)
     with (
         _working(),
         writer.reporting_failures(),

@@ -47,11 +47,12 @@ class ReportWriter:
     exit_code = writer.print()
     """
 
-    def __init__(self, title: str, format: Format, paths: OutputPaths) -> None:
+    def __init__(self, title: str, format: Format, paths: OutputPaths, in_full: bool = False) -> None:
         check_new(paths.report, paths.html, paths.junit, paths.repro)
         self._title = title
         self._format = format
         self._paths = paths
+        self._in_full = in_full
         self._colour = use_colour()
         self._result: Result | None = None
         self._text = ""
@@ -61,7 +62,7 @@ class ReportWriter:
     def write(self, result: Result, comparison: Comparison | None = None) -> None:
         """Write all the files, or none. `comparison` supplies the bundle's inputs and the page's charts."""
         self._result = result
-        report, paths = result.to_report(), self._paths
+        report, paths = result.to_report(self._in_full), self._paths
         self._text = render(report, self._format, self._colour, self._title)
         files: dict[str | Path, Chunks] = {}
         if paths.repro and comparison:

@@ -22,6 +22,7 @@ from json_regress.executor import Executor, batched
 from json_regress.progress import progress
 from json_regress.reporting.findings import Findings, to_plain
 from json_regress.reporting.result import Result, Status
+from json_regress.reporting.shares import FINDING_GROUPS
 from json_regress.reporting.summary import BYTES, MIXED_MODES, UNUSED_RULES
 
 MAX_FILES_DESCRIBED = 10
@@ -132,7 +133,8 @@ def _abridged(result: Result, differing_so_far: int) -> Result:
         return result
     first = Findings(1)
     first.extend(result.findings)
-    return msgspec.structs.replace(result, findings=first)
+    statistics = {name: value for name, value in result.statistics.items() if name != FINDING_GROUPS}
+    return msgspec.structs.replace(result, findings=first, statistics=statistics)
 
 
 def _unused_entries(pairs: list[FilePair], plan: Plan) -> list[dict[str, Any]]:

@@ -20,7 +20,7 @@ from json_regress.jsontext.reading import (
     read_lines,
 )
 from json_regress.jsontext.scanning import count_members, mask_escapes, nesting, paused_gc
-from json_regress.jsontext.shown import MAX_SHOWN_BYTES, REDACTED, shown_briefly, shown_value
+from json_regress.jsontext.shown import MAX_SHOWN_BYTES, REDACTED, shown_apart, shown_briefly, shown_value
 from json_regress.jsontext.values import encode_node, encode_sorted, encode_value, without_type
 from json_regress.values import MAX_DEPTH, escape_key, pointer, pointer_steps
 
@@ -57,6 +57,7 @@ __all__ = [
     "read_data",
     "read_json",
     "read_lines",
+    "shown_apart",
     "shown_briefly",
     "shown_value",
     "without_type",

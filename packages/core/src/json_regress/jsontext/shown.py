@@ -7,6 +7,7 @@ import msgspec
 from json_regress.jsontext import nonfinite
 from json_regress.jsontext.numbers import parse_number
 from json_regress.jsontext.values import encode_sorted
+from json_regress.textdiff import excerpts
 
 MAX_SHOWN_BYTES = 4096
 REDACTED = "<ignored>"
@@ -38,3 +39,9 @@ def shown_briefly(side: dict[str, Any], width: int) -> str:
         return "(absent)"
     text = side.get("preview") or side.get("text") or encode_sorted(side["value"]).decode()
     return text[:width] + "..." if len(text) > width or "preview" in side else text
+
+
+def shown_apart(expected: dict[str, Any], actual: dict[str, Any], width: int) -> tuple[str, str]:
+    """Both sides as `shown_briefly` gives them, but from shortly before where they start to differ."""
+    texts = shown_briefly(expected, MAX_SHOWN_BYTES), shown_briefly(actual, MAX_SHOWN_BYTES)
+    return excerpts(*texts, width)

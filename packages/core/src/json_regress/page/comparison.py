@@ -5,16 +5,22 @@ from typing import Any
 import msgspec
 
 from json_regress import canonical
-from json_regress.blocks import MAX_ROWS, Block, Row, Table, Text
+from json_regress.blocks import MAX_ROWS, Block, Panels, Row, Table, Text
 from json_regress.engine.comparison import Comparison
 from json_regress.inputs import Source
 from json_regress.page.document import render_page
 from json_regress.plugins.manager import Blame
-from json_regress.reporting.findings import listed_findings
 from json_regress.reporting.result import Result
-from json_regress.reporting.summary import as_stored, describe_file, is_about_whole_file, key_values
+from json_regress.reporting.shares import left_out_note, shares
+from json_regress.reporting.summary import (
+    as_stored,
+    describe_file,
+    diff_of_file,
+    is_about_whole_file,
+    key_values,
+)
 
-_FILES_DRAWN = 10
+_FILES_DRAWN = 50
 _SUMMARY_FIRST_UP_TO = 12
 
 
@@ -44,33 +50,37 @@ def comparison_page(result: Result, title: str, comparison: Comparison | None) -
 
 
 def _files(result: Result, comparison: Comparison | None) -> list[Block]:
-    """A table of the files that differ, and then what their modes draw of the first few."""
+    """A table of the files that differ, and then what their modes draw of each."""
     differing = result.differing_files()
     rows = []
-    drawn: list[Block] = []
-    files_drawn = 0
+    reports = {}
     for name, file in list(differing.items())[:MAX_ROWS]:
         report = as_stored(file.fields())
         summary = describe_file(report)
         what = summary.lines[0] if file.status == "error" and summary.lines else summary.headline
-        rows.append(Row([name, file.status, f"{file.findings.total:,}", what]))
-        if file.status == "error" or is_about_whole_file(report["first_difference"]):
-            continue
-        if comparison and (files_drawn := files_drawn + 1) <= _FILES_DRAWN:
-            blocks = _view(comparison, *comparison.sides_of(name), report)
-            if not _lists_findings(blocks):
-                blocks.append(_findings(report))
-            with Blame(file.mode):
-                drawn += [msgspec.structs.replace(b, title=f"{name}: {b.title}".rstrip(": ")) for b in blocks]
+        is_whole = is_about_whole_file(report["first_difference"])
+        diff = diff_of_file(report["first_difference"]["details"]) if is_whole else []
+        rows.append(Row([name, file.status, f"{file.findings.total:,}", what], diff=diff))
+        if file.status != "error" and not is_whole:
+            reports[name] = report
     if not rows:
         return []
-    note = ""
-    if files_drawn > _FILES_DRAWN:
-        note = f"The first {_FILES_DRAWN} are shown in detail below. For another, compare that file alone."
-    return [
-        Table("Files that differ", ["File", "Status", "Findings", "What"], rows, len(differing), note),
-        *drawn,
-    ]
+    note = "--junit names them all." if len(rows) < len(differing) else ""
+    table = Table("Files that differ", ["File", "Status", "Findings", "What"], rows, len(differing), note)
+    if not (comparison and reports):
+        return [table]
+    panels = ((name, _file(comparison, name, reports[name])) for name in list(reports)[:_FILES_DRAWN])
+    return [table, Panels("Each file", panels, len(reports), "For another, compare that file alone.")]
+
+
+def _file(comparison: Comparison, name: str, report: dict[str, Any]) -> list[Block]:
+    blocks = _view(comparison, *comparison.sides_of(name), report)
+    if not _lists_findings(blocks):
+        blocks.append(_findings(report))
+    with Blame(report["mode"]):
+        return [
+            msgspec.structs.replace(block, title=f"{name}: {block.title}".rstrip(": ")) for block in blocks
+        ]
 
 
 def _lists_findings(blocks: list[Block]) -> bool:
@@ -85,11 +95,11 @@ def _view(comparison: Comparison, expected: Source, actual: Source, report: dict
     return mode.call("view", list, expected=expected, actual=actual, rules=rules, report=report) or []
 
 
-def _findings(fields: dict[str, Any]) -> Table:
+def _findings(report: dict[str, Any]) -> Table:
     rows: list[Row] = []
-    for finding in listed_findings(fields):
-        cells = [finding["code"], key_values(finding["location"]), key_values(finding["details"])]
-        rows.append(Row(cells, marked=not rows))
-    return Table(
-        "Findings", ["Code", "Where", "Details"], rows, fields["findings_total"], lists_findings=True
-    )
+    for share in shares(report, MAX_ROWS):
+        for finding in share.findings:
+            cells = [finding["code"], key_values(finding["location"]), key_values(finding["details"])]
+            rows.append(Row(cells, marked=not rows))
+    total, note = report["findings_total"], left_out_note(report, len(rows))
+    return Table("Findings", ["Code", "Where", "Details"], rows, total, note, lists_findings=True)

@@ -2,15 +2,30 @@
 
 import base64
 import hashlib
+import itertools
 from collections.abc import Sequence
 from importlib import resources
 
 from json_regress import __version__
-from json_regress.blocks import MAX_BLOCKS, Bars, Block, Facts, HeatMap, Lines, Table, Text, Tokens
+from json_regress.blocks import (
+    MAX_BLOCKS,
+    MAX_ROWS,
+    Bars,
+    Block,
+    Facts,
+    HeatMap,
+    Lines,
+    Panels,
+    Table,
+    Text,
+    Tokens,
+)
 from json_regress.page import charts, tables, tokens
 from json_regress.page.markup import escape, section
 
 MAX_PAGE_BYTES = 8 << 20
+_MAX_PANELS_BYTES = 3 << 20
+_PANELS_SHOWN_TOGETHER = 4
 _TONES = {"match": "good", "pass": "good", "mismatch": "bad", "fail": "bad"}
 _SIGNS = {"good": "✓", "bad": "✗", "doubt": "!"}
 
@@ -26,16 +41,8 @@ def render_page(status: str, title: str, blocks: Sequence[Block]) -> str:
     For example: `render_page("pass", "train.jsonl", [Facts([("rows", "1,200")])])`.
     """
     # The frame, the style and the script need less than 64 KiB.
-    room = MAX_PAGE_BYTES - (64 << 10)
-    parts = []
-    for block in blocks[:MAX_BLOCKS]:
-        part = _render(block)
-        if (size := len(part.encode())) <= room:
-            parts.append(part)
-            room -= size
-    if left_out := len(blocks) - len(parts):
-        parts.append(section("", "", f"{left_out:,} more sections are left out, to keep this page small."))
-    style, script = _joined("page.css", "viewer.css"), _joined("page.js", "viewer.js")
+    main = _sections(blocks, MAX_PAGE_BYTES - (64 << 10))
+    style, script = _joined("page.css", "viewer.css"), _joined("page.js", "charts.js", "viewer.js")
     # Only this style and this script may run, so even text that escaped its markup could do nothing.
     policy = (
         f"default-src 'none'; img-src data:; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
@@ -54,8 +61,9 @@ def render_page(status: str, title: str, blocks: Sequence[Block]) -> str:
 <body>
 <header><span class="status {tone}">{_SIGNS[tone]} {escape(status.upper())}</span>
 <h1>{escape(title)}</h1></header>
+{charts.DEFINITIONS}
 <main>
-{"".join(parts)}</main>
+{main}</main>
 <footer>json-regress {__version__}</footer>
 <script>{script}</script>
 </body>
@@ -71,8 +79,51 @@ def _digest(text: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
-def _render(block: Block) -> str:
+def _sections(blocks: Sequence[Block], room: int) -> str:
+    """The markup of the blocks that fit in `room` bytes, and a count of the others."""
+    parts = []
+    for block in blocks[:MAX_BLOCKS]:
+        part = _render(block, room)
+        if (size := len(part.encode())) <= room:
+            parts.append(part)
+            room -= size
+    if left_out := len(blocks) - len(parts):
+        note = f"{left_out:,} more sections are left out, to keep this page small: see --report."
+        parts.append(section("", "", note))
+    return "".join(parts)
+
+
+def _panels(block: Panels, room: int) -> str:
+    """A few panels stand one below another. More get a list to pick from."""
+    # Half of the room is left for the sections that follow.
+    room //= 2
+    wanted = min(room, _MAX_PANELS_BYTES)
+    names, parts, size = [], [], 0
+    for name, blocks in itertools.islice(block.panels, MAX_ROWS):
+        part = f'<div class="panel">{_sections(blocks, room)}</div>'
+        option = f"<option>{escape(name, 200)}</option>"
+        size += len(part.encode()) + len(option.encode())
+        if parts and size > wanted:
+            break
+        names.append(option)
+        parts.append(part)
+    note = ""
+    if len(parts) < block.total:
+        note = f"This page has {len(parts):,} of {block.total:,}. {block.how_to_see_others}".strip()
+    if len(parts) <= _PANELS_SHOWN_TOGETHER:
+        return section(block.title if note else "", "".join(parts), note)
+    picker = (
+        f'<div class="tools"><label>Show <select class="picker">{"".join(names)}'
+        f"<option>all {len(parts):,} together</option></select></label>"
+        f"<span>one of {len(parts):,}</span></div>"
+    )
+    return section(block.title, picker + "".join(parts), note)
+
+
+def _render(block: Block, room: int) -> str:
     match block:
+        case Panels():
+            return _panels(block, room)
         case Facts():
             return tables.facts(block)
         case Text():

@@ -13,7 +13,23 @@ def clip(text: str, limit: int = MAX_TEXT) -> str:
 
 def escape(text: str, limit: int = MAX_TEXT) -> str:
     """Bounded, visible and inert, in an element, in an attribute, and in a CI log that prints the page."""
-    return html.escape(clip(text, limit)).replace("##", "#&#35;").replace("::", ":&#58;")
+    return inert(html.escape(clip(text, limit)))
+
+
+def inert(markup: str) -> str:
+    """Escaped text, without what a CI log would take for a command."""
+    return markup.replace("##", "#&#35;").replace("::", ":&#58;")
+
+
+def escape_counting(text: str) -> str:
+    """As `escape`, for running text, where there is room to say how much is cut off."""
+    if len(text) <= 2 * MAX_TEXT:
+        return escape(text, 2 * MAX_TEXT)
+    return f"{escape(text)} <i>({len(text) - MAX_TEXT + 1:,} more characters)</i>"
+
+
+def sentences(*parts: str) -> str:
+    return " ".join(filter(None, parts))
 
 
 def section(title: str, body: str, note: str = "", half: bool = False) -> str:
@@ -24,8 +40,8 @@ def section(title: str, body: str, note: str = "", half: bool = False) -> str:
     return f"{opening}{heading}{aside}{body}</section>\n"
 
 
-def number(value: float) -> str:
+def number(value: float, digits: int = 4) -> str:
     """A short label for an axis or a hint: `12,000`, `0.3333`, `1e+12`."""
     if abs(value) < 1e9 and value == int(value):
         return f"{value:,.0f}"
-    return f"{value:.4g}"
+    return f"{value:.{digits}g}"

@@ -44,7 +44,10 @@ class LinearScale:
         # The slack keeps a tick that rounding has put just outside an end.
         first, last = math.ceil(self._low / self._step - 1e-9), math.floor(self._high / self._step + 1e-9)
         values = [count * self._step * 2 for count in range(first, last + 1)]
-        return [(self.position(value), number(value)) for value in values]
+        # With too few digits, 1.0001 and 1.0002 would both read 1, and 1.0005 might read 1.001.
+        magnitude = max(-self._low, self._high) / self._step
+        digits = max(math.floor(math.log10(magnitude)) + 2, 4)
+        return [(self.position(value), number(value, digits)) for value in values]
 
 
 def _round_step(rough: float) -> float:

@@ -129,12 +129,12 @@ class ModeHooks:
         """
 
     @_hookspec
-    def json_regress_summary(self, report: dict[str, Any]) -> Summary | None:
+    def json_regress_summary(self, report: dict[str, Any], in_full: bool) -> Summary | None:
         """Describe the report of one pair of inputs: what broke, where and by how much.
 
         Core describes errors that carry a message, and any report for which this returns None. For
         directories it asks once for each file that it shows, with that file's own report. Numbers
-        that a float cannot hold arrive as `Decimal`.
+        that a float cannot hold arrive as `Decimal`. `in_full` asks for every finding, as `--all` does.
         """
 
     @_hookspec

@@ -14,7 +14,8 @@ from json_regress.reporting.summary import MIXED_MODES
 
 # Wording changes between releases. Each mode names its own volatile fields.
 # A rule may select nothing in a bundle only because what it selected lay inside an ignored value.
-_VOLATILE = {"tool_version", "message", "unused_rules"}
+# Which examples a group has is a matter of presentation.
+_VOLATILE = {"tool_version", "message", "unused_rules", "finding_groups"}
 # Below these lies the user's own data, where those names mean nothing special and no field is added.
 _VERBATIM = {"rules", "value"}
 # These say that the replay could not run here, not that the result changed.

@@ -1,5 +1,6 @@
 """What a comparison found, and the fields of the report that says so."""
 
+import functools
 from typing import Any, Literal
 
 import msgspec
@@ -72,17 +73,17 @@ class Result(msgspec.Struct, frozen=True):
         differing = [(name, file) for name, file in self.files.items() if file.status != "match"]
         return dict(sorted(differing, key=lambda entry: entry[1].status != "error"))
 
-    def summary(self, colour: bool = False) -> str:
-        """The text for people."""
+    def summary(self, colour: bool = False, in_full: bool = False) -> str:
+        """The text for people. `in_full` lists every finding that the report has."""
         files = {name: file.fields() for name, file in self.differing_files().items()}
-        lines = summarise(self.fields(), files, colour)
+        lines = summarise(self.fields(), files, colour, in_full)
         if self.project_file:
             lines.append(printable(f"  with the rules of {self.project_file}"))
         return "".join(f"{line}\n" for line in lines)
 
-    def to_report(self) -> Report:
+    def to_report(self, in_full: bool = False) -> Report:
         """The report. Raises TypeError if a finding or a statistic cannot be written as JSON."""
-        report = Report(self.fields(), self.exit_code, self.summary)
+        report = Report(self.fields(), self.exit_code, functools.partial(self.summary, in_full=in_full))
         # Writing the text now puts a fault in it where the caller can still report it.
         report.to_json()
         return report

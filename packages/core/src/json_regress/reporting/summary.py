@@ -8,7 +8,7 @@ from json_regress.canonical import dumps_line
 from json_regress.config.modes import load_mode
 from json_regress.jsontext import parse_number
 from json_regress.plugins.hooks import Summary
-from json_regress.reporting.findings import listed_findings
+from json_regress.reporting.shares import left_out_lines, shares
 from json_regress.terminal import counted, paint, printable
 
 NO_MODE = "unknown"
@@ -31,25 +31,30 @@ _FILE_KINDS = {"missing_file": "missing from ACTUAL", "unexpected_file": "only i
 Fields = Mapping[str, Any]
 
 
-def summarise(report: Fields, files: Mapping[str, Fields], colour: bool = False) -> list[str]:
+def summarise(
+    report: Fields, files: Mapping[str, Fields], colour: bool = False, in_full: bool = False
+) -> list[str]:
     """The lines of a comparison's summary, safe to print, with terminal colours if `colour` is true.
 
     The first starts with the status, as in `MISMATCH  json  1 difference`. The rest are indented.
     For directories, `files` has the report of each file that differs, as if it had been compared alone.
+    `in_full` asks for every finding that the report has, as `--all` does.
     """
     fields = as_stored(report)
-    summary = _describe_directories(fields, files) if is_by_file(fields) else _describe(fields)
+    summary = (
+        _describe_directories(fields, files, in_full) if is_by_file(fields) else _describe(fields, in_full)
+    )
     status = report["status"].upper()
     head = [paint(status, "bold", _COLOURS[report["status"]]) if colour else status]
     if report["mode"] != NO_MODE:
         head.append(safe_line(report["mode"]))
     lines = ["  ".join([*head, safe_line(summary.headline)]).rstrip()]
-    lines += [f"  {safe_line(line)}".rstrip() for line in summary.lines[:MAX_LINES]]
-    if len(summary.lines) > MAX_LINES:
-        lines.append(f"  and {len(summary.lines) - MAX_LINES:,} more lines")
-    return lines + [
-        f"  {safe_line(line)}" for line in _unused_rules(fields["statistics"].get(UNUSED_RULES, []))
-    ]
+    shown = summary.lines if in_full else summary.lines[:MAX_LINES]
+    lines += [f"  {safe_line(line)}".rstrip() for line in shown]
+    if len(summary.lines) > len(shown):
+        lines.append(f"  and {len(summary.lines) - len(shown):,} more lines: --all prints them")
+    unused = _unused_rules(fields["statistics"].get(UNUSED_RULES, []), in_full)
+    return lines + [f"  {safe_line(line)}" for line in unused]
 
 
 def is_by_file(report: dict[str, Any]) -> bool:
@@ -78,13 +83,13 @@ def safe_line(line: str) -> str:
     return printable(line if len(line) <= MAX_LINE_LENGTH else line[:MAX_LINE_LENGTH] + "...")
 
 
-def _unused_rules(notices: list[dict[str, Any]]) -> list[str]:
+def _unused_rules(notices: list[dict[str, Any]], in_full: bool) -> list[str]:
     lines = []
-    for notice in notices[:_FINDINGS_SHOWN]:
+    for notice in notices if in_full else notices[:_FINDINGS_SHOWN]:
         hint = f"; {notice['hint']}" if notice.get("hint") else ""
         lines.append(f"{notice['rule']}: {dumps_line(notice['entry'])} selected nothing{hint}")
     if len(notices) > len(lines):
-        lines.append(f"and {len(notices) - len(lines):,} more that selected nothing")
+        lines.append(f"and {len(notices) - len(lines):,} more that selected nothing: --all names them")
     return lines
 
 
@@ -92,34 +97,34 @@ def _is_failure(report: dict[str, Any]) -> bool:
     return report["status"] == "error" and "message" in report["first_difference"]["details"]
 
 
-def _describe(report: dict[str, Any]) -> Summary:
+def _describe(report: dict[str, Any], in_full: bool) -> Summary:
     total = report["findings_total"]
     if _is_failure(report):
-        first, *rest = listed_findings(report)
-        return Summary(first["code"], [str(first["details"]["message"]), *_list(rest, total - 1)])
+        first = report["first_difference"]
+        return Summary(first["code"], [str(first["details"]["message"]), *_list(report, in_full)[1:]])
     plugin = load_mode(report["mode"])
-    own: Summary | None = plugin.call("summary", Summary, report=report)
+    own: Summary | None = plugin.call("summary", Summary, report=report, in_full=in_full)
     if own is not None:
         with plugin.guard():
             return Summary(str(own.headline), [str(line) for line in own.lines])
-    return Summary(counted(total, "finding") if total else "", _list(listed_findings(report), total))
+    return Summary(counted(total, "finding") if total else "", _list(report, in_full))
 
 
-def _list(findings: list[dict[str, Any]], total: int) -> list[str]:
+def _list(report: dict[str, Any], in_full: bool) -> list[str]:
+    dealt = shares(report, None if in_full else _FINDINGS_SHOWN)
     lines = []
-    for finding in findings[:_FINDINGS_SHOWN]:
-        place = f" at {key_values(finding['location'])}" if finding["location"] else ""
-        details = f": {key_values(finding['details'])}" if finding["details"] else ""
-        lines.append(finding["code"] + place + details)
-    if total > len(lines):
-        lines.append(f"and {total - len(lines):,} more: see --html or --format json")
-    return lines
+    for share in dealt:
+        for finding in share.findings:
+            place = f" at {key_values(finding['location'])}" if finding["location"] else ""
+            details = f": {key_values(finding['details'])}" if finding["details"] else ""
+            lines.append(finding["code"] + place + details)
+    return lines + left_out_lines(report, dealt, in_full)
 
 
-def _describe_directories(report: dict[str, Any], files: Mapping[str, Fields]) -> Summary:
+def _describe_directories(report: dict[str, Any], files: Mapping[str, Fields], in_full: bool) -> Summary:
     statistics = report["statistics"]
     if _is_failure(report) and "file" not in report["first_difference"]["location"]:
-        return _describe(report)
+        return _describe(report, in_full)
     total, differing = statistics["total_files"], statistics["differing_files"]
     headline = counted(total, "file")
     if differing:
@@ -127,13 +132,15 @@ def _describe_directories(report: dict[str, Any], files: Mapping[str, Fields]) -
     if statistics["ignored_files"]:
         headline += f", {statistics['ignored_files']:,} ignored"
     lines = []
-    for name in list(files)[:_FILES_DESCRIBED]:
-        summary = describe_file(files[name])
+    described = len(files) if in_full else _FILES_DESCRIBED
+    for name in list(files)[:described]:
+        summary = describe_file(files[name], in_full)
+        shown = summary.lines if in_full else summary.lines[:_LINES_FOR_A_FILE]
         lines.append(f"file {dumps_line(name)}: {summary.headline}")
-        lines += [f"  {line}" for line in summary.lines[:_LINES_FOR_A_FILE]]
-        if (left_out := len(summary.lines) - _LINES_FOR_A_FILE) > 0:
-            lines.append(f"  and {counted(left_out, 'more line')}: see --html, or compare this file alone")
-    lines += _name_files(dict(list(files.items())[_FILES_DESCRIBED:]))
+        lines += [f"  {line}" for line in shown]
+        if left_out := len(summary.lines) - len(shown):
+            lines.append(f"  and {counted(left_out, 'more line')}: --all or --html shows them")
+    lines += _name_files(dict(list(files.items())[described:]))
     if as_bytes := statistics.get("compared_as_bytes"):
         names = [
             dumps_line(file["file"]) + (f" ({file['format']})" if "format" in file else "")
@@ -157,17 +164,17 @@ def _name_files(files: Mapping[str, Fields]) -> list[str]:
             f"{counted(len(names), 'more file')}, {kind}: {', '.join(map(dumps_line, names[:_FILES_NAMED]))}"
         )
         if len(names) > _FILES_NAMED:
-            line += f" and {len(names) - _FILES_NAMED:,} others, which --junit names"
+            line += f" and {len(names) - _FILES_NAMED:,} others, which --all names"
         lines.append(line)
     return lines
 
 
-def describe_file(fields: Fields) -> Summary:
+def describe_file(fields: Fields, in_full: bool = False) -> Summary:
     """What differs in one file of a directory. The text is not yet safe to print."""
     report = as_stored(fields)
     first = report["first_difference"]
     if not is_about_whole_file(first):
-        return _describe(report)
+        return _describe(report, in_full)
     if first["code"] in _FILE_KINDS:
         return Summary(f"is {_FILE_KINDS[first['code']]}")
     details = first["details"]
@@ -181,3 +188,9 @@ def describe_file(fields: Fields) -> Summary:
     ]
     headline = f"differs from line {details['line']:,}"
     return Summary(headline, lines or ["the text is not shown, since it may hold what the rules ignore"])
+
+
+def diff_of_file(details: dict[str, Any]) -> list[str]:
+    """The lines at which two text files first differ, as the `diff` of a page's row."""
+    signs = {"expected_lines": "-", "actual_lines": "+"}
+    return [f"{sign} {text}" for side, sign in signs.items() for text in details.get(side, ())]

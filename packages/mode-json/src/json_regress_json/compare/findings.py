@@ -5,7 +5,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from json_regress.plugin import UnusedRule
+from json_regress.plugin import FindingGroup, UnusedRule
+from json_regress.textdiff import TextPart
 
 Movement = Literal["shifted", "reordered"]
 
@@ -17,6 +18,8 @@ class Location(msgspec.Struct):
     """Given inside an array that a rule has paired."""
     line: int | UnsetType = UNSET
     """For JSON Lines, the line on the side that `path` points into."""
+    key: str | UnsetType = UNSET
+    """Inside arrays that are paired by key, those of the records around it, outermost first: `id=7`."""
 
 
 class Values(msgspec.Struct):
@@ -24,6 +27,8 @@ class Values(msgspec.Struct):
 
     expected: dict[str, Any]
     actual: dict[str, Any]
+    differing_part: TextPart | UnsetType = UNSET
+    """For two strings of which one is too long to show whole."""
 
 
 class Finding(msgspec.Struct):
@@ -62,9 +67,20 @@ class MovedArray(msgspec.Struct):
     elements: Movement
 
 
+class Scrambled(msgspec.Struct):
+    """An array whose records seem to face the wrong partners."""
+
+    pattern: str
+    key: str | None
+    """A member by which they would pair, if there is one."""
+
+
 class Statistics(msgspec.Struct):
     """A match has only its unused rules, if there are any."""
 
     patterns: list[Group] | UnsetType = UNSET
     moved: list[MovedArray] | UnsetType = UNSET
+    scrambled: list[Scrambled] | UnsetType = UNSET
+    finding_groups: list[FindingGroup] | UnsetType = UNSET
+    """Given if the report does not list every finding."""
     unused_rules: list[UnusedRule] | UnsetType = UNSET

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from json_regress.jsontext import nonfinite
-from json_regress.plugin import Executor, Failure, Findings, Source
+from json_regress.plugin import Executor, Failure, FindingGroup, Findings, Source, examples_for_each
 from json_regress.progress import progress
 from json_regress_json.compare.batch import ACTUAL, EXPECTED
 from json_regress_json.compare.findings import Finding, Statistics
@@ -26,11 +26,13 @@ from json_regress_json.compare.inputs import (
 from json_regress_json.compare.leaves import NO_LEAVES, Leaves
 from json_regress_json.compare.roots import Part, parts, walk_documents, walk_part
 from json_regress_json.compare.statistics import Groups, end_alike
-from json_regress_json.compare.tally import Tally, report_order, side_of
+from json_regress_json.compare.tally import GroupKey, Tally, report_order, side_of
 from json_regress_json.compare.unused import unused_rules, watched_paths
 from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import root_scope
+
+_GROUPS_WITH_EXAMPLES = 200
 
 
 class _Outcome(NamedTuple):
@@ -39,6 +41,7 @@ class _Outcome(NamedTuple):
     first_findings: list[Finding]
     groups: Groups
     unused_paths: set[str]
+    examples: dict[GroupKey, list[Finding]]
 
     def report_to(self, findings: Findings, rules: JsonRules) -> Statistics:
         for finding in self.first_findings:
@@ -47,7 +50,26 @@ class _Outcome(NamedTuple):
         statistics = self.groups.statistics()
         if self.unused_paths:
             statistics.unused_rules = unused_rules(rules, self.unused_paths)
+        if self.groups.total > len(self.first_findings):
+            statistics.finding_groups = list(self._finding_groups(rules.max_findings))
         return statistics
+
+    def _finding_groups(self, max_findings: int) -> Iterator[FindingGroup]:
+        listed = {_order(finding) for finding in self.first_findings}
+        count = examples_for_each(len(self.groups), max_findings)
+        for group in self.groups.largest_first()[:_GROUPS_WITH_EXAMPLES]:
+            first = self.examples.get((group.pattern, group.code), [])[:count]
+            examples = [finding for finding in first if _order(finding) not in listed]
+            yield FindingGroup(group.code, group.pattern, group.count, examples)
+
+
+def _outcome(tally: Tally, leaves: Leaves, lines: "_LineNumbers", unused: set[str]) -> _Outcome:
+    examples = {key: lines.added_to(first) for key, first in tally.examples(leaves).items()}
+    return _Outcome(lines.added_to(tally.first_findings(leaves)), tally.groups, unused, examples)
+
+
+def _order(finding: Finding) -> tuple[bytes, str]:
+    return report_order(finding.location.path, finding.code)
 
 
 def compare(
@@ -90,10 +112,10 @@ def _compare_documents(
     leaves: Leaves,
 ) -> _Outcome:
     lines = _LineNumbers([document.lines for document in documents], 0)
-    tally = Tally(room, Secrets(rules))
+    tally = Tally(room, Secrets(rules), rules.max_findings)
     with lines.added_to_failures():
         unused = walk_documents(sources, documents, root_scope(rules), tally, leaves, watched_paths(rules))
-    return _Outcome(lines.added_to(tally.first_findings(leaves)), tally.groups, unused)
+    return _outcome(tally, leaves, lines, unused)
 
 
 def _compare_streams(
@@ -113,28 +135,32 @@ def _compare_streams(
                 yield part
 
     first_findings: list[Finding] = []
+    examples: dict[GroupKey, list[Finding]] = {}
     groups = Groups()
     unused = watched_paths(rules)
     task = functools.partial(_compare_part, sources, rules, room)
     for outcome in executor.map(task, tracked_parts(), size):
         first_findings += outcome.first_findings
-        first_findings.sort(key=lambda finding: report_order(finding.location.path, finding.code))
+        first_findings.sort(key=_order)
         del first_findings[room:]
         groups.merge(outcome.groups)
+        count = examples_for_each(len(groups), rules.max_findings)
+        for key in filter(groups.__contains__, outcome.examples):
+            examples[key] = sorted(examples.get(key, []) + outcome.examples[key], key=_order)[:count]
         unused &= outcome.unused_paths
     # No part sees the ends of both files, if their lengths differ.
     expected_end, actual_end = ([Raw(nonfinite.with_stand_ins(record))] for record in last_records)
     if counts[EXPECTED] != counts[ACTUAL] and end_alike(expected_end, actual_end, root_scope(rules)):
         groups.note_moved("$", "shifted")
-    return _Outcome(first_findings, groups, unused)
+    return _Outcome(first_findings, groups, unused, examples)
 
 
 def _compare_part(sources: tuple[Source, Source], rules: JsonRules, room: int, part: Part) -> _Outcome:
     lines = _LineNumbers(part.lines, part.first)
-    tally = Tally(room, Secrets(rules))
+    tally = Tally(room, Secrets(rules), rules.max_findings)
     with deep_recursion(), lines.added_to_failures():
         unused = walk_part(sources, part, root_scope(rules), tally, watched_paths(rules))
-        return _Outcome(lines.added_to(tally.first_findings(NO_LEAVES)), tally.groups, unused)
+        return _outcome(tally, NO_LEAVES, lines, unused)
 
 
 class _LineNumbers(NamedTuple):

@@ -1,19 +1,20 @@
 """What findings have in common: the report's statistics, from which the summary advises."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import compress, islice
 from operator import ne, sub, truediv
 
-from msgspec import Raw
+from msgspec import UNSET, Raw
 
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import SLICE_BYTES, Pairs
-from json_regress_json.compare.findings import Group, MovedArray, Movement, Statistics, Tolerance
+from json_regress_json.compare.findings import Group, MovedArray, Movement, Scrambled, Statistics, Tolerance
 from json_regress_json.rules.scopes import Scope
 
 _MAX_GROUPS = 1000
 _SHOWN_GROUPS = 20
 _SAMPLED_ELEMENTS = 3
+_SEARCHED_RECORDS = 2000
 
 
 class Groups:
@@ -23,6 +24,7 @@ class Groups:
         self.total = 0
         self._groups: dict[tuple[str, str], Group] = {}
         self._moved: dict[str, Movement] = {}
+        self.scrambled: dict[str, Scrambled] = {}
 
     def add(self, group: Group) -> None:
         self.total += group.count
@@ -32,20 +34,35 @@ class Groups:
         if len(self._moved) < _SHOWN_GROUPS:
             self._moved.setdefault(pattern, how)
 
+    def note_scrambled(self, array: Scrambled) -> None:
+        known = self.scrambled.get(array.pattern)
+        if known.key is None if known else len(self.scrambled) < _SHOWN_GROUPS:
+            self.scrambled[array.pattern] = array
+
     def merge(self, other: "Groups") -> None:
         self.total += other.total
         for group in other._groups.values():
             self._keep(group)
         for pattern, how in other._moved.items():
             self.note_moved(pattern, how)
+        for array in other.scrambled.values():
+            self.note_scrambled(array)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __contains__(self, pattern_and_code: tuple[str, str]) -> bool:
+        return pattern_and_code in self._groups
+
+    def largest_first(self) -> list[Group]:
+        return sorted(self._groups.values(), key=lambda group: (-group.count, group.pattern, group.code))
 
     def statistics(self) -> Statistics:
         if not self.total:
             return Statistics()
-        largest = sorted(self._groups.values(), key=lambda group: (-group.count, group.pattern, group.code))
-        return Statistics(
-            largest[:_SHOWN_GROUPS], [MovedArray(*each) for each in sorted(self._moved.items())]
-        )
+        moved = [MovedArray(*each) for each in sorted(self._moved.items())]
+        scrambled = [self.scrambled[pattern] for pattern in sorted(self.scrambled)]
+        return Statistics(self.largest_first()[:_SHOWN_GROUPS], moved, scrambled or UNSET)
 
     def _keep(self, group: Group) -> None:
         known = self._groups.get((group.pattern, group.code))
@@ -115,6 +132,61 @@ def movement(expected: list[Raw], actual: list[Raw], scope: Scope) -> Movement |
     if len(changed) > 1 and all(value in actual for value in changed) and raw.same_texts(expected, actual):
         return "reordered"
     return None
+
+
+def scrambled_records(expected: list[Raw], actual: list[Raw], arrays: Pairs) -> Scrambled | None:
+    """Whether the records of two arrays seem to be in another order, changed or not. It is only for advice.
+
+    In `[{"id": 1, "x": 5}, {"id": 2, "x": 6}]` against `[{"id": 2, "x": 7}, {"id": 1, "x": 5}]`, the same
+    ids stand in other places, so `id` is the key. Ids that are all new, such as those of requests, are not.
+    """
+    changed = compress(zip(expected, actual, strict=False), map(ne, expected, actual))
+    texts = list(islice(changed, _SAMPLED_ELEMENTS))
+    # Opening a large record would scan it once more for each array around it.
+    if len(texts) < 2 or any(len(one) + len(other) > SLICE_BYTES for one, other in texts):
+        return None
+    samples = list(map(_records, texts))
+    if not all(samples):
+        return None
+    scopes = {name: arrays.scope.child().child(name) for name in islice(samples[0][0], _SHOWN_GROUPS)}
+    names = [name for name, scope in scopes.items() if not (scope.skipped or scope.matchers)]
+    differing = [name for name in names if all(one.get(name) != other.get(name) for one, other in samples)]
+    labels = [name for name in names if _is_label(samples[0][0][name])]
+    if set(labels) & set(differing):
+        sides = _records(expected[:_SEARCHED_RECORDS]), _records(actual[:_SEARCHED_RECORDS])
+        shares = {name: share for name in labels if (share := _share_moved(name, *sides)) is not None}
+        # A member that tells the records apart, and has stayed in its place, shows that none has moved.
+        if 0 in shares.values():
+            return None
+        # Of a long array only the start is searched, in which few of the records that moved are found.
+        is_long = max(len(expected), len(actual)) > _SEARCHED_RECORDS
+        if keys := [name for name, share in shares.items() if share >= (0.001 if is_long else 0.5)]:
+            key = max(keys, key=lambda name: (name.lower().endswith(("id", "key")), shares[name]))
+            return Scrambled(arrays.pattern(), key)
+    return Scrambled(arrays.pattern(), None) if len(differing) == len(names) > 1 else None
+
+
+def _records(values: Sequence[Raw]) -> list[dict[str, Raw]]:
+    """The values opened, or none unless they are all objects."""
+    return list(map(raw.open_object, values)) if set(raw.kinds(values)) == {raw.OBJECT} else []
+
+
+def _is_label(value: Raw) -> bool:
+    return raw.kind(value) == raw.STRING or bytes(value).isdigit()
+
+
+def _share_moved(name: str, expected: list[dict[str, Raw]], actual: list[dict[str, Raw]]) -> float | None:
+    """Of the places at which a member differs, how many have a value that actual has elsewhere.
+
+    It is zero if the member differs nowhere, and None if it cannot be a key or no value has moved.
+    """
+    columns = [[bytes(record.get(name, b"")) for record in side] for side in (expected, actual)]
+    if any(not column or b"" in column or len(set(column)) < len(column) for column in columns):
+        return None
+    displaced = set(compress(columns[0], map(ne, *columns)))
+    if not displaced:
+        return 0
+    return len(displaced.intersection(columns[1])) / len(displaced) or None
 
 
 def end_alike(expected: list[Raw], actual: list[Raw], scope: Scope) -> bool:

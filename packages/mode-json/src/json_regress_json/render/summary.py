@@ -3,16 +3,20 @@
 import json
 from typing import Any, NamedTuple
 
-from json_regress.plugin import Summary
+import msgspec
+
+from json_regress.plugin import Summary, left_out_lines
 from json_regress.terminal import counted
-from json_regress_json.compare.findings import Group, MovedArray
+from json_regress_json.compare.findings import Group, MovedArray, Scrambled, Statistics
 from json_regress_json.compare.numbers import round_up
-from json_regress_json.render.findings import Describe, describe, read_mismatch, summary_line
+from json_regress_json.render.findings import Describe, describe, in_natural_order, share_out, summary_line
 from json_regress_json.rules.paths import format_pattern, parse_path
 
 _FINDINGS_SHOWN = 10
 _FINDINGS_SHOWN_WITH_ADVICE = 5
 _ADVICE_SHOWN = 5
+_DIFF_LINES_SHOWN = 8
+_VALUE_WIDTH = 60
 # Fewer findings than this at one pattern are separate changes, not a habit of the data.
 _MANY = 3
 # Numbers further apart than this are not noise.
@@ -35,24 +39,45 @@ class _Advice(NamedTuple):
         return [self.observation, f"  {self.condition}: {rule}"]
 
 
-def summarise(report: dict[str, Any], describe: Describe = describe) -> Summary:
+def summarise(report: dict[str, Any], in_full: bool, describe: Describe = describe) -> Summary:
     """The summary of one pair's report. A mode with findings of other kinds passes its own `describe`."""
     total = report["findings_total"]
     if not total:
         return Summary("no differences")
-    findings, groups, moved = read_mismatch(report)
-    advice = _advise(groups, moved)[:_ADVICE_SHOWN]
-    count = _FINDINGS_SHOWN_WITH_ADVICE if advice and total > _FINDINGS_SHOWN else _FINDINGS_SHOWN
-    lines = [summary_line(finding, groups, describe) for finding in findings[:count]]
-    if total > len(lines):
-        lines.append(f"and {total - len(lines):,} more")
-    for each in advice:
+    statistics = msgspec.convert(report["statistics"], Statistics)
+    groups = statistics.patterns or []
+    advice = _advise(groups, statistics.moved or [], statistics.scrambled or [])
+    count = _FINDINGS_SHOWN
+    if advice and total > _FINDINGS_SHOWN:
+        count = min(max(_FINDINGS_SHOWN_WITH_ADVICE, len(groups)), _FINDINGS_SHOWN)
+    dealt = share_out(report, None if in_full else count)
+    lines = []
+    for finding in in_natural_order(finding for share in dealt for finding in share.findings):
+        described = describe(finding, _VALUE_WIDTH)
+        lines.append(summary_line(finding, groups, described))
+        diff = described.diff if in_full else described.diff[:_DIFF_LINES_SHOWN]
+        lines += [f"    {line}" for line in diff]
+        if more := len(described.diff) - len(diff):
+            lines.append(f"    and {counted(more, 'more line')}: --all or --html shows them")
+    lines += left_out_lines(report, dealt, in_full)
+    for each in advice if in_full else advice[:_ADVICE_SHOWN]:
         lines += each.lines()
     return Summary(counted(total, "difference"), lines)
 
 
-def _advise(groups: list[Group], moved: list[MovedArray]) -> list[_Advice]:
+def _advise(groups: list[Group], moved: list[MovedArray], scrambled: list[Scrambled]) -> list[_Advice]:
     advice = []
+    shifted = {array.pattern for array in moved if array.elements == "shifted"}
+    for records in scrambled:
+        inside = [group for group in groups if group.pattern.startswith(records.pattern + "[*]")]
+        if records.key is None:
+            if any(array.pattern == records.pattern for array in moved):
+                continue
+            # Noise in every number calls for tolerances. Matchers for every member would pass anything.
+            inside = [group for group in inside if _for_group(group).field == "matchers"]
+        if inside and records.pattern not in shifted:
+            advice.append(_for_records(records))
+            groups = [group for group in groups if group not in inside]
     for array in moved:
         elements = array.pattern + "[*]"
         inside = [group for group in groups if group.pattern.startswith(elements)]
@@ -83,6 +108,17 @@ def _for_container(path: str, groups: list[Group]) -> _Advice:
         f"tolerances: {json.dumps(path, ensure_ascii=False)} selects a container, and so no number; "
         f"for the numbers in it, write {json.dumps(meant, ensure_ascii=False)}"
     )
+
+
+def _for_records(records: Scrambled) -> _Advice:
+    path = records.pattern
+    if records.key is None:
+        observation = f"every member differs in records of {path}, as if they faced the wrong partners"
+        entry = {"path": path, "match": "key", "keys": ["NAME"]}
+        return _Advice(observation, "to pair them by a member that names each", "arrays", entry)
+    observation = f"the records of {path} are in another order"
+    entry = {"path": path, "match": "key", "keys": [records.key]}
+    return _Advice(observation, "to pair them by their key", "arrays", entry)
 
 
 def _for_array(array: MovedArray) -> _Advice:

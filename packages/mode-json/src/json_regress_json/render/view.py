@@ -1,12 +1,15 @@
-"""The mode's part of the page: the findings with both values, grouped by the container that holds them."""
+"""The mode's part of the page: the findings with both values, with a share for each pattern."""
 
 from typing import Any
 
-from json_regress.blocks import MAX_TEXT, Block, Row, Table
-from json_regress_json.compare.findings import Group
-from json_regress_json.render.findings import Describe, describe, describe_place, read_mismatch
+import msgspec
 
-_VALUE_WIDTH = MAX_TEXT // 2
+from json_regress.blocks import MAX_ROWS, Block, Row, Table
+from json_regress.plugin import left_out_note
+from json_regress_json.compare.findings import Group, Statistics
+from json_regress_json.render.findings import Describe, describe, describe_place, in_natural_order, share_out
+
+_VALUE_WIDTH = 200
 
 
 def view(report: dict[str, Any], describe: Describe = describe) -> list[Block]:
@@ -14,17 +17,21 @@ def view(report: dict[str, Any], describe: Describe = describe) -> list[Block]:
     total = report["findings_total"]
     if not total:
         return []
-    findings, groups, _ = read_mismatch(report)
-    by_container: dict[str, list[Row]] = {}
-    for finding in findings:
-        container = finding.location.path.rpartition("/")[0] or "(root)"
-        cells = [describe_place(finding.location), finding.code, *describe(finding, _VALUE_WIDTH)]
-        by_container.setdefault(container, []).append(Row(cells, container, finding is findings[0]))
-    rows = [row for group in by_container.values() for row in group]
-    columns = ["Path", "Finding", "Expected", "Actual", "Difference"]
-    blocks: list[Block] = [Table("Findings", columns, rows, total, lists_findings=True)]
-    if len(groups) < total:
-        note = "These count every finding, also those past max_findings."
+    dealt = share_out(report, MAX_ROWS)
+    rows: list[Row] = []
+    for share in dealt:
+        for finding in in_natural_order(share.findings):
+            expected, actual, remark, diff = describe(finding, _VALUE_WIDTH)
+            cells = [describe_place(finding.location), expected, actual, remark]
+            rows.append(Row(cells, share.heading, diff=diff))
+    columns = ["Path", "Expected", "Actual", "Difference"]
+    note = left_out_note(report, len(rows))
+    blocks: list[Block] = [Table("Findings", columns, rows, total, note, lists_findings=True, sides=(1, 2))]
+    groups = msgspec.convert(report["statistics"], Statistics).patterns or []
+    if total > len(rows) or any(share.total > 1 for share in dealt):
+        note = "These count every finding, listed or not."
+        if others := total - sum(group.count for group in groups):
+            note += f" Another {others:,} are in smaller groups, as under Findings."
         columns = ["Pattern", "Finding", "Count", "Largest error"]
         blocks.insert(0, Table("By pattern", columns, list(map(_group_row, groups)), note=note))
     return blocks

@@ -66,6 +66,10 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
     for finding in found.kept:
         findings.add(finding.code, finding.location, tokens.explained(finding.details))
     findings.count(found.total - len(found.kept))
+    for group in statistics.finding_groups or ():
+        for example in group.examples:
+            if isinstance(example.details, dict):
+                example.details = tokens.explained(example.details)
     statistics.unused_rules = [*(statistics.unused_rules or ()), *unused] or msgspec.UNSET
     return statistics
 

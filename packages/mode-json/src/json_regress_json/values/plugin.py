@@ -40,4 +40,4 @@ def json_regress_claim(source: Source, other: Source | None, rule_names: frozens
 
 @hookimpl
 def json_regress_volatile_fields() -> list[str]:
-    return ["relative_l2", "row_relative_l2", "cosine"]
+    return ["relative_l2", "row_relative_l2", "cosine", "scrambled"]

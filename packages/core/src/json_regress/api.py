@@ -8,6 +8,7 @@ from typing import Any
 from json_regress.config.checks import read_rules
 from json_regress.config.project import Project, find_project, read_project
 from json_regress.config.resolve import Resolver
+from json_regress.config.rules import Rules
 from json_regress.engine.comparison import Comparison
 from json_regress.errors import Failure
 from json_regress.executor import Executor
@@ -15,7 +16,16 @@ from json_regress.inputs import Source, is_url, open_inputs, shown_name
 from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
 
-__all__ = ["RegressionError", "Report", "assert_matches", "compare", "compare_files"]
+__all__ = [
+    "GivenRules",
+    "RegressionError",
+    "Report",
+    "assert_matches",
+    "check_rules",
+    "compare",
+    "compare_files",
+    "failure_report",
+]
 
 FilePath = str | os.PathLike[str]
 GivenRules = Mapping[str, Any] | FilePath | None
@@ -107,6 +117,17 @@ def assert_matches(
     if not report:
         raise RegressionError(report.summary().rstrip("\n"), report)
     return report
+
+
+def check_rules(rules: GivenRules, **overrides: Any) -> Rules:
+    """The rules of a call as the struct of the mode that they name, for a function that wraps `compare`.
+
+    The arguments are those of `compare`. Bad rules raise `Failure`, which `failure_report` makes a report.
+
+    Example:
+        check_rules("rules.json", mode="tensor", absolute=1e-5).absolute
+    """
+    return resolver_from(rules, overrides).plan([]).whole.rules
 
 
 def resolver_from(

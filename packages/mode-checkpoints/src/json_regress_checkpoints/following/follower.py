@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from json_regress.api import GivenRules, resolver_from
+from json_regress.api import GivenRules, check_rules
 from json_regress.plugin import Failure, Source
 from json_regress_checkpoints.compare.partners import Found, Partners
 from json_regress_checkpoints.following.limits import PRECISIONS, honest_error, limit_for, port_dtype
@@ -126,7 +126,7 @@ class Follower:
 
 def read_rules(rules: GivenRules, overrides: Mapping[str, Any]) -> CheckpointRules:
     """The rules of a call in Python, as mode `checkpoints` has them. Raises `Failure`."""
-    checked = resolver_from(rules, {"mode": "checkpoints", **overrides}).plan([]).whole.rules
+    checked = check_rules(rules, **{"mode": "checkpoints", **overrides})
     if not isinstance(checked, CheckpointRules):
         raise Failure("invalid_rules", "a port is compared by mode 'checkpoints'")
     return checked

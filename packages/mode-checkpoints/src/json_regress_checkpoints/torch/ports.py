@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from json_regress.api import GivenRules, Report, compare_files
+from json_regress.api import GivenRules, Report, compare_files, failure_report
 from json_regress.outputs import check_new
 from json_regress.plugin import Failure, Source
-from json_regress.reporting.result import failure_report
 from json_regress_checkpoints.compare.by_value import pair_by_value
 from json_regress_checkpoints.following.follower import Follower, read_rules
 from json_regress_checkpoints.format.layouts import Partner

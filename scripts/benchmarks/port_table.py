@@ -26,15 +26,16 @@ from json_regress_checkpoints.torch import compare_models
 
 PORTS = {
     "bfloat16": list(MODELS),
-    "float16": list(MODELS),
+    "float16": ["minilm", "t5"],
     "eager bfloat16": ["minilm", "dinov2"],
     "sdpa": [key for key, model in MODELS.items() if model.attention],
-    "compiled": ["distilgpt2", "minilm", "dinov2"],
+    "compiled": ["distilgpt2", "minilm"],
     "lora": ["distilgpt2", "minilm", "t5"],
     "jax": ["minilm"],
-    "onnx": ["distilgpt2", "minilm", "dinov2", "resnet"],
+    "onnx": ["minilm", "resnet"],
+    "onnx folded": ["resnet"],
 }
-"""The models of each kind of port."""
+"""The models of each kind of port. Float16 on a CPU, compiling and exporting are slow, so they get few."""
 
 Inputs = dict[str, Any]
 
@@ -72,7 +73,7 @@ class Tally:
 
 def torch_cases(model: Model, kind: str, batches: list[Inputs], folder: Path) -> Iterator[Case]:
     reference = model.load("sdpa" if kind == "eager bfloat16" else "eager")
-    base = model.load("eager" if kind in ("eager bfloat16", "lora", "onnx") else "sdpa")
+    base = model.load("eager" if kind in ("eager bfloat16", "lora", "onnx", "onnx folded") else "sdpa")
     if kind == "lora":
         reference = _with_lora(reference, model)
         base = copy.deepcopy(reference).merge_and_unload()
@@ -137,9 +138,11 @@ def _convert(port: Any, model: Model, kind: str, inputs: Inputs, folder: Path) -
         for name, block in list(port.named_modules()):
             if re.fullmatch(model.blocks, name):
                 port.set_submodule(name, torch.compile(block))
-    if kind == "onnx":
+    if kind.startswith("onnx"):
         path = folder / "port.onnx"
-        options = {"dynamo": model.name == MODELS["minilm"].name, "verbose": False, "external_data": False}
+        options = {"dynamo": True, "verbose": False, "external_data": False}
+        if model.image_size:  # The older exporter, which by default folds each batch norm into a convolution.
+            options = {"dynamo": False, "do_constant_folding": kind == "onnx folded"}
         torch.onnx.export(port, (), path, kwargs=inputs, input_names=list(inputs), **options)
         return path
     return port

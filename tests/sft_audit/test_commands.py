@@ -167,7 +167,11 @@ def test_compare_command_and_page(cli, tmp_path):
     ]
     assert [shown["id"] for shown in viewer_of((tmp_path / "page.html").read_text("utf-8"))] == [
         "b",
+        "b (before)",
+        "a",
         "a (before)",
+        "gone (before)",
+        "more",
     ]
 
 

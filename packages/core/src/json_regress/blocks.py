@@ -124,7 +124,7 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     index: int
     id: int
     text: str | None
-    """None without a tokenizer: the id is shown."""
+    """None without a tokenizer: the id is shown. If empty, the token starts the next one's character."""
     label: Literal["target", "masked", "padding", "dropped", "wrong", "unknown"]
     """`dropped` is a label that the loss never sees; `wrong` is one that is not the token."""
     role: str | None
@@ -142,6 +142,8 @@ class Sample(msgspec.Struct, frozen=True):
     tokens: Sequence[Token]
     """In rising index. A long sample may give only stretches, such as those around findings."""
     note: str = ""
+    before: str | None = None
+    """The id of an earlier version of it among the samples. The two are drawn side by side."""
 
 
 class Tokens(msgspec.Struct, frozen=True):
@@ -150,6 +152,8 @@ class Tokens(msgspec.Struct, frozen=True):
     title: str
     samples: Sequence[Sample]
     note: str = ""
+    is_served: bool = False
+    """The viewer is drawn even with no samples, since a server will send them."""
 
 
 class Panels(msgspec.Struct, frozen=True):

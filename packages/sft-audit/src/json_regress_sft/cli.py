@@ -21,7 +21,12 @@ from json_regress_sft.options import Option, Options, declared
 app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
-    help="Audit tokenized fine-tuning data. Exit codes: 0 pass, 1 fail, 2 bad input, 3 review.",
+    help="""Audit fine-tuning data. Exit codes: 0 pass, 1 fail, 2 bad input, 3 review.
+
+    \b
+    Example:
+      json-regress sft audit train.parquet --tokenizer NAME
+    """,
 )
 
 
@@ -30,6 +35,9 @@ def _option(name: str, metavar: str | None, help: str) -> Any:
 
 
 Format = Annotated[Literal["text", "json"], _option("--format", None, "What standard output holds.")]
+SummaryFormat = Annotated[
+    Literal["text", "json", "markdown"], _option("--format", None, "What standard output holds.")
+]
 ReportPath = Annotated[str | None, _option("--report", "NEW", "Write the JSON report.")]
 HtmlPath = Annotated[str | None, _option("--html", "NEW", "Write a page that works offline.")]
 
@@ -75,29 +83,34 @@ def audit(
         list[str], typer.Argument(metavar="DATA...", help="A document, shards or a dataset's folder.")
     ],
     *,
-    format: Format = "text",
+    format: SummaryFormat = "text",
     report: ReportPath = None,
     html: HtmlPath = None,
     **given: Any,
 ) -> int:
-    """Check every row of a dataset for label bugs."""
+    """Check every row of a dataset for label bugs.
+
+    \b
+    Examples:
+      json-regress sft audit train.parquet --tokenizer NAME --html page.html
+      json-regress sft audit chats.jsonl --tokenizer NAME --max-length 4096
+    """
     from json_regress_sft import api, plan
     from json_regress_sft.auditing import engine
 
     check_new(report, html)
     with _working(data, given) as (sources, options), Executor(options.jobs, options.dask) as executor:
         done = engine.run_audit(sources, options, plan.load_vocabulary(options), executor)
-        result = api.audit_report(done, with_excerpts=format == "text")
+        result = api.audit_report(done, with_excerpts=format != "json")
 
         def page() -> str:
             from json_regress_sft.render.page import audit_page
 
-            more = f" and {len(data) - 1:,} more" if len(data) > 1 else ""
-            return audit_page(done, result, f"Audit of {shown_name(data[0])}{more}")
+            return audit_page(done, result, _title(data))
 
         _write(result, report, html, page)
     examples = [example for examples in result["examples"].values() for example in examples]
-    return _print(result, format, html, _show_command(data, examples, given))
+    return _print(result, format, _title(data), html, _show_command(data, examples, given))
 
 
 @app.command()
@@ -106,30 +119,36 @@ def compare(
     before: Annotated[str, typer.Argument(metavar="BEFORE")],
     after: Annotated[str, typer.Argument(metavar="AFTER")],
     *,
-    format: Format = "text",
+    format: SummaryFormat = "text",
     report: ReportPath = None,
     html: HtmlPath = None,
     **given: Any,
 ) -> int:
-    """Audit two versions of a dataset. Exit 1 on a new finding, and otherwise 3 on a removed sample."""
+    """Audit two versions of a dataset. Exit 1 on a new finding, and otherwise 3 on a removed sample.
+
+    \b
+    Example:
+      json-regress sft compare old.jsonl new.jsonl --tokenizer NAME --format markdown
+    """
     from json_regress_sft import api
     from json_regress_sft.auditing import comparison
 
     check_new(report, html)
+    title = f"{shown_name(before)} against {shown_name(after)}"
     with (
         _working([before, after], given) as (sources, options),
         Executor(options.jobs, options.dask) as executor,
     ):
         done = comparison.run_comparison({"BEFORE": sources[0], "AFTER": sources[1]}, options, executor)
-        result = api.comparison_report(done, with_excerpts=format == "text")
+        result = api.comparison_report(done, with_excerpts=format != "json")
 
         def page() -> str:
             from json_regress_sft.render.page import comparison_page
 
-            return comparison_page(done, result, f"{shown_name(before)} against {shown_name(after)}")
+            return comparison_page(done, result, title)
 
         _write(result, report, html, page)
-    return _print(result, format, html, _show_command([after], result["new_examples"].values(), given))
+    return _print(result, format, title, html, _show_command([after], result["new_examples"].values(), given))
 
 
 @app.command()
@@ -143,7 +162,12 @@ def show(
     format: Format = "text",
     **given: Any,
 ) -> int:
-    """Print one sample token by token, with each token's label, role and source."""
+    """Print one sample token by token, with each token's label, role and source.
+
+    \b
+    Example:
+      json-regress sft show train.parquet row-7 --tokenizer NAME
+    """
     from json_regress_sft.render import text, views
 
     with _working(data, given) as (sources, options):
@@ -173,6 +197,11 @@ def _working(paths: Sequence[str], given: Mapping[str, Any]) -> Iterator[tuple[l
         yield sources, options
 
 
+def _title(data: Sequence[str]) -> str:
+    more = f" and {len(data) - 1:,} more" if len(data) > 1 else ""
+    return f"Audit of {shown_name(data[0])}{more}"
+
+
 def _write(result: Report, report: str | None, html: str | None, page: Callable[[], str]) -> None:
     makers = ((report, result.to_json), (html, page))
     files: dict[str | Path, Chunks] = {path: [make().encode()] for path, make in makers if path}
@@ -199,9 +228,9 @@ def _show_command(
     return f"json-regress sft show {shlex.join(words)}"
 
 
-def _print(result: Report, format: str, html: str | None, show_command: str | None) -> int:
-    if format == "json":
-        emit(result.to_json())
+def _print(result: Report, format: str, title: str, html: str | None, show_command: str | None) -> int:
+    if format != "text":
+        emit(result.to_json() if format == "json" else result.to_markdown(title))
         return result.exit_code
     steps = []
     if html:

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 from importlib import resources
+from typing import NamedTuple
 
 from json_regress import __version__
 from json_regress.blocks import (
@@ -30,24 +31,41 @@ _TONES = {"match": "good", "pass": "good", "mismatch": "bad", "fail": "bad"}
 _SIGNS = {"good": "✓", "bad": "✗", "doubt": "!"}
 
 
-def render_page(status: str, title: str, blocks: Sequence[Block]) -> str:
+class Served(NamedTuple):
+    """What a page gains when a local server sends it. It is our own text, and is not escaped."""
+
+    markup: str
+    """It goes before the blocks."""
+    style: str
+    script: str
+    """It follows the page's own, and may fetch from that server."""
+
+
+def render_page(status: str, title: str, blocks: Sequence[Block], served: Served | None = None) -> str:
     """One HTML page that loads nothing from elsewhere. The same blocks give the same text.
 
     Args:
-        status: A word such as `match`, `fail` or `review`, which gives the page its colour.
+        status: A word such as `match`, `fail` or `review`, which gives the page its colour. It may be empty.
         title: What was compared or checked.
         blocks: The sections, in order. Any that do not fit in the page are counted instead.
+        served: For a page that a server sends.
 
     For example: `render_page("pass", "train.jsonl", [Facts([("rows", "1,200")])])`.
     """
     # The frame, the style and the script need less than 64 KiB.
     main = _sections(blocks, MAX_PAGE_BYTES - (64 << 10))
     style, script = _joined("page.css", "viewer.css"), _joined("page.js", "charts.js", "viewer.js")
+    if served:
+        main, style, script = served.markup + main, style + served.style, script + served.script
     # Only this style and this script may run, so even text that escaped its markup could do nothing.
     policy = (
         f"default-src 'none'; img-src data:; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
     )
+    if served:
+        policy += "; connect-src 'self'"
     tone = _TONES.get(status.lower(), "doubt")
+    badge = f'<span class="status {tone}">{_SIGNS[tone]} {escape(status.upper())}</span>' if status else ""
+    heading = f"{escape(status.upper())}: {escape(title)}" if status else escape(title)
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -55,11 +73,11 @@ def render_page(status: str, title: str, blocks: Sequence[Block]) -> str:
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,">
-<title>{escape(status.upper())}: {escape(title)}</title>
+<title>{heading}</title>
 <style>{style}</style>
 </head>
 <body>
-<header><span class="status {tone}">{_SIGNS[tone]} {escape(status.upper())}</span>
+<header>{badge}
 <h1>{escape(title)}</h1></header>
 {charts.DEFINITIONS}
 <main>

@@ -149,6 +149,19 @@ class Comparison:
             }
         return report
 
+    def differing(self) -> list[tuple[int, int]]:
+        """The first samples that differ, as ordinals before and after. An absent one is negative."""
+        differs = self._changes() != STABLE
+        kept = np.flatnonzero(self.in_after >= 0)
+        for column in self.before.columns | self.after.columns:
+            differs[kept] |= (
+                self.before.digests(column)[kept] != self.after.digests(column)[self.in_after[kept]]
+            )
+        before = np.append(np.arange(len(self.in_after)), np.full(len(self.added), _ABSENT))
+        after = np.append(self.in_after, self.added)
+        listed = np.flatnonzero(differs)[:MAX_SAMPLES]
+        return list(zip(before[listed].tolist(), after[listed].tolist(), strict=True))
+
     def _changes(self) -> Ints:
         """For each sample of `before`, and then each added one."""
         changes = np.full(len(self.in_after), REMOVED)

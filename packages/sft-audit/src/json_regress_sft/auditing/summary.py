@@ -21,6 +21,8 @@ from json_regress_sft.runs import Bools, Ints
 
 MAX_SAMPLES = 200
 MAX_EXAMPLES = 3
+MAX_RUNS = 200
+"""How many runs of each code are kept for a page to list."""
 
 
 class Finding(NamedTuple):
@@ -34,6 +36,20 @@ class Finding(NamedTuple):
     @property
     def code(self) -> str:
         return CODE_NAMES[self.rank]
+
+
+class FindingRun(NamedTuple):
+    """The findings of one code on consecutive tokens, which a reader sees as one fault."""
+
+    first: Finding
+    length: int
+
+
+def first_runs(code: str, hits: Hits, base: int = 0) -> list[FindingRun]:
+    """The first `MAX_RUNS` runs of these hits, with `base` added to their rows."""
+    hits = hits.joined()
+    runs = zip(*(part[:MAX_RUNS].tolist() for part in (hits.rows, hits.starts, hits.stops)), strict=True)
+    return [FindingRun(Finding(row + base, start, RANK[code]), stop - start) for row, start, stop in runs]
 
 
 class Sample(NamedTuple):
@@ -50,6 +66,7 @@ class Summary:
     """Everything that adds up, by (topic, key)."""
     findings: list[Finding] = field(default_factory=list)
     examples: dict[str, list[Finding]] = field(default_factory=dict)
+    runs: dict[str, list[FindingRun]] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
     records: list[BatchRecord] = field(default_factory=list)
     gathered: dict[str, Any] = field(default_factory=dict)
@@ -73,6 +90,9 @@ class Summary:
         firsts = hits.firsts
         self.counts["findings", code] += hits.total
         self.counts["samples", code] += int((hits.rows[firsts] + base >= 0).sum())
+        kept = self.runs.get(code, [])
+        if len(kept) < MAX_RUNS or hits.rows[0] + base < kept[-1].first.sample:
+            self.runs[code] = sorted(kept + first_runs(code, hits, base))[:MAX_RUNS]
         rank = RANK[code]
         examples = [
             Finding(int(hits.rows[at]) + base, int(hits.starts[at]), rank) for at in firsts[:MAX_EXAMPLES]
@@ -115,6 +135,10 @@ class Summary:
         self.findings += itertools.islice(moved(later.findings), self.max_findings - len(self.findings))
         for code, examples in later.examples.items():
             self._keep(code, list(moved(examples)), iter(()))
+        for code, runs in later.runs.items():
+            kept = self.runs.setdefault(code, [])
+            for first, length in runs[: MAX_RUNS - len(kept)]:
+                kept.append(FindingRun(first._replace(sample=first.sample + base), length))
         self.samples += later.samples[: MAX_SAMPLES - len(self.samples)]
         for check in CHECKS:
             self._merge(check, later.gathered.get(check.name))

@@ -66,6 +66,12 @@ class Hits:
         """The index of each row's first run."""
         return np.flatnonzero(changes(self.rows))
 
+    def joined(self) -> "Hits":
+        """The same findings, with runs that touch made into one."""
+        opens = changes(self.rows) | (self.starts <= 0)
+        opens[1:] |= self.starts[1:] != self.stops[:-1]
+        return Hits(self.rows[opens], self.starts[opens], self.stops[np.roll(opens, -1)])
+
     def head(self, count: int) -> Iterator[tuple[int, int]]:
         """The (row, token index) of the first findings."""
         runs = zip(*(part[:count].tolist() for part in (self.rows, self.starts, self.stops)), strict=True)

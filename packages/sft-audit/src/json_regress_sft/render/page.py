@@ -1,38 +1,56 @@
 """The blocks of the audit's page and of the comparison's."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from json_regress.blocks import MAX_ROWS, MAX_TOKENS, Bars, Block, Facts, Row, Sample, Table, Text, Tokens
+from json_regress.blocks import MAX_TOKENS, Bars, Block, Facts, Row, Sample, Table, Text, Tokens
 from json_regress.page import render_page
-from json_regress_sft.auditing.comparison import Comparison, examples, first_findings
+from json_regress.terminal import counted
+from json_regress_sft.auditing.comparison import Comparison
 from json_regress_sft.auditing.engine import Audit
 from json_regress_sft.auditing.report import describe
-from json_regress_sft.auditing.summary import Finding
+from json_regress_sft.auditing.summary import MAX_RUNS, Finding, FindingRun, first_runs
 from json_regress_sft.checks import CODES
-from json_regress_sft.checks.hits import NO_TOKEN
+from json_regress_sft.checks.hits import DOCUMENT, NO_TOKEN
 from json_regress_sft.render import wording
-from json_regress_sft.render.views import revisit
+from json_regress_sft.render.selection import HeldSamples, Link, by_sample, listed_runs
 
-_MAX_VIEWED = 50
-"""Samples in the token viewer, beside each cause's first."""
+Listed = Mapping[str, Sequence[FindingRun]]
 _ALWAYS_VIEWED = 5
-_REACH = 64
-_BEFORE = " (before)"
+_MAX_CHANGED_VIEWED = 50
 _SEVERITIES = (("Errors", "error"), ("Warnings", "warning"), ("Missing evidence", "unknown"))
 _SAMPLE_COUNTS = ("before_supervised", "after_supervised", "supervised_delta")
+_ACCEPTED = "Nothing: it is accepted, and does not count towards the status."
+_SERVE = "json-regress sft serve leads to every finding."
 
 
 def audit_page(audit: Audit, report: Mapping[str, Any], title: str) -> str:
-    summary = audit.summary
-    firsts = summary.first_examples
-    findings = sorted({*summary.findings[: MAX_ROWS - len(firsts)], *firsts.values()})
-    shown = _ShownSamples(
-        audit, [*firsts.values(), *findings], range(min(summary.sample_count, _ALWAYS_VIEWED))
+    """The page that works offline, and so holds its own tokens."""
+    listed = listed_runs(audit.summary.runs, report["accepted"])
+    runs = by_sample(listed)
+    leading = range(min(audit.summary.sample_count, _ALWAYS_VIEWED))
+    for ordinal in leading:
+        runs.setdefault(ordinal, [])
+    held = HeldSamples(audit, runs, {*leading, *_first_samples(listed)}, MAX_TOKENS)
+    samples = [held.samples[ordinal] for ordinal in runs if ordinal in held.samples]
+    viewer = Tokens("Tokens", samples, _held_note(samples, len(samples), report["sample_count"]))
+    return render_page(
+        report["status"], title, audit_blocks(audit, report, listed, held.links, viewer, _SERVE)
     )
+
+
+def audit_blocks(
+    audit: Audit,
+    report: Mapping[str, Any],
+    listed: Listed,
+    links: Mapping[Finding, Link],
+    viewer: Tokens,
+    advice: str,
+) -> list[Block]:
+    """An audit's page around this `viewer`. The `advice` says how to see the findings not `listed`."""
     facts = [
         ("Samples", f"{report['sample_count']:,}"),
         ("Tokens", f"{report['token_count']:,}"),
@@ -40,25 +58,15 @@ def audit_page(audit: Audit, report: Mapping[str, Any], title: str) -> str:
         ("Prediction targets", wording.targets(report)),
         *((label, f"{report[f'{kind}_count']:,}") for label, kind in _SEVERITIES),
     ]
-    causes = wording.causes(report["finding_counts"], report["sample_count"], report["accepted"])
-    total = sum(counts["findings"] for counts in report["finding_counts"].values())
-    blocks: list[Block] = [Facts(facts)]
-    if causes:
-        blocks.append(_causes("Causes", causes, firsts, shown))
-    blocks.append(_tokens(shown.samples))
-    if causes:
-        blocks.append(_findings("Findings", findings, total, shown))
-    blocks += _figures(report)
-    blocks.append(
-        Text(
-            [
-                f"{label.capitalize()}: {text}."
-                for label, text in (*wording.facts(report), *wording.reading(report))
-            ],
-            "How the input was read",
-        )
-    )
-    return render_page(report["status"], title, blocks)
+    blocks: list[Block] = [Facts(facts), viewer]
+    counts = report["finding_counts"]
+    if causes := wording.causes(counts, report["sample_count"], report["accepted"]):
+        details = {code: examples[0].get("detail") for code, examples in report["examples"].items()}
+        blocks.insert(1, _causes("Causes", audit, causes, listed, links, details))
+        blocks.append(_findings("Findings", audit, causes, counts, listed, links, advice))
+    notes = [(fact["topic"], fact["text"]) for fact in report["facts"]] + list(wording.reading(report))
+    reading = Text([f"{label.capitalize()}: {text}." for label, text in notes], "How the input was read")
+    return [*blocks, *_not_run(report), *_figures(report), reading]
 
 
 def comparison_page(comparison: Comparison, report: Mapping[str, Any], title: str) -> str:
@@ -72,118 +80,160 @@ def comparison_blocks(comparison: Comparison, report: Mapping[str, Any]) -> list
         ("Audit", f"{report['before_status']} → {report['after_status']}"),
         ("Declared labels", f"{report['before_supervised']:,} → {report['after_supervised']:,}"),
     ]
+    new, resolved = (
+        listed_runs({code: first_runs(code, hits[code]) for code in hits}, report["accepted"], MAX_RUNS // 2)
+        for hits in (comparison.new, comparison.resolved)
+    )
+    pairs = _Pairs(comparison, new, resolved)
     blocks: list[Block] = [Facts(facts)]
-    samples: list[Sample] = []
     lists: list[Block] = []
-    for kind, side, hits in (
-        ("new", comparison.after, comparison.new),
-        ("resolved", comparison.before, comparison.resolved),
+    for kind, side, listed, held in (
+        ("new", comparison.after, new, pairs.after),
+        ("resolved", comparison.before, resolved, pairs.before),
     ):
-        if not hits:
-            continue
-        firsts = examples(hits)
-        findings = sorted({*first_findings(hits, MAX_ROWS - len(firsts)), *firsts.values()})
-        suffix = _BEFORE if kind == "resolved" else ""
-        shown = _ShownSamples(side.audit, [*firsts.values(), *findings], (), suffix)
-        causes = wording.causes(report[f"{kind}_finding_counts"], len(side.lengths), report["accepted"])
-        blocks.append(_causes(f"{kind.capitalize()} findings by cause", causes, firsts, shown))
-        lists.append(
-            _findings(f"{kind.capitalize()} findings", findings, report[f"{kind}_findings_total"], shown)
+        counts, title = report[f"{kind}_finding_counts"], f"{kind.capitalize()} findings"
+        if causes := wording.causes(counts, len(side.lengths), report["accepted"]):
+            blocks.append(_causes(f"{title} by cause", side.audit, causes, listed, held.links, {}))
+            advice = "--report lists as many as --max-findings allows."
+            lists.append(_findings(title, side.audit, causes, counts, listed, held.links, advice))
+    total = sum(report["sample_counts"].values())
+    if pairs.samples:
+        note = _held_note(pairs.samples, pairs.count, total)
+        blocks.append(Tokens("Tokens, before and after", pairs.samples, note))
+    return [*blocks, *lists, _changes(report, pairs.links), *_not_run(report)]
+
+
+class _Pairs:
+    """Both versions of each sample that has a listed finding, and of the first others that differ."""
+
+    def __init__(self, comparison: Comparison, new: Listed, resolved: Listed) -> None:
+        in_after = comparison.in_after
+        in_before = np.full(len(comparison.after.lengths), -1)
+        in_before[in_after[in_after >= 0]] = np.flatnonzero(in_after >= 0)
+        new_runs, resolved_runs = by_sample(new), by_sample(resolved)
+        wanted = [(int(in_before[after]), after) for after in new_runs if after != DOCUMENT]
+        wanted += [(before, int(in_after[before])) for before in resolved_runs if before != DOCUMENT]
+        wanted += comparison.differing()[:_MAX_CHANGED_VIEWED]
+        # An ordinal of -1 stands for a version that is not there.
+        pairs = list(dict.fromkeys((max(before, -1), max(after, -1)) for before, after in wanted))
+        new_runs[-1], resolved_runs[-1] = [], []
+        # Both versions hold the tokens around the findings of either, so that they can be set side by side.
+        runs = {(before, after): resolved_runs[before] + new_runs[after] for before, after in pairs}
+        favoured = pairs[:_ALWAYS_VIEWED]
+        self.before, self.after = (
+            HeldSamples(
+                side.audit,
+                {pair[at]: runs[pair] for pair in pairs},
+                {pair[at] for pair in favoured},
+                MAX_TOKENS // 2,
+                suffix,
+            )
+            for at, (side, suffix) in enumerate([(comparison.before, " (before)"), (comparison.after, "")])
         )
-        samples += shown.samples
+        self.count = len(pairs)
+        self.samples: list[Sample] = []
+        self.links: dict[str, Link] = {}
+        """By the sample's id in the report."""
+        for before, after in pairs:
+            earlier, later = self.before.samples.get(before), self.after.samples.get(after)
+            if later:
+                self.samples.append(msgspec.structs.replace(later, before=earlier.id if earlier else None))
+                self.links[comparison.after.audit.name(after)] = (later.id, None)
+            if earlier:
+                self.samples.append(earlier)
+                self.links.setdefault(comparison.before.audit.name(before), (earlier.id, None))
+
+
+def _first_samples(listed: Listed) -> list[int]:
+    return [runs[0].first.sample for runs in listed.values()]
+
+
+def _held_note(samples: Sequence[Sample], count: int, total: int) -> str:
+    cut = sum(len(sample.tokens) < sample.length for sample in samples)
+    if count == total and not cut:
+        return ""
+    note = f"This page holds {count:,} of {counted(total, 'sample')}"
+    if cut:
+        note += f", and only parts of {cut:,}"
+    return f"{note}. json-regress sft serve opens any sample whole, and sft show prints one."
+
+
+def _causes(
+    title: str,
+    audit: Audit,
+    causes: Sequence[wording.Cause],
+    listed: Listed,
+    links: Mapping[Finding, Link],
+    details: Mapping[str, str | None],
+) -> Table:
+    rows = []
+    for code, severity, extent in causes:
+        first = listed[code][0].first
+        found = describe(audit, first)
+        message = found["message"]
+        if detail := details.get(code) or found.get("detail"):
+            message += f". In {wording.place(found, listed[code][0].length)}: {detail}"
+        fix = _ACCEPTED if severity == "accepted" else CODES[code].fix
+        rows.append(Row([message, fix], group=f"{severity}: {code}, {extent}", token=links.get(first)))
+    return Table(title, ("What is wrong", "The usual fix"), rows)
+
+
+def _findings(
+    title: str,
+    audit: Audit,
+    causes: Sequence[wording.Cause],
+    counts: Mapping[str, Mapping[str, int]],
+    listed: Listed,
+    links: Mapping[Finding, Link],
+    advice: str,
+) -> Table:
+    """One row for each run of consecutive tokens, under its code."""
+    rows = []
+    left_out = 0
+    for code, severity, extent in causes:
+        shown, total = sum(run.length for run in listed[code]), counts[code]["findings"]
+        left_out += total - shown
+        group = f"{severity}: {code}, {extent}"
+        if shown < total:
+            group += f"; the first {shown:,} are listed"
+        for first, length in listed[code]:
+            name = "the whole dataset" if first.sample == DOCUMENT else audit.name(first.sample)
+            tokens = str(first.token) if length == 1 else f"{first.token} to {first.token + length - 1}"
+            place = ["the whole sample", ""] if first.token == NO_TOKEN else [tokens, f"{length:,}"]
+            if first.sample == DOCUMENT:
+                place = ["", ""]
+            rows.append(Row([name, *place], group=group, token=links.get(first)))
+    note = f"This list leaves out {counted(left_out, 'finding')}. {advice}" if left_out else ""
+    return Table(title, ("Sample", "Tokens", "How many"), rows, note=note)
+
+
+def _changes(report: Mapping[str, Any], links: Mapping[str, Link]) -> Table:
     rows = [
         Row(
             [sample["sample_id"], sample["change"], *(f"{sample[key]:,}" for key in _SAMPLE_COUNTS)],
             marked=sample["change"] == "removed",
+            token=links.get(sample["sample_id"]),
         )
         for sample in sorted(report["samples"], key=lambda sample: sample["change"] == "stable")
     ]
     note = wording.changes(report)
     if report["ids_generated"]:
         note += f"; {wording.GENERATED_IDS}"
+    if report["samples_truncated"]:
+        note += ". Those that differ come first, and sft show prints any other"
     columns = ("Sample", "Change", "Labels before", "Labels after", "Difference")
-    table = Table("Samples", columns, rows, sum(report["sample_counts"].values()), note)
-    if samples:
-        blocks.append(_tokens(samples))
-    return [*blocks, *lists, table]
+    return Table("Samples", columns, rows, sum(report["sample_counts"].values()), note)
 
 
-class _ShownSamples:
-    """The samples of one audit that the viewer holds, and the token to which each finding leads."""
-
-    def __init__(
-        self, audit: Audit, findings: Sequence[Finding], more: Sequence[int], suffix: str = ""
-    ) -> None:
-        """Findings that come earlier get the viewer's room first."""
-        self.audit = audit
-        samples: dict[int, Sample] = {}
-        self.links: dict[Finding, tuple[str, int | None]] = {}
-        by_sample = defaultdict(list)
-        for finding in dict.fromkeys(findings):
-            by_sample[finding.sample].append(finding)
-        ordinals = list(dict.fromkeys([*by_sample, *more]))[: _MAX_VIEWED + len(audit.summary.examples)]
-        # Half of the viewer is left for the other side of a comparison.
-        room = MAX_TOKENS // 2 // max(len(ordinals), 1)
-        for ordinal, viewer in revisit(audit, ordinals):
-            centres = {finding: viewer.focus(finding) for finding in by_sample[ordinal]}
-            sample = viewer.sample([0, viewer.length - 1], room // 2)
-            if centres and viewer.length > room:
-                distinct = list(
-                    dict.fromkeys(centre // _REACH * _REACH + _REACH // 2 for centre in centres.values())
-                )
-                sample = viewer.sample(distinct[: room // (2 * _REACH + 1)], _REACH)
-            name = sample.id + suffix
-            if any(name == other.id for other in samples.values()):
-                name += f" (sample {ordinal + 1})"
-            samples[ordinal] = msgspec.structs.replace(sample, id=name)
-            indices = {token.index for token in sample.tokens}
-            self.links |= {
-                finding: (name, centre if sample.length else None)
-                for finding, centre in centres.items()
-                if centre in indices or not sample.length
-            }
-        self.samples = [samples[ordinal] for ordinal in ordinals if ordinal in samples]
-
-
-def _causes(
-    title: str, causes: Sequence[wording.Cause], firsts: Mapping[str, Finding], shown: _ShownSamples
-) -> Table:
+def _not_run(report: Mapping[str, Any]) -> Iterator[Block]:
+    # A cell holds a limited length of text, so a long list of codes takes several rows.
     rows = [
-        Row(
-            [describe(shown.audit, firsts[code])["message"], CODES[code].fix],
-            group=f"{severity}: {code}, {extent}",
-            token=shown.links.get(firsts[code]),
-        )
-        for code, severity, extent in causes
+        Row([", ".join(group["codes"][start : start + 12]), group["reason"]])
+        for group in report["not_run_because"]
+        for start in range(0, len(group["codes"]), 12)
     ]
-    return Table(title, ("What is wrong", "The usual fix"), rows)
-
-
-def _findings(title: str, findings: Sequence[Finding], total: int, shown: _ShownSamples) -> Table:
-    """One row for each run of consecutive tokens with one code."""
-    listed = set(findings)
-    rows = []
-    for first in findings:
-        if first.token > 0 and first._replace(token=first.token - 1) in listed:
-            continue
-        last = first.token
-        while last != NO_TOKEN and first._replace(token=last + 1) in listed:
-            last += 1
-        found = describe(shown.audit, first)
-        tokens = str(found.get("token_index", ""))
-        if last > first.token:
-            tokens += f" to {last}"
-        rows.append(
-            Row([found["code"], found["severity"], found["sample_id"], tokens], token=shown.links.get(first))
-        )
-    note = f"These are {len(findings):,} of {total:,} findings." if total > len(findings) else ""
-    return Table(title, ("Code", "Severity", "Sample", "Tokens"), rows, note=note)
-
-
-def _tokens(samples: Sequence[Sample]) -> Tokens:
-    return Tokens(
-        "Tokens", samples, "A few samples, and of long ones only parts: sft show prints any sample whole."
-    )
+    if rows:
+        yield Table(f"{counted(len(report['checks_not_run']), 'check')} did not run", ("Checks", "Why"), rows)
 
 
 def _figures(report: Mapping[str, Any]) -> Iterator[Block]:

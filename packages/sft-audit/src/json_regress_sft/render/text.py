@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from json_regress.blocks import Sample, Token
 from json_regress.terminal import counted, paint, printable
 from json_regress_sft.auditing.engine import Audit
-from json_regress_sft.auditing.summary import Finding
+from json_regress_sft.auditing.summary import MAX_SAMPLES, Finding
 from json_regress_sft.checks import CODES
 from json_regress_sft.checks.base import Place
 from json_regress_sft.checks.conversations import remark_on
@@ -15,6 +15,7 @@ from json_regress_sft.render import wording
 from json_regress_sft.render.views import revisit
 
 _REACH = 8
+_MAX_QUOTED = 16
 _MAX_TOKEN_TEXT = 40
 _MAX_LISTED = 5
 _STATUS_STYLES = {"pass": "green", "fail": "red", "review": "yellow"}
@@ -45,6 +46,8 @@ class Excerpt(NamedTuple):
     """The text around it, with the offending tokens in «»."""
     detail: str | None = None
     """What the tokens are, and what they should be."""
+    length: int = 1
+    """How many tokens in a row have the finding."""
 
 
 def excerpts(audit: Audit, examples: Mapping[str, Finding]) -> dict[str, Excerpt]:
@@ -62,8 +65,9 @@ def excerpts(audit: Audit, examples: Mapping[str, Finding]) -> dict[str, Excerpt
                 position = int(viewer.batch.tokens.starts[viewer.row]) + max(example.token, 0)
                 place = Place(viewer.batch, audit.plan, tokenizer, viewer.row, position)
                 detail = code.check().detail(code, place)
-            around = viewer.sample([viewer.focus(example)], _REACH)
-            found[code.name] = Excerpt(_excerpt(around, code.name), detail)
+            start, length = viewer.focus(example), viewer.run_length(example)
+            around = viewer.sample([(start - _REACH, start + min(length, _MAX_QUOTED) + _REACH)])
+            found[code.name] = Excerpt(_excerpt(around, code.name), detail, length)
     return found
 
 
@@ -108,7 +112,9 @@ def _cause(cause: wording.Cause, example: Mapping[str, Any] | None, excerpt: Exc
     yield Line(f"{cause.severity}  {cause.code}  {cause.extent}", ("bold", _SEVERITY_STYLES[cause.severity]))
     yield Line(f"  {example['message'] if example else CODES[cause.code].message}")
     if example and (example["sample_id"] or excerpt.text):
-        yield Line(f"  in {wording.place(example)}" + (f": {excerpt.text}" if excerpt.text else ""))
+        yield Line(
+            f"  in {wording.place(example, excerpt.length)}" + (f": {excerpt.text}" if excerpt.text else "")
+        )
     if detail := excerpt.detail or (example and example.get("detail")):
         yield Line(f"  {detail}")
     if cause.severity != "accepted":
@@ -146,9 +152,11 @@ def comparison_lines(report: Mapping[str, Any], excerpts: Mapping[str, Excerpt])
     for sample in itertools.islice(differing, _MAX_LISTED):
         labels = f"{sample['before_supervised']:,} labels, then {sample['after_supervised']:,}"
         yield Line(f"    {sample['change']} {wording.place(sample)}: {labels}")
-    yield from _facts(report)
     counts = report["sample_counts"]
     total = sum(counts.values())
+    if (more := total - counts["stable"] - _MAX_LISTED) > 0:
+        yield Line(f"    and {more:,} more; --html lists up to {MAX_SAMPLES}")
+    yield from _facts(report)
     for cause in wording.causes(report["new_finding_counts"], total - counts["removed"], report["accepted"]):
         yield from _cause(cause, report["new_examples"][cause.code], excerpts.get(cause.code, Excerpt()))
     notes = [

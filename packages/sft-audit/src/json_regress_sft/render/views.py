@@ -27,6 +27,8 @@ from json_regress_sft.runs import Ints, Runs, expand
 
 SEVERAL = "several"
 """The role or source of a token that is covered twice."""
+Window = tuple[int, int]
+"""The token indices `[start, stop)` of one sample."""
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,25 @@ class Viewer:
         ends = sources.ends[sources.rows == self.row] - start
         return 0 if code == "SOURCE_PROVENANCE_MISSING" or not len(ends) else int(ends[-1]) - 1
 
-    def sample(self, centres: Sequence[int] = (), reach: int | None = None) -> Sample:
-        """The tokens within `reach` of the centres, or all of them."""
-        if reach is None:
-            indices: Ints = np.arange(self.length)
-        else:
-            at = np.array(centres, np.int64)
-            windows = Runs.cover(np.maximum(at - reach, 0), np.minimum(at + reach + 1, self.length))
-            indices = expand(windows.starts, windows.ends)
-        ids = self.batch.rows.arrays[IDS].row(self.row)[indices].tolist()
-        tokenizer = self.vocabulary.tokenizer
-        texts = tokenizer.pieces(ids) if tokenizer else [None] * len(ids)
+    def run_length(self, finding: Finding) -> int:
+        """How many tokens in a row have this finding's code, from its token on."""
+        if finding.token == NO_TOKEN or finding.code not in self.hits:
+            return 1
+        runs = self.hits[finding.code].joined()
+        return int(runs.stops[runs.stops.searchsorted(finding.token, "right")]) - finding.token
+
+    def sample(self, windows: Sequence[Window] | None = None) -> Sample:
+        """The tokens in these windows, which may overlap or reach past the ends, or else all of them."""
+        edges = np.array([(0, self.length)] if windows is None else windows, np.int64).reshape(-1, 2)
+        edges = edges.clip(0, self.length)
+        held = Runs.cover(edges[:, 0], edges[:, 1])
+        indices = expand(held.starts, held.ends)
+        row = self.batch.rows.arrays[IDS].row(self.row)
+        ids = row[indices].tolist()
+        texts: list[str | None] = [None] * len(ids)
+        if tokenizer := self.vocabulary.tokenizer:
+            stretches = zip(held.starts.tolist(), held.ends.tolist(), strict=True)
+            texts = [text for start, stop in stretches for text in tokenizer.pieces_within(row, start, stop)]
         columns = (indices.tolist(), ids, texts, *self._evidence(indices), self._codes(indices))
         remarks = {code: rows.get(self.row) for code, rows in self.batch.rows.remarks.items()}
         notes = [f"{code} ({remarks[code]})" if remarks.get(code) else code for code in self.sample_codes]
@@ -122,7 +132,7 @@ def _cover(at: Ints, starts: Ints, ends: Ints, tags: Ints, names: Sequence[str |
     return [names[tag] if count == 1 else SEVERAL if count else None for count, tag in pairs]
 
 
-def _of_row(hits: Mapping[str, Hits], row: int) -> dict[str, Hits]:
+def hits_of_row(hits: Mapping[str, Hits], row: int) -> dict[str, Hits]:
     parts = {code: slice(*found.rows.searchsorted([row, row + 1])) for code, found in hits.items()}
     own = {
         code: Hits(hits[code].rows[part], hits[code].starts[part], hits[code].stops[part])
@@ -143,7 +153,7 @@ def revisit(audit: Audit, ordinals: Sequence[int]) -> Iterator[tuple[int, Viewer
                 batch = build_batch(rows, audit.plan)
                 hits = check_batch(batch, audit.plan)
             for ordinal in here:
-                own = _of_row(audit.overall, ordinal) | _of_row(hits, ordinal - first)
+                own = hits_of_row(audit.overall, ordinal) | hits_of_row(hits, ordinal - first)
                 yield ordinal, Viewer(audit.name(ordinal), batch, ordinal - first, own, audit.vocabulary)
             if (first := first + len(rows)) > left[-1]:
                 break
@@ -163,7 +173,7 @@ def find(source: object, options: Options, name: str) -> Viewer:
             # In preference data, a row's own name stands for its first side.
             if found := [each for each in (name, *(f"{name}/{side}" for side in SIDES[1:])) if each in names]:
                 batch, row = build_batch(rows, plan), names.index(found[0])
-                return Viewer(found[0], batch, row, _of_row(check_batch(batch, plan), row), vocabulary)
+                return Viewer(found[0], batch, row, hits_of_row(check_batch(batch, plan), row), vocabulary)
             lines[piece.shard] += rows.line_count
             if names and not example:
                 example = f"; the first is {names[0]!r:.100}"

@@ -51,10 +51,16 @@ def causes(counts: Mapping[str, Mapping[str, int]], sample_count: int, accepted:
     return [cause(code) for code in order]
 
 
-def place(finding: Mapping[str, Any]) -> str:
-    name = finding["sample_id"]
+def place(finding: Mapping[str, Any], length: int = 1) -> str:
+    """The sample, and the `length` tokens from the finding's on."""
+    name = finding["sample_id"] or '""'
     name = name if len(name) <= 80 else name[:77] + "..."
-    return (name or '""') + (f", token {finding['token_index']:,}" if "token_index" in finding else "")
+    if "token_index" not in finding:
+        return str(name)
+    first = finding["token_index"]
+    return (
+        f"{name}, token {first:,}" if length == 1 else f"{name}, tokens {first:,} to {first + length - 1:,}"
+    )
 
 
 def reading(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -82,7 +88,7 @@ def facts(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         codes = group["codes"]
         named = ", ".join(codes[:_MAX_NAMED])
         if len(codes) > _MAX_NAMED:
-            named += f" and {len(codes) - _MAX_NAMED} more"
+            named += f" and {len(codes) - _MAX_NAMED} more in --report"
         yield "not run", f"{named} ({group['reason']})"
     yield from ((fact["topic"], fact["text"]) for fact in report.get("facts", ()))
 

@@ -9,12 +9,17 @@ from typing import Any
 
 import msgspec
 
+from json_regress_sft.runs import Ints
 from json_regress_sft.templates.grammar import SpecialIds
 from json_regress_sft.templates.literals import Spellings
 
 SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token")
 _RARE = "\ua66e"
 """A letter that no vocabulary has. Without tokens for bytes, it shows which is the unknown token."""
+_BROKEN = "\ufffd"
+"""What part of a character decodes to."""
+_CHARACTER_BYTES = 4
+_MAX_PENDING = 32
 
 
 class AddedToken(msgspec.Struct, frozen=True):
@@ -134,24 +139,43 @@ class Tokenizer:
     def pieces(self, ids: list[int]) -> list[str | None]:
         """The text of each token, or None for an id that the tokenizer lacks.
 
-        A token is decoded after the one before it, which keeps its leading space. The tokens that
-        share a character give it to the last of them.
+        A token is decoded after the one before it, which keeps its leading space. A character that
+        spans several tokens goes to the last of them, so a token's text may be empty.
         """
         texts: list[str | None] = []
         context: list[int] = []
         pending: list[int] = []
-        for id in ids:
-            if not 0 <= id < 1 << 32 or self._backend.id_to_token(id) is None:
+        given = ""
+        known = [*map(self._has, ids), False]
+        for at, id in enumerate(ids):
+            if not known[at]:
                 texts.append(None)
                 continue
             pending.append(id)
             text = self.decode(context + pending).removeprefix(self.decode(context))
-            if text.endswith("\ufffd") and len(pending) < 4:
-                text = ""
+            is_broken = text.endswith(_BROKEN)
+            if is_broken and known[at + 1] and len(pending) < _MAX_PENDING:
+                # The next token may complete the last character.
+                texts.append(text.rstrip(_BROKEN)[len(given) :])
+                given += texts[-1] or ""
             else:
-                context, pending = pending, []
-            texts.append(text)
+                texts.append(text[len(given) :])
+                context, pending, given = [] if is_broken else pending, [], ""
         return texts
+
+    def pieces_within(self, ids: Ints, start: int, stop: int) -> list[str | None]:
+        """`pieces(ids)[start:stop]`, without decoding much more than that."""
+
+        def starts_a_character(at: int) -> bool:
+            known = list(itertools.takewhile(self._has, ids[at : at + _CHARACTER_BYTES].tolist()))
+            return any(self.decode(known[:size])[:1] != _BROKEN for size in range(1, len(known) + 1))
+
+        earlier = range(start - 1, max(start - _MAX_PENDING, -1), -1)
+        first = next(filter(starts_a_character, earlier), max(start - 1, 0))
+        return self.pieces(ids[first : stop + _CHARACTER_BYTES].tolist())[start - first : stop - first]
+
+    def _has(self, id: int) -> bool:
+        return 0 <= id < 1 << 32 and self._backend.id_to_token(id) is not None
 
     @cached_property
     def spaces(self) -> frozenset[int]:

@@ -137,6 +137,12 @@ def test_an_audit_comparison(show):
     assert "ROLE_POLICY_VIOLATION" in page.inner_text("section:has(h2:text-is('New findings'))")
     click_a_finding(page)
     assert page.locator(".token.current").count() == 1
+    before, after = page.locator(".runs").all()
+    assert (before.inner_text().split()[0], after.inner_text().split()[0]) == ("Before", "After")
+    index = page.get_attribute(".token.current", "data-index")
+    assert "label: masked" in before.locator(f"[data-index='{index}']").get_attribute("title")
+    assert "label: target" in after.locator(".current").get_attribute("title")
+    assert "no --tokenizer was given" in page.inner_text("section:has(h2:has-text('did not run'))")
 
 
 def test_an_audit_comparison_that_resolves_findings(show):

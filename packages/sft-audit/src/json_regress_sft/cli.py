@@ -1,6 +1,7 @@
 """The `sft` commands. The audit itself is imported only once the arguments have parsed."""
 
 import contextlib
+import importlib.util
 import inspect
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ import typer
 from json_regress import canonical
 from json_regress.inputs import open_inputs, shown_name
 from json_regress.outputs import Chunks, check_new, write_new
-from json_regress.plugin import Executor, Report, Source
+from json_regress.plugin import Executor, Failure, Report, Source
 from json_regress.progress import show_progress
 from json_regress.terminal import emit, output_to_stderr, printable, use_colour
 from json_regress_sft.options import Option, Options, declared
@@ -182,16 +183,66 @@ def show(
     return 0
 
 
+@app.command()
+@_takes(declared().values())
+def serve(
+    data: Annotated[
+        list[str] | None, typer.Argument(metavar="[DATA...]", help="With none, the page takes a file.")
+    ] = None,
+    *,
+    port: Annotated[
+        int, typer.Option("--port", metavar="N", min=0, max=65535, help="By default, any free one.")
+    ] = 0,
+    **given: Any,
+) -> int:
+    """Look through a whole dataset in the browser, on a page that only this computer can open.
+
+    \b
+    Examples:
+      json-regress sft serve train.parquet --tokenizer NAME
+      json-regress sft serve
+    """
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+        raise Failure("usage_error", "sft serve needs its extra: pip install 'json-regress-sft-audit[serve]'")
+    from json_regress_sft.plan import load_vocabulary
+    from json_regress_sft.serve import server
+    from json_regress_sft.serve.app import App
+    from json_regress_sft.serve.samples import ServedAudit
+
+    with contextlib.ExitStack() as cleanup:
+        listener = cleanup.enter_context(server.reserve(port))
+        sources, options = cleanup.enter_context(_inputs(data or [], given))
+        with output_to_stderr(), show_progress():
+            vocabulary, served = load_vocabulary(options), None
+            if data:
+                with Executor(options.jobs, options.dask) as executor:
+                    served = ServedAudit(_title(data), sources, options, vocabulary, executor)
+        pages = cleanup.enter_context(contextlib.closing(App(options, vocabulary, served)))
+        running = server.Server(listener, pages.routes())
+        if served:
+            emit(served.report.summary(use_colour()) + "\n")
+        emit(f"Open {running.url}\nWhoever has this address can read the data. Ctrl+C stops the server.\n")
+        running.run()
+    return served.report.exit_code if served else 0
+
+
 @contextlib.contextmanager
 def _working(paths: Sequence[str], given: Mapping[str, Any]) -> Iterator[tuple[list[Source], Options]]:
-    """Check the options, open the inputs, and keep standard output clear meanwhile."""
+    """`_inputs`, with standard output kept clear meanwhile."""
+    with output_to_stderr(), show_progress(), _inputs(paths, given) as opened:
+        yield opened
+
+
+@contextlib.contextmanager
+def _inputs(paths: Sequence[str], given: Mapping[str, Any]) -> Iterator[tuple[list[Source], Options]]:
+    """Check the options, and open the inputs."""
     from json_regress_sft.api import read_options
 
     options = read_options(given)
     named = [("data", path) for path in paths]
     if options.overlap is not None:
         named.append(("evaluation", options.overlap))
-    with output_to_stderr(), show_progress(), open_inputs(named) as sources:
+    with open_inputs(named) as sources:
         if options.overlap is not None:
             options = msgspec.structs.replace(options, overlap=sources.pop())
         yield sources, options

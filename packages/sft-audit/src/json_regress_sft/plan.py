@@ -4,6 +4,7 @@ import dataclasses
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import msgspec
@@ -77,6 +78,8 @@ class Plan:
     limits: ResourceLimits
     batch_tokens: int
     keep: Keep = "nothing"
+    spool: Path | None = None
+    """A folder that gets a copy of every batch."""
     trainer: TrainerSetup = NO_TRAINER
     blocks: tuple[tuple[Ids, Ids], ...] = ()
     """The ids of the tags that open and close a block of reasoning, or the like."""

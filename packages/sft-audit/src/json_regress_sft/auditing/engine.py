@@ -8,6 +8,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from json_regress.inputs import unchanged
 from json_regress.plugin import Executor, Failure
 from json_regress.progress import progress
 from json_regress_sft.auditing.index import SampleIndex, record_batch
+from json_regress_sft.auditing.spool import SPOOLED_BATCH_TOKENS
 from json_regress_sft.auditing.summary import Summary
 from json_regress_sft.batch import build_batch
 from json_regress_sft.batch.tokens import align_labels
@@ -96,14 +98,17 @@ def run_audit(
     executor: Executor,
     keep: Keep = "nothing",
     trainer: TrainerSetup = NO_TRAINER,
+    spool: Path | None = None,
 ) -> Audit:
-    """Audit anything that `open_dataset` takes."""
+    """Audit anything that `open_dataset` takes. With a `spool`, every batch is also saved in that folder."""
     dataset = open_dataset(source, LIMITS[options.limits], executor=executor)
     plan = make_plan(options, dataset.header, vocabulary, keep, trainer)
     evaluation = None
     if options.overlap is not None:
         evaluation = _read_evaluation(options.overlap, vocabulary, plan, executor)
     dataset, plan = prepare(dataset, plan, vocabulary)
+    if spool is not None:
+        plan = dataclasses.replace(plan, spool=spool, batch_tokens=SPOOLED_BATCH_TOKENS)
     audit = _check_batches(dataset, vocabulary, plan, executor, evaluation)
     audit.overall = check_dataset(audit.overview)
     for code, hits in audit.overall.items():

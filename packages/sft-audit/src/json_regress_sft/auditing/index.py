@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from json_regress_sft.auditing.spool import Spooled, spool
 from json_regress_sft.batch import Batch
 from json_regress_sft.batch.digests import Digests, digest_columns
 from json_regress_sft.checks import take_notes
@@ -44,6 +45,7 @@ class BatchRecord:
     """Pickled, which is the most compact form that gives any text back exactly."""
     sides: Ints | None = None
     samples: Samples | None = None
+    spooled: Spooled | None = None
     notes: dict[str, Any] = field(default_factory=dict)
     """By the name of the check that took them."""
 
@@ -74,7 +76,10 @@ def record_batch(shard: int, batch: Batch, hits: dict[str, Hits], plan: Plan) ->
         if plan.keep == "columns" and not batch.tokens.oversized.any():
             columns = digest_columns(batch.rows)
         samples = Samples(batch.rows.arrays[IDS].lengths, batch.tokens.label_counts, hits, columns)
-    return BatchRecord.of_rows(shard, batch.rows, samples=samples, notes=take_notes(batch, plan))
+    spooled = spool(batch, hits, plan.spool) if plan.spool else None
+    return BatchRecord.of_rows(
+        shard, batch.rows, samples=samples, spooled=spooled, notes=take_notes(batch, plan)
+    )
 
 
 class SampleIndex:

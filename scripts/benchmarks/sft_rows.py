@@ -248,6 +248,35 @@ def a_billion_tokens(folder: Path, scale: float) -> Iterator[Row]:
     )
 
 
+_SERVING = """
+import atexit, json, random, subprocess, sys, urllib.request
+server = subprocess.Popen(
+    [sys.executable, "-m", "json_regress", "sft", "serve", {name!r}, "--tokenizer", "tokenizer"],
+    stdout=subprocess.PIPE,
+    text=True,
+)
+atexit.register(server.wait)
+atexit.register(server.terminate)
+url = next(line.split()[1] for line in server.stdout if line.startswith("Open "))
+direct = urllib.request.build_opener(urllib.request.ProxyHandler({{}}))
+random.seed(0)
+"""
+_OPENING = """
+name = f"row-{{random.randrange({rows}) + 1}}"
+assert json.load(direct.open(f"{{url}}audits/1/sample?id={{name}}"))["data"]["samples"][0]["id"] == name
+"""
+
+
+def serving(folder: Path, scale: float) -> Iterator[Row]:
+    write_tokenizer(folder / "tokenizer")
+    table = pa.concat_tables(tables(100e6 * scale, turn=20))
+    pyarrow.parquet.write_table(table, folder / "a.parquet", row_group_size=len(table))
+    write_lines(folder / "a.jsonl", iter(table.to_batches(10_000)))
+    for name, kind in (("a.jsonl", "JSON Lines"), ("a.parquet", "Parquet in one row group")):
+        ours = in_process("json-regress", _SERVING.format(name=name), _OPENING.format(rows=len(table)), 50)
+        yield Row(f"sft serve, opening one of a million samples by id, {kind}", ours)
+
+
 CASES = [
     json_lines,
     json_shapes,
@@ -257,4 +286,5 @@ CASES = [
     with_tokenizer,
     raw_conversations,
     a_billion_tokens,
+    serving,
 ]

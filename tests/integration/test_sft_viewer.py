@@ -54,7 +54,7 @@ def conversations(tmp_path):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    config = json.loads((SFT / "tokenizer/tokenizer_config.json").read_text())
+    template = (SFT / "tokenizer/chat_template.jinja").read_text()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=330,
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
@@ -63,7 +63,7 @@ def conversations(tmp_path):
     tokenizer.train_from_iterator([*TEXTS, *["user assistant"] * 3], trainer)
     (tmp_path / "bytes").mkdir()
     tokenizer.save(str(tmp_path / "bytes/tokenizer.json"))
-    settings = {"chat_template": config["chat_template"], "eos_token": "<|im_end|>", "pad_token": "<pad>"}
+    settings = {"chat_template": template, "eos_token": "<|im_end|>", "pad_token": "<pad>"}
     (tmp_path / "bytes/tokenizer_config.json").write_text(json.dumps(settings))
     contents = [*TEXTS, "a\u202eb\u200bc\x1b", MARKUP]
     messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(contents)]
@@ -170,6 +170,7 @@ def test_every_listed_finding_leads_to_its_token(show, tmp_path):  # noqa: F811
     page = show("sft", "audit", save(tmp_path / "rows.jsonl", many_faults()), *NO_EVIDENCE)
     check_many_faults(page)
     assert "of 401 samples, and only parts of" in page.inner_text("section:has(#viewer)")
+    page.locator("tr[data-sample='row-40']").first.click()
     assert "not in this page" in page.inner_text(".gap")
 
 
@@ -298,7 +299,11 @@ def test_uploads(page, start_url):
     page.click("text=Audit another file")
     page.check("[value=user]")
     dropped = page.evaluate_handle(
-        "(text) => { const data = new DataTransfer(); data.items.add(new File([text], 'a.jsonl')); return data; }",
+        """(text) => {
+          const data = new DataTransfer();
+          data.items.add(new File([text], "a.jsonl"));
+          return data;
+        }""",
         rows,
     )
     page.dispatch_event(".drop", "drop", {"dataTransfer": dropped})

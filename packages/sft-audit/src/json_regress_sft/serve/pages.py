@@ -69,7 +69,7 @@ def audit_page(served: ServedAudit, home: str | None) -> str:
     firsts = [run.first for runs in listed.values() for run in runs]
     links = {first: _link(first) for first in firsts if first.sample != DOCUMENT}
     advice = "Filter the samples by its code to reach any other."
-    blocks = audit_blocks(audit, report, listed, links, Tokens("Tokens", []), advice)
+    blocks = audit_blocks(audit, report, listed, links, Tokens("Tokens", [], is_served=True), advice)
     codes = f'<option value="{ANY_FINDING}">any finding</option>' + _options(served.code_counts())
     another = f'<a href="{html.escape(home)}">Audit another file</a>' if home else ""
     markup = f"""<section><div class="tools">

@@ -10,10 +10,9 @@ from json_regress.executor import Executor
 from json_regress.inputs import JSON_LINES, Source
 from json_regress.plugins.hooks import Calibration, Claim, Command, Stored, Summary
 from json_regress.plugins.manager import Plugin, PluginGroup, hookimpl, hookspec
-from json_regress.reporting.findings import Findings, UnusedRule, listed_findings
+from json_regress.reporting.findings import FindingGroup, Findings, UnusedRule, listed_findings
 from json_regress.reporting.report import Report
 from json_regress.reporting.shares import (
-    FindingGroup,
     Share,
     examples_for_each,
     left_out_lines,

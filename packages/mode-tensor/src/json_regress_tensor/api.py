@@ -14,7 +14,14 @@ from json_regress_tensor.kernel.scan import passing_relative
 from json_regress_tensor.model.dtypes import Array
 from json_regress_tensor.model.tensors import ArrayTensor, Tensor
 from json_regress_tensor.render.charts import tensor_charts
-from json_regress_tensor.render.summary import describe, figure, format_distinct, one_line, upwards
+from json_regress_tensor.render.summary import (
+    describe,
+    figure,
+    format_distinct,
+    one_line,
+    upwards,
+    what_would_pass,
+)
 from json_regress_tensor.rules import Tolerances
 from json_regress_tensor.values.arrays import as_array
 
@@ -45,6 +52,7 @@ __all__ = [
     "suggest_rename",
     "tensor_charts",
     "upwards",
+    "what_would_pass",
     "worst_by_name",
     "worst_errors",
 ]

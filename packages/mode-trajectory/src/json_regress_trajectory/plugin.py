@@ -42,10 +42,10 @@ def json_regress_volatile_fields() -> list[str]:
 
 
 @hookimpl
-def json_regress_summary(report: dict[str, Any]) -> Summary:
+def json_regress_summary(report: dict[str, Any], in_full: bool) -> Summary:
     from json_regress_trajectory.render.summary import summarise
 
-    return summarise(report)
+    return summarise(report, in_full)
 
 
 @hookimpl

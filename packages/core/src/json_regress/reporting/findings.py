@@ -11,6 +11,8 @@ from json_regress.errors import Failure
 Fields = msgspec.Struct | Mapping[str, Any]
 """A finding's location or details, or a mode's statistics."""
 
+_EXAMPLES = 10
+
 
 class Finding(msgspec.Struct, frozen=True):
     code: str
@@ -29,6 +31,16 @@ class UnusedRule(msgspec.Struct, frozen=True, omit_defaults=True):
     entry: str
     """Its path, glob or name, as it was written."""
     hint: str | None = None
+
+
+class FindingGroup(msgspec.Struct):
+    """All the findings with one code at one kind of place, such as a pattern of paths or a field."""
+
+    code: str
+    place: str
+    count: int
+    examples: list[Any]
+    """Findings of the group that the report does not list, each as `{code, location, details}`."""
 
 
 class Findings:
@@ -51,6 +63,8 @@ class Findings:
         self._capacity = max(max_findings, 1)
         self._errors: list[Finding] = []
         self._differences: list[Finding] = []
+        self._by_code: dict[str, int] = {}
+        self._examples: list[Finding] = []
 
     @property
     def room(self) -> int:
@@ -68,13 +82,31 @@ class Findings:
 
     def add(self, code: str, location: Fields, details: Fields) -> None:
         """Record a difference, which makes the result a mismatch."""
+        if not self.room and self.wants(code):
+            self._examples.append(Finding(code, to_plain(location), to_plain(details)))
+        self._by_code[code] = self._by_code.get(code, 0) + 1
         self._keep(self._differences, code, location, details)
 
-    def count(self, more: int = 1) -> None:
-        """Count differences for which there is no `room`."""
+    def wants(self, code: str) -> bool:
+        """Whether a difference with this code would be kept: in the list, or else as one of the examples."""
+        return bool(self.room) or self._by_code.get(code, 0) < min(_EXAMPLES, self.max_findings)
+
+    def groups(self) -> "list[FindingGroup] | msgspec.UnsetType":
+        """The statistic `finding_groups`, by code, if the list has no room for every difference."""
+        if self.total <= self._capacity:
+            return msgspec.UNSET
+        return [
+            FindingGroup(code, "", count, [example for example in self._examples if example.code == code])
+            for code, count in self._by_code.items()
+        ]
+
+    def count(self, more: int = 1, code: str | None = None) -> None:
+        """Count differences for which there is no `room`. `groups` needs to know their code."""
         if more < 0 or (more and self.room):
             raise ValueError("only findings past the bound may be counted without being added")
         self.total += more
+        if code and more:
+            self._by_code[code] = self._by_code.get(code, 0) + more
 
     def add_error(self, code: str, location: Fields, details: Fields) -> None:
         """Record a reason why the inputs are not comparable, which makes the result an error."""

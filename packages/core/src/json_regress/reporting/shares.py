@@ -5,25 +5,13 @@ at `/items`. So a mode adds the statistic `finding_groups`, with each group's fu
 that the report does not list. Of ten lines, `shares` then gives eight to `/items` and two to `/users`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
-
-import msgspec
 
 from json_regress.reporting.findings import listed_findings
 
 FINDING_GROUPS = "finding_groups"
 _HIGHEST_BOUND = 1000
-
-
-class FindingGroup(msgspec.Struct):
-    """All the findings with one code at one kind of place, such as a pattern of paths or a field."""
-
-    code: str
-    place: str
-    count: int
-    examples: list[Any]
-    """Findings of the group that the report does not list, each as `{code, location, details}`."""
 
 
 class Share(NamedTuple):
@@ -59,6 +47,7 @@ def shares(
     report: Mapping[str, Any],
     most: int | None = None,
     place_of: Callable[[dict[str, Any]], str] = lambda finding: "",
+    codes: Collection[str] | None = None,
 ) -> list[Share]:
     """Deal out `most` findings, or all that the report has, one to each group in turn.
 
@@ -66,6 +55,7 @@ def shares(
         report: Of one pair of inputs.
         most: How many there is room for. If there are more groups, the last get none.
         place_of: A finding's `FindingGroup.place`. By default, findings are grouped by their code alone.
+        codes: Those of the groups that are wanted, if not all are.
 
     Returns:
         Every group, in the order in which the report first lists it.
@@ -78,6 +68,7 @@ def shares(
         key = group["code"], group["place"]
         known.setdefault(key, []).extend(group["examples"])
         totals[key] = group["count"]
+    known = {key: found for key, found in known.items() if codes is None or key[0] in codes}
     turns = sorted((turn, index) for index, found in enumerate(known.values()) for turn in range(len(found)))
     dealt = {index: turn + 1 for turn, index in turns[:most]}
     return [
@@ -86,9 +77,16 @@ def shares(
     ]
 
 
-def left_out_lines(report: Mapping[str, Any], dealt: list[Share], in_full: bool) -> list[str]:
-    """The lines that end a list of findings: how many of each group are left out, and how to see them."""
-    more = report["findings_total"] - sum(len(share.findings) for share in dealt)
+def left_out_lines(
+    report: Mapping[str, Any], dealt: list[Share], in_full: bool, total: int | None = None
+) -> list[str]:
+    """The lines that end a list of findings: how many of each group are left out, and how to see them.
+
+    `total` is how many findings the list is about, if it is not about all of the report's.
+    """
+    more = (report["findings_total"] if total is None else total) - sum(
+        len(share.findings) for share in dealt
+    )
     if more <= 0:
         return []
     lines = [f"and {more:,} more: {how_to_list_more(report, in_full)}"]

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from json_regress.jsontext import shown_value
-from json_regress.plugin import UnusedRule
+from json_regress.plugin import FindingGroup, UnusedRule
 from json_regress_checkpoints.format.manifest import Position
 
 Figure = int | float | str
@@ -173,5 +173,7 @@ class Statistics(msgspec.Struct):
     unchecked_layers: list[str] | UnsetType = UNSET
     after_non_finite: int | UnsetType = UNSET
     largest_passing_multiple: float | UnsetType = UNSET
+    finding_groups: list[FindingGroup] | UnsetType = UNSET
+    """By code. Given if the report does not list every finding."""
     unused_rules: list[UnusedRule] | UnsetType = UNSET
     suggested_rename: dict[str, str] | UnsetType = UNSET

@@ -87,6 +87,7 @@ def run_stages(
     if rules.unpaired == "stop" or not run.pairing.partners:
         run.add_disagreements()
         if findings.total:
+            statistics.finding_groups = findings.groups()
             return Result(statistics, [])
 
     compared = run.compare_values(executor, row_norms)
@@ -98,6 +99,7 @@ def run_stages(
         before = findings.total
         run.add_disagreements()
         statistics.pairing_differences = findings.total - before or UNSET
+    statistics.finding_groups = findings.groups()
     return Result(statistics, compared)
 
 
@@ -147,10 +149,10 @@ class _Run:
         if too_few := self.pairing.too_few():
             findings.add("too_few_pairs", MetadataLocation("/checkpoints"), too_few)
         for code, index, position, details in self.pairing.disagreements():
-            if findings.room:
+            if findings.wants(code):
                 findings.add(code, self._location(index, position, code != "unexpected_checkpoint"), details)
             else:
-                findings.count()
+                findings.count(code=code)
         if findings.total > before and not self._rules.rename and not self.pairing.found:
             self._statistics.suggested_rename = suggest_rename(*self._layers) or UNSET
 
@@ -175,7 +177,7 @@ class _Run:
             if one.outcome.code and findings.room:
                 self._add_finding(index, one)
             elif one.outcome.code:
-                findings.count()
+                findings.count(code=one.outcome.code)
         return compared
 
     def _add_finding(self, index: int, one: Compared) -> None:

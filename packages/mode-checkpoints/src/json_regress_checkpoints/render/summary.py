@@ -4,13 +4,14 @@ import glob
 import math
 import re
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
 
 from json_regress.canonical import dumps_line
-from json_regress.jsontext import pointer_steps, shown_briefly
-from json_regress.plugin import Summary, listed_findings
+from json_regress.jsontext import pointer_steps, shown_apart
+from json_regress.plugin import Summary, left_out_lines, listed_findings, shares
 from json_regress.terminal import counted, visible
 from json_regress_checkpoints.compare.findings import (
     LayerRow,
@@ -30,6 +31,7 @@ Fields = dict[str, Any]
 """A report, or one finding of it."""
 
 _ANY_RENAME = '{"ACTUAL LAYER": "EXPECTED LAYER"}'
+_ABOUT_VALUES = ("numeric_mismatch", "shape_mismatch", "dtype_mismatch", "limit_too_wide")
 _FINDINGS_SHOWN = 10
 _GLOBS_ADVISED = 3
 _WHOLE_TABLE = 16
@@ -42,13 +44,13 @@ _ROUNDING = 1e-7
 _BAR_DECADES = 9
 
 
-def summarise(report: Fields) -> Summary:
+def summarise(report: Fields, in_full: bool) -> Summary:
     statistics = statistics_of(report)
     ignored = f", {statistics.ignored_checkpoints:,} ignored" if statistics.ignored_checkpoints else ""
     if statistics.compared_checkpoints:
-        return _of_values(report, statistics, ignored)
+        return _of_values(report, statistics, ignored, in_full)
     findings = listed_findings(report)
-    lines = _listed(findings, report["findings_total"])
+    lines = _listed(report, in_full)
     if findings[0]["code"] == "source_mismatch":
         headline = "source_mismatch: the runs have different sources, so no value was compared"
         return Summary(headline, lines + _source_advice(findings, report["rules"] or {}, statistics))
@@ -77,7 +79,7 @@ def what(finding: Fields) -> str:
     match finding["code"]:
         case "source_mismatch" | "value_mismatch":
             values = msgspec.convert(details, Values)
-            return f"expected {shown_briefly(values.expected, 80)}, actual {shown_briefly(values.actual, 80)}"
+            return "expected {}, actual {}".format(*shown_apart(values.expected, values.actual, 80))
         case "missing_checkpoint":
             return f"id {finding['location']['checkpoint_id']} is missing from actual"
         case "unexpected_checkpoint":
@@ -115,10 +117,11 @@ def _norm(row: LayerRow) -> float | None:
     return row.relative_l2 if row.row_relative_l2 is msgspec.UNSET else row.row_relative_l2
 
 
-def _of_values(report: Fields, statistics: Statistics, ignored: str) -> Summary:
+def _of_values(report: Fields, statistics: Statistics, ignored: str, in_full: bool) -> Summary:
     """The summary of a comparison that reached the last stage."""
     compared, others = statistics.compared_checkpoints or 0, statistics.other_differences or 0
-    unpaired, findings = statistics.pairing_differences or 0, listed_findings(report)
+    unpaired = statistics.pairing_differences or 0
+    findings = [finding for share in shares(report) for finding in share.findings]
     differing = report["findings_total"] - others - unpaired
     if statistics.faulty_layers is not msgspec.UNSET:
         lines = faults.lines(statistics)
@@ -126,11 +129,13 @@ def _of_values(report: Fields, statistics: Statistics, ignored: str) -> Summary:
         lines = _divergence(report["first_difference"], statistics) if differing else []
         if broken := [row.layer for row in statistics.layers or [] if row.non_finite]:
             lines.append(f"a NaN or an infinity differs in {faults.some(broken)}")
+    if differing and in_full:
+        lines += _listed(report, in_full, _ABOUT_VALUES)
     if others:
-        lines += _listed([f for f in findings if f["code"] == "value_mismatch"], others)
+        lines += _listed(report, in_full, ["value_mismatch"])
     if unpaired:
         about_pairs = [f for f in findings if "checkpoint" in f["code"] or f["code"] == "too_few_pairs"]
-        lines += _listed(about_pairs, unpaired)
+        lines += _listed(report, in_full, {finding["code"] for finding in about_pairs})
         lines += _structure_advice(about_pairs, report["rules"] or {}, statistics)
     lines += _pairing_notes(statistics)
     if statistics.padding_values:
@@ -157,11 +162,12 @@ def _of_values(report: Fields, statistics: Statistics, ignored: str) -> Summary:
     return Summary(f"{sizes}{ignored}, largest error {figure(statistics.max_absolute_error or 0)}", lines)
 
 
-def _listed(findings: list[Fields], total: int) -> list[str]:
-    lines = [f"{where(finding)}: {what(finding)}" for finding in findings[:_FINDINGS_SHOWN]]
-    if total > len(lines):
-        lines.append(f"and {total - len(lines):,} more: --html or --report lists them, up to max_findings")
-    return lines
+def _listed(report: Fields, in_full: bool, codes: Collection[str] | None = None) -> list[str]:
+    """The findings that have one of the codes, or any, with a share for each code."""
+    dealt = shares(report, None if in_full else _FINDINGS_SHOWN, codes=codes)
+    lines = [f"{where(finding)}: {what(finding)}" for share in dealt for finding in share.findings]
+    total = None if codes is None else sum(share.total for share in dealt)
+    return lines + left_out_lines(report, dealt, in_full, total)
 
 
 def _pairing_notes(statistics: Statistics) -> list[str]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from msgspec import UNSET
 
-from json_regress.blocks import MAX_CELLS, MAX_ROWS, Block, HeatMap, Lines, Row, Series, Table
-from json_regress.plugin import Executor, Findings, Source, listed_findings
+from json_regress.blocks import MAX_CELLS, MAX_ROWS, Block, HeatMap, Lines, Panels, Row, Series, Table
+from json_regress.plugin import Executor, Findings, Source, left_out_note, shares
 from json_regress.terminal import counted
 from json_regress_checkpoints.compare.faults import multiple
 from json_regress_checkpoints.compare.findings import LayerRow, Statistics
@@ -17,13 +17,14 @@ from json_regress_checkpoints.compare.run import run_stages
 from json_regress_checkpoints.format.reading import read_both
 from json_regress_checkpoints.render import faults, summary
 from json_regress_checkpoints.rules import CheckpointRules
-from json_regress_tensor.api import Tolerances, figure, spell, tensor_charts
+from json_regress_tensor.api import Tolerances, figure, spell, tensor_charts, what_would_pass
 
 _STEPS_DRAWN = 4
 _MARK = "first divergence"
-_NON_FINITE_NOTE = "A layer with a NaN or an infinity that differs is drawn at the top edge."
+_NON_FINITE_NOTE = "A layer with a NaN or an infinity that differs is marked above the axis, as infinite."
 
-Steps = dict[tuple[str, int], list[Compared]]
+Step = tuple[str, int]
+Steps = dict[Step, list[Compared]]
 
 
 class _Measure(NamedTuple):
@@ -59,7 +60,7 @@ def view(expected: Source, actual: Source, rules: CheckpointRules, report: dict[
     if statistics.faults:
         blocks.append(_faults(statistics))
     if statistics.faulty_layers is UNSET:
-        blocks += [_by_layer(compared, steps, first, measure) for measure in measures]
+        blocks.append(_by_layer_at_each_step(compared, steps, first, measures))
     else:
         blocks.append(_against_limits(compared))
     if len(steps) > _STEPS_DRAWN:
@@ -67,11 +68,7 @@ def view(expected: Source, actual: Source, rules: CheckpointRules, report: dict[
         if first:
             blocks.append(_differing_map(compared, steps))
     if first and first.outcome.code == "numeric_mismatch":
-        charts = tensor_charts(first.pair, rules, f"{first.position.layer} at step {first.position.step}")
-        # Under a limit on a norm alone, every value that differs at all would be drawn as failing.
-        limits = first.pair.tolerances
-        is_by_norm = limits.stated() and not (limits.absolute or limits.relative)
-        blocks += charts[:1] if is_by_norm else charts
+        blocks += tensor_charts(first.pair, rules, f"{first.position.layer} at step {first.position.step}")
     blocks += findings
     if len(steps) > _STEPS_DRAWN:
         blocks.append(_step_table(steps, first, measures[0]))
@@ -108,19 +105,37 @@ def _against_limits(compared: list[Compared]) -> Lines:
     )
 
 
-def _by_layer(compared: list[Compared], steps: Steps, first: Compared | None, measure: _Measure) -> Lines:
+def _by_layer_at_each_step(
+    compared: list[Compared], steps: Steps, first: Compared | None, measures: Sequence[_Measure]
+) -> Panels:
     limits = {one.position.layer: one.pair.tolerances for one in compared}
+    batches = _step_batches(list(steps), first)
+    panels = (
+        (
+            " to ".join(dict.fromkeys(_step_name(step, steps) for step in (batch[0], batch[-1]))),
+            [_by_layer(limits, steps, batch, first, measure) for measure in measures],
+        )
+        for batch in batches
+    )
+    return Panels(
+        f"Steps, {_STEPS_DRAWN} to a chart", panels, len(batches), "To see other steps, record only those."
+    )
+
+
+def _by_layer(
+    limits: dict[str, Tolerances],
+    steps: Steps,
+    drawn_steps: list[Step],
+    first: Compared | None,
+    measure: _Measure,
+) -> Lines:
     x_of = {layer: x for x, layer in enumerate(limits)}
     series = []
-    for step in _steps_to_draw(list(steps), first):
+    for step in drawn_steps:
         points = sorted(steps[step], key=lambda one: x_of[one.position.layer])
         xs, ys = [x_of[one.position.layer] for one in points], [_error([one], measure) for one in points]
         series.append(Series(_step_name(step, steps), xs, ys))
     notes = []
-    if len(series) < len(steps):
-        notes.append(
-            f"{len(series)} of {len(steps):,} steps are drawn here. The table of steps has the others."
-        )
     if any(math.inf in drawn.y for drawn in series):
         notes.append(_NON_FINITE_NOTE)
     allowed = [getattr(limit, measure.limit) or None for limit in limits.values()]
@@ -143,8 +158,6 @@ def _by_layer(compared: list[Compared], steps: Steps, first: Compared | None, me
 def _by_step(steps: Steps, first: Compared | None, measure: _Measure) -> Lines:
     errors = [_error(compared, measure) for compared in steps.values()]
     series = [Series("worst layer", range(len(errors)), errors)]
-    if math.inf in errors:  # At the top edge it would look just like a large error.
-        series.append(Series(faults.NON_FINITE, series[0].x, [e if e == math.inf else None for e in errors]))
     return Lines(
         "Error by step",
         series,
@@ -242,10 +255,11 @@ def _rest_in_report(total: int) -> str:
     return "The report, which --report writes, lists them all." if total > MAX_ROWS else ""
 
 
-def _steps_to_draw(steps: list[tuple[str, int]], first: Compared | None) -> list[tuple[str, int]]:
-    """The step before the first divergence, for contrast, and those from it on."""
+def _step_batches(steps: list[Step], first: Compared | None) -> list[list[Step]]:
+    """A few steps for each chart. The first has the first divergence and, for contrast, the step before."""
     start = 0 if first is None else max(0, min(steps.index(first.step) - 1, len(steps) - _STEPS_DRAWN))
-    return steps[start : start + _STEPS_DRAWN]
+    parts = steps[start:], steps[:start]
+    return [part[at : at + _STEPS_DRAWN] for part in parts for at in range(0, len(part), _STEPS_DRAWN)]
 
 
 def _step_name(step: tuple[str, int], steps: Steps) -> str:
@@ -265,17 +279,13 @@ def _error(compared: list[Compared], measure: _Measure) -> float | None:
 
 
 def _findings(report: dict[str, Any]) -> Table:
-    findings = listed_findings(report)
-    rows = [
-        Row([summary.where(finding), finding["code"], summary.what(finding)], marked=index == 0)
-        for index, finding in enumerate(findings[:MAX_ROWS])
-    ]
-    columns = ["Where", "Finding", "What differs"]
-    note = (
-        "Raise the rule max_findings to list more."
-        if len(findings) < report["findings_total"]
-        else _rest_in_report(len(findings))
-    )
+    rows: list[Row] = []
+    for share in shares(report, MAX_ROWS):
+        for finding in share.findings:
+            passing = what_would_pass(share.code, finding["details"])
+            cells = [summary.where(finding), summary.what(finding), passing]
+            rows.append(Row(cells, share.heading, marked=not rows))
+    columns, note = ["Where", "What differs", "Tolerance"], left_out_note(report, len(rows))
     return Table("Findings", columns, rows, report["findings_total"], note, lists_findings=True)
 
 

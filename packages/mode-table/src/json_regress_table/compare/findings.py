@@ -11,7 +11,7 @@ import pyarrow as pa
 from msgspec import UNSET, UnsetType
 from pyarrow import types
 
-from json_regress.plugin import UnusedRule
+from json_regress.plugin import FindingGroup, UnusedRule
 from json_regress_table.model.arrays import TEXT, Cells, numbers_of
 from json_regress_tensor.api import spell
 
@@ -95,6 +95,8 @@ class Statistics(msgspec.Struct, kw_only=True):
     """Over the floating columns, passing cells included."""
     respelled_cells: int
     suggested_rename: dict[str, str] | UnsetType = UNSET
+    finding_groups: list[FindingGroup] | UnsetType = UNSET
+    """By code. Given if the report does not list every finding."""
     unused_rules: list[UnusedRule] | UnsetType = UNSET
 
 

@@ -77,7 +77,8 @@ def compare(
                 "unexpected_rows", Location(), _lone_rows(compared.actual, outcome.unexpected, naming)
             )
         differing = [pair for name, pair in columns.pairs.items() if outcome.tally(name).mismatched]
-        listed = {pair.name: _mismatch(pair, outcome) for pair in differing[: findings.room]}
+        # Even if other findings have filled the list, one of these is named.
+        listed = {pair.name: _mismatch(pair, outcome) for pair in differing[: max(findings.room, 1)]}
         if keys:
             samples = [
                 each for details in listed.values() for each in (*details.samples, details.worst) if each
@@ -85,10 +86,11 @@ def compare(
             _name_by_key(samples, compared.expected, keys)
         for name, details in listed.items():
             findings.add("column_mismatch", Location(name), details)
-        findings.count(len(differing) - len(listed))
+        findings.count(len(differing) - len(listed), "column_mismatch")
         if not findings.total:
             check_skipped(compared.expected, outcome.skipped, executor)
-        return _statistics(compared, len(columns.problems.keys() | {pair.name for pair in differing}))
+        statistics = _statistics(compared, len(columns.problems.keys() | {pair.name for pair in differing}))
+        return msgspec.structs.replace(statistics, finding_groups=findings.groups())
 
 
 def _mismatch(pair: ColumnPair, outcome: Outcome) -> ColumnMismatch:

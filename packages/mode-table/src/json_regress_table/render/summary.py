@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from json_regress.plugin import Summary, listed_findings
+from json_regress.plugin import Summary, left_out_lines, shares
 from json_regress.terminal import counted
 from json_regress_table.compare.findings import (
     ColumnMismatch,
@@ -28,7 +28,7 @@ _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 LONE_CODES = {"missing_rows": "missing from actual", "unexpected_rows": "only in actual"}
 
 
-def summarise(report: dict[str, Any]) -> Summary:
+def summarise(report: dict[str, Any], in_full: bool) -> Summary:
     statistics = msgspec.convert(report["statistics"], Statistics)
     ignored = f", {statistics.ignored_columns:,} ignored" if statistics.ignored_columns else ""
     columns, respelled = counted(statistics.columns, "column"), list(_respelled(statistics))
@@ -39,19 +39,21 @@ def summarise(report: dict[str, Any]) -> Summary:
             else ""
         )
         return Summary(f"{counted(statistics.paired_rows, 'row')}, {columns}{ignored}{largest}", respelled)
-    findings = listed_findings(report)[:_FINDINGS_SHOWN]
-    lines, in_full, is_cut = [], 0, False
+    dealt = shares(report, None if in_full else _FINDINGS_SHOWN)
+    findings = [finding for share in dealt for finding in share.findings]
+    lines, with_samples, is_cut = [], 0, False
     for finding in findings:
         lines.append(f"{subject(finding)}: {in_one_line(finding)}")
         if "samples" in finding["details"]:
-            in_full += 1
-            shown = _SAMPLES_SHOWN if in_full <= _FINDINGS_IN_FULL else 0
+            with_samples += 1
+            shown = _SAMPLES_SHOWN if with_samples <= _FINDINGS_IN_FULL else 0
+            if in_full:
+                shown = max(len(finding["details"]["samples"]), 1)
             lines += ("  " + line for line in _details(finding, shown)) if shown else ()
             is_cut |= finding["details"].get("mismatched", finding["details"].get("count")) > shown
-    if more := report["findings_total"] - len(findings):
-        lines.append(f"and {counted(more, 'more finding')}")
-    if more or is_cut:
-        lines.append("--html and --report show more, up to the rules max_samples and max_findings")
+    lines += left_out_lines(report, dealt, in_full)
+    if is_cut:
+        lines.append("--all or --html lists more rows, up to the rule max_samples")
     parts = []
     if differing := statistics.differing_columns:
         parts.append(f"{differing:,} of {columns} {'differs' if differing == 1 else 'differ'}{ignored}")

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from json_regress.blocks import MAX_CELLS, MAX_ROWS, Bars, Block, Facts, Row, Table
-from json_regress.plugin import listed_findings
+from json_regress.plugin import shares
 from json_regress_table.compare.findings import ColumnMismatch, LoneRows, Statistics
 from json_regress_table.render import summary
 
@@ -25,7 +25,7 @@ def view(report: dict[str, Any]) -> list[Block]:
     seldom = {"ignored columns": statistics.ignored_columns, "respelled cells": statistics.respelled_cells}
     facts |= {label: count for label, count in seldom.items() if count}
     blocks: list[Block] = [Facts([(label, f"{count:,}") for label, count in facts.items()])]
-    findings = listed_findings(report)
+    findings = [finding for share in shares(report) for finding in share.findings]
     if not findings:
         return blocks
     mismatches = {
@@ -80,7 +80,7 @@ def _cells(mismatches: dict[str, ColumnMismatch]) -> Table:
             rows.append(Row(cells, group, marked=sample is mismatch.worst))
     total = sum(mismatch.mismatched for mismatch in mismatches.values())
     note = f"The worst error of each column is marked. {_MORE_SAMPLES if total > len(rows) else ''}".strip()
-    return Table("Cells that differ", ["Row", "Expected", "Actual", "Error"], rows, total, note)
+    return Table("Cells that differ", ["Row", "Expected", "Actual", "Error"], rows, total, note, sides=(1, 2))
 
 
 def _lone_rows(finding: dict[str, Any]) -> Table:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from json_regress.jsontext import shown_value
-from json_regress.plugin import UnusedRule
+from json_regress.plugin import FindingGroup, UnusedRule
 from json_regress_tensor.kernel.scan import Sample, Scan
 from json_regress_tensor.model.dtypes import is_whole
 from json_regress_tensor.model.tensors import Setting, Shape, Tensor
@@ -90,6 +90,8 @@ class Statistics(msgspec.Struct, kw_only=True):
     unused_rules: list[UnusedRule] | UnsetType = UNSET
     suggested_rename: dict[str, str] | UnsetType = UNSET
     """An entry of `rename` that would pair most of the names that only one side has."""
+    finding_groups: list[FindingGroup] | UnsetType = UNSET
+    """By code. Given if the report does not list every finding."""
 
 
 def spell(value: Any) -> Figure:

@@ -6,7 +6,7 @@ import msgspec
 
 from json_regress.jsontext import paused_gc
 from json_regress.plugin import Calibration, Executor, Findings, Source
-from json_regress_tensor.compare.batch import Outcome, Pair, compare_pairs
+from json_regress_tensor.compare.batch import Outcome, Pair, compare_pairs, finding_details
 from json_regress_tensor.compare.calibration import (
     Run,
     WorstError,
@@ -42,29 +42,33 @@ def compare(
     outcome_of = dict(zip(pairing.pairs, outcomes, strict=True))
     for name in pairing.names:
         outcome = outcome_of.get(name)
-        if outcome and not outcome.code:
+        lone_code = "missing_tensor" if name in pairing.expected else "unexpected_tensor"
+        code = outcome.code if outcome else lone_code
+        if not code:
             continue
-        if not findings.room:
-            findings.count()
+        if not findings.wants(code):
+            findings.count(code=code)
             continue
         location = Location(rules.pointer) if pairing.is_lone else Location(rules.pointer, name)
-        if outcome:
-            assert outcome.code and outcome.details
-            findings.add(outcome.code, location, outcome.details)
-        elif name in pairing.expected:
-            findings.add("missing_tensor", location, attributes(pairing.expected[name], None))
-        else:
-            findings.add("unexpected_tensor", location, attributes(None, pairing.actual[name]))
+        findings.add(code, location, (outcome and outcome.details) or _details(pairing, name, rules))
     statistics: Attributes | Statistics = (
         _lone_statistics(pairs[0], outcomes[0]) if pairing.is_lone else _statistics(pairing, outcomes)
     )
     if isinstance(statistics, Statistics) and len(pairs) < len(pairing.names) and not rules.rename:
         statistics.suggested_rename = suggest_rename(pairing.expected, pairing.actual) or msgspec.UNSET
+    if isinstance(statistics, Statistics):
+        statistics.finding_groups = findings.groups()
     return msgspec.structs.replace(
         statistics,
         uncompared_members=pairing.inputs.passed_over or msgspec.UNSET,
         unused_rules=pairing.unused_rules or msgspec.UNSET,
     )
+
+
+def _details(pairing: Pairing, name: str, rules: TensorRules) -> Attributes:
+    if name in pairing.pairs:
+        return finding_details(pairing.pairs[name], rules)
+    return attributes(pairing.expected.get(name), pairing.actual.get(name))
 
 
 def _lone_statistics(pair: Pair, outcome: Outcome) -> Attributes:

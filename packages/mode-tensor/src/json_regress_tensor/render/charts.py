@@ -2,6 +2,7 @@
 
 import math
 
+import msgspec
 import numpy as np
 
 from json_regress.blocks import MAX_CELLS, Bars, Block, HeatMap
@@ -19,19 +20,28 @@ _GRID_ROWS = 32
 
 
 @np.errstate(all="ignore")
-def tensor_charts(pair: Pair, rules: NumericRules, title: str) -> list[Block]:
-    """A histogram of one pair's errors and, if values fail, a map of them. The shapes must agree."""
+def tensor_charts(pair: Pair, rules: NumericRules, title: str, passed: bool = False) -> list[Block]:
+    """A histogram of one pair's errors and, if values fail, a map of them. The shapes must agree.
+
+    Under a limit on a norm a value may differ without failing. So a pair that `passed` is never drawn as
+    failing, and under a norm alone only a NaN or an infinity is.
+    """
     if not pair.expected.size:
         return []
     equal_nan = isinstance(rules, NamedRules) and rules.equal_nan
     histogram, grid = _Histogram(pair.tolerances), _Grid(pair.expected.shape)
+    is_by_norm = bool(pair.tolerances.stated()) and not histogram.tolerances.stated()
     start = 0
     for errors in pair.errors(equal_nan):
         failed = errors.failed(pair.tolerances.absolute, pair.tolerances.relative)
         histogram.add(errors, failed)
-        grid.add(start + np.flatnonzero(failed))
+        mapped = errors.broken if is_by_norm else failed
+        if mapped is not None:
+            grid.add(start + np.flatnonzero(mapped))
         start += failed.size
     bars = histogram.chart(titled("Size of the errors", title))
+    if passed and (is_by_norm or grid.cells.any()):
+        return [msgspec.structs.replace(bars, limit=None, note="The tensor passes by its norm.")]
     return [bars, grid.chart(titled("Where the failures lie", title))] if grid.cells.any() else [bars]
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from json_regress.canonical import dumps_line
-from json_regress.jsontext import shown_briefly
-from json_regress.plugin import Summary, listed_findings
+from json_regress.jsontext import shown_apart
+from json_regress.ordering import natural_order
+from json_regress.plugin import Summary, left_out_lines, listed_findings, shares
 from json_regress.terminal import counted
 from json_regress_tensor.compare.findings import Attributes, Compared, FailedValue, Mismatch, Statistics
 from json_regress_tensor.model.dtypes import is_whole, may_stand_for
@@ -20,37 +21,39 @@ _FINDINGS_IN_FULL = 3
 _FINDINGS_SHOWN = 12
 
 
-def summarise(report: dict[str, Any]) -> Summary:
-    findings = listed_findings(report)[:_FINDINGS_SHOWN]
-    summary = _named(report, findings) if "tensors" in report["statistics"] else _lone(report, findings)
+def summarise(report: dict[str, Any], in_full: bool) -> Summary:
+    summary = _named(report, in_full) if "tensors" in report["statistics"] else _lone(report, in_full)
     if members := report["statistics"].get("uncompared_members"):
         return Summary(summary.headline, [*summary.lines, f"not compared: {', '.join(members)}"])
     return summary
 
 
-def _named(report: dict[str, Any], findings: list[dict[str, Any]]) -> Summary:
+def _named(report: dict[str, Any], in_full: bool) -> Summary:
     statistics, total = msgspec.convert(report["statistics"], Statistics), report["findings_total"]
     tensors = counted(statistics.tensors, "tensor")
     ignored = f", {statistics.ignored_tensors:,} ignored" if statistics.ignored_tensors else ""
     if not total:
         largest = figure(statistics.max_absolute_error)
         return Summary(f"{tensors}, {counted(statistics.total, 'value')}{ignored}, largest error {largest}")
+    dealt = shares(report, None if in_full else _FINDINGS_SHOWN)
+    findings = [finding for share in dealt for finding in share.findings]
+    findings.sort(key=lambda finding: natural_order(finding["location"]["tensor"]))
     lines = []
     for index, finding in enumerate(findings):
         name, code, details = finding["location"]["tensor"], finding["code"], finding["details"]
-        if index < _FINDINGS_IN_FULL and code == "numeric_mismatch":
+        if (in_full or index < _FINDINGS_IN_FULL) and code == "numeric_mismatch":
             kind = msgspec.convert(details, Attributes).expected_kind
-            lines += [f"tensor {name}  {kind}", *describe(code, details)]
+            lines += [f"tensor {name}  {kind}", *describe(code, details, in_full)]
         else:
-            lines.append(f"tensor {name}: {one_line(code, details)}")
-    if total > len(findings):
-        lines.append(f"and {total - len(findings):,} more")
+            remarks = filter(None, [one_line(code, details), what_would_pass(code, details)])
+            lines.append(f"tensor {name}: {'; '.join(remarks)}")
+    lines += left_out_lines(report, dealt, in_full)
     differ = "differs" if total == 1 else "differ"
     return Summary(f"{total:,} of {tensors} {differ}{ignored}", [*lines, *_advice(report)])
 
 
 def _advice(report: dict[str, Any]) -> Iterator[str]:
-    findings = report["findings"]
+    findings = [finding for share in shares(report) for finding in share.findings]
     if entry := report["statistics"].get("suggested_rename"):
         yield f'if only the names changed, this pairs them: "rename": {dumps_line(entry)}'
     elif {"missing_tensor", "unexpected_tensor"} <= {finding["code"] for finding in findings}:
@@ -68,10 +71,10 @@ def _advice(report: dict[str, Any]) -> Iterator[str]:
         yield "an optimizer's param_groups stay exact unless an override names them"
 
 
-def _lone(report: dict[str, Any], findings: list[dict[str, Any]]) -> Summary:
-    if findings:
+def _lone(report: dict[str, Any], in_full: bool) -> Summary:
+    if findings := listed_findings(report):
         code, details = findings[0]["code"], findings[0]["details"]
-        return Summary(msgspec.convert(details, Attributes).expected_kind, describe(code, details))
+        return Summary(msgspec.convert(details, Attributes).expected_kind, describe(code, details, in_full))
     statistics = msgspec.convert(report["statistics"], Compared)
     parts = [statistics.expected_kind, f"largest error {figure(statistics.max_absolute_error)}"]
     parts += [
@@ -80,15 +83,16 @@ def _lone(report: dict[str, Any], findings: list[dict[str, Any]]) -> Summary:
     return Summary(", ".join(parts))
 
 
-def describe(code: str, details: dict[str, Any]) -> list[str]:
+def describe(code: str, details: dict[str, Any], in_full: bool = False) -> list[str]:
     """The indented lines for one tensor finding, given its `code` and `details` as the report has them.
 
     For a `numeric_mismatch` they are the share of values that fail, the first few, and what would pass.
+    `in_full` lists every value that the finding has.
     """
     if code != "numeric_mismatch":
         return ["  " + one_line(code, details)]
     mismatch = msgspec.convert(details, Mismatch)
-    samples = mismatch.samples[:_SAMPLES_SHOWN]
+    samples = mismatch.samples if in_full else mismatch.samples[:_SAMPLES_SHOWN]
     if mismatch.allowed and mismatch.allowed.keys() <= set(_NORMS):
         # Under a norm alone the first samples are any values that are not equal, and mostly noise.
         samples = []
@@ -100,17 +104,39 @@ def describe(code: str, details: dict[str, Any]) -> list[str]:
         if any(sample.expected == sample.actual == "NaN" for sample in mismatch.samples):
             lines[-1] += "; equal_nan passes a NaN that both sides have"
     elif mismatch.expected_dtype != "bool":
-        passing = ("absolute", mismatch.passing_absolute), ("relative", mismatch.passing_relative)
-        ways = " or ".join(f"{name} {upwards(value)}" for name, value in passing if value is not None)
         cosine = "" if mismatch.cosine is None else f", cosine {mismatch.cosine:g}"
-        lines.append(f"would pass at {ways}; relative_l2 {figure(mismatch.relative_l2)}{cosine}")
+        lines.append(f"{what_would_pass(code, details)}; relative_l2 {figure(mismatch.relative_l2)}{cosine}")
     return ["  " + line for line in lines]
+
+
+def passing_tolerances(mismatch: Mismatch) -> dict[str, str]:
+    """The least value of each rule under which the tensor passes: of the norms, those that it has."""
+    if mismatch.passing_relative is None or mismatch.expected_dtype == "bool":
+        return {}
+    passing = {"absolute": mismatch.passing_absolute, "relative": mismatch.passing_relative}
+    for name in filter(mismatch.allowed.__contains__, _NORMS):
+        # A report has a norm to six digits, which may be a little below the norm itself.
+        passing[name] = (norm := getattr(mismatch, name)) and float(norm) * (1 + 1e-5)
+    return {name: upwards(value) for name, value in passing.items() if value}
+
+
+def what_would_pass(code: str, details: dict[str, Any]) -> str:
+    """Such as `would pass at absolute 0.5 or relative 0.334`. Empty if the finding is not about numbers."""
+    if code != "numeric_mismatch":
+        return ""
+    mismatch = msgspec.convert(details, Mismatch)
+    if mismatch.passing_relative is None:
+        return "no tolerance passes"
+    ways = " or ".join(f"{name} {value}" for name, value in passing_tolerances(mismatch).items())
+    return ways and f"would pass at {ways}"
 
 
 def one_line(code: str, details: dict[str, Any]) -> str:
     """A tensor finding in a few words, such as `shape differs: expected float32 [2], actual float32 [3]`."""
     if code == "numeric_mismatch":
         mismatch = msgspec.convert(details, Mismatch)
+        if mismatch.passing_relative is None:
+            return f"{_share(mismatch)}, with a NaN or an infinity"
         return f"{_share(mismatch)}, worst error {figure(mismatch.worst.absolute_error)}"
     sides = msgspec.convert(details, Attributes)
     if code == "missing_tensor":
@@ -118,7 +144,7 @@ def one_line(code: str, details: dict[str, Any]) -> str:
     if code == "unexpected_tensor":
         return f"only in actual, {sides.actual_kind}"
     if code == "value_mismatch":
-        return f"expected {shown_briefly(sides.expected, 60)}  actual {shown_briefly(sides.actual, 60)}"
+        return "expected {}  actual {}".format(*shown_apart(sides.expected, sides.actual, 60))
     what = code.removesuffix("_mismatch")
     return f"{what} differs: expected {sides.expected_kind}, actual {sides.actual_kind}"
 

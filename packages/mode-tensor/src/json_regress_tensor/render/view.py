@@ -1,60 +1,81 @@
 """The page of a tensor comparison: the findings, and the first of them in detail."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from json_regress.blocks import MAX_ROWS, Block, Facts, Row, Table
-from json_regress.plugin import Source, listed_findings
+from json_regress.blocks import MAX_ROWS, Block, Facts, Panels, Row, Table, Text
+from json_regress.plugin import Source, left_out_note, shares
 from json_regress_tensor.compare.findings import Mismatch
-from json_regress_tensor.compare.pairing import pair_inputs
+from json_regress_tensor.compare.pairing import Pairing, pair_inputs
 from json_regress_tensor.render.charts import tensor_charts, titled
-from json_regress_tensor.render.summary import figure, format_distinct, one_line
+from json_regress_tensor.render.summary import (
+    figure,
+    format_distinct,
+    one_line,
+    passing_tolerances,
+    what_would_pass,
+)
 from json_regress_tensor.rules import TensorRules, Tolerances
 
-_TENSORS_CHARTED = 4
+_VALUES_CHARTED = 1 << 26
+"""Charts take another pass over a tensor. Past the first few tensors, they end at about this many values."""
+_TENSORS_SURELY_CHARTED = 4
+_TO_SEE_OTHERS = "To see more, leave out the tensors before them with the rule ignore."
 
 
 def view(expected: Source, actual: Source, rules: TensorRules, report: dict[str, Any]) -> list[Block]:
     pairing = pair_inputs(expected, actual, rules)
-    findings = listed_findings(report)
-    blocks: list[Block] = []
-    numeric = [finding for finding in findings if finding["code"] == "numeric_mismatch"]
-    for finding in numeric[:_TENSORS_CHARTED]:
-        name = finding["location"].get("tensor", "")
-        mismatch = msgspec.convert(finding["details"], Mismatch)
-        blocks.append(_facts(name, mismatch))
-        blocks += tensor_charts(pairing.pairs[name], rules, name)
-        blocks.append(_samples(name, mismatch))
-    if not findings:
+    if not report["findings_total"]:
         name = max(pairing.pairs, key=lambda name: pairing.pairs[name].expected.size)
-        return tensor_charts(pairing.pairs[name], rules, name and f"{name}, the largest tensor")
-    rows = [
-        Row([f["location"].get("tensor", "(the tensor)"), f["code"], one_line(f["code"], f["details"])])
-        for f in findings[:MAX_ROWS]
-    ]
-    columns = ["Tensor", "Finding", "What differs"]
-    table = Table("Findings", columns, rows, report["findings_total"], lists_findings=True)
-    return [*blocks, table] if pairing.is_lone else [table, *blocks]
+        return tensor_charts(pairing.pairs[name], rules, name and f"{name}, the largest tensor", passed=True)
+    dealt = shares(report, MAX_ROWS)
+    rows = []
+    mismatches = {}
+    for share in dealt:
+        for finding in share.findings:
+            name, details = finding["location"].get("tensor", ""), finding["details"]
+            cells = [
+                name or "(the tensor)",
+                one_line(share.code, details),
+                what_would_pass(share.code, details),
+            ]
+            rows.append(Row(cells, share.heading))
+            if share.code == "numeric_mismatch":
+                mismatches[name] = msgspec.convert(details, Mismatch)
+    columns, note = ["Tensor", "What differs", "Tolerance"], left_out_note(report, len(rows))
+    table = Table("Findings", columns, rows, report["findings_total"], note, lists_findings=True)
+    if not mismatches:
+        return [table]
+    details = Panels("Each tensor", _panels(pairing, mismatches, rules), len(mismatches), _TO_SEE_OTHERS)
+    return [details, table] if pairing.is_lone else [table, details]
+
+
+def _panels(
+    pairing: Pairing, mismatches: dict[str, Mismatch], rules: TensorRules
+) -> Iterator[tuple[str, list[Block]]]:
+    values = 0
+    for index, (name, mismatch) in enumerate(mismatches.items()):
+        values += mismatch.total
+        charts: list[Block] = [Text([f"The charts of this tensor are left out. {_TO_SEE_OTHERS}"])]
+        if index < _TENSORS_SURELY_CHARTED or values <= _VALUES_CHARTED:
+            charts = tensor_charts(pairing.pairs[name], rules, name)
+        yield name, [_facts(name, mismatch), *charts, _samples(name, mismatch)]
 
 
 def _facts(name: str, mismatch: Mismatch) -> Facts:
-    figures = {
-        "Largest error": mismatch.max_absolute_error,
-        "Largest relative error": mismatch.passing_relative,
-        "Relative L2": mismatch.relative_l2,
-        "Relative L2 by row": mismatch.row_relative_l2,
-        "Cosine": mismatch.cosine,
-    }
     items = [
         ("Mismatched", f"{mismatch.mismatched:,} of {mismatch.total:,}"),
         ("Allowed", str(Tolerances(**mismatch.allowed))),
-        *(
-            (label, figure(value, 6 if label == "Cosine" else 3))
-            for label, value in figures.items()
-            if value not in (None, msgspec.UNSET)
-        ),
+        *((f"Passes at {rule}", value) for rule, value in passing_tolerances(mismatch).items()),
     ]
+    if mismatch.passing_relative is None:
+        # The figures leave such values out, and may well be zero.
+        items.append(("Largest error", "NaN or infinite"))
+    else:
+        figures = {"Relative L2": (mismatch.relative_l2, 3), "Cosine": (mismatch.cosine, 6)}
+        items += [(label, figure(*shown)) for label, shown in figures.items() if shown[0] is not None]
     return Facts(items, f"{name} {mismatch.expected_kind}".strip())
 
 
@@ -69,4 +90,7 @@ def _samples(name: str, mismatch: Mismatch) -> Table:
         for s in samples
     ]
     columns = ["Coordinate", "Expected", "Actual", "Error"]
-    return Table(titled("First failures", name), columns, rows, mismatch.mismatched, "The worst is marked.")
+    note = "The worst is marked."
+    if len(rows) < mismatch.mismatched:
+        note += " The rule max_samples sets how many are listed, up to 1,000."
+    return Table(titled("First failures", name), columns, rows, mismatch.mismatched, note)

@@ -81,6 +81,8 @@ class Measured(NamedTuple):
     label: str
     tolerances: Tolerances
     max_error: Array
+    broken: Array
+    """Where a NaN or an infinity differs, which `max_error` leaves out."""
     expected_tensors: Array | None = None
     """Their indices in the expected side's column. None for the reward."""
 
@@ -284,7 +286,9 @@ class Comparison:
         tensors: Array | None = None,
     ) -> Array:
         """Keep the errors, and return which of the slots fail."""
-        self.measured.append(Measured(slots, path, label, task.tolerances, measures.max_error, tensors))
+        self.measured.append(
+            Measured(slots, path, label, task.tolerances, measures.max_error, measures.broken, tensors)
+        )
         failed: Array = ~measures.passed(task.tolerances)
         return failed
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from json_regress.jsontext import MAX_SHOWN_BYTES, REDACTED, escape_key, nonfinite, shown_value
-from json_regress.plugin import UnusedRule
+from json_regress.plugin import FindingGroup, UnusedRule
 from json_regress_tensor.api import Names, Pair, finding_details
 from json_regress_trajectory.compare.differences import ABSENT, Comparison, Difference, Node
 from json_regress_trajectory.format.steps import FIELDS, TENSOR_FIELDS, Steps
@@ -50,6 +50,8 @@ class Statistics(msgspec.Struct, frozen=True):
     max_absolute_error: Any
     """A number, or `"Infinity"` if the difference of two doubles is too large for one."""
     unused_rules: list[UnusedRule] | UnsetType = UNSET
+    finding_groups: list[FindingGroup] | UnsetType = UNSET
+    """By code and field. Given if the report does not list every finding."""
 
 
 def location_of(comparison: Comparison, slot: int, path: str) -> Location:

@@ -1,16 +1,20 @@
 """Mode `trajectory`: from two inputs to findings and statistics, and to calibrated rules."""
 
+import itertools
+
 import msgspec
 import numpy as np
 
-from json_regress.plugin import Calibration, Executor, Findings, Source
-from json_regress_tensor.api import WorstError, calibrate_names, spell, worst_by_name
+from json_regress.plugin import Calibration, Executor, FindingGroup, Findings, Source, examples_for_each
+from json_regress_tensor.api import Array, WorstError, calibrate_names, spell, worst_by_name
 from json_regress_trajectory.compare.differences import Comparison
 from json_regress_trajectory.compare.findings import Statistics, details_of, location_of
 from json_regress_trajectory.format.reading import read_both
 from json_regress_trajectory.format.steps import TENSOR_FIELDS
 from json_regress_trajectory.format.trees import tensor_paths
 from json_regress_trajectory.rules import TrajectoryRules
+
+_GROUPS_WITH_EXAMPLES = 200
 
 
 def compare(
@@ -43,7 +47,32 @@ def compare(
         ignored_fields=len(comparison.ignored),
         max_absolute_error=spell(largest_error or 0.0),
         unused_rules=unused or msgspec.UNSET,
+        finding_groups=_finding_groups(comparison, difference_indices[:listed], rules)
+        if listed < len(slots)
+        else msgspec.UNSET,
     )
+
+
+def _finding_groups(comparison: Comparison, listed: Array, rules: TrajectoryRules) -> list[FindingGroup]:
+    """`listed` has the index in `comparison.differences` of each finding that the report lists."""
+    by_field: dict[tuple[str, str], list[int]] = {}
+    for index, difference in enumerate(comparison.differences):
+        by_field.setdefault((difference.code, difference.path), []).append(index)
+    wanted = examples_for_each(len(by_field), rules.max_findings)
+    groups = []
+    for (code, path), indices in itertools.islice(by_field.items(), _GROUPS_WITH_EXAMPLES):
+        slots = {index: comparison.differences[index].slots for index in indices}
+        first = sorted((slot, index) for index in indices for slot in np.sort(slots[index])[:wanted].tolist())
+        examples = [
+            {
+                "code": code,
+                "location": location_of(comparison, slot, path),
+                "details": details_of(comparison, slot, comparison.differences[index], rules),
+            }
+            for slot, index in first[np.isin(listed, indices).sum() : wanted]
+        ]
+        groups.append(FindingGroup(code, path, sum(map(len, slots.values())), examples))
+    return groups
 
 
 def _tolerant_paths(comparison: Comparison) -> set[str]:

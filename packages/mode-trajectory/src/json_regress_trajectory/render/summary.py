@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from json_regress.plugin import Summary, listed_findings
+from json_regress.plugin import Share, Summary, left_out_lines, listed_findings, shares
 from json_regress.terminal import counted
 from json_regress_tensor.api import describe, figure, format_distinct, one_line
 from json_regress_trajectory.compare.findings import TENSOR_CODES
@@ -10,7 +10,7 @@ from json_regress_trajectory.compare.findings import TENSOR_CODES
 _SHOWN = 5
 
 
-def summarise(report: dict[str, Any]) -> Summary:
+def summarise(report: dict[str, Any], in_full: bool) -> Summary:
     statistics, first = report["statistics"], report["first_difference"]
     episodes = counted(statistics["episodes"], "episode")
     ignored = ""
@@ -25,25 +25,43 @@ def summarise(report: dict[str, Any]) -> Summary:
     before = f"; the {location['row']:,} before it match" if location["row"] > 1 and location["field"] else ""
     lines = [f"first at {describe_place(location)} (row {location['row']}{before})"]
     if first["code"] in TENSOR_CODES:
-        lines += describe(first["code"], first["details"])
+        lines += describe(first["code"], first["details"], in_full)
     else:
         lines.append("  " + in_one_line(first))
-    same_step = [f for f in report["findings"][1:] if _step(f["location"]) == _step(location)]
-    lines += [
-        f"also {finding['location']['field']}: {in_one_line(finding)}" for finding in same_step[:_SHOWN]
-    ]
+    lines += _other_findings(report, in_full)
     if statistics["expected_steps"] != statistics["actual_steps"]:
         lines.append(
             f"expected {counted(statistics['expected_steps'], 'step')}, actual {statistics['actual_steps']:,}"
         )
-    if others := statistics["first_divergences"][1 : 1 + _SHOWN]:
+    if others := statistics["first_divergences"][1 : None if in_full else 1 + _SHOWN]:
         lines += ["other episodes first differ at", *(f"  {describe_place(other)}" for other in others)]
         if more := statistics["diverged_episodes"] - 1 - len(others):
-            lines.append(f"  and {more:,} more")
+            lines.append(f"  and {more:,} more, which --html lists")
     if _is_shifted(report):
         lines.append("if one episode's length shifts the rows after it, add --rule align=episode")
     findings = counted(report["findings_total"], "difference")
     return Summary(f"{findings} in {statistics['diverged_episodes']:,} of {episodes}{ignored}", lines)
+
+
+def share_out(report: dict[str, Any], most: int | None) -> list[Share]:
+    """Give each field and code its share of `most` findings."""
+    return shares(report, most, lambda finding: finding["location"]["field"])
+
+
+def _other_findings(report: dict[str, Any], in_full: bool) -> list[str]:
+    """Where each other field first differs, or `in_full` every finding after the first."""
+    dealt = share_out(report, None)
+    if not in_full:
+        dealt = share_out(report, min(len(dealt), 1 + _SHOWN))
+    _, *others = (finding for share in dealt for finding in share.findings)
+    lines = []
+    for finding in others:
+        location = finding["location"]
+        is_same_step = _step(location) == _step(report["first_difference"]["location"])
+        lines.append(
+            f"also {location['field'] if is_same_step else describe_place(location)}: {in_one_line(finding)}"
+        )
+    return lines + left_out_lines(report, dealt, in_full)
 
 
 def describe_place(location: dict[str, Any]) -> str:

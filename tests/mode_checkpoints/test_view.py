@@ -1,16 +1,24 @@
 import math
 
-from json_regress.blocks import HeatMap, Lines, Table
+from json_regress.blocks import HeatMap, Lines, Panels, Table
 from json_regress.plugin import Source
 from json_regress_checkpoints.plugin import json_regress_view
 from json_regress_checkpoints.rules import CheckpointRules
 from tests.mode_checkpoints.helpers import bundle, checkpoint, compare, layers, noise, run_of, summary
 
 
-def view(expected, actual, **rules):
+def whole_view(expected, actual, **rules):
     sources = Source.from_value("expected", expected), Source.from_value("actual", actual)
     parsed = CheckpointRules(schema_version=1, mode="checkpoints", **rules)
     return json_regress_view(*sources, parsed, compare(expected, actual, **rules))
+
+
+def view(expected, actual, **rules):
+    """The blocks that a reader sees at first: of several panels, those of the first."""
+    blocks = []
+    for block in whole_view(expected, actual, **rules):
+        blocks += next(iter(block.panels))[1] if isinstance(block, Panels) else [block]
+    return blocks
 
 
 def run(drift):
@@ -47,7 +55,7 @@ def test_a_limit_on_the_norm_is_drawn_against_the_norm():
 def test_a_match_shows_its_headroom_and_an_earlier_stage_only_its_findings():
     assert view(run(0), run(1), absolute=5)[0].marker is None
     (table,) = view(layers("a", "b"), layers("a"))
-    assert isinstance(table, Table) and table.rows[0].cells[1] == "missing_checkpoint"
+    assert isinstance(table, Table) and table.rows[0].group == "missing_checkpoint: 1"
 
 
 def test_nan_is_never_shown_as_no_error():
@@ -63,7 +71,8 @@ def test_every_step_can_be_seen():
         run_of(*({"a": [1.0], "b": [1.0 + drift * (step > 97)]} for step in range(130))) for drift in (0, 1)
     ]
     blocks = {block.title: block for block in view(*sides)}
-    assert "4 of 130 steps" in blocks["Error by layer"].note
+    drawn = [series.name for _, (chart,) in whole_view(*sides)[0].panels for series in chart.series]
+    assert drawn == [f"step {step}" for step in (*range(97, 130), *range(97))]
     assert [row.cells[1:3] for row in blocks["Steps"].rows] == [["0 of 2", ""]] * 98 + [["1 of 2", "b"]] * 32
     heat = blocks["Where the runs differ"]
     assert (list(map(sum, heat.cells)), heat.column_names[-1]) == ([0, 32], "step 129")

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import json_regress
-from json_regress.blocks import Lines
 from json_regress.plugin import Source
 from json_regress_trajectory.plugin import json_regress_store, json_regress_view
 from json_regress_trajectory.rules import TrajectoryRules
@@ -294,7 +293,7 @@ def test_the_page_charts_error_and_reward_by_step(ignore):
         *sources, TrajectoryRules(**RULES, **rules), compare(expected, actual, **rules)
     )
 
-    charts = {block.title: block for block in blocks if isinstance(block, Lines)}
+    charts = {block.title: block for _, panel in blocks[1].panels for block in panel}
     errors = charts["Error by step: a"]
     assert {series.name: list(series.y) for series in errors.series} == {
         "next_observation/joints/0": [0.5, 1],

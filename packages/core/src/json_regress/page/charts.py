@@ -33,7 +33,7 @@ def bars(block: Bars) -> str:
     """A section with a bar chart. A logarithmic axis is used only where the bars span over a decade."""
     shown = list(zip(block.labels, map(float, block.values[:MAX_CELLS]), strict=False))
     heights = [max(value, 0.0) for _, value in shown if math.isfinite(value)]
-    scale = LogScale([0, *heights]) if block.log and max(heights, default=0) > 10 else _counts(heights)
+    scale = LogScale([0, 1, *heights]) if block.log and max(heights, default=0) > 10 else _counts(heights)
     axis = _Axis(scale, has_band=len(heights) < len(shown))
     failing_from = block.limit[0] if block.limit else len(shown)
     marks = []

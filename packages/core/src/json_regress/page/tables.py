@@ -14,6 +14,7 @@ _MAX_DIFF_LINES = 100
 _DIFF_STYLES = {"-": "removed", "+": "added", "@": "place"}
 _FILTER_FROM = 8
 _WRAP_FROM = 30
+_ROWS_IN_SIGHT = 12
 _NUMERIC = re.compile(r"[-+]?[\d,.]*(e[-+]?\d+)?[%x]?")
 
 
@@ -59,12 +60,25 @@ def table(block: Table) -> str:
     if len(columns) < len(block.columns):
         note = sentences(note, f"These are the first {len(columns)} of {len(block.columns):,} columns.")
     bar = f'<div class="tools">{tools}</div>' if tools else ""
+    if block.lists_findings and shown > _ROWS_IN_SIGHT:
+        bar = _group_names(rows) + bar
     head = ""
     if any(columns):
         names = (f"<th{align}>{escape(name)}</th>" for align, name in zip(alignments, columns, strict=True))
         head = f"<thead><tr>{''.join(names)}</tr></thead>"
     grid = f"<table>{head}<tbody>{''.join(body)}</tbody></table>"
     return section(block.title, f'{bar}<div class="scroll">{grid}</div>', note)
+
+
+def _group_names(rows: Sequence[Row]) -> str:
+    """A small group would go unseen at the end of a long table, so they are all named above it."""
+    names = list(dict.fromkeys(row.group for row in rows if row.group))
+    if len(names) < 2:
+        return ""
+    items = [escape(name) for name in names[:_ROWS_IN_SIGHT]]
+    if len(names) > len(items):
+        items.append(f"and {len(names) - len(items):,} more groups in the table")
+    return f'<ul class="groups">{"".join(f"<li>{item}</li>" for item in items)}</ul>'
 
 
 def _is_numeric(rows: Sequence[Row], column: int) -> bool:
@@ -125,8 +139,12 @@ def _marked(expected: str, actual: str) -> tuple[str, str]:
     expected_words, actual_words = map(textdiff.words, textdiff.excerpts(expected, actual, MAX_TEXT))
     changes = textdiff.changes(expected_words, actual_words)
     changed = sum(len("".join(expected_words[removed])) for removed, _ in changes)
-    if len(expected) < _WRAP_FROM and 2 * changed > len(expected):
+    if _NUMERIC.fullmatch(expected) or (len(expected) < _WRAP_FROM and 2 * changed > len(expected)):
         changes = []
+    # Two excerpts that are cut off end at different words, which is no difference between the texts.
+    is_cut = expected_words[-3:] == actual_words[-3:] == list("...")
+    if is_cut and len(changes) > 1 and changes[-1][0].stop >= len(expected_words) - len('"...'):
+        changes.pop()
     return (
         _with_marks(expected_words, [removed for removed, _ in changes], "del"),
         _with_marks(actual_words, [added for _, added in changes], "ins"),

@@ -141,6 +141,8 @@ def _describe_directories(report: dict[str, Any], files: Mapping[str, Fields], i
         if left_out := len(summary.lines) - len(shown):
             lines.append(f"  and {counted(left_out, 'more line')}: --all or --html shows them")
     lines += _name_files(dict(list(files.items())[described:]))
+    if len(files) > described:
+        lines.append("--all or --html shows how they differ")
     if as_bytes := statistics.get("compared_as_bytes"):
         names = [
             dumps_line(file["file"]) + (f" ({file['format']})" if "format" in file else "")
@@ -193,4 +195,6 @@ def describe_file(fields: Fields, in_full: bool = False) -> Summary:
 def diff_of_file(details: dict[str, Any]) -> list[str]:
     """The lines at which two text files first differ, as the `diff` of a page's row."""
     signs = {"expected_lines": "-", "actual_lines": "+"}
-    return [f"{sign} {text}" for side, sign in signs.items() for text in details.get(side, ())]
+    return [
+        f"{sign} {text}".removesuffix("\n") for side, sign in signs.items() for text in details.get(side, ())
+    ]

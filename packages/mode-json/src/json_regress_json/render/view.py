@@ -19,11 +19,15 @@ def view(report: dict[str, Any], describe: Describe = describe) -> list[Block]:
         return []
     dealt = share_out(report, MAX_ROWS)
     rows: list[Row] = []
+    # A pattern with one finding says no more than its path, so those stand together under their code.
+    by_heading: dict[str, list[dict[str, Any]]] = {}
     for share in dealt:
-        for finding in in_natural_order(share.findings):
+        by_heading.setdefault(share.heading if share.total > 1 else share.code, []).extend(share.findings)
+    for heading, findings in by_heading.items():
+        for finding in in_natural_order(findings):
             expected, actual, remark, diff = describe(finding, _VALUE_WIDTH)
             cells = [describe_place(finding.location), expected, actual, remark]
-            rows.append(Row(cells, share.heading, diff=diff))
+            rows.append(Row(cells, heading, diff=diff))
     columns = ["Path", "Expected", "Actual", "Difference"]
     note = left_out_note(report, len(rows))
     blocks: list[Block] = [Table("Findings", columns, rows, total, note, lists_findings=True, sides=(1, 2))]

@@ -6,7 +6,8 @@ import msgspec
 
 from json_regress.blocks import MAX_CELLS, MAX_ROWS, Bars, Block, Facts, Row, Table
 from json_regress.plugin import shares
-from json_regress_table.compare.findings import ColumnMismatch, LoneRows, Statistics
+from json_regress.textdiff import diff_lines, differing_part
+from json_regress_table.compare.findings import ColumnMismatch, LoneRows, Sample, Statistics
 from json_regress_table.render import summary
 
 _MORE_SAMPLES = "The rule max_samples sets how many are listed, up to 1,000 for each finding."
@@ -77,10 +78,18 @@ def _cells(mismatches: dict[str, ColumnMismatch]) -> Table:
                 "cannot be measured" if sample.absolute_error is None else summary.error_of(sample, mismatch)
             )
             cells = [summary.place_of(sample), *summary.sides_of(sample, mismatch), error]
-            rows.append(Row(cells, group, marked=sample is mismatch.worst))
+            rows.append(Row(cells, group, marked=sample is mismatch.worst, diff=_diff(sample)))
     total = sum(mismatch.mismatched for mismatch in mismatches.values())
     note = f"The worst error of each column is marked. {_MORE_SAMPLES if total > len(rows) else ''}".strip()
     return Table("Cells that differ", ["Row", "Expected", "Actual", "Error"], rows, total, note, sides=(1, 2))
+
+
+def _diff(sample: Sample) -> list[str]:
+    """For two cells of text with several lines."""
+    texts = sample.expected, sample.actual
+    if all(isinstance(text, str) and "\n" in text for text in texts):
+        return diff_lines(differing_part(*texts))
+    return []
 
 
 def _lone_rows(finding: dict[str, Any]) -> Table:

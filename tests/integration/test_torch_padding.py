@@ -54,6 +54,7 @@ class Shapes(nn.Module):
 
     def forward(self, ids, attention_mask, boxes=None):
         hidden = self.embed(ids)
+        masked, lengths = hidden * attention_mask[..., None], attention_mask.sum(1)
         return {
             "hidden": hidden,
             "pooled": (hidden * attention_mask[..., None]).sum(1).view(-1, 4, 3),
@@ -63,6 +64,13 @@ class Shapes(nn.Module):
             "flat": hidden.flatten(0, 1),
             "flat, time first": hidden.transpose(0, 1).flatten(0, 1),
             "reversed": hidden.flip(1),
+            "longest first": hidden[lengths.argsort(descending=True, stable=True)],
+            "shortest first": hidden[lengths.argsort(stable=True)],
+            "shifted": torch.cat([torch.ones_like(hidden[:, :1]), hidden[:, :-1]], 1),
+            "spectrum": torch.fft.fft(masked, dim=1),
+            "mean of the batch": masked.mean(0).expand_as(hidden),
+            "mask": attention_mask * 1,
+            "constant at padding": masked + 1,
             "scores": hidden.sum(-1),
             "boxes": boxes,
         }
@@ -81,6 +89,13 @@ def test_only_an_axis_that_follows_the_tokens_is_a_token_axis(run, mask):
         "flat": (0, 0),
         "flat, time first": None,
         "reversed": None,
+        "longest first": None,
+        "shortest first": None,
+        "shifted": None,
+        "spectrum": None,
+        "mean of the batch": None,
+        "mask": None,
+        "constant at padding": (0, 1),
         "scores": (0, 1),
         "boxes": None,
     }

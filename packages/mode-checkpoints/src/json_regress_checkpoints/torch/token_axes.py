@@ -1,16 +1,21 @@
 """Finds the axes that hold the tokens in each output of a model, by a trial call on a copy of it.
 
-An axis of length 4 may hold 4 tokens or 4 heads, so the size is no evidence. The trial repeats one row
-of the batch, with one more position that is padding, and puts another token there in the second row:
+An axis of length 4 may hold 4 tokens or 4 heads, so the size is no evidence. The trial has three rows,
+each with one more position that is padding: the batch's longest row, its shortest, and a twin of the
+longest that has another token at the new position.
 
                             inputs     hidden states    (batch, heads, features)
-    the recorded call       (5, 4)     (5, 4, 64)       (5, 4, 16)
-    the trial               (2, 5)     (2, 5, 64)       (2, 4, 16)
+    the recorded call       (5, 6)     (5, 6, 64)       (5, 6, 16)
+    the trial               (3, 7)     (3, 7, 64)       (3, 6, 16)
                                        tokens on axis 1     no token axis
 
-An axis holds the tokens if its length follows theirs, and if the trial's two rows agree along it at
-every real token. The second test fails where an output is in another order than the tokens, or where
-padding leaks into them. An output that fails either test is compared whole.
+An axis holds the tokens if it passes three tests. An output that fails one is compared whole.
+
+1. Its length follows theirs.
+2. The twins agree at every real token. They do not where padding leaks into the tokens, or where the
+   tokens or the rows are in another order, as when rows are sorted by length.
+3. The new position shows its own token, or is blank. Otherwise it holds something of the real tokens,
+   as in a shifted sequence or a spectrum.
 
 The trial gets no cache and leaves the random state alone, so the user's run goes on as it would have.
 """
@@ -42,6 +47,8 @@ _MAX_OPEN_INPUTS = 4
 """Of the inputs that have the tokens' shape under an unknown name, each subset of so many is tried."""
 _AGREEMENT = 0.1
 """The relative error up to which two rows agree at a token: above any rounding, far below another token."""
+_LONGEST, _SHORTEST, _TWIN = range(3)
+"""The rows of a trial. Any further one repeats the first."""
 
 
 class Call(NamedTuple):
@@ -138,11 +145,15 @@ class _Trial:
         # Each size must differ from the real call's, and the batch from the length.
         self._batch = next(
             size
-            for size in itertools.count(2)
+            for size in itertools.count(3)
             if size not in (batch, length) and size * length != batch * tokens
         )
-        self._row = int(is_padding.sum(axis=1).argmin())
-        self._is_padding = np.append(is_padding[self._row, : length - 1], True)
+        kept = is_padding[:, : length - 1]
+        longest_first = kept.sum(axis=1).argsort(kind="stable").tolist()
+        # A shorter trial may leave a row without a token.
+        by_length = [row for row in longest_first if not kept[row].all()] or longest_first
+        self._rows = [by_length[-1 if row == _SHORTEST else 0] for row in range(self._batch)]
+        self._is_padding = np.pad(kept[self._rows], ((0, 0), (0, 1)), constant_values=True)
 
     def run(
         self, model: "torch.nn.Module", forward: Callable[..., Any], layers: Collection[str], call: Call
@@ -210,24 +221,33 @@ class _Trial:
         shape = values.shape
         batch_axes = [axis for axis, size in enumerate(shape) if size == self._batch]
         for axis, size in enumerate(shape):
-            if size == self._batch * self._length and self._rows_agree(np.moveaxis(values, axis, 0)):
+            if size == self._batch * self._length and self._holds_tokens(np.moveaxis(values, axis, 0)):
                 yield Axes(axis, axis)
             elif size == self._length:
-                agreeing = [b for b in batch_axes if self._rows_agree(np.moveaxis(values, (b, axis), (0, 1)))]
+                agreeing = [
+                    b for b in batch_axes if self._holds_tokens(np.moveaxis(values, (b, axis), (0, 1)))
+                ]
                 yield from (Axes(axis, batch_axis) for batch_axis in agreeing)
                 yield Axes(axis, None)
 
     @np.errstate(all="ignore")
-    def _rows_agree(self, batch_first: Array) -> bool:
+    def _holds_tokens(self, batch_first: Array) -> bool:
+        """The second and third tests, for values whose batch and token axes come first."""
         if not batch_first.size:
             return False
-        first, second = batch_first.reshape(self._batch, self._length, -1)[:2, ~self._is_padding]
-        if np.array_equal(first, second):
+        rows = batch_first.reshape(self._batch, self._length, -1)
+        longest, shortest, twin = rows[_LONGEST], rows[_SHORTEST], rows[_TWIN]
+        is_token = ~self._is_padding[_LONGEST]
+        rounding = 0.0
+        if not np.array_equal(longest[is_token], twin[is_token]):
+            if not _agree(longest[is_token], twin[is_token]):
+                return False
+            rounding = _errors(longest[is_token], twin[is_token]).max()
+        if _errors(longest[-1], twin[-1]) > rounding:
             return True
-        wide = np.complex128 if np.iscomplexobj(first) else np.float64
-        first, second = (np.nan_to_num(row.astype(wide), posinf=0, neginf=0) for row in (first, second))
-        errors = np.linalg.norm(first - second, axis=1)
-        return bool((errors <= _AGREEMENT * np.linalg.norm(first, axis=1)).all())
+        # Some kernels write one constant at all padding. Integers that do so are a mask, which is data.
+        is_blank = rows.dtype.kind not in "biu" and _agree(longest[-1], shortest[-1])
+        return is_blank and not np.array_equal(longest, shortest)
 
     def _arguments(
         self, call: Call, lengthens: Callable[["torch.Tensor"], object]
@@ -240,7 +260,7 @@ class _Trial:
             if name == self._mask_name and value is not None:
                 # With a cache, the call has a longer mask than the tokens need, or another form of it.
                 is_plain = isinstance(value, torch.Tensor) and value.ndim == 2
-                mask = torch.from_numpy(~self._is_padding).repeat(self._batch, 1)
+                mask = torch.from_numpy(~self._is_padding)
                 return mask.to(value) if is_plain else mask.long().to(_device_of(call))
             if isinstance(value, torch.Tensor):
                 return self._resized_tensor(name, value.detach(), lambda: lengthens(value))
@@ -269,15 +289,17 @@ class _Trial:
                 return mask
             if name in _PER_TOKEN_ARGUMENTS or lengthens():
                 return self._lengthened(tensor)
-        return tensor[[self._row] * self._batch]
+        return tensor[self._rows]
 
     def _lengthened(self, tensor: "torch.Tensor") -> "torch.Tensor":
-        """Equal rows, but for the padding position of the second, which gets another token."""
+        """The trial's rows. The twin gets another token at the new position."""
         columns = [*range(self._length - 1), -1]
-        rows = tensor[[self._row] * self._batch][:, columns]
+        rows = tensor[self._rows][:, columns]
         every_token = tensor.flatten(0, 1)
-        differs = (every_token != rows[0, -1]).reshape(len(every_token), -1).any(dim=1)
-        rows[1, -1] = every_token[differs.int().argmax()]
+        differs = (every_token != rows[_LONGEST, -1]).reshape(len(every_token), -1).any(dim=1)
+        rows[_TWIN, -1] = every_token[differs.int().argmax()]
+        if not differs.any() and rows.is_floating_point():
+            rows[_TWIN, -1] += 1
         return rows
 
     def _as_mask(self, tensor: "torch.Tensor") -> "torch.Tensor | None":
@@ -288,7 +310,22 @@ class _Trial:
         if len(at_padding) != 1 or len(at_tokens) != 1 or at_padding == at_tokens:
             return None
         is_padding = torch.from_numpy(self._is_padding).to(tensor.device)
-        return torch.where(is_padding, at_padding, at_tokens).repeat(self._batch, 1)
+        return torch.where(is_padding, at_padding, at_tokens)
+
+
+def _errors(first: Array, second: Array) -> Array:
+    """The distance between the two at each token, whose features lie along the last axis."""
+    errors: Array = np.linalg.norm(_finite(first) - _finite(second), axis=-1)
+    return errors
+
+
+def _agree(first: Array, second: Array) -> bool:
+    return bool((_errors(first, second) <= _AGREEMENT * np.linalg.norm(_finite(first), axis=-1)).all())
+
+
+def _finite(values: Array) -> Array:
+    wide = np.complex128 if np.iscomplexobj(values) else np.float64
+    return np.nan_to_num(values.astype(wide), posinf=0, neginf=0)
 
 
 def _device_of(call: Call) -> "torch.device":

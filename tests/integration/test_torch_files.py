@@ -79,6 +79,19 @@ def test_two_saves_into_one_file_are_refused(file, zipped):
         assert "more than one value" in refusal_of(file(first + rest))
 
 
+@pytest.mark.parametrize("name", ["scale", "weight"])
+def test_the_public_attributes_of_a_state_dict_are_compared(file, name):
+    def state(value):
+        entries = collections.OrderedDict(weight=torch.ones(1))
+        entries._metadata = value
+        setattr(entries, name, value)
+        return entries
+
+    expected, actual = file(saved(state(1)), "one.pt"), file(saved(state(2)), "two.pt")
+    assert compare_files(expected, actual)["findings_total"] == 1
+    assert json_regress.compare(expected, state(1))
+
+
 def repacked(content, change=lambda members: members, method=zipfile.ZIP_STORED):
     stream = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(stream, "w", method) as new:

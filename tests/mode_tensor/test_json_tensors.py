@@ -113,6 +113,11 @@ def test_whole_numbers_are_exact_however_they_are_spelled(texts):
     assert verdict("1", "1.00000000000000000001") == "error"
 
 
+@pytest.mark.parametrize("label", ["float128", "np.float96", "<f16"])
+def test_floats_wider_than_a_double_are_not_rounded_to_one(label):
+    assert compare(tensor([2**60 + 1], label), tensor([2**60 + 2], label))["status"] == "mismatch"
+
+
 def test_values_count_as_written_and_labels_as_text():
     assert compare(tensor([0.1]), tensor([0.10000000149011612]))["status"] == "mismatch"
     assert compare(tensor([0.5], "q4"), tensor([0.75], "q4"), absolute=0.25)["status"] == "match"

@@ -56,3 +56,8 @@ def test_the_summary_of_a_match_names_what_selected_nothing():
     ]
     assert "h.*.atn.*" in report.summary()
     assert "/out" in compare(np.ones(2), np.ones(2), pointer="/out").summary()
+
+
+def test_a_pattern_with_many_stars_that_does_not_fit_is_given_up_at_once():
+    tensors = {"a" * 60: np.ones(1)}
+    assert compare(tensors, tensors, rename={"*a" * 25 + "b": "*" * 25})

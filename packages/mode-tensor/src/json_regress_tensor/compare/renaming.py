@@ -34,9 +34,7 @@ class Renamer:
     def __init__(self, entries: Mapping[str, str]) -> None:
         self._entries = entries
         self._patterns = {
-            key: re.compile("(.*?)".join(map(re.escape, key.split("*"))), re.DOTALL)
-            for key, value in entries.items()
-            if is_rename_pattern(key, value)
+            key: _expression(key) for key, value in entries.items() if is_rename_pattern(key, value)
         }
 
     def renamed(self, name: str) -> str:
@@ -75,6 +73,12 @@ class Renamer:
                 first, *rest = self._entries[key].split("*")
                 results[key] = first + "".join(map(str.__add__, found.groups(), rest))
         return results
+
+
+def _expression(pattern: str) -> re.Pattern[str]:
+    """Each star but the last takes the least text for good, as trying more could take exponential time."""
+    first, *middle, last = map(re.escape, pattern.split("*"))
+    return re.compile(first + "".join(f"(?>(.*?){part})" for part in middle) + f"(.*){last}", re.DOTALL)
 
 
 def suggest_rename(expected: Collection[str], actual: Collection[str]) -> dict[str, str]:

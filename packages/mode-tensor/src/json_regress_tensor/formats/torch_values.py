@@ -149,8 +149,12 @@ class Rebuilder:
         return rebuilt
 
     def _mapping(self, call: Call) -> Any:
-        # The state is not data: a state_dict keeps there the versions of its modules' classes.
-        return self._dict(dict(*call.args) | call.entries)
+        """Public attributes count, as in memory. A state_dict's private one has its classes' versions."""
+        entries = dict(*call.args) | call.entries
+        for name, member in dict(call.state or {}).items():
+            if not str(name).startswith("_") and member is not None and entries.get(name) is not member:
+                entries[f".{name}" if name in entries else name] = member
+        return self._dict(entries)
 
     def _first_argument(self, call: Call) -> Any:
         return self.rebuild(call.args[0])

@@ -36,6 +36,9 @@ _FLOATING_ALIAS = re.compile(
     _FRAMEWORK + r"(?:(?:b?float|complex)\d*|(?:b?f|fp|[<>=]f)\d+|half|single|double)(?:_e\dm\d\w*)?",
     re.IGNORECASE,
 )
+_WIDER_THAN_DOUBLE = re.compile(
+    _FRAMEWORK + r"(?:(?:float|fp?)(?:80|96|128|256)|[<>=]f1[026]|complex(?:192|256))", re.IGNORECASE
+)
 
 
 @functools.cache
@@ -77,9 +80,10 @@ def is_whole(label: str) -> bool:
 def is_floating(label: str) -> bool:
     """Whether the label names real or complex floating values: `float16`, and also `half` or `fp16`.
 
-    An unknown label, such as `token`, is neither whole nor floating.
+    An unknown label, such as `token`, is neither whole nor floating. Nor is `float128`, whose values
+    would lose digits as doubles.
     """
-    return _FLOATING_ALIAS.fullmatch(label) is not None
+    return _FLOATING_ALIAS.fullmatch(label) is not None and not _WIDER_THAN_DOUBLE.fullmatch(label)
 
 
 def may_stand_for(expected: str, actual: str) -> bool:

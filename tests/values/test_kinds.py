@@ -2,7 +2,8 @@
 
 import dataclasses
 import datetime
-from collections import OrderedDict, namedtuple
+import functools
+from collections import OrderedDict, UserDict, namedtuple
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
@@ -53,6 +54,33 @@ class Scaled(dict):
         self.scale = scale
 
 
+class Slotted(dict):
+    __slots__ = ("scale",)
+
+
+class SlottedArray(np.ndarray):
+    __slots__ = ("scale",)
+
+
+@dataclasses.dataclass
+class Run:
+    seed: int
+
+    @functools.cached_property
+    def name(self):
+        return f"run-{self.seed}"
+
+
+@attrs.define(slots=False)
+class OpenAttrs:
+    x: object
+
+
+def scaled(value, scale):
+    value.scale = scale
+    return value
+
+
 def metres():
     value = ONE.view(Quantity)
     value.symbol = "m"
@@ -71,6 +99,10 @@ DIFFERENT = {
     "field order": (namedtuple("P", "x y")(x=1, y=2), namedtuple("P", "y x")(y=1, x=2)),
     "dataclass of dict": (Settings(0.1), Settings(0.2)),
     "attribute of a dict": (Scaled(1), Scaled(2)),
+    "slot of a dict": (scaled(Slotted(), 1), scaled(Slotted(), 2)),
+    "attribute of a UserDict": (scaled(UserDict(a=1), 1), scaled(UserDict(a=1), 2)),
+    "attribute of a dataclass": (scaled(Run(0), 1), scaled(Run(0), 2)),
+    "attribute of attrs": (scaled(OpenAttrs(0), 1), scaled(OpenAttrs(0), 2)),
     "struct series": (polars.Series([{"a": 1, "b": 2}]), polars.Series([{"b": 1, "a": 2}])),
     "series with a null": (polars.Series([2**60, None]), polars.Series([2**60 + 1, None])),
     "null and NaN": (polars.Series([1.0, None]), polars.Series([1.0, 0.0])),
@@ -123,6 +155,7 @@ def test_what_a_conversion_could_lose_is_compared(case, where, baselines):
     ("expected", "actual"),
     [
         (Attrs(1), {"x": 1}),
+        (UserDict(x=1), {"x": 1}),
         (Model(x=1), {"x": 1}),
         (ModelOutput(ONE), {"logits": ONE}),
         (namedtuple("P", "x y")(1, 2), (1, 2)),
@@ -139,6 +172,12 @@ def test_one_value_in_two_forms_matches(expected, actual):
     assert compare(expected, actual)
 
 
+def test_reading_a_cached_property_changes_nothing():
+    run = Run(1)
+    assert run.name == "run-1"
+    assert compare(Run(1), run)
+
+
 def test_tolerances_reach_masked_arrays_and_sparse_matrices():
     masked = np.ma.array([1.0, np.nan], mask=[0, 1])
     for expected, actual in ((masked, masked + 1e-7), (huge_sparse(1.0), huge_sparse(1 + 1e-7))):
@@ -151,6 +190,9 @@ def test_tolerances_reach_masked_arrays_and_sparse_matrices():
     [
         (object(), "type object"),
         (metres(), "Quantity holds more than its values"),
+        (scaled(ONE.view(SlottedArray), 2), "SlottedArray holds more than its values"),
+        (pandas.MultiIndex.from_tuples([(1, 2)], names=["x", "y"]), "named levels"),
+        (pyarrow.array([1], pyarrow.time64("ns")), "microseconds"),
         (pandas.Series([1]), "Series has labels"),
         (pandas.DataFrame({"a": [1]}), "DataFrame"),
         (np.zeros(1, [("x", int)]), "named fields"),
@@ -172,3 +214,20 @@ def test_the_rest_is_refused_by_name_unless_it_is_ignored(value, cause, baseline
 def test_ignore_leaves_out_a_container_by_its_own_name(value, baselines):
     assert compare({"w": ONE, "v": value}, {"w": ONE}, ignore=["v"])
     assert b'"a' not in baselines.write({"w": ONE, "v": value}, ignore=["v"]).read_bytes()
+
+
+@pytest.mark.parametrize("value", [pandas.DataFrame({"a": ["sk-1"]}), object(), 1j, {"deep": [object()]}])
+@pytest.mark.parametrize("path", ["/runs/0/v", "$..v"])
+@pytest.mark.parametrize(("beside", "rules"), [(1, {}), (ONE, {}), (ONE, {"relative_l2": 1e-3})])
+def test_an_ignored_path_excuses_what_is_refused(value, path, beside, rules, baselines):
+    def run(n, **members):
+        return {"runs": [{"n": n, "w": beside, **members}]}
+
+    rules = {"ignore_paths": [path], **rules}
+    assert compare(run(1, v=value), run(1), **rules)
+    assert compare(run(1, v=value), run(2, v=value), **rules)["findings_total"] == 1
+    refused = compare(run(1, v=value), run(1, v=value, u=object()), **rules)
+    assert refused["first_difference"]["location"] == {"side": "actual", "path": "/runs/0/u"}
+    assert b"sk-1" not in baselines.write(run(1, v=value), **rules).read_bytes()
+    assert baselines.check(run(1, v=object()), **rules)
+    assert baselines.check(run(2, v=value), **rules).status == "mismatch"

@@ -42,6 +42,7 @@ def json_regress_takes(source: Source) -> bool:
 def json_regress_compare(
     expected: Source, actual: Source, rules: "JsonRules", findings: Findings, executor: Executor
 ) -> "Statistics":
+    expected, actual = _excused(expected, rules), _excused(actual, rules)
     both_have_scalars = all(side.in_memory and side.tree.has_scalars for side in (expected, actual))
     if rules.mode == "values" or both_have_scalars or has_types(expected) or has_types(actual):
         from json_regress_json.values.compare import compare_values
@@ -85,11 +86,11 @@ def json_regress_calibrate(
 
 @hookimpl
 def json_regress_store(source: Source, rules: "JsonRules") -> Stored | None:
-    if not has_types(source):
+    if not has_types(source) and not source.tree.has_refusals:
         return None
     from json_regress_json.values.stored import store
 
-    return store(source, rules)
+    return store(_excused(source, rules), rules)
 
 
 @hookimpl
@@ -110,3 +111,11 @@ def json_regress_redact(source: Source, other: Source | None, rules: "JsonRules"
     from json_regress_json.redact.files import redact
 
     return redact(source, other, rules)
+
+
+def _excused(source: Source, rules: "JsonRules") -> Source:
+    if not (rules.ignore_paths and source.in_memory and source.tree.has_refusals):
+        return source
+    from json_regress_json.values.excused import excused
+
+    return excused(source, rules)

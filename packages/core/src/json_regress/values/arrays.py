@@ -5,7 +5,7 @@ from collections.abc import Callable
 from numbers import Number
 from typing import Any
 
-from json_regress.values.kinds import is_instance
+from json_regress.values.kinds import attributes, is_instance
 from json_regress.values.paths import Key
 from json_regress.values.tree import Array, Node, Refused, Typed
 
@@ -39,12 +39,16 @@ def _array_node(value: Any, walk: Callable[[object], Node]) -> Node | None:
     if is_instance(value, "polars", "Series"):
         return _polars(value, walk)
     if is_instance(value, "pyarrow", "Array") or is_instance(value, "pyarrow", "ChunkedArray"):
+        if "time64[ns]" in str(value.type):
+            return Refused("Python's times end at microseconds: cast time64[ns] to int64", value)
         return Typed(str(value.type), walk(value.to_pylist()), (len(value),))
     if is_instance(value, "array", "array") or isinstance(value, memoryview):
         view = memoryview(value)
         return Typed(f"buffer of {view.format!r}", walk(value.tolist()), view.shape)
     if is_instance(value, "pandas", "Series"):
         return Refused("a Series has labels: pass its to_dict() or its tolist()", value)
+    if is_instance(value, "pandas", "MultiIndex"):
+        return Refused("a MultiIndex has named levels: pass a dict of them, or its tolist()", value)
     if not is_array(value):
         return None
     if type(value).__module__.startswith("pandas") and not is_instance(value.dtype, "numpy", "dtype"):
@@ -63,7 +67,7 @@ def _numpy(value: Any, walk: Callable[[object], Node]) -> Node:
             return Array(_name(dtype), (), numpy.asarray(value), is_scalar=isinstance(value, Number))
         if is_instance(value, "numpy.ma", "MaskedArray"):
             return _masked(value, walk)
-        if getattr(value, "__dict__", None) and type(value).__name__ not in _PLAIN_SUBCLASSES:
+        if attributes(value) and type(value).__name__ not in _PLAIN_SUBCLASSES:
             return _more_than_values(value)
         value = numpy.asarray(value)
     if dtype.kind in "OSUTMm":

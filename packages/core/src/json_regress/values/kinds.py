@@ -6,7 +6,9 @@ No library is imported to recognise its classes: a value can only be of a class 
 import binascii
 import sys
 import types
-from collections.abc import Mapping
+from collections import UserDict
+from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -23,27 +25,54 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 
 def record_fields(value: Any) -> dict[str, object] | None:
-    """The fields of a dataclass, a namespace, or a msgspec, attrs or pydantic model. Otherwise None."""
+    """The fields of a dataclass, a namespace, or a msgspec, attrs or pydantic model. Otherwise None.
+
+    A public attribute that was set beside the fields, or beside the value of a built-in's subclass, counts
+    as one more.
+    """
     kind = type(value)
     if hasattr(kind, "__dataclass_fields__"):
-        return {field.name: getattr(value, field.name) for field in sys.modules["dataclasses"].fields(value)}
+        names = [field.name for field in sys.modules["dataclasses"].fields(value)]
+        return {name: getattr(value, name) for name in names} | _public_attributes(value, names)
     if isinstance(value, msgspec.Struct):
         fields = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
         given = {name: member for name, member in fields if member is not msgspec.UNSET}
         config = value.__struct_config__
+        if config.dict:
+            given |= _public_attributes(value, value.__struct_fields__)
         return {config.tag_field: config.tag, **given} if config.tag_field else given
     if hasattr(kind, "__attrs_attrs__"):
-        return {field.name: getattr(value, field.name) for field in kind.__attrs_attrs__}
+        names = [field.name for field in kind.__attrs_attrs__]
+        return {name: getattr(value, name) for name in names} | _public_attributes(value, names)
     if is_instance(value, "pydantic.main", "BaseModel"):
         # Not `model_dump`, which drops excluded fields and those that only a subclass has.
         return dict(iter(value)) | (getattr(value, "__pydantic_private__", None) or {})
     if isinstance(value, types.SimpleNamespace):
         return vars(value)
+    if isinstance(value, UserDict):
+        return _public_attributes(value, ["data"]) or None
     if isinstance(value, (dict, *BUILT_IN)):
-        # A subclass may have set attributes beside its value. Private ones are its own bookkeeping.
-        attributes = getattr(value, "__dict__", {})
-        return {name: member for name, member in attributes.items() if not str(name).startswith("_")} or None
+        return _public_attributes(value, []) or None
     return None
+
+
+def attributes(value: object) -> dict[str, object]:
+    """What was set on an instance, in its `__dict__` or in slots."""
+    state: Any = object.__getstate__(value)
+    if isinstance(state, tuple):
+        return {**(state[0] or {}), **state[1]}
+    return state or {}
+
+
+def _public_attributes(value: object, apart_from: Collection[str]) -> dict[str, object]:
+    """Private ones are the class's own bookkeeping, and a cached property is there only once it was read."""
+    return {
+        name: member
+        for name, member in attributes(value).items()
+        if name not in apart_from
+        and not str(name).startswith("_")
+        and not isinstance(getattr(type(value), str(name), None), cached_property)
+    }
 
 
 def items_and_fields(mapping: Mapping[Any, object], fields: dict[str, object]) -> list[tuple[Any, object]]:

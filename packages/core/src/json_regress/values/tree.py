@@ -65,6 +65,8 @@ class Tree(msgspec.Struct):
     """Whether it has an array or a `Typed` node, so that plain JSON would lose something."""
     has_other_leaves: bool = False
     """Whether it has more than arrays of numbers, numbers that fit a dtype, text and `None`."""
+    has_refusals: bool = False
+    """Whether it has a `Refused` node or a complex number, neither of which JSON can hold."""
     other_members: int = 0
     """How many members of its objects are not arrays, unless it was plain JSON as it stood."""
 

@@ -58,10 +58,13 @@ def walk(
     `convert` is asked first about each part that is not plain JSON, and returns that part, another value
     to walk in its place, or a node. `max_entries` bounds the members and characters of a value from an
     untrusted file, in which one list can be repeated without end; past it, `TooManyEntries` is raised.
+    A `Tree` is its own result, so a changed one can stand for a value.
 
     >>> walk({"ids": {2, 1}, 7: b"a"}).root
     {'ids': [1, 2], '7': 'base64:YQ=='}
     """
+    if type(value) is Tree:
+        return value
     if max_entries is None and (text := plain_text(value)):
         return Tree(value, text)
     walker = _Walker(convert, max_entries)
@@ -218,11 +221,15 @@ class _Walker:
             if node.shape is not None:
                 self.tree.has_arrays = self.tree.has_other_leaves = True
         elif type(node) is Refused:
-            self.tree.has_other_leaves = True
+            self._other(node)
+        elif type(node) is complex:
+            self.tree.has_refusals = True
         return node
 
     def _other(self, node: Node) -> Node:
         self.tree.has_other_leaves = True
+        if type(node) is Refused:
+            self.tree.has_refusals = True
         return node
 
     def _spend(self, entries: int) -> None:

@@ -26,9 +26,10 @@ _KEY_SIZE = 16
 
 
 def store(source: Source, rules: JsonRules) -> Stored:
-    """The baseline of a value in memory that has types."""
+    """The baseline of a value in memory that has types, or had parts that JSON cannot hold."""
     tree = source.tree
-    return _write(_without_names(tree.root, rules), source, as_tensors=tree.has_arrays)
+    root = _without_names(tree.root, rules)
+    return _write(root, source, as_tensors=tree.has_arrays) if tree.has_types else _as_json(root, source)
 
 
 def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | None:
@@ -54,6 +55,10 @@ def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | N
         assert source.path is not None
         records = (encode_node(record, source, non_finite=True) for record in root)
         return Stored(source.path.suffix, [nonfinite.with_words(record) + b"\n" for record in records])
+    return _as_json(root, source)
+
+
+def _as_json(root: Node, source: Source) -> Stored:
     text = msgspec.json.format(encode_node(root, source, non_finite=True))
     return Stored(".json", [nonfinite.with_words(text), b"\n"])
 

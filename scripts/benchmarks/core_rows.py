@@ -88,4 +88,26 @@ def fixture(folder: Path, scale: float) -> Iterator[Row]:
     yield Row("500 checks by the pytest fixture, in process", ours, [in_process("DeepDiff", setup, peer)])
 
 
-CASES: list[Case] = [start_up, directories, bundles, fixture]
+def small_values(folder: Path, scale: float) -> Iterator[Row]:
+    """What one assert costs in a test suite."""
+    setup = """
+    import copy, deepdiff, numpy as np
+    from json_regress import assert_matches
+    array = np.linspace(0, 1, 16, dtype="float32")
+    noisy = array + 1e-7
+    record = {"id": 7, "name": "x", "scores": [0.1, 0.2, 0.3], "meta": {"a": 1, "b": None}}
+    same = copy.deepcopy(record)
+    """
+
+    def calls(name: str, call: str) -> Program:
+        return in_process(name, setup, f"for _ in range(1000): {call}")
+
+    ours = calls("json-regress", "assert_matches(array, noisy, absolute=1e-5)")
+    peer = calls("assert_allclose", "np.testing.assert_allclose(noisy, array, atol=1e-5)")
+    yield Row("1,000 asserts on a small array, in process", ours, [peer], target=1)
+    peer = calls("DeepDiff", "assert not deepdiff.DeepDiff(record, same)")
+    ours = calls("json-regress", "assert_matches(record, same)")
+    yield Row("1,000 asserts on a small dict, in process", ours, [peer], target=3)
+
+
+CASES: list[Case] = [start_up, directories, bundles, fixture, small_values]

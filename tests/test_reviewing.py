@@ -62,6 +62,13 @@ def test_a_long_text_shows_where_it_differs_and_its_record_shows_its_key(cli, tm
     assert "      - line 400 of the script\n      + line 400 in the script\n" in summary
 
 
+def test_an_array_in_a_keyed_record_shows_the_key_too():
+    sides = ([{"id": 7, "vector": np.full(3, value)}] for value in (1.0, 2.0))
+    report = compare(*sides, arrays=[{"path": "", "match": "key", "keys": ["id"]}])
+    assert report["first_difference"]["details"]["key"] == "id=7"
+    assert "/0/vector (id=7)" in report.summary()
+
+
 def test_neither_a_key_nor_a_part_of_a_text_shows_what_the_rules_hide():
     expected = [{"id": "SECRET", "text": "a"}, {"id": 2, "text": "x" * 5000 + "a"}]
     actual = [{"id": 2, "text": "x" * 5000 + "SECRET"}, {"id": "SECRET", "text": "b"}]

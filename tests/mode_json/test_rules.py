@@ -192,11 +192,11 @@ def test_keyed_findings_name_both_paths(run):
     assert [
         (finding["code"], finding["location"]) for finding in run(old, new, arrays=BY_ID)["findings"]
     ] == [
-        ("unexpected", {"path": "/0", "actual_path": "/0", "key": 'id="new"'}),
-        ("value_mismatch", {"path": "/0/v", "actual_path": "/3/v", "key": "id=1"}),
-        ("unexpected", {"path": "/1/w", "actual_path": "/1/w", "key": "id=true"}),
-        ("missing", {"path": "/2", "key": 'id="gone"'}),
-        ("unexpected", {"path": "/2", "actual_path": "/2", "key": 'id="1"'}),
+        ("unexpected", {"path": "/0", "actual_path": "/0"}),
+        ("value_mismatch", {"path": "/0/v", "actual_path": "/3/v"}),
+        ("unexpected", {"path": "/1/w", "actual_path": "/1/w"}),
+        ("missing", {"path": "/2"}),
+        ("unexpected", {"path": "/2", "actual_path": "/2"}),
     ]
 
 

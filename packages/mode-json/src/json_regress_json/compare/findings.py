@@ -18,8 +18,6 @@ class Location(msgspec.Struct):
     """Given inside an array that a rule has paired."""
     line: int | UnsetType = UNSET
     """For JSON Lines, the line on the side that `path` points into."""
-    key: str | UnsetType = UNSET
-    """Inside arrays that are paired by key, those of the records around it, outermost first: `id=7`."""
 
 
 class Values(msgspec.Struct):
@@ -27,6 +25,8 @@ class Values(msgspec.Struct):
 
     expected: dict[str, Any]
     actual: dict[str, Any]
+    key: str | UnsetType = UNSET
+    """Inside arrays that are paired by key, those of the records around it, outermost first: `id=7`."""
     differing_part: TextPart | UnsetType = UNSET
     """For two strings of which one is too long to show whole."""
 

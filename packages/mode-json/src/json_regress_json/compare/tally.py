@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import UNSET, Raw
 
 from json_regress.jsontext import REDACTED, pointer, shown_briefly
@@ -108,8 +109,12 @@ class Tally(Observer):
         if kept.has_actual_path:
             location.actual_path = pointer(kept.steps[ACTUAL])
         keys = (key for record in kept.keyed_records for key in self._keys(record, kept, leaves))
-        location.key = ", ".join(keys) or UNSET
-        details = self._values(kept, leaves) if kept.leaf_details is None else kept.leaf_details
+        key = ", ".join(keys)
+        details = kept.leaf_details
+        if details is None:
+            details = msgspec.structs.replace(self._values(kept, leaves), key=key or UNSET)
+        elif key:
+            details = {**details, "key": key}
         return Finding(kept.code, location, details)
 
     def _values(self, kept: _Kept, leaves: Leaves) -> Values:

@@ -11,7 +11,7 @@ from json_regress.jsontext import EXACT, REDACTED, shown_apart
 from json_regress.ordering import natural_order
 from json_regress.plugin import Share, shares
 from json_regress.textdiff import TextPart, diff_lines, shared_ends
-from json_regress_json.compare.findings import Finding, Group, Location, Values
+from json_regress_json.compare.findings import Finding, Group, Values
 from json_regress_json.compare.raw import encode, type_name
 from json_regress_json.rules.paths import Segment, parse_path
 
@@ -96,9 +96,10 @@ def _describe_texts(part: TextPart, width: int) -> Described:
     return Described(*quoted, remark, diff_lines(part) if has_lines or goes_on else ())
 
 
-def describe_place(location: Location) -> str:
+def describe_place(finding: Finding) -> str:
     """Such as `/1/score (id=7, line 2, /0/score in actual)`."""
-    notes = [location.key] if location.key else []
+    location = finding.location
+    notes = [finding.details["key"]] if "key" in finding.details else []
     if location.line is not msgspec.UNSET:
         notes.append(f"line {location.line}")
     if location.actual_path not in (msgspec.UNSET, location.path):
@@ -110,7 +111,7 @@ def describe_place(location: Location) -> str:
 def summary_line(finding: Finding, groups: list[Group], described: Described) -> str:
     """Such as `/score  expected 0.8  actual 0.7  error 0.1, outside absolute 0.001`."""
     expected, actual, remark, _ = described
-    place = describe_place(finding.location)
+    place = describe_place(finding)
     remarks = [remark]
     match finding.code:
         case "missing":

@@ -26,7 +26,7 @@ def view(report: dict[str, Any], describe: Describe = describe) -> list[Block]:
     for heading, findings in by_heading.items():
         for finding in in_natural_order(findings):
             expected, actual, remark, diff = describe(finding, _VALUE_WIDTH)
-            cells = [describe_place(finding.location), expected, actual, remark]
+            cells = [describe_place(finding), expected, actual, remark]
             rows.append(Row(cells, heading, diff=diff))
     columns = ["Path", "Expected", "Actual", "Difference"]
     note = left_out_note(report, len(rows))

@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import Raw
 
 from json_regress import values
@@ -70,7 +71,8 @@ class Tokens(Leaves):
         """A finding's full details. The kernel's take a second pass, so only listed findings get them."""
         if self._kernel is None or "failed" not in details:
             return details
-        return self._kernel.judge([self._failed[details["failed"]]], detailed=True)[0][1]
+        explained = self._kernel.judge([self._failed[details["failed"]]], detailed=True)[0][1]
+        return {**msgspec.to_builtins(explained), "key": details["key"]} if "key" in details else explained
 
     def judge(self, pairs: Pairs) -> list[Judged]:
         scope = pairs.scope

@@ -196,3 +196,11 @@ def test_two_files_differ_in_the_right_rows_wherever_the_blocks_end(run, data, b
     rows = [[{"c": values[cell]} for cell in side] for side in (expected, actual)]
     pairs = [(row, row) for row in range(min(map(len, rows)))]
     assert reference.reported(report) == reference.differences(*rows, pairs)
+
+
+def test_the_rows_choose_between_two_delimiters_in_the_header(run):
+    assert run("price, EUR;count\n1;2\n", '"price, EUR",count\n1,2\n')
+
+
+def test_a_line_that_names_the_delimiter_is_named(run):
+    assert "'sep=' seems to be a title" in run("sep=;\na;b\n1;2\n", "a,b\n1,2\n").summary()

@@ -94,8 +94,20 @@ def test_as_a_multiset(folder, tables, layout, absolute, data):
     )
     if not absolute or not exactly:
         assert reference.reported(report) == exactly
-    elif report:
-        assert can_be_paired(expected, actual, absolute)
+    else:
+        assert report.status == ("match" if can_be_paired(expected, actual, absolute) else "mismatch")
+
+
+@settings(max_examples=100)
+@given(st.data())
+def test_a_multiset_matches_whenever_some_pairing_passes(data):
+    small = st.integers(0, 3)
+    points = data.draw(st.lists(st.tuples(small, small), min_size=2, max_size=6))
+    noise = st.sampled_from([-1, 0, 1, -1, 1, 2])
+    moved = [(x + data.draw(noise), y + data.draw(noise)) for x, y in points]
+    sides = [[{"x": float(x), "y": [float(y)]} for x, y in side] for side in (points, moved)]
+    report = compare(*map(pa.Table.from_pylist, sides), unordered=True, absolute=1)
+    assert report.status == ("match" if can_be_paired(*sides, 1) else "mismatch")
 
 
 def can_be_paired(expected, actual, absolute):

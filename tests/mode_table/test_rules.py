@@ -281,3 +281,42 @@ def test_a_table_inside_another_value_never_matches_wrongly(make, rules):
 def test_rows_that_moved_get_the_advice_to_pair_them():
     table = pa.table({"id": [1, 2, 3], "flag": [True, False, False]})
     assert "rows were paired by position" in compare(table, table.take([1, 2, 0])).summary()
+
+
+def noisy_grid(rows):
+    random = np.random.default_rng(0)
+    points = random.integers(0, 30, (rows, 2)) / 2
+    return [pd.DataFrame(random.permutation(points) + random.random((rows, 2)) * 1e-7) for _ in range(2)]
+
+
+def test_noise_that_reorders_a_multiset_is_no_difference():
+    expected, actual = noisy_grid(5000)
+    assert compare(expected, actual, unordered=True, absolute=1e-6)
+    actual.iloc[7, 1] += 0.25
+    (finding,) = compare(expected, actual, unordered=True, absolute=1e-6)["findings"]
+    assert (finding["location"], finding["details"]["mismatched"]) == ({"column": "1"}, 1)
+
+
+def test_a_search_for_a_pairing_that_is_too_long_is_refused(monkeypatch):
+    monkeypatch.setattr("json_regress_table.compare.multiset._MAX_SEARCHED_BYTES", 0)
+    expected, actual = noisy_grid(50)
+    actual.iloc[7, 1] += 0.25
+    report = compare(expected, actual, unordered=True, absolute=1e-6)
+    assert report.status == "error"
+    assert "use `keys`" in report.summary()
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "says"),
+    [
+        (pd.Timestamp(1), pd.Timestamp(2), "would lose their nanoseconds"),
+        ([pd.Timedelta(1)], [pd.Timedelta(2)], "would lose their nanoseconds"),
+        (datetime.time(1, tzinfo=datetime.UTC), datetime.time(1), "a time of day with a zone"),
+        ([1.0, math.nan], [1.0, None], "expected NaN  actual null"),
+        (np.array([1.0, math.nan]), [1.0, None], "expected NaN  actual null"),
+        ([{"a": 1.0}, {"a": math.nan}], [{"a": 1.0}, {"a": None}], "expected NaN  actual null"),
+    ],
+)
+def test_python_objects_in_a_frame_lose_nothing(expected, actual, says):
+    frames = (pd.DataFrame({"c": pd.Series([cell, math.nan], dtype=object)}) for cell in (expected, actual))
+    assert says in compare(*frames).summary()

@@ -150,6 +150,13 @@ def compare_cells(
         tally.add(batch.finish(rows, actual_rows))
 
 
+def failing_rows(pair: ColumnPair, expected: Cells, actual: Cells) -> Array:
+    """A mask of the pairs of cells that fail."""
+    batch = _Batch(pair, Tally(0))
+    batch.compare(_Values(expected, actual, pair.name, _Place()))
+    return batch.failing(len(expected))
+
+
 class _Batch:
     def __init__(self, pair: ColumnPair, tally: Tally) -> None:
         self._pair, self._tally = pair, tally
@@ -278,6 +285,12 @@ class _Batch:
             relative = math.inf if is_moment else passing_relative(failing, 0.0)
             tally.passing_relative = max(tally.passing_relative, relative)
 
+    def failing(self, rows: int) -> Array:
+        fails = np.zeros(rows, bool)
+        for failed in self._failed:
+            fails[failed.values.place.rows(failed.indices)] = True
+        return fails
+
     def finish(self, rows: RowNumbers, actual_rows: RowNumbers) -> Tally:
         tally = self._tally
 
@@ -298,16 +311,14 @@ class _Batch:
                 else _shown_error(failed.errors[which], failed.unit),
             )
 
-        fails = np.zeros(len(rows), bool)
         firsts: dict[int, tuple[_Failed, int]] = {}
         for failed in self._failed:
             in_rows = failed.values.place.rows(failed.indices)
-            fails[in_rows] = True
             for which in np.flatnonzero(np.diff(in_rows, prepend=-1))[: tally.max_samples].tolist():
                 firsts.setdefault(int(in_rows[which]), (failed, which))
             if failed.errors is not None:
                 tally.note_worst(sample(failed, int(failed.errors.argmax())))
-        tally.mismatched = int(fails.sum())
+        tally.mismatched = int(self.failing(len(rows)).sum())
         tally.samples = [sample(*firsts[row]) for row in sorted(firsts)[: tally.max_samples]]
         return tally
 

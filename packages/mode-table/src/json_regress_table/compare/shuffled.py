@@ -13,7 +13,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -34,16 +33,14 @@ from json_regress_table.compare.in_order import (
     on_threads,
     threads_for,
 )
+from json_regress_table.compare.multiset import Tolerant, partners_in_groups
 from json_regress_table.compare.numbers import canonical
 from json_regress_table.model.arrays import (
     Cells,
     from_numpy,
     in_step,
     joined,
-    lengths_of,
-    mask_of,
     numbers_of,
-    offsets_of,
 )
 from json_regress_table.model.table import Column, Held, Spool, Table, counting
 from json_regress_table.rules import TableRules
@@ -194,7 +191,7 @@ class _Shuffled:
         return side.table.source.failure("invalid_input", f"{cause}; {advice}", row=second)
 
     def _partners_as_multiset(self, expected: Table, actual: Table, room: float) -> Array:
-        """Rows pair if their exact columns are equal. Among several such, they pair in sorted order."""
+        """Rows pair if their exact columns are equal. Among several such, the other columns choose."""
         tables = expected, actual
         codes = codes_of(pa.nulls(expected.rows + actual.rows))
         for done, key in enumerate(self._keys, start=1):
@@ -206,14 +203,9 @@ class _Shuffled:
                 for other in self._keys[done:]:
                     _unpair_unequal(other, expected, actual, partners, room)
                 return partners
-        nearness, ties = [], []
-        for pair in reversed(self._compared):
-            if pair.in_force():
-                cells = _load(pair, tables, room)
-                nearness.append(_sort_values(cells.cast(pa.float64()) if _is_numeric_text(pair) else cells))
-                # With ties broken by the exact values, the same rows in another order always pair alike.
-                ties.append(codes_of(_by_value(pair, cells)).values)
-        return _partners_in_sorted_order(codes, [*ties, *nearness], expected.rows)
+        tolerant = [pair for pair in self._compared if pair.in_force()]
+        columns = [Tolerant(pair, _load(pair, tables, 2 * room / max(len(tolerant), 2))) for pair in tolerant]
+        return partners_in_groups(codes, columns, expected.rows, calibrating=self._blank.measures_size)
 
     def _split(self, side: _Side, count: int, depth: int, spool: Spool) -> list[_Side]:
         """Share a table's rows among `count` buckets, a column at a time. The rows keep their order."""
@@ -289,19 +281,6 @@ def _partners_of_unique(expected: Array, actual: Array, size: int) -> Array:
     return partners
 
 
-def _partners_in_sorted_order(codes: Codes, sort_by: list[Array], expected_rows: int) -> Array:
-    """Among the rows that have one code, pair the first of each side, then the second, and so on."""
-    sides = slice(expected_rows), slice(expected_rows, None)
-    order, actual_order = (np.lexsort([each[side] for each in (*sort_by, codes.values)]) for side in sides)
-    counts, actual_counts = (np.bincount(codes.values[side], minlength=codes.size) for side in sides)
-    code = codes.values[order]
-    rank = np.arange(len(order)) - offsets_of(counts)[code]
-    has_partner = rank < actual_counts[code]
-    partners = np.full(len(order), -1)
-    partners[order[has_partner]] = actual_order[(offsets_of(actual_counts)[code] + rank)[has_partner]]
-    return partners
-
-
 def _is_identity(partners: Array) -> bool:
     return bool(np.array_equal(partners, np.arange(len(partners), dtype=partners.dtype)))
 
@@ -330,24 +309,3 @@ def _unpair_unequal(pair: ColumnPair, expected: Table, actual: Table, partners: 
         if not cells.equals(actual_cells):
             codes = codes_of(_by_value(pair, pa.concat_arrays([cells, actual_cells]))).values
             partners[rows[codes[: len(rows)] != codes[len(rows) :]]] = -1
-
-
-def _sort_values(cells: Cells) -> Array:
-    """A double for each cell, which is near that of a cell within a tolerance. It only orders the rows."""
-    kind = cells.type
-    values: Any = np.zeros(len(cells))
-    with np.errstate(all="ignore"):
-        if pa.types.is_struct(kind):
-            values = sum(
-                (np.clip(np.nan_to_num(_sort_values(field)), -1e300, 1e300) for field in cells.flatten()),
-                values,
-            )
-        elif pa.types.is_large_list(kind):
-            rows = np.repeat(np.arange(len(cells)), lengths_of(cells))
-            values = np.bincount(rows, np.nan_to_num(_sort_values(cells.flatten())), len(cells))
-        elif pa.types.is_decimal(kind):
-            values = numbers_of(cells.cast(pa.float64(), safe=False))
-        elif pa.types.is_primitive(kind) and not pa.types.is_boolean(kind):
-            values = numbers_of(cells).astype(np.float64)
-    # Nulls go first, before even minus infinity, and NaN goes last.
-    return np.where(mask_of(cells.is_valid()), np.maximum(values, -np.finfo(float).max), -np.inf)

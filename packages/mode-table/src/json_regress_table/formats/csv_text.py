@@ -61,10 +61,10 @@ def read_header(source: Source, block: bytes, delimiter: str | None) -> Header:
     rows = {each: list(itertools.islice(_rows(text, each), _ROWS_BELOW_A_TITLE)) for each in candidates}
     if not any(rows.values()):
         raise source.failure("invalid_input", "there is no header: the file is empty, or is not CSV")
-    header = max((found[0] for found in rows.values() if found), key=lambda row: len(row.names))
+    header = max(filter(None, rows.values()), key=_fit)[0]
     # A title fills one cell. The rows below it have more, or a spreadsheet has padded it to their width.
     filled = [name for name in header.names if name]
-    is_padded = len(header.names) > 2 and header.names[0]
+    is_padded = (len(header.names) > 2 and header.names[0]) or header.names[0] == "sep="
     widths = [[len(row.names) for row in found[1:]] for found in rows.values()]
     is_narrow = len(header.names) == 1 and any(len(below) > 1 and min(below[-2:]) > 1 for below in widths)
     if len(filled) == 1 and (is_padded or is_narrow):
@@ -72,6 +72,12 @@ def read_header(source: Source, block: bytes, delimiter: str | None) -> Header:
         advice = "" if delimiter or is_padded else ", or set `delimiter` if it is the name of the only column"
         raise source.failure("invalid_input", cause + advice, line=header.line)
     return header
+
+
+def _fit(rows: list[Header]) -> tuple[int, int]:
+    """The header's width. Where two delimiters give the same, as in `price, EUR;count`, the rows decide."""
+    width = len(rows[0].names)
+    return width, sum(len(row.names) == width for row in rows)
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Header]:

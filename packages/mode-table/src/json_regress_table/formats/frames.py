@@ -2,7 +2,6 @@
 
 import datetime
 import itertools
-import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,7 +20,8 @@ _KINDS: dict[Any, str] = {
     int | float | Decimal | np.integer | np.floating: "numbers",
     str: "text",
     datetime.datetime: "datetimes",
-    list | tuple | np.ndarray: "lists",
+    list | tuple | set | np.ndarray: "lists",
+    datetime.timedelta: "durations",
     dict: "dicts",
 }
 
@@ -70,43 +70,63 @@ def _to_arrow(source: Source, name: str, series: Any, library: str) -> Any:
 
     if library == "polars" and "Object" in str(series.dtype):
         raise refusal("it holds Python objects")
-    if library == "pandas" and series.dtype == object and (mix := _mixed_kinds(series.tolist())):
-        raise refusal(f"it mixes {' and '.join(sorted(mix))}")
     try:
-        return series.to_arrow() if library == "polars" else pa.array(series, from_pandas=True)
+        return series.to_arrow() if library == "polars" else _from_pandas(series)
+    except _Lossy as error:
+        raise refusal(str(error)) from None
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         # The library's own message would quote a cell.
         raise refusal(f"Arrow has no type for its {series.dtype} values ({type(error).__name__})") from None
 
 
-def _mixed_kinds(values: Sequence[Any]) -> set[str]:
-    """The kinds of Python object that share a column, or a place within its cells. Empty if there is no mix.
+class _Lossy(Exception):
+    """pyarrow would convert some Python objects in a way that makes unequal ones equal."""
 
-    pyarrow would give them one type, which makes unequal values equal: among dates a datetime loses its
-    time, and among floats `True` becomes 1.0.
+
+def _from_pandas(series: Any) -> Any:
+    if series.dtype == "category":
+        _check_objects(series.dtype.categories.tolist())
+    if series.dtype != object:
+        return pa.array(series, from_pandas=True)
+    # Only a whole cell is missing to pandas. A NaN within one, as in an embedding, is a value.
+    cells = np.where(np.asarray(series.isna()), None, series.to_numpy()).tolist()
+    _check_objects(cells)
+    return pa.array(cells, from_pandas=False)
+
+
+def _check_objects(values: Sequence[Any]) -> None:
+    """Refuse the objects of a column, or of a place within its cells, if one Arrow type would change any.
+
+    Among dates a datetime would lose its time, and among floats `True` would become 1.0.
     """
     pandas = sys.modules["pandas"]
-    classes = set(map(type, values)) - {type(None), type(pandas.NA), type(pandas.NaT)}
-    if float in classes and len(classes) > 1 and all(map(math.isnan, _instances(values, float))):
-        classes.remove(float)
+    classes = set(map(type, values)) - {type(None)}
     kinds = {
         next((name for kind, name in _KINDS.items() if issubclass(each, kind)), each.__name__)
         for each in classes
     }
     if kinds == {"datetimes"}:
-        moments = (each for each in _instances(values, datetime.datetime) if each is not pandas.NaT)
+        moments = _instances(values, datetime.datetime)
         kinds = {"datetimes with a zone" if each.tzinfo else "datetimes" for each in moments}
-    elif kinds == {"lists"}:
-        # The elements of a numpy array have one type already, unless they are objects.
-        arrays = (each for each in _instances(values, np.ndarray) if each.dtype == object)
-        return _mixed_kinds(list(itertools.chain(*_instances(values, list | tuple), *arrays)))
+    if len(kinds) > 1:
+        raise _Lossy(f"it mixes {' and '.join(sorted(kinds))}")
+    if kinds == {"lists"}:
+        # The elements of a numpy array have one type already, so its first stands for all but objects.
+        arrays = (each if each.dtype == object else each.flat[:1] for each in _instances(values, np.ndarray))
+        _check_objects(list(itertools.chain(*_instances(values, list | tuple | set), *arrays)))
     elif kinds == {"dicts"}:
         fields = defaultdict(list)
         for record in _instances(values, dict):
             for key, member in record.items():
                 fields[key].append(member)
-        return next(filter(None, map(_mixed_kinds, fields.values())), set())
-    return kinds if len(kinds) > 1 else set()
+        for members in fields.values():
+            _check_objects(members)
+    elif kinds == {"time"} and any(each.tzinfo for each in _instances(values, datetime.time)):
+        raise _Lossy("Arrow has no type for a time of day with a zone")
+    elif pandas.Timestamp in classes or pandas.Timedelta in classes:
+        times = _instances(values, pandas.Timestamp | pandas.Timedelta)
+        if any(each.unit == "ns" and each.value % 1000 for each in times):
+            raise _Lossy("its times are Python objects, which would lose their nanoseconds")
 
 
 def _instances(values: Sequence[Any], kind: Any) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from decimal import Decimal
 from zoneinfo import ZoneInfo
 
 import attrs
+import ml_dtypes
 import numpy as np
 import pandas
 import polars
@@ -231,3 +232,28 @@ def test_an_ignored_path_excuses_what_is_refused(value, path, beside, rules, bas
     assert b"sk-1" not in baselines.write(run(1, v=value), **rules).read_bytes()
     assert baselines.check(run(1, v=object()), **rules)
     assert baselines.check(run(2, v=value), **rules).status == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("beside", "rule", "by_name", "by_index"),
+    [
+        (1, "ignore_paths", "$..token", "/user/1"),
+        (ONE, "ignore_paths", "/user/token", "/user/1"),
+        (ONE, "ignore", "*.token", "user.1"),
+    ],
+)
+def test_a_field_of_a_named_tuple_that_is_ignored_by_name_is_not_stored(
+    beside, rule, by_name, by_index, baselines
+):
+    value = {"user": namedtuple("User", "n token")(beside, "sk-1")}
+    refused = baselines.check(value, update=True, **{rule: [by_name]})
+    assert refused.status == "error"
+    assert by_index in refused.summary()
+    assert b"sk-1" not in baselines.write(value, **{rule: [by_name, by_index]}).read_bytes()
+
+
+def test_a_lone_array_is_no_dict_of_one(baselines):
+    array = ONE.astype(ml_dtypes.bfloat16)
+    assert not compare(array, {"tensor": array})
+    baselines.write(array)
+    assert not baselines.check({"tensor": array})

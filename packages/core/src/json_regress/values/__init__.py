@@ -9,6 +9,7 @@ from json_regress.values.arrays import is_array
 from json_regress.values.documents import DOCUMENT_KEY, Unwritable, is_document, read_document, write_document
 from json_regress.values.paths import (
     MAX_DEPTH,
+    Field,
     Key,
     Step,
     ValuePath,
@@ -40,6 +41,7 @@ __all__ = [
     "DOCUMENT_KEY",
     "MAX_DEPTH",
     "Array",
+    "Field",
     "Key",
     "Node",
     "Refused",

@@ -50,6 +50,7 @@ def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | N
     if stored := redact_json(_as_plain(root, source, scope), other, json_rules):
         root = _with_placeholders(root, raw.decode(nonfinite.with_stand_ins(b"".join(stored.chunks))))
     if has_types(source):
+        _refuse_named_fields(root, scope, source)
         return _write(root, source, as_tensors=source.has_suffix(".safetensors"))
     if is_lines(source, source):
         assert source.path is not None
@@ -61,6 +62,25 @@ def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | N
 def _as_json(root: Node, source: Source) -> Stored:
     text = msgspec.json.format(encode_node(root, source, non_finite=True))
     return Stored(".json", [nonfinite.with_words(text), b"\n"])
+
+
+def _refuse_named_fields(root: Node, root_rules: Scope, source: Source) -> None:
+    """A path knows a named tuple's fields by index, so `$..token` would let a field `token` be stored."""
+
+    def visit(node: Node, by_name: Scope, path: values.ValuePath) -> None:
+        if by_name.ignored and not root_rules.follow(path).ignored:
+            place = values.pointer(path)
+            message = (
+                "an ignored path names a field of a named tuple, which is a list and would be stored: "
+                f"ignore {place}, or pass its _asdict()"
+            )
+            raise source.failure("invalid_rules", message, path=place)
+        if "ignore_paths" in by_name.fields:
+            for step, member in values.children(node) or ():
+                name = step.name if isinstance(step, values.Field) else step
+                visit(member, by_name.child(name), (*path, step))
+
+    visit(root, root_rules, ())
 
 
 def _read(source: Source) -> Tree:

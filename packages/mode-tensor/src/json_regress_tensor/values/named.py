@@ -142,7 +142,8 @@ def _mark_differences(expected: NestedTensors, actual: NestedTensors) -> None:
 
 def _against_lone(lone: Tensor, named: dict[str, Tensor]) -> tuple[Found, Found]:
     """Some named sides stand for one thing, and can be compared with a lone tensor after all."""
-    if named.keys() == {LONE_NAME} and not is_numpy_own(named[LONE_NAME].dtype):
+    is_flat_file = not isinstance(named, NestedTensors)
+    if is_flat_file and named.keys() == {LONE_NAME} and not is_numpy_own(named[LONE_NAME].dtype):
         return lone, named[LONE_NAME]
     if not isinstance(named, NestedTensors) or "" not in named.types:
         return lone, named

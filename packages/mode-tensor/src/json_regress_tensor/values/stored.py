@@ -12,7 +12,7 @@ import numpy as np
 
 from json_regress import values
 from json_regress.jsontext import REDACTED
-from json_regress.plugin import Source, Stored
+from json_regress.plugin import Failure, Source, Stored
 from json_regress.values import Array, Node, Tree, ValuePath
 from json_regress_tensor.compare.names import Names
 from json_regress_tensor.formats.safetensors import SAFETENSORS_DTYPES, read_safetensors, safetensors_file
@@ -61,6 +61,13 @@ def with_placeholders(node: Node, names: Names, path: ValuePath = ()) -> Node:
     """The tree with a placeholder for each part that `ignore` names."""
     if path and names.ignores(values.dotted(path)):
         return REDACTED
+    by_fields = ".".join(values.names(path, fields=True))
+    if by_fields != values.dotted(path) and names.ignores(by_fields):
+        raise Failure(
+            "invalid_rules",
+            f"ignore: {by_fields!r} lies in a named tuple, which is a list and would be stored: "
+            f"ignore {values.dotted(path)!r}, or pass its _asdict()",
+        )
     if values.is_leaf(node):
         return node
     return values.with_children(node, lambda step, member: with_placeholders(member, names, (*path, step)))

@@ -71,7 +71,7 @@ def conversations(tmp_path):
 
 
 @contextlib.contextmanager
-def serving(folder, *arguments, code=0):
+def serving(folder, *arguments, code=0, stop=signal.SIGTERM):
     """The address that `sft serve` prints. It must stop on an interrupt, and leave no file behind."""
     (temporary := folder / "temporary").mkdir()
     command = [sys.executable, "-m", "json_regress", "sft", "serve", *map(str, arguments)]
@@ -81,7 +81,7 @@ def serving(folder, *arguments, code=0):
         try:
             yield next(line.split()[1] for line in server.stdout if line.startswith("Open "))
         finally:
-            server.send_signal(signal.SIGTERM)
+            server.send_signal(stop)
             errors = server.stderr.read()
     assert (server.returncode, errors, list(temporary.iterdir())) == (code, "", [])
 
@@ -243,7 +243,7 @@ def test_a_served_dataset(page, tmp_path):
 
 
 def test_served_raw_conversations(page, conversations, tmp_path):
-    with serving(tmp_path, *conversations) as url:
+    with serving(tmp_path, *conversations, stop=signal.SIGHUP) as url:
         page.goto(url)
         check_drawn_text(page)
 

@@ -210,6 +210,7 @@ def serve(
     from json_regress_sft.serve.samples import ServedAudit
 
     with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(server.hang_up_interrupts())
         listener = cleanup.enter_context(server.reserve(port))
         sources, options = cleanup.enter_context(_inputs(data or [], given))
         with output_to_stderr(), show_progress():

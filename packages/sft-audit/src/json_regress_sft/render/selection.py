@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 import msgspec
 
 from json_regress.blocks import Sample
+from json_regress.terminal import visible
 from json_regress_sft.auditing.engine import Audit
 from json_regress_sft.auditing.summary import MAX_RUNS, Finding, FindingRun
 from json_regress_sft.checks import RANK
@@ -68,9 +69,9 @@ class HeldSamples:
             spare += reserved[ordinal] - len(sample.tokens)
             shares_left -= shares[ordinal]
             name = sample.id + suffix
-            if name in names or len(name) > _MAX_NAME:
+            if visible(name) in names or len(name) > _MAX_NAME:
                 name = f"{sample.id[:_MAX_NAME]}{suffix} (sample {ordinal + 1})"
-            names.add(name)
+            names.add(visible(name))
             self.samples[ordinal] = msgspec.structs.replace(sample, id=name)
             for first, _ in runs[ordinal]:
                 # In a comparison, some of the runs are those of the sample's other version.

@@ -47,10 +47,10 @@ def start_page(roles: tuple[str, ...], has_tokenizer: bool) -> str:
         for role in (*ROLES, "all")
     )
     examples = "".join(
-        f'<li><button data-example="{name}">{name}</button> {example.about}</li>'
+        f'<li><button data-example="{name}">{name}</button> <span>{example.about}</span></li>'
         for name, example in EXAMPLES.items()
     )
-    tokenizer = "" if has_tokenizer else "To see text, or to audit raw conversations, start with --tokenizer."
+    tokenizer = "" if has_tokenizer else "Text and raw chats need a server started with a tokenizer."
     markup = f"""<section id="start">
 <fieldset><legend>Roles that may be trained</legend>{boxes}</fieldset>
 <p class="note">A document that has its own allowed_roles is held to those. {tokenizer}</p>

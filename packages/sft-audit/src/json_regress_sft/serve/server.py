@@ -8,7 +8,9 @@ header, and one that has somehow learnt the secret by the Origin header.
 import contextlib
 import hmac
 import secrets
+import signal
 import socket
+from collections.abc import Iterator
 
 import uvicorn
 from starlette.datastructures import Headers
@@ -37,6 +39,20 @@ def reserve(port: int) -> socket.socket:
     except OSError as error:
         cause = f"cannot listen on {HOST}:{port}: {error.strerror}. Pass another --port, or none"
         raise Failure("io_error", cause) from None
+
+
+@contextlib.contextmanager
+def hang_up_interrupts() -> Iterator[None]:
+    """Make a closed terminal stop us as Ctrl+C does, so that the copy of the data is deleted."""
+    # Windows has no such signal, and `nohup` has asked for it to be ignored.
+    if not hasattr(signal, "SIGHUP") or signal.getsignal(signal.SIGHUP) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 class Server:

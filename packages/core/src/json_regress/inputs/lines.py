@@ -53,12 +53,17 @@ def byte_ranges(source: Source, size: int, range_bytes: int) -> list[ByteRange] 
 
 
 def line_blocks(
-    text: io.BufferedReader, block_bytes: int, max_line_bytes: int, within: ByteRange | None = None
+    text: io.BufferedReader,
+    block_bytes: int,
+    max_line_bytes: int,
+    within: ByteRange | None = None,
+    keep_offsets: bool = False,
 ) -> Iterator[bytes]:
     r"""Yield the lines of `text`, or those `within` a range of it, in blocks of about `block_bytes`.
 
     Every line ending becomes `\n`, and a last line that lacks one gets it. A line of more than
-    `max_line_bytes` raises `LineTooLong`, before much more than that is held.
+    `max_line_bytes` raises `LineTooLong`, before much more than that is held. With `keep_offsets`, `\r\n`
+    becomes a space and `\n`, so that each line is as long as it is in the file.
 
         with open_text(source) as text:
             line_count = sum(block.count(b"\n") for block in line_blocks(text, 1 << 20, 256 << 20))
@@ -66,7 +71,9 @@ def line_blocks(
     # A chunk is then too short to hide a line that is past the limit.
     half_line = max(max_line_bytes // 2, 1)
     unfinished = io.BytesIO()
-    for chunk in _chunks(text, min(block_bytes, half_line), min(_STEP_BYTES, half_line), within):
+    for chunk in _chunks(
+        text, min(block_bytes, half_line), min(_STEP_BYTES, half_line), within, keep_offsets
+    ):
         start = 0
         if unfinished.tell():
             # The line that is held goes out alone, so that a huge one is never copied.
@@ -93,7 +100,9 @@ def lines_before(source: Source, within: ByteRange | None) -> int:
         return sum(chunk.count(b"\n") for chunk in chunks)
 
 
-def _chunks(text: io.BufferedReader, size: int, step: int, within: ByteRange | None) -> Iterator[bytes]:
+def _chunks(
+    text: io.BufferedReader, size: int, step: int, within: ByteRange | None, keep_offsets: bool = False
+) -> Iterator[bytes]:
     r"""The text with `\n` for each line ending. A chunk runs on for up to `step` bytes to end a line."""
     if within is not None and not _seek_first_line(text, within):
         return
@@ -110,7 +119,7 @@ def _chunks(text: io.BufferedReader, size: int, step: int, within: ByteRange | N
             chunk += b"\n"
         is_last = within is not None and text.tell() >= within.end and chunk.endswith(b"\n")
         if b"\r" in chunk:
-            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            chunk = chunk.replace(b"\r\n", b" \n" if keep_offsets else b"\n").replace(b"\r", b"\n")
         yield chunk
         if is_last:
             return

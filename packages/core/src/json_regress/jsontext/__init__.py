@@ -6,7 +6,13 @@ No message quotes a value: the text may hold secrets under a path that the rules
 """
 
 from json_regress.jsontext import nonfinite
-from json_regress.jsontext.checks import check_json, check_limits, check_syntax, check_unique_keys
+from json_regress.jsontext.checks import (
+    check_json,
+    check_limits,
+    check_line_limits,
+    check_syntax,
+    check_unique_keys,
+)
 from json_regress.jsontext.numbers import EXACT, canonical_number, exact_value, parse_number, range_fault
 from json_regress.jsontext.reading import (
     MAX_DOCUMENT_BYTES,
@@ -36,6 +42,7 @@ __all__ = [
     "check_json",
     "check_limits",
     "check_line",
+    "check_line_limits",
     "check_lines",
     "check_syntax",
     "check_unique_keys",

@@ -30,7 +30,8 @@ from json_regress.jsontext.scanning import (
 from json_regress.values import MAX_DEPTH
 
 _TOO_DEEP = f"containers are nested more than {MAX_DEPTH} deep"
-
+_BRACES_AS_BRACKETS = bytes.maketrans(b"{", b"[")
+_ALL_BUT_OPENINGS = all_bytes_but(b"[{\n")
 
 # A number can leave a double's range only with an exponent of three digits or a run of 200 digits.
 _NUMBER_SHAPE = bytes.maketrans(b"123456789E]} \t\r\n", b"000000000e,,,,,,")
@@ -136,6 +137,16 @@ def check_limits(text: bytes, source: Source, first_line: int = 1, *, depth: int
     if depth + nesting(text) > MAX_DEPTH:
         raise _failure_at(source, "invalid_input", _TOO_DEEP, text, _too_deep_at(text), first_line)
     _check_numbers(text, source, first_line)
+
+
+def check_line_limits(text: bytes, source: Source, first_line: int = 1) -> None:
+    """As `check_limits`, but quicker, for text that has a whole value on each line."""
+    # A line cannot nest deeper than it has opening brackets.
+    if b"[" * (MAX_DEPTH + 1) in text.translate(_BRACES_AS_BRACKETS, _ALL_BUT_OPENINGS):
+        check_limits(text, source, first_line)
+    else:
+        _check_utf8(text, source, first_line)
+        _check_numbers(text, source, first_line)
 
 
 def _check_utf8(text: bytes, source: Source, first_line: int) -> None:

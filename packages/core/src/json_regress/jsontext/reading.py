@@ -17,7 +17,13 @@ from json_regress.inputs import (
     open_text,
     unchanged,
 )
-from json_regress.jsontext.checks import check_json, check_limits, check_syntax, check_unique_keys, skip_value
+from json_regress.jsontext.checks import (
+    check_json,
+    check_line_limits,
+    check_syntax,
+    check_unique_keys,
+    skip_value,
+)
 from json_regress.jsontext.nonfinite import with_stand_ins
 from json_regress.jsontext.numbers import parse_number
 from json_regress.jsontext.values import encode_node
@@ -136,7 +142,7 @@ def check_lines(batch: LineBatch, source: Source) -> None:
         for number, line in zip(numbers, lines, strict=True):
             check_line(line, source, number)
         raise
-    check_limits(batch.text, source, batch.first_line)
+    check_line_limits(batch.text, source, batch.first_line)
 
 
 def check_line(line: bytes, source: Source, number: int) -> None:

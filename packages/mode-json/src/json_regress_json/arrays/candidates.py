@@ -9,9 +9,10 @@ Records that have an id are guessed far more cheaply, by `pair_by_id`. The walk 
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from msgspec import Raw
+from msgspec import Raw, ValidationError
+from xxhash import xxh3_128_digest
 
 from json_regress_json.arrays.fingerprints import Fingerprint, Fingerprinter
 from json_regress_json.compare import raw
@@ -33,7 +34,12 @@ class Candidates:
     """
 
     def __init__(
-        self, expected: list[Raw], actual: list[Raw], indices: Iterable[int], scope: Scope, context: Context
+        self,
+        expected: Sequence[Raw],
+        actual: Sequence[Raw],
+        indices: Iterable[int],
+        scope: Scope,
+        context: Context,
     ) -> None:
         self._actual = actual
         self._context = context
@@ -148,15 +154,18 @@ def _stretches(group: list[Fingerprint]) -> dict[str, list[float]]:
     return stretches
 
 
-def pair_by_id(expected: dict[int, Raw], actual: dict[int, Raw], scope: Scope) -> dict[int, int]:
-    """Guess partners, by index, from a member that looks like an id. Records that share one get none."""
-    if set(raw.kinds([*expected.values(), *actual.values()])) != {raw.OBJECT}:
+def pair_by_id(
+    expected: Sequence[Raw], free: list[int], actual: Sequence[Raw], unpaired: list[int], scope: Scope
+) -> dict[int, int]:
+    """Guess partners among these indices from a member that looks like an id. A shared id pairs nothing."""
+    try:
+        name = _id_member([expected[i] for i in free[:: len(free) // _SAMPLES + 1]], scope)
+        if name is None:
+            return {}
+        in_expected, in_actual = _indices_by_id(expected, free, name), _indices_by_id(actual, unpaired, name)
+    except ValidationError:  # an element is no object
         return {}
-    name = _id_member(list(expected.values())[:: len(expected) // _SAMPLES + 1], scope)
-    if name is None:
-        return {}
-    in_actual = _indices_by_id(actual, name)
-    return {i: in_actual[text] for text, i in _indices_by_id(expected, name).items() if text in in_actual}
+    return {i: in_actual[text] for text, i in in_expected.items() if text in in_actual}
 
 
 def _id_member(sample: list[Raw], scope: Scope) -> str | None:
@@ -174,11 +183,11 @@ def _id_member(sample: list[Raw], scope: Scope) -> str | None:
     return None
 
 
-def _indices_by_id(records: dict[int, Raw], name: str) -> dict[bytes, int]:
+def _indices_by_id(records: Sequence[Raw], chosen: list[int], name: str) -> dict[bytes, int]:
     indices: dict[bytes, int] = {}
     repeated = set()
-    for index, record in records.items():
-        text = bytes(raw.open_object(record).get(name, b""))
+    for index in chosen:
+        text = xxh3_128_digest(raw.open_object(records[index]).get(name, b""))  # an id may be a long prompt
         if indices.setdefault(text, index) != index:
             repeated.add(text)
     return {text: index for text, index in indices.items() if text not in repeated}

@@ -8,11 +8,11 @@ With `at` ignored, a matcher on `id` and a tolerance of 0.5 on `x`, the fingerpr
 reaches from 1.5 to 2.5.
 """
 
-import hashlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from msgspec import Raw
+from xxhash import xxh3_128_digest
 
 from json_regress.jsontext import encode_sorted, nonfinite
 from json_regress_json.compare import raw
@@ -38,7 +38,7 @@ class Reach(NamedTuple):
 
 class Fingerprint(NamedTuple):
     shape: bytes
-    """Canonical text, with a placeholder wherever a rule lets the value change."""
+    """A digest of the canonical text, with a placeholder wherever a rule lets the value change."""
     numbers: dict[str, Reach]
     """The numbers under a tolerance, by their place."""
 
@@ -72,7 +72,7 @@ class Fingerprinter:
         self._numbers: dict[str, Reach] = {}
         value = self._context.leaves.outline(value)
         shape = encode_sorted(self._mask(raw.decode_canonical(value), self._scope, ""))
-        return Fingerprint(shape, self._numbers)
+        return Fingerprint(xxh3_128_digest(shape), self._numbers)
 
     def _note_required(self, value: object, scope: Scope) -> None:
         """Where actual may have more members, only those that expected always has can tell elements apart."""
@@ -94,7 +94,7 @@ class Fingerprinter:
         if scope.ignored or scope.matchers:
             return _REFUSED if self._is_actual and self._is_refused(value, scope) else _ANY
         if len(place) > _MAX_PLACE and type(value) in _CONTAINERS:
-            place = hashlib.sha256(place.encode()).hexdigest()  # so that no child copies a long key
+            place = xxh3_128_digest(place.encode()).hex()  # so that no child copies a long key
         if isinstance(value, dict):
             return self._mask_object(value, scope, place)
         if isinstance(value, list):

@@ -1,18 +1,20 @@
 """Applying an `arrays` rule to a batch of arrays.
 
-Pairing by key is here. `aligned.py` and `unordered.py` hold the other two ways.
+`keyed.py`, `aligned.py` and `unordered.py` hold the three ways.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from msgspec import Raw, ValidationError
 
 from json_regress.plugin import Failure
 from json_regress_json.arrays.aligned import align
+from json_regress_json.arrays.keyed import pair_by_key
 from json_regress_json.arrays.unordered import Pair, UnorderedPairing
 from json_regress_json.compare import raw
-from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs, Side
+from json_regress_json.compare.batch import Pairs
 from json_regress_json.compare.children import Elements, Pairing
 from json_regress_json.compare.context import Context, OutOfWork
 
@@ -33,20 +35,27 @@ def pair_elements(
     elif rule.match == "aligned":
         pairings = {at: align(*both, arrays.scope, context) for at, both in sides.items()}
     else:
-        try:
+        with within_work_limit(arrays):
             pairings = _unordered(arrays, sides, context, trial)
-        except OutOfWork:
-            message = (
-                f"pairing the unordered elements at {arrays.pattern()} is past the work limit: too many of "
-                'them differ only where a rule lets them; pair them with "match": "key", or tighten the '
-                "rules inside"
-            )
-            raise Failure("invalid_input", message, {"path": arrays.path(0)}) from None
     # The walk opens only elements that have a partner, but a repeated key may be why these have none.
     alone = [expected[at][i] for at in pairings for i, j in pairings[at] if j is None and i is not None]
     alone += [actual[at][j] for at in pairings for i, j in pairings[at] if i is None and j is not None]
     raw.refuse_repeated_keys(alone)
     return pairings
+
+
+@contextlib.contextmanager
+def within_work_limit(arrays: Pairs) -> Iterator[None]:
+    """Word the failure of a search among the unordered elements of these arrays that takes too long."""
+    try:
+        yield
+    except OutOfWork:
+        message = (
+            f"pairing the unordered elements at {arrays.pattern()} is past the work limit: too many of "
+            'them differ only where a rule lets them; pair them with "match": "key", or tighten the '
+            "rules inside"
+        )
+        raise Failure("invalid_input", message, {"path": arrays.path(0)}) from None
 
 
 def _unordered(
@@ -70,42 +79,9 @@ def _unordered(
 
 
 def _by_key(arrays: Pairs, position: int, sides: tuple[list[Raw], list[Raw]], context: Context) -> Pairing:
-    expected = _indices_by_key(arrays, position, EXPECTED, sides[EXPECTED], context)
-    actual = _indices_by_key(arrays, position, ACTUAL, sides[ACTUAL], context)
-    pairing: list[tuple[int | None, int | None]] = [(i, actual.get(key)) for key, i in expected.items()]
-    partners = {i: j for i, j in pairing if j is not None}
-    # An ignored record that has no partner stands for whatever actual has in its place.
-    excused = arrays.scope.ignored_indices.difference(partners)
-    left_over = set(range(len(sides[ACTUAL]))).difference(partners.values(), excused)
-    return pairing + [(None, j) for j in sorted(left_over)]
-
-
-def _indices_by_key(
-    arrays: Pairs, position: int, side: Side, records: list[Raw], context: Context
-) -> dict[_Key, int]:
-    """Each record's index, by its key. An ignored record need have no key of its own."""
-    scope = arrays.scope
-    names = scope.arrays[0].keys
-
-    def refusal(index: int, fault: str) -> Failure:
-        path = f"{arrays.path(position, side)}/{index}"
-        message = f"the array is paired by {', '.join(map(repr, names))}, but the record at {path} {fault}"
-        return context.sources[side].failure("invalid_input", message, path=path)
-
-    all_ignored = scope.child().ignored
-    indices: dict[_Key, int] = {}
-    ignored: dict[_Key, int] = {}
-    for index, record in enumerate(records):
-        key = _key_of(record, names, context)
-        if all_ignored or index in scope.ignored_indices:
-            if key is not None:
-                ignored.setdefault(key, index)
-        elif key is None:
-            members = "that member" if len(names) == 1 else "those members"
-            raise refusal(index, f"is not an object with {members}")
-        elif indices.setdefault(key, index) != index:
-            raise refusal(index, f"has the same key as the one at index {indices[key]}")
-    return ignored | indices
+    names = arrays.scope.arrays[0].keys
+    expected, actual = ([_key_of(record, names, context) for record in records] for records in sides)
+    return list(pair_by_key((expected, actual), arrays, position, context.sources))
 
 
 def _key_of(record: Raw, names: tuple[str, ...], context: Context) -> _Key | None:

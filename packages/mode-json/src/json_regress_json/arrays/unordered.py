@@ -14,7 +14,7 @@ Throughout, `i` is an index in expected, and `j` one in actual.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, islice
 
 from msgspec import Raw
@@ -28,6 +28,8 @@ from json_regress_json.rules.scopes import Scope
 Pair = tuple[int, int]
 PairTester = Callable[[list[Pair]], set[Pair]]
 """Compares pairs of elements under the rules, and returns those that do not match."""
+TextOf = Callable[[int], bytes]
+"""Gives, for an index, bytes that are equal only for elements of equal text."""
 
 _SAMPLES = 8
 # What a trial walk, each pair in it, and each element that a search visits count towards the work limit.
@@ -39,7 +41,9 @@ _VISIT_STEPS = 20
 class UnorderedPairing:
     """The pairing of one array's elements, built by `suggest`, `reject` and `complete` in that order."""
 
-    def __init__(self, expected: list[Raw], actual: list[Raw], scope: Scope, context: Context) -> None:
+    def __init__(
+        self, expected: Sequence[Raw], actual: Sequence[Raw], scope: Scope, context: Context
+    ) -> None:
         self._expected, self._actual = expected, actual
         self._scope = scope.child()
         self._context = context
@@ -65,9 +69,14 @@ class UnorderedPairing:
         """The ordinary `i` that found no element with the same text."""
         self._last_indexed: tuple[list[int], Candidates] | None = None
 
-    def suggest(self) -> list[Pair]:
-        """Pair greedily, and return the pairs that have yet to be tried."""
-        self._pair_equal_texts()
+    def suggest(self, texts: tuple[TextOf, TextOf] | None = None) -> list[Pair]:
+        """Pair greedily, and return the pairs that have yet to be tried.
+
+        `texts` is for elements that stay in a file, for which each side has a digest of the text.
+        """
+        self._pair_equal_texts(
+            *texts or (lambda i: bytes(self._expected[i]), lambda j: bytes(self._actual[j]))
+        )
         self._without_equal = self._free()
         # Equal text needs no trial, unless there is a rule that even equal values can break.
         untried = list(self._partners.items()) if self._scope.demands else []
@@ -117,12 +126,12 @@ class UnorderedPairing:
             self._last_indexed = indices, candidates
         return self._last_indexed[1]
 
-    def _pair_equal_texts(self) -> None:
+    def _pair_equal_texts(self, expected_text: TextOf, actual_text: TextOf) -> None:
         waiting: dict[bytes, list[int]] = {}
         for i in reversed(self._ordinary):
-            waiting.setdefault(bytes(self._expected[i]), []).append(i)
+            waiting.setdefault(expected_text(i), []).append(i)
         for j in self._required:
-            if equal := waiting.get(bytes(self._actual[j])):
+            if equal := waiting.get(actual_text(j)):
                 self._partners[equal.pop()] = j
 
     def _guess_cheaply(self, free: list[int], unpaired: list[int]) -> dict[int, int]:
@@ -131,8 +140,7 @@ class UnorderedPairing:
             return dict(zip(free, unpaired, strict=True))
         if min(len(free), len(unpaired)) < 2:
             return {}
-        expected, actual = {i: self._expected[i] for i in free}, {j: self._actual[j] for j in unpaired}
-        return pair_by_id(expected, actual, self._scope)
+        return pair_by_id(self._expected, free, self._actual, unpaired, self._scope)
 
     def _seem_unmoved(self, free: list[int], unpaired: list[int]) -> bool:
         """Whether a sample says that the elements are in the same order."""

@@ -101,19 +101,26 @@ def _padded(arrays: Elements, lengths: list[int]) -> list[Any]:
 def elements_as_paired(
     arrays: Pairs, expected: Elements, actual: Elements, pairings: dict[int, Pairing]
 ) -> Iterator[Pairs]:
-    """Rules go by the index in expected. An element that only actual has goes by its own, if that is free."""
+    """The pairs and lone elements of `pairings`, which is by each array's position in the batch."""
     owners: list[int] = []
     steps: list[Any] = []
     actual_steps: list[Any] = []
     expected_values: list[Raw | None] = []
     actual_values: list[Raw | None] = []
     for owner, pairing in pairings.items():
-        taken = range(len(expected[owner]))
+        own_steps, own_actual_steps = steps_as_paired(pairing, len(expected[owner]))
         owners += repeat(owner, len(pairing))
-        steps += [(_NO_INDEX if j in taken else j) if i is None else i for i, j in pairing]
-        actual_steps += [i if j is None else j for i, j in pairing]
+        steps += own_steps
+        actual_steps += own_actual_steps
         expected_values += [None if i is None else expected[owner][i] for i, _ in pairing]
         actual_values += [None if j is None else actual[owner][j] for _, j in pairing]
     return Pairs(
         expected_values, actual_values, arrays.scope.child(), arrays, owners, steps, actual_steps
     ).by_scope()
+
+
+def steps_as_paired(pairing: Pairing, expected_length: int) -> tuple[list[Any], list[Any]]:
+    """Rules go by the index in expected. An element that only actual has goes by its own, if that is free."""
+    taken = range(expected_length)
+    steps = [(_NO_INDEX if j in taken else j) if i is None else i for i, j in pairing]
+    return steps, [i if j is None else j for i, j in pairing]

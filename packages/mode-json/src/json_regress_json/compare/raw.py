@@ -35,6 +35,7 @@ _STAND_IN_BYTES = 32
 _first_byte = struct.Struct("B").unpack_from
 
 encode = msgspec.json.Encoder().encode
+skip_value = msgspec.json.Decoder(Raw).decode
 open_object = msgspec.json.Decoder(dict[str, Raw]).decode
 open_array = msgspec.json.Decoder(list[Raw]).decode
 decode = msgspec.json.Decoder().decode

@@ -215,7 +215,7 @@ class Walk:
         from json_regress_json.arrays.pairing import pair_elements
 
         def trial(pairings: dict[int, Pairing]) -> set[tuple[int, int, int]]:
-            failed = _FailedElements(arrays)
+            failed = FailedElements(arrays)
             elements = children.elements_as_paired(arrays, expected, actual, pairings)
             Walk(self.context, failed, checked=True).compare(elements)
             return failed.pairs
@@ -290,7 +290,7 @@ class Walk:
                     raise _tie(field, rules, pairs.path(position))
 
 
-class _FailedElements(Observer):
+class FailedElements(Observer):
     """Observes a trial, and notes which pairs of elements have a finding anywhere in them."""
 
     def __init__(self, arrays: Pairs) -> None:

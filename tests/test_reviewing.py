@@ -63,7 +63,7 @@ def test_a_long_text_shows_where_it_differs_and_its_record_shows_its_key(cli, tm
 
 
 def test_an_array_in_a_keyed_record_shows_the_key_too():
-    sides = ([{"id": 7, "vector": np.full(3, value)}] for value in (1.0, 2.0))
+    sides = ([{"id": 7, "vector": np.full(3000, value)}] for value in (1.0, 2.0))
     report = compare(*sides, arrays=[{"path": "", "match": "key", "keys": ["id"]}])
     assert report["first_difference"]["details"]["key"] == "id=7"
     assert "/0/vector (id=7)" in report.summary()
@@ -128,7 +128,7 @@ def test_a_large_heat_map_is_merged_and_not_cropped():
     cells[99, 199] = 7
     names = list(map(str, range(200)))
     page = render_page("mismatch", "", [HeatMap("", cells.tolist(), names[:100], names)])
-    assert 'class="heat h5" x="98.00%" y="98.00%"' in page
+    assert 'class="heat h5" x="98.0000%" y="98.0000%"' in page
     assert "the largest of 2 by 4 values" in page
 
 
@@ -139,7 +139,7 @@ def test_nan_is_drawn_above_the_axis_in_every_chart():
     assert '<text class="broken" x="62.47%"' in lines
     assert "Of 50,000 points" in lines
     for block in Bars("", ["a"], [math.nan]), HeatMap("", [[math.nan]], ["r"], ["c"]):
-        assert re.search('class="failing"[^>]* height="100.00%"', render_page("mismatch", "", [block]))
+        assert re.search('class="failing"[^>]* height="100.0+%"', render_page("mismatch", "", [block]))
 
 
 def test_panels_are_built_only_as_far_as_they_fit_and_the_rest_is_counted():

@@ -66,7 +66,8 @@ def test_what_where_and_by_how_much(summary):
         "  /gone  missing [1]",
         '  /name  expected "é"  actual "e\u0301"  at character 1: U+00E9 against U+0065 U+0301',
         "  /price  expected 9.99  actual 10.49  error 0.5",
-        '  /text  expected ..."xxxxxxxxxxxxxxxold end"  actual ..."xxxxxxxxxxxxxxxnew end"  from character 201',
+        '  /text  expected ..."xxxxxxxxxxxxxxxold end"  actual ..."xxxxxxxxxxxxxxxnew end"'
+        "  from character 201",
     ]
 
 

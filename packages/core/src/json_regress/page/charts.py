@@ -124,8 +124,8 @@ def heat_map(block: HeatMap) -> str:
             if math.isfinite(value):
                 style = f"heat h{math.ceil(value / most * _SHADES) or 1}"
             marks.append(
-                f'<rect class="{style}" x="{left / width:.2%}" y="{top / height:.2%}" '
-                f'width="{1 / width:.2%}" height="{1 / height:.2%}"/>'
+                f'<rect class="{style}" x="{left / width:.4%}" y="{top / height:.4%}" '
+                f'width="{1 / width:.4%}" height="{1 / height:.4%}"/>'
             )
     keys = [("", block.unit), (_swatch("empty"), "0")]
     if most >= _SHADES:

@@ -116,7 +116,9 @@ def _panels(block: Panels, room: int) -> str:
     # Half of the room is left for the sections that follow.
     room //= 2
     wanted = min(room, _MAX_PANELS_BYTES)
-    names, parts, size = [], [], 0
+    names: list[str] = []
+    parts: list[str] = []
+    size = 0
     for name, blocks in itertools.islice(block.panels, MAX_ROWS):
         part = f'<div class="panel">{_sections(blocks, room)}</div>'
         option = f"<option>{escape(name, 200)}</option>"

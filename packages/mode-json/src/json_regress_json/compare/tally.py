@@ -119,7 +119,8 @@ class Tally(Observer):
 
     def _values(self, kept: _Kept, leaves: Leaves) -> Values:
         expected, actual = (value and leaves.shown(value) for value in kept.values)
-        values = Values(*map(shown, (expected, actual), self._secrets.of_finding(kept.code, *kept.steps)))
+        scopes = self._secrets.of_finding(kept.code, *kept.steps)
+        values = Values(shown(expected, scopes[EXPECTED]), shown(actual, scopes[ACTUAL]))
         sides = values.expected, values.actual
         # A string that is hidden is shown as a placeholder, and then no part of it may be shown either.
         is_long = any("preview" in side for side in sides)

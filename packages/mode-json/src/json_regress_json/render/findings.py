@@ -166,7 +166,8 @@ def _lookalikes(part: TextPart) -> str:
     both = "".join(parts)
     same_to_read = unicodedata.normalize("NFKC", expected) == unicodedata.normalize("NFKC", actual)
     if same_to_read or both.isspace() or (len(both) <= _SHOWN_CODE_POINTS and not both.isascii()):
-        return f"at character {part.start + start + 1:,}: {_code_points(parts[0])} against {_code_points(parts[1])}"
+        position = part.start + start + 1
+        return f"at character {position:,}: {_code_points(parts[0])} against {_code_points(parts[1])}"
     return ""
 
 

@@ -105,7 +105,10 @@ def describe(code: str, details: dict[str, Any], in_full: bool = False) -> list[
             lines[-1] += "; equal_nan passes a NaN that both sides have"
     elif mismatch.expected_dtype != "bool":
         cosine = "" if mismatch.cosine is None else f", cosine {mismatch.cosine:g}"
-        lines.append(f"{what_would_pass(code, details)}; relative_l2 {figure(mismatch.relative_l2)}{cosine}")
+        ways = _would_pass(
+            {name: value for name, value in passing_tolerances(mismatch).items() if name not in _NORMS}
+        )
+        lines.append(f"{ways}; relative_l2 {figure(mismatch.relative_l2)}{cosine}")
     return ["  " + line for line in lines]
 
 
@@ -127,7 +130,11 @@ def what_would_pass(code: str, details: dict[str, Any]) -> str:
     mismatch = msgspec.convert(details, Mismatch)
     if mismatch.passing_relative is None:
         return "no tolerance passes"
-    ways = " or ".join(f"{name} {value}" for name, value in passing_tolerances(mismatch).items())
+    return _would_pass(passing_tolerances(mismatch))
+
+
+def _would_pass(tolerances: dict[str, str]) -> str:
+    ways = " or ".join(f"{name} {value}" for name, value in tolerances.items())
     return ways and f"would pass at {ways}"
 
 

@@ -63,8 +63,8 @@ def test_a_long_text_shows_where_it_differs_and_its_record_shows_its_key(cli, tm
 
 
 def test_an_array_in_a_keyed_record_shows_the_key_too():
-    sides = ([{"id": 7, "vector": np.full(3000, value)}] for value in (1.0, 2.0))
-    report = compare(*sides, arrays=[{"path": "", "match": "key", "keys": ["id"]}])
+    sides = ([{"id": 7, "vector": np.full(3, value)}] for value in (1.0, 2.0))
+    report = compare(*sides, relative_l2=0.01, arrays=[{"path": "", "match": "key", "keys": ["id"]}])
     assert report["first_difference"]["details"]["key"] == "id=7"
     assert "/0/vector (id=7)" in report.summary()
 

@@ -47,3 +47,16 @@ def test_what_has_no_plain_values_is_refused_by_name():
     quantized = torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)
     assert "dequantize()" in compare(quantized, quantized).summary()
     assert "PRNGKeyArray" in compare([jax.random.key(0)], [jax.random.key(0)]).summary()
+
+
+class Quantized(torch.Tensor):
+    pass
+
+
+def test_a_subclass_of_tensor_is_taken_unless_it_has_attributes():
+    weight = torch.ones(2).as_subclass(Quantized)
+    assert compare({"w": weight}, {"w": torch.nn.Parameter(torch.ones(2))})
+    weight.scale = 0.5
+    report = compare({"w": weight}, {"w": weight})
+    assert report.status == "error"
+    assert "as_subclass(torch.Tensor), and its scale" in report.summary()

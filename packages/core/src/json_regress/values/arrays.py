@@ -5,7 +5,7 @@ from collections.abc import Callable
 from numbers import Number
 from typing import Any
 
-from json_regress.values.kinds import attributes, is_instance
+from json_regress.values.kinds import attributes, is_instance, public_attributes
 from json_regress.values.paths import Key
 from json_regress.values.tree import Array, Node, Refused, Typed
 
@@ -33,7 +33,7 @@ def _array_node(value: Any, walk: Callable[[object], Node]) -> Node | None:
     if is_instance(value, "numpy", "ndarray") or is_instance(value, "numpy", "generic"):
         return _numpy(value, walk)
     if is_instance(value, "torch", "Tensor"):
-        return Array(str(value.dtype).removeprefix("torch."), tuple(value.shape), value)
+        return _torch(value)
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value):
         return _sparse(value)
     if is_instance(value, "polars", "Series"):
@@ -54,6 +54,15 @@ def _array_node(value: Any, walk: Callable[[object], Node]) -> Node | None:
     if type(value).__module__.startswith("pandas") and not is_instance(value.dtype, "numpy", "dtype"):
         return _pandas_extension(value, walk)
     return _foreign(value, walk)
+
+
+def _torch(tensor: Any) -> Node:
+    """A subclass may keep a part of its value in attributes, as a quantized weight keeps its scales."""
+    kind, torch = type(tensor), sys.modules["torch"]
+    if kind not in (torch.Tensor, torch.nn.Parameter) and (beside := public_attributes(tensor)):
+        advice = f"pass its as_subclass(torch.Tensor), and its {', '.join(beside)}"
+        return Refused(f"a {kind.__name__} holds more than its values: {advice}", tensor)
+    return Array(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor)
 
 
 def _numpy(value: Any, walk: Callable[[object], Node]) -> Node:

@@ -33,26 +33,26 @@ def record_fields(value: Any) -> dict[str, object] | None:
     kind = type(value)
     if hasattr(kind, "__dataclass_fields__"):
         names = [field.name for field in sys.modules["dataclasses"].fields(value)]
-        return {name: getattr(value, name) for name in names} | _public_attributes(value, names)
+        return {name: getattr(value, name) for name in names} | public_attributes(value, names)
     if isinstance(value, msgspec.Struct):
         fields = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
         given = {name: member for name, member in fields if member is not msgspec.UNSET}
         config = value.__struct_config__
         if config.dict:
-            given |= _public_attributes(value, value.__struct_fields__)
+            given |= public_attributes(value, value.__struct_fields__)
         return {config.tag_field: config.tag, **given} if config.tag_field else given
     if hasattr(kind, "__attrs_attrs__"):
         names = [field.name for field in kind.__attrs_attrs__]
-        return {name: getattr(value, name) for name in names} | _public_attributes(value, names)
+        return {name: getattr(value, name) for name in names} | public_attributes(value, names)
     if is_instance(value, "pydantic.main", "BaseModel"):
         # Not `model_dump`, which drops excluded fields and those that only a subclass has.
         return dict(iter(value)) | (getattr(value, "__pydantic_private__", None) or {})
     if isinstance(value, types.SimpleNamespace):
         return vars(value)
     if isinstance(value, UserDict):
-        return _public_attributes(value, ["data"]) or None
+        return public_attributes(value, ["data"]) or None
     if isinstance(value, (dict, *BUILT_IN)):
-        return _public_attributes(value, []) or None
+        return public_attributes(value) or None
     return None
 
 
@@ -64,7 +64,7 @@ def attributes(value: object) -> dict[str, object]:
     return state or {}
 
 
-def _public_attributes(value: object, apart_from: Collection[str]) -> dict[str, object]:
+def public_attributes(value: object, apart_from: Collection[str] = ()) -> dict[str, object]:
     """Private ones are the class's own bookkeeping, and a cached property is there only once it was read."""
     return {
         name: member

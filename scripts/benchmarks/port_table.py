@@ -149,7 +149,9 @@ def _convert(port: Any, model: Model, kind: str, inputs: Inputs, folder: Path) -
 
 
 def _as_reported(name: str, model: Model, kind: str) -> str:
-    """A compiled block is judged whole, and PEFT's modules have longer names."""
+    """A compiled block is judged whole, as a convolution is with a folded norm. PEFT's names are longer."""
+    if kind == "onnx folded":
+        return name.replace(".convolution", ".normalization")
     if kind == "compiled" and (block := re.match(model.blocks, name)):
         return block[0]
     return f"base_model.model.{name}" if kind == "lora" else name

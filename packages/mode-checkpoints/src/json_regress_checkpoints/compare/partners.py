@@ -5,6 +5,7 @@
     h.0.mlp                model.h.0.mlp             a module that wraps the whole model, as for an export
     h.0.attn:0             h.0.attn                  one side returns a tuple
     (output):logits        (output):linear_14        an ONNX graph has its own names for outputs
+    block.bn               block.conv:~norm          an exporter has folded the norm into its convolution
 
 Layers are asked for one at a time, in execution order, so that a reference can follow while it runs.
 """
@@ -19,7 +20,7 @@ import numpy as np
 
 from json_regress_checkpoints.compare.samples import CLOSE, distances, sample
 from json_regress_checkpoints.format.layouts import Partner, laid_out, values_of
-from json_regress_checkpoints.format.manifest import INPUT, OUTPUT, Place
+from json_regress_checkpoints.format.manifest import INPUT, OUTPUT, WITH_NORM, Place
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import Array, Names, Tensor, as_array
@@ -81,6 +82,7 @@ class Partners:
         self._by_call: dict[Place, list[int]] = defaultdict(list)
         self._taken = set(taken)
         self._asked_calls: set[Place] = set()
+        self._folds = _Folds()
         for index, position in enumerate(actual.positions):
             step = position.episode_id, position.step
             for written in (position.layer, *position.feeds):
@@ -91,6 +93,8 @@ class Partners:
                 self._as_written[*step, written] = index
                 # A wrapper ends after the module inside it, and it is the wrapper's result that is used.
                 self._by_name[*step, layer] = index
+                if layer.endswith(WITH_NORM):
+                    self._folds.convolutions[*step, _call(layer)] = index
                 if not is_input(layer):
                     self._by_call[*step, _call(layer)].append(index)
         self._prefixes = _shared_prefixes({layer for _, _, layer in self._by_call} - {OUTPUT})
@@ -103,8 +107,11 @@ class Partners:
         if self._known is not None and not is_input(layer):
             return self.at(place, self._known[place]) if place in self._known else None
         named = self._named(place)
-        if named is None:
+        if self._folds.convolutions and self._folds.comes_before_norm(place, named, own):
             return None
+        if named is None:
+            index = self._folds.norms.get(place)
+            return None if index is None or self._names.ignores(layer) else self._take(index, layer)
         call = episode, step, _call(named[2])
         is_first_leaf = call not in self._asked_calls
         if not is_input(layer):
@@ -177,12 +184,10 @@ class Partners:
         return self._take(likely, layer, shape if is_reshaped else None)
 
     def _closest(self, own: object, candidates: list[int]) -> int | None:
-        with OpenFiles() as files:
-            values: Array = values_of(own, files) if isinstance(own, Tensor) else as_array(own)
-            if not values.size:
-                return None
-            others = [sample(values_of(self._actual.tensors[index], files)) for index in candidates]
-        apart = distances(sample(values), np.array(others))
+        if not self._actual.tensors[candidates[0]].size:
+            return None
+        others = [_sample_of(self._actual.tensors[index]) for index in candidates]
+        apart = distances(_sample_of(own), np.array(others))
         return candidates[apart.argmin()] if apart.min() <= CLOSE else None
 
     def _take(self, index: int, layer: str, shape: tuple[int, ...] | None = None) -> Found:
@@ -191,6 +196,38 @@ class Partners:
         partner = Partner((self._actual.positions[index].layer,), shape)
         tensor = laid_out([self._actual.tensors[index]], partner)
         return Found(None if partner == Partner((layer,)) else partner, tensor, (index,))
+
+
+class _Folds:
+    """Finds the batch norm that each convolution of the actual side has absorbed.
+
+    The graph no longer names it. It is the module that, on the expected side, is given the convolution's
+    output, and that has no node in the graph.
+    """
+
+    def __init__(self) -> None:
+        self.convolutions: dict[Place, int] = {}
+        self.norms: dict[Place, int] = {}
+        """Both give the index of the actual checkpoint that holds the result of the two together."""
+        self._by_output: dict[bytes, int] = {}
+
+    def comes_before_norm(self, place: Place, named: Place | None, own: object) -> bool:
+        """Note an expected layer. True if it holds a convolution's bare output, which the graph lacks."""
+        episode, step, layer = place
+        values = _sample_of(own).tobytes()
+        if named in self.convolutions:
+            self._by_output[values] = self.convolutions[named]
+        if is_output(layer) or values not in self._by_output:
+            return False
+        if is_input(layer):
+            self.norms[episode, step, _call(layer)] = self._by_output[values]
+        return True
+
+
+def _sample_of(own: object) -> Array:
+    with OpenFiles() as files:
+        values = values_of(own, files) if isinstance(own, Tensor) else as_array(own)
+        return sample(values) if values.size else np.empty(0)
 
 
 def _call(layer: str) -> str:

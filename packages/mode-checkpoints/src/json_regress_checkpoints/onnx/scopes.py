@@ -19,6 +19,8 @@ from typing import NamedTuple
 
 import onnx
 
+from json_regress_checkpoints.format.manifest import WITH_NORM
+
 _SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 _REPEAT = re.compile(r"_\d+$")
 
@@ -40,6 +42,7 @@ class _OpenCall:
         self.first_use: tuple[object, ...] | None = None
         """The module, operation and weights of its first node that has any."""
         self.is_doubtful = False
+        self.has_absorbed_norm = False
 
 
 def module_calls(graph: onnx.GraphProto) -> list[ModuleCall]:
@@ -65,6 +68,8 @@ def module_calls(graph: onnx.GraphProto) -> list[ModuleCall]:
         ]
         if values and not call.is_doubtful:
             layer = call.module if counts[call.module] == 1 else f"{call.module}#{counts[call.module]}"
+            if call.has_absorbed_norm:
+                layer += WITH_NORM
             calls.append(ModuleCall(layer, values, call.nodes[-1]))
     return calls
 
@@ -101,8 +106,8 @@ def _calls(graph: onnx.GraphProto, scopes: list[_Scopes | None]) -> Iterator[_Op
         for call in stack:
             call.nodes.append(index)
             call.first_use = call.first_use or use
-        if stack and _has_absorbed_batch_norm(node):
-            stack[-1].is_doubtful = True
+        if stack:
+            stack[-1].has_absorbed_norm = _has_absorbed_batch_norm(node)
     yield from reversed(stack)
 
 

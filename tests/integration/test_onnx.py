@@ -9,7 +9,16 @@ import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from torch import nn
-from transformers import AutoModel, BertConfig, BertModel, ResNetConfig, ResNetModel
+from transformers import (
+    AutoModel,
+    BertConfig,
+    BertModel,
+    DynamicCache,
+    GPT2Config,
+    GPT2Model,
+    ResNetConfig,
+    ResNetModel,
+)
 
 from json_regress_checkpoints.onnx import record as record_onnx
 from json_regress_checkpoints.torch import compare_models
@@ -65,6 +74,97 @@ def test_a_convolution_that_absorbed_its_batch_norm_is_not_paired(tmp_path, dyna
     assert not wrong and "embedder.embedder" in right and "embedder.embedder.convolution" in unpaired
     report = compare_models(model, file, inputs)
     assert report, report.summary()
+
+
+class Folded(nn.Module):
+    """Two branches whose norms come late, one behind a wrapper and a dropout, and a convolution without."""
+
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Dropout()), nn.Conv2d(3, 8, 3)
+        self.left_norm, self.right_norm = nn.BatchNorm2d(8), nn.BatchNorm2d(8)
+        self.plain = nn.utils.parametrizations.weight_norm(nn.Conv2d(8, 8, 1))
+        self.act, self.drop = nn.ReLU(inplace=True), nn.Dropout()
+        for norm in (self.left_norm, self.right_norm):
+            norm.running_mean.normal_()
+
+    def forward(self, x):
+        left, right = self.left(x), self.right(x)
+        return self.drop(self.plain(self.act(self.right_norm(right)) + self.left_norm(left)).relu())
+
+
+@EXPORTERS
+@pytest.mark.parametrize("factor", [1.001, -1])
+def test_a_fault_in_a_folded_convolution_is_named_at_its_norm(tmp_path, dynamo, factor):
+    torch.manual_seed(0)
+    model, inputs = Folded().eval(), {"x": torch.randn(2, 3, 6, 6)}
+    report = compare_models(model, export(model, inputs, tmp_path / "right.onnx", dynamo), inputs)
+    assert report, report.summary()
+    port = copy.deepcopy(model)
+    port.right.weight.data *= factor
+    report = compare_models(model, export(port, inputs, tmp_path / "wrong.onnx", dynamo), inputs)
+    assert report["statistics"]["faulty_layers"] == ["right_norm"]
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(2))
+        self.body = nn.ModuleDict({"blocks": blocks, "mean": nn.Linear(8, 4), "spread": nn.Linear(8, 4)})
+        self.order = ["mean", "spread"]
+
+    def forward(self, x):
+        for block in self.body.blocks:
+            x = block(x)
+        return tuple(self.body[head](x) for head in self.order)
+
+
+@EXPORTERS
+def test_modules_in_a_dict_pair_and_swapped_outputs_are_found(tmp_path, dynamo):
+    torch.manual_seed(0)
+    model, inputs = TwoHeads().eval(), {"x": torch.randn(2, 3, 8)}
+    file = export(model, inputs, tmp_path / "right.onnx", dynamo)
+    assert compare_models(model, file, inputs)
+    assert not paired(model, inputs, file).unpaired
+    port = copy.deepcopy(model)
+    port.order.reverse()
+    report = compare_models(model, export(port, inputs, tmp_path / "wrong.onnx", dynamo), inputs)
+    assert report["statistics"]["faulty_layers"] == ["(output)"]
+
+
+class Difference(nn.Module):
+    def forward(self, x, y):
+        return x - y
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_keywords_in_any_order_reach_a_graph_that_has_no_names_for_them(tmp_path):
+    model, (x, y) = Difference().eval(), torch.randn(2, 3, 4)
+    file = export(model, {"x": x, "y": y}, tmp_path / "m.onnx", dynamo=False)
+    assert compare_models(model, file, {"y": y, "x": x})
+
+
+class WithCache(nn.Module):
+    def __init__(self, model, factor):
+        super().__init__()
+        self.model, self.factor = model, factor
+
+    def forward(self, input_ids):
+        output = self.model(input_ids, past_key_values=DynamicCache(), use_cache=True)
+        (block,) = output.past_key_values.layers
+        return output.last_hidden_state, block.keys * self.factor, block.values
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("factor", "faulty"), [(1.0, []), (1.01, ["(end to end)"])])
+def test_a_decoders_fused_projection_and_the_cache_that_it_returns_are_judged(tmp_path, factor, faulty):
+    torch.manual_seed(0)
+    model = GPT2Model(GPT2Config(vocab_size=8000, n_embd=16, n_layer=1, n_head=2)).eval()
+    names, file = ["last_hidden_state", "present.0.key", "present.0.value"], tmp_path / "decoder.onnx"
+    torch.onnx.export(WithCache(model, factor).eval(), (IDS,), file, output_names=names, verbose=False)
+    report = compare_models(model, file, {"input_ids": IDS})
+    assert (bool(report), report["statistics"]["faulty_layers"]) == (not faulty, faulty)
+    assert "h.0.attn.c_attn" not in report["statistics"]["only_expected"]
 
 
 class Halves(nn.Module):

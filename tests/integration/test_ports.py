@@ -181,6 +181,72 @@ def test_errors_that_are_each_within_their_limit_and_add_up_are_found():
     assert faulty(reference, port.half()) == ["(end to end)"]
 
 
+def test_an_extra_output_is_found_whatever_its_name(net):
+    port = ported(net)
+    port.finish = lambda logits: {"logits": logits, "present.0.key": logits}
+    assert compare_models(net, port, (X,))["first_difference"]["code"] == "unexpected_checkpoint"
+
+
+@pytest.mark.parametrize(("x", "skip"), [(X, "*:logits"), (X[:0], ())])
+def test_an_output_that_is_skipped_or_empty_is_refused(net, x, skip):
+    with pytest.raises(ValueError, match="no result can be checked"):
+        compare_models(net, ported(net), (x,), skip=skip)
+
+
+def test_a_router_may_break_near_ties_as_the_reference_does_in_its_dtype():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=100, num_hidden_layers=1, initializer_range=0.1, **sizes)
+    model, inputs = transformers.MixtralModel(config).eval(), {"input_ids": torch.randint(100, (4, 128))}
+    port = ported(model, torch.bfloat16)
+    report = compare_models(model, port, inputs)
+    assert report, report.summary()
+
+    def misroute_one_token(_module, _args, output):
+        output[2][7] = output[2][7].flip(0)
+
+    port.layers[0].mlp.gate.register_forward_hook(misroute_one_token)
+    assert compare_models(model, port, inputs)["statistics"]["faulty_layers"] == ["layers.0.mlp.gate"]
+
+
+def test_a_transposed_output_is_not_taken_for_another_layout(net):
+    port, x = ported(net), torch.randn(2, 16, 32)
+    assert compare_models(net, port, (x,), pairing="values")
+    port.finish = lambda logits: {"logits": logits.mT}
+    assert compare_models(net, port, (x,), pairing="values")["statistics"]["faulty_layers"] == ["(output)"]
+
+
+def test_a_ports_own_mask_excuses_nothing(tmp_path):
+    model, path, mask = llama("sdpa"), tmp_path / "port.safetensors", LEFT_PADDED["attention_mask"].flip(1)
+    with torch.no_grad(), record(model, path, attention_mask="attention_mask"):
+        model(IDS * mask, attention_mask=mask)
+    assert compare_models(model, path, {"input_ids": IDS * mask, "attention_mask": mask})
+    assert not compare_models(model, path, {"input_ids": IDS, "attention_mask": torch.ones_like(mask)})
+
+
+def test_a_reference_that_does_not_wholly_run_in_float64_still_has_a_yardstick(net):
+    net.finish = lambda logits: torch.eye(9) @ logits
+    port = ported(net)
+    assert compare_models(net, port, (X,))
+    port.head.weight.data *= 1.0001
+    assert compare_models(net, port, (X,))["statistics"]["faulty_layers"] == ["head"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_nearly_dead_rows_after_a_fused_relu_raise_no_alarm():
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Conv2d(32, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(3)]
+    model = nn.Sequential(*blocks).eval()
+    port = torch.ao.quantization.fuse_modules(
+        model, [[f"{i}.0", f"{i}.1", f"{i}.2"] for i in range(3)]
+    ).eval()
+    for image in torch.randn(20, 2, 32, 16, 16):
+        report = compare_models(model, port, (image,), layers="?")
+        assert report and report["statistics"]["largest_passing_multiple"] < 0.4
+    port[1][0][0].weight.data *= 1.001
+    assert compare_models(model, port, (image,), layers="?")["statistics"]["faulty_layers"] == ["1"]
+
+
 def test_a_port_that_pairs_almost_nothing_does_not_match(net):
     port = nn.Sequential()
     port.forward = ported(net).forward

@@ -241,7 +241,10 @@ class Recorder:
             return None
         position, followed = paired
         at_padding = None if padding is None else padding.positions(array.shape)
-        follower.measure(position, self._spool.read(position.id), followed.masked_alike(array), at_padding)
+        own = self._spool.read(position.id)
+        follower.measure(position, own, followed.masked_alike(array), at_padding)
+        if (settled := followed.with_ties_broken_alike(position.layer, own, array)) is not None:
+            self._spool.replace(position.id, settled)
         return followed
 
     def _padding_entry(self, padding: Padding, shape: tuple[int, ...]) -> PaddingEntry | None:

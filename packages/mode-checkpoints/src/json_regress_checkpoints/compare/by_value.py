@@ -174,7 +174,11 @@ class _Search:
                     if layer in actual_outputs and is_output(layer)
                     else [name for name in free if name not in outputs or not is_output(name)]
                 )
-                options = [(d, p) for d, p in self._options(layer) if p.layers[0] in allowed and not p.span]
+                options = [
+                    (distance, partner)
+                    for distance, partner in self._options(layer)
+                    if partner.layers[0] in allowed and self._may_be_output(layer, partner)
+                ]
                 if not options:
                     continue
                 distance, partner = min(options, key=lambda option: option[0])
@@ -185,6 +189,11 @@ class _Search:
                 else:
                     continue
                 free.remove(partner.layers[0])
+
+    def _may_be_output(self, layer: str, partner: Partner) -> bool:
+        """An output is whole. If it has the expected shape, other axes would be a fault and no layout."""
+        has_same_shape = self._actual.shapes[partner.layers[0]] == self._expected.shapes[layer]
+        return not partner.span and not (has_same_shape and partner.shape is not None)
 
     def _pair_closest(self) -> None:
         """The closest first, and only where each side is about the nearest that the other has."""

@@ -12,6 +12,7 @@ one if the model returned it. Other ways to pair are in `partners` and `by_value
 """
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ _Kept = dict[int, Position]
 _LEAST_PAIRED = 0.02
 _LONGEST_GAP = 0.75
 """Shares of the inner layers. A port that is compiled block by block pairs under a tenth, but evenly."""
-_CACHE_OUTPUTS = f"{OUTPUT}:present"
+_CACHE_OUTPUT = re.compile(rf"{re.escape(OUTPUT)}:present\D*\d")
 """An exported decoder returns its keys and values under such names. A PyTorch cache is not recorded."""
 
 
@@ -95,8 +96,9 @@ class Pairing:
         missing, unexpected = set(self._lone(expected, self.partners)), self._lone(actual, self._used)
         if self._rules.unpaired == "allow":
             missing &= _required(expected, self.partners, _outputs(expected))
-            returned = (index for index, position in actual.items() if is_output(position.layer))
-            outputs = {index for index in returned if not actual[index].layer.startswith(_CACHE_OUTPUTS)}
+            outputs = {index for index, position in actual.items() if is_output(position.layer)}
+            if is_from_onnx(self._recordings[1]):
+                outputs = {index for index in outputs if not _CACHE_OUTPUT.match(actual[index].layer)}
             unexpected = sorted(_required(actual, self._used, outputs).intersection(unexpected))
         shared = {position.layer for position in expected.values()} & {p.layer for p in actual.values()}
         in_order = iter(sorted(self._by_id.values()))

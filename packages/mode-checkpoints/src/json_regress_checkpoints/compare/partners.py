@@ -174,8 +174,8 @@ class Partners:
         elif is_first_leaf:
             likely = next((i for i in same_shape if ":" not in name or ":" not in positions[i].layer), None)
 
-        # An output that has the same name is that output, even if the port has swapped it with another.
-        if candidates and candidates != [likely] and not (is_output(layer) and exact is not None):
+        # The model's outputs go by name or by order. By value, a port that swapped two would match.
+        if candidates and candidates != [likely] and not (is_output(layer) and likely is not None):
             closest = self._closest(own, candidates)
             likely = likely if closest is None else closest
         if likely is None:
@@ -227,7 +227,7 @@ class _Folds:
 def _sample_of(own: object) -> Array:
     with OpenFiles() as files:
         values = values_of(own, files) if isinstance(own, Tensor) else as_array(own)
-        return sample(values) if values.size else np.empty(0)
+        return sample(values)
 
 
 def _call(layer: str) -> str:

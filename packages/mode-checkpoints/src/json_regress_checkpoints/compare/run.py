@@ -210,6 +210,8 @@ class _Run:
             if expected.masks or actual.masks:
                 is_rearranged = found and found.partner and found.partner.shape is not None
                 padding = expected.padding(index), None if is_rearranged else actual.padding(partner)
+                if expected.followed and padding[0] is None:
+                    padding = None, None  # A port with a wrong mask must not excuse its own values.
                 unpadded = without_padding(*tensors, *padding)
                 tensors, at_padding = unpadded[:2], unpadded.left_out
             pairs.append(Pair(*tensors, limits.of(expected.positions[index], tensors[0].dtype)))

@@ -1,6 +1,7 @@
 """What a recorder needs to follow a port: the port's value at each place, and each checkpoint's limit."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,10 @@ from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import Array
 from json_regress_tensor.model.dtypes import is_floating, label_of
 from json_regress_tensor.model.files import OpenFiles
+
+_MOST_TIES = 0.25
+_CACHED = re.compile(r":(?P<block>\d+):(?P<kind>key|value)s$")
+"""A tensor of a transformers cache, which an exported decoder returns as `present.0.key`."""
 
 
 class Followed(NamedTuple):
@@ -39,6 +44,19 @@ class Followed(NamedTuple):
             return own
         masked = (own <= _half_of_lowest(own)) & (port <= _half_of_lowest(port))
         return np.where(masked, port.astype(own.dtype), own)
+
+    def with_ties_broken_alike(self, layer: str, own: Array, yardstick: Array) -> Array | None:
+        """`own`, with the port's whole number wherever the yardstick has it too. None if that is nowhere.
+
+        A router's choice between two experts whose scores are nearly equal depends on the dtype. The
+        model's own result is never excused so, and nor is a layer that the dtype changes throughout.
+        """
+        if own.dtype.kind not in "iub" or layer.startswith((OUTPUT, END_TO_END)):
+            return None
+        is_tie = (own != yardstick) & (yardstick == self.values)
+        if not 0 < is_tie.sum() <= _MOST_TIES * own.size:
+            return None
+        return np.where(is_tie, yardstick, own)
 
 
 class Follower:
@@ -71,6 +89,10 @@ class Follower:
             return self._partners.find(place, own)
         # The port's output is end to end as it is, unless it was recorded apart from its layers.
         found = self._partners.find_by_name(place)
+        if found is None and (cached := _CACHED.search(layer)):
+            exported = f"{OUTPUT}:present.{cached['block']}.{cached['kind']}"
+            if found := self._partners.find_by_name((episode, step, exported)):
+                return found._replace(partner=found.partner or Partner((exported,)))
         if found is None:
             output = self._paired.get((episode, step, layer.replace(END_TO_END, OUTPUT, 1)))
             if output is not None:
@@ -118,7 +140,7 @@ class Follower:
     def _limit(self, position: Position, own: Array, error: float) -> float:
         if not is_floating(label_of(own.dtype)):
             return 0.0
-        return limit_for(error, self.dtype, own.size, position.layer.startswith(END_TO_END))
+        return limit_for(error, self.dtype, own, position.layer.startswith(END_TO_END))
 
     def _read(self, found: Found) -> Followed:
         return Followed(values_of(found.tensor, self._files), found.indices[0])

@@ -102,14 +102,40 @@ def _plain_error(expected: Array, yardstick: Array) -> float | None:
     return float(np.sqrt(by_row.mean())) if by_row.size else 0.0
 
 
-def limit_for(error: float, dtype: str, size: int, end_to_end: bool) -> float:
-    """The limit of `size` values whose honest error is `error`, in a port that computes in `dtype`."""
+def limit_for(error: float, dtype: str, values: Array, end_to_end: bool) -> float:
+    """The limit of some values whose honest error is `error`, in a port that computes in `dtype`."""
     epsilon, margin, floor = PRECISIONS[dtype]
     # The error of a few values can be small by chance: that of n values is m times too small about once
     # in m**n runs. A 16-bit layer needs no such room, as its port and its yardstick round the same numbers.
-    by_chance = min(10 ** (4 / max(size, 1)), _MOST_BY_CHANCE)
+    is_precise = dtype in ("float32", "float64")
+    count = _deciding_values(values) if is_precise and error else values.size
+    by_chance = min(10 ** (4 / max(count, 1)), _MOST_BY_CHANCE)
     if end_to_end:
         return min(_END_TO_END_MARGIN * margin * max(by_chance * error, epsilon), _END_TO_END_MOST)
-    if dtype in ("float32", "float64"):
+    if is_precise:
         margin *= by_chance
     return max(margin * error, floor * epsilon)
+
+
+@np.errstate(all="ignore")
+def _deciding_values(values: Array) -> float:
+    """About how many of the values decide the error by rows: all of them, if the rows are alike in size.
+
+    After a ReLU, a row may hold nothing but one 0.0001. Its relative error then outweighs that of a
+    thousand ordinary rows, so the layer's error is as erratic as that of a single value. This is Kish's
+    effective sample size, where each value that is not zero weighs the inverse of its row's sum of squares.
+    """
+    if not (values.ndim and values.size and values.dtype.name in PRECISIONS):
+        return values.size
+    rows = values.reshape(-1, values.shape[-1])
+    sums, counts, step = [], [], max(BLOCK // rows.shape[1], 1)
+    for start in range(0, len(rows), step):
+        block = widen(rows[start : start + step], np.dtype(np.float64))
+        sums.append(np.einsum("ij,ij->i", block, block))
+        counts.append(np.count_nonzero(block, axis=1))
+    squares, count = np.concatenate(sums), np.concatenate(counts)
+    is_live = (squares > 0) & np.isfinite(squares)
+    if not is_live.any():
+        return values.size
+    weights, count = squares[is_live].min() / squares[is_live], count[is_live]
+    return float((count * weights).sum() ** 2 / (count * weights**2).sum())

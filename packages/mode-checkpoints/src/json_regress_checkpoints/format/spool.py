@@ -64,6 +64,14 @@ class Spool:
         file.seek(end)
         return array
 
+    def replace(self, name: str, array: Array) -> None:
+        """Give a tensor that was added other values, of the same dtype and shape."""
+        file, offset, dtype, shape = self._stored[name]
+        end = file.tell()
+        file.seek(offset)
+        file.write(safetensors_data(array.astype(dtype).reshape(shape)))
+        file.seek(end)
+
     def publish(self, metadata: Mapping[str, str]) -> None:
         """Make the whole file appear at `path`, which must not exist."""
         whole = self._file(_ALIGNED)

@@ -12,6 +12,7 @@ A module's nodes lie together in the graph, so a second run of them is its secon
 """
 
 import ast
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -62,9 +63,13 @@ def module_calls(graph: onnx.GraphProto) -> list[ModuleCall]:
             value
             for index in call.nodes
             for value in graph.node[index].output
-            # A node that an optimizer made may belong to this module as well as to the next.
+            # A node that an optimizer made may belong to this module as well as to the next. If it only
+            # splits the value, that is the module's result either way.
             if value in returned
-            or any(user not in inside and scopes[user] is not None for user in users[value])
+            or any(
+                user not in inside and (scopes[user] is not None or graph.node[user].op_type == "Split")
+                for user in users[value]
+            )
         ]
         if values and not call.is_doubtful:
             layer = call.module if counts[call.module] == 1 else f"{call.module}#{counts[call.module]}"
@@ -134,6 +139,7 @@ def _scopes_of_nodes(graph: onnx.GraphProto) -> list[_Scopes | None]:
     with_weights = {tensor.name.rpartition(".")[0] for tensor in graph.initializer}
     seen: set[str] = set()
     scopes: list[_Scopes | None] = []
+    full_names: dict[str, str] = {}
     for node in graph.node:
         stated = next((entry.value for entry in node.metadata_props if entry.key == _SCOPES_KEY), None)
         if node.op_type == "Constant":
@@ -142,10 +148,38 @@ def _scopes_of_nodes(graph: onnx.GraphProto) -> list[_Scopes | None]:
             # The list starts with the model itself, and ends with the name of the operation.
             scopes.append(tuple(ast.literal_eval(stated)[1:-1]))
         elif node.name.startswith("/"):
-            scopes.append(_scopes_in_name(node.name, seen, with_weights))
+            scopes.append(modules := _scopes_in_name(node.name, seen, with_weights))
+            for owner in (name.rpartition(".")[0] for name in node.input if not name.startswith("/")):
+                for module, full_name in _names_in_owner(modules, owner).items():
+                    full_names.setdefault(module, full_name)
         else:
             scopes.append(None)
-    return scopes
+    return [modules and _in_full(modules, full_names) for modules in scopes]
+
+
+def _names_in_owner(modules: _Scopes, owner: str) -> dict[str, str]:
+    """The full names of a node's modules, if the innermost is the `owner` of a weight that the node takes.
+
+    The older exporter leaves out a module that is never called itself, such as a `ModuleDict`. It calls
+    `transformer.h.0.fc` just `h.0.fc`, but the name of its weight is whole.
+    """
+    words, names, end = owner.split("."), {}, 0
+    for parent, module in itertools.pairwise(("", *modules)):
+        for word in module.removeprefix(parent).lstrip(".").split("."):
+            if word not in words[end:]:
+                return {}
+            end = words.index(word, end) + 1
+        names[module] = ".".join(words[:end])
+    return names if end == len(words) else {}
+
+
+def _in_full(modules: _Scopes, full_names: dict[str, str]) -> _Scopes:
+    """A module that has no weights is named after the one around it."""
+    names = [""]
+    for parent, module in itertools.pairwise(("", *modules)):
+        inherited = names[-1] + module.removeprefix(parent) if module.startswith(parent) else module
+        names.append(full_names.get(module, inherited))
+    return tuple(names[1:])
 
 
 def _scopes_in_name(name: str, seen: set[str], with_weights: set[str]) -> _Scopes:

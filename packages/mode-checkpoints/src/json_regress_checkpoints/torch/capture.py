@@ -96,6 +96,7 @@ class Capture:
         self.unfinished_calls = 0
         self.heard: set[str] = set()
         """The names of the modules that have returned something to record."""
+        self.has_recorded_output = False
         self._model = model
         self._forward = model.forward
         self._modules = options.modules
@@ -247,7 +248,10 @@ class Capture:
         for layer, leaf in self._names.of(name, output):
             if is_array(leaf) or not output_follows:
                 self.heard.add(name)
-                yield from as_arrays(layer, leaf, self._skip)
+                for part, values in as_arrays(layer, leaf, self._skip):
+                    if name == OUTPUT and 0 not in np.shape(values):
+                        self.has_recorded_output = True
+                    yield part, values
 
     def _record(self, module: str, layer: str, values: Any) -> None:
         self._recorder.add_with_padding(layer, values, self._padding(layer, values))

@@ -1,6 +1,7 @@
 """Checks a port of a model against its reference, in one call."""
 
 import contextlib
+import inspect
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -68,7 +69,7 @@ def compare_models(
         The report, which is true only for a match. Bad rules or a bad recording give the status `error`.
 
     Raises:
-        ValueError: If a model is in training mode.
+        ValueError: If a model is in training mode, or none of the reference's output is recorded.
 
     Example:
         report = compare_models(model, copy.deepcopy(model).bfloat16(), {"input_ids": ids})
@@ -95,7 +96,7 @@ def compare_models(
             elif Path(port).suffix.lower() == ".onnx":
                 from json_regress_checkpoints import onnx
 
-                onnx.record(port, actual, run.arguments.kwargs or run.arguments.args)
+                onnx.record(port, actual, run.arguments.in_order_of(reference))
             else:
                 actual = Path(port)
             recorded = _read(actual)
@@ -117,6 +118,12 @@ class _Arguments(NamedTuple):
         if isinstance(inputs, Mapping):
             return cls((), dict(inputs))
         return cls(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
+
+    def in_order_of(self, model: "torch.nn.Module") -> tuple[Any, ...] | dict[str, Any]:
+        """A graph whose inputs have made-up names takes them in the order of the model's parameters."""
+        parameters = inspect.signature(model.forward).parameters
+        first = {name: self.kwargs[name] for name in parameters if name in self.kwargs}
+        return self.args or first | self.kwargs
 
 
 class _Run(NamedTuple):
@@ -164,8 +171,12 @@ class _Run(NamedTuple):
         options = Options(
             modules, self.skip, self._masks(reference), follower=follower, is_temporary=not self.is_saved
         )
-        with undisturbed(reference), eager(), recording(reference, path, options, {}):
+        with undisturbed(reference), eager(), recording(reference, path, options, {}) as (_, capture):
             self._call(reference, {})
+            if not capture.has_recorded_output:
+                raise ValueError(
+                    "the reference returned no value, or `skip` left all out, so no result can be checked"
+                )
 
     def pair_by_value(
         self, reference: "torch.nn.Module", port: Recording, rules: CheckpointRules, scratch: Path

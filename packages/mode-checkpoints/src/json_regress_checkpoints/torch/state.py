@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import random
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +13,11 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 _CONTAINERS = (list, dict, set, collections.OrderedDict)
+_IN_PLACE = re.compile(r"[^_]_$|^__(i|set)")
+"""As in `add_`, `__iadd__` and `__setitem__`."""
 
 
 class State:
@@ -161,4 +165,18 @@ class _InFloat64(TorchFunctionMode):  # type: ignore[misc]
             args = [torch.float64 if value is torch.float32 else value for value in args]
             if kwargs and kwargs.get("dtype") is torch.float32:
                 kwargs = kwargs | {"dtype": torch.float64}
-        return func(*args, **(kwargs or {}))
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError:
+            if _IN_PLACE.search(getattr(func, "__name__", "")) or "out" in (kwargs or {}):
+                raise  # A second try would change a copy.
+            # The operation has no float64 kernel, or the model made a float32 tensor of its own. In float32
+            # it shows no error of its own, which can only make a limit tighter.
+            args, kwargs = _converted((args, kwargs or {}), torch.float64, torch.float32)
+            return _converted(func(*args, **kwargs), torch.float32, torch.float64)
+
+
+def _converted(value: Any, old: "torch.dtype", new: "torch.dtype") -> Any:
+    return tree_map_only(
+        torch.Tensor, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, value
+    )

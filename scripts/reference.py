@@ -55,7 +55,7 @@ API = {
     },
 }
 COMMANDS = ["compare", "replay", "calibrate", "plugins", "schema"]
-COMMANDS += ["sft audit", "sft compare", "sft show"]
+COMMANDS += ["sft audit", "sft compare", "sft show", "sft serve"]
 NOTICE = "`python3 scripts/check.py docs --write` generates this page from the source."
 Definition = ast.FunctionDef | ast.ClassDef
 

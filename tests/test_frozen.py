@@ -1,5 +1,6 @@
 """What users stored with a release opens whole in every later one."""
 
+import base64
 import json
 from pathlib import Path
 
@@ -17,7 +18,7 @@ def name(path):
 def test_every_mode_is_there(cli):
     modes = {line.split()[1] for line in cli("plugins").out.splitlines()}
     assert {json.loads(path.read_text())["mode"] for path in RULES} == modes
-    assert {json.loads(path.read_text())["recorded_report"]["mode"] for path in BUNDLES} == modes
+    assert {json.loads(path.read_text())["recorded_report"]["mode"] for path in BUNDLES} == {*modes, "mixed"}
 
 
 @pytest.mark.parametrize("bundle", BUNDLES, ids=name)
@@ -33,9 +34,13 @@ def test_rules_still_give_the_stored_report(cli, tmp_path, rules):
     bundle, report = (
         json.loads(Path(str(rules).replace(".rules.", kind)).read_text()) for kind in (".bundle.", ".report.")
     )
+    names = []
     for side in ("expected", "actual"):
-        (tmp_path / f"{side}.json").write_text(bundle[f"{side}_text"], "utf-8")
-    now = cli("compare", "expected.json", "actual.json", rules, "--format", "json").json
+        names.append(side + Path(bundle["source_manifest"][f"{side}_file"]).suffix)
+        text = bundle.get(f"{side}_text")
+        content = base64.b64decode(bundle[f"{side}_base64"]) if text is None else text.encode()
+        (tmp_path / names[-1]).write_bytes(content)
+    now = cli("compare", *names, rules, "--format", "json").json
     for field in ("schema_version", "mode", "status", "rules", "findings_total"):
         assert now[field] == report[field]
     assert [(f["code"], f["location"]) for f in now["findings"]] == [
@@ -46,4 +51,4 @@ def test_rules_still_give_the_stored_report(cli, tmp_path, rules):
 @pytest.mark.parametrize("release", sorted(FROZEN.glob("*/")), ids=name)
 def test_the_fixture_finds_and_reads_its_baselines(pytester, release):
     result = pytester.runpytest_subprocess(release / "baselines.py", "-p", "no:cacheprovider")
-    result.assert_outcomes(passed=4)
+    result.assert_outcomes(passed=(release / "baselines.py").read_text().count("def test_"))

@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from itertools import accumulate, compress, count, repeat
 from operator import and_
 
-from json_regress.jsontext.scanning import mask_escapes
+from json_regress.jsontext.scanning import all_bytes_but, mask_escapes
 
 _MARK = os.urandom(5).hex()
 _START = f'"{_MARK}'.encode()
@@ -27,6 +27,10 @@ _STAND_INS = {word: _START + name.encode() + b'"' for name, word in _WORDS.items
 _DECODED = {_MARK + name for name in _WORDS}
 _COLON = re.compile(rb"\s*:")
 _WORD_AND_COLON = re.compile(rb"\w*\s*:")
+# This byte marks where a word was. Valid JSON never holds it.
+_SPOT = b"\x01"
+_SPOT_AND_COLON = re.compile(rb"\x01\s*:")
+_ALL_BUT_QUOTES_AND_SPOTS = all_bytes_but(b'"' + _SPOT)
 _WORDS_BY_STAND_IN = {stand_in: word for word, stand_in in _STAND_INS.items()}
 
 
@@ -52,6 +56,12 @@ def _replace_outside_strings(text: bytes, word: bytes) -> bytes:
     if is_one_run and not _WORD_AND_COLON.match(text, last):
         is_in_string = mask_escapes(text[:first]).count(b'"') % 2
         return text if is_in_string else text.replace(word, stand_in)
+    if _SPOT not in text:
+        spotted = text.replace(word, _SPOT)
+        if len(spotted) == len(text):
+            return text
+        if _are_all_values(spotted):
+            return spotted.replace(_SPOT, stand_in)
     pieces = text.split(word)
     if len(pieces) == 1:
         return text
@@ -67,6 +77,13 @@ def _replace_outside_strings(text: bytes, word: bytes) -> bytes:
     joined[::2] = pieces
     joined[1::2] = [word if is_kept else stand_in for is_kept in stays]
     return b"".join(joined)
+
+
+def _are_all_values(spotted: bytes) -> bool:
+    """Whether no spot is in a string or before a colon. This spares a look at each, and is the usual case."""
+    kept = mask_escapes(spotted).translate(None, _ALL_BUT_QUOTES_AND_SPOTS)
+    # With all else gone, a string that holds no spot is two quotes side by side.
+    return 2 * kept.count(b'""') == kept.count(b'"') and not _SPOT_AND_COLON.search(spotted)
 
 
 def with_words(text: bytes) -> bytes:

@@ -9,6 +9,7 @@ from itertools import chain, count, repeat
 
 from json_regress.plugin import Failure, Source
 from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs, Side
+from json_regress_json.compare.children import Couple
 
 Keys = Sequence[Hashable | None]
 """The key of each record, or None for one that lacks it."""
@@ -16,7 +17,7 @@ Keys = Sequence[Hashable | None]
 
 def pair_by_key(
     keys: tuple[Keys, Keys], arrays: Pairs, position: int, sources: tuple[Source, Source]
-) -> Iterator[tuple[int | None, int | None]]:
+) -> Iterator[Couple]:
     """The `Pairing` of the array at `position`, in the order of expected. It refuses a bad key at once."""
     expected = _indices_by_key(keys[EXPECTED], arrays, position, EXPECTED, sources[EXPECTED])
     actual = _indices_by_key(keys[ACTUAL], arrays, position, ACTUAL, sources[ACTUAL])

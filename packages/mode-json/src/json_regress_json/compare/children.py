@@ -13,8 +13,10 @@ Members = list[dict[str, Raw]]
 Column = tuple[str, list[Raw | None], list[Raw | None]]
 """A key, and its value in each object of expected and of actual."""
 Elements = list[list[Raw]]
-Pairing = Sequence[tuple[int | None, int | None]]
-"""For one array, (index in expected, index in actual). None stands opposite an unpaired element."""
+Couple = tuple[int | None, int | None]
+"""An index in expected, and one in actual. None stands opposite an unpaired element."""
+Pairing = Sequence[Couple]
+"""For one array."""
 
 # Objects with more names than this are taken for maps, whose keys are data.
 FEW_NAMES = 64

@@ -17,6 +17,10 @@ from json_regress_json.rules.scopes import Scope
 
 BLOCK_BYTES = 1 << 20
 
+# glibc gives freed memory back to the system once that is twice the largest allocation so far. Each block
+# would then have its pages mapped anew, which takes a third of the time. This one is never touched.
+bytes(8 * BLOCK_BYTES)
+
 Block = ByteRange | bytes
 """Whole lines: where they are in a plain file, or else their text."""
 

@@ -23,7 +23,7 @@ from json_regress_json.arrays.pairing import within_work_limit
 from json_regress_json.arrays.unordered import Pair, UnorderedPairing
 from json_regress_json.compare import children, raw
 from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs
-from json_regress_json.compare.children import Pairing
+from json_regress_json.compare.children import Couple, Pairing
 from json_regress_json.compare.context import Context
 from json_regress_json.compare.inputs import compact, deep_recursion
 from json_regress_json.compare.leaves import NO_LEAVES
@@ -38,8 +38,6 @@ from json_regress_json.streams import blocks
 from json_regress_json.streams.records import Records, indexed
 
 Result = TypeVar("Result")
-Couple = tuple[int | None, int | None]
-"""An entry of a `Pairing`."""
 
 
 class _Part(NamedTuple):
@@ -92,13 +90,7 @@ class _Files(NamedTuple):
             pairing = pair_by_key(keys, blocks.root_array(scope), 0, self.sources)
         if scope.child().demands:
             return pairing
-        own_rules = set(scope.indices)
-        expected_digest, actual_digest = self.expected.digest, self.actual.digest
-        return (
-            (i, j)
-            for i, j in pairing
-            if i is None or j is None or expected_digest(i) != actual_digest(j) or i in own_rules
-        )
+        return self.expected.without_equal(self.actual, pairing, set(scope.indices))
 
     def unordered(self) -> Iterable[Couple]:
         """As `by_key`. The pairs that match have been walked by then, in trials."""

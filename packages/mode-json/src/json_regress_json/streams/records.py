@@ -14,7 +14,7 @@ import contextlib
 import functools
 import tempfile
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from itertools import accumulate
 from typing import IO, Any, NamedTuple, TypedDict
 
@@ -28,6 +28,7 @@ from json_regress.jsontext import nonfinite
 from json_regress.plugin import Executor, Source
 from json_regress.progress import Progress
 from json_regress_json.compare import raw
+from json_regress_json.compare.children import Couple
 from json_regress_json.compare.inputs import deep_recursion
 from json_regress_json.streams.blocks import Block, blocks, lines_of, no_record, ranges_of, read_block
 
@@ -95,6 +96,16 @@ class Records(Sequence[Raw]):
 
     def digest(self, index: int) -> bytes:
         return bytes(self._digests[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES])
+
+    def without_equal(self, actual: "Records", pairing: Iterable[Couple], kept: Set[int]) -> Iterator[Couple]:
+        """The pairing of expected's records, less the pairs of equal text whose index is not `kept`."""
+        # This runs for every record, so it compares the halves of two digests where they lie.
+        ours, theirs = (memoryview(digests).cast("Q") for digests in (self._digests, actual._digests))
+        for i, j in pairing:
+            if i is not None and j is not None and i not in kept:  # noqa: SIM102
+                if ours[2 * i] == theirs[2 * j] and ours[2 * i + 1] == theirs[2 * j + 1]:
+                    continue
+            yield i, j
 
 
 @contextlib.contextmanager

@@ -128,10 +128,23 @@ def on_objects(
     return script(package, code, once=True)
 
 
-def beside_deepdiff(name: str, program: Program, actual: str, options: str = "") -> Row:
-    """DeepDiff would take minutes, so it gets a tenth of the records: 10x here is 100x on all."""
-    peer = on_objects("deepdiff", f"tenth/{actual}", not options, options, expected="tenth/e.json")
-    return Row(f"{name}, against DeepDiff on a tenth of the records", program, [peer], 10)
+def beside_deepdiff(name: str, actual: str, differences: int, options: str = "", **rules: object) -> Row:
+    """DeepDiff would take minutes on all the records, so both programs get a tenth of them."""
+    program = ours(f"tenth/{actual}", differences, expected="tenth/e.json", **rules)
+    peer = on_objects("deepdiff", f"tenth/{actual}", differences > 0, options, expected="tenth/e.json")
+    return Row(f"{name}, against DeepDiff, both on a tenth of the records", program, [peer], 10)
+
+
+def duckdb_join(actual: str, differences: int, by_key: bool, tolerance: float = 0) -> Program:
+    """The query that is written in place of a differ. It counts the records that differ."""
+    columns = [name for name in record(random.Random(), 0) if not (tolerance and name == "score")]
+    tests = [f"e.{name} IS DISTINCT FROM a.{name}" for name in columns]
+    if tolerance:
+        tests.append(f"abs(e.score - a.score) > {tolerance}")
+    join = f"FULL JOIN '{actual}' a ON e.id = a.id" if by_key else f"POSITIONAL JOIN '{actual}' a"
+    query = f"SELECT count(*) FROM 'e.jsonl' e {join} WHERE {' OR '.join(tests)}"
+    code = f"import duckdb; assert duckdb.sql({query!r}).fetchall() == [({differences},)]"
+    return script(f"a DuckDB {'full' if by_key else 'positional'} join", code)
 
 
 def write_variants(folder: Path, items: list[dict[str, Any]]) -> None:
@@ -150,12 +163,12 @@ def nested_records(folder: Path, scale: float) -> Iterator[Row]:
     write_variants(folder / "tenth", items[: max(len(items) // 10, 100)])
     name = "JSON, 70 MB of nested records, 10 values changed"
     sparse, indented, reordered = (ours(f"{each}.json", 10) for each in ("sparse", "indented", "reordered"))
-    yield Row(name, sparse, native("sparse.json"), 4, max_memory_share=1 / 3)
-    yield beside_deepdiff("the same", sparse, "sparse.json")
+    yield Row(name, sparse, native("sparse.json"), 8, max_memory_share=1 / 3)
+    yield beside_deepdiff("the same", "sparse.json", 10)
     yield Row("the same, one side indented", indented, native("indented.json"), 3)
-    yield beside_deepdiff("the same, indented", indented, "indented.json")
+    yield beside_deepdiff("the same, indented", "indented.json", 10)
     yield Row("the same, keys in another order", reordered, native("reordered.json"), 2)
-    yield beside_deepdiff("the same, reordered", reordered, "reordered.json")
+    yield beside_deepdiff("the same, reordered", "reordered.json", 10)
     peers = once(native("sparse.json"))
     yield Row("the same, ignoring `$..id`", ours("sparse.json", 10, ignore_paths=["$..id"]), peers)
     matcher = [{"path": "$..id", "type": "number"}]
@@ -171,7 +184,8 @@ def nested_records(folder: Path, scale: float) -> Iterator[Row]:
         [without_nan],
         0.5,
     )
-    tolerant = ours("noisy.json", 0, tolerances=[{"path": "$.items[*].score", "absolute": 1e-6}])
+    noise = [{"path": "$.items[*].score", "absolute": 1e-6}]
+    tolerant = ours("noisy.json", 0, tolerances=noise)
     yield Row("JSON, a float changed in every record, under a tolerance", tolerant, native("noisy.json"), 2.5)
     yield Row(
         "the same, against turbodiff",
@@ -179,7 +193,7 @@ def nested_records(folder: Path, scale: float) -> Iterator[Row]:
         [on_objects("turbodiff", "noisy.json", False, "atol=1e-6")],
         10,
     )
-    yield beside_deepdiff("the same", tolerant, "noisy.json", "math_epsilon=1e-6")
+    yield beside_deepdiff("the same", "noisy.json", 0, "math_epsilon=1e-6", tolerances=noise)
     yield Row(
         "the same, exact: every record a finding", ours("noisy.json", len(items)), once(native("noisy.json"))
     )
@@ -251,7 +265,8 @@ def other_shapes(folder: Path, scale: float) -> Iterator[Row]:
     for name, (expected, actual, differences) in shapes.items():
         write(folder / "e.json", expected)
         write(folder / "a.json", actual)
-        yield Row(f"JSON, {name}", ours("a.json", differences), once(native("a.json")[1:]))
+        target = 1 if name.endswith("127 deep") else None
+        yield Row(f"JSON, {name}", ours("a.json", differences), once(native("a.json")[1:]), target)
 
 
 def arrays_of_numbers(folder: Path, scale: float) -> Iterator[Row]:
@@ -281,6 +296,7 @@ def arrays_of_numbers(folder: Path, scale: float) -> Iterator[Row]:
             f"JSON, {name}, spelled with 17 digits",
             ours("respelled.json", 0),
             native("respelled.json", False)[1:],
+            1,
         )
         yield Row("the same, with noise under a tolerance", noisy, [loaded_into_numpy("noisy.json")])
 
@@ -298,4 +314,35 @@ def json_lines(folder: Path, scale: float) -> Iterator[Row]:
     yield Row("the same, a float changed in every record", replace(noisy, once=True), max_mib=200)
 
 
-CASES = [nested_records, paired_arrays, arrays_of_numbers, other_shapes, json_lines]
+def joined_lines(folder: Path, scale: float) -> Iterator[Row]:
+    items = records(7 * RECORDS * scale)
+    changed = ten_changed(items)
+    files = {
+        "e": items,
+        "sparse": changed,
+        "shuffled": shuffled(changed),
+        "noisy": shuffled(with_noise(items)),
+    }
+    for name, block in files.items():
+        (folder / f"{name}.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(block))
+    by_key = [{"path": "", "match": "key", "keys": ["id"]}]
+    unordered = [{"path": "", "match": "unordered"}]
+    noise = [{"path": "$[*].score", "absolute": 1e-6}]
+
+    def lines(actual: str, differences: int, **rules: object) -> Program:
+        return ours(f"{actual}.jsonl", differences, expected="e.jsonl", **rules)
+
+    peers = [duckdb_join("sparse.jsonl", 10, by_key=False)]
+    yield Row("JSON Lines, 500 MB, 10 records changed", lines("sparse", 10), peers, 2)
+    peers = [duckdb_join("shuffled.jsonl", 10, by_key=True)]
+    yield Row(
+        "the same, shuffled, by `key`", lines("shuffled", 10, arrays=by_key), peers, 0.5, max_memory_share=1
+    )
+    yield Row("the same, `unordered`", lines("shuffled", 20, arrays=unordered), once(peers))
+    peers = once([duckdb_join("noisy.jsonl", 0, by_key=True, tolerance=1e-6)])
+    for how, arrays in (("by `key`", by_key), ("`unordered`", unordered)):
+        noisy = replace(lines("noisy", 0, arrays=arrays, tolerances=noise), once=True)
+        yield Row(f"the same, {how}, a float changed in every record", noisy, peers, max_memory_share=1)
+
+
+CASES = [nested_records, paired_arrays, arrays_of_numbers, other_shapes, json_lines, joined_lines]

@@ -85,7 +85,7 @@ def test_a_comparison_says_how_many_samples_it_leaves_out(cli, tmp_path):
 def test_serve_names_its_extra(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     done = cli("sft", "serve")
-    assert (done.code, "pip install 'json-regress-sft-audit[serve]'" in done.out) == (2, True)
+    assert (done.code, "pip install '.[serve]'" in done.out) == (2, True)
 
 
 def test_the_bundled_examples_are_those_of_the_repository():

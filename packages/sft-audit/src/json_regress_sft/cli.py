@@ -203,7 +203,7 @@ def serve(
       json-regress sft serve
     """
     if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
-        raise Failure("usage_error", "sft serve needs its extra: pip install 'json-regress-sft-audit[serve]'")
+        raise Failure("usage_error", "sft serve needs its extra: in a clone, run pip install '.[serve]'")
     from json_regress_sft.plan import load_vocabulary
     from json_regress_sft.serve import server
     from json_regress_sft.serve.app import App

@@ -29,6 +29,7 @@ class TestGroup:
 """
 ORPHANS = {"test_a/test_gone.json", "test_a/test_kept@old.npy", "test_deleted/test_x.json"}
 OWN_FILES = {"test_a/test_kept.md", "test_a/rules.json", "test_a/test_gone.bak"}
+OWN_FILES |= {"test_a/test_kept.rules.json", "test_a/test_kept copy.json", "test_a/test_kept.old.npy"}
 
 
 @pytest.fixture

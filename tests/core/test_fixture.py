@@ -152,3 +152,12 @@ def test_one(regress):
     suite(source, "--regress-update").assert_outcomes(passed=1)
     suite(source).assert_outcomes(passed=1)
     suite(source.replace("ones(2)", "ones(2, 'f4')")).assert_outcomes(failed=1)
+
+
+def test_a_file_that_no_mode_reads_is_named(suite):
+    tests = """
+def test_one(regress, tmp_path):
+    (tmp_path / "plot.png").write_bytes(b"\\x89PNG")
+    regress(tmp_path / "plot.png")
+"""
+    suite(tests, "--regress-update").stdout.fnmatch_lines(["*this is a PNG image*"])

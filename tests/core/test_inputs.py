@@ -6,6 +6,7 @@ import gzip
 import lzma
 import os
 import pickle
+import threading
 
 import pytest
 from hypothesis import given
@@ -110,3 +111,17 @@ def test_outputs_appear_without_hard_links_and_replace_nothing(tmp_path, monkeyp
     with pytest.raises(Failure, match="exists"):
         write_new({tmp_path / "other": [b"second"], tmp_path / "report": [b"second"]})
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"report": b"first"}
+
+
+def test_an_abandoned_reader_waits_for_no_thread(tmp_path, monkeypatch):
+    """The garbage collector may close it inside `Thread.start`, where a join never returns."""
+
+    def lines():
+        with inputs.open_text(saved(tmp_path, gzip.compress("1\n2\n".encode("utf-16")))) as text:
+            yield from text
+
+    reader, joined = lines(), []
+    assert next(reader) == b"1\n"
+    monkeypatch.setattr(threading.Thread, "join", joined.append)
+    reader.close()
+    assert joined == []

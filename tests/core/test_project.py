@@ -400,3 +400,39 @@ def test_a_project_file_that_powershell_wrote_still_applies(tmp_path):
     write(tmp_path, {"pyproject.toml": "[tool.json-regress]\r\nabsolute = 0.3\r\n".encode("utf-16")})
     assert compare(0.5, 0.75, project_file=True)
     assert "gone.toml" in message_of(compare(1, 1, project_file="gone.toml"))
+
+
+@pytest.mark.parametrize("inside_folder", ["", "/model.safetensors.index.json"])
+def test_entries_know_shards_by_their_name_as_one_file(tmp_path, inside_folder):
+    for side, value in (("e", 0.5), ("a", 0.75)):
+        index = {"weight_map": {"w": "1.safetensors"}}
+        write(tmp_path / side, {"model.safetensors.index.json": index, "1.safetensors": weights(w=value)})
+
+    def report(text):
+        project(tmp_path, text)
+        return compare_files("e" + inside_folder, "a" + inside_folder, project_file=True)
+
+    assert report('[[files]]\nmatch = "*.json"\nabsolute = 1').status == "mismatch"
+    assert report('absolute = 1\n[[files]]\nmatch = "*.safetensors"\nabsolute = 0').status == "mismatch"
+    loosened = report('[[files]]\nmatch = "*.safetensors"\nabsolute = 1')
+    assert loosened.status == "match"
+    assert "selected nothing" not in loosened.summary()
+
+
+@pytest.mark.parametrize("farther", ["/a/0", "$.a[0]"])
+@pytest.mark.parametrize("nearer", ["/a/0", "$.a[0]", "$['a'][0]", '$["a"][0]'])
+def test_the_nearer_entry_wins_however_its_path_is_spelt(tmp_path, farther, nearer):
+    project(tmp_path, f'tolerances = [{{ path = "{farther}", absolute = 1 }}]')
+    tight = [{"path": nearer, "absolute": 0.1}]
+    assert compare({"a": [0.5]}, {"a": [0.75]}, tolerances=tight, project_file=True).status == "mismatch"
+
+
+@pytest.mark.parametrize("encode", [lambda text: text.encode("utf-16"), lambda text: b"\0" + text.encode()])
+def test_a_log_that_looks_binary_is_masked_in_a_bundle_too(cli, tmp_path, encode):
+    write(tmp_path, {"e/run.txt": encode("token sk-one\n"), "a/run.txt": encode("token sk-two\n")})
+    project(tmp_path, 'ignore_paths = ["$..token"]')
+    assert cli("compare", "e", "a", "--repro", "failure.json").code == 1
+    bundle = json.loads((tmp_path / "failure.json").read_text())
+    for side in ("expected", "actual"):
+        assert set(base64.b64decode(bundle[f"{side}_files"]["run.txt"]["base64"])) <= set(b"xy\0\n")
+    assert cli("replay", "failure.json").code == 1

@@ -10,6 +10,7 @@ whole from the nearer layer:
 Core knows no mode's fields, so it goes by their shape. These are rules as they were written, not yet checked.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ Fields = dict[str, Any]
 
 _LISTS_OF_PATHS = ("ignore", "allow_")
 _SELECTORS = ("path", "match", "column")
+_LITERAL_STEP = re.compile(r"""\.(\w+)|\[(\d+)\]|\['([^'\\]*)'\]|\["([^"\\]*)"\]""")
 
 
 def merge(farther: Fields, nearer: Fields) -> Fields:
@@ -78,8 +80,18 @@ def _adds_up(field: str, value: object) -> bool:
 
 
 def _not_in(items: list[Any], nearer: list[Any]) -> list[Any]:
-    taken = set(selectors(nearer))
-    return [item for item in items if selector_of(item) not in taken]
+    taken = set(map(_place_of, nearer))
+    return [item for item in items if _place_of(item) not in taken]
+
+
+def _place_of(item: object) -> str | None:
+    """`selector_of`, with one spelling for each `path`: `$.a[0]` and `$['a'][0]` both give `/a/0`."""
+    selector = selector_of(item)
+    is_path = selector is not None and isinstance(item, dict) and "path" in item
+    if selector is None or not is_path or _LITERAL_STEP.sub("", selector) != "$":
+        return selector
+    keys = ("".join(spellings) for spellings in _LITERAL_STEP.findall(selector))
+    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)
 
 
 def _under(entry: Fields, run: Fields) -> Fields:

@@ -154,7 +154,9 @@ class Plan:
         None says that no mode reads it as one input.
         """
         sides = [side for side in (expected, actual) if side is not None]
-        entries = self.entries_for([side.member for side in sides]) if self.entries else ()
+        entries = (
+            self.entries_for([self.known_as(side, side.member) for side in sides]) if self.entries else ()
+        )
         by_entry = self._mode_of(entries)
         if named := by_entry or self.named:
             resolution = self.resolution(named, entries)
@@ -168,6 +170,19 @@ class Plan:
         """A quick test, which spares finding the mode of each file before the work is shared out."""
         modes = [load_mode(self.named)] if self.one_mode and self.named else self._claims.modes()
         return any(_parts(mode, file) for mode in modes if mode.implements("parts"))
+
+    def known_as(self, file: Source, path: str) -> str:
+        """The path by which `files` entries know the file that has this one.
+
+        An index goes by the name that its shards would have as one file. So `*.safetensors` reaches
+        weights however they are split, and a tolerance for `*.json` never does.
+        """
+        if file.path is not None:
+            for mode in self._claims.modes():
+                whole = mode.call("name_in_one_file", str, source=file)
+                if whole and _parts(mode, file):
+                    return posixpath.join(posixpath.dirname(path), whole)
+        return path
 
     def entries_for(self, names: Sequence[str]) -> tuple[int, ...]:
         """The index of each `files` entry that matches one of these relative paths."""
@@ -310,7 +325,7 @@ class Resolver:
             check_entries(run, name)
 
         plan = Plan(self._with_project(run) if has_entries else run, self._one_mode)
-        entries = plan.entries_for(self._names_of(inputs)) if plan.entries else ()
+        entries = plan.entries_for(self._names_of(inputs, plan)) if plan.entries else ()
         mode_name, doubt = plan.mode_for_inputs(inputs, entries)
         if mode_name is None:
             self.given = plan.given
@@ -351,10 +366,13 @@ class Resolver:
         kept = {field: value for field, value in given.items() if field in own}
         return kept | {"files": [{"match": EVERY_FILE, **foreign}, *given.get("files", ())]}
 
-    def _names_of(self, inputs: Sequence[Source]) -> list[str]:
+    def _names_of(self, inputs: Sequence[Source], plan: Plan) -> list[str]:
         """Every ending of the inputs' paths, so that `runs/*.json` matches `outputs/runs/1.json`."""
-        paths = [self.label if source.in_memory else source.name for source in inputs]
-        steps = [posixpath.normpath(path.replace("\\", "/")).split("/") for path in paths]
+        paths = [
+            self.label if source.in_memory else plan.known_as(source, source.name.replace("\\", "/"))
+            for source in inputs
+        ]
+        steps = [posixpath.normpath(path).split("/") for path in paths]
         return ["/".join(each[start:]) for each in steps for start in range(len(each))]
 
 

@@ -17,6 +17,7 @@ from json_regress.config.modes import load_mode
 from json_regress.config.project import Project
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
+from json_regress.engine.other_files import naming_format
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import COMPRESSED, Source, open_expanded, scratch_folder
@@ -30,6 +31,7 @@ from json_regress.terminal import counted, printable
 
 _MAX_NAME = 120
 _CHANGES_SHOWN = 12
+_PLAIN_STEM = r"[a-z0-9_]+(\[[a-z0-9_.=+-]*\])?(@[a-z0-9_-]+)?"
 
 
 class Regress:
@@ -88,7 +90,8 @@ class Regress:
             with scratch_folder() as scratch:
                 return self._check(value, resolver, stem, scratch)
         except Failure as failure:
-            report = failure_report(failure)
+            file = Source.from_path("actual", os.fspath(value)) if isinstance(value, os.PathLike) else None
+            report = failure_report(naming_format(failure, file, file) if file else failure)
         _fail(report, [])
 
     def _check(self, value: object, resolver: Resolver, stem: str, scratch: Path) -> Report:
@@ -277,10 +280,15 @@ def _without_ignored(file: Source, resolver: Resolver, scratch: Path) -> Source:
 def _file_stem(test: str, name: str | None) -> str:
     """A name that any file system takes, and that no other check has, even where case is ignored."""
     whole = test if name is None else f"{test}@{name}"
-    if re.fullmatch(r"[a-z0-9_]+(\[[a-z0-9_.=+-]*\])?(@[a-z0-9_-]+)?", whole) and len(whole) <= _MAX_NAME:
+    if re.fullmatch(_PLAIN_STEM, whole) and len(whole) <= _MAX_NAME:
         return whole
     digest = hashlib.sha256(ascii((test, name)).encode()).hexdigest()[:10]
     return f"{safe_name(whole)}~{digest}"
+
+
+def is_baseline_stem(stem: str) -> bool:
+    """Whether the fixture could have chosen this name, unlike `test_sum.rules` or `test_sum copy`."""
+    return bool(re.fullmatch(rf"{_PLAIN_STEM}|.*~[0-9a-f]{{10}}", stem))
 
 
 def safe_name(name: str) -> str:

@@ -41,7 +41,9 @@ def calibrate(pairs: list[Pair], resolver: Resolver, margin: float) -> Calibrati
             continue
         mode = resolution.rules.mode
         names = list(
-            dict.fromkeys(expected.member or os.path.basename(expected.name) for expected, _ in files)
+            dict.fromkeys(
+                plan.known_as(file, file.member or os.path.basename(file.name)) for file, _ in files
+            )
         )
         if len(groups) == 1 and (plan.of_inputs or not plan.entries) and plan.named in (None, mode):
             rules |= {"mode": mode} | proposal.rules

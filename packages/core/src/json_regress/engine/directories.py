@@ -138,7 +138,11 @@ def _abridged(result: Result, differing_so_far: int) -> Result:
 
 
 def _unused_entries(pairs: list[FilePair], plan: Plan) -> list[dict[str, Any]]:
-    names = [side.member for pair in pairs for side in pair.sides]
+    names = [
+        plan.known_as(side, side.member) if pair.parts else side.member
+        for pair in pairs
+        for side in pair.sides
+    ]
     globs = dict.fromkeys(glob for entry in plan.entries for glob in globs_of(entry))
     unused = [glob for glob in globs if not any(matches_any([glob], name) for name in names)]
     return [{"rule": "files", "entry": glob} for glob in unused]

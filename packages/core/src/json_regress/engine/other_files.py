@@ -108,7 +108,7 @@ def compare_bytes(expected: Source, actual: Source, plan: Plan) -> Result:
 
 
 def masked_text(source: Source, other: Source | None) -> Iterator[bytes] | None:
-    """A text file for a bundle, with `x` for each character, or None if it is not text.
+    """A file for a bundle, with `x` for each character, or None if its format is known not to be text.
 
     A value that the rules ignore may have been written to a log too. The copy keeps the file's size and
     lines, and the first place where it differs from `other`, so it gives the same report.
@@ -116,7 +116,8 @@ def masked_text(source: Source, other: Source | None) -> Iterator[bytes] | None:
     opener: Opener = open_expanded if source.has_suffix(*COMPRESSED) else Source.open
     with opener(source) as file:
         start = file.read(_CHUNK)
-    if _is_binary(start) or _format_by_start(start):
+    # Bytes that look binary prove nothing: they may be UTF-16, a tar archive or a log with a hole in it.
+    if _format_by_start(start):
         return None
     offset = _first_differing_byte(source, other, opener) if other and source.side == "actual" else None
 

@@ -8,6 +8,7 @@ called unused only if every test that could own it ran to its end. Say `test_a.p
     test_gone.json        the module was collected whole, and has no such test    unused
     test_gpu[x].json      some case of test_gpu was skipped                   kept
     notes.json            no test could have that name                        kept
+    test_sum.rules.json   the fixture writes no such name                     kept
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from typing import Protocol
 
 import pytest
 
-from json_regress.engine.baselines import baseline_suffixes, safe_name, shown_path
+from json_regress.engine.baselines import baseline_suffixes, is_baseline_stem, safe_name, shown_path
 from json_regress.terminal import counted, printable
 
 _FILES_NAMED = 20
@@ -112,7 +113,7 @@ def _module_of(folder: Path) -> Path:
 def _is_named_as_a_test(stem: str, config: pytest.Config) -> bool:
     """Each of pytest's patterns is a prefix or a glob."""
     patterns = [*config.getini("python_functions"), *config.getini("python_classes")]
-    return any(fnmatch.fnmatchcase(stem, pattern + "*") for pattern in patterns)
+    return is_baseline_stem(stem) and any(fnmatch.fnmatchcase(stem, pattern + "*") for pattern in patterns)
 
 
 def _delete(path: Path) -> str:

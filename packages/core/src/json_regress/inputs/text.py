@@ -167,7 +167,14 @@ def _codec(compression: str) -> tuple[Callable[[], Any], Any]:
 def _as_stream(blocks: Iterator[bytes], cleanup: contextlib.ExitStack) -> io.BufferedReader:
     from concurrent.futures import ThreadPoolExecutor
 
-    background = cleanup.enter_context(ThreadPoolExecutor(1))
+    background = ThreadPoolExecutor(1)
+
+    @cleanup.push
+    def stop(kind: type[BaseException] | None, *_: object) -> None:
+        # A reader that was abandoned is closed by the garbage collector, in any thread and under any lock,
+        # even the one that joining a thread needs. To wait there could be to wait for ever.
+        background.shutdown(wait=kind is not GeneratorExit)
+
     return io.BufferedReader(_ReadAhead(blocks, background), _BUFFER_BYTES)
 
 

@@ -10,6 +10,8 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -436,3 +438,40 @@ def test_a_log_that_looks_binary_is_masked_in_a_bundle_too(cli, tmp_path, encode
     for side in ("expected", "actual"):
         assert set(base64.b64decode(bundle[f"{side}_files"]["run.txt"]["base64"])) <= set(b"xy\0\n")
     assert cli("replay", "failure.json").code == 1
+
+
+def partitions(folder, **days):
+    for day, x in days.items():
+        (folder / f"t/day={day}").mkdir(parents=True)
+        pq.write_table(pa.table({"x": [x], "token": ["sk-one"]}), folder / f"t/day={day}/p.parquet")
+    write(folder, {"t/_SUCCESS": ""})
+
+
+@pytest.mark.parametrize("table", ["", "/t"])
+def test_an_entry_for_the_parts_reaches_a_partitioned_table(tmp_path, table):
+    partitions(tmp_path / "e", mon=0.5)
+    partitions(tmp_path / "a", mon=0.75)
+    project(tmp_path, 'absolute = 1\n[[files]]\nmatch = "*.parquet"\nabsolute = 0')
+    report = compare_files("e" + table, "a" + table, project_file=True)
+    assert report.status == "mismatch"
+    assert "selected nothing" not in report.summary()
+
+
+@pytest.mark.parametrize(
+    "text", ['ignore_files = ["day=tue"]', '[[files]]\nmatch = "t/day=tue/*"\nabsolute = 1']
+)
+def test_rules_for_one_partition_reach_it_alone(cli, tmp_path, text):
+    partitions(tmp_path / "e", mon=0.5, tue=0.5)
+    partitions(tmp_path / "same", mon=0.5, tue=0.75)
+    partitions(tmp_path / "a", mon=0.75, tue=0.75)
+    project(tmp_path, text)
+    assert compare_files("e", "same", project_file=True)
+    assert cli("compare", "e", "a", "--repro", "failure.json").code == 1
+    assert cli("replay", "failure.json").code == 1
+
+
+def test_an_entry_that_names_a_partitioned_folder_is_never_lost(tmp_path):
+    partitions(tmp_path / "e", mon=0.5, tue=0.5)
+    partitions(tmp_path / "a", mon=0.75, tue=0.5)
+    project(tmp_path, 'absolute = 1\nignore_files = ["day=tue"]\n[[files]]\nmatch = "t"\nabsolute = 0')
+    assert compare_files("e", "a", project_file=True).status == "mismatch"

@@ -1,6 +1,7 @@
 """Which files a folder holds, less those that the globs of `ignore_files` name."""
 
 import os
+import posixpath
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 
@@ -56,6 +57,22 @@ def list_folder(
 
     enter(folder, "", ())
     return listing
+
+
+def data_inside(folder: Source) -> list[str]:
+    """The paths of a folder's files, from the top of its directory, less markers such as `_SUCCESS`."""
+    names = list_folder(folder).files
+    return [
+        posixpath.join(folder.member, name)
+        for name in names
+        if not posixpath.basename(name).startswith(("_", "."))
+    ]
+
+
+def with_folders(paths: Sequence[str]) -> set[str]:
+    """These relative paths, and every folder on the way to them."""
+    steps = (path.split("/") for path in paths)
+    return {"/".join(each[:end]) for each in steps for end in range(1, len(each) + 1)}
 
 
 def matches_any(globs: Sequence[str], relative: str) -> bool:

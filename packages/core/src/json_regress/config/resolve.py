@@ -39,7 +39,7 @@ from json_regress.config.checks import (
     without_remarks,
 )
 from json_regress.config.layers import Fields
-from json_regress.config.listing import matches_any
+from json_regress.config.listing import data_inside, matches_any, with_folders
 from json_regress.config.modes import Claims, Pair, load_mode
 from json_regress.config.project import Project
 from json_regress.config.rules import MAX_FINDINGS, Rules
@@ -154,9 +154,15 @@ class Plan:
         None says that no mode reads it as one input.
         """
         sides = [side for side in (expected, actual) if side is not None]
-        entries = (
-            self.entries_for([self.known_as(side, side.member) for side in sides]) if self.entries else ()
-        )
+        if not self.entries:
+            return self._for_sides(sides, ())
+        entries = self.entries_for([self.known_as(side, side.member) for side in sides])
+        resolution = self._for_sides(sides, entries)
+        if resolution and any(side.is_folder for side in sides):
+            return self._for_sides(sides, self.with_entries_inside(sides, entries))
+        return resolution
+
+    def _for_sides(self, sides: list[Source], entries: tuple[int, ...]) -> Resolution | None:
         by_entry = self._mode_of(entries)
         if named := by_entry or self.named:
             resolution = self.resolution(named, entries)
@@ -183,6 +189,24 @@ class Plan:
                 if whole and _parts(mode, file):
                     return posixpath.join(posixpath.dirname(path), whole)
         return path
+
+    def with_entries_inside(self, inputs: Sequence[Source], entries: tuple[int, ...]) -> tuple[int, ...]:
+        """For folders that are read as one input, add each entry that matches all their files."""
+        folders = [source for source in inputs if source.is_folder]
+        each = [set(self.entries_for([path])) for folder in folders for path in data_inside(folder)]
+        return tuple(sorted(set(entries).union(set.intersection(*each) if each else ())))
+
+    def treats_alike(self, folder: Source) -> bool:
+        """Whether a subfolder can stay one input: the rules neither ignore nor single out a file of it."""
+        if self.one_mode or not (self.entries or self.ignore_files) or not folder.is_folder:
+            return True
+        # An entry that names the folder itself would be lost on its files.
+        if set(self.entries_for([folder.member])) - set(self.with_entries_inside([folder], ())):
+            return True
+        paths = data_inside(folder)
+        if any(matches_any(self.ignore_files, path) for path in with_folders(paths)):
+            return False
+        return len({self.entries_for([path]) for path in paths}) < 2
 
     def entries_for(self, names: Sequence[str]) -> tuple[int, ...]:
         """The index of each `files` entry that matches one of these relative paths."""
@@ -327,6 +351,9 @@ class Resolver:
         plan = Plan(self._with_project(run) if has_entries else run, self._one_mode)
         entries = plan.entries_for(self._names_of(inputs, plan)) if plan.entries else ()
         mode_name, doubt = plan.mode_for_inputs(inputs, entries)
+        if mode_name and plan.entries and any(source.is_folder for source in inputs):
+            entries = plan.with_entries_inside(inputs, entries)
+            mode_name, doubt = plan.mode_for_inputs(inputs, entries)
         if mode_name is None:
             self.given = plan.given
             return plan

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from json_regress.config.layers import globs_of, selectors
-from json_regress.config.listing import matches_any
+from json_regress.config.listing import data_inside, matches_any
 from json_regress.config.resolve import Plan
 from json_regress.engine.other_files import compare_bytes, describe_format
 from json_regress.engine.pair import compare_pair
@@ -138,11 +138,14 @@ def _abridged(result: Result, differing_so_far: int) -> Result:
 
 
 def _unused_entries(pairs: list[FilePair], plan: Plan) -> list[dict[str, Any]]:
-    names = [
-        plan.known_as(side, side.member) if pair.parts else side.member
-        for pair in pairs
-        for side in pair.sides
-    ]
+    if not plan.entries:
+        return []
+    names = []
+    for pair in pairs:
+        for side in pair.sides:
+            names.append(plan.known_as(side, side.member) if pair.parts else side.member)
+            if side.is_folder:
+                names += data_inside(side)
     globs = dict.fromkeys(glob for entry in plan.entries for glob in globs_of(entry))
     unused = [glob for glob in globs if not any(matches_any([glob], name) for name in names)]
     return [{"rule": "files", "entry": glob} for glob in unused]

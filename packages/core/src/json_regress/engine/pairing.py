@@ -45,7 +45,11 @@ def pair_files(expected: Source, actual: Source, plan: Plan) -> tuple[list[FileP
     """The files of both directories in the report's order, and how many names were ignored."""
 
     def is_one_input(folder: Source) -> bool:
-        return plan.for_files(folder, None) is not None
+        if plan.for_files(folder, None) is None:
+            return False
+        # Both sides are asked, so that a folder is never whole on one side only because of the rules.
+        paths = (side.path / folder.member for side in (expected, actual) if side.path)
+        return all(plan.treats_alike(msgspec.structs.replace(folder, path=path)) for path in paths)
 
     listings = [list_folder(side, plan.ignore_files, is_one_input) for side in (expected, actual)]
     in_expected, in_actual = (listing.files for listing in listings)

@@ -36,7 +36,7 @@ _DIGEST_BYTES = 16
 # A copy of up to this size stays in memory.
 _HELD_BYTES = 8 << 20
 
-_without_spaces = functools.partial(msgspec.json.format, indent=-1)
+_without_spaces: Callable[[bytes], Any] = functools.partial(msgspec.json.format, indent=-1)
 
 
 class _BlockIndex(NamedTuple):

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+import json_regress
 from tests.mode_tensor import reference
 from tests.mode_tensor.support import compare, found
 
@@ -129,6 +130,13 @@ def test_an_optimizers_settings_are_exact_unless_an_override_names_them(match, v
     assert found(compare(*sides, absolute=1e-4)) == [("numeric_mismatch", "optimizer.param_groups.0.lr")]
     overrides = [{"match": match, "absolute": 1e-4}]
     assert (compare(*sides, absolute=1e-4, overrides=overrides)["status"] == "match") == verdict
+
+
+@pytest.mark.parametrize("key", ["base_lrs", "_last_lr"])
+@pytest.mark.parametrize("beside", [{}, {"w": np.ones(2)}], ids=["json", "tensor"])
+def test_a_schedulers_learning_rates_are_exact_too(key, beside):
+    sides = ({"scheduler": {key: [lr]}, **beside} for lr in (1e-5, 5e-5))
+    assert json_regress.compare(*sides, absolute=1e-4).status == "mismatch"
 
 
 def test_calibration_names_what_it_cannot_check_unless_the_rules_ignore_it(cli, tmp_path):

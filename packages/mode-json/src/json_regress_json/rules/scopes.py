@@ -204,7 +204,8 @@ def _top_level_tolerance(rules: JsonRules) -> _Branch:
     for path in ("$", "$..*"):
         rule = TopLevelTolerance(path="$..*", absolute=rules.absolute, relative=rules.relative)
         tree.add(parse_path(path), (False, -2), rule)
-    tree.add(parse_path("$..param_groups..*"), (False, -1), None)
+    for setting in ("param_groups", "base_lrs", "_last_lr"):
+        tree.add(parse_path(f"$..{setting}..*"), (False, -1), None)
     return tree
 
 

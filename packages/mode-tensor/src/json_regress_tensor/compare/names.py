@@ -23,7 +23,8 @@ from json_regress_tensor.rules import NamedRules, NumericRules, Tolerances
 _EXACT = Tolerances()
 _CHARACTER_CLASS = re.compile(r"\[(!?+\]?+[^\]]*)\]")
 _ESCAPE = re.compile(r"\[([*?\[])\]")
-_OPTIMIZER_SETTING = re.compile(r"(?:^|[./])param_groups(?:[./]|$)")
+OPTIMIZER_SETTING = re.compile(r"(?<![^./])(?:param_groups|base_lrs|_last_lr)(?![^./])")
+"""Where torch keeps an optimizer's settings, and a scheduler's copies of its learning rates."""
 _WORD = re.compile(r"[^\W\d]\w*")
 
 
@@ -104,12 +105,15 @@ class Names:
         is not floating, unless it is `alone` in its input, and an optimizer's `param_groups` stay exact
         until an override names them.
         """
-        is_setting = "param_groups" in name and _OPTIMIZER_SETTING.search(name)
+        # Few names hold either word, and looking for those is much quicker than the search.
+        setting = ("param_groups" in name or "_lr" in name) and OPTIMIZER_SETTING.search(name)
         matching = self._overridden.matching(name) if self._overrides else {}
-        if is_setting:
-            matching = {pattern: rank for pattern, rank in matching.items() if _names_setting(pattern, name)}
+        if setting:
+            matching = {
+                pattern: rank for pattern, rank in matching.items() if _names_setting(pattern, setting)
+            }
         tolerances, rank = self._closest(matching, name) if matching else (self._default, 0)
-        if rank or (not is_setting and (alone or is_floating(dtype))):
+        if rank or (not setting and (alone or is_floating(dtype))):
             return tolerances
         return _EXACT
 
@@ -126,9 +130,9 @@ class Names:
         return self._overrides[first], best
 
 
-def _names_setting(pattern: str, name: str) -> bool:
+def _names_setting(pattern: str, setting: re.Match[str]) -> bool:
     """Whether a pattern spells `param_groups` or a key below it. `optimizer.*` is meant for the tensors."""
-    return not set(_WORD.findall(pattern)).isdisjoint(_WORD.findall(name, name.index("param_groups")))
+    return not set(_WORD.findall(pattern)).isdisjoint(_WORD.findall(setting.string, setting.start()))
 
 
 def _literal_length(pattern: str) -> int:

@@ -12,6 +12,7 @@ from json_regress.ordering import natural_order
 from json_regress.plugin import Summary, left_out_lines, listed_findings, shares
 from json_regress.terminal import counted
 from json_regress_tensor.compare.findings import Attributes, Compared, FailedValue, Mismatch, Statistics
+from json_regress_tensor.compare.names import OPTIMIZER_SETTING
 from json_regress_tensor.model.dtypes import is_whole, may_stand_for
 from json_regress_tensor.rules import Tolerances
 
@@ -66,9 +67,9 @@ def _advice(report: dict[str, Any]) -> Iterator[str]:
     if is_tolerant and any(is_whole(finding["details"]["expected_dtype"]) for finding in exact):
         yield "integer and bool tensors stay exact unless an override names them"
     if (is_tolerant or report["rules"].get("overrides")) and any(
-        "param_groups" in finding["location"]["tensor"] for finding in exact
+        OPTIMIZER_SETTING.search(finding["location"]["tensor"]) for finding in exact
     ):
-        yield "an optimizer's param_groups stay exact unless an override names them"
+        yield "an optimizer's param_groups and learning rates stay exact unless an override names them"
 
 
 def _lone(report: dict[str, Any], in_full: bool) -> Summary:

@@ -86,3 +86,24 @@ def test_a_missing_baseline_is_called_that(cli, pair):
 def test_only_a_close_name_is_suggested():
     assert "nearest" not in compare("a", "a", mode="json", equal_nan=True).summary()
     assert "the nearest is 'ignore_paths'" in compare("a", "a", mode="json", ignore_path=[]).summary()
+
+
+def write_shuffled_records(tmp_path, files):
+    records = [{"id": n, "a": f"a{n}", "b": f"b{n}"} for n in range(50)]
+    for side, step in ((1, 1), (2, -1)):
+        write(tmp_path, {f"{side}/{n}.json": records[::step] for n in range(files)})
+
+
+def test_a_long_summary_of_one_file_gets_the_room_that_others_leave(cli, tmp_path):
+    write_shuffled_records(tmp_path, files=2)
+
+    assert cli("compare", "1", "2").out.count("to pair them by their key") == 2
+
+
+def test_the_page_has_the_lines_that_the_summary_of_many_files_leaves_out(cli, tmp_path):
+    write_shuffled_records(tmp_path, files=10)
+
+    run = cli("compare", "1", "2", "--html", "page.html")
+
+    assert run.out.count("more lines: --all or --html shows them") == 10
+    assert (tmp_path / "page.html").read_text().count("to pair them by their key") == 10

@@ -89,3 +89,12 @@ def test_the_page_shows_both_values_as_text(summary, tmp_path):
     summary({"a": {"<b>": "was here"}}, {"a": {"<b>": "</script>is here"}}, "--html", "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "was here" in page and "&lt;/script&gt;is here" in page and "/a/&lt;b&gt;" in page
+
+
+@pytest.mark.parametrize("order", ["acb", "cba", "bac", "bca"])
+def test_a_key_is_advised_though_a_noisy_record_stayed_in_its_place(summary, order):
+    scores = {"a": 0.9, "b": 0.5, "c": 0.1}
+    expected = [{"id": name, "score": score} for name, score in scores.items()]
+    actual = [{"id": name, "score": scores[name] + 1e-8} for name in order]
+
+    assert advised(summary(expected, actual))[1] == 'arrays=[{"path": "$", "match": "key", "keys": ["id"]}]'

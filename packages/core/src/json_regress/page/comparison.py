@@ -13,11 +13,13 @@ from json_regress.plugins.manager import Blame
 from json_regress.reporting.result import Result
 from json_regress.reporting.shares import left_out_note, shares
 from json_regress.reporting.summary import (
+    LINES_FOR_A_FILE,
     as_stored,
     describe_file,
     diff_of_file,
     is_about_whole_file,
     key_values,
+    safe_line,
 )
 
 _FILES_DRAWN = 50
@@ -77,6 +79,10 @@ def _file(comparison: Comparison, name: str, report: dict[str, Any]) -> list[Blo
     blocks = _view(comparison, *comparison.sides_of(name), report)
     if not _lists_findings(blocks):
         blocks.append(_findings(report))
+    # The directory's summary may cut a long one, whose advice comes last.
+    lines = describe_file(report).lines
+    if len(lines) > LINES_FOR_A_FILE:
+        blocks.append(Text(list(map(safe_line, lines)), "Summary", preformatted=True))
     with Blame(report["mode"]):
         return [
             msgspec.structs.replace(block, title=f"{name}: {block.title}".rstrip(": ")) for block in blocks

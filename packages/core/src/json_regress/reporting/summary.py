@@ -21,10 +21,12 @@ UNUSED_RULES = "unused_rules"
 """The statistic in which a mode lists the entries of its rules that selected nothing."""
 MAX_LINES = 120
 MAX_LINE_LENGTH = 1000
+LINES_FOR_A_FILE = 8
+"""A file's summary of up to this many lines is never cut in that of its directory."""
 _FINDINGS_SHOWN = 10
 _FILES_DESCRIBED = 10
 _FILES_NAMED = 20
-_LINES_FOR_A_FILE = 8
+_LINES_FOR_ALL_FILES = _FILES_DESCRIBED * LINES_FOR_A_FILE
 _COLOURS = {"match": "green", "mismatch": "red", "error": "yellow"}
 _FILE_KINDS = {"missing_file": "missing from ACTUAL", "unexpected_file": "only in ACTUAL"}
 
@@ -133,9 +135,10 @@ def _describe_directories(report: dict[str, Any], files: Mapping[str, Fields], i
         headline += f", {statistics['ignored_files']:,} ignored"
     lines = []
     described = len(files) if in_full else _FILES_DESCRIBED
-    for name in list(files)[:described]:
-        summary = describe_file(files[name], in_full)
-        shown = summary.lines if in_full else summary.lines[:_LINES_FOR_A_FILE]
+    summaries = {name: describe_file(files[name], in_full) for name in list(files)[:described]}
+    room = _room_for_each([len(summary.lines) for summary in summaries.values()])
+    for name, summary in summaries.items():
+        shown = summary.lines if in_full else summary.lines[:room]
         lines.append(f"file {dumps_line(name)}: {summary.headline}")
         lines += [f"  {line}" for line in shown]
         if left_out := len(summary.lines) - len(shown):
@@ -152,6 +155,14 @@ def _describe_directories(report: dict[str, Any], files: Mapping[str, Fields], i
             names.append(f"and {as_bytes['total'] - len(names):,} more")
         lines.append(f"compared byte for byte: {', '.join(names)}")
     return Summary(headline, lines)
+
+
+def _room_for_each(lengths: list[int]) -> int:
+    """The most lines that one file may show. What the short summaries do not use goes to the long ones."""
+    room = _LINES_FOR_ALL_FILES
+    while room > 1 and sum(min(length, room) for length in lengths) > _LINES_FOR_ALL_FILES:
+        room -= 1
+    return room
 
 
 def _name_files(files: Mapping[str, Fields]) -> list[str]:

@@ -152,7 +152,8 @@ def scrambled_records(expected: list[Raw], actual: list[Raw], arrays: Pairs) -> 
     names = [name for name, scope in scopes.items() if not (scope.skipped or scope.matchers)]
     differing = [name for name in names if all(one.get(name) != other.get(name) for one, other in samples)]
     labels = [name for name in names if _is_label(samples[0][0][name])]
-    if set(labels) & set(differing):
+    # One label that differs is enough, since a record that stayed in its place may have changed as well.
+    if any(one.get(name) != other.get(name) for name in labels for one, other in samples):
         sides = _records(expected[:_SEARCHED_RECORDS]), _records(actual[:_SEARCHED_RECORDS])
         shares = {name: share for name in labels if (share := _share_moved(name, *sides)) is not None}
         # A member that tells the records apart, and has stayed in its place, shows that none has moved.

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from environment import ROOT
 
+BLOCKS = ["Facts", "Text", "Table", "Row", "Bars", "Lines", "Series", "HeatMap", "Panels"]
+BLOCKS += ["Tokens", "Sample", "Token"]
 # Each heading is the module that users import from, and each name maps to the module that defines it.
 API = {
     "json_regress": {
@@ -53,6 +55,7 @@ API = {
         "Calibration": "json_regress.plugins.hooks",
         "register_mode": "json_regress.config.modes",
     },
+    "json_regress.blocks": dict.fromkeys(BLOCKS, "json_regress.blocks"),
 }
 COMMANDS = ["compare", "replay", "calibrate", "plugins", "schema"]
 COMMANDS += ["sft audit", "sft compare", "sft show", "sft serve"]

@@ -32,6 +32,30 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
+def on_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """`map` on several threads, for work that releases the interpreter lock, as numpy and Arrow do.
+
+    >>> list(on_threads(abs, [-1, 2], threads=2))
+    [1, 2]
+    """
+    items = list(items)
+    if min(threads, len(items)) < 2:
+        yield from map(work, items)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(threads)
+    is_abandoned = False
+    try:
+        yield from pool.map(work, items)
+    except GeneratorExit:
+        # The garbage collector may close this while a thread is being started, and a wait would never end.
+        is_abandoned = True
+        raise
+    finally:
+        pool.shutdown(wait=not is_abandoned, cancel_futures=True)
+
+
 class Executor:
     """Runs tasks on `jobs` local processes, or on the Dask cluster at the address `dask`.
 

@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from json_regress.executor import batched
+from json_regress.executor import batched, on_threads
 from json_regress.progress import Progress
 from json_regress_tensor.kernel.measures import Task
 from json_regress_tensor.kernel.scan import Scan
@@ -15,9 +15,6 @@ from json_regress_tensor.model.files import OpenFiles
 from json_regress_tensor.model.tensors import SPAN, Tensor
 
 _MANY_VALUES = 1 << 21
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class _Span(NamedTuple):
@@ -35,7 +32,7 @@ def scan_all(
     turns = list(batched(_spans(work), SPAN, lambda span: span.stop - span.start))
     if sum(span.stop - span.start for turn in turns for span in turn) > _MANY_VALUES:
         _keep_scratch_memory()
-    scans = _in_threads(functools.partial(_scan_turn, max_samples), turns, threads)
+    scans = on_threads(functools.partial(_scan_turn, max_samples), turns, threads)
     for span, scan in zip(itertools.chain(*turns), itertools.chain.from_iterable(scans), strict=True):
         if span.start == 0:
             whole = scan
@@ -72,13 +69,3 @@ def _scan_turn(max_samples: int | None, spans: list[_Span]) -> list[Scan]:
             scans.append(Scan(task, max_samples))
             scans[-1].run(zip(*sides, strict=True), start)
     return scans
-
-
-def _in_threads(function: Callable[[Item], Result], items: list[Item], threads: int) -> Iterator[Result]:
-    if min(threads, len(items)) < 2:
-        yield from map(function, items)
-        return
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(function, items)

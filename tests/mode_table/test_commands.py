@@ -167,6 +167,6 @@ def test_calibration_refuses_a_limit_that_would_pass_anything(cli, tmp_path):
 def test_calibration_does_not_guess_which_rows_belong_together(cli, tmp_path):
     pq.write_table(pa.table({"x": [1.0, 1.001], "y": [5.0, 9.0]}), tmp_path / "e.parquet")
     pq.write_table(pa.table({"x": [1.001, 1.0], "y": [5.0, 9.0]}), tmp_path / "a.parquet")
-    run = cli("calibrate", "e.parquet", "a.parquet", "--rule=unordered=true")
+    run = cli("calibrate", "e.parquet", "a.parquet", "--rule=unordered=true", "--out=rules.json")
     assert run.code == 2
     assert "use `keys`" in run.out + run.err

@@ -219,12 +219,10 @@ def _sort_values(cells: Cells, turn: float = 1.0) -> Array:
         elif pa.types.is_large_list(kind):
             lengths = lengths_of(cells)
             rows = np.repeat(np.arange(len(cells)), lengths)
-            weights = np.cos(turn * np.arange(lengths.max(initial=0)))[
-                np.arange(len(rows)) - offsets_of(lengths)[rows]
-            ]
-            values = np.bincount(
-                rows, weights * np.nan_to_num(_sort_values(cells.flatten(), turn)), len(cells)
-            )
+            positions = np.arange(len(rows)) - offsets_of(lengths)[rows]
+            weights = np.cos(turn * np.arange(lengths.max(initial=0)))
+            elements = np.nan_to_num(_sort_values(cells.flatten(), turn))
+            values = np.bincount(rows, weights[positions] * elements, len(cells))
         elif pa.types.is_decimal(kind):
             values = numbers_of(cells.cast(pa.float64(), safe=False))
         elif pa.types.is_primitive(kind) and not pa.types.is_boolean(kind):

@@ -62,12 +62,14 @@ class _Lines:
         data = self._read(len(other))
         if data == other and other.endswith(b"\n"):
             return other
-        data += self._read(len(other) // 8)
-        ends, wanted = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")), csv_text.line_ends(other)
-        if 0 < wanted <= len(ends):
-            self.unread(data[ends[wanted - 1] + 1 :])
-            data = data[: ends[wanted - 1] + 1]
-        return self._to_end_of_row(data)
+        # As many bytes are mostly within a few lines of as many lines, so only their end is searched.
+        surplus, near = csv_text.line_ends(data) - csv_text.line_ends(other), len(other) // 8
+        start = max(len(data) - near, 0) if surplus >= 0 else len(data)
+        tail = data[start:] if surplus >= 0 else self._read(near)
+        ends = np.flatnonzero(np.frombuffer(tail, np.uint8) == ord("\n"))
+        cut = int(ends[-surplus - 1]) + 1 if -len(ends) <= surplus < len(ends) else len(tail)
+        self.unread(tail[cut:])
+        return self._to_end_of_row(b"".join([memoryview(data)[:start], tail[:cut]]))
 
     def _read(self, size: int) -> bytes:
         data = self._unread.read(size)

@@ -206,7 +206,7 @@ def test_findings_are_bounded_and_counted():
     expected, actual = (pa.table({f"c{n}": [value] * 20 for n in range(30)}) for value in (0, 1))
     report = compare(expected, actual, max_findings=2, max_samples=1)
     assert (report["findings_total"], len(report["findings"])) == (30, 2)
-    assert "and 28 more findings\n  --html and --report show more" in report.summary()
+    assert "and 28 more: --all or --html lists more" in report.summary()
     assert not compare(expected, actual, max_findings=0, max_samples=0)
 
 

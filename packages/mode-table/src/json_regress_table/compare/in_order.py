@@ -11,16 +11,14 @@ the verdict is a mismatch anyway.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from json_regress.executor import batched
+from json_regress.executor import batched, on_threads
 from json_regress.plugin import Executor
 from json_regress.progress import progress
 from json_regress_table.compare.cells import Tally, compare_cells
@@ -29,8 +27,6 @@ from json_regress_table.formats.parquet import RowGroup
 from json_regress_table.model.arrays import Cells, from_numpy, in_step, mask_of
 from json_regress_table.model.table import Table, common_spans, same_cells
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 _TASK_CELLS = 1 << 19
 _WORKER_CELLS = 1 << 22
 _FEW_CELLS = 1 << 17
@@ -73,15 +69,6 @@ class Outcome(msgspec.Struct):
             Lone(mine.total + more.total, tuple(sorted(mine.first + more.first)[: self.blank.max_samples]))
             for mine, more in ((self.missing, other.missing), (self.unexpected, other.unexpected))
         )
-
-
-def on_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    """`map`, on several cores. Arrow and numpy release the interpreter lock while they work."""
-    if threads == 1:
-        yield from map(work, items)
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(work, items)
 
 
 def threads_for(cells: int, executor: Executor) -> int:

@@ -79,10 +79,10 @@ class _Pairing:
         ties = [codes_of(canonical(cells) if pair.numbers else cells).values for pair, cells in columns]
         self.sort_keys = [*map(_sort_values, self._numbers), *ties][::-1]
 
-    def free(self) -> list[Array]:
+    def free(self) -> tuple[Array, Array]:
         """The rows of each side that have no partner."""
         rows = np.flatnonzero(self.partners < 0)
-        return np.split(rows, [int(np.searchsorted(rows, self._expected_rows))])
+        return rows[rows < self._expected_rows], rows[rows >= self._expected_rows]
 
     def join(self, expected: Array | int, actual: Array | int) -> None:
         self.partners[expected], self.partners[actual] = actual, expected
@@ -158,7 +158,7 @@ class _Pairing:
     def search(self) -> None:
         """Find a partner for every free row, or stop as soon as it is certain that one can have none."""
         free = self.free()[0]
-        if not len(free) or not np.array_equal(*self._sizes):
+        if not len(free) or (self._sizes[0] != self._sizes[1]).any():
             return
         groups, sizes = self._groups.values, self._sizes[1]
         members = np.argsort(groups[self._expected_rows :], kind="stable") + self._expected_rows

@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from json_regress.executor import on_threads
 from json_regress.plugin import Executor, Failure
 from json_regress.progress import progress
 from json_regress_table.compare.cells import RowNumbers, Tally, compare_cells
@@ -30,7 +31,6 @@ from json_regress_table.compare.in_order import (
     Outcome,
     are_sorted_alike,
     compare_in_order,
-    on_threads,
     threads_for,
 )
 from json_regress_table.compare.multiset import Tolerant, partners_in_groups

@@ -89,7 +89,7 @@ def _from_pandas(series: Any) -> Any:
     if series.dtype != object:
         return pa.array(series, from_pandas=True)
     # Only a whole cell is missing to pandas. A NaN within one, as in an embedding, is a value.
-    cells = np.where(np.asarray(series.isna()), None, series.to_numpy()).tolist()
+    cells = series.to_numpy(na_value=None).tolist()
     _check_objects(cells)
     return pa.array(cells, from_pandas=False)
 

@@ -46,8 +46,7 @@ def changes(tokens, others):
             is_apart = (
                 other_is_structural or not at or (tokens[at - 1][2] and other not in (id, tokens[at - 1][0]))
             )
-            # A trainer may add an EOS to a row, which a last terminator that is doubled looks like.
-            if is_apart and (after or other != id):
+            if is_apart:
                 yield f"insert {other} at {at}", [*before, new, tokens[at], *after]
 
 

@@ -14,6 +14,7 @@ from json_regress_sft.checks import (
     pairs,
     provenance,
     repeats,
+    spaces,
     stopping,
     structure,
     supervision,
@@ -38,6 +39,7 @@ _MODULES = (
     stopping,
     cuts,
     structure,
+    spaces,
     text,
     repeats,
 )

@@ -108,6 +108,11 @@ class Messages(Remarked):
         "the conversation has no answer to learn",
         fix="name the answers' role assistant, or drop the row",
     )
+    SPECIAL_TOKEN_IN_MESSAGE = Code(
+        "warning",
+        "an answer contains the text of a special token, which would be trained as that token",
+        fix="remove it; if the model is meant to write that token, accept this warning",
+    )
     UNUSUAL_ROLE = Code(
         "warning", "a message has a role that chats do not use", fix="use system, user, assistant or tool"
     )

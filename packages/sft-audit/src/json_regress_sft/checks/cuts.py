@@ -10,6 +10,9 @@ The limit may be on the conversation or on the answer, so both lengths are tried
 against chance: the size of the pile, and how much more often its answers stop mid-sentence than the
 others do. Data of a fixed format piles up too, but its prompts have one length, and its answers all end
 in the same way.
+
+Less evidence is needed where the longest conversations end right at `--max-length`, or at a
+power of two. One answer that stops mid-sentence there is enough, if the others seldom do.
 """
 
 import math
@@ -25,6 +28,10 @@ from json_regress_sft.runs import Ints
 
 _CHANCE = 1e-4
 """Evidence that chance gives more often than this is no finding."""
+_CHANCE_AT_LIMIT = 0.01
+_SELDOM = 0.15
+"""At a limit, the endings alone must be as unlikely as this."""
+_LEAST_ROUND_LIMIT = 64
 _VARIED = 3
 """So many different prompt lengths, or last tokens, show that the answers were made to fit."""
 _NEIGHBOURS = 4
@@ -95,29 +102,44 @@ class CutAnswers(Check):
         piles: _Piles | None = dataset.gathered.get(self.name)
         if piles is None:
             return
-        if piles.is_of_answers:
-            pile = piles.answers
-            is_varied = len(set(pile.endings)) >= _VARIED
-        else:
-            pile = piles.conversations
-            is_varied = len(pile.prompt_lengths) >= _VARIED
-        if not is_varied:
-            return
-        of_pile, of_endings = _chances(pile, dataset)
-        # Healthy answers may well share one length, so for them the endings must speak as well.
-        if of_pile * of_endings < _CHANCE and (not piles.is_of_answers or of_endings < math.sqrt(_CHANCE)):
+        if (pile := _cut_pile(piles, dataset)) is not None:
             yield self.ANSWER_CUT_AND_ENDED, Hits.join(pile.terminators)
 
     def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
         piles: _Piles = dataset.gathered[self.name]
-        if piles.is_of_answers:
+        if _cut_pile(piles, dataset) is piles.answers:
             return f"{code.message}: {piles.answers.size:,} answers pile up at the greatest length"
         size, length = piles.conversations.size, piles.conversations.length
-        return f"{code.message}: {size:,} conversations end at exactly {length:,} tokens, and none is longer"
+        ends = f"{size:,} conversations end" if size > 1 else "1 conversation ends"
+        return f"{code.message}: {ends} at exactly {length:,} tokens, and none is longer"
 
     def detail(self, code: Code, place: Place) -> str | None:
         last = place.text(max(place.position - 6, 0), place.position)
         return f"after {last} the answer should go on, but a terminator is trained"
+
+
+def _cut_pile(piles: _Piles, dataset: Overview) -> _Pile | None:
+    """The pile that a limit made, if either."""
+    if piles.is_of_answers:
+        of_pile, of_endings = _chances(piles.answers, dataset)
+        is_varied = len(set(piles.answers.endings)) >= _VARIED
+        # Healthy answers may well share one length, so for them the endings must speak as well.
+        if is_varied and of_pile * of_endings < _CHANCE and of_endings < math.sqrt(_CHANCE):
+            return piles.answers
+    pile = piles.conversations
+    of_pile, of_endings = _chances(pile, dataset)
+    if not piles.is_of_answers and len(pile.prompt_lengths) >= _VARIED and of_pile * of_endings < _CHANCE:
+        return pile
+    is_at_limit = _is_at_limit(pile.length, dataset.plan.options.max_length)
+    return pile if is_at_limit and of_endings < _SELDOM and of_pile * of_endings < _CHANCE_AT_LIMIT else None
+
+
+def _is_at_limit(length: int, max_length: int | None) -> bool:
+    """The terminator may replace the last token, come after it, or leave room for a line break."""
+    limits = (length - 1, length, length + 1)
+    if max_length is not None and max_length in limits:
+        return True
+    return any(limit >= _LEAST_ROUND_LIMIT and limit.bit_count() == 1 for limit in limits)
 
 
 def _reach(length: int) -> int:

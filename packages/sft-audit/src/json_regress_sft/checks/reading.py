@@ -1,5 +1,6 @@
 """What the checks of a template's structure ask about each message. It is worked out when asked for."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +12,7 @@ from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_INTS, Bools, Ints, changes
 from json_regress_sft.templates.compare import Structure
 from json_regress_sft.templates.grammar import BOS, LEAD, SPACE, TERMINATOR, Grammar, Joints
+from json_regress_sft.templates.interiors import Interiors, Rule
 from json_regress_sft.templates.literals import DIFFERS
 from json_regress_sft.templates.scan import content_starts, past_spaces
 
@@ -51,6 +53,22 @@ class Reading:
     @cached_property
     def next_roles(self) -> Ints:
         return np.where(np.roll(self.structure.is_first, -1), UNKNOWN, np.roll(self.messages.roles, -1))
+
+    @cached_property
+    def interiors(self) -> Interiors:
+        messages, is_whole = self.messages, self.goes_on | (not self.grammar.ends_answers)
+        columns = (messages.bodies, messages.stops, messages.roles, messages.sources, is_whole)
+        return Interiors(self.ids, *columns, self.grammar.interior.tags)
+
+    def broken_at(self, rules: Iterable[Rule]) -> Ints:
+        return np.concatenate([NO_INTS, *(rule.broken_at(self.interiors) for rule in rules)])
+
+    @cached_property
+    def is_in_joint(self) -> Bools:
+        """It is no message, but a marker that ends an answer before the next conversation starts."""
+        entries = self.structure.entries
+        inside: Bools = (entries.which >= 0) & (entries.ends > self.messages.stops) & self.is_blank
+        return inside & (self.messages.roles == USER)
 
     @cached_property
     def is_blank(self) -> Bools:
@@ -99,7 +117,7 @@ class Reading:
         is_empty_question = (self.next_roles == ASSISTANT) & (self.next_starts == self.messages.stops)
         is_question = (self.messages.roles == USER) & ~is_empty_question
         is_answer = self.is_answer & ~self.repeats_header & self.grammar.ends_answers
-        holds: Bools = (is_question | is_answer) & self.has_no_text & self.meets_header
+        holds: Bools = (is_question | is_answer) & self.has_no_text & self.meets_header & ~self.is_in_joint
         return holds
 
     @cached_property

@@ -1,12 +1,11 @@
 """Checks that each conversation is what the chat template writes: its joints, and the order of its turns."""
 
 import difflib
-from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks.base import TEMPLATE, Check, Code, Found, Overview, Place
+from json_regress_sft.checks.base import TEMPLATE, Check, Code, Found, Place
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.checks.reading import Reading
 from json_regress_sft.contract import ASSISTANT, ROLES, SYSTEM, TOOL, UNKNOWN, USER
@@ -15,7 +14,6 @@ from json_regress_sft.runs import NO_INTS, Bools, Ints, changes
 from json_regress_sft.templates.grammar import BOS, LEAD
 from json_regress_sft.templates.literals import DIFFERS, Literals
 
-NEARLY_ALL = 0.9
 _RENDER = "build the rows with tokenizer.apply_chat_template, or pass the --chat-template that made them"
 _IN_ORDER = {(UNKNOWN, USER), (USER, ASSISTANT), (ASSISTANT, USER), (ASSISTANT, TOOL)}
 _IN_ORDER |= {(TOOL, role) for role in (USER, ASSISTANT, TOOL)}
@@ -46,7 +44,7 @@ class TemplateStructure(Check):
         fix=f"{_RENDER}; truncate on the right",
     )
     TEMPLATE_MISMATCH = Code(
-        "warning", "a header, terminator or separator is not what the template writes", fix=_RENDER
+        "warning", "a header, terminator, separator or tag is not what the template writes", fix=_RENDER
     )
     SPECIAL_TOKEN_IN_ANSWER = Code(
         "warning",
@@ -59,9 +57,12 @@ class TemplateStructure(Check):
             return
         messages, first = reading.messages, reading.first_in_source
         strays, intruders = _trained_strays(reading), _intruders(reading)
-        if not (len(strays) or len(intruders) or reading.has_odd_joint):
+        inner = np.append(reading.broken_at(reading.grammar.interior.rules), _odd_ends(reading))
+        wrong_lasts = reading.broken_at(reading.grammar.interior.endings)
+        if not (len(strays) or len(intruders) or len(inner) or len(wrong_lasts) or reading.has_odd_joint):
             return
         wrongly_ended, wrong_ends = reading.wrong_ends
+        wrong_ends = np.union1d(wrong_ends, wrong_lasts)
         specials = np.setdiff1d(np.append(strays, _trained_stops(reading)), wrong_ends)
         lacks_preamble = _lacks_preamble(reading)
         yield self.WRONG_TERMINATOR, Hits.at(batch.tokens, wrong_ends)
@@ -73,16 +74,23 @@ class TemplateStructure(Check):
         is_doubled = reading.holds_conversation | reading.repeats_header
         is_named = is_doubled | np.isin(messages.stops, specials)
         is_named[wrongly_ended] = True
-        yield (
-            self.TEMPLATE_MISMATCH,
-            first(np.append(_mismatches(reading, is_named, lacks_preamble), intruders)),
-        )
+        is_named |= np.isin(messages.stops, wrong_lasts)
+        inner = np.setdiff1d(inner, specials)
+        inner = inner[~is_named[messages.starts.searchsorted(inner, "right") - 1]]
+        joints = _mismatches(reading, is_named, lacks_preamble)
+        yield self.TEMPLATE_MISMATCH, first(np.concatenate([joints, intruders, inner]))
 
     def detail(self, code: Code, place: Place) -> str | None:
         if (reading := Reading.of(place.batch, place.plan)) is None:
             return None
         at = place.position
         found = f"the token is {place.text(at, at + 1)} (id {reading.ids[at]})"
+        interior = reading.grammar.interior
+        for rule in interior.endings[::-1] if code is self.WRONG_TERMINATOR else interior.rules:
+            if at in rule.broken_at(reading.interiors):
+                return f"{found}, where the template writes {rule.wanted}"
+        if code is self.TEMPLATE_MISMATCH and at in _odd_ends(reading):
+            return f"{found}, and the template ends a conversation with one token that stops the model"
         if code in (self.TEMPLATE_MISMATCH, self.PREAMBLE_MISSING):
             return f"{found}, where the template writes {_wanted_at(reading, at)}"
         if code is self.WRONG_TERMINATOR:
@@ -115,7 +123,7 @@ class TurnOrder(Check):
         if not (is_empty.any() or is_misplaced.any()):
             return
         # A header too many empties a turn and puts the roles out of order, which is no second fault.
-        is_doubled = reading.holds_conversation | reading.repeats_header
+        is_doubled = reading.holds_conversation | reading.repeats_header | reading.is_in_joint
         is_misplaced &= ~np.isin(messages.sources, messages.sources[is_doubled])
         yield self.EMPTY_QUESTION, first(messages.starts[is_empty & ~is_doubled])
         yield self.ANSWER_WITHOUT_QUESTION, first(messages.starts[is_misplaced & reading.is_answer])
@@ -166,6 +174,24 @@ def _intruders(reading: Reading) -> Ints:
         & np.isin(reading.messages.roles, list(joints.stripped))
     )
     return np.append(at, structure.entries.ends[is_spaced & ~reading.is_blank])
+
+
+def _odd_ends(reading: Reading) -> Ints:
+    """Where a last answer trains its terminator twice, or lacks the marker that stands in for one."""
+    grammar, tokens = reading.grammar, reading.batch.tokens
+    own = reading.is_answer & np.roll(reading.structure.is_first, -1)
+    stops, limits = reading.messages.stops[own], reading.structure.limits[own]
+    if not grammar.ends_answers:
+        lasts = stops[stops == limits] - 1
+        lasts = lasts[~reading.joints.spellings.is_added(reading.ids[lasts])]
+        return lasts if grammar.interior.ends_last_answer else NO_INTS
+    # The second has been taken for padding. More of them, or one that is not attended, are really that.
+    at = limits[(stops + 1 == limits) & (limits < len(reading.ids))]
+    at = at[(reading.ids[at] == reading.ids[at - 1]) & tokens.has_label[at]]
+    pad_starts, pad_ends = reading.batch.pad_runs
+    return at[
+        np.isin(at, pad_starts[pad_ends - pad_starts == 1]) & (tokens.row_of(at) == tokens.row_of(at - 1))
+    ]
 
 
 def _lacks_preamble(reading: Reading) -> Bools:
@@ -264,51 +290,3 @@ def _terminator_of_answers(reading: Reading) -> str:
         if any(joint.startswith(text) for joint in texts)
     )
     return " or ".join(own)
-
-
-class LeadingSpace(Check):
-    """One text may well start with white space. If nearly all do, the space is really part of a header."""
-
-    needs = TEMPLATE
-    SPACE_BEFORE_ANSWER = Code(
-        "warning",
-        "nearly every answer starts with white space, which the generation prompt does not end with",
-        fix="strip the answers, and tokenize each conversation as one text",
-    )
-    SPACE_BEFORE_QUESTION = Code(
-        "warning",
-        "nearly every question starts with white space, which the template's header does not have",
-        fix="strip the questions, and tokenize each conversation as one text",
-    )
-
-    def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
-        return {ROLES[role]: int(texts.sum()) for role, texts, _ in _texts(batch, plan)}
-
-    def note(self, batch: Batch, plan: Plan) -> dict[int, Hits] | None:
-        spaced = {role: Hits.at(batch.tokens, at) for role, _, at in _texts(batch, plan) if len(at)}
-        return spaced or None
-
-    def in_dataset(self, dataset: Overview) -> Found:
-        for role, code in ((ASSISTANT, self.SPACE_BEFORE_ANSWER), (USER, self.SPACE_BEFORE_QUESTION)):
-            hits = Hits.join((first, note[role]) for first, note in dataset.notes_of(self) if role in note)
-            if hits.total >= NEARLY_ALL * dataset.counts_of(self)[ROLES[role]]:
-                yield code, hits
-
-    def detail(self, code: Code, place: Place) -> str | None:
-        at = place.position
-        token = f"{place.text(at, at + 1)} (id {place.batch.tokens.ids[at]})"
-        return f"the text starts at {token}, and should have no white space of its own before it"
-
-
-def _texts(batch: Batch, plan: Plan) -> Iterator[tuple[int, Bools, Ints]]:
-    """For questions and for answers: which messages are such, and where those with a space start."""
-    structure = batch.structure
-    if structure is None or plan.grammar is None or plan.grammar.joints is None:
-        return
-    for role in sorted({USER, ASSISTANT} - plan.grammar.joints.spaced):
-        texts = (
-            (structure.messages.roles == role)
-            & structure.has_header
-            & (structure.contents < structure.messages.stops)
-        )
-        yield role, texts, structure.entries.ends[texts & structure.entries.spaced]

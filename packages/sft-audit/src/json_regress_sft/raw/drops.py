@@ -7,11 +7,14 @@ rendered again with a mark in each of its parts, and a part is lost if its mark 
     user: "Zq0a Weather? Zq0b"    assistant: tool_calls [get_weatherZq1a({"Zq1b": "x"})]
     -> <|im_start|>user\\nZq0a Weather? Zq0b<|im_end|>\\n<|im_start|>assistant\\n<|im_end|>    no call
 
+Between its marks, a text must also keep its words, in their order.
+
 Many templates rightly keep only the last answer's reasoning. An earlier answer's counts as lost only
 if the template also leaves it out when the conversation ends with that answer.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +26,8 @@ Render = Callable[[Sequence[tuple[int, Chat]]], list[Rendering]]
 """Renders conversations, each of which comes with its index for the sake of an error."""
 _END_OF_REASONING = "</think>"
 _PLAIN_ROLES = ("system", "user", "assistant")
+_WORD = re.compile(r"</?\|?\w+\|?>|\[/?[A-Z_]+\]|/[a-z_]+|([^\W_]+)")
+"""Its group is a word. A template may take out a tag, or a switch such as `/no_think`."""
 _SURE_LENGTH = 16
 """A text as long as this is not in a rendering by chance."""
 
@@ -34,9 +39,30 @@ class _Part(NamedTuple):
     marks: tuple[str, str]
     thought_of: int | None
     """The message, if the part is one that a template may keep for the last answer alone."""
+    is_enclosed: bool
+    """The marks stand at both ends of `text`."""
 
-    def is_in(self, text: str) -> bool:
-        return all(mark in text for mark in self.marks)
+    def is_in(self, rendering: str) -> bool:
+        if not all(mark in rendering for mark in self.marks):
+            return False
+        between = rendering[rendering.find(self.marks[0]) : rendering.rfind(self.marks[1])]
+        return not self.is_enclosed or self.text in between or _has_words(between, self.text)
+
+    def loss_in(self, rendering: str) -> str:
+        is_partly_there = self.is_enclosed and any(mark in rendering for mark in self.marks)
+        return f"{'some of ' if is_partly_there else ''}{self.what} is not in the rendering"
+
+
+def _has_words(rendering: str, text: str) -> bool:
+    """Whether the text's words are there in their order, as they are or as JSON escapes them."""
+    at = 0
+    for word in filter(None, _WORD.findall(text)):
+        if (found := rendering.find(word, at)) < 0:
+            word = json.dumps(word)[1:-1]
+            if (found := rendering.find(word, at)) < 0:
+                return False
+        at = found + len(word)
+    return True
 
 
 def find_drops(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterator[tuple[int, Remark]]:
@@ -51,7 +77,7 @@ def find_drops(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterat
             if part.is_in(marked_text) if error is None else part.text.strip() in text:
                 continue
             if part.thought_of in (None, len(marked.chat.messages) - 1):
-                yield index, (part.code, f"{part.what} is not in the rendering")
+                yield index, (part.code, part.loss_in(marked_text if error is None else text))
             elif part.code not in asked_again and part.thought_of is not None:
                 asked_again.add(part.code)
                 start = Chat(
@@ -61,7 +87,7 @@ def find_drops(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterat
     renderings = render([(index, start) for index, start, _ in earlier])
     for (index, _, part), (text, error) in zip(earlier, renderings, strict=True):
         if error is None and not part.is_in(text):
-            yield index, (part.code, f"{part.what} is not in the rendering")
+            yield index, (part.code, part.loss_in(text))
 
 
 def find_misprints(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterator[tuple[int, Remark]]:
@@ -128,16 +154,18 @@ class _Marked:
         tools = chat.variables["tools"] and [self._tool(tool) for tool in chat.variables["tools"]]
         self.chat = Chat(chat.side, messages, chat.variables | {"tools": tools})
 
-    def _marks(self, code: str, what: str, text: str, thought_of: int | None = None) -> tuple[str, str]:
+    def _marks(
+        self, code: str, what: str, text: str, thought_of: int | None = None, is_enclosed: bool = False
+    ) -> tuple[str, str]:
         marks = f"Zq{len(self.parts)}a", f"Zq{len(self.parts)}b"
-        self.parts.append(_Part(code, what, text, marks, thought_of))
+        self.parts.append(_Part(code, what, text, marks, thought_of, is_enclosed))
         return marks
 
     def _text(self, text: str, code: str, what: str, thought_of: int | None = None) -> str:
         """A mark at each end also shows a text that is cut short."""
         if not text.strip():
             return text
-        first, last = self._marks(code, what, text, thought_of)
+        first, last = self._marks(code, what, text, thought_of, is_enclosed=True)
         return f"{first} {text} {last}"
 
     def _message(self, index: int, message: Message) -> Message:
@@ -149,6 +177,8 @@ class _Marked:
         if isinstance(content, str) and message["role"] == "assistant" and _END_OF_REASONING in content:
             thought, end, answer = content.rpartition(_END_OF_REASONING)
             before, start, thought = thought.rpartition("<think>")
+            # A template that splits at the tags loses what stands before the last block.
+            before = self._text(before, *as_content[:2], index)
             marked["content"] = (
                 before + start + self._text(thought, *as_reasoning) + end + self._text(answer, *as_content)
             )

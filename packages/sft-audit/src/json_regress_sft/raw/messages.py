@@ -10,6 +10,8 @@ from json_regress_sft.templates.tokenizer import Tokenizer
 Remark = tuple[str, str]
 """A finding's code, and what it is about in this row."""
 _TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
+_FIRST_QUESTION = re.compile(r"\s*(Human|User): .*?\nAssistant:", re.DOTALL)
+"""How a dialogue in plain text starts, as in Anthropic's HH data."""
 _WRITTEN = ("content", "tool_calls", *REASONING)
 _KINDS = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -34,12 +36,33 @@ def marker_pattern(tokenizer: Tokenizer, grammar: Grammar | None) -> re.Pattern[
     ids = {id for id in tokenizer.special_ids if id is not None}
     if grammar is not None:
         ids |= grammar.terminators | {marker.ids[0] for marker in grammar.markers}
-    texts = {tokenizer.decode([id]).strip() for id in ids & tokenizer.added}
+    texts = {tokenizer.decode([id]).strip() for id in ids & tokenizer.added | tokenizer.text_ends}
     if grammar is not None and grammar.text_markers is not None:
         # `[INST]` is no part of a healthy message, but `User:` may well be.
         texts |= {tag for text in grammar.text_markers.literals.texts for tag in _TAG.findall(text)}
-    # With no markers, the pattern is one that never matches.
+    return _any_of(texts)
+
+
+def special_pattern(
+    tokenizer: Tokenizer, grammar: Grammar | None, markers: re.Pattern[str]
+) -> re.Pattern[str]:
+    """Finds the text of the other special tokens that would be a finding in a tokenized answer."""
+    ids = grammar.joints.specials if grammar is not None and grammar.joints is not None else ()
+    texts = (tokenizer.spellings.token(id).strip() for id in ids)
+    return _any_of({text for text in texts if not markers.search(text)})
+
+
+def _any_of(texts: set[str]) -> re.Pattern[str]:
+    # With no texts, the pattern is one that never matches.
     return re.compile("|".join(map(re.escape, sorted(texts - {""}))) or "(?!)")
+
+
+def special_remarks(chat: Chat, specials: re.Pattern[str], rendering: str) -> Iterator[Remark]:
+    for index, message in enumerate(chat.messages):
+        if message["role"] == "assistant" and index >= chat.prompt_size:
+            for text in texts_of(message.get("content")):
+                if (found := specials.search(text)) and found[0] in rendering:
+                    yield "SPECIAL_TOKEN_IN_MESSAGE", f'{describe(index, message)} contains "{found[0]}"'
 
 
 def describe(index: int, message: Message) -> str:
@@ -141,6 +164,8 @@ def prompt_remarks(chosen: Chat | Text, rejected: Chat | Text) -> Iterator[Remar
         chosen_text, rejected_text = (side.prompt + side.completion for side in (chosen, rejected))
         if chosen_text[:1] != rejected_text[:1]:
             yield "PROMPTS_DIFFER", "there is no prompt, and the texts differ from their first character on"
+        elif (question := _FIRST_QUESTION.match(chosen_text)) and not rejected_text.startswith(question[0]):
+            yield "PROMPTS_DIFFER", 'there is no prompt, and the texts differ before "Assistant:"'
 
 
 def _said(message: Message) -> tuple[object, object]:

@@ -29,7 +29,15 @@ from json_regress_sft.data.rows import (
 from json_regress_sft.plan import Plan
 from json_regress_sft.raw.drops import find_drops, find_misprints
 from json_regress_sft.raw.formats import Chat, Encoded, Side, Text, sides_of
-from json_regress_sft.raw.messages import Remark, chat_remarks, marker_pattern, prompt_remarks, text_remarks
+from json_regress_sft.raw.messages import (
+    Remark,
+    chat_remarks,
+    marker_pattern,
+    prompt_remarks,
+    special_pattern,
+    special_remarks,
+    text_remarks,
+)
 from json_regress_sft.runs import NO_INTS, Bools, Ints, expand, offsets_of, shared_length
 from json_regress_sft.templates.renderer import Renderer, Rendering, TemplateStopped
 from json_regress_sft.templates.scan import content_starts
@@ -67,6 +75,7 @@ class SampleMaker:
         if tokenizer is not None:
             self._tokenizer = tokenizer
             self._markers = marker_pattern(tokenizer, plan.grammar)
+            self._specials = special_pattern(tokenizer, plan.grammar, self._markers)
 
     def rows(self, objects: Objects) -> Rows:
         with jsontext.paused_gc():
@@ -137,6 +146,7 @@ class SampleMaker:
             samples[index].remark(chat_remarks(chat, self._markers))
             if error is None:
                 rendered.append((index, chat, text))
+                samples[index].remark(special_remarks(chat, self._specials, text))
             else:
                 samples[index].remarks["TEMPLATE_REFUSED"] = error
         for index, remark in itertools.chain(find_drops(rendered, render), find_misprints(rendered, render)):

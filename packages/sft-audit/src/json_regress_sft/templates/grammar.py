@@ -1,13 +1,14 @@
 """What the checks need to know of a tokenizer and its template. It is small, and goes to every worker."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from json_regress_sft.runs import Ints
+from json_regress_sft.templates.interiors import Rule
 from json_regress_sft.templates.literals import Literals, Spellings
 
 Ids = tuple[int, ...]
@@ -75,6 +76,19 @@ class Joints:
         return self.heads.spellings
 
 
+class InteriorRules(NamedTuple):
+    """What a template writes inside a message. `interiors.py` explains the rules."""
+
+    tags: frozenset[int] = frozenset()
+    rules: tuple[Rule, ...] = ()
+    endings: tuple[Rule, ...] = ()
+    """Those about the terminator of a conversation's last answer."""
+    ends_last_answer: bool = False
+    """Something follows even the last answer, be it only the user's marker."""
+    adds_last_space: bool = False
+    """The template itself ends some texts with white space."""
+
+
 @dataclass(frozen=True)
 class Grammar:
     """How a template lays out turns."""
@@ -114,6 +128,7 @@ class Grammar:
     """These take the place of `markers` where the template marks turns with plain text."""
     joints: Joints | None = None
     """Exactly what the template writes between messages. It is learned last, with the rest of the grammar."""
+    interior: InteriorRules = field(default_factory=InteriorRules)
 
     def traits(self, ids: Ints) -> Ints:
         """For each id, the flags at the top of this module that apply to it."""

@@ -173,9 +173,10 @@ def _read_turns(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer)
                 closing = content[-1:]
             turns.append(_Turn(role, text[last_stop:start], header, start < body, closing, text[stop:]))
             last_stop = stop
-        # A generation prompt may be only the start of a header.
-        if probe.kind == "prompt" or (turns and not turns[-1].after and turns[-1].closing is None):
-            turns = turns[:-1] if turns[-1].role == ASSISTANT else turns
+        # A generation prompt may be only the start of a header, and so is a marker that ends an answer.
+        is_empty = bool(turns) and not turns[-1].after and turns[-1].closing is None
+        if is_empty or (probe.kind == "prompt" and turns[-1].role == ASSISTANT):
+            turns.pop()
         yield turns
 
 

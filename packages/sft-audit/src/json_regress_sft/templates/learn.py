@@ -23,6 +23,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.templates.grammar import Grammar, Ids, Marker
 from json_regress_sft.templates.joints import learn_joints
+from json_regress_sft.templates.learn_interiors import learn_interiors
 from json_regress_sft.templates.plain import plain_grammar
 from json_regress_sft.templates.probes import Probe, Unlearnable, common_prefix, locate
 from json_regress_sft.templates.tokenizer import Tokenizer
@@ -40,9 +41,14 @@ def learn(rendered: Iterable[tuple[str, str]], tokenizer: Tokenizer) -> Grammar:
     if not tokenizer.added:
         raise Unlearnable("the tokenizer has no special token that could end an answer")
     probes = [probe for probe in probes if probe.parts]
-    basic = [probe for probe in probes if probe.kind != "variant"]
+    jointed = [probe for probe in probes if probe.kind not in ("spaced", "interior")]
+    basic = [probe for probe in jointed if probe.kind != "variant"]
     grammar = Trial(basic).refine(_Learner(basic, tokenizer).grammar(), tokenizer)
-    return dataclasses.replace(grammar, joints=learn_joints(probes, grammar, tokenizer))
+    return dataclasses.replace(
+        grammar,
+        joints=learn_joints(jointed, grammar, tokenizer),
+        interior=learn_interiors(probes, grammar, tokenizer),
+    )
 
 
 class _Learner:

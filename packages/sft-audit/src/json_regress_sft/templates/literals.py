@@ -67,9 +67,15 @@ class Spellings:
 
     def is_spaced(self, ids: Ints, index: int = 0) -> Bools:
         """Which tokens have white space at this index."""
-        codes = self.character(ids, index)
-        spaced: Bools = (codes == _SPACE) | ((codes >= ord("\t")) & (codes <= ord("\r")))
-        return spaced
+        return _is_space(self.character(ids, index))
+
+    def last_character(self, ids: Ints) -> Ints:
+        ids = np.where((ids < 0) | (ids >= len(self)), len(self) - 1, ids)
+        places = self._offsets[ids + 1] - 1
+        return np.where(places >= self._offsets[ids], self._codes[places], -1)
+
+    def ends_spaced(self, ids: Ints) -> Bools:
+        return _is_space(self.last_character(ids))
 
     def having(self, character: str) -> list[int]:
         """The ids of the tokens that contain this character."""
@@ -79,6 +85,11 @@ class Spellings:
     @functools.cached_property
     def _codes(self) -> Ints:
         return np.frombuffer(self._joined.encode("utf-32-le", "surrogatepass"), np.int32)
+
+
+def _is_space(codes: Ints) -> Bools:
+    spaced: Bools = (codes == _SPACE) | ((codes >= ord("\t")) & (codes <= ord("\r")))
+    return spaced
 
 
 class Matches(NamedTuple):

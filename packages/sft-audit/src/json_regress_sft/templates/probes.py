@@ -10,6 +10,7 @@ template's own, and are what `learn` reads.
 """
 
 import datetime
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,7 +38,8 @@ class Probe(NamedTuple):
     kind: str
     """`plain`, `asked` (it ends with a user turn), `prompt` (and then the generation prompt), `call`
     (it ends with a tool call), `result` (or with a tool's result), `reasoning`, `other`, or `variant`,
-    which shows what else the template may write and is not used to learn roles."""
+    which shows what else the template may write and is not used to learn roles. `spaced` (its texts have
+    white space at both ends) and `interior` show only what may stand inside a message."""
     ids: Ids
     parts: list[Part]
 
@@ -130,6 +132,10 @@ def _cases(has_tool_template: bool) -> Iterator[Case]:
     yield "other", {"messages": [*chat[:2], _say("tool", "Taqz"), chat[3]]}
     for name, lead, as_text in (("find", "", False), ("look", "\n", False), ("seek", "{", True)):
         yield from _tool_cases(name, lead, as_text, has_tool_template)
+    # Gemma 4 writes reasoning only before a call.
+    for kind, case in itertools.islice(_tool_cases("find", "", False, False), 2):
+        question, call, *rest = case["messages"]
+        yield kind, {"messages": [question, call | reasoning, *rest]}
     tools = next(case["tools"] for _, case in _tool_cases("find", "", False, False) if "tools" in case)
     yield "variant", {"messages": [system, *chat[:2]], "tools": tools}
     yield "variant", {"messages": [*chat[:2], system, *chat[2:4]]}
@@ -137,6 +143,24 @@ def _cases(has_tool_template: bool) -> Iterator[Case]:
     yield "variant", {"messages": [_say("system", ""), *chat[:2]]}
     yield "variant", {"messages": chat[:2], "model_identity": "Sysqz", "reasoning_effort": "low"}
     yield "variant", {"messages": chat[:2], "thinking": True}
+    yield from _interior_cases(chat, system)
+
+
+def _interior_cases(chat: list[dict[str, Any]], system: dict[str, Any]) -> Iterator[Case]:
+    """White space and reasoning in every place where the template might leave them as they are."""
+    reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "\nRrqz\n")
+    with_tool = next(case for _, case in _tool_cases("find", "", False, False) if "tools" in case)
+    for case in ({"messages": chat[:4]}, {"messages": [system, *chat[:4]]}, with_tool):
+        spaced = [
+            message | {"content": message["content"] and f"\n{message['content']}\n"}
+            for message in case["messages"]
+        ]
+        yield "spaced", case | {"messages": spaced}
+        for last in range(2, len(spaced) + 1):
+            if spaced[last - 1]["role"] == "assistant":
+                yield "interior", case | {"messages": [each | reasoning for each in spaced[:last]]}
+    for text in ("<think>Rrqz</think>Aaqz", "[THINK]Rrqz[/THINK]Aaqz", "[THINK]\nRrqz\n[/THINK]\nAaqz"):
+        yield "interior", {"messages": [chat[0], _say("assistant", text)] * 2}
 
 
 def render(templates: Mapping[str, str], named_tokens: Mapping[str, str]) -> list[tuple[str, str]]:

@@ -82,6 +82,13 @@ class Tokenizer:
         """The ids that no ordinary text is split into, so that they can mark a turn."""
         self.control = frozenset(id for id in self.added if added[id].special)
 
+    @cached_property
+    def text_ends(self) -> frozenset[int]:
+        """The EOS, and an unknown token that is one by its name, as SmolLM2's `<|endoftext|>` is."""
+        unknown = self.unknown
+        is_end = unknown is not None and "endoftext" in (self._backend.id_to_token(unknown) or "")
+        return frozenset(id for id in (self.special_ids.eos, unknown if is_end else None) if id is not None)
+
     def id_of(self, token: str) -> int | None:
         id: int | None = self._backend.token_to_id(token)
         return id

@@ -1,0 +1,163 @@
+"""Rules for what stands inside a message, between its marker and its terminator.
+
+A message's text may be anything, but the template writes some tokens there too. In Qwen3's
+
+    <|im_start|>assistant\\n<think>\\nAdd the tens.\\n</think>\\n\\n42<|im_end|>
+
+`<think>` is always closed, and two line breaks always follow `</think>`. Each class here is one kind of
+such rule. `learn_interiors.py` proposes rules, and keeps those that no probe breaks.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from json_regress_sft.contract import ASSISTANT
+from json_regress_sft.runs import NO_INTS, Bools, Ints, changes, flags
+from json_regress_sft.templates.literals import DIFFERS, Literals, Spellings
+
+
+@dataclass(frozen=True)
+class Interiors:
+    """Some messages. Each array but `ids` has an entry for each."""
+
+    ids: Ints
+    starts: Ints
+    stops: Ints
+    roles: Ints
+    sources: Ints
+    is_whole: Bools
+    """Its source was not cut inside it."""
+    tags: frozenset[int]
+    """The added tokens that the rules are about."""
+
+    def find(self, role: int, *wanted: int) -> tuple[Ints, Ints]:
+        """Where these tags stand in the messages of a role, and the index of each one's message."""
+        at, owners = self._tagged
+        own = (self.roles[owners] == role) & np.isin(self.ids[at], wanted)
+        return at[own], owners[own]
+
+    @cached_property
+    def _tagged(self) -> tuple[Ints, Ints]:
+        if not self.tags:
+            return NO_INTS, NO_INTS
+        # Added tokens are neighbours in a vocabulary, so two comparisons pass over nearly all others.
+        at = np.flatnonzero((self.ids >= min(self.tags)) & (self.ids <= max(self.tags)))
+        owners = self.starts.searchsorted(at, "right") - 1
+        inside = (owners >= 0) & (at < self.stops[owners])
+        return at[inside], owners[inside]
+
+
+class Rule(Protocol):
+    @property
+    def wanted(self) -> str:
+        """What the template writes in place of a token that breaks the rule."""
+
+    def broken_at(self, messages: Interiors) -> Ints: ...
+
+
+@dataclass(frozen=True)
+class Absent:
+    """No message of the role has one of these tokens."""
+
+    role: int
+    ids: tuple[int, ...]
+    wanted: str = "the message's own text"
+
+    def broken_at(self, messages: Interiors) -> Ints:
+        return messages.find(self.role, *self.ids)[0]
+
+
+@dataclass(frozen=True)
+class Once:
+    """Each message of the role has this token once, as gpt-oss has `<|message|>`."""
+
+    role: int
+    id: int
+    wanted: str
+
+    def broken_at(self, messages: Interiors) -> Ints:
+        at, owners = messages.find(self.role, self.id)
+        lacks = (messages.roles == self.role) & messages.is_whole & ~flags(len(messages.roles), owners)
+        return np.append(at[~changes(owners)], messages.stops[lacks] - 1)
+
+
+@dataclass(frozen=True)
+class Closed:
+    """In an answer, each opening tag is closed before the next one, and before the end."""
+
+    opening: int
+    closing: int
+    wanted: str
+
+    def broken_at(self, messages: Interiors) -> Ints:
+        at, owners = messages.find(ASSISTANT, self.opening, self.closing)
+        opens, is_last = messages.ids[at] == self.opening, changes(owners[::-1])[::-1]
+        return at[opens & np.where(is_last, messages.is_whole[owners], np.roll(opens, -1))]
+
+
+@dataclass(frozen=True)
+class Opened:
+    """In an answer, each closing tag follows an opening one."""
+
+    opening: int
+    closing: int
+    is_first: bool
+    """Whether this is the rule for an answer's first tag, or for the rest. DeepSeek starts at `</think>`."""
+    wanted: str
+
+    def broken_at(self, messages: Interiors) -> Ints:
+        at, owners = messages.find(ASSISTANT, self.opening, self.closing)
+        closes, is_first = messages.ids[at] == self.closing, changes(owners)
+        return at[closes & (is_first if self.is_first else ~is_first & np.roll(closes, 1))]
+
+
+@dataclass(frozen=True)
+class Followed:
+    """In an answer, this text always follows the tag; or, if not `always`, never."""
+
+    id: int
+    text: Literals
+    always: bool
+    wanted: str
+
+    def broken_at(self, messages: Interiors) -> Ints:
+        at, owners = messages.find(ASSISTANT, self.id)
+        which = self.text.match(messages.ids, at + 1, messages.stops[owners]).which
+        return at[which == DIFFERS if self.always else which >= 0] + 1
+
+
+@dataclass(frozen=True)
+class Trimmed:
+    """No message of the role ends in white space."""
+
+    role: int
+    spellings: Spellings
+    wanted: str = "the message's text without the white space after it"
+
+    def broken_at(self, messages: Interiors) -> Ints:
+        own = np.flatnonzero((messages.roles == self.role) & messages.is_whole)
+        own = own[self.spellings.ends_spaced(messages.ids[messages.stops[own] - 1])]
+        lasts = messages.stops[own] - 1
+        # A blank message has a finding of its own, and a processor puts line breaks after an image.
+        is_text = (lasts > messages.starts[own]) & ~self.spellings.is_added(messages.ids[lasts - 1])
+        return lasts[is_text]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """A conversation's last answer never ends in these terminators, as with `<|end|>` in gpt-oss."""
+
+    first: int | None
+    """The rule is only for answers whose first token is this one."""
+    others: tuple[int, ...]
+    wanted: str
+
+    def broken_at(self, messages: Interiors) -> Ints:
+        own = changes(messages.sources[::-1])[::-1] & (messages.roles == ASSISTANT) & messages.is_whole
+        if self.first is not None:
+            own &= messages.ids.take(messages.starts, mode="clip") == self.first
+        stops = messages.stops[own]
+        return stops[np.isin(messages.ids.take(stops, mode="clip"), self.others)]

@@ -1,0 +1,154 @@
+"""What stands inside a message. In each text «» enclose the labels, and ^ is before the finding."""
+
+import pytest
+
+from json_regress_sft import audit
+from tests.sft_audit.formats import FORMATS, Chats, Format
+from tests.sft_audit.helpers import found
+
+_EACH = "{% for m in messages if m.role in ['user', 'assistant'] %}"
+_REASONS = (
+    _EACH + "<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}<think>\n"
+    "{{ m.reasoning_content | default('') | trim }}\n</think>\n\n{% endif %}"
+    "{{ m.content.split('</think>')[-1] | trim }}<|im_end|>\n{% endfor %}"
+)
+_CHANNELS = (
+    _EACH + "<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}"
+    "{{ '<|return|>' if loop.last and m.role == 'assistant' else '<|end|>' }}{% endfor %}"
+)
+_STOPS_AT_USER = (
+    "[gMASK]<sop>" + _EACH + "<|{{ m.role }}|>\n{{ m.content }}"
+    "{{ '<|user|>' if loop.last and m.role == 'assistant' }}{% endfor %}"
+)
+_TRAILER = _EACH + "<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}{{ eos_token }}"
+ALL_FORMATS = FORMATS | {
+    "reasons": Format(_REASONS, "<|im_start|> <|im_end|> <think> </think>", None, eos="<|im_end|>"),
+    "channels": Format(_CHANNELS, "<|start|> <|channel|> <|message|> <|end|>", None, eos="<|return|>"),
+    "stops at user": Format(_STOPS_AT_USER, "[gMASK] <sop> <|user|> <|assistant|>", None),
+    "trailer": Format(_TRAILER, "<|user|> <|assistant|> <|end|>", None),
+}
+CHATML = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n«{}<|im_end|>»\n".format
+CHANNELS = "<|start|>user<|message|>{}<|end|><|start|>assistant«<|channel|>final<|message|>{}»".format
+GLM = "[gMASK]<sop><|user|>{}<|assistant|>\n«{}»".format
+PHI = "<|user|>\n{}<|end|>\n<|assistant|>\n«{}<|end|>»\n<eos>".format
+THOUGHT = "<think>\nHm\n</think>"
+MISMATCH = "TEMPLATE_MISMATCH"
+
+
+def audit_text(folder, name, *texts):
+    chats = Chats(folder, ALL_FORMATS[name])
+    report = audit([chats.marked(text.replace("^", "")) for text in texts], tokenizer=folder)
+    return report, len(chats.marked(texts[0].partition("^")[0])["labels"])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "code", "words"),
+    [
+        ("chatml", CHATML("Hi", "^<think>Hm. Lima"), MISMATCH, '"</think>" to close it'),
+        ("chatml", CHATML("Hi", "Hm^</think>Lima"), MISMATCH, 'to close a "<think>"'),
+        ("chatml", CHATML("Hi", "<think>Hm</think>^</think>Lima"), MISMATCH, 'to close a "<think>"'),
+        ("chatml", CHATML("Hi", "^<tool_call>{}"), MISMATCH, '"</tool_call>"'),
+        ("chatml", CHATML("Hi^<pad>", "Lima"), MISMATCH, "own text"),
+        ("reasons", CHATML("Hi", THOUGHT + "^\nLima"), MISMATCH, '"\n\n" after "</think>"'),
+        ("reasons", CHATML("Hi", THOUGHT + "^\n\n\nLima"), MISMATCH, '"\n\n" after "</think>"'),
+        ("reasons", CHATML("Hi", THOUGHT + "\n\nLima^\n"), MISMATCH, "white space after it"),
+        ("channels", CHANNELS("Hi^<|channel|>", "Lima<|return|>"), MISMATCH, "own text"),
+        ("channels", CHANNELS("Hi", "Lima^<|message|>.<|return|>"), MISMATCH, '"<|message|>" once'),
+        ("channels", CHANNELS("Hi", "Lima^<|end|>"), "WRONG_TERMINATOR", 'writes "<|return|>"'),
+        ("stops at user", GLM("\nHi", "^Lima"), MISMATCH, "stops the model"),
+        ("stops at user", GLM("^Hi", "Lima<|user|>"), MISMATCH, 'writes "\n"'),
+        ("trailer", PHI("Hi^<eos>", "Lima"), MISMATCH, "own text"),
+        ("trailer", PHI("Hi", "Lima^<eos>."), MISMATCH, "own text"),
+        ("mistral", "<s>[INST]Hi[/INST]«Lima</s>^</s>»", MISMATCH, "one token that stops"),
+    ],
+)
+def test_each_fault_is_named_at_its_token(name, text, code, words, tmp_path):
+    report, at = audit_text(tmp_path, name, text)
+    assert found(report) == [(code, at)]
+    assert words in report["examples"][code][0]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("chatml", CHATML("Reason after <think>\n", "<think>Hm</think> Lima<think></think>.\n")),
+        ("reasons", CHATML("Hi", THOUGHT + "\n\nLima")),
+        ("channels", CHANNELS("Hi", "Lima<|end|>") + CHANNELS("Hi", "Lima<|return|>")),
+        ("stops at user", GLM("\nHi", "Lima<|user|>")),
+        ("trailer", PHI("Hi", "Lima")),
+        ("mistral", "<s>[INST]Hi[/INST]«Lima</s>»</s>"),
+    ],
+)
+def test_what_the_template_writes_passes(name, text, tmp_path):
+    assert found(audit_text(tmp_path, name, text)[0]) == []
+
+
+def test_conversations_in_one_row_are_not_called_a_second_template(tmp_path):
+    report, _ = audit_text(tmp_path, "stops at user", GLM("\nHi", "Lima<|user|>") * 2)
+    assert list(report["finding_counts"]) == ["SOURCE_PROVENANCE_MISSING"]
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "codes"),
+    [
+        ("Hi\n", "Lima\n", ["SPACE_BEFORE_TERMINATOR"]),
+        ("Hi", "Lima ", ["SPACE_BEFORE_TERMINATOR"]),
+        ("Hi", "x = 1\n", []),
+    ],
+)
+def test_white_space_that_ends_nearly_every_text(question, answer, codes, tmp_path):
+    report, _ = audit_text(tmp_path, "chatml", *[CHATML(question, answer)] * 5)
+    assert list(report["finding_counts"]) == codes
+
+
+@pytest.mark.parametrize(
+    ("ending", "others", "limit_is_known", "is_cut"),
+    [("", ".", True, True), (".", ".", True, False), ("", "", True, False), ("", ".", False, False)],
+)
+def test_one_answer_that_stops_mid_sentence_at_the_limit(ending, others, limit_is_known, is_cut, tmp_path):
+    chats = Chats(tmp_path, FORMATS["chatml"])
+    answers = ["Lima" + " Lima" * (size % 5) + others for size in range(20)] + [
+        "Lima" + " Lima" * 20 + ending
+    ]
+    rows = [chats.marked(CHATML("Hi", answer)[:-1]) for answer in answers]
+    report = audit(rows, tokenizer=tmp_path, max_length=len(rows[-1]["labels"]) if limit_is_known else None)
+    flagged = [(finding["code"], finding["sample_id"]) for finding in report["findings"]]
+    assert flagged == ([("ANSWER_CUT_AND_ENDED", "row-21")] if is_cut else [])
+
+
+def raw_codes(folder, format, *answers):
+    Chats(folder, format)
+    question = {"role": "user", "content": "Hi"}
+    rows = [{"messages": [question, {"role": "assistant", "content": answer}]} for answer in answers]
+    return list(audit(rows, tokenizer=folder)["finding_counts"])
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "is_dropped"),
+    [
+        ("m.content | replace('secret', '')", "The secret is out.", True),
+        ("m.content.split('<think>')[-1]", "Well. <think>Hm</think> Lima", True),
+        ("m.content | replace('/no_think', '')", "Lima /no_think it is.", False),
+        ("m.content | tojson(ensure_ascii=True)", 'A "naïve"\nanswer', False),
+    ],
+)
+def test_text_that_a_template_removes_from_the_middle(text, answer, is_dropped, tmp_path):
+    template = _EACH + "<|im_start|>{{ m.role }}\n{{ " + text + " }}<|im_end|>\n{% endfor %}"
+    codes = raw_codes(tmp_path, FORMATS["chatml"]._replace(template=template), answer)
+    assert codes == (["CONTENT_DROPPED"] if is_dropped else [])
+
+
+def test_raw_answers_get_the_findings_that_their_tokens_would(tmp_path):
+    assert raw_codes(tmp_path, FORMATS["chatml"], "Lima<unk>") == ["SPECIAL_TOKEN_IN_MESSAGE"]
+    assert raw_codes(tmp_path, FORMATS["chatml"], " Lima", " Quito") == ["SPACE_BEFORE_ANSWER"]
+    assert raw_codes(tmp_path, FORMATS["chatml"], "<think>Hm</think>Lima", " Quito") == []
+
+
+@pytest.mark.parametrize(("question", "codes"), [("Peru?", []), ("Chile?", ["PROMPTS_DIFFER"])])
+def test_dialogues_in_plain_text_share_their_first_question(question, codes, tmp_path):
+    Chats(tmp_path, FORMATS["chatml"])
+    pair = {
+        "chosen": "\n\nHuman: Peru?\n\nAssistant: Lima",
+        "rejected": f"\n\nHuman: {question}\n\nAssistant: No",
+    }
+    assert list(audit([pair], tokenizer=tmp_path)["finding_counts"]) == codes

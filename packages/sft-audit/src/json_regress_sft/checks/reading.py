@@ -67,8 +67,9 @@ class Reading:
     def is_in_joint(self) -> Bools:
         """It is no message, but a marker that ends an answer before the next conversation starts."""
         entries = self.structure.entries
-        inside: Bools = (entries.which >= 0) & (entries.ends > self.messages.stops) & self.is_blank
-        return inside & (self.messages.roles == USER)
+        is_passed = (entries.which >= 0) & (entries.ends > self.messages.stops)
+        inside: Bools = is_passed & self.is_blank & (self.messages.roles == USER)
+        return inside
 
     @cached_property
     def is_blank(self) -> Bools:

@@ -189,9 +189,9 @@ def _odd_ends(reading: Reading) -> Ints:
     at = limits[(stops + 1 == limits) & (limits < len(reading.ids))]
     at = at[(reading.ids[at] == reading.ids[at - 1]) & tokens.has_label[at]]
     pad_starts, pad_ends = reading.batch.pad_runs
-    return at[
-        np.isin(at, pad_starts[pad_ends - pad_starts == 1]) & (tokens.row_of(at) == tokens.row_of(at - 1))
-    ]
+    is_alone = np.isin(at, pad_starts[pad_ends - pad_starts == 1])
+    doubled: Ints = at[is_alone & (tokens.row_of(at) == tokens.row_of(at - 1))]
+    return doubled
 
 
 def _lacks_preamble(reading: Reading) -> Bools:

@@ -95,7 +95,8 @@ class Closed:
     def broken_at(self, messages: Interiors) -> Ints:
         at, owners = messages.find(ASSISTANT, self.opening, self.closing)
         opens, is_last = messages.ids[at] == self.opening, changes(owners[::-1])[::-1]
-        return at[opens & np.where(is_last, messages.is_whole[owners], np.roll(opens, -1))]
+        unclosed: Ints = at[opens & np.where(is_last, messages.is_whole[owners], np.roll(opens, -1))]
+        return unclosed
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,8 @@ class Opened:
     def broken_at(self, messages: Interiors) -> Ints:
         at, owners = messages.find(ASSISTANT, self.opening, self.closing)
         closes, is_first = messages.ids[at] == self.closing, changes(owners)
-        return at[closes & (is_first if self.is_first else ~is_first & np.roll(closes, 1))]
+        unopened: Ints = at[closes & (is_first if self.is_first else ~is_first & np.roll(closes, 1))]
+        return unopened
 
 
 @dataclass(frozen=True)
@@ -160,4 +162,5 @@ class Ending:
         if self.first is not None:
             own &= messages.ids.take(messages.starts, mode="clip") == self.first
         stops = messages.stops[own]
-        return stops[np.isin(messages.ids.take(stops, mode="clip"), self.others)]
+        wrong: Ints = stops[np.isin(messages.ids.take(stops, mode="clip"), self.others)]
+        return wrong

@@ -140,7 +140,8 @@ def test_memory_does_not_grow_with_tokens_that_are_all_findings(split):
         )
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert report["error_count"] == count * 7500
+        # Each zero in the mask but the first also hides text.
+        assert report["error_count"] == count * (7500 + 2499)
         return most
 
     assert peak(60) < 1.2 * peak(12)

@@ -216,6 +216,7 @@ def test_a_finding_is_located_and_the_statistics_are_by_layer():
         },
     ]
     assert report["statistics"] == {
+        "finding_groups": [{"code": "numeric_mismatch", "place": "", "count": 2, "examples": []}],
         "expected_checkpoints": 5,
         "actual_checkpoints": 5,
         "ignored_checkpoints": 1,

@@ -52,7 +52,7 @@ def lines(*cells):
         ("a.csv", CLEAN.replace("\n", ",,\n")),
         ("a.csv", "\n,,\n" + CLEAN.replace("\n", "\n\n,,\n  \n")),
         ("a.csv", '"id","name","price"\n"1","Smith, J","1.5"\n"2","Zoë",""\n'),
-        ("a.CSV.gz", gzip.compress(CLEAN.encode())),
+        ("a.CSV.gz", gzip.compress(CLEAN.encode(), mtime=0)),
     ],
 )
 def test_a_file_as_people_save_it_equals_the_clean_one(run, name, content):
@@ -71,7 +71,7 @@ def test_a_file_as_people_save_it_equals_the_clean_one(run, name, content):
         ("id,id\n1,2\n", "the column name 'id' is repeated"),
         (CLEAN.encode("latin-1"), "line 3: the text is not valid UTF-8"),
         ("\n\n", "there is no header"),
-        (gzip.compress(CLEAN.encode())[:-6], "cut or damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-6], "cut or damaged"),
     ],
 )
 def test_a_broken_file_is_an_error_even_against_itself(run, content, message):

@@ -145,4 +145,4 @@ def test_an_adaptive_cluster_that_is_slow_to_grow_from_no_workers(cli, data):
         adaptive = cluster.adapt(minimum=0, maximum=0, interval="200ms")
         threading.Timer(14, setattr, [adaptive, "maximum", 1]).start()
         run = cli("compare", "e", "a", "--dask", cluster.scheduler_address, "--format", "json", cwd=data)
-    assert (run.code, run.json["statistics"]["total_files"]) == (1, 1500)
+    assert (run.code, run.json["statistics"]["total_files"]) == (1, 1502)

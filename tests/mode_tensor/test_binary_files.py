@@ -191,7 +191,7 @@ def test_model_folders_compare_however_they_are_split_and_replay(tmp_path, cli):
         shutil.rmtree(tmp_path / side)
 
     assert [(finding["code"], finding["location"]["file"]) for finding in first.json["findings"]] == [
-        ("file_mismatch", "config.json"),
+        ("value_mismatch", "config.json"),
         ("numeric_mismatch", "logits.json"),
         ("numeric_mismatch", INDEX),
     ]

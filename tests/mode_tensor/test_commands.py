@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from json_regress.blocks import Bars, HeatMap
+from json_regress.blocks import Bars, HeatMap, Panels
 from json_regress.plugin import Source
 from json_regress_tensor.plugin import json_regress_view
 from json_regress_tensor.rules import TensorRules
@@ -99,7 +99,8 @@ def charts(expected, actual, **rules):
     blocks = json_regress_view(
         *sources, TensorRules(schema_version=1, mode="tensor", **rules), compare(expected, actual, **rules)
     )
-    return {type(block): block for block in blocks}
+    panels = [panel for block in blocks if isinstance(block, Panels) for _, panel in block.panels]
+    return {type(block): block for part in (blocks, *panels) for block in part}
 
 
 def test_the_charts_count_every_value_on_its_side_of_the_tolerance():

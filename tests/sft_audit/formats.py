@@ -127,6 +127,12 @@ PLAIN_FORMATS = {
 }
 
 
+def load_tokenizer(text):
+    """From tokenizers 1.0 on, it is the compiled tokenizer that encodes."""
+    tokenizer = tokenizers.Tokenizer.from_str(text)
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 class Chats:
     """A tokenizer's folder, and rows in its format."""
 
@@ -147,8 +153,7 @@ class Chats:
         folder.mkdir(exist_ok=True)
         (folder / "tokenizer.json").write_text(json.dumps(spec))
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        self._tokenizer = load_tokenizer(json.dumps(spec))
         self._added = {token["id"] for token in spec["added_tokens"]}
         self.pad = vocabulary[pad]
 
@@ -156,8 +161,17 @@ class Chats:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def encode_with_offsets(self, text):
-        encoded = self._tokenizer.encode(text, add_special_tokens=False)
-        return encoded.ids, encoded.offsets
+        """The ids, and each one's range in the text, which the library does not give from version 1.0 on."""
+        ids, offsets, done = self.encode(text), [], 0
+        for id in ids:
+            # After another token, it keeps its leading space.
+            piece = self.decode([self.pad, id]).removeprefix(self.decode([self.pad]))
+            if not text.startswith(piece, done):
+                piece = piece.removeprefix(" ")  # SentencePiece put it there.
+            assert text.startswith(piece, done)
+            offsets.append((done, done + max(len(piece), 1)))
+            done += len(piece)
+        return ids, offsets
 
     def decode(self, ids):
         return self._tokenizer.decode(ids, skip_special_tokens=False)

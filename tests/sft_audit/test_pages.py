@@ -14,30 +14,34 @@ from hypothesis import strategies as st
 
 from json_regress_sft.templates.tokenizer import Settings, Tokenizer
 from tests.conftest import ROOT
+from tests.sft_audit.formats import load_tokenizer
 
 EXAMPLES = ROOT / "examples/sft"
 ALPHABET = "天气很好公园مرحبا👩‍👧 ab\n"
 
 
-def trained_tokenizer(has_byte_fallback):
+def small_tokenizer(has_byte_fallback):
     """One whose tokens straddle characters, or one that spells rare characters as bytes."""
     if has_byte_fallback:
         vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256, "天": 257}
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
         backend.decoder = tokenizers.decoders.ByteFallback()
     else:
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        backend.decoder = tokenizers.decoders.ByteLevel()
-        bytes_ = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-        trainer = tokenizers.trainers.BpeTrainer(vocab_size=270, initial_alphabet=bytes_, show_progress=False)
-        backend.train_from_iterator([ALPHABET, "天天气天很天好天"], trainer)
+        spec = json.loads((EXAMPLES / "tokenizer/tokenizer.json").read_text("utf-8"))
+        vocabulary, merges = spec["model"]["vocab"], spec["model"]["merges"]
+        spelling = {id: piece for piece, id in vocabulary.items()}
+        bytes_ = [spelling[id] for id in load_tokenizer(json.dumps(spec)).encode("天气很").ids]
+        # Each character has three bytes. These join two within one, and two across the edge of another.
+        for first, second in (bytes_[0:2], bytes_[2:4], bytes_[5:7]):
+            merges.append([first, second])
+            vocabulary[first + second] = len(vocabulary)
+        backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
     return Tokenizer(backend, Settings({}, {}))
 
 
 @pytest.fixture(scope="module", params=[False, True])
 def tokenizer(request):
-    return trained_tokenizer(request.param)
+    return small_tokenizer(request.param)
 
 
 @given(text=st.text(ALPHABET, max_size=30), edges=st.tuples(st.integers(0, 60), st.integers(0, 60)))

@@ -1,11 +1,10 @@
 """Rows against their template. In each text «» enclose the labels, and ^ is before the finding."""
 
 import pytest
-import tokenizers
 
 from json_regress_sft import Failure, audit
 from json_regress_sft.checks import text as text_checks
-from tests.sft_audit.formats import FORMATS, PLAIN_FORMATS, Chats
+from tests.sft_audit.formats import FORMATS, PLAIN_FORMATS, Chats, load_tokenizer
 from tests.sft_audit.helpers import EXAMPLES, X, found, save, spans
 from tests.sft_audit.test_templates import roles_of
 
@@ -98,8 +97,8 @@ def test_what_a_template_or_a_trainer_varies_is_no_fault(name, text, tmp_path):
 
 
 def test_a_missing_preamble_is_found_whatever_the_flags():
-    tokenizer = tokenizers.Tokenizer.from_file(str(EXAMPLES / "tokenizer" / "tokenizer.json"))
-    prompt, answer = (tokenizer.encode(text).ids for text in (QUESTION + HEADER, f"Lima{END}"))
+    tokenizer = load_tokenizer((EXAMPLES / "tokenizer" / "tokenizer.json").read_text("utf-8"))
+    prompt, answer = (list(tokenizer.encode(text).ids) for text in (QUESTION + HEADER, f"Lima{END}"))
     row = {"input_ids": prompt + answer, "labels": [X] * len(prompt) + answer}
     assert found(audit([row], tokenizer=EXAMPLES / "tokenizer", unpacked=True)) == [("PREAMBLE_MISSING", 1)]
     declared = row | {

@@ -133,7 +133,7 @@ def only_reading(name: str) -> Program:
 def json_lines(folder: Path, scale: float) -> Iterator[Row]:
     write_lines(folder / "a.jsonl", tables(50e6 * scale))
     yield Row(
-        "audit, JSON Lines, 50 M tokens", audit("a.jsonl", *NO_EVIDENCE), [python_loop("a.jsonl")], 6, 400
+        "audit, JSON Lines, 50 M tokens", audit("a.jsonl", *NO_EVIDENCE), [python_loop("a.jsonl")], 12, 400
     )
 
 

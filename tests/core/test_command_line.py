@@ -146,7 +146,14 @@ def test_a_small_comparison_imports_nothing_heavy(pair):
     log = subprocess.run(command, cwd=pair, capture_output=True, text=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "json_regress.engine.comparison" in imported
-    assert not imported & {"numpy", "pyarrow", "rich", "multiprocessing", "json_regress.page"}
+    assert not imported & {"numpy", "pyarrow", "rich", "typer", "multiprocessing", "json_regress.page"}
+
+
+@pytest.mark.parametrize("last", [["b.json"], ["a.json"], ["missing.json"], [""], ["b.json", "b.json"]])
+def test_paths_alone_give_what_they_give_beside_an_option(cli, pair, last):
+    alone = cli("compare", "a.json", *last, cwd=pair)
+    assert alone.out
+    assert alone == cli("compare", "a.json", *last, "--format", "text", cwd=pair)
 
 
 def test_an_ascii_terminal_gets_escapes_not_a_crash(cli, tmp_path):

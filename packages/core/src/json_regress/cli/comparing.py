@@ -1,13 +1,12 @@
 """The commands that compare: their arguments, and the order of their steps."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from json_regress import canonical
+from json_regress.cli.running import run_comparison, working
 from json_regress.cli.writer import Format, OutputPaths, ReportWriter
 from json_regress.config.checks import parse_overrides
 from json_regress.config.project import find_project
@@ -17,9 +16,8 @@ from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import open_inputs, scratch_folder, shown_name
 from json_regress.outputs import check_new, write_new
-from json_regress.progress import show_progress
 from json_regress.reporting.summary import MIXED_MODES
-from json_regress.terminal import emit, output_to_stderr, printable
+from json_regress.terminal import emit, printable
 
 FormatOption = Annotated[
     Format, typer.Option("--format", metavar="FORMAT", help="Print text, json or markdown.")
@@ -72,22 +70,19 @@ def compare(
       json-regress compare baseline/ outputs/ --rule absolute=1e-6 --html page.html
       json-regress compare baseline/ outputs/ rules.json --repro failure.json
     """
-    writer = ReportWriter(
-        f"{shown_name(expected)} against {shown_name(actual)}",
-        format,
-        OutputPaths(report, html, junit, repro),
-        in_full,
+    return run_comparison(
+        expected,
+        actual,
+        rules,
+        overrides=rule,
+        no_config=no_config,
+        as_suffix=as_suffix,
+        format=format,
+        in_full=in_full,
+        paths=OutputPaths(report, html, junit, repro),
+        jobs=jobs,
+        dask=dask,
     )
-    named = [("expected", expected), ("actual", actual), *([] if rules is None else [("rules", rules)])]
-    with _working(), writer.reporting_failures():
-        overrides = parse_overrides(rule or [])
-        project = None if no_config else find_project(Path.cwd())
-        with open_inputs(named, as_suffix) as sources:
-            resolver = Resolver(None if rules is None else sources[2], overrides, project)
-            with Executor(jobs, dask) as executor:
-                comparison = Comparison(sources[0], sources[1], resolver, executor)
-            writer.write(comparison.result, comparison)
-    return writer.print(suggest_repro=True)
 
 
 def replay(
@@ -108,7 +103,7 @@ def replay(
 
     writer = ReportWriter(f"replay of {shown_name(repro)}", format, OutputPaths(report, html), in_full)
     with (
-        _working(),
+        working(),
         writer.reporting_failures(),
         open_inputs([("bundle", repro)]) as (bundle,),
         scratch_folder() as folder,
@@ -151,7 +146,7 @@ def calibrate(
     named = [("actual" if index % 2 else "expected", name) for index, name in enumerate(files)]
     project = None if no_config else find_project(Path.cwd())
     with (
-        _working(),
+        working(),
         open_inputs(named if rules is None else [*named, ("rules", rules)], as_suffix) as sources,
     ):
         resolver = Resolver(None if rules is None else sources.pop(), parse_overrides(rule or []), project)
@@ -167,10 +162,3 @@ def calibrate(
     ]
     emit("".join(printable(line) + "\n" for line in lines))
     return 0
-
-
-@contextlib.contextmanager
-def _working() -> Iterator[None]:
-    """While plugins run, nothing reaches standard output."""
-    with output_to_stderr(), show_progress():
-        yield

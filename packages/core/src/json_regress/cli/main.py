@@ -29,11 +29,15 @@ def main() -> NoReturn:
 def _run(arguments: list[str]) -> int:
     command = None
     try:
+        if _is_compare_without_options(arguments):
+            from json_regress.cli.running import run_comparison
+
+            _collect_from_here()
+            return run_comparison(*arguments[1:])
         from json_regress.cli import dispatch
 
         command, prefix = dispatch.find_command(arguments)
-        gc.freeze()
-        gc.enable()
+        _collect_from_here()
         return dispatch.invoke(command, prefix, arguments[len(prefix) :])
     except BaseException as error:
         # The exit code holds even if the report cannot be printed, or a second interrupt arrives.
@@ -44,6 +48,20 @@ def _run(arguments: list[str]) -> int:
         except BaseException:
             pass
         return 2
+
+
+def _is_compare_without_options(arguments: list[str]) -> bool:
+    """Whether this is `compare EXPECTED ACTUAL [RULES]`, which leaves Typer nothing to parse.
+
+    Typer, with the pydantic that it loads to convert arguments, takes as long to start as all the rest.
+    """
+    has_options = any(argument.startswith("-") for argument in arguments)
+    return len(arguments) in (3, 4) and arguments[0] == "compare" and not has_options
+
+
+def _collect_from_here() -> None:
+    gc.freeze()
+    gc.enable()
 
 
 def _print_failure(error: BaseException, command: "Command | None", arguments: list[str]) -> None:

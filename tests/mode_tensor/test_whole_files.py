@@ -219,3 +219,23 @@ def test_an_unknown_field_of_a_safetensors_entry_is_refused(tmp_path):
     (path := tmp_path / "a.safetensors").write_bytes(safetensors_bytes({"w": entry}, b"x"))
 
     assert "scale" in refusal(compare_files(path, path))
+
+
+@pytest.mark.parametrize("name", ["index.json", "weights.json", "model.index.json", "a.json.index.json"])
+@pytest.mark.parametrize("entry", [{"mode": "json"}, {"absolute": 5}])
+def test_rules_for_json_files_never_reach_an_index_of_any_name(tmp_path, name, entry):
+    expected = sharded(tmp_path / "e", name)
+    actual = sharded(tmp_path / "a", name, WEIGHTS | {"a": np.zeros(2, np.float32)})
+
+    for sides in ((expected, actual), (expected.parent, actual.parent)):
+        report = json_regress.compare_files(*sides, files=[{"match": "*.json", **entry}])
+        assert [finding["code"] for finding in report["findings"]] == ["numeric_mismatch"]
+        assert json_regress.compare_files(*sides, files=[{"match": "*.safetensors", "absolute": 5}])
+
+
+def test_an_index_is_known_wherever_its_map_begins(tmp_path):
+    notes = "x" * 100_000
+    expected = sharded(tmp_path / "e", "weights.json", notes=notes)
+    actual = sharded(tmp_path / "a", "weights.json", WEIGHTS | {"a": np.zeros(2, np.float32)}, notes=notes)
+
+    assert found(json_regress.compare_files(expected, actual)) == [("numeric_mismatch", "a")]

@@ -5,6 +5,7 @@
 It stands for its shards. Compared as plain JSON it would match however the weights differ.
 """
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -47,11 +48,10 @@ def is_index(source: Source) -> bool:
     if not may_be_index(source):
         return False
     assert source.path is not None
-    is_named_so = "index" in source.path.name.lower()
-    if not is_named_so and b'"weight_map"' not in signs.first_bytes(source, _SEARCHED_BYTES):
-        return False
     try:
-        members = msgspec.json.decode(read_json(source), type=dict[str, msgspec.Raw])
+        if not _is_worth_reading(source) or b'"weight_map"' not in (text := read_json(source)):
+            return False
+        members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         weight_map = msgspec.json.decode(members.get("weight_map", b"{}"), type=dict[str, str])
     except (Failure, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return False
@@ -60,11 +60,38 @@ def is_index(source: Source) -> bool:
     return any(name.lower().endswith(_SHARD_SUFFIXES) for name in weight_map.values())
 
 
+def _is_worth_reading(source: Source) -> bool:
+    """Most large JSON files are data, and choosing their mode must not cost a pass over them."""
+    assert source.path is not None
+    start = signs.first_bytes(source, _SEARCHED_BYTES)
+    if "index" in source.path.name.lower() or b'"weight_map"' in start:
+        return True
+    if len(start) < _SEARCHED_BYTES and start.lstrip().startswith((b"{", b"[")):
+        return False
+    try:
+        return any(name.lower().endswith(_SHARD_SUFFIXES) for name in os.listdir(source.path.parent))
+    except OSError:
+        return False
+
+
 def name_in_one_file(index: Source) -> str | None:
-    """`model.safetensors` for `model.safetensors.index.json`, and for a variant `model.fp16.safetensors`."""
+    """What the shards would be called as one file, or None if this is no index.
+
+    That is `model.safetensors` for `model.safetensors.index.json`, and `model.fp16.safetensors` for its
+    variant. An index with any other name, such as `weights.json`, takes the suffix of its shards.
+    """
     assert index.path is not None
     match = re.fullmatch(r"(.+)(\.[^.]+)\.index(\.[^.]+)?\.json", index.path.name)
-    return match and f"{match[1]}{match[3] or ''}{match[2]}"
+    if match and match[2] in _SHARD_SUFFIXES:
+        return f"{match[1]}{match[3] or ''}{match[2]}"
+    if not is_index(index):
+        return None
+    stem = re.sub(r"(?i)(\.index)?\.json(\.\w+)?$", "", index.path.name)
+    try:
+        suffixes = {os.path.splitext(shard)[1].lower() for shard in read_index(index).files}
+    except Failure:
+        return None  # The comparison says what is wrong with it.
+    return stem + next((suffix for suffix in _SHARD_SUFFIXES if suffix in suffixes), ".safetensors")
 
 
 def read_index(source: Source) -> Index:

@@ -50,7 +50,7 @@ def lines(*cells):
         ("a.csv", CLEAN.encode("utf-16")),
         ("a.csv", CLEAN.strip()),
         ("a.csv", CLEAN.replace("\n", ",,\n")),
-        ("a.csv", "\n,,\n" + CLEAN.replace("\n", "\n\n,,\n  \n")),
+        ("a.csv", "\n,,\n" + CLEAN.replace("\n", "\n\n  \n")),
         ("a.csv", '"id","name","price"\n"1","Smith, J","1.5"\n"2","Zoë",""\n'),
         ("a.CSV.gz", gzip.compress(CLEAN.encode(), mtime=0)),
     ],
@@ -169,7 +169,7 @@ def test_text_that_is_not_of_the_other_type_is_named(run, cell):
 
 @settings(max_examples=60)
 @given(
-    st.lists(st.lists(st.text('a,;"\n\r é', max_size=4), min_size=2, max_size=2).filter(any), max_size=8),
+    st.lists(st.lists(st.text('a,;"\n\r é', max_size=4), min_size=2, max_size=2), max_size=8),
     st.sampled_from(",;\t"),
     st.integers(1, 30),
 )
@@ -204,3 +204,24 @@ def test_the_rows_choose_between_two_delimiters_in_the_header(run):
 
 def test_a_line_that_names_the_delimiter_is_named(run):
     assert "'sep=' seems to be a title" in run("sep=;\na;b\n1;2\n", "a,b\n1,2\n").summary()
+
+
+@pytest.mark.parametrize("at", [0, 1, 2])
+@pytest.mark.parametrize("rules", [{}, {"keys": ["id"]}, {"unordered": True}])
+def test_a_row_of_nulls_is_a_row(run, at, rules):
+    rows = [{"id": "a", "x": 1.5}, {"id": "b", "x": 2.5}]
+    without = pl.DataFrame(rows)
+    frame = pl.DataFrame([*rows[:at], {"id": None, "x": None}, *rows[at:]])
+    for text in (frame.write_csv(), frame.to_pandas().to_csv(index=False)):
+        assert run(text, frame, **rules)
+        assert run(text, without, **rules).status == "mismatch"
+        assert run(without.write_csv(), text, **rules).status == "mismatch"
+
+
+def test_the_empty_rows_of_a_spreadsheet_are_named_and_can_be_skipped(run):
+    saved = CLEAN + ",,\n,,\n"
+    assert "actual has 2 rows of empty cells; if a spreadsheet left them" in run(CLEAN, saved).summary()
+    assert "set `skip_empty_rows`" in run(CLEAN, saved, keys=["id"]).summary()
+    for text in (saved, CLEAN.replace("\n", "\n,,\n")):
+        assert run(CLEAN, text, skip_empty_rows=True).summary() == "MATCH  table  2 rows, 3 columns\n"
+    assert run("c\n1\n", "c\n1\n\n", skip_empty_rows=True)

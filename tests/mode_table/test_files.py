@@ -1,5 +1,6 @@
 """Parquet and Arrow files, partitioned folders, damage, and tables that are larger than memory."""
 
+import datetime
 import os
 import random
 import resource
@@ -234,3 +235,43 @@ def test_tables_larger_than_memory(tmp_path):
         "column text: 1 of 100,000 rows not equal\n    id=77 " in run('keys=["id"]', "memory_mb=100").stdout
     )
     assert run('keys=["id"]', "memory_mb=10000").returncode == 2
+
+
+MOMENT = datetime.datetime(2026, 1, 2, 3, 4, 5, 600)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [2025, 2026],
+        ["a/b c", None],
+        ["", "é"],
+        [True, False],
+        [0.1, float("nan")],
+        [MOMENT.date(), None],
+        [MOMENT.time(), None],
+        [MOMENT, None],
+        [MOMENT.replace(tzinfo=datetime.UTC), None],
+        pl.Series([MOMENT, None]).dt.replace_time_zone("Europe/Oslo"),
+        pl.Series(["a", "b"], dtype=pl.Categorical),
+    ],
+)
+def test_a_column_that_is_stored_in_the_file_must_agree_with_its_folder(tmp_path, values):
+    frame = pl.DataFrame({"part": values, "x": [1, 2]})
+    for side in "ea":
+        frame.write_parquet(tmp_path / side, partition_by="part")
+    report = compare(tmp_path / "e", tmp_path / "a")
+    assert report, report.summary()
+    first, second = (tmp_path / "a").iterdir()
+    first.rename(tmp_path / "moved")
+    second.rename(first)
+    (tmp_path / "moved").rename(second)
+    summary = compare(tmp_path / "e", tmp_path / "a", keys=["x"]).summary()
+    assert "its folder gives the column 'part' one value, but the file holds another" in summary
+    assert compare(tmp_path / "e", tmp_path / "a", keys=["x"], ignore=["part"])
+
+
+def test_two_levels_of_folders_cannot_name_one_column(tmp_path):
+    (tmp_path / "k=1/k=2").mkdir(parents=True)
+    pq.write_table(TABLE, tmp_path / "k=1/k=2/part-0.parquet")
+    assert "two of its folders are named by one column" in compare(tmp_path, tmp_path).summary()

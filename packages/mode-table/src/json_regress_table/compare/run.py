@@ -142,6 +142,7 @@ def _statistics(compared: _Compared, differing: int) -> Statistics:
     tallies = outcome.tallies.values()
     errors = [error for tally in tallies for (_, dtype), error in tally.errors.items() if dtype == "float64"]
     kept = ([name for name in columns.names if name in table.columns] for table in (expected, actual))
+    empty_rows = {"expected": expected.empty_rows, "actual": actual.empty_rows}
     return Statistics(
         expected_rows=expected.rows,
         actual_rows=actual.rows,
@@ -152,6 +153,7 @@ def _statistics(compared: _Compared, differing: int) -> Statistics:
         ignored_columns=columns.ignored,
         max_absolute_error=spell(max((error.absolute for error in errors), default=0.0)),
         respelled_cells=sum(tally.respelled for tally in tallies),
+        empty_rows=empty_rows if any(empty_rows.values()) else UNSET,
         suggested_rename=(suggest_rename(*kept) if columns.problems else None) or UNSET,
         unused_rules=columns.unused_rules or UNSET,
     )

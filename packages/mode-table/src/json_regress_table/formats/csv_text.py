@@ -140,12 +140,12 @@ def parse(block: bytes, header: Header) -> tuple[Any, list[Any]]:
     except pa.ArrowInvalid:
         table = read(note)
     is_closed = len(table) and table.column(len(header.names) - 1)[-1].as_py() == _LAST_CELL
-    return (_without_empty_rows(table.slice(0, len(table) - 1)) if is_closed else None), ragged
+    return (table.slice(0, len(table) - 1) if is_closed else None), ragged
 
 
-def _without_empty_rows(table: Any) -> Any:
-    """A spreadsheet saves an empty row as its delimiters alone."""
-    if table.num_columns == 1 or not all(column.null_count for column in table.columns):
+def without_empty_rows(table: Any) -> Any:
+    """A spreadsheet saves an empty row as its delimiters alone, and pandas a row of nulls likewise."""
+    if not all(column.null_count for column in table.columns):
         return table
     return table.filter(functools.reduce(pc.or_, (column.is_valid() for column in table.columns)))
 

@@ -25,6 +25,7 @@ from json_regress.plugin import Source
 from json_regress_table.formats import csv_text
 from json_regress_table.model.arrays import TEXT, joined
 from json_regress_table.model.table import Held, Ignores, Spool, Table, columns_of
+from json_regress_table.rules import TableRules
 
 _HEADER_BYTES = 1 << 18
 _BLOCK_BYTES = 2 << 20
@@ -42,6 +43,7 @@ class _Block(NamedTuple):
     cells: Any = None
     unnamed_column: int | None = None
     """The first column past the header's last name that is not empty."""
+    empty_rows: int = 0
 
 
 class _Lines:
@@ -97,17 +99,19 @@ class _File:
     """One file while it is read. Any thread may `parse` a block, and they are then added in order."""
 
     def __init__(
-        self, source: Source, text: BinaryIO, delimiter: str | None, ignores: Ignores, spool: Spool
+        self, source: Source, text: BinaryIO, rules: TableRules, ignores: Ignores, spool: Spool
     ) -> None:
         self.lines = _Lines(source, text)
         start = self.lines.block(_HEADER_BYTES)
-        self._header = csv_text.read_header(source, start, delimiter)
+        self._header = csv_text.read_header(source, start, rules.delimiter)
         self.lines.unread(start[self._header.size :])
         typed = columns_of(
             source, [pa.field(name, TEXT) for name in self._header.names[: self._header.width]], ignores
         )
         self._columns = {name: msgspec.structs.replace(each, is_untyped=True) for name, each in typed.items()}
         self._source, self._spool = source, spool
+        self._skips_empty_rows = rules.skip_empty_rows
+        self._empty_rows = 0
         self._chunks: list[Held] = []
         self._lines_added = self._header.line
         self._open: list[bytes] = []
@@ -127,6 +131,8 @@ class _File:
         table, ragged = csv_text.parse(text, self._header)
         if table is None:
             return _Block(text)
+        if self._skips_empty_rows:
+            table = csv_text.without_empty_rows(table)
         kept = {name: at for at, (name, column) in enumerate(self._columns.items()) if not column.is_ignored}
         cells = {name: joined(table.column(at).chunks, TEXT) for name, at in kept.items()}
         unnamed = range(len(self._columns), table.num_columns)
@@ -137,7 +143,11 @@ class _File:
                 chunk.cells[name] = beside.chunk.cells[name]
             else:
                 chunk.cells[name] = self._spool.put(column)
-        return _Block(text, csv_text.line_ends(text), chunk, ragged, cells, stray)
+        # Ignored cells do not count here, since a bundle holds a placeholder for each.
+        empty_rows = 0
+        if kept and not self._skips_empty_rows:
+            empty_rows = len(table) - len(csv_text.without_empty_rows(table.select(list(kept.values()))))
+        return _Block(text, csv_text.line_ends(text), chunk, ragged, cells, stray, empty_rows)
 
     def add(self, block: _Block, is_last: bool = False) -> None:
         if self._open:
@@ -161,19 +171,20 @@ class _File:
         elif block.chunk:
             self._chunks.append(block.chunk)
             self._lines_added += block.lines
+            self._empty_rows += block.empty_rows
 
     def table(self) -> Table:
         self.add(_Block(b""), is_last=True)
-        return Table(self._source, self._columns, self._chunks)
+        return Table(self._source, self._columns, self._chunks, self._empty_rows)
 
 
 def read_delimited(
-    sides: Sequence[tuple[Source, Ignores]], delimiter: str | None, spool: Spool, threads: int
+    sides: Sequence[tuple[Source, Ignores]], rules: TableRules, spool: Spool, threads: int
 ) -> list[Table]:
     """A table for each of one or two files."""
     with contextlib.ExitStack() as stack:
         files = [
-            _File(source, stack.enter_context(open_text(source)), delimiter, ignores, spool)
+            _File(source, stack.enter_context(open_text(source)), rules, ignores, spool)
             for source, ignores in sides
         ]
         first, last = files[0], files[-1]

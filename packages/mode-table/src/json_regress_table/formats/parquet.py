@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from urllib.parse import unquote
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from json_regress.arrowfiles import blaming, checked_footer, codec_of, opened, parquet_file
 from json_regress.inputs import Snapshot
@@ -27,7 +29,7 @@ from json_regress_table.model.table import (
     columns_of,
     counting,
 )
-from json_regress_table.model.types import label
+from json_regress_table.model.types import Type, convert, label
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _BLOCK = 1 << 18
@@ -225,6 +227,9 @@ def read_folder(folder: Source, ignores: Ignores) -> Table:
     paths = sorted(part_files(folder), key=natural_order)
     if not paths:
         raise folder.failure("invalid_input", "this folder is not one table in Parquet files")
+    for path in paths:
+        if len(partitions_of(path)) < path.count("/"):
+            raise folder.child(path).failure("invalid_input", "two of its folders are named by one column")
     files = [File(folder.child(path), partitions_of(path)) for path in paths]
     if any(INDEX in file.counts for file in files):
         for file in files:
@@ -233,7 +238,43 @@ def read_folder(folder: Source, ignores: Ignores) -> Table:
     for file in files[1:]:
         columns = _united(columns, file.columns(ignores), file.snapshot.source, paths[0])
     readers = _Readers()
-    return Table(folder, columns, [group for file in files for group in file.row_groups(readers)])
+    groups = [group for file in files for group in file.row_groups(readers)]
+    for group in groups:
+        for name in group.file.partitions:
+            if not columns[name].is_ignored and not columns[name].is_untyped:
+                _check_partition(group, name, columns[name].type)
+    return Table(folder, columns, groups)
+
+
+def _check_partition(group: RowGroup, name: str, kind: Type) -> None:
+    """polars stores a partition's column in the file too. Most readers go by the folder, so both must agree."""
+    text = group.file.partitions[name]
+    for cells in group.read(name):
+        if not _all_equal(convert(cells, kind), text):
+            cause = f"its folder gives the column {name!r} one value, but the file holds another"
+            advice = "move the rows to their partition, or `ignore` the column"
+            raise group.file.snapshot.source.failure("invalid_input", f"{cause}; {advice}", column=name)
+
+
+def _all_equal(cells: Cells, text: str | None) -> bool:
+    """Whether every cell is what the name of a folder spells. A null and empty text have one name."""
+    if text is None:
+        present = cells.drop_null()
+        return not len(present) or (cells.type == TEXT and present.equals(repeated("", len(present))))
+    try:
+        named = repeated(text, 1)
+        if pa.types.is_time(cells.type):
+            named = repeated(f"1970-01-01 {text}", 1).cast(pa.timestamp("ns"))
+        elif (
+            pa.types.is_timestamp(cells.type)
+            and cells.type.tz
+            and not re.search(r"(Z|[+-]\d\d:?\d\d)$", text)
+        ):
+            named = named.cast(pa.timestamp(cells.type.unit))
+        # As text, each value has one spelling, and a NaN equals a NaN.
+        return bool(pc.unique(cells).cast(TEXT).equals(named.cast(cells.type).cast(TEXT)))
+    except pa.ArrowException:
+        return False
 
 
 def _united(

@@ -30,7 +30,7 @@ def read_table(source: Source, rules: TableRules, ignores: Ignores, spool: Spool
             return _read_arrow(source, ignores, spool)
     from json_regress_table.formats.delimited import read_delimited
 
-    return read_delimited([(source, ignores)], rules.delimiter, spool, threads=1)[0]
+    return read_delimited([(source, ignores)], rules, spool, threads=1)[0]
 
 
 def read_both(expected: Source, actual: Source, rules: TableRules, spool: Spool, threads: int) -> list[Table]:
@@ -39,7 +39,7 @@ def read_both(expected: Source, actual: Source, rules: TableRules, spool: Spool,
         return [read_table(source, rules, ignores, spool) for source, ignores in sides]
     from json_regress_table.formats.delimited import read_delimited
 
-    return read_delimited(sides, rules.delimiter, spool, threads)
+    return read_delimited(sides, rules, spool, threads)
 
 
 def ignores_under(rules: TableRules, side: str) -> Ignores:

@@ -50,12 +50,16 @@ class Chunk(Protocol):
 class Table:
     """One side of a comparison. Any number of threads may read it at once."""
 
-    def __init__(self, source: Source, columns: dict[str, Column], chunks: Iterable[Chunk]) -> None:
+    def __init__(
+        self, source: Source, columns: dict[str, Column], chunks: Iterable[Chunk], empty_rows: int = 0
+    ) -> None:
         self.source = source
         self.columns = columns
         self.chunks = [chunk for chunk in chunks if chunk.rows]
         self.starts = [0, *itertools.accumulate(chunk.rows for chunk in self.chunks)]
         self.rows = self.starts[-1]
+        self.empty_rows = empty_rows
+        """How many rows of a CSV file have only empty cells. A spreadsheet may have left them there."""
 
     def chunk_at(self, row: int) -> int:
         return bisect.bisect_right(self.starts, row) - 1

@@ -62,13 +62,23 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
     else:
         rows = f"expected {counted(statistics.expected_rows, 'row')}, actual {statistics.actual_rows:,}"
         parts.append(f"{rows}, paired {statistics.paired_rows:,}")
-    return Summary("; ".join(parts), [*lines, *respelled, *_advice(report, statistics)])
+    return Summary(
+        "; ".join(parts), [*lines, *respelled, *_empty_rows(statistics), *_advice(report, statistics)]
+    )
 
 
 def _respelled(statistics: Statistics) -> Iterator[str]:
     if statistics.respelled_cells:
         cells = counted(statistics.respelled_cells, "cell")
         yield f"the same number is spelled another way in {cells}; text_columns makes that a difference"
+
+
+def _empty_rows(statistics: Statistics) -> Iterator[str]:
+    if statistics.empty_rows and statistics.expected_rows != statistics.actual_rows:
+        for side, count in statistics.empty_rows.items():
+            if count:
+                rows = counted(count, "row")
+                yield f"{side} has {rows} of empty cells; if a spreadsheet left them, add --rule skip_empty_rows=true"
 
 
 def subject(finding: dict[str, Any]) -> str:

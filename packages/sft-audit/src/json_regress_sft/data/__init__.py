@@ -1,6 +1,6 @@
 """Opens any input as a `Dataset`: pieces that each read themselves as `Rows`.
 
-    a path --files--> shards --json_lines, arrow_files, document--> pieces --a worker--> Rows
+    a path --files--> shards --json_lines, parquet_files, arrow_files, document--> pieces --a worker--> Rows
 
 Opening reads only what is needed to cut the pieces, such as a Parquet footer. Rows that come as JSON
 or as Python objects pass through `records`, and Arrow's columns through `arrow_rows`.
@@ -199,11 +199,10 @@ def _open_shard(file: Snapshot, kind: str) -> objects.Shard:
 def _pieces_of(file: Snapshot, kind: str, shard: int, needs: Needs) -> list[Piece]:
     if kind == "jsonl":
         return json_lines.pieces(file, shard, needs, PIECE_BYTES)
-    from json_regress_sft.data import arrow_files
+    from json_regress_sft.data import arrow_files, parquet_files
 
-    if kind == "parquet":
-        return arrow_files.parquet_pieces(file, shard, needs, PIECE_BYTES)
-    return [arrow_files.arrow_piece(file, shard, needs)]
+    cut = parquet_files.pieces if kind == "parquet" else arrow_files.pieces
+    return cut(file, shard, needs, PIECE_BYTES)
 
 
 def _check_text_units(texts: Sequence[Source], limit: int) -> None:

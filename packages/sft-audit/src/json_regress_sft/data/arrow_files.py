@@ -1,105 +1,124 @@
-"""Parquet and Arrow files, cut into pieces of rows."""
+"""Arrow files and streams, cut into pieces of record batches.
+
+A file's footer lists its batches. A stream, which is what `datasets` saves, has no such list. But each of its
+messages gives the lengths of its two parts, so the next one is found without reading any data:
+
+    FF FF FF FF   length   metadata, with the body's length   body   FF FF FF FF   length ...
+"""
 
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from json_regress.arrowfiles import arrow_batches, checked_footer, opened, parquet_file
-from json_regress.executor import batched
+import pyarrow as pa
+
+from json_regress.arrowfiles import arrow_batches, arrow_reader, opened
 from json_regress.inputs import Snapshot
-from json_regress_sft.data.arrow_rows import columns_to_read, read_batches
-from json_regress_sft.data.records import MAX_ROW_TOKENS, stand_in_row
+from json_regress.plugin import Failure
+from json_regress_sft.data.arrow_rows import read_batches
 from json_regress_sft.data.rows import Needs, Piece, Rows
 
-_BYTES_PER_VALUE = 2
-"""How many bytes of JSON cost as much to read as one Parquet value."""
-_ARROW_DISCOUNT = 8
+_DISCOUNT = 8
 """How many bytes of Arrow cost as much to read as one byte of JSON."""
-_MAX_PIECES = 64
-_FEW_GROUPS = 4
+_PIECE_SCALE = 4
+"""A piece is so many times as large as one of JSON. With a tokenizer, that is about as much work."""
+_PREFIX = struct.Struct("<ii")
+"""What a message starts with: -1, and the length of its metadata. That is 0 at the end of the stream."""
+_MAX_METADATA = 1 << 24
+_KIND_FIELD, _BODY_LENGTH_FIELD = 1, 3
+"""The places of two fields in the table `Message` of Arrow's `Message.fbs`."""
+_RECORD_BATCH = 3
+
+Batches = Callable[[Any], Iterator[Any]]
+"""Gives some of the record batches of an open file."""
 
 
-class _Part(NamedTuple):
-    """Consecutive row groups of a Parquet file."""
-
-    groups: range
-    rows: range
-    tokens: int
-
-
-def parquet_pieces(snapshot: Snapshot, shard: int, needs: Needs, piece_bytes: int) -> list[Piece]:
-    """A piece for every few row groups, from the footer alone."""
-    row_counts, value_counts = _read_footer(snapshot, needs)
-    first_rows = [0, *itertools.accumulate(row_counts)]
-    # The longest column of a row group is about as long as its tokens.
-    tokens = [max(columns, default=0) for columns in value_counts]
-    work = [sum(columns) * _BYTES_PER_VALUE for columns in value_counts]
-    # Each piece parses the file's footer again, so a large file gets larger pieces and not more.
-    piece_bytes = max(piece_bytes, sum(work) // _MAX_PIECES)
-
-    def is_one_oversized_row(group: int) -> bool:
-        return row_counts[group] == 1 and tokens[group] > MAX_ROW_TOKENS
-
-    pieces = []
-    for oversized, run in itertools.groupby(range(len(row_counts)), is_one_oversized_row):
-        if oversized:
-            pieces += [Piece(shard, 0, functools.partial(_stand_in, tokens[group])) for group in run]
-            continue
-        for groups in batched(run, piece_bytes, work.__getitem__):
-            start, end = groups[0], groups[-1] + 1
-            part = _Part(range(start, end), range(first_rows[start], first_rows[end]), sum(tokens[start:end]))
-            read = functools.partial(_read_parquet, snapshot, needs, part)
-            pieces.append(Piece(shard, sum(work[start:end]), read, max(tokens[start:end])))
-    return pieces
+def pieces(snapshot: Snapshot, shard: int, needs: Needs, piece_bytes: int) -> list[Piece]:
+    """A piece for every few record batches, or one for a file that cannot be split."""
+    parts: list[Batches] = []
+    if (count := snapshot.size // (piece_bytes * _PIECE_SCALE)) > 1:
+        with opened(snapshot, "Arrow") as native:
+            parts = _parts(native, count)
+    work = snapshot.size // _DISCOUNT
+    if len(parts) < 2:
+        return [Piece(shard, work, functools.partial(_read, snapshot, needs, arrow_batches))]
+    reads = (functools.partial(_read_part, snapshot, needs, part) for part in parts)
+    return [Piece(shard, work // len(parts), read) for read in reads]
 
 
-def _read_footer(snapshot: Snapshot, needs: Needs) -> tuple[list[int], list[list[int]]]:
-    """For each row group: how many rows it has, and how many values in each column that is read."""
-    refuse = functools.partial(snapshot.source.failure, "invalid_input")
-    with opened(snapshot, "Parquet") as native:
-        file = checked_footer(native, lambda schema: columns_to_read(schema, needs, refuse))
-        metadata = file.metadata
-        if not metadata.num_row_groups:
-            return [], []
-        columns = columns_to_read(file.schema_arrow, needs, refuse)
-        paths = (metadata.schema.column(leaf).path for leaf in range(metadata.num_columns))
-        leaves = [leaf for leaf, path in enumerate(paths) if path.partition(".")[0] in columns]
-        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-        row_counts = [group.num_rows for group in groups]
-        value_counts = [[group.column(leaf).num_values for leaf in leaves] for group in groups]
-    return row_counts, value_counts
+def _parts(native: Any, count: int) -> list[Batches]:
+    """Up to `count` parts of about one size."""
+    reader = arrow_reader(native)
+    if isinstance(reader, pa.ipc.RecordBatchFileReader):
+        total = reader.num_record_batches
+        count = max(min(count, total), 1)
+        read, edges = _of_file, [total * part // count for part in range(count + 1)]
+    else:
+        read, edges = _of_stream, _stream_edges(native, native.size() // count)
+    return [functools.partial(read, start, end) for start, end in itertools.pairwise(edges)]
 
 
-def _stand_in(tokens: int, _batch_tokens: int) -> Iterator[Rows]:
-    yield stand_in_row(tokens)
+def _stream_edges(native: Any, part_bytes: int) -> list[int]:
+    """The offsets at which parts start and end, from the one that the file is at, after the schema.
+
+    There are none if the stream is damaged, or has dictionaries, which later batches depend on.
+    """
+    edges, size = [at := native.tell()], native.size()
+    try:
+        while True:
+            marker, length = _PREFIX.unpack(native.read_at(_PREFIX.size, at))
+            if (marker, length) == (-1, 0) and at + _PREFIX.size == size:
+                return [*edges, at]
+            if marker != -1 or not 0 < length < _MAX_METADATA:
+                return []
+            metadata = native.read_at(length, at + _PREFIX.size)
+            body_length = _field(metadata, _BODY_LENGTH_FIELD, "<Q")
+            if _field(metadata, _KIND_FIELD, "<B") != _RECORD_BATCH or body_length > size:
+                return []
+            if at - edges[-1] >= part_bytes:
+                edges.append(at)
+            at += _PREFIX.size + length + body_length
+    except (struct.error, OSError, pa.ArrowException):
+        return []
 
 
-def _read_parquet(snapshot: Snapshot, needs: Needs, part: _Part, batch_tokens: int) -> Iterator[Rows]:
-    refuse = functools.partial(snapshot.source.failure, "invalid_input")
-    batch_rows = min(max(batch_tokens * len(part.rows) // max(part.tokens, 1), 1), 1 << 16)
-    done = 0
-    with opened(snapshot, "Parquet", lambda: part.rows.start + done) as native:
-        file = parquet_file(native)
-        columns = columns_to_read(file.schema_arrow, needs, refuse)
-        # Too few row groups to share among processes: share the columns among threads.
-        threads = file.num_row_groups < _FEW_GROUPS
-        batches = file.iter_batches(batch_rows, list(part.groups), columns, use_threads=threads)
-        for batch in read_batches(batches, needs, refuse, batch_tokens, part.rows.start):
-            done += len(batch)
-            yield batch
-    if done != len(part.rows):
-        raise refuse(
-            f"row {part.rows.start + done + 1}: the Parquet file does not hold the rows that it lists"
-        )
+def _field(metadata: bytes, place: int, form: str) -> int:
+    """A number in a FlatBuffer's root table. pyarrow gives these only after it has read the body too."""
+    (table,) = struct.unpack_from("<I", metadata)
+    # The table starts with the distance back to its index: two sizes, and then each field's offset.
+    index = table - struct.unpack_from("<i", metadata, table)[0]
+    (index_size,) = struct.unpack_from("<H", metadata, index)
+    entry = 4 + 2 * place
+    offset = struct.unpack_from("<H", metadata, index + entry)[0] if entry < index_size else 0
+    return int(struct.unpack_from(form, metadata, table + offset)[0]) if offset else 0
 
 
-def arrow_piece(snapshot: Snapshot, shard: int, needs: Needs) -> Piece:
-    """One piece for the file: reading it is so quick that sharing it out would not pay."""
-    return Piece(shard, snapshot.size // _ARROW_DISCOUNT, functools.partial(_read_arrow, snapshot, needs))
+def _of_file(start: int, end: int, native: Any) -> Iterator[Any]:
+    return map(arrow_reader(native).get_batch, range(start, end))
 
 
-def _read_arrow(snapshot: Snapshot, needs: Needs, batch_tokens: int) -> Iterator[Rows]:
+def _of_stream(start: int, end: int, native: Any) -> Iterator[Any]:
+    reader = arrow_reader(native)
+    native.seek(start)
+    while native.tell() < end and (batch := next(reader, None)) is not None:
+        yield batch
+    if native.tell() != end:
+        raise OSError("a record batch does not have the length that it states")
+
+
+def _read_part(snapshot: Snapshot, needs: Needs, part: Batches, batch_tokens: int) -> Iterator[Rows]:
+    try:
+        yield from _read(snapshot, needs, part, batch_tokens)
+    except Failure:
+        # Only a reading from the start knows the number of the row, so that one raises the error.
+        for _ in _read(snapshot, needs, arrow_batches, batch_tokens):
+            pass
+        raise
+
+
+def _read(snapshot: Snapshot, needs: Needs, part: Batches, batch_tokens: int) -> Iterator[Rows]:
     refuse = functools.partial(snapshot.source.failure, "invalid_input")
     done = 0
 
@@ -111,4 +130,4 @@ def _read_arrow(snapshot: Snapshot, needs: Needs, batch_tokens: int) -> Iterator
             yield batch
 
     with opened(snapshot, "Arrow", lambda: done) as native:
-        yield from read_batches(counted(arrow_batches(native)), needs, refuse, batch_tokens)
+        yield from read_batches(counted(part(native)), needs, refuse, batch_tokens)

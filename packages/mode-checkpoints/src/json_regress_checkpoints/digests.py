@@ -29,10 +29,11 @@ def digest(*arrays: object) -> str:
         >>> digest([1, 2], [0.5]) == digest([0.5], [1, 2])
         True
     """
+    distinct = {id(value): value for value in arrays}  # Tied weights can be a third of a model.
     # Hashing releases the interpreter lock. Few threads keep few copies off a device at once.
     with ThreadPoolExecutor(min(usable_cores(), 4)) as threads:
-        parts = sorted(threads.map(_digest_one, arrays))
-    return hashlib.sha256(b"".join(parts)).hexdigest()
+        by_identity = dict(zip(distinct, threads.map(_digest_one, distinct.values()), strict=True))
+    return hashlib.sha256(b"".join(sorted(by_identity[id(value)] for value in arrays))).hexdigest()
 
 
 def _digest_one(value: object) -> bytes:

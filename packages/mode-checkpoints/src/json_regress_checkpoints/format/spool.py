@@ -14,6 +14,8 @@ nameless file (only Linux can), the header and the values are copied into a new 
 """
 
 import contextlib
+import math
+import mmap
 import os
 import shutil
 import tempfile
@@ -32,6 +34,8 @@ _GAP = 1 << 20
 _WORTH_A_GAP = 16 * _GAP
 _ALIGNED = 8
 _COPY_BYTES = 1 << 20
+_MOST_ROOM_AHEAD = 1 << 26
+_WRITE_BACK_BYTES = 1 << 23
 
 
 class Spool:
@@ -44,25 +48,31 @@ class Spool:
         self._files: dict[int, IO[bytes]] = {}
         self._entries: dict[int, list[tuple[str, str, tuple[int, ...]]]] = {}
         self._stored: dict[str, tuple[IO[bytes], int, np.dtype[Any], tuple[int, ...]]] = {}
+        self._room = self._written_back = _GAP
+        """Up to where the main file has its blocks, and up to where it is on its way to the disk."""
 
     def add(self, name: str, array: Array) -> None:
         width = _ALIGNED if array.nbytes % _ALIGNED == 0 else array.itemsize
         file = self._file(width)
-        self._stored[name] = file, file.tell(), array.dtype, array.shape
+        start = file.tell()
+        end = start + array.nbytes
+        self._stored[name] = file, start, array.dtype, array.shape
+        if width == _ALIGNED and end > self._room:
+            self._make_room(file, end)
         file.write(safetensors_data(array))
         self._entries[width].append((name, label_of(array.dtype), array.shape))
-        if self.is_durable and array.nbytes >= _COPY_BYTES // 2 and hasattr(os, "posix_fadvise"):
-            # This makes Linux start on the disk now, beside the model, and not at the final fsync.
-            os.posix_fadvise(file.fileno(), file.tell() - array.nbytes, array.nbytes, os.POSIX_FADV_DONTNEED)
+        if width == _ALIGNED and self.is_durable and end >= self._written_back + _WRITE_BACK_BYTES:
+            self._write_back(file, end)
 
     def read(self, name: str) -> Array:
-        """A tensor that was added."""
+        """A tensor that was added, as a view of the file. No one else can shorten a nameless file."""
         file, offset, dtype, shape = self._stored[name]
-        array, end = np.empty(shape, dtype.newbyteorder("<")), file.tell()
-        file.seek(offset)
-        file.readinto(array.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
-        file.seek(end)
-        return array
+        if not (size := math.prod(shape) * dtype.itemsize):
+            return np.empty(shape, dtype)
+        file.flush()
+        skipped = offset % mmap.ALLOCATIONGRANULARITY
+        mapped = mmap.mmap(file.fileno(), skipped + size, access=mmap.ACCESS_READ, offset=offset - skipped)
+        return np.ndarray(shape, dtype.newbyteorder("<"), mapped, skipped)
 
     def replace(self, name: str, array: Array) -> None:
         """Give a tensor that was added other values, of the same dtype and shape."""
@@ -80,6 +90,7 @@ class Spool:
         for width in widths[1:]:
             self._files[width].seek(0)
             shutil.copyfileobj(self._files[width], whole, _COPY_BYTES)
+        whole.truncate()  # This gives back the room that was made ahead.
         if len(header) <= _GAP and whole.tell() >= _WORTH_A_GAP and self._publish_in_place(whole, header):
             return
         with new_file(self._path) as file:
@@ -98,6 +109,19 @@ class Spool:
             if width == _ALIGNED:
                 self._files[width].seek(_GAP)
         return self._files[width]
+
+    def _make_room(self, file: IO[bytes], end: int) -> None:
+        """Writing to blocks that a file has already takes two thirds of the time. It is only a hint."""
+        start, self._room = self._room, end + min(end // 2, _MOST_ROOM_AHEAD)
+        if end >= _WORTH_A_GAP and hasattr(os, "posix_fallocate"):
+            with contextlib.suppress(OSError):
+                os.posix_fallocate(file.fileno(), start, self._room - start)
+
+    def _write_back(self, file: IO[bytes], end: int) -> None:
+        """Make Linux start on the disk now, beside the model, and not at the final fsync."""
+        start, self._written_back = self._written_back, end
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
 
     def _publish_in_place(self, whole: IO[bytes], header: bytes) -> bool:
         if not hasattr(os, "O_TMPFILE"):

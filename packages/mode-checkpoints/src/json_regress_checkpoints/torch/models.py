@@ -86,7 +86,7 @@ def compiled_parts(model: "torch.nn.Module") -> "set[torch.nn.Module]":
 
 def weights_digest(model: "torch.nn.Module") -> str:
     try:
-        return digest(*arrays(model.state_dict()))
+        return digest(*arrays(model.state_dict(keep_vars=True)))
     except ValueError as error:  # Offloaded, sharded or not yet made.
         raise ValueError(f"a weight cannot be hashed, so pass weights_sha256 yourself: {error}") from None
 

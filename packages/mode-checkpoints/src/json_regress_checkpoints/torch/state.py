@@ -28,12 +28,16 @@ class State:
         values = [value for members in attributes for value in members.values()]
         # Torch's own tables count too: transformers adds hooks during a call, and notes that in an attribute.
         containers = [*attributes, *(value for value in values if type(value) in _CONTAINERS)]
-        self._containers = [(container, container.copy()) for container in containers]
-        tensors = [*model.buffers(), *(value for value in values if isinstance(value, torch.Tensor))]
+        # Each module has a dozen empty tables, and copies of them all would set off the garbage collector.
+        self._empty = [container for container in containers if not container]
+        self._containers = [(container, container.copy()) for container in containers if container]
+        tensors = [*model.buffers(), *(value for value in values if issubclass(type(value), torch.Tensor))]
         self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors]
         self._random = _RandomState(model)
 
     def restore(self) -> None:
+        for container in self._empty:
+            container.clear()
         for container, members in self._containers:
             if isinstance(container, list):
                 container[:] = members

@@ -1,6 +1,7 @@
 """Which outputs of a PyTorch model have a token axis, and that finding out disturbs nothing."""
 
 import copy
+import itertools
 import json
 import random
 import threading
@@ -211,3 +212,44 @@ def test_without_evidence_padding_is_compared_and_the_user_is_told(run, obstacle
         model, x = nn.Identity(), x.transpose(0, 1)
     with pytest.warns(UserWarning, match="padding will be compared too"):
         assert set(axes(run(model, x, mask=MASK)).values()) == {None}
+
+
+class Rearranged(nn.Module):
+    def __init__(self, rearrange, blank, bias):
+        super().__init__()
+        self.table, self.rearrange, self.blank, self.bias = torch.randn(50, 6), rearrange, blank, bias
+
+    def forward(self, ids, attention_mask):
+        hidden = self.table[ids] * (attention_mask[..., None] if self.blank else 1) + self.bias
+        return {"same": hidden, "moved": self.rearrange(hidden, attention_mask)}
+
+
+REARRANGEMENTS = {
+    "rows reversed": lambda hidden, _: hidden.flip(0),
+    "rows rotated": lambda hidden, _: hidden.roll(1, 0),
+    "rows rotated back": lambda hidden, _: hidden.roll(-1, 0),
+    "halves swapped": lambda hidden, _: torch.cat(hidden.chunk(2)[::-1]),
+    "neighbours swapped": lambda hidden, _: torch.cat([pair.flip(0) for pair in hidden.split(2)]),
+    "rows sorted": lambda hidden, mask: hidden[mask.sum(1).argsort(stable=True)],
+    "tokens reversed": lambda hidden, _: hidden.flip(1),
+    "padding moved to the end": lambda hidden, mask: hidden.take_along_dim(
+        mask.argsort(dim=1, descending=True, stable=True)[..., None], 1
+    ),
+}
+
+
+@pytest.mark.parametrize("how", REARRANGEMENTS)
+def test_no_real_token_is_taken_for_padding_in_an_output_in_another_order(run, how):
+    for batch, tokens, blank, bias in itertools.product((2, 5), (5, 7), (False, True), (0, 100)):
+        lengths = torch.tensor([tokens - 1, 2, 3, 1, 3][:batch])
+        mask = (torch.arange(tokens).flip(0) < lengths[:, None]).long()  # Each row is padded on the left.
+        ids = torch.randperm(49)[: batch * tokens].view(batch, tokens).add(1) * mask
+        found = axes(run(Rearranged(REARRANGEMENTS[how], blank, bias), ids, mask))
+        assert found == {"(output):same": (0, 1), "(output):moved": None}, (batch, tokens, blank, bias)
+
+
+def test_a_fault_at_a_real_token_of_a_reversed_batch_is_found(run):
+    model = Rearranged(REARRANGEMENTS["rows reversed"], blank=False, bias=0)
+    expected = run(model, IDS, MASK)
+    model.rearrange = lambda hidden, mask: hidden.flip(0) + (1 - mask[..., None])
+    assert compare_files(expected, run(model, IDS, MASK)).status == "mismatch"

@@ -1,21 +1,21 @@
 """Finds the axes that hold the tokens in each output of a model, by a trial call on a copy of it.
 
-An axis of length 4 may hold 4 tokens or 4 heads, so the size is no evidence. The trial has three rows,
-each with one more position that is padding: the batch's longest row, its shortest, and a twin of the
-longest that has another token at the new position.
+An axis of length 4 may hold 4 tokens or 4 heads, so the size is no evidence. The trial's rows are copies
+of the batch's longest row and of its shortest, each with one more position that is padding. One twin of the
+longest has another token at the new position, and one of the shortest has other tokens at its old padding.
 
                             inputs     hidden states    (batch, heads, features)
-    the recorded call       (5, 6)     (5, 6, 64)       (5, 6, 16)
-    the trial               (3, 7)     (3, 7, 64)       (3, 6, 16)
+    the recorded call       (8, 6)     (8, 6, 64)       (8, 6, 16)
+    the trial               (5, 7)     (5, 7, 64)       (5, 6, 16)
                                        tokens on axis 1     no token axis
 
 An axis holds the tokens if it passes three tests. An output that fails one is compared whole.
 
 1. Its length follows theirs.
-2. The twins agree at every real token. They do not where padding leaks into the tokens, or where the
-   tokens or the rows are in another order, as when rows are sorted by length.
-3. The new position shows its own token, or is blank. Otherwise it holds something of the real tokens,
-   as in a shifted sequence or a spectrum.
+2. The copies of a row agree at every real token. They do not where padding leaks into the tokens, or
+   where the tokens or the rows are in another order, as when rows are reversed or sorted by length.
+3. The new position shows its own token, or all padding is blank. Otherwise it holds something of the real
+   tokens, as in a shifted sequence or a spectrum.
 
 The trial gets no cache and leaves the random state alone, so the user's run goes on as it would have.
 """
@@ -47,8 +47,8 @@ _MAX_OPEN_INPUTS = 4
 """Of the inputs that have the tokens' shape under an unknown name, each subset of so many is tried."""
 _AGREEMENT = 0.1
 """The relative error up to which two rows agree at a token: above any rounding, far below another token."""
-_LONGEST, _SHORTEST, _TWIN = range(3)
-"""The rows of a trial. Any further one repeats the first."""
+_LONGEST, _SHORTEST, _TWIN, _REPEAT, _SHORT_TWIN = range(5)
+"""The rows of a trial, in an order that no reversing, rotating or sorting keeps. Any more are short."""
 
 
 class Call(NamedTuple):
@@ -145,14 +145,17 @@ class _Trial:
         # Each size must differ from the real call's, and the batch from the length.
         self._batch = next(
             size
-            for size in itertools.count(3)
+            for size in itertools.count(_SHORT_TWIN + 1)
             if size not in (batch, length) and size * length != batch * tokens
         )
         kept = is_padding[:, : length - 1]
         longest_first = kept.sum(axis=1).argsort(kind="stable").tolist()
         # A shorter trial may leave a row without a token.
         by_length = [row for row in longest_first if not kept[row].all()] or longest_first
-        self._rows = [by_length[-1 if row == _SHORTEST else 0] for row in range(self._batch)]
+        self._originals = [
+            _LONGEST if row in (_LONGEST, _TWIN, _REPEAT) else _SHORTEST for row in range(self._batch)
+        ]
+        self._rows = [by_length[0 if original == _LONGEST else -1] for original in self._originals]
         self._is_padding = np.pad(kept[self._rows], ((0, 0), (0, 1)), constant_values=True)
 
     def run(
@@ -237,17 +240,25 @@ class _Trial:
             return False
         rows = batch_first.reshape(self._batch, self._length, -1)
         longest, shortest, twin = rows[_LONGEST], rows[_SHORTEST], rows[_TWIN]
-        is_token = ~self._is_padding[_LONGEST]
         rounding = 0.0
-        if not np.array_equal(longest[is_token], twin[is_token]):
-            if not _agree(longest[is_token], twin[is_token]):
-                return False
-            rounding = _errors(longest[is_token], twin[is_token]).max()
+        for row in range(_TWIN, self._batch):
+            is_token = ~self._is_padding[row]
+            original, repeated = rows[self._originals[row]][is_token], rows[row][is_token]
+            if not np.array_equal(original, repeated):
+                if not _agree(original, repeated):
+                    return False
+                rounding = max(rounding, _errors(original, repeated).max())
+        # Under a large bias all rows agree. Copies must then be far closer than other rows are.
+        is_one_row = self._rows[_LONGEST] == self._rows[_SHORTEST]
+        if rounding and not is_one_row and _errors(longest, shortest).max() < 2 * rounding:
+            return False
         if _errors(longest[-1], twin[-1]) > rounding:
             return True
         # Some kernels write one constant at all padding. Integers that do so are a mask, which is data.
-        is_blank = rows.dtype.kind not in "biu" and _agree(longest[-1], shortest[-1])
-        return is_blank and not np.array_equal(longest, shortest)
+        if rows.dtype.kind in "biu" or np.array_equal(longest, shortest):
+            return False
+        spread = _errors(longest[-1], rows[self._is_padding]).max()
+        return bool(spread <= _AGREEMENT * _errors(longest, shortest).max())
 
     def _arguments(
         self, call: Call, lengthens: Callable[["torch.Tensor"], object]
@@ -292,14 +303,12 @@ class _Trial:
         return tensor[self._rows]
 
     def _lengthened(self, tensor: "torch.Tensor") -> "torch.Tensor":
-        """The trial's rows. The twin gets another token at the new position."""
+        """The trial's rows, in which the twins get their other tokens."""
         columns = [*range(self._length - 1), -1]
         rows = tensor[self._rows][:, columns]
-        every_token = tensor.flatten(0, 1)
-        differs = (every_token != rows[_LONGEST, -1]).reshape(len(every_token), -1).any(dim=1)
-        rows[_TWIN, -1] = every_token[differs.int().argmax()]
-        if not differs.any() and rows.is_floating_point():
-            rows[_TWIN, -1] += 1
+        rows[_TWIN, -1] = _another_token(tensor, rows[_LONGEST, -1])
+        if old_padding := np.flatnonzero(self._is_padding[_SHORTEST, :-1]).tolist():
+            rows[_SHORT_TWIN, old_padding] = _another_token(tensor, rows[_SHORTEST, old_padding[0]])
         return rows
 
     def _as_mask(self, tensor: "torch.Tensor") -> "torch.Tensor | None":
@@ -311,6 +320,15 @@ class _Trial:
             return None
         is_padding = torch.from_numpy(self._is_padding).to(tensor.device)
         return torch.where(is_padding, at_padding, at_tokens)
+
+
+def _another_token(tensor: "torch.Tensor", token: "torch.Tensor") -> "torch.Tensor":
+    """One that the input holds, since the model may refuse any other."""
+    every_token = tensor.flatten(0, 1)
+    differs = (every_token != token).reshape(len(every_token), -1).any(dim=1)
+    if not differs.any() and tensor.is_floating_point():
+        return token + 1
+    return every_token[differs.int().argmax()]
 
 
 def _errors(first: Array, second: Array) -> Array:

@@ -124,6 +124,9 @@ def load_vocabulary(options: Options) -> Vocabulary:
     with ThreadPoolExecutor(1) as background:
         rendering = background.submit(probes.render, settings.templates, named_tokens)
         loaded = adopted or loading.load(folder, settings)
+        if settings.templates and loaded.added:
+            # Learning will need this table, and the template is still rendering.
+            _ = loaded.spellings
         try:
             return Vocabulary(loaded, learn.learn(rendering.result(), loaded))
         except probes.Unlearnable as problem:

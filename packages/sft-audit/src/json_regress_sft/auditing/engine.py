@@ -33,6 +33,8 @@ from json_regress_sft.plan import NO_TRAINER, Keep, Plan, TrainerSetup, Vocabula
 
 _MAX_UNTRUSTED_VALUES = 1 << 24
 _LARGE_BLOCK = 31 << 20
+_TEMPLATE_BATCH_SCALE = 4
+"""Checking a batch against a template takes thousands of numpy calls, so there larger batches pay."""
 
 
 @dataclass
@@ -119,6 +121,8 @@ def run_audit(
 def prepare(dataset: Dataset, plan: Plan, vocabulary: Vocabulary) -> tuple[Dataset, Plan]:
     """Raw conversations and preference data get their tokens here. Any other dataset has them."""
     if dataset.layout is None:
+        if plan.grammar is not None and dataset.files:
+            plan = dataclasses.replace(plan, batch_tokens=plan.batch_tokens * _TEMPLATE_BATCH_SCALE)
         return dataset, plan
     from json_regress_sft import raw
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from json_regress.executor import batched
 from json_regress.terminal import counted
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks.base import TEMPLATE, Check, Code, Found, Overview, Place
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
 SAMPLE_TOKENS = 100_000
 SAMPLE_SIZES = range(20, 501)
 """The sample has as many conversations as `SAMPLE_TOKENS` allows, within these bounds."""
-_KEY_TOKENS = 32
+_ENCODED_TOKENS = 1 << 16
+"""About how many tokens are encoded in one call, which needs some 100 bytes for each."""
 _HEADER_TOKENS = 3
 """How many ordinary tokens a header may end with, as in `ass` `istant` `\\n`."""
 _LISTED_PROMPTS = 3
@@ -77,9 +79,7 @@ class Sample(NamedTuple):
         structure = batch.structure
         own = NO_INTS if structure is None else structure.messages.sources[structure.is_first]
         starts, ends, rows = (column[own] for column in batch.sources)
-        # A few tokens of each are enough to tell most conversations apart.
-        places = starts[:, None] + (ends - starts)[:, None] * np.arange(_KEY_TOKENS) // _KEY_TOKENS
-        keys = _hashes(batch.tokens.ids[places].sum(axis=1, dtype=np.int64), ends - starts)
+        keys = _hashes(batch.tokens.ids, starts, ends)
         return Sample(keys, rows, starts - batch.tokens.starts[rows], starts, ends, batch.tokens.ids)
 
     def texts(self, chosen: Ints | slice = slice(None)) -> list[Ints]:
@@ -157,9 +157,12 @@ class Retokenized(Check):
         return f"the tokens are {listed(own[at:])}, where the tokenizer gives {listed(wanted)}"
 
 
-def _hashes(sums: Ints, lengths: Ints) -> Ints:
-    """A well-mixed number for each text, from its length and the low 32 bits of a sum of its ids."""
-    mixed = sums.astype(np.uint32) + (lengths.astype(np.uint64) << np.uint64(32))
+def _hashes(ids: Ints, starts: Ints, ends: Ints) -> Ints:
+    """A well-mixed number for each text, from its length and the sum of its ids. No text is empty."""
+    edges = np.stack([starts, ends], axis=1).ravel()
+    # Sums of 32 bits may wrap, which loses nothing that the hash takes.
+    sums = np.add.reduceat(ids, edges[edges < len(ids)], dtype=np.result_type(ids, np.int32))[::2]
+    mixed = sums.astype(np.uint32) + ((ends - starts).astype(np.uint64) << np.uint64(32))
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(multiplier)
     return (mixed >> np.uint64(1)).astype(np.int64)
@@ -178,19 +181,19 @@ def _choose(keys: Ints, lengths: Ints) -> Ints:
 
 def _differing(sample: Sample, tokenizer: "Tokenizer", plan: Plan) -> Hits:
     """The first token that differs in each conversation that has one."""
-    found = [
-        (row, index + difference[0])
-        for row, index, ids in zip(sample.rows, sample.indices, sample.texts(), strict=True)
-        if (difference := _first_difference(ids.tolist(), tokenizer, plan))
-    ]
+    found = []
+    conversations = zip(sample.rows, sample.indices, sample.texts(), strict=True)
+    for group in batched(conversations, _ENCODED_TOKENS, lambda conversation: len(conversation[2])):
+        sound = tokenizer.gives_back([ids.tolist() for _, _, ids in group])
+        for (row, index, ids), is_sound in zip(group, sound, strict=True):
+            if not is_sound and (difference := _first_difference(ids.tolist(), tokenizer, plan)):
+                found.append((row, index + difference[0]))
     return Hits.at_indices(*np.array(found, np.int64).reshape(-1, 2).T)
 
 
 def _first_difference(ids: list[int], tokenizer: "Tokenizer", plan: Plan) -> tuple[int, Sequence[int]] | None:
     """The index of the first token that the tokenizer would not give, and what it gives from there."""
     assert plan.grammar and plan.grammar.joints
-    if tokenizer.gives_back(ids):
-        return None
     # The tokenizer encodes the text between two added tokens on its own, so the same is done here.
     dividers = [
         at
@@ -220,9 +223,8 @@ def _follows_prompt(ids: list[int], after: int, tokenizer: "Tokenizer") -> bool:
     """Whether the end of a header and the text after it were each encoded on their own, as at inference."""
     for start in range(1, min(len(ids), _HEADER_TOKENS + 1)):
         if ids[start - 1] in tokenizer.spaces and not tokenizer.spellings.token(ids[start])[:1].isspace():
-            return tokenizer.encoded_again(ids[:start], after) == ids[:start] and tokenizer.gives_back(
-                ids[start:]
-            )
+            is_header = tokenizer.encoded_again(ids[:start], after) == ids[:start]
+            return is_header and all(tokenizer.gives_back([ids[start:]]))
     return False
 
 
@@ -239,10 +241,7 @@ class SystemPrompts(Check):
         if not own.any():
             return None
         ids, starts, stops = batch.tokens.ids, structure.messages.bodies[own], structure.messages.stops[own]
-        edges = np.stack([starts, stops], axis=1).ravel()
-        # Sums of 32 bits may wrap, which loses nothing that the hash takes.
-        sums = np.add.reduceat(ids, edges[edges < len(ids)], dtype=np.result_type(ids, np.int32))[::2]
-        keys, firsts, counts = np.unique(_hashes(sums, stops - starts), return_index=True, return_counts=True)
+        keys, firsts, counts = np.unique(_hashes(ids, starts, stops), return_index=True, return_counts=True)
         common = np.flatnonzero(counts * _COMMON > counts.sum())
         bounds = zip(keys[common].tolist(), starts[firsts[common]], stops[firsts[common]], strict=True)
         return keys, counts, {key: ids[start:stop][:_PROMPT_TOKENS].tolist() for key, start, stop in bounds}

@@ -35,6 +35,8 @@ from json_regress_sft.runs import NO_INTS, Bools, Ints, offsets_of
 Refuse = Callable[[str], Failure]
 """Makes the error for a cause, naming the input."""
 _MAX_BATCH_ROWS = 1 << 16
+MAX_BATCH_TOKENS = 1 << 20
+"""Small record batches are joined for a caller that asks for more, but large ones are still cut to this."""
 
 
 class _BadValue(Exception):
@@ -63,7 +65,7 @@ def read_batches(
 ) -> Iterator[Rows]:
     """`done` is the number of rows in the file before these."""
     for whole in _joined(batches, needs, refuse, batch_tokens * 3):
-        for batch in _slices(whole, batch_tokens):
+        for batch in _slices(whole, min(batch_tokens, MAX_BATCH_TOKENS)):
             try:
                 yield _to_rows(batch, needs)
             except _BadValue as error:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from json_regress.arrowfiles import checked_footer, opened, parquet_file
 from json_regress.executor import batched
 from json_regress.inputs import Snapshot
-from json_regress_sft.data.arrow_rows import columns_to_read, read_batches
+from json_regress_sft.data.arrow_rows import MAX_BATCH_TOKENS, columns_to_read, read_batches
 from json_regress_sft.data.records import MAX_ROW_TOKENS, stand_in_row
 from json_regress_sft.data.rows import Needs, Piece, Rows
 
@@ -75,7 +75,8 @@ def _stand_in(tokens: int, _batch_tokens: int) -> Iterator[Rows]:
 
 def _read_parquet(snapshot: Snapshot, needs: Needs, part: _Part, batch_tokens: int) -> Iterator[Rows]:
     refuse = functools.partial(snapshot.source.failure, "invalid_input")
-    batch_rows = min(max(batch_tokens * len(part.rows) // max(part.tokens, 1), 1), 1 << 16)
+    decoded_tokens = min(batch_tokens, MAX_BATCH_TOKENS)
+    batch_rows = min(max(decoded_tokens * len(part.rows) // max(part.tokens, 1), 1), 1 << 16)
     done = 0
     with opened(snapshot, "Parquet", lambda: part.rows.start + done) as native:
         file = parquet_file(native)

@@ -48,31 +48,32 @@ def compare_joints(ids: Ints, messages: Messages, starts: Ints, ends: Ints, gram
     assert joints is not None
     sources = starts.searchsorted(messages.starts, "right") - 1
     inside = (sources >= 0) & (messages.starts < np.append(ends, 0)[sources])
-    sources = sources[inside]
-    origins, limits = starts[sources], ends[sources]
-    stops = np.minimum(messages.stops[inside], limits)
-    messages = Messages(
-        messages.starts[inside], messages.bodies[inside], stops, messages.roles[inside], sources
-    )
-    is_first = changes(sources)
+    columns = (messages.starts, messages.bodies, messages.stops, messages.roles, sources)
+    firsts, bodies, stops, roles, sources = columns if inside.all() else (part[inside] for part in columns)
     # A second BOS has a finding of its own.
     bos = grammar.special_ids.bos
-    origins += (ids[origins] == bos) & (ids.take(origins + 1, mode="clip") == bos) & (origins + 1 < limits)
+    is_doubled = (ids[starts] == bos) & (ids.take(starts + 1, mode="clip") == bos) & (starts + 1 < ends)
+    origins, limits = (starts + is_doubled)[sources], ends[sources]
+    stops = np.minimum(stops, limits)
+    messages = Messages(firsts, bodies, stops, roles, sources)
+    is_first = changes(sources)
 
     exits, closings = _no_matches(stops), _no_matches(stops)
     for role, literals in joints.after.items():
         own = np.flatnonzero(messages.roles == role)
         _fill(exits, own, literals.match(ids, stops[own], limits[own]))
+    differing = np.flatnonzero(exits.which == DIFFERS)
     for role, literals in joints.endings.items():
-        own = np.flatnonzero((messages.roles == role) & (exits.which == DIFFERS))
+        own = differing[messages.roles[differing] == role]
         exits.which[own[literals.match(ids, stops[own], limits[own]).which == CUT]] = CUT
     for role, literals in joints.closings.items():
         own = np.flatnonzero((messages.roles == role) & (stops < limits) & (exits.which != DIFFERS))
         _fill(closings, own, literals.match(ids, stops[own], origins[own] - 1))
     entries = exits.only(np.arange(len(stops)) - 1)
     is_bare = is_first & (messages.roles == SYSTEM) & grammar.bare_system
-    for heads, own in ((joints.heads, is_bare), (joints.marked_heads, is_first & ~is_bare)):
-        _fill(entries, np.flatnonzero(own), heads.match(ids, origins[own], limits[own]))
+    for heads, chosen in ((joints.heads, is_bare), (joints.marked_heads, is_first & ~is_bare)):
+        own = np.flatnonzero(chosen)
+        _fill(entries, own, heads.match(ids, origins[own], limits[own]))
 
     has_header = (entries.which >= 0) & (entries.ends >= messages.starts)
     contents = np.minimum(

@@ -34,6 +34,7 @@ class Spellings:
 
     def __init__(self, joined: str, offsets: Ints, added: Ints) -> None:
         self._joined, self._offsets, self._added = joined, offsets, added
+        self._characters: dict[int, Ints] = {}
 
     @staticmethod
     def of(texts: Sequence[str], added: Iterable[int]) -> "Spellings":
@@ -60,19 +61,25 @@ class Spellings:
         return np.isin(ids, self._added)
 
     def character(self, ids: Ints, index: int = 0) -> Ints:
-        """The code of each token's character at this index, or -1 if the token is shorter."""
-        ids = np.where((ids < 0) | (ids >= len(self)), len(self) - 1, ids)
-        places = self._offsets[ids] + index
-        return np.where(places < self._offsets[ids + 1], self._codes.take(places, mode="clip"), -1)
+        """The code of each token's character at this index, or -1 if the token is shorter.
+
+        The index -1 gives the last character.
+        """
+        if index not in self._characters:
+            starts, ends = self._offsets[:-1], self._offsets[1:]
+            places = (ends if index < 0 else starts) + index
+            codes = self._codes.take(places, mode="clip")
+            self._characters[index] = np.where((starts <= places) & (places < ends), codes, -1)
+        # The table's last entry is that of an id which the tokenizer lacks.
+        table = self._characters[index]
+        return np.where(ids < 0, table[-1], table.take(ids, mode="clip"))
 
     def is_spaced(self, ids: Ints, index: int = 0) -> Bools:
         """Which tokens have white space at this index."""
         return _is_space(self.character(ids, index))
 
     def last_character(self, ids: Ints) -> Ints:
-        ids = np.where((ids < 0) | (ids >= len(self)), len(self) - 1, ids)
-        places = self._offsets[ids + 1] - 1
-        return np.where(places >= self._offsets[ids], self._codes[places], -1)
+        return self.character(ids, -1)
 
     def ends_spaced(self, ids: Ints) -> Bools:
         return _is_space(self.last_character(ids))
@@ -161,10 +168,10 @@ class Literals:
 
     def search(self, ids: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Matches]:
         """Every place in `[starts, ends)` at which the tokens spell a literal, and what they spell."""
-        opens, seconds = self._openings
+        opens, holds, seconds = self._openings
         at = np.flatnonzero(opens.take(ids, mode="clip"))
         # Most such tokens are followed by something else, which one character shows.
-        is_whole = opens.take(ids[at], mode="clip") > 1
+        is_whole = holds.take(ids[at], mode="clip")
         at = at[is_whole | np.isin(self.spellings.character(ids.take(at + 1, mode="clip")), seconds)]
         owners = starts.searchsorted(at, "right") - 1
         inside = (owners >= 0) & (at < ends[owners])
@@ -203,9 +210,9 @@ class Literals:
         return left
 
     @functools.cached_property
-    def _openings(self) -> tuple[Ints, list[int]]:
-        """By id, 1 if a literal may start in the token and 2 if it holds one; and what may come next."""
-        opens = np.zeros(len(self.spellings), np.int8)
+    def _openings(self) -> tuple[Bools, Bools, list[int]]:
+        """By id, whether a literal may start in the token and whether it holds one; and what may follow."""
+        opens, holds = np.zeros((2, len(self.spellings)), bool)
         seconds = set()
         candidates = np.array(
             [id for first in {text[0] for text in self.texts} for id in self.spellings.having(first)],
@@ -215,11 +222,11 @@ class Literals:
             candidates = candidates[~self.spellings.is_added(candidates)]
         for id in candidates.tolist():
             if end := self.fitting_end(self.spellings.token(id)):
-                opens[id] = 2 if end.startswith(self.texts) else 1
+                opens[id], holds[id] = True, end.startswith(self.texts)
                 seconds |= {
                     ord(text[len(end)]) for text in self.texts if text != end and text.startswith(end)
                 }
-        return opens, sorted(seconds)
+        return opens, holds, sorted(seconds)
 
 
 def _groups(tokens: Ints) -> Iterator[tuple[int, Ints | slice]]:
@@ -229,6 +236,6 @@ def _groups(tokens: Ints) -> Iterator[tuple[int, Ints | slice]]:
     if (tokens == tokens[0]).all():
         yield int(tokens[0]), slice(None)
         return
-    order = np.argsort(tokens, kind="stable")
+    order = np.argsort(tokens)
     firsts = np.flatnonzero(changes(tokens[order]))
     yield from zip(tokens[order[firsts]].tolist(), np.split(order, firsts[1:]), strict=True)

@@ -120,9 +120,11 @@ class Tokenizer:
     def _description(self) -> bytes:
         return str(self._uncompiled.to_str()).encode()
 
-    def gives_back(self, ids: list[int]) -> bool:
-        """Whether these ids are how their own text is encoded."""
-        return 0 <= min(ids) <= max(ids) < self.size and list(self.encode(self.decode(ids))) == ids
+    def gives_back(self, texts: list[list[int]]) -> list[bool]:
+        """For each list of ids, whether it is how its own text is encoded."""
+        known = [ids if 0 <= min(ids) <= max(ids) < self.size else [] for ids in texts]
+        again = self.encode_batch(list(map(self.decode, known)))
+        return [ours == theirs for ours, theirs in zip(texts, again, strict=True)]
 
     def encoded_again(self, ids: list[int], after: int | None) -> list[int]:
         """How the text of these ordinary tokens is encoded after an added token, or else at the start.

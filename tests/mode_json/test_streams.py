@@ -150,6 +150,16 @@ def test_records_that_all_differ_are_not_held(tmp_path, monkeypatch, arrays):
     assert peak < paths[0].stat().st_size / 2
 
 
+@pytest.mark.parametrize("key", ["short", "long " * 20])
+@pytest.mark.parametrize("repeated", [0, 1, 2], ids=["in expected", "with a partner", "with none"])
+def test_a_key_that_is_repeated_in_a_later_block_is_refused(run, monkeypatch, key, repeated):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 16)
+    lines = [json.dumps({"id": f"{key}{n}"}) + "\n" for n in range(4)]
+    expected, actual = lines[:2] + lines[3:], lines[1:]
+    (actual if repeated else expected).append(lines[repeated])
+    assert "has the same key" in message(run("".join(expected), "".join(actual), LINES, arrays=BY_KEY))
+
+
 def test_a_repeated_key_is_refused_in_identical_files(run):
     text = '{"id":1}\n\n{"id":2}\n{"id":1.0}\n'
     report = run(text, text, LINES, arrays=BY_KEY)

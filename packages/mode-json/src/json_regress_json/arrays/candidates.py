@@ -8,11 +8,14 @@ and 1.4 overlap and form one stretch, and 9.0 lies in another. So there are thre
 Records that have an id are guessed far more cheaply, by `pair_by_id`. The walk has the last word.
 """
 
+import functools
+from abc import abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import Raw, ValidationError
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_64_intdigest
 
 from json_regress_json.arrays.fingerprints import Fingerprint, Fingerprinter
 from json_regress_json.compare import raw
@@ -24,6 +27,18 @@ Cell = tuple[bytes | int, ...]
 
 _SMALL_GROUP = 4
 _SAMPLES = 32
+
+
+class StoredElements(Sequence[Raw]):
+    """Elements that stay in a file, so that fetching them one at a time is slow."""
+
+    @abstractmethod
+    def digest(self, index: int) -> bytes:
+        """Bytes that are equal only for elements of equal text."""
+
+    @abstractmethod
+    def mapped(self, function: Callable[[list[Raw]], list[int]], indices: Sequence[int]) -> Iterator[int]:
+        """A number for each of these elements. Workers call the function, on many at a time."""
 
 
 class Candidates:
@@ -155,17 +170,19 @@ def _stretches(group: list[Fingerprint]) -> dict[str, list[float]]:
 
 
 def pair_by_id(
-    expected: Sequence[Raw], free: list[int], actual: Sequence[Raw], unpaired: list[int], scope: Scope
-) -> dict[int, int]:
+    expected: Sequence[Raw], free: Sequence[int], actual: Sequence[Raw], unpaired: Sequence[int], scope: Scope
+) -> list[tuple[int, int]]:
     """Guess partners among these indices from a member that looks like an id. A shared id pairs nothing."""
     try:
         name = _id_member([expected[i] for i in free[:: len(free) // _SAMPLES + 1]], scope)
         if name is None:
-            return {}
-        in_expected, in_actual = _indices_by_id(expected, free, name), _indices_by_id(actual, unpaired, name)
+            return []
+        # One side's ids at a time are held, and none by the time that the result is built.
+        partners = list(map(_indices_by_id(actual, unpaired, name).get, _ids_of(expected, free, name)))
     except ValidationError:  # an element is no object
-        return {}
-    return {i: in_actual[text] for text, i in in_expected.items() if text in in_actual}
+        return []
+    shared = {j for j, claims in Counter(partners).items() if claims > 1}
+    return [(i, j) for i, j in zip(free, partners, strict=True) if j is not None and j not in shared]
 
 
 def _id_member(sample: list[Raw], scope: Scope) -> str | None:
@@ -183,11 +200,23 @@ def _id_member(sample: list[Raw], scope: Scope) -> str | None:
     return None
 
 
-def _indices_by_id(records: Sequence[Raw], chosen: list[int], name: str) -> dict[bytes, int]:
-    indices: dict[bytes, int] = {}
+def _indices_by_id(records: Sequence[Raw], chosen: Sequence[int], name: str) -> dict[int, int]:
+    indices: dict[int, int] = {}
     repeated = set()
-    for index in chosen:
-        text = xxh3_128_digest(raw.open_object(records[index]).get(name, b""))  # an id may be a long prompt
-        if indices.setdefault(text, index) != index:
-            repeated.add(text)
-    return {text: index for text, index in indices.items() if text not in repeated}
+    for hashed, index in zip(_ids_of(records, chosen, name), chosen, strict=True):
+        if indices.setdefault(hashed, index) != index:
+            repeated.add(hashed)
+    for hashed in repeated:
+        del indices[hashed]
+    return indices
+
+
+def _ids_of(records: Sequence[Raw], chosen: Sequence[int], name: str) -> Iterable[int]:
+    if isinstance(records, StoredElements):
+        return records.mapped(functools.partial(_hashed_ids, name), chosen)
+    return _hashed_ids(name, map(records.__getitem__, chosen))
+
+
+def _hashed_ids(name: str, records: Iterable[Raw]) -> list[int]:
+    """An id may be a long prompt. A collision can do no more than spoil a guess."""
+    return [xxh3_64_intdigest(raw.open_object(record).get(name, b"")) for record in records]

@@ -19,7 +19,7 @@ from itertools import chain, islice
 
 from msgspec import Raw
 
-from json_regress_json.arrays.candidates import Candidates, pair_by_id
+from json_regress_json.arrays.candidates import Candidates, StoredElements, pair_by_id
 from json_regress_json.arrays.fingerprints import Fingerprinter
 from json_regress_json.compare.children import Pairing
 from json_regress_json.compare.context import Context
@@ -28,8 +28,6 @@ from json_regress_json.rules.scopes import Scope
 Pair = tuple[int, int]
 PairTester = Callable[[list[Pair]], set[Pair]]
 """Compares pairs of elements under the rules, and returns those that do not match."""
-TextOf = Callable[[int], bytes]
-"""Gives, for an index, bytes that are equal only for elements of equal text."""
 
 _SAMPLES = 8
 # What a trial walk, each pair in it, and each element that a search visits count towards the work limit.
@@ -54,10 +52,11 @@ class UnorderedPairing:
         ignored = scope.ignored_indices
         self._ignored_indices = {i for i in ignored if i < len(expected)}
         self._with_own_rules = [i for i in scope.indices if i < len(expected) and i not in ignored]
-        self._ordinary = [i for i in range(len(expected)) if i not in self._singled_out]
+        indices = list(range(max(len(expected), len(actual))))  # so that each number is held only once
+        self._ordinary = [i for i in indices[: len(expected)] if i not in self._singled_out]
         # Actual has two. An element needs no partner if its index is ignored and past the end of expected.
         self._optional = sorted(j for j in ignored if len(expected) <= j < len(actual))
-        self._required = [j for j in range(len(actual)) if j < len(expected) or j not in ignored]
+        self._required = [j for j in indices[: len(actual)] if j < len(expected) or j not in ignored]
 
         self._partners: dict[int, int] = {}
         """For each paired `i`, its `j`."""
@@ -69,14 +68,9 @@ class UnorderedPairing:
         """The ordinary `i` that found no element with the same text."""
         self._last_indexed: tuple[list[int], Candidates] | None = None
 
-    def suggest(self, texts: tuple[TextOf, TextOf] | None = None) -> list[Pair]:
-        """Pair greedily, and return the pairs that have yet to be tried.
-
-        `texts` is for elements that stay in a file, for which each side has a digest of the text.
-        """
-        self._pair_equal_texts(
-            *texts or (lambda i: bytes(self._expected[i]), lambda j: bytes(self._actual[j]))
-        )
+    def suggest(self) -> list[Pair]:
+        """Pair greedily, and return the pairs that have yet to be tried."""
+        self._pair_equal_texts()
         self._without_equal = self._free()
         # Equal text needs no trial, unless there is a rule that even equal values can break.
         untried = list(self._partners.items()) if self._scope.demands else []
@@ -85,8 +79,8 @@ class UnorderedPairing:
             if not (free and unpaired):
                 break
             guesses = guess(free, unpaired)
-            self._partners |= guesses
-            untried += guesses.items()
+            self._partners.update(guesses)
+            untried += guesses
         return untried
 
     def reject(self, i: int, j: int) -> None:
@@ -126,20 +120,28 @@ class UnorderedPairing:
             self._last_indexed = indices, candidates
         return self._last_indexed[1]
 
-    def _pair_equal_texts(self, expected_text: TextOf, actual_text: TextOf) -> None:
-        waiting: dict[bytes, list[int]] = {}
-        for i in reversed(self._ordinary):
-            waiting.setdefault(expected_text(i), []).append(i)
+    def _pair_equal_texts(self) -> None:
+        """Equal texts pair in order. A list for each text would take most of the memory of a large file."""
+        expected_text, actual_text = _text_getter(self._expected), _text_getter(self._actual)
+        first: dict[bytes, int | None] = {}
+        # For each `i`, the next one with the same text.
+        following: list[int | None] = [None] * len(self._expected)
+        for index in reversed(self._ordinary):
+            text = expected_text(index)
+            following[index] = first.get(text)
+            first[text] = index
         for j in self._required:
-            if equal := waiting.get(actual_text(j)):
-                self._partners[equal.pop()] = j
+            text = actual_text(j)
+            if (i := first.get(text)) is not None:
+                first[text] = following[i]
+                self._partners[i] = j
 
-    def _guess_cheaply(self, free: list[int], unpaired: list[int]) -> dict[int, int]:
+    def _guess_cheaply(self, free: list[int], unpaired: list[int]) -> list[Pair]:
         """The partners that can be guessed without a fingerprint of every element."""
         if self._seem_unmoved(free, unpaired):
-            return dict(zip(free, unpaired, strict=True))
+            return list(zip(free, unpaired, strict=True))
         if min(len(free), len(unpaired)) < 2:
-            return {}
+            return []
         return pair_by_id(self._expected, free, self._actual, unpaired, self._scope)
 
     def _seem_unmoved(self, free: list[int], unpaired: list[int]) -> bool:
@@ -154,13 +156,13 @@ class UnorderedPairing:
             printer.of_expected(self._expected[i]).fits(printer.of_actual(self._actual[j])) for i, j in sample
         )
 
-    def _guess_by_fingerprint(self, free: list[int], unpaired: list[int]) -> dict[int, int]:
+    def _guess_by_fingerprint(self, free: list[int], unpaired: list[int]) -> list[Pair]:
         candidates = self._candidates(free)
-        guesses = {}
+        guesses = []
         for j in sorted(unpaired, key=candidates.rank):
             for i in islice(candidates.near(j), 1):
                 candidates.take(i)
-                guesses[i] = j
+                guesses.append((i, j))
         return guesses
 
     def _maximise(self, test: PairTester) -> None:
@@ -243,6 +245,13 @@ class UnorderedPairing:
             failed = test(untried)
             self._verdicts.update((pair, pair not in failed) for pair in untried)
         return {pair for pair in pairs if not self._verdicts[pair]}
+
+
+def _text_getter(elements: Sequence[Raw]) -> Callable[[int], bytes]:
+    """What gives, for an index, bytes that are equal only for elements of equal text."""
+    if isinstance(elements, StoredElements):
+        return elements.digest
+    return lambda index: bytes(elements[index])
 
 
 def _trace_back(free: int, reached_from: dict[int, int], held_by: dict[int, int]) -> list[Pair]:

@@ -1,7 +1,7 @@
 """What a comparison has found, and how the parts of a streamed one add up."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from json_regress.plugin import Failure, FindingGroup, Findings, examples_for_each
@@ -74,7 +74,7 @@ def merged(outcomes: Iterable[Outcome], rules: JsonRules, room: int) -> Outcome:
 class LineNumbers(NamedTuple):
     """Where the records of JSON Lines stand in their files."""
 
-    by_side: Sequence[Sequence[int] | Mapping[int, int] | None]
+    by_side: Sequence[Sequence[int] | None]
     """For each side that is JSON Lines, the line of each record."""
     first: int = 0
     """The index of the first of these records."""

@@ -2,9 +2,9 @@
 
 1. Each file is checked and indexed once: see `records.py`.
 2. The code that pairs the elements of an array pairs the records, from their keys or digests. Only
-   unordered records that have no equal are read for that, one at a time.
+   unordered records that have no equal are read for that.
 3. A pair with equal digests needs no look, unless a rule may break even equal values. The other pairs, and
-   the lone records, are read again, and walked by the workers in parts of about a megabyte a side.
+   the lone records, are read again and walked by the workers, in parts of about a megabyte a side.
 
 So two files of a million records, of which ten differ, are read once, and twenty lines are read twice.
 """
@@ -13,9 +13,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from msgspec import DecodeError, Raw
-
-from json_regress.jsontext import nonfinite
+from json_regress.executor import batched
 from json_regress.plugin import Executor, Source
 from json_regress.progress import progress
 from json_regress_json.arrays.keyed import pair_by_key
@@ -25,7 +23,7 @@ from json_regress_json.compare import children, raw
 from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs
 from json_regress_json.compare.children import Couple, Pairing
 from json_regress_json.compare.context import Context
-from json_regress_json.compare.inputs import compact, deep_recursion
+from json_regress_json.compare.inputs import deep_recursion
 from json_regress_json.compare.leaves import NO_LEAVES
 from json_regress_json.compare.outcome import LineNumbers, Outcome, merged, outcome_of
 from json_regress_json.compare.tally import Tally
@@ -35,7 +33,8 @@ from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import root_scope
 from json_regress_json.streams import blocks
-from json_regress_json.streams.records import Records, indexed
+from json_regress_json.streams.joining import KeyJoin
+from json_regress_json.streams.records import Excerpt, Records, indexed, values_in
 
 Result = TypeVar("Result")
 
@@ -44,9 +43,8 @@ class _Part(NamedTuple):
     """Some pairs and lone records, for a worker to walk."""
 
     pairing: Pairing
-    texts: tuple[bytes, bytes]
-    """For each side, its records in the order of the pairing, as a JSON array."""
-    lines: LineNumbers
+    excerpts: tuple[Excerpt, Excerpt]
+    """For each side, its records in the order of the pairing."""
     expected_length: int
     """How many records expected has in all."""
 
@@ -58,16 +56,22 @@ def compare_paired(
     (rule,) = root_scope(rules).arrays
     size = sum(source.size() for source in sources)
     executor.start(size)
+    join = KeyJoin()
     with (
         progress("comparing records", 2 * size) as bar,
-        indexed(sources[EXPECTED], rule.keys, executor, bar) as expected,
-        indexed(sources[ACTUAL], rule.keys, executor, bar) as actual,
+        indexed(sources[EXPECTED], rule.keys, executor, bar, join.add_expected) as expected,
+        indexed(
+            sources[ACTUAL], rule.keys, executor, bar, functools.partial(join.add_actual, expected)
+        ) as actual,
     ):
         files = _Files(sources, expected, actual, rules, executor, bar.advance)
-        pairing = files.by_key() if rule.match == "key" else files.unordered()
-        outcome = merged(
-            files.map(functools.partial(_compare_part, sources, rules, room), pairing), rules, room
-        )
+        lines = LineNumbers([expected.lines, actual.lines])
+        with lines.added_to_failures():
+            pairing = files.by_key(join) if rule.match == "key" else files.unordered()
+            parts = files.map(functools.partial(_compare_part, sources, rules, room), pairing)
+            outcome = merged(parts, rules, room)
+    for findings in (outcome.first_findings, *outcome.examples.values()):
+        lines.added_to(findings)
     return outcome._replace(unused_paths=_unfound(sources, outcome.unused_paths))
 
 
@@ -82,15 +86,19 @@ class _Files(NamedTuple):
     advance: Callable[[int], None]
     """Tells the progress bar of bytes that have been read again."""
 
-    def by_key(self) -> Iterable[Couple]:
+    def by_key(self, join: KeyJoin) -> Iterable[Couple]:
         """The pairs and lone records that the walk has to look at."""
         scope = root_scope(self.rules)
-        with LineNumbers([self.expected.lines, self.actual.lines]).added_to_failures():
-            keys = self.expected.keys, self.actual.keys
-            pairing = pair_by_key(keys, blocks.root_array(scope), 0, self.sources)
-        if scope.child().demands:
-            return pairing
-        return self.expected.without_equal(self.actual, pairing, set(scope.indices))
+        # Equal text needs no look, unless a rule that even equal values can break may apply in it.
+        kept = range(len(self.expected)) if scope.child().demands else set(scope.indices)
+        if join.has_unique_keys and not (scope.ignored_indices or scope.child().ignored):
+            return join.pairing(kept)
+        keys = self.expected.keys, self.actual.keys
+        return (
+            (i, j)
+            for i, j in pair_by_key(keys, blocks.root_array(scope), 0, self.sources)
+            if i is None or j is None or i in kept or not self.expected.has_same_text(i, self.actual, j)
+        )
 
     def unordered(self) -> Iterable[Couple]:
         """As `by_key`. The pairs that match have been walked by then, in trials."""
@@ -98,13 +106,13 @@ class _Files(NamedTuple):
         if scope.child().ignored:
             return ()
 
-        def failing(pairs: list[Pair]) -> set[Pair]:
+        def failing(pairs: Iterable[Pair]) -> set[Pair]:
             return set[Pair]().union(*self.map(functools.partial(_try_part, self.sources, self.rules), pairs))
 
         context = Context(self.sources, self.expected.size + self.actual.size)
         search = UnorderedPairing(self.expected, self.actual, scope, context)
         with within_work_limit(blocks.root_array(scope)):
-            for i, j in failing(search.suggest((self.expected.digest, self.actual.digest))):
+            for i, j in failing(search.suggest()):
                 search.reject(i, j)
             return search.complete(failing)
 
@@ -113,37 +121,24 @@ class _Files(NamedTuple):
         return self.executor.map(task, self._parts(pairing), self.expected.size + self.actual.size)
 
     def _parts(self, pairing: Iterable[Couple]) -> Iterator[_Part]:
-        couples: list[Couple] = []
-        expected: list[bytes] = []
-        actual: list[bytes] = []
-        size = 0
-        for i, j in pairing:
-            couples.append((i, j))
-            if i is not None:
-                expected.append(self.expected.text(i))
-                size += len(expected[-1])
-            if j is not None:
-                actual.append(self.actual.text(j))
-                size += len(actual[-1])
-            if size >= 2 * blocks.BLOCK_BYTES:
-                self.advance(size)
-                yield self._part(couples, expected, actual)
-                couples, expected, actual, size = [], [], [], 0
-        if couples:
-            yield self._part(couples, expected, actual)
+        expected_lengths, actual_lengths = self.expected.lengths, self.actual.lengths
 
-    def _part(self, pairing: Pairing, expected: list[bytes], actual: list[bytes]) -> _Part:
-        expected_lines = {i: self.expected.lines[i] for i, _ in pairing if i is not None}
-        actual_lines = {j: self.actual.lines[j] for _, j in pairing if j is not None}
-        texts = b"[%b]" % b",".join(expected), b"[%b]" % b",".join(actual)
-        return _Part(pairing, texts, LineNumbers([expected_lines, actual_lines]), len(self.expected))
+        def size_of(couple: Couple) -> int:
+            i, j = couple
+            return (0 if i is None else expected_lengths[i]) + (0 if j is None else actual_lengths[j])
+
+        for couples in batched(pairing, 2 * blocks.BLOCK_BYTES, size_of):
+            expected = self.expected.excerpt([i for i, _ in couples if i is not None])
+            actual = self.actual.excerpt([j for _, j in couples if j is not None])
+            self.advance(2 * blocks.BLOCK_BYTES)
+            yield _Part(couples, (expected, actual), len(self.expected))
 
 
 def _compare_part(sources: tuple[Source, Source], rules: JsonRules, room: int, part: _Part) -> Outcome:
     tally = Tally(room, Secrets(rules), rules.max_findings)
     with deep_recursion():
         used_paths = _walk(sources, blocks.root_array(root_scope(rules)), part, tally)
-        return outcome_of(tally, NO_LEAVES, part.lines, watched_paths(rules) - used_paths)
+        return outcome_of(tally, NO_LEAVES, LineNumbers([None, None]), watched_paths(rules) - used_paths)
 
 
 def _try_part(sources: tuple[Source, Source], rules: JsonRules, part: _Part) -> set[Pair]:
@@ -157,24 +152,17 @@ def _try_part(sources: tuple[Source, Source], rules: JsonRules, part: _Part) -> 
 
 def _walk(sources: tuple[Source, Source], root: Pairs, part: _Part, observer: Observer) -> set[str]:
     """Returns the paths of the rules that the walk came to."""
-    expected_values, actual_values = (iter(_opened(text)) for text in part.texts)
+    values = list(map(values_in, sources, part.excerpts))
+    expected_values, actual_values = map(iter, values)
     expected: list[Any] = [None if i is None else next(expected_values) for i, _ in part.pairing]
     actual: list[Any] = [None if j is None else next(actual_values) for _, j in part.pairing]
     # The walk opens only records that have a partner, but a repeated key may be why these have none.
     raw.refuse_repeated_keys([x or y for x, y in zip(expected, actual, strict=True) if not (x and y)])
     steps = children.steps_as_paired(part.pairing, part.expected_length)
     records = Pairs(expected, actual, root.scope.child(), root, bytes(len(expected)), *steps)
-    context = Context(sources, sum(map(len, part.texts)))
-    with part.lines.added_to_failures():
-        Walk(context, observer, checked=True).compare(records.by_scope())
+    context = Context(sources, sum(sum(map(len, side)) for side in values))
+    Walk(context, observer, checked=True).compare(records.by_scope())
     return context.used_paths
-
-
-def _opened(text: bytes) -> list[Raw]:
-    try:
-        return raw.open_array(compact(text))
-    except DecodeError:
-        return raw.open_array(compact(nonfinite.with_stand_ins(text)))
 
 
 def _unfound(sources: tuple[Source, Source], paths: set[str]) -> set[str]:

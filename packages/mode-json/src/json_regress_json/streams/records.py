@@ -1,38 +1,45 @@
 """A file of JSON Lines as a sequence of records, of which only the places and digests are held.
 
 Workers check the file a block at a time, and say of each record where it is, what its text hashes to, and,
-if the records are paired by key, what its key hashes to. For `{"id":1}` and `{"id":2.0}` around a blank line:
+if the records are paired by key, what its key is. For `{"id":1}` and `{"id":2.0}` around a blank line:
 
-    starts  0, 10        digests  hash of {"id":1}, hash of {"id":2.0}
-    lines   1, 3         keys     hash of {"id":1}, hash of {"id":2}
+    starts   0, 10       lines    1, 3
+    lengths  9, 11       digests  hash of {"id":1}, hash of {"id":2.0}
+                         keys     {"id":1}, {"id":2}
 
-The hash has 128 bits, so among a trillion records the odds that two texts share one are below 1 in 10^14.
+Lines with equal digests count as equal, so the hash is SHA-256, for which nobody can build a collision. A
+seed does not give that to a quick hash such as XXH3, and reading each line again costs three times as much.
+
 A file that cannot be read from the middle, as a compressed one, is copied to a temporary file on the way.
 """
 
 import contextlib
 import functools
+import io
+import os
 import tempfile
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
+from hashlib import sha256
+from itertools import accumulate, chain, pairwise, repeat
 from typing import IO, Any, NamedTuple, TypedDict
 
 import msgspec
 from msgspec import DecodeError, Raw, ValidationError
-from xxhash import xxh3_128_digest
 
 from json_regress import jsontext
+from json_regress.executor import batched
 from json_regress.inputs import open_text
 from json_regress.jsontext import nonfinite
 from json_regress.plugin import Executor, Source
 from json_regress.progress import Progress
+from json_regress_json.arrays.candidates import StoredElements
 from json_regress_json.compare import raw
-from json_regress_json.compare.children import Couple
-from json_regress_json.compare.inputs import deep_recursion
-from json_regress_json.streams.blocks import Block, blocks, lines_of, no_record, ranges_of, read_block
+from json_regress_json.compare.inputs import compact, deep_recursion
+from json_regress_json.streams import blocks
+from json_regress_json.streams.blocks import Block, lines_of, no_record, ranges_of, read_block
 
-_DIGEST_BYTES = 16
+_DIGEST_BYTES = 32
 # A copy of up to this size stays in memory.
 _HELD_BYTES = 8 << 20
 
@@ -45,28 +52,84 @@ class _BlockIndex(NamedTuple):
     size: int
     line_count: int
     starts: "array[int]"
+    lengths: "array[int]"
     lines: Sequence[int]
     digests: bytes
     keys: list[bytes | None]
 
 
-class Records(Sequence[Raw]):
+class _Places(NamedTuple):
+    """Where some records are in a file."""
+
+    starts: list[int]
+    lengths: list[int]
+
+    def read(self, source: Source, file: IO[bytes]) -> bytes:
+        """The records as a JSON array."""
+        starts, lengths = self
+        if not starts:
+            return b"[]"
+        size = sum(lengths)
+        if starts[-1] + lengths[-1] - starts[0] == size and starts == sorted(starts):
+            # They follow each other, as those of expected do when every record has changed.
+            span = _read_at(file, [size], starts[:1])[0]
+            texts = [span[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
+        else:
+            texts = _read_at(file, lengths, starts)
+        # The last line may lack its line feed.
+        if sum(map(len, texts)) < size - 1:
+            raise source.changed()
+        return b"[%b]" % b",".join(map(bytes.strip, texts))
+
+
+def _read_at(file: IO[bytes], lengths: list[int], starts: list[int]) -> list[bytes]:
+    if hasattr(os, "pread") and isinstance(file, io.BufferedReader):
+        return list(map(os.pread, repeat(file.fileno()), lengths, starts))
+    texts = []
+    for start, length in zip(starts, lengths, strict=True):
+        file.seek(start)
+        texts.append(file.read(length))
+    return texts
+
+
+Excerpt = _Places | bytes
+"""Some records: where they are in a plain file, which a worker reads for itself, or else their array."""
+
+
+def values_in(source: Source, excerpt: Excerpt) -> list[Raw]:
+    """The records of an excerpt, with stand-ins for NaN and infinity."""
+    if isinstance(excerpt, _Places):
+        with open_text(source) as file:
+            excerpt = excerpt.read(source, file)
+    try:
+        return raw.open_array(compact(excerpt))
+    except DecodeError:
+        return raw.open_array(compact(nonfinite.with_stand_ins(excerpt)))
+
+
+class Records(StoredElements):
     """The records of a file that has passed every check. Each is read when it is asked for."""
 
-    def __init__(self, source: Source, file: IO[bytes]) -> None:
+    def __init__(self, source: Source, file: IO[bytes], is_copy: bool, executor: Executor) -> None:
+        """`file` has the source's text. If it `is_copy`, no worker can open it."""
         self.lines = array("q")
         """The line of each record."""
+        self.lengths = array("I")
         self.keys: list[bytes | None] = []
         self.size = file.tell()
         self._source = source
         self._file = file
+        self._is_copy = is_copy
+        self._executor = executor
         self._starts = array("q")
         self._digests = bytearray()
         self._next_line = 1
 
     def add(self, block: _BlockIndex) -> None:
-        self._starts.extend(map(self.size.__add__, block.starts))
-        self.lines.extend(map(self._next_line.__add__, block.lines))
+        size, next_line = self.size, self._next_line
+        self._starts.fromlist([size + start for start in block.starts])
+        self.lines.fromlist([next_line + line for line in block.lines])
+        self.lengths += block.lengths
         self._digests += block.digests
         self.keys += block.keys
         self.size += block.size
@@ -77,51 +140,63 @@ class Records(Sequence[Raw]):
 
     def __getitem__(self, index: Any) -> Any:
         """The record without white space, and with stand-ins for NaN and infinity."""
-        text = self.text(index)
+        text = self._places([index]).read(self._source, self._file)[1:-1]
         try:
             return Raw(_without_spaces(text))
         except DecodeError:
             return Raw(_without_spaces(nonfinite.with_stand_ins(text)))
 
-    def text(self, index: int) -> bytes:
-        """The record as the file has it, perhaps with blank lines after it."""
-        start = self._starts[index]
-        end = self._starts[index + 1] if index + 1 < len(self._starts) else self.size
-        self._file.seek(start)
-        text = self._file.read(end - start)
-        # The last line may lack its line feed.
-        if len(text) < end - start - 1:
-            raise self._source.changed()
-        return text
+    def excerpt(self, indices: list[int]) -> Excerpt:
+        places = self._places(indices)
+        return places.read(self._source, self._file) if self._is_copy else places
+
+    def _places(self, indices: list[int]) -> _Places:
+        return _Places([self._starts[at] for at in indices], [self.lengths[at] for at in indices])
 
     def digest(self, index: int) -> bytes:
         return bytes(self._digests[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES])
 
-    def without_equal(self, actual: "Records", pairing: Iterable[Couple], kept: Set[int]) -> Iterator[Couple]:
-        """The pairing of expected's records, less the pairs of equal text whose index is not `kept`."""
-        # This runs for every record, so it compares the halves of two digests where they lie.
-        ours, theirs = (memoryview(digests).cast("Q") for digests in (self._digests, actual._digests))
-        for i, j in pairing:
-            if i is not None and j is not None and i not in kept:  # noqa: SIM102
-                if ours[2 * i] == theirs[2 * j] and ours[2 * i + 1] == theirs[2 * j + 1]:
-                    continue
-            yield i, j
+    def mapped(self, function: Callable[[list[Raw]], list[int]], indices: Sequence[int]) -> Iterator[int]:
+        excerpts = map(self.excerpt, batched(indices, blocks.BLOCK_BYTES, self.lengths.__getitem__))
+        task = functools.partial(_applied, function, self._source)
+        return chain.from_iterable(self._executor.map(task, excerpts, self.size))
+
+    def has_same_text(self, index: int, other: "Records", other_index: int) -> bool:
+        start = other_index * _DIGEST_BYTES
+        return self._digests.startswith(other._digests[start : start + _DIGEST_BYTES], index * _DIGEST_BYTES)
+
+
+def _applied(function: Callable[[list[Raw]], list[int]], source: Source, excerpt: Excerpt) -> list[int]:
+    with deep_recursion():
+        return function(values_in(source, excerpt))
 
 
 @contextlib.contextmanager
-def indexed(source: Source, names: tuple[str, ...], executor: Executor, bar: Progress) -> Iterator[Records]:
-    """Check a file, and give its records. `names` are the members that make a key, if there is one."""
+def indexed(
+    source: Source,
+    names: tuple[str, ...],
+    executor: Executor,
+    bar: Progress,
+    on_keys: Callable[[Records, int], None],
+) -> Iterator[Records]:
+    """Check a file, and give its records. `names` are the members that make a key, if there is one.
+
+    `on_keys` is called after each block of such records, with those so far and the index of its first.
+    """
     with contextlib.ExitStack() as cleanup:
-        all_blocks = cleanup.enter_context(blocks(source))
+        all_blocks = cleanup.enter_context(blocks.blocks(source))
         file: IO[bytes]
-        if ranges_of(source) is not None:
-            file = cleanup.enter_context(open_text(source))
-        else:
+        is_copy = ranges_of(source) is None
+        if is_copy:
             file = cleanup.enter_context(tempfile.SpooledTemporaryFile(_HELD_BYTES))
             all_blocks = _copied(source, all_blocks, file)
-        records = Records(source, file)
+        else:
+            file = cleanup.enter_context(open_text(source))
+        records = Records(source, file, is_copy, executor)
         for block in executor.map(functools.partial(_index_block, source, names), all_blocks, source.size()):
             records.add(block)
+            if block.keys:
+                on_keys(records, len(records) - len(block.keys))
             bar.advance(block.size)
         if not records:
             raise no_record(source)
@@ -142,10 +217,12 @@ def _copied(source: Source, all_blocks: Iterator[Block], copy: IO[bytes]) -> Ite
 def _index_block(source: Source, names: tuple[str, ...], block: Block) -> _BlockIndex:
     text = read_block(source, block)
     lines = lines_of(text)
-    starts = array("q", accumulate(map(len, lines.all), initial=0))
+    lengths = array("I", list(map(len, lines.all)))
+    starts = array("q", list(accumulate(lengths, initial=0)))
     size = starts.pop()
     if len(lines.records) < len(lines.all):
         starts = array("q", map(starts.__getitem__, lines.positions))
+        lengths = array("I", map(len, lines.records))
     # This comes first, since no key can be made of a number that is out of range.
     jsontext.check_line_limits(text, source)
     # Either way of spelling a record checks its syntax too.
@@ -156,9 +233,13 @@ def _index_block(source: Source, names: tuple[str, ...], block: Block) -> _Block
         except DecodeError:
             spelled = spell(lines_of(nonfinite.with_stand_ins(text)).records)
             spelled = nonfinite.with_words(b"\n".join(spelled)).split(b"\n")
-    keys: list[bytes | None] = [xxh3_128_digest(key) if key else None for key in spelled] if names else []
-    digests = b"".join(map(xxh3_128_digest, map(bytes.strip, lines.records) if names else spelled))
-    return _BlockIndex(size, len(lines.all), starts, lines.positions, digests, keys)
+    keys: list[bytes | None] = []
+    if names:
+        # A key may be a long prompt. A short one stands for itself, and its length tells it from a digest.
+        keys = [(key or None) if len(key) < _DIGEST_BYTES else sha256(key).digest() for key in spelled]
+    texts = map(bytes.strip, lines.records) if names else spelled
+    digests = b"".join([sha256(record).digest() for record in texts])
+    return _BlockIndex(size, len(lines.all), starts, lengths, lines.positions, digests, keys)
 
 
 def _compact_texts(records: list[bytes]) -> list[bytes]:

@@ -178,9 +178,11 @@ class _Comparer(msgspec.Struct, frozen=True):
                     bar.advance(size * len(batch))
         work = ((*pairs[index].comparable(), self._task(pairs[index])) for index in large)
         for index, scan in zip(large, scan_all(work, None, threads, bar), strict=True):
-            if scan.is_doubtful():
+            measures = scan.measures()
+            if scan.is_doubtful(measures):
                 (scan,) = scan_all([(*pairs[index].comparable(), scan.task)], 0, threads, Progress("", 0))
-            (outcomes[index],) = _outcomes(scan.measures(), scan.task)
+                measures = scan.measures()
+            (outcomes[index],) = _outcomes(measures, scan.task)
         return outcomes
 
     def explain(self, pairs: Sequence[Pair], threads: int, bar: Progress) -> list[findings.Mismatch]:

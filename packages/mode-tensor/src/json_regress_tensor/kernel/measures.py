@@ -20,7 +20,7 @@ class Task(NamedTuple):
     tolerances: Tolerances
     equal_nan: bool = False
     norms: bool = False
-    """Whether `relative_l2` is wanted, and exactly, even if the verdict does not need it."""
+    """Whether `relative_l2` is wanted even if the verdict does not need it."""
     row_length: int = 0
     """The length of the last axis. Zero means that a tensor is one row."""
     row_norms: bool = False

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from json_regress_tensor.kernel.elementwise import Errors, errors_of
-from json_regress_tensor.kernel.measures import Measures, Task, root_mean_square, row_totals
-from json_regress_tensor.kernel.norms import Bands, Norms, add_up, row_norms, sum_all
-from json_regress_tensor.kernel.screen import Screen
+from json_regress_tensor.kernel.measures import Measures, Task
+from json_regress_tensor.kernel.places import HOST, Host, Values
+from json_regress_tensor.kernel.screen import RUN, Pairs, Screen
+from json_regress_tensor.kernel.totals import Totals
 from json_regress_tensor.model.dtypes import Array, holds_whole_numbers
 from json_regress_tensor.model.tensors import BLOCK
 
-Blocks = Iterable[tuple[Array, Array]]
+Blocks = Iterable[tuple[Values, Values]]
 
 _ESTIMATE_ERROR = 1e-3
 """Several times the most by which the screen's sums in float32 can be off."""
@@ -48,30 +49,29 @@ class Scan:
         self.samples: list[Sample] = []
         self.worst: Sample | None = None
         self.passing_relative = 0.0
-        self._sums: list[Bands] = []
-        self._is_estimate = False
-        self._row_totals = np.zeros((2, 1))
-        self._open_row: list[Bands] = []
-        """The sums so far of a row that is longer than a block."""
+        self._row_length = task.row_length if task.needs_rows else 0
+        self._totals = Totals(self._row_length)
 
     @np.errstate(all="ignore")
-    def run(self, blocks: Blocks, start: int) -> None:
-        """Take in the blocks that follow one another from the value at `start`, where a row starts."""
-        if self.max_samples is None and not self.task.needs_rows and not self.task.norms:
-            for expected, actual in self._screened(blocks):
+    def run(self, blocks: Blocks, start: int, place: Host = HOST) -> None:
+        """Take in the blocks that follow one another from the value at `start`, where a row starts.
+
+        Blocks on a device must each be whole rows or a part of one row, and can give no samples.
+        """
+        if self._row_length and place is HOST:
+            blocks = _cut_at_rows(blocks, self._row_length)
+        if self.max_samples is None:
+            for expected, actual in _regrouped(self._screened(blocks, place)):
                 self._test(self._errors(expected, actual))
             return
-        row_length = self.task.row_length if self.task.needs_rows else 0
-        for expected, actual in _cut_at_rows(blocks, row_length) if row_length else blocks:
+        for expected, actual in blocks:
             errors = self._errors(expected, actual)
-            failed = self._test(errors)
-            if self.max_samples is not None:
-                self._sample(expected, actual, errors, failed, start)
+            self._sample(expected, actual, errors, self._test(errors), start)
             start += expected.size
-            if row_length:
-                self._sum_rows(errors, ends_a_row=start % row_length == 0)
-            else:
-                self._sums.append(sum_all(errors, with_cosine=self.max_samples is not None))
+            are_rows = 0 < self._row_length <= expected.size
+            self._totals.add_exact(errors, are_rows, with_cosine=True)
+            if self._row_length and not are_rows and start % self._row_length == 0:
+                self._totals.end_long_row()
 
     def extend(self, following: "Scan") -> None:
         """Take in the scan of the stretch that follows this one."""
@@ -79,36 +79,35 @@ class Scan:
         self.broken |= following.broken
         self.max_error = max(self.max_error, following.max_error)
         self.passing_relative = max(self.passing_relative, following.passing_relative)
-        self._sums += following._sums
-        self._is_estimate |= following._is_estimate
-        self._row_totals += following._row_totals
+        self._totals.extend(following._totals)
         if following.worst:
             self._keep(following.samples, following.worst)
 
     @np.errstate(all="ignore")
     def measures(self) -> Measures:
         whole = by_row = typical = np.full(1, np.nan)
-        if self._sums:
-            norms = self._norms()
+        if self._totals:
+            norms = self._totals.norms()
             whole, typical = np.fmax(norms.relative_l2, 0), norms.typical
         if self.task.needs_rows:
-            by_row = root_mean_square(*self._row_totals) if self.task.row_length else whole
+            by_row = self._totals.row_relative_l2() if self.task.row_length else whole
         counts = np.array([self.mismatched]), np.array([self.broken]), np.array([self.max_error], object)
         return Measures(*counts, whole, by_row, typical)
 
     @np.errstate(all="ignore")
     def cosine(self) -> float:
-        return float(self._norms().cosine[0])
+        return float(self._totals.norms().cosine[0])
 
-    def is_doubtful(self) -> bool:
-        """Whether `relative_l2` is the screen's estimate, and so near the limit that it must be exact."""
-        return self._is_estimate and math.isclose(
-            self.measures().relative_l2[0], self.task.tolerances.relative_l2, rel_tol=_ESTIMATE_ERROR
+    def is_doubtful(self, measures: Measures) -> bool:
+        """Whether a norm in `measures()` is an estimate, and so near its limit that it must be exact."""
+        limits = self.task.tolerances
+        return self._totals.is_estimate and any(
+            limit > 0 and math.isclose(figure[0], limit, rel_tol=_ESTIMATE_ERROR)
+            for figure, limit in (
+                (measures.relative_l2, limits.relative_l2),
+                (measures.row_relative_l2, limits.row_relative_l2),
+            )
         )
-
-    def _norms(self) -> Norms:
-        self._sums = [add_up(self._sums)]
-        return self._sums[0].norms()
 
     def _errors(self, expected: Array, actual: Array) -> Errors:
         return errors_of(expected[None], actual[None], self.task.equal_nan)
@@ -121,51 +120,28 @@ class Scan:
         self.max_error = max(self.max_error, errors.error.max(axis=1).item())
         return failed
 
-    def _screened(self, blocks: Blocks) -> Iterator[tuple[Array, Array]]:
-        """The pairs that the screen does not set aside, gathered so that the exact test is seldom called."""
+    def _screened(self, blocks: Blocks, place: Host) -> Iterator[Pairs]:
+        """The suspects of each block. The other pairs are counted, and all are summed, on the way."""
         screen = None
-        held: list[tuple[Array, Array]] = []
-        held_size = estimated_size = 0
-        estimates = np.zeros(4)
+        seen = 0
         for expected, actual in blocks:
-            screen = screen or Screen(expected, actual, self.task.tolerances)
-            suspects = screen.suspects(expected, actual)
-            if screen.sums is not None:
-                estimates += screen.sums
-                estimated_size += expected.size
-            elif self.task.needs_norms:
-                self._sums.append(sum_all(self._errors(expected, actual)))
-            if suspects is None:
-                continue
-            if (count := int(np.count_nonzero(suspects))) > BLOCK // 4:
-                # Testing the whole block is quicker than picking from it, but must count no failure twice.
-                yield (expected[suspects], actual[suspects]) if screen.failures else (expected, actual)
-            elif count:
-                where = suspects.nonzero()[0]
-                held.append((expected[where], actual[where]))
-                held_size += count
-            if held_size > BLOCK // 2:
-                yield _joined(held)
-                held, held_size = [], 0
-        if held:
-            yield _joined(held)
+            screen = screen or Screen(expected, actual, self.task, place)
+            are_rows = 0 < self._row_length <= len(expected)
+            length = self._row_length if are_rows else RUN
+            look = screen.look(expected, actual, length)
+            if look.sums is not None:
+                self._totals.add_estimates(look.sums, length, are_rows)
+            if look.unsummed:
+                for piece in _pieces(look.unsummed, max(BLOCK // length, 1) * length):
+                    self._totals.add_exact(self._errors(*piece), are_rows)
+            seen += len(expected)
+            if self._row_length and not are_rows and seen % self._row_length == 0:
+                self._totals.end_long_row()
+            if look.suspects:
+                yield look.suspects
+        self._totals.flush()
         if screen:
             self.mismatched += screen.failures
-        if estimated_size:
-            self._sums.append(Bands.ordinary(estimates[:, None], estimated_size))
-            self._is_estimate = True
-
-    def _sum_rows(self, errors: Errors, ends_a_row: bool) -> None:
-        if errors.error.size >= self.task.row_length:
-            norms = row_norms(errors, self.task.row_length, self._sums)
-        else:
-            self._open_row.append(sum_all(errors))
-            if not ends_a_row:
-                return
-            self._sums.append(add_up(self._open_row))
-            self._open_row = []
-            norms = self._sums[-1].norms()
-        self._row_totals += row_totals(norms.relative_l2, tensors=1)
 
     def _sample(self, expected: Array, actual: Array, errors: Errors, failed: Array, start: int) -> None:
         assert self.max_samples is not None
@@ -182,9 +158,9 @@ class Scan:
             self.worst = worst
 
 
-def _cut_at_rows(blocks: Blocks, length: int) -> Iterator[tuple[Array, Array]]:
+def _cut_at_rows(blocks: Blocks, length: int) -> Iterator[Pairs]:
     """The same values, in pieces that are either whole rows or part of one row."""
-    head: list[tuple[Array, Array]] = []
+    head: list[Pairs] = []
     seen = 0
     for expected, actual in blocks:
         if length > BLOCK:
@@ -200,7 +176,29 @@ def _cut_at_rows(blocks: Blocks, length: int) -> Iterator[tuple[Array, Array]]:
             yield expected[:end], actual[:end]
 
 
-def _joined(pieces: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+def _regrouped(suspects: Iterable[Pairs]) -> Iterator[Pairs]:
+    """The same pairs in pieces of about a block, for few calls of the exact test, each in cache."""
+    held: list[Pairs] = []
+    held_size = 0
+    for pairs in suspects:
+        if pairs[0].size > BLOCK // 2:
+            yield from _pieces(pairs, BLOCK)
+            continue
+        held.append(pairs)
+        held_size += pairs[0].size
+        if held_size > BLOCK // 2:
+            yield _joined(held)
+            held, held_size = [], 0
+    if held:
+        yield _joined(held)
+
+
+def _pieces(pairs: Pairs, size: int) -> Iterator[Pairs]:
+    expected, actual = pairs
+    return ((expected[at : at + size], actual[at : at + size]) for at in range(0, expected.size, size))
+
+
+def _joined(pieces: list[Pairs]) -> Pairs:
     expected, actual = zip(*pieces, strict=True)
     return np.concatenate(expected), np.concatenate(actual)
 

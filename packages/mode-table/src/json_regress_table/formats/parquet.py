@@ -247,7 +247,7 @@ def read_folder(folder: Source, ignores: Ignores) -> Table:
 
 
 def _check_partition(group: RowGroup, name: str, kind: Type) -> None:
-    """polars stores a partition's column in the file too. Most readers go by the folder, so both must agree."""
+    """polars stores a partition's column in the file too. Readers may go by either, so both must agree."""
     text = group.file.partitions[name]
     for cells in group.read(name):
         if not _all_equal(convert(cells, kind), text):
@@ -265,11 +265,7 @@ def _all_equal(cells: Cells, text: str | None) -> bool:
         named = repeated(text, 1)
         if pa.types.is_time(cells.type):
             named = repeated(f"1970-01-01 {text}", 1).cast(pa.timestamp("ns"))
-        elif (
-            pa.types.is_timestamp(cells.type)
-            and cells.type.tz
-            and not re.search(r"(Z|[+-]\d\d:?\d\d)$", text)
-        ):
+        elif pa.types.is_timestamp(cells.type) and not re.search(r"(Z|[+-]\d\d:?\d\d)$", text):
             named = named.cast(pa.timestamp(cells.type.unit))
         # As text, each value has one spelling, and a NaN equals a NaN.
         return bool(pc.unique(cells).cast(TEXT).equals(named.cast(cells.type).cast(TEXT)))

@@ -77,8 +77,8 @@ def _empty_rows(statistics: Statistics) -> Iterator[str]:
     if statistics.empty_rows and statistics.expected_rows != statistics.actual_rows:
         for side, count in statistics.empty_rows.items():
             if count:
-                rows = counted(count, "row")
-                yield f"{side} has {rows} of empty cells; if a spreadsheet left them, add --rule skip_empty_rows=true"
+                advice = "if a spreadsheet left them, add --rule skip_empty_rows=true"
+                yield f"{side} has {counted(count, 'row')} of empty cells; {advice}"
 
 
 def subject(finding: dict[str, Any]) -> str:

@@ -204,3 +204,22 @@ def test_the_environment_is_closed_even_if_nothing_can_be_saved(tmp_path):
     with pytest.raises(RuntimeError, match="no step"):
         play(env, tmp_path / "t.jsonl", 0)
     assert closed == [True]
+
+
+def test_a_reset_does_not_pass_for_a_time_limit_on_the_same_step(tmp_path):
+    for name, limit in (("limited", 2), ("unlimited", 99)):
+        with RecordTrajectory(gym.wrappers.TimeLimit(Counter(9), limit), tmp_path / f"{name}.jsonl") as env:
+            env.reset()
+            env.step(0)
+            env.step(0)
+            env.reset()
+    limited, unlimited, older = (tmp_path / f"{name}.jsonl" for name in ("limited", "unlimited", "older"))
+
+    (finding,) = compare_files(limited, unlimited, TRAJECTORY)["findings"]
+
+    assert finding["location"]["path"] == "/1/cut"
+    assert [side["value"] for side in finding["details"].values()] == [False, True]
+    assert compare_files(limited, unlimited, TRAJECTORY, ignore=["truncated"])
+    # A recording that does not say why it was truncated is compared in all that it does say.
+    older.write_text(unlimited.read_text().replace(',"cut":true', ""))
+    assert compare_files(older, unlimited, TRAJECTORY)

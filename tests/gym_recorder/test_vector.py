@@ -33,7 +33,8 @@ def test_the_file_holds_exactly_the_steps_that_each_inner_environment_took(tmp_p
     wanted = []
     for index, path in enumerate(inner):
         steps = [row | {"episode_id": f"env{index}/{row['episode_id']}"} for row in rows(path)]
-        steps[-1]["truncated"] |= not steps[-1]["terminated"]
+        if not (steps[-1]["terminated"] or steps[-1]["truncated"]):
+            steps[-1] |= {"truncated": True, "cut": True}
         wanted += steps
     assert rows(outer) == wanted
     assert is_valid(outer)

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from json_regress.jsontext import read_lines
-from json_regress_trajectory.format import reading
+from json_regress_trajectory.format import parsing, reading
 from tests.mode_trajectory import reference
 from tests.mode_trajectory.support import compare_files, episode, found, refusal, tensor, write
 
@@ -16,8 +15,8 @@ SUFFIXES = st.sampled_from([".json", ".jsonl"])
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr(reading, "_BATCH_ROWS", 4)
-    monkeypatch.setattr(reading, "read_lines", lambda source: read_lines(source, 1500))
+    monkeypatch.setattr(parsing, "_BATCH_ROWS", 4)
+    monkeypatch.setattr(reading, "_BATCH_BYTES", 1500)
 
 
 @st.composite

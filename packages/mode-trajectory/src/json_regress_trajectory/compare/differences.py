@@ -1,14 +1,7 @@
-"""Finding every difference between two trajectories, a field at a time over all the rows.
+"""Finding every difference in one window of two trajectories, a field at a time over all its slots.
 
-First the rows are paired. A *slot* is one such pair, and slots are in the order of the report. If episode `a`
-ends a step early in ACTUAL, pairing by episode gives:
-
-    slot            0    1    2       3    4
-    expected row    0    1    2       3    4      a0 a1 a2 b0 b1
-    actual row      0    1    ABSENT  2    3      a0 a1    b0 b1
-
-Then each field is compared in all slots at once. A `Difference` holds the slots in which one path differs in
-one way, so a million findings cost a few arrays, and only those that the report lists are ever built.
+`pairing` says what windows and slots are. A `Difference` holds the slots in which one path differs in one
+way, so a thousand findings cost a few arrays, and only those that the report lists are ever built.
 """
 
 import itertools
@@ -22,7 +15,7 @@ from json_regress.ordering import natural_order
 from json_regress.plugin import Failure
 from json_regress_tensor.api import Array, Measures, Names, Task, Tolerances, measure_rows
 from json_regress_tensor.model.numbering import Numbering
-from json_regress_trajectory.format.steps import FIELDS, TENSOR_FIELDS, Steps
+from json_regress_trajectory.format.steps import CUT, FIELDS, TENSOR_FIELDS, UNSTATED, Steps
 from json_regress_trajectory.format.trees import (
     Branch,
     Layout,
@@ -31,16 +24,19 @@ from json_regress_trajectory.format.trees import (
     measure_tensors,
     member_path,
 )
-from json_regress_trajectory.rules import TrajectoryRules
 
 ABSENT = -1
 
 
 class Slots(NamedTuple):
-    """The row of each side in each slot. A row that one side lacks is `ABSENT` there."""
+    """The row of each side's batch in each slot. A row that one side lacks is `ABSENT` there."""
 
     expected: Array
     actual: Array
+
+    def paired(self) -> Array:
+        """The slots that have both rows."""
+        return np.flatnonzero((self.expected != ABSENT) & (self.actual != ABSENT))
 
 
 class Node(NamedTuple):
@@ -92,24 +88,24 @@ class Measured(NamedTuple):
 
 
 class Comparison:
-    """All the differences and errors of two valid trajectories. It runs when it is made."""
+    """All the differences and errors in one window. It runs when it is made."""
 
-    def __init__(self, expected: Steps, actual: Steps, rules: TrajectoryRules) -> None:
-        self.expected, self.actual = expected, actual
-        self.names = Names(rules)
-        self._equal_nan = rules.equal_nan
-        self.by_episode = self._pairs_by_episode(rules)
-        self.slots = self._pair_rows()
+    def __init__(self, expected: Steps, actual: Steps, slots: Slots, names: Names, equal_nan: bool) -> None:
+        self.expected, self.actual, self.slots = expected, actual, slots
+        self.names = names
+        self._equal_nan = equal_nan
         self.ignored: set[str] = set()
         self.measured: list[Measured] = []
         self.differences: list[Difference] = []
         """Of any one slot, these are in the order of the report."""
         self._add(Difference(np.flatnonzero(self.slots.actual == ABSENT), "missing", ""))
         self._add(Difference(np.flatnonzero(self.slots.expected == ABSENT), "unexpected", ""))
-        paired = np.flatnonzero((self.slots.expected != ABSENT) & (self.slots.actual != ABSENT))
+        paired = slots.paired()
         for field in FIELDS:
             if not self._ignores(field):
                 self._compare_field(field, paired)
+        if "truncated" not in self.ignored:
+            self._compare_field(CUT, paired)
         if self.ignored.issuperset(FIELDS):
             raise Failure("invalid_rules", "ignore: every field is left out, so nothing would be compared")
 
@@ -122,8 +118,8 @@ class Comparison:
         order = np.argsort(slots, kind="stable")
         return slots[order], np.repeat(np.arange(len(counts)), counts)[order]
 
-    def first_of_each_episode(self, slots: Array) -> list[int]:
-        """Given the slot of every finding, the position of the first one in each episode."""
+    def first_of_each_episode(self, slots: Array) -> dict[str, int]:
+        """Given the slot of every finding, the position of the first one in each episode, in their order."""
         episodes = Numbering()
         episode_of = np.empty(len(slots), np.int64)
         # The expected side comes last, since its episode counts wherever it has the row.
@@ -131,7 +127,8 @@ class Comparison:
             rows = rows_of_slots[slots]
             present = rows != ABSENT
             episode_of[present] = episodes.of(steps.episode_ids)[steps.columns["episode_id"][rows[present]]]
-        return sorted(np.unique(episode_of, return_index=True)[1].tolist())
+        ids, firsts = list(episodes), np.sort(np.unique(episode_of, return_index=True)[1])
+        return dict(zip(map(ids.__getitem__, episode_of[firsts].tolist()), firsts.tolist(), strict=True))
 
     def largest_value(self, measured: Measured) -> float:
         """The largest magnitude among the expected values that were measured."""
@@ -141,32 +138,6 @@ class Comparison:
             values = self.expected.trees.column.rows(measured.expected_tensors)
         values = values[np.isfinite(values)] if values.dtype.kind == "f" else values
         return max(float(values.max(initial=0)), -float(values.min(initial=0)))
-
-    def _pairs_by_episode(self, rules: TrajectoryRules) -> bool:
-        """By default, rows pair by episode where that changes the findings and cannot change the verdict.
-
-        That is so if both sides have the same episodes in the same order, as far as both go, and one of
-        them differs in length. Paired by row, that shows as another `step` or `episode_id` in some row.
-        """
-        if rules.align != "auto":
-            return rules.align == "episode"
-        if self.names.ignores("step") and self.names.ignores("episode_id"):
-            return False
-        expected, actual = self.expected.episode_bounds(), self.actual.episode_bounds()
-        shared = list(zip(expected, actual, strict=False))
-        if any(expected_id != actual_id for expected_id, actual_id in shared):
-            return False
-        return any(expected[episode] != actual[episode] for episode, _ in shared)
-
-    def _pair_rows(self) -> Slots:
-        if not self.by_episode:
-            return _side_by_side([range(len(self.expected))], [range(len(self.actual))])
-        expected, actual = self.expected.episode_bounds(), self.actual.episode_bounds()
-        episodes = expected | actual
-        return _side_by_side(
-            [expected.get(episode, range(0)) for episode in episodes],
-            [actual.get(episode, range(0)) for episode in episodes],
-        )
 
     def _compare_field(self, field: str, slots: Array) -> None:
         expected = self.expected.columns[field][self.slots.expected[slots]]
@@ -179,11 +150,15 @@ class Comparison:
                     self._compare_nodes(slots[group], expected[group], actual[group], path, *nodes)
         elif field == "reward":
             self._compare_rewards(slots, expected, actual)
+        elif field == "episode_id":
+            rows, actual_rows = self.slots.expected[slots], self.slots.actual[slots]
+            differs = other_episode(self.expected, rows, self.actual, actual_rows)
+            self._add(Difference(slots[differs], "value_mismatch", field))
+        elif field == CUT:
+            is_stated = (expected != UNSTATED) & (actual != UNSTATED)
+            if is_stated.any() and not self._ignores(CUT):
+                self._add(Difference(slots[is_stated & (expected != actual)], "value_mismatch", field))
         else:
-            if field == "episode_id":
-                # Each side numbers its episodes itself. An id that only ACTUAL has gets a new number.
-                numbers = Numbering(zip(self.expected.episode_ids, itertools.count()))
-                actual = numbers.of(self.actual.episode_ids)[actual]
             self._add(Difference(slots[expected != actual], "value_mismatch", field))
 
     def _compare_rewards(self, slots: Array, expected: Array, actual: Array) -> None:
@@ -302,15 +277,13 @@ class Comparison:
             self.differences.append(difference)
 
 
-def _side_by_side(expected: list[range], actual: list[range]) -> Slots:
-    """Lay each stretch of rows beside its partner, from their first rows on."""
-    starts = np.array([[rows.start for rows in side] for side in (expected, actual)], np.int64)
-    lengths = np.array([[len(rows) for rows in side] for side in (expected, actual)], np.int64)
-    # Each pair of stretches takes as many slots as the longer has rows.
-    slot_counts = lengths.max(axis=0)
-    stretch = np.repeat(np.arange(len(slot_counts)), slot_counts)
-    offset = np.arange(len(stretch)) - (np.cumsum(slot_counts) - slot_counts)[stretch]
-    return Slots(*np.where(offset < lengths[:, stretch], starts[:, stretch] + offset, ABSENT))
+def other_episode(expected: Steps, rows: Array, actual: Steps, actual_rows: Array) -> Array:
+    """Which pairs of rows have different episode ids."""
+    # Each batch numbers its episodes itself. An id that only ACTUAL has gets a new number.
+    numbers = Numbering(zip(expected.episode_ids, itertools.count()))
+    theirs = numbers.of(actual.episode_ids)[actual.columns["episode_id"][actual_rows]]
+    differs: Array = expected.columns["episode_id"][rows] != theirs
+    return differs
 
 
 def _same_container(expected: Layout, actual: Layout) -> bool:

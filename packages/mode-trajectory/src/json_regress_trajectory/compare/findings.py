@@ -10,7 +10,7 @@ from json_regress.jsontext import MAX_SHOWN_BYTES, REDACTED, escape_key, nonfini
 from json_regress.plugin import FindingGroup, UnusedRule
 from json_regress_tensor.api import Names, Pair, finding_details
 from json_regress_trajectory.compare.differences import ABSENT, Comparison, Difference, Node
-from json_regress_trajectory.format.steps import FIELDS, TENSOR_FIELDS, Steps
+from json_regress_trajectory.format.steps import CUT, FIELDS, TENSOR_FIELDS, Steps
 from json_regress_trajectory.format.trees import Branch, member_path
 from json_regress_trajectory.rules import TrajectoryRules
 
@@ -55,17 +55,19 @@ class Statistics(msgspec.Struct, frozen=True):
 
 
 def location_of(comparison: Comparison, slot: int, path: str) -> Location:
+    """It has an `actual_row`, since only the last window tells whether rows pair by episode."""
     expected_row, actual_row = (int(rows[slot]) for rows in comparison.slots)
     steps, row = comparison.expected, expected_row
     if expected_row == ABSENT:
         steps, row = comparison.actual, actual_row
+    in_file = steps.first_row + row
     return Location(
-        path=f"/{row}/{path}" if path else f"/{row}",
-        row=row,
+        path=f"/{in_file}/{path}" if path else f"/{in_file}",
+        row=in_file,
         episode_id=steps.episode_id(row),
         step=int(steps.columns["step"][row]),
         field=path,
-        actual_row=actual_row if comparison.by_episode and actual_row != ABSENT else UNSET,
+        actual_row=UNSET if actual_row == ABSENT else comparison.actual.first_row + actual_row,
     )
 
 
@@ -124,7 +126,7 @@ class _Row:
         value = self._steps.columns[field].item(self._row)
         if field in TENSOR_FIELDS:
             return self._node(field, Node(self._steps.trees.layout(value), 0))
-        return value
+        return bool(value) if field == CUT else value
 
     def _node(self, path: str, node: Node) -> Any:
         if isinstance(node.layout, Branch):

@@ -8,7 +8,7 @@ import numpy as np
 from json_regress.plugin import Failure, Source
 from json_regress_tensor.api import Array, Task, Tolerances
 from json_regress_trajectory.format.steps import Steps
-from json_regress_trajectory.format.trees import group_by_layout, measure_tensors, tensor_paths
+from json_regress_trajectory.format.trees import Trees, group_by_layout, measure_tensors, tensor_paths
 
 
 class InvalidTrajectory(Exception):
@@ -35,48 +35,67 @@ class InvalidTrajectory(Exception):
         return source.failure(self.code, f"{place}: {self.cause}", **location)
 
 
-def check_contract(steps: Steps) -> None:
-    """Raise `InvalidTrajectory` for the first row that breaks a rule."""
-    if not len(steps):
-        return
-    first_rows = [(int(rows.argmax()), cause) for rows, cause in _faults(steps) if rows.any()]
+def check_contract(steps: Steps, before: Steps | None, episodes: Array) -> None:
+    """Raise `InvalidTrajectory` for the first row of a batch that breaks a rule.
+
+    Args:
+        steps: The batch, which has a row at least.
+        before: The batch before it, which is valid.
+        episodes: For each row, the number of its episode's id. Ids are numbered as they first appear.
+    """
+    first_rows = [
+        (int(rows.argmax()), cause) for rows, cause in _faults(steps, before, episodes) if rows.any()
+    ]
     if first_rows:
         row, cause = min(first_rows, key=lambda found: found[0])
         place = f"step {steps.columns['step'][row]} of episode {steps.episode_id(row)!r}"
-        raise InvalidTrajectory(row, f"{place} {cause}", int(steps.lines[row]))
+        raise InvalidTrajectory(steps.first_row + row, f"{place} {cause}", int(steps.lines[row]))
 
 
-def _faults(steps: Steps) -> Iterator[tuple[Array, str]]:
+def _faults(steps: Steps, before: Steps | None, episodes: Array) -> Iterator[tuple[Array, str]]:
     """For each rule, the rows that break it."""
-    episode, step = steps.columns["episode_id"], steps.columns["step"]
-    after_end = np.r_[True, (steps.columns["terminated"] | steps.columns["truncated"])[:-1]]
-    is_first = np.r_[True, episode[1:] != episode[:-1]]
-    rows = np.arange(len(steps))
+    last_episode, last_step, has_ended = -1, -1, True
+    if before is not None:
+        last_episode = before.first_episode + len(before.episode_ids) - 1
+        last_step, has_ended = before.columns["step"][-1], before.ends()[-1]
+    step = steps.columns["step"]
+    episode_before = np.append(last_episode, episodes[:-1])
+    after_end = np.append(has_ended, steps.ends()[:-1])
+    is_first = episodes != episode_before
     yield is_first & ~after_end, "starts before the last episode was terminated or truncated"
     yield ~is_first & after_end, "follows the end of its episode; a new episode needs a new id"
-    # Episodes are numbered as they first appear, so a new one has the next number.
-    yield is_first & (episode != np.cumsum(is_first) - 1), "uses the id of an earlier episode"
+    yield episodes < episode_before, "uses the id of an earlier episode"
     yield is_first & (step != 0), "starts an episode, which only step 0 may do"
-    episode_start = np.maximum.accumulate(np.where(is_first, rows, 0))
-    yield step != rows - episode_start, "is not one more than the step before it"
-    yield _jumps(steps, ~is_first), "has an observation that is not exactly the next_observation before it"
+    yield ~is_first & (step != np.append(last_step, step[:-1]) + 1), "is not one more than the step before it"
+    cause = "has an observation that is not exactly the next_observation before it"
+    yield _jumps(steps, before, ~is_first), cause
 
 
-def _jumps(steps: Steps, continues: Array) -> Array:
+def _jumps(steps: Steps, before: Steps | None, continues: Array) -> Array:
     """Which rows continue an episode from another state than the one that it had reached."""
-    observation, before = steps.columns["observation"], np.roll(steps.columns["next_observation"], 1)
-    # Where the two had the same text, they were read as one value and need no check.
-    rows = np.flatnonzero(continues & (observation != before))
+    observation, reached = steps.columns["observation"], steps.columns["next_observation"]
     jumps = np.zeros(len(steps), bool)
-    trees = steps.trees
+    # Where the two had the same text, they were read as one value and need no check.
+    rows = 1 + np.flatnonzero(continues[1:] & (observation[1:] != reached[:-1]))
+    jumps[rows] = _differ(steps.trees, observation[rows], steps.trees, reached[rows - 1])
+    if before is not None and continues[0]:
+        jumps[:1] = _differ(
+            steps.trees, observation[:1], before.trees, before.columns["next_observation"][-1:]
+        )
+    return jumps
+
+
+def _differ(trees: Trees, values: Array, other_trees: Trees, others: Array) -> Array:
+    """Which pairs of values are not exactly equal."""
+    differ = np.zeros(len(values), bool)
     exactly = Task(Tolerances(), equal_nan=True)
-    for group, layout, other in group_by_layout(trees, observation[rows], trees, before[rows]):
-        alike = rows[group]
+    for group, layout, other in group_by_layout(trees, values, other_trees, others):
         if layout != other:
-            jumps[alike] = True
+            differ[group] = True
             continue
         for leaf, _ in enumerate(tensor_paths(layout, "")):
-            now, then = trees.tensors(observation[alike], leaf), trees.tensors(before[alike], leaf)
-            measures = measure_tensors(trees.column, now, trees.column, then, exactly)
-            jumps[alike] |= measures.mismatched > 0
-    return jumps
+            now, then = trees.tensors(values[group], leaf), other_trees.tensors(others[group], leaf)
+            differ[group] |= (
+                measure_tensors(trees.column, now, other_trees.column, then, exactly).mismatched > 0
+            )
+    return differ

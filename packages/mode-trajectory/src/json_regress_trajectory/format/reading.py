@@ -1,220 +1,109 @@
-"""Reading a trajectory from a JSON array or JSON Lines, and checking it."""
+"""Reading a trajectory a batch at a time, and checking it on the way."""
 
+import collections
 import functools
-import itertools
-import math
-import operator
-import re
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
-from typing import Annotated
 
-import msgspec
-import numpy as np
-from msgspec import Raw
+from msgspec.structs import replace
 
-from json_regress.jsontext import (
-    LineBatch,
-    canonical_number,
-    check_json,
-    check_limits,
-    check_lines,
-    check_unique_keys,
-    count_members,
-    nonfinite,
-    paused_gc,
-    read_data,
-    read_lines,
-)
+from json_regress.jsontext import LineBatch, read_lines
 from json_regress.plugin import JSON_LINES, Executor, Failure, Source
-from json_regress_tensor.api import Array, Names
-from json_regress_tensor.formats.json_numbers import parse_numbers
+from json_regress_tensor.api import Names
 from json_regress_tensor.model.numbering import Numbering
 from json_regress_trajectory.format.contract import InvalidTrajectory, check_contract
-from json_regress_trajectory.format.memory import json_text
-from json_regress_trajectory.format.steps import FIELDS, TENSOR_FIELDS, Steps
-from json_regress_trajectory.format.trees import BadTree, parse_trees
+from json_regress_trajectory.format.parsing import parse_document, parse_lines
+from json_regress_trajectory.format.steps import Steps
 from json_regress_trajectory.rules import TrajectoryRules
 
-_BATCH_ROWS = 4096
-# A double keeps any number of this many digits.
-_SAFE_DIGITS = 15
+_BATCH_BYTES = 1 << 20
 
 
-class _Step(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    episode_id: Annotated[str, msgspec.Meta(min_length=1)]
-    step: Raw
-    observation: Raw
-    action: Raw
-    reward: Raw
-    next_observation: Raw
-    terminated: bool
-    truncated: bool
+class Trajectory:
+    """One side of a comparison. JSON Lines is read again each time, and a document is held.
 
+    Attributes:
+        rows: How many rows `batches` has given so far.
+        episodes: The id of each episode in those rows, with its number.
+    """
 
-_step = msgspec.json.Decoder(_Step).decode
-_steps = msgspec.json.Decoder(list[_Step]).decode
-_UNDECODED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+    def __init__(
+        self, source: Source, document: list[Steps] | Failure | None, hides_ids: bool, executor: Executor
+    ) -> None:
+        self._source, self._document, self._hides_ids, self._executor = source, document, hides_ids, executor
+        self.rows = 0
+        self.episodes = Numbering()
 
-
-def read_both(
-    expected: Source, actual: Source, rules: TrajectoryRules, executor: Executor
-) -> tuple[Steps, Steps]:
-    """Each side in a process of its own, where they are large enough for that to pay."""
-    read = functools.partial(read_steps, rules=rules)
-    if expected.in_memory or actual.in_memory:
-        return read(expected), read(actual)
-    expected_steps, actual_steps = executor.map(read, (expected, actual), expected.size() + actual.size())
-    return expected_steps, actual_steps
-
-
-def read_steps(source: Source, rules: TrajectoryRules) -> Steps:
-    """Read and validate one trajectory. A bad one raises `Failure`, with its row."""
-    is_lines = source.has_text_suffix(*JSON_LINES)
-    try:
-        with paused_gc():
-            steps = Steps.join(list(_lines(source) if is_lines else _document(source)))
-        # Every location names its episode, so ignored ids give way to numbers, unless rows pair by them.
-        if rules.align != "episode" and Names(rules).ignores("episode_id"):
-            steps.episode_ids = [f"<ignored {number}>" for number in range(len(steps.episode_ids))]
-        check_contract(steps)
-    except InvalidTrajectory as invalid:
-        raise invalid.failure(source) from None
-    return steps
-
-
-def _document(source: Source) -> Iterator[Steps]:
-    text = json_text(source) if source.in_memory else read_data(source)
-    members = 0
-    try:
-        try:
-            rows = _steps(text)
-        except msgspec.ValidationError as error:
-            raise _undecoded(error, source) from None
-        for first in range(0, len(rows) or 1, _BATCH_ROWS):
-            batch = rows[first : first + _BATCH_ROWS]
-            steps, read = _columns(batch, first, [0] * len(batch))
-            members += read
+    def batches(self) -> Iterator[Steps]:
+        """One or more, of which only an empty trajectory has an empty one. A bad row raises `Failure`."""
+        self.rows, self.episodes = 0, Numbering()
+        numbers = Numbering() if self._hides_ids else self.episodes
+        before = None
+        parsed = self._parsed()
+        for steps in parsed:
+            episodes = numbers.of(steps.episode_ids)
+            steps = replace(steps, first_row=self.rows, first_episode=int(episodes[0]) if len(steps) else 0)
+            if self._hides_ids:
+                # Every location names its episode, so ignored ids give way to numbers.
+                steps.episode_ids = [f"<ignored {number}>" for number in episodes.tolist()]
+                self.episodes.of(steps.episode_ids)
+            try:
+                if len(steps):
+                    check_contract(steps, before, episodes[steps.columns["episode_id"]])
+            except InvalidTrajectory as invalid:
+                # A malformed row comes first wherever it is, as it does in a document.
+                read_to_end(parsed)
+                raise invalid.failure(self._source) from None
+            self.rows += len(steps)
             yield steps
-    except (InvalidTrajectory, Failure, *_UNDECODED):
-        check_json(text, source)  # bad JSON comes first, and has a line and a column
-        raise
-    _check_unread(text, members, source, 1)
+            before = steps
 
-
-def _lines(source: Source) -> Iterator[Steps]:
-    first = 0
-    for batch in map(LineBatch.with_stand_ins, read_lines(source)):
+    def _parsed(self) -> Iterator[Steps]:
+        if isinstance(self._document, Failure):
+            raise self._document
+        if self._document is not None:
+            yield from self._document
+            return
+        rows = 0
+        parse = functools.partial(parse_lines, self._source)
         try:
-            steps, members = _columns_of_lines(batch, first)
-        except (InvalidTrajectory, *_UNDECODED):
-            check_lines(batch, source)
-            raise
-        _check_unread(batch.text, members, source, batch.first_line)
-        first += len(steps)
-        yield steps
+            for steps in self._executor.map(parse, self._lines(), self._source.size()):
+                rows += len(steps)
+                yield steps
+        except InvalidTrajectory as invalid:
+            invalid.row += rows
+            raise invalid.failure(self._source) from None
+
+    def _lines(self) -> Iterator[LineBatch | Failure]:
+        """The workers are some batches ahead, so a fault in reading must wait for its turn too."""
+        try:
+            yield from read_lines(self._source, _BATCH_BYTES)
+        except Failure as failure:
+            yield failure
 
 
-def _columns_of_lines(batch: LineBatch, first: int) -> tuple[Steps, int]:
-    numbers, lines = batch.records()
-    rows: list[_Step] = []
-    try:
-        rows.extend(map(_step, lines))
-    except msgspec.ValidationError as error:
-        raise InvalidTrajectory(first + len(rows), _cause(str(error)), numbers[len(rows)]) from None
-    return _columns(rows, first, numbers)
-
-
-def _check_unread(text: bytes, members_read: int, source: Source, first_line: int) -> None:
-    """What was decoded has been checked. Any other member is an extra one of a tensor, or a repeat."""
-    if text.count(b":") != members_read and count_members(text) != members_read:
-        check_limits(text, source, first_line)
-        check_unique_keys(text, source, first_line)
-
-
-def _undecoded(error: msgspec.ValidationError, source: Source) -> Exception:
-    if row := re.search(r"at `\$\[(\d+)\][.\w]*`$", str(error)):
-        return InvalidTrajectory(int(row[1]), _cause(str(error)))
-    return source.failure(
-        "invalid_trajectory", "a trajectory is an array of steps, or JSON Lines named .jsonl"
-    )
-
-
-def _cause(message: str) -> str:
-    cause, _, place = message.partition(" - at `$")
-    field = place.rstrip("`").partition(".")[2]
-    if cause.endswith("unknown field `done`"):
-        return "`done` is not accepted: a step has `terminated` and `truncated`"
-    if "unknown field" in cause:
-        cause += f"; a step has exactly {', '.join(FIELDS)}"
-    return f"{field}: {cause}" if field else cause
-
-
-def _columns(rows: list[_Step], first: int, lines: Sequence[int]) -> tuple[Steps, int]:
-    """A batch of rows as columns, and how many object members were read for it."""
-    written = {field: list(map(operator.attrgetter(field), rows)) for field in FIELDS}
-    episodes = Numbering()
-    columns = {
-        "episode_id": episodes.of(written["episode_id"]),
-        "step": _numbers(written["step"], "int64", "step must be a whole number", first, lines),
-        "reward": _numbers(written["reward"], "float64", "reward must be a number", first, lines),
-        "terminated": np.array(written["terminated"], bool),
-        "truncated": np.array(written["truncated"], bool),
-    }
-    for episode_id in filter(nonfinite.is_stand_in, episodes):
-        row = written["episode_id"].index(episode_id)
-        raise InvalidTrajectory(first + row, "episode_id must be a string", lines[row])
-    # Nearly every observation has the very text of the next_observation before it, and is parsed once.
-    size = len(rows)
-    before = [None, *written["next_observation"]]
-    is_new = list(map(operator.ne, written["observation"], before))
-    texts = [
-        *written["action"],
-        *written["next_observation"],
-        *itertools.compress(written["observation"], is_new),
+def open_trajectories(
+    sources: Sequence[Source], rules: TrajectoryRules, executor: Executor
+) -> list[Trajectory]:
+    """Workers parse each document, or each batch of lines, if the files are large enough for that to pay."""
+    size = sum(source.size() for source in sources if not source.in_memory)
+    is_document = [not source.has_text_suffix(*JSON_LINES) for source in sources]
+    documents: list[list[Steps] | Failure | None]
+    if all(is_document) and not any(source.in_memory for source in sources):
+        documents = list(executor.map(parse_document, sources, size))
+    else:
+        documents = [
+            parse_document(each) if is_whole else None
+            for each, is_whole in zip(sources, is_document, strict=True)
+        ]
+    if not all(is_document):
+        executor.start(size)
+    hides_ids = Names(rules).ignores("episode_id")
+    return [
+        Trajectory(source, document, hides_ids, executor)
+        for source, document in zip(sources, documents, strict=True)
     ]
-    columns["action"] = np.arange(size)
-    columns["next_observation"] = size + np.arange(size)
-    own_text = 2 * size + np.cumsum(is_new, dtype=int) - 1
-    columns["observation"] = np.where(is_new, own_text, columns["next_observation"] - 1)
-    try:
-        trees, members = parse_trees(texts)
-    except BadTree as bad:
-        row, field = min(
-            (row, field)
-            for field in TENSOR_FIELDS
-            for row in np.flatnonzero(columns[field] == bad.index).tolist()
-        )
-        cause = f"{field}{bad.path}: {bad.cause}"
-        raise InvalidTrajectory(
-            first + row, cause, lines[row], "invalid_input" if bad.is_tensor else "invalid_trajectory"
-        ) from None
-    read = len(FIELDS) * size + sum(int(members[columns[field]].sum()) for field in TENSOR_FIELDS)
-    long_rewards = _long_rewards(written["reward"], columns["reward"].tolist())
-    return Steps(list(episodes), columns, trees, np.array(lines, np.int64), long_rewards), read
 
 
-def _long_rewards(texts: list[Raw], doubles: list[float]) -> dict[int, int | Decimal]:
-    """The rewards that would pass for another number as doubles, such as 90071992547409.93."""
-    shortest = msgspec.json.encode(doubles)[1:-1]
-    if b",".join(texts) == shortest:
-        return {}
-    found = {}
-    for row, (text, spelling) in enumerate(zip(map(bytes, texts), shortest.split(b","), strict=True)):
-        if len(text) > _SAFE_DIGITS and text != spelling and math.isfinite(doubles[row]):
-            number = canonical_number(text.decode())
-            if not isinstance(number, float) and number != doubles[row]:
-                found[row] = number
-    return found
-
-
-def _numbers(texts: list[Raw], label: str, rule: str, first: int, lines: Sequence[int]) -> Array:
-    """Parse one field of many rows at once, and only on a failure row by row, to name the bad one."""
-    try:
-        return np.concatenate(parse_numbers([Raw(b"[%b]" % b",".join(texts))], label)[0])
-    except ValueError:
-        if len(texts) == 1:
-            raise InvalidTrajectory(first, rule, lines[0]) from None
-        for row, text in enumerate(texts):
-            _numbers([text], label, rule, first + row, lines[row : row + 1])
-        raise
+def read_to_end(batches: Iterator[Steps]) -> None:
+    """Raise any fault in the remaining batches."""
+    collections.deque(batches, maxlen=0)

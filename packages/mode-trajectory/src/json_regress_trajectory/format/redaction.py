@@ -10,11 +10,10 @@ import msgspec
 from msgspec import Raw
 
 from json_regress.jsontext import REDACTED, nonfinite, read_data, read_lines
-from json_regress.plugin import JSON_LINES, Source, Stored
+from json_regress.plugin import JSON_LINES, Executor, Source, Stored
 from json_regress_tensor.api import Names
 from json_regress_trajectory.format.memory import stored_array
-from json_regress_trajectory.format.reading import read_steps
-from json_regress_trajectory.format.steps import Steps
+from json_regress_trajectory.format.reading import Trajectory, open_trajectories, read_to_end
 from json_regress_trajectory.format.trees import Branch, Layout, member_path
 from json_regress_trajectory.rules import TrajectoryRules
 
@@ -26,14 +25,19 @@ _open_array = msgspec.json.Decoder(list[Raw]).decode
 def redact(source: Source, rules: TrajectoryRules) -> Stored | None:
     if not rules.ignore:
         return None
-    rows = _redacted_rows(source, read_steps(source, rules), Names(rules))
+    (trajectory,) = open_trajectories([source], rules, Executor(1))
+    # Nothing is written of a trajectory that is not valid.
+    read_to_end(trajectory.batches())
+    rows = _redacted_rows(source, trajectory, Names(rules))
     if source.has_text_suffix(*JSON_LINES):
         return Stored(".jsonl", (nonfinite.with_words(row) + b"\n" for row in rows))
     return stored_array(list(rows))
 
 
-def _redacted_rows(source: Source, steps: Steps, names: Names) -> Iterator[bytes]:
-    for row, text in enumerate(_row_texts(source)):
+def _redacted_rows(source: Source, trajectory: Trajectory, names: Names) -> Iterator[bytes]:
+    last_row = trajectory.rows - 1
+    rows = ((steps, *each) for steps in trajectory.batches() for each in enumerate(steps.ends().tolist()))
+    for (steps, row, is_end), text in zip(rows, _row_texts(source), strict=True):
         step: dict[str, object] = dict(_open_object(text))
         step["episode_id"] = steps.episode_id(row)
         if names.ignores("reward"):
@@ -42,7 +46,7 @@ def _redacted_rows(source: Source, steps: Steps, names: Names) -> Iterator[bytes
         # is no secret, and stays in both.
         state = ["observation", "next_observation"]
         is_first = steps.columns["step"][row] == 0
-        is_last = row + 1 == len(steps) or steps.columns["step"][row + 1] == 0
+        is_last = is_end or steps.first_row + row == last_row
         for field, paths in (
             ("observation", ["observation"] if is_first else state),
             ("action", ["action"]),

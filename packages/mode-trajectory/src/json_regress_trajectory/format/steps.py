@@ -1,4 +1,4 @@
-"""A trajectory in columns, with no object for each step."""
+"""A batch of a trajectory's rows in columns, with no object for each step."""
 
 from collections.abc import Sequence
 from decimal import Decimal
@@ -22,10 +22,14 @@ FIELDS = (
 )
 """In the order of a report."""
 TENSOR_FIELDS = ("observation", "action", "next_observation")
+CUT = "cut"
+"""The one optional field: whether the caller, and not the environment, truncated the episode."""
+UNSTATED = -1
+"""In the column `cut`, for a step that lacks it."""
 
 
 class Steps(msgspec.Struct):
-    """The rows of a trajectory, as one array for each field."""
+    """Consecutive rows of a trajectory, as one array for each field."""
 
     episode_ids: list[str]
     """In order of first appearance."""
@@ -36,6 +40,10 @@ class Steps(msgspec.Struct):
     """The line of each row in a file of JSON Lines, or else zeros."""
     long_rewards: dict[int, int | Decimal]
     """By row, the rewards that were written with more digits than their double keeps."""
+    first_row: int = 0
+    """How many rows of the trajectory come before these. Every other row number here counts from it."""
+    first_episode: int = 0
+    """How many episodes of the trajectory come before that of the first row."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -48,16 +56,16 @@ class Steps(msgspec.Struct):
         """The reward as it was written."""
         return self.long_rewards.get(row, float(self.columns["reward"][row]))
 
-    def episode_bounds(self) -> dict[str, range]:
-        """The rows of each episode of a valid trajectory."""
-        bounds = [*np.flatnonzero(self.columns["step"] == 0).tolist(), len(self)]
-        return dict(zip(self.episode_ids, map(range, bounds, bounds[1:]), strict=True))
+    def ends(self) -> Array:
+        """Which rows end their episode."""
+        ends: Array = self.columns["terminated"] | self.columns["truncated"]
+        return ends
 
     @classmethod
     def join(cls, parts: Sequence["Steps"]) -> "Steps":
-        """The rows of consecutive batches."""
+        """All the batches of a trajectory as one."""
         episodes = Numbering()
-        pieces: dict[str, list[Array]] = {field: [] for field in FIELDS}
+        pieces: dict[str, list[Array]] = {field: [] for field in parts[0].columns}
         long_rewards: dict[int, int | Decimal] = {}
         trees_before = rows_before = 0
         for part in parts:

@@ -26,6 +26,7 @@ class _Step(msgspec.Struct):
     next_observation: msgspec.Raw
     terminated: bool
     truncated: bool
+    cut: bool | msgspec.UnsetType = msgspec.UNSET
 
 
 @dataclass
@@ -117,6 +118,9 @@ class TrajectoryWriter:
     def _end_episode(self, lane: Lane, *, cut: bool) -> None:
         if lane.held is not None:
             lane.held.truncated |= cut
+            if lane.held.truncated:
+                # Without this, a reset would hide that a time limit on the same step is gone.
+                lane.held.cut = cut
             self._write(lane, lane.held)
             lane.episodes += 1
         lane.running, lane.held = False, None

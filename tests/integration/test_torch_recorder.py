@@ -357,3 +357,68 @@ def test_weights_that_change_behind_torchs_version_counter_change_the_digest(tmp
         digests.add(read(tmp_path / f"{name}.safetensors")[0]["weights_sha256"])
         model.weight.data.add_(1)
     assert len(digests) == 2
+
+
+class Classifier(nn.Module):
+    def __init__(self, threshold):
+        super().__init__()
+        self.threshold, self.inner = threshold, nn.Tanh()
+
+    def forward(self, x, attention_mask=None):
+        return self.features(x)
+
+    def features(self, x):
+        return self.inner(x)
+
+    def predict(self, x):
+        return self(x) > self.threshold
+
+    def predict_directly(self, x):
+        return (self.features(x) > self.threshold).tolist()
+
+    def describe(self):
+        return object()
+
+
+@pytest.mark.parametrize("method", ["predict", "predict_directly"])
+def test_what_a_method_computes_outside_the_modules_is_recorded(tmp_path, method):
+    for threshold in (0, 1):
+        model = Classifier(threshold)
+        attributes = set(vars(model))
+        with record(model, tmp_path / f"{threshold}.safetensors"):
+            model.describe()
+            for _ in range(2):
+                getattr(model, method)(torch.ones(1))
+        assert set(vars(model)) == attributes
+    report = compare_files(tmp_path / "0.safetensors", tmp_path / "1.safetensors")
+    location = report["first_difference"]["location"]
+    assert (location["step"], location["layer"].split(":")[:2]) == (0, ["(output)", method])
+
+
+def test_a_method_that_forward_calls_is_no_output_and_leaves_padding_known(path):
+    model, mask = Classifier(0), torch.tensor([[1, 1, 1], [1, 0, 0]])
+    with record(model, path, attention_mask="attention_mask"):
+        model(torch.randn(2, 3, 4), mask)
+    assert list(read(path)[1]) == ["main/0/inner", "main/0/(output)"]
+    assert compare_files(path, path)["statistics"]["padded_checkpoints"] == 2
+
+
+def test_swapped_arguments_are_other_inputs_though_the_result_is_the_same(tmp_path):
+    class Sum(nn.Module):
+        def forward(self, query, key):
+            return query + key
+
+    model, a, b = Sum(), torch.zeros(2), torch.ones(2)
+    calls = {"plain": ((a, b), {}), "named": ((), {"key": b, "query": a}), "swapped": ((b, a), {})}
+    for name, (args, kwargs) in calls.items():
+        with record(model, tmp_path / f"{name}.safetensors"):
+            model(*args, **kwargs)
+    with record(model, tmp_path / "stated.safetensors", input_sha256=digest(a, b)):
+        model(a, b)
+
+    def against(name, **rules):
+        return compare_files(tmp_path / "plain.safetensors", tmp_path / f"{name}.safetensors", **rules)
+
+    assert against("named").status == against("stated").status == "match"
+    assert against("swapped")["first_difference"]["code"] == "source_mismatch"
+    assert against("swapped", variable_metadata=["input_sha256"]).status == "match"

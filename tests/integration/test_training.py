@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from safetensors import safe_open
+from torch.nn.utils import clip_grad_norm_
 
 from json_regress import compare_files
 from json_regress_checkpoints.torch import record_training
@@ -134,3 +135,26 @@ def test_the_callback_records_a_trainer(model, tmp_path):
     assert compare_files(one, run("four", 2), **ROUNDING).status == "match"
     report = compare_files(one, run("epsilon", 8, adam_epsilon=1e-6), **ROUNDING)
     assert first(report) == (0, "weight/model.embed_tokens.weight")
+
+
+def one_step(path, scale=1, momentum=0.1, max_norm=1e-3):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(3, momentum=momentum), torch.nn.Linear(3, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    with record_training(model, optimizer, path):
+        (scale * model(torch.randn(4, 3)).square().sum()).backward()
+        clip_grad_norm_(model.parameters(), max_norm)
+        optimizer.step()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("options", "layer"), [({"scale": 4}, "grad_norm"), ({"momentum": 0.9}, "buffer/0.running_mean")]
+)
+def test_a_fault_that_no_gradient_or_weight_shows_is_found(tmp_path, options, layer):
+    one, other = one_step(tmp_path / "one.safetensors"), one_step(tmp_path / "other.safetensors", **options)
+    assert first(compare_files(one, other, **ROUNDING)) == (0, layer)
+
+
+def test_clipping_that_changes_nothing_is_not_recorded(tmp_path):
+    assert (0, "grad_norm") not in read(one_step(tmp_path / "run.safetensors", max_norm=1e9))

@@ -9,6 +9,8 @@ from json_regress.executor import usable_cores
 from json_regress_tensor.api import as_array
 from json_regress_tensor.formats.safetensors import safetensors_data
 
+_FEW = 4
+"""So many arrays, as a call's inputs mostly are, are not worth starting a thread."""
 _MAX_REMEMBERED = 1 << 16
 _remembered: dict[tuple[bytes, bytes], bytes] = {}
 """SHA-256 digests by a hash of the same content that is ten times as quick. A model is mostly recorded
@@ -32,7 +34,8 @@ def digest(*arrays: object) -> str:
     distinct = {id(value): value for value in arrays}  # Tied weights can be a third of a model.
     # Hashing releases the interpreter lock. Few threads keep few copies off a device at once.
     with ThreadPoolExecutor(min(usable_cores(), 4)) as threads:
-        by_identity = dict(zip(distinct, threads.map(_digest_one, distinct.values()), strict=True))
+        parts = (threads.map if len(distinct) > _FEW else map)(_digest_one, distinct.values())
+        by_identity = dict(zip(distinct, parts, strict=True))
     return hashlib.sha256(b"".join(sorted(by_identity[id(value)] for value in arrays))).hexdigest()
 
 

@@ -8,6 +8,7 @@ from json_regress.jsontext import escape_key
 from json_regress.ordering import utf16_order
 from json_regress.plugin import Failure, Findings
 from json_regress_checkpoints.compare.findings import Location, MetadataLocation, Values
+from json_regress_checkpoints.format.manifest import ARGUMENTS
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_checkpoints.rules import member_name, metadata_name
 from json_regress_tensor.api import Names
@@ -25,9 +26,19 @@ def check_metadata(
             message = f"variable_metadata: {recording.source.name} has no metadata {min(absent)!r}"
             raise Failure("invalid_rules", message)
     for key in differing_keys(expected.metadata, actual.metadata):
-        if key not in variable:
+        if key not in variable and (key != ARGUMENTS or _has_swapped_arguments(expected, actual, variable)):
             details = Values.of(_text(expected.metadata, key), _text(actual.metadata, key))
             findings.add_error("source_mismatch", MetadataLocation(f"/metadata/{escape_key(key)}"), details)
+
+
+def _has_swapped_arguments(expected: Recording, actual: Recording, variable: tuple[str, ...]) -> bool:
+    """Whether the same inputs went to other parameters. A port may name its own otherwise, or not at all."""
+    if "input_sha256" in variable or expected.metadata["input_sha256"] != actual.metadata["input_sha256"]:
+        return False
+    first, second = (side.metadata.get(ARGUMENTS, {}) for side in (expected, actual))
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return True
+    return any(first[name] != second[name] for name in first.keys() & second.keys())
 
 
 def other_differences(

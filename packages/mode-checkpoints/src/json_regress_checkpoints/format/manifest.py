@@ -13,6 +13,8 @@ from json_regress_checkpoints.format.layouts import Partner
 
 DIGESTS = ("input_sha256", "weights_sha256")
 REQUIRED_METADATA = ("model_id", *DIGESTS, "generator", "backend", "dtype", "randomness")
+ARGUMENTS = "argument_sha256"
+"""The metadata field with a digest for each argument, since `input_sha256` is the same in any order."""
 
 OUTPUT = "(output)"
 """The layer name of the model itself, which no module of its own is likely to have."""

@@ -1,5 +1,6 @@
 """The hooks that pass each module's output to a recorder, and that make each call of the model a step."""
 
+import collections
 import contextlib
 import fnmatch
 import functools
@@ -15,9 +16,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from json_regress.values import is_array
 from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.following.follower import Follower
-from json_regress_checkpoints.format.manifest import INPUT, OUTPUT
+from json_regress_checkpoints.format.manifest import ARGUMENTS, INPUT, OUTPUT
 from json_regress_checkpoints.format.padding import Padding, padding_of
 from json_regress_checkpoints.recorder import Recorder
+from json_regress_checkpoints.torch.methods import hooked_methods
 from json_regress_checkpoints.torch.models import compiled_parts, has_encoder_and_decoder
 from json_regress_checkpoints.torch.token_axes import (
     TOKEN_ARGUMENTS,
@@ -26,7 +28,13 @@ from json_regress_checkpoints.torch.token_axes import (
     TrialFailed,
     find_token_axes,
 )
-from json_regress_checkpoints.torch.values import LayerNames, arrays, as_arrays, first_floating
+from json_regress_checkpoints.torch.values import (
+    LayerNames,
+    arrays,
+    as_arrays,
+    first_floating,
+    named_arguments,
+)
 from json_regress_tensor.api import Array
 
 
@@ -106,7 +114,9 @@ class Capture:
         self._token_axes: TokenAxes | None = None
         self._module_inputs = options.module_inputs
         self._in_trial = False
+        self._in_method = False
         self._input_digests: dict[str, str] = {}
+        self._argument_digests: dict[str, list[str]] = collections.defaultdict(list)
         self._step = (recorder.episode_id, recorder.step)
         self._forget_step()
 
@@ -132,11 +142,34 @@ class Capture:
                 hooks.enter_context(module.register_forward_hook(functools.partial(self._add, name)))
             hooks.enter_context(model.register_forward_hook(self._end_step))
             hooks.enter_context(self._hooked_forward(hashes_inputs))
+            if OUTPUT in self._modules:
+                hooks.enter_context(hooked_methods(model, self._call_method))
             yield
 
-    def input_digest(self) -> str:
-        digests = list(self._input_digests.values())
-        return digests[0] if len(digests) == 1 else digest(list("".join(digests).encode()))
+    def input_metadata(self) -> dict[str, object]:
+        metadata: dict[str, object] = {"input_sha256": _in_sequence(list(self._input_digests.values()))}
+        if len(self._argument_digests) > 1:
+            metadata[ARGUMENTS] = {name: _in_sequence(each) for name, each in self._argument_digests.items()}
+        return metadata
+
+    def _call_method(self, name: str, call: Callable[[], Any]) -> Any:
+        """Record the result of a method that ran the model or its modules, as part of their last step."""
+        if self._in_method or self._in_trial or self.unfinished_calls:
+            return call()
+        recorder = self._recorder
+        before, self._in_method = recorder.checkpoints, True
+        try:
+            result = call()
+        finally:
+            self._in_method = False
+        if recorder.checkpoints > before and result is not self._model:
+            now = recorder.episode_id, recorder.step
+            recorder.episode_id, recorder.step = self._step
+            for layer, values in self._outputs_of(f"{OUTPUT}:{name}", result):
+                self.heard.add(OUTPUT)
+                recorder.add(layer, values)
+            recorder.episode_id, recorder.step = now
+        return result
 
     @contextlib.contextmanager
     def _hooked_forward(self, hashes_inputs: bool) -> Iterator[None]:
@@ -166,13 +199,15 @@ class Capture:
             if own is not None:
                 vars(model)["forward"] = own
 
-    def _note_inputs(self, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _note_inputs(self, module: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Digest an episode's first call. Later ones may be fed the very outputs under comparison."""
         if self._recorder.episode_id not in self._input_digests:
             if self._masks and self._masks.tensor is not None and "attention_mask" in kwargs:
                 # With a static cache the call has another form of it, which depends on the kernel.
                 kwargs = kwargs | {"attention_mask": self._masks.tensor}
             self._input_digests[self._recorder.episode_id] = digest(*arrays((args, kwargs)))
+            for name, values in named_arguments(module, args, kwargs):
+                self._argument_digests[name].append(digest(values))
 
     def _before_call(self, _model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For a subclass: the model's arguments, before any other hook has seen them."""
@@ -270,6 +305,10 @@ class Capture:
         """None if the tensor is new, or was changed in place since it was recorded."""
         origin: Origin | None = self._origins.get(tensor)
         return origin if origin is not None and origin.version == tensor._version else None
+
+
+def _in_sequence(digests: list[str]) -> str:
+    return digests[0] if len(digests) == 1 else digest(list("".join(digests).encode()))
 
 
 def _before_other_hooks(module: "torch.nn.Module", hook: Callable[..., Any]) -> Any:

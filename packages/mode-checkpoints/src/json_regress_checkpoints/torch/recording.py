@@ -119,7 +119,7 @@ def recording(
             if capture.unfinished_calls:
                 raise RuntimeError(f"a call of the model did not finish, so {path} is not written")
         if hashes_inputs:
-            recorder.metadata["input_sha256"] = capture.input_digest()
+            recorder.metadata |= capture.input_metadata()
 
 
 def as_globs(globs: str | Iterable[str]) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.utils import clip_grad
 
 from json_regress.outputs import check_new
 from json_regress_checkpoints.digests import digest
@@ -29,7 +30,8 @@ def record_training(
     """Record the layers `grad/NAME` and `weight/NAME` at each step of `optimizer` inside the block.
 
     The gradients are those that the optimizer gets, after accumulation and clipping. So two runs match
-    however they split a batch.
+    however they split a batch. A step that was clipped also has `grad_norm`, from before the clipping,
+    and a buffer that training has changed is `buffer/NAME`.
 
     Args:
         model: Its `named_parameters()` give the names. A frozen parameter is left out.
@@ -59,8 +61,12 @@ def record_training(
     if "weights_sha256" not in metadata:
         worked_out["weights_sha256"] = weights_digest(model)
     with Recorder(path, **worked_out | metadata) as recorder:
-        hooks = _StepHooks(chosen, recorder)
-        with optimizer.register_step_pre_hook(hooks.before), optimizer.register_step_post_hook(hooks.after):
+        hooks = _StepHooks(model, chosen, as_globs(parameters), recorder)
+        with (
+            optimizer.register_step_pre_hook(hooks.before),
+            optimizer.register_step_post_hook(hooks.after),
+            _hooked_clipping(hooks.clipping),
+        ):
             yield recorder
         if hooks.unfinished_steps:
             raise RuntimeError(f"a step of the optimizer did not finish, so {path} is not written")
@@ -84,13 +90,49 @@ def _choose_parameters(
     return {name: named[name] for name in named if any(fnmatch.fnmatchcase(name, glob) for glob in globs)}
 
 
+@contextlib.contextmanager
+def _hooked_clipping(hook: Callable[..., None]) -> Iterator[None]:
+    """Torch has no hook for clipping, but `clip_grad_norm_` calls this function however it was imported."""
+    clip = clip_grad._clip_grads_with_norm_
+
+    def hooked(parameters: Any, max_norm: float, total_norm: "torch.Tensor", *rest: Any) -> None:
+        hook([parameters] if isinstance(parameters, torch.Tensor) else parameters, max_norm, total_norm)
+        clip(parameters, max_norm, total_norm, *rest)
+
+    clip_grad._clip_grads_with_norm_ = hooked
+    try:
+        yield
+    finally:
+        if clip_grad._clip_grads_with_norm_ is hooked:
+            clip_grad._clip_grads_with_norm_ = clip
+
+
 class _StepHooks:
-    def __init__(self, parameters: "dict[str, torch.nn.Parameter]", recorder: Recorder) -> None:
+    def __init__(
+        self,
+        model: "torch.nn.Module",
+        parameters: "dict[str, torch.nn.Parameter]",
+        globs: list[str],
+        recorder: Recorder,
+    ) -> None:
         self.steps = 0
         self.unfinished_steps = 0
         """More than one while an optimizer's `step` calls that of its base class."""
         self._parameters = parameters
         self._recorder = recorder
+        self._model = model
+        self._globs = globs
+        self._first_buffers = {name: digest(buffer) for name, buffer in self._buffers()}
+        self._clipped_norms: dict[int, float] = {}
+        """By the first parameter of each group that was clipped since the last step."""
+
+    def clipping(self, parameters: Iterable[object], max_norm: float, norm: "torch.Tensor") -> None:
+        """Clipping takes a wrong scale of the loss out of the gradients, so the norm must show it."""
+        chosen = set(map(id, self._parameters.values()))
+        if first := next((key for key in map(id, parameters) if key in chosen), None):
+            self._clipped_norms.pop(first, None)  # It is from a step that a `GradScaler` skipped.
+            if norm > max_norm:
+                self._clipped_norms[first] = float(norm)
 
     def before(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.unfinished_steps += 1
@@ -111,8 +153,20 @@ class _StepHooks:
         for name, parameter in self._parameters.items():
             if parameter.requires_grad or parameter.grad is not None:
                 self._recorder.add(f"weight/{name}", parameter)
+        for name, buffer in self._buffers():
+            if digest(buffer) != self._first_buffers.get(name):
+                self._recorder.add(f"buffer/{name}", buffer)
         self._recorder.next_step()
         self.steps += 1
+
+    def _buffers(self) -> "Iterator[tuple[str, torch.Tensor]]":
+        """Those that are saved with the model, such as the statistics of a batch norm."""
+        for name, buffer in self._model.named_buffers():
+            module, _, own_name = name.rpartition(".")
+            is_saved = own_name not in self._model.get_submodule(module)._non_persistent_buffers_set
+            name = name.replace("_orig_mod.", "")
+            if is_saved and any(fnmatch.fnmatchcase(name, glob) for glob in self._globs):
+                yield name, buffer
 
     def _recording(self, closure: Callable[[], Any], optimizer: object) -> Callable[[], Any]:
         """The closure, with the gradients recorded after its first call."""
@@ -136,3 +190,6 @@ class _StepHooks:
                 self._recorder.add(
                     f"grad/{name}", parameter.grad if scale is None else parameter.grad / scale
                 )
+        if self._clipped_norms:
+            self._recorder.add("grad_norm", torch.tensor(list(self._clipped_norms.values())))
+            self._clipped_norms.clear()

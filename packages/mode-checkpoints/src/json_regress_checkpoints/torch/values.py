@@ -7,6 +7,7 @@ which is recorded as       head:logits, head:extra:1
 import collections
 import copy
 import fnmatch
+import inspect
 import itertools
 import warnings
 from collections.abc import Iterator
@@ -64,6 +65,20 @@ def named_leaves(value: object, name: str) -> Iterator[tuple[str, Any]]:
 
 def arrays(value: object) -> list[Any]:
     return [leaf for _, leaf in named_leaves(value, "") if is_array(leaf)]
+
+
+def named_arguments(
+    module: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[tuple[str, Any]]:
+    """The arrays in a call, under the names of their parameters, or else their positions."""
+    try:
+        parameters = list(inspect.signature(module.forward).parameters.values())
+    except (TypeError, ValueError):  # Compiled code may have no signature.
+        parameters = []
+    names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+    names += map(str, range(len(names), len(args)))
+    for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+        yield from ((inner, leaf) for inner, leaf in named_leaves(value, name) if is_array(leaf))
 
 
 def first_floating(args: tuple[Any, ...], kwargs: dict[str, Any]) -> "torch.Tensor | None":

@@ -95,6 +95,26 @@ def arrays(folder: Path, scale: float) -> Iterator[Row]:
     )
 
 
+def gpu(folder: Path, scale: float) -> Iterator[Row]:
+    """No rows on a machine without a GPU."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return
+    setup = f"""
+    import json_regress, torch
+    torch.manual_seed(0)
+    e = torch.randn({int(1e9 * scale)}, dtype=torch.bfloat16, device="cuda")
+    a = e + 1e-3 * torch.rand_like(e)
+    torch.cuda.synchronize()
+    """
+    ours = in_process(
+        "json-regress", setup, "assert json_regress.compare(e, a, absolute=2e-3, relative=1e-2)"
+    )
+    peer = in_process("torch", setup, "torch.testing.assert_close(a, e, rtol=1e-2, atol=2e-3)")
+    yield Row("1 G bfloat16 with noise on a GPU, in process", ours, [peer], target=2)
+
+
 def safetensors(folder: Path, scale: float) -> Iterator[Row]:
     _write_checkpoints(folder, max(int(60 * scale), 1), 2048 * 2048)
     yield Row("two 1 GB safetensors files", _ours(".safetensors", *TOLERANCE), [_safetensors_peer()], 4, 300)
@@ -173,4 +193,4 @@ def torch_files(folder: Path, scale: float) -> Iterator[Row]:
     yield Row("two 256 MB .pt files", _ours(".pt", *TOLERANCE), [script("torch.load and assert_close", code)])
 
 
-CASES: list[Case] = [arrays, safetensors, shards, tiny_tensors, json_tensor, numpy_files, torch_files]
+CASES: list[Case] = [arrays, gpu, safetensors, shards, tiny_tensors, json_tensor, numpy_files, torch_files]

@@ -56,3 +56,10 @@ def norms(expected, actual):
 
     e, a, d = (WIDE.sqrt(dot(side, side)) for side in (expected, actual, errors))
     return float(d / max(e, a)), float(dot(expected, actual) / e / a) if e and a else None
+
+
+def row_relative_l2(expected, actual):
+    """Of two matrices that hold no huge value, from exact sums. Rows of zeros on both sides do not count."""
+    rows = zip(map(values_of, expected), map(values_of, actual), strict=True)
+    errors = [norms(e, a)[0] for e, a in rows if any(e) or any(a)]
+    return math.sqrt(sum(error**2 for error in errors) / len(errors))

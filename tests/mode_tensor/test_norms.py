@@ -92,6 +92,20 @@ def test_rows_lie_along_the_last_axis_however_the_blocks_fall(shape):
     assert compare(expected, actual, row_relative_l2=plain * (1 - 1e-9))["status"] == "mismatch"
 
 
+@pytest.mark.parametrize("label", [np.float32, np.float64])
+@pytest.mark.parametrize("scale", [0, 1e-40, 1e-22, 1e-12, 100])
+def test_rows_whose_squares_float32_cannot_hold_count_in_full(label, scale):
+    expected, actual = noisy((90, 100), dtype=label)
+    expected[::3] *= scale
+    actual[::3] *= scale / 2
+    actual[1::9] = expected[1::9]
+    expected[2], actual[2] = 0, scale
+
+    statistics = compare(expected, actual, row_relative_l2=0.9)["statistics"]
+
+    assert statistics["row_relative_l2"] == pytest.approx(reference.row_relative_l2(expected, actual), 1e-5)
+
+
 def test_rows_of_zeros_dilute_nothing_and_a_nan_always_fails():
     expected = np.zeros((5000, 2))
     expected[7] = 1

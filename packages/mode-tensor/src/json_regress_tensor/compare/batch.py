@@ -12,9 +12,11 @@ from json_regress.executor import batched
 from json_regress.plugin import Executor, Failure
 from json_regress.progress import Progress, progress
 from json_regress_tensor.compare import findings
-from json_regress_tensor.compare.spans import scan_all
+from json_regress_tensor.compare.spans import scan_all, scan_on_device
 from json_regress_tensor.kernel.elementwise import Errors, errors_of
 from json_regress_tensor.kernel.measures import Measures, Task, measure_rows
+from json_regress_tensor.kernel.scan import Scan
+from json_regress_tensor.model.devices import DeviceTensor
 from json_regress_tensor.model.dtypes import Array, may_stand_for
 from json_regress_tensor.model.files import OpenFiles
 from json_regress_tensor.model.tensors import BLOCK, Setting, Tensor, TextTensor
@@ -33,10 +35,11 @@ class Pair(msgspec.Struct, frozen=True, gc=False):
     tolerances: Tolerances
 
     def comparable(self) -> tuple[Tensor, Tensor]:
-        """The two tensors, with numbers from JSON rounded to their label if the other side is binary."""
-        if self.expected.is_text == self.actual.is_text:
-            return self.expected, self.actual
-        return _rounded(self.expected), _rounded(self.actual)
+        """Both on the host, with numbers from JSON rounded to their label if the other side is binary."""
+        expected, actual = _on_host(self.expected), _on_host(self.actual)
+        if expected.is_text == actual.is_text:
+            return expected, actual
+        return _rounded(expected), _rounded(actual)
 
     def errors(self, equal_nan: bool) -> Iterator[Errors]:
         """Every value's error, a block at a time. The shapes must agree."""
@@ -176,14 +179,29 @@ class _Comparer(msgspec.Struct, frozen=True):
                     for index, outcome in zip(batch, _outcomes(measures, task), strict=True):
                         outcomes[index] = outcome
                     bar.advance(size * len(batch))
-        work = ((*pairs[index].comparable(), self._task(pairs[index])) for index in large)
-        for index, scan in zip(large, scan_all(work, None, threads, bar), strict=True):
+        for index, scan in self._scans(pairs, large, threads, bar):
             measures = scan.measures()
             if scan.is_doubtful(measures):
                 (scan,) = scan_all([(*pairs[index].comparable(), scan.task)], 0, threads, Progress("", 0))
                 measures = scan.measures()
             (outcomes[index],) = _outcomes(measures, scan.task)
         return outcomes
+
+    def _scans(
+        self, pairs: Sequence[Pair], indices: list[int], threads: int, bar: Progress
+    ) -> Iterator[tuple[int, Scan]]:
+        """Each of these indices with the scan of its pair. Those that a GPU can scan come first."""
+        on_host = []
+        for index in indices:
+            pair = pairs[index]
+            if scan := scan_on_device(pair.expected, pair.actual, self._task(pair)):
+                bar.advance(pair.expected.size)
+                yield index, scan
+            else:
+                on_host.append(index)
+        if on_host:
+            work = ((*pairs[index].comparable(), self._task(pairs[index])) for index in on_host)
+            yield from zip(on_host, scan_all(work, None, threads, bar), strict=True)
 
     def explain(self, pairs: Sequence[Pair], threads: int, bar: Progress) -> list[findings.Mismatch]:
         """A second, slower pass over the few pairs that the report shows."""
@@ -195,6 +213,10 @@ class _Comparer(msgspec.Struct, frozen=True):
         tensor = pair.expected
         row_length = tensor.shape[-1] if tensor.shape and tensor.shape[-1] < tensor.size else 0
         return Task(pair.tolerances, self.equal_nan, self.norms, row_length, self.row_norms)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.on_host() if isinstance(tensor, DeviceTensor) else tensor
 
 
 def _rounded(tensor: Tensor) -> Tensor:

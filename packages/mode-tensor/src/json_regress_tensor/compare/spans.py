@@ -1,16 +1,22 @@
-"""Scanning large tensors on several threads. The cuts depend on the tensors alone, so results do too."""
+"""Scanning large tensors, on several threads or on their GPU.
+
+The cuts depend on the tensors alone, so results do too.
+"""
 
 import functools
 import itertools
+import sys
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from json_regress.executor import batched, on_threads
 from json_regress.progress import Progress
 from json_regress_tensor.kernel.measures import Task
+from json_regress_tensor.kernel.places import Device
 from json_regress_tensor.kernel.scan import Scan
+from json_regress_tensor.model.devices import DeviceTensor
 from json_regress_tensor.model.files import OpenFiles
 from json_regress_tensor.model.tensors import SPAN, Tensor
 
@@ -41,6 +47,32 @@ def scan_all(
         bar.advance(span.stop - span.start)
         if span.stop == span.expected.size:
             yield whole
+
+
+def scan_on_device(expected: Tensor, actual: Tensor, task: Task) -> Scan | None:
+    """Scan two tensors on the GPU that holds both, or give None if they must be copied to the host.
+
+    This takes no thread of its own, so the work follows whatever the user's stream has yet to compute.
+    """
+    if not isinstance(expected, DeviceTensor) or not isinstance(actual, DeviceTensor):
+        return None
+    if expected.values.device != actual.values.device:
+        return None
+    scan = Scan(task)
+    try:
+        if not (place := _exact_device(expected.values.device)):
+            return None
+        scan.run(zip(expected.pieces(), actual.pieces(), strict=True), 0, place)
+    except RuntimeError:
+        # The device has no memory to spare, or this build of torch lacks an operation for the dtype.
+        return None
+    return scan
+
+
+@functools.cache
+def _exact_device(device: Any) -> Device | None:
+    place = Device(sys.modules["torch"], device)
+    return place if place.keeps_subnormals() else None
 
 
 def _keep_scratch_memory() -> None:

@@ -7,9 +7,17 @@ import numpy as np
 
 from json_regress.values import Array as ArrayNode
 from json_regress.values import Refused, Typed, is_array, walk
+from json_regress_tensor.model.devices import DeviceTensor
 from json_regress_tensor.model.dtypes import LABELS, Array, dtype_of, is_numpy_own, label_of
 from json_regress_tensor.model.sparse import SparseTensor
 from json_regress_tensor.model.tensors import ArrayTensor, Tensor
+
+SCREENING_DEVICES = {"cuda"}
+"""Where tensors stay. ROCm goes by this name too. MPS and XLA may round in other ways."""
+_FEW_VALUES = 1 << 16
+"""Copying up to this many is quicker than the screen's several waits for the device."""
+# torch has few operations for its wide unsigned integers, and complex values are not screened by size.
+_SCREENED_LABELS = LABELS - {"uint16", "uint32", "uint64", "complex64", "complex128"}
 
 
 def as_array(value: Any) -> Array:
@@ -31,15 +39,32 @@ def as_array(value: Any) -> Array:
 
 
 def as_tensor(value: Any) -> Tensor:
-    """The same as a tensor, for which a sparse torch tensor need not be made dense. Raises ValueError."""
+    """The same as a tensor, which need not make a torch tensor dense or copy it from a GPU.
+
+    Raises ValueError.
+    """
     if isinstance(value, Tensor):
         return value
     torch = sys.modules.get("torch")
+    if torch and _may_stay(value, torch):
+        return DeviceTensor(value, _label(value), as_array)
     is_sparse = torch and isinstance(value, torch.Tensor) and "sparse" in str(value.layout)
     if is_sparse and not (entries := value.detach().cpu().to_sparse_coo().coalesce()).dense_dim():
         coordinates, numbers = as_array(entries.indices()), as_array(entries.values())
         return SparseTensor.from_coordinates(tuple(value.shape), coordinates, numbers)
     return ArrayTensor(as_array(value))
+
+
+def _may_stay(value: Any, torch: Any) -> bool:
+    """Whether it is a large tensor of the plainest kind on a GPU. A subclass may compute in its own way."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.device.type not in SCREENING_DEVICES:
+        return False
+    is_dense = value.layout == torch.strided and not value.is_nested and not value.is_neg()
+    return is_dense and _label(value) in _SCREENED_LABELS and value.numel() > _FEW_VALUES
+
+
+def _label(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _from_other(value: Any) -> Array:
@@ -60,7 +85,7 @@ def _from_torch(tensor: Any, torch: Any) -> Array:
         raise ValueError("it is quantized: compare its dequantize()")
     if hasattr(tensor, "full_tensor"):
         raise ValueError("it is a DTensor, of which this process holds a part: compare its full_tensor()")
-    label = str(tensor.dtype).removeprefix("torch.")
+    label = _label(tensor)
     if label not in LABELS:
         raise ValueError(f"its dtype {tensor.dtype} cannot be compared")
     tensor = tensor.detach().cpu()

@@ -1,10 +1,16 @@
 """The `sft` comparison mode, through core's compare, replay and fixture."""
 
 import json
+from datetime import datetime
 
+import numpy as np
+import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import json_regress
+from json_regress_sft.data import json_rows
 from json_regress_sft.data.records import CONVERTERS
 from tests.sft_audit.helpers import X, document, sample, save, segments, spans
 
@@ -20,7 +26,8 @@ def outcome(actual, expected=BASE, **rules):
     ("actual", "findings"),
     [
         (BASE[::-1], []),
-        ([sample("a", note="passed over"), BASE[1]], []),
+        ([sample("a", weight=2), BASE[1]], [("sample_changed", "a")]),
+        ([sample("a", weight=None), BASE[1]], []),
         (BASE[:1], [("missing", "b")]),
         ([*BASE, sample("c")], [("unexpected", "c")]),
         ([sample("a", input_ids=[7, 1, 9, 2]), BASE[1]], [("sample_changed", "a")]),
@@ -75,6 +82,81 @@ def test_every_column_that_the_audit_reads_is_compared(column, tmp_path, split):
         assert (first["code"], first["location"]) == ("sample_changed", {"sample_id": "row-2"})
         assert first["details"]["other_columns"] == [column]
         assert f"they differ in {column}" in report.summary()
+
+
+PLAIN = {"input_ids": [7, 8, 9, 2], "labels": [X, 8, X, X]}
+OTHER_COLUMNS = {
+    "weight": (1, 0.5),
+    "tokens": (["a", "b"], ["a", "c"]),
+    "token_type_ids": ([0, 0, 1, 1], [0, 1, 1, 1]),
+    "pixel_values": ([[0.25, 1], [2, 3]], [[0.25], [1, 2, 3]]),
+    "meta": ({"source": "a", "score": None}, {"source": "a", "score": 0.5}),
+    "others": ("", "\u00e9"),
+}
+
+
+@pytest.mark.parametrize("column", OTHER_COLUMNS)
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".arrow"])
+def test_a_column_that_no_check_reads_is_compared(column, suffix, tmp_path):
+    one, other = (PLAIN | {column: value} for value in OTHER_COLUMNS[column])
+    expected = save(tmp_path / f"expected{suffix}", [one, other, PLAIN])
+    assert outcome(save(tmp_path / "same.jsonl", [one, other, PLAIN]), expected) == ("match", [])
+    for number, actual in enumerate(([one, one, PLAIN], [one, PLAIN, PLAIN], [one, other, one])):
+        path = save(tmp_path / f"{number}{suffix}", actual)
+        [finding] = json_regress.compare_files(expected, path, mode="sft")["findings"]
+        assert (finding["code"], finding["details"]["other_columns"]) == ("sample_changed", [column])
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (float("nan"), None),
+        (float("nan"), float("inf")),
+        (np.array([np.nan, 1]), np.array([np.nan, 2])),
+        (b"\x89PNG1", b"\x89PNG2"),
+        (datetime(2026, 1, 2), datetime(2026, 1, 2, microsecond=1)),
+        (True, 1),
+        (2**53 + 1, float(2**53)),
+    ],
+)
+def test_values_that_json_lacks(one, other):
+    rows = [PLAIN | {"extra": one}]
+    assert outcome(pa.Table.from_pylist(rows), rows) == ("match", [])
+    assert outcome([PLAIN | {"extra": other}], rows) == ("mismatch", [("sample_changed", "row-1")])
+
+
+@pytest.mark.parametrize("value", [object(), 1j, "\ud800"])
+def test_a_value_that_cannot_be_compared_is_an_error(value):
+    report = json_regress.compare([PLAIN, PLAIN | {"image": value}], [PLAIN], mode="sft")
+    assert report.status == "error" and "row 2: one of the columns 'image'" in report.summary()
+
+
+@pytest.mark.parametrize("suffix", [".json", ".jsonl", ".parquet"])
+def test_a_further_field_of_a_span_is_compared(suffix, tmp_path):
+    def saved(weight):
+        rows = [sample(spans=[{"start": 0, "end": 4, "role": "assistant", "weight": weight}])]
+        return save(tmp_path / f"{weight}{suffix}", document(*rows) if suffix == ".json" else rows)
+
+    [finding] = json_regress.compare_files(saved(1), saved(2), mode="sft")["findings"]
+    assert finding["details"]["other_columns"] == ["spans[*].weight"]
+
+
+VALUES = st.recursive(
+    st.integers(-2, 2**64) | st.sampled_from([0.5, 1e-9, "", "1", "[["]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=30)
+@given(VALUES, VALUES, st.booleans())
+def test_other_columns_match_if_they_are_equal(tmp_path, one, other, has_simdjson):
+    paths = [save(tmp_path / f"{n}.jsonl", [PLAIN | {"x": value}]) for n, value in enumerate((one, other))]
+    with pytest.MonkeyPatch.context() as patch:
+        if not has_simdjson:
+            patch.setattr(json_rows, "simdjson", None)
+        assert bool(json_regress.compare_files(*paths, mode="sft")) == (one == other)
+        assert json_regress.compare(paths[0], [PLAIN | {"x": one}], mode="sft")
 
 
 def test_ids_that_differ_only_beyond_32_bits():
@@ -163,9 +245,10 @@ def test_the_fixture_keeps_a_dataset(wrap, pytester):
         )
         return pytester.runpytest_inprocess(*options)
 
-    rows = [sample(original_supervised_tokens=2)]
+    rows = [sample(original_supervised_tokens=2, weight=0.5, image=b"PNG")]
     run(rows, "--regress-update").assert_outcomes(passed=1)
     run(rows).assert_outcomes(passed=1)
+    run([rows[0] | {"weight": 1}]).stdout.fnmatch_lines(["*they differ in weight"])
     run([sample(original_supervised_tokens=3)]).stdout.fnmatch_lines(["*new SUPERVISION_REDUCED in a*"])
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from json_regress_sft.auditing.engine import Audit
 from json_regress_sft.batch import Batch, build_batch
 from json_regress_sft.data.rows import BASELINE, IDS, INTERVALS, LABELS, MASK, NAME, Rows
 
 
 def as_read(rows: Rows) -> Iterator[dict[str, Any]]:
-    """Each row with just the columns that the audit reads."""
+    """Each row with the columns that were read."""
     declared = dict(zip(INTERVALS, (rows.spans.by_row(), rows.segments.by_row()), strict=True))
     for row in range(len(rows)):
         record: dict[str, Any] = {NAME: rows.names[row] if rows.names else None}
@@ -23,6 +25,8 @@ def as_read(rows: Rows) -> Iterator[dict[str, Any]]:
                 record[column] = [
                     {"start": start, "end": end, INTERVALS[column]: name} for start, end, name in by_row[row]
                 ]
+        if rows.others:
+            record |= {name: msgspec.Raw(text) for name, text in sorted(rows.others[row].items())}
         yield {name: value for name, value in record.items() if value is not None}
 
 

@@ -1,11 +1,11 @@
 """128-bit digests, by which sources and samples are compared once their tokens are gone."""
 
-import hashlib
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
 
 from json_regress_sft.data.rows import INTERVALS, Rows
 from json_regress_sft.runs import Ints
@@ -17,10 +17,10 @@ Digests = NDArray[np.void]
 def digest_slices(values: Ints, starts: Ints, ends: Ints) -> Digests:
     """A digest of each `values[start:end]`, which does not depend on the width of the integers."""
     slices = map(slice, starts.tolist(), ends.tolist())
-    # Hashing is most of the cost, and ids and labels nearly always fit four bytes.
+    # Ids and labels nearly always fit four bytes.
     narrow = np.ascontiguousarray(values, "<i4")
     if np.can_cast(values.dtype, narrow.dtype) or np.array_equal(narrow, values):
-        return _digests(narrow[part] for part in slices)
+        return _digests(map(narrow.data.__getitem__, slices))
     # With one byte more, the text of a wide slice has a length that no narrow one has.
     return _digests(
         narrow[part]
@@ -31,7 +31,7 @@ def digest_slices(values: Ints, starts: Ints, ends: Ints) -> Digests:
 
 
 def digest_columns(rows: Rows) -> dict[str, Digests]:
-    """For each column that the audit reads, a digest of each row's value. It is zero where a row has none."""
+    """For each column that was read, a digest of each row's value. It is zero where a row has none."""
     columns = {}
     for name, column in rows.arrays.items():
         columns[name] = np.zeros(len(rows), DIGEST)
@@ -41,10 +41,12 @@ def digest_columns(rows: Rows) -> dict[str, Digests]:
         if by_row := intervals.by_row():
             columns[name] = np.zeros(len(rows), DIGEST)
             columns[name][list(by_row)] = _digests(ascii(own).encode() for own in by_row.values())
+    for name in set().union(*rows.others):
+        present = [name in own for own in rows.others]
+        columns[name] = np.zeros(len(rows), DIGEST)
+        columns[name][present] = _digests(own[name] for own in rows.others if name in own)
     return columns
 
 
 def _digests(parts: Iterable[Any]) -> Digests:
-    return np.frombuffer(
-        b"".join([hashlib.sha256(part).digest()[: DIGEST.itemsize] for part in parts]), DIGEST
-    )
+    return np.frombuffer(b"".join(map(xxh3_128_digest, parts)), DIGEST)

@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from json_regress.executor import batched
 from json_regress.plugin import Failure
-from json_regress_sft.data.records import CONVERTERS, BadRow
+from json_regress_sft.data.others import other_names
+from json_regress_sft.data.records import CONVERTERS, BadRow, checked_others
 from json_regress_sft.data.rows import (
     ARRAYS,
     BASELINE,
@@ -35,6 +36,8 @@ from json_regress_sft.runs import NO_INTS, Bools, Ints, offsets_of
 Refuse = Callable[[str], Failure]
 """Makes the error for a cause, naming the input."""
 _MAX_BATCH_ROWS = 1 << 16
+_MAX_BATCH_BYTES = 48 << 20
+_OBJECT_BYTES = 1 << 18
 MAX_BATCH_TOKENS = 1 << 20
 """Small record batches are joined for a caller that asks for more, but large ones are still cut to this."""
 
@@ -46,11 +49,13 @@ class _BadValue(Exception):
 
 
 def columns_to_read(schema: Any, needs: Needs, refuse: Refuse) -> list[str]:
-    """The schema's columns that the audit knows. It refuses a schema that lacks one that is needed."""
+    """The schema's columns that are asked for. It refuses a schema that lacks one that is needed."""
     names = schema.names
     if cause := lacking(needs, names):
         raise refuse(cause)
     wanted = [name for name in names if name in CONVERTERS or (name == IDS_ALIAS and IDS not in names)]
+    if needs.others:
+        wanted = names
     if len(set(wanted)) < len(wanted):
         raise refuse(f"a column appears twice among {', '.join(wanted)}")
     return wanted
@@ -92,25 +97,28 @@ def _slices(batch: Any, batch_tokens: int) -> Iterator[Any]:
     tokens_before = _list_offsets(ids) if _is_list(ids.type) else np.arange(len(ids) + 1)
     # Each row weighs one more than its tokens, so that a part of empty rows is bounded too.
     weight_before = tokens_before + np.arange(len(tokens_before))
+    # Rows may hold much more than their tokens, as they do with images.
+    most_rows = min(_MAX_BATCH_BYTES * batch.num_rows // max(batch.nbytes, 1) + 1, _MAX_BATCH_ROWS)
     start = 0
     while start < batch.num_rows:
         if weight_before[-1] - weight_before[start] < 2 * batch_tokens:
             end = batch.num_rows  # What is only a little too large is not worth cutting.
         else:
             end = int(weight_before.searchsorted(weight_before[start] + batch_tokens))
-        count = min(end - start, _MAX_BATCH_ROWS)
+        count = min(end - start, most_rows)
         yield batch.slice(start, count)
         start += count
 
 
 def _to_rows(batch: Any, needs: Needs) -> Rows:
+    names = batch.schema.names
     columns = {
-        IDS if name == IDS_ALIAS else name: column
-        for name, column in zip(batch.schema.names, batch.columns, strict=True)
+        IDS if name == IDS_ALIAS and IDS not in names else name: column
+        for name, column in zip(names, batch.columns, strict=True)
         if column.null_count < len(column)
     }
-    for group in needs:
-        given = [_valid(columns[name]) for name in group if name in columns]
+    for group in needs.groups:
+        given = [_valid(columns[name]) for name in group if name in columns and name != IDS_ALIAS]
         covered = np.any(given, axis=0) if given else np.zeros(batch.num_rows, bool)
         if not covered.all():
             null = " and ".join(name for name in group if name in batch.schema.names)
@@ -121,7 +129,24 @@ def _to_rows(batch: Any, needs: Needs) -> Rows:
     spans, segments = (
         _intervals(name, columns[name]) if name in columns else NO_INTERVALS for name in INTERVALS
     )
-    return Rows(arrays, spans, segments, _names(columns[NAME]) if NAME in columns else None, batch.num_rows)
+    given_names = _names(columns[NAME]) if NAME in columns else None
+    others = _others(batch.select(other_names(names))) if needs.others else ()
+    return Rows(arrays, spans, segments, given_names, batch.num_rows, others=others)
+
+
+def _others(batch: Any) -> list[dict[str, bytes]]:
+    """A few rows at a time, since Python's objects take many times the room of Arrow's values."""
+    texts: list[dict[str, bytes]] = []
+    step = _OBJECT_BYTES * batch.num_rows // max(batch.nbytes, 1) + 1
+    try:
+        for start in range(0, batch.num_rows if batch.num_columns else 0, step):
+            for row in batch.slice(start, step).to_pylist():
+                texts.append(checked_others(row))
+    except BadRow as error:
+        raise _BadValue(len(texts), str(error)) from None
+    except (ValueError, OverflowError) as error:
+        raise _BadValue(len(texts), f"from here on, a value cannot be compared: {error}") from None
+    return texts
 
 
 def _is_list(kind: Any) -> bool:

@@ -13,7 +13,7 @@ from json_regress.plugin import Failure, Source
 from json_regress_sft.contract import MAX_DOCUMENT_BYTES
 from json_regress_sft.data.json_rows import BYTES_PER_TOKEN, RowDecoder, oversized_row
 from json_regress_sft.data.records import gather, read_objects
-from json_regress_sft.data.rows import DOCUMENT, Piece, Rows
+from json_regress_sft.data.rows import DOCUMENT, Needs, Piece, Rows
 
 _Sample = TypeVar("_Sample")
 _HINT = (
@@ -33,7 +33,7 @@ class _Document(msgspec.Struct, Generic[_Sample]):
     samples: list[_Sample]
 
 
-def from_file(source: Source) -> tuple[Header, Piece]:
+def from_file(source: Source, others: bool) -> tuple[Header, Piece]:
     size = source.size()
     if size > MAX_DOCUMENT_BYTES:
         cause = f"a document may have {MAX_DOCUMENT_BYTES >> 30} GiB; JSON Lines has no such limit"
@@ -46,21 +46,24 @@ def from_file(source: Source) -> tuple[Header, Piece]:
         document = msgspec.json.decode(text, type=_Document[msgspec.Raw])
     except msgspec.ValidationError as error:
         raise source.failure("invalid_input", f"{error}; {_HINT}") from None
-    piece = Piece(0, size, functools.partial(_read, source, document.samples))
+    piece = Piece(
+        0, size, functools.partial(_read, source, document.samples, DOCUMENT._replace(others=others))
+    )
     return Header(document.contract, document.allowed_roles), piece
 
 
-def from_value(value: Mapping[str, Any]) -> tuple[Header, Piece]:
+def from_value(value: Mapping[str, Any], others: bool) -> tuple[Header, Piece]:
     try:
         document = msgspec.convert(dict(value), _Document[Any])
     except msgspec.ValidationError as error:
         raise Failure("invalid_input", f"the document: {error}; rows go in a list") from None
-    piece = Piece(0, 0, functools.partial(read_objects, document.samples, DOCUMENT, "sample"))
+    needs = DOCUMENT._replace(others=others)
+    piece = Piece(0, 0, functools.partial(read_objects, document.samples, needs, "sample"))
     return Header(document.contract, document.allowed_roles), piece
 
 
-def _read(source: Source, samples: Sequence[msgspec.Raw], batch_tokens: int) -> Iterator[Rows]:
-    decoder = RowDecoder(source, DOCUMENT, "sample")
+def _read(source: Source, samples: Sequence[msgspec.Raw], needs: Needs, batch_tokens: int) -> Iterator[Rows]:
+    decoder = RowDecoder(source, needs, "sample")
     done = 0
     for texts in batched(map(bytes, samples), batch_tokens * BYTES_PER_TOKEN, len):
         numbers = range(done + 1, done + len(texts) + 1)

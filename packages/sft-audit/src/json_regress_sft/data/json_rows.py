@@ -8,18 +8,21 @@ objects and judged by `to_record`, like a row in memory.
 import codecs
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from json_regress import jsontext
 from json_regress.plugin import Failure, Source
+from json_regress_sft.data.others import other_names
 from json_regress_sft.data.records import (
     CONVERTERS,
     MAX_ROW_INTERVALS,
     MAX_ROW_TOKENS,
+    OTHERS,
     BadRow,
     Record,
+    checked_others,
     stand_in_row,
     to_record,
 )
@@ -33,10 +36,20 @@ except ImportError:  # It has no wheels for the newest Pythons.
 BYTES_PER_TOKEN = 3
 """How much JSON is read for each token of a batch. Tokens take more, so these batches stay in cache."""
 _MAX_SHAPES = 1000
-_Shape = tuple[list[tuple[str, str]], list[str]]
-"""The (key, column) of each array that a row has, and its other columns."""
 _AFTER_KEY = (b'":', b": ")
 _INNER_LIST = re.compile(rb"(?:(?<=[\[,])|(?<=[\[,\s]\s))\[[][\s\d-]")
+_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+class _Shape(NamedTuple):
+    """What rows with the same keys have."""
+
+    arrays: list[tuple[str, str]]
+    """The key and the column of each."""
+    converted: list[str]
+    """The rest of the columns that the checks read."""
+    others: list[str]
+    """Those that they do not read, if these were asked for."""
 
 
 class RowDecoder:
@@ -45,6 +58,8 @@ class RowDecoder:
         self._source = source
         self._needs = needs
         self._unit = unit
+        # Numbers are compared as they are written, even past the digits that a double has.
+        self._decode = msgspec.json.Decoder(float_hook=jsontext.parse_number if needs.others else None).decode
         self._parser = simdjson and simdjson.Parser()
         self._shapes: dict[tuple[str, ...], _Shape | None] = {}
 
@@ -69,16 +84,21 @@ class RowDecoder:
             if shape is None or _may_nest(text):
                 return None
             record: Record = {}
-            for key, column in shape[0]:
+            for key, column in shape.arrays:
                 record[column] = bytes(row[key].as_buffer(of_type="i"))
-            for column in shape[1]:
+            for column in shape.converted:
                 value = row[column]
                 if value is not None:
                     value = value.as_list() if isinstance(value, simdjson.Array) else value
                     record[column] = CONVERTERS[column](column, value)
-                elif (column,) in self._needs:
+                elif (column,) in self._needs.groups:
                     return None
-        except (ValueError, TypeError, AttributeError, RuntimeError, BadRow):
+            if shape.others:
+                members = _MEMBERS.decode(text)
+                record[OTHERS] = checked_others(
+                    {key: jsontext.parse_strict(bytes(members[key]), self._source) for key in shape.others}
+                )
+        except (ValueError, TypeError, AttributeError, RuntimeError, BadRow, Failure):
             return None
         return record
 
@@ -89,7 +109,8 @@ class RowDecoder:
         arrays = [(key, key) for key in keys if key in ARRAYS]
         if IDS not in keys:
             arrays.append((IDS_ALIAS, IDS))
-        shape = arrays, [key for key in keys if key in CONVERTERS and key not in ARRAYS]
+        converted = [key for key in keys if key in CONVERTERS and key not in ARRAYS]
+        shape = _Shape(arrays, converted, other_names(keys) if self._needs.others else [])
         if len(self._shapes) < _MAX_SHAPES:
             self._shapes[keys] = shape
         return shape
@@ -102,7 +123,7 @@ class RowDecoder:
         jsontext.check_limits(text, self._source, number)
         jsontext.check_unique_keys(text, self._source, number)
         try:
-            return to_record(msgspec.json.decode(text), self._needs)
+            return to_record(self._decode(text), self._needs)
         except BadRow as error:
             message = f"{self._unit} {number}: {error}"
             raise self._source.failure("invalid_input", message, **{self._unit: number}) from None

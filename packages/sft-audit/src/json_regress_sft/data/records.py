@@ -16,6 +16,7 @@ import numpy as np
 from json_regress.executor import batched
 from json_regress.plugin import Failure
 from json_regress_sft.contract import IGNORE, LIMITS
+from json_regress_sft.data.others import other_names, other_texts
 from json_regress_sft.data.rows import (
     ARRAYS,
     BASELINE,
@@ -38,6 +39,8 @@ from json_regress_sft.runs import Ints, offsets_of
 
 Record = dict[str, Any]
 """The columns that a row has, checked. An array is the bytes of its int64 values."""
+OTHERS = "others"
+"""The key under which a record has the columns that no check reads, if they were asked for."""
 _Int64 = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 MAX_ROW_TOKENS = LIMITS["default"].sample_tokens
 MAX_ROW_INTERVALS = LIMITS["default"].sample_intervals
@@ -137,7 +140,16 @@ def to_record(row: object, needs: Needs) -> Record:
     record = {name: CONVERTERS[name](name, value) for name, value in given.items() if name in CONVERTERS}
     if IDS not in record:
         record[IDS] = _integers(IDS_ALIAS, given[IDS_ALIAS])
+    if needs.others and (names := other_names(given)):
+        record[OTHERS] = checked_others({name: given[name] for name in names})
     return record
+
+
+def checked_others(columns: Mapping[str, Any]) -> dict[str, bytes]:
+    try:
+        return other_texts(columns)
+    except ValueError as error:
+        raise BadRow(f"one of the columns {', '.join(map(shown, columns))}: {error}") from None
 
 
 def gather(records: list[Record], line_count: int, lines: Ints | None = None) -> Rows:
@@ -149,7 +161,9 @@ def gather(records: list[Record], line_count: int, lines: Ints | None = None) ->
 
     arrays = {name: _ragged(column(name)) for name in (*ARRAYS, BASELINE) if name in seen or name == IDS}
     spans, segments = (_flat(column(name)) if name in seen else NO_INTERVALS for name in INTERVALS)
-    return Rows(arrays, spans, segments, column(NAME) if NAME in seen else None, line_count, lines)
+    names = column(NAME) if NAME in seen else None
+    others = [record.get(OTHERS, {}) for record in records] if OTHERS in seen else ()
+    return Rows(arrays, spans, segments, names, line_count, lines, others=others)
 
 
 def _ragged(buffers: list[Any]) -> Ragged:
@@ -199,6 +213,9 @@ def read_objects(rows: Iterable[object], needs: Needs, what: str, batch_tokens: 
         except BadRow as error:
             raise Failure("invalid_input", f"{what} {number}: {error}", {"row": number}) from None
 
+    def weight(record: Record) -> int:
+        return (len(record[IDS]) + sum(map(len, record.get(OTHERS, {}).values()))) // 8 + _ROW_COST
+
     records = itertools.starmap(checked, enumerate(rows, 1))
-    for batch in batched(records, batch_tokens, lambda record: len(record[IDS]) // 8 + _ROW_COST):
+    for batch in batched(records, batch_tokens, weight):
         yield gather(batch, len(batch))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,15 +20,26 @@ INTERVALS = {"spans": "role", "segments": "source_id"}
 """Each column of intervals, and the field that names one."""
 BASELINE = "original_supervised_tokens"
 NAME = "id"
+COLUMNS = frozenset((*ARRAYS, *INTERVALS, BASELINE, NAME))
+"""All that the checks read."""
 SIDES = (None, "chosen", "rejected", "desirable", "undesirable")
 NO_SIDE, CHOSEN, REJECTED, DESIRABLE, UNDESIRABLE = range(5)
 """A sample's side in preference data, as its place in `SIDES`."""
 
-Needs = Sequence[Sequence[str]]
-"""Groups of columns. A row must have one column of each group."""
-TOKENS_ONLY: Needs = ((IDS, IDS_ALIAS),)
-TRAINING: Needs = ((IDS, IDS_ALIAS), (LABELS, *LOSS_MASKS))
-DOCUMENT: Needs = ((NAME,), (IDS,), (LABELS,), (MASK,))
+
+class Needs(NamedTuple):
+    """What a reader is asked for."""
+
+    groups: Sequence[Sequence[str]]
+    """A row must have one column of each group."""
+    others: bool = False
+    """Whether to give the columns that no check reads too."""
+
+
+TOKENS_ONLY = Needs([(IDS, IDS_ALIAS)])
+TRAINING = Needs([(IDS, IDS_ALIAS), (LABELS, *LOSS_MASKS)])
+EVERY_COLUMN = Needs(TRAINING.groups, others=True)
+DOCUMENT = Needs([(NAME,), (IDS,), (LABELS,), (MASK,)])
 _RAW_ADVICE = (
     "; tokenize the data first, or give every row the columns of one raw format: "
     "messages, conversations, instruction and output, prompt and completion, or chosen and rejected"
@@ -36,7 +48,7 @@ _RAW_ADVICE = (
 
 def lacking(needs: Needs, columns: Sequence[str]) -> str | None:
     """Why a row with these columns cannot be audited, if it cannot."""
-    for group in needs:
+    for group in needs.groups:
         if not any(column in columns for column in group):
             found = ", ".join(str(column)[:60] for column in columns[:30]) or "none"
             advice = _RAW_ADVICE if IDS in group else ""
@@ -125,6 +137,8 @@ class Rows:
     """In preference data, each sample's side. A pair is two samples in a row, with one line and one name."""
     remarks: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     """What was found wrong with raw rows before they were tokens: by code and then by sample, in words."""
+    others: Sequence[Mapping[str, bytes]] = ()
+    """If asked for, and any row has some: each row's columns that no check reads, as JSON text."""
 
     def __len__(self) -> int:
         return len(self.arrays[IDS].present)

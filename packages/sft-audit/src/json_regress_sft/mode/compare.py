@@ -13,7 +13,7 @@ from json_regress_sft.auditing.export import as_read
 from json_regress_sft.auditing.report import describe
 from json_regress_sft.contract import LIMITS
 from json_regress_sft.data import Dataset, open_dataset
-from json_regress_sft.data.rows import IDS, LABELS
+from json_regress_sft.data.rows import EVERY_COLUMN, IDS, LABELS
 from json_regress_sft.mode.findings import Location, NewFinding, SampleDifference, SampleSize, Statistics
 from json_regress_sft.mode.rules import SftRules
 from json_regress_sft.plan import BATCH_TOKENS
@@ -109,8 +109,8 @@ def view(expected: Source, actual: Source, rules: SftRules) -> list[Block]:
 
 
 def store(source: Source) -> Stored:
-    """Rows as JSON Lines, and a document as a document, with just the columns that the audit reads."""
-    dataset = open_dataset(_data(source), LIMITS["default"])
+    """Rows as JSON Lines, and a document as a document."""
+    dataset = open_dataset(_data(source), LIMITS["default"], EVERY_COLUMN)
     if dataset.layout is not None:
         raise source.failure("invalid_input", dataset.layout.not_for_baselines)
     if dataset.header is None:

@@ -13,7 +13,7 @@ from json_regress_sft.auditing.engine import run_audit
 from json_regress_sft.contract import SHIFTED
 from json_regress_sft.data import Dataset
 from json_regress_sft.data.records import read_objects
-from json_regress_sft.data.rows import IDS, LABELS, TOKENS_ONLY, Piece, Rows
+from json_regress_sft.data.rows import IDS, LABELS, TOKENS_ONLY, Needs, Piece, Rows
 from json_regress_sft.options import Options
 from json_regress_sft.plan import Plan, TrainerSetup, load_vocabulary, make_plan
 from json_regress_sft.trainers import models, policy, preference, wrapped
@@ -25,7 +25,7 @@ from json_regress_sft.trainers.collating import (
     same_random_numbers,
 )
 
-_NEEDS = ((IDS,), (LABELS,))
+_NEEDS = Needs([(IDS,), (LABELS,)])
 _ROWS_TO_SEE_THE_LOSS = 128
 _LOADER_METHODS = ("get_train_dataloader", "_get_dataloader")
 

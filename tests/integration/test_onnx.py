@@ -160,11 +160,39 @@ class WithCache(nn.Module):
 def test_a_decoders_fused_projection_and_the_cache_that_it_returns_are_judged(tmp_path, factor, faulty):
     torch.manual_seed(0)
     model = GPT2Model(GPT2Config(vocab_size=8000, n_embd=16, n_layer=1, n_head=2)).eval()
-    names, file = ["last_hidden_state", "present.0.key", "present.0.value"], tmp_path / "decoder.onnx"
-    torch.onnx.export(WithCache(model, factor).eval(), (IDS,), file, output_names=names, verbose=False)
-    report = compare_models(model, file, {"input_ids": IDS})
-    assert (bool(report), report["statistics"]["faulty_layers"]) == (not faulty, faulty)
-    assert "h.0.attn.c_attn" not in report["statistics"]["only_expected"]
+    file, inputs = tmp_path / "decoder.onnx", {"input_ids": IDS}
+    torch.onnx.export(WithCache(model, factor).eval(), (IDS,), file, verbose=False)
+    for keys, values in [("present.0.key", "present.0.value"), ("present_k0", "present_v0"), ("9", "10")]:
+        graph = onnx.load(file)
+        for output, name in zip(graph.graph.output[1:], (keys, values), strict=True):
+            graph.graph.node.append(onnx.helper.make_node("Identity", [output.name], [name]))
+            output.name = name
+        onnx.save(graph, renamed := tmp_path / "renamed.onnx")
+        report = compare_models(model, renamed, inputs)
+        assert (bool(report), report["statistics"]["faulty_layers"]) == (not faulty, faulty)
+        assert "h.0.attn.c_attn" not in report["statistics"]["only_expected"]
+        without_cache = compare_models(model, renamed, inputs | {"use_cache": False})
+        assert without_cache["first_difference"]["code"] == "unexpected_checkpoint"
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm, self.scale = nn.Linear(8, 8), nn.LayerNorm(8), 1.0
+
+    def forward(self, x):
+        return self.norm(x + self.linear(x) * self.scale)
+
+
+@EXPORTERS
+def test_a_skipped_block_and_a_fault_between_modules_are_named_where_they_are(tmp_path, dynamo):
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(*(Residual() for _ in range(4))).eval(), {"input": torch.randn(2, 3, 8)}
+    port = copy.deepcopy(model)
+    port[0].scale = 0.999
+    port[2].forward = lambda x: x
+    report = compare_models(model, export(port, inputs, tmp_path / "wrong.onnx", dynamo), inputs)
+    assert report["statistics"]["faulty_layers"] == ["0", "2"]
 
 
 class Halves(nn.Module):

@@ -232,19 +232,92 @@ def test_a_reference_that_does_not_wholly_run_in_float64_still_has_a_yardstick(n
     assert compare_models(net, port, (X,))["statistics"]["faulty_layers"] == ["head"]
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_nearly_dead_rows_after_a_fused_relu_raise_no_alarm():
+def small_cnn():
     torch.manual_seed(0)
     blocks = [nn.Sequential(nn.Conv2d(32, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(3)]
-    model = nn.Sequential(*blocks).eval()
-    port = torch.ao.quantization.fuse_modules(
-        model, [[f"{i}.0", f"{i}.1", f"{i}.2"] for i in range(3)]
-    ).eval()
+    for block in blocks:
+        block[1].running_var.uniform_(0.5, 2)
+    return nn.Sequential(*blocks).eval()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("layers", "named"), [("?", "1"), ("*", "1.2")])
+def test_fused_modules_and_the_nearly_dead_rows_of_their_relu_raise_no_alarm(dtype, layers, named):
+    model = small_cnn()
+    groups = [[f"{i}.0", f"{i}.1", f"{i}.2"] for i in range(3)]
+    port = torch.ao.quantization.fuse_modules(model, groups).eval().to(dtype)
     for image in torch.randn(20, 2, 32, 16, 16):
-        report = compare_models(model, port, (image,), layers="?")
-        assert report and report["statistics"]["largest_passing_multiple"] < 0.4
-    port[1][0][0].weight.data *= 1.001
-    assert compare_models(model, port, (image,), layers="?")["statistics"]["faulty_layers"] == ["1"]
+        report = compare_models(model, port, (image,), layers=layers)
+        assert report, report.summary()
+        assert report["statistics"]["largest_passing_multiple"] < (0.4 if dtype == torch.float32 else 0.7)
+    port[1][0][0].weight.data *= 1.001 if dtype == torch.float32 else 1.03
+    assert faulty(model, port, (image,), layers=layers) == [named]
+
+
+@pytest.mark.parametrize("emptied", [1, 2])
+def test_a_module_that_was_emptied_and_not_fused_is_named(emptied):
+    model = small_cnn()
+    port = ported(model)
+    port[1][emptied] = nn.Identity()
+    assert faulty(model, port, torch.randn(2, 32, 16, 16)) == [f"1.{emptied}"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["trace", "script"])
+def test_torchscript_is_judged_layer_by_layer(dtype, kind):
+    torch.manual_seed(0)
+    reference = nn.Sequential(*(Block() for _ in range(3))).eval()
+
+    def scripted(model):
+        model = ported(model, dtype)
+        return torch.jit.script(model) if kind == "script" else torch.jit.trace(model, X.to(dtype))
+
+    assert faulty(reference, scripted(reference)) == []
+    port = ported(reference)
+    port[0].residual_scale = 0.9
+    port[2].up.weight.data *= 1.03
+    assert faulty(reference, scripted(port)) == ["0", "2.up"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_transformer_that_was_saved_and_loaded(tmp_path):
+    class Logits(nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, input_ids):
+            return self.model(input_ids, use_cache=False).logits
+
+    def traced(model):
+        torch.jit.trace(Logits(model).eval(), IDS).save(tmp_path / "port.pt")
+        return torch.jit.load(tmp_path / "port.pt")
+
+    reference, port, inputs = llama("eager"), llama("sdpa"), {"input_ids": IDS}
+    assert faulty(reference, traced(port), inputs) == []
+    port.model.layers[1].self_attn.scaling *= 1.001
+    assert faulty(reference, traced(port), inputs) == ["model.layers.1.self_attn"]
+
+
+def test_an_epsilon_that_changes_less_than_rounding_is_named(net):
+    port = ported(net, torch.bfloat16)
+    port.blocks[1].norm.eps = 1e-6
+    assert faulty(net, port) == ["blocks.1.norm"]
+    assert "its epsilon" in compare_models(net, port, X).summary()
+    assert faulty(net, port, ignore=["*:epsilon:*"]) == []
+
+
+@pytest.mark.parametrize(("dtype", "gain"), [(torch.bfloat16, 1.01), (torch.float16, 1.0015)])
+def test_a_wrong_gain_is_named_under_a_bias_that_hides_it(net, dtype, gain):
+    net.blocks[1].up.bias.data += 2
+    assert faulty(net, ported(net, dtype)) == []
+    port = ported(net)
+    port.blocks[1].up.weight.data *= gain
+    report = compare_models(net, port.to(dtype), X)
+    assert report["statistics"]["faulty_layers"] == ["blocks.1.up"]
+    assert report["statistics"]["faults"][0]["error"] < torch.finfo(dtype).eps
 
 
 def test_a_port_that_pairs_almost_nothing_does_not_match(net):
@@ -399,9 +472,10 @@ def test_torchs_own_composite_modules_can_be_followed(kind):
     assert faulty(reference, port, inputs)[0] == ("(output)" if kind == "lstm" else "layers.0.self_attn")
 
 
-def test_a_wrong_cache_beside_the_right_logits_is_found():
+@pytest.mark.parametrize("change", [lambda keys: keys * 1.01, lambda keys: keys[:, :, 1:]])
+def test_a_wrong_cache_beside_the_right_logits_is_found(change):
     def spoil(_module, _args, output):
-        output.past_key_values.layers[1].keys *= 1.01
+        output.past_key_values.layers[1].keys = change(output.past_key_values.layers[1].keys)
 
     reference, port = llama("eager"), llama("sdpa")
     port.register_forward_hook(spoil)

@@ -101,6 +101,20 @@ def test_an_output_pairs_only_with_an_output():
         assert found(report) == [("numeric_mismatch", "(output)")]
 
 
+def test_outputs_of_other_names_go_in_order_so_that_a_swap_is_found():
+    mean, spread, count = noise(4, 8), noise(4, 8, seed=1), noise(3, seed=2)
+    expected = run_of({"(output):mean": mean, "(output):spread": spread, "(output):count": count})
+    right = run_of({"(output):n": count, "(output):a": mean.T, "(output):b": spread.T})
+    assert compare(expected, right, pairing="values")["status"] == "match"
+    swapped = run_of({"(output):a": spread, "(output):b": mean, "(output):n": count})
+    assert found(compare(expected, swapped, pairing="values")) == [
+        ("numeric_mismatch", "(output):mean"),
+        ("numeric_mismatch", "(output):spread"),
+    ]
+    rename = {"(output):b": "(output):mean"}
+    assert compare(expected, swapped, pairing="values", rename=rename)["status"] == "match"
+
+
 def test_what_only_one_side_has_is_a_finding_unless_it_is_allowed():
     expected, actual = {"a": noise(4, 8), "extra": noise(5)}, {"x": noise(4, 8)}
     assert found(by_value(expected, actual)) == [("missing_checkpoint", "extra")]

@@ -242,7 +242,7 @@ class Recorder:
         position, followed = paired
         at_padding = None if padding is None else padding.positions(array.shape)
         own = self._spool.read(position.id)
-        follower.measure(position, own, followed.masked_alike(array), at_padding)
+        follower.measure(position, own, followed.masked_alike(array), followed.values, at_padding)
         if (settled := followed.with_ties_broken_alike(position.layer, own, array)) is not None:
             self._spool.replace(position.id, settled)
         return followed

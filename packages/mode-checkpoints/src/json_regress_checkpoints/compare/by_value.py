@@ -163,32 +163,31 @@ class _Search:
         return expected, actual or list(self._actual.shapes)[-len(expected) :]
 
     def _pair_outputs(self, outputs: list[str], actual_outputs: list[str]) -> None:
-        """Only with each other, or a result that was spoilt after the last layer would go unseen."""
-        free = list(actual_outputs)
-        for by_value in (True, False):
-            for layer in outputs:
-                if layer in self._pairs:
-                    continue
-                allowed = (
-                    [layer]
-                    if layer in actual_outputs and is_output(layer)
-                    else [name for name in free if name not in outputs or not is_output(name)]
-                )
-                options = [
-                    (distance, partner)
-                    for distance, partner in self._options(layer)
-                    if partner.layers[0] in allowed and self._may_be_output(layer, partner)
-                ]
-                if not options:
-                    continue
-                distance, partner = min(options, key=lambda option: option[0])
-                if distance <= CLOSE:
-                    self._pairs[layer], self._distance[layer] = partner, distance
-                elif not by_value:
-                    self._pairs[layer] = partner = replace(options[0][1], by="position")
-                else:
-                    continue
-                free.remove(partner.layers[0])
+        """Only with each other, or a result that was spoilt after the last layer would go unseen.
+
+        They go by name, or else in order among those that fit, and their values choose only the layout.
+        If the values chose the partner, a port that swapped two results would match.
+        """
+        named = {self._names.renamed(name): name for name in actual_outputs}
+        named = {layer: name for layer, name in named.items() if layer in outputs and is_output(layer)}
+        free = [name for name in actual_outputs if name not in named.values()]
+        for layer in outputs:
+            options = defaultdict(list)
+            for distance, partner in self._options(layer):
+                if self._may_be_output(layer, partner):
+                    options[partner.layers[0]].append((distance, partner))
+            fitting = [name for name in ([named[layer]] if layer in named else free) if name in options]
+            if not fitting:
+                continue
+            shape = self._expected.shapes[layer]
+            name = next((name for name in fitting if self._actual.shapes[name] == shape), fitting[0])
+            distance, partner = min(options[name], key=lambda option: option[0])
+            if distance <= CLOSE:
+                self._pairs[layer], self._distance[layer] = partner, distance
+            else:
+                self._pairs[layer] = replace(options[name][0][1], by="position")
+            if name in free:
+                free.remove(name)
 
     def _may_be_output(self, layer: str, partner: Partner) -> bool:
         """An output is whole. If it has the expected shape, other axes would be a fault and no layout."""

@@ -37,14 +37,25 @@ class Limits:
 
     def of(self, position: Position, dtype: str) -> Tolerances:
         tolerances = self._names.tolerances(position.layer, dtype)
-        return Tolerances(row_relative_l2=position.limit or 0.0) if tolerances == _CARRIED else tolerances
+        return _carried(position) if tolerances == _CARRIED else tolerances
+
+
+def _carried(position: Position) -> Tolerances:
+    limit = position.limit or 0.0
+    return Tolerances(relative_l2=limit) if position.whole else Tolerances(row_relative_l2=limit)
+
+
+def error_and_limit(one: Compared) -> tuple[float | None, float]:
+    """By rows, unless the checkpoint is measured whole."""
+    if one.position.whole and not one.pair.tolerances.row_relative_l2:
+        return one.outcome.relative_l2, one.pair.tolerances.relative_l2
+    return one.outcome.row_relative_l2, one.pair.tolerances.row_relative_l2
 
 
 def is_too_wide(position: Position, pair: Pair) -> bool:
-    limit = position.limit or 0.0
     return (
-        limit >= TOO_WIDE
-        and pair.tolerances.row_relative_l2 == limit
+        (position.limit or 0.0) >= TOO_WIDE
+        and pair.tolerances == _carried(position)
         and not position.layer.startswith(END_TO_END)
     )
 
@@ -58,7 +69,7 @@ def multiple(one: Compared) -> float | None:
     """The error as a multiple of its limit. It is infinite for NaN, and None where there is no limit."""
     if one.outcome.broken:
         return np.inf
-    error, limit = one.outcome.row_relative_l2, one.pair.tolerances.row_relative_l2
+    error, limit = error_and_limit(one)
     return None if error is None or not limit else error / limit
 
 
@@ -127,7 +138,7 @@ def _severity(one: Compared) -> float:
 
 def _fault(module: str, one: Compared, equal_nan: bool) -> Fault:
     assert one.outcome.code
-    error, times = one.outcome.row_relative_l2, multiple(one)
+    (error, limit), times = error_and_limit(one), multiple(one)
     return Fault(
         module=module,
         episode_id=one.position.episode_id,
@@ -135,7 +146,7 @@ def _fault(module: str, one: Compared, equal_nan: bool) -> Fault:
         layer=one.position.layer,
         code=one.outcome.code,
         error=None if error is None or one.outcome.broken else rounded(error),
-        limit=one.pair.tolerances.row_relative_l2,
+        limit=limit,
         multiple=None if times is None else rounded(times),
         non_finite=one.outcome.broken,
         worst=worst_row(one, equal_nan),

@@ -106,7 +106,7 @@ class Fault(Place, frozen=True):
     module: str
     code: str
     error: float | None
-    """The `row_relative_l2`. None for NaN, or for another shape."""
+    """In the norm that its limit is for. None for NaN, or for another shape."""
     limit: float
     multiple: float | None
     non_finite: bool

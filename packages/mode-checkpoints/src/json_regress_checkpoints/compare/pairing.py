@@ -12,7 +12,6 @@ one if the model returned it. Other ways to pair are in `partners` and `by_value
 """
 
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -28,8 +27,8 @@ from json_regress_checkpoints.compare.findings import (
     TooFewPairs,
     Unexpected,
 )
-from json_regress_checkpoints.compare.partners import Found, Partners, is_from_onnx, is_input, is_output
-from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Position
+from json_regress_checkpoints.compare.partners import Found, Partners, is_from_graph, is_input, is_output
+from json_regress_checkpoints.format.manifest import END_TO_END, Position
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import Names
@@ -40,8 +39,6 @@ _Kept = dict[int, Position]
 _LEAST_PAIRED = 0.02
 _LONGEST_GAP = 0.75
 """Shares of the inner layers. A port that is compiled block by block pairs under a tenth, but evenly."""
-_CACHE_OUTPUT = re.compile(rf"{re.escape(OUTPUT)}:present\D*\d")
-"""An exported decoder returns its keys and values under such names. A PyTorch cache is not recorded."""
 
 
 class Disagreement(NamedTuple):
@@ -97,8 +94,6 @@ class Pairing:
         if self._rules.unpaired == "allow":
             missing &= _required(expected, self.partners, _outputs(expected))
             outputs = {index for index, position in actual.items() if is_output(position.layer)}
-            if is_from_onnx(self._recordings[1]):
-                outputs = {index for index in outputs if not _CACHE_OUTPUT.match(actual[index].layer)}
             unexpected = sorted(_required(actual, self._used, outputs).intersection(unexpected))
         shared = {position.layer for position in expected.values()} & {p.layer for p in actual.values()}
         in_order = iter(sorted(self._by_id.values()))
@@ -133,7 +128,7 @@ class Pairing:
         expected, actual = self._recordings
         if expected.followed or self._rules.pairing == "values" or self._rules.align == "tokens":
             return True
-        return self._rules.unpaired != "stop" and is_from_onnx(expected) != is_from_onnx(actual)
+        return self._rules.unpaired != "stop" and is_from_graph(expected) != is_from_graph(actual)
 
     def _find_others(self) -> dict[int, Found]:
         (expected, actual), rules = self._recordings, self._rules

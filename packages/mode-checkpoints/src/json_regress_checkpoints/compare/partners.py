@@ -29,6 +29,7 @@ from json_regress_tensor.model.files import OpenFiles
 _WRAPPERS = re.compile(
     r"^(?:module\.|_orig_mod\.)*base_model\.model\.|(?<![^.])_(?:orig_mod|(?:fsdp|checkpoint)_wrapped_module)\."
 )
+_CACHE_PART = re.compile("key|value")
 
 
 class Found(NamedTuple):
@@ -49,9 +50,23 @@ def is_input(layer: str) -> bool:
     return layer.endswith(INPUT)
 
 
-def is_from_onnx(recording: Recording) -> bool:
+def is_from_graph(recording: Recording) -> bool:
     """Whether its names are those of a graph's scopes, which do not tell a module's outputs apart."""
-    return str(recording.metadata["backend"]).startswith("onnxruntime")
+    return str(recording.metadata["backend"]).startswith(("onnxruntime", "torchscript"))
+
+
+def in_cache_order(outputs: list[str]) -> list[str]:
+    """Outputs in the order of a transformers cache: block by block, keys first, and cross-attention last.
+
+    That is read from names such as `present.0.decoder.key` or `key_cache_0`. Others keep their order.
+    """
+
+    def place(name: str) -> tuple[bool, list[int], str]:
+        blocks = [int(number) for number in re.findall(r"\d+", name)]
+        return "encoder" in name or "cross" in name, blocks, _CACHE_PART.findall(name)[-1]
+
+    named = sorted(filter(_CACHE_PART.search, outputs), key=place)
+    return named or outputs
 
 
 class Partners:
@@ -82,6 +97,8 @@ class Partners:
         self._by_call: dict[Place, list[int]] = defaultdict(list)
         self._taken = set(taken)
         self._asked_calls: set[Place] = set()
+        self._lacking: list[str] = []
+        """The expected modules that have had no partner, since the last that had one."""
         self._folds = _Folds()
         for index, position in enumerate(actual.positions):
             step = position.episode_id, position.step
@@ -103,6 +120,14 @@ class Partners:
 
     def find(self, place: Place, own: object) -> Found | None:
         """The actual values for an expected layer, whose `own` values decide among a module's outputs."""
+        found = self._find(place, own)
+        if found is not None and not is_input(place[2]):
+            self._lacking.clear()
+        elif not is_input(place[2]):
+            self._lacking.append(_call(place[2]))
+        return found
+
+    def _find(self, place: Place, own: object) -> Found | None:
         episode, step, layer = place
         if self._known is not None and not is_input(layer):
             return self.at(place, self._known[place]) if place in self._known else None
@@ -116,9 +141,24 @@ class Partners:
         is_first_leaf = call not in self._asked_calls
         if not is_input(layer):
             self._asked_calls.add(call)
-        if named in self._by_name and not is_from_onnx(self._actual):
+        if named in self._by_name and not is_from_graph(self._actual):
             return self._take(self._by_name[named], layer)
-        return None if is_input(layer) else self._among_outputs(named, layer, own, is_first_leaf)
+        if is_input(layer):
+            return self._entering(named, layer, own)
+        return self._among_outputs(named, layer, own, is_first_leaf)
+
+    def _entering(self, named: Place, layer: str, own: object) -> Found | None:
+        """The value that enters a module in a graph, if it is plainly the argument that the module took.
+
+        An optimizer moves operations from one module into the next, so it may be something else. It counts
+        if it is close to `own`, or if the graph lacks the whole block that `own` came from.
+        """
+        index = self._by_name.get(named)
+        if index is None or self._actual.tensors[index].shape != _shape_of(own):
+            return None
+        *earlier, last = self._lacking or [""]
+        lacks_block = any(module.startswith(f"{last}.") for module in earlier)
+        return self._take(index, layer) if lacks_block or self._closest(own, [index]) is not None else None
 
     def find_by_name(self, place: Place) -> Found | None:
         """The layer of the same name, but for the wrappers that libraries are known to add."""
@@ -157,7 +197,7 @@ class Partners:
         """The output of the same call that is close to `own`, or else the one that stands where it does."""
         episode, step, name = named
         tensors, positions = self._actual.tensors, self._actual.positions
-        shape = own.shape if isinstance(own, Tensor) else tuple(np.shape(own))  # type: ignore[call-overload]
+        shape = _shape_of(own)
         free = [index for index in self._by_call[episode, step, _call(name)] if index not in self._taken]
         same_shape = [index for index in free if tensors[index].shape == shape]
         # An exporter merges a module's last reshape with the next one, which leaves the values in order.
@@ -222,6 +262,10 @@ class _Folds:
         if is_input(layer):
             self.norms[episode, step, _call(layer)] = self._by_output[values]
         return True
+
+
+def _shape_of(own: object) -> tuple[int, ...]:
+    return own.shape if isinstance(own, Tensor) else tuple(np.shape(own))  # type: ignore[call-overload]
 
 
 def _sample_of(own: object) -> Array:

@@ -1,7 +1,6 @@
 """What a recorder needs to follow a port: the port's value at each place, and each checkpoint's limit."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,19 +9,24 @@ import numpy as np
 
 from json_regress.api import GivenRules, check_rules
 from json_regress.plugin import Failure, Source
-from json_regress_checkpoints.compare.partners import Found, Partners
-from json_regress_checkpoints.following.limits import PRECISIONS, honest_error, limit_for, port_dtype
+from json_regress_checkpoints.compare.partners import Found, Partners, in_cache_order, is_output
+from json_regress_checkpoints.following.gain import has_wrong_gain
+from json_regress_checkpoints.following.limits import (
+    PRECISIONS,
+    has_dying_rows,
+    honest_error,
+    limit_for,
+    port_dtype,
+)
 from json_regress_checkpoints.format.layouts import Partner, values_of
 from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Place, Position
 from json_regress_checkpoints.format.reading import Recording, read_recording
 from json_regress_checkpoints.rules import CheckpointRules
-from json_regress_tensor.api import Array
+from json_regress_tensor.api import Array, Names
 from json_regress_tensor.model.dtypes import is_floating, label_of
 from json_regress_tensor.model.files import OpenFiles
 
 _MOST_TIES = 0.25
-_CACHED = re.compile(r":(?P<block>\d+):(?P<kind>key|value)s$")
-"""A tensor of a transformers cache, which an exported decoder returns as `present.0.key`."""
 
 
 class Followed(NamedTuple):
@@ -70,8 +74,10 @@ class Follower:
     ) -> None:
         self.port = port
         self.dtype = port_dtype(port)
+        self._names = Names(rules)
         self._partners = Partners(port, rules, known)
         self._paired: dict[Place, tuple[Position, Found]] = {}
+        self._caches: dict[Place, Partner] = {}
         self._files = OpenFiles()
 
     @classmethod
@@ -85,20 +91,39 @@ class Follower:
     def find(self, place: Place, own: object) -> Found | None:
         """The port's checkpoint for a value of the reference."""
         episode, step, layer = place
+        if place in self._paired:
+            return self._paired[place][1]
         if not layer.startswith(END_TO_END):
             return self._partners.find(place, own)
         # The port's output is end to end as it is, unless it was recorded apart from its layers.
         found = self._partners.find_by_name(place)
-        if found is None and (cached := _CACHED.search(layer)):
-            exported = f"{OUTPUT}:present.{cached['block']}.{cached['kind']}"
-            if found := self._partners.find_by_name((episode, step, exported)):
-                return found._replace(partner=found.partner or Partner((exported,)))
+        if found is None and place in self._caches:
+            found = self._partners.at(place, self._caches[place])
         if found is None:
             output = self._paired.get((episode, step, layer.replace(END_TO_END, OUTPUT, 1)))
             if output is not None:
                 found = output[1]
                 return found._replace(partner=found.partner or Partner((output[0].layer,)))
         return found
+
+    def find_cache(self, places: list[Place]) -> None:
+        """Take the port's outputs that are left over for these tensors of the reference's cache.
+
+        An exported decoder returns its keys and values one by one, under names that its author chose.
+        """
+        if not places or places[0] in self._caches or self.has_end_to_end(places[0]):
+            return
+        taken = {index for _, found in self._paired.values() for index in found.indices}
+        left_over = [
+            position.layer
+            for index, position in enumerate(self.port.positions)
+            if position.place[:2] == places[0][:2]
+            and is_output(position.layer)
+            and index not in taken
+            and not self._names.ignores(position.layer)
+        ]
+        for place, layer in zip(places, in_cache_order(left_over), strict=False):
+            self._caches[place] = Partner((layer,))
 
     def pair(self, position: Position, own: Array) -> Followed | None:
         """Give a new position its partner and its least limit. Returns what to go on with, if anything."""
@@ -126,13 +151,22 @@ class Follower:
         position, found = self._paired[place]
         return position, self._read(found)
 
-    def measure(self, position: Position, own: Array, yardstick: Array, padding: Array | None) -> None:
+    def measure(
+        self, position: Position, own: Array, yardstick: Array, port: Array, padding: Array | None
+    ) -> None:
         """Set a position's limit from the error between the reference's value and the yardstick's."""
         error = honest_error(own, yardstick, padding)
+        if error and padding is None and has_dying_rows(own):
+            position.whole = True
+            own, yardstick, port = (values.reshape(1, -1) for values in (own, yardstick, port))
+            error = honest_error(own, yardstick, None)
         if self.dtype == "float64" and label_of(yardstick.dtype) == "float32":
             # No dtype is more precise, so float32 stood in, and its error is scaled down.
             error *= PRECISIONS["float64"].epsilon / PRECISIONS["float32"].epsilon
         position.limit = self._limit(position, own, error)
+        is_own_error = not position.layer.startswith(END_TO_END)
+        if is_own_error and has_wrong_gain(own, yardstick, port, padding, self.dtype):
+            position.limit = min(error, position.limit)  # The margin is for noise, and this is none.
 
     def close(self) -> None:
         self._files.__exit__()

@@ -13,6 +13,7 @@ import numpy as np
 
 from json_regress.plugin import Executor
 from json_regress_checkpoints.compare.padding import without_padding
+from json_regress_checkpoints.format.manifest import EPSILON
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_tensor.api import Array, ArrayTensor, Pair, Tolerances, compare_pairs
 from json_regress_tensor.kernel.norms import HUGE, holds_huge
@@ -43,6 +44,10 @@ _END_TO_END_MARGIN = 2
 """On top of the layers' margin, since two free runs part at random."""
 _END_TO_END_MOST = 0.4
 _MOST_BY_CHANCE = 30
+_DYING = 0.125
+"""A row is dying if its norm is less than this share of the median."""
+_GLANCE = 64
+"""So many values settle for nearly every layer that no ReLU made it."""
 _LEAST_SUM = 1e-20
 """Below this, the squares of a row's errors may be lost in float32."""
 _RULES = NamedRules(schema_version=1, mode="checkpoints", allow_dtype_change=True)
@@ -53,7 +58,10 @@ def port_dtype(port: Recording) -> str:
 
     It is not the least precise of its tensors', or one stray cast would widen the limit of every layer.
     """
-    dtypes = (port.tensors[index].dtype for index in range(len(port.positions)))
+    computed = (
+        index for index, position in enumerate(port.positions) if not position.layer.endswith(EPSILON)
+    )
+    dtypes = (port.tensors[index].dtype for index in computed)
     counts = collections.Counter(dtype for dtype in dtypes if dtype in PRECISIONS)
     commonest = counts.most_common(1)[0][0] if counts else "float32"
     return next(dtype for dtype in PRECISIONS if dtype in (commonest, port.metadata["dtype"]))
@@ -100,6 +108,22 @@ def _plain_error(expected: Array, yardstick: Array) -> float | None:
         squares.append(sums[2][~is_tiny] / larger[~is_tiny])
     by_row = np.concatenate(squares)
     return float(np.sqrt(by_row.mean())) if by_row.size else 0.0
+
+
+@np.errstate(all="ignore")
+def has_dying_rows(values: Array) -> bool:
+    """Whether the values came through a ReLU that left next to nothing of some row.
+
+    Such a row keeps the rounding error of the larger values that went in. Its relative error is anything
+    up to 1, by chance, so the layer must be measured whole.
+    """
+    if values.ndim < 2 or not values.size or values.dtype.name not in PRECISIONS:
+        return False
+    if values.flat[:_GLANCE].min() < 0 or values.min() != 0:
+        return False
+    rows = widen(values.reshape(-1, values.shape[-1]), np.dtype(np.float32))
+    squares = np.einsum("ij,ij->i", rows, rows)
+    return bool(squares.any() and squares.min() < _DYING**2 * np.median(squares[squares > 0]))
 
 
 def limit_for(error: float, dtype: str, values: Array, end_to_end: bool) -> float:

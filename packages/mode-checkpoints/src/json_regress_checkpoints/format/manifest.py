@@ -20,12 +20,16 @@ OUTPUT = "(output)"
 """The layer name of the model itself, which no module of its own is likely to have."""
 INPUT = ":(input)"
 """What follows a module's name in the layer that holds its input."""
+EPSILON = f":epsilon{INPUT}"
+"""What follows a norm's name in the layer that holds its epsilon, which is an input of sorts."""
 WITH_NORM = ":~norm"
 """What follows a convolution's name in the layer that holds its output after a folded batch norm."""
 END_TO_END = "(end to end)"
 """The layer name of the model's output in a run that follows nothing, within a recording that does."""
 FLOAT32_BUFFERS = "float32_buffers"
 """The metadata field that lists the buffers which a 16-bit port keeps in float32, as its yardstick does."""
+IDENTITIES = "identities"
+"""The metadata field that lists a port's `nn.Identity` modules, which fusing leaves where others were."""
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 Place = tuple[str, int, str]
@@ -58,6 +62,8 @@ class Position(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, g
     """The port's layer that it followed, unless that has the same name and layout."""
     module: Name | None = None
     """The module that computed it, unless that is the one in the layer's name."""
+    whole: bool = False
+    """Whether `limit` is for the `relative_l2` of the whole tensor instead."""
 
     @property
     def place(self) -> Place:

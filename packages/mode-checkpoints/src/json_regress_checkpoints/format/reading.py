@@ -111,7 +111,18 @@ def _read_text(text: bytes, source: Source) -> Recording:
         raise _invalid(source, f"/checkpoints/{bad.index}/tensor", f"layer {layer!r}: {bad.cause}") from None
     # New positions, since the decoded ones keep the whole text alive.
     positions = [
-        Position(c.id, c.episode_id, int(c.step), c.layer, c.padding, c.feeds, c.limit, c.partner, c.module)
+        Position(
+            c.id,
+            c.episode_id,
+            int(c.step),
+            c.layer,
+            c.padding,
+            c.feeds,
+            c.limit,
+            c.partner,
+            c.module,
+            c.whole,
+        )
         for c in manifest.checkpoints
     ]
     for index, position in enumerate(positions if nonfinite.has_stand_in(text) else ()):

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from json_regress.outputs import check_new
 from json_regress.values import is_array
 from json_regress_checkpoints.digests import digest
-from json_regress_checkpoints.format.manifest import OUTPUT
+from json_regress_checkpoints.format.manifest import INPUT, OUTPUT, WITH_NORM
 from json_regress_checkpoints.onnx.running import run_in_stretches
 from json_regress_checkpoints.onnx.scopes import ModuleCall, module_calls
 from json_regress_checkpoints.recorder import Recorder
@@ -29,6 +29,7 @@ def record(
     path: str | Path,
     inputs: Mapping[str, object] | Sequence[object],
     *,
+    module_inputs: bool = False,
     providers: Sequence[Any] = ("CPUExecutionProvider",),
     **metadata: Any,
 ) -> None:
@@ -41,6 +42,8 @@ def record(
         path: The new `.safetensors` file.
         inputs: Arrays or tensors, by name or in the graph's order. Those that the graph does not take,
             such as `use_cache=False`, are passed over.
+        module_inputs: Also record what goes into each module, as `name:(input)`. Use it for a port that
+            will be followed, so that a fault between two modules is put down to their caller.
         providers: ONNX Runtime's execution providers.
         **metadata: Fields to add to those that are worked out here, or to replace them.
 
@@ -61,7 +64,9 @@ def record(
     calls = deque(module_calls(graph))
     if not calls:
         warnings.warn(f"no node of {model} names its module, so only the outputs are recorded", stacklevel=2)
-    wanted = {value: call.last_node for call in calls for value in call.values}
+    if not module_inputs:
+        calls = deque(call._replace(entering=[]) for call in calls)
+    wanted = {value: call.last_node for call in calls for value in (*call.entering, *call.values)}
     wanted |= {output.name: len(graph.node) for output in graph.output}
     if "weights_sha256" not in metadata:
         metadata["weights_sha256"] = _files_digest(file, graph)
@@ -73,9 +78,10 @@ def record(
         "dtype": _dtype(graph),
     }
     with Recorder(path, **(described | metadata)) as recorder:
+        checkpoints: dict[str, int] = {}
         for nodes_run, values in run_in_stretches(loaded, file.parent, feed, wanted, providers):
             while calls and calls[0].last_node < nodes_run:
-                _add_call(recorder, calls.popleft(), values)
+                _add_call(recorder, calls.popleft(), values, checkpoints)
         constants = {tensor.name: tensor for tensor in graph.initializer}
         for name in dict.fromkeys(output.name for output in graph.output):
             returned = (
@@ -91,14 +97,33 @@ def record(
                 recorder.add(layer, returned)
 
 
-def _add_call(recorder: Recorder, call: ModuleCall, values: Mapping[str, Any]) -> None:
-    """The last value is the module's output. The others may be the rest of a tuple, and are `name:~1` on."""
-    # Whole numbers that leave a module are mostly shapes, which the exporter shares between modules.
-    arrays = [
-        values[name] for name in call.values if is_array(values[name]) and values[name].dtype.kind == "f"
-    ]
-    for back, array in enumerate(reversed(arrays)):
-        recorder.add(f"{call.layer}:~{back}" if back else call.layer, array)
+def _add_call(
+    recorder: Recorder, call: ModuleCall, values: Mapping[str, Any], checkpoints: dict[str, int]
+) -> None:
+    """The last value is the module's output. The others may be the rest of a tuple, and are `name:~1` on.
+
+    `checkpoints` has the index of each value that is recorded, so that none is stored again as an input.
+    """
+
+    def floating(names: list[str]) -> list[str]:
+        # Whole numbers that leave a module are mostly shapes, which the exporter shares between modules.
+        return [name for name in names if is_array(values[name]) and values[name].dtype.kind == "f"]
+
+    def add(layer: str, name: str) -> None:
+        checkpoints[name] = recorder.checkpoints
+        recorder.add(layer, values[name])
+
+    entering = floating(call.entering)
+    shapes = [values[name].shape for name in entering]
+    # Of two values of one shape, the graph does not say which was the first argument.
+    if entering and shapes.count(shapes[0]) == 1:
+        layer = call.layer.removesuffix(WITH_NORM) + INPUT
+        if entering[0] in checkpoints:
+            recorder.note_input(layer, checkpoints[entering[0]])
+        else:
+            add(layer, entering[0])
+    for back, name in enumerate(reversed(floating(call.values))):
+        add(f"{call.layer}:~{back}" if back else call.layer, name)
 
 
 def _arrays(inputs: object) -> dict[str, Array]:

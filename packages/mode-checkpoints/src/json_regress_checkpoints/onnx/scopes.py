@@ -23,6 +23,7 @@ import onnx
 from json_regress_checkpoints.format.manifest import WITH_NORM
 
 _SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+_CLASSES_KEY = "pkg.torch.onnx.class_hierarchy"
 _REPEAT = re.compile(r"_\d+$")
 
 _Scopes = tuple[str, ...]
@@ -34,6 +35,8 @@ class ModuleCall(NamedTuple):
     values: list[str]
     """Those that leave it, in the order of the graph."""
     last_node: int
+    entering: list[str]
+    """The values that it takes from outside and that depend on the graph's inputs, in the order of use."""
 
 
 class _OpenCall:
@@ -44,6 +47,7 @@ class _OpenCall:
         """The module, operation and weights of its first node that has any."""
         self.is_doubtful = False
         self.has_absorbed_norm = False
+        self.is_folded_norm = False
 
 
 def module_calls(graph: onnx.GraphProto) -> list[ModuleCall]:
@@ -54,6 +58,7 @@ def module_calls(graph: onnx.GraphProto) -> list[ModuleCall]:
         for value in inputs_of(node):
             users[value].append(index)
     returned = {output.name for output in graph.output}
+    varying = _varying_values(graph)
     counts: Counter[str] = Counter()
     calls = []
     for call in _calls(graph, scopes):
@@ -75,8 +80,26 @@ def module_calls(graph: onnx.GraphProto) -> list[ModuleCall]:
             layer = call.module if counts[call.module] == 1 else f"{call.module}#{counts[call.module]}"
             if call.has_absorbed_norm:
                 layer += WITH_NORM
-            calls.append(ModuleCall(layer, values, call.nodes[-1]))
+            calls.append(ModuleCall(layer, values, call.nodes[-1], _entering(graph, call, varying)))
     return calls
+
+
+def _varying_values(graph: onnx.GraphProto) -> set[str]:
+    """Those that depend on the graph's inputs, unlike a weight or what is computed from weights alone."""
+    varying = {value.name for value in graph.input} - {tensor.name for tensor in graph.initializer}
+    for node in graph.node:
+        if not varying.isdisjoint(inputs_of(node)):
+            varying.update(node.output)
+    return varying
+
+
+def _entering(graph: onnx.GraphProto, call: _OpenCall, varying: set[str]) -> list[str]:
+    nodes = [graph.node[index] for index in call.nodes]
+    if call.is_folded_norm:
+        return []  # What enters it is the convolution's input.
+    made = {value for node in nodes for value in node.output}
+    used = dict.fromkeys(value for node in nodes for value in inputs_of(node))
+    return [value for value in used if value in varying and value not in made]
 
 
 def inputs_of(node: onnx.NodeProto) -> Iterator[str]:
@@ -113,6 +136,7 @@ def _calls(graph: onnx.GraphProto, scopes: list[_Scopes | None]) -> Iterator[_Op
             call.first_use = call.first_use or use
         if stack:
             stack[-1].has_absorbed_norm = _has_absorbed_batch_norm(node)
+            stack[-1].is_folded_norm |= _is_folded_batch_norm(node)
     yield from reversed(stack)
 
 
@@ -132,6 +156,12 @@ def _weight_keys(graph: onnx.GraphProto) -> dict[str, object]:
 def _has_absorbed_batch_norm(node: onnx.NodeProto) -> bool:
     """The older exporter folds a batch norm into new weights, and keeps the convolution's name."""
     return bool(node.op_type == "Conv" and node.input[1].startswith("onnx::Conv"))
+
+
+def _is_folded_batch_norm(node: onnx.NodeProto) -> bool:
+    """The dynamo exporter gives the norm's name to a convolution, or a linear layer, that absorbed it."""
+    classes = (entry.value for entry in node.metadata_props if entry.key == _CLASSES_KEY)
+    return node.op_type != "BatchNormalization" and any("batch_norm" in stated for stated in classes)
 
 
 def _scopes_of_nodes(graph: onnx.GraphProto) -> list[_Scopes | None]:

@@ -6,7 +6,7 @@ from msgspec import UNSET
 
 from json_regress.terminal import counted, visible
 from json_regress_checkpoints.compare.findings import Fault, Statistics
-from json_regress_checkpoints.format.manifest import END_TO_END, INPUT
+from json_regress_checkpoints.format.manifest import END_TO_END, EPSILON, INPUT
 from json_regress_tensor.api import figure
 
 NON_FINITE = "NaN or inf"
@@ -77,7 +77,9 @@ def _cells(fault: Fault, statistics: Statistics) -> list[str]:
     else:
         error = figure(fault.error)
     seen_in = "" if fault.layer in (fault.module, f"{fault.module}:0") else fault.layer
-    if fault.layer.endswith(INPUT):
+    if fault.layer.endswith(EPSILON):
+        seen_in = "its epsilon"
+    elif fault.layer.endswith(INPUT):
         seen_in = f"the input of {fault.layer.removesuffix(INPUT)}"
     multiple = "-" if fault.multiple is None else times(fault.multiple)
     return [

@@ -16,11 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from json_regress.values import is_array
 from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.following.follower import Follower
-from json_regress_checkpoints.format.manifest import ARGUMENTS, INPUT, OUTPUT
+from json_regress_checkpoints.format.manifest import ARGUMENTS, EPSILON, INPUT, OUTPUT
 from json_regress_checkpoints.format.padding import Padding, padding_of
 from json_regress_checkpoints.recorder import Recorder
 from json_regress_checkpoints.torch.methods import hooked_methods
-from json_regress_checkpoints.torch.models import compiled_parts, has_encoder_and_decoder
+from json_regress_checkpoints.torch.models import compiled_parts, epsilon_of, has_encoder_and_decoder
 from json_regress_checkpoints.torch.token_axes import (
     TOKEN_ARGUMENTS,
     Call,
@@ -248,15 +248,24 @@ class Capture:
             self._step = step
             self._forget_step()
 
-    def _enter(self, name: str, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _enter(
+        self, name: str, module: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if self._in_trial or (found := self._input_of(name, args, kwargs)) is None:
             return
         layer, tensor = found
+        self._add_epsilon(layer, module)
         origin = self._origin(tensor)
         if origin is not None and origin.checkpoint is not None:
             self._recorder.note_input(layer, origin.checkpoint)
         else:
             self._record(name, layer, tensor)
+
+    def _add_epsilon(self, input_layer: str, module: "torch.nn.Module") -> None:
+        """A wrong epsilon often changes less than rounding does, so it is compared as a number."""
+        if (epsilon := epsilon_of(module)) is not None:
+            for layer, value in as_arrays(input_layer.removesuffix(INPUT) + EPSILON, epsilon, self._skip):
+                self._recorder.add_with_padding(layer, value, None)
 
     def _input_of(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]

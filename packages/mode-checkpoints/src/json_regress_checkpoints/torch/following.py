@@ -14,14 +14,16 @@ shows in the input of `o_proj`, and so is put down to the attention module that 
 """
 
 import contextlib
+import glob
 from typing import Any, NamedTuple
 
 import torch
 
 from json_regress_checkpoints.following.follower import Follower
 from json_regress_checkpoints.following.limits import yardstick_dtype
-from json_regress_checkpoints.format.manifest import END_TO_END, FLOAT32_BUFFERS, OUTPUT
+from json_regress_checkpoints.format.manifest import END_TO_END, FLOAT32_BUFFERS, IDENTITIES, INPUT, OUTPUT
 from json_regress_checkpoints.format.padding import Padding
+from json_regress_checkpoints.format.reading import Recording
 from json_regress_checkpoints.recorder import Recorder
 from json_regress_checkpoints.torch.capture import Capture, Options
 from json_regress_checkpoints.torch.models import compute_dtype
@@ -51,7 +53,8 @@ class FollowingCapture(Capture):
     def __init__(
         self, model: "torch.nn.Module", recorder: Recorder, options: Options, follower: Follower
     ) -> None:
-        super().__init__(model, recorder, options._replace(module_inputs=True))
+        skip = [*options.skip, *map(glob.escape, _fused_away(model, follower.port))]
+        super().__init__(model, recorder, options._replace(module_inputs=True, skip=skip))
         self._follower = follower
         self._running: list[_Running] = []
         self._is_rerun = False
@@ -124,10 +127,11 @@ class FollowingCapture(Capture):
             if leaf.is_floating_point() or self._follower.has_end_to_end((*self._step, layer)):
                 self._recorder.add_with_padding(layer, leaf, self._padding(as_output, leaf))
         # A port could return the right logits and a wrong cache, which only its next call would show.
-        for layer, tensor in cached_tensors(output, END_TO_END):
-            found = self._follower.find((*self._step, layer), tensor)
-            if found is not None and found.tensor.shape == tensor.shape:
-                self._recorder.add_with_padding(layer, tensor, self._cache_padding(tensor))
+        cache = {(*self._step, layer): tensor for layer, tensor in cached_tensors(output, END_TO_END)}
+        self._follower.find_cache(list(cache))
+        for place, tensor in cache.items():
+            if self._follower.find(place, tensor) is not None:
+                self._recorder.add_with_padding(place[2], tensor, self._cache_padding(tensor))
 
     def _cache_padding(self, tensor: "torch.Tensor") -> Padding | None:
         if self._token_axes is None or tensor.shape[:3:2] != self._token_axes.is_padding.shape:
@@ -148,7 +152,9 @@ class FollowingCapture(Capture):
             return frozenset()
         return frozenset(name for name, _ in self._model.named_buffers() if name.rpartition(".")[2] in kept)
 
-    def _enter(self, name: str, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _enter(
+        self, name: str, entered: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if self._in_trial:
             return None
         caller = self._running[-1].name if self._running else OUTPUT
@@ -156,6 +162,7 @@ class FollowingCapture(Capture):
         if (own := self._input_of(name, args, kwargs)) is None:
             return None
         layer, given = own
+        self._add_epsilon(layer, entered)
         found, origin = self._follower.find((*self._step, layer), given), self._origin(given)
         # An input of another shape is the port's own affair, as long as the module's output agrees.
         if found is None or found.tensor.shape != given.shape:
@@ -198,3 +205,28 @@ class FollowingCapture(Capture):
                 if given is not None and stand_in is not None and stand_in._version != version:
                     given.copy_(stand_in)
                 return
+
+
+def _fused_away(reference: "torch.nn.Module", port: Recording) -> set[str]:
+    """The layers that lie within a fused module of the port, where it has no value of the reference's.
+
+    Fusing `conv`, `norm` and `relu` leaves all the work in `conv`, and an `nn.Identity` for each of the
+    others. Only what leaves the last one is the same on both sides, so the three are judged as `relu`.
+    """
+    stated = port.metadata.get(IDENTITIES)
+    emptied = {
+        name
+        for name, module in reference.named_modules()
+        if isinstance(stated, list) and name in stated and _is_one_operation(module)
+    }
+    layers = set()
+    for position in port.positions:
+        fed = [layer for layer in position.feeds if layer.removesuffix(INPUT).partition("#")[0] in emptied]
+        if fed:
+            layers.update([position.layer, *fed])
+    return layers
+
+
+def _is_one_operation(module: "torch.nn.Module") -> bool:
+    does_nothing = isinstance(module, torch.nn.Identity | torch.nn.modules.dropout._DropoutNd)
+    return not does_nothing and not any(True for _ in module.children())

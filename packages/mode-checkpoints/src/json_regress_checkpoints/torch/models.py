@@ -68,6 +68,16 @@ def float32_buffers(model: "torch.nn.Module") -> list[str]:
     return sorted({name.rpartition(".")[2] for name in names})
 
 
+def epsilon_of(module: "torch.nn.Module") -> float | None:
+    """What a norm adds to its variance, under any of the usual names."""
+    stated = (vars(module).get(name) for name in ("eps", "epsilon", "variance_epsilon"))
+    return next((float(value) for value in stated if isinstance(value, float | int)), None)
+
+
+def identities(model: "torch.nn.Module") -> list[str]:
+    return [name for name, module in model.named_modules() if type(module) is torch.nn.Identity]
+
+
 def compiled_parts(model: "torch.nn.Module") -> "set[torch.nn.Module]":
     """The modules whose hooks would be traced, or skipped by code that was compiled earlier."""
     parts = set()

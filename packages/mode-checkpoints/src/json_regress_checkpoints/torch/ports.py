@@ -14,22 +14,33 @@ from json_regress.api import GivenRules, Report, compare_files, failure_report
 from json_regress.outputs import check_new
 from json_regress.plugin import Failure, Source
 from json_regress_checkpoints.compare.by_value import pair_by_value
+from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.following.follower import Follower, read_rules
 from json_regress_checkpoints.format.layouts import Partner
 from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Place
 from json_regress_checkpoints.format.padding import padding_of
 from json_regress_checkpoints.format.reading import Recording, read_recording
+from json_regress_checkpoints.recorder import Recorder
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_checkpoints.torch.capture import Masks, Options
 from json_regress_checkpoints.torch.models import (
     choose_modules,
     compiled_parts,
     compute_dtype,
+    describe,
     refuse_training,
+    weights_digest,
 )
 from json_regress_checkpoints.torch.recording import as_globs, recording
+from json_regress_checkpoints.torch.scripted import add_inner_layers
 from json_regress_checkpoints.torch.state import copied, eager, undisturbed
-from json_regress_checkpoints.torch.values import cached_tensors, is_plain_tensor, named_leaves
+from json_regress_checkpoints.torch.values import (
+    arrays,
+    as_arrays,
+    cached_tensors,
+    is_plain_tensor,
+    named_leaves,
+)
 
 _MOST_ROUNDS = 4
 """How often the reference follows a port that is paired by value, while each round finds more pairs."""
@@ -96,7 +107,7 @@ def compare_models(
             elif Path(port).suffix.lower() == ".onnx":
                 from json_regress_checkpoints import onnx
 
-                onnx.record(port, actual, run.arguments.in_order_of(reference))
+                onnx.record(port, actual, run.arguments.in_order_of(reference), module_inputs=True)
             else:
                 actual = Path(port)
             recorded = _read(actual)
@@ -138,6 +149,8 @@ class _Run(NamedTuple):
         """Compiled blocks are recorded whole. A model that is compiled whole has no layers to show, so
         its code is checked layer by layer as it was written, and its compiled output end to end."""
         dtypes = {reference_dtype: compute_dtype(port, self.arguments)}
+        if isinstance(port, torch.jit.ScriptModule):
+            return self._record_scripted(port, path, dtypes)
         compiled_output = None
         is_compiled_whole = _is_compiled_whole(port)
         if is_compiled_whole:
@@ -162,6 +175,24 @@ class _Run(NamedTuple):
             for layer, leaf in named_leaves(compiled_output, END_TO_END):
                 if is_plain_tensor(leaf):
                     recorder.add(layer, leaf)
+
+    def _record_scripted(
+        self, port: "torch.jit.ScriptModule", path: Path, dtypes: "dict[torch.dtype, torch.dtype]"
+    ) -> None:
+        """Its output comes from the model as its user calls it, and its layers from copies of its graphs."""
+        metadata = describe(port) | {
+            "backend": f"torchscript-{torch.__version__}",
+            "input_sha256": digest(*arrays(self.arguments)),
+            "weights_sha256": weights_digest(port) if self.is_saved else digest(),
+        }
+        with Recorder(path, **metadata) as recorder:  # type: ignore[arg-type]
+            with undisturbed(port):
+                add_inner_layers(recorder, port, *self._copy_for(port, dtypes))
+            with undisturbed(port):
+                output = self._call(port, dtypes)
+            for name, leaf in named_leaves(output, OUTPUT):
+                for layer, values in as_arrays(name, leaf, self.skip):
+                    recorder.add(layer, values)
 
     def record_reference(self, reference: "torch.nn.Module", path: Path, follower: Follower | None) -> None:
         hidden = _scripted_parts(reference)
@@ -194,10 +225,13 @@ class _Run(NamedTuple):
         return known
 
     def _call(self, model: "torch.nn.Module", dtypes: "dict[torch.dtype, torch.dtype]") -> Any:
+        args, kwargs = self._copy_for(model, dtypes)
+        return model(*args, **kwargs)
+
+    def _copy_for(self, model: "torch.nn.Module", dtypes: "dict[torch.dtype, torch.dtype]") -> Any:
         """Each call gets its own arguments, since a model may change them in place."""
         devices = {weight.device for weight in model.parameters() if not weight.is_meta}
-        args, kwargs = copied(self.arguments, dtypes, devices.pop() if len(devices) == 1 else None)
-        return model(*args, **kwargs)
+        return copied(self.arguments, dtypes, devices.pop() if len(devices) == 1 else None)
 
     def _masks(self, reference: "torch.nn.Module") -> Masks | None:
         """Padding is left out where a mask plainly marks it. Otherwise it is compared like the rest."""

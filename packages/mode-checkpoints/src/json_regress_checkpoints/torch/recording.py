@@ -13,7 +13,7 @@ from json_regress.api import GivenRules
 from json_regress.outputs import check_new
 from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.following.follower import Follower
-from json_regress_checkpoints.format.manifest import FLOAT32_BUFFERS, OUTPUT
+from json_regress_checkpoints.format.manifest import FLOAT32_BUFFERS, IDENTITIES, OUTPUT
 from json_regress_checkpoints.recorder import Recorder
 from json_regress_checkpoints.torch.capture import Capture, Masks, Options
 from json_regress_checkpoints.torch.following import FollowingCapture
@@ -21,6 +21,7 @@ from json_regress_checkpoints.torch.models import (
     choose_modules,
     describe,
     float32_buffers,
+    identities,
     refuse_compiled,
     refuse_training,
     weights_digest,
@@ -103,6 +104,8 @@ def recording(
         worked_out["weights_sha256"] = weights_digest(model)
     if options.module_inputs and follower is None and (buffers := float32_buffers(model)):
         worked_out[FLOAT32_BUFFERS] = buffers
+    if options.module_inputs and follower is None and (emptied := identities(model)):
+        worked_out[IDENTITIES] = emptied
     with Recorder(path, follow=follower, **worked_out | metadata) as recorder:
         if options.is_temporary:
             recorder.make_temporary()

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from json_regress import compare, compare_files
-from json_regress.config.resolve import Plan, Resolver
+from json_regress.config.plan import Plan
+from json_regress.config.resolve import Resolver
 from json_regress.plugin import (
     Failure,
     PluginGroup,

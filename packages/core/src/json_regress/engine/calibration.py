@@ -5,7 +5,8 @@ import math
 import os
 from typing import Any
 
-from json_regress.config.resolve import Plan, Resolution, Resolver
+from json_regress.config.plan import Plan, Resolution
+from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.engine.pairing import pair_files
 from json_regress.errors import Failure

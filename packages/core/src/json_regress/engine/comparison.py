@@ -4,7 +4,8 @@ import os
 
 import msgspec
 
-from json_regress.config.resolve import Plan, Resolution, Resolver
+from json_regress.config.plan import Plan, Resolution
+from json_regress.config.resolve import Resolver
 from json_regress.config.rules import MAX_FINDINGS
 from json_regress.engine.pair import compare_pair
 from json_regress.engine.pairing import FilePair, pair_files

@@ -13,7 +13,7 @@ import msgspec
 
 from json_regress.config.layers import globs_of, selectors
 from json_regress.config.listing import data_inside, matches_any
-from json_regress.config.resolve import Plan
+from json_regress.config.plan import Plan
 from json_regress.engine.other_files import compare_bytes, describe_format
 from json_regress.engine.pair import compare_pair
 from json_regress.engine.pairing import FilePair

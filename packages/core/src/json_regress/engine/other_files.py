@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from json_regress.config.resolve import Plan
+from json_regress.config.plan import Plan
 from json_regress.errors import Failure
 from json_regress.inputs import COMPRESSED, Source, open_expanded, unchanged
 from json_regress.reporting.findings import Findings

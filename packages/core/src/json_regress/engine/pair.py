@@ -2,7 +2,7 @@
 
 import msgspec
 
-from json_regress.config.resolve import Resolution
+from json_regress.config.plan import Resolution
 from json_regress.executor import Executor
 from json_regress.inputs import Source, unchanged
 from json_regress.reporting.findings import Findings, to_plain

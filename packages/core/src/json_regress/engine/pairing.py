@@ -16,7 +16,7 @@ import posixpath
 import msgspec
 
 from json_regress.config.listing import list_folder
-from json_regress.config.resolve import Plan, Resolution
+from json_regress.config.plan import Plan, Resolution
 from json_regress.errors import Failure
 from json_regress.inputs import Source
 from json_regress.ordering import utf16_order

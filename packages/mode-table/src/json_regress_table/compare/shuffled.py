@@ -37,6 +37,7 @@ from json_regress_table.compare.multiset import Tolerant, partners_in_groups
 from json_regress_table.compare.numbers import canonical
 from json_regress_table.model.arrays import (
     Cells,
+    Joiner,
     from_numpy,
     in_step,
     joined,
@@ -139,12 +140,12 @@ class _Shuffled:
             return compare_in_order(expected.table, actual.table, self._compared, self._blank, self._executor)
 
         numbers, actual_numbers = expected.numbers(), actual.numbers()
+        joiner = Joiner()
 
         def compare_column(pair: ColumnPair) -> Tally:
             tally = self._blank.fresh()
-            for here, cells, actual_cells in _paired_cells(
-                pair, expected.table, actual.table, partners, room
-            ):
+            whole = _load(pair, [actual.table], room, joiner)
+            for here, cells, actual_cells in _paired_cells(pair, expected.table, whole, partners):
                 both_rows = _picked(numbers, here), _picked(actual_numbers, partners[here])
                 compare_cells(pair, cells, actual_cells, *both_rows, tally)
             return tally
@@ -249,16 +250,20 @@ def _fetched(kept: list[Callable[[], Sequence[Cells]]]) -> Iterator[Cells]:
         yield from fetch()
 
 
-def _load(pair: ColumnPair, tables: Sequence[Table], room: float) -> Cells:
+def _load(pair: ColumnPair, tables: Sequence[Table], room: float, joiner: Joiner | None = None) -> Cells:
     """A whole column, of one table or of both in turn."""
-    pieces, rows, size = [], 0, 0
-    for table in tables:
-        for cells in pair.read(table):
-            pieces.append(cells)
-            rows, size = rows + len(cells), size + cells.nbytes
-            if size > room:
-                raise _TooLarge(size / rows * sum(each.rows for each in tables) / room)
-    return joined(pieces, pair.type)
+    total = sum(table.rows for table in tables)
+
+    def pieces() -> Iterator[Cells]:
+        rows = size = 0
+        for table in tables:
+            for cells in pair.read(table):
+                rows, size = rows + len(cells), size + cells.nbytes
+                if size > room:
+                    raise _TooLarge(size / rows * total / room)
+                yield cells
+
+    return (joiner or Joiner()).join(pieces(), pair.type, total)
 
 
 def _by_value(pair: ColumnPair, cells: Cells) -> Cells:
@@ -292,10 +297,9 @@ def _picked(numbers: RowNumbers, rows: Array) -> Array:
 
 
 def _paired_cells(
-    pair: ColumnPair, expected: Table, actual: Table, partners: Array, room: float
+    pair: ColumnPair, expected: Table, whole: Cells, partners: Array
 ) -> Iterator[tuple[Array, Cells, Cells]]:
-    """Batches of the rows of `expected` that have a partner, with their cells and their partners' cells."""
-    whole = _load(pair, [actual], room)
+    """Batches of the rows of `expected` that have a partner, with their cells and those in `whole`."""
     start = 0
     for cells in pair.read(expected):
         rows, theirs = np.arange(start, start + len(cells)), partners[start : start + len(cells)]
@@ -307,7 +311,7 @@ def _paired_cells(
 
 
 def _unpair_unequal(pair: ColumnPair, expected: Table, actual: Table, partners: Array, room: float) -> None:
-    for rows, cells, actual_cells in _paired_cells(pair, expected, actual, partners, room):
+    for rows, cells, actual_cells in _paired_cells(pair, expected, _load(pair, [actual], room), partners):
         if not cells.equals(actual_cells):
             codes = codes_of(_by_value(pair, pa.concat_arrays([cells, actual_cells]))).values
             partners[rows[codes[: len(rows)] != codes[len(rows) :]]] = -1

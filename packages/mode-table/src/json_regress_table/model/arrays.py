@@ -4,6 +4,7 @@
 comparison. So does a Python value as an argument of `pyarrow.compute`. This package uses these instead.
 """
 
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -26,6 +27,13 @@ def numbers_of(cells: Cells) -> Array:
     if not len(cells):
         return np.empty(0, dtype)
     return np.frombuffer(cells.buffers()[1], dtype, len(cells), cells.offset * dtype.itemsize)
+
+
+def text_of(cells: Cells) -> tuple[Array, Array]:
+    """For an array of `TEXT`: where each cell starts and the last one ends, in their bytes; and those."""
+    _, offsets_buffer, text = cells.buffers()
+    offsets = np.frombuffer(offsets_buffer, np.int64, len(cells) + 1, cells.offset * 8)
+    return offsets - offsets[0], np.frombuffer(text or b"", np.uint8)[offsets[0] : offsets[-1]]
 
 
 def mask_of(flags: Cells) -> Array:
@@ -71,6 +79,52 @@ def joined(pieces: list[Cells], kind: Any) -> Cells:
     if len(pieces) == 1:
         return pieces[0]
     return pa.concat_arrays(pieces) if pieces else pa.nulls(0, kind)
+
+
+class Joiner(threading.local):
+    """Joins the pieces of one whole column after another, each over the thread's last one.
+
+    Memory that is new to a process costs about as much as decoding does. So each piece is copied as it comes,
+    and then freed for the next, and the columns share their buffers.
+    """
+
+    def __init__(self) -> None:
+        self._values, self._text = np.empty(0, np.uint8), np.empty(0, np.uint8)
+
+    def join(self, pieces: Iterable[Cells], kind: Any, rows: int) -> Cells:
+        """`rows` cells in all. They are valid until this thread joins again."""
+        is_text = kind == TEXT
+        if not is_text and (not pa.types.is_primitive(kind) or kind in (pa.bool_(), pa.null())):
+            return joined(list(pieces), kind)
+        width = 8 if is_text else kind.byte_width
+        self._values = _with_room(self._values, (rows + 1) * width, 0)
+        values = self._values[: (rows + 1) * width].view(f"i{width}")
+        validity, row, size = [], 0, 0
+        for cells in filter(len, pieces):
+            if is_text:
+                offsets, text = text_of(cells)
+                self._text = _with_room(self._text, size + len(text), size)
+                self._text[size : size + len(text)] = text
+                values[row : row + len(offsets)] = size + offsets
+                size += len(text)
+            else:
+                values[row : row + len(cells)] = numbers_of(cells).view(values.dtype)
+            validity.append(cells.is_valid())
+            row += len(cells)
+        if not row:
+            return pa.nulls(0, kind)
+        is_valid = pa.concat_arrays(validity)
+        buffers = [is_valid.buffers()[1] if is_valid.false_count else None, pa.py_buffer(values)]
+        return pa.Array.from_buffers(kind, row, [*buffers, pa.py_buffer(self._text)] if is_text else buffers)
+
+
+def _with_room(buffer: Array, size: int, used: int) -> Array:
+    """The buffer, or a larger one with its first `used` bytes. Memory costs nothing until it is written."""
+    if size <= len(buffer):
+        return buffer
+    larger = np.empty(max(size, 4 * used), np.uint8)
+    larger[:used] = buffer[:used]
+    return larger
 
 
 def in_step(*streams: Iterable[Cells]) -> Iterator[list[Cells]]:

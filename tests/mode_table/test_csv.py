@@ -4,6 +4,7 @@ import csv
 import datetime
 import gzip
 import io
+import re
 from decimal import Decimal
 from unittest import mock
 
@@ -15,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from json_regress import compare
+from json_regress_table.compare import numbers
 from json_regress_table.formats import delimited
 from tests.mode_table import reference
 
@@ -225,3 +227,26 @@ def test_the_empty_rows_of_a_spreadsheet_are_named_and_can_be_skipped(run):
     for text in (saved, CLEAN.replace("\n", "\n,,\n")):
         assert run(CLEAN, text, skip_empty_rows=True).summary() == "MATCH  table  2 rows, 3 columns\n"
     assert run("c\n1\n", "c\n1\n\n", skip_empty_rows=True)
+
+
+NEARLY_NUMBERS = st.text("-0.19e+/:é", max_size=5) | st.sampled_from(
+    ["1" * 80, "1" * 81, "1" + "x" * 128 + "1"]
+)
+
+
+@given(st.lists(NEARLY_NUMBERS | st.none(), min_size=1, max_size=9), st.integers(0, 2))
+def test_the_screen_for_numbers_agrees_with_the_patterns(texts, start):
+    cells = pa.array(["-"] * start + texts, pa.large_string())[start:]
+    for pattern in (numbers._WHOLE, numbers._PLAIN):
+        wanted = [at for at, text in enumerate(texts) if text is not None and not re.fullmatch(pattern, text)]
+        assert numbers._misfits(cells, pattern).tolist() == wanted
+
+
+def test_the_first_cell_that_is_no_number_is_found_among_many_blocks(run):
+    cells = [f"{number}.5" for number in range(140_000)]
+    changed = ["0.50", *cells[1:]]
+    with mock.patch.object(delimited, "_BLOCK_BYTES", 1 << 16):
+        assert run(lines(*cells), lines(*changed), jobs=2)
+        changed[90_000] = changed[130_000] = "n/a"
+        (finding,) = run(lines(*cells), lines(*changed), jobs=2)["findings"]
+    assert finding["details"]["stray"] == {"side": "actual", "row": 90_001}

@@ -68,7 +68,7 @@ class Columns(msgspec.Struct):
     unused_rules: list[UnusedRule]
 
 
-def pair_columns(expected: Table, actual: Table, rules: TableRules) -> Columns:
+def pair_columns(expected: Table, actual: Table, rules: TableRules, threads: int) -> Columns:
     """It also renames the columns of `actual`, and gives a default index to a table that needs one."""
     names = Names(rules)
     written_names = list(actual.columns)
@@ -83,7 +83,7 @@ def pair_columns(expected: Table, actual: Table, rules: TableRules) -> Columns:
     if ignored and not kept:
         raise Failure("invalid_rules", "ignore: every column is left out, so nothing would be compared")
     _check_keys(expected, actual, rules, ignored)
-    pairer = _Pairer(expected, actual, rules, names)
+    pairer = _Pairer(expected, actual, rules, names, threads)
     for name in kept:
         pairer.add(name)
     leaves = (leaf for name, column in every for leaf, _ in types.leaves(column.type, name))
@@ -139,11 +139,11 @@ def _dtype(column: Column) -> str:
 
 
 class _Pairer:
-    def __init__(self, expected: Table, actual: Table, rules: TableRules, names: Names) -> None:
+    def __init__(self, expected: Table, actual: Table, rules: TableRules, names: Names, threads: int) -> None:
         self.pairs: dict[str, ColumnPair] = {}
         self.problems: dict[str, tuple[str, Dtypes]] = {}
         self._tables = expected, actual
-        self._rules, self._names = rules, names
+        self._rules, self._names, self._threads = rules, names, threads
         self._is_text = _selector(rules, *rules.text_columns)
         self._is_overridden = _selector(
             rules, *(each.match for each in rules.overrides if each.match.strip("*?"))
@@ -174,7 +174,7 @@ class _Pairer:
             name in self._rules.keys or self._is_text(name) or any(t.source.is_folder for t in self._tables)
         )
         whole, floating = self._names.tolerances(name, "int64"), self._names.tolerances(name, "float64")
-        numbers = None if is_text else TextNumbers(self._tables, name, whole, floating)
+        numbers = None if is_text else TextNumbers(self._tables, name, whole, floating, self._threads)
         self.pairs[name] = ColumnPair(name, TEXT, dtypes, {name: Tolerances()}, numbers)
 
     def _add_half_typed(self, name: str, dtypes: Dtypes, untyped: Table, typed: Column) -> None:

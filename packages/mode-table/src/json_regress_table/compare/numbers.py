@@ -6,6 +6,8 @@ A column is numeric only if every cell on both sides is a plain number, which is
     1.50   007              text, since `007` may be a code: `1.50` differs from `1.5`
 """
 
+import contextlib
+import itertools
 import math
 import threading
 from collections.abc import Iterator
@@ -15,11 +17,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from json_regress.executor import on_threads
 from json_regress_table.compare.findings import Cell
-from json_regress_table.model.arrays import Cells, from_numpy, from_texts, mask_of, numbers_of
+from json_regress_table.model.arrays import Cells, from_numpy, from_texts, mask_of, numbers_of, text_of
 from json_regress_table.model.table import Table, common_spans, same_cells
 from json_regress_table.model.types import Type, convert, is_number
-from json_regress_tensor.api import Tolerances
+from json_regress_tensor.api import Array, Tolerances
 
 # The bounds are about those of a double. They keep exact arithmetic on any two such numbers cheap.
 _WHOLE = r"-?(0|[1-9]\d{0,79})"
@@ -27,8 +30,37 @@ _PLAIN = _WHOLE + r"(\.\d{1,80})?([eE][+-]?(\d{1,2}|[0-2]\d\d|3[0-2]\d))?"
 _FLOATING = _PLAIN + "|(?i:nan|-?inf|-?infinity)"
 
 
-def _misfits(cells: Cells, pattern: str) -> Cells:
-    return pc.invert(pc.match_substring_regex(cells, f"^({pattern})$"))
+def _misfits(cells: Cells, pattern: str) -> Array:
+    """The cells that one of the three patterns does not match, by index. A null is none of them."""
+    unsure = np.flatnonzero(~_is_usual(cells, points=0 if pattern == _WHOLE else 1))
+    if not len(unsure):
+        return unsure
+    is_misfit = pc.invert(pc.match_substring_regex(cells.take(from_numpy(unsure)), f"^({pattern})$"))
+    return unsure[mask_of(is_misfit)]
+
+
+def _is_usual(cells: Cells, points: int) -> Array:
+    """Which cells are like `-12.5`, with at most so many points. It takes a third of a pattern's time.
+
+    A digit weighs nothing, a point 1 and any other byte 2. So a cell's weight tells what it holds.
+    """
+    offsets, text = text_of(cells)
+    if not len(text):
+        return np.zeros(len(cells), bool)
+    starts, ends = offsets[:-1], offsets[1:]
+    # The spare weight at the end is for the empty cells there.
+    weights = np.zeros(len(text) + 1, np.uint8)
+    np.greater(text - np.uint8(ord("0")), 9, out=weights[:-1].view(bool))
+    weights += weights
+    weights[:-1] -= text == ord(".")
+    is_negative = text.take(starts, mode="clip") == ord("-")
+    first = starts + is_negative
+    is_usual: Array = (first < ends) & (ends - starts <= 80)
+    is_usual &= np.add.reduceat(weights, starts, dtype=np.uint8) <= np.where(is_negative, 2 + points, points)
+    is_usual &= (weights.take(first, mode="clip") == 0) & (weights[ends - 1] == 0)
+    starts_with_zero = text.take(first, mode="clip") == ord("0")
+    is_usual &= ~starts_with_zero | (first + 1 == ends) | (weights.take(first + 1, mode="clip") == 1)
+    return is_usual
 
 
 def canonical(cells: Cells) -> Cells:
@@ -47,8 +79,8 @@ def parse(cells: Cells, to: Type) -> Cells:
         return pa.nulls(len(cells), to)
     if pa.types.is_floating(to):
         return _parse_floats(cells, to)
-    if is_number(to) and _misfits(cells, _WHOLE).true_count:
-        if _misfits(cells, _PLAIN).true_count:
+    if is_number(to) and len(_misfits(cells, _WHOLE)):
+        if len(_misfits(cells, _PLAIN)):
             raise pa.ArrowInvalid("not a plain number")
         cells = canonical(cells)
     elif pa.types.is_time(to):
@@ -61,7 +93,7 @@ def parse(cells: Cells, to: Type) -> Cells:
 
 def _parse_floats(cells: Cells, to: Type) -> Cells:
     """A fraction is rounded to the nearest float. An integer is not, and no number becomes an infinity."""
-    if _misfits(cells, _FLOATING).true_count:
+    if len(_misfits(cells, _FLOATING)):
         raise pa.ArrowInvalid("not a plain number")
     floats = cells.cast(to)
     numbers = numbers_of(floats)
@@ -107,9 +139,9 @@ class TextNumbers:
     """
 
     def __init__(
-        self, tables: tuple[Table, Table], name: str, whole: Tolerances, floating: Tolerances
+        self, tables: tuple[Table, Table], name: str, whole: Tolerances, floating: Tolerances, threads: int
     ) -> None:
-        self._tables, self._name = tables, name
+        self._tables, self._name, self._threads = tables, name, threads
         self._tolerances = {"int64": whole, "float64": floating}
         self._lock = threading.Lock()
         self._dtype = ""
@@ -126,26 +158,40 @@ class TextNumbers:
         return self._tolerances.get(self.dtype(), Tolerances())
 
     def _spans(self) -> Iterator[tuple[Table, range]]:
-        """Every row of both sides, but only once those that the two share."""
+        """Every row of both sides, a chunk or so at a time, but only once those that the two share."""
         expected, actual = self._tables
-        yield expected, range(expected.rows)
+        for start, stop in itertools.pairwise(expected.starts):
+            yield expected, range(start, stop)
         for span in common_spans(expected, actual):
             if not same_cells(expected, actual, self._name, span):
                 yield actual, span
         yield actual, range(expected.rows, actual.rows)
 
     def _classify(self) -> str:
-        dtype, has_numbers = "int64", False
-        for table, span in self._spans():
-            start = span.start
+        has_fractions = threading.Event()
+
+        def look(part: tuple[Table, range]) -> tuple[bool, Cell | None]:
+            """Whether any number comes before the first cell that is not one, and that cell."""
+            table, span = part
+            start, has_numbers = span.start, False
             for cells in table.read(self._name, span):
-                if dtype == "int64" and _misfits(cells, _WHOLE).true_count:
-                    dtype = "float64"
-                if dtype == "float64" and (misfits := _misfits(cells, _PLAIN)).true_count:
-                    first = int(mask_of(misfits).argmax())
-                    if has_numbers or cells[:first].null_count < first:
-                        self.stray = Cell(table.source.side, start + first + 1)
-                    return "string"
+                if has_fractions.is_set() or len(_misfits(cells, _WHOLE)):
+                    has_fractions.set()
+                    if len(misfits := _misfits(cells, _PLAIN)):
+                        first = int(misfits[0])
+                        has_numbers |= cells[:first].null_count < first
+                        return has_numbers, Cell(table.source.side, start + first + 1)
                 has_numbers |= cells.null_count < len(cells)
                 start += len(cells)
-        return dtype
+            return has_numbers, None
+
+        # A column of text shows in its first rows, so those are read before any thread is started.
+        first_span, *spans = self._spans()
+        follows_numbers = False
+        with contextlib.closing(on_threads(look, spans, self._threads)) as later:  # type: ignore[type-var]
+            for has_numbers, stray in itertools.chain([look(first_span)], later):
+                follows_numbers |= has_numbers
+                if stray:
+                    self.stray = stray if follows_numbers else None
+                    return "string"
+        return "float64" if has_fractions.is_set() else "int64"

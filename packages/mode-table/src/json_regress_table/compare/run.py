@@ -22,7 +22,7 @@ from json_regress_table.compare.findings import (
     Statistics,
     shown,
 )
-from json_regress_table.compare.in_order import Lone, Outcome, check_skipped, compare_in_order
+from json_regress_table.compare.in_order import Lone, Outcome, check_skipped, compare_in_order, threads_for
 from json_regress_table.compare.shuffled import compare_shuffled
 from json_regress_table.formats.reading import read_both
 from json_regress_table.model.table import Spool, Table
@@ -48,7 +48,7 @@ def _compared(
     """The tables can be read again until the block ends."""
     with Spool(min(rules.memory_mb << 18, _MAX_HELD)) as spool:
         expected, actual = read_both(*sources, rules, spool, executor.threads)
-        columns = pair_columns(expected, actual, rules)
+        columns = pair_columns(expected, actual, rules, threads_for(expected.rows, executor))
         pairs = list(columns.pairs.values())
         if not columns.pairs.keys() >= set(rules.keys):
             # The types of a key differ too much for any row to be paired, and that is the finding.

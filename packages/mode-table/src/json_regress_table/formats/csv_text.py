@@ -19,7 +19,6 @@ import pyarrow.csv
 
 from json_regress.plugin import Failure, Source
 from json_regress.terminal import counted
-from json_regress_table.model.arrays import TEXT
 
 _DELIMITERS = ",;\t|"
 _LAST_CELL = "-\x1f-"
@@ -129,7 +128,7 @@ def parse(block: bytes, header: Header) -> tuple[Any, list[Any]]:
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False,
-                column_types=dict.fromkeys(numbered, TEXT),
+                column_types=dict.fromkeys(numbered, pa.string()),
                 null_values=[""],
                 strings_can_be_null=True,
             ),

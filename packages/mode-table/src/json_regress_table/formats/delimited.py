@@ -11,8 +11,9 @@ The two tables then share those cells, which `same_cells` sees without reading t
 
 import collections
 import contextlib
+import functools
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple
 
@@ -23,7 +24,7 @@ import pyarrow as pa
 from json_regress.inputs import open_text
 from json_regress.plugin import Source
 from json_regress_table.formats import csv_text
-from json_regress_table.model.arrays import TEXT, joined
+from json_regress_table.model.arrays import TEXT, Cells, joined
 from json_regress_table.model.table import Held, Ignores, Spool, Table, columns_of
 from json_regress_table.rules import TableRules
 
@@ -134,7 +135,7 @@ class _File:
         if self._skips_empty_rows:
             table = csv_text.without_empty_rows(table)
         kept = {name: at for at, (name, column) in enumerate(self._columns.items()) if not column.is_ignored}
-        cells = {name: joined(table.column(at).chunks, TEXT) for name, at in kept.items()}
+        cells = {name: joined(table.column(at).chunks, pa.string()) for name, at in kept.items()}
         unnamed = range(len(self._columns), table.num_columns)
         stray = next((at + 1 for at in unnamed if table.column(at).null_count < len(table)), None)
         chunk = Held(len(table), {})
@@ -142,7 +143,7 @@ class _File:
             if beside and beside.chunk and name in beside.cells and column.equals(beside.cells[name]):
                 chunk.cells[name] = beside.chunk.cells[name]
             else:
-                chunk.cells[name] = self._spool.put(column)
+                chunk.cells[name] = functools.partial(_as_text, self._spool.put(column))
         # Ignored cells do not count here, since a bundle holds a placeholder for each.
         empty_rows = 0
         if kept and not self._skips_empty_rows:
@@ -218,6 +219,11 @@ def _blocks(streams: list[_Lines]) -> Iterator[list[bytes]]:
         if not block and not any(others):
             return
         yield [block, *others]
+
+
+def _as_text(fetch: Callable[[], Sequence[Cells]]) -> list[Cells]:
+    """Cells are kept with offsets of half the size, which for short ones saves a third of the room."""
+    return [cells.cast(TEXT) for cells in fetch()]
 
 
 def _is_utf8(text: bytes) -> bool:

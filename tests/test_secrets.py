@@ -3,15 +3,23 @@
 import base64
 import copy
 import json
+import pickle
+import zipfile
+from collections import namedtuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
+from json_regress import compare
 from tests.conftest import run_cli
 from tests.core.support import rules, write
+from tests.values.conftest import Baselines
 
 SECRET = "sk-5ecre7"
 SECRET_NUMBER = 7_351_864_209
@@ -97,6 +105,82 @@ def test_a_secret_anywhere_in_json(tmp_path_factory, case, name):
     assert_kept_secret(folder, *inputs, rules(**ignoring), bundled=None if change == "wrapped" else True)
 
 
+def write_with_secret(path, n, is_nested):
+    """A file of the kind that its suffix says, in which `n` is to be compared and `token` to be ignored."""
+    path.parent.mkdir(exist_ok=True)
+    secret = f"{SECRET}{n}"
+    record = {"n": n, **({"user": {"token": secret, "id": 1}} if is_nested else {"token": secret})}
+    name = "user.token" if is_nested else "token"
+    if path.suffix in (".json", ".jsonl"):
+        path.write_text(json.dumps(record))
+    elif path.suffix == ".csv":
+        path.write_text(f"n,{name}\n{n},{secret}\n")
+    elif path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pa.Table.from_pylist([record]), path, compression="none")
+    elif path.suffix == ".arrow":
+        pyarrow.feather.write_feather(pa.Table.from_pylist([record]), path, compression="uncompressed")
+    elif path.suffix == ".npz":
+        np.savez(path, n=n, **{name: np.frombuffer(secret.encode(), "uint8")})
+    elif path.suffix == ".safetensors":
+        save_file({"n": np.array([n])}, path, {name: secret})
+    elif path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("record.json", json.dumps(record))
+    else:
+        path.write_bytes(
+            {".png": b"\x89PNG\r\n", ".pkl": b"", ".log": b"x"}[path.suffix] + pickle.dumps(record)
+        )
+
+
+SUFFIXES = [
+    ".json",
+    ".jsonl",
+    ".csv",
+    ".parquet",
+    ".arrow",
+    ".npz",
+    ".safetensors",
+    ".zip",
+    ".png",
+    ".pkl",
+    ".log",
+]
+IGNORING = [{"ignore_paths": ["$..token"]}, {"ignore": ["token", "*.token"]}, {"ignore": ["*tok*"]}]
+
+
+@settings(max_examples=20)
+@given(
+    st.lists(st.sampled_from(SUFFIXES), min_size=2, unique=True),
+    st.booleans(),
+    st.sampled_from(IGNORING),
+    st.sampled_from(["rules", "named mode", "project", "project's entry"]),
+)
+def test_a_secret_in_files_of_any_kind(tmp_path_factory, suffixes, is_nested, ignoring, place):
+    folder = tmp_path_factory.mktemp("secret")
+    for n, side in enumerate("ea"):
+        for suffix in suffixes:
+            write_with_secret(folder / side / f"file{suffix}", n, is_nested)
+    given_rules = {"schema_version": 1}
+    if place.startswith("project"):
+        ((rule, entries),) = ignoring.items()
+        entry = '[[tool.json-regress.files]]\nmatch = "*"\n' if place != "project" else ""
+        (folder / "pyproject.toml").write_text(f"[tool.json-regress]\n{entry}{rule} = {json.dumps(entries)}")
+    else:
+        given_rules |= ignoring | ({"mode": "json"} if place == "named mode" else {})
+    run = assert_kept_secret(folder, "e", "a", given_rules)
+    assert f"{len(suffixes)} of {len(suffixes)} files differ" in run.out
+    assert run.code == 1
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES[:7])
+@pytest.mark.parametrize("ignoring", IGNORING[:2], ids=["paths", "names"])
+def test_a_secret_in_a_file_given_to_the_fixture(tmp_path, suffix, ignoring):
+    baselines = Baselines(tmp_path / "baselines")
+    write_with_secret(file := tmp_path / f"file{suffix}", 1, is_nested=True)
+    assert SECRET.encode() not in baselines.write(file, **ignoring).read_bytes()
+    assert baselines.check(file, **ignoring)
+
+
 FIXTURE_CASES = """
 import pytest
 from hypothesis import given, settings
@@ -137,13 +221,16 @@ def test_a_secret_anywhere_in_a_value_given_to_the_fixture(pytester, monkeypatch
     [
         f"regress({{'w': np.ones(2), 'token': {SECRET!r}}}, ignore_paths=['/token'])",
         f"regress({{'w': np.ones(2), 'token': {SECRET!r}}}, ignore=['token'])",
+        f"regress(Login(np.ones(2), {SECRET!r}), ignore=['token'])",
+        f"regress([Login(np.ones(2).tolist(), {SECRET!r})], ignore_paths=['$..token'])",
         f"regress({{'w': np.ones(2), 'key': np.array([{SECRET_NUMBER}])}}, ignore=['key'])",
         f"regress({{'w': np.ones(2), 'key': np.array([{SECRET_NUMBER}])}}, ignore_paths=['$..key'])",
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_a_secret_beside_arrays_given_to_the_fixture(pytester, check):
-    source = f"import numpy as np\ndef test_one(regress):\n    {check}\n"
+    source = "import collections, numpy as np\nLogin = collections.namedtuple('Login', 'w token')\n"
+    source += f"def test_one(regress):\n    {check}\n"
     pytester.makepyfile(test_it=source)
     pytester.runpytest_subprocess("--regress-update").assert_outcomes(passed=1)
     pytester.makepyfile(test_it=source.replace("np.ones(2)", "np.zeros(2)"))
@@ -152,6 +239,30 @@ def test_a_secret_beside_arrays_given_to_the_fixture(pytester, check):
     assert len(written) == 2
     for path in written:
         assert not any(trace in contents(path) for trace in traces(SECRET) + traces(SECRET_NUMBER))
+
+
+@settings(max_examples=40)
+@given(planted(), st.sampled_from([None, np.ones(2)]))
+def test_a_secret_anywhere_in_named_tuples(tmp_path_factory, case, beside):
+    def with_tuples(value):
+        if isinstance(value, list):
+            return list(map(with_tuples, value))
+        if not isinstance(value, dict):
+            return value
+        members = {key: with_tuples(member) for key, member in value.items()}
+        is_record = "token" in members or "user" in members
+        return namedtuple("Record", members)(**members) if is_record and "x/y" not in members else members
+
+    expected, actual = (with_tuples(side) | {"beside": beside} for side in case[:2])
+    folder = tmp_path_factory.mktemp("secret")
+    baselines = Baselines(folder / "baselines")
+    baselines.write(expected, **case[2])
+    reports = compare(expected, actual, **case[2]), baselines.check(actual, repro=folder, **case[2])
+    assert not any(reports)
+    written = [contents(path) for path in folder.rglob("*.*")]
+    assert not any(
+        SECRET.encode() in text for text in [*written, *(each.to_json().encode() for each in reports)]
+    )
 
 
 def test_an_update_takes_a_secret_out_of_a_baseline_that_still_matches(pytester):

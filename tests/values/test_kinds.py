@@ -234,22 +234,34 @@ def test_an_ignored_path_excuses_what_is_refused(value, path, beside, rules, bas
     assert baselines.check(run(2, v=value), **rules).status == "mismatch"
 
 
+@pytest.mark.parametrize("beside", [1, ONE])
+@pytest.mark.parametrize("tokens", [("sk-1", "sk-2"), (7351, 7352), (object(), object())], ids=range(3))
 @pytest.mark.parametrize(
-    ("beside", "rule", "by_name", "by_index"),
+    "rules",
     [
-        (1, "ignore_paths", "$..token", "/user/1"),
-        (ONE, "ignore_paths", "/user/token", "/user/1"),
-        (ONE, "ignore", "*.token", "user.1"),
+        {"ignore_paths": ["$..token"]},
+        {"ignore_paths": ["/user/token"]},
+        {"ignore": ["*.token"]},
+        {"ignore": ["user.token"], "allow_extra": ["$"]},
     ],
+    ids=range(4),
 )
-def test_a_field_of_a_named_tuple_that_is_ignored_by_name_is_not_stored(
-    beside, rule, by_name, by_index, baselines
-):
-    value = {"user": namedtuple("User", "n token")(beside, "sk-1")}
-    refused = baselines.check(value, update=True, **{rule: [by_name]})
-    assert refused.status == "error"
-    assert by_index in refused.summary()
-    assert b"sk-1" not in baselines.write(value, **{rule: [by_name, by_index]}).read_bytes()
+def test_a_field_of_a_named_tuple_is_ignored_by_its_name(beside, tokens, rules, baselines):
+    user = namedtuple("User", "n token")
+    expected, actual = ({"user": user(beside, token)} for token in tokens)
+    report = compare(expected, actual, **rules)
+    assert report and "unused_rules" not in report["statistics"]
+    assert compare({"user": [beside, tokens[0]]}, actual, **rules) or type(tokens[0]) is object
+    changed = compare(expected, {"user": user(beside * 2, tokens[1])}, **rules)
+    assert changed.status == "mismatch" and str(tokens[1]) not in changed.to_json()
+    assert str(tokens[0]).encode() not in baselines.write(expected, **rules).read_bytes()
+    assert baselines.check(actual, **rules)
+
+
+def test_a_field_among_numbers_is_ignored_by_its_name():
+    pin = namedtuple("Pin", "n pin")
+    assert compare({"w": ONE, "a": pin(1, 2)}, {"w": ONE, "a": pin(1, 3)}, ignore=["a.pin"])
+    assert not compare({"w": ONE, "a": pin(1, 2)}, {"w": ONE, "a": pin(2, 2)}, ignore=["a.pin"])
 
 
 def test_a_lone_array_is_no_dict_of_one(baselines):

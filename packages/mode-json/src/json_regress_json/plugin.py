@@ -114,7 +114,7 @@ def json_regress_redact(source: Source, other: Source | None, rules: "JsonRules"
 
 
 def _excused(source: Source, rules: "JsonRules") -> Source:
-    if not (rules.ignore_paths and source.in_memory and source.tree.has_refusals):
+    if not (rules.ignores_values and source.in_memory and source.tree.has_refusals):
         return source
     from json_regress_json.values.excused import excused
 

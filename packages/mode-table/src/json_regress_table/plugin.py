@@ -79,7 +79,7 @@ def json_regress_stored_suffixes() -> list[str]:
 
 @hookimpl
 def json_regress_redact(source: Source, other: Source | None, rules: "TableRules") -> Stored | None:
-    if not rules.ignore:
+    if not rules.ignores_values:
         return None
     from json_regress_table.formats.writing import redact
 

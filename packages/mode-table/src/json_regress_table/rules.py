@@ -1,6 +1,6 @@
 """The rules of mode `table`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
@@ -17,6 +17,8 @@ class TableRules(NamedRules, frozen=True, kw_only=True):
     skip_empty_rows: bool = False
     memory_mb: Annotated[int, msgspec.Meta(ge=1)] = 1024
     equal_nan: bool = True
+
+    has_rows: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -125,7 +125,7 @@ def json_regress_stored_suffixes() -> list[str]:
 
 @hookimpl
 def json_regress_redact(source: Source, rules: "TensorRules") -> Stored | None:
-    if not rules.ignore and not rules.pointer:
+    if not rules.ignores_values and not rules.pointer:
         return None
     from json_regress_tensor.formats.redaction import redact
 

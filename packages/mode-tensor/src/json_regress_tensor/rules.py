@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
 from json_regress.jsontext import pointer_steps
 from json_regress.plugin import Bound, Rules, Strict, Tolerance
+from json_regress.values import parse_path
 
 
 class Tolerances(msgspec.Struct, frozen=True, gc=False):
@@ -46,8 +47,21 @@ class NumericRules(Rules, frozen=True, kw_only=True):
     max_samples: Bound = 8
     overrides: tuple[Override, ...] = ()
     ignore: tuple[str, ...] = ()
+    ignore_paths: tuple[str, ...] = ()
+
+    has_rows: ClassVar[bool] = False
+    """Whether an input is a list of records, in each of which the names start."""
+
+    @property
+    def ignores_values(self) -> bool:
+        return bool(self.ignore or self.ignore_paths)
 
     def __post_init__(self) -> None:
+        for path in self.ignore_paths:
+            try:
+                parse_path(path)
+            except ValueError as error:
+                raise ValueError(f"ignore_paths: {error}") from None
         seen: dict[str, Override] = {}
         for override in self.overrides:
             if seen.setdefault(override.match, override) != override:

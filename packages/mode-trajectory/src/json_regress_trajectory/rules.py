@@ -1,6 +1,6 @@
 """The rules of mode `trajectory`."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from json_regress_tensor.rules import NumericRules
 
@@ -11,3 +11,5 @@ class TrajectoryRules(NumericRules, frozen=True, kw_only=True):
     equal_nan: bool = False
     align: Literal["auto", "row", "episode"] = "auto"
     """How rows pair. `auto` pairs by episode where both sides have the same ones in the same order."""
+
+    has_rows: ClassVar[bool] = True

@@ -63,10 +63,15 @@ def selectors(value: object) -> Iterator[str | None]:
     return map(selector_of, value if isinstance(value, list | dict) else [value])
 
 
+def is_ignore_rule(field: str) -> bool:
+    """Whether a rule of this name leaves out something inside a file."""
+    return field.startswith("ignore") and field != "ignore_files"
+
+
 def ignores_values(rules: Fields) -> bool:
     """Whether a rule, in any `files` entry too, leaves out something inside a file. It may be a secret."""
     return any(
-        value and field.startswith("ignore") and field != "ignore_files"
+        value and is_ignore_rule(field)
         for layer in (rules, *rules.get("files", ()))
         for field, value in layer.items()
     )

@@ -11,7 +11,8 @@ A file of a directory gets the first of these:
 4. None, and is compared byte for byte.
 
 Its rules are the top-level ones and then its entries, less the fields that its mode lacks. Where the rules
-name a mode, their top-level fields are that mode's alone.
+name a mode, their top-level fields are that mode's alone, but for those that ignore values, which may be
+secrets.
 
 Everything downstream asks the plan, pair by pair: the comparison and its workers, calibration, the page and
 the bundle.
@@ -267,7 +268,11 @@ class Plan:
     def _merged(self, entries: tuple[int, ...], with_top: bool) -> Fields:
         merged = self._top
         if not with_top:
-            merged = {field: value for field, value in merged.items() if field in COMMON_FIELDS}
+            merged = {
+                field: value
+                for field, value in merged.items()
+                if field in COMMON_FIELDS or layers.is_ignore_rule(field)
+            }
         for index in entries:
             entry = {field: value for field, value in self.entries[index].items() if field != "match"}
             merged = layers.merge(merged, entry)

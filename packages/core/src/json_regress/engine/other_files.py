@@ -19,7 +19,8 @@ _LINES_SHOWN = 3
 _LINE_LENGTH = 160
 # Logs hold tabs, backspaces and the escapes of colours, but none of these control characters.
 _NOT_IN_TEXT = bytes([*range(0x07), *range(0x0E, 0x1B)])
-_MASK = bytes(byte if byte in _NOT_IN_TEXT + b"\n" else ord("x") for byte in range(256))
+_MASK = bytes(0 if byte in _NOT_IN_TEXT else byte if byte == ord("\n") else ord("x") for byte in range(256))
+_DIFFERING = bytes.maketrans(b"x\0", b"y\1")
 _PICKLE = "a pickle, which could run code if it were loaded"
 _BY_START = {
     rb"\x89PNG": "a PNG image",
@@ -32,7 +33,7 @@ _BY_START = {
     rb"ARROW1": "Arrow",
     rb"\x93NUMPY": "a numpy array",
     rb"SQLite format 3": "an SQLite database",
-    rb"\x80[\x02-\x05]|PK\x03\x04.*/data\.pkl": _PICKLE,
+    rb"\x80[\x02-\x05]|PK\x03\x04.*?/data\.pkl": _PICKLE,
     rb"PK\x03\x04": "a zip archive",
 }
 _BY_SUFFIX = {
@@ -68,7 +69,7 @@ def describe_format(source: Source) -> str | None:
         start = source.head(512)
     except Failure:
         return None
-    if name := _format_by_start(start):
+    if name := _format_by_start(start)[0]:
         return name
     return next((name for suffixes, name in _BY_SUFFIX.items() if source.has_text_suffix(*suffixes)), None)
 
@@ -107,34 +108,34 @@ def compare_bytes(expected: Source, actual: Source, plan: Plan) -> Result:
     return Result(findings, BYTES)
 
 
-def masked_text(source: Source, other: Source | None) -> Iterator[bytes] | None:
-    """A file for a bundle, with `x` for each character, or None if its format is known not to be text.
+def masked(source: Source, other: Source | None) -> Iterator[bytes]:
+    """A file for a bundle, with `x` for each character, and a zero for each byte that no text has.
 
-    A value that the rules ignore may have been written to a log too. The copy keeps the file's size and
-    lines, and the first place where it differs from `other`, so it gives the same report.
+    A value that the rules ignore may have been written to a log, a pickle or a picture's metadata too. The
+    copy keeps the file's size and lines, the signature of its format, and the first place where it differs
+    from `other`, so it gives the same report.
     """
     opener: Opener = open_expanded if source.has_suffix(*COMPRESSED) else Source.open
-    with opener(source) as file:
-        start = file.read(_CHUNK)
-    # Bytes that look binary prove nothing: they may be UTF-16, a tar archive or a log with a hole in it.
-    if _format_by_start(start):
-        return None
     offset = _first_differing_byte(source, other, opener) if other and source.side == "actual" else None
+    position = 0
+    with opener(source) as file:
+        while original := file.read(_CHUNK):
+            chunk = bytearray(original.translate(_MASK))
+            if offset is not None and 0 <= (at := offset - position) < len(chunk):
+                chunk[at : at + 1] = chunk[at : at + 1].translate(_DIFFERING)
+            if position == 0:
+                signature = _format_by_start(original)[1]
+                chunk[: len(signature)] = signature
+            position += len(chunk)
+            yield bytes(chunk)
 
-    def chunks() -> Iterator[bytes]:
-        position = 0
-        with opener(source) as file:
-            while chunk := bytearray(file.read(_CHUNK).translate(_MASK)):
-                if offset is not None and 0 <= (at := offset - position) < len(chunk):
-                    chunk[at : at + 1] = chunk[at : at + 1].replace(b"x", b"y")
-                position += len(chunk)
-                yield bytes(chunk)
 
-    return chunks()
-
-
-def _format_by_start(start: bytes) -> str | None:
-    return next((name for sign, name in _BY_START.items() if re.match(sign, start[:512], re.DOTALL)), None)
+def _format_by_start(start: bytes) -> tuple[str | None, bytes]:
+    """The name of a well-known binary format, and the first bytes that show it."""
+    for sign, name in _BY_START.items():
+        if found := re.match(sign, start[:512], re.DOTALL):
+            return name, found[0]
+    return None, b""
 
 
 def _size(source: Source, opener: Opener) -> int:

@@ -57,6 +57,9 @@ def _changes(was: Any, now: Any, path: str, volatile: set[str] | None) -> Iterat
     if isinstance(was, dict) and isinstance(now, dict):
         keys = was.keys() | now.keys() if volatile is None else was.keys() - volatile
         for key in sorted(keys, key=utf16_order):
+            if key == "rules" and path and volatile is not None:
+                # A file's share of the report's rules grows when its mode learns one of them.
+                continue
             below = f"{path}/{escape_key(key)}"
             yield from _changes(
                 was.get(key, _ABSENT), now.get(key, _ABSENT), below, None if key in _VERBATIM else volatile

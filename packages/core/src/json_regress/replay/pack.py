@@ -19,9 +19,10 @@ import msgspec
 
 from json_regress import __version__, canonical
 from json_regress.config.listing import list_folder
-from json_regress.config.resolve import Resolution, Resolver
+from json_regress.config.plan import Resolution
+from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
-from json_regress.engine.other_files import masked_text
+from json_regress.engine.other_files import masked
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, fingerprint, scratch_folder, unchanged
@@ -71,6 +72,9 @@ def pack(comparison: Comparison) -> Iterator[bytes]:
 
 
 def _pack(comparison: Comparison) -> Iterator[bytes]:
+    codes = {finding["code"] for finding in listed_findings(comparison.report)}
+    if "invalid_rules" in codes and comparison.plan and comparison.plan.ignores_values:
+        raise NoBundle("io_error", "the rules do not fit the inputs, so what they ignore may not be found")
     contents = _gather(comparison)
     originals = contents.inputs()
     _check_size(originals)
@@ -151,10 +155,9 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
             copy.touch()
             return msgspec.structs.replace(source, path=copy)
         if resolution is None:
-            masked = masked_text(source, other) if comparison.plan.ignores_values else None
-            if masked is None:
+            if not comparison.plan.ignores_values:
                 return source
-            Stored("", masked).write(copy)
+            Stored("", masked(source, other)).write(copy)
             return msgspec.structs.replace(source, path=copy)
         mode = resolution.mode
         stored = mode.call("redact", Stored, source=source, rules=resolution.rules, other=other)

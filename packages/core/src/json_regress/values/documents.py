@@ -96,6 +96,8 @@ def read_document(text: bytes | str, fetch: Callable[[str], Array] | None = None
             case {"$type": str(dtype), "fields": list(fields), "value": value}:
                 if fields and len(value) != len(fields):
                     raise ValueError(f"a {dtype} has {len(value)} elements")
+                if fields:
+                    tree.has_fields = True
                 return Typed(dtype, read(value), fields=tuple(fields))
             case {"$decimal": str(digits)}:
                 return Decimal(digits)

@@ -4,7 +4,7 @@ A node is a `dict` with text keys, a `list` or a `tuple`, text, a number, a bool
 three classes below. The tree may share its parts with the value, so nothing changes it in place.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -63,6 +63,8 @@ class Tree(msgspec.Struct):
     """Whether it has numpy numbers."""
     has_types: bool = False
     """Whether it has an array or a `Typed` node, so that plain JSON would lose something."""
+    has_fields: bool = False
+    """Whether it has a named tuple."""
     has_other_leaves: bool = False
     """Whether it has more than arrays of numbers, numbers that fit a dtype, text and `None`."""
     has_refusals: bool = False
@@ -141,3 +143,19 @@ def with_children(node: Node, change: Callable[[Step, Node], Node]) -> Node:
     inside = node.value if type(node) is Typed else node
     rebuilt = changed if type(inside) is dict else list(changed.values())
     return msgspec.structs.replace(node, value=rebuilt) if type(node) is Typed else rebuilt
+
+
+def replaced_at(root: Node, paths: Collection[ValuePath], replacement: Node) -> Node:
+    """The tree with `replacement` at each of these paths that it has.
+
+    >>> replaced_at({"a": [1, 2]}, [("a", 0), ("b",)], None)
+    {'a': [None, 2]}
+    """
+    if () in paths:
+        return replacement
+    below: dict[Step, list[ValuePath]] = {}
+    for path in paths:
+        below.setdefault(path[0], []).append(path[1:])
+    if not below:
+        return root
+    return with_children(root, lambda step, member: replaced_at(member, below.get(step, ()), replacement))

@@ -218,6 +218,8 @@ class _Walker:
             self.tree.has_arrays = self.tree.has_types = True
         elif type(node) is Typed:
             self.tree.has_types = True
+            if node.fields:
+                self.tree.has_fields = True
             if node.shape is not None:
                 self.tree.has_arrays = self.tree.has_other_leaves = True
         elif type(node) is Refused:

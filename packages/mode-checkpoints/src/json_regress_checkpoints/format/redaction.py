@@ -26,7 +26,7 @@ def redact(source: Source, rules: CheckpointRules) -> Stored | None:
     """The file again, or None if nothing in it is ignored. Raises `Failure` if it is no valid recording."""
     # The required fields say which run this is, and a reviewer needs them even where they may vary.
     keys = [key for key in rules.variable_metadata if key not in REQUIRED_METADATA]
-    if not (rules.ignore or keys):
+    if not (rules.ignores_values or keys):
         return None
     recording, names = read_recording(source), Names(rules)
     # Each layer by its own name and by the one that it pairs under. Only the actual side is renamed.

@@ -148,7 +148,7 @@ def locating_faults(sources: Sequence[Source], rules: JsonRules) -> Iterator[Non
 
 def _refuse_repeated_key(source: Source, as_lines: bool, rules: JsonRules) -> None:
     # A key inside an ignored or a matched value may itself be a secret.
-    name_key = not (rules.ignore_paths or rules.matchers)
+    name_key = not (rules.ignores_values or rules.matchers)
     batches = checked_lines(source) if as_lines else [jsontext.LineBatch(jsontext.read_data(source), 1)]
     for batch in batches:
         jsontext.check_unique_keys(batch.text, source, batch.first_line, name_key=name_key)

@@ -51,7 +51,7 @@ def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | N
     `other` is the file that it is compared with, or None for a baseline. Raises `Failure` for text that
     is not valid, and where a secret cannot be taken out.
     """
-    if not rules.ignore_paths:
+    if not rules.ignores_values:
         return None
     with deep_recursion():
         chunks = _redact_alone(source, rules) if other is None else _redact_one_of_two(source, other, rules)

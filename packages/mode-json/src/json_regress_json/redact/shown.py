@@ -59,7 +59,11 @@ class Secrets:
 @functools.lru_cache(maxsize=4)
 def _names_scope(rules: JsonRules) -> Scope:
     paths = [*rules.ignore_paths, *(rule.path for rule in rules.matchers)]
-    return ignoring(filter(None, (at_any_depth(parse_path(path)) for path in paths)))
+    last_names = [glob.rpartition(".")[2] for glob in rules.ignore]
+    return ignoring(
+        filter(None, (at_any_depth(parse_path(path)) for path in paths)),
+        globs=[f"{above}{name}" for name in last_names if name.strip("*?0123456789") for above in ("", "*.")],
+    )
 
 
 def shown(value: Raw | None, scopes: list[Scope]) -> dict[str, Any]:

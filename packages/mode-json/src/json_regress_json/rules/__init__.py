@@ -85,15 +85,20 @@ class MatcherRule(Strict, frozen=True, kw_only=True):
 
 
 class JsonRules(Rules, frozen=True, kw_only=True):
-    """Each path is an RFC 6901 pointer, or a JSONPath pattern if it starts with `$`."""
+    """Each path is an RFC 6901 pointer, or a JSONPath pattern if it starts with `$`. `ignore` has globs."""
 
     absolute: ExactTolerance = msgspec.field(default_factory=ExactTolerance)
     relative: ExactTolerance = msgspec.field(default_factory=ExactTolerance)
     ignore_paths: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
     tolerances: tuple[ToleranceRule, ...] = ()
     arrays: tuple[ArrayRule, ...] = ()
     allow_extra: tuple[str, ...] = ()
     matchers: tuple[MatcherRule, ...] = ()
+
+    @property
+    def ignores_values(self) -> bool:
+        return bool(self.ignore_paths or self.ignore)
 
     def __post_init__(self) -> None:
         _check_paths("ignore_paths", self.ignore_paths, may_repeat=True)

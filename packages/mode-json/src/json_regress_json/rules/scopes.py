@@ -13,13 +13,16 @@ many rules go on from its branches.
 """
 
 import copy
+import fnmatch
 import functools
+import re
 from collections.abc import Collection, Iterable
 from itertools import zip_longest
 from typing import Any, Literal
 
 import msgspec
 
+from json_regress.values import OPTIMIZER_SETTINGS, SMALL_SETTINGS
 from json_regress_json.rules import ArrayRule, JsonRules, MatcherRule, ToleranceRule, TopLevelTolerance
 from json_regress_json.rules.paths import Segment, Step, is_pattern, parse_path
 
@@ -34,6 +37,7 @@ KeyHints = set[str | None]
 
 # Searching a text for more keys than this costs more than opening it.
 _MAX_HINTS = 16
+_GLOB_PIECE = re.compile(r"\*+|\[!?+\]?+[^\]]*\]|.", re.DOTALL)
 
 
 class _Branch:
@@ -48,6 +52,10 @@ class _Branch:
         self.by_step: dict[Step, list[_Branch]] = {}
         self.wildcard: _Branch | None = None
         self.descent: _Branch | None = None
+        self.by_glob: list[tuple[re.Pattern[str], _Branch]] = []
+        """For keys alone."""
+        self.elements: _Branch | None = None
+        """For each element of an array, and for no member of an object."""
         self.indices: list[int] = []
         self.has_index_below = False
         self.hints: KeyHints = set()
@@ -65,9 +73,24 @@ class _Branch:
         branch._note((), rule)
         branch.rules.append((rank, rule))
 
+    def lead(self, glob: str, target: "_Branch") -> None:
+        """Let each step that matches the glob reach `target`."""
+        if glob and not glob.strip("*"):
+            if target is self:
+                self.repeats = True
+            else:
+                self.wildcard = target
+        elif any(wildcard in glob for wildcard in "*?["):
+            self.by_glob.append((re.compile(fnmatch.translate(glob)), target))
+        else:
+            self.by_step.setdefault(glob, []).append(target)
+            if glob.isdecimal():
+                self.by_step.setdefault(int(glob), []).append(target)
+                self.indices.append(int(glob))
+
     @property
     def goes_on(self) -> bool:
-        return bool(self.by_step or self.wildcard or self.descent)
+        return bool(self.by_step or self.wildcard or self.descent or self.by_glob or self.elements)
 
     def _note(self, rest: tuple[Segment, ...], rule: Any) -> None:
         """Record what scopes need to know of a rule of whose path `rest` is still to be matched."""
@@ -128,15 +151,23 @@ class Scope:
             branches = frozenset(each for each in branches if each.field in ("ignore_paths", "matchers"))
         self._branches = branches
         self._selecting = [branch.by_step for branch in branches if branch.by_step]
+        self._by_glob = [pair for branch in branches for pair in branch.by_glob]
+        self._elements = [branch.elements for branch in branches if branch.elements]
+        self._looks_at_keys = bool(self._by_glob or self._elements)
         self._known = known
         self._children: dict[Step | None, Scope] = {}
 
     def singles_out(self, step: Step | None) -> bool:
         """Whether some rule tells the child at this key or index from the other children."""
+        is_key = self._looks_at_keys and isinstance(step, str)
+        if is_key and (self._elements or any(glob.match(str(step)) for glob, _ in self._by_glob)):
+            return True
         return any(step in by_step for by_step in self._selecting)
 
     def singled_out(self, steps: Collection[Any]) -> set[Any]:
         """Those of the steps that some rule tells from the others."""
+        if self._looks_at_keys:
+            return set(filter(self.singles_out, set(steps)))
         return {step for by_step in self._selecting for step in filter(by_step.__contains__, steps)}
 
     @functools.cached_property
@@ -159,12 +190,16 @@ class Scope:
         """The scope one step down. With no step, that of every child that no rule singles out."""
         if step in self._children:
             return self._children[step]
-        if step is not None and not any(step in by_step for by_step in self._selecting):
+        if step is not None and not self.singles_out(step):
             return self.child()
         reached = [branch for branch in self._branches if branch.repeats]
         reached += [branch.wildcard for branch in self._branches if branch.wildcard]
         if step is not None:
             reached += [branch for by_step in self._selecting for branch in by_step.get(step, ())]
+        if isinstance(step, str):
+            reached += [branch for glob, branch in self._by_glob if glob.match(step)]
+        else:
+            reached += self._elements
         state = _with_descents(reached), self.waived or bool(self.matchers)
         if state not in self._known:
             self._known[state] = Scope(*state, self._known)
@@ -193,19 +228,55 @@ def root_scope(rules: JsonRules) -> Scope:
             tree.add(segments, rank, rule)
         if getattr(rules, field):
             trees.append(tree)
+    for glob in rules.ignore:
+        records = _Branch("ignore_paths")
+        records.elements = from_root = _glob_tree(glob)
+        records.hints, records.has_index_below = from_root.hints, from_root.has_index_below
+        # In mode `values`, the names from the root are those of arrays too, and are left to their rules.
+        trees += [records] if rules.mode == "values" else [records, from_root]
     if rules.absolute or rules.relative:
         trees.append(_top_level_tolerance(rules))
     return Scope(_with_descents(trees), False, {})
 
 
+def _glob_tree(glob: str) -> _Branch:
+    """Branches that ignore each node whose dotted name matches the glob.
+
+    There is one for each rest of the glob that may be left after a key. For `auth.*_key`, the key `auth`
+    leaves `*_key`. From there any key leaves `*_key` again, since `*` crosses dots, and `api_key` ends it.
+    """
+    pieces = _GLOB_PIECE.findall(glob)
+    end = _Branch("ignore_paths")
+    end.rules.append(((False, 0), None))
+    end.hints.add(None)
+    starts = {0, *(at + (piece == ".") for at, piece in enumerate(pieces) if piece[0] in ".*")}
+    branches = {start: _Branch("ignore_paths") for start in starts}
+    for start, branch in branches.items():
+        branch.hints.add(None)
+        branch.has_index_below = any(part.isdigit() for part in "".join(pieces[start:]).split("."))
+        # A key may hold dots itself, so it may take the glob up to any later dot or star.
+        ways = [(pieces[start:], end)]
+        for at in range(start, len(pieces)):
+            if pieces[at] == ".":
+                ways.append((pieces[start:at], branches[at + 1]))
+            elif pieces[at][0] == "*":
+                ways.append((pieces[start : at + 1], branches[at]))
+        for taken, target in ways:
+            branch.lead("".join(taken), target)
+    return branches[0]
+
+
 def _top_level_tolerance(rules: JsonRules) -> _Branch:
-    """It selects every node, and ranks below every entry. An optimizer's settings stay exact."""
+    """It selects every node, and ranks below every entry. Training settings get less of it, or none."""
     tree = _Branch("tolerances")
     for path in ("$", "$..*"):
         rule = TopLevelTolerance(path="$..*", absolute=rules.absolute, relative=rules.relative)
-        tree.add(parse_path(path), (False, -2), rule)
-    for setting in ("param_groups", "base_lrs", "_last_lr"):
-        tree.add(parse_path(f"$..{setting}..*"), (False, -1), None)
+        tree.add(parse_path(path), (False, -3), rule)
+    for name in SMALL_SETTINGS if rules.absolute else ():
+        only_relative = TopLevelTolerance(path="$..*", relative=rules.relative) if rules.relative else None
+        tree.add((Segment(name, descends=True),), (False, -2), only_relative)
+    for name in OPTIMIZER_SETTINGS:
+        tree.add(parse_path(f"$..{name}..*"), (False, -1), None)
     return tree
 
 
@@ -217,15 +288,18 @@ def _is_entry(rule: object) -> bool:
     return rule is not None and not isinstance(rule, TopLevelTolerance)
 
 
-def ignoring(paths: Iterable[tuple[Segment, ...]], written: Iterable[str] = ()) -> Scope:
-    """The root scope of rules that ignore these paths, and do nothing else.
+def ignoring(
+    paths: Iterable[tuple[Segment, ...]], written: Iterable[str] = (), globs: Iterable[str] = ()
+) -> Scope:
+    """The root scope of rules that ignore these paths and the names that match `globs`, and do nothing else.
 
     `written` is the text of each path, if `Scope.paths` is wanted.
     """
     tree = _Branch("ignore_paths")
     for segments, path in zip_longest(paths, written):
         tree.add(segments, (False, 0), path)
-    return Scope(_with_descents([tree] if tree.hints else []), False, {})
+    trees = [tree] if tree.hints else []
+    return Scope(_with_descents([*trees, *map(_glob_tree, globs)]), False, {})
 
 
 def _with_descents(branches: list[_Branch]) -> frozenset[_Branch]:

@@ -7,7 +7,7 @@ import msgspec
 from json_regress import values
 from json_regress.jsontext import encode_node
 from json_regress.plugin import ExactTolerance, Findings, Source
-from json_regress.values import Array, Node
+from json_regress.values import Array, Node, Tree
 from json_regress_json.compare.findings import Statistics
 from json_regress_json.compare.inputs import is_lines, read_document
 from json_regress_json.compare.run import compare_texts
@@ -15,6 +15,7 @@ from json_regress_json.rules import JsonRules, ToleranceRule
 from json_regress_json.rules.paths import Segment, format_pattern
 from json_regress_json.rules.scopes import root_scope
 from json_regress_json.values.agreeing import without_agreeing_types
+from json_regress_json.values.excused import without_ignored_fields
 from json_regress_json.values.kernel import Kernel, share_of
 from json_regress_json.values.sides import has_types, plain_tree, read_tree
 from json_regress_json.values.tokens import Tokens, reaches_inside
@@ -24,6 +25,19 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
     """Add what differs to `findings`, and return the statistics. `rules` may be those of mode `values`."""
     sources = expected, actual
     trees = [read_tree(source) if source.in_memory or has_types(source) else None for source in sources]
+
+    def file_text(source: Source) -> bytes:
+        if source.has_suffix(".safetensors"):
+            cause = "it holds only named tensors, which need mode 'tensor' and take no JSON rules"
+            raise source.failure("invalid_input", cause)
+        return read_document(source, is_lines(source, actual if source is expected else expected)).text
+
+    used_by_fields: set[str] = set()
+    if rules.ignores_values and any(tree and tree.has_fields for tree in trees):
+        both = zip(trees, sources, strict=True)
+        whole = [tree or Tree(plain_tree(file_text(source), source)) for tree, source in both]
+        whole, used_by_fields = without_ignored_fields(whole, rules)
+        trees = list(whole)
     # Against plain JSON there is no type to compare, so only tensor rules call for the kernel.
     with_arrays = [bool(tree and tree.has_arrays) for tree in trees]
     has_tolerance = bool(rules.absolute or rules.relative)
@@ -31,12 +45,6 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
     kernel = Kernel.under(rules) if needs_kernel else None
     both_have_types = all(tree and (tree.has_types or tree.has_scalars) for tree in trees)
     tokens = Tokens(kernel, faces_lists=not all(with_arrays))
-
-    def file_text(source: Source) -> bytes:
-        if source.has_suffix(".safetensors"):
-            cause = "it holds only named tensors, which need mode 'tensor' and take no JSON rules"
-            raise source.failure("invalid_input", cause)
-        return read_document(source, is_lines(source, actual if source is expected else expected)).text
 
     def text_of(root: Node, source: Source) -> bytes:
         if kernel or both_have_types:
@@ -70,7 +78,8 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
         for example in group.examples:
             if isinstance(example.details, dict):
                 example.details = tokens.explained(example.details)
-    statistics.unused_rules = [*(statistics.unused_rules or ()), *unused] or msgspec.UNSET
+    unused_paths = [each for each in statistics.unused_rules or () if each.entry not in used_by_fields]
+    statistics.unused_rules = [*unused_paths, *unused] or msgspec.UNSET
     return statistics
 
 

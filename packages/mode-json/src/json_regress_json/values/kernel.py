@@ -83,6 +83,10 @@ def share_of(rules: Rules, kind: type[_Rules]) -> _Rules:
     if not issubclass(kind, JsonRules):
         # JSON rules keep every digit of a tolerance, and the kernel works in doubles.
         shared |= {name: float(value) for name, value in shared.items() if isinstance(value, ExactTolerance)}
+        # The JSON walk leaves out what is ignored, but for the names of mode `values`.
+        shared.pop("ignore_paths", None)
+        if rules.mode != "values":
+            shared.pop("ignore", None)
     return kind(**shared)
 
 

@@ -29,7 +29,7 @@ def needs_array_rules(source: Source, other: Source | None, rule_names: frozense
         return False
     from json_regress_json.rules import JsonRules
 
-    return not rule_names <= set(JsonRules.__struct_encode_fields__) - {"absolute", "relative"}
+    return not rule_names <= set(JsonRules.__struct_encode_fields__) - {"absolute", "relative", "ignore"}
 
 
 def _has_arrays(source: Source) -> bool:

@@ -17,6 +17,7 @@ from json_regress_json.compare.inputs import is_lines, read_document
 from json_regress_json.redact.files import redact as redact_json
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import Scope, root_scope
+from json_regress_json.values.excused import without_ignored_fields
 from json_regress_json.values.kernel import Kernel, load_kernel, share_of
 from json_regress_json.values.sides import has_types, plain_tree, read_tree
 from json_regress_json.values.tokens import reaches_inside
@@ -27,7 +28,7 @@ _KEY_SIZE = 16
 
 def store(source: Source, rules: JsonRules) -> Stored:
     """The baseline of a value in memory that has types, or had parts that JSON cannot hold."""
-    tree = source.tree
+    (tree,), _ = without_ignored_fields([source.tree], rules)
     root = _without_names(tree.root, rules)
     return _write(root, source, as_tensors=tree.has_arrays) if tree.has_types else _as_json(root, source)
 
@@ -38,19 +39,17 @@ def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | N
     Which values are secret is decided in one place, on JSON text. So each side is first written as plain
     JSON, and the placeholders that this text gets are then copied into the tree.
     """
-    ignore_names = getattr(rules, "ignore", ())
-    if not (rules.ignore_paths or ignore_names):
+    if not rules.ignores_values:
         return None
     json_rules = share_of(rules, JsonRules)
     scope = root_scope(json_rules)
-    tree = _read(source)
-    root = _without_names(tree.root, rules)
+    trees, _ = without_ignored_fields([_read(side) for side in (source, other) if side], rules)
+    root = _without_names(trees[0].root, rules)
     if other is not None:
-        other = _as_plain(_without_names(_read(other).root, rules), other, scope)
+        other = _as_plain(_without_names(trees[1].root, rules), other, scope)
     if stored := redact_json(_as_plain(root, source, scope), other, json_rules):
         root = _with_placeholders(root, raw.decode(nonfinite.with_stand_ins(b"".join(stored.chunks))))
     if has_types(source):
-        _refuse_named_fields(root, scope, source)
         return _write(root, source, as_tensors=source.has_suffix(".safetensors"))
     if is_lines(source, source):
         assert source.path is not None
@@ -62,25 +61,6 @@ def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | N
 def _as_json(root: Node, source: Source) -> Stored:
     text = msgspec.json.format(encode_node(root, source, non_finite=True))
     return Stored(".json", [nonfinite.with_words(text), b"\n"])
-
-
-def _refuse_named_fields(root: Node, root_rules: Scope, source: Source) -> None:
-    """A path knows a named tuple's fields by index, so `$..token` would let a field `token` be stored."""
-
-    def visit(node: Node, by_name: Scope, path: values.ValuePath) -> None:
-        if by_name.ignored and not root_rules.follow(path).ignored:
-            place = values.pointer(path)
-            message = (
-                "an ignored path names a field of a named tuple, which is a list and would be stored: "
-                f"ignore {place}, or pass its _asdict()"
-            )
-            raise source.failure("invalid_rules", message, path=place)
-        if "ignore_paths" in by_name.fields:
-            for step, member in values.children(node) or ():
-                name = step.name if isinstance(step, values.Field) else step
-                visit(member, by_name.child(name), (*path, step))
-
-    visit(root, root_rules, ())
 
 
 def _read(source: Source) -> Tree:
@@ -100,7 +80,7 @@ def _write(root: Node, source: Source, as_tensors: bool) -> Stored:
 
 
 def _without_names(root: Node, rules: JsonRules) -> Node:
-    kernel = Kernel.under(rules) if getattr(rules, "ignore", ()) else None
+    kernel = Kernel.under(rules) if rules.ignore and rules.mode == "values" else None
     return kernel.hide_names(root) if kernel else root
 
 

@@ -98,7 +98,7 @@ def pair_columns(expected: Table, actual: Table, rules: TableRules, threads: int
 
 def _selector(rules: TableRules, *globs: str) -> Ignores:
     """Whether any of the globs selects a name, by the matcher that `ignore` has."""
-    return Names(replace(rules, ignore=globs, overrides=(), rename={})).ignores
+    return Names(replace(rules, ignore=globs, ignore_paths=(), overrides=(), rename={})).ignores
 
 
 def _with_parents(leaf: str) -> list[str]:

@@ -45,7 +45,7 @@ def read_both(expected: Source, actual: Source, rules: TableRules, spool: Spool,
 def ignores_under(rules: TableRules, side: str) -> Ignores:
     """Whether a column or a field is ignored. In `actual`, one that is renamed is if either name is."""
     names = Names(rules)
-    if side == "expected" or not (rules.rename and rules.ignore):
+    if side == "expected" or not (rules.rename and rules.ignores_values):
         return names.ignores
 
     def ignores(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""The rules that go by name: `rename`, `ignore` and `overrides`, for tensors, layers and fields alike.
+"""The rules that go by name, such as `rename`, `ignore` and `overrides`, for tensors, layers and fields.
 
 With `absolute=1e-5`, `ignore=["*.inv_freq"]`, and the overrides `h.*` and `h.*.attn.*`:
 
@@ -7,15 +7,22 @@ With `absolute=1e-5`, `ignore=["*.inv_freq"]`, and the overrides `h.*` and `h.*.
     logits              gets `absolute=1e-5`
     input_ids           is exact, because it holds integers and no override names it
     param_groups.0.lr   is exact, because it is an optimizer's setting and no override names it
+
+A path of `ignore_paths` is read as a name with a dot or a slash between its steps, so `$..token` ignores
+`token`, `__metadata__.token` and `observation/token`.
 """
 
 import fnmatch
+import functools
 import glob
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+
+from msgspec.structs import replace
 
 from json_regress.plugin import Failure, UnusedRule
+from json_regress.values import OPTIMIZER_SETTINGS, SMALL_SETTINGS, Segment, escape_key, parse_path
 from json_regress_tensor.compare.renaming import Renamer
 from json_regress_tensor.model.dtypes import is_floating
 from json_regress_tensor.rules import NamedRules, NumericRules, Tolerances
@@ -23,8 +30,7 @@ from json_regress_tensor.rules import NamedRules, NumericRules, Tolerances
 _EXACT = Tolerances()
 _CHARACTER_CLASS = re.compile(r"\[(!?+\]?+[^\]]*)\]")
 _ESCAPE = re.compile(r"\[([*?\[])\]")
-OPTIMIZER_SETTING = re.compile(r"(?<![^./])(?:param_groups|base_lrs|_last_lr)(?![^./])")
-"""Where torch keeps an optimizer's settings, and a scheduler's copies of its learning rates."""
+OPTIMIZER_SETTING = re.compile(rf"(?<![^./])(?:{'|'.join(OPTIMIZER_SETTINGS)})(?![^./])")
 _WORD = re.compile(r"[^\W\d]\w*")
 
 
@@ -62,6 +68,65 @@ class _Patterns:
         return {pattern: length for pattern, length, regex in self._globs if regex.match(name)}
 
 
+class _Paths:
+    """The entries of `ignore_paths`, for names.
+
+    A name says nothing of a table's rows, or of the lists in its cells. So where there are rows, a wildcard
+    may stand for no step, and `$[*].tags[*].id` selects `tags.id`.
+    """
+
+    def __init__(self, paths: tuple[str, ...], has_rows: bool) -> None:
+        self._has_rows = has_rows
+        self._whole = re.compile("|".join(self._expression(parse_path(path)) for path in paths))
+        self._partial: list[tuple[str, re.Pattern[str]]] = []
+        for path in paths:
+            segments = parse_path(path)
+            if has_rows:
+                around = [
+                    Segment(descends=each.descends) if each.position is not None else each
+                    for each in segments
+                ]
+            else:
+                around = list(segments)
+                while around and not around[-1].is_key:
+                    around.pop()
+            if tuple(around) != segments and any(each.is_key for each in around):
+                self._partial.append((path, re.compile(self._expression(around))))
+
+    def selects(self, name: str) -> bool:
+        if self._whole.fullmatch(f".{name}" if name else ""):
+            return True
+        if self._has_rows:
+            self.refuse_part_of(name)
+        return False
+
+    def refuse_part_of(self, name: str) -> None:
+        """To leave out all of it could hide a change, and to compare all of it could show a secret."""
+        for path, around in self._partial:
+            if around.fullmatch(f".{name}"):
+                raise Failure(
+                    "invalid_rules",
+                    f"ignore_paths: {path!r} selects a part of {name!r}, which can only be left out whole; "
+                    "ignore all of it, or move the path to a `files` entry for the files that need it",
+                )
+
+    def _expression(self, segments: Sequence[Segment]) -> str:
+        expression = ""
+        for name, position, descends in segments:
+            if descends:
+                expression += "(?:[./][^./]*+)*"
+            if name is not None:
+                expression += f"[./](?:{re.escape(name)}|{re.escape(escape_key(name))})"
+            elif position is not None:
+                expression += f"[./]{position}"
+            else:
+                expression += "(?:[./][^./]*+)?" if self._has_rows else "[./][^./]*+"
+        return expression
+
+
+_paths = functools.lru_cache(maxsize=4)(_Paths)
+
+
 class Names:
     """What the rules say about each name.
 
@@ -73,6 +138,7 @@ class Names:
     def __init__(self, rules: NumericRules) -> None:
         self._renamer = Renamer(rules.rename if isinstance(rules, NamedRules) else {})
         self._ignored = _Patterns(rules.ignore)
+        self._paths = _paths(rules.ignore_paths, rules.has_rows) if rules.ignore_paths else None
         self._default = rules.tolerances()
         self._overrides = {override.match: override.tolerances() for override in rules.overrides}
         self._overridden = _Patterns(self._overrides)
@@ -93,7 +159,7 @@ class Names:
         return unused + [UnusedRule("rename", entry) for entry in self._renamer.unused(actual_names)]
 
     def ignores(self, name: str) -> bool:
-        return self._ignored.selects(name)
+        return self._ignored.selects(name) or (self._paths is not None and self._paths.selects(name))
 
     def is_overridden(self, name: str) -> bool:
         return self._overridden.selects(name)
@@ -103,16 +169,20 @@ class Names:
 
         A tolerance meant for activations must not pass a wrong token id or learning rate. So a tensor that
         is not floating, unless it is `alone` in its input, and an optimizer's `param_groups` stay exact
-        until an override names them.
+        until an override names them. Until then, `absolute` does not reach a double such as `lr` or `eps`.
         """
-        # Few names hold either word, and looking for those is much quicker than the search.
-        setting = ("param_groups" in name or "_lr" in name) and OPTIMIZER_SETTING.search(name)
+        if self._paths:
+            self._paths.refuse_part_of(name)
+        # Looking for the words is much quicker than the search.
+        setting = any(map(name.__contains__, OPTIMIZER_SETTINGS)) and OPTIMIZER_SETTING.search(name)
         matching = self._overridden.matching(name) if self._overrides else {}
         if setting:
             matching = {
                 pattern: rank for pattern, rank in matching.items() if _names_setting(pattern, setting)
             }
         tolerances, rank = self._closest(matching, name) if matching else (self._default, 0)
+        if not rank and dtype == "float64" and name.rpartition(".")[2] in SMALL_SETTINGS:
+            tolerances = replace(tolerances, absolute=0.0)
         if rank or (not setting and (alone or is_floating(dtype))):
             return tolerances
         return _EXACT

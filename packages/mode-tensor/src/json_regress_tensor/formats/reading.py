@@ -7,6 +7,7 @@ import msgspec
 from json_regress import canonical
 from json_regress.plugin import Source
 from json_regress.values import DOCUMENT_KEY
+from json_regress_tensor.compare.names import Names
 from json_regress_tensor.formats import TensorFile, builtin
 from json_regress_tensor.formats.json_document import read_json_tensor
 from json_regress_tensor.formats.registry import InstalledFormat, format_of
@@ -46,7 +47,10 @@ def read_pair(expected: Source, actual: Source, rules: TensorRules) -> Inputs:
     sides = _read_side(expected, rules), _read_side(actual, rules)
     other_members = sorted({*sides[0].other_members, *sides[1].other_members})
     sections = sides[0].contents.metadata.keys() & sides[1].contents.metadata.keys()
-    settings = [_metadata_texts(side.contents, sections - set(rules.ignore)) for side in sides]
+    compared = [
+        section for section in sections if not (rules.ignores_values and Names(rules).ignores(section))
+    ]
+    settings = [_metadata_texts(side.contents, compared) for side in sides]
     if expected.member or rules.other_members == "compare":
         # Nobody asked for just the tensor of a file in a directory, so all of the file counts.
         settings = [{**texts, **side.other_members} for texts, side in zip(settings, sides, strict=True)]

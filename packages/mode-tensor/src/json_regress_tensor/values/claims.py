@@ -4,7 +4,8 @@ from json_regress.plugin import Claim, Rules, Source
 from json_regress.values import Array, Tree, is_document
 from json_regress_tensor.rules import TensorRules
 
-_RULES = frozenset(TensorRules.__struct_encode_fields__)
+# A value has a structure, which the JSON walk follows more closely than names can.
+_RULES = frozenset(TensorRules.__struct_encode_fields__) - {"ignore_paths"}
 _RULES_OF_EVERY_MODE = frozenset(Rules.__struct_encode_fields__)
 # With more than this beside its arrays, a value is a collection of records, for which JSON is much quicker.
 _MAX_SETTINGS = 10_000
@@ -29,6 +30,9 @@ def claim(source: Source, other: Source | None, rule_names: frozenset[str]) -> C
         return None if is_stored else Claim.FORMAT
     tree = source.tree
     if is_json_tensor(tree.root) or not rule_names <= _RULES:
+        return None
+    # Only modes `json` and `values` let the names in `ignore` start at each record of a list.
+    if "ignore" in rule_names and type(tree.root) in (list, tuple) and dict in map(type, tree.root):
         return None
     if type(tree.root) is Array:
         return Claim.FORMAT

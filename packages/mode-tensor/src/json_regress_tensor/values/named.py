@@ -7,12 +7,13 @@ structure, and `reconcile` makes a finding of any difference in it that the name
 """
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 import numpy as np
 
 from json_regress import values
+from json_regress.jsontext import REDACTED
 from json_regress.plugin import Source
 from json_regress.values import Array, Node, Refused, Typed, ValuePath
 from json_regress_tensor.compare.names import Names
@@ -32,7 +33,9 @@ Found = Tensor | dict[str, Tensor]
 class NestedTensors(dict[str, Tensor]):
     """The leaves of a value by name, and what the names do not say."""
 
-    def __init__(self, has_structure: bool) -> None:
+    def __init__(self, root: Node, source: Source, has_structure: bool) -> None:
+        self.root = root
+        self.source = source
         self.has_structure = has_structure
         self.paths: dict[str, ValuePath] = {}
         self.types: dict[str, Array | Typed] = {}
@@ -67,7 +70,11 @@ def tensors_of(root: Node, source: Source, has_structure: bool = True) -> Found:
     """A lone tensor if the root is a leaf, and otherwise the leaves by name."""
     if values.children(root) is None or values.number_dtype(root):
         return tensor_of(root)
-    tensors = NestedTensors(has_structure)
+    return _named_leaves(root, source, has_structure)
+
+
+def _named_leaves(root: Node, source: Source, has_structure: bool) -> NestedTensors:
+    tensors = NestedTensors(root, source, has_structure)
     for path, node, is_leaf in values.descend(root):
         name = values.dotted(path)
         if type(node) in (Array, Typed):
@@ -112,6 +119,7 @@ def reconcile(expected: Found, actual: Found, rules: NumericRules) -> tuple[Foun
         return _against_lone(actual, expected)[::-1]
     if isinstance(expected, Tensor) or isinstance(actual, Tensor):
         return expected, actual
+    expected, actual = _without_fields([expected, actual], rules)
     nested = [side for side in (expected, actual) if isinstance(side, NestedTensors)]
     if len(nested) == 2 and all(side.has_structure for side in nested):
         _mark_differences(*nested)
@@ -119,9 +127,39 @@ def reconcile(expected: Found, actual: Found, rules: NumericRules) -> tuple[Foun
     return collapsed(expected, ignored), collapsed(actual, ignored)
 
 
+def without_ignored_fields(roots: list[Node], rules: NumericRules) -> list[Node]:
+    """The trees without what the rules ignore by the name of a tuple's field, as `login.token` for `login.1`.
+
+    Each loses what any of them has to hide, since one may hold the tuple as a plain list.
+    """
+    if not rules.ignores_values:
+        return roots
+    names = Names(rules)
+
+    def hidden(node: Node, path: ValuePath) -> Iterator[ValuePath]:
+        if values.Field in map(type, path) and names.ignores(".".join(values.names(path, fields=True))):
+            yield path
+        elif type(node) is Typed or not values.is_leaf(node):
+            for step, member in values.children(node) or ():
+                yield from hidden(member, (*path, step))
+
+    paths = {path for root in roots for path in hidden(root, ())}
+    return [values.replaced_at(root, paths, REDACTED) for root in roots]
+
+
+def _without_fields(sides: list[dict[str, Tensor]], rules: NumericRules) -> list[dict[str, Tensor]]:
+    roots = [side.root if isinstance(side, NestedTensors) else None for side in sides]
+    return [
+        _named_leaves(root, side.source, side.has_structure)
+        if isinstance(side, NestedTensors) and root is not side.root
+        else side
+        for side, root in zip(sides, without_ignored_fields(roots, rules), strict=True)
+    ]
+
+
 def ignored_containers(sides: Iterable[object], rules: NumericRules) -> set[str]:
     """The containers that `ignore` names, as it may name a set, a model or an array of text."""
-    if not rules.ignore:
+    if not rules.ignores_values:
         return set()
     names = Names(rules)
     nested = (side for side in sides if isinstance(side, NestedTensors))

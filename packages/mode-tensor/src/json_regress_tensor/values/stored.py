@@ -12,7 +12,7 @@ import numpy as np
 
 from json_regress import values
 from json_regress.jsontext import REDACTED
-from json_regress.plugin import Failure, Source, Stored
+from json_regress.plugin import Source, Stored
 from json_regress.values import Array, Node, Tree, ValuePath
 from json_regress_tensor.compare.names import Names
 from json_regress_tensor.formats.safetensors import SAFETENSORS_DTYPES, read_safetensors, safetensors_file
@@ -22,7 +22,7 @@ from json_regress_tensor.model.tensors import Tensor
 from json_regress_tensor.rules import TensorRules
 from json_regress_tensor.values.arrays import as_array
 from json_regress_tensor.values.claims import is_json_tensor
-from json_regress_tensor.values.named import LONE_NAME, at_pointer
+from json_regress_tensor.values.named import LONE_NAME, at_pointer, without_ignored_fields
 
 
 def holds_tensors(source: Source) -> bool:
@@ -39,6 +39,7 @@ def store(source: Source, rules: TensorRules) -> Stored | None:
     if not holds_tensors(source):
         return None
     root = at_pointer(source.tree.root, rules.pointer_steps(), source)
+    (root,) = without_ignored_fields([root], rules)
     try:
         if dtype := values.number_dtype(root):
             return _npy(np.array(root, dtype))
@@ -61,13 +62,6 @@ def with_placeholders(node: Node, names: Names, path: ValuePath = ()) -> Node:
     """The tree with a placeholder for each part that `ignore` names."""
     if path and names.ignores(values.dotted(path)):
         return REDACTED
-    by_fields = ".".join(values.names(path, fields=True))
-    if by_fields != values.dotted(path) and names.ignores(by_fields):
-        raise Failure(
-            "invalid_rules",
-            f"ignore: {by_fields!r} lies in a named tuple, which is a list and would be stored: "
-            f"ignore {values.dotted(path)!r}, or pass its _asdict()",
-        )
     if values.is_leaf(node):
         return node
     return values.with_children(node, lambda step, member: with_placeholders(member, names, (*path, step)))
@@ -103,7 +97,10 @@ def write_tree(root: Node, source: Source) -> Stored:
 def redact_value(source: Source, rules: TensorRules) -> Stored | None:
     """A stored value with placeholders for what `ignore` names. None if the file is no stored value."""
     tree = read_tree(source) if source.has_suffix(".safetensors") else None
-    return write_tree(with_placeholders(tree.root, Names(rules)), source) if tree else None
+    if tree is None:
+        return None
+    (root,) = without_ignored_fields([tree.root], rules)
+    return write_tree(with_placeholders(root, Names(rules)), source)
 
 
 def read_tree(source: Source) -> Tree | None:

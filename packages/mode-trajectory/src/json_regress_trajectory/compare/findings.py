@@ -8,6 +8,7 @@ from msgspec import UNSET, UnsetType
 
 from json_regress.jsontext import MAX_SHOWN_BYTES, REDACTED, escape_key, nonfinite, shown_value
 from json_regress.plugin import FindingGroup, UnusedRule
+from json_regress.values import parse_path
 from json_regress_tensor.api import Names, Pair, finding_details
 from json_regress_trajectory.compare.differences import ABSENT, Comparison, Difference, Node
 from json_regress_trajectory.format.steps import CUT, FIELDS, TENSOR_FIELDS, Steps
@@ -91,7 +92,8 @@ class _Row:
         self._row = row
         self._names = names
         # A secret may have moved, as when its parent became an array, so its name is hidden at any path.
-        last_names = (glob.rpartition("/")[2] for glob in rules.ignore if "/" in glob)
+        last_names = [glob.rpartition("/")[2] for glob in rules.ignore if "/" in glob]
+        last_names += [end.name or "" for path in rules.ignore_paths for end in parse_path(path)[-1:]]
         self._hidden_names = [name for name in last_names if name.strip("*?") and not name.isdigit()]
 
     def shown(self, difference: Difference, node: Node | None) -> dict[str, Any]:

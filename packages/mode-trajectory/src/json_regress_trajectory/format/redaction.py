@@ -23,7 +23,7 @@ _open_array = msgspec.json.Decoder(list[Raw]).decode
 
 
 def redact(source: Source, rules: TrajectoryRules) -> Stored | None:
-    if not rules.ignore:
+    if not rules.ignores_values:
         return None
     (trajectory,) = open_trajectories([source], rules, Executor(1))
     # Nothing is written of a trajectory that is not valid.

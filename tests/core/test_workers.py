@@ -174,3 +174,23 @@ def test_a_slow_command_draws_a_bar_in_a_terminal(folders):
         assert json.load(run.stdout)["status"] == "match"
     os.close(ours)
     assert b"25%" in shown
+
+
+def test_checks_in_forked_copies_hold_only_if_each_says_so(tmp_path):
+    code = """
+        import os, signal, time
+        from json_regress.executor.forks import all_hold
+
+        here = os.getpid()
+        yes, no, elsewhere = lambda: True, lambda: False, lambda: os.getpid() != here
+        print(all_hold([yes, elsewhere, elsewhere]), all_hold([yes, no, yes]), all_hold([yes, lambda: 1 / 0]))
+        print(all_hold([yes, lambda: os.kill(os.getpid(), signal.SIGKILL)]))
+        print(all_hold([no, lambda: time.sleep(1000)]))
+        try:
+            os.wait()
+        except ChildProcessError:
+            print("none is left")
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        print(all_hold([yes, no]))
+    """
+    assert run_script(tmp_path, code) == ["True False False", "False", "False", "none is left", "False"]

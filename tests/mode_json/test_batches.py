@@ -1,11 +1,15 @@
 """Inputs that are large or regular enough to be read in bulk, against the brute-force reference."""
 
 import itertools
+import json
+import subprocess
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from json_regress_json.compare.fastpaths import grids as grid_shortcut
+from tests.conftest import COMMAND
 from tests.mode_json import reference, strategies
 from tests.mode_json.conftest import found, message, quick
 from tests.mode_json.reference import Number
@@ -49,9 +53,11 @@ def grids(draw):
     return [{"a": side} for side in sides] if draw(st.integers(0, 4)) < 4 else sides
 
 
-@quick(250)
+@pytest.mark.parametrize("run_bytes", [1, 30, 1 << 17])
+@quick(200)
 @given(sides=grids(), data=st.data())
-def test_arrays_of_numbers_agree(run, sides, data):
+def test_arrays_of_numbers_agree(run, monkeypatch, run_bytes, sides, data):
+    monkeypatch.setattr(grid_shortcut, "SLICE_BYTES", run_bytes)
     rules = data.draw(st.just({}) | strategies.rules_for(sides[0]))
     if limit := data.draw(
         st.sampled_from([None, None, {"absolute": 0.1}, {"absolute": 1e-16}, {"relative": 0.25}])
@@ -106,6 +112,58 @@ def test_the_last_number_of_a_large_respelled_array_counts(run, last):
 def test_so_does_that_of_one_that_is_read_in_runs(run, last, findings):
     expected, actual = "0.1," * 50_000 + "0.1", "0.10000000000000001," * 50_000 + last
     assert found(run(f'{{"a":[{expected}]}}', f'{{"a":[{actual}]}}')) == findings
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "findings"),
+    [
+        ("[0.1,2]", "[0.10,2.0]", []),
+        ("[0.1,2]", "[0.100000000000000005,2]", [("/1/0", "value_mismatch")]),
+        ("[[],2]", "[[2],[]]", [("/1/0/0", "unexpected"), ("/1/1", "type_mismatch")]),
+        ("[0,2]", "[1e-999,2]", [(None, "invalid_input")]),
+        ("[1e999,2]", "[1e999,2]", [(None, "invalid_input")]),
+    ],
+)
+@pytest.mark.parametrize("before", [1, 150], ids=["first run", "second run"])
+def test_each_core_counts_in_a_large_grid(tmp_path, old, new, findings, before):
+    """Only a process with one thread forks, so this runs the command line."""
+    for name, digits, odd in (("e.json", 1000, old), ("a.json", 1001, new)):
+        number = "1." + "0" * digits
+        start, rest = (",".join([number] * count) for count in (before, 4300))
+        (tmp_path / name).write_text(f"[[{start}],{odd},[{rest}]]")
+    command = [*COMMAND, "compare", "e.json", "a.json", "--jobs", "2", "--report", "r.json"]
+    subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
+    assert found(json.loads((tmp_path / "r.json").read_text())) == findings
+
+
+@quick(120)
+@given(data=st.data())
+def test_records_that_are_wrapped_alike_agree(run, data):
+    names = st.sampled_from(strategies.KEYS[:6])
+    links = data.draw(st.lists(st.tuples(names, names, strategies.scalars), min_size=9, max_size=11))
+
+    def wrapped(value):
+        for inner, other, sibling in links:
+            value = {other: sibling, inner: value}
+        return value
+
+    ends = st.lists(strategies.small_values, min_size=3, max_size=3)
+    expected = [wrapped(end) for end in data.draw(ends)]
+    actual = data.draw(strategies.edited([wrapped(end) for end in data.draw(ends)], 2))
+    rules = data.draw(st.just({}) | strategies.rules_for(expected))
+    texts = [spell(side, data.draw(strategies.styles)) for side in (expected, actual)]
+    assert_agrees(run, texts, rules, data.draw(st.sampled_from([1, 1000])))
+
+
+def test_a_repeated_key_deep_in_a_chain_is_refused_only_where_the_texts_differ(run):
+    def chain(end, repeat=""):
+        return '{"n":1,"next":' * 5 + "{" + repeat + '"n":1,"next":' + '{"n":1,"next":' * 5 + end + "}" * 11
+
+    repeat = '"n":0,'
+    assert "repeated" in message(run(f"[{chain('1')},{chain('1')}]", f"[{chain('2')},{chain('2', repeat)}]"))
+    expected, actual = chain("1", repeat), chain("1", repeat).replace("1", "2", 1)
+    report = run(f"[{chain('1')},{expected}]", f"[{chain('2')},{actual}]")
+    assert [path for path, _ in found(report)] == ["/0" + "/next" * 11, "/1/n"]
 
 
 @quick(50)

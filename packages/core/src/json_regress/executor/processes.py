@@ -20,6 +20,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, NoReturn
 
 from json_regress.errors import Failure
+from json_regress.executor.forks import can_fork
 
 _DIED = "a worker process died, perhaps for lack of memory; --jobs 1 uses the least"
 _BOOT = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.serve_standard_streams()"
@@ -56,7 +57,7 @@ class Processes:
         self._threads = ThreadPoolExecutor(size)
         try:
             for _ in range(size):
-                self._workers.append(_fork(self._workers) if _can_fork() else _spawn())
+                self._workers.append(_fork(self._workers) if can_fork() else _spawn())
                 self._idle.put(self._workers[-1])
         except BaseException as error:
             self.close()
@@ -96,16 +97,6 @@ class Processes:
             raise Failure("internal_error", _DIED) from error
         finally:
             self._idle.put(worker)
-
-
-def _can_fork() -> bool:
-    """Whether this process provably has one thread. Linux lists the threads of native code too."""
-    if sys.platform != "linux" or "torch" in sys.modules:
-        return False
-    try:
-        return len(os.listdir("/proc/self/task")) == 1
-    except OSError:
-        return False
 
 
 def _fork(siblings: Sequence[_Worker]) -> _Worker:

@@ -36,7 +36,7 @@ _ALL_BUT_OPENINGS = all_bytes_but(b"[{\n")
 # A number can leave a double's range only with an exponent of three digits or a run of 200 digits.
 _NUMBER_SHAPE = bytes.maketrans(b"123456789E]} \t\r\n", b"000000000e,,,,,,")
 _LONG_RUN = b"0" * 200
-_LONG_EXPONENT = rb"e000+(?:,|\Z)"
+_LONG_EXPONENT = re.compile(rb"e000+(?:,|\Z)")
 _SUSPECT_NUMBER = (
     rb"(?<![^\s,:\[])-?(?=\d)"
     rb"(?:\d++(?:\.\d++)?+[eE][-+]?\d{3,}+|(?=[\d.]{200})\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+)"
@@ -134,7 +134,8 @@ def check_limits(text: bytes, source: Source, first_line: int = 1, *, depth: int
     values that lie `depth` containers down in a document.
     """
     _check_utf8(text, source, first_line)
-    if depth + nesting(text) > MAX_DEPTH:
+    # Each level takes two brackets, so a short text needs no look.
+    if depth + len(text) // 2 > MAX_DEPTH and depth + nesting(text) > MAX_DEPTH:
         raise _failure_at(source, "invalid_input", _TOO_DEEP, text, _too_deep_at(text), first_line)
     _check_numbers(text, source, first_line)
 
@@ -178,7 +179,7 @@ def _check_numbers(text: bytes, source: Source, first_line: int) -> None:
     quotes = counted_to = 0
     for start, chunk in chunks(text):
         shape = chunk.translate(_NUMBER_SHAPE, b"+-")
-        if _LONG_RUN not in shape and not re.search(_LONG_EXPONENT, shape):
+        if _LONG_RUN not in shape and not _LONG_EXPONENT.search(shape):
             continue
         for suspect in re.finditer(_SUSPECT_NUMBER, chunk):
             if fault := range_fault(suspect[0]):

@@ -11,6 +11,7 @@ about structure is answered by deleting all that does not bear on it. To find ho
 """
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator
 from itertools import accumulate
@@ -32,6 +33,7 @@ def chunks(text: bytes) -> Iterator[tuple[int, bytes]]:
         start = end
 
 
+@functools.cache
 def all_bytes_but(kept: bytes) -> bytes:
     """The `delete` argument of `bytes.translate` that leaves only `kept`."""
     return bytes(range(256)).translate(None, kept)

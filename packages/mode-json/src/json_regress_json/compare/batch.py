@@ -33,6 +33,7 @@ class Pairs:
         "actual_steps",
         "depth",
         "expected",
+        "is_repaired",
         "owners",
         "parent",
         "scope",
@@ -58,6 +59,8 @@ class Pairs:
         self.steps = steps
         self.actual_steps = actual_steps
         self.depth: int = parent.depth + 1 if parent is not None else 0
+        self.is_repaired: bool = bool(actual_steps) or (parent is not None and parent.is_repaired)
+        """Whether they lie in an array that a rule has paired, where the sides' paths may differ."""
         self._pattern: str | None = None
 
     def __len__(self) -> int:
@@ -67,11 +70,6 @@ class Pairs:
     def are_members(self) -> bool:
         """Whether their parents are objects, not arrays."""
         return isinstance(self.steps, str) or isinstance(self.steps[0], str)
-
-    @property
-    def is_repaired(self) -> bool:
-        """Whether they lie in an array that a rule has paired, where the sides' paths may differ."""
-        return bool(self.actual_steps) or (self.parent is not None and self.parent.is_repaired)
 
     def where(self, chosen: Sequence[object]) -> "Pairs":
         """The pairs for which `chosen` is true."""
@@ -154,6 +152,9 @@ class Pairs:
         """`follows` is what comes after these paths: `/a-/x` sorts before `/a/x`, but `/a-` after `/a`."""
         if self.parent is None or len(positions) == 1:
             return list(positions)
+        if isinstance(self.steps, str) and self.owners == range(len(self.parent)):
+            # Each parent has one of these children, at its own position.
+            return self.parent._first_of(positions, count, side, "/")
         owners = set(_at(self.owners, positions))
         first_owners = self.parent._first_of(owners, count, side, "/")
         children: dict[int, Any] = {owner: [] for owner in first_owners}

@@ -24,9 +24,13 @@ class OutOfWork(Exception):
 
 
 class Context:
-    def __init__(self, sources: tuple[Source, Source], input_bytes: int, leaves: Leaves = NO_LEAVES) -> None:
+    def __init__(
+        self, sources: tuple[Source, Source], input_bytes: int, leaves: Leaves = NO_LEAVES, cores: int = 1
+    ) -> None:
         self.sources = sources
         self.leaves = leaves
+        self.cores = cores
+        """How many checks of one long array `all_hold` may run at once."""
         self.used_paths: set[str] = set()
         """Of the rules that a walk has seen select something."""
         self._steps_left = BASE_STEPS + STEPS_PER_BYTE * input_bytes

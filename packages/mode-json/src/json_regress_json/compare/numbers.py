@@ -31,9 +31,17 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789.E", b"0000000000e")
 decode_doubles = msgspec.json.Decoder(list[float]).decode
 
 
-def failing(expected: bytes, actual: bytes, rule: ToleranceRule | None) -> list[int]:
-    """The positions at which two JSON arrays of numbers, of one length and without white space, fail."""
-    doubles = decode_doubles(expected), decode_doubles(actual)
+def failing(
+    expected: bytes,
+    actual: bytes,
+    rule: ToleranceRule | None,
+    doubles: tuple[list[float], list[float]] | None = None,
+) -> list[int]:
+    """The positions at which two JSON arrays of numbers, of one length and without white space, fail.
+
+    A caller that has decoded the arrays passes their `doubles`.
+    """
+    doubles = doubles or (decode_doubles(expected), decode_doubles(actual))
     failed, close = _by_tolerance(*doubles, rule) if rule else _by_equality(*doubles, (expected, actual))
     if rule and rule.better:
         # Those that fail are far enough apart for their doubles to be in the right order.
@@ -79,8 +87,8 @@ def _by_equality(
         return failed, []
     suspects: set[int] = set()
     if _may_share_a_double(texts[0]) or _may_share_a_double(texts[1]):
-        for text, doubles in zip(texts, (expected, actual), strict=True):
-            suspects.update(_doubtful_spellings(text, doubles))
+        # Where the doubles of actual are not those of expected, the pair has failed already.
+        suspects.update(_doubtful_spellings(texts, expected))
     return failed, list(suspects.difference(failed))
 
 
@@ -90,16 +98,17 @@ def _may_share_a_double(text: bytes) -> bool:
     return any(b"0" * 16 in shape or b"e-000" in shape for shape in shapes)
 
 
-def _doubtful_spellings(text: bytes, doubles: list[float]) -> Iterable[int]:
+def _doubtful_spellings(texts: tuple[bytes, bytes], doubles: list[float]) -> Iterable[int]:
     """The positions of all tokens that may not spell their doubles, and perhaps of a few more."""
     if len(doubles) >= _MANY and _has_numpy():
         from json_regress_json.compare.fastpaths.spellings import doubtful_spellings
 
-        return doubtful_spellings(text, doubles)
+        return doubtful_spellings(texts, doubles)
     # Programs nearly always print a double in its shortest form, or with 17 digits.
-    tokens = text[1:-1].split(b",")
     shortest = msgspec.json.encode(doubles)[1:-1].split(b",")
-    others = [i for i in _positions(map(ne, tokens, shortest)) if tokens[i] != b"%.17g" % doubles[i]]
+    others = []
+    for tokens in (text[1:-1].split(b",") for text in texts):
+        others += [i for i in _positions(map(ne, tokens, shortest)) if tokens[i] != b"%.17g" % doubles[i]]
     # Whole numbers are exact, and from 2^53 on, neither form need have the double's value.
     return others + list(_positions(map((2.0**53).__le__, map(abs, doubles))))
 

@@ -3,6 +3,7 @@
 Two files of JSON Lines are compared a part at a time, on every core. Anything else is held whole.
 """
 
+from json_regress.executor.forks import can_fork
 from json_regress.plugin import Executor, Findings, Source
 from json_regress_json.compare.batch import ACTUAL, EXPECTED
 from json_regress_json.compare.findings import Statistics
@@ -23,6 +24,8 @@ from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import Scope, root_scope
 
+_WORTH_FORKING = 4 << 20
+
 
 def compare(
     expected: Source, actual: Source, rules: JsonRules, findings: Findings, executor: Executor
@@ -32,7 +35,10 @@ def compare(
     scope = root_scope(rules)
     with locating_faults(sources, rules), deep_recursion():
         if not (is_lines(expected, actual) and is_lines(actual, expected) and _can_stream(scope)):
-            outcome = _compare_documents(sources, read_both(sources), rules, findings.room, NO_LEAVES)
+            documents = read_both(sources)
+            is_large = len(documents[EXPECTED].text) >= _WORTH_FORKING
+            cores = executor.threads if is_large and can_fork() else 1
+            outcome = _compare_documents(sources, documents, rules, findings.room, NO_LEAVES, cores)
         elif scope.arrays:
             from json_regress_json.streams.paired import compare_paired
 
@@ -73,9 +79,12 @@ def _compare_documents(
     rules: JsonRules,
     room: int,
     leaves: Leaves,
+    cores: int = 1,
 ) -> Outcome:
     lines = LineNumbers([document.lines for document in documents])
     tally = Tally(room, Secrets(rules), rules.max_findings)
     with lines.added_to_failures():
-        unused = walk_documents(sources, documents, root_scope(rules), tally, leaves, watched_paths(rules))
+        unused = walk_documents(
+            sources, documents, root_scope(rules), tally, leaves, watched_paths(rules), cores
+        )
     return outcome_of(tally, leaves, lines, unused)

@@ -29,6 +29,7 @@ from json_regress_json.compare.batch import ACTUAL, Pairs
 from json_regress_json.compare.children import Elements, Pairing
 from json_regress_json.compare.context import Context
 from json_regress_json.compare.fastpaths import grids, records
+from json_regress_json.compare.fastpaths.chains import Chains
 from json_regress_json.compare.fastpaths.opening import Opener
 from json_regress_json.compare.fastpaths.respelling import respelled
 from json_regress_json.compare.raw import ARRAY, KIND_NAMES, NUMBER, OBJECT, STRING
@@ -64,11 +65,14 @@ class Walk:
     needs no second check, so the walk checks only the rest, unless told that it is all `checked`.
     """
 
-    def __init__(self, context: Context, observer: Observer, checked: bool = False) -> None:
+    def __init__(
+        self, context: Context, observer: Observer, checked: bool = False, opener: Opener | None = None
+    ) -> None:
         self.context = context
         self.observer = observer
         self.checked = checked
-        self._opener = Opener()
+        self._opener = opener or Opener()
+        self._chains = Chains()
 
     def compare(self, batches: Iterable[Pairs]) -> None:
         """Compare each batch, and all that lies below it."""
@@ -188,6 +192,9 @@ class Walk:
         if alike := respelled(pairs):
             self.compare([alike])
             return
+        if links := self._chains.opened(pairs):
+            self.compare(links)
+            return
         if columns := records.columns(pairs):
             self.compare(children.by_column(pairs, columns))
             return
@@ -196,7 +203,7 @@ class Walk:
         self.compare(children.members(pairs, expected, actual))
 
     def _arrays(self, pairs: Pairs) -> None:
-        if grids.all_pass(pairs, self._check):
+        if grids.all_pass(pairs, self._check, self.context.cores):
             return
         expected = self._opener.arrays(pairs.expected)
         actual = expected if pairs.expected == pairs.actual else self._opener.arrays(pairs.actual)

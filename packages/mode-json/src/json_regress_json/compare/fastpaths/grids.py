@@ -6,31 +6,32 @@ show that all the numbers pass. If one fails, the walk opens the arrays to find 
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 
 from msgspec import DecodeError
 
+from json_regress.executor.forks import all_hold
 from json_regress_json.compare import numbers, raw
 from json_regress_json.compare.batch import SLICE_BYTES, Pairs
 from json_regress_json.rules.scopes import Scope
 
 _SPACE = b" \t\r\n"
 _NUMERALS = b"0123456789+-.eE"
-_NOT_IN_A_RUN = b'[{"' + _SPACE
 # If a number fails, the arrays are opened and the next level is tried, so depth multiplies the cost.
 _MAX_AXES = 6
 _LONG_BATCH = 16
+# Less than this does not pay for another process.
+_SHARE_BYTES = 8 << 20
 
 
-def all_pass(arrays: Pairs, check_limits: Callable[[Pairs], None]) -> bool:
+def all_pass(arrays: Pairs, check_limits: Callable[[Pairs], None], cores: int) -> bool:
     """Whether the arrays are shown to be grids of numbers that all pass. False says nothing.
 
     `check_limits` refuses a batch whose actual values hold a number beyond a double.
     """
-    # A root's syntax is not checked until it is opened.
-    if arrays.parent is None:
-        return False
     if arrays.size() > 4 * SLICE_BYTES:
-        return len(arrays) == 1 and _long_array_passes(arrays, check_limits)
+        return len(arrays) == 1 and _long_array_passes(arrays, check_limits, cores)
     # In a long batch the first is tried alone, since where one fails, often all do.
     if len(arrays) >= _LONG_BATCH and not _grids_pass(arrays.take([0]), check_limits):
         return False
@@ -42,37 +43,69 @@ def _grids_pass(arrays: Pairs, check_limits: Callable[[Pairs], None]) -> bool:
     if b'"' in bytes(arrays.expected[0]):
         return False
     texts = raw.encode(arrays.expected), raw.encode(arrays.actual)
-    frame = texts[0].translate(None, _NUMERALS + _SPACE)
+    frame = _frame(texts[0])
     axes = _axes(frame)
     scope = _scope_below(arrays.scope, axes) if axes else None
-    if scope is None or frame != texts[1].translate(None, _NUMERALS + _SPACE):
+    if scope is None or frame != _frame(texts[1]):
         return False
-    expected, actual = (text.translate(None, b"[]" + _SPACE) for text in texts)
-    if _has_gap(expected) or _has_gap(actual):
-        return False
-    check_limits(arrays)
-    return not numbers.failing(b"[%b]" % expected, b"[%b]" % actual, next(iter(scope.tolerances), None))
+    return _numbers_pass(*texts, scope, partial(check_limits, arrays))
 
 
-def _long_array_passes(array: Pairs, check_limits: Callable[[Pairs], None]) -> bool:
-    """One large flat array is cut into runs that stay in cache. A nested one is met again in slices."""
+def _numbers_pass(expected: bytes, actual: bytes, scope: Scope, check_limits: Callable[[], None]) -> bool:
+    """For texts with the same frame."""
+    texts = [b"[%b]" % _without_brackets(text) for text in (expected, actual)]
+    try:
+        doubles = numbers.decode_doubles(texts[0]), numbers.decode_doubles(texts[1])
+    except DecodeError:  # an empty array has left a gap, or a value is no number or is too large
+        return False
+    # A number that is too small for a double is read as zero.
+    if not all(doubles[1]):
+        check_limits()
+    rule = next(iter(scope.tolerances), None)
+    return len(doubles[0]) == len(doubles[1]) and not numbers.failing(texts[0], texts[1], rule, doubles)
+
+
+def _without_brackets(text: bytes) -> bytes:
+    """Searching for a byte is many times quicker than deleting it."""
+    return text.translate(None, b"[]" + _SPACE) if any(mark in text for mark in b"[]" + _SPACE) else text
+
+
+def _long_array_passes(array: Pairs, check_limits: Callable[[Pairs], None], cores: int) -> bool:
+    """One large array is cut into runs that stay in cache, and the cores take the runs in turn."""
     scope = _scope_below(array.scope, 1)
     if scope is None:
         return False
-    rule = next(iter(scope.tolerances), None)
-    for runs in _facing_runs(memoryview(array.expected[0])[1:-1], memoryview(array.actual[0])[1:-1]):
-        if runs is None or any(mark in run for run in runs for mark in _NOT_IN_A_RUN):
+    # A run does not tell how deep its numbers lie, so the rules must be the same at any depth. Inside another
+    # array only a flat one is tried, or a number that fails would be searched for again at each level.
+    is_outermost = array.parent is None or array.are_members
+    may_nest = is_outermost and _scope_below(scope, 1) is scope
+    insides = memoryview(array.expected[0])[1:-1], memoryview(array.actual[0])[1:-1]
+
+    def run_passes(runs: tuple[bytes, bytes] | None) -> bool:
+        if runs is None or any(b'"' in run or b"{" in run for run in runs):
             return False
-        expected, actual = (b"[%b]" % run for run in runs)
+        expected, actual = runs
+        is_nested = any(b"[" in run or b"]" in run for run in runs)
         if expected == actual:
-            continue
-        check_limits(array.with_values([expected], [actual]))
-        try:
-            if numbers.failing(expected, actual, rule):
-                return False
-        except DecodeError:  # true, false or null
+            return may_nest or not is_nested
+        if is_nested and not (may_nest and _frame(expected) == _frame(actual)):
             return False
-    return True
+        # Its frame is that of expected, which is not nested too deep.
+        flat = array.with_values([expected], [_without_brackets(actual)])
+        return _numbers_pass(expected, flat.actual[0], scope, partial(check_limits, flat))
+
+    def share_passes(first: int, step: int) -> bool:
+        return all(map(run_passes, islice(_facing_runs(*insides), first, None, step)))
+
+    # Most arrays are not of numbers, which their start shows at no cost.
+    if any(b'"' in bytes(inside[:SLICE_BYTES]) for inside in insides):
+        return False
+    shares = min(cores, 1 + array.size() // _SHARE_BYTES)
+    return all_hold([partial(share_passes, first, shares) for first in range(shares)])
+
+
+def _frame(text: bytes) -> bytes:
+    return text.translate(None, _NUMERALS + _SPACE)
 
 
 def _facing_runs(expected: memoryview, actual: memoryview) -> Iterator[tuple[bytes, bytes] | None]:
@@ -111,8 +144,3 @@ def _scope_below(scope: Scope, axes: int) -> Scope | None:
         if scope.ignored or scope.matchers:
             return None
     return scope if len(scope.tolerances) < 2 else None
-
-
-def _has_gap(run: bytes) -> bool:
-    """An empty array leaves one. Its frame is that of an array of one number."""
-    return run[:1] in b"," or run.endswith(b",") or b",," in run

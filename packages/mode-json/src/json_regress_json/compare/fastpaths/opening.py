@@ -11,6 +11,7 @@ array, the others are opened from the short texts `{"items":STAND_IN,"n":2}` and
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from msgspec import DecodeError, Raw
@@ -20,6 +21,7 @@ from json_regress_json.compare import raw
 
 _LARGE_BYTES = 1 << 18
 _END_BYTES = 1 << 13
+_GRID_START_BYTES = 256
 _STAND_IN = Raw(b'"\\u0000large"')
 
 Container = dict[str, Raw] | list[Raw]
@@ -31,6 +33,14 @@ class Opener:
     def __init__(self) -> None:
         # By the id of their text, which each entry keeps alive.
         self._opened_ahead: dict[int, tuple[Raw, Container]] = {}
+
+    def open_ahead(self, root: Raw) -> bool:
+        """Open a container now, which checks its syntax, and keep it for the walk. Returns whether it did."""
+        if _starts_as_grid(memoryview(root)):
+            return False
+        (opened,) = self.arrays([root]) if raw.kind(root) == raw.ARRAY else self.objects([root])
+        self._keep([(root, opened)])
+        return True
 
     def objects(self, values: Sequence[Raw]) -> list[dict[str, Raw]]:
         if opened := self._large(values):
@@ -44,13 +54,21 @@ class Opener:
         return self._large(values) or list(map(raw.open_array, values))
 
     def _large(self, values: Sequence[Raw]) -> list[Any]:
-        """The batch opened, if it is one large value with wrappers. Otherwise nothing."""
-        if len(values) > 1 or len(values[0]) < _LARGE_BYTES:
+        """The batch opened, if it is one value that was opened ahead or is large and wrapped."""
+        if len(values) > 1:
             return []
-        if id(values[0]) not in self._opened_ahead:
-            self._opened_ahead |= {id(text): (text, opened) for text, opened in _open_wrappers(values[0])}
+        if len(values[0]) >= _LARGE_BYTES and id(values[0]) not in self._opened_ahead:
+            self._keep(_open_wrappers(values[0]))
         entry = self._opened_ahead.pop(id(values[0]), None)
         return [entry[1]] if entry else []
+
+    def _keep(self, containers: list[tuple[Raw, Container]]) -> None:
+        self._opened_ahead |= {id(text): (text, opened) for text, opened in containers}
+
+
+def _starts_as_grid(text: memoryview) -> bool:
+    """An array of numbers is most often settled without being opened: see `grids.py`."""
+    return not bytes(text[:_GRID_START_BYTES]).translate(None, b"[], \t\r\n0123456789+-.eE")
 
 
 def _open_wrappers(value: Raw) -> list[tuple[Raw, Container]]:
@@ -58,7 +76,9 @@ def _open_wrappers(value: Raw) -> list[tuple[Raw, Container]]:
     view = memoryview(value)
     starts = _left_open(mask_escapes(bytes(view[:_END_BYTES])), b"[{")
     ends = [len(view) - back for back in _left_open(mask_escapes(bytes(view[-_END_BYTES:]))[::-1], b"]}")]
-    spans = list(zip(starts, ends, strict=False))
+    spans = list(
+        takewhile(lambda span: not _starts_as_grid(view[span[0] :]), zip(starts, ends, strict=False))
+    )
     # A start and an end belong together down to some depth, and below it to different children.
     # Bisection finds that depth.
     chain: list[tuple[Raw, Container]] = []

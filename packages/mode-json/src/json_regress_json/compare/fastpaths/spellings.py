@@ -6,6 +6,7 @@ to parse to that double, which puts it within 12 of the product, so the last two
 """
 
 import struct
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,44 +16,53 @@ Doubles = NDArray[np.float64]
 # A double holds each power of ten up to this one exactly.
 _MAX_DECIMALS = 22
 _POWERS_OF_TEN = np.array([float(10**exponent) for exponent in range(_MAX_DECIMALS + 1)])
+_TOO_LARGE = 1e17
 _SPLITTER = 2.0**27 + 1
 
 
-def doubtful_spellings(text: bytes, doubles: list[float]) -> list[int]:
-    """The positions in a compact JSON array of numbers for which there is no such proof.
+def doubtful_spellings(texts: Iterable[bytes], doubles: list[float]) -> list[int]:
+    """The positions at which any of these compact JSON arrays of numbers has no such proof.
 
-    `doubles` are its values. At every other position, a token equals any other such token of its double.
+    `doubles` are the values of each. At every other position, all their tokens are the same number.
     """
+    magnitudes = np.abs(np.frombuffer(struct.pack(f"{len(doubles)}d", *doubles)))
+    # A larger number cannot be proven, and would overflow on the way.
+    np.minimum(magnitudes, _TOO_LARGE, out=magnitudes)
+    proven = np.logical_and.reduce([_proven(text, magnitudes) for text in texts])
+    positions: list[int] = np.flatnonzero(~proven).tolist()
+    return positions
+
+
+def _proven(text: bytes, magnitudes: Doubles) -> NDArray[np.bool_]:
     characters = np.frombuffer(text, np.uint8)
     # In the text of numbers, only the comma, the signs and the point sort before the digits.
     marks = np.flatnonzero(characters < ord("0"))
-    marked = characters[marks]
+    marked = characters.take(marks)
     commas = np.flatnonzero(marked == ord(","))
-    ends = np.append(marks[commas], len(text) - 1)
+    ends = np.append(marks.take(commas), len(text) - 1)
     # A token has decimals and no signed exponent if the last mark before its end is a point.
     last_marks = np.append(commas, len(marks)) - 1
-    decimals = np.where(marked[last_marks] == ord("."), ends - marks[last_marks] - 1, 0)
+    decimals = ends - marks.take(last_marks) - 1
+    provable = (marked.take(last_marks) == ord(".")) & (decimals >= 2) & (decimals <= _MAX_DECIMALS)
 
-    magnitudes = np.abs(np.frombuffer(struct.pack(f"{len(doubles)}d", *doubles)))
-    provable = (decimals >= 2) & (decimals <= _MAX_DECIMALS) & (magnitudes < 1e15)
-    product, error = _exact_product(
-        np.where(provable, magnitudes, 0), _POWERS_OF_TEN[np.where(provable, decimals, 0)]
-    )
-    provable &= product < 1e17
-    whole = np.rint(np.where(provable, product, 0))
-    rest = np.where(provable, (product - whole) + error, 0)
-    provable &= np.abs(rest - np.rint(rest)) < 0.499  # a tie is left to the exact test
-    rounded = whole.astype(np.int64) + np.rint(rest).astype(np.int64)
-    last_digits = 10 * (characters[ends - 2] - ord("0")) + (characters[ends - 1] - ord("0"))
+    product, error = _exact_product(magnitudes, _POWERS_OF_TEN.take(decimals, mode="clip"))
+    provable &= product < _TOO_LARGE
+    whole = np.rint(product)
+    rest = (product - whole) + error
+    nearest = np.rint(rest)
+    provable &= np.abs(rest - nearest) < 0.499999  # a tie is left to the exact test
+    last_digits = 10 * (characters.take(ends - 2) - ord("0")) + (characters.take(ends - 1) - ord("0"))
+    with np.errstate(invalid="ignore"):  # a product that is too large has been ruled out
+        surplus = whole.astype(np.int64) + nearest.astype(np.int64) - last_digits
+    provable &= surplus // 100 * 100 == surplus  # several times quicker than a remainder
 
     is_short = np.diff(ends, prepend=0) <= 16
-    proven = is_short | (provable & (rounded % 100 == last_digits))
+    proven: NDArray[np.bool_] = is_short | provable
     if b"e" in text or b"E" in text:
         exponents = np.flatnonzero(characters[1:-1] > ord("9")) + 1
         with_exponent = np.searchsorted(ends, exponents)
         proven[with_exponent] = is_short[with_exponent] & (magnitudes[with_exponent] > 1e-300)
-    positions: list[int] = np.flatnonzero(~proven).tolist()
-    return positions
+    return proven
 
 
 def _exact_product(x: Doubles, y: Doubles) -> tuple[Doubles, Doubles]:

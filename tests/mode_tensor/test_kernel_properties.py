@@ -1,5 +1,6 @@
 """The kernel against the reference, for every dtype, at the tolerance's edge and the ends of each range."""
 
+import json
 import math
 
 import numpy as np
@@ -67,6 +68,19 @@ def test_every_dtype_agrees_with_the_reference(label, padding, data):
     assert [sample["index"] for sample in details["samples"]] == failing
     assert details["mismatched"] == len(failing)
     assert details["max_absolute_error"] == reference.max_error(expected, actual)
+
+
+@pytest.mark.parametrize("label", ["bool", "int8", "uint64", "bfloat16", "float32", "float64", "complex64"])
+@settings(max_examples=25)
+@given(data=st.data())
+def test_small_arrays_get_the_same_statistics_whether_or_not_they_are_paired_by_name(label, data):
+    sides = data.draw(pairs(label))
+    rules = data.draw(edge_rules(*map(reference.values_of, sides)))
+    expected, actual = np.stack([sides[0]] * 2, axis=1), np.stack([sides[1]] * 2).T
+
+    direct, paired = compare(expected, actual, **rules), compare(expected, actual, **rules, ignore=["other"])
+
+    assert json.dumps(direct | {"rules": None}) == json.dumps(paired | {"rules": None})
 
 
 @pytest.mark.parametrize("label", [*WHOLE, "float16", "bfloat16", "float32", "float64", "complex64"])

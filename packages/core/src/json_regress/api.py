@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from json_regress.config import reuse
 from json_regress.config.checks import read_rules
 from json_regress.config.project import Project, find_project, read_project
 from json_regress.config.resolve import Resolver
@@ -166,8 +167,13 @@ def _run(
     project_file: FilePath | bool,
 ) -> Report:
     try:
-        resolver = resolver_from(rules, overrides, _project(project_file))
+        key = reuse.key_of(expected, actual, rules, overrides) if project_file is False else None
+        kept = reuse.recall(key)
+        resolver = kept or resolver_from(rules, overrides, _project(project_file))
         with Executor(jobs) as executor:
-            return Comparison(expected, actual, resolver, executor).report
+            comparison = Comparison(expected, actual, resolver, executor)
     except Failure as failure:
         return failure_report(failure)
+    if not kept and comparison.result.status != "error":
+        reuse.keep(key, resolver)
+    return comparison.report

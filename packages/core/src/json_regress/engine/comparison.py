@@ -12,6 +12,7 @@ from json_regress.engine.pairing import FilePair, pair_files
 from json_regress.errors import Failure, as_failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source
+from json_regress.plugins.hooks import MODES
 from json_regress.plugins.manager import Blame
 from json_regress.reporting.findings import Findings
 from json_regress.reporting.result import Result
@@ -41,9 +42,12 @@ class Comparison:
             self.result = self._compare(self.plan, executor)
             if self.result.doubt and self.result.status == "match":
                 raise self.result.doubt
-            # A value that cannot be written as JSON is the mode's fault.
-            with Blame(self.result.mode):
-                self.report = self._noting_project().to_report()
+            self.report = self._noting_project().to_report()
+            # Hardly anyone reads the report of an assert that passed, and its text takes long to write.
+            if not (expected.in_memory and self.report and MODES.is_built_in(self.result.mode)):
+                # A value that cannot be written as JSON is the mode's fault, which can still be reported.
+                with Blame(self.result.mode):
+                    self.report.to_json()
         except Exception as error:
             self.result = self.failed(self._naming_missing_baseline(as_failure(error)))
             self.report = self._noting_project().to_report()

@@ -1,5 +1,7 @@
 """Comparing one pair of inputs by their mode."""
 
+from typing import Any
+
 import msgspec
 
 from json_regress.config.plan import Resolution
@@ -15,10 +17,9 @@ def compare_pair(
     """Run the resolution's mode on two files or values. Raises `Failure` if it gives no verdict."""
     mode = resolution.mode
     findings = Findings(max_findings)
-    parts = [part for side in (expected, actual) for part in resolution.parts_of(side).values()]
-    # A part that is missing is for the mode to report, which knows what named it.
-    with unchanged(expected, actual, *(part for part in parts if part.path and part.path.is_file())):
-        statistics = mode.call(
+
+    def run() -> Any:
+        return mode.call(
             "compare",
             (dict, msgspec.Struct),
             expected=expected,
@@ -27,5 +28,13 @@ def compare_pair(
             findings=findings,
             executor=executor,
         )
+
+    if expected.path is None and actual.path is None:
+        statistics = run()
+    else:
+        parts = [part for side in (expected, actual) for part in resolution.parts_of(side).values()]
+        # A part that is missing is for the mode to report, which knows what named it.
+        with unchanged(expected, actual, *(part for part in parts if part.path and part.path.is_file())):
+            statistics = run()
     with mode.guard():
         return Result(findings, mode.name, resolution.given, to_plain(statistics or {}), resolution.doubt)

@@ -117,6 +117,8 @@ class PluginGroup:
 
     def __init__(self, name: str, hooks: object, required: Sequence[str] = ()) -> None:
         self.name = name
+        self.revision = 0
+        """Rises whenever a plugin is registered or unregistered."""
         self._required = required
         self._loaded: dict[str, Plugin] = {}
         self._built_in: dict[str, bool] = {}
@@ -183,6 +185,7 @@ class PluginGroup:
                 return self._loaded[name]
             if name in self:
                 raise Failure("plugin_error", f"there is already a plugin '{name}' in {self.name}")
+            self.revision += 1
             return self._add(plugin)
 
     def unregister(self, name: str) -> None:
@@ -190,6 +193,7 @@ class PluginGroup:
         with _lock:
             if self.is_installed(name) or name not in self._loaded:
                 raise Failure("plugin_error", f"no plugin '{name}' was registered in {self.name}")
+            self.revision += 1
             _manager.unregister(self._loaded.pop(name)._hooks)
 
     def _add(self, plugin: Plugin) -> Plugin:

@@ -12,6 +12,9 @@ Fields = msgspec.Struct | Mapping[str, Any]
 """A finding's location or details, or a mode's statistics."""
 
 _EXAMPLES = 10
+_SCALARS = frozenset([str, int, float, bool, type(None)])
+_LISTS = (list, tuple)
+_MAPPINGS = (dict, Mapping)
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -143,10 +146,10 @@ def to_plain(value: Any) -> Any:
     """`value` with a dict for each struct and a list for each tuple, as a reader of the report sees it."""
     if isinstance(value, msgspec.Struct):
         value = msgspec.to_builtins(value, builtin_types=[Decimal], enc_hook=_as_base_type)
-    if isinstance(value, Mapping):
-        return {key: to_plain(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_plain(item) for item in value]
+    if isinstance(value, _LISTS):
+        return [item if type(item) in _SCALARS else to_plain(item) for item in value]
+    if isinstance(value, _MAPPINGS):
+        return {key: item if type(item) in _SCALARS else to_plain(item) for key, item in value.items()}
     return value
 
 

@@ -8,7 +8,7 @@ import msgspec
 from json_regress import __version__
 from json_regress.config.rules import MAX_FINDINGS
 from json_regress.errors import Failure
-from json_regress.reporting.findings import Findings
+from json_regress.reporting.findings import Findings, to_plain
 from json_regress.reporting.report import Report
 from json_regress.reporting.summary import NO_MODE, summarise
 from json_regress.terminal import printable
@@ -52,15 +52,16 @@ class Result(msgspec.Struct, frozen=True):
 
     def fields(self) -> dict[str, Any]:
         """The fields of the report."""
-        findings = self.findings
-        kept = [msgspec.structs.asdict(finding) for finding in findings.kept]
+        findings, status = self.findings, self.status
+        kept = [msgspec.structs.asdict(finding) for finding in findings.kept] if findings.total else []
         return {
             "schema_version": 1,
             "tool_version": __version__,
             "mode": self.mode,
-            "status": self.status,
-            "exit_code": self.exit_code,
-            "rules": self.rules,
+            "status": status,
+            "exit_code": _EXIT_CODES[status],
+            # Later comparisons may share the rules, so a report gets a copy.
+            "rules": to_plain(self.rules),
             "findings_total": findings.total,
             "findings": kept[: findings.max_findings],
             "findings_truncated": findings.total > findings.max_findings,
@@ -82,11 +83,9 @@ class Result(msgspec.Struct, frozen=True):
         return "".join(f"{line}\n" for line in lines)
 
     def to_report(self, in_full: bool = False) -> Report:
-        """The report. Raises TypeError if a finding or a statistic cannot be written as JSON."""
-        report = Report(self.fields(), self.exit_code, functools.partial(self.summary, in_full=in_full))
-        # Writing the text now puts a fault in it where the caller can still report it.
-        report.to_json()
-        return report
+        """The report. Its `to_json` raises TypeError if a finding or a statistic has no JSON form."""
+        fields = self.fields()
+        return Report(fields, fields["exit_code"], functools.partial(self.summary, in_full=in_full))
 
 
 def failure_report(failure: Failure) -> Report:

@@ -22,7 +22,7 @@ from json_regress_tensor.model.files import OpenFiles
 from json_regress_tensor.model.tensors import BLOCK, Setting, Tensor, TextTensor
 from json_regress_tensor.rules import NamedRules, NumericRules, Tolerances
 
-_SMALL = 1 << 13
+SMALL = 1 << 13
 """Tensors of up to this many values share a call of the kernel."""
 _WORKER_VALUES = 1 << 26
 
@@ -128,7 +128,7 @@ def _run(work: Any, pairs: Sequence[Pair], executor: Executor, distribute: bool)
             results: list[Any] = work(pairs, executor.threads, bar)
             return results
         results = []
-        groups = batched(pairs, _WORKER_VALUES, lambda pair: pair.expected.size + _SMALL)
+        groups = batched(pairs, _WORKER_VALUES, lambda pair: pair.expected.size + SMALL)
         for group in executor.map(functools.partial(_in_worker, work), groups, size=8 * total):
             bar.advance(sum(pair.expected.size for pair in pairs[len(results) : len(results) + len(group)]))
             results += group
@@ -163,7 +163,7 @@ class _Comparer(msgspec.Struct, frozen=True):
         for index, pair in enumerate(pairs):
             if outcomes[index].code or isinstance(pair.expected, Setting):
                 continue
-            if pair.expected.size > _SMALL:
+            if pair.expected.size > SMALL:
                 large.append(index)
             else:
                 alike[pair.expected.shape, pair.expected.dtype, pair.actual.dtype, pair.tolerances].append(

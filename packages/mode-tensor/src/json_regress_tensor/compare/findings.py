@@ -133,7 +133,10 @@ def attributes(expected: Tensor | None, actual: Tensor | None) -> Attributes:
 
 def compared(expected: Tensor, actual: Tensor, mismatched: int, max_error: float) -> Compared:
     return Compared(
-        **msgspec.structs.asdict(attributes(expected, actual)),
+        expected_shape=list(expected.shape),
+        actual_shape=list(actual.shape),
+        expected_dtype=expected.dtype,
+        actual_dtype=actual.dtype,
         total=expected.size,
         mismatched=mismatched,
         max_absolute_error=spell(max_error if is_whole(expected.dtype) else float(max_error)),

@@ -1,12 +1,15 @@
 """Mode `tensor`: from two inputs to findings and statistics, and to calibrated rules."""
 
+import math
 from collections import Counter, defaultdict
 
 import msgspec
+import numpy as np
 
+from json_regress import values
 from json_regress.jsontext import paused_gc
 from json_regress.plugin import Calibration, Executor, Findings, Source
-from json_regress_tensor.compare.batch import Outcome, Pair, compare_pairs, finding_details
+from json_regress_tensor.compare.batch import SMALL, Outcome, Pair, compare_pairs, finding_details
 from json_regress_tensor.compare.calibration import (
     Run,
     WorstError,
@@ -26,14 +29,51 @@ from json_regress_tensor.compare.findings import (
 )
 from json_regress_tensor.compare.pairing import LONE, Pairing, pair_inputs
 from json_regress_tensor.compare.renaming import suggest_rename
+from json_regress_tensor.kernel.elementwise import errors_of
+from json_regress_tensor.model.tensors import ArrayTensor
 from json_regress_tensor.rules import TensorRules
+from json_regress_tensor.values.arrays import as_array
 
 
-@paused_gc()
 def compare(
     expected: Source, actual: Source, rules: TensorRules, findings: Findings, executor: Executor
 ) -> Attributes | Statistics:
     """Add a finding for each tensor that differs, in the order of the names, and give the statistics."""
+    return _small_match(expected, actual, rules) or _compare_named(
+        expected, actual, rules, findings, executor
+    )
+
+
+@np.errstate(all="ignore")
+def _small_match(expected: Source, actual: Source, rules: TensorRules) -> Attributes | None:
+    """The statistics of two small arrays in memory, of which every value passes. Otherwise None.
+
+    Most asserts are such, and pairing and batching would take several times as long as testing the values.
+    """
+    if expected.path or actual.path or rules.relative_l2 or rules.row_relative_l2:
+        return None
+    if rules.overrides or rules.ignore or rules.rename or rules.pointer:
+        return None
+    one, other = expected.tree.root, actual.tree.root
+    if type(one) is not values.Array or type(other) is not values.Array:
+        return None
+    if one.shape != other.shape or one.dtype != other.dtype or not 0 < math.prod(one.shape) <= SMALL:
+        return None
+    try:
+        sides = ArrayTensor(as_array(one.data)), ArrayTensor(as_array(other.data))
+    except ValueError:
+        return None
+    errors = errors_of(sides[0].flat(), sides[1].flat(), rules.equal_nan)
+    may_fail = errors.largest > rules.absolute or errors.broken is not None
+    if may_fail and errors.failed(rules.absolute, rules.relative).any():
+        return None
+    return compared(*sides, 0, errors.largest)
+
+
+@paused_gc()
+def _compare_named(
+    expected: Source, actual: Source, rules: TensorRules, findings: Findings, executor: Executor
+) -> Attributes | Statistics:
     pairing = pair_inputs(expected, actual, rules)
     pairs = list(pairing.pairs.values())
     outcomes = compare_pairs(

@@ -1,5 +1,6 @@
 """The test for each pair of values: in float64 for floating values, and exact for whole numbers."""
 
+import math
 import sys
 from fractions import Fraction
 from typing import Any
@@ -19,6 +20,8 @@ class Errors:
     actual: Array
     error: Array
     """`|expected - actual|`. All three hold zero for a pair that is not finite."""
+    largest: float
+    """The maximum of `error`, which for whole numbers is an exact integer."""
     broken: Array | None = None
     """The pairs that are not finite and do not match, which no tolerance passes."""
 
@@ -58,13 +61,15 @@ class _FloatErrors(Errors):
         expected, actual = widen(expected, wide), widen(actual, wide)
         error = expected - actual
         error = np.abs(error, out=None if wide.kind == "c" else error)
-        if not np.isfinite(error.max()):
+        self.largest = _maximum(error)
+        if not math.isfinite(self.largest):
             finite = np.isfinite(expected) & np.isfinite(actual)
             same = _same(expected.real, actual.real, equal_nan)
             if wide.kind == "c":
                 same &= _same(expected.imag, actual.imag, equal_nan)
             self.broken = ~(finite | same)
             expected, actual, error = (np.where(finite, values, 0) for values in (expected, actual, error))
+            self.largest = _maximum(error)
         self.expected, self.actual, self.error = expected, actual, error
         self._terms: tuple[Array, Array] | None = None
 
@@ -78,13 +83,18 @@ class _FloatErrors(Errors):
     def ratio_terms(self) -> tuple[Array, Array]:
         if self._terms is None:
             error, size = self.error, np.maximum(np.abs(self.expected), np.abs(self.actual))
-            if np.isinf(error.max()) or np.isinf(size.max()):
+            if math.isinf(self.largest) or np.isinf(size.max()):
                 # Two terms that both overflow would compare as equal. A quarter of each cannot.
                 scale = np.where(np.isinf(error) | np.isinf(size), 0.25, 1)
                 expected, actual = self.expected * scale, self.actual * scale
                 error, size = np.abs(expected - actual), np.maximum(np.abs(expected), np.abs(actual))
             self._terms = error, size
         return self._terms
+
+
+def _maximum(values: Array) -> Any:
+    """As a Python number, or NaN if there is one. For a few values, `max` takes several times as long."""
+    return values.item(values.argmax()) if values.size else 0
 
 
 def _same(expected: Array, actual: Array, equal_nan: bool) -> Array:
@@ -101,6 +111,7 @@ class _WholeErrors(Errors):
         self.error = _unsigned(
             np.maximum(self.expected, self.actual) - np.minimum(self.expected, self.actual)
         )
+        self.largest = _maximum(self.error)
 
     def outside(self, absolute: float, relative: float) -> Array:
         outside: Array = self.error > int(absolute)

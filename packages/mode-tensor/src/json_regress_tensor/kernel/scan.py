@@ -117,7 +117,7 @@ class Scan:
         failed: Array = errors.failed(self.task.tolerances.absolute, self.task.tolerances.relative)[0]
         self.mismatched += int(np.count_nonzero(failed))
         self.broken |= errors.broken is not None and bool(errors.broken.any())
-        self.max_error = max(self.max_error, errors.error.max(axis=1).item())
+        self.max_error = max(self.max_error, errors.largest)
         return failed
 
     def _screened(self, blocks: Blocks, place: Host) -> Iterator[Pairs]:

@@ -67,6 +67,10 @@ class ArrayTensor(Tensor):
     def read(self, start: int, stop: int, files: OpenFiles) -> Array:
         return _native(_flat_range(self.array, start, stop))
 
+    def flat(self) -> Array:
+        """All the values, as `read` gives them."""
+        return _native(self.array.ravel())
+
     def blocks(self, start: int, stop: int, files: OpenFiles) -> Iterator[Array]:
         # A transposed array is gathered far more quickly in large pieces.
         for first in range(start, stop, SPAN):

@@ -12,7 +12,7 @@ from json_regress.inputs import unchanged
 from json_regress.plugin import Failure, Source
 from json_regress_sft.contract import MAX_DOCUMENT_BYTES
 from json_regress_sft.data.json_rows import BYTES_PER_TOKEN, RowDecoder, oversized_row
-from json_regress_sft.data.records import gather, read_objects
+from json_regress_sft.data.records import MAX_ROW_TOKENS, Record, gather, read_objects
 from json_regress_sft.data.rows import DOCUMENT, Needs, Piece, Rows
 
 _Sample = TypeVar("_Sample")
@@ -65,14 +65,20 @@ def from_value(value: Mapping[str, Any], others: bool) -> tuple[Header, Piece]:
 def _read(source: Source, samples: Sequence[msgspec.Raw], needs: Needs, batch_tokens: int) -> Iterator[Rows]:
     decoder = RowDecoder(source, needs, "sample")
     done = 0
-    for texts in batched(map(bytes, samples), batch_tokens * BYTES_PER_TOKEN, len):
-        numbers = range(done + 1, done + len(texts) + 1)
-        done += len(texts)
+
+    def record(text: bytes) -> Record:
+        nonlocal done
+        done += 1
+        return decoder.decode(text, lambda: done)
+
+    batch_bytes = min(batch_tokens * BYTES_PER_TOKEN, 2 * MAX_ROW_TOKENS)
+    for texts in batched(map(bytes, samples), batch_bytes, len):
         # A sample that is long enough to be oversized fills its batch, and so is the last in it.
         stand_in = oversized_row(texts[-1])
         if stand_in is not None:
             texts.pop()
         if texts:
-            yield gather(decoder.decode(texts, numbers.__getitem__), len(texts))
+            yield gather(map(record, texts))
         if stand_in is not None:
+            done += 1
             yield stand_in

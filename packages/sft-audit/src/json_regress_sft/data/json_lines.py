@@ -3,19 +3,19 @@
 import codecs
 import functools
 import io
-from collections.abc import Callable, Iterator
-
-import numpy as np
+from collections.abc import Iterator
 
 from json_regress import inputs
 from json_regress.plugin import Source
 from json_regress_sft.contract import MAX_LINE_BYTES
 from json_regress_sft.data.json_rows import BYTES_PER_TOKEN, RowDecoder, oversized_row
-from json_regress_sft.data.records import gather
+from json_regress_sft.data.records import RowsBuilder
 from json_regress_sft.data.rows import Needs, Piece, Rows
 
 _USUAL_COMPRESSION = 4
 _MAX_BATCH_LINES = 20_000
+_BLOCK_BYTES = 1 << 18
+"""Text is read in blocks that stay in the cache while they are parsed. A batch has many."""
 # One oversized row of a single repeated token must get its finding, however well it compresses.
 _FREE_BYTES = 2 * MAX_LINE_BYTES
 
@@ -44,30 +44,37 @@ def read_lines(
 ) -> Iterator[Rows]:
     """Read the lines of `text`, or those `within` a range of it, about `batch_tokens` at a time."""
     decoder = RowDecoder(source, needs, "line")
-    done = 0
+    batch_bytes = batch_tokens * BYTES_PER_TOKEN
+    builder, blank_lines = RowsBuilder(), list[int]()
+    done = held_bytes = 0
 
-    def line_number(index_in_batch: int) -> int:
-        return inputs.lines_before(source, within) + done + index_in_batch + 1
+    def line_number() -> int:
+        return inputs.lines_before(source, within) + done + builder.count + len(blank_lines) + 1
 
     try:
-        for block in inputs.line_blocks(text, batch_tokens * BYTES_PER_TOKEN, MAX_LINE_BYTES, within):
+        for block in inputs.line_blocks(text, min(batch_bytes, _BLOCK_BYTES), MAX_LINE_BYTES, within):
+            # A line that is long enough to be oversized comes in a block of its own.
+            stand_in = oversized_row(block)
             # This finds line ends several times faster than `bytes.split`, and copies no lone line.
-            lines = list(io.BytesIO(block))
-            for start in range(0, len(lines), _MAX_BATCH_LINES):
-                batch = lines[start : start + _MAX_BATCH_LINES]
-                yield _to_rows(batch, decoder, line_number)
-                done += len(batch)
+            for line in io.BytesIO(block) if stand_in is None else ():
+                if line.isspace():
+                    blank_lines.append(builder.count + len(blank_lines))
+                else:
+                    builder.add(decoder.decode(line, line_number))
+            held_bytes += len(block)
+            held_lines = builder.count + len(blank_lines)
+            is_full = held_bytes >= batch_bytes or held_lines >= _MAX_BATCH_LINES
+            if held_lines and (is_full or stand_in is not None):
+                yield builder.build(blank_lines)
+                builder, blank_lines = RowsBuilder(), []
+                done, held_bytes = done + held_lines, 0
+            if stand_in is not None:
+                yield stand_in
+                done += 1
     except inputs.LineTooLong as error:
-        raise error.failure(source, line_number(0)) from None
-
-
-def _to_rows(lines: list[bytes], decoder: RowDecoder, line_number: Callable[[int], int]) -> Rows:
-    # A line that is long enough to be oversized comes in a block of its own.
-    if len(lines) == 1 and (stand_in := oversized_row(lines[0])) is not None:
-        return stand_in
-    kept = [index for index, line in enumerate(lines) if not line.isspace()]
-    records = decoder.decode([lines[index] for index in kept], lambda row: line_number(kept[row]))
-    return gather(records, len(lines), None if len(kept) == len(lines) else np.array(kept, np.int64))
+        raise error.failure(source, line_number()) from None
+    if builder.count or blank_lines:
+        yield builder.build(blank_lines)
 
 
 def count_utf16_units(source: Source, most: int) -> int:

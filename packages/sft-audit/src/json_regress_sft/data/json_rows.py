@@ -7,7 +7,7 @@ objects and judged by `to_record`, like a row in memory.
 
 import codecs
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -33,8 +33,8 @@ try:
 except ImportError:  # It has no wheels for the newest Pythons.
     simdjson = None  # type: ignore[assignment]
 
-BYTES_PER_TOKEN = 3
-"""How much JSON is read for each token of a batch. Tokens take more, so these batches stay in cache."""
+BYTES_PER_TOKEN = 8
+"""How much JSON is read for each token of a batch."""
 _MAX_SHAPES = 1000
 _AFTER_KEY = (b'":', b": ")
 _INNER_LIST = re.compile(rb"(?:(?<=[\[,])|(?<=[\[,\s]\s))\[[][\s\d-]")
@@ -63,17 +63,15 @@ class RowDecoder:
         self._parser = simdjson and simdjson.Parser()
         self._shapes: dict[tuple[str, ...], _Shape | None] = {}
 
-    def decode(self, texts: Sequence[bytes], number_of: Callable[[int], int]) -> list[Record]:
-        """`number_of` gives a row's number in the file. It may be slow: only an error calls it."""
-        with jsontext.paused_gc():
-            records: list[Any] = list(map(self._accept, texts)) if simdjson else [None] * len(texts)
-            for index in [index for index, record in enumerate(records) if record is None]:
-                try:
-                    records[index] = self._judge(texts[index], 1)
-                except Failure:
-                    self._judge(texts[index], number_of(index))
-                    raise
-        return records
+    def decode(self, text: bytes, number: Callable[[], int]) -> Record:
+        """`number` gives the row's number in the file. It may be slow: only an error calls it."""
+        if simdjson and (record := self._accept(text)) is not None:
+            return record
+        try:
+            return self._judge(text, 1)
+        except Failure:
+            self._judge(text, number())
+            raise
 
     def _accept(self, text: bytes) -> Record | None:
         """The record, by the quick way, or None if there is any doubt about the row."""
@@ -85,7 +83,7 @@ class RowDecoder:
                 return None
             record: Record = {}
             for key, column in shape.arrays:
-                record[column] = bytes(row[key].as_buffer(of_type="i"))
+                record[column] = row[key].as_buffer(of_type="i")
             for column in shape.converted:
                 value = row[column]
                 if value is not None:

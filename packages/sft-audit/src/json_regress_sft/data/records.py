@@ -2,12 +2,13 @@
 
 {"input_ids": [7, 8]}, {"input_ids": [9]}    the rows
 {"input_ids": 16 bytes}, {"input_ids": 8}    to_record checks each row, and packs its arrays
-values [7, 8, 9], offsets [0, 2, 3]          gather joins each column
+values [7, 8, 9], offsets [0, 2, 3]          RowsBuilder appends them to their columns
 """
 
 import itertools
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -35,16 +36,17 @@ from json_regress_sft.data.rows import (
     Rows,
     lacking,
 )
-from json_regress_sft.runs import Ints, offsets_of
+from json_regress_sft.runs import flags
 
 Record = dict[str, Any]
-"""The columns that a row has, checked. An array is the bytes of its int64 values."""
+"""The columns that a row has, checked. An array is a buffer of its int64 values."""
 OTHERS = "others"
 """The key under which a record has the columns that no check reads, if they were asked for."""
 _Int64 = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 MAX_ROW_TOKENS = LIMITS["default"].sample_tokens
 MAX_ROW_INTERVALS = LIMITS["default"].sample_intervals
 """No choice of limits lets a row have more than these, so a reader need not build one that has."""
+_PACKED = frozenset((*ARRAYS, BASELINE))
 _ROW_COST = 16
 """What a row weighs beside its tokens, so that a batch of empty rows is bounded too."""
 
@@ -152,26 +154,53 @@ def checked_others(columns: Mapping[str, Any]) -> dict[str, bytes]:
         raise BadRow(f"one of the columns {', '.join(map(shown, columns))}: {error}") from None
 
 
-def gather(records: list[Record], line_count: int, lines: Ints | None = None) -> Rows:
-    """Join records into columns. They came from `line_count` lines: from those in `lines`, or from all."""
-    seen = set().union(*records)
+class RowsBuilder:
+    """Gathers records into columns. An array is appended as it comes, while it is still in the cache."""
 
-    def column(name: str) -> list[Any]:
-        return [record.get(name) for record in records]
+    def __init__(self) -> None:
+        self.count = 0
+        self._values: dict[str, bytearray] = {name: bytearray() for name in _PACKED}
+        self._entries: dict[str, dict[int, Any]] = defaultdict(dict)
+        """By column and then by row: where an array ends in its `_values`, or else the value itself."""
 
-    arrays = {name: _ragged(column(name)) for name in (*ARRAYS, BASELINE) if name in seen or name == IDS}
-    spans, segments = (_flat(column(name)) if name in seen else NO_INTERVALS for name in INTERVALS)
-    names = column(NAME) if NAME in seen else None
-    others = [record.get(OTHERS, {}) for record in records] if OTHERS in seen else ()
-    return Rows(arrays, spans, segments, names, line_count, lines, others=others)
+    def add(self, record: Record) -> None:
+        for name, value in record.items():
+            if (values := self._values.get(name)) is not None:
+                values += value
+                value = len(values)
+            self._entries[name][self.count] = value
+        self.count += 1
+
+    def build(self, blank_lines: Sequence[int] = ()) -> Rows:
+        """`blank_lines` are the indices, among all the lines that were read, of those that hold no row."""
+        seen = self._entries
+        arrays = {name: self._ragged(name) for name in (*ARRAYS, BASELINE) if name in seen or name == IDS}
+        spans, segments = (_flat(self._column(name)) if name in seen else NO_INTERVALS for name in INTERVALS)
+        names = self._column(NAME) if NAME in seen else None
+        others = [own or {} for own in self._column(OTHERS)] if OTHERS in seen else ()
+        line_count = self.count + len(blank_lines)
+        lines = np.delete(np.arange(line_count), blank_lines) if blank_lines else None
+        return Rows(arrays, spans, segments, names, line_count, lines, others=others)
+
+    def _column(self, name: str) -> list[Any]:
+        return list(map(self._entries[name].get, range(self.count)))
+
+    def _ragged(self, name: str) -> Ragged:
+        ends = self._entries[name]
+        rows = np.fromiter(ends, np.int64, len(ends))
+        offsets = np.zeros(self.count + 1, np.int64)
+        offsets[rows + 1] = np.fromiter(ends.values(), np.int64, len(ends)) // 8
+        values = np.frombuffer(self._values[name], np.int64)
+        values.flags.writeable = False
+        # A row that lacks the column ends where the one before it does.
+        return Ragged(values, np.maximum.accumulate(offsets), flags(self.count, rows))
 
 
-def _ragged(buffers: list[Any]) -> Ragged:
-    present = np.array([buffer is not None for buffer in buffers], bool)
-    given = buffers if present.all() else list(itertools.compress(buffers, present))
-    lengths = np.zeros(len(buffers), np.int64)
-    lengths[present] = np.fromiter(map(len, given), np.int64, len(given)) // 8
-    return Ragged(np.frombuffer(b"".join(given), np.int64), offsets_of(lengths), present)
+def gather(records: Iterable[Record]) -> Rows:
+    builder = RowsBuilder()
+    for record in records:
+        builder.add(record)
+    return builder.build()
 
 
 def _flat(lists: list[Any]) -> Intervals:
@@ -218,4 +247,4 @@ def read_objects(rows: Iterable[object], needs: Needs, what: str, batch_tokens: 
 
     records = itertools.starmap(checked, enumerate(rows, 1))
     for batch in batched(records, batch_tokens, weight):
-        yield gather(batch, len(batch))
+        yield gather(batch)

@@ -49,7 +49,18 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=3, help="runs of each program, for the median")
     parser.add_argument("--no-peers", action="store_true", help="time json-regress alone")
     parser.add_argument("--list", action="store_true", help="name the cases")
+    parser.add_argument(
+        "--table",
+        nargs=argparse.REMAINDER,
+        help="port or pairing, and its options: print that table of the manual instead",
+    )
     options = parser.parse_args()
+    if options.table is not None:
+        if options.table[:1] not in (["port"], ["pairing"]):
+            parser.error("--table takes port or pairing")
+        sys.argv = options.table
+        importlib.import_module(f"benchmarks.{options.table[0]}_table").main()
+        return 0
     chosen = {name: case for name, case in cases().items() if any(w in name for w in options.only or [""])}
     if options.list or not chosen:
         print("\n".join(cases()))

@@ -1,6 +1,6 @@
 """Prints the table in docs/pairing.md: how many layers of real ports find their partners.
 
-From `scripts/`, in the environment with torch: `python -m benchmarks.pairing_table`.
+python scripts/check.py benchmark --table pairing
 """
 
 import copy

@@ -1,8 +1,10 @@
 """The real models of the table in `docs/ports.md`, their inputs, and the bugs to plant in their ports."""
 
 import functools
+import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,88 +74,8 @@ def _image(seed: str, size: int) -> Any:
 
 
 MODELS = {
-    "smollm2": Model(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "SmolLM2-135M",
-        "AutoModelForCausalLM",
-        blocks=r"model\.layers\.\d+",
-        block="model.layers.15",
-        linear="model.layers.20.mlp.up_proj",
-        square="model.layers.7.self_attn.q_proj",
-        norm="model.layers.0.input_layernorm",
-        activation="model.layers.9.mlp.act_fn",
-        branch="model.layers.4.self_attn",
-        attention="model.layers.12.self_attn",
-        positions="model.rotary_emb",
-    ),
-    "distilgpt2": Model(
-        "distilbert/distilgpt2",
-        "distilgpt2",
-        "AutoModelForCausalLM",
-        blocks=r"transformer\.h\.\d+",
-        block="transformer.h.3",
-        linear="transformer.h.4.mlp.c_fc",
-        square="transformer.h.1.attn.c_proj",
-        norm="transformer.h.0.ln_1",
-        activation="transformer.h.2.mlp.act",
-        branch="transformer.h.2.attn",
-        attention="transformer.h.3.attn",
-        positions="transformer.wpe",
-    ),
-    "minilm": Model(
-        "sentence-transformers/all-MiniLM-L6-v2",
-        "MiniLM",
-        "AutoModel",
-        blocks=r"encoder\.layer\.\d+",
-        block="encoder.layer.3",
-        linear="encoder.layer.4.intermediate.dense",
-        square="encoder.layer.1.attention.self.key",
-        norm="embeddings.LayerNorm",
-        activation="encoder.layer.2.intermediate.intermediate_act_fn",
-        branch="encoder.layer.2.output.dropout",
-        attention="encoder.layer.3.attention.self",
-        positions="embeddings.position_embeddings",
-    ),
-    "t5": Model(
-        "google-t5/t5-small",
-        "T5-small",
-        "AutoModelForSeq2SeqLM",
-        blocks=r"(en|de)coder\.block\.\d+",
-        block="encoder.block.3.layer.1",
-        linear="decoder.block.4.layer.2.DenseReluDense.wi",
-        square="encoder.block.1.layer.0.SelfAttention.k",
-        norm="encoder.block.0.layer.0.layer_norm",
-        activation="decoder.block.2.layer.2.DenseReluDense.act",
-        branch="encoder.block.2.layer.1.dropout",
-        attention="decoder.block.3.layer.1.EncDecAttention",
-    ),
-    "dinov2": Model(
-        "facebook/dinov2-small",
-        "DINOv2-small",
-        "AutoModel",
-        blocks=r"encoder\.layer\.\d+",
-        block="encoder.layer.6",
-        linear="encoder.layer.9.mlp.fc1",
-        square="encoder.layer.2.attention.k_proj",
-        norm="encoder.layer.0.norm1",
-        activation="encoder.layer.4.mlp.activation_fn",
-        branch="encoder.layer.5.layer_scale1",
-        attention="encoder.layer.7.attention",
-        image_size=84,
-    ),
-    "resnet": Model(
-        "microsoft/resnet-50",
-        "ResNet-50",
-        "AutoModelForImageClassification",
-        blocks=r"resnet\.encoder\.stages\.\d+\.layers\.\d+",
-        block="resnet.encoder.stages.2.layers.3",
-        linear="resnet.encoder.stages.3.layers.1.layer.0.convolution",
-        square="resnet.encoder.stages.1.layers.1.layer.1.convolution",
-        norm="resnet.encoder.stages.0.layers.0.layer.0.normalization",
-        activation="resnet.encoder.stages.1.layers.2.layer.0.activation",
-        branch="resnet.encoder.stages.2.layers.1.layer",
-        image_size=64,
-    ),
+    key: Model(**fields)
+    for key, fields in tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8")).items()
 }
 
 

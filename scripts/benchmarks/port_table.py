@@ -1,6 +1,6 @@
 """Prints the table of `docs/ports.md`: what `compare_models` finds in correct and in faulty ports.
 
-    PYTHONPATH=scripts python -m benchmarks.port_table [--models minilm t5] [--ports bfloat16]
+    python scripts/check.py benchmark --table port [--models minilm t5] [--ports bfloat16]
 
 Each correct port is checked on every input, and each bug on one, in turn. A bug counts as named only if
 `faulty_layers` is exactly the modules that it was planted in. Every case that goes wrong is listed.
@@ -9,6 +9,8 @@ Each correct port is checked on every input, and each bug on one, in turn. A bug
 import argparse
 import collections
 import copy
+import functools
+import os
 import re
 import tempfile
 import warnings
@@ -31,6 +33,8 @@ PORTS = {
     "sdpa": [key for key, model in MODELS.items() if model.attention],
     "compiled": ["distilgpt2", "minilm"],
     "lora": ["distilgpt2", "minilm", "t5"],
+    "torchscript": ["minilm"],
+    "fused bfloat16": ["resnet"],
     "jax": ["minilm"],
     "onnx": ["minilm", "resnet"],
     "onnx folded": ["resnet"],
@@ -79,11 +83,18 @@ def torch_cases(model: Model, kind: str, batches: list[Inputs], folder: Path) ->
         base = copy.deepcopy(reference).merge_and_unload()
     outputs = [_first_output(reference, inputs) for inputs in batches]
 
-    def case(bug: Bug | None, index: int) -> Case:
-        port, inputs = _sharing_weights(base), batches[index]
+    @functools.lru_cache(maxsize=1)
+    def port_with(bug: Bug | None, index: int) -> Any:
+        port = _sharing_weights(base)
         if bug:
             bug.plant(port)
-        port = _convert(port, model, kind, inputs, folder)
+        return _convert(port, model, kind, batches[index], folder)
+
+    def case(bug: Bug | None, index: int) -> Case:
+        inputs = batches[index]
+        # An export or a trace is bound to the shape of its inputs. Any other correct port is made once.
+        is_bound = kind.startswith(("onnx", "torchscript")) and not model.image_size
+        port = port_with(bug, index if is_bound else 0)
         modules = tuple(_as_reported(name, model, kind) for name in bug.modules) if bug else ()
         title = f"{bug.kind} {bug.size}" if bug else f"correct, input {index}"
         report = compare_models(reference, port, inputs)
@@ -132,6 +143,10 @@ def _with_lora(reference: Any, model: Model) -> Any:
 
 
 def _convert(port: Any, model: Model, kind: str, inputs: Inputs, folder: Path) -> Any:
+    if kind.startswith("fused"):
+        port = _fused(port)
+    if kind == "torchscript":
+        return torch.jit.trace(port, example_kwarg_inputs=inputs, strict=False, check_trace=False)
     if kind.endswith("16"):
         return port.to(getattr(torch, kind.split()[-1]))
     if kind == "compiled":
@@ -148,10 +163,24 @@ def _convert(port: Any, model: Model, kind: str, inputs: Inputs, folder: Path) -
     return port
 
 
+def _fused(port: Any) -> Any:
+    """Each convolution of a ResNet with its norm, and with its ReLU unless a bug has replaced that."""
+    groups = []
+    for name, module in port.named_modules():
+        if hasattr(module, "convolution"):
+            activation = getattr(module, "activation", None)
+            has_relu = isinstance(activation, torch.nn.ReLU) and "forward" not in vars(activation)
+            parts = ["convolution", "normalization", *(["activation"] if has_relu else [])]
+            groups.append([f"{name}.{part}" for part in parts])
+    return torch.ao.quantization.fuse_modules(port, groups, inplace=True).eval()
+
+
 def _as_reported(name: str, model: Model, kind: str) -> str:
-    """A compiled block is judged whole, as a convolution is with a folded norm. PEFT's names are longer."""
+    """A compiled block is judged whole, and fused modules as the last of them. PEFT's names are longer."""
     if kind == "onnx folded":
         return name.replace(".convolution", ".normalization")
+    if kind.startswith("fused"):
+        return re.sub(r"\.(convolution|normalization)$", ".activation", name)
     if kind == "compiled" and (block := re.match(model.blocks, name)):
         return block[0]
     return f"base_model.model.{name}" if kind == "lora" else name
@@ -163,6 +192,8 @@ def _first_output(model: Any, inputs: Inputs) -> Any:
 
         feed = {name: tensor.numpy() for name, tensor in inputs.items()}
         return torch.from_numpy(onnxruntime.InferenceSession(model).run(None, feed)[0])
+    if isinstance(model, torch.jit.ScriptModule):
+        return next(iter(model(**inputs).values()))
     cast = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
     return model(**cast)[0]
 
@@ -201,6 +232,11 @@ def _is_close(actual: Any, expected: Any, **tolerances: float) -> bool:
     return True
 
 
+def _cpu_seconds() -> float:
+    """With those of the compiler that `torch.compile` starts."""
+    return sum(os.times()[:4])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
@@ -218,7 +254,7 @@ def main() -> None:
     total = Tally()
     for kind in arguments.ports:
         for key in (key for key in PORTS[kind] if key in arguments.models):
-            model = MODELS[key]
+            model, start = MODELS[key], _cpu_seconds()
             batches = model.inputs(arguments.inputs)
             with tempfile.TemporaryDirectory() as folder:
                 if kind == "jax":
@@ -227,13 +263,17 @@ def main() -> None:
                     cases = torch_cases(model, kind, batches, Path(folder))
                 own = Tally()
                 count(cases, f"{model.title} {kind}", [own, rows.setdefault(kind, Tally()), total])
-            print(f"  {model.title} {kind}: {', '.join(own.cells())}", flush=True)
+            print(
+                f"  {model.title} {kind}: {', '.join(own.cells())}, {_cpu_seconds() - start:.0f} s",
+                flush=True,
+            )
     print(
         "\n| Port | Correct ports flagged | Most of a limit used | Bugs noticed | Named exactly "
         "| `assert_close` flags correct ports | Tuned, it notices bugs |\n|---|--:|--:|--:|--:|--:|--:|"
     )
     for title, tally in (rows | {"all": total}).items():
         print(f"| {title} | {' | '.join(tally.cells())} |")
+    print(f"\n{_cpu_seconds():.0f} s of CPU time")
 
 
 if __name__ == "__main__":

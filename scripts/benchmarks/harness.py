@@ -27,6 +27,8 @@ class Program:
     """Files or folders to remove before each run."""
     once: bool = False
     """For a program so slow that one run must do."""
+    shared_run: list["Timing"] | None = None
+    """For such a program in several rows on the same inputs: a list, in which its one run is kept."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ print("\\n" + json.dumps([time.perf_counter() - start, mib, os.waitstatus_to_exi
 
 def measure(programs: Sequence[Program], folder: Path, runs: int) -> list[Timing]:
     """Median times, with the programs taking turns. Quick ones get more runs, since they vary more."""
-    timings = [[_run(program, folder)] for program in programs]
+    timings = [[_first_run(program, folder)] for program in programs]
     quick = max(first.seconds for (first,) in timings) < 0.5
     for _ in range(runs * (4 if quick else 1) - 1):
         for program, taken in zip(programs, timings, strict=True):
@@ -105,6 +107,13 @@ def measure(programs: Sequence[Program], folder: Path, runs: int) -> list[Timing
         Timing(statistics.median(run.seconds for run in taken), max(run.peak_mib for run in taken))
         for taken in timings
     ]
+
+
+def _first_run(program: Program, folder: Path) -> Timing:
+    kept = [] if program.shared_run is None else program.shared_run
+    if not kept:
+        kept.append(_run(program, folder))
+    return kept[0]
 
 
 def _run(program: Program, folder: Path) -> Timing:

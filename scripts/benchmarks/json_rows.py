@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from benchmarks.harness import Program, Row, command, in_process, script
+from json_regress.jsontext import paused_gc
 
 RECORDS = 100_000
 """About 70 MB for the two sides together."""
@@ -38,6 +39,7 @@ def record(rng: random.Random, number: int) -> dict[str, Any]:
     }
 
 
+@paused_gc()
 def records(count: float) -> list[dict[str, Any]]:
     rng = random.Random(1)
     return [record(rng, number) for number in range(max(int(count), 100))]
@@ -50,6 +52,7 @@ def ten_changed(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return changed
 
 
+@paused_gc()
 def with_noise(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [item | {"score": item["score"] + 1e-7} for item in items]
 
@@ -102,8 +105,8 @@ def native(actual: str, differs: bool = True) -> list[Program]:
 
 
 def once(programs: list[Program]) -> list[Program]:
-    """For the peers of a row that has no target, which keeps the whole run short."""
-    return [replace(program, once=True) for program in programs]
+    """For slow peers, but for those of the rows that matter most. It keeps the whole run short."""
+    return [replace(program, once=True, shared_run=[]) for program in programs]
 
 
 def loaded_into_numpy(actual: str) -> Program:
@@ -147,6 +150,7 @@ def duckdb_join(actual: str, differences: int, by_key: bool, tolerance: float = 
     return script(f"a DuckDB {'full' if by_key else 'positional'} join", code)
 
 
+@paused_gc()
 def write_variants(folder: Path, items: list[dict[str, Any]]) -> None:
     folder.mkdir(exist_ok=True)
     changed = {"items": ten_changed(items)}
@@ -165,9 +169,9 @@ def nested_records(folder: Path, scale: float) -> Iterator[Row]:
     sparse, indented, reordered = (ours(f"{each}.json", 10) for each in ("sparse", "indented", "reordered"))
     yield Row(name, sparse, native("sparse.json"), 8, max_memory_share=1 / 3)
     yield beside_deepdiff("the same", "sparse.json", 10)
-    yield Row("the same, one side indented", indented, native("indented.json"), 3)
+    yield Row("the same, one side indented", indented, once(native("indented.json")), 3)
     yield beside_deepdiff("the same, indented", "indented.json", 10)
-    yield Row("the same, keys in another order", reordered, native("reordered.json"), 2)
+    yield Row("the same, keys in another order", reordered, once(native("reordered.json")), 2)
     yield beside_deepdiff("the same, reordered", "reordered.json", 10)
     peers = once(native("sparse.json"))
     yield Row("the same, ignoring `$..id`", ours("sparse.json", 10, ignore_paths=["$..id"]), peers)
@@ -186,7 +190,8 @@ def nested_records(folder: Path, scale: float) -> Iterator[Row]:
     )
     noise = [{"path": "$.items[*].score", "absolute": 1e-6}]
     tolerant = ours("noisy.json", 0, tolerances=noise)
-    yield Row("JSON, a float changed in every record, under a tolerance", tolerant, native("noisy.json"), 2.5)
+    peers = once(native("noisy.json"))
+    yield Row("JSON, a float changed in every record, under a tolerance", tolerant, peers, 2.5)
     yield Row(
         "the same, against turbodiff",
         tolerant,
@@ -194,9 +199,7 @@ def nested_records(folder: Path, scale: float) -> Iterator[Row]:
         10,
     )
     yield beside_deepdiff("the same", "noisy.json", 0, "math_epsilon=1e-6", tolerances=noise)
-    yield Row(
-        "the same, exact: every record a finding", ours("noisy.json", len(items)), once(native("noisy.json"))
-    )
+    yield Row("the same, exact: every record a finding", ours("noisy.json", len(items)), peers)
     calibration = command(
         "calibrate", "e.json", "noisy.json", "--out", "r.json", prints="score", creates=["r.json"]
     )
@@ -219,7 +222,7 @@ def paired_arrays(folder: Path, scale: float) -> Iterator[Row]:
     unordered = [{"path": "/items", "match": "unordered"}]
     by_key = [{"path": "/items", "match": "key", "keys": ["id"]}]
     noise = [{"path": "$..score", "absolute": 1e-6}]
-    peer = [deepdiff_rs("shuffled.json", True, ignore_order=True)]
+    peer = once([deepdiff_rs("shuffled.json", True, ignore_order=True)])
     yield Row(
         "JSON, 100,000 records shuffled, `unordered`", ours("shuffled.json", 20, arrays=unordered), peer, 5
     )
@@ -266,7 +269,8 @@ def other_shapes(folder: Path, scale: float) -> Iterator[Row]:
         write(folder / "e.json", expected)
         write(folder / "a.json", actual)
         target = 1 if name.endswith("127 deep") else None
-        yield Row(f"JSON, {name}", ours("a.json", differences), once(native("a.json")[1:]), target)
+        peers = native("a.json")[1:]
+        yield Row(f"JSON, {name}", ours("a.json", differences), peers if target else once(peers), target)
 
 
 def arrays_of_numbers(folder: Path, scale: float) -> Iterator[Row]:
@@ -298,7 +302,7 @@ def arrays_of_numbers(folder: Path, scale: float) -> Iterator[Row]:
             native("respelled.json", False)[1:],
             1,
         )
-        yield Row("the same, with noise under a tolerance", noisy, [loaded_into_numpy("noisy.json")])
+        yield Row("the same, with noise under a tolerance", noisy, once([loaded_into_numpy("noisy.json")]))
 
 
 def json_lines(folder: Path, scale: float) -> Iterator[Row]:
@@ -338,7 +342,9 @@ def joined_lines(folder: Path, scale: float) -> Iterator[Row]:
     yield Row(
         "the same, shuffled, by `key`", lines("shuffled", 10, arrays=by_key), peers, 0.5, max_memory_share=1
     )
-    yield Row("the same, `unordered`", lines("shuffled", 20, arrays=unordered), once(peers))
+    yield Row(
+        "the same, `unordered`", replace(lines("shuffled", 20, arrays=unordered), once=True), once(peers)
+    )
     peers = once([duckdb_join("noisy.jsonl", 0, by_key=True, tolerance=1e-6)])
     for how, arrays in (("by `key`", by_key), ("`unordered`", unordered)):
         noisy = replace(lines("noisy", 0, arrays=arrays, tolerances=noise), once=True)

@@ -164,7 +164,8 @@ class Tally(Observer):
         has_actual_path = pairs.is_repaired and not (code == "missing" and pairs.actual_steps)
         added = []
         for position in pairs.first_by_path(max(count for _, count in lists), side):
-            steps = pairs.steps_to(position, EXPECTED), pairs.steps_to(position, ACTUAL)
+            way = pairs.steps_to(position, EXPECTED)
+            steps = way, pairs.steps_to(position, ACTUAL) if pairs.is_repaired else way
             order = report_order(pointer(steps[side]), code)
             if not any(_has_room(kept, count, order) for kept, count in lists):
                 break

@@ -12,6 +12,7 @@ Each check first proves cheaply that nothing is wrong. Only if that fails does i
 """
 
 import re
+from collections.abc import Iterator
 
 import msgspec
 
@@ -34,13 +35,10 @@ _BRACES_AS_BRACKETS = bytes.maketrans(b"{", b"[")
 _ALL_BUT_OPENINGS = all_bytes_but(b"[{\n")
 
 # A number can leave a double's range only with an exponent of three digits or a run of 200 digits.
-_NUMBER_SHAPE = bytes.maketrans(b"123456789E]} \t\r\n", b"000000000e,,,,,,")
+_NUMBER_SHAPE = bytes.maketrans(b"123456789+-E[]}: \t\r\n", b"00000000000e,,,,,,,,")
 _LONG_RUN = b"0" * 200
 _LONG_EXPONENT = re.compile(rb"e000+(?:,|\Z)")
-_SUSPECT_NUMBER = (
-    rb"(?<![^\s,:\[])-?(?=\d)"
-    rb"(?:\d++(?:\.\d++)?+[eE][-+]?\d{3,}+|(?=[\d.]{200})\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+)"
-)
+_NUMBER = re.compile(rb"-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+")
 
 # With fewer bytes than this for each member, decoding everything is quicker than visiting each key.
 _DENSE_BYTES = 100
@@ -181,7 +179,7 @@ def _check_numbers(text: bytes, source: Source, first_line: int) -> None:
         shape = chunk.translate(_NUMBER_SHAPE, b"+-")
         if _LONG_RUN not in shape and not _LONG_EXPONENT.search(shape):
             continue
-        for suspect in re.finditer(_SUSPECT_NUMBER, chunk):
+        for suspect in _suspect_numbers(chunk):
             if fault := range_fault(suspect[0]):
                 offset = start + suspect.start()
                 quotes += mask_escapes(text[counted_to:offset]).count(b'"')
@@ -189,6 +187,19 @@ def _check_numbers(text: bytes, source: Source, first_line: int) -> None:
                 # After an odd number of quotes, the digits are only part of a string.
                 if quotes % 2 == 0:
                     raise _failure_at(source, "invalid_input", fault, text, offset, first_line)
+
+
+def _suspect_numbers(chunk: bytes) -> Iterator[re.Match[bytes]]:
+    """The numbers with such a shape, in order. Here a sign counts as a digit, so that no offset moves."""
+    shape = chunk.translate(_NUMBER_SHAPE) + b","
+    ends = {found.end() - 1 for found in _LONG_EXPONENT.finditer(shape)}
+    end = 0
+    while (run := shape.find(_LONG_RUN, end)) >= 0:
+        end = shape.index(b",", run)
+        ends.add(end)
+    for end in sorted(ends):
+        if number := _NUMBER.fullmatch(chunk, shape.rfind(b",", 0, end) + 1, end):
+            yield number
 
 
 def check_unique_keys(

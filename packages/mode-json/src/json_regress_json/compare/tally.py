@@ -75,6 +75,8 @@ class Tally(Observer):
         self._max_findings = max_findings
         self._capacity = capacity
         self._secrets = secrets
+        self._findings: dict[int, Finding] = {}
+        """Those written so far, by the id of their `_Kept`. One may be both listed and an example."""
 
     def found(self, code: str, pairs: Pairs) -> None:
         group = group_of(code, pairs)
@@ -105,6 +107,11 @@ class Tally(Observer):
         }
 
     def _written(self, kept: _Kept, leaves: Leaves) -> Finding:
+        if id(kept) not in self._findings:
+            self._findings[id(kept)] = self._finding(kept, leaves)
+        return self._findings[id(kept)]
+
+    def _finding(self, kept: _Kept, leaves: Leaves) -> Finding:
         location = Location(pointer(kept.steps[side_of(kept.code)]))
         if kept.has_actual_path:
             location.actual_path = pointer(kept.steps[ACTUAL])

@@ -1,9 +1,12 @@
 """Generated documents and rules, against the brute-force reference."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from json_regress import compare
 from tests.mode_json import reference, strategies
 from tests.mode_json.conftest import found, quick
 from tests.mode_json.strategies import cases, spell
@@ -94,3 +97,24 @@ def test_json_lines_compare_as_an_array_does(run, case):
     if all(isinstance(side, list) and side for side in sides):
         lines = ["\n".join(map(spell, side)) for side in sides]
         assert found(run(*lines, (".jsonl", ".ndjson"), **rules)) == found(run(*map(spell, sides), **rules))
+
+
+@quick(60)
+@given(data=st.data())
+def test_a_value_against_its_copy_gets_the_report_that_their_files_get(tmp_path_factory, data):
+    texts, rules = data.draw(cases(("key",), width=4))
+    path = tmp_path_factory.mktemp("same") / "value.json"
+    path.write_text(json.dumps(json.loads(texts[0])))
+    sides = [json.loads(path.read_text()) for _ in range(2)]
+
+    for given_rules in (rules, {"absolute": 0.5}, {}):
+        in_memory = compare(*sides, given_rules, mode="json")
+        from_files = compare(path, path, given_rules, mode="json")
+
+        assert in_memory.status == from_files.status
+        assert in_memory["statistics"] == from_files["statistics"]
+
+
+@pytest.mark.parametrize(("value", "status"), [([10**400], "error"), ([10**30], "match"), ([], "match")])
+def test_equal_values_are_still_held_to_the_limits(value, status):
+    assert compare(value, value).status == status

@@ -4,6 +4,7 @@ Two files of JSON Lines are compared a part at a time, on every core. Anything e
 """
 
 from json_regress.executor.forks import can_fork
+from json_regress.jsontext import check_limits, read_json
 from json_regress.plugin import Executor, Findings, Source
 from json_regress_json.compare.batch import ACTUAL, EXPECTED
 from json_regress_json.compare.findings import Statistics
@@ -22,7 +23,7 @@ from json_regress_json.compare.tally import Tally
 from json_regress_json.compare.unused import watched_paths
 from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules
-from json_regress_json.rules.scopes import Scope, root_scope
+from json_regress_json.rules.scopes import FIELDS, Scope, root_scope
 
 _WORTH_FORKING = 4 << 20
 
@@ -31,6 +32,11 @@ def compare(
     expected: Source, actual: Source, rules: JsonRules, findings: Findings, executor: Executor
 ) -> Statistics:
     """Add what differs under the rules to `findings`, and return the statistics."""
+    if _are_the_same_value(expected, actual) and not any(getattr(rules, field) for field in FIELDS):
+        # Only a rule for a path can fail equal values, or go unused. Setting up the walk would take most of
+        # the time of a small assert.
+        check_limits(read_json(expected), expected)
+        return Statistics()
     sources = expected, actual
     scope = root_scope(rules)
     with locating_faults(sources, rules), deep_recursion():
@@ -48,6 +54,13 @@ def compare(
 
             outcome = compare_in_order(sources, rules, findings.room, executor)
     return outcome.report_to(findings, rules)
+
+
+def _are_the_same_value(expected: Source, actual: Source) -> bool:
+    """Whether both are plain JSON in memory, with one text."""
+    if not (expected.in_memory and actual.in_memory):
+        return False
+    return expected.tree.text is not None and expected.tree.text == actual.tree.text
 
 
 def _can_stream(root: Scope) -> bool:

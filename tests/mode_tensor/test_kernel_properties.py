@@ -150,7 +150,7 @@ def test_blocks_and_threads_give_what_one_pass_over_everything_gives(rules):
     assert details["passing_relative"] == pytest.approx((error / size).max(), rel=1e-15)
 
 
-@pytest.mark.parametrize("position", [0, 131_071, 131_072, 4_194_303, 4_194_304, 4_199_999])
+@pytest.mark.parametrize("position", [0, 131_071, 131_072, 524_287, 524_288, 4_194_303, 4_194_304, 4_199_999])
 def test_one_wrong_value_is_found_at_any_seam(position):
     expected = np.ones(4_200_000, np.float32)
     for wrong in (1.5, np.nan):

@@ -81,7 +81,9 @@ def test_one_huge_row_hides_the_others_only_from_the_norm_of_the_whole():
     assert details["row_relative_l2"] == pytest.approx(0.2 * (19 / 20) ** 0.5, rel=0.01)
 
 
-@pytest.mark.parametrize("shape", [(), (9000,), (3, 5, 7), (4400, 1000), (3, 140_001), (9000, 1)])
+@pytest.mark.parametrize(
+    "shape", [(), (9000,), (3, 5, 7), (4400, 1000), (3, 140_001), (2, 600_001), (9000, 1)]
+)
 def test_rows_lie_along_the_last_axis_however_the_blocks_fall(shape):
     expected, actual = map(np.array, noisy(shape))
     e, a = (np.atleast_1d(side).astype(float) for side in (expected, actual))

@@ -14,7 +14,7 @@ from json_regress_tensor.kernel.places import HOST, Host, Values
 from json_regress_tensor.kernel.screen import RUN, Pairs, Screen
 from json_regress_tensor.kernel.totals import Totals
 from json_regress_tensor.model.dtypes import Array, holds_whole_numbers
-from json_regress_tensor.model.tensors import BLOCK
+from json_regress_tensor.model.tensors import BLOCK, LONG_BLOCK
 
 Blocks = Iterable[tuple[Values, Values]]
 
@@ -58,13 +58,14 @@ class Scan:
 
         Blocks on a device must each be whole rows or a part of one row, and can give no samples.
         """
-        if self._row_length and place is HOST:
-            blocks = _cut_at_rows(blocks, self._row_length)
         if self.max_samples is None:
+            if place is HOST:
+                blocks = _cut_at_rows(blocks, self._row_length, LONG_BLOCK)
             for expected, actual in _regrouped(self._screened(blocks, place)):
                 self._test(self._errors(expected, actual))
             return
-        for expected, actual in blocks:
+        pieces = (piece for block in blocks for piece in _pieces(block, BLOCK))
+        for expected, actual in _cut_at_rows(pieces, self._row_length, BLOCK):
             errors = self._errors(expected, actual)
             self._sample(expected, actual, errors, self._test(errors), start)
             start += expected.size
@@ -158,12 +159,15 @@ class Scan:
             self.worst = worst
 
 
-def _cut_at_rows(blocks: Blocks, length: int) -> Iterator[Pairs]:
-    """The same values, in pieces that are either whole rows or part of one row."""
+def _cut_at_rows(blocks: Blocks, length: int, block_size: int) -> Iterator[Pairs]:
+    """The same values, in pieces that are either whole rows or part of one row, if rows have a length."""
+    if not length:
+        yield from blocks
+        return
     head: list[Pairs] = []
     seen = 0
     for expected, actual in blocks:
-        if length > BLOCK:
+        if length > block_size:
             cuts = [0, *range(length - seen % length, expected.size, length), expected.size]
             yield from ((expected[a:b], actual[a:b]) for a, b in itertools.pairwise(cuts))
             seen += expected.size

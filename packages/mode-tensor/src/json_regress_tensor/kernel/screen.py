@@ -20,7 +20,7 @@ from json_regress_tensor.kernel.norms import HUGE
 from json_regress_tensor.kernel.places import Host, Values
 from json_regress_tensor.model.dtypes import Array, dtype_of
 
-RUN = 2048
+RUN = 1024
 """Squares are summed in float32 over runs of this many values. That loses little, and takes one thread."""
 _LEAST_SUM = 1e-25
 """Above this, the squares that float32 rounds to zero do not matter to their sum."""
@@ -138,7 +138,7 @@ class Screen:
 
     def _sums_of_squares(self, rows: Values) -> Array:
         place, (count, length) = self._place, rows.shape
-        if length <= RUN:
+        if length < 2 * RUN:
             return place.fetch(place.squares(rows))
         end = length - length % RUN
         runs = place.fetch(place.squares(rows[:, :end].reshape(count, -1, RUN)))

@@ -17,7 +17,9 @@ from json_regress_tensor.model.files import OpenFiles, Storage
 MAX_AXES = 64
 
 BLOCK = 1 << 17
-"""Values in one call of the kernel: few enough to stay in the processor's cache."""
+"""Values in one call of the exact test: few enough to stay in the processor's cache as doubles."""
+LONG_BLOCK = 4 * BLOCK
+"""Values in one call of the screen. On fewer, its threads would mostly wait for the interpreter lock."""
 SPAN = 32 * BLOCK
 """Values in one thread's turn."""
 _PANEL_BYTES = 32 << 20
@@ -50,9 +52,9 @@ class Tensor:
         raise NotImplementedError
 
     def blocks(self, start: int, stop: int, files: OpenFiles) -> Iterator[Array]:
-        """The same range, in pieces of `BLOCK` values. Both sides are cut at the same places."""
-        for first in range(start, stop, BLOCK):
-            yield self.read(first, min(first + BLOCK, stop), files)
+        """The same range, in pieces of `LONG_BLOCK` values. Both sides are cut at the same places."""
+        for first in range(start, stop, LONG_BLOCK):
+            yield self.read(first, min(first + LONG_BLOCK, stop), files)
 
 
 class ArrayTensor(Tensor):
@@ -75,7 +77,7 @@ class ArrayTensor(Tensor):
         # A transposed array is gathered far more quickly in large pieces.
         for first in range(start, stop, SPAN):
             span = self.read(first, min(first + SPAN, stop), files)
-            yield from (span[at : at + BLOCK] for at in range(0, span.size, BLOCK))
+            yield from (span[at : at + LONG_BLOCK] for at in range(0, span.size, LONG_BLOCK))
 
 
 class TextTensor(ArrayTensor):
@@ -137,7 +139,7 @@ class FortranTensor(StoredTensor):
         width = self.size // self.shape[0]
         # Each panel costs a pass over the file, so a very large file gets larger panels.
         panel_bytes = max(_PANEL_BYTES, self.size * self.element.itemsize // 32)
-        step = max(panel_bytes // self.element.itemsize, width) // BLOCK * BLOCK + BLOCK
+        step = max(panel_bytes // self.element.itemsize, width) // LONG_BLOCK * LONG_BLOCK + LONG_BLOCK
         for first in range(start, stop, step):
             last = min(first + step, stop)
             top = first // width

@@ -185,15 +185,15 @@ def test_any_cells_survive_any_cut_into_blocks(run, rows, delimiter, block_bytes
 
 
 @settings(max_examples=60)
-@given(st.data(), st.integers(1, 30))
-def test_two_files_differ_in_the_right_rows_wherever_the_blocks_end(run, data, block_bytes):
+@given(st.data(), st.integers(1, 30), st.integers(1, 30))
+def test_two_files_differ_in_the_right_rows_wherever_the_blocks_end(run, data, block_bytes, piece_bytes):
     # A quotation mark inside a cell that is not quoted is a plain character, and upsets the count of them.
     values = {"a": "a", "bb": "bb", '5"': '5"', '"x\ny"': "x\ny", '"x\n,\ny"': "x\n,\ny", '"a"': "a"}
     expected = data.draw(st.lists(st.sampled_from(sorted(values)), max_size=10))
     actual = expected[data.draw(st.integers(0, 1)) :] + data.draw(st.lists(st.just("a"), max_size=1))
     if actual:
         actual[data.draw(st.integers(0, len(actual) - 1))] = data.draw(st.sampled_from(sorted(values)))
-    with mock.patch.object(delimited, "_BLOCK_BYTES", block_bytes):
+    with mock.patch.multiple(delimited, _BLOCK_BYTES=block_bytes, _PIECE_BYTES=piece_bytes):
         report = run(lines(*expected).strip(), lines(*actual), max_samples=100, memory_mb=1)
     rows = [[{"c": values[cell]} for cell in side] for side in (expected, actual)]
     pairs = [(row, row) for row in range(min(map(len, rows)))]

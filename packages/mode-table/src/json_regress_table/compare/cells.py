@@ -235,6 +235,8 @@ class _Batch:
         if not is_close.all():
             apart = (each[~is_close].astype(numbers.dtype()) for each in (expected, actual))
             self._judge(values.where(~is_close), next(apart), next(apart), tolerances)
+        if not is_close.any():
+            return
         close = values.where(is_close)
         is_respelled = mask_of(pc.equal(canonical(close.expected), canonical(close.actual)))
         self._tally.respelled += int(is_respelled.sum())

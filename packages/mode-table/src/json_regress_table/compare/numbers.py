@@ -12,6 +12,7 @@ import math
 import threading
 from collections.abc import Iterator
 from decimal import Decimal
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -131,6 +132,14 @@ def first_unparsed(table: Table, name: str, to: Type) -> int | None:
     return None
 
 
+class _Seen(NamedTuple):
+    """What some rows of a column hold, up to the first cell that is not a number."""
+
+    has_numbers: bool
+    has_fractions: bool
+    stray: Cell | None
+
+
 class TextNumbers:
     """Whether a column that is text on both sides is numeric.
 
@@ -168,30 +177,28 @@ class TextNumbers:
         yield actual, range(expected.rows, actual.rows)
 
     def _classify(self) -> str:
-        has_fractions = threading.Event()
-
-        def look(part: tuple[Table, range]) -> tuple[bool, Cell | None]:
-            """Whether any number comes before the first cell that is not one, and that cell."""
-            table, span = part
-            start, has_numbers = span.start, False
-            for cells in table.read(self._name, span):
-                if has_fractions.is_set() or len(_misfits(cells, _WHOLE)):
-                    has_fractions.set()
-                    if len(misfits := _misfits(cells, _PLAIN)):
-                        first = int(misfits[0])
-                        has_numbers |= cells[:first].null_count < first
-                        return has_numbers, Cell(table.source.side, start + first + 1)
-                has_numbers |= cells.null_count < len(cells)
-                start += len(cells)
-            return has_numbers, None
-
         # A column of text shows in its first rows, so those are read before any thread is started.
-        first_span, *spans = self._spans()
-        follows_numbers = False
-        with contextlib.closing(on_threads(look, spans, self._threads)) as later:  # type: ignore[type-var]
-            for has_numbers, stray in itertools.chain([look(first_span)], later):
-                follows_numbers |= has_numbers
-                if stray:
-                    self.stray = stray if follows_numbers else None
+        first, *others = self._spans()
+        has_numbers = has_fractions = False
+        with contextlib.closing(on_threads(self._look, others, self._threads)) as later:  # type: ignore[type-var]
+            for seen in itertools.chain([self._look(first)], later):
+                has_numbers |= seen.has_numbers
+                has_fractions |= seen.has_fractions
+                if seen.stray:
+                    self.stray = seen.stray if has_numbers else None
                     return "string"
-        return "float64" if has_fractions.is_set() else "int64"
+        return "float64" if has_fractions else "int64"
+
+    def _look(self, part: tuple[Table, range]) -> _Seen:
+        table, span = part
+        start, has_numbers, has_fractions = span.start, False, False
+        for cells in table.read(self._name, span):
+            if len(misfits := _misfits(cells, _PLAIN)):
+                first = int(misfits[0])
+                has_numbers |= cells[:first].null_count < first
+                return _Seen(has_numbers, has_fractions, Cell(table.source.side, start + first + 1))
+            has_numbers |= cells.null_count < len(cells)
+            text = text_of(cells)[1]
+            has_fractions = has_fractions or any((text == sign).any() for sign in b".eE")
+            start += len(cells)
+        return _Seen(has_numbers, has_fractions, None)

@@ -11,9 +11,9 @@ The two tables then share those cells, which `same_cells` sees without reading t
 
 import collections
 import contextlib
-import functools
 import io
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple
 
@@ -21,6 +21,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from json_regress.executor import batched
 from json_regress.inputs import open_text
 from json_regress.plugin import Source
 from json_regress_table.formats import csv_text
@@ -30,6 +31,11 @@ from json_regress_table.rules import TableRules
 
 _HEADER_BYTES = 1 << 18
 _BLOCK_BYTES = 2 << 20
+# Each piece of a column takes some time however small it is, so a wide file has larger blocks. Several of
+# those then make one chunk, until a column has about `_PIECE_BYTES` there.
+_COLUMNS_PER_BLOCK = 256
+_MAX_BLOCK_BYTES = 16 << 20
+_PIECE_BYTES = 128 << 10
 _MAX_ROW_BYTES = 256 << 20
 
 
@@ -45,6 +51,18 @@ class _Block(NamedTuple):
     unnamed_column: int | None = None
     """The first column past the header's last name that is not empty."""
     empty_rows: int = 0
+
+
+class _Pieces(msgspec.Struct, frozen=True):
+    """Fetches one column of consecutive blocks. Two are equal if they share all their cells."""
+
+    fetchers: tuple[Callable[[], Iterable[Cells]], ...]
+
+    def __call__(self) -> Iterator[Cells]:
+        # Cells are kept with offsets of half the size, which for short ones saves a third of the room.
+        pieces = (cells for fetch in self.fetchers for cells in fetch())
+        for group in batched(pieces, 2 * _PIECE_BYTES, lambda cells: cells.get_total_buffer_size()):
+            yield joined(group, pa.string()).cast(TEXT)
 
 
 class _Lines:
@@ -111,6 +129,7 @@ class _File:
         )
         self._columns = {name: msgspec.structs.replace(each, is_untyped=True) for name, each in typed.items()}
         self._source, self._spool = source, spool
+        self.block_bytes = min(_BLOCK_BYTES * math.ceil(len(typed) / _COLUMNS_PER_BLOCK), _MAX_BLOCK_BYTES)
         self._skips_empty_rows = rules.skip_empty_rows
         self._empty_rows = 0
         self._chunks: list[Held] = []
@@ -143,7 +162,7 @@ class _File:
             if beside and beside.chunk and name in beside.cells and column.equals(beside.cells[name]):
                 chunk.cells[name] = beside.chunk.cells[name]
             else:
-                chunk.cells[name] = functools.partial(_as_text, self._spool.put(column))
+                chunk.cells[name] = self._spool.put(column)
         # Ignored cells do not count here, since a bundle holds a placeholder for each.
         empty_rows = 0
         if kept and not self._skips_empty_rows:
@@ -176,7 +195,13 @@ class _File:
 
     def table(self) -> Table:
         self.add(_Block(b""), is_last=True)
-        return Table(self._source, self._columns, self._chunks, self._empty_rows)
+        count = math.ceil(_PIECE_BYTES * len(self._columns) / self.block_bytes)
+        chunks = []
+        for start in range(0, len(self._chunks), count):
+            blocks = self._chunks[start : start + count]
+            cells = {name: _Pieces(tuple(block.cells[name] for block in blocks)) for name in blocks[0].cells}
+            chunks.append(Held(sum(block.rows for block in blocks), dict(cells)))
+        return Table(self._source, self._columns, chunks, self._empty_rows)
 
 
 def read_delimited(
@@ -203,7 +228,7 @@ def read_delimited(
 
         pool = stack.enter_context(ThreadPoolExecutor(threads))
         pending: collections.deque[Future[list[_Block]]] = collections.deque()
-        for texts in _blocks([file.lines for file in files]):
+        for texts in _blocks([file.lines for file in files], first.block_bytes):
             pending.append(pool.submit(parse, texts))
             if len(pending) > threads + 1:
                 add(pending.popleft())
@@ -212,18 +237,13 @@ def read_delimited(
     return [file.table() for file in files]
 
 
-def _blocks(streams: list[_Lines]) -> Iterator[list[bytes]]:
+def _blocks(streams: list[_Lines], size: int) -> Iterator[list[bytes]]:
     while True:
-        block = streams[0].block(_BLOCK_BYTES)
-        others = [other.block_like(block) if block else other.block(_BLOCK_BYTES) for other in streams[1:]]
+        block = streams[0].block(size)
+        others = [other.block_like(block) if block else other.block(size) for other in streams[1:]]
         if not block and not any(others):
             return
         yield [block, *others]
-
-
-def _as_text(fetch: Callable[[], Sequence[Cells]]) -> list[Cells]:
-    """Cells are kept with offsets of half the size, which for short ones saves a third of the room."""
-    return [cells.cast(TEXT) for cells in fetch()]
 
 
 def _is_utf8(text: bytes) -> bool:

@@ -146,7 +146,7 @@ class Held(msgspec.Struct, frozen=True):
                 yield cells.slice(start, step)
 
     def has_same_bytes(self, name: str, other: Any, other_name: str) -> bool:
-        return isinstance(other, Held) and self.cells[name] is other.cells[other_name]
+        return isinstance(other, Held) and self.cells[name] == other.cells[other_name]
 
 
 def batch_rows(cells: Cells) -> int:

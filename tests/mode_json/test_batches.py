@@ -155,6 +155,19 @@ def test_records_that_are_wrapped_alike_agree(run, data):
     assert_agrees(run, texts, rules, data.draw(st.sampled_from([1, 1000])))
 
 
+@pytest.mark.parametrize(
+    ("end", "findings"),
+    [
+        ("1.0", []),
+        ('1,"x":2', [("/1" + "/next" * 9 + "/x", "unexpected")]),
+        ('1,"next":1', [(None, "invalid_input")]),
+    ],
+)
+def test_text_at_the_end_of_a_chain_need_not_be_one_value(run, end, findings):
+    chain = '{"n":1,"next":' * 10 + "%s" + "}" * 10
+    assert found(run(f"[{chain % 1},{chain % 1}]", f"[{chain % 1.0},{chain % end}]")) == findings
+
+
 def test_a_repeated_key_deep_in_a_chain_is_refused_only_where_the_texts_differ(run):
     def chain(end, repeat=""):
         return '{"n":1,"next":' * 5 + "{" + repeat + '"n":1,"next":' + '{"n":1,"next":' * 5 + end + "}" * 11

@@ -18,7 +18,7 @@ from itertools import accumulate
 
 _CHUNK_BYTES = 1 << 17
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
-_DEPTH_STEP = {ord("["): 1, ord("]"): -1}
+_AS_SIGNED_STEPS = bytes.maketrans(b"[]", b"\x01\xff")
 
 
 def chunks(text: bytes) -> Iterator[tuple[int, bytes]]:
@@ -77,7 +77,8 @@ def nesting(text: bytes) -> int:
         peeled += 1
         if len(brackets) > 0.9 * size:
             break
-    return peeled + max(accumulate(map(_DEPTH_STEP.__getitem__, brackets)), default=0)
+    steps = memoryview(brackets.translate(_AS_SIGNED_STEPS)).cast("b")
+    return peeled + max(accumulate(steps), default=0)
 
 
 def count_members(text: bytes) -> int:

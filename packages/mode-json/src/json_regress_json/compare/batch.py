@@ -1,5 +1,6 @@
 """A batch of nodes that are compared together, and the way back from each to the root."""
 
+import functools
 import heapq
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import compress
@@ -17,6 +18,8 @@ ACTUAL: Side = 1
 
 # What is opened at once. Small enough for its Python objects to stay in cache.
 SLICE_BYTES = 1 << 17
+
+_selector_of = functools.lru_cache(maxsize=256)(name_selector)
 
 
 class Pairs:
@@ -183,7 +186,7 @@ class Pairs:
             return "$"
         if self._pattern is None:
             if isinstance(self.steps, str):
-                selector = name_selector(self.steps)
+                selector = _selector_of(self.steps)
             else:
                 selector = ".*" if self.are_members else "[*]"
             self._pattern = self.parent.pattern() + selector

@@ -4,11 +4,11 @@ Opening an object scans all that it holds, so records that are 100 deep would be
 first of a batch is `{"n":1,"next":{"n":2,"next":{"n":3,"next":7}}}`, it has a chain of three links, each of
 which holds most of its text in the member `next`. Nested structs decode that chain of every record in one
 pass. The walk then gets the batches that it would have made itself: `n`, `next.n`, `next.next.n` and
-`next.next.next`. If the records are equal but for the end of the chain, it gets only the last.
+`next.next.next`. If actual has the same text around the end of each chain, it gets only the last.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ from json_regress_json.rules.scopes import Scope
 
 # Enough links to pay for defining a struct for each.
 _LONG = 8
+# No JSON text has this byte.
+_HOLE = b"\0"
 
 
 class _Link(NamedTuple):
@@ -40,21 +42,24 @@ class Chains:
     def __init__(self) -> None:
         self._known: dict[tuple[str, Scope], _Chain] = {}
 
-    def opened(self, objects: Pairs) -> Iterator[Pairs] | None:
-        """The batches below the objects, or None unless they all have one long chain."""
+    def opened(self, objects: Pairs) -> list[Pairs]:
+        """The batches below the objects, or none unless they all have one long chain."""
         # It is tried where records start, and not again at each level of a chain that did not fit.
         if isinstance(objects.steps, str) or len(objects.expected[0]) > 2 * SLICE_BYTES:
-            return None
+            return []
         kind = objects.pattern(), objects.scope
         if kind not in self._known:
             self._known[kind] = _chain_of(objects.expected[0], objects.actual[0], objects.scope)
         chain = self._known[kind]
         if len(chain) < _LONG:
-            return None
-        if (expected := _decoded(objects.expected, chain)) and (actual := _decoded(objects.actual, chain)):
-            return _batches(objects, chain, expected, actual)
-        self._known[kind] = ()
-        return None
+            return []
+        try:
+            batches = _ends_only(objects, chain) or _every_member(objects, chain)
+        except (msgspec.DecodeError, ValueError):  # other keys, or one that cannot name a field
+            batches = []
+        if not batches:
+            self._known[kind] = ()
+        return batches
 
 
 def _chain_of(expected: Raw, actual: Raw, scope: Scope) -> _Chain:
@@ -75,41 +80,55 @@ def _chain_of(expected: Raw, actual: Raw, scope: Scope) -> _Chain:
     return tuple(links)
 
 
-def _decoded(values: list[Raw], chain: _Chain) -> list[Any] | None:
-    """None if a record has another chain, or repeats a key in it. The walk then decides what that means."""
-    try:
-        records = list(map(_decoder(chain), values))
-    except (msgspec.ValidationError, ValueError):  # other keys, or one that cannot name a field
-        return None
-    return records if raw.keeps_members(values, records) else None
-
-
-def _batches(objects: Pairs, chain: _Chain, expected: list[Any], actual: list[Any]) -> Iterator[Pairs]:
-    ends = _cut_ends(expected, chain), _cut_ends(actual, chain)
-    needs_a_look = bool(objects.scope.demands) or expected != actual
-    everyone = range(len(objects))
-    # The batch of a link is only the way back to the root. Nothing reads its values.
-    unread = [None] * len(objects)
+def _ends_only(objects: Pairs, chain: _Chain) -> list[Pairs]:
+    """The batch of the chains' ends, if the sides have one text around them. Only expected is decoded."""
+    if objects.scope.demands:  # even equal values can break such a rule
+        return []
+    decode = _decoder(chain)
+    last_link_of = attrgetter(".".join(["inner"] * (len(chain) - 1)))
+    expected_ends, actual_ends = [], []
+    for expected, actual in zip(objects.expected, map(bytes, objects.actual), strict=True):
+        record = decode(expected)
+        link = last_link_of(record)
+        end, link.inner = link.inner, Raw(_HOLE)
+        before, after = raw.encode(record).split(_HOLE)
+        # Text of the same length has lost no repeated key.
+        if len(before) + len(end) + len(after) != len(expected):
+            return []
+        if not (actual.startswith(before) and actual.endswith(after)):
+            return []
+        expected_ends.append(end)
+        # This fails unless what lies between is one value.
+        actual_ends.append(raw.skip_value(actual[len(before) : -len(after)]))
     pairs = objects
-    for names, inner in chain:
-        if needs_a_look:
-            columns = {
-                name: (list(map(getter, expected)), list(map(getter, actual)))
-                for name, getter in zip(names, map(attrgetter, _fields(names, inner)), strict=True)
-            }
-            expected, actual = columns.pop(inner)
-            yield from children.by_column(pairs, [(name, *columns[name]) for name in sorted(columns)])
-        pairs = Pairs(unread, unread, pairs.scope.child(inner), pairs, everyone, inner)
-    yield pairs.with_values(*ends)
+    for link in chain:
+        pairs = _below(pairs, link)
+    return [pairs.with_values(expected_ends, actual_ends)]
 
 
-def _cut_ends(records: list[Any], chain: _Chain) -> list[Raw]:
-    """Take out the value at the end of each record's chain, so that the rest can be compared at once."""
-    last_links = list(map(attrgetter(".".join(["inner"] * (len(chain) - 1))), records))
-    ends = [link.inner for link in last_links]
-    for link in last_links:
-        link.inner = None
-    return ends
+def _every_member(objects: Pairs, chain: _Chain) -> list[Pairs]:
+    """There are none if a record repeats a key. The walk then decides whether that counts."""
+    decode = _decoder(chain)
+    expected, actual = list(map(decode, objects.expected)), list(map(decode, objects.actual))
+    if not (raw.keeps_members(objects.expected, expected) and raw.keeps_members(objects.actual, actual)):
+        return []
+    batches: list[Pairs] = []
+    pairs = objects
+    for link in chain:
+        columns = {
+            name: (list(map(getter, expected)), list(map(getter, actual)))
+            for name, getter in zip(link.names, map(attrgetter, _fields(*link)), strict=True)
+        }
+        expected, actual = columns.pop(link.inner)
+        batches += children.by_column(pairs, [(name, *columns[name]) for name in sorted(columns)])
+        pairs = _below(pairs, link)
+    return [*batches, pairs.with_values(expected, actual)]
+
+
+def _below(pairs: Pairs, link: _Link) -> Pairs:
+    """The batch one link down, as a way back to the root. Its values are still those of the records."""
+    scope = pairs.scope.child(link.inner)
+    return Pairs(pairs.expected, pairs.actual, scope, pairs, range(len(pairs)), link.inner)
 
 
 def _fields(names: tuple[str, ...], inner: str) -> list[str]:

@@ -8,6 +8,7 @@ import onnx
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
+from safetensors.torch import safe_open, save_file
 from torch import nn
 from transformers import (
     AutoModel,
@@ -193,6 +194,19 @@ def test_a_skipped_block_and_a_fault_between_modules_are_named_where_they_are(tm
     port[2].forward = lambda x: x
     report = compare_models(model, export(port, inputs, tmp_path / "wrong.onnx", dynamo), inputs)
     assert report["statistics"]["faulty_layers"] == ["0", "2"]
+
+
+def test_the_graph_in_one_piece_is_judged_end_to_end(tmp_path):
+    torch.manual_seed(0)
+    model, inputs, path = TwoHeads().eval(), {"x": torch.randn(2, 3, 8)}, tmp_path / "port.safetensors"
+    record_onnx(export(model, inputs, tmp_path / "m.onnx", dynamo=False), path, inputs, module_inputs=True)
+    assert compare_models(model, path, inputs)
+    # This stands for a fused kernel that is wrong, which only the run in one piece would use.
+    with safe_open(path, "pt") as file:
+        tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+    tensors[next(name for name in tensors if "(end to end)" in name)] *= 1.001
+    save_file(tensors, spoilt := tmp_path / "spoilt.safetensors", metadata)
+    assert compare_models(model, spoilt, inputs)["statistics"]["faulty_layers"] == ["(end to end)"]
 
 
 class Halves(nn.Module):

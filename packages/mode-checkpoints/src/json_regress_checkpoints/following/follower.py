@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from msgspec.structs import replace
 
 from json_regress.api import GivenRules, check_rules
 from json_regress.plugin import Failure, Source
@@ -95,16 +96,15 @@ class Follower:
             return self._paired[place][1]
         if not layer.startswith(END_TO_END):
             return self._partners.find(place, own)
+        if place in self._caches:
+            return self._partners.at(place, self._caches[place])
+        output = self._paired.get((episode, step, layer.replace(END_TO_END, OUTPUT, 1)))
+        if output is None:
+            return self._partners.find_by_name(place)
+        partner = output[1].partner or Partner((output[0].layer,))
         # The port's output is end to end as it is, unless it was recorded apart from its layers.
-        found = self._partners.find_by_name(place)
-        if found is None and place in self._caches:
-            found = self._partners.at(place, self._caches[place])
-        if found is None:
-            output = self._paired.get((episode, step, layer.replace(END_TO_END, OUTPUT, 1)))
-            if output is not None:
-                found = output[1]
-                return found._replace(partner=found.partner or Partner((output[0].layer,)))
-        return found
+        apart = tuple(name.replace(OUTPUT, END_TO_END, 1) for name in partner.layers)
+        return self._partners.at(place, replace(partner, layers=apart)) or self._partners.at(place, partner)
 
     def find_cache(self, places: list[Place]) -> None:
         """Take the port's outputs that are left over for these tensors of the reference's cache.

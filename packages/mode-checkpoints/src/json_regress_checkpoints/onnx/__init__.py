@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,8 @@ from google.protobuf.message import DecodeError
 from json_regress.outputs import check_new
 from json_regress.values import is_array
 from json_regress_checkpoints.digests import digest
-from json_regress_checkpoints.format.manifest import INPUT, OUTPUT, WITH_NORM
-from json_regress_checkpoints.onnx.running import run_in_stretches
+from json_regress_checkpoints.format.manifest import END_TO_END, INPUT, OUTPUT, WITH_NORM
+from json_regress_checkpoints.onnx.running import run_in_stretches, run_whole
 from json_regress_checkpoints.onnx.scopes import ModuleCall, module_calls
 from json_regress_checkpoints.recorder import Recorder
 from json_regress_tensor.api import Array, as_array
@@ -43,7 +43,8 @@ def record(
         inputs: Arrays or tensors, by name or in the graph's order. Those that the graph does not take,
             such as `use_cache=False`, are passed over.
         module_inputs: Also record what goes into each module, as `name:(input)`. Use it for a port that
-            will be followed, so that a fault between two modules is put down to their caller.
+            will be followed, so that a fault between two modules is put down to their caller. The
+            graph then runs once more in one piece, as it is deployed, for the check end to end.
         providers: ONNX Runtime's execution providers.
         **metadata: Fields to add to those that are worked out here, or to replace them.
 
@@ -83,18 +84,27 @@ def record(
             while calls and calls[0].last_node < nodes_run:
                 _add_call(recorder, calls.popleft(), values, checkpoints)
         constants = {tensor.name: tensor for tensor in graph.initializer}
-        for name in dict.fromkeys(output.name for output in graph.output):
-            returned = (
-                values[name]
-                if name in values
-                else onnx.numpy_helper.to_array(constants[name], str(file.parent))
-            )
-            layer = OUTPUT if len(graph.output) == 1 else f"{OUTPUT}:{name}"
-            if isinstance(returned, list):
-                for index, item in enumerate(returned):
-                    recorder.add(f"{layer}:{index}", item)
-            else:
-                recorder.add(layer, returned)
+        returned = {
+            output.name: values[output.name]
+            if output.name in values
+            else onnx.numpy_helper.to_array(constants[output.name], str(file.parent))
+            for output in graph.output
+        }
+        for layer, array in _named_outputs(OUTPUT, returned):
+            recorder.add(layer, array)
+        if module_inputs:
+            for layer, array in _named_outputs(END_TO_END, run_whole(loaded, file.parent, feed, providers)):
+                if array.dtype.kind == "f":  # An argmax may rightly differ between two free runs.
+                    recorder.add(layer, array)
+
+
+def _named_outputs(prefix: str, outputs: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
+    for name, returned in outputs.items():
+        layer = prefix if len(outputs) == 1 else f"{prefix}:{name}"
+        if isinstance(returned, list):
+            yield from ((f"{layer}:{index}", item) for index, item in enumerate(returned))
+        else:
+            yield layer, returned
 
 
 def _add_call(

@@ -53,6 +53,14 @@ def run_in_stretches(
         values = {name: value for name, value in values.items() if last_use.get(name, -1) >= end}
 
 
+def run_whole(
+    model: onnx.ModelProto, folder: Path, feed: Mapping[str, Any], providers: Sequence[Any]
+) -> dict[str, Any]:
+    """The graph's outputs as a deployment gets them, with all the fusions that the runtime makes."""
+    names = [output.name for output in model.graph.output]
+    return dict(zip(names, _session(model, folder, providers).run(names, dict(feed)), strict=True))
+
+
 def _part(
     model: onnx.ModelProto,
     nodes: Sequence[onnx.NodeProto],

@@ -54,6 +54,16 @@ def test_a_mask_in_the_wrong_place_is_not_drowned_by_the_other_masks():
     assert compare(expected, np.roll(expected, 1), relative_l2=0.1)["status"] == "mismatch"
 
 
+@pytest.mark.parametrize("rows", [4, 40])
+def test_spikes_that_moved_are_not_drowned_by_huge_values_in_other_rows(rows):
+    expected = np.full((rows, 1024), 2000, np.float32)
+    expected[0] = np.resize([100, 0], 1024)
+    actual = expected.copy()
+    actual[0] = expected[0, ::-1]
+
+    assert compare(expected, actual, relative_l2=0.1)["status"] == "mismatch"
+
+
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e3, 1e6, 1e20])
 def test_an_ordinary_tensor_of_any_scale_gets_the_plain_formula(scale):
     expected, actual = noisy((140, 1024), scale)

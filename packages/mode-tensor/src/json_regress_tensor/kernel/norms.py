@@ -83,7 +83,10 @@ class Bands(NamedTuple):
     @classmethod
     def ordinary(cls, sums: Array, pairs: int) -> "Bands":
         """From the first four terms, unscaled, of rows that lie in band 0 alone."""
-        terms = np.vstack([sums, np.minimum(sums[_EXPECTED], sums[_ACTUAL])])[:, :, None]
+        # By the triangle inequality, the norm of the smaller magnitudes is at least this. Too high a figure
+        # would let huge values join the group, and drown it.
+        smaller = np.sqrt(np.maximum(sums[_EXPECTED], sums[_ACTUAL])) - np.sqrt(sums[_ERROR])
+        terms = np.vstack([sums, np.maximum(smaller, 0) ** 2])[:, :, None]
         exponent = np.where(terms[_EXPECTED] + terms[_ACTUAL] > 0, 0, _NO_EXPONENT).astype(np.intc)
         return cls(np.zeros(1, np.intc), Sums(terms, exponent, np.full(exponent.shape, pairs)))
 

@@ -97,7 +97,7 @@ def torch_cases(model: Model, kind: str, batches: list[Inputs], folder: Path) ->
         port = port_with(bug, index if is_bound else 0)
         modules = tuple(_as_reported(name, model, kind) for name in bug.modules) if bug else ()
         title = f"{bug.kind} {bug.size}" if bug else f"correct, input {index}"
-        report = compare_models(reference, port, inputs)
+        report = _compare(reference, port, inputs, is_correct=bug is None)
         return Case(title, modules, report, outputs[index], _first_output(port, inputs))
 
     for index in range(len(batches)):
@@ -116,12 +116,18 @@ def jax_cases(model: Model, batches: list[Inputs], folder: Path) -> Iterator[Cas
     for index, bug in enumerate([*(None for _ in batches), *jax_port.BUGS]):
         inputs = batches[index % len(batches)]
         path = jax_port.record_jax_bert(reference, inputs, folder / f"{index}.safetensors", bug, block=3)
-        report = compare_models(reference, path, inputs, pairing="values")
+        report = _compare(reference, path, inputs, is_correct=bug is None, pairing="values")
         output = load_file(path)["main/0/(output):states"].transpose(0, 1)
         modules = (jax_port.faulty_module(bug, block=3),) if bug else ()
         yield Case(
             bug or f"correct, input {index}", modules, report, _first_output(reference, inputs), output
         )
+
+
+def _compare(reference: Any, port: Any, inputs: Inputs, is_correct: bool, **rules: Any) -> Report:
+    """A run that is saved measures every limit, which shows how much of them a correct port uses."""
+    with tempfile.TemporaryDirectory() as folder:
+        return compare_models(reference, port, inputs, save=folder if is_correct else None, **rules)
 
 
 def _sharing_weights(model: Any) -> Any:

@@ -112,6 +112,16 @@ def test_arrow_list_types(kind):
     assert report["samples"][0]["id"] == "2"
 
 
+@pytest.mark.parametrize("dtype", ["int8", ">i4", "int64", "uint16"])
+def test_an_array_is_read_as_its_list(dtype):
+    ids, labels = np.arange(12, dtype=dtype)[::2], np.array([0, 2, 5, 6, 8, 11], dtype)
+    as_lists = audit([{"input_ids": ids.tolist(), "labels": labels.tolist()}])
+    assert audit([{"input_ids": ids, "labels": labels}]).to_json() == as_lists.to_json()
+    for bad in (np.ma.masked_equal(labels, 5), labels.reshape(2, 3)):
+        with pytest.raises(Failure, match="not an integer"):
+            audit([{"input_ids": ids, "labels": bad}])
+
+
 def test_arrays_in_rows_and_other_columns(tmp_path, either_parser):
     assert audit([{"input_ids": np.array([7, 8]), "labels": [np.int32(X), 8]}], **NO_EVIDENCE)
     others = {

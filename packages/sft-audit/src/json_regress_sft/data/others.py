@@ -11,7 +11,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from json_regress.jsontext.values import without_type
+from json_regress.jsontext import without_type
 from json_regress.values import Array, Node, Refused, Typed, encode_sorted, walk
 from json_regress_sft.data.rows import COLUMNS, IDS, IDS_ALIAS, INTERVALS
 

@@ -77,8 +77,20 @@ def shown(value: object) -> str:
     return f"{value!r:.40}"
 
 
+def _packed_array(values: Any) -> bytes | None:
+    """The int64 bytes of a numpy array or a CPU tensor of signed integers, which need no look at each."""
+    if str(getattr(values, "dtype", "")).startswith("torch.int") and values.is_cpu:
+        values = values.numpy()
+    # A subclass may hide values, as a masked array does.
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind == "i":
+        return values.astype(np.int64, copy=False).tobytes()
+    return None
+
+
 def _integers(column: str, values: Any) -> bytes:
     if hasattr(values, "tolist"):
+        if (packed := _packed_array(values)) is not None:
+            return packed
         values = values.tolist()
     if not isinstance(values, list | tuple):
         raise BadRow(f"{column} must be a list of integers, not {shown(values)}")

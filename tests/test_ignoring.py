@@ -88,11 +88,12 @@ def test_an_absolute_tolerance_does_not_reach_a_small_setting(tmp_path, name):
     folders = tmp_path / "0", tmp_path / "1"
     report = compare_files(*folders, absolute=1e-4)
     assert [finding["location"]["path"] for finding in report["findings"]] == [f"/text/{name}"]
+    assert f"does not reach {name}" in report.summary()
     assert compare_files(*folders, absolute=1e-4, relative=1e-2)
     assert compare_files(*folders, absolute=1e-4, tolerances=[{"path": f"$..{name}", "absolute": 1e-7}])
 
     expected, actual = ({"w": np.ones(2), name: setting} for setting in (1e-5, 5e-5))
-    assert not compare(expected, actual, absolute=1e-4)
+    assert f"does not reach {name}" in compare(expected, actual, absolute=1e-4).summary()
     assert compare(expected, actual, overrides=[{"match": name, "absolute": 1e-4}])
     # The noise that a diffusion model predicts is called `eps` too.
     assert compare({name: np.zeros(2, "float32")}, {name: np.full(2, 1e-5, "float32")}, absolute=1e-4)

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from json_regress import compare
+from json_regress.plugin import Claim, Rules, hookimpl, register_mode, unregister_mode
 from tests.conftest import run_cli
 from tests.core.support import rules, write
 from tests.values.conftest import Baselines
@@ -348,3 +349,54 @@ def test_text_that_does_not_parse_gets_no_bundle(tmp_path):
     write(tmp_path, {"e.json": {"token": SECRET}, "a.json": f'{{"token": "{SECRET}", oops'})
     run = assert_kept_secret(tmp_path, "e.json", "a.json", rules(ignore_paths=["/token"]), bundled=False)
     assert "invalid_json" in run.out
+
+
+class LinesRules(Rules, frozen=True, kw_only=True):
+    ignore_lines: tuple[str, ...] = ()
+
+
+class LinesMode:
+    """A mode that has no `ignore_paths`, and no hook to redact a file."""
+
+    @hookimpl
+    def json_regress_rules(self):
+        return LinesRules
+
+    @hookimpl
+    def json_regress_claim(self, source):
+        return Claim.FORMAT if source.has_suffix(".lines") else None
+
+    @hookimpl
+    def json_regress_compare(self, expected, actual, findings):
+        if expected.read_bytes() != actual.read_bytes():
+            findings.add("changed", {}, {"actual": actual.read_bytes().decode()})
+
+
+def test_a_mode_that_cannot_ignore_a_secret_neither_shows_nor_stores_it(tmp_path):
+    texts = {"same.lines": (f"token={SECRET}",) * 2, "n.lines": ("n=1", "n=2")}
+    texts["other.lines"] = "n=1", f"token={SECRET}"
+    write(
+        tmp_path, {f"{side}/{name}": both[at] for name, both in texts.items() for at, side in enumerate("ea")}
+    )
+    write(tmp_path, {"rules.json": {"schema_version": 1, "ignore_paths": ["$..token"]}})
+    register_mode("lines", LinesMode())
+    try:
+        reports = {
+            name: compare(tmp_path / "e" / name, tmp_path / "a" / name, tmp_path / "rules.json")
+            for name in texts
+        }
+        stored = [
+            Baselines(tmp_path / "baselines").check(tmp_path / "e/same.lines", update=True, **ignoring)
+            for ignoring in ({"rules": tmp_path / "rules.json"}, {"ignore_lines": ["token"]})
+        ]
+    finally:
+        unregister_mode("lines")
+    assert [report.status for report in (*reports.values(), stored)] == [
+        "match",
+        "mismatch",
+        "error",
+        "error",
+    ]
+    assert "mode 'lines' cannot leave that out" in reports["other.lines"].summary()
+    assert SECRET not in reports["other.lines"].to_json()
+    assert not (tmp_path / "baselines").exists()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import pty
 import resource
 import signal
@@ -194,3 +195,51 @@ def test_checks_in_forked_copies_hold_only_if_each_says_so(tmp_path):
         print(all_hold([yes, no]))
     """
     assert run_script(tmp_path, code) == ["True False False", "False", "False", "none is left", "False"]
+
+def test_more_workers_than_windows_can_wait_on_at_once():
+    # On Windows, a wait takes at most 63 handles, which limits the standard library's pool to 61 workers.
+    # This pool must not wait on its workers together, so here it cannot.
+    code = """
+        import os, select, sys
+        from json_regress.executor import Executor
+
+        def own_id(_):
+            return os.getpid()
+
+        select.select = select.poll = select.epoll = sys.modules["multiprocessing"] = None
+        with Executor(64) as pool:
+            print(len(set(pool.map(own_id, range(64), 0))))
+    """
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(code)], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("64\n", "")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads glibc's own statistics")
+def test_importing_the_tensor_kernel_leaves_the_allocator_as_it_was(tmp_path):
+    # A block past the threshold is mapped by itself. mallopt raises it, and so does freeing a large block.
+    printed = run_script(
+        tmp_path,
+        """
+        import ctypes, importlib, pkgutil
+        import numpy, json_regress_tensor
+
+        class Statistics(ctypes.Structure):
+            _fields_ = [("before", ctypes.c_int * 3), ("mapped", ctypes.c_int), ("after", ctypes.c_int * 6)]
+
+        libc = ctypes.CDLL(None)
+        libc.mallinfo.restype = Statistics
+
+        def is_mapped():
+            before = libc.mallinfo().mapped
+            libc.malloc(8 << 20)
+            return libc.mallinfo().mapped > before
+
+        print(is_mapped())
+        for module in pkgutil.walk_packages(json_regress_tensor.__path__, "json_regress_tensor."):
+            importlib.import_module(module.name)
+        print(is_mapped())
+        numpy.empty(16 << 20, "uint8")
+        print(is_mapped())
+        """,
+    )
+    assert printed == ["True", "True", "False"]

@@ -60,3 +60,28 @@ def test_a_subclass_of_tensor_is_taken_unless_it_has_attributes():
     report = compare({"w": weight}, {"w": weight})
     assert report.status == "error"
     assert "as_subclass(torch.Tensor), and its scale" in report.summary()
+
+
+@pytest.mark.parametrize("name", ["scale", "_scale"])
+@pytest.mark.parametrize("kind", [torch.Tensor.clone, torch.nn.Parameter, torch.nn.Buffer])
+def test_a_tensor_with_attributes_is_refused_in_memory_and_in_a_file(tmp_path, kind, name):
+    weight = kind(torch.ones(2))
+    weight._is_hf_initialized = True
+    torch.save({"w": weight}, file := tmp_path / "w.pt")
+    assert compare(file, {"w": weight})
+    setattr(weight, name, 0.5)
+    torch.save({"w": weight}, file)
+    for side in (file, {"w": weight}):
+        assert f", and its {name}" in compare(side, side).summary()
+    assert compare({"w": weight.as_subclass(torch.Tensor)}, {"w": weight.detach()})
+
+
+def test_the_values_of_transformers_raise_no_false_alarm():
+    from transformers import BatchEncoding, BertConfig, BertModel
+
+    model = BertModel(
+        BertConfig(vocab_size=8, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
+    ).eval()
+    inputs = BatchEncoding({"input_ids": torch.ones(1, 2, dtype=torch.long)}, n_sequences=1)
+    for value in (inputs, model(**inputs), model.state_dict(), model.state_dict(keep_vars=True)):
+        assert compare(dict(value), value)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from json_regress import compare
 from json_regress.plugin import Source
 from json_regress_json.compare import context
 from json_regress_json.plugin import json_regress_calibrate
@@ -92,3 +93,11 @@ def test_many_slow_values_share_one_allowance(run, monkeypatch):
 def test_a_pattern_means_what_it_does_to_re(run, pattern, accepted, refused):
     assert found(run({"text": ""}, {"text": accepted}, **matching(pattern))) == []
     assert found(run({"text": ""}, {"text": refused}, **matching(pattern))) == [("/text", "matcher_mismatch")]
+
+
+@pytest.mark.parametrize("pattern", ["((a{300}){300}){30}", "a{4000000000}", "(?=(b|a{999,}?){999}+)"])
+def test_a_pattern_whose_repeats_would_fill_the_memory_is_refused_with_the_rules(pattern):
+    report = compare("a", "a", matchers=[{"path": "", "type": "string", "pattern": pattern}])
+    assert report["first_difference"]["code"] == "invalid_rules"
+    assert "100,000 parts" in report.summary()
+    assert compare("", "a" * 900, matchers=[{"path": "", "type": "string", "pattern": "(a{30}){30,9999999}"}])

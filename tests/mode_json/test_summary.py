@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from json_regress import compare
+
 
 @pytest.fixture
 def summary(cli, tmp_path):
@@ -98,3 +100,10 @@ def test_a_key_is_advised_though_a_noisy_record_stayed_in_its_place(summary, ord
     actual = [{"id": name, "score": scores[name] + 1e-8} for name in order]
 
     assert advised(summary(expected, actual))[1] == 'arrays=[{"path": "$", "match": "key", "keys": ["id"]}]'
+
+
+def test_numbers_that_are_far_apart_get_no_advice_that_would_pass_any_number():
+    expected, actual = ({"scores": [n + shift for n in (0.5, 1.5, 2.5)]} for shift in (0, 40))
+    with_tolerance = compare(expected, actual, absolute=1e-6).summary()
+    assert "too far apart for noise" in with_tolerance and "matchers" not in with_tolerance
+    assert '"type": "number", "minimum": "LEAST", "maximum": "MOST"' in compare(expected, actual).summary()

@@ -3,7 +3,12 @@
 import dataclasses
 import datetime
 import functools
-from collections import OrderedDict, UserDict, namedtuple
+import json
+import logging
+import os
+import threading
+from collections import ChainMap, OrderedDict, UserDict, defaultdict, namedtuple
+from collections.abc import Mapping
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
@@ -77,8 +82,30 @@ class OpenAttrs:
     x: object
 
 
-def scaled(value, scale):
-    value.scale = scale
+class Headers(Mapping):
+    def __init__(self, **items):
+        self._store = {key.lower(): (key, value) for key, value in items.items()}
+
+    def __getitem__(self, key):
+        return self._store[key.lower()][1]
+
+    def __iter__(self):
+        return (key for key, _ in self._store.values())
+
+    def __len__(self):
+        return len(self._store)
+
+
+class Cached(pydantic.BaseModel):
+    seed: int
+
+    @functools.cached_property
+    def name(self):
+        return f"run-{self.seed}"
+
+
+def scaled(value, scale, name="scale"):
+    setattr(value, name, scale)
     return value
 
 
@@ -104,6 +131,10 @@ DIFFERENT = {
     "attribute of a UserDict": (scaled(UserDict(a=1), 1), scaled(UserDict(a=1), 2)),
     "attribute of a dataclass": (scaled(Run(0), 1), scaled(Run(0), 2)),
     "attribute of attrs": (scaled(OpenAttrs(0), 1), scaled(OpenAttrs(0), 2)),
+    "private attribute": (scaled(Run(0), 1, "_scale"), scaled(Run(0), 2, "_scale")),
+    "private array": tuple(scaled(OrderedDict(w=ONE), ONE * n, "_scales") for n in (1, 2)),
+    "attribute of a mapping": (scaled(Headers(a=1), 1), scaled(Headers(a=1), 2)),
+    "dict beside a mapping": tuple(scaled(Headers(a=1), {"a": unit}, "_units") for unit in "ms"),
     "struct series": (polars.Series([{"a": 1, "b": 2}]), polars.Series([{"b": 1, "a": 2}])),
     "series with a null": (polars.Series([2**60, None]), polars.Series([2**60 + 1, None])),
     "null and NaN": (polars.Series([1.0, None]), polars.Series([1.0, 0.0])),
@@ -256,6 +287,51 @@ def test_a_field_of_a_named_tuple_is_ignored_by_its_name(beside, tokens, rules, 
     assert changed.status == "mismatch" and str(tokens[1]) not in changed.to_json()
     assert str(tokens[0]).encode() not in baselines.write(expected, **rules).read_bytes()
     assert baselines.check(actual, **rules)
+
+
+def test_what_is_no_part_of_a_value_is_not_compared():
+    run, model = Run(0), Cached(seed=0)
+    run._lock, run._log, run._hook, run._cache = threading.Lock(), logging.getLogger(), lambda: 0, None
+    assert run.name == model.name
+    for value in (
+        run,
+        model,
+        Headers(seed=0),
+        ChainMap({}, {"seed": 0}),
+        UserDict(seed=0),
+        defaultdict(int, seed=0),
+        scaled(OrderedDict(seed=0), {"version": 1}, "_metadata"),
+    ):
+        assert compare({"seed": 0}, value), value
+    assert compare(os.environ, dict(os.environ))
+    assert (
+        compare(scaled(Run(0), object(), "_model"), Run(0))["first_difference"]["location"]["path"]
+        == "/_model"
+    )
+
+
+def test_a_baseline_keeps_the_dtypes_of_numpy_numbers(baselines):
+    path = baselines.write({"mean": np.float32(0.5), "rows": [np.int64(1), np.int64(2)]})
+    assert '"mean": {"$type": "float32", "value": 0.5},' in path.read_text()
+    assert baselines.check({"mean": 0.5, "rows": [1, 2]})
+    wider = {"mean": np.float64(0.5), "rows": [1, 2]}
+    assert baselines.check(wider)["first_difference"]["code"] == "dtype_mismatch"
+    assert baselines.check(wider, allow_dtype_change=True)
+    assert not baselines.check({"mean": 0.5, "rows": [1, np.int8(2)]}, allow_dtype_change=True)
+    # Earlier releases stored them as plain numbers.
+    path.write_text('{"mean": 0.5, "rows": [1, 2]}')
+    assert baselines.check(wider)
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_an_update_keeps_the_numpy_numbers_that_still_match(baselines, is_plain):
+    rules = {"absolute": 0.1, "arrays": [{"path": "/ids", "match": "unordered"}], "ignore_paths": ["/at"]}
+    kind = float if is_plain else np.float64
+    baselines.write({"loss": kind(0.5), "steps": 1, "ids": [kind(1), kind(2)], "at": kind(1)}, **rules)
+    value = {"loss": np.float64(0.53), "steps": 2, "ids": list(np.float64([2, 1])), "at": np.float64(2)}
+    stored = json.loads(baselines.write(value, **rules).read_text())["value"]
+    loss, *ids = ({"$type": "float64", "value": number} for number in (0.5, 1, 2))
+    assert stored == {"loss": loss, "steps": 2, "ids": ids, "at": "<ignored>"}
 
 
 def test_a_field_among_numbers_is_ignored_by_its_name():

@@ -8,8 +8,12 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 from json_regress import compare
 from tests.values.conftest import Baselines
@@ -53,11 +57,21 @@ def two_of(strategy):
     return st.lists(strategy, min_size=2, max_size=2, unique=True).map(tuple)
 
 
+def numbers_of(dtypes):
+    return tuple(np.dtype(dtype).type(1) for dtype in dtypes)
+
+
+def with_private(record, held):
+    record._held = held
+    return record
+
+
 TEXT = st.text("ab.$0", max_size=3)
 CHANGED_LEAVES = st.one_of(
     changed_arrays(),
     changed_arrays(),
     *map(two_of, [TEXT, st.dates(), st.datetimes(), st.integers(), st.binary(max_size=2)]),
+    two_of(st.sampled_from(["int8", "int64", "float32", "float64"])).map(numbers_of),
     two_of(st.frozensets(st.integers(0, 3))),
     two_of(st.floats(-9, 9, width=16)),
 )
@@ -79,6 +93,7 @@ def changed_values(draw):
                     lambda held, other, key, position: [*["x"] * position, held, other],
                     lambda held, other, key, position: Record(other, held),
                     lambda held, other, key, position: Pair(held, other),
+                    lambda held, other, key, position: with_private(Record(other, key), held),
                 ]
             )
         )
@@ -97,6 +112,27 @@ def test_a_changed_leaf_is_a_mismatch(values, rules):
     expected, actual = values
     assert compare(expected, expected)
     assert compare(expected, actual, **rules_for(expected, rules)).status == "mismatch"
+
+
+@settings(max_examples=40)
+@given(
+    st.data(), st.sampled_from([".csv", ".parquet", ".safetensors"]), st.sampled_from(["$..none", "/cell/x"])
+)
+def test_a_changed_cell_or_metadata_is_a_mismatch_under_a_project_file(tmp_path_factory, data, suffix, path):
+    folder = tmp_path_factory.mktemp("changed")
+    rules = f'[tool.json-regress]\nignore_paths = ["{path}", "$..token"]\nignore = ["*.token", "cel"]\n'
+    (folder / "pyproject.toml").write_text(rules)
+    name = data.draw(st.sampled_from(["cell", "tokens", "token.count", "my_token", "none_left"]))
+    cells = data.draw(two_of(st.text("ab", min_size=1, max_size=2)))
+    files = [folder / f"{side}{suffix}" for side in "ea"]
+    for file, cell in zip(files, cells, strict=True):
+        table = pa.table({"n": [1, 2], name: ["a", cell], "token": [cell, cell]})
+        if suffix == ".safetensors":
+            save_file({"n": ones(2, "int8")}, file, {name: cell, "token": cell})
+        else:
+            (pyarrow.csv.write_csv if suffix == ".csv" else pyarrow.parquet.write_table)(table, file)
+    report = compare(*files, project_file=folder / "pyproject.toml")
+    assert (report.status, report["findings_total"]) == ("mismatch", 1)
 
 
 @settings(max_examples=60)

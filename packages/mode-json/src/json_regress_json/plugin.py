@@ -86,7 +86,7 @@ def json_regress_calibrate(
 
 @hookimpl
 def json_regress_store(source: Source, rules: "JsonRules") -> Stored | None:
-    if not has_types(source) and not source.tree.has_refusals:
+    if not (has_types(source) or source.tree.has_scalars or source.tree.has_refusals):
         return None
     from json_regress_json.values.stored import store
 
@@ -95,8 +95,12 @@ def json_regress_store(source: Source, rules: "JsonRules") -> Stored | None:
 
 @hookimpl
 def json_regress_update(expected: Source, actual: Source, rules: "JsonRules") -> Stored | None:
-    if rules.mode == "values" or has_types(expected) or has_types(actual):
+    if rules.mode == "values":
         return None
+    if has_types(expected) or has_types(actual):
+        from json_regress_json.values import stored
+
+        return stored.update(expected, actual, rules)
     from json_regress_json.update import update
 
     return update(expected, actual, rules)

@@ -89,8 +89,9 @@ def update(expected: Source, actual: Source, rules: JsonRules) -> Stored:
         text = _apply(edits.root, expected_text.strip(), actual_text.strip())
     if as_lines:
         text = "\n".join(record for _, record in _cut(text).members.values())
-    assert expected.path is not None
-    return Stored(expected.path.suffix, [nonfinite.with_words(text.encode()), b"\n"])
+    return Stored(
+        expected.path.suffix if expected.path else ".json", [nonfinite.with_words(text.encode()), b"\n"]
+    )
 
 
 def _apply(edit: _Edit, expected_text: str, actual_text: str) -> str:

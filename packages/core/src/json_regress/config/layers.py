@@ -68,6 +68,26 @@ def is_ignore_rule(field: str) -> bool:
     return field.startswith("ignore") and field != "ignore_files"
 
 
+def last_word(entry: str) -> str:
+    """The last name that a path or a glob spells out: `token` for `$..token[0]`. Empty if it has none."""
+    words: list[str] = re.findall(r"[^\W\d]\w*", entry)
+    return words[-1] if words else ""
+
+
+def ignored_entries(rules: Fields) -> list[str]:
+    """The paths and names in all the rules that leave out something inside a file."""
+    return [entry for field in rules if is_ignore_rule(field) for entry in selectors(rules[field]) if entry]
+
+
+def unapplied(shared: Fields, own: Fields) -> tuple[str, ...]:
+    """The entries of `ignore` and `ignore_paths` that are not among a mode's `own` rules, by any name."""
+    words = set(map(last_word, ignored_entries(own)))
+    lost = (
+        entry for field in ("ignore", "ignore_paths") if field not in own for entry in shared.get(field, ())
+    )
+    return tuple(entry for entry in lost if last_word(entry) not in words)
+
+
 def ignores_values(rules: Fields) -> bool:
     """Whether a rule, in any `files` entry too, leaves out something inside a file. It may be a secret."""
     return any(

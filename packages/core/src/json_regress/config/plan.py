@@ -50,6 +50,8 @@ class Resolution(msgspec.Struct, frozen=True):
     """The same rules as they were written, with no defaults filled in. Reports hold these."""
     doubt: Failure | None = None
     """Why a match must not be reported, if the mode was picked while a broken one could not be heard."""
+    unapplied: tuple[str, ...] = ()
+    """What the shared rules ignore, and this mode has no rule for."""
 
     @property
     def mode(self) -> Plugin:
@@ -212,8 +214,14 @@ class Plan:
         if (mode_name, entries) not in self._resolutions:
             mode = load_mode(mode_name)
             given = self.rules_for(mode, entries)
-            self._resolutions[mode_name, entries] = Resolution(check_rules(given, mode, "rules"), given)
+            self._resolutions[mode_name, entries] = Resolution(
+                check_rules(given, mode, "rules"), given, None, self.unapplied(given, entries)
+            )
         return self._resolutions[mode_name, entries]
+
+    def unapplied(self, given: Fields, entries: tuple[int, ...]) -> tuple[str, ...]:
+        """`Resolution.unapplied`, for a file that matches these entries and got these rules."""
+        return layers.unapplied(self._merged(entries, with_top=True), given) if self.ignores_values else ()
 
     def rules_for(self, mode: Plugin, entries: tuple[int, ...]) -> Fields:
         """The same rules, before they are checked."""

@@ -109,7 +109,9 @@ class Resolver:
         self.given, self.mode_name = plan.rules_for(mode, entries), mode_name
         if not plan.names_mode(entries):
             self.given = (mode.call("implied_rules", dict, inputs=list(inputs)) or {}) | self.given
-        plan.of_inputs = Resolution(check_rules(self.given, mode, name), self.given, doubt)
+        plan.of_inputs = Resolution(
+            check_rules(self.given, mode, name), self.given, doubt, plan.unapplied(self.given, entries)
+        )
         return plan
 
     def _rules_of_run(self) -> Fields:

@@ -18,6 +18,7 @@ from json_regress.config.project import Project
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.engine.other_files import naming_format
+from json_regress.engine.unapplied import refuse_to_store
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import COMPRESSED, Source, open_expanded, scratch_folder
@@ -266,6 +267,7 @@ def _without_ignored(file: Source, resolver: Resolver, scratch: Path) -> Source:
     """The file with a placeholder for whatever the rules ignore, since a baseline gets committed."""
     resolution = resolver.plan([file]).whole
     plugin, rules = resolution.mode, resolution.rules
+    refuse_to_store(file, resolution)
     # It will be read as the expected side, whichever side it comes from.
     expected = msgspec.structs.replace(file, side="expected")
     stored = plugin.call("redact", Stored, source=expected, rules=rules, other=None)

@@ -36,5 +36,10 @@ def compare_pair(
         # A part that is missing is for the mode to report, which knows what named it.
         with unchanged(expected, actual, *(part for part in parts if part.path and part.path.is_file())):
             statistics = run()
+    if resolution.unapplied and findings.total:
+        from json_regress.engine.unapplied import refuse_unapplied
+
+        for source in (expected, actual):
+            refuse_unapplied(source, resolution)
     with mode.guard():
         return Result(findings, mode.name, resolution.given, to_plain(statistics or {}), resolution.doubt)

@@ -23,6 +23,7 @@ from json_regress.config.plan import Resolution
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.engine.other_files import masked
+from json_regress.engine.unapplied import refuse_to_store
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, fingerprint, scratch_folder, unchanged
@@ -159,6 +160,7 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
                 return source
             Stored("", masked(source, other)).write(copy)
             return msgspec.structs.replace(source, path=copy)
+        refuse_to_store(source, resolution)
         mode = resolution.mode
         stored = mode.call("redact", Stored, source=source, rules=resolution.rules, other=other)
         if stored is None:

@@ -7,6 +7,7 @@
 
 from json_regress.values.arrays import is_array
 from json_regress.values.documents import DOCUMENT_KEY, Unwritable, is_document, read_document, write_document
+from json_regress.values.kinds import is_tensor_mark
 from json_regress.values.paths import (
     MAX_DEPTH,
     Field,
@@ -67,6 +68,7 @@ __all__ = [
     "is_document",
     "is_leaf",
     "is_pattern",
+    "is_tensor_mark",
     "json_path",
     "leaves",
     "names",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from numbers import Number
 from typing import Any
 
-from json_regress.values.kinds import attributes, is_instance, public_attributes
+from json_regress.values.kinds import attributes, is_instance, is_tensor_mark, own_attributes
 from json_regress.values.paths import Key
 from json_regress.values.tree import Array, Node, Refused, Typed
 
@@ -57,11 +57,14 @@ def _array_node(value: Any, walk: Callable[[object], Node]) -> Node | None:
 
 
 def _torch(tensor: Any) -> Node:
-    """A subclass may keep a part of its value in attributes, as a quantized weight keeps its scales."""
-    kind, torch = type(tensor), sys.modules["torch"]
-    if kind not in (torch.Tensor, torch.nn.Parameter) and (beside := public_attributes(tensor)):
-        advice = f"pass its as_subclass(torch.Tensor), and its {', '.join(beside)}"
-        return Refused(f"a {kind.__name__} holds more than its values: {advice}", tensor)
+    """A tensor may keep a part of its value in attributes, as a quantized weight keeps its scales."""
+    kind = type(tensor)
+    # A DTensor is refused later, with better advice.
+    if (vars(tensor) or kind is not sys.modules["torch"].Tensor) and not hasattr(tensor, "full_tensor"):
+        beside = [name for name, member in own_attributes(tensor).items() if not is_tensor_mark(name, member)]
+        if beside:
+            advice = f"pass its as_subclass(torch.Tensor), and its {', '.join(beside)}"
+            return Refused(f"a {kind.__name__} holds more than its values: {advice}", tensor)
     return Array(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor)
 
 

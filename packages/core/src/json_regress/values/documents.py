@@ -2,6 +2,7 @@
 
     {"json-regress-value": 1, "value": {
         "loss": {"$number": "nan"},
+        "mean": {"$type": "float32", "value": 0.5},
         "size": {"$type": "namedtuple(w, h)", "fields": ["w", "h"], "value": [3, 4]},
         "w": {"$tensor": "w"}}}
 
@@ -53,9 +54,13 @@ def write_document(root: Node, put_away: Callable[[ValuePath, Array], str] | Non
             if put_away is not None:
                 return {"$scalar" if node.is_scalar else "$tensor": put_away(path, node)}
             items = node.data.tolist()
-            return written(items if node.is_scalar else Typed(node.dtype, items, node.shape), path)
+            if node.is_scalar:
+                return {"$type": node.dtype, "value": written(items, path)}
+            return written(Typed(node.dtype, items, node.shape), path)
         if kind is Typed:
-            extra = {"shape": node.shape} if node.shape is not None else {"fields": node.fields}
+            extra: dict[str, object] = {} if node.shape is None else {"shape": node.shape}
+            if node.fields:
+                extra["fields"] = node.fields
             return {"$type": node.dtype, **extra, "value": written(node.value, path)}
         if kind is Decimal:
             return {"$decimal": str(node)}
@@ -99,6 +104,8 @@ def read_document(text: bytes | str, fetch: Callable[[str], Array] | None = None
                 if fields:
                     tree.has_fields = True
                 return Typed(dtype, read(value), fields=tuple(fields))
+            case {"$type": str(dtype), "value": value} if len(item) == 2:
+                return Typed(dtype, read(value))
             case {"$decimal": str(digits)}:
                 return Decimal(digits)
             case {"$number": str(digits)}:

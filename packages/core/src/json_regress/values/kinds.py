@@ -4,6 +4,7 @@ No library is imported to recognise its classes: a value can only be of a class 
 """
 
 import binascii
+import io
 import sys
 import types
 from collections import UserDict
@@ -15,6 +16,15 @@ import msgspec
 
 BUILT_IN = (list, tuple, set, frozenset, str, bytes, int, float)
 """The classes that have a value of their own, and no place for fields."""
+_BOOKKEEPING = {
+    "object": ("_attrs_cached_hash",),
+    "OrderedDict": ("_metadata",),
+    "BatchEncoding": ("_encodings", "_n_sequences"),
+}
+"""By class, the private attributes in which attrs, torch and transformers keep what is no part of a value."""
+_ONLY_ITEMS = {*sys.stdlib_module_names, "flax", "numpy", "omegaconf", "tensordict"} - {"abc", "types"}
+"""The libraries whose mappings are nothing but their items. A class made at run time may claim the two."""
+_MACHINERY = ("_thread", "logging", "threading", "weakref")
 _WRITTEN_AS_TEXT = (("datetime", "timedelta"), ("uuid", "UUID"), ("pathlib", "PurePath"))
 
 
@@ -27,32 +37,36 @@ def is_instance(value: object, module: str, name: str) -> bool:
 def record_fields(value: Any) -> dict[str, object] | None:
     """The fields of a dataclass, a namespace, or a msgspec, attrs or pydantic model. Otherwise None.
 
-    A public attribute that was set beside the fields, or beside the value of a built-in's subclass, counts
-    as one more.
+    An attribute that was set beside the fields, beside a mapping's items, or beside the value of a built-in's
+    subclass, counts as one more.
     """
     kind = type(value)
     if hasattr(kind, "__dataclass_fields__"):
         names = [field.name for field in sys.modules["dataclasses"].fields(value)]
-        return {name: getattr(value, name) for name in names} | public_attributes(value, names)
+        return {name: getattr(value, name) for name in names} | own_attributes(value, names)
     if isinstance(value, msgspec.Struct):
         fields = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
         given = {name: member for name, member in fields if member is not msgspec.UNSET}
         config = value.__struct_config__
         if config.dict:
-            given |= public_attributes(value, value.__struct_fields__)
+            given |= own_attributes(value, value.__struct_fields__)
         return {config.tag_field: config.tag, **given} if config.tag_field else given
     if hasattr(kind, "__attrs_attrs__"):
         names = [field.name for field in kind.__attrs_attrs__]
-        return {name: getattr(value, name) for name in names} | public_attributes(value, names)
+        return {name: getattr(value, name) for name in names} | own_attributes(value, names)
     if is_instance(value, "pydantic.main", "BaseModel"):
         # Not `model_dump`, which drops excluded fields and those that only a subclass has.
-        return dict(iter(value)) | (getattr(value, "__pydantic_private__", None) or {})
+        given = {name: member for name, member in value if not _is_cached(kind, name)}
+        return given | (getattr(value, "__pydantic_private__", None) or {})
     if isinstance(value, types.SimpleNamespace):
         return vars(value)
-    if isinstance(value, UserDict):
-        return public_attributes(value, ["data"]) or None
-    if isinstance(value, (dict, *BUILT_IN)):
-        return public_attributes(value) or None
+    if isinstance(value, Mapping):
+        if not isinstance(value, dict | UserDict) and kind.__module__.partition(".")[0] in _ONLY_ITEMS:
+            return None
+        beside = own_attributes(value).items()
+        return {name: member for name, member in beside if not _stores_items(member, value)} or None
+    if isinstance(value, BUILT_IN):
+        return own_attributes(value) or None
     return None
 
 
@@ -64,15 +78,52 @@ def attributes(value: object) -> dict[str, object]:
     return state or {}
 
 
-def public_attributes(value: object, apart_from: Collection[str] = ()) -> dict[str, object]:
-    """Private ones are the class's own bookkeeping, and a cached property is there only once it was read."""
+def own_attributes(value: object, apart_from: Collection[str] = ()) -> dict[str, object]:
+    """The attributes that are a part of the value. A cached property is there only once it was read."""
+    kind = type(value)
     return {
         name: member
         for name, member in attributes(value).items()
         if name not in apart_from
-        and not str(name).startswith("_")
-        and not isinstance(getattr(type(value), str(name), None), cached_property)
+        and not _is_cached(kind, str(name))
+        and not (str(name).startswith("_") and _is_bookkeeping(kind, name, member))
     }
+
+
+def is_tensor_mark(name: str, member: object) -> bool:
+    """Whether an attribute of a torch tensor is a library's flag, such as `_is_hf_initialized`."""
+    if name.startswith("_"):
+        return member is None or type(member) is bool or name.startswith(("_dynamo", "_specialize_on"))
+    return name == "persistent"
+
+
+def _is_cached(kind: type, name: str) -> bool:
+    return isinstance(getattr(kind, name, None), cached_property)
+
+
+def _is_bookkeeping(kind: type, name: str, member: object) -> bool:
+    """Whether a private attribute holds no data: it is Python's or a library's own, or a lock or the like."""
+    if member is None or name.endswith("__") or type(member).__module__ in _MACHINERY:
+        return True
+    if isinstance(member, types.FunctionType | types.MethodType | io.IOBase):
+        return True
+    return any(name in _BOOKKEEPING.get(base.__name__, ()) for base in kind.__mro__)
+
+
+def _stores_items(attribute: object, mapping: Mapping[Any, object]) -> bool:
+    """Whether an attribute is where a mapping keeps its keys, its values or pairs of them, and no more."""
+    if not isinstance(attribute, dict | list | tuple) or len(attribute) != len(mapping):
+        return False
+    if isinstance(attribute, dict) and all(
+        key in attribute and attribute[key] is mapping[key] for key in mapping
+    ):
+        return True
+    items = list(mapping.items())
+    known = {id(part) for item in items for part in item}
+    held = attribute.values() if isinstance(attribute, dict) else attribute
+    return all(
+        id(each) in known or (type(each) is tuple and known.issuperset(map(id, each))) for each in held
+    )
 
 
 def items_and_fields(mapping: Mapping[Any, object], fields: dict[str, object]) -> list[tuple[Any, object]]:

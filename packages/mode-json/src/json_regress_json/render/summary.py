@@ -7,6 +7,7 @@ import msgspec
 
 from json_regress.plugin import Summary, left_out_lines
 from json_regress.terminal import counted
+from json_regress.values import SMALL_SETTINGS
 from json_regress_json.compare.findings import Group, MovedArray, Scrambled, Statistics
 from json_regress_json.compare.numbers import round_up
 from json_regress_json.render.findings import Describe, describe, in_natural_order, share_out, summary_line
@@ -47,6 +48,9 @@ def summarise(report: dict[str, Any], in_full: bool, describe: Describe = descri
     statistics = msgspec.convert(report["statistics"], Statistics)
     groups = statistics.patterns or []
     advice = _advise(groups, statistics.moved or [], statistics.scrambled or [])
+    last_names = (group.pattern.rpartition(".")[2] for group in groups if group.type == "number")
+    if report["rules"].get("absolute") and (settings := sorted(SMALL_SETTINGS.intersection(last_names))):
+        advice.insert(0, _Advice(f'"absolute" does not reach {settings[0]}: name it in "tolerances"'))
     count = _FINDINGS_SHOWN
     if advice and total > _FINDINGS_SHOWN:
         count = min(max(_FINDINGS_SHOWN_WITH_ADVICE, len(groups)), _FINDINGS_SHOWN)
@@ -74,7 +78,7 @@ def _advise(groups: list[Group], moved: list[MovedArray], scrambled: list[Scramb
             if any(array.pattern == records.pattern for array in moved):
                 continue
             # Noise in every number calls for tolerances. Matchers for every member would pass anything.
-            inside = [group for group in inside if _for_group(group).field == "matchers"]
+            inside = [group for group in inside if group.type and _for_group(group).field != "tolerances"]
         if inside and records.pattern not in shifted:
             advice.append(_for_records(records))
             groups = [group for group in groups if group not in inside]
@@ -143,6 +147,14 @@ def _for_group(group: Group) -> _Advice:
             return _Advice(
                 observation, "if that is noise", "tolerances", {"path": path, name: round_up(error)}
             )
+    if group.type == "number":
+        # A matcher would pass any number at all, which suits only a clock or an id.
+        if group.tolerance:
+            return _Advice(f"{observation}: too far apart for noise")
+        entry = {"path": path, "type": "number", "minimum": "LEAST", "maximum": "MOST"}
+        return _Advice(
+            observation, "that is more than noise; if any value in a range is right", "matchers", entry
+        )
     if group.type:
         return _Advice(observation, "if it may change", "matchers", {"path": path, "type": group.type})
     if group.parent:

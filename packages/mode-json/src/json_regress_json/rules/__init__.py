@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -10,6 +10,9 @@ from json_regress.plugin import ExactTolerance, Rules, Strict
 from json_regress_json.rules.paths import is_pattern, parse_path
 
 JsonType = Literal["string", "number", "boolean", "null", "object", "array"]
+
+MAX_PATTERN_PARTS = 100_000
+_PARSER: Any = re._parser  # type: ignore[attr-defined]
 
 
 class ToleranceRule(Strict, frozen=True, kw_only=True):
@@ -82,6 +85,25 @@ class MatcherRule(Strict, frozen=True, kw_only=True):
             raise ValueError(
                 f"the pattern {self.pattern!r} is wrong at position {position}: {cause}"
             ) from None
+        if "{" in self.pattern and _written_out(_PARSER.parse(self.pattern)) > MAX_PATTERN_PARTS:
+            raise ValueError(
+                f"the counted repeats of the pattern {self.pattern!r} come to more than "
+                f"{MAX_PATTERN_PARTS:,} parts, each of which takes memory; use * or + for some"
+            )
+
+
+def _written_out(parsed: object) -> int:
+    """About how many parts a parsed pattern has once `(ab){3}` is `ababab`, as `regex` compiles it."""
+    if not isinstance(parsed, tuple | list | _PARSER.SubPattern):
+        return 0
+    if isinstance(parsed, _PARSER.SubPattern):
+        return sum(
+            max(arguments[0], 1) * _written_out(arguments[2])
+            if str(operator).endswith("_REPEAT")
+            else 1 + _written_out(arguments)
+            for operator, arguments in parsed
+        )
+    return sum(map(_written_out, parsed))
 
 
 class JsonRules(Rules, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ in which each typed part names its type.
 """
 
 import math
+import re
 
 import msgspec
 
@@ -17,6 +18,7 @@ from json_regress_json.compare.inputs import is_lines, read_document
 from json_regress_json.redact.files import redact as redact_json
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import Scope, root_scope
+from json_regress_json.update import update as update_json
 from json_regress_json.values.excused import without_ignored_fields
 from json_regress_json.values.kernel import Kernel, load_kernel, share_of
 from json_regress_json.values.sides import has_types, plain_tree, read_tree
@@ -24,13 +26,68 @@ from json_regress_json.values.tokens import reaches_inside
 
 # An array of up to this many values may be the key of a record, by which redaction pairs the two sides.
 _KEY_SIZE = 16
+# Indented, a number with its dtype would take four lines. No string holds a line break, so none is matched.
+_TYPED_LEAF = re.compile(rb'\{\n *("\$type": [^\n]*)\n *("value": [^\n]*)\n *\}')
+
+_Place = tuple[str | None, ...]
+"""A path with None for each index."""
 
 
 def store(source: Source, rules: JsonRules) -> Stored:
     """The baseline of a value in memory that has types, or had parts that JSON cannot hold."""
     (tree,), _ = without_ignored_fields([source.tree], rules)
     root = _without_names(tree.root, rules)
-    return _write(root, source, as_tensors=tree.has_arrays) if tree.has_types else _as_json(root, source)
+    if tree.has_scalars and not tree.has_arrays and getattr(rules, "allow_dtype_change", False):
+        root = _with_plain_floats(root)
+    if tree.has_types or tree.has_scalars:
+        return _write(root, source, as_tensors=tree.has_arrays)
+    return _as_json(root, source)
+
+
+def _with_plain_floats(node: Node) -> Node:
+    if type(node) is Array and "float" in node.dtype:
+        return without_type(node)
+    return values.with_children(node, lambda _, member: _with_plain_floats(member))
+
+
+def update(expected: Source, actual: Source, rules: JsonRules) -> Stored | None:
+    """The baseline with the fewest changes, if only single numbers and times have types. Otherwise None.
+
+    The two are updated as plain JSON, which may keep another order than that of `actual`. So a leaf then
+    gets the type that `actual` has at its path, whatever the indices.
+    """
+    if not all(side.has_suffix(".json") for side in (expected, actual)):
+        return None
+    trees = [_read(expected), _read(actual)]
+    if any(tree.has_arrays or tree.has_fields for tree in trees):
+        return None
+    dtypes: dict[_Place, set[str | None]] = {}
+
+    def plain(node: Node, place: _Place) -> Node:
+        if values.children(node) is not None:
+            return values.with_children(node, lambda step, member: plain(member, _below(place, step)))
+        if node is not None:
+            dtypes.setdefault(place, set()).add(node.dtype if type(node) is Typed else None)
+        return node.value if type(node) is Typed else node
+
+    def typed(node: Node, place: _Place) -> Node:
+        if values.children(node) is not None:
+            return values.with_children(node, lambda step, member: typed(member, _below(place, step)))
+        dtype = next(iter(dtypes.get(place, ())), None)
+        return Typed(dtype, node) if dtype and node is not None and not _is_placeholder(node) else node
+
+    plain_expected = Source(expected.side, expected.name, None, plain(trees[0].root, ()))
+    dtypes.clear()
+    plain_actual = Source(actual.side, actual.name, None, plain(trees[1].root, ()))
+    if any(len(found) > 1 for found in dtypes.values()):
+        return None
+    text = b"".join(update_json(plain_expected, plain_actual, rules).chunks)
+    root = plain_tree(nonfinite.with_stand_ins(text), actual)
+    return _write(typed(root, ()), actual, as_tensors=False) if has_types(actual) else _as_json(root, actual)
+
+
+def _below(place: _Place, step: values.Step) -> _Place:
+    return (*place, step if isinstance(step, str) else None)
 
 
 def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | None:
@@ -74,9 +131,10 @@ def _write(root: Node, source: Source, as_tensors: bool) -> Stored:
         stored: Stored = kernel.call("write_arrays", Stored, root=root, source=source)
         return stored
     try:
-        return Stored(".json", [msgspec.json.format(values.write_document(root)), b"\n"])
+        text = msgspec.json.format(values.write_document(root))
     except values.Unwritable as error:
         raise source.failure("invalid_input", str(error), path=error.path) from None
+    return Stored(".json", [_TYPED_LEAF.sub(rb"{\1 \2}", text), b"\n"])
 
 
 def _without_names(root: Node, rules: JsonRules) -> Node:

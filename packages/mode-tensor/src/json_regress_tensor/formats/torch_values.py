@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from json_regress.values import is_tensor_mark
 from json_regress_tensor.formats.pickles import Call, Reference
 from json_regress_tensor.model.dtypes import LABELS, Array, dtype_of
 from json_regress_tensor.model.files import OpenFiles, Storage
@@ -90,7 +91,9 @@ class Rebuilder:
             "torch._utils._rebuild_tensor_v3": self._tensor,
             "torch._utils._rebuild_sparse_tensor": self._sparse_tensor,
             "torch._utils._rebuild_parameter": self._first_argument,
-            "torch._utils._rebuild_parameter_with_state": self._first_argument,
+            "torch._utils._rebuild_parameter_with_state": lambda call: self._unless_attributes(
+                call.args[0], call.args[3]
+            ),
             "torch._utils._rebuild_device_tensor_from_numpy": self._device_tensor,
             "torch._utils._rebuild_device_tensor_from_cpu_tensor": self._device_tensor,
             "torch._tensor._rebuild_from_type_v2": self._typed_tensor,
@@ -149,10 +152,10 @@ class Rebuilder:
         return rebuilt
 
     def _mapping(self, call: Call) -> Any:
-        """Public attributes count, as in memory. A state_dict's private one has its classes' versions."""
+        """Attributes count, as in memory, but for a state_dict's `_metadata`, which has versions."""
         entries = dict(*call.args) | call.entries
         for name, member in dict(call.state or {}).items():
-            if not str(name).startswith("_") and member is not None and entries.get(name) is not member:
+            if name != "_metadata" and member is not None and entries.get(name) is not member:
                 entries[f".{name}" if name in entries else name] = member
         return self._dict(entries)
 
@@ -197,10 +200,20 @@ class Rebuilder:
 
     def _typed_tensor(self, call: Call) -> Any:
         """A tensor that has Python attributes, or whose class is a subclass of torch's."""
-        function, tensor_type, args, _ = call.args
+        function, tensor_type, args, state = call.args
         if tensor_type.name not in _PLAIN_TENSOR_TYPES:
             return self._refuse(refusal_of(tensor_type.name))
-        return self._rebuild(function(*args))
+        return self._unless_attributes(function(*args), state)
+
+    def _unless_attributes(self, tensor: Any, state: Any) -> Any:
+        """`state` has the tensor's attributes, or is a pair of those and its slots."""
+        parts = state if isinstance(state, tuple) else (state,)
+        attributes = (item for part in parts for item in dict(part or {}).items())
+        if beside := [str(name) for name, member in attributes if not is_tensor_mark(str(name), member)]:
+            return self._refuse(
+                f"it holds more than its values: save its detach(), and its {', '.join(beside)}"
+            )
+        return self._rebuild(tensor)
 
     def _device_tensor(self, call: Call) -> Any:
         """A tensor of a device such as XLA, which is saved as a copy on the CPU, perhaps in a wider dtype."""

@@ -302,6 +302,20 @@ def test_an_ignored_layer(tmp_path, request):
     assert_kept_secret(tmp_path, "e.json", "a.json", given_rules | {"ignore": ["hidden"]}, SECRET_NUMBER)
 
 
+@pytest.mark.parametrize("metadata", [{"token": SECRET}, {"hub": [{"token": SECRET}]}], ids=["top", "nested"])
+@pytest.mark.parametrize("mode", ["checkpoints", "tensor"])
+def test_ignored_metadata_of_a_recording_or_an_index(tmp_path, request, mode, metadata):
+    recording = json.loads((request.config.rootpath / "examples/files/checkpoints/expected.json").read_text())
+    for side in "ea":
+        own = json.loads(json.dumps(metadata).replace(SECRET, SECRET + side)) | {"side": side}
+        index = {"metadata": own, "weight_map": {"w": "w.safetensors"}}
+        document = index if mode == "tensor" else recording | {"metadata": recording["metadata"] | own}
+        write(tmp_path, {f"{side}/a.index.json": document})
+        save_file({"w": np.ones(1)}, tmp_path / side / "w.safetensors")
+    given_rules = rules(mode, ignore_paths=["$..token"])
+    assert "side" in assert_kept_secret(tmp_path, "e/a.index.json", "a/a.index.json", given_rules).out
+
+
 @pytest.mark.parametrize("name", ["run.json", "run.jsonl"])
 @pytest.mark.parametrize(
     ("ignore", "secret"),
@@ -310,6 +324,7 @@ def test_an_ignored_layer(tmp_path, request):
         ("action", SECRET_NUMBER),
         ("reward", SECRET_NUMBER),
         ("action/note", SECRET),
+        ("$..note", SECRET),
         ("episode_id", SECRET),
     ],
 )
@@ -318,7 +333,7 @@ def test_an_ignored_field_of_a_trajectory(tmp_path, name, ignore, secret):
         return {"shape": [], "dtype": "int64", "data": [value]}
 
     def planted_at(field, usual):
-        return secret if field == ignore else usual
+        return secret if field == ignore.replace("$..", "action/") else usual
 
     for side, length in (("e", 2), ("a", 3)):
         states = [{"at": tensor(at), "key": tensor(planted_at("*observation/key", 0))} for at in range(4)]
@@ -336,7 +351,8 @@ def test_an_ignored_field_of_a_trajectory(tmp_path, name, ignore, secret):
             for step in range(length)
         ]
         write(tmp_path, {f"{side}/{name}": "\n".join(map(json.dumps, steps)) if name[-1] == "l" else steps})
-    assert_kept_secret(tmp_path, f"e/{name}", f"a/{name}", rules("trajectory", ignore=[ignore]), secret)
+    given_rules = rules("trajectory", **{"ignore_paths" if ignore[0] == "$" else "ignore": [ignore]})
+    assert_kept_secret(tmp_path, f"e/{name}", f"a/{name}", given_rules, secret)
 
 
 def test_rules_with_a_mistake_put_no_data_in_the_bundle(tmp_path):
@@ -391,12 +407,8 @@ def test_a_mode_that_cannot_ignore_a_secret_neither_shows_nor_stores_it(tmp_path
         ]
     finally:
         unregister_mode("lines")
-    assert [report.status for report in (*reports.values(), stored)] == [
-        "match",
-        "mismatch",
-        "error",
-        "error",
-    ]
+    assert [report.status for report in reports.values()] == ["match", "mismatch", "error"]
+    assert all("which the rules ignore" in report.summary() for report in stored)
     assert "mode 'lines' cannot leave that out" in reports["other.lines"].summary()
     assert SECRET not in reports["other.lines"].to_json()
     assert not (tmp_path / "baselines").exists()

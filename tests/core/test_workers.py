@@ -196,6 +196,7 @@ def test_checks_in_forked_copies_hold_only_if_each_says_so(tmp_path):
     """
     assert run_script(tmp_path, code) == ["True False False", "False", "False", "none is left", "False"]
 
+
 def test_more_workers_than_windows_can_wait_on_at_once():
     # On Windows, a wait takes at most 63 handles, which limits the standard library's pool to 61 workers.
     # This pool must not wait on its workers together, so here it cannot.

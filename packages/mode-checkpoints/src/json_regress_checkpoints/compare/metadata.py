@@ -10,7 +10,8 @@ from json_regress.plugin import Failure, Findings
 from json_regress_checkpoints.compare.findings import Location, MetadataLocation, Values
 from json_regress_checkpoints.format.manifest import ARGUMENTS
 from json_regress_checkpoints.format.reading import Recording
-from json_regress_checkpoints.rules import member_name, metadata_name
+from json_regress_checkpoints.format.redaction import compared_metadata
+from json_regress_checkpoints.rules import CheckpointRules, member_name, metadata_name
 from json_regress_tensor.api import Names
 
 _BOOKKEEPING = ("format", "total_size")
@@ -18,16 +19,18 @@ _BOOKKEEPING = ("format", "total_size")
 
 
 def check_metadata(
-    expected: Recording, actual: Recording, variable: tuple[str, ...], findings: Findings
+    expected: Recording, actual: Recording, rules: CheckpointRules, findings: Findings
 ) -> None:
     """The second stage: whether two recordings are runs of the same model on the same input."""
+    variable = rules.variable_metadata
     for recording in (expected, actual):
         if absent := [key for key in variable if key not in recording.metadata]:
             message = f"variable_metadata: {recording.source.name} has no metadata {min(absent)!r}"
             raise Failure("invalid_rules", message)
-    for key in differing_keys(expected.metadata, actual.metadata):
+    sides = [compared_metadata(recording, Names(rules)) for recording in (expected, actual)]
+    for key in differing_keys(*sides):
         if key not in variable and (key != ARGUMENTS or _has_swapped_arguments(expected, actual, variable)):
-            details = Values.of(_text(expected.metadata, key), _text(actual.metadata, key))
+            details = Values.of(*(_text(side, key) for side in sides))
             findings.add_error("source_mismatch", MetadataLocation(f"/metadata/{escape_key(key)}"), details)
 
 

@@ -78,7 +78,7 @@ def run_stages(
         # A port comes from elsewhere. Other weights or inputs show as faulty layers, which says more.
         expected = msgspec.structs.replace(expected, file_metadata=None)
     else:
-        check_metadata(expected, actual, rules.variable_metadata, findings)
+        check_metadata(expected, actual, rules, findings)
     if findings.total:
         return Result(statistics, [])
 

@@ -6,11 +6,12 @@ layer is compared again later, that is a shape mismatch, where zeros might have 
 
 import msgspec
 
+from json_regress.canonical import dumps_line
 from json_regress.jsontext import nonfinite, read_data
 from json_regress.plugin import Source, Stored
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, SUFFIX
 from json_regress_checkpoints.format.manifest import REQUIRED_METADATA
-from json_regress_checkpoints.format.reading import read_recording
+from json_regress_checkpoints.format.reading import Recording, read_recording
 from json_regress_checkpoints.rules import CheckpointRules, member_name, metadata_name
 from json_regress_tensor.api import Names
 from json_regress_tensor.formats.safetensors import read_safetensors, rewrite_safetensors
@@ -20,6 +21,15 @@ _Members = dict[str, msgspec.Raw]
 _HIDDEN = "(ignored)"
 _HIDDEN_JSON = msgspec.Raw(msgspec.json.encode(_HIDDEN))
 _EMPTY_TENSOR = msgspec.Raw(b'{"shape":[0],"dtype":"uint8","data":[]}')
+
+
+def compared_metadata(recording: Recording, names: Names) -> dict[str, object]:
+    """The metadata less what is ignored as `metadata.KEY`. The required fields always say which run it is."""
+    return {
+        key: names.without_ignored(f"metadata.{key}", value)
+        for key, value in recording.metadata.items()
+        if key in REQUIRED_METADATA or not names.ignores(f"metadata.{key}")
+    }
 
 
 def redact(source: Source, rules: CheckpointRules) -> Stored | None:
@@ -41,25 +51,32 @@ def redact(source: Source, rules: CheckpointRules) -> Stored | None:
         for member in beside
         if names.ignores(member_name(layers[index][1], member))
     ]
-    keys = [key for key in keys if key in recording.metadata]
+    kept = compared_metadata(recording, names) | dict.fromkeys(keys, _HIDDEN)
+    changed = {
+        key: msgspec.Raw(dumps_line(kept.get(key, _HIDDEN)))
+        for key, value in recording.metadata.items()
+        if kept.get(key, _HIDDEN) != value
+    }
     file_keys = [key for key in recording.file_metadata or () if names.ignores(metadata_name(key))]
-    if not (ignored or members or keys or file_keys):
+    if not (ignored or members or changed or file_keys):
         return None
     if recording.file_metadata is None:
-        return Stored(".json", [_redacted(read_data(source), keys, ignored, members), b"\n"])
+        return Stored(".json", [_redacted(read_data(source), changed, ignored, members), b"\n"])
     tensors, metadata = read_safetensors(source)
     tensors |= {recording.positions[index].id: PLACEHOLDER for index in ignored}
     metadata |= dict.fromkeys(file_keys, _HIDDEN)
-    metadata[MANIFEST_KEY] = _redacted(metadata[MANIFEST_KEY].encode(), keys, ignored, [], indent=-1).decode()
+    metadata[MANIFEST_KEY] = _redacted(
+        metadata[MANIFEST_KEY].encode(), changed, ignored, [], indent=-1
+    ).decode()
     return Stored(SUFFIX, rewrite_safetensors(tensors, metadata))
 
 
 def _redacted(
-    text: bytes, keys: list[str], ignored: list[int], members: list[tuple[int, str]], indent: int = 2
+    text: bytes, changed: _Members, ignored: list[int], members: list[tuple[int, str]], indent: int = 2
 ) -> bytes:
     """A JSON recording, or a manifest. What stays is never parsed, so each number keeps its spelling."""
     document = msgspec.json.decode(text, type=_Members)
-    metadata = msgspec.json.decode(document["metadata"], type=_Members) | dict.fromkeys(keys, _HIDDEN_JSON)
+    metadata = msgspec.json.decode(document["metadata"], type=_Members) | changed
     checkpoints = msgspec.json.decode(document["checkpoints"], type=list[_Members])
     for index, member in members:
         tensor = msgspec.json.decode(checkpoints[index]["tensor"], type=_Members)

@@ -210,8 +210,9 @@ class Scope:
         """The scope at the end of the steps, or that of the first ignored node on the way."""
         scope = self
         for step in steps:
-            if not scope.ignored:
-                scope = scope.child(step)
+            if scope.ignored or not scope.fields:
+                break
+            scope = scope.child(step)
         return scope
 
 

@@ -161,6 +161,18 @@ class Names:
     def ignores(self, name: str) -> bool:
         return self._ignored.selects(name) or (self._paths is not None and self._paths.selects(name))
 
+    def without_ignored(self, name: str, value: object) -> object:
+        """A JSON value of metadata that has this name, without the parts of it that are ignored."""
+        if isinstance(value, list):
+            parts = ((f"{name}.{index}", part) for index, part in enumerate(value))
+            return [
+                None if self.ignores(below) else self.without_ignored(below, part) for below, part in parts
+            ]
+        if isinstance(value, dict):
+            kept = (key for key in value if not self.ignores(f"{name}.{key}"))
+            return {key: self.without_ignored(f"{name}.{key}", value[key]) for key in kept}
+        return value
+
     def is_overridden(self, name: str) -> bool:
         return self._overridden.selects(name)
 

@@ -47,10 +47,7 @@ def read_pair(expected: Source, actual: Source, rules: TensorRules) -> Inputs:
     sides = _read_side(expected, rules), _read_side(actual, rules)
     other_members = sorted({*sides[0].other_members, *sides[1].other_members})
     sections = sides[0].contents.metadata.keys() & sides[1].contents.metadata.keys()
-    compared = [
-        section for section in sections if not (rules.ignores_values and Names(rules).ignores(section))
-    ]
-    settings = [_metadata_texts(side.contents, compared) for side in sides]
+    settings = [_metadata_texts(side.contents, sections, Names(rules)) if sections else {} for side in sides]
     if expected.member or rules.other_members == "compare":
         # Nobody asked for just the tensor of a file in a directory, so all of the file counts.
         settings = [{**texts, **side.other_members} for texts, side in zip(settings, sides, strict=True)]
@@ -98,10 +95,11 @@ def _read_side(source: Source, rules: TensorRules) -> _Side:
     return _Side(source, False, TensorFile(tensor), True, other_members)
 
 
-def _metadata_texts(contents: TensorFile, sections: Collection[str]) -> dict[str, str]:
+def _metadata_texts(contents: TensorFile, sections: Collection[str], names: Names) -> dict[str, str]:
     return {
-        f"{section}.{key}": canonical.dumps_line(value)
+        f"{section}.{key}": canonical.dumps_line(names.without_ignored(f"{section}.{key}", value))
         for section in sections
+        if not names.ignores(section)
         for key, value in contents.metadata[section].items()
     }
 

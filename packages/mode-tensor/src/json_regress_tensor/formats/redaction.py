@@ -58,6 +58,8 @@ def _redact_file(
         for key in entries:
             if is_ignored(section) or is_ignored(f"{section}.{key}"):
                 entries[key] = REDACTED
+            else:
+                entries[key] = Names(rules).without_ignored(f"{section}.{key}", entries[key])
     if kept == tensors and metadata == contents.metadata and not steps:
         return None
     for name, tensor in kept.items():

@@ -255,6 +255,14 @@ def test_fused_modules_and_the_nearly_dead_rows_of_their_relu_raise_no_alarm(dty
     assert faulty(model, port, (image,), layers=layers) == [named]
 
 
+def test_two_recordings_with_module_inputs_may_differ_in_their_identities(tmp_path):
+    for name, last in (("a", nn.Dropout()), ("b", nn.Identity())):
+        model = nn.Sequential(nn.Tanh(), last).eval()
+        with record(model, tmp_path / f"{name}.safetensors", module_inputs=True):
+            model(X)
+    assert compare_files(tmp_path / "a.safetensors", tmp_path / "b.safetensors")
+
+
 @pytest.mark.parametrize("emptied", [1, 2])
 def test_a_module_that_was_emptied_and_not_fused_is_named(emptied):
     model = small_cnn()

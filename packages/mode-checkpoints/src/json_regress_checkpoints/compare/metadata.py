@@ -8,7 +8,7 @@ from json_regress.jsontext import escape_key
 from json_regress.ordering import utf16_order
 from json_regress.plugin import Failure, Findings
 from json_regress_checkpoints.compare.findings import Location, MetadataLocation, Values
-from json_regress_checkpoints.format.manifest import ARGUMENTS
+from json_regress_checkpoints.format.manifest import ARGUMENTS, IDENTITIES
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_checkpoints.format.redaction import compared_metadata
 from json_regress_checkpoints.rules import CheckpointRules, member_name, metadata_name
@@ -29,6 +29,8 @@ def check_metadata(
             raise Failure("invalid_rules", message)
     sides = [compared_metadata(recording, Names(rules)) for recording in (expected, actual)]
     for key in differing_keys(*sides):
+        if key == IDENTITIES:
+            continue  # It is a hint for a reference that follows, and older recordings lack it.
         if key not in variable and (key != ARGUMENTS or _has_swapped_arguments(expected, actual, variable)):
             details = Values.of(*(_text(side, key) for side in sides))
             findings.add_error("source_mismatch", MetadataLocation(f"/metadata/{escape_key(key)}"), details)

@@ -180,7 +180,7 @@ def test_a_slow_command_draws_a_bar_in_a_terminal(folders):
 def test_checks_in_forked_copies_hold_only_if_each_says_so(tmp_path):
     code = """
         import os, signal, time
-        from json_regress.executor.forks import all_hold
+        from json_regress.executor import all_hold
 
         here = os.getpid()
         yes, no, elsewhere = lambda: True, lambda: False, lambda: os.getpid() != here

@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Protocol, Self, TypeVar
 
 from json_regress.errors import Failure
+from json_regress.executor.forks import all_hold as all_hold
+from json_regress.executor.forks import can_fork as can_fork
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

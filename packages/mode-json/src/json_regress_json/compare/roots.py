@@ -5,7 +5,7 @@ from collections.abc import Set
 import msgspec
 
 from json_regress import jsontext
-from json_regress.executor.forks import all_hold
+from json_regress.executor import all_hold
 from json_regress.jsontext import nonfinite
 from json_regress.plugin import Source
 from json_regress_json.compare import raw

@@ -3,7 +3,7 @@
 Two files of JSON Lines are compared a part at a time, on every core. Anything else is held whole.
 """
 
-from json_regress.executor.forks import can_fork
+from json_regress.executor import can_fork
 from json_regress.jsontext import check_limits, read_json
 from json_regress.plugin import Executor, Findings, Source
 from json_regress_json.compare.batch import ACTUAL, EXPECTED

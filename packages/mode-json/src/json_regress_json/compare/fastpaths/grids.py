@@ -11,7 +11,7 @@ from itertools import islice
 
 from msgspec import DecodeError
 
-from json_regress.executor.forks import all_hold
+from json_regress.executor import all_hold
 from json_regress_json.compare import numbers, raw
 from json_regress_json.compare.batch import SLICE_BYTES, Pairs
 from json_regress_json.rules.scopes import Scope

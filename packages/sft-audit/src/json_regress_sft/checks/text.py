@@ -1,5 +1,6 @@
 """Checks of the text inside the turns: how it was tokenized, and which system prompts it has."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -244,25 +245,32 @@ class SystemPrompts(Check):
         keys, firsts, counts = np.unique(_hashes(ids, starts, stops), return_index=True, return_counts=True)
         common = np.flatnonzero(counts * _COMMON > counts.sum())
         bounds = zip(keys[common].tolist(), starts[firsts[common]], stops[firsts[common]], strict=True)
-        return keys, counts, {key: ids[start:stop][:_PROMPT_TOKENS].tolist() for key, start, stop in bounds}
+        beginnings = {key: ids[start:stop][:_PROMPT_TOKENS].tolist() for key, start, stop in bounds}
+        return keys, counts.astype(np.int32), beginnings
 
     def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:
         notes = [note for _, note in dataset.notes_of(self)]
         if not notes or dataset.tokenizer is None:
             return
-        keys, owners = np.unique(np.concatenate([note[0] for note in notes]), return_inverse=True)
-        counts = np.bincount(owners, np.concatenate([note[1] for note in notes])).astype(np.int64)
+        # One that is common among all is so in some batch too, where its start was kept.
         starts = {key: ids for note in notes for key, ids in note[2].items()}
-        listed = 0
-        for index in np.argsort(-counts, kind="stable")[:_LISTED_PROMPTS].tolist():
-            # One that is common among all is so in some batch too, where its start was kept.
-            if counts[index] * _COMMON > counts.sum():
-                listed += 1
-                text = "".join(filter(None, dataset.tokenizer.pieces(starts[keys[index]]))).strip()
-                is_cut = len(text) > _PROMPT_CHARACTERS or len(starts[keys[index]]) == _PROMPT_TOKENS
-                shown = text[:_PROMPT_CHARACTERS] + ("..." if is_cut else "")
-                yield "system prompt", f'{counted(int(counts[index]), "time")} "{shown}"'
+        wanted, counts, total = np.array(sorted(starts), np.int64), Counter[int](), 0
+        for keys, own, _ in notes:
+            is_wanted = np.isin(keys, wanted)
+            counts.update(dict(zip(keys[is_wanted].tolist(), own[is_wanted].tolist(), strict=True)))
+            total += int(own.sum())
+        common = [key for key in sorted(counts) if counts[key] * _COMMON > total]
+        listed = sorted(common, key=lambda key: -counts[key])[:_LISTED_PROMPTS]
+        for key in listed:
+            text = "".join(filter(None, dataset.tokenizer.pieces(starts[key]))).strip()
+            is_cut = len(text) > _PROMPT_CHARACTERS or len(starts[key]) == _PROMPT_TOKENS
+            shown = text[:_PROMPT_CHARACTERS] + ("..." if is_cut else "")
+            yield "system prompt", f'{counted(counts[key], "time")} "{shown}"'
+        # Every conversation may have a prompt of its own, so the hashes are copied only once.
+        every = np.concatenate([note[0] for note in notes])
+        every.sort()
+        different = int(np.count_nonzero(changes(every)))
         if not listed:
-            yield "system prompt", f"{len(keys):,} different ones, none of them common"
-        elif listed < len(keys):
-            yield "system prompt", f"{counted(len(keys) - listed, 'rarer one')}"
+            yield "system prompt", f"{different:,} different ones, none of them common"
+        elif len(listed) < different:
+            yield "system prompt", f"{counted(different - len(listed), 'rarer one')}"

@@ -26,7 +26,7 @@ from json_regress_sft.data import document, json_lines, objects
 from json_regress_sft.data.files import format_of, id_prefixes, shards_of
 from json_regress_sft.data.layouts import Layout
 from json_regress_sft.data.records import read_objects
-from json_regress_sft.data.rows import TRAINING, Needs, Piece, Rows
+from json_regress_sft.data.rows import ARROW_DISCOUNT, TRAINING, Needs, Piece, Rows
 
 PIECE_BYTES = 16 << 20
 _OBJECT_PIECE_SHARE = 4
@@ -152,11 +152,12 @@ def _open_files(
         texts = [shard for shard, kind in zip(shards, formats, strict=True) if kind in ("document", "jsonl")]
         _check_text_units(texts, limits.text_units)
     files = [Snapshot(shard) for shard in shards]
-    if executor is not None and ("parquet" in formats or ("arrow" in formats and len(files) > 1)):
+    if executor is not None and ("parquet" in formats or "arrow" in formats):
         # Forked workers inherit what is imported. But reading a footer starts pyarrow's threads, and
         # after that they could no longer be forked.
         importlib.import_module("pyarrow.parquet" if "parquet" in formats else "pyarrow")
-        executor.start(_TABLE_WORK * sum(file.size for file in files))
+        size = sum(file.size for file in files)
+        executor.start(size // ARROW_DISCOUNT if formats == ["arrow"] else size * _TABLE_WORK)
     if (dataset := _open_objects(files, formats)) is not None:
         return dataset
     if "document" in formats:

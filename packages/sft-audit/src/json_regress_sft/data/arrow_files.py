@@ -18,10 +18,8 @@ from json_regress.arrowfiles import arrow_batches, arrow_reader, opened
 from json_regress.inputs import Snapshot
 from json_regress.plugin import Failure
 from json_regress_sft.data.arrow_rows import read_batches
-from json_regress_sft.data.rows import Needs, Piece, Rows
+from json_regress_sft.data.rows import ARROW_DISCOUNT, Needs, Piece, Rows
 
-_DISCOUNT = 8
-"""How many bytes of Arrow cost as much to read as one byte of JSON."""
 _PIECE_SCALE = 4
 """A piece is so many times as large as one of JSON. With a tokenizer, that is about as much work."""
 _PREFIX = struct.Struct("<ii")
@@ -41,7 +39,7 @@ def pieces(snapshot: Snapshot, shard: int, needs: Needs, piece_bytes: int) -> li
     if (count := snapshot.size // (piece_bytes * _PIECE_SCALE)) > 1:
         with opened(snapshot, "Arrow") as native:
             parts = _parts(native, count)
-    work = snapshot.size // _DISCOUNT
+    work = snapshot.size // ARROW_DISCOUNT
     if len(parts) < 2:
         return [Piece(shard, work, functools.partial(_read, snapshot, needs, arrow_batches))]
     reads = (functools.partial(_read_part, snapshot, needs, part) for part in parts)

@@ -144,6 +144,10 @@ class Rows:
         return len(self.arrays[IDS].present)
 
 
+ARROW_DISCOUNT = 8
+"""How many bytes of Arrow are as much work as one byte of JSON, in which a `Piece` is measured."""
+
+
 @dataclass(frozen=True)
 class Piece:
     """Consecutive rows of one shard: what one worker reads."""

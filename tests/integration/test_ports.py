@@ -243,12 +243,12 @@ def small_cnn():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("layers", "named"), [("?", "1"), ("*", "1.2")])
-def test_fused_modules_and_the_nearly_dead_rows_of_their_relu_raise_no_alarm(dtype, layers, named):
+def test_fused_modules_and_the_nearly_dead_rows_of_their_relu_raise_no_alarm(tmp_path, dtype, layers, named):
     model = small_cnn()
     groups = [[f"{i}.0", f"{i}.1", f"{i}.2"] for i in range(3)]
     port = torch.ao.quantization.fuse_modules(model, groups).eval().to(dtype)
-    for image in torch.randn(20, 2, 32, 16, 16):
-        report = compare_models(model, port, (image,), layers=layers)
+    for index, image in enumerate(torch.randn(20, 2, 32, 16, 16)):
+        report = compare_models(model, port, (image,), layers=layers, save=tmp_path / str(index))
         assert report, report.summary()
         assert report["statistics"]["largest_passing_multiple"] < (0.4 if dtype == torch.float32 else 0.7)
     port[1][0][0].weight.data *= 1.001 if dtype == torch.float32 else 1.03
@@ -399,6 +399,8 @@ def test_both_models_their_inputs_and_the_random_state_are_left_as_they_were(net
     assert faulty(reference, port, x) == []
     assert state() == before
     reference[1].finish = lambda logits: logits @ torch.ones(16)  # This runs in float32 only.
+    port[1].head.weight.data *= 1.1  # So that the yardstick is needed.
+    before = state()
     with pytest.raises(RuntimeError, match=r"running the reference in torch\.float16"):
         compare_models(reference, port, x)
     assert state() == before
@@ -576,3 +578,44 @@ def test_activations_are_not_all_in_memory_at_once():
     finally:
         tracemalloc.stop()
     assert max(most) < 10
+
+
+def spoil_nothing(_port):
+    pass
+
+
+def spoil_a_weight(port):
+    port.model.layers[1].mlp.up_proj.weight.data *= 1.02
+
+
+def spoil_the_attention(port):
+    port.model.layers[2].self_attn.scaling *= 1.2
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("spoil", [spoil_nothing, spoil_a_weight, spoil_the_attention])
+@pytest.mark.parametrize("inputs", [LEFT_PADDED, {"input_ids": IDS.repeat(3, 5)}], ids=["padded", "long"])
+def test_judging_layers_as_they_come_agrees_with_comparing_the_saved_files(tmp_path, dtype, spoil, inputs):
+    reference, port = llama("eager"), llama("sdpa").to(dtype)
+    spoil(port)
+    report = compare_models(reference, port, inputs)
+    compare_models(reference, port, inputs, save=tmp_path)
+    plain = compare_files(tmp_path / "reference.safetensors", tmp_path / "port.safetensors")
+    assert report.status == plain.status == ("match" if spoil is spoil_nothing else "mismatch")
+    assert report["statistics"]["faults"] == plain["statistics"]["faults"]
+    for one, other in zip(report["statistics"]["layers"], plain["statistics"]["layers"], strict=True):
+        assert (one["layer"], one["differing"]) == (other["layer"], other["differing"])
+        for error in ("max_absolute_error", "relative_l2", "row_relative_l2"):
+            assert one[error] == pytest.approx(other[error], rel=1e-4)
+        assert max(one["allowed"].values(), default=0) <= max(other["allowed"].values(), default=0)
+
+
+def test_a_port_within_the_least_limits_needs_no_run_in_another_dtype(net):
+    dtypes = []
+    port = ported(net)
+    net.head.register_forward_hook(lambda _module, _args, output: dtypes.append(output.dtype))
+    assert faulty(net, port) == []
+    assert set(dtypes) == {torch.float32}
+    port.head.weight.data *= 1.001
+    assert faulty(net, port) == ["head"]
+    assert set(dtypes) == {torch.float32, torch.float64}

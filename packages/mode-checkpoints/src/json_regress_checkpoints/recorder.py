@@ -157,7 +157,10 @@ class Recorder:
                 self._reserve_header(2 * len(layer) + _FOLLOWING_BYTES)
                 if followed := self._follower.pair(position, array):
                     array = followed.masked_alike(array)
-            self._spool.add(position.id, array)
+                    at_padding = None if padding is None else padding.positions(array.shape)
+                    self._follower.weigh(position, array, followed.values, at_padding)
+            is_blank = self._follower is not None and not self._follower.needs_values(position)
+            self._spool.add(position.id, array, is_blank=is_blank)
             self._positions.append(position)
             return followed
 
@@ -240,6 +243,8 @@ class Recorder:
         if paired is None or paired[1].values.shape != array.shape:
             return None
         position, followed = paired
+        if position.id in follower.settled:
+            return followed
         at_padding = None if padding is None else padding.positions(array.shape)
         own = self._spool.read(position.id)
         follower.measure(position, own, followed.masked_alike(array), followed.values, at_padding)

@@ -162,12 +162,15 @@ class _Run:
         row_norms = (
             row_norms or self.expected.followed or any(pair.tolerances.row_relative_l2 for pair in pairs)
         )
-        outcomes = compare_pairs(
-            pairs, self._rules, executor, detailed=findings.room, norms=True, row_norms=row_norms
+        positions, settled = [self.expected.positions[index] for index in partners], self.expected.settled
+        unsettled = [pair for pair, at in zip(pairs, positions, strict=True) if at.id not in settled]
+        measured = iter(
+            compare_pairs(
+                unsettled, self._rules, executor, detailed=findings.room, norms=True, row_norms=row_norms
+            )
         )
-        compared = list(
-            map(Compared, (self.expected.positions[index] for index in partners), pairs, outcomes, left_out)
-        )
+        outcomes = (settled.get(position.id) or next(measured) for position in positions)
+        compared = list(map(Compared, positions, pairs, outcomes, left_out))
         for (index, partner), one in zip(partners.items(), compared, strict=True):
             if self._aligned:
                 cut = self._aligned.cuts[index if self._aligned.is_expected_cut else partner]

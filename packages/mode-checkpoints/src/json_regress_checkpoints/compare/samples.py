@@ -26,6 +26,7 @@ from json_regress_tensor.model.tensors import Shape
 
 CLOSE = 0.2
 _SAMPLE_SIZE = 256
+_BLOCK_ROWS = 128
 _MAX_PERMUTED_AXES = 5
 _MAX_SLICES = 16
 """How many offsets of a fused axis are tried. Grouped-query attention needs up to about ten."""
@@ -48,12 +49,21 @@ def distances(expected: Array, actual: Array, padding: Array | None = None) -> A
     """From one sample to each row of a matrix of samples, between 0 and 1. `padding` is a sample too."""
     if padding is not None and not padding.all():
         expected, actual = expected[padding == 0], actual[:, padding == 0]
-    is_same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
-    each = np.nan_to_num(np.abs(expected - actual) / (np.abs(expected) + np.abs(actual)), nan=1.0)
-    # After a ReLU most values are zero on both sides, which says little about whether they are one layer.
-    counted = ((expected != 0) | (actual != 0)).sum(axis=1)
-    mean: Array = np.where(is_same, 0, each).sum(axis=1) / np.maximum(counted, 1)
-    return mean
+    # This runs for every two layers, so it works in place, on blocks that stay in the processor's cache.
+    means = np.empty(len(actual))
+    for start in range(0, len(actual), _BLOCK_ROWS):
+        block = actual[start : start + _BLOCK_ROWS]
+        each, size = np.subtract(block, expected), np.abs(block)
+        size += np.abs(expected)
+        np.divide(np.abs(each, out=each), size, out=each)
+        sums, counted = each.sum(axis=1), max(len(expected), 1)
+        if np.isnan(sums).any():
+            is_same = (expected == block) | (np.isnan(expected) & np.isnan(block))
+            sums = np.fmin(each, ~is_same).sum(axis=1)
+            # After a ReLU most values are zero on both sides, which says little about being one layer.
+            counted = np.maximum(np.count_nonzero(size, axis=1), 1)
+        means[start : start + _BLOCK_ROWS] = sums / counted
+    return means
 
 
 @functools.lru_cache(maxsize=4096)

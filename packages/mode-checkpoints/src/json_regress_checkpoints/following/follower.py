@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from json_regress.api import GivenRules, check_rules
 from json_regress.plugin import Failure, Source
+from json_regress_checkpoints.compare.faults import TOO_WIDE
 from json_regress_checkpoints.compare.partners import Found, Partners, in_cache_order, is_output
 from json_regress_checkpoints.following.gain import has_wrong_gain
 from json_regress_checkpoints.following.limits import (
@@ -17,13 +18,14 @@ from json_regress_checkpoints.following.limits import (
     has_dying_rows,
     honest_error,
     limit_for,
+    outcome_of,
     port_dtype,
 )
 from json_regress_checkpoints.format.layouts import Partner, values_of
 from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Place, Position
 from json_regress_checkpoints.format.reading import Recording, read_recording
 from json_regress_checkpoints.rules import CheckpointRules
-from json_regress_tensor.api import Array, Names
+from json_regress_tensor.api import Array, Names, Outcome
 from json_regress_tensor.model.dtypes import is_floating, label_of
 from json_regress_tensor.model.files import OpenFiles
 
@@ -68,13 +70,27 @@ class Follower:
     """A port's recording, as one recording of the reference follows it.
 
     `known` holds the pairs that names cannot give, such as those found by value.
+
+    With `settles`, for a recording that is not kept, each checkpoint is judged as it is made. One that is
+    within its least limit has passed, since a yardstick could only widen that, and is not written.
     """
 
     def __init__(
-        self, port: Recording, rules: CheckpointRules, known: dict[Place, Partner] | None = None
+        self,
+        port: Recording,
+        rules: CheckpointRules,
+        known: dict[Place, Partner] | None = None,
+        *,
+        settles: bool = False,
     ) -> None:
         self.port = port
         self.dtype = port_dtype(port)
+        self.settled: dict[str, Outcome] = {}
+        """By id, the checkpoints that have passed already. The comparison must be given these."""
+        # The comparison judges otherwise under the user's tolerances, the port's padding, or from JSON.
+        has_own_rules = rules.tolerances().stated() or rules.overrides or rules.align != "steps"
+        self._settles = settles and not (has_own_rules or port.masks or port.file_metadata is None)
+        self._doubts: set[tuple[str, int, bool]] = set()
         self._names = Names(rules)
         self._partners = Partners(port, rules, known)
         self._paired: dict[Place, tuple[Position, Found]] = {}
@@ -132,10 +148,33 @@ class Follower:
             return None
         position.partner = found.partner
         position.limit = self._limit(position, own, 0.0)
-        if found.tensor.shape != own.shape or is_floating(found.tensor.dtype) != is_floating(own.dtype.name):
+        if found.tensor.shape != own.shape or is_floating(found.tensor.dtype) != is_floating(
+            label_of(own.dtype)
+        ):
             return None  # The comparison reports it.
         self._paired[position.place] = position, found
         return self._read(found)
+
+    def weigh(self, position: Position, own: Array, port: Array, padding: Array | None) -> None:
+        """Settle a checkpoint that `pair` has just paired, or else note that its step needs a yardstick."""
+        is_end_to_end, least = position.layer.startswith(END_TO_END), position.limit or 0.0
+        if self._settles:
+            outcome = outcome_of(own, port, padding, least)
+            # `measure` may yet take it whole, or find a gain that the yardstick does not have.
+            if not outcome.code and (outcome.relative_l2 or 0.0) <= least:
+                may_have_gain = outcome.max_absolute_error and not is_end_to_end
+                if not (may_have_gain and has_wrong_gain(own, own, port, padding, self.dtype)):
+                    self.settled[position.id] = outcome
+                    return
+        self._doubts.add((position.episode_id, position.step, is_end_to_end))
+
+    def needs_values(self, position: Position) -> bool:
+        """Whether a checkpoint must be written: one that is settled or has no partner is never read."""
+        return not self._settles or (position.limit is not None and position.id not in self.settled)
+
+    def needs_yardstick(self, episode: str, step: int, *, end_to_end: bool) -> bool:
+        """Whether a step has a checkpoint that is not settled: among its layers, or end to end."""
+        return (episode, step, end_to_end) in self._doubts
 
     def has_end_to_end(self, place: Place) -> bool:
         """Whether the port has this output apart from its layers, as one that is compiled whole does."""
@@ -163,7 +202,9 @@ class Follower:
         if self.dtype == "float64" and label_of(yardstick.dtype) == "float32":
             # No dtype is more precise, so float32 stood in, and its error is scaled down.
             error *= PRECISIONS["float64"].epsilon / PRECISIONS["float32"].epsilon
-        position.limit = self._limit(position, own, error)
+        least, position.limit = position.limit or 0.0, self._limit(position, own, error)
+        if position.limit >= TOO_WIDE and not outcome_of(own, port, padding, least).code:
+            position.limit = least  # The port survives where the yardstick does not.
         is_own_error = not position.layer.startswith(END_TO_END)
         if is_own_error and has_wrong_gain(own, yardstick, port, padding, self.dtype):
             position.limit = min(error, position.limit)  # The margin is for noise, and this is none.

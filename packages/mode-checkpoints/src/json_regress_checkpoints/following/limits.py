@@ -15,8 +15,7 @@ from json_regress.plugin import Executor
 from json_regress_checkpoints.compare.padding import without_padding
 from json_regress_checkpoints.format.manifest import EPSILON
 from json_regress_checkpoints.format.reading import Recording
-from json_regress_tensor.api import Array, ArrayTensor, Pair, Tolerances, compare_pairs
-from json_regress_tensor.kernel.norms import HUGE, holds_huge
+from json_regress_tensor.api import Array, ArrayTensor, Outcome, Pair, Tolerances, compare_pairs
 from json_regress_tensor.model.dtypes import widen
 from json_regress_tensor.model.tensors import BLOCK
 from json_regress_tensor.rules import NamedRules
@@ -48,8 +47,6 @@ _DYING = 0.125
 """A row is dying if its norm is less than this share of the median."""
 _GLANCE = 64
 """So many values settle for nearly every layer that no ReLU made it."""
-_LEAST_SUM = 1e-20
-"""Below this, the squares of a row's errors may be lost in float32."""
 _RULES = NamedRules(schema_version=1, mode="checkpoints", allow_dtype_change=True)
 
 
@@ -74,40 +71,19 @@ def yardstick_dtype(reference: str, port: str) -> str:
     return "float64" if port == "float32" else "float32"
 
 
+def outcome_of(expected: Array, actual: Array, padding: Array | None, limit: float) -> Outcome:
+    """What the comparison of two recordings makes of these values, under this carried limit."""
+    sides = without_padding(ArrayTensor(expected), ArrayTensor(actual), padding, None)
+    with Executor() as executor:
+        pair = Pair(sides.expected, sides.actual, Tolerances(row_relative_l2=limit))
+        (outcome,) = compare_pairs([pair], _RULES, executor, detailed=0, norms=True)
+    return outcome
+
+
 def honest_error(expected: Array, yardstick: Array, padding: Array | None) -> float:
     """The error between two runs of the reference, measured as the port's will be."""
-    if padding is None and (error := _plain_error(expected, yardstick)) is not None:
-        return error
-    sides = without_padding(ArrayTensor(expected), ArrayTensor(yardstick), padding, None)
-    with Executor(1) as executor:
-        pair = Pair(sides.expected, sides.actual, Tolerances())
-        (outcome,) = compare_pairs([pair], _RULES, executor, detailed=0, norms=True)
-    return outcome.row_relative_l2 or 0.0
-
-
-@np.errstate(all="ignore")
-def _plain_error(expected: Array, yardstick: Array) -> float | None:
-    """The same figure to a few digits, five times as quickly. None unless the values are all ordinary."""
-    if not (
-        expected.ndim and expected.size and {expected.dtype.name, yardstick.dtype.name} <= PRECISIONS.keys()
-    ):
-        return None
-    wide = np.dtype(np.float64 if 8 in (expected.itemsize, yardstick.itemsize) else np.float32)
-    length = expected.shape[-1]
-    rows, step = [side.reshape(-1, length) for side in (expected, yardstick)], max(BLOCK // length, 1)
-    squares = []
-    for start in range(0, len(rows[0]), step):
-        first, second = (widen(side[start : start + step], wide) for side in rows)
-        sums = [np.einsum("ij,ij->i", side, side) for side in (first, second, first - second)]
-        larger = np.maximum(sums[0], sums[1])
-        if not np.isfinite(larger).all() or (larger.max() >= HUGE**2 and holds_huge(first)):
-            return None
-        is_tiny = larger < _LEAST_SUM
-        if first[is_tiny].any() or second[is_tiny].any():
-            return None
-        squares.append(sums[2][~is_tiny] / larger[~is_tiny])
-    by_row = np.concatenate(squares)
-    return float(np.sqrt(by_row.mean())) if by_row.size else 0.0
+    # Under some limit by rows, the comparison need not look for each value that differs.
+    return outcome_of(expected, yardstick, padding, limit=1.0).row_relative_l2 or 0.0
 
 
 @np.errstate(all="ignore")

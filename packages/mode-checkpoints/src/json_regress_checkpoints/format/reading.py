@@ -11,7 +11,7 @@ from json_regress.plugin import Executor, Failure, Source
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, arrays_in, is_safetensors
 from json_regress_checkpoints.format.manifest import Manifest, Mask, OrderChecker, Position, check_metadata
 from json_regress_checkpoints.format.padding import Padding
-from json_regress_tensor.api import Array, ArrayTensor, Tensor, as_array
+from json_regress_tensor.api import Array, ArrayTensor, Outcome, Tensor, as_array
 from json_regress_tensor.formats.json_tensors import (
     BadTensor,
     BareJsonTensor,
@@ -58,6 +58,9 @@ class Recording(msgspec.Struct, frozen=True):
     """The `__metadata__` of a safetensors file, without the manifest. None for any other form."""
     followed: bool = False
     """Whether this is a reference that followed a port, and so carries its own limits."""
+    settled: dict[str, Outcome] = {}
+    """By id, the checkpoints that passed while they were recorded. No file holds this, so a recording that
+    has it is given to the comparison as a value."""
 
     def padding(self, index: int) -> Array | None:
         """An array that broadcasts to this checkpoint's shape and is true at padding, if it has any."""
@@ -80,6 +83,8 @@ def read_both(expected: Source, actual: Source, executor: Executor) -> tuple[Rec
 
 def read_recording(source: Source) -> Recording:
     """Raises a `Failure` that names the place, unless all of the recording keeps to the contract."""
+    if isinstance(source.value, Recording):
+        return source.value
     with paused_gc():
         if is_safetensors(source):
             recording = _read_safetensors(source)

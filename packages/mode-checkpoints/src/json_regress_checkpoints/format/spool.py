@@ -18,6 +18,7 @@ import math
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -51,15 +52,20 @@ class Spool:
         self._room = self._written_back = _GAP
         """Up to where the main file has its blocks, and up to where it is on its way to the disk."""
 
-    def add(self, name: str, array: Array) -> None:
+    def add(self, name: str, array: Array, *, is_blank: bool = False) -> None:
+        """With `is_blank`, only the dtype and the shape are kept, and the values are a hole in the file."""
         width = _ALIGNED if array.nbytes % _ALIGNED == 0 else array.itemsize
         file = self._file(width)
         start = file.tell()
         end = start + array.nbytes
         self._stored[name] = file, start, array.dtype, array.shape
-        if width == _ALIGNED and end > self._room:
-            self._make_room(file, end)
-        file.write(safetensors_data(array))
+        if width == _ALIGNED and is_blank:
+            file.seek(end)
+            self._room = sys.maxsize  # Room ahead would fill the holes that follow.
+        else:
+            if width == _ALIGNED and end > self._room:
+                self._make_room(file, end)
+            file.write(safetensors_data(array))
         self._entries[width].append((name, label_of(array.dtype), array.shape))
         if width == _ALIGNED and self.is_durable and end >= self._written_back + _WRITE_BACK_BYTES:
             self._write_back(file, end)
@@ -90,7 +96,7 @@ class Spool:
         for width in widths[1:]:
             self._files[width].seek(0)
             shutil.copyfileobj(self._files[width], whole, _COPY_BYTES)
-        whole.truncate()  # This gives back the room that was made ahead.
+        whole.truncate()  # This gives back the room that was made ahead, or takes in a last hole.
         if len(header) <= _GAP and whole.tell() >= _WORTH_A_GAP and self._publish_in_place(whole, header):
             return
         with new_file(self._path) as file:

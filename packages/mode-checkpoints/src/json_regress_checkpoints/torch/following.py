@@ -1,6 +1,6 @@
 """The hooks of a reference that follows a port. See `json_regress_checkpoints.following` for the idea.
 
-Each call of the model runs four times, from the same state and the same arguments:
+Each call of the model runs up to four times, from the same state and the same arguments:
 
     1. following the port                            the expected value of each layer
     2. following the port, in the yardstick's dtype  the limit of each layer
@@ -8,6 +8,7 @@ Each call of the model runs four times, from the same state and the same argumen
     4. following nothing, in the yardstick's dtype   its limit
 
 The last two catch what following hides: errors that are each within their limit, and add up.
+Runs 2 and 4 can only widen a limit, so they are left out if the follower has settled every checkpoint.
 
 A module's input is followed as well as its output. In `o_proj(softmax(q @ k * scale) @ v)` a wrong scale
 shows in the input of `o_proj`, and so is put down to the attention module that computed that input.
@@ -87,29 +88,30 @@ class FollowingCapture(Capture):
         place = recorder.episode_id, recorder.step
         own_dtype = compute_dtype(model, arguments)
         dtype = getattr(torch, yardstick_dtype(str(own_dtype).removeprefix("torch."), self._follower.dtype))
-        has_output = OUTPUT in self._modules
 
-        if has_output:
+        if OUTPUT in self._modules:
             state.restore()
             self._run_freely(copied(arguments))
+        for_layers = self._follower.needs_yardstick(*place, end_to_end=False)
+        for_output = self._follower.needs_yardstick(*place, end_to_end=True)
+        if not (for_layers or for_output):
+            return
         with recorder.yardstick():
             recorder.episode_id, recorder.step = place
             state.restore()
             with cast(model, dtype, self._kept_buffers(dtype)), self._attention_like_the_ports(dtype):
                 cast_state = State(model)
-                self._forget_step()
-                self._call_yardstick(copied(arguments, {own_dtype: dtype}), dtype)
-                if has_output:
-                    cast_state.restore()
-                    self._run_freely(copied(arguments, {own_dtype: dtype}))
-
-    def _call_yardstick(self, arguments: Any, dtype: "torch.dtype") -> None:
-        args, kwargs = arguments
-        try:
-            self._model(*args, **kwargs)
-        except RuntimeError as error:
-            message = f"the limits come from running the reference in {dtype}, and that failed: {error}"
-            raise RuntimeError(message) from error
+                try:
+                    if for_layers:
+                        self._forget_step()
+                        args, kwargs = copied(arguments, {own_dtype: dtype})
+                        model(*args, **kwargs)
+                    if for_output:
+                        cast_state.restore()
+                        self._run_freely(copied(arguments, {own_dtype: dtype}))
+                except RuntimeError as error:
+                    cause = f"the limits come from running the reference in {dtype}, and that failed"
+                    raise RuntimeError(f"{cause}: {error}") from error
 
     def _run_freely(self, arguments: Any) -> None:
         args, kwargs = arguments

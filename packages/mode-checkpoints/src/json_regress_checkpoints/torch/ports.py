@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
-from json_regress.api import GivenRules, Report, compare_files, failure_report
+from json_regress.api import GivenRules, Report, compare, failure_report
 from json_regress.outputs import check_new
 from json_regress.plugin import Failure, Source
 from json_regress_checkpoints.compare.by_value import pair_by_value
@@ -114,10 +115,12 @@ def compare_models(
             known = None
             if checked.pairing == "values":
                 known = run.pair_by_value(reference, recorded, checked, Path(scratch))
-            run.record_reference(reference, expected, Follower(recorded, checked, known))
+            follower = Follower(recorded, checked, known, settles=save is None)
+            run.record_reference(reference, expected, follower)
+            followed = replace(_read(expected, "expected"), settled=follower.settled)
         except Failure as failure:
             return failure_report(failure)
-        return compare_files(expected, actual, rules, jobs=jobs, **{"mode": "checkpoints", **overrides})
+        return compare(followed, actual, rules, jobs=jobs, **{"mode": "checkpoints", **overrides})
 
 
 class _Arguments(NamedTuple):
@@ -242,8 +245,8 @@ class _Run(NamedTuple):
             return None
 
 
-def _read(path: Path) -> Recording:
-    return read_recording(Source.from_path("actual", os.fspath(path)))
+def _read(path: Path, side: str = "actual") -> Recording:
+    return read_recording(Source.from_path(side, os.fspath(path)))
 
 
 def _scripted_parts(model: "torch.nn.Module") -> "set[torch.nn.Module]":

@@ -27,6 +27,7 @@ from json_regress.values import (
     type_label,
     walk,
 )
+from json_regress_tensor.model.dtypes import label_of
 
 _DISTRIBUTIONS = (torch.distributions.Distribution, torch.distributions.Transform)
 
@@ -101,7 +102,7 @@ def tensor_like(own: "torch.Tensor", values: "np.ndarray[Any, Any]") -> "torch.T
     flat = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
     # The buffer may be read-only, which torch warns of, but it is only read here.
     with warnings.catch_warnings(action="ignore"):
-        source = torch.from_numpy(flat).view(getattr(torch, values.dtype.name)).reshape(values.shape)
+        source = torch.from_numpy(flat).view(getattr(torch, label_of(values.dtype))).reshape(values.shape)
     return torch.empty_like(own).copy_(source)
 
 

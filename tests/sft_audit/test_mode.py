@@ -226,6 +226,17 @@ def test_a_saved_dataset_replays_without_its_files(cli, tmp_path):
     assert (replayed.code, replayed.out.splitlines()[:4]) == (1, run.out.splitlines()[:4])
 
 
+def test_a_change_in_another_column_replays(cli, tmp_path):
+    for name, weight in (("old", 1.0), ("new", 0.5)):
+        save(tmp_path / f"{name}.parquet", [sample(weight=weight)])
+    same = cli("compare", "old.parquet", "old.parquet", "--rule", "mode=sft")
+    assert same.out.startswith("MATCH  sft  1 sample, the same in every column")
+    outputs = ("--repro", "failure.json", "--html", "page.html")
+    run = cli("compare", "old.parquet", "new.parquet", "--rule", "mode=sft", *outputs)
+    replayed = cli("replay", "failure.json")
+    assert (run.code, replayed.code) == (1, 1) and "they differ in weight" in replayed.out
+
+
 def test_directories_of_datasets(tmp_path):
     for name, rows in (("old", BASE), ("new", BASE[::-1])):
         (tmp_path / name).mkdir()

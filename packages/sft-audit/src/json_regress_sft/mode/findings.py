@@ -63,7 +63,7 @@ def summarise(report: dict[str, Any]) -> Summary | None:
     lines.append(f"audit: expected is {statistics.expected_status}, actual is {statistics.actual_status}")
     if parts and statistics.ids_generated:
         lines.append(wording.GENERATED_IDS)
-    same = f"{counted(statistics.actual_samples, 'sample')} with the same tokens and labels"
+    same = f"{counted(statistics.actual_samples, 'sample')}, the same in every column"
     return Summary(", ".join(parts) or same, lines)
 
 

@@ -237,6 +237,14 @@ def test_a_change_in_another_column_replays(cli, tmp_path):
     assert (run.code, replayed.code) == (1, 1) and "they differ in weight" in replayed.out
 
 
+@pytest.mark.parametrize("kind", [pa.time64("ns"), pa.timestamp("ns"), pa.duration("ns")])
+def test_another_nanosecond_is_never_a_match(kind):
+    expected, actual = (
+        pa.Table.from_pylist([PLAIN]).append_column("at", pa.array([n], kind)) for n in (1, 2)
+    )
+    assert outcome(actual, expected)[0] in ("mismatch", "error")
+
+
 def test_directories_of_datasets(tmp_path):
     for name, rows in (("old", BASE), ("new", BASE[::-1])):
         (tmp_path / name).mkdir()

@@ -136,6 +136,10 @@ def _to_rows(batch: Any, needs: Needs) -> Rows:
 
 def _others(batch: Any) -> list[dict[str, bytes]]:
     """A few rows at a time, since Python's objects take many times the room of Arrow's values."""
+    for field in batch.schema:
+        # Python's times have no nanoseconds, and pyarrow drops them in silence.
+        if "time64[ns]" in str(field.type):
+            raise _BadValue(0, f"{field.name!r:.60} has times in nanoseconds: cast them to integers")
     texts: list[dict[str, bytes]] = []
     step = _OBJECT_BYTES * batch.num_rows // max(batch.nbytes, 1) + 1
     try:

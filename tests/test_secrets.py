@@ -266,6 +266,17 @@ def test_a_secret_anywhere_in_named_tuples(tmp_path_factory, case, beside):
     )
 
 
+def test_a_secret_that_has_moved_into_a_named_tuple(tmp_path):
+    baselines, ignoring = Baselines(tmp_path / "baselines"), {"ignore_paths": ["/user/token"]}
+    expected = {"user": {"n": 1, "token": SECRET}}
+    actual = {"user": [namedtuple("Login", "n token")(1, SECRET)]}
+    assert 'actual [[1,"<ignored>"]]' in compare(expected, actual, **ignoring).summary()
+    baselines.write(expected, **ignoring)
+    assert SECRET not in baselines.check(actual, repro=tmp_path, **ignoring).to_json()
+    assert "the same secret in a new place" in baselines.check(actual, update=True, **ignoring).summary()
+    assert not any(SECRET.encode() in contents(path) for path in tmp_path.rglob("*.json"))
+
+
 def test_an_update_takes_a_secret_out_of_a_baseline_that_still_matches(pytester):
     source = "def test_one(regress):\n    regress({{'token': {!r}, 'n': {}}}, {})".format
     pytester.makepyfile(test_it=source(SECRET, 1.0, ""))

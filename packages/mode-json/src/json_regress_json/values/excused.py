@@ -4,15 +4,21 @@ What is ignored may be anything: a DataFrame, a lock, a model. And it may be a f
 text is a list that has lost the field's name.
 """
 
+import itertools
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from json_regress import values
 from json_regress.jsontext import REDACTED
 from json_regress.plugin import Source
 from json_regress.values import Field, Node, Refused, Tree, ValuePath
+from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import Scope, root_scope
 from json_regress_json.values.kernel import share_of
+
+Place = tuple[str | None, ...]
 
 
 def excused(source: Source, rules: JsonRules) -> Source:
@@ -45,10 +51,38 @@ def without_ignored_fields(trees: list[Tree], rules: JsonRules) -> tuple[list[Tr
     for tree in trees:
         if tree.has_fields:
             visit(tree.root, _scope(rules), {_scope(rules)}, ())
+    for tree, other in itertools.permutations(trees, 2):
+        hidden.update(_moved_secrets(tree, other, rules) if tree.has_fields else ())
     if not hidden:
         return trees, used
     roots = [values.replaced_at(tree.root, hidden, REDACTED) for tree in trees]
     return [replace(tree, root=root, text=None) for tree, root in zip(trees, roots, strict=True)], used
+
+
+def _moved_secrets(tree: Tree, other: Tree, rules: JsonRules) -> list[ValuePath]:
+    """The fields that have an ignored member's name, and lie where the other side has nothing to compare.
+
+    A finding would show such a field inside its parent, by which time its name is lost.
+    """
+    secrets = Secrets(share_of(rules, JsonRules))
+    named = [
+        path
+        for path in _paths(tree.root, ())
+        if isinstance(path[-1], Field) and secrets.by_name([path[-1].name]).ignored
+    ]
+    places = set(map(place_of, _paths(other.root, ()))) if named else set()
+    return [path for path in named if place_of(path) not in places]
+
+
+def _paths(node: Node, path: ValuePath) -> Iterator[ValuePath]:
+    for step, member in values.children(node) or ():
+        yield (*path, step)
+        yield from _paths(member, (*path, step))
+
+
+def place_of(path: ValuePath) -> Place:
+    """A path without its indices, since a rule may pair any element of a list with any other."""
+    return tuple(step if isinstance(step, str) else None for step in path)
 
 
 def _scope(rules: JsonRules) -> Scope:

@@ -19,7 +19,7 @@ from json_regress_json.redact.files import redact as redact_json
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import Scope, root_scope
 from json_regress_json.update import update as update_json
-from json_regress_json.values.excused import without_ignored_fields
+from json_regress_json.values.excused import Place, place_of, without_ignored_fields
 from json_regress_json.values.kernel import Kernel, load_kernel, share_of
 from json_regress_json.values.sides import has_types, plain_tree, read_tree
 from json_regress_json.values.tokens import reaches_inside
@@ -28,9 +28,6 @@ from json_regress_json.values.tokens import reaches_inside
 _KEY_SIZE = 16
 # Indented, a number with its dtype would take four lines. No string holds a line break, so none is matched.
 _TYPED_LEAF = re.compile(rb'\{\n *("\$type": [^\n]*)\n *("value": [^\n]*)\n *\}')
-
-_Place = tuple[str | None, ...]
-"""A path with None for each index."""
 
 
 def store(source: Source, rules: JsonRules) -> Stored:
@@ -61,19 +58,19 @@ def update(expected: Source, actual: Source, rules: JsonRules) -> Stored | None:
     trees = [_read(expected), _read(actual)]
     if any(tree.has_arrays or tree.has_fields for tree in trees):
         return None
-    dtypes: dict[_Place, set[str | None]] = {}
+    dtypes: dict[Place, set[str | None]] = {}
 
-    def plain(node: Node, place: _Place) -> Node:
+    def plain(node: Node, path: values.ValuePath) -> Node:
         if values.children(node) is not None:
-            return values.with_children(node, lambda step, member: plain(member, _below(place, step)))
+            return values.with_children(node, lambda step, member: plain(member, (*path, step)))
         if node is not None:
-            dtypes.setdefault(place, set()).add(node.dtype if type(node) is Typed else None)
+            dtypes.setdefault(place_of(path), set()).add(node.dtype if type(node) is Typed else None)
         return node.value if type(node) is Typed else node
 
-    def typed(node: Node, place: _Place) -> Node:
+    def typed(node: Node, path: values.ValuePath) -> Node:
         if values.children(node) is not None:
-            return values.with_children(node, lambda step, member: typed(member, _below(place, step)))
-        dtype = next(iter(dtypes.get(place, ())), None)
+            return values.with_children(node, lambda step, member: typed(member, (*path, step)))
+        dtype = next(iter(dtypes.get(place_of(path), ())), None)
         return Typed(dtype, node) if dtype and node is not None and not _is_placeholder(node) else node
 
     plain_expected = Source(expected.side, expected.name, None, plain(trees[0].root, ()))
@@ -84,10 +81,6 @@ def update(expected: Source, actual: Source, rules: JsonRules) -> Stored | None:
     text = b"".join(update_json(plain_expected, plain_actual, rules).chunks)
     root = plain_tree(nonfinite.with_stand_ins(text), actual)
     return _write(typed(root, ()), actual, as_tensors=False) if has_types(actual) else _as_json(root, actual)
-
-
-def _below(place: _Place, step: values.Step) -> _Place:
-    return (*place, step if isinstance(step, str) else None)
 
 
 def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | None:
@@ -104,6 +97,9 @@ def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | N
     root = _without_names(trees[0].root, rules)
     if other is not None:
         other = _as_plain(_without_names(trees[1].root, rules), other, scope)
+    elif trees[0].has_fields:
+        # This raises if a secret seems to have moved, which only the names of the fields can tell.
+        redact_json(_as_plain(_fields_as_members(root), source, scope), None, json_rules)
     if stored := redact_json(_as_plain(root, source, scope), other, json_rules):
         root = _with_placeholders(root, raw.decode(nonfinite.with_stand_ins(b"".join(stored.chunks))))
     if has_types(source):
@@ -113,6 +109,11 @@ def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | N
         records = (encode_node(record, source, non_finite=True) for record in root)
         return Stored(source.path.suffix, [nonfinite.with_words(record) + b"\n" for record in records])
     return _as_json(root, source)
+
+
+def _fields_as_members(node: Node) -> Node:
+    node = values.with_children(node, lambda _, member: _fields_as_members(member))
+    return dict(zip(node.fields, node.value, strict=True)) if type(node) is Typed and node.fields else node
 
 
 def _as_json(root: Node, source: Source) -> Stored:

@@ -4,7 +4,7 @@ import csv
 import io
 from itertools import zip_longest
 
-from json_regress.plugin import Claim, Findings, Rules, Source, hookimpl
+from json_regress.plugin import Claim, Findings, Rules, Source, Stored, hookimpl
 
 
 class CsvRules(Rules, frozen=True, kw_only=True):
@@ -30,6 +30,19 @@ def json_regress_compare(expected: Source, actual: Source, rules: CsvRules, find
                 findings.add(
                     "cell_mismatch", {"row": row, "column": column}, {"expected": was, "actual": now}
                 )
+
+
+@hookimpl
+def json_regress_redact(source: Source, rules: CsvRules) -> Stored | None:
+    """An ignored column may hold secrets, so baselines and bundles get the file without its cells."""
+    header, *rows = read(source) or [[]]
+    ignored = {at for at, column in enumerate(header) if column in rules.ignore_columns}
+    if not ignored:
+        return None
+    rows = [["<ignored>" if at in ignored else cell for at, cell in enumerate(row)] for row in rows]
+    text = io.StringIO()
+    csv.writer(text).writerows([header, *rows])
+    return Stored(".csv", [text.getvalue().encode()])
 
 
 def read(source: Source) -> list[list[str]]:

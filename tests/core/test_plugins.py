@@ -26,6 +26,7 @@ def test_the_example_mode_gets_everything_for_nothing(cli, tmp_path):
         '  cell_mismatch at column "accuracy", row 3: actual "0.89", expected "0.95"',
     ]
     assert "cell_mismatch" in (tmp_path / "page.html").read_text()
+    assert "<ignored>" in (tmp_path / "failure.json").read_text()
     shutil.rmtree(tmp_path / "in")
     assert cli("replay", "failure.json", env=env).out.splitlines()[:2] == run.out.splitlines()[:2]
 

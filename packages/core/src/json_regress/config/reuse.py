@@ -47,7 +47,7 @@ def key_of(expected: Source, actual: Source, rules: object, overrides: Mapping[s
 
 def recall(key: Key | None) -> Resolver | None:
     """The resolver that was kept under this key. It has its plan already."""
-    return _kept.get(key)
+    return None if key is None else _kept.get(key)
 
 
 def keep(key: Key | None, resolver: Resolver) -> None:

@@ -224,7 +224,10 @@ def test_code_that_no_entry_holds_is_refused_too(file):
     tensor = torch.ones(1)
     tensor.note = argparse.Namespace()
 
-    assert "argparse.Namespace" in refusal_of(file(saved(tensor)))
+    assert "and its note" in refusal_of(file(saved(tensor)))
+    state = collections.OrderedDict(weight=torch.ones(1))
+    state._metadata = tensor.note
+    assert "argparse.Namespace" in refusal_of(file(saved(state)))
 
 
 def checkpoint(folder, last, lr=0.1):

@@ -5,6 +5,8 @@ still match. But if one has the word `token`, a mismatch is not described, and n
 is written.
 """
 
+from collections.abc import Iterable
+
 from json_regress import values
 from json_regress.config.layers import ignored_entries, last_word
 from json_regress.config.listing import list_folder
@@ -17,25 +19,24 @@ _ZIP = b"PK\x03\x04"
 
 def refuse_unapplied(source: Source, resolution: Resolution) -> None:
     """Raise `Failure` if the input may hold something that the rules ignore, and that its mode cannot."""
-    for entry in resolution.unapplied:
-        if _may_hold(source, last_word(entry)):
-            message = (
-                f"it may hold {entry!r}, which the rules ignore, but mode '{resolution.rules.mode}' cannot "
-                "leave that out; name it in a rule of that mode, or move it to a `files` entry"
-            )
-            raise source.failure("invalid_rules", message)
+    advice = "name it in a rule of that mode, or move it to a `files` entry"
+    _refuse(source, resolution.unapplied, f"mode '{resolution.rules.mode}' cannot leave that out; {advice}")
 
 
 def refuse_to_store(source: Source, resolution: Resolution) -> None:
     """The same for a file that is to be stored. A mode may also ignore a part that it cannot take out."""
     refuse_unapplied(source, resolution)
-    for entry in () if resolution.mode.implements("redact") else ignored_entries(resolution.given):
+    if not resolution.mode.implements("redact"):
+        cause = f"mode '{resolution.rules.mode}' has no `redact` hook to take that out before it is stored"
+        _refuse(source, ignored_entries(resolution.given), cause)
+
+
+def _refuse(source: Source, entries: Iterable[str], cause: str) -> None:
+    for entry in entries:
         if _may_hold(source, last_word(entry)):
-            message = (
-                f"it may hold {entry!r}, which the rules ignore, and mode '{resolution.rules.mode}' has no "
-                "`redact` hook to take that out before it is stored"
+            raise source.failure(
+                "invalid_rules", f"it may hold {entry!r}, which the rules ignore, but {cause}"
             )
-            raise source.failure("invalid_rules", message)
 
 
 def _may_hold(source: Source, word: str) -> bool:

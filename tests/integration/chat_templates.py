@@ -91,6 +91,46 @@ CONVERSATIONS = {
         ],
         "tools": TOOLS,
     },
+    "two steps": {
+        "conversation": [
+            _WEATHER,
+            _ASKS,
+            _result(1, "sunny"),
+            _ASKS | {"tool_calls": [_call(2, "Cusco")]},
+            _result(2, "17 degrees"),
+            _DRY,
+        ],
+        "tools": TOOLS,
+    },
+    "reasoned steps": {
+        "conversation": [
+            SYSTEM,
+            _WEATHER,
+            _ASKS | _thought("Try the tool."),
+            _result(1, "sunny"),
+            _ASKS | _thought("One more.") | {"tool_calls": [_call(2, "Cusco")]},
+            _result(2, "17 degrees"),
+            _DRY | _thought("Enough."),
+        ],
+        "tools": TOOLS,
+    },
+    "spoken steps": {
+        "conversation": [
+            *PERU,
+            _WEATHER,
+            _ASKS | {"content": "Let me check."},
+            _result(1, "sunny"),
+            say("assistant", "And nearby.", tool_calls=[_call(2, "Cusco")]),
+            _result(2, "17 degrees"),
+            _DRY,
+        ],
+        "tools": TOOLS,
+    },
+    "second call": {
+        "conversation": [_WEATHER, _ASKS, _result(1, "sunny"), _ASKS | {"tool_calls": [_call(2, "Cusco")]}],
+        "tools": TOOLS,
+    },
+    "unused tools": {"conversation": [*SUM, *PERU], "tools": TOOLS},
 }
 
 
@@ -121,18 +161,17 @@ def renderings(template, special_tokens):
         wanted = [
             message["content"].split("\n")[0].strip('"') for message in messages if message["role"] != "tool"
         ]
-        wanted += ["Quito?", "days"] * ("tools" in variables) + ["rain\\W+0|sunny"] * (
-            name in ("tool", "two calls")
-        )
+        calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+        wanted += [re.findall("[a-z]+", each["content"])[0] for each in messages if each["role"] == "tool"]
+        cities = [call["arguments"]["city"] for call in calls]
         for form in (messages, _in_parts(messages)):
             with contextlib.suppress(Exception):
                 text, marked = render(template, special_tokens, **variables | {"conversation": form})
                 asked = variables | {"conversation": form[:-1], "add_generation_prompt": True}
                 prompt, _ = render(template, special_tokens, **asked)
-                is_whole = all(word in text for word in wanted if "|" not in word)
-                is_whole &= all(re.search(word, text) for word in wanted if "|" in word)
-                if "tools" in variables:
-                    is_whole &= text.count("Quito") > 1 and ("Cusco" in text) == (name == "two calls")
+                is_whole = all(word in text for word in wanted) and ("days" in text or not calls)
+                is_whole &= all(text.count(city) > text.count(city + "?") for city in cities)
+                is_whole &= '{"rain": 0}' not in str(messages) or text.count("rain") > 1
                 if is_whole and "'type': 'text'" not in text:
                     yield name, text, marked or [(_completion_start(prompt, text), len(text))]
                     break
@@ -141,7 +180,7 @@ def renderings(template, special_tokens):
 def _completion_start(prompt, text):
     """Where the last answer starts. A template may write earlier turns otherwise once another follows."""
     start = len(os.path.commonprefix([prompt, text]))
-    last_text = max(prompt.rfind(words) for words in ("Peru?", "25?", "now", "Quito?", "degrees"))
+    last_text = max(prompt.rfind(words) for words in ("Peru?", "25?", "now", "Quito?", "sunny", "degrees"))
     if start > last_text:
         return start
     anchor = prompt[last_text : last_text + 3]

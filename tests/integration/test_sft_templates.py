@@ -2,14 +2,17 @@
 
 import functools
 import itertools
+import json
 import shutil
 
 import pytest
+import tokenizers
 import transformers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from json_regress_sft import Failure, audit
 from tests.integration.chat_templates import TRL_TEMPLATES, healthy_rows, package, small_vocabulary
+from tests.sft_audit.helpers import X
 
 _LOOP = (
     "{% for m in messages %}"
@@ -102,3 +105,69 @@ def test_the_advice_for_sentencepiece_works(tmp_path):
         audit([], tokenizer=tmp_path)
     transformers.AutoTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path / "new")
     assert "EMPTY_DATASET" in audit([], tokenizer=tmp_path / "new")["finding_counts"]
+
+
+def _with_one_change(row, places, others):
+    """The row with the token at each place deleted, replaced by each other one, or after each other one."""
+    ids, labels = row["input_ids"], row["labels"]
+    for at in places:
+        ways = [([], 1), *(([id], gone) for id in others for gone in (0, 1) if (id, gone) != (ids[at], 1))]
+        for new, gone in ways:
+            new_labels = new if labels[at] != X else [X] * len(new)
+            yield {
+                "id": f"{at} {new} {gone}",
+                "input_ids": ids[:at] + new + ids[at + gone :],
+                "labels": labels[:at] + new_labels + labels[at + gone :],
+            }
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma4", "glm4moe", "gptoss", "llama3_1", "mistral_nemo", "muse_glimmer", "qwen3"]
+)
+def test_no_change_of_a_trained_tag_passes(family, rows_of, tmp_path):
+    rows = rows_of(f"{family}_training", "small")
+    added = {
+        each["id"] for each in json.loads((tmp_path / "tokenizer.json").read_text("utf-8"))["added_tokens"]
+    }
+    row = rows["reasoned steps"]
+    places = [at for at, id in enumerate(row["labels"]) if id in added]
+    changed = list(_with_one_change(row, places, added & set(row["input_ids"])))
+    changed += [
+        row | {"id": f"mask {at}", "labels": [*row["labels"][:at], X, *row["labels"][at + 1 :]]}
+        for at in places
+        if row["labels"][at - 1] != X
+    ]
+    report = audit([row, *changed], tokenizer=tmp_path, retokenize="all", max_findings=10**6)
+    assert {each["id"] for each in changed} == {finding["sample_id"] for finding in report["findings"]}
+
+
+@pytest.mark.parametrize(
+    ("family", "conversation", "old", "new"),
+    [
+        ("gptoss", "call", "<|call|>", "<|return|>"),
+        ("gptoss", "single", "must be included", "must included"),
+        ("llama3_1", "system", "Knowledge Date:", "Knowledge Date"),
+        ("qwen3", "call", '", "arguments": {"city', '", "argument": {"city'),
+        ("qwen3", "call", '"Quito",', '"Quito"'),
+        ("qwen3", "call", "within <tool_call></tool_call>", "within </tool_call>"),
+        ("qwen3_6", "call", "<parameter=days>", "<parameter=days"),
+        ("mistral_nemo", "tool", "[TOOL_CALLS]", ""),
+        ("mistral_nemo", "single", "is Lima", "is[TOOL_CALLS] Lima"),
+        ("mistral_nemo", "single", "[/INST]", "[/INST][TOOL_CALLS]"),
+        ("glm4moe", "single", "Lima.<|user|>", "Lima.<|observation|>"),
+        ("glm4moe", "single", "Lima.<|user|>", "Lima.<|observation|><|user|>"),
+        ("glm4moe", "system", "words.", "words.<|system|>"),
+        ("glm5_3", "single", "Peru?", "<|system|>Peru?"),
+        ("inkling", "single", "<|content_model_end_sampling|>", ""),
+    ],
+)
+def test_a_change_of_the_templates_own_text_is_found(family, conversation, old, new, rows_of, tmp_path):
+    row = rows_of(f"{family}_training", "small")[conversation]
+    tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    text = tokenizer.decode(row["input_ids"], skip_special_tokens=False)
+    rows = []
+    for each in (text, text.replace(old, new)):
+        ids = tokenizer.encode(each, add_special_tokens=False).ids
+        rows.append({"input_ids": ids, "labels": ids})
+    report = audit(rows, tokenizer=tmp_path, roles="all", unpacked=True)
+    assert {finding["sample_id"] for finding in report["findings"]} == {"row-2"}, report.summary()

@@ -1,5 +1,7 @@
 """What stands inside a message. In each text «» enclose the labels, and ^ is before the finding."""
 
+import random
+
 import pytest
 
 from json_regress_sft import audit
@@ -44,21 +46,21 @@ def audit_text(folder, name, *texts):
 @pytest.mark.parametrize(
     ("name", "text", "code", "words"),
     [
-        ("chatml", CHATML("Hi", "^<think>Hm. Lima"), MISMATCH, '"</think>" to close it'),
-        ("chatml", CHATML("Hi", "Hm^</think>Lima"), MISMATCH, 'to close a "<think>"'),
-        ("chatml", CHATML("Hi", "<think>Hm</think>^</think>Lima"), MISMATCH, 'to close a "<think>"'),
-        ("chatml", CHATML("Hi", "^<tool_call>{}"), MISMATCH, '"</tool_call>"'),
-        ("chatml", CHATML("Hi^<pad>", "Lima"), MISMATCH, "own text"),
+        ("chatml", CHATML("Hi", "<think>Hm. Lima^"), MISMATCH, '"</think>" as the next tag after "<think>"'),
+        ("chatml", CHATML("Hi", "Hm^</think>Lima"), MISMATCH, "as the first tag"),
+        ("chatml", CHATML("Hi", "<think>Hm</think>^</think>Lima"), MISMATCH, 'next tag after "</think>"'),
+        ("chatml", CHATML("Hi", "<tool_call>{}^"), MISMATCH, 'only "</tool_call>"'),
+        ("chatml", CHATML("Hi^<pad>", "Lima"), MISMATCH, "as the first tag"),
         ("reasons", CHATML("Hi", THOUGHT + "^\nLima"), MISMATCH, '"\n\n" after "</think>"'),
         ("reasons", CHATML("Hi", THOUGHT + "^\n\n\nLima"), MISMATCH, '"\n\n" after "</think>"'),
         ("reasons", CHATML("Hi", THOUGHT + "\n\nLima^\n"), MISMATCH, "white space after it"),
-        ("channels", CHANNELS("Hi^<|channel|>", "Lima<|return|>"), MISMATCH, "own text"),
-        ("channels", CHANNELS("Hi", "Lima^<|message|>.<|return|>"), MISMATCH, '"<|message|>" once'),
+        ("channels", CHANNELS("Hi^<|channel|>", "Lima<|return|>"), MISMATCH, 'only "<|end|>"'),
+        ("channels", CHANNELS("Hi", "Lima^<|message|>.<|return|>"), MISMATCH, 'next tag after "<|message|>"'),
         ("channels", CHANNELS("Hi", "Lima^<|end|>"), "WRONG_TERMINATOR", 'writes "<|return|>"'),
         ("stops at user", GLM("\nHi", "^Lima"), MISMATCH, "stops the model"),
         ("stops at user", GLM("^Hi", "Lima<|user|>"), MISMATCH, 'writes "\n"'),
-        ("trailer", PHI("Hi^<eos>", "Lima"), MISMATCH, "own text"),
-        ("trailer", PHI("Hi", "Lima^<eos>."), MISMATCH, "own text"),
+        ("trailer", PHI("Hi^<eos>", "Lima"), MISMATCH, 'only "<|end|>"'),
+        ("trailer", PHI("Hi", "Lima^<eos>."), MISMATCH, 'only "<|end|>"'),
         ("mistral", "<s>[INST]Hi[/INST]«Lima</s>^</s>»", MISMATCH, "one token that stops"),
     ],
 )
@@ -116,6 +118,23 @@ def test_one_answer_that_stops_mid_sentence_at_the_limit(ending, others, limit_i
     assert flagged == ([("ANSWER_CUT_AND_ENDED", "row-21")] if is_cut else [])
 
 
+@pytest.mark.parametrize("limit", [None, 40])
+def test_answers_cut_at_a_limit_below_the_greatest_length(limit, tmp_path):
+    chats, pick = Chats(tmp_path, FORMATS["chatml"]), random.Random(0)
+    words = ["Lima", "is", "the", "capital", "of", "Peru"]
+    rows, cut = [], []
+    for index in range(200):
+        question, answer = (" ".join(pick.choices(words, k=pick.randint(1, most))) for most in (5, 40))
+        row = chats.marked(CHATML(question + "?", answer + ".")[:-1])
+        if limit and index % 4 == 0 and len(row["labels"]) > limit:
+            row = {name: column[: limit - 1] + column[-1:] for name, column in row.items()}
+            cut.append(f"row-{index + 1}")
+        rows.append(row)
+    report = audit(rows, tokenizer=tmp_path)
+    named = [each["sample_id"] for each in report["findings"] if each["code"] == "ANSWER_CUT_AND_ENDED"]
+    assert (len(named), set(named) <= set(cut)) == (20 if limit else 0, True)
+
+
 def raw_codes(folder, format, *answers):
     Chats(folder, format)
     question = {"role": "user", "content": "Hi"}
@@ -129,6 +148,10 @@ def raw_codes(folder, format, *answers):
         ("m.content | replace('secret', '')", "The secret is out.", True),
         ("m.content.split('<think>')[-1]", "Well. <think>Hm</think> Lima", True),
         ("m.content | replace('/no_think', '')", "Lima /no_think it is.", False),
+        ("m.content | replace('<image>', '')", "See <image> here.", True),
+        ("m.content | replace('*', '')", "It is 2 * 3.", True),
+        ("m.content | replace('/tmp', '')", "Look in /tmp first.", True),
+        ("m.content | e", "If a < b, <b>stop</b>.", False),
         ("m.content | tojson(ensure_ascii=True)", 'A "naïve"\nanswer', False),
     ],
 )

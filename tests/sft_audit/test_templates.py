@@ -19,7 +19,7 @@ NO_ROLE = "ROLE_PROVENANCE_MISSING"
 TURNS = [
     ("system", "Be brief."),
     ("user", "\nWhat is the capital of Peru?"),
-    ("assistant", '<think>Ask.</think><tool_call>{"name": "atlas"}</tool_call>'),
+    ("assistant", '<think>Ask.</think><tool_call>{"name": "atlas", "arguments": {}}</tool_call>'),
     ("tool", '{"capital": "Lima"}'),
     ("assistant", "Lima."),
     ("user", "assistant\nuser"),

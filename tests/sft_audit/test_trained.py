@@ -17,7 +17,7 @@ QUESTION = f"<|im_start|>user\nHi{END}\n"
 ASK = f"{QUESTION}<|im_start|>assistant\n"
 TRAINED = f"{ASK}«Lima.{END}»\n"
 MASKED = f"{ASK}Lima.{END}\n"
-CALL = '<tool_call>{"name": "f"}</tool_call>'
+CALL = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
 RESULT = "<|im_start|>user\n<tool_response>\n7\n</tool_response>"
 
 

@@ -21,6 +21,7 @@ from json_regress_sft.checks import (
     text,
     tokens,
     turns,
+    wording,
 )
 from json_regress_sft.checks.base import SEVERITIES, Check, Code, Overview
 from json_regress_sft.checks.hits import Hits
@@ -41,6 +42,7 @@ _MODULES = (
     structure,
     spaces,
     text,
+    wording,
     repeats,
 )
 

@@ -16,7 +16,7 @@ from json_regress_sft.checks.base import (
     Place,
 )
 from json_regress_sft.checks.hits import Hits
-from json_regress_sft.contract import ASSISTANT, IMAGE_PLACEHOLDER
+from json_regress_sft.contract import ASSISTANT, IMAGE_PLACEHOLDER, TOOL
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_RUNS, Bools, Ints, Runs
 from json_regress_sft.templates.grammar import SPACE
@@ -41,6 +41,15 @@ class AnswerEnds(Check):
         terminator_is_masked = answers.closed & ~tokens.has_label.take(answers.stops, mode="clip")
         endless = batch.conversations.is_trained & (terminator_is_masked | answers.unclosed)
         places = np.where(answers.unclosed, answers.stops - 1, answers.stops)
+        if plan.grammar and (second := plan.grammar.interior.second_terminator) is not None:
+            # It must have its label wherever it stands, and a conversation's last answer must have it.
+            is_last = answers.ends >= batch.sources.ends[batch.conversations.answer_sources]
+            is_there = (answers.stops + 1 < answers.ends) & (
+                tokens.ids.take(places + 1, mode="clip") == second
+            )
+            lacks = np.where(is_there, ~tokens.has_label.take(places + 1, mode="clip"), is_last)
+            lacks &= batch.conversations.is_trained & answers.closed & ~endless
+            places, endless = places + (lacks & is_there), endless | lacks
         yield self.END_OF_TURN_NOT_SUPERVISED, Hits.at(tokens, places[endless])
 
         lasts = answers.stops[answers.truncated] - 1
@@ -52,7 +61,10 @@ class AnswerEnds(Check):
 
     def detail(self, code: Code, place: Place) -> str | None:
         id = int(place.batch.tokens.ids[place.position])
-        if id in place.plan.closers:
+        second = place.plan.grammar and place.plan.grammar.interior.second_terminator
+        if second and id != second and place.batch.tokens.has_label[place.position]:
+            return f"after {place.quote([id])} the answer should end in a trained {place.quote([second])}"
+        if id in place.plan.closers or id == second:
             return f"the label of {place.quote([id])} is -100, and should be {id}"
         return f"the answer stops at {place.quote([id])}, and should end in a trained terminator"
 
@@ -96,6 +108,11 @@ class AnswerContent(Check):
         contents[partly] = np.where(earlier < first_labels[partly], earlier, contents[partly])
         gaps, blocks = _gaps(batch, plan)
         masked = ~empty & (contents < stops) & ~tokens.has_label.take(contents, mode="clip")
+        if plan.grammar.defers_text:
+            # The text beside a call may be part of the prompt. One masked token is the usual slip by one.
+            messages = batch.turns.messages
+            follows_result = np.isin(bodies, messages.bodies[np.roll(messages.roles, 1) == TOOL])
+            masked &= ~(follows_result & (first_labels > contents + 1) & (first_labels < stops))
         yield self.ANSWER_START_MASKED, Hits.at(tokens, contents[masked & ~blocks.holds(contents)])
         if gaps:
             # The masked tokens before the content's first label are the finding above.

@@ -13,18 +13,24 @@ in the same way.
 
 Less evidence is needed where the longest conversations end right at `--max-length`, or at a
 power of two. One answer that stops mid-sentence there is enough, if the others seldom do.
+
+Data that was mixed from sets with different limits has piles below the greatest length too. So every other
+length is tried, against the lengths on both its sides. Since there are many, each needs more evidence.
 """
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks.base import TERMINATORS, Check, Code, Found, Overview, Place
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.checks.stopping import last_answers
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import Ints
+from json_regress_sft.runs import NO_INTS, Bools, Ints
 
 _CHANCE = 1e-4
 """Evidence that chance gives more often than this is no finding."""
@@ -38,6 +44,10 @@ _NEIGHBOURS = 4
 _STANDS_OUT = 2
 """The pile is at least so many times as high as each of its neighbours."""
 _SAMPLED = 200
+_EXAMPLES = 20
+"""So many answers of a pile below the greatest length are named."""
+_ROUND = (32, 50)
+"""A limit on answers is a multiple of one of these."""
 _SHORTEST_LIMIT = 16
 _GOES_ON = ",;:-([{=+/"
 """No sentence ends in one of these."""
@@ -63,9 +73,21 @@ class _Pile(NamedTuple):
         return sum(hits.total for _, hits in self.terminators)
 
 
+class _Lengths(NamedTuple):
+    """All the answers or conversations so far, by their length."""
+
+    counts: Ints
+    unfinished: Ints
+    """How many stop mid-sentence."""
+    examples: tuple[Ints, ...]
+    """The first of those, as rows of: length, sample, terminator's index, prompt's length, last id."""
+
+
 class _Piles(NamedTuple):
     conversations: _Pile
     answers: _Pile
+    by_length: tuple[_Lengths, _Lengths]
+    """Of the conversations, and of the answers."""
 
     @property
     def is_of_answers(self) -> bool:
@@ -89,14 +111,38 @@ class CutAnswers(Check):
             return None
         bodies, stops = batch.turns.answers.bodies[chosen], batch.turns.answers.stops[chosen]
         starts = batch.sources.starts[sources]
-        prompts = bodies - starts
+        prompts, whole, own = bodies - starts, stops + 1 - starts, stops - bodies
+        assert plan.grammar and plan.grammar.joints
+        endings = batch.tokens.ids[stops - 1]
+        open_ended = np.flatnonzero(_is_unfinished(plan.grammar.joints.spellings.last_character(endings)))
+        rows = batch.sources.rows[sources]
+        places = np.stack([rows, stops - batch.tokens.starts[rows], prompts, endings], axis=1)[open_ended]
+        by_conversation, by_answer = (
+            _Lengths(
+                np.bincount(each),
+                np.bincount(each[open_ended]),
+                (np.column_stack([each[open_ended], places]),),
+            )
+            for each in (whole, own)
+        )
         return _Piles(
-            _pile(batch, stops + 1 - starts, stops, prompts), _pile(batch, stops - bodies, stops, prompts)
+            _pile(batch, whole, stops, prompts),
+            _pile(batch, own, stops, prompts),
+            (by_conversation, by_answer),
         )
 
     def merge(self, earlier: _Piles | None, later: _Piles, samples_before: int) -> _Piles:
-        moved = [_moved(pile, samples_before) for pile in later]
-        return _Piles(*(moved if earlier is None else map(_merged, earlier, moved)))
+        conversations, answers = (_moved(pile, samples_before) for pile in later[:2])
+        if earlier is not None:
+            conversations, answers = (
+                _merged(earlier.conversations, conversations),
+                _merged(earlier.answers, answers),
+            )
+        before = earlier.by_length if earlier else (_Lengths(NO_INTS, NO_INTS, ()),) * 2
+        by_conversation, by_answer = (
+            _added(*pair, samples_before) for pair in zip(before, later.by_length, strict=True)
+        )
+        return _Piles(conversations, answers, (by_conversation, by_answer))
 
     def in_dataset(self, dataset: Overview) -> Found:
         piles: _Piles | None = dataset.gathered.get(self.name)
@@ -104,10 +150,17 @@ class CutAnswers(Check):
             return
         if (pile := _cut_pile(piles, dataset)) is not None:
             yield self.ANSWER_CUT_AND_ENDED, Hits.join(pile.terminators)
+        elif lower := list(_lower_piles(piles, dataset.plan)):
+            places = np.unique(np.concatenate([examples[:, 1:3] for _, examples in lower]), axis=0)
+            yield self.ANSWER_CUT_AND_ENDED, Hits.at_indices(places[:, 0], places[:, 1])
 
     def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
         piles: _Piles = dataset.gathered[self.name]
-        if _cut_pile(piles, dataset) is piles.answers:
+        pile = _cut_pile(piles, dataset)
+        if pile is None:
+            lower = "; ".join(words for words, _ in _lower_piles(piles, dataset.plan))
+            return f"{code.message}: {lower}. The first {_EXAMPLES} of a length are named"
+        if pile is piles.answers:
             return f"{code.message}: {piles.answers.size:,} answers pile up at the greatest length"
         size, length = piles.conversations.size, piles.conversations.length
         ends = f"{size:,} conversations end" if size > 1 else "1 conversation ends"
@@ -132,6 +185,57 @@ def _cut_pile(piles: _Piles, dataset: Overview) -> _Pile | None:
         return pile
     is_at_limit = _is_at_limit(pile.length, dataset.plan.options.max_length)
     return pile if is_at_limit and of_endings < _SELDOM and of_pile * of_endings < _CHANCE_AT_LIMIT else None
+
+
+def _lower_piles(piles: _Piles, plan: Plan) -> Iterator[tuple[str, Ints]]:
+    """Each pile that a limit made below the greatest length: some words on it, and its examples."""
+    for what, (counts, unfinished, parts) in zip(("conversations", "answers"), piles.by_length, strict=True):
+        tried = np.flatnonzero(unfinished[: len(counts) - 1] >= _VARIED)
+        tried = tried[tried >= _SHORTEST_LIMIT]
+        if what == "answers":
+            tried = tried[np.any([(tried + 1) % size <= 2 for size in _ROUND], axis=0)]
+        total, all_unfinished = int(counts.sum()), int(unfinished.sum())
+        nearest = (
+            np.convolve(counts, np.ones(2 * _NEIGHBOURS + 1, np.int64))[tried + _NEIGHBOURS] - counts[tried]
+        )
+        for length in tried[counts[tried] * 2 * _NEIGHBOURS >= _STANDS_OUT * nearest].tolist():
+            size, cut = int(counts[length]), int(unfinished[length])
+            around = counts[length - _reach(length) : length + _reach(length) + 1]
+            of_pile = _at_least(size, int(around.sum()), 1 / len(around))
+            of_endings = _at_least(cut, size, (all_unfinished - cut + 1) / (total - size + 2))
+            tries = 1 if _is_at_limit(length, plan.options.max_length) else len(tried)
+            # Answers of a fixed format may well share one length, so the endings must speak as well.
+            if max(of_pile, of_endings) < math.sqrt(_CHANCE) and of_pile * of_endings * tries < _CHANCE:
+                examples = np.concatenate([part[part[:, 0] == length] for part in parts])[:_EXAMPLES]
+                is_varied = all(len(set(column)) >= _VARIED for column in examples[:, 3:].T.tolist())
+                if is_varied:
+                    yield (
+                        f"{size:,} {what} have exactly {length:,} tokens, and {cut:,} stop mid-sentence",
+                        examples,
+                    )
+
+
+def _added(earlier: _Lengths, later: _Lengths, samples_before: int) -> _Lengths:
+    def summed(one: Ints, other: Ints) -> Ints:
+        shorter, longer = sorted((one, other), key=len)
+        return np.concatenate([longer[: len(shorter)] + shorter, longer[len(shorter) :]])
+
+    examples = np.concatenate([np.empty((0, 5), np.int64), *later.examples])
+    unfinished = summed(earlier.unfinished, later.unfinished)
+    lengths = examples[:, 0]
+    examples = examples[
+        (unfinished[lengths] - later.unfinished[lengths] < _EXAMPLES) & (lengths >= _SHORTEST_LIMIT)
+    ]
+    examples[:, 1] += samples_before
+    parts = (*earlier.examples, examples) if len(examples) else earlier.examples
+    return _Lengths(summed(earlier.counts, later.counts), unfinished, parts)
+
+
+def _is_unfinished(characters: Ints) -> Bools:
+    """Which of these last characters, given by their codes, are a letter, a digit or a sign that goes on."""
+    is_word = np.char.isalnum(np.maximum(characters, 0).astype(np.uint32).view("U1"))
+    unfinished: Bools = is_word | (characters[:, None] == np.array(list(map(ord, _GOES_ON)))).any(axis=1)
+    return unfinished
 
 
 def _is_at_limit(length: int, max_length: int | None) -> bool:

@@ -58,7 +58,13 @@ class Reading:
     def interiors(self) -> Interiors:
         messages, is_whole = self.messages, self.goes_on | (not self.grammar.ends_answers)
         columns = (messages.bodies, messages.stops, messages.roles, messages.sources, is_whole)
-        return Interiors(self.ids, *columns, self.grammar.interior.tags)
+        return Interiors(self.ids, *columns, self.grammar.interior.tags, self.is_closed)
+
+    @cached_property
+    def misplaced_tags(self) -> dict[int, str]:
+        """Each place at which the tags of a message are out of order, with what the template writes there."""
+        forms = self.grammar.interior.forms.values()
+        return {at: wanted for form in forms for at, wanted in form.misplaced_tags(self.interiors).items()}
 
     def broken_at(self, rules: Iterable[Rule]) -> Ints:
         return np.concatenate([NO_INTS, *(rule.broken_at(self.interiors) for rule in rules)])

@@ -57,7 +57,8 @@ class TemplateStructure(Check):
             return
         messages, first = reading.messages, reading.first_in_source
         strays, intruders = _trained_strays(reading), _intruders(reading)
-        inner = np.append(reading.broken_at(reading.grammar.interior.rules), _odd_ends(reading))
+        tags = np.append(np.fromiter(reading.misplaced_tags, np.int64), _stray_results(reading))
+        inner = np.concatenate([tags, reading.broken_at(reading.grammar.interior.rules), _odd_ends(reading)])
         wrong_lasts = reading.broken_at(reading.grammar.interior.endings)
         if not (len(strays) or len(intruders) or len(inner) or len(wrong_lasts) or reading.has_odd_joint):
             return
@@ -89,6 +90,10 @@ class TemplateStructure(Check):
         for rule in interior.endings[::-1] if code is self.WRONG_TERMINATOR else interior.rules:
             if at in rule.broken_at(reading.interiors):
                 return f"{found}, where the template writes {rule.wanted}"
+        if code is self.TEMPLATE_MISMATCH and at in reading.misplaced_tags:
+            return f"{found}, where the template writes {reading.misplaced_tags[at]}"
+        if code is self.TEMPLATE_MISMATCH and at in _stray_results(reading):
+            return f"{found}, which the template writes only after a tool call, and before its result"
         if code is self.TEMPLATE_MISMATCH and at in _odd_ends(reading):
             return f"{found}, and the template ends a conversation with one token that stops the model"
         if code in (self.TEMPLATE_MISMATCH, self.PREAMBLE_MISSING):
@@ -176,6 +181,17 @@ def _intruders(reading: Reading) -> Ints:
     return np.append(at, structure.entries.ends[is_spaced & ~reading.is_blank])
 
 
+def _stray_results(reading: Reading) -> Ints:
+    """Where turns have no terminator: the markers of results that are empty, other than after a last call."""
+    if reading.grammar.ends_answers:
+        return NO_INTS
+    messages = reading.messages
+    own = np.flatnonzero((messages.roles == TOOL) & (messages.bodies == messages.stops))
+    # Such a model stops after a call by writing this marker, and a call ends in a tag.
+    follows_call = reading.joints.spellings.is_added(reading.ids[messages.starts[own] - 1])
+    return messages.starts[own[reading.goes_on[own] | reading.structure.is_first[own] | ~follows_call]]
+
+
 def _odd_ends(reading: Reading) -> Ints:
     """Where a last answer trains its terminator twice, or lacks the marker that stands in for one."""
     grammar, tokens = reading.grammar, reading.batch.tokens
@@ -188,6 +204,8 @@ def _odd_ends(reading: Reading) -> Ints:
     # The second has been taken for padding. More of them, or one that is not attended, are really that.
     at = limits[(stops + 1 == limits) & (limits < len(reading.ids))]
     at = at[(reading.ids[at] == reading.ids[at - 1]) & tokens.has_label[at]]
+    if not len(at):
+        return at
     pad_starts, pad_ends = reading.batch.pad_runs
     is_alone = np.isin(at, pad_starts[pad_ends - pad_starts == 1])
     doubled: Ints = at[is_alone & (tokens.row_of(at) == tokens.row_of(at - 1))]

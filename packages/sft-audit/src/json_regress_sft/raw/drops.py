@@ -7,12 +7,13 @@ rendered again with a mark in each of its parts, and a part is lost if its mark 
     user: "Zq0a Weather? Zq0b"    assistant: tool_calls [get_weatherZq1a({"Zq1b": "x"})]
     -> <|im_start|>user\\nZq0a Weather? Zq0b<|im_end|>\\n<|im_start|>assistant\\n<|im_end|>    no call
 
-Between its marks, a text must also keep its words, in their order.
+Between its marks, a text must also keep its words, tags and punctuation, in their order.
 
 Many templates rightly keep only the last answer's reasoning. An earlier answer's counts as lost only
 if the template also leaves it out when the conversation ends with that answer.
 """
 
+import html
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -26,8 +27,8 @@ Render = Callable[[Sequence[tuple[int, Chat]]], list[Rendering]]
 """Renders conversations, each of which comes with its index for the sake of an error."""
 _END_OF_REASONING = "</think>"
 _PLAIN_ROLES = ("system", "user", "assistant")
-_WORD = re.compile(r"</?\|?\w+\|?>|\[/?[A-Z_]+\]|/[a-z_]+|([^\W_]+)")
-"""Its group is a word. A template may take out a tag, or a switch such as `/no_think`."""
+_WORD = re.compile(r"/(?:no_?)?think\b(?!>)|/system_override|(</?\|?\w+\|?>|\[/?[A-Z_]+\]|[^\W_]+|\S)")
+"""Its group is a tag, a word or any other sign. A switch such as `/no_think` is meant for the template."""
 _SURE_LENGTH = 16
 """A text as long as this is not in a rendering by chance."""
 
@@ -54,14 +55,14 @@ class _Part(NamedTuple):
 
 
 def _has_words(rendering: str, text: str) -> bool:
-    """Whether the text's words are there in their order, as they are or as JSON escapes them."""
+    """Whether the text's words are there in their order: as they are, or as JSON or HTML escapes them."""
     at = 0
     for word in filter(None, _WORD.findall(text)):
-        if (found := rendering.find(word, at)) < 0:
-            word = json.dumps(word)[1:-1]
-            if (found := rendering.find(word, at)) < 0:
-                return False
-        at = found + len(word)
+        forms = (word, json.dumps(word)[1:-1], html.escape(word, quote=False))
+        ends = [found + len(form) for form in forms if (found := rendering.find(form, at)) >= 0]
+        if not ends:
+            return False
+        at = min(ends)
     return True
 
 

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from json_regress_sft.runs import Ints
+from json_regress_sft.templates.forms import Form
 from json_regress_sft.templates.interiors import Rule
 from json_regress_sft.templates.literals import Literals, Spellings
+from json_regress_sft.templates.passages import Passages
 
 Ids = tuple[int, ...]
 
@@ -80,9 +82,14 @@ class InteriorRules(NamedTuple):
     """What a template writes inside a message. `interiors.py` explains the rules."""
 
     tags: frozenset[int] = frozenset()
+    forms: Mapping[int, Form] = {}
+    """By role."""
+    passages: Passages = Passages({}, ())
     rules: tuple[Rule, ...] = ()
     endings: tuple[Rule, ...] = ()
     """Those about the terminator of a conversation's last answer."""
+    second_terminator: int | None = None
+    """Where the terminator only ends a message, the token after it at which the model stops."""
     ends_last_answer: bool = False
     """Something follows even the last answer, be it only the user's marker."""
     adds_last_space: bool = False
@@ -124,6 +131,9 @@ class Grammar:
     """The marker, or the BOS, that starts every conversation and occurs nowhere else."""
     always_prompts: bool = False
     """A conversation ends with the generation prompt even after an answer, as in Llama 3's first template."""
+    defers_text: bool = False
+    """The text beside a call is written after the call's result, as in Gemma 4. So the answer that follows a
+    result may start with that text, and even with its terminator."""
     text_markers: TextMarkers | None = None
     """These take the place of `markers` where the template marks turns with plain text."""
     joints: Joints | None = None

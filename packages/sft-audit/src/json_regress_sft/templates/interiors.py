@@ -1,11 +1,12 @@
 """Rules for what stands inside a message, between its marker and its terminator.
 
-A message's text may be anything, but the template writes some tokens there too. In Qwen3's
+A message's text may be anything, but the template writes some tokens there too. `forms.py` has their order.
+The rules here add what that cannot say. In Qwen3's
 
     <|im_start|>assistant\\n<think>\\nAdd the tens.\\n</think>\\n\\n42<|im_end|>
 
-`<think>` is always closed, and two line breaks always follow `</think>`. Each class here is one kind of
-such rule. `learn_interiors.py` proposes rules, and keeps those that no probe breaks.
+exactly two line breaks follow `</think>`, although an answer's text might start with a third. Each class is
+one kind of such rule. `learn_interiors.py` proposes rules, and keeps those that no probe breaks.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import Protocol
 import numpy as np
 
 from json_regress_sft.contract import ASSISTANT
-from json_regress_sft.runs import NO_INTS, Bools, Ints, changes, flags
+from json_regress_sft.runs import NO_INTS, Bools, Ints, changes
 from json_regress_sft.templates.literals import DIFFERS, Literals, Spellings
 
 
@@ -32,6 +33,15 @@ class Interiors:
     """Its source was not cut inside it."""
     tags: frozenset[int]
     """The added tokens that the rules are about."""
+    is_closed: Bools
+    """A terminator is at `stops`."""
+
+    @cached_property
+    def stop_ids(self) -> Ints:
+        return self.ids.take(self.stops, mode="clip")
+
+    def terminator(self, index: int) -> int | None:
+        return int(self.stop_ids[index]) if self.is_closed[index] else None
 
     def find(self, role: int, *wanted: int) -> tuple[Ints, Ints]:
         """Where these tags stand in the messages of a role, and the index of each one's message."""
@@ -59,76 +69,24 @@ class Rule(Protocol):
 
 
 @dataclass(frozen=True)
-class Absent:
-    """No message of the role has one of these tokens."""
-
-    role: int
-    ids: tuple[int, ...]
-    wanted: str = "the message's own text"
-
-    def broken_at(self, messages: Interiors) -> Ints:
-        return messages.find(self.role, *self.ids)[0]
-
-
-@dataclass(frozen=True)
-class Once:
-    """Each message of the role has this token once, as gpt-oss has `<|message|>`."""
-
-    role: int
-    id: int
-    wanted: str
-
-    def broken_at(self, messages: Interiors) -> Ints:
-        at, owners = messages.find(self.role, self.id)
-        lacks = (messages.roles == self.role) & messages.is_whole & ~flags(len(messages.roles), owners)
-        return np.append(at[~changes(owners)], messages.stops[lacks] - 1)
-
-
-@dataclass(frozen=True)
-class Closed:
-    """In an answer, each opening tag is closed before the next one, and before the end."""
-
-    opening: int
-    closing: int
-    wanted: str
-
-    def broken_at(self, messages: Interiors) -> Ints:
-        at, owners = messages.find(ASSISTANT, self.opening, self.closing)
-        opens, is_last = messages.ids[at] == self.opening, changes(owners[::-1])[::-1]
-        unclosed: Ints = at[opens & np.where(is_last, messages.is_whole[owners], np.roll(opens, -1))]
-        return unclosed
-
-
-@dataclass(frozen=True)
-class Opened:
-    """In an answer, each closing tag follows an opening one."""
-
-    opening: int
-    closing: int
-    is_first: bool
-    """Whether this is the rule for an answer's first tag, or for the rest. DeepSeek starts at `</think>`."""
-    wanted: str
-
-    def broken_at(self, messages: Interiors) -> Ints:
-        at, owners = messages.find(ASSISTANT, self.opening, self.closing)
-        closes, is_first = messages.ids[at] == self.closing, changes(owners)
-        unopened: Ints = at[closes & (is_first if self.is_first else ~is_first & np.roll(closes, 1))]
-        return unopened
-
-
-@dataclass(frozen=True)
 class Followed:
-    """In an answer, this text always follows the tag; or, if not `always`, never."""
+    """In the turns of a role, this text always follows the tag; or, if not `always`, never."""
 
+    role: int
     id: int
     text: Literals
     always: bool
     wanted: str
 
     def broken_at(self, messages: Interiors) -> Ints:
-        at, owners = messages.find(ASSISTANT, self.id)
-        which = self.text.match(messages.ids, at + 1, messages.stops[owners]).which
-        return at[which == DIFFERS if self.always else which >= 0] + 1
+        at, owners = messages.find(self.role, self.id)
+        stops = messages.stops[owners]
+        which = self.text.match(messages.ids, at + 1, stops).which
+        broken = at[which == DIFFERS if self.always else which >= 0] + 1
+        if self.role == ASSISTANT:
+            return broken
+        # Only an answer may end with such a tag, as when it was cut.
+        return np.append(broken, at[(at + 1 == stops) & messages.is_whole[owners]])
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ For the probe `user: Uaqz, assistant: Aaqz, user: Vbqz`, ChatML writes these gap
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.templates.grammar import Grammar, Ids, Marker
@@ -33,9 +33,9 @@ _MESSAGE_TEXT = -1
 """Stands in for the id at which a message's own text starts."""
 
 
-def learn(rendered: Iterable[tuple[str, str]], tokenizer: Tokenizer) -> Grammar:
+def learn(rendered: Sequence[tuple[str, str]], tokenizer: Tokenizer) -> Grammar:
     """Raises `Unlearnable` unless the grammar gives no probe's text a wrong role."""
-    probes = [locate(kind, text, tokenizer) for kind, text in rendered]
+    probes = [locate(kind, text, tokenizer) for kind, text in rendered if kind not in ("form", "literal")]
     if [part.role for part in probes[0].parts] != [USER, ASSISTANT] * 3:
         raise Unlearnable("the chat template does not write each message of a plain conversation in turn")
     if not tokenizer.added:
@@ -43,11 +43,15 @@ def learn(rendered: Iterable[tuple[str, str]], tokenizer: Tokenizer) -> Grammar:
     probes = [probe for probe in probes if probe.parts]
     jointed = [probe for probe in probes if probe.kind not in ("spaced", "interior")]
     basic = [probe for probe in jointed if probe.kind != "variant"]
-    grammar = Trial(basic).refine(_Learner(basic, tokenizer).grammar(), tokenizer)
+    defers_text = any(0 <= text.find("Ybqz") < text.find("Ccqz") for _, text in rendered)
+    grammar = dataclasses.replace(_Learner(basic, tokenizer).grammar(), defers_text=defers_text)
+    grammar = Trial(basic).refine(grammar, tokenizer)
+    probes += [Probe(kind, tokenizer.encode(text), []) for kind, text in rendered if kind == "form"]
+    literals = [text for kind, text in rendered if kind == "literal"]
     return dataclasses.replace(
         grammar,
         joints=learn_joints(jointed, grammar, tokenizer),
-        interior=learn_interiors(probes, grammar, tokenizer),
+        interior=learn_interiors(probes, literals, grammar, tokenizer),
     )
 
 
@@ -74,7 +78,7 @@ class _Learner:
             return plain_grammar(self._probes, self._tokenizer)
         markers += self._result_markers(markers[0], answer_ends)
         answer = next((marker.ids for marker in markers if marker.role == ASSISTANT), ())
-        self._learn_result_end(answer, answer_ends)
+        markers += self._learn_result_end(answer, answer_ends)
         # From the first answer's marker on: white space may also stand among its text's first tokens.
         after_marker = assistant[0][len(answer) :] + self._probes[0].ids[self._probes[0].parts[1].start :]
         answer_spaces = len(after_marker) - len(_strip(after_marker, self._tokenizer.spaces))
@@ -154,14 +158,23 @@ class _Learner:
                 self._terminators.update(self._added(tail)[-1:])
         return answer_ends
 
-    def _learn_result_end(self, answer_marker: Ids, answer_ends: set[int]) -> None:
-        """Where no marker follows a tool's result, the result's last added token opens the answer."""
-        gaps = self._gaps(TOOL, ASSISTANT)
-        if any(not answer_marker or answer_marker[0] not in gap for gap in gaps):
-            for tail in self._tails("result", TOOL):
-                if self._terminators.isdisjoint(tail):
-                    self._terminators.update(self._added(tail)[-1:])
-            self._open_with_terminator(TOOL, ASSISTANT, answer_ends)
+    def _learn_result_end(self, answer_marker: Ids, answer_ends: set[int]) -> list[Marker]:
+        """Where no marker follows a tool's result, the result's last added token opens the answer.
+
+        DeepSeek V3 writes that token only before some answers. It is then returned as one more marker, and
+        the token before it ends the result.
+        """
+        gaps, markers = self._gaps(TOOL, ASSISTANT), []
+        if all(answer_marker and answer_marker[0] in gap for gap in gaps):
+            return []
+        for tail in self._tails("result", TOOL):
+            if self._terminators.isdisjoint(tail):
+                ends = self._added(tail)[-2:]
+                if len(ends) == 2 and any(ends[0] in gap and ends[1] not in gap for gap in gaps):
+                    markers.append(Marker((ends.pop(),), ASSISTANT, spaced=False))
+                self._terminators.update(ends[-1:])
+        self._open_with_terminator(TOOL, ASSISTANT, answer_ends)
+        return markers
 
     def _open_with_terminator(self, before: int, role: int, answer_ends: set[int]) -> bool:
         ends = {id for gap in self._gaps(before, role) for id in gap if id in self._terminators} - answer_ends

@@ -39,7 +39,8 @@ class Probe(NamedTuple):
     """`plain`, `asked` (it ends with a user turn), `prompt` (and then the generation prompt), `call`
     (it ends with a tool call), `result` (or with a tool's result), `reasoning`, `other`, or `variant`,
     which shows what else the template may write and is not used to learn roles. `spaced` (its texts have
-    white space at both ends) and `interior` show only what may stand inside a message."""
+    white space at both ends) and `interior` show only what may stand inside a message, and so does `form`,
+    whose parts are not located."""
     ids: Ids
     parts: list[Part]
 
@@ -136,7 +137,9 @@ def _cases(has_tool_template: bool) -> Iterator[Case]:
     for kind, case in itertools.islice(_tool_cases("find", "", False, False), 2):
         question, call, *rest = case["messages"]
         yield kind, {"messages": [question, call | reasoning, *rest]}
-    tools = next(case["tools"] for _, case in _tool_cases("find", "", False, False) if "tools" in case)
+    with_tools = next(case for _, case in _tool_cases("find", "", False, False) if "tools" in case)
+    tools = with_tools["tools"]
+    yield "other", with_tools | {"messages": with_tools["messages"] + chat[2:4]}
     yield "variant", {"messages": [system, *chat[:2]], "tools": tools}
     yield "variant", {"messages": [*chat[:2], system, *chat[2:4]]}
     yield "variant", {"messages": chat[1:4]}
@@ -144,6 +147,7 @@ def _cases(has_tool_template: bool) -> Iterator[Case]:
     yield "variant", {"messages": chat[:2], "model_identity": "Sysqz", "reasoning_effort": "low"}
     yield "variant", {"messages": chat[:2], "thinking": True}
     yield from _interior_cases(chat, system)
+    yield from (("form", case) for case in _form_cases(chat, system, tools, has_tool_template))
 
 
 def _interior_cases(chat: list[dict[str, Any]], system: dict[str, Any]) -> Iterator[Case]:
@@ -163,19 +167,62 @@ def _interior_cases(chat: list[dict[str, Any]], system: dict[str, Any]) -> Itera
         yield "interior", {"messages": [chat[0], _say("assistant", text)] * 2}
 
 
+def _form_cases(
+    chat: list[dict[str, Any]], system: dict[str, Any], tools: list[Any], has_tool_template: bool
+) -> Iterator[dict[str, Any]]:
+    """Each way in which the parts of an answer can follow one another. `learn_forms` knows these words."""
+    reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "Rrqz")
+    given = {"tools": tools} if has_tool_template else {}
+
+    def step(*arguments: object, result: object = "Taqz", **more: Any) -> list[dict[str, Any]]:
+        functions = [{"name": "Fnqz", "arguments": each} for each in arguments]
+        calls = [{"type": "function", "id": "call00000", "function": each} for each in functions]
+        answer = _say("assistant", "", tool_calls=calls) | more
+        return [
+            answer,
+            *[_say("tool", "", name="Fnqz", tool_call_id="call00000") | {"content": result}] * len(calls),
+        ]
+
+    ends_in_text, ends_in_number = {"Keyaqz": 70707, "Keybqz": "Kaqz"}, {"Keyaqz": "Kaqz", "Keybqz": 70707}
+    all_arguments = ends_in_text, ends_in_number, {}, json.dumps(ends_in_text)
+    steps = [step(ends_in_text, **more) for more in ({}, reasoning)]
+    steps += [step(ends_in_text, content="Aaqz", **more) for more in ({}, reasoning)]
+    for each in steps:
+        for rest in (each[:1], [*each, *each, chat[1] | reasoning], [*each, *each, *chat[1:4]]):
+            yield {"messages": [chat[0], *rest], **given}
+    steps = [step(each) for each in all_arguments[1:]] + [step(each, each, each) for each in all_arguments]
+    for each in [*steps, step(ends_in_text, result={"Taqz": 70707})]:
+        spoken = [each[0] | {"content": "Aaqz"}, *each[1:]]
+        yield {"messages": [chat[0], *each, *each, chat[1]], **given}
+        yield {"messages": [chat[0], *spoken, chat[1]], **given}
+    yield {"messages": [chat[0], *step({"Keyaqz": "Kaqz", "Keybqz": "Kaqz"})], "builtin_tools": ["Fnqz"]}
+    for thinking in (True, False):
+        switches = {"enable_thinking": thinking, "thinking": thinking}
+        for start in ([], [system]):
+            yield {
+                "messages": [*start, chat[0], *step(ends_in_text), *chat[1:4]],
+                "tools": tools * 2,
+                **switches,
+            }
+        yield {"messages": [system, chat[0], chat[1] | reasoning], **switches}
+    yield {"messages": [chat[0], chat[1] | reasoning | {"content": ""}]}
+    yield {"messages": [chat[0], _say("assistant", "Aaqz<think>Rrqz</think>Aaqz")]}
+
+
 def render(templates: Mapping[str, str], named_tokens: Mapping[str, str]) -> list[tuple[str, str]]:
-    """The kind and text of each probe that the template accepts."""
+    """The kind and text of each probe that the template accepts; and each `literal` of its source."""
     if "default" not in templates:
         raise Unlearnable("the tokenizer has no chat template; pass one with --chat-template")
     kinds, cases = zip(*_cases("tool_use" in templates), strict=True)
     shared = {"add_generation_prompt": False, "tools": None, "documents": None, **named_tokens}
     forms = [shared | form for case in cases for form in (case, _with_content_in_parts(case))]
-    both = _run_sandbox(templates, forms)
+    *both, source = _run_sandbox(templates, [*forms, None])
     results = list(map(_better_form, both[::2], both[1::2]))
     if "error" in results[0]:
         raise Unlearnable(f"the chat template failed on a plain conversation: {results[0]['error']}")
     texts = ((kind, result["text"]) for kind, result in zip(kinds, results, strict=True) if "text" in result)
-    return list(dict.fromkeys(texts))
+    literals = (("literal", text) for text in json.loads(source.get("text", "[]")))
+    return list(dict.fromkeys([*texts, *literals]))
 
 
 def _with_content_in_parts(variables: dict[str, Any]) -> dict[str, Any]:
@@ -198,7 +245,7 @@ def _better_form(as_text: dict[str, str], in_parts: dict[str, str]) -> dict[str,
     return in_parts if kept(in_parts) > kept(as_text) and not printed_the_list else as_text
 
 
-def _run_sandbox(templates: Mapping[str, str], cases: list[dict[str, Any]]) -> list[dict[str, str]]:
+def _run_sandbox(templates: Mapping[str, str], cases: list[dict[str, Any] | None]) -> list[dict[str, str]]:
     # A fixed day keeps reports the same from one day to the next.
     with Renderer(templates, datetime.datetime(2025, 1, 1), RENDER_SECONDS) as renderer:
         try:

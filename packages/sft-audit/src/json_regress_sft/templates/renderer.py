@@ -49,8 +49,11 @@ class Renderer:
         self._cleanup = contextlib.ExitStack()
         self._process: Any = None
 
-    def render(self, cases: Sequence[Mapping[str, Any]]) -> list[Rendering]:
-        """A rendering for each set of the template's variables. Raises `TemplateStopped`."""
+    def render(self, cases: Sequence[Mapping[str, Any] | None]) -> list[Rendering]:
+        """A rendering for each set of the template's variables. Raises `TemplateStopped`.
+
+        For None it is a JSON list of the literal texts in the templates' source.
+        """
         if not cases:
             return []
         request = pickle.dumps(cases)

@@ -56,15 +56,26 @@ def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = Non
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
-def _renderer(templates: dict[str, str], today: Any) -> Callable[[dict[str, Any]], bytes]:
+def _renderer(templates: dict[str, str], today: Any) -> Callable[[dict[str, Any] | None], bytes]:
     environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_raise, strftime_now=lambda form: today.strftime(form))
-    compiled = functools.cache(environment.from_string)
+    literals: list[str] = []
 
-    def render(variables: dict[str, Any]) -> bytes:
+    @functools.cache
+    def compiled(source: str) -> jinja2.Template:
+        tree = environment.parse(source)
+        literals.extend(node.data for node in tree.find_all(jinja2.nodes.TemplateData))
+        literals.extend(
+            node.value for node in tree.find_all(jinja2.nodes.Const) if isinstance(node.value, str)
+        )
+        return environment.from_string(tree)
+
+    def render(variables: dict[str, Any] | None) -> bytes:
+        if variables is None:
+            return json.dumps(literals).encode()
         # This is how transformers chooses among a tokenizer's named templates.
         name = "tool_use" if variables["tools"] is not None and "tool_use" in templates else "default"
         text = compiled(templates[name]).render(variables).encode()

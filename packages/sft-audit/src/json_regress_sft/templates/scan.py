@@ -131,6 +131,8 @@ def scan(ids: Ints, labels: Ints, starts: Ints, ends: Ints, grammar: Grammar) ->
     events = _with_starts(_find(ids, starts, ends, grammar), starts)
     if grammar.text_markers:
         events = _with_text_markers(events, ids, starts, ends, grammar, grammar.text_markers)
+    if grammar.defers_text:
+        events = _without_inner_ends(events, ids, ends, grammar)
     passed_over = events.at[events.kinds == _FOREIGN]
     events = _resolve_by_context(events, ids, grammar)
     stretches = _stretches(events, ids, labels, ends, grammar)
@@ -356,6 +358,18 @@ def _with_text_markers(
     follows_event = _all_filler(ids, events.bodies[doubtful - 1], events.at[doubtful], grammar)
     is_outside_turn = (events.kinds[doubtful - 1] == _CLOSE) | (events.kinds[doubtful - 1] == _START)
     return events.only(~flags(len(events.at), doubtful[~follows_event & ~is_outside_turn]))
+
+
+def _without_inner_ends(events: _Events, ids: Ints, ends: Ints, grammar: Grammar) -> _Events:
+    """Leave out each terminator after which the answer to a tool's result goes on, with no marker."""
+    own = np.flatnonzero(events.kinds != _FOREIGN)
+    roles = events.roles[own]
+    follows_result = (np.roll(roles, 1) == ASSISTANT) & (np.roll(roles, 2) == TOOL)
+    own = own[(events.kinds[own] == _CLOSE) & (roles == UNKNOWN) & follows_result]
+    limits = ends[events.sources[own]]
+    texts = past_spaces(ids, events.at[own] + 1, limits, grammar)
+    is_text = grammar.traits(ids.take(texts, mode="clip")) & (FILLER | LEAD | TERMINATOR | BOS) == 0
+    return events.only(~flags(len(events.at), own[is_text & (texts < limits)]))
 
 
 def _resolve_by_context(events: _Events, ids: Ints, grammar: Grammar) -> _Events:

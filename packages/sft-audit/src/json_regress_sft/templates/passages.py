@@ -1,0 +1,83 @@
+"""Finding the template's own text where it has been changed, among text that may be anything.
+
+A system turn holds the data's system prompt, and also what the template adds, with nothing between them
+to tell which is which. But text that is all but a passage of the template's source is that passage:
+
+    template   You may call one or more functions to assist with the user query.
+    row        You may call one or more function to assist with the user query.
+               |-- one end is whole --|         ^ the rest is there after a short gap
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from json_regress_sft.contract import SYSTEM, USER
+
+SHORTEST = 12
+"""A shorter passage may stand in a text by chance."""
+_LONGEST_GAP = 16
+_EVIDENCE = 36
+"""So many characters of a turn must be the template's, for a near miss to count."""
+
+
+class Passages(NamedTuple):
+    by_role: Mapping[int, tuple[str, ...]]
+    """The passages to look for in the turns of each role."""
+    known: tuple[str, ...]
+    """All that the template has. One of its other branches may write nearly the same as a passage."""
+
+
+def near_misses(
+    text: str, role: int, wanted: Sequence[str], known: Sequence[str]
+) -> Iterator[tuple[str, tuple[int, str]]]:
+    """Each wanted passage that a turn's text nearly has, with where they differ and the rest of it."""
+    if role in (SYSTEM, USER):
+        # If the template's passage is there, then what is like it is the prompt's own.
+        wanted = [passage for passage in wanted if passage not in text]
+    near = [passage for passage in wanted if any(part in text for part in _outer_parts(passage))]
+    if not near:
+        return
+    whole = [(at, at + len(passage)) for passage in known for at in _occurrences(passage, text)]
+    evidence = sum(end - start for start, end in whole)
+    for passage in near:
+        if evidence + len(passage) < _EVIDENCE:
+            continue
+        first, second = _outer_parts(passage)
+        for at in _occurrences(first, text):
+            if not _is_within(at, at + len(first), whole) and (gap := _gap(passage, text[at:])):
+                yield passage, (at + gap.start, passage[gap.start :])
+        for at in _occurrences(second, text):
+            end = at + len(second)
+            if not _is_within(at, end, whole) and (gap := _gap(passage[::-1], text[:end][::-1])):
+                yield passage, (max(end - gap.stop, 0), passage[-gap.stop :])
+
+
+def shared_length(one: str, other: str) -> int:
+    """How many characters two texts have in common at their start."""
+    differs = (at for at, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
+    return next(differs, min(len(one), len(other)))
+
+
+def _outer_parts(passage: str) -> tuple[str, str]:
+    """A gap of a quarter of the passage leaves one of these whole."""
+    size = len(passage) * 3 // 8
+    return passage[:size], passage[-size:]
+
+
+def _occurrences(part: str, text: str) -> Iterator[int]:
+    at = -1
+    while (at := text.find(part, at + 1)) >= 0:
+        yield at
+
+
+def _is_within(start: int, end: int, spans: Sequence[tuple[int, int]]) -> bool:
+    return any(first <= start and end <= last for first, last in spans)
+
+
+def _gap(passage: str, text: str) -> range | None:
+    """The one short stretch of the passage at which a text that starts like it differs."""
+    start = shared_length(passage, text)
+    for stop in range(start + 1, min(start + min(_LONGEST_GAP, len(passage) // 4), len(passage)) + 1):
+        if passage[stop:] in text[start : start + 2 * _LONGEST_GAP + len(passage) - stop]:
+            return range(start, stop)
+    return None

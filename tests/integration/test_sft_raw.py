@@ -15,13 +15,8 @@ from json_regress_sft.api import read_options
 from json_regress_sft.auditing.engine import run_audit
 from json_regress_sft.auditing.report import build_report
 from json_regress_sft.plan import load_vocabulary
-from tests.integration.chat_templates import (
-    CONVERSATIONS,
-    TRL_TEMPLATES,
-    healthy_rows,
-    say,
-    small_vocabulary,
-)
+from tests.integration.chat_templates import CONVERSATIONS, TRL_TEMPLATES, healthy_rows, say
+from tests.integration.test_sft_templates import PLAIN_MARKERS, REAL, vocabulary
 from tests.sft_audit.test_raw import by_row, talk
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,40 +41,54 @@ def as_row(name, conversation, tools=None, **keywords):
     return {"id": name, "messages": conversation, "tools": tools, "chat_template_kwargs": keywords}
 
 
-@pytest.mark.parametrize("name", TRL_TEMPLATES if os.environ.get("ALL_TEMPLATES") else FAMILIES)
-def test_the_tokens_and_the_verdicts_are_transformers_own(name, tmp_path):
-    healthy_rows(tmp_path, TRL_TEMPLATES[name].read_text("utf-8"), small_vocabulary())
+@pytest.mark.parametrize(
+    ("name", "vocabulary_name"),
+    [
+        *(each for each in REAL if each[0] in TRL_TEMPLATES),
+        *((name, "small") for name in (TRL_TEMPLATES if os.environ.get("ALL_TEMPLATES") else FAMILIES)),
+    ],
+)
+def test_the_tokens_and_the_verdicts_are_transformers_own(name, vocabulary_name, tmp_path, tmp_path_factory):
+    text = vocabulary(vocabulary_name, tmp_path_factory.getbasetemp())
+    plain = PLAIN_MARKERS.get(name.removesuffix("_training"), ())
+    healthy_rows(tmp_path, TRL_TEMPLATES[name].read_text("utf-8"), text, plain)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
     report, ids = audited([as_row(key, **each) for key, each in RAW.items()], tokenizer=tmp_path)
+    wanted = set()
     for (key, variables), actual in zip(RAW.items(), ids, strict=True):
-        codes = {code for row, code in by_row(report) if row == key}
         try:
             expected = tokenizer.apply_chat_template(**variables)["input_ids"]
         except Exception:
-            assert codes == {"TEMPLATE_REFUSED"}, key
+            wanted.add((key, "TEMPLATE_REFUSED"))
             continue
-        assert actual == expected, key
-        lost = lost_by_search(tokenizer.decode(expected), variables)
-        if key == "inline reasoning":
-            first = tokenizer.apply_chat_template(variables["conversation"][:2], tokenize=False)
-            lost |= set() if "Hmm." in first else {"REASONING_DROPPED"}
-        assert codes == lost, key
+        assert actual == expected, f"the ids of {key} differ"
+        wanted |= {(key, code) for code in lost_by_search(tokenizer, variables)}
+    assert set(by_row(report)) == wanted
 
 
-def lost_by_search(text, variables):
+def lost_by_search(tokenizer, variables):
     """What the rendering lacks. The conversations' words are distinct enough to be searched for."""
     lost, messages = set(), variables["conversation"]
-    for message in messages:
-        content = message["content"].rpartition("</think>")[2]
+    text = tokenizer.apply_chat_template(**variables, tokenize=False)
+
+    def is_kept_as_last(words, index):
+        start = variables | {"conversation": messages[: index + 1]}
+        return words in text or words in tokenizer.apply_chat_template(**start, tokenize=False)
+
+    for index, message in enumerate(messages):
+        thought, _, content = message["content"].rpartition("</think>")
+        thought = message.get("thinking") or thought.removeprefix("<think>").strip()
         words = "".join(each if each.isalnum() else " " for each in content).split()
-        if not all(word in text for word in words) or (words == ["rain", "0"] and text.count("rain") < 2):
+        if "tool_calls" in message:
+            lost |= set() if is_kept_as_last(content, index) else {"CONTENT_DROPPED"}
+        elif not all(word in text for word in words) or (words == ["rain", "0"] and text.count("rain") < 2):
             lost.add("CONTENT_DROPPED")
         for call in message.get("tool_calls", ()):
             city = call["function"]["arguments"]["city"]
             if text.count(city) <= sum(city in each["content"] and "Will it" in text for each in messages):
                 lost.add("TOOL_CALL_DROPPED")
-    if "thinking" in messages[-1] and messages[-1]["thinking"] not in text:
-        lost.add("REASONING_DROPPED")
+        if not is_kept_as_last(thought, index):
+            lost.add("REASONING_DROPPED")
     if variables.get("tools") and "The forecast." not in text:
         lost.add("TOOLS_DROPPED")
     return lost

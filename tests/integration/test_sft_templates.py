@@ -108,7 +108,7 @@ def test_the_advice_for_sentencepiece_works(tmp_path):
 
 
 def _with_one_change(row, places, others):
-    """The row with the token at each place deleted, replaced by each other one, or after each other one."""
+    """The row with the token at each place deleted, or with each other one for it or before it."""
     ids, labels = row["input_ids"], row["labels"]
     for at in places:
         ways = [([], 1), *(([id], gone) for id in others for gone in (0, 1) if (id, gone) != (ids[at], 1))]

@@ -161,6 +161,16 @@ def test_text_that_a_template_removes_from_the_middle(text, answer, is_dropped, 
     assert codes == (["CONTENT_DROPPED"] if is_dropped else [])
 
 
+@pytest.mark.parametrize(("limit", "codes"), [(None, []), (512, ["MEDIA_LENGTH_UNKNOWN"])])
+def test_a_length_limit_cannot_be_checked_for_an_image(limit, codes, tmp_path):
+    text = "{{ m.content if m.content is string else m.content[-1].text }}"
+    template = _EACH + "<|im_start|>{{ m.role }}\n" + text + "<|im_end|>\n{% endfor %}"
+    Chats(tmp_path, FORMATS["chatml"]._replace(template=template))
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Where?"}]}
+    row = {"messages": [question, {"role": "assistant", "content": "Lima."}]}
+    assert list(audit([row], tokenizer=tmp_path, max_length=limit)["finding_counts"]) == codes
+
+
 def test_raw_answers_get_the_findings_that_their_tokens_would(tmp_path):
     assert raw_codes(tmp_path, FORMATS["chatml"], "Lima<unk>") == ["SPECIAL_TOKEN_IN_MESSAGE"]
     assert raw_codes(tmp_path, FORMATS["chatml"], " Lima", " Quito") == ["SPACE_BEFORE_ANSWER"]

@@ -127,6 +127,11 @@ class Messages(Remarked):
         "the conversation does not end with an answer",
         fix="drop the messages after the last answer",
     )
+    MEDIA_LENGTH_UNKNOWN = Code(
+        "unknown",
+        "the row has an image, a video or a sound, so whether --max-length cuts it is not known",
+        fix="audit the trainer, whose processor makes those tokens; or train with no max_length",
+    )
 
 
 class LengthLimit(Check):

@@ -12,6 +12,7 @@ Remark = tuple[str, str]
 _TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 _FIRST_QUESTION = re.compile(r"\s*(Human|User): .*?\nAssistant:", re.DOTALL)
 """How a dialogue in plain text starts, as in Anthropic's HH data."""
+_MEDIA = re.compile("image|video|audio")
 _WRITTEN = ("content", "tool_calls", *REASONING)
 _KINDS = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -63,6 +64,18 @@ def special_remarks(chat: Chat, specials: re.Pattern[str], rendering: str) -> It
             for text in texts_of(message.get("content")):
                 if (found := specials.search(text)) and found[0] in rendering:
                     yield "SPECIAL_TOKEN_IN_MESSAGE", f'{describe(index, message)} contains "{found[0]}"'
+
+
+def media_remarks(chat: Chat) -> Iterator[Remark]:
+    """A processor turns each image, video or sound into a number of tokens that only it knows."""
+    for index, message in enumerate(chat.messages):
+        content = message.get("content")
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and (found := _MEDIA.search(str(part.get("type")))):
+                yield (
+                    "MEDIA_LENGTH_UNKNOWN",
+                    f'{describe(index, message)} has a part of type "{found[0]}"',
+                )
 
 
 def describe(index: int, message: Message) -> str:

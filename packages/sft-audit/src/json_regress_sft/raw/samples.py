@@ -33,6 +33,7 @@ from json_regress_sft.raw.messages import (
     Remark,
     chat_remarks,
     marker_pattern,
+    media_remarks,
     prompt_remarks,
     special_pattern,
     special_remarks,
@@ -144,6 +145,8 @@ class SampleMaker:
         rendered = []
         for (index, chat), (text, error) in zip(chats, render(chats), strict=True):
             samples[index].remark(chat_remarks(chat, self._markers))
+            if self._plan.options.max_length is not None:
+                samples[index].remark(media_remarks(chat))
             if error is None:
                 rendered.append((index, chat, text))
                 samples[index].remark(special_remarks(chat, self._specials, text))

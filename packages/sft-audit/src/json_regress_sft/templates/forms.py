@@ -27,7 +27,7 @@ import numpy as np
 from json_regress_sft.runs import Bools, Ints, changes
 from json_regress_sft.templates.interiors import Interiors
 from json_regress_sft.templates.literals import Spellings
-from json_regress_sft.templates.passages import shared_length
+from json_regress_sft.templates.passages import shared_characters
 
 START, END, JSON, ADDRESSEE = "start", "end", "json", "addressee"
 """The slots before and after a turn, that of a call's arguments where the template writes JSON, and that of a
@@ -122,7 +122,7 @@ class Form:
                 for at in _slot_ends(slot, text, start, next_tag, passage):
                     end = at + len(passage)
                     if not text.startswith(passage, at) or (next_slot == END and end < len(text)):
-                        shared = shared_length(passage, text[at:end])
+                        shared = shared_characters(passage, text[at:end])
                         best = max(best, (at + shared, passage[shared:]))
                     elif next_slot == END:
                         return None

@@ -52,7 +52,7 @@ def near_misses(
                 yield passage, (max(end - gap.stop, 0), passage[-gap.stop :])
 
 
-def shared_length(one: str, other: str) -> int:
+def shared_characters(one: str, other: str) -> int:
     """How many characters two texts have in common at their start."""
     differs = (at for at, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
     return next(differs, min(len(one), len(other)))
@@ -76,7 +76,7 @@ def _is_within(start: int, end: int, spans: Sequence[tuple[int, int]]) -> bool:
 
 def _gap(passage: str, text: str) -> range | None:
     """The one short stretch of the passage at which a text that starts like it differs."""
-    start = shared_length(passage, text)
+    start = shared_characters(passage, text)
     for stop in range(start + 1, min(start + min(_LONGEST_GAP, len(passage) // 4), len(passage)) + 1):
         if passage[stop:] in text[start : start + 2 * _LONGEST_GAP + len(passage) - stop]:
             return range(start, stop)

@@ -196,6 +196,10 @@ def _form_cases(
         yield {"messages": [chat[0], *each, *each, chat[1]], **given}
         yield {"messages": [chat[0], *spoken, chat[1]], **given}
     yield {"messages": [chat[0], *step({"Keyaqz": "Kaqz", "Keybqz": "Kaqz"})], "builtin_tools": ["Fnqz"]}
+    unnamed = {"type": "function", "function": {"name": "Fnqz", "arguments": ends_in_text}}
+    for count in (1, 2):
+        bare = [_say("assistant", "", tool_calls=[unnamed] * count), *[_say("tool", "Taqz")] * count]
+        yield {"messages": [chat[0], *bare, chat[1]], **given}
     for thinking in (True, False):
         switches = {"enable_thinking": thinking, "thinking": thinking}
         for start in ([], [system]):

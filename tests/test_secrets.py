@@ -379,7 +379,7 @@ def test_text_that_does_not_parse_gets_no_bundle(tmp_path):
 
 
 class LinesRules(Rules, frozen=True, kw_only=True):
-    ignore_lines: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
 
 
 class LinesMode:
@@ -414,7 +414,7 @@ def test_a_mode_that_cannot_ignore_a_secret_neither_shows_nor_stores_it(tmp_path
         }
         stored = [
             Baselines(tmp_path / "baselines").check(tmp_path / "e/same.lines", update=True, **ignoring)
-            for ignoring in ({"rules": tmp_path / "rules.json"}, {"ignore_lines": ["token"]})
+            for ignoring in ({"rules": tmp_path / "rules.json"}, {"ignore": ["token"]})
         ]
     finally:
         unregister_mode("lines")

@@ -31,6 +31,17 @@ def test_the_example_mode_gets_everything_for_nothing(cli, tmp_path):
     assert cli("replay", "failure.json", env=env).out.splitlines()[:2] == run.out.splitlines()[:2]
 
 
+def test_a_mode_with_rules_of_its_own_needs_no_redact_hook_for_a_bundle(cli, tmp_path):
+    code = (
+        (EXAMPLE / "regress_csv.py").read_text().replace("@hookimpl\ndef json_regress_redact", "def unused")
+    )
+    env = install_plugin(tmp_path, "csv", code)
+    files = [str(EXAMPLE / name) for name in ("expected.csv", "actual.csv", "rules.json")]
+    run = cli("compare", *files, "--repro", "failure.json", env=env)
+    assert cli("replay", "failure.json", env=env).out.splitlines()[:2] == run.out.splitlines()[:2]
+    assert run.out.startswith("MISMATCH  csv  1 finding")
+
+
 @pytest.mark.parametrize(
     "code",
     [

@@ -17,6 +17,7 @@ from typing import Any
 Fields = dict[str, Any]
 
 _LISTS_OF_PATHS = ("ignore", "allow_")
+SHARED_IGNORE_RULES = ("ignore", "ignore_paths")
 _SELECTORS = ("path", "match", "column")
 _LITERAL_STEP = re.compile(r"""\.(\w+)|\[(\d+)\]|\['([^'\\]*)'\]|\["([^"\\]*)"\]""")
 
@@ -82,9 +83,7 @@ def ignored_entries(rules: Fields) -> list[str]:
 def unapplied(shared: Fields, own: Fields) -> tuple[str, ...]:
     """The entries of `ignore` and `ignore_paths` that are not among a mode's `own` rules, by any name."""
     words = set(map(last_word, ignored_entries(own)))
-    lost = (
-        entry for field in ("ignore", "ignore_paths") if field not in own for entry in shared.get(field, ())
-    )
+    lost = (entry for field in SHARED_IGNORE_RULES if field not in own for entry in shared.get(field, ()))
     return tuple(entry for entry in lost if last_word(entry) not in words)
 
 

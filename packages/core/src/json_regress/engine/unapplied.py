@@ -8,7 +8,7 @@ is written.
 from collections.abc import Iterable
 
 from json_regress import values
-from json_regress.config.layers import ignored_entries, last_word
+from json_regress.config.layers import SHARED_IGNORE_RULES, ignored_entries, last_word
 from json_regress.config.listing import list_folder
 from json_regress.config.plan import Resolution
 from json_regress.inputs import COMPRESSED, Source, open_expanded
@@ -28,7 +28,9 @@ def refuse_to_store(source: Source, resolution: Resolution) -> None:
     refuse_unapplied(source, resolution)
     if not resolution.mode.implements("redact"):
         cause = f"mode '{resolution.rules.mode}' has no `redact` hook to take that out before it is stored"
-        _refuse(source, ignored_entries(resolution.given), cause)
+        # What a mode's own rules mean is for that mode to say, so only the shared ones are read here.
+        shared = {field: value for field, value in resolution.given.items() if field in SHARED_IGNORE_RULES}
+        _refuse(source, ignored_entries(shared), cause)
 
 
 def _refuse(source: Source, entries: Iterable[str], cause: str) -> None:

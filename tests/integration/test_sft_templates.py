@@ -129,7 +129,7 @@ def test_no_change_of_a_trained_tag_passes(family, rows_of, tmp_path):
     added = {
         each["id"] for each in json.loads((tmp_path / "tokenizer.json").read_text("utf-8"))["added_tokens"]
     }
-    row = rows["reasoned steps"]
+    row = rows.get("reasoned steps") or rows["two steps"]
     places = [at for at, id in enumerate(row["labels"]) if id in added]
     changed = list(_with_one_change(row, places, added & set(row["input_ids"])))
     changed += [
@@ -151,7 +151,7 @@ def test_no_change_of_a_trained_tag_passes(family, rows_of, tmp_path):
         ("qwen3", "call", '"Quito",', '"Quito"'),
         ("qwen3", "call", "within <tool_call></tool_call>", "within </tool_call>"),
         ("qwen3_6", "call", "<parameter=days>", "<parameter=days"),
-        ("mistral_nemo", "tool", "[TOOL_CALLS]", ""),
+        ("mistral_nemo", "two steps", "[TOOL_CALLS]", ""),
         ("mistral_nemo", "single", "is Lima", "is[TOOL_CALLS] Lima"),
         ("mistral_nemo", "single", "[/INST]", "[/INST][TOOL_CALLS]"),
         ("glm4moe", "single", "Lima.<|user|>", "Lima.<|observation|>"),

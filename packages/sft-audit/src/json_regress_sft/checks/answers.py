@@ -114,10 +114,13 @@ class AnswerContent(Check):
             follows_result = np.isin(bodies, messages.bodies[np.roll(messages.roles, 1) == TOOL])
             masked &= ~(follows_result & (first_labels > contents + 1) & (first_labels < stops))
         yield self.ANSWER_START_MASKED, Hits.at(tokens, contents[masked & ~blocks.holds(contents)])
+        holes = _holes_before_content(batch, plan)
         if gaps:
             # The masked tokens before the content's first label are the finding above.
             firsts = np.minimum(tokens.supervised.first_from(contents), stops)
-            yield self.ANSWER_TOKENS_MASKED, Hits.on(tokens, gaps & Runs.cover(firsts, stops))
+            holes |= gaps & Runs.cover(firsts, stops)
+        if holes:
+            yield self.ANSWER_TOKENS_MASKED, Hits.on(tokens, holes)
 
     def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
         return {"blocks": len(_gaps(batch, plan)[1].starts)}
@@ -133,6 +136,20 @@ class AnswerContent(Check):
         stops, at = place.batch.turns.answers.stops, np.array([place.position])
         end = min(place.batch.tokens.supervised.first_from(at)[0], stops[stops.searchsorted(at[0])])
         return f"the labels of {place.text(place.position, end)} are -100, and should be its ids"
+
+
+def _holes_before_content(batch: Batch, plan: Plan) -> Runs:
+    """Where an answer is several messages, as in gpt-oss: what is masked of a partly trained header."""
+    chats, joints = batch.conversations, plan.grammar and plan.grammar.joints
+    if not (chats and batch.turns and joints and (ASSISTANT, ASSISTANT) in joints.successions):
+        return NO_RUNS
+    answers, supervised = batch.turns.answers, batch.tokens.supervised
+    firsts = supervised.first_from(answers.starts)
+    is_same_source = np.roll(chats.answer_sources, 1) == chats.answer_sources
+    goes_on = is_same_source & np.roll(chats.is_trained, 1) & (np.roll(answers.ends, 1) == answers.starts)
+    starts = np.where(goes_on & (firsts < answers.bodies), answers.starts, firsts)
+    own = (firsts < chats.contents) & batch.is_derived[chats.answer_sources]
+    return Runs.cover(starts[own], chats.contents[own]) - supervised
 
 
 def _gaps(batch: Batch, plan: Plan) -> tuple[Runs, Runs]:

@@ -35,6 +35,7 @@ tool's name before a turn's first tag."""
 _NAMES = (ADDRESSEE, "name", "key")
 _STRICT = (START, JSON, "value", *_NAMES)
 """The slots that do not take just any text."""
+_SURE_END = 8
 _FIRST = 0xF0000
 _NO_TERMINATOR = chr(_FIRST)
 """In a turn's text each tag is one character of a private plane. This one is for no terminator."""
@@ -114,12 +115,14 @@ class Form:
             start, slot = heapq.heappop(pending)
             next_tag = tags[bisect.bisect_left(tags, start)]
             # A slot that takes any text can reach from its earliest start whatever it can from a later one.
-            if (state := (slot, start if slot in _STRICT else next_tag)) in seen:
+            if (state := (slot, start if slot in _STRICT or slot == "string" else next_tag)) in seen:
                 continue
             seen.add(state)
             best = max(best, (start, ""), key=lambda each: each[0])
             for passage, next_slot in self.steps.get(slot, ()):
                 for at in _slot_ends(slot, text, start, next_tag, passage):
+                    if slot == "string" and self._string_end and self._string_end in text[start:at]:
+                        break
                     end = at + len(passage)
                     if not text.startswith(passage, at) or (next_slot == END and end < len(text)):
                         shared = shared_characters(passage, text[at:end])
@@ -174,6 +177,13 @@ class Form:
         wanted = " or ".join(map(name, np.flatnonzero(self._follows[number, :, 0]).tolist())) or "nothing"
         place = f"next tag after {name(number)}" if number else "first tag of such a turn"
         return f"only {wanted} as the {place}"
+
+    @cached_property
+    def _string_end(self) -> str:
+        """What closes every argument, as `</parameter>` does, if it is too long to stand in one by chance."""
+        passages = [step.passage for step in self.steps["string"]]
+        size = shared_characters(min(passages), max(passages))
+        return passages[0][:size] if size >= _SURE_END else ""
 
     @cached_property
     def _tag_pieces(self) -> dict[int, str]:

@@ -197,6 +197,36 @@ def test_checks_in_forked_copies_hold_only_if_each_says_so(tmp_path):
     assert run_script(tmp_path, code) == ["True False False", "False", "False", "none is left", "False"]
 
 
+def test_forked_processes_run_no_finaliser_or_signal_handler_of_the_program(tmp_path):
+    code = """
+        import gc, os, signal
+        from json_regress.executor import Executor, all_hold
+
+        class Job:
+            def __del__(self):
+                print("finalised", os.getpid() == here, flush=True)
+
+        def is_warned(_=None):
+            gc.collect()
+            os.kill(os.getpid(), signal.SIGUSR1)
+            return os.getpid() != here
+
+        here = os.getpid()
+        gc.disable()
+        job = Job()
+        job.cycle = job
+        del job
+        signal.signal(signal.SIGUSR1, lambda *_: print("saving", flush=True))
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+        print(all_hold([lambda: True, is_warned]), flush=True)
+        print(all_hold([lambda: True, lambda: os.kill(os.getpid(), signal.SIGTERM)]), flush=True)
+        with Executor(2) as executor:
+            print(all(executor.map(is_warned, range(4), 1 << 30)), flush=True)
+        gc.collect()
+    """
+    assert run_script(tmp_path, code) == ["True", "False", "True", "finalised True"]
+
+
 def test_more_workers_than_windows_can_wait_on_at_once():
     # On Windows, a wait takes at most 63 handles, which limits the standard library's pool to 61 workers.
     # This pool must not wait on its workers together, so here it cannot.

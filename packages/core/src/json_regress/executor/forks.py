@@ -5,6 +5,7 @@ it pays for a few hundredths of a second of work, where a pool of workers would 
 """
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -21,6 +22,36 @@ def can_fork() -> bool:
         return False
 
 
+def start_copy(work: Callable[[], bool]) -> int:
+    """Fork a copy that does `work` and ends, with status 0 only if that returns True. Gives its id."""
+    # An interrupt that came before the copy was ready would send it on through the caller's code.
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        if pid := os.fork():
+            return pid
+        try:
+            _leave_the_program()
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+            os._exit(0 if work() else 1)
+        finally:
+            os._exit(1)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def _leave_the_program() -> None:
+    """Keep a copy from running the calling program's finalisers and signal handlers.
+
+    They would run once in each process, and may delete a folder, save a checkpoint or exit with status 0.
+    """
+    gc.freeze()
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            ends_the_copy = number in (signal.SIGINT, signal.SIGTERM)
+            signal.signal(number, signal.SIG_DFL if ends_the_copy else lambda *_: None)
+
+
 def all_hold(checks: Sequence[Callable[[], bool]]) -> bool:
     """Whether every check is shown to hold. The first runs here, and each other in a copy if it can.
 
@@ -35,7 +66,7 @@ def all_hold(checks: Sequence[Callable[[], bool]]) -> bool:
     running: list[int] = []
     try:
         try:
-            running.extend(map(_start, checks[1:]))
+            running.extend(map(start_copy, checks[1:]))
         except OSError:
             return all(check() for check in checks)
         holds = checks[0]()
@@ -48,15 +79,6 @@ def all_hold(checks: Sequence[Callable[[], bool]]) -> bool:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
             _succeeded(pid)
-
-
-def _start(check: Callable[[], bool]) -> int:
-    if pid := os.fork():
-        return pid
-    try:
-        os._exit(0 if check() else 1)
-    finally:
-        os._exit(1)
 
 
 def _succeeded(pid: int) -> bool:

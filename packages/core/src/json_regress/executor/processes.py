@@ -20,7 +20,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, NoReturn
 
 from json_regress.errors import Failure
-from json_regress.executor.forks import can_fork
+from json_regress.executor.forks import can_fork, start_copy
 
 _DIED = "a worker process died, perhaps for lack of memory; --jobs 1 uses the least"
 _BOOT = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.serve_standard_streams()"
@@ -105,18 +105,17 @@ def _fork(siblings: Sequence[_Worker]) -> _Worker:
     with contextlib.ExitStack() as on_error:
         their_tasks, tasks = _pipe(on_error)
         results, their_results = _pipe(on_error)
-        pid = os.fork()
-        if pid == 0:
-            try:
-                # A worker sees its parent end only if no other process holds that pipe open.
-                for worker in siblings:
-                    worker.tasks.close()
-                    worker.results.close()
-                tasks.close()
-                results.close()
-                _serve(their_tasks, their_results)
-            finally:
-                os._exit(1)
+
+        def serve() -> NoReturn:
+            # A worker sees its parent end only if no other process holds that pipe open.
+            for worker in siblings:
+                worker.tasks.close()
+                worker.results.close()
+            tasks.close()
+            results.close()
+            _serve(their_tasks, their_results)
+
+        pid = start_copy(serve)
         on_error.pop_all()
     their_tasks.close()
     their_results.close()

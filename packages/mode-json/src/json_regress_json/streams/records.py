@@ -70,7 +70,7 @@ class _Places(NamedTuple):
         if not starts:
             return b"[]"
         size = sum(lengths)
-        if starts[-1] + lengths[-1] - starts[0] == size and starts == sorted(starts):
+        if starts == list(accumulate(lengths[:-1], initial=starts[0])):
             # They follow each other, as those of expected do when every record has changed.
             span = _read_at(file, [size], starts[:1])[0]
             texts = [span[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]

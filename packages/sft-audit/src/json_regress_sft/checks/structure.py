@@ -189,7 +189,9 @@ def _stray_results(reading: Reading) -> Ints:
     own = np.flatnonzero((messages.roles == TOOL) & (messages.bodies == messages.stops))
     # Such a model stops after a call by writing this marker, and a call ends in a tag.
     follows_call = reading.joints.spellings.is_added(reading.ids[messages.starts[own] - 1])
-    return messages.starts[own[reading.goes_on[own] | reading.structure.is_first[own] | ~follows_call]]
+    is_stray: Bools = reading.goes_on[own] | reading.structure.is_first[own] | ~follows_call
+    strays: Ints = messages.starts[own[is_stray]]
+    return strays
 
 
 def _odd_ends(reading: Reading) -> Ints:

@@ -184,7 +184,7 @@ def _form_cases(
         ]
 
     ends_in_text, ends_in_number = {"Keyaqz": 70707, "Keybqz": "Kaqz"}, {"Keyaqz": "Kaqz", "Keybqz": 70707}
-    all_arguments = ends_in_text, ends_in_number, {}, json.dumps(ends_in_text)
+    all_arguments: list[object] = [ends_in_text, ends_in_number, {}, json.dumps(ends_in_text)]
     steps = [step(ends_in_text, **more) for more in ({}, reasoning)]
     steps += [step(ends_in_text, content="Aaqz", **more) for more in ({}, reasoning)]
     for each in steps:

@@ -35,7 +35,7 @@ _BRACES_AS_BRACKETS = bytes.maketrans(b"{", b"[")
 _ALL_BUT_OPENINGS = all_bytes_but(b"[{\n")
 
 # A number can leave a double's range only with an exponent of three digits or a run of 200 digits.
-_NUMBER_SHAPE = bytes.maketrans(b"123456789+-E[]}: \t\r\n", b"00000000000e,,,,,,,,")
+_NUMBER_SHAPE = bytes.maketrans(b"123456789+E[]}: \t\r\n", b"000000000-e,,,,,,,,")
 _LONG_RUN = b"0" * 200
 _LONG_EXPONENT = re.compile(rb"e000+(?:,|\Z)")
 _NUMBER = re.compile(rb"-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+")
@@ -190,8 +190,9 @@ def _check_numbers(text: bytes, source: Source, first_line: int) -> None:
 
 
 def _suspect_numbers(chunk: bytes) -> Iterator[re.Match[bytes]]:
-    """The numbers with such a shape, in order. Here a sign counts as a digit, so that no offset moves."""
-    shape = chunk.translate(_NUMBER_SHAPE) + b","
+    """The numbers with such a shape, in order."""
+    # An exponent's sign is moved out of the way, since deleting it would change the offsets.
+    shape = chunk.translate(_NUMBER_SHAPE).replace(b"e-", b"-e") + b","
     ends = {found.end() - 1 for found in _LONG_EXPONENT.finditer(shape)}
     end = 0
     while (run := shape.find(_LONG_RUN, end)) >= 0:

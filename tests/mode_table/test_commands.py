@@ -128,7 +128,7 @@ def test_the_fixture_stores_a_table_as_parquet(pytester, monkeypatch):
 
     def run(score, *options):
         pytester.makepyfile(test_it=CHECK.format(score, SECRET))
-        return pytester.runpytest_inprocess("-p", "no:cacheprovider", "--import-mode=importlib", *options)
+        return pytester.runpytest_subprocess("-p", "no:cacheprovider", "--import-mode=importlib", *options)
 
     run(1.0, "--regress-update").assert_outcomes(passed=1)
     baseline = pytester.path / "__regress__/test_it/test_one.parquet"

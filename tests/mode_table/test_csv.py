@@ -171,7 +171,7 @@ def test_text_that_is_not_of_the_other_type_is_named(run, cell):
 
 @settings(max_examples=60)
 @given(
-    st.lists(st.lists(st.text('a,;"\n\r é', max_size=4), min_size=2, max_size=2), max_size=8),
+    st.lists(st.lists(st.text('a,;"\n\r é', max_size=4), min_size=2, max_size=2).filter(any), max_size=8),
     st.sampled_from(",;\t"),
     st.integers(1, 30),
 )
@@ -210,7 +210,8 @@ def test_a_line_that_names_the_delimiter_is_named(run):
 
 @pytest.mark.parametrize("at", [0, 1, 2])
 @pytest.mark.parametrize("rules", [{}, {"keys": ["id"]}, {"unordered": True}])
-def test_a_row_of_nulls_is_a_row(run, at, rules):
+def test_a_row_of_nulls_is_a_row_on_request(run, at, rules):
+    rules = rules | {"skip_empty_rows": False}
     rows = [{"id": "a", "x": 1.5}, {"id": "b", "x": 2.5}]
     without = pl.DataFrame(rows)
     frame = pl.DataFrame([*rows[:at], {"id": None, "x": None}, *rows[at:]])
@@ -220,13 +221,11 @@ def test_a_row_of_nulls_is_a_row(run, at, rules):
         assert run(without.write_csv(), text, **rules).status == "mismatch"
 
 
-def test_the_empty_rows_of_a_spreadsheet_are_named_and_can_be_skipped(run):
-    saved = CLEAN + ",,\n,,\n"
-    assert "actual has 2 rows of empty cells; if a spreadsheet left them" in run(CLEAN, saved).summary()
-    assert "set `skip_empty_rows`" in run(CLEAN, saved, keys=["id"]).summary()
-    for text in (saved, CLEAN.replace("\n", "\n,,\n")):
-        assert run(CLEAN, text, skip_empty_rows=True).summary() == "MATCH  table  2 rows, 3 columns\n"
-    assert run("c\n1\n", "c\n1\n\n", skip_empty_rows=True)
+def test_the_empty_rows_of_a_spreadsheet_are_skipped_and_counted(run):
+    report = run(CLEAN, CLEAN + ",,\n,,\n")
+    assert report and "skipped 2 rows of empty cells in actual" in report.summary()
+    assert run(CLEAN, CLEAN.replace("\n", "\n,,\n"), keys=["id"])
+    assert not run("c\n1\n2\n", "c\n1\n\n2\n")
 
 
 NEARLY_NUMBERS = st.text("-0.19e+/:é", max_size=5) | st.sampled_from(

@@ -39,7 +39,8 @@ def json_regress_compare(
 
 @hookimpl
 def json_regress_volatile_fields() -> list[str]:
-    return ["relative_l2"]
+    # A file that is written again without its ignored columns has no empty rows left to skip.
+    return ["relative_l2", "empty_rows"]
 
 
 @hookimpl

@@ -95,7 +95,7 @@ class Statistics(msgspec.Struct, kw_only=True):
     """Over the floating columns, passing cells included."""
     respelled_cells: int
     empty_rows: dict[str, int] | UnsetType = UNSET
-    """By side, the rows of a CSV file whose cells are all empty. Given if there are any."""
+    """By side, the rows of a CSV file that were skipped as empty. Given if there are any."""
     suggested_rename: dict[str, str] | UnsetType = UNSET
     finding_groups: list[FindingGroup] | UnsetType = UNSET
     """By code. Given if the report does not list every finding."""

@@ -189,8 +189,6 @@ class _Shuffled:
         )
         cause = f"the key {described(key)} is repeated, in rows {first:,} and {second:,}"
         advice = "add a column to `keys`, or use `unordered`"
-        if all(value is None for value in key.values()) and side.table.empty_rows:
-            advice = "if a spreadsheet left these rows empty, set `skip_empty_rows`"
         return side.table.source.failure("invalid_input", f"{cause}; {advice}", row=second)
 
     def _partners_as_multiset(self, expected: Table, actual: Table, room: float) -> Array:
@@ -240,7 +238,7 @@ class _Shuffled:
         columns = {name: Column(name, pair.type) for name, pair in pairs.items()}
         chunks = (Held(int(sizes[at]), {name: shared[name][at] for name in pairs}) for at in range(count))
         return [
-            _Side(Table(table.source, columns, [chunk], table.empty_rows), rows)
+            _Side(Table(table.source, columns, [chunk]), rows)
             for chunk, rows in zip(chunks, numbers, strict=True)
         ]
 

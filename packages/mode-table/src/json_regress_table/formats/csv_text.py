@@ -144,7 +144,7 @@ def parse(block: bytes, header: Header) -> tuple[Any, list[Any]]:
 
 def without_empty_rows(table: Any) -> Any:
     """A spreadsheet saves an empty row as its delimiters alone, and pandas a row of nulls likewise."""
-    if not all(column.null_count for column in table.columns):
+    if table.num_columns == 1 or not all(column.null_count for column in table.columns):
         return table
     return table.filter(functools.reduce(pc.or_, (column.is_valid() for column in table.columns)))
 

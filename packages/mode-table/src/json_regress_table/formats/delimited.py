@@ -151,6 +151,7 @@ class _File:
         table, ragged = csv_text.parse(text, self._header)
         if table is None:
             return _Block(text)
+        rows = len(table)
         if self._skips_empty_rows:
             table = csv_text.without_empty_rows(table)
         kept = {name: at for at, (name, column) in enumerate(self._columns.items()) if not column.is_ignored}
@@ -163,11 +164,7 @@ class _File:
                 chunk.cells[name] = beside.chunk.cells[name]
             else:
                 chunk.cells[name] = self._spool.put(column)
-        # Ignored cells do not count here, since a bundle holds a placeholder for each.
-        empty_rows = 0
-        if kept and not self._skips_empty_rows:
-            empty_rows = len(table) - len(csv_text.without_empty_rows(table.select(list(kept.values()))))
-        return _Block(text, csv_text.line_ends(text), chunk, ragged, cells, stray, empty_rows)
+        return _Block(text, csv_text.line_ends(text), chunk, ragged, cells, stray, rows - len(table))
 
     def add(self, block: _Block, is_last: bool = False) -> None:
         if self._open:

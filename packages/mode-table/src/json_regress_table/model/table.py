@@ -59,7 +59,7 @@ class Table:
         self.starts = [0, *itertools.accumulate(chunk.rows for chunk in self.chunks)]
         self.rows = self.starts[-1]
         self.empty_rows = empty_rows
-        """How many rows of a CSV file have only empty cells. A spreadsheet may have left them there."""
+        """How many rows of a CSV file were skipped, since they have only empty cells."""
 
     def chunk_at(self, row: int) -> int:
         return bisect.bisect_right(self.starts, row) - 1

@@ -31,14 +31,17 @@ LONE_CODES = {"missing_rows": "missing from actual", "unexpected_rows": "only in
 def summarise(report: dict[str, Any], in_full: bool) -> Summary:
     statistics = msgspec.convert(report["statistics"], Statistics)
     ignored = f", {statistics.ignored_columns:,} ignored" if statistics.ignored_columns else ""
-    columns, respelled = counted(statistics.columns, "column"), list(_respelled(statistics))
+    columns, notes = (
+        counted(statistics.columns, "column"),
+        [*_respelled(statistics), *_empty_rows(statistics)],
+    )
     if not report["findings_total"]:
         largest = (
             f", largest error {figure(statistics.max_absolute_error)}"
             if statistics.max_absolute_error
             else ""
         )
-        return Summary(f"{counted(statistics.paired_rows, 'row')}, {columns}{ignored}{largest}", respelled)
+        return Summary(f"{counted(statistics.paired_rows, 'row')}, {columns}{ignored}{largest}", notes)
     dealt = shares(report, None if in_full else _FINDINGS_SHOWN)
     findings = [finding for share in dealt for finding in share.findings]
     lines, with_samples, is_cut = [], 0, False
@@ -62,9 +65,7 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
     else:
         rows = f"expected {counted(statistics.expected_rows, 'row')}, actual {statistics.actual_rows:,}"
         parts.append(f"{rows}, paired {statistics.paired_rows:,}")
-    return Summary(
-        "; ".join(parts), [*lines, *respelled, *_empty_rows(statistics), *_advice(report, statistics)]
-    )
+    return Summary("; ".join(parts), [*lines, *notes, *_advice(report, statistics)])
 
 
 def _respelled(statistics: Statistics) -> Iterator[str]:
@@ -74,11 +75,10 @@ def _respelled(statistics: Statistics) -> Iterator[str]:
 
 
 def _empty_rows(statistics: Statistics) -> Iterator[str]:
-    if statistics.empty_rows and statistics.expected_rows != statistics.actual_rows:
-        for side, count in statistics.empty_rows.items():
-            if count:
-                advice = "if a spreadsheet left them, add --rule skip_empty_rows=true"
-                yield f"{side} has {counted(count, 'row')} of empty cells; {advice}"
+    for side, count in (statistics.empty_rows or {}).items():
+        if count:
+            skipped = f"skipped {counted(count, 'row')} of empty cells in {side}"
+            yield f"{skipped}; skip_empty_rows=false makes them rows of nulls"
 
 
 def subject(finding: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ import random
 import resource
 import subprocess
 import sys
+from urllib.parse import quote
 
 import numpy as np
 import pandas as pd
@@ -269,6 +270,24 @@ def test_a_column_that_is_stored_in_the_file_must_agree_with_its_folder(tmp_path
     summary = compare(tmp_path / "e", tmp_path / "a", keys=["x"]).summary()
     assert "its folder gives the column 'part' one value, but the file holds another" in summary
     assert compare(tmp_path / "e", tmp_path / "a", keys=["x"], ignore=["part"])
+
+
+@pytest.mark.parametrize("clock", [" 03:00:00+00", " 04:00:00+01", "T08:30+05:30", "T03:00Z", " 03:00"])
+def test_a_folder_may_spell_a_zone_as_any_writer_does(tmp_path, clock):
+    (folder := tmp_path / quote(f"at=2026-01-02{clock}", safe="=")).mkdir()
+    for hour, status in ((3, "match"), (4, "error")):
+        at = datetime.datetime(2026, 1, 2, hour, tzinfo=datetime.UTC)
+        pq.write_table(pa.table({"at": [at]}), folder / "data_0.parquet")
+        assert compare(tmp_path, tmp_path).status == status
+
+
+@pytest.mark.parametrize("stored", ["1", None])
+def test_all_files_or_none_store_the_column_of_their_folders(tmp_path, stored):
+    for folder, columns in (("k=1", {"x": [1], "k": [stored]}), ("k=2", {"x": [2]})):
+        (tmp_path / folder).mkdir()
+        pq.write_table(pa.table(columns), tmp_path / folder / "a.parquet")
+    summary = compare(tmp_path, tmp_path).summary()
+    assert "only one of this file and k=1/a.parquet stores the column 'k'" in summary
 
 
 def test_two_levels_of_folders_cannot_name_one_column(tmp_path):

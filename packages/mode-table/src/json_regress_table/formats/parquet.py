@@ -265,7 +265,8 @@ def _all_equal(cells: Cells, text: str | None) -> bool:
         named = repeated(text, 1)
         if pa.types.is_time(cells.type):
             named = repeated(f"1970-01-01 {text}", 1).cast(pa.timestamp("ns"))
-        elif pa.types.is_timestamp(cells.type) and not re.search(r"(Z|[+-]\d\d:?\d\d)$", text):
+        elif pa.types.is_timestamp(cells.type) and not re.search(r"[T ].*[Z+-]", text):
+            # No zone follows the time of day, so it is read as UTC.
             named = named.cast(pa.timestamp(cells.type.unit))
         # As text, each value has one spelling, and a NaN equals a NaN.
         return bool(pc.unique(cells).cast(TEXT).equals(named.cast(cells.type).cast(TEXT)))
@@ -281,6 +282,9 @@ def _united(
         before, now = columns.get(name), found.get(name)
         if before == now or all(column is None or column.is_ignored for column in (before, now)):
             continue
+        if before and now and before.is_untyped != now.is_untyped:
+            cause = f"only one of this file and {first} stores the column {name!r} that their folders name"
+            raise source.failure("invalid_input", cause, column=name)
         if before and now and pa.null() in (before.type, now.type):
             columns[name] = now if before.type == pa.null() else before
             continue

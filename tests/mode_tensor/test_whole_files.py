@@ -1,5 +1,6 @@
 """No part of a file goes uncompared: not its metadata, its other members, nor bytes that nothing uses."""
 
+import gzip
 import io
 import json
 import zipfile
@@ -231,6 +232,20 @@ def test_rules_for_json_files_never_reach_an_index_of_any_name(tmp_path, name, e
         report = json_regress.compare_files(*sides, files=[{"match": "*.json", **entry}])
         assert [finding["code"] for finding in report["findings"]] == ["numeric_mismatch"]
         assert json_regress.compare_files(*sides, files=[{"match": "*.safetensors", "absolute": 5}])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize(("name", "pack"), [("weights.json", bytes), ("weights.json.gz", gzip.compress)])
+def test_an_index_is_known_however_it_is_saved(tmp_path, encoding, name, pack):
+    text = json.dumps({"weight_map": {"a": "parts/1.npz"}})
+    for side, value in (("e", 1.0), ("a", 2.0)):
+        (tmp_path / side / "parts").mkdir(parents=True)
+        np.savez(tmp_path / side / "parts/1.npz", a=value)
+        (tmp_path / side / name).write_bytes(pack(text.encode(encoding)))
+
+    report = json_regress.compare_files(tmp_path / "e" / name, tmp_path / "a" / name)
+
+    assert found(report) == [("numeric_mismatch", "a")]
 
 
 def test_an_index_is_known_wherever_its_map_begins(tmp_path):

@@ -14,9 +14,10 @@ from typing import Any
 import msgspec
 
 from json_regress import canonical
+from json_regress.inputs import open_text
 from json_regress.jsontext import parse_strict, read_json
 from json_regress.plugin import Failure, Source
-from json_regress_tensor.formats import TensorFile, signs
+from json_regress_tensor.formats import TensorFile
 
 SECTION = "__index__"
 """The index's own metadata is compared under names that start with this."""
@@ -63,10 +64,11 @@ def is_index(source: Source) -> bool:
 def _is_worth_reading(source: Source) -> bool:
     """Most large JSON files are data, and choosing their mode must not cost a pass over them."""
     assert source.path is not None
-    start = signs.first_bytes(source, _SEARCHED_BYTES)
+    with open_text(source) as text:
+        start = text.read(_SEARCHED_BYTES)
     if "index" in source.path.name.lower() or b'"weight_map"' in start:
         return True
-    if len(start) < _SEARCHED_BYTES and start.lstrip().startswith((b"{", b"[")):
+    if len(start) < _SEARCHED_BYTES:
         return False
     try:
         return any(name.lower().endswith(_SHARD_SUFFIXES) for name in os.listdir(source.path.parent))

@@ -178,3 +178,16 @@ def test_a_device_that_is_full_does_not_screen(copied, monkeypatch):
         expected, actual, absolute=1
     )
     assert copied == [SIZE, SIZE]
+
+
+def test_a_device_that_has_failed_is_named_as_the_cause(monkeypatch):
+    def cpu(_):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    expected, actual = map(on_device, noisy((SIZE,)))
+    monkeypatch.setattr(torch.Tensor, "cpu", cpu)
+
+    (finding,) = compare(expected, actual, absolute=1)["findings"]
+
+    assert finding["code"] == "invalid_input"
+    assert "device-side assert triggered" in finding["details"]["message"]

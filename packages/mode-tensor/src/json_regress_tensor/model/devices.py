@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from json_regress.plugin import Failure
 from json_regress_tensor.model.dtypes import Array
 from json_regress_tensor.model.files import OpenFiles
 from json_regress_tensor.model.tensors import ArrayTensor, Tensor
@@ -25,7 +26,11 @@ class DeviceTensor(Tensor):
     def on_host(self) -> ArrayTensor:
         """Call this on the user's thread, whose stream may still be computing the values."""
         if self._on_host is None:
-            self._on_host = ArrayTensor(self._as_array(self.values))
+            try:
+                self._on_host = ArrayTensor(self._as_array(self.values))
+            except ValueError as error:
+                # A GPU reports a fault in the user's earlier work only when a result is asked for.
+                raise Failure("invalid_input", f"a tensor on {self.values.device}: {error}") from None
         return self._on_host
 
     def read(self, start: int, stop: int, files: OpenFiles) -> Array:

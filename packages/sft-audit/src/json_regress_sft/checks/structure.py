@@ -190,8 +190,7 @@ def _stray_results(reading: Reading) -> Ints:
     # Such a model stops after a call by writing this marker, and a call ends in a tag.
     follows_call = reading.joints.spellings.is_added(reading.ids[messages.starts[own] - 1])
     is_stray: Bools = reading.goes_on[own] | reading.structure.is_first[own] | ~follows_call
-    strays: Ints = messages.starts[own[is_stray]]
-    return strays
+    return np.asarray(messages.starts[own[is_stray]], np.int64)
 
 
 def _odd_ends(reading: Reading) -> Ints:

@@ -190,7 +190,7 @@ def _stray_results(reading: Reading) -> Ints:
     # Such a model stops after a call by writing this marker, and a call ends in a tag.
     follows_call = reading.joints.spellings.is_added(reading.ids[messages.starts[own] - 1])
     is_stray: Bools = reading.goes_on[own] | reading.structure.is_first[own] | ~follows_call
-    return np.asarray(messages.starts[own[is_stray]], np.int64)
+    return messages.starts[own[is_stray]]
 
 
 def _odd_ends(reading: Reading) -> Ints:
@@ -206,7 +206,7 @@ def _odd_ends(reading: Reading) -> Ints:
     at = limits[(stops + 1 == limits) & (limits < len(reading.ids))]
     at = at[(reading.ids[at] == reading.ids[at - 1]) & tokens.has_label[at]]
     if not len(at):
-        return at
+        return NO_INTS
     pad_starts, pad_ends = reading.batch.pad_runs
     is_alone = np.isin(at, pad_starts[pad_ends - pad_starts == 1])
     doubled: Ints = at[is_alone & (tokens.row_of(at) == tokens.row_of(at - 1))]

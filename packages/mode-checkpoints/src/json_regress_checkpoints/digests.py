@@ -1,6 +1,7 @@
 """The digest that says two runs had the same inputs, or the same weights."""
 
 import hashlib
+import secrets
 from concurrent.futures import ThreadPoolExecutor
 
 import xxhash
@@ -12,6 +13,8 @@ from json_regress_tensor.formats.safetensors import safetensors_data
 _FEW = 4
 """So many arrays, as a call's inputs mostly are, are not worth starting a thread."""
 _MAX_REMEMBERED = 1 << 16
+_SEED = secrets.randbits(64)
+"""With a known seed, two arrays could be built to share the quick hash, and so a digest."""
 _remembered: dict[tuple[bytes, bytes], bytes] = {}
 """SHA-256 digests by a hash of the same content that is ten times as quick. A model is mostly recorded
 many times, and its weights may change in ways that no version counter sees, so all bytes are read."""
@@ -42,7 +45,7 @@ def digest(*arrays: object) -> str:
 def _digest_one(value: object) -> bytes:
     array = as_array(value)
     kind, data = f"{array.dtype.name}{list(array.shape)}".encode(), safetensors_data(array)
-    key = kind, xxhash.xxh3_128_digest(data)
+    key = kind, xxhash.xxh3_128_digest(data, _SEED)
     if known := _remembered.get(key):
         return known
     hashed = hashlib.sha256(kind)

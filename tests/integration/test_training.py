@@ -137,13 +137,13 @@ def test_the_callback_records_a_trainer(model, tmp_path):
     assert first(report) == (0, "weight/model.embed_tokens.weight")
 
 
-def one_step(path, scale=1, momentum=0.1, max_norm=1e-3):
+def one_step(path, scale=1, momentum=0.1, max_norm=1e-3, clip=clip_grad_norm_):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(3, momentum=momentum), torch.nn.Linear(3, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     with record_training(model, optimizer, path):
         (scale * model(torch.randn(4, 3)).square().sum()).backward()
-        clip_grad_norm_(model.parameters(), max_norm)
+        clip(list(model.parameters()), max_norm)
         optimizer.step()
     return path
 
@@ -154,6 +154,36 @@ def one_step(path, scale=1, momentum=0.1, max_norm=1e-3):
 def test_a_fault_that_no_gradient_or_weight_shows_is_found(tmp_path, options, layer):
     one, other = one_step(tmp_path / "one.safetensors"), one_step(tmp_path / "other.safetensors", **options)
     assert first(compare_files(one, other, **ROUNDING)) == (0, layer)
+
+
+def clip_twice(parameters, max_norm):
+    clip_grad_norm_(parameters, 1000 * max_norm)
+    clip_grad_norm_(parameters, max_norm)
+
+
+def clip_in_two_calls(parameters, max_norm):
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+    torch.nn.utils.clip_grads_with_norm_(iter(parameters), max_norm, norm, foreach=True)
+
+
+@pytest.mark.parametrize("clip", [clip_twice, clip_in_two_calls])
+def test_other_ways_to_clip_keep_the_norm_from_before(tmp_path, clip):
+    plain = one_step(tmp_path / "plain.safetensors")
+    assert compare_files(plain, one_step(tmp_path / "same.safetensors", clip=clip), **ROUNDING)
+    scaled = one_step(tmp_path / "scaled.safetensors", scale=4, clip=clip)
+    assert first(compare_files(plain, scaled, **ROUNDING)) == (0, "grad_norm")
+
+
+def test_torch_is_left_as_it_was_by_recordings_that_overlap_and_fail(tmp_path):
+    own, model = torch.nn.utils.clip_grads_with_norm_, torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    blocks = [record_training(model, optimizer, tmp_path / f"{name}.safetensors") for name in "ab"]
+    for block in blocks:
+        block.__enter__()
+    for block in blocks:
+        with pytest.raises(RuntimeError, match="no step"):
+            block.__exit__(None, None, None)
+    assert torch.nn.utils.clip_grad._clip_grads_with_norm_ is torch.nn.utils.clip_grads_with_norm_ is own
 
 
 def test_clipping_that_changes_nothing_is_not_recorded(tmp_path):

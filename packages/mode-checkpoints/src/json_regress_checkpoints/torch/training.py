@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.utils import clip_grad
 
 from json_regress.outputs import check_new
 from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.recorder import Recorder
+from json_regress_checkpoints.torch.clipping import ClippedNorms
 from json_regress_checkpoints.torch.models import describe, weights_digest
 from json_regress_checkpoints.torch.recording import as_globs
 
@@ -65,7 +65,7 @@ def record_training(
         with (
             optimizer.register_step_pre_hook(hooks.before),
             optimizer.register_step_post_hook(hooks.after),
-            _hooked_clipping(hooks.clipping),
+            hooks.clipped.listening(),
         ):
             yield recorder
         if hooks.unfinished_steps:
@@ -90,23 +90,6 @@ def _choose_parameters(
     return {name: named[name] for name in named if any(fnmatch.fnmatchcase(name, glob) for glob in globs)}
 
 
-@contextlib.contextmanager
-def _hooked_clipping(hook: Callable[..., None]) -> Iterator[None]:
-    """Torch has no hook for clipping, but `clip_grad_norm_` calls this function however it was imported."""
-    clip = clip_grad._clip_grads_with_norm_
-
-    def hooked(parameters: Any, max_norm: float, total_norm: "torch.Tensor", *rest: Any) -> None:
-        hook([parameters] if isinstance(parameters, torch.Tensor) else parameters, max_norm, total_norm)
-        clip(parameters, max_norm, total_norm, *rest)
-
-    clip_grad._clip_grads_with_norm_ = hooked
-    try:
-        yield
-    finally:
-        if clip_grad._clip_grads_with_norm_ is hooked:
-            clip_grad._clip_grads_with_norm_ = clip
-
-
 class _StepHooks:
     def __init__(
         self,
@@ -123,16 +106,7 @@ class _StepHooks:
         self._model = model
         self._globs = globs
         self._first_buffers = {name: digest(buffer) for name, buffer in self._buffers()}
-        self._clipped_norms: dict[int, float] = {}
-        """By the first parameter of each group that was clipped since the last step."""
-
-    def clipping(self, parameters: Iterable[object], max_norm: float, norm: "torch.Tensor") -> None:
-        """Clipping takes a wrong scale of the loss out of the gradients, so the norm must show it."""
-        chosen = set(map(id, self._parameters.values()))
-        if first := next((key for key in map(id, parameters) if key in chosen), None):
-            self._clipped_norms.pop(first, None)  # It is from a step that a `GradScaler` skipped.
-            if norm > max_norm:
-                self._clipped_norms[first] = float(norm)
+        self.clipped = ClippedNorms(parameters.values())
 
     def before(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.unfinished_steps += 1
@@ -190,6 +164,5 @@ class _StepHooks:
                 self._recorder.add(
                     f"grad/{name}", parameter.grad if scale is None else parameter.grad / scale
                 )
-        if self._clipped_norms:
-            self._recorder.add("grad_norm", torch.tensor(list(self._clipped_norms.values())))
-            self._clipped_norms.clear()
+        if norms := self.clipped.take():
+            self._recorder.add("grad_norm", torch.tensor(norms))

@@ -619,3 +619,11 @@ def test_a_port_within_the_least_limits_needs_no_run_in_another_dtype(net):
     port.head.weight.data *= 1.001
     assert faulty(net, port) == ["head"]
     assert set(dtypes) == {torch.float32, torch.float64}
+
+
+def test_frozen_torchscript_matches_only_when_its_output_alone_is_asked_for():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8)).eval()
+    inputs = (torch.randn(4, 8),)
+    frozen = torch.jit.freeze(torch.jit.trace(model, inputs))
+    assert compare_models(model, frozen, inputs)["first_difference"]["code"] == "too_few_pairs"
+    assert compare_models(model, frozen, inputs, layers="(output)")

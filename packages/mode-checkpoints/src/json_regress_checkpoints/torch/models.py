@@ -40,12 +40,16 @@ def refuse_training(model: "torch.nn.Module", role: str) -> None:
     Any other module may be: one that was swapped in, or quantized, starts so and computes the same.
     """
     for name, module in getattr(model, "_orig_mod", model).named_modules():
-        if module.training and (not name or isinstance(module, _CHANGED_BY_TRAINING)):
+        if _is_training(module) and (not name or isinstance(module, _CHANGED_BY_TRAINING)):
             part = f"the module {name!r} of the {role}" if name else f"the {role}"
             raise ValueError(
                 f"{part} is in training mode, where dropout is random and batch norm changes its "
                 "statistics, so no two runs agree: call .eval() on it"
             )
+
+
+def _is_training(module: "torch.nn.Module") -> bool:
+    return bool(getattr(module, "training", False))  # Frozen TorchScript has no such attribute.
 
 
 def compute_dtype(model: "torch.nn.Module", arguments: object) -> "torch.dtype":
@@ -111,7 +115,7 @@ def describe(model: "torch.nn.Module") -> dict[str, object]:
         "model_id": getattr(config, "model_type", None) or type(getattr(model, "_orig_mod", model)).__name__,
         "backend": "-".join(filter(None, ("torch", torch.__version__, devices, attention))),
         "dtype": "+".join(sorted({str(weight.dtype).removeprefix("torch.") for weight in weights})) or "none",
-        "randomness": "training mode" if model.training else "none",
+        "randomness": "training mode" if _is_training(model) else "none",
     }
 
 

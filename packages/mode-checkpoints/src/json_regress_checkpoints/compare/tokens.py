@@ -23,7 +23,7 @@ import numpy as np
 
 from json_regress.plugin import Failure
 from json_regress_checkpoints.format.layouts import derived, values_of
-from json_regress_checkpoints.format.manifest import PaddingEntry, Position
+from json_regress_checkpoints.format.manifest import END_TO_END, PaddingEntry, Position
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_tensor.api import Array, Names, Tensor
 from json_regress_tensor.model.files import OpenFiles
@@ -83,7 +83,8 @@ def _episodes(recording: Recording, names: Names | None) -> dict[str, _Steps]:
     episodes: dict[str, _Steps] = defaultdict(lambda: defaultdict(dict))
     for index, position in enumerate(recording.positions):
         layer = names.renamed(position.layer) if names else position.layer
-        episodes[position.episode_id][position.step][layer] = index
+        if not layer.startswith(END_TO_END):  # A cache shows in the steps that read it.
+            episodes[position.episode_id][position.step][layer] = index
     return episodes
 
 

@@ -16,10 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from json_regress.values import is_array
 from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.following.follower import Follower
-from json_regress_checkpoints.format.manifest import ARGUMENTS, EPSILON, INPUT, OUTPUT
+from json_regress_checkpoints.format.manifest import ARGUMENTS, END_TO_END, EPSILON, INPUT, OUTPUT
 from json_regress_checkpoints.format.padding import Padding, padding_of
 from json_regress_checkpoints.recorder import Recorder
-from json_regress_checkpoints.torch.methods import hooked_methods
+from json_regress_checkpoints.torch.caches import cache_padding, cached_tensors, cached_tokens
+from json_regress_checkpoints.torch.methods import generated, hooked_methods
 from json_regress_checkpoints.torch.models import compiled_parts, epsilon_of, has_encoder_and_decoder
 from json_regress_checkpoints.torch.token_axes import (
     TOKEN_ARGUMENTS,
@@ -115,6 +116,7 @@ class Capture:
         self._module_inputs = options.module_inputs
         self._in_trial = False
         self._in_method = False
+        self._cached_tokens: list[int] = []
         self._input_digests: dict[str, str] = {}
         self._argument_digests: dict[str, list[str]] = collections.defaultdict(list)
         self._step = (recorder.episode_id, recorder.step)
@@ -165,11 +167,22 @@ class Capture:
         if recorder.checkpoints > before and result is not self._model:
             now = recorder.episode_id, recorder.step
             recorder.episode_id, recorder.step = self._step
-            for layer, values in self._outputs_of(f"{OUTPUT}:{name}", result):
+            for layer, values in self._results_of(name, result):
                 self.heard.add(OUTPUT)
                 recorder.add(layer, values)
             recorder.episode_id, recorder.step = now
         return result
+
+    def _results_of(self, method: str, result: object) -> Iterator[tuple[str, Any]]:
+        # What is named "end to end" needs no partner, so `generate` still matches a decoding loop.
+        if method == "generate":
+            for name, part in generated(result):
+                yield from self._outputs_of(f"{END_TO_END}:{name}", part)
+        else:
+            yield from self._outputs_of(f"{OUTPUT}:{method}", result)
+            prefix = self._names.next_call(f"{END_TO_END}:{method}")
+            for layer, tensor in cached_tensors(result, prefix=prefix):
+                yield from as_arrays(layer, tensor, self._skip)
 
     @contextlib.contextmanager
     def _hooked_forward(self, hashes_inputs: bool) -> Iterator[None]:
@@ -216,6 +229,7 @@ class Capture:
         if self._in_trial:
             return
         self.unfinished_calls += 1
+        self._cached_tokens = cached_tokens((*args, *kwargs.values()))
         if self._masks:
             self._token_axes = self._find_token_axes(self._masks, Call(args, kwargs, self._masks.parameters))
 
@@ -283,7 +297,17 @@ class Capture:
         if not self._in_trial:
             for layer, values in self._outputs_of(name, output):
                 self._record(name, layer, values)
+            if name == OUTPUT and not self._in_method:  # A method's next step shows a fault in its cache.
+                self._add_cache(output)
         return output
+
+    def _add_cache(self, output: object) -> None:
+        for name, tensor in cached_tensors(output, self._cached_tokens):
+            for layer, values in as_arrays(name, tensor, self._skip):
+                self._recorder.add_with_padding(layer, values, self._cache_padding(layer, values))
+
+    def _cache_padding(self, layer: str, tensor: "torch.Tensor") -> Padding | None:
+        return cache_padding(layer, tensor, self._token_axes.is_padding) if self._token_axes else None
 
     def _outputs_of(self, name: str, output: object) -> Iterator[tuple[str, Any]]:
         self._notice_new_step()

@@ -23,14 +23,13 @@ import torch
 from json_regress_checkpoints.following.follower import Follower
 from json_regress_checkpoints.following.limits import yardstick_dtype
 from json_regress_checkpoints.format.manifest import END_TO_END, FLOAT32_BUFFERS, IDENTITIES, INPUT, OUTPUT
-from json_regress_checkpoints.format.padding import Padding
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_checkpoints.recorder import Recorder
+from json_regress_checkpoints.torch.caches import cached_tensors
 from json_regress_checkpoints.torch.capture import Capture, Options
 from json_regress_checkpoints.torch.models import compute_dtype
 from json_regress_checkpoints.torch.state import State, cast, copied, eager, undisturbed, unfused_attention
 from json_regress_checkpoints.torch.values import (
-    cached_tensors,
     is_plain_tensor,
     named_leaves,
     tensor_like,
@@ -128,17 +127,14 @@ class FollowingCapture(Capture):
             # as the output already, unless the port has others end to end.
             if leaf.is_floating_point() or self._follower.has_end_to_end((*self._step, layer)):
                 self._recorder.add_with_padding(layer, leaf, self._padding(as_output, leaf))
+        if self._in_method:
+            return  # The cache is then the method's own, and the port has not recorded it.
         # A port could return the right logits and a wrong cache, which only its next call would show.
-        cache = {(*self._step, layer): tensor for layer, tensor in cached_tensors(output, END_TO_END)}
+        cache = {(*self._step, layer): tensor for layer, tensor in cached_tensors(output)}
         self._follower.find_cache(list(cache))
         for place, tensor in cache.items():
             if self._follower.find(place, tensor) is not None:
-                self._recorder.add_with_padding(place[2], tensor, self._cache_padding(tensor))
-
-    def _cache_padding(self, tensor: "torch.Tensor") -> Padding | None:
-        if self._token_axes is None or tensor.shape[:3:2] != self._token_axes.is_padding.shape:
-            return None
-        return Padding(self._token_axes.is_padding, token_axis=2, batch_axis=0)
+                self._recorder.add_with_padding(place[2], tensor, self._cache_padding(place[2], tensor))
 
     def _attention_like_the_ports(self, dtype: "torch.dtype") -> contextlib.AbstractContextManager[None]:
         """A fused kernel keeps the scores in float32. Honest plain code in 16 bits errs far more."""

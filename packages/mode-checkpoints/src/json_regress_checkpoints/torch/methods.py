@@ -4,13 +4,14 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 _LIBRARIES = ("torch.", "transformers.", "peft.")
-"""Their methods, such as `to` and `generate`, manage the model or call it step by step."""
+"""Their methods, such as `to`, manage the model. Only `generate` has a result of its own."""
+_SCORES = ("scores", "sequences_scores")
 
 
 @contextlib.contextmanager
@@ -39,9 +40,18 @@ def hooked_methods(
                 del vars(model)[name]
 
 
+def generated(result: object) -> Iterator[tuple[str, object]]:
+    """What `generate` chose, by name. The rest of transformers' result is in the steps already."""
+    if not (isinstance(result, Mapping) and "sequences" in result):
+        yield "generate", result
+        return
+    yield "generate", result["sequences"]
+    yield from ((f"generate:{key}", result.get(key)) for key in _SCORES)
+
+
 def _own_methods(model: "torch.nn.Module") -> Iterator[tuple[str, Callable[..., Any]]]:
     kinds = [kind for kind in type(model).__mro__ if not kind.__module__.startswith(_LIBRARIES)]
     names = {name for kind in kinds for name in vars(kind) if not name.startswith("_")}
-    for name in names.difference(dir(torch.nn.Module), vars(model)):
-        if inspect.isfunction(function := inspect.getattr_static(model, name)):
+    for name in {*names, "generate"}.difference(dir(torch.nn.Module), vars(model)):
+        if inspect.isfunction(function := inspect.getattr_static(model, name, None)):
             yield name, function

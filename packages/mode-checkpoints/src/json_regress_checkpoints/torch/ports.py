@@ -23,6 +23,7 @@ from json_regress_checkpoints.format.padding import padding_of
 from json_regress_checkpoints.format.reading import Recording, read_recording
 from json_regress_checkpoints.recorder import Recorder
 from json_regress_checkpoints.rules import CheckpointRules
+from json_regress_checkpoints.torch.caches import cached_tensors
 from json_regress_checkpoints.torch.capture import Masks, Options
 from json_regress_checkpoints.torch.models import (
     choose_modules,
@@ -38,7 +39,6 @@ from json_regress_checkpoints.torch.state import copied, eager, undisturbed
 from json_regress_checkpoints.torch.values import (
     arrays,
     as_arrays,
-    cached_tensors,
     is_plain_tensor,
     named_leaves,
 )
@@ -165,7 +165,8 @@ class _Run(NamedTuple):
         modules = {
             name: module for name, module in choose_modules(port, ["*"]).items() if module not in hidden
         }
-        options = Options(modules, self.skip, module_inputs=True, is_temporary=not self.is_saved)
+        skip = [*self.skip, f"{END_TO_END}*"]  # The cache is added below: all of it, and as it was compiled.
+        options = Options(modules, skip, module_inputs=True, is_temporary=not self.is_saved)
         with (
             undisturbed(port),
             eager() if is_compiled_whole else contextlib.nullcontext(),
@@ -173,7 +174,7 @@ class _Run(NamedTuple):
         ):
             output = self._call(port, dtypes)
             recorder.step = 0
-            for layer, tensor in cached_tensors(compiled_output if is_compiled_whole else output, END_TO_END):
+            for layer, tensor in cached_tensors(compiled_output if is_compiled_whole else output):
                 recorder.add(layer, tensor)
             for layer, leaf in named_leaves(compiled_output, END_TO_END):
                 if is_plain_tensor(leaf):

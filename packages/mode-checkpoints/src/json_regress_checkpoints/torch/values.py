@@ -8,7 +8,6 @@ import collections
 import copy
 import fnmatch
 import inspect
-import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any, TypeGuard
@@ -120,17 +119,6 @@ def is_transformers_cache(value: object) -> bool:
     return any(kind.__module__.startswith("transformers.") for kind in _cache_classes(value))
 
 
-def cached_tensors(output: object, name: str) -> "Iterator[tuple[str, torch.Tensor]]":
-    """The keys and values in the transformers caches of an output, each (batch, heads, tokens, features)."""
-    for layer, leaf in named_leaves(output, name):
-        if isinstance(leaf, Refused) and is_transformers_cache(leaf.value):
-            halves = [getattr(leaf.value, f"{half}_attention_cache", None) for half in ("self", "cross")]
-            blocks = [block for cache in (leaf.value, *halves) for block in getattr(cache, "layers", ())]
-            for (index, block), kind in itertools.product(enumerate(blocks), ("keys", "values")):
-                if is_plain_tensor(tensor := getattr(block, kind, None)):
-                    yield f"{layer}:{index}:{kind}", tensor
-
-
 def as_arrays(layer: str, leaf: object, skip: list[str]) -> Iterator[tuple[str, Any]]:
     """What to record for a leaf, unless a glob of `skip` names it. Raises TypeError rather than lose it."""
     if any(fnmatch.fnmatchcase(layer, glob) for glob in skip):
@@ -142,7 +130,7 @@ def as_arrays(layer: str, leaf: object, skip: list[str]) -> Iterator[tuple[str, 
     elif isinstance(leaf, str):
         yield layer, np.frombuffer(leaf.encode(), np.uint8)
     elif isinstance(leaf, Refused) and is_transformers_cache(leaf.value):
-        return
+        return  # Its tensors have names of their own: see `caches`.
     elif isinstance(leaf, Refused) and _cache_classes(leaf.value) and getattr(leaf.value, "__dict__", None):
         # The name of a class does not show that what it holds was recorded elsewhere.
         for inner_layer, inner_leaf in named_leaves(vars(leaf.value), layer):

@@ -1,0 +1,123 @@
+"""What a transformers decoder returns beside its logits: a cache, and the result of `generate`."""
+
+import itertools
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
+
+from json_regress import compare_files
+from json_regress_checkpoints.torch import compare_models, record
+
+IDS = torch.tensor([[0, 0, 0, 0, 4, 5], [6, 7, 8, 9, 10, 11]])
+MASK = (IDS > 0).long()
+SIZES = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "head_dim": 4}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+def decoder(kind="gemma2", attention="eager"):
+    torch.manual_seed(0)
+    window = {"sliding_window": 5} if kind == "gemma2" else {}
+    config = AutoConfig.for_model(kind, pad_token_id=0, eos_token_id=1, **SIZES, **HEADS, **window)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+@pytest.fixture
+def run(tmp_path):
+    numbers = itertools.count()
+
+    def recorded(model, calls, **options):
+        path = tmp_path / f"{next(numbers)}.safetensors"
+        with torch.no_grad(), record(model, path, backend="torch", **options):
+            calls(model)
+        return path
+
+    return recorded
+
+
+def first(report):
+    location = report["first_difference"]["location"]
+    return location["step"], location["layer"]
+
+
+def two_calls(model, cache=None):
+    model(IDS[:, 5:], cache=model(IDS[:, :5], cache=cache).cache)
+
+
+def generate(**options):
+    return lambda model: model.generate(IDS, attention_mask=MASK, max_new_tokens=1, **options)
+
+
+@pytest.mark.parametrize(("step", "name"), [(0, "keys"), (1, "keys:new")])
+def test_a_wrong_cache_is_found_in_the_call_that_returns_it(run, step, name):
+    model, steps = decoder(), itertools.count()
+    expected = run(model, two_calls)
+
+    def spoil(_module, _args, output):
+        if next(steps) == step:
+            output.cache.layers[1].keys.mul_(2)
+
+    model.register_forward_hook(spoil)
+    report = compare_files(expected, run(model, two_calls))
+    assert first(report) == (step, f"(end to end):cache:1:{name}")
+
+
+def test_a_wrong_recurrent_state_is_found(run):
+    model, port = decoder("mamba"), decoder("mamba")
+
+    def spoil(_module, _args, output):
+        output.cache.layers[0].recurrent_states[0].zero_()
+
+    port.register_forward_hook(spoil)
+    assert not compare_files(*(run(each, lambda m: m(IDS)) for each in (model, port)))
+    assert compare_models(model, port, (IDS,))["statistics"]["faulty_layers"] == ["(end to end)"]
+
+
+def test_a_cache_is_judged_in_a_port_that_returns_a_tuple():
+    port = decoder()
+    port.register_forward_hook(lambda _module, _args, output: output.to_tuple())
+    assert compare_models(decoder(), port, (IDS,))
+
+    def spoil(_module, _args, output):
+        output[1].layers[0].values.zero_()
+
+    port.register_forward_hook(spoil)
+    assert not compare_models(decoder(), port, (IDS,))
+
+
+def test_a_cache_that_lost_a_block_is_found(run):
+    def spoil(_module, _args, output):
+        output.cache.layers.pop()
+
+    model, port = decoder(), decoder()
+    port.register_forward_hook(spoil)
+    assert not compare_files(*(run(each, lambda m: m(IDS)) for each in (model, port)))
+    assert not compare_models(model, port, (IDS,))
+
+
+def test_the_kind_of_cache_and_its_padding_do_not_count(run):
+    eager, sdpa = decoder("llama"), decoder("llama", "sdpa")
+    options = {"skip": "*attn:1", "attention_mask": "attention_mask"}
+    dynamic = run(eager, two_calls, **options)
+    static = run(eager, lambda model: two_calls(model, StaticCache(model.config, 9)), **options)
+    assert compare_files(dynamic, static, absolute=1e-5)
+    padded = run(eager, lambda model: model(IDS, attention_mask=MASK), **options)
+    for use_cache in (True, False):
+        other = run(sdpa, lambda model, use=use_cache: model(IDS, MASK, use_cache=use), **options)
+        assert compare_files(padded, other, absolute=1e-5)
+
+
+def test_another_last_token_is_found(run):
+    model = decoder()
+    expected = run(model, generate())
+    assert compare_files(expected, run(model, generate(return_dict_in_generate=True)))
+    other = run(model, generate(suppress_tokens=list(range(1, 20))))
+    assert first(compare_files(expected, other)) == (0, "(end to end):generate")
+    assert "generate" not in vars(model)
+
+
+def test_a_reference_follows_generate(run):
+    port = run(decoder().bfloat16(), generate(), module_inputs=True)
+    assert compare_files(run(decoder(), generate(), follow=port), port)
+    other = run(decoder(), generate(suppress_tokens=list(range(1, 20))), follow=port)
+    assert compare_files(other, port)["statistics"]["faulty_layers"] == ["(end to end)"]

@@ -106,6 +106,43 @@ def test_json_rules_select_the_elements_of_an_array_whose_dtype_still_counts(rul
         assert found(check({"v": expected["v"].astype("int8")}, **rules)) == [("dtype_mismatch", "/v")]
 
 
+@pytest.mark.parametrize("wider", [{"absolute": 0.1}, {"relative_l2": 0.1}])
+@pytest.mark.parametrize(
+    ("path", "expected", "actual", "place"),
+    [
+        ("$.v[*]", np.array([1.0, 2.0]), np.array([1.05, 2.0]), "/v/0"),
+        ("/v/0/1", np.array([[1.0, 2.0]]), np.array([[1.0, 2.05]]), "/v/0/1"),
+        ("/v", np.array(1.0), np.array(1.05), "/v"),
+        ("$.v[*]", [1.0, 2.0], np.array([1.05, 2.0]), "/v/0"),
+    ],
+)
+def test_a_tolerance_for_elements_holds_beside_a_wider_one(path, expected, actual, place, wider, baselines):
+    baselines.write({"v": expected})
+    for check in (lambda value, **rules: compare({"v": expected}, value, **rules), baselines.check):
+        report = check({"v": actual}, tolerances=[{"path": path, "absolute": 0.01}], **wider)
+        assert found(report) == [("outside_tolerance", place)]
+        assert check({"v": actual}, tolerances=[{"path": path, "absolute": 0.06}], **wider)
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual"),
+    [(1, 1.05), ([1, 2], [1.05, 2.0]), (np.int64(1), 1.05), (np.array([1.0, np.nan]), [1.05, np.nan])],
+)
+def test_an_override_holds_for_every_number_that_it_names(expected, actual):
+    def check(limit):
+        overrides = [{"match": "v", "absolute": limit}]
+        rules = {"mode": "values", "absolute": 0.1, "overrides": overrides}
+        return compare({"v": expected}, {"v": actual}, rules)
+
+    assert [code for code, _ in found(check(0.01))] == ["outside_tolerance"]
+    assert check(0.06)
+
+
+def test_an_override_still_passes_an_array_with_an_ignored_element():
+    rules = {"ignore_paths": ["/v/0"], "overrides": [{"match": "v", "relative_l2": 0.1}]}
+    assert compare({"v": ONE}, {"v": ONE * 1.01}, **rules)
+
+
 def test_without_tensor_rules_each_element_that_differs_is_a_finding():
     report = compare({"v": ONE}, {"v": ONE * np.float32([1, 2, 1])}, ignore_paths=["/at"])
     assert (report.mode, found(report)) == ("json", [("value_mismatch", "/v/1")])

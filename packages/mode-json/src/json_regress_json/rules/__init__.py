@@ -28,6 +28,7 @@ class TopLevelTolerance(ToleranceRule, frozen=True, kw_only=True):
     """The top-level `absolute` and `relative`, where no entry of `tolerances` applies.
 
     It leaves two integers exact, since a tolerance meant for scores must not pass a wrong count or id.
+    The tensor rule `overrides` is restated as these too, for numbers that are compared as JSON.
     """
 
 

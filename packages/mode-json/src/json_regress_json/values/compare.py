@@ -11,7 +11,7 @@ from json_regress.values import Array, Node, Tree
 from json_regress_json.compare.findings import Statistics
 from json_regress_json.compare.inputs import is_lines, read_document
 from json_regress_json.compare.run import compare_texts
-from json_regress_json.rules import JsonRules, ToleranceRule
+from json_regress_json.rules import JsonRules, TopLevelTolerance
 from json_regress_json.rules.paths import Segment, format_pattern
 from json_regress_json.rules.scopes import root_scope
 from json_regress_json.values.agreeing import without_agreeing_types
@@ -44,7 +44,8 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
     needs_kernel = all(with_arrays) or type(rules) is not JsonRules or (has_tolerance and any(with_arrays))
     kernel = Kernel.under(rules) if needs_kernel else None
     both_have_types = all(tree and (tree.has_types or tree.has_scalars) for tree in trees)
-    tokens = Tokens(kernel, faces_lists=not all(with_arrays))
+    faces_lists = not all(with_arrays)
+    tokens = Tokens(kernel, faces_lists)
 
     def text_of(root: Node, source: Source) -> bytes:
         if kernel or both_have_types:
@@ -61,7 +62,7 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
         if kernel and kernel.has_names:
             roots = list(kernel.apply_names(*roots))
         if kernel and kernel.has_overrides:
-            json_rules = _with_overrides(json_rules, roots[0], kernel)
+            json_rules = _with_overrides(json_rules, roots[0], kernel, faces_lists)
         texts = list(map(text_of, without_agreeing_types(*roots), sources))
     else:
         texts = [
@@ -83,22 +84,21 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
     return statistics
 
 
-def _with_overrides(rules: JsonRules, expected: Node, kernel: Kernel) -> JsonRules:
-    """With an entry of `tolerances` for the floats that an override names, and that the JSON walk compares.
+def _with_overrides(rules: JsonRules, expected: Node, kernel: Kernel, faces_lists: bool) -> JsonRules:
+    """With an entry of `tolerances` for the numbers that an override names, and that the JSON walk compares.
 
-    They would otherwise get the top-level tolerance, which may be wider. An entry of the user's comes first.
+    They would otherwise get the top-level tolerance, which may be wider. So would an integer that has become
+    a float in actual. An entry of the user's comes first.
     """
     scope = root_scope(rules)
     places = []
     for path, leaf in values.leaves(expected):
         if type(leaf) is Array:
-            is_compared = "float" in leaf.dtype and (
-                leaf.is_scalar or reaches_inside(scope.follow(path), len(leaf.shape))
-            )
             axes = len(leaf.shape)
+            is_compared = leaf.is_scalar or faces_lists or reaches_inside(scope.follow(path), axes)
         else:
             axes = int(isinstance(leaf, list | tuple))
-            is_compared = values.number_dtype(leaf) == "float64" or type(leaf) is Decimal
+            is_compared = values.number_dtype(leaf) in ("float64", "int64") or type(leaf) is Decimal
         inner = scope.follow(path)
         for _ in range(axes):
             inner = inner.child()
@@ -107,7 +107,7 @@ def _with_overrides(rules: JsonRules, expected: Node, kernel: Kernel) -> JsonRul
             places.append((values.dotted(path), format_pattern([*steps, *[Segment()] * axes])))
     limits = kernel.overridden([name for name, _ in places])
     added = [
-        ToleranceRule(
+        TopLevelTolerance(
             path=pattern,
             absolute=ExactTolerance(str(limits[name][0])),
             relative=ExactTolerance(str(limits[name][1])),

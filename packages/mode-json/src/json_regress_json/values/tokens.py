@@ -192,8 +192,12 @@ class Tokens(Leaves):
         if token.is_scalar and code in (None, "numeric_mismatch"):
             # Their dtypes may differ, and numbers are judged under the JSON rules.
             return Judged(opened=(Raw(self._open(texts[0])), Raw(self._open(texts[1]))))
-        has_json_rules = reaches_inside(scope, len(token.node.shape or ()))
-        if code is None and not (has_json_rules and scope.matchers_below):
+        axes = len(token.node.shape or ())
+        has_json_rules = reaches_inside(scope, axes)
+        # What the kernel passes may still break a matcher, or a tolerance that is tighter than its own.
+        has_matchers = has_json_rules and scope.matchers_below
+        may_be_tighter = not self._kernel.is_exact and _has_tolerance_entry(scope, axes)
+        if code is None and not (has_matchers or may_be_tighter):
             return Judged()
         if code in (None, "numeric_mismatch") and (
             has_json_rules or (self._kernel.is_exact and token.is_small)
@@ -236,10 +240,24 @@ def reaches_inside(scope: Scope, axes: int) -> bool:
     for _ in range(axes):
         if any(each.arrays for each in scopes):
             return True
-        scopes = {each.child(index) for each in scopes for index in (None, *each.indices)}
+        scopes = _of_elements(scopes)
         if any(each.ignored or each.matchers for each in scopes):
             return True
+    return _has_tolerance_entry(scope, axes)
+
+
+@functools.lru_cache(256)
+def _has_tolerance_entry(scope: Scope, axes: int) -> bool:
+    """Whether an entry of `tolerances` applies to an element of an array with this many axes."""
+    scopes = {scope}
+    for _ in range(axes):
+        scopes = _of_elements(scopes)
     return any(each.tolerances and not each.has_top_level_tolerance for each in scopes)
+
+
+def _of_elements(scopes: set[Scope]) -> set[Scope]:
+    """Every scope that an element can have, in a list that has one of these."""
+    return {each.child(index) for each in scopes for index in (None, *each.indices)}
 
 
 def _without_grids(value: object) -> object:

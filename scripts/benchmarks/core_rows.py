@@ -80,7 +80,7 @@ def fixture(folder: Path, scale: float) -> Iterator[Row]:
     import json, pathlib, deepdiff
     from json_regress.engine.baselines import Regress
     value = json.load(open("e.json"))
-    check = lambda update: Regress(pathlib.Path.cwd(), "baseline", update, None, "", id, id)(value)
+    check = lambda update: Regress(folder=pathlib.Path.cwd(), test="baseline", update=update)(value)
     check(True)
     """
     ours = in_process("json-regress", setup, "for _ in range(500): assert check(False)")

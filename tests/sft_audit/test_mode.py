@@ -13,6 +13,7 @@ import json_regress
 from json_regress_sft.data import json_rows
 from json_regress_sft.data.records import CONVERTERS
 from tests.sft_audit.helpers import X, document, sample, save, segments, spans
+from tests.values.conftest import Baselines
 
 BASE = [sample("a"), sample("b")]
 
@@ -254,21 +255,17 @@ def test_directories_of_datasets(tmp_path):
     assert json_regress.compare_files(tmp_path / "old", tmp_path / "new", mode="sft").status == "match"
 
 
-@pytest.mark.parametrize(
-    "wrap", ["{}", "dict(contract='causal-lm-unshifted-v1', allowed_roles=['assistant'], samples={})"]
-)
-def test_the_fixture_keeps_a_dataset(wrap, pytester):
-    def run(rows, *options):
-        pytester.makepyfile(
-            test_data=f"def test_rows(regress):\n    regress({wrap.format(rows)}, mode='sft')"
-        )
-        return pytester.runpytest_inprocess(*options)
+@pytest.mark.parametrize("is_document", [False, True])
+def test_the_fixture_keeps_a_dataset(is_document, tmp_path):
+    def check(rows, update=False):
+        whole = {"contract": "causal-lm-unshifted-v1", "allowed_roles": ["assistant"], "samples": rows}
+        return Baselines(tmp_path).check(whole if is_document else rows, update=update, mode="sft")
 
     rows = [sample(original_supervised_tokens=2, weight=0.5, image=b"PNG")]
-    run(rows, "--regress-update").assert_outcomes(passed=1)
-    run(rows).assert_outcomes(passed=1)
-    run([rows[0] | {"weight": 1}]).stdout.fnmatch_lines(["*they differ in weight"])
-    run([sample(original_supervised_tokens=3)]).stdout.fnmatch_lines(["*new SUPERVISION_REDUCED in a*"])
+    assert check(rows, update=True)
+    assert check(rows)
+    assert "they differ in weight\n" in check([rows[0] | {"weight": 1}]).summary()
+    assert "new SUPERVISION_REDUCED in a" in check([sample(original_supervised_tokens=3)]).summary()
 
 
 def test_a_sample_that_could_not_be_audited_still_has_its_labels_compared():

@@ -11,7 +11,7 @@ class Baselines:
         self.folder = folder
 
     def check(self, value, *, update=False, repro=None, **rules):
-        regress = Regress(self.folder, "test_value", update, repro, "pytest --regress-update", id, id)
+        regress = Regress(folder=self.folder, test="test_value", update=update, repro=repro)
         try:
             return regress(value, **rules)
         except RegressionError as error:

@@ -52,8 +52,8 @@ def regress(request: pytest.FixtureRequest) -> "Regress":
         update=config.getoption("--regress-update"),
         repro=config.invocation_params.dir / repro if repro else None,
         accept=f"pytest --regress-update {shlex.quote(node_id)}",
-        on_use=lambda path: run.used.add(str(path)),
-        on_change=run.changes.add,
+        used=run.used,
+        changes=run.changes,
         project=lambda: _project(config),
     )
 

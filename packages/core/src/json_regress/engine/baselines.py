@@ -1,6 +1,7 @@
 """Checking a test's values against baseline files, and writing those on request."""
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 import re
@@ -25,6 +26,7 @@ from json_regress.inputs import COMPRESSED, Source, open_expanded, scratch_folde
 from json_regress.jsontext import nonfinite, read_data
 from json_regress.outputs import replace_file, write_new
 from json_regress.plugins.hooks import MODES, Stored
+from json_regress.plugins.manager import Plugin
 from json_regress.replay.pack import can_bundle, pack
 from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
@@ -35,6 +37,7 @@ _CHANGES_SHOWN = 12
 _PLAIN_STEM = r"[a-z0-9_]+(\[[a-z0-9_.=+-]*\])?(@[a-z0-9_-]+)?"
 
 
+@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class Regress:
     """What the `regress` fixture gives a test.
 
@@ -44,31 +47,20 @@ class Regress:
         update: Whether to write baselines that are missing or differ.
         repro: The folder for failure bundles, if any.
         accept: The command that updates this test's baselines.
-        on_use: Told the path, less its suffix, of each baseline that the test asks for.
-        on_change: Told what was written or removed, in lines that are safe to print.
+        used: Gains the path, less its suffix, of each baseline that the test asks for.
+        changes: Gains a note of each file that is written or removed, in lines that are safe to print.
         project: Gives the rules of the project file, if it has any.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        test: str,
-        update: bool,
-        repro: Path | None,
-        accept: str,
-        on_use: Callable[[Path], None],
-        on_change: Callable[[str], None],
-        project: Callable[[], Project | None] = lambda: None,
-    ) -> None:
-        self._folder = folder
-        self._test = test
-        self._update = update
-        self._repro = repro
-        self._accept = accept
-        self._on_use = on_use
-        self._on_change = on_change
-        self._project = project
-        self._names: set[str | None] = set()
+    folder: Path
+    test: str
+    update: bool = False
+    repro: Path | None = None
+    accept: str = "pytest --regress-update"
+    used: set[str] = dataclasses.field(default_factory=set)
+    changes: set[str] = dataclasses.field(default_factory=set)
+    project: Callable[[], Project | None] = lambda: None
+    _names: set[str | None] = dataclasses.field(default_factory=set, init=False)
 
     def __call__(
         self, value: object, rules: GivenRules = None, *, name: str | None = None, **overrides: Any
@@ -85,9 +77,9 @@ class Regress:
             if name in self._names:
                 raise Failure("usage_error", "each value that one test checks needs a `name` of its own")
             self._names.add(name)
-            stem = _file_stem(self._test, name)
-            self._on_use(self._folder / stem)
-            resolver = resolver_from(rules, overrides, self._project(), label=f"{self._folder.name}/{stem}")
+            stem = _file_stem(self.test, name)
+            self.used.add(str(self.folder / stem))
+            resolver = resolver_from(rules, overrides, self.project(), label=f"{self.folder.name}/{stem}")
             with scratch_folder() as scratch:
                 return self._check(value, resolver, stem, scratch)
         except Failure as failure:
@@ -102,7 +94,7 @@ class Regress:
         else:
             given = Source.from_value("actual", value)
             actual = _store(given, resolver, scratch)
-        path = self._folder / (stem + _suffix(actual))
+        path = self.folder / (stem + _suffix(actual))
         # A value of another kind was stored under another suffix. Left there, it would still pass.
         others = [] if path.exists() else self._baselines_of(stem)
         if path.exists():
@@ -110,15 +102,15 @@ class Regress:
         else:
             comparison = _with_earlier_format(others, given, actual, resolver)
         if comparison and comparison.report:
-            if self._update:
+            if self.update:
                 self._take_out_ignored(comparison, scratch)
             return comparison.report
-        if comparison and not self._update:
+        if comparison and not self.update:
             steps = [f"baseline: {comparison.expected.name}", *self._leave_bundle(comparison, stem)]
-            _fail(comparison.report, [*steps, f"if the change is meant: {self._accept}"])
-        if not self._update:
+            _fail(comparison.report, [*steps, f"if the change is meant: {self.accept}"])
+        if not self.update:
             cause = f"the baseline is of another kind, {others[0].name}" if others else "there is no baseline"
-            raise _baseline(path).failure("io_error", f"{cause}; write it with {self._accept}")
+            raise _baseline(path).failure("io_error", f"{cause}; write it with {self.accept}")
         content, changes = actual, []
         if comparison:
             changes = comparison.report.summary().splitlines()[1:]
@@ -128,7 +120,7 @@ class Regress:
         report = self._write(_baseline(path), content, actual, resolver, changes)
         for other in others:
             other.unlink()
-            self._on_change(printable(f"removed {shown_path(other)}"))
+            self.changes.add(printable(f"removed {shown_path(other)}"))
         return report
 
     def _take_out_ignored(self, match: Comparison, scratch: Path) -> None:
@@ -158,19 +150,19 @@ class Regress:
         lines = [printable(f"{verb} {baseline.name}"), *changes[:_CHANGES_SHOWN]]
         if len(changes) > _CHANGES_SHOWN:
             lines.append(f"  and {counted(len(changes) - _CHANGES_SHOWN, 'more line')}: see the file's diff")
-        self._on_change("\n".join(lines))
+        self.changes.add("\n".join(lines))
         return report
 
     def _baselines_of(self, stem: str) -> list[Path]:
         """The files that this check may have written. Notes and backups beside them are the user's."""
-        paths = (self._folder / (stem + suffix) for suffix in baseline_suffixes())
+        paths = (self.folder / (stem + suffix) for suffix in baseline_suffixes())
         return [path for path in paths if path.is_file()]
 
     def _leave_bundle(self, comparison: Comparison, stem: str) -> list[str]:
-        if self._repro is None or not can_bundle(comparison):
+        if self.repro is None or not can_bundle(comparison):
             return []
-        self._repro.mkdir(parents=True, exist_ok=True)
-        path = self._repro / f"{stem}.{os.urandom(4).hex()}.json"
+        self.repro.mkdir(parents=True, exist_ok=True)
+        path = self.repro / f"{stem}.{os.urandom(4).hex()}.json"
         try:
             write_new({path: pack(comparison)})
         except Failure as failure:
@@ -196,10 +188,7 @@ def _changed_baseline(mismatch: Comparison, scratch: Path) -> Source | None:
     stored = resolution.mode.call("update", Stored, expected=expected, actual=actual, rules=resolution.rules)
     if stored is None or stored.suffix != _suffix(actual):
         return None
-    path = scratch / f"changed{stored.suffix}"
-    with resolution.mode.guard():
-        stored.write(path)
-    changed = Source("expected", expected.name, path)
+    changed = Source("expected", expected.name, _written(stored, resolution.mode, scratch / "changed"))
     return changed if Comparison(changed, actual, mismatch.resolver, Executor(1)).report else None
 
 
@@ -257,9 +246,7 @@ def _store(value: Source, resolver: Resolver, scratch: Path) -> Source:
     stored = plugin.call("store", Stored, source=value, rules=rules)
     if stored is None:
         stored = Stored(".json", [nonfinite.with_words(msgspec.json.format(read_data(value))), b"\n"])
-    path = scratch / f"actual{stored.suffix}"
-    with plugin.guard():
-        stored.write(path)
+    path = _written(stored, plugin, scratch / "actual")
     return Source("actual", path.name, path)
 
 
@@ -273,10 +260,15 @@ def _without_ignored(file: Source, resolver: Resolver, scratch: Path) -> Source:
     stored = plugin.call("redact", Stored, source=expected, rules=rules, other=None)
     if stored is None:
         return file
-    path = scratch / f"redacted{stored.suffix}"
-    with plugin.guard():
+    return Source("expected", file.name, _written(stored, plugin, scratch / "redacted"))
+
+
+def _written(stored: Stored, mode: Plugin, stem: Path) -> Path:
+    """Write what a mode has made to `stem` with its suffix. A fault in making the chunks is the mode's."""
+    path = stem.with_name(stem.name + stored.suffix)
+    with mode.guard():
         stored.write(path)
-    return Source("expected", file.name, path)
+    return path
 
 
 def _file_stem(test: str, name: str | None) -> str:

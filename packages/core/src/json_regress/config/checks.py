@@ -28,12 +28,18 @@ _LOOKS_LIKE_JSON = re.compile(r'\s*([\[{"]|(true|false|null|-?[0-9][0-9.eE+-]*)\
 def read_rules(source: Source) -> dict[str, Any]:
     """Parse a rules file or a dict, without yet asking what its fields mean."""
     with _as_invalid_rules():
-        if not source.in_memory and source.size() > MAX_RULES_BYTES:
-            raise source.failure("invalid_rules", f"rules may take at most {MAX_RULES_BYTES >> 20} MiB")
+        if not source.in_memory:
+            check_size(source)
         given = parse_strict(read_json(source), source)
     if not isinstance(given, dict):
         raise source.failure("invalid_rules", "rules must be a JSON object")
     return given
+
+
+def check_size(file: Source) -> None:
+    """Refuse a file that is too large to hold rules, before it is read."""
+    if file.size() > MAX_RULES_BYTES:
+        raise file.failure("invalid_rules", f"rules may take at most {MAX_RULES_BYTES >> 20} MiB")
 
 
 def parse_overrides(options: list[str]) -> dict[str, Any]:
@@ -130,6 +136,7 @@ class _Entry(msgspec.Struct):
 
 
 def _check_for_some_mode(fields: Fields, name: str) -> None:
+    """Ask the modes in turn, until each field has been accepted by one of them."""
     try:
         msgspec.convert({key: fields[key] for key in fields.keys() & COMMON_FIELDS} | {"mode": ""}, Rules)
     except msgspec.ValidationError as error:
@@ -153,12 +160,12 @@ def _check_for_some_mode(fields: Fields, name: str) -> None:
                 unproven -= own
             except Failure as failure:
                 refusals = dict.fromkeys(own, failure) | refusals
-    for field in sorted(unproven - known):
-        raise Failure(
-            "invalid_rules", f"{name}: no installed mode has a rule `{field}`{suggestion(field, known)}"
-        )
-    for field in sorted(unproven):
-        raise refusals[field]
+    if unproven - known:
+        field = min(unproven - known)
+        message = f"{name}: no installed mode has a rule `{field}`{suggestion(field, known)}"
+        raise Failure("invalid_rules", message)
+    if unproven:
+        raise refusals[min(unproven)]
 
 
 def rules_schema(mode: Plugin) -> dict[str, Any]:

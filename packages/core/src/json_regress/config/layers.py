@@ -14,12 +14,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from json_regress.values import parse_path, pointer
+
 Fields = dict[str, Any]
 
 _LISTS_OF_PATHS = ("ignore", "allow_")
 SHARED_IGNORE_RULES = ("ignore", "ignore_paths")
 _SELECTORS = ("path", "match", "column")
-_LITERAL_STEP = re.compile(r"""\.(\w+)|\[(\d+)\]|\['([^'\\]*)'\]|\["([^"\\]*)"\]""")
 
 
 def merge(farther: Fields, nearer: Fields) -> Fields:
@@ -111,11 +112,15 @@ def _not_in(items: list[Any], nearer: list[Any]) -> list[Any]:
 def _place_of(item: object) -> str | None:
     """`selector_of`, with one spelling for each `path`: `$.a[0]` and `$['a'][0]` both give `/a/0`."""
     selector = selector_of(item)
-    is_path = selector is not None and isinstance(item, dict) and "path" in item
-    if selector is None or not is_path or _LITERAL_STEP.sub("", selector) != "$":
+    if selector is None or not (isinstance(item, dict) and "path" in item):
         return selector
-    keys = ("".join(spellings) for spellings in _LITERAL_STEP.findall(selector))
-    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)
+    try:
+        segments = parse_path(selector)
+    except ValueError:
+        return selector  # The mode refuses it when the rules are checked.
+    if not all(segment.is_literal and not segment.descends for segment in segments):
+        return selector
+    return pointer(str(segment.position) if segment.name is None else segment.name for segment in segments)
 
 
 def _under(entry: Fields, run: Fields) -> Fields:

@@ -1,7 +1,7 @@
 """Which mode compares each pair of inputs in a run, and under which rules. `resolve.py` makes the plan.
 
     resolution = plan.for_inputs(expected, actual)        # the mode and rules of two files or values
-    resolution = plan.for_files(old_npy, new_npy)         # or those of one file of two directories
+    resolution = plan.for_files(expected, actual)         # or those of one file of two directories
 
 A file of a directory gets the first of these:
 
@@ -241,7 +241,7 @@ class Plan:
         if folders:
             found = self._by_claim([(folder, None) for folder in folders], entries, any_side=False)
             return (found.rules.mode, found.doubt) if found else (None, None)
-        # The sides of a pair come in turn.
+        # The sides of a pair come in turn, so input 0 faces 1, and 2 faces 3.
         others = [inputs[index ^ 1] if index ^ 1 < len(inputs) else None for index in range(len(inputs))]
         pick = self._claims.pick(list(zip(inputs, others, strict=True)), self._rule_names(entries))
         if pick is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from json_regress.config.checks import MAX_RULES_BYTES, check_shared, read_rules, without_remarks
+from json_regress.config.checks import check_shared, check_size, read_rules, without_remarks
 from json_regress.config.layers import Fields
 from json_regress.inputs import Source, as_utf8, fingerprint
 
@@ -33,8 +33,7 @@ def read_project(path: Path) -> Project | None:
     """The checked rules of this file, or None if it has none. A bad one raises `Failure`."""
     source = Source("rules", _shown(path), path.absolute())
     fingerprint(source)
-    if source.size() > MAX_RULES_BYTES:
-        raise source.failure("invalid_rules", f"rules may take at most {MAX_RULES_BYTES >> 20} MiB")
+    check_size(source)
     text = as_utf8(source.read_bytes(), source)
     # Most projects have no rules, and importing the parser would slow every start.
     if _TABLE.encode() not in text and _MISSPELT.encode() not in text:

@@ -78,15 +78,11 @@ def _unused_files(run: RunRecord, config: pytest.Config) -> Iterator[Path]:
     for folder in _vouched_folders(run, config):
         may_be_used = tuple(unfinished[str(_module_of(folder))])
         for path in folder.iterdir():
-            if (
-                path.suffix not in suffixes
-                or not path.is_file()
-                or not _is_named_as_a_test(path.stem, config)
-            ):
-                continue
-            if str(path.with_suffix("")).lower() not in used and not path.name.lower().startswith(
-                may_be_used
-            ):
+            is_baseline = (
+                path.suffix in suffixes and path.is_file() and _is_named_as_a_test(path.stem, config)
+            )
+            is_used = str(path.with_suffix("")).lower() in used
+            if is_baseline and not is_used and not path.name.lower().startswith(may_be_used):
                 yield path
 
 

@@ -36,7 +36,7 @@ class Pairs:
         "actual_steps",
         "depth",
         "expected",
-        "is_repaired",
+        "may_have_moved",
         "owners",
         "parent",
         "scope",
@@ -53,7 +53,7 @@ class Pairs:
         steps: str | Sequence[Step] = "",
         actual_steps: Sequence[int] | None = None,
     ) -> None:
-        """`steps` is one key for all, or a step for each. `actual_steps` is for a re-paired array."""
+        """`steps` is one key for all, or a step for each. `actual_steps` is given where a rule pairs."""
         self.expected = expected
         self.actual = actual
         self.scope = scope
@@ -62,7 +62,7 @@ class Pairs:
         self.steps = steps
         self.actual_steps = actual_steps
         self.depth: int = parent.depth + 1 if parent is not None else 0
-        self.is_repaired: bool = bool(actual_steps) or (parent is not None and parent.is_repaired)
+        self.may_have_moved: bool = bool(actual_steps) or (parent is not None and parent.may_have_moved)
         """Whether they lie in an array that a rule has paired, where the sides' paths may differ."""
         self._pattern: str | None = None
 

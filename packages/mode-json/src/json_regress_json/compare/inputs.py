@@ -5,8 +5,8 @@ import re
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -14,6 +14,8 @@ from json_regress import jsontext
 from json_regress.plugin import JSON_LINES, Failure, Source
 from json_regress_json.compare.raw import RepeatedKey
 from json_regress_json.rules import JsonRules
+
+Parsed = TypeVar("Parsed")
 
 # Unordered arrays nested to the depth limit take about ten frames a level.
 _FRAMES = 1000 + 20 * jsontext.MAX_DEPTH
@@ -66,9 +68,8 @@ def read_both(sources: tuple[Source, Source]) -> tuple[Document, Document]:
     trips over one. For a file that is compact already, that happens in `walk_documents`.
     """
     expected, actual = sources
-    return _read_compact(expected, is_lines(expected, actual)), _read_compact(
-        actual, is_lines(actual, expected)
-    )
+    expected_document = _read_compact(expected, is_lines(expected, actual))
+    return expected_document, _read_compact(actual, is_lines(actual, expected))
 
 
 def _read_compact(source: Source, as_lines: bool) -> Document:
@@ -81,6 +82,14 @@ def _read_compact(source: Source, as_lines: bool) -> Document:
     except msgspec.DecodeError:
         text = jsontext.nonfinite.with_stand_ins(text)
     return Document(compact(text))
+
+
+def allowing_non_finite(parse: Callable[[bytes], Parsed], text: bytes) -> Parsed:
+    """`parse(text)`, with stand-ins for NaN and infinity, which are searched for only if it fails."""
+    try:
+        return parse(text)
+    except msgspec.DecodeError:
+        return parse(jsontext.nonfinite.with_stand_ins(text))
 
 
 def compact(text: bytes) -> bytes:

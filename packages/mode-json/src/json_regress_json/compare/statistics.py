@@ -7,7 +7,7 @@ from operator import ne, sub, truediv
 from msgspec import UNSET, Raw
 
 from json_regress_json.compare import raw
-from json_regress_json.compare.batch import SLICE_BYTES, Pairs
+from json_regress_json.compare.batch import ACTUAL, EXPECTED, SLICE_BYTES, Pairs
 from json_regress_json.compare.findings import Group, MovedArray, Movement, Scrambled, Statistics, Tolerance
 from json_regress_json.rules.scopes import Scope
 
@@ -143,17 +143,19 @@ def scrambled_records(expected: list[Raw], actual: list[Raw], arrays: Pairs) -> 
     changed = compress(zip(expected, actual, strict=False), map(ne, expected, actual))
     texts = list(islice(changed, _SAMPLED_ELEMENTS))
     # Opening a large record would scan it once more for each array around it.
-    if len(texts) < 2 or any(len(one) + len(other) > SLICE_BYTES for one, other in texts):
+    if len(texts) < 2 or any(sum(map(len, pair)) > SLICE_BYTES for pair in texts):
         return None
     samples = list(map(_records, texts))
     if not all(samples):
         return None
     scopes = {name: arrays.scope.child().child(name) for name in islice(samples[0][0], _SHOWN_GROUPS)}
     names = [name for name, scope in scopes.items() if not (scope.skipped or scope.matchers)]
-    differing = [name for name in names if all(one.get(name) != other.get(name) for one, other in samples)]
+    differs = {
+        name: [pair[EXPECTED].get(name) != pair[ACTUAL].get(name) for pair in samples] for name in names
+    }
     labels = [name for name in names if _is_label(samples[0][0][name])]
     # One label that differs is enough, since a record that stayed in its place may have changed as well.
-    if any(one.get(name) != other.get(name) for name in labels for one, other in samples):
+    if any(any(differs[name]) for name in labels):
         sides = _records(expected[:_SEARCHED_RECORDS]), _records(actual[:_SEARCHED_RECORDS])
         shares = {name: share for name in labels if (share := _share_moved(name, *sides)) is not None}
         # A member that tells the records apart, and has stayed in its place, shows that none has moved.
@@ -164,7 +166,8 @@ def scrambled_records(expected: list[Raw], actual: list[Raw], arrays: Pairs) -> 
         if keys := [name for name, share in shares.items() if share >= (0.001 if is_long else 0.5)]:
             key = max(keys, key=lambda name: (name.lower().endswith(("id", "key")), shares[name]))
             return Scrambled(arrays.pattern(), key)
-    return Scrambled(arrays.pattern(), None) if len(differing) == len(names) > 1 else None
+    all_differ = len(names) > 1 and all(map(all, differs.values()))
+    return Scrambled(arrays.pattern(), None) if all_differ else None
 
 
 def _records(values: Sequence[Raw]) -> list[dict[str, Raw]]:
@@ -195,8 +198,10 @@ def end_alike(expected: list[Raw], actual: list[Raw], scope: Scope) -> bool:
     # The same bytes in another order are most likely the same members in another order. But the bytes of
     # an ignored value must not count, or a bundle with placeholders would get other advice.
     essence: Callable[[Raw], object] = raw.canonical if scope.ignored_keys else _sorted_bytes
-    for last, other in islice(zip(reversed(expected), reversed(actual), strict=False), _SAMPLED_ELEMENTS):
-        if last == other or (len(last) + len(other) < SLICE_BYTES and essence(last) == essence(other)):
+    ends = zip(reversed(expected), reversed(actual), strict=False)
+    for expected_end, actual_end in islice(ends, _SAMPLED_ELEMENTS):
+        is_small = len(expected_end) + len(actual_end) < SLICE_BYTES
+        if expected_end == actual_end or (is_small and essence(expected_end) == essence(actual_end)):
             return True
     return False
 

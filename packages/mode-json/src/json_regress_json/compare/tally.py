@@ -168,16 +168,16 @@ class Tally(Observer):
         if not lists:
             return
         # An element that actual lacks has no path there.
-        has_actual_path = pairs.is_repaired and not (code == "missing" and pairs.actual_steps)
+        has_actual_path = pairs.may_have_moved and not (code == "missing" and pairs.actual_steps)
         added = []
         for position in pairs.first_by_path(max(count for _, count in lists), side):
             way = pairs.steps_to(position, EXPECTED)
-            steps = way, pairs.steps_to(position, ACTUAL) if pairs.is_repaired else way
+            steps = way, pairs.steps_to(position, ACTUAL) if pairs.may_have_moved else way
             order = report_order(pointer(steps[side]), code)
             if not any(_has_room(kept, count, order) for kept, count in lists):
                 break
             values = pairs.expected[position], pairs.actual[position]
-            records = _keyed_records(pairs, position, len(steps[side])) if pairs.is_repaired else []
+            records = _keyed_records(pairs, position, len(steps[side])) if pairs.may_have_moved else []
             added.append(_Kept(order, code, steps, has_actual_path, values, details, records))
         for kept, count in lists:
             kept[:] = sorted(kept + added, key=lambda each: each.order)[:count]

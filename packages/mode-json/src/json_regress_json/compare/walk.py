@@ -209,7 +209,7 @@ class Walk:
         actual = expected if pairs.expected == pairs.actual else self._opener.arrays(pairs.actual)
         rules = pairs.scope.arrays
         if len(rules) == 1:
-            self._repaired(pairs, expected, actual)
+            self._arrays_under_rule(pairs, expected, actual)
             return
         if rules:
             self._refuse_if_different("arrays", rules, pairs)
@@ -217,7 +217,7 @@ class Walk:
             self.observer.compared_by_index(pairs, expected, actual)
         self.compare(children.elements_by_index(pairs, expected, actual))
 
-    def _repaired(self, arrays: Pairs, expected: Elements, actual: Elements) -> None:
+    def _arrays_under_rule(self, arrays: Pairs, expected: Elements, actual: Elements) -> None:
         """Compare arrays whose elements an `arrays` rule pairs."""
         from json_regress_json.arrays.pairing import pair_elements
 

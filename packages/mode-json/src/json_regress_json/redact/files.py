@@ -258,7 +258,7 @@ class _NoteTaker(Observer):
         self._secrets = secrets
 
     def found(self, code: str, pairs: Pairs) -> None:
-        if code in ("value_mismatch", "outside_tolerance") and not pairs.is_repaired:
+        if code in ("value_mismatch", "outside_tolerance") and not pairs.may_have_moved:
             return  # a report shows these two scalars as they are
         for position in range(len(pairs)):
             steps = pairs.steps_to(position, EXPECTED), pairs.steps_to(position, ACTUAL)

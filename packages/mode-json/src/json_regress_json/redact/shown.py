@@ -34,7 +34,7 @@ class Secrets:
 
     def hides_moved(self, pairs: Pairs) -> bool:
         """Whether one of these compared values of actual has moved to a path that is ignored."""
-        if not (self._ignores_an_index and pairs.is_repaired):
+        if not (self._ignores_an_index and pairs.may_have_moved):
             return False
         return any(self._by_path.follow(pairs.steps_to(at, ACTUAL)).ignored for at in range(len(pairs)))
 

@@ -6,13 +6,14 @@ from collections.abc import Generator, Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from msgspec import DecodeError, Raw
+from msgspec import Raw
 
 from json_regress.inputs import ByteRange, LineTooLong, byte_ranges, line_blocks, open_text
-from json_regress.jsontext import MAX_LINE_BYTES, nonfinite
+from json_regress.jsontext import MAX_LINE_BYTES
 from json_regress.plugin import Failure, Source
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import Pairs
+from json_regress_json.compare.inputs import allowing_non_finite
 from json_regress_json.rules.scopes import Scope
 
 BLOCK_BYTES = 1 << 20
@@ -74,10 +75,7 @@ def lines_of(text: bytes) -> Lines:
 
 def values_of(text: bytes) -> list[Raw]:
     """The records of a block, with their syntax checked, and with stand-ins for NaN and infinity."""
-    try:
-        return list(map(raw.skip_value, lines_of(text).records))
-    except DecodeError:
-        return list(map(raw.skip_value, lines_of(nonfinite.with_stand_ins(text)).records))
+    return allowing_non_finite(lambda lines: list(map(raw.skip_value, lines_of(lines).records)), text)
 
 
 def no_record(source: Source) -> Failure:

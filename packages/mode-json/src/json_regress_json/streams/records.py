@@ -35,7 +35,7 @@ from json_regress.plugin import Executor, Source
 from json_regress.progress import Progress
 from json_regress_json.arrays.candidates import StoredElements
 from json_regress_json.compare import raw
-from json_regress_json.compare.inputs import compact, deep_recursion
+from json_regress_json.compare.inputs import allowing_non_finite, compact, deep_recursion
 from json_regress_json.streams import blocks
 from json_regress_json.streams.blocks import Block, lines_of, no_record, ranges_of, read_block
 
@@ -101,10 +101,7 @@ def values_in(source: Source, excerpt: Excerpt) -> list[Raw]:
     if isinstance(excerpt, _Places):
         with open_text(source) as file:
             excerpt = excerpt.read(source, file)
-    try:
-        return raw.open_array(compact(excerpt))
-    except DecodeError:
-        return raw.open_array(compact(nonfinite.with_stand_ins(excerpt)))
+    return allowing_non_finite(lambda text: raw.open_array(compact(text)), excerpt)
 
 
 class Records(StoredElements):
@@ -141,10 +138,7 @@ class Records(StoredElements):
     def __getitem__(self, index: Any) -> Any:
         """The record without white space, and with stand-ins for NaN and infinity."""
         text = self._places([index]).read(self._source, self._file)[1:-1]
-        try:
-            return Raw(_without_spaces(text))
-        except DecodeError:
-            return Raw(_without_spaces(nonfinite.with_stand_ins(text)))
+        return Raw(allowing_non_finite(_without_spaces, text))
 
     def excerpt(self, indices: list[int]) -> Excerpt:
         places = self._places(indices)

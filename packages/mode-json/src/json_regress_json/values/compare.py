@@ -1,4 +1,15 @@
-"""Comparing two inputs of which one or both have types."""
+"""Comparing two inputs of which one or both have types.
+
+For `{"w": ones(2), "n": int64(3), "at": Stamp(day=1, token="a")}` against a value like it:
+
+1. What the rules ignore by the name of a tuple's field is taken out, since JSON text has no such names.
+2. The tensor rules that go by name are applied: `ignore`, `rename` and `overrides`.
+3. Types on which the sides agree are dropped, here those of `n` and `at`: see `agreeing.py`.
+4. Each side becomes JSON text, with a token for what is left, here `w`: see `tokens.py`.
+5. The JSON walk compares the texts, and the kernel explains those of its findings that are about arrays.
+
+A side that is a plain JSON file stays text, unless one of the first three steps needs its tree.
+"""
 
 from decimal import Decimal
 
@@ -27,10 +38,7 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
     trees = [read_tree(source) if source.in_memory or has_types(source) else None for source in sources]
 
     def file_text(source: Source) -> bytes:
-        if source.has_suffix(".safetensors"):
-            cause = "it holds only named tensors, which need mode 'tensor' and take no JSON rules"
-            raise source.failure("invalid_input", cause)
-        return read_document(source, is_lines(source, actual if source is expected else expected)).text
+        return _plain_text(source, actual if source is expected else expected)
 
     used_by_fields: set[str] = set()
     if rules.ignores_values and any(tree and tree.has_fields for tree in trees):
@@ -65,13 +73,27 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
             json_rules = _with_overrides(json_rules, roots[0], kernel, faces_lists)
         texts = list(map(text_of, without_agreeing_types(*roots), sources))
     else:
-        texts = [
-            tree.text or text_of(tree.root, source) if tree else file_text(source) for tree, source in sides
-        ]
+        texts = [(tree.text or text_of(tree.root, side)) if tree else file_text(side) for tree, side in sides]
     found = Findings(findings.max_findings)
     # A file that became a tree is a value from here on, in whose text no fault can be looked for.
     named = [Source(source.side, source.name) if tree else source for tree, source in sides]
     statistics = compare_texts((named[0], named[1]), (texts[0], texts[1]), json_rules, found, tokens)
+    _add_explained(found, statistics, tokens, findings)
+    unused_paths = [each for each in statistics.unused_rules or () if each.entry not in used_by_fields]
+    statistics.unused_rules = [*unused_paths, *unused] or msgspec.UNSET
+    return statistics
+
+
+def _plain_text(file: Source, other: Source) -> bytes:
+    """The JSON text of a file that has no types."""
+    if file.has_suffix(".safetensors"):
+        cause = "it holds only named tensors, which need mode 'tensor' and take no JSON rules"
+        raise file.failure("invalid_input", cause)
+    return read_document(file, is_lines(file, other)).text
+
+
+def _add_explained(found: Findings, statistics: Statistics, tokens: Tokens, findings: Findings) -> None:
+    """Copy what the walk has `found` to `findings`, with the kernel's details. The examples get those too."""
     for finding in found.kept:
         findings.add(finding.code, finding.location, tokens.explained(finding.details))
     findings.count(found.total - len(found.kept))
@@ -79,9 +101,6 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
         for example in group.examples:
             if isinstance(example.details, dict):
                 example.details = tokens.explained(example.details)
-    unused_paths = [each for each in statistics.unused_rules or () if each.entry not in used_by_fields]
-    statistics.unused_rules = [*unused_paths, *unused] or msgspec.UNSET
-    return statistics
 
 
 def _with_overrides(rules: JsonRules, expected: Node, kernel: Kernel, faces_lists: bool) -> JsonRules:
@@ -99,10 +118,12 @@ def _with_overrides(rules: JsonRules, expected: Node, kernel: Kernel, faces_list
         else:
             axes = int(isinstance(leaf, list | tuple))
             is_compared = values.number_dtype(leaf) in ("float64", "int64") or type(leaf) is Decimal
+        if not is_compared:
+            continue
         inner = scope.follow(path)
         for _ in range(axes):
             inner = inner.child()
-        if is_compared and (not inner.tolerances or inner.has_top_level_tolerance):
+        if not inner.tolerances or inner.has_top_level_tolerance:
             steps = [Segment(step) if isinstance(step, str) else Segment(None, int(step)) for step in path]
             places.append((values.dotted(path), format_pattern([*steps, *[Segment()] * axes])))
     limits = kernel.overridden([name for name, _ in places])

@@ -3,6 +3,12 @@
 Two arrays of numbers go to the kernel. All else that has a token is checked for its type, and then opened:
 the JSON walk goes on with its text. An array is opened too where JSON rules select its elements, as
 `{"path": "$.scores[*]", "absolute": 0.1}` does, and where the other side is a plain list.
+
+    expected            actual            verdict
+    float32 [2]         float32 [2]       the kernel's
+    float32 [2]         int64 [2]         the kernel's, which is `dtype_mismatch`
+    <U1 [2]             <U1 [3]           `shape_mismatch`, by their types alone
+    time in Asia/Baku   "12:00:00+04:00"  opened, and the two texts are compared
 """
 
 import functools

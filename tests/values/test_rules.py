@@ -138,6 +138,16 @@ def test_an_override_holds_for_every_number_that_it_names(expected, actual):
     assert check(0.06)
 
 
+def test_a_stored_number_keeps_its_dtype_against_one_in_memory(baselines):
+    stored = baselines.write({"v": np.float32(0.5)})
+    assert compare(stored, {"v": np.float32(0.5)})
+    assert compare(stored, {"v": 0.5})
+    assert compare(stored, {"v": np.float64(0.5)}, allow_dtype_change=True)
+    for other in (np.float64(0.5), np.array(0.5)):
+        assert found(compare(stored, {"v": other})) == [("dtype_mismatch", "/v")]
+        assert found(compare({"v": other}, stored)) == [("dtype_mismatch", "/v")]
+
+
 def test_an_override_still_passes_an_array_with_an_ignored_element():
     rules = {"ignore_paths": ["/v/0"], "overrides": [{"match": "v", "relative_l2": 0.1}]}
     assert compare({"v": ONE}, {"v": ONE * 1.01}, **rules)

@@ -103,6 +103,7 @@ class Kernel:
         }
         self.has_names = bool(given & {"ignore", "rename"})
         self.has_overrides = "overrides" in given
+        self.allows_dtype_change = "allow_dtype_change" in given
         self.is_exact = given <= {"ignore", "rename"}
         """Whether no rule says how arrays are judged."""
 

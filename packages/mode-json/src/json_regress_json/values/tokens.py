@@ -51,6 +51,13 @@ class _Token(NamedTuple):
     def is_scalar(self) -> bool:
         return type(self.node) is Array and self.node.is_scalar
 
+    @property
+    def is_number(self) -> bool:
+        """Whether it is one number with a dtype: an `Array` in memory, and `Typed` in a JSON baseline."""
+        if type(self.node) is Typed:
+            return self.node.shape is None and type(self.node.value) in (int, float)
+        return self.node.shape == ()
+
     def as_json(self) -> bytes:
         """With no token inside. Raises `Failure` for an array that JSON cannot hold."""
         return encode_node(self.node, self.source, None, self.path, non_finite=True)
@@ -146,7 +153,7 @@ class Tokens(Leaves):
         if expected_token is None or actual_token is None:
             return Judged(opened=(self._against_plain(expected), self._against_plain(actual)))
         nodes = expected_token.node, actual_token.node
-        if not values.types_differ(*nodes):
+        if not self._types_differ(expected_token, actual_token):
             return Judged(opened=(Raw(self._open(expected)), Raw(self._open(actual))))
         details: dict[str, Any] = {"expected_dtype": nodes[0].dtype, "actual_dtype": nodes[1].dtype}
         if nodes[0].shape is None or nodes[1].shape is None:
@@ -158,6 +165,15 @@ class Tokens(Leaves):
             return Judged("dtype_mismatch", details)
         # The width of text is part of its dtype, so a text that changed is often the cause.
         return Judged("dtype_mismatch", details, (Raw(self._open(expected)), Raw(self._open(actual))))
+
+    def _types_differ(self, expected: _Token, actual: _Token) -> bool:
+        if type(expected.node) is type(actual.node) or not (expected.is_number and actual.is_number):
+            return values.types_differ(expected.node, actual.node)
+        # A stored number faces one in memory, which is a pair that the kernel does not take.
+        dtypes = expected.node.dtype, actual.node.dtype
+        if self._kernel and self._kernel.allows_dtype_change and all("float" in dtype for dtype in dtypes):
+            return False
+        return dtypes[0] != dtypes[1]
 
     def _against_plain(self, text: bytes) -> Raw:
         token = self._find(text)

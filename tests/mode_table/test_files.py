@@ -238,6 +238,27 @@ def test_tables_larger_than_memory(tmp_path):
     assert run('keys=["id"]', "memory_mb=10000").returncode == 2
 
 
+@pytest.mark.parametrize("keys", [["number"], ["text"], ["row", "again"]])
+def test_the_hash_table_of_keys_counts_towards_memory_mb(tmp_path, keys):
+    """The rows alone fit in 24 MB. A hash table of all their keys would take twice as much."""
+    rows = np.arange(280_000)
+    table = pa.table(
+        {"number": rows * 1001, "text": pa.array(rows).cast(pa.string()), "row": rows, "again": rows}
+    ).select(keys)
+    pq.write_table(table.append_column("x", [rows]), tmp_path / "e.parquet")
+    changed = table.append_column("x", [np.where(rows == 200_000, 0, rows)])
+    pq.write_table(changed.take(rows[:0:-1]), tmp_path / "a.parquet")
+    program = f"""if True:
+        import pathlib, pyarrow, json_regress
+        paths = pathlib.Path("e.parquet"), pathlib.Path("a.parquet")
+        report = json_regress.compare(*paths, keys={keys}, memory_mb=24)
+        assert pyarrow.default_memory_pool().max_memory() < 24 << 20
+        assert "1 row: missing from actual" in report.summary() and "column x: 1 of" in report.summary()
+        assert report.summary() == json_regress.compare(*paths, keys={keys}).summary()
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
 MOMENT = datetime.datetime(2026, 1, 2, 3, 4, 5, 600)
 
 

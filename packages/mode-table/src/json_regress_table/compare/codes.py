@@ -8,7 +8,7 @@ Two codes are equal exactly if the values are, so no hash ever decides a match. 
 rows of large tables among buckets.
 """
 
-import functools
+import math
 import zlib
 from typing import NamedTuple
 
@@ -29,6 +29,16 @@ from json_regress_table.model.arrays import (
 from json_regress_tensor.api import Array
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+_HASHING_BYTES = 100
+"""About what coding takes for each value, if the values need a hash table and hardly repeat."""
+_SAMPLE = 1 << 16
+
+
+class TooLarge(Exception):
+    """Some work would take so many `times` the memory that is allowed."""
+
+    def __init__(self, times: float) -> None:
+        self.times = times
 
 
 class Codes(NamedTuple):
@@ -38,47 +48,57 @@ class Codes(NamedTuple):
     size: int
 
 
-def codes_of(cells: Cells) -> Codes:
-    """Null equals null, NaN equals NaN, and zero equals negative zero."""
+def codes_of(cells: Cells, memory: float = math.inf) -> Codes:
+    """Null equals null, NaN equals NaN, and zero equals negative zero.
+
+    It raises `TooLarge` rather than build a hash table that would not fit in `memory` bytes.
+    """
     kind = cells.type
     if cells.null_count == len(cells):
         return Codes(np.zeros(len(cells), np.int64), 1)
     if types.is_struct(kind):
-        codes = functools.reduce(combined, map(codes_of, cells.flatten()), codes_of(pa.nulls(len(cells))))
+        codes = codes_of(pa.nulls(len(cells)))
+        for field in cells.flatten():
+            codes = combined(codes, codes_of(field, memory), memory)
     elif types.is_large_list(kind):
         # The codes of a list's elements, side by side, are bytes that stand for the list.
-        elements = codes_of(cells.flatten()).values
+        elements = codes_of(cells.flatten(), memory).values
         buffers = [
             None,
             pa.py_buffer(offsets_of(lengths_of(cells)) * elements.itemsize),
             pa.py_buffer(elements),
         ]
-        codes = _by_dictionary(pa.Array.from_buffers(pa.large_binary(), len(cells), buffers))
+        codes = _by_dictionary(pa.Array.from_buffers(pa.large_binary(), len(cells), buffers), memory)
     elif types.is_primitive(kind):
-        codes = _of_integers(_bits(cells))
+        codes = _of_integers(_bits(cells), memory)
     else:
-        return _by_dictionary(cells)
+        return _by_dictionary(cells, memory)
     if not cells.null_count:
         return codes
     return Codes(np.where(mask_of(cells.is_valid()), codes.values, codes.size), codes.size + 1)
 
 
-def combined(first: Codes, second: Codes) -> Codes:
+def combined(first: Codes, second: Codes, memory: float) -> Codes:
     """The codes of the pairs of values."""
-    return _of_integers(first.values * second.size + second.values)
+    return _of_integers(first.values * second.size + second.values, memory)
 
 
-def _of_integers(values: Array) -> Codes:
+def _of_integers(values: Array, memory: float) -> Codes:
     if not len(values):
         return Codes(values, 1)
     lowest = int(values.min())
     size = int(values.max()) - lowest + 1
     if size > 2 * len(values):
-        return _by_dictionary(from_numpy(values))
+        return _by_dictionary(from_numpy(values), memory)
     return Codes(values - lowest if lowest else values, size)
 
 
-def _by_dictionary(cells: Cells) -> Codes:
+def _by_dictionary(cells: Cells, memory: float) -> Codes:
+    if (times := len(cells) * _HASHING_BYTES / memory) > 1:
+        # The table has an entry for each distinct value, so a column of a few cities needs next to none.
+        sample = cells[:_SAMPLE]
+        if (times := times * len(pc.unique(sample)) / len(sample)) > 1:
+            raise TooLarge(times)
     encoded = pc.dictionary_encode(cells, null_encoding="encode")
     return Codes(numbers_of(encoded.indices).astype(np.int64), len(encoded.dictionary))
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from json_regress.errors import suggestion
 from json_regress.plugin import Failure, UnusedRule
 from json_regress_table.compare.findings import Cell, Dtypes
-from json_regress_table.compare.numbers import TextNumbers, first_unparsed, parse
+from json_regress_table.compare.numbers import TextNumbers, canonical, first_unparsed, parse
 from json_regress_table.formats.reading import ignores_under
 from json_regress_table.model import types
 from json_regress_table.model.arrays import TEXT, Cells, repeated
@@ -49,6 +49,14 @@ class ColumnPair(msgspec.Struct, frozen=True):
             if self.blank_is_null and not is_untyped:
                 cells = pc.if_else(pc.equal(cells, repeated("", 1)[0]), repeated(None, 1)[0], cells)
             yield cells
+
+    def is_numeric_text(self) -> bool:
+        """Whether it is text on both sides, and every cell is a number. Finding out may take a pass."""
+        return self.numbers is not None and self.numbers.dtype() != "string"
+
+    def by_value(self, cells: Cells) -> Cells:
+        """The cells in a form in which equal values are stored alike: in CSV, `1.50` becomes `1.5`."""
+        return canonical(cells) if self.is_numeric_text() else cells
 
     def in_force(self) -> dict[str, Tolerances]:
         """The tolerances of the leaves that have any. For CSV, that means finding out if it is numeric."""

@@ -131,9 +131,9 @@ def are_sorted_alike(expected: Table, actual: Table, keys: list[ColumnPair], exe
         for cells in in_step(
             *(key.read(expected, span) for key in keys), *(key.read(actual, span) for key in unsure)
         ):
-            batch, theirs = cells[: len(keys)], cells[len(keys) :]
-            mine = (batch[keys.index(key)] for key in unsure)
-            if not all(map(pa.Array.equals, mine, theirs)) or not _is_rising(batch):
+            batch, actual_keys = cells[: len(keys)], cells[len(keys) :]
+            expected_keys = (batch[keys.index(key)] for key in unsure)
+            if not all(map(pa.Array.equals, expected_keys, actual_keys)) or not _is_rising(batch):
                 return None
             rows = from_numpy(np.array(sorted({0, len(batch[0]) - 1})))
             found.append([column.take(rows) for column in batch])

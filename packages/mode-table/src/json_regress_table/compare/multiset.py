@@ -22,7 +22,6 @@ from json_regress.plugin import Failure
 from json_regress_table.compare.cells import failing_rows
 from json_regress_table.compare.codes import Codes, codes_of
 from json_regress_table.compare.columns import ColumnPair
-from json_regress_table.compare.numbers import canonical
 from json_regress_table.model.arrays import Cells, from_numpy, lengths_of, mask_of, numbers_of, offsets_of
 from json_regress_table.model.table import batch_rows
 from json_regress_tensor.api import Array
@@ -76,7 +75,7 @@ class _Pairing:
         self.partners = np.full(len(groups.values), -1)
         self._numbers = [cells.cast(pa.float64()) if pair.numbers else cells for pair, cells in columns]
         # With ties broken by the exact values, the same rows in another order always pair alike.
-        ties = [codes_of(canonical(cells) if pair.numbers else cells).values for pair, cells in columns]
+        ties = [codes_of(pair.by_value(cells)).values for pair, cells in columns]
         self.sort_keys = [*map(_sort_values, self._numbers), *ties][::-1]
 
     def free(self) -> tuple[Array, Array]:

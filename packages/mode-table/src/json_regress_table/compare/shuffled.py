@@ -9,12 +9,10 @@ If that would take more than `memory_mb`, both tables are first shared among buc
 the key. Partners land in the same bucket, and each pair of buckets is then compared as above.
 """
 
-import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,8 +20,9 @@ import pyarrow.compute as pc
 from json_regress.executor import on_threads
 from json_regress.plugin import Executor, Failure
 from json_regress.progress import progress
+from json_regress_table.compare.buckets import MAX_BUCKETS, Bucket, Splitter
 from json_regress_table.compare.cells import RowNumbers, Tally, compare_cells
-from json_regress_table.compare.codes import Codes, codes_of, combined, hashes
+from json_regress_table.compare.codes import Codes, TooLarge, codes_of, combined
 from json_regress_table.compare.columns import ColumnPair
 from json_regress_table.compare.findings import described, shown
 from json_regress_table.compare.in_order import (
@@ -34,41 +33,17 @@ from json_regress_table.compare.in_order import (
     threads_for,
 )
 from json_regress_table.compare.multiset import Tolerant, partners_in_groups
-from json_regress_table.compare.numbers import canonical
-from json_regress_table.model.arrays import (
-    Cells,
-    Joiner,
-    from_numpy,
-    in_step,
-    joined,
-    numbers_of,
-)
-from json_regress_table.model.table import Column, Held, Spool, Table, counting
+from json_regress_table.model.arrays import Cells, Joiner, from_numpy
+from json_regress_table.model.table import Spool, Table
 from json_regress_table.rules import TableRules
 from json_regress_tensor.api import Array
 
 _PAIRING_BYTES = 40
 """About what pairing takes for each row of either side, apart from the key itself."""
-_MAX_BUCKETS = 64
+_BUCKET_BYTES = 320
+"""What each row is allowed in a bucket. The keys there lie far apart, so they need a hash table."""
 _MAX_DEPTH = 3
 _MAX_THREADS = 4
-
-
-class _TooLarge(Exception):
-    def __init__(self, times: float) -> None:
-        self.times = times
-
-
-class _Side(msgspec.Struct, frozen=True):
-    """A table, or a bucket of one, with the number that each of its rows has in the whole."""
-
-    table: Table
-    row_numbers: Callable[[], Iterator[Cells]] | None = None
-
-    def numbers(self) -> RowNumbers:
-        if self.row_numbers is None:
-            return range(self.table.rows)
-        return numbers_of(joined(list(self.row_numbers()), pa.int64()))
 
 
 def compare_shuffled(
@@ -89,12 +64,16 @@ def compare_shuffled(
     else:
         keys = [pair for pair in pairs if not pair.in_force()]
         # Numbers in CSV pair by their values, and are then compared to count the respelled ones.
-        compared = [pair for pair in pairs if pair.in_force() or _is_numeric_text(pair)]
-    return _Shuffled(keys, compared, rules, blank, executor).compare(_Side(expected), _Side(actual), depth=0)
+        compared = [pair for pair in pairs if pair.in_force() or pair.is_numeric_text()]
+    shuffled = _Shuffled(keys, compared, rules, blank, executor)
+    return shuffled.compare(Bucket(expected), Bucket(actual), depth=0)
 
 
-def _is_numeric_text(pair: ColumnPair) -> bool:
-    return pair.numbers is not None and pair.numbers.dtype() != "string"
+class _Limits(NamedTuple):
+    """In bytes. Past either, the work raises `TooLarge`."""
+
+    memory: float
+    column: float
 
 
 class _Shuffled:
@@ -110,32 +89,35 @@ class _Shuffled:
         self._rules, self._blank, self._executor = rules, blank, executor
         self._memory = rules.memory_mb << 20
 
-    def compare(self, expected: _Side, actual: _Side, depth: int) -> Outcome:
+    def compare(self, expected: Bucket, actual: Bucket, depth: int) -> Outcome:
         # Rows that are all alike cannot be shared among buckets, so the splitting must end.
         memory = self._memory if depth < _MAX_DEPTH and self._keys else math.inf
         try:
             return self._compare_whole(expected, actual, memory, depth)
-        except _TooLarge as error:
-            count = min(math.ceil(1.5 * error.times), _MAX_BUCKETS)
+        except TooLarge as error:
+            for_pairing = (expected.table.rows + actual.table.rows) * _BUCKET_BYTES / memory
+            count = min(math.ceil(max(1.5 * error.times, for_pairing)), MAX_BUCKETS)
         outcome = Outcome(self._blank)
         with Spool(0) as spool, progress("comparing tables on disk", count) as bar:
-            buckets = (self._split(side, count, depth, spool) for side in (expected, actual))
-            for expected_bucket, actual_bucket in zip(*buckets, strict=True):
-                outcome.add(self.compare(expected_bucket, actual_bucket, depth + 1))
+            threads = min(self._executor.threads, _MAX_THREADS)
+            room = self._memory // (16 * _MAX_THREADS)
+            splitter = Splitter(self._keys, self._compared, count, depth, spool, threads, room)
+            for both in zip(splitter.split(expected), splitter.split(actual), strict=True):
+                outcome.add(self.compare(*both, depth + 1))
                 bar.advance()
         return outcome
 
-    def _compare_whole(self, expected: _Side, actual: _Side, memory: float, depth: int) -> Outcome:
+    def _compare_whole(self, expected: Bucket, actual: Bucket, memory: float, depth: int) -> Outcome:
         rows = expected.table.rows + actual.table.rows
         if rows * _PAIRING_BYTES > memory:
-            raise _TooLarge(rows * _PAIRING_BYTES / memory)
+            raise TooLarge(rows * _PAIRING_BYTES / memory)
         threads = min(threads_for(rows * len(self._compared), self._executor), _MAX_THREADS)
         # Each thread holds a column, and holds it twice while it joins the pieces.
-        room = memory / (2 * max(threads, 2))
+        limits = _Limits(memory, column=memory / (2 * max(threads, 2)))
         if self._rules.keys:
-            partners = self._partners_by_key(expected, actual, room)
+            partners = self._partners_by_key(expected, actual, limits)
         else:
-            partners = self._partners_as_multiset(expected.table, actual.table, room)
+            partners = self._partners_as_multiset(expected.table, actual.table, limits)
         if not depth and expected.table.rows == actual.table.rows and _is_identity(partners):
             return compare_in_order(expected.table, actual.table, self._compared, self._blank, self._executor)
 
@@ -144,10 +126,11 @@ class _Shuffled:
 
         def compare_column(pair: ColumnPair) -> Tally:
             tally = self._blank.fresh()
-            whole = _load(pair, [actual.table], room, joiner)
+            whole = _load(pair, [actual.table], limits.column, joiner)
             for here, cells, actual_cells in _paired_cells(pair, expected.table, whole, partners):
-                both_rows = _picked(numbers, here), _picked(actual_numbers, partners[here])
-                compare_cells(pair, cells, actual_cells, *both_rows, tally)
+                if not cells.equals(actual_cells):
+                    both_rows = _picked(numbers, here), _picked(actual_numbers, partners[here])
+                    compare_cells(pair, cells, actual_cells, *both_rows, tally)
             return tally
 
         outcome = Outcome(self._blank)
@@ -169,17 +152,19 @@ class _Shuffled:
         rows = np.flatnonzero(mask)
         return Lone(len(rows), tuple(_picked(numbers, rows[: self._blank.max_samples]).tolist()))
 
-    def _partners_by_key(self, expected: _Side, actual: _Side, room: float) -> Array:
+    def _partners_by_key(self, expected: Bucket, actual: Bucket, limits: _Limits) -> Array:
         """For each row of `expected`, its row of `actual`, or -1."""
         tables = expected.table, actual.table
-        codes = functools.reduce(combined, (_codes(key, tables, room) for key in self._keys))
+        codes = _codes(self._keys[0], tables, limits)
+        for key in self._keys[1:]:
+            codes = combined(codes, _codes(key, tables, limits), limits.memory)
         both = np.split(codes.values, [expected.table.rows])
         for side, values in zip((expected, actual), both, strict=True):
             if not _are_unique(values, codes.size):
                 raise self._repeated_key(side, values)
         return _partners_of_unique(both[0], both[1], codes.size)
 
-    def _repeated_key(self, side: _Side, values: Array) -> Failure:
+    def _repeated_key(self, side: Bucket, values: Array) -> Failure:
         is_first = np.zeros(len(values), bool)
         is_first[np.unique(values, return_index=True)[1]] = True
         again = int(is_first.argmin())
@@ -191,61 +176,23 @@ class _Shuffled:
         advice = "add a column to `keys`, or use `unordered`"
         return side.table.source.failure("invalid_input", f"{cause}; {advice}", row=second)
 
-    def _partners_as_multiset(self, expected: Table, actual: Table, room: float) -> Array:
+    def _partners_as_multiset(self, expected: Table, actual: Table, limits: _Limits) -> Array:
         """Rows pair if their exact columns are equal. Among several such, the other columns choose."""
         tables = expected, actual
         codes = codes_of(pa.nulls(expected.rows + actual.rows))
         for done, key in enumerate(self._keys, start=1):
-            codes = combined(codes, _codes(key, tables, room))
+            codes = combined(codes, _codes(key, tables, limits), limits.memory)
             both = np.split(codes.values, [expected.rows])
             if all(_are_unique(values, codes.size) for values in both):
                 # Each row has one candidate at most. Checking it is far quicker than coding more columns.
                 partners = _partners_of_unique(both[0], both[1], codes.size)
                 for other in self._keys[done:]:
-                    _unpair_unequal(other, expected, actual, partners, room)
+                    _unpair_unequal(other, expected, actual, partners, limits.column)
                 return partners
         tolerant = [pair for pair in self._compared if pair.in_force()]
-        columns = [Tolerant(pair, _load(pair, tables, 2 * room / max(len(tolerant), 2))) for pair in tolerant]
+        room = 2 * limits.column / max(len(tolerant), 2)
+        columns = [Tolerant(pair, _load(pair, tables, room)) for pair in tolerant]
         return partners_in_groups(codes, columns, expected.rows, calibrating=self._blank.measures_size)
-
-    def _split(self, side: _Side, count: int, depth: int, spool: Spool) -> list[_Side]:
-        """Share a table's rows among `count` buckets, a column at a time. The rows keep their order."""
-        table = side.table
-        kept_buckets, sizes = [], np.zeros(count, int)
-        for cells in in_step(*(key.read(table) for key in self._keys)):
-            cells = [_by_value(key, each) for key, each in zip(self._keys, cells, strict=True)]
-            # Each depth goes by other bits, or a bucket's rows would all stay together.
-            buckets = (hashes(cells, len(cells[0])) >> np.uint64(12 * depth)) % np.uint64(count)
-            kept_buckets.append(spool.put(from_numpy(buckets.astype(np.uint8))))
-            sizes += np.bincount(buckets.astype(np.uint8), minlength=count)
-
-        def share(stream: Iterator[Cells]) -> list[Callable[[], Iterator[Cells]]]:
-            shares: list[list[Callable[[], Sequence[Cells]]]] = [[] for _ in range(count)]
-            for cells, buckets in in_step(stream, _fetched(kept_buckets)):
-                cells = cells.take(from_numpy(np.argsort(numbers_of(buckets), kind="stable")))
-                ends = np.bincount(numbers_of(buckets), minlength=count).cumsum().tolist()
-                for kept, (start, end) in zip(shares, itertools.pairwise([0, *ends]), strict=True):
-                    if start < end:
-                        kept.append(spool.put(cells[start:end]))
-            return [functools.partial(_fetched, kept) for kept in shares]
-
-        pairs = {pair.name: pair for pair in (*self._keys, *self._compared)}
-        threads = min(self._executor.threads, _MAX_THREADS)
-        shared = dict(
-            zip(pairs, on_threads(share, (pair.read(table) for pair in pairs.values()), threads), strict=True)
-        )
-        numbers = share(side.row_numbers() if side.row_numbers else counting(range(table.rows)))
-        columns = {name: Column(name, pair.type) for name, pair in pairs.items()}
-        chunks = (Held(int(sizes[at]), {name: shared[name][at] for name in pairs}) for at in range(count))
-        return [
-            _Side(Table(table.source, columns, [chunk]), rows)
-            for chunk, rows in zip(chunks, numbers, strict=True)
-        ]
-
-
-def _fetched(kept: list[Callable[[], Sequence[Cells]]]) -> Iterator[Cells]:
-    for fetch in kept:
-        yield from fetch()
 
 
 def _load(pair: ColumnPair, tables: Sequence[Table], room: float, joiner: Joiner | None = None) -> Cells:
@@ -258,19 +205,15 @@ def _load(pair: ColumnPair, tables: Sequence[Table], room: float, joiner: Joiner
             for cells in pair.read(table):
                 rows, size = rows + len(cells), size + cells.nbytes
                 if size > room:
-                    raise _TooLarge(size / rows * total / room)
+                    raise TooLarge(size / rows * total / room)
                 yield cells
 
     return (joiner or Joiner()).join(pieces(), pair.type, total)
 
 
-def _by_value(pair: ColumnPair, cells: Cells) -> Cells:
-    return canonical(cells) if _is_numeric_text(pair) else cells
-
-
-def _codes(pair: ColumnPair, tables: Sequence[Table], room: float) -> Codes:
+def _codes(pair: ColumnPair, tables: Sequence[Table], limits: _Limits) -> Codes:
     """For the rows of `expected`, and then those of `actual`."""
-    return codes_of(_by_value(pair, _load(pair, tables, room)))
+    return codes_of(pair.by_value(_load(pair, tables, limits.column)), limits.memory)
 
 
 def _are_unique(values: Array, size: int) -> bool:
@@ -300,16 +243,17 @@ def _paired_cells(
     """Batches of the rows of `expected` that have a partner, with their cells and those in `whole`."""
     start = 0
     for cells in pair.read(expected):
-        rows, theirs = np.arange(start, start + len(cells)), partners[start : start + len(cells)]
+        rows, actual_rows = np.arange(start, start + len(cells)), partners[start : start + len(cells)]
         start += len(cells)
-        if theirs.min() < 0:
-            is_paired = theirs >= 0
-            rows, theirs, cells = rows[is_paired], theirs[is_paired], cells.filter(from_numpy(is_paired))
-        yield rows, cells, pc.take(whole, from_numpy(theirs), boundscheck=False)
+        if actual_rows.min() < 0:
+            is_paired = actual_rows >= 0
+            rows, actual_rows = rows[is_paired], actual_rows[is_paired]
+            cells = cells.filter(from_numpy(is_paired))
+        yield rows, cells, pc.take(whole, from_numpy(actual_rows), boundscheck=False)
 
 
 def _unpair_unequal(pair: ColumnPair, expected: Table, actual: Table, partners: Array, room: float) -> None:
     for rows, cells, actual_cells in _paired_cells(pair, expected, _load(pair, [actual], room), partners):
         if not cells.equals(actual_cells):
-            codes = codes_of(_by_value(pair, pa.concat_arrays([cells, actual_cells]))).values
+            codes = codes_of(pair.by_value(pa.concat_arrays([cells, actual_cells]))).values
             partners[rows[codes[: len(rows)] != codes[len(rows) :]]] = -1

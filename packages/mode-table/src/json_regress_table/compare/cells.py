@@ -83,7 +83,7 @@ class Tally(msgspec.Struct):
             self.worst = sample
 
     def note_error(self, leaf: tuple[str, str], error: WorstError) -> None:
-        self.errors[leaf] = WorstError._make(map(max, error, self.errors.get(leaf, error)))
+        self.errors[leaf] = error.merged(self.errors.get(leaf))
 
 
 class _Place(NamedTuple):
@@ -185,7 +185,7 @@ class _Batch:
             if types.is_integer(kind) or types.is_temporal(kind) or types.is_decimal(kind):
                 expected, actual = _whole_numbers(values.expected), _whole_numbers(values.actual)
                 self._judge(values, expected, actual, self._pair.tolerances[values.name], _unit(kind))
-            elif self._pair.numbers and self._pair.numbers.dtype() != "string":
+            elif self._pair.numbers and self._pair.is_numeric_text():
                 self._written_numbers(values, self._pair.numbers)
             else:
                 self._fail(values, np.ones(len(values.expected), bool))

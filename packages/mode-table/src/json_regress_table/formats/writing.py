@@ -48,8 +48,8 @@ def redact(file: Source, other: Source | None, rules: TableRules) -> Stored | No
     table = read_table(file, rules, ignores, spool)
     names = (leaf for name, column in table.columns.items() for leaf, _ in leaves(column.type, name))
     if not any(map(ignores, names)):
-        with spool:
-            return None
+        spool.close()
+        return None
     suffix = format_of(file)
     is_tsv = file.has_text_suffix(".tsv")
 

@@ -203,9 +203,12 @@ class Spool:
 
         return get
 
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._file is not None:
-            self._file.close()
+        self.close()

@@ -29,6 +29,10 @@ class WorstError(NamedTuple):
     size: float = 0.0
     """An `absolute` limit of this much checks nothing. It is zero if the expected values all are."""
 
+    def merged(self, other: "WorstError | None") -> "WorstError":
+        """The larger of each figure."""
+        return self if other is None else WorstError._make(map(max, self, other))
+
 
 Run = dict[str, WorstError]
 """The worst error under each name in one good pair of inputs."""
@@ -47,7 +51,7 @@ def worst_errors(names: Iterable[str], pairs: Iterable[Pair], outcomes: Iterable
 
 def merge(run: Run, other: Run) -> None:
     for name, error in other.items():
-        run[name] = WorstError._make(map(max, error, run.get(name, error)))
+        run[name] = error.merged(run.get(name))
 
 
 def worst_by_name(errors: Iterable[tuple[str, str, WorstError]]) -> Run:

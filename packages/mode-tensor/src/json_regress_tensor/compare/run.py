@@ -54,13 +54,15 @@ def _small_match(expected: Source, actual: Source, rules: TensorRules) -> Attrib
         return None
     if rules.overrides or rules.ignore or rules.rename or rules.pointer:
         return None
-    one, other = expected.tree.root, actual.tree.root
-    if type(one) is not values.Array or type(other) is not values.Array:
+    expected_root, actual_root = expected.tree.root, actual.tree.root
+    if type(expected_root) is not values.Array or type(actual_root) is not values.Array:
         return None
-    if one.shape != other.shape or one.dtype != other.dtype or not 0 < math.prod(one.shape) <= SMALL:
+    if expected_root.shape != actual_root.shape or expected_root.dtype != actual_root.dtype:
+        return None
+    if not 0 < math.prod(expected_root.shape) <= SMALL:
         return None
     try:
-        sides = ArrayTensor(as_array(one.data)), ArrayTensor(as_array(other.data))
+        sides = ArrayTensor(as_array(expected_root.data)), ArrayTensor(as_array(actual_root.data))
     except ValueError:
         return None
     errors = errors_of(sides[0].flat(), sides[1].flat(), rules.equal_nan)
@@ -91,13 +93,14 @@ def _compare_named(
             continue
         location = Location(rules.pointer) if pairing.is_lone else Location(rules.pointer, name)
         findings.add(code, location, (outcome and outcome.details) or _details(pairing, name, rules))
-    statistics: Attributes | Statistics = (
-        _lone_statistics(pairs[0], outcomes[0]) if pairing.is_lone else _statistics(pairing, outcomes)
-    )
-    if isinstance(statistics, Statistics) and len(pairs) < len(pairing.names) and not rules.rename:
-        statistics.suggested_rename = suggest_rename(pairing.expected, pairing.actual) or msgspec.UNSET
-    if isinstance(statistics, Statistics):
+    statistics: Attributes | Statistics
+    if pairing.is_lone:
+        statistics = _lone_statistics(pairs[0], outcomes[0])
+    else:
+        statistics = _statistics(pairing, outcomes)
         statistics.finding_groups = findings.groups()
+        if len(pairs) < len(pairing.names) and not rules.rename:
+            statistics.suggested_rename = suggest_rename(pairing.expected, pairing.actual) or msgspec.UNSET
     return msgspec.structs.replace(
         statistics,
         uncompared_members=pairing.inputs.passed_over or msgspec.UNSET,

@@ -16,10 +16,10 @@ _MISTAKES = (
 )
 
 
-def first_bytes(source: Source, count: int = 512) -> bytes:
+def first_bytes(source: Source) -> bytes:
     """The start of a file, or nothing if it cannot be opened. The comparison then says why."""
     try:
-        return source.head(count)
+        return source.head(512)
     except Failure:
         return b""
 

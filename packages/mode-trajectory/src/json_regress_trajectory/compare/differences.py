@@ -170,10 +170,11 @@ class Comparison:
         is_long |= np.isin(self.slots.actual[slots], list(self.actual.long_rewards))
         is_long &= np.isfinite(expected) & np.isfinite(actual)
         for index in np.flatnonzero(is_long).tolist():
-            was = Fraction(self.expected.reward(self.slots.expected[slots[index]]))
-            now = Fraction(self.actual.reward(self.slots.actual[slots[index]]))
-            allowed = max(tolerances.absolute, tolerances.relative * max(abs(was), abs(now)))
-            failed[index] = abs(was - now) > allowed
+            expected_reward = Fraction(self.expected.reward(self.slots.expected[slots[index]]))
+            actual_reward = Fraction(self.actual.reward(self.slots.actual[slots[index]]))
+            size = max(abs(expected_reward), abs(actual_reward))
+            allowed = max(tolerances.absolute, tolerances.relative * size)
+            failed[index] = abs(expected_reward - actual_reward) > allowed
         code = "outside_tolerance" if tolerances.stated() else "value_mismatch"
         self._add(Difference(slots[failed], code, "reward"))
 
@@ -281,8 +282,8 @@ def other_episode(expected: Steps, rows: Array, actual: Steps, actual_rows: Arra
     """Which pairs of rows have different episode ids."""
     # Each batch numbers its episodes itself. An id that only ACTUAL has gets a new number.
     numbers = Numbering(zip(expected.episode_ids, itertools.count()))
-    theirs = numbers.of(actual.episode_ids)[actual.columns["episode_id"][actual_rows]]
-    differs: Array = expected.columns["episode_id"][rows] != theirs
+    actual_numbers = numbers.of(actual.episode_ids)[actual.columns["episode_id"][actual_rows]]
+    differs: Array = expected.columns["episode_id"][rows] != actual_numbers
     return differs
 
 

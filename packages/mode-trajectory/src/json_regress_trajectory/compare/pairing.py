@@ -14,6 +14,7 @@ That takes the two sides to have the same episodes in the same order, as far as 
 to, the work starts again: by row under `auto`, and under `episode` with each side as a single batch.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -65,15 +66,14 @@ def compare_windows(
     is_shift_hidden = names.ignores("step") and names.ignores("episode_id")
     if rules.align == "episode" or (rules.align == "auto" and not is_shift_hidden):
         collector = new_collector()
-        lone_episodes: list[int] = []
+        first_lone = math.inf
         for window in _windows(expected, actual, _episode_keys):
             if _pairs_other_episodes(window):
                 break
             collector.add(Comparison(*window, names, rules.equal_nan))
-            lone_episodes = lone_episodes or _first_lone_episode(window)
+            first_lone = min(first_lone, _first_lone_episode(window))
         else:
-            shared = min(len(expected.episodes), len(actual.episodes))
-            is_shifted = any(episode < shared for episode in lone_episodes)
+            is_shifted = first_lone < min(len(expected.episodes), len(actual.episodes))
             return Compared(collector, expected, actual, rules.align == "episode" or is_shifted)
     collector, by_episode = new_collector(), rules.align == "episode"
     for window in [_whole(expected, actual)] if by_episode else _windows(expected, actual, _row_keys):
@@ -161,13 +161,13 @@ def _pairs_other_episodes(window: _Window) -> bool:
     return bool(other_episode(expected, slots.expected[paired], actual, slots.actual[paired]).any())
 
 
-def _first_lone_episode(window: _Window) -> list[int]:
-    """The number of the first episode that has a row with no partner, if there is one."""
+def _first_lone_episode(window: _Window) -> float:
+    """The number of the first episode that has a row with no partner, or else infinity."""
     expected, actual, slots = window
-    found = []
+    found: list[float] = []
     for steps, rows, partners in (
         (expected, slots.expected, slots.actual),
         (actual, slots.actual, slots.expected),
     ):
         found += (steps.first_episode + steps.columns["episode_id"][rows[partners == ABSENT][:1]]).tolist()
-    return sorted(found)[:1]
+    return min(found, default=math.inf)

@@ -59,7 +59,7 @@ class _WorstErrors(dict[tuple[str, str], WorstError]):
         for field in comparison.measured:
             error = WorstError(field.largest(), size=comparison.largest_value(field))
             key = field.path, field.label
-            self[key] = WorstError._make(map(max, error, self.get(key, error)))
+            self[key] = error.merged(self.get(key))
 
 
 def calibrate(pairs: list[tuple[Source, Source]], rules: TrajectoryRules, margin: float) -> Calibration:

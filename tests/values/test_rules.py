@@ -148,6 +148,17 @@ def test_a_stored_number_keeps_its_dtype_against_one_in_memory(baselines):
         assert found(compare({"v": other}, stored)) == [("dtype_mismatch", "/v")]
 
 
+@pytest.mark.parametrize(
+    "wrap", [lambda rate: [rate], lambda rate: [[rate] * 40], lambda rate: np.array([1, rate])]
+)
+def test_absolute_does_not_reach_a_list_of_small_settings(wrap):
+    expected, actual = {"lr": wrap(1e-5), "loss": [1.0]}, {"lr": wrap(1.1e-5), "loss": [1.0001]}
+    rules = {"absolute": 1e-3, "ignore_paths": ["/lr/0/0"] if isinstance(wrap(0), list) else ["/lr/0"]}
+    assert '"absolute" does not reach lr' in compare(expected, actual, rules).summary()
+    assert compare(expected, actual, rules, relative=0.2)
+    assert compare(expected, actual, rules, tolerances=[{"path": "$.lr..*", "absolute": 1e-3}])
+
+
 def test_an_override_still_passes_an_array_with_an_ignored_element():
     rules = {"ignore_paths": ["/v/0"], "overrides": [{"match": "v", "relative_l2": 0.1}]}
     assert compare({"v": ONE}, {"v": ONE * 1.01}, **rules)

@@ -61,7 +61,8 @@ class _Branch:
         self.hints: KeyHints = set()
         self._by_selector: dict[tuple[str | None, int | None], _Branch] = {}
 
-    def add(self, segments: tuple[Segment, ...], rank: Rank, rule: Any) -> None:
+    def add(self, segments: tuple[Segment, ...], rank: Rank, rule: Any) -> "_Branch":
+        """Add a rule with this path, and give the branch at which it ends."""
         branch = self
         for depth, segment in enumerate(segments):
             branch._note(segments[depth:], rule)
@@ -72,6 +73,7 @@ class _Branch:
             branch = branch._follow(segment)
         branch._note((), rule)
         branch.rules.append((rank, rule))
+        return branch
 
     def lead(self, glob: str, target: "_Branch") -> None:
         """Let each step that matches the glob reach `target`."""
@@ -275,7 +277,9 @@ def _top_level_tolerance(rules: JsonRules) -> _Branch:
         tree.add(parse_path(path), (False, -3), rule)
     for name in SMALL_SETTINGS if rules.absolute else ():
         only_relative = TopLevelTolerance(path="$..*", relative=rules.relative) if rules.relative else None
-        tree.add((Segment(name, descends=True),), (False, -2), only_relative)
+        setting = tree.add((Segment(name, descends=True),), (False, -2), only_relative)
+        # A scheduler gives its rates as a list, and so does a log.
+        setting.elements = setting
     for name in OPTIMIZER_SETTINGS:
         tree.add(parse_path(f"$..{name}..*"), (False, -1), None)
     return tree

@@ -56,17 +56,15 @@ def json_regress_compare(
 @hookimpl
 def json_regress_summary(report: dict[str, Any], in_full: bool) -> Summary:
     from json_regress_json.render.summary import summarise
-    from json_regress_json.values.render import describe
 
-    return summarise(report, in_full, describe)
+    return summarise(report, in_full)
 
 
 @hookimpl
 def json_regress_view(report: dict[str, Any]) -> "list[Block]":
     from json_regress_json.render.view import view
-    from json_regress_json.values.render import describe
 
-    return view(report, describe)
+    return view(report)
 
 
 @hookimpl

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 from json_regress.canonical import dumps_line
@@ -52,24 +53,23 @@ def _volatile_fields(mode: str) -> set[str]:
     return fields
 
 
-def _changes(was: Any, now: Any, path: str, volatile: set[str] | None) -> Iterator[tuple[str, Any, Any]]:
+def _changes(
+    recorded: Any, current: Any, path: str, volatile: set[str] | None
+) -> Iterator[tuple[str, Any, Any]]:
     """Each (path, recorded value, current value) that differs. `volatile` is None inside the user's data."""
-    if isinstance(was, dict) and isinstance(now, dict):
-        keys = was.keys() | now.keys() if volatile is None else was.keys() - volatile
+    if isinstance(recorded, dict) and isinstance(current, dict):
+        keys = recorded.keys() | current.keys() if volatile is None else recorded.keys() - volatile
         for key in sorted(keys, key=utf16_order):
             if key == "rules" and path and volatile is not None:
                 # A file's share of the report's rules grows when its mode learns one of them.
                 continue
-            below = f"{path}/{escape_key(key)}"
-            yield from _changes(
-                was.get(key, _ABSENT), now.get(key, _ABSENT), below, None if key in _VERBATIM else volatile
-            )
-    elif isinstance(was, list) and isinstance(now, list):
-        for index in range(max(len(was), len(now))):
-            old, new = (items[index] if index < len(items) else _ABSENT for items in (was, now))
-            yield from _changes(old, new, f"{path}/{index}", volatile)
-    elif was != now or isinstance(was, bool) != isinstance(now, bool):
-        yield path, was, now
+            members = recorded.get(key, _ABSENT), current.get(key, _ABSENT)
+            yield from _changes(*members, f"{path}/{escape_key(key)}", None if key in _VERBATIM else volatile)
+    elif isinstance(recorded, list) and isinstance(current, list):
+        for index, elements in enumerate(zip_longest(recorded, current, fillvalue=_ABSENT)):
+            yield from _changes(*elements, f"{path}/{index}", volatile)
+    elif recorded != current or isinstance(recorded, bool) != isinstance(current, bool):
+        yield path, recorded, current
 
 
 def _brief(value: object) -> str:

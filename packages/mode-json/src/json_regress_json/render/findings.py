@@ -1,7 +1,7 @@
 """A finding in words. The summary and the page both take their wording from here."""
 
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from json_regress.textdiff import TextPart, diff_lines, shared_ends
 from json_regress_json.compare.findings import Finding, Group, Values
 from json_regress_json.compare.raw import encode, type_name
 from json_regress_json.rules.paths import Segment, parse_path
+from json_regress_json.values.kernel import load_kernel
 
 _SHOWN_CODE_POINTS = 3
 
@@ -25,10 +26,6 @@ class Described(NamedTuple):
     """What the two values do not show at a glance: the size of an error, or characters that look alike."""
     diff: Sequence[str] = ()
     """For texts, the lines of `diff_lines`, if the two values do not show all that differs."""
-
-
-Describe = Callable[[Finding, int], Described]
-"""Words a finding, in about so many characters for each value."""
 
 
 def share_out(report: dict[str, Any], most: int | None) -> list[Share]:
@@ -61,7 +58,9 @@ def in_natural_order(findings: Iterable[dict[str, Any]]) -> list[Finding]:
 
 
 def describe(finding: Finding, width: int) -> Described:
-    """Word a finding whose details are `Values`. Of long values it shows where they start to differ."""
+    """Word a finding, in about `width` characters for each value, from where long ones start to differ."""
+    if "expected_dtype" in finding.details:
+        return _describe_typed(finding)
     values = msgspec.convert(finding.details, Values)
     if values.differing_part is not msgspec.UNSET:
         return _describe_texts(values.differing_part, width)
@@ -79,6 +78,19 @@ def describe(finding: Finding, width: int) -> Described:
         error = EXACT.subtract(Decimal(str(expected)), Decimal(str(actual)))
         remark = f"error {abs(float(error)):.6g}"
     return Described(*sides, remark)
+
+
+def _describe_typed(finding: Finding) -> Described:
+    """For a finding about an array, or about another value with a type that JSON lacks."""
+    details = finding.details
+    expected, actual = (
+        f"{details[f'{side}_dtype']} {details.get(f'{side}_shape', '')}".strip()
+        for side in ("expected", "actual")
+    )
+    remark = "another shape" if finding.code == "shape_mismatch" else "another type"
+    if finding.code == "numeric_mismatch" and (kernel := load_kernel()):
+        remark = kernel.call("describe_arrays", str, code=finding.code, details=details)
+    return Described(expected, actual, remark)
 
 
 def _describe_texts(part: TextPart, width: int) -> Described:

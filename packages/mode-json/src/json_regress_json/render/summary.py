@@ -10,7 +10,7 @@ from json_regress.terminal import counted
 from json_regress.values import SMALL_SETTINGS
 from json_regress_json.compare.findings import Group, MovedArray, Scrambled, Statistics
 from json_regress_json.compare.numbers import round_up
-from json_regress_json.render.findings import Describe, describe, in_natural_order, share_out, summary_line
+from json_regress_json.render.findings import describe, in_natural_order, share_out, summary_line
 from json_regress_json.rules.paths import format_pattern, parse_path
 
 _FINDINGS_SHOWN = 10
@@ -40,15 +40,17 @@ class _Advice(NamedTuple):
         return [self.observation, f"  {self.condition}: {rule}"]
 
 
-def summarise(report: dict[str, Any], in_full: bool, describe: Describe = describe) -> Summary:
-    """The summary of one pair's report. A mode with findings of other kinds passes its own `describe`."""
+def summarise(report: dict[str, Any], in_full: bool) -> Summary:
+    """The summary of one pair's report."""
     total = report["findings_total"]
     if not total:
         return Summary("no differences")
     statistics = msgspec.convert(report["statistics"], Statistics)
     groups = statistics.patterns or []
     advice = _advise(groups, statistics.moved or [], statistics.scrambled or [])
-    last_names = (group.pattern.rpartition(".")[2] for group in groups if group.type == "number")
+    last_names = (
+        group.pattern.rpartition(".")[2].rstrip("[*]") for group in groups if group.type == "number"
+    )
     if report["rules"].get("absolute") and (settings := sorted(SMALL_SETTINGS.intersection(last_names))):
         advice.insert(0, _Advice(f'"absolute" does not reach {settings[0]}: name it in "tolerances"'))
     count = _FINDINGS_SHOWN

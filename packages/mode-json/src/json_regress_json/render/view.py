@@ -7,13 +7,13 @@ import msgspec
 from json_regress.blocks import MAX_ROWS, Block, Row, Table
 from json_regress.plugin import left_out_note
 from json_regress_json.compare.findings import Group, Statistics
-from json_regress_json.render.findings import Describe, describe, describe_place, in_natural_order, share_out
+from json_regress_json.render.findings import describe, describe_place, in_natural_order, share_out
 
 _VALUE_WIDTH = 200
 
 
-def view(report: dict[str, Any], describe: Describe = describe) -> list[Block]:
-    """The tables for one pair's report. A mode with findings of other kinds passes its own `describe`."""
+def view(report: dict[str, Any]) -> list[Block]:
+    """The tables for one pair's report."""
     total = report["findings_total"]
     if not total:
         return []

@@ -1,5 +1,8 @@
 """Real chat templates and real vocabularies: what transformers renders passes."""
 
+# DeepSeek's markers have full-width bars.
+# ruff: noqa: RUF001
+
 import functools
 import itertools
 import json
@@ -11,7 +14,15 @@ import transformers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from json_regress_sft import Failure, audit
-from tests.integration.chat_templates import TRL_TEMPLATES, healthy_rows, package, small_vocabulary
+from tests.integration.chat_templates import (
+    CONVERSATIONS,
+    PERU,
+    TRL_TEMPLATES,
+    healthy_rows,
+    package,
+    say,
+    small_vocabulary,
+)
 from tests.sft_audit.helpers import X
 
 _LOOP = (
@@ -146,7 +157,21 @@ def test_no_change_of_a_trained_tag_passes(family, rows_of, tmp_path):
     [
         ("gptoss", "call", "<|call|>", "<|return|>"),
         ("gptoss", "single", "must be included", "must included"),
+        ("gptoss", "single", "Reasoning: ", "Reason: "),
+        ("gptoss", "call", "# Tools", "# Tool"),
         ("llama3_1", "system", "Knowledge Date:", "Knowledge Date"),
+        ("llama3_1", "system", "2024\n\n", "2024\n"),
+        ("llama3_1", "call", "Environment: ipython", "Environment: python"),
+        ("mistral_large_4", "system", "[/SYSTEM_PROMPT]", "[/MODEL_SETTINGS]"),
+        ("mistral_large_4", "call", "[AVAILABLE_TOOLS]", "[SYSTEM_PROMPT]"),
+        ("deepseekv3", "tool", "<｜tool▁output▁begin｜>", "<｜tool▁output▁begin｜>" * 2),
+        ("deepseekv3", "tool", "<｜tool▁outputs▁begin｜>", "<｜tool▁output▁begin｜>"),
+        ("deepseekv3_v2", "system", "words.", "words.<｜end▁of▁sentence｜>"),
+        ("gemma4", "multi", "🙂<turn|>\n", "🙂<turn|>\n<turn|>"),
+        ("qwen3", "tool", "<tool_response>\n", "<tool_response>"),
+        ("qwen3", "tool", "<tool_response>\n", "<tool_response> "),
+        ("qwen3", "call", '<tool_call>\n{"name": "get', '<tool_call>{"name": "get'),
+        ("qwen3", "call", '"name": "get_weather", "arguments"', '"name":"get_weather", "arguments"'),
         ("qwen3", "call", '", "arguments": {"city', '", "argument": {"city'),
         ("qwen3", "call", '"Quito",', '"Quito"'),
         ("qwen3", "call", "within <tool_call></tool_call>", "within </tool_call>"),
@@ -171,3 +196,47 @@ def test_a_change_of_the_templates_own_text_is_found(family, conversation, old, 
         rows.append({"input_ids": ids, "labels": ids})
     report = audit(rows, tokenizer=tmp_path, roles="all", unpacked=True)
     assert {finding["sample_id"] for finding in report["findings"]} == {"row-2"}, report.summary()
+
+
+def _with_system(prompt):
+    return [say("system", prompt), *PERU]
+
+
+def _with_tool(result, arguments='{"city": "Quito"}'):
+    question, asks, answered, answer = CONVERSATIONS["tool"]["conversation"][1:5]
+    call = asks["tool_calls"][0] | {"function": {"name": "get_weather", "arguments": arguments}}
+    return [question, asks | {"tool_calls": [call]}, answered | {"content": result}, answer]
+
+
+def _with_written_call(text, end=""):
+    return [PERU[0], say("assistant", f"<tool_call>{text}</tool_call>{end}")]
+
+
+@pytest.mark.parametrize(
+    ("family", "messages"),
+    [
+        (
+            "qwen2_5",
+            _with_system("You are Qwen, created by Alibaba Cloud. You are a helpful coder."),
+        ),
+        ("smollm2", _with_system("You are a helpful AI assistant named SmolLM, trained by Acme")),
+        (
+            "gptoss",
+            _with_system("You are ChatGPT.\nKnowledge cutoff: 2023-10\nCurrent date: 2024-01-01"),
+        ),
+        ("llama3_1", _with_system("Environment: production\nBe kind.")),
+        ("llama3_1", _with_tool({"rain": 0}, {"city": "Quito"})),
+        ("gptoss", _with_tool([17, 25], {"city": "Quito"})),
+        ("qwen2_5", _with_tool("", {"city": "Quito"})),
+        ("qwen3", _with_tool("sunny", '{\n  "city": "Quito"\n}\n')),
+        ("qwen3", _with_written_call('\n{"arguments": {"city": "Quito"}, "name": "f"}\n', end="\n")),
+        ("qwen2_5", _with_written_call("\n{'arguments': {'city': 'Quito'}, 'name': 'f'}\n")),
+        ("qwen2_5", _with_written_call('{"name":"f","arguments":{"city":"Quito"}}')),
+    ],
+)
+def test_data_that_is_much_like_the_templates_own_text_passes(family, messages, rows_of, tmp_path):
+    rows_of(f"{family}_training", "small")
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    row = tokenizer.apply_chat_template(messages, return_dict=True, return_assistant_tokens_mask=True)
+    report = audit([dict(row)], tokenizer=tmp_path, loss_mask="assistant_masks")
+    assert report.status == "pass", report.summary()

@@ -66,6 +66,8 @@ class Form:
     """The tag that stands for a quotation mark, as Gemma 4's `<|"|>` does."""
     steps: Mapping[str, tuple[Step, ...]]
     """By the slot before them."""
+    lead: str = ""
+    """The white space that the template writes before every tool's result, which may itself be blank."""
 
     @cached_property
     def has_calls(self) -> bool:
@@ -88,8 +90,11 @@ class Form:
 
     def text(self, pieces: Iterable[str], terminator: int | None) -> str:
         """A turn's text. The white space around it is left to `joints`."""
-        text = "".join(pieces).lstrip()
+        text = self.without_lead("".join(pieces))
         return text.rstrip() + _NO_TERMINATOR if terminator is None else text + self.character(terminator)
+
+    def without_lead(self, text: str) -> str:
+        return text.removeprefix(self.lead) if self.lead else text.lstrip()
 
     def shown(self, text: str) -> str:
         """The text with the names of its tags."""
@@ -213,9 +218,10 @@ def _slot_ends(slot: str, text: str, start: int, next_tag: int, passage: str) ->
         return [start]
     if slot == JSON:
         try:
-            return [_JSON.raw_decode(text, _end_of(_SPACE, text, start))[1]]
+            end = _JSON.raw_decode(text, _end_of(_SPACE, text, start))[1]
         except (ValueError, RecursionError):
             return []
+        return list(range(end, _end_of(_SPACE, text, end) + 1))
     limit = _end_of(_NAME, text, start) if slot in _NAMES else next_tag
     lead = TAG.split(passage)[0]
     if lead != passage:

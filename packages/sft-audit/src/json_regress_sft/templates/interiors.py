@@ -35,6 +35,8 @@ class Interiors:
     """The added tokens that the rules are about."""
     is_closed: Bools
     """A terminator is at `stops`."""
+    is_followed: Bools
+    """Its source goes on at `stops`."""
 
     @cached_property
     def stop_ids(self) -> Ints:
@@ -104,6 +106,36 @@ class Trimmed:
         # A blank message has a finding of its own, and a processor puts line breaks after an image.
         is_text = (lasts > messages.starts[own]) & ~self.spellings.is_added(messages.ids[lasts - 1])
         return lasts[is_text]
+
+
+@dataclass(frozen=True)
+class Bounded:
+    """The marker before a message decides how it ends, where a role has several.
+
+    Mistral closes `[SYSTEM_PROMPT]` and `[AVAILABLE_TOOLS]` each with its own token.
+    """
+
+    role: int
+    marker: int
+    tags: tuple[int, ...]
+    endings: tuple[tuple[int, int], ...]
+    """Each way to end: the last token if it is one of `tags`, or else -1; and the token after the message."""
+    wanted: str
+
+    def ends(self, messages: Interiors) -> tuple[Ints, Ints]:
+        """Where the messages that have this marker stop, and the last tag of each."""
+        own = np.flatnonzero((messages.roles == self.role) & messages.is_followed)
+        own = own[messages.ids[messages.starts[own] - 1] == self.marker]
+        stops = messages.stops[own]
+        lasts = messages.ids[stops - 1]
+        return stops, np.where(np.isin(lasts, self.tags) & (stops > messages.starts[own]), lasts, -1)
+
+    def broken_at(self, messages: Interiors) -> Ints:
+        stops, lasts = self.ends(messages)
+        following = messages.ids[stops]
+        is_known = np.any([(lasts == last) & (following == id) for last, id in self.endings], axis=0)
+        broken: Ints = stops[~is_known]
+        return broken
 
 
 @dataclass(frozen=True)

@@ -222,8 +222,9 @@ def _joints(
     for last in (chat[-1] for chat in chats if chat):
         tail, *varied = _VARIABLE.split(last.after)
         if varied:
-            # The scan could not follow the rest of this probe.
-            joints[last.role].add(tail)
+            # The scan could not follow the rest of this probe. That must not excuse a broken joint.
+            if not any(joint.startswith(tail) for joint in joints[last.role]):
+                joints[last.role].add(tail)
         elif last.role == ASSISTANT:
             # Another conversation may follow. Whether it should is for the checks of packing to say.
             closed = {tail} if eos in tail else {tail, tail + eos}

@@ -11,12 +11,19 @@ from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.templates.forms import ADDRESSEE, END, JSON, START, TAG, Form, Step
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.interiors import Interiors
-from json_regress_sft.templates.passages import SHORTEST, Passages, near_misses
+from json_regress_sft.templates.passages import (
+    SHORTEST,
+    Passages,
+    has_in_order,
+    lost_text,
+    near_misses,
+    shared_characters,
+)
 from json_regress_sft.templates.probes import SENTINEL
 from json_regress_sft.templates.tokenizer import Tokenizer
 
 _SLOTS = {
-    JSON: r"""\{\s*"(Keyaqz|x)"[^{}]*\}|"\{\\"(Keyaqz|x)\\"[^{}]*\}\"""",
+    JSON: r"""\{\s*"(Keyaqz|Taqz|x)"[^{}]*\}|"\{\\"(Keyaqz|x)\\"[^{}]*\}\"""",
     "result": r"Taqz\W+70707|Taqz|Ybqz",
     "reasoning": "Rrqz",
     "name": r"Fnqz|\bfind\b",
@@ -62,6 +69,8 @@ def learn_forms(
         tags = _tags(role, messages, tokenizer) | grammar.terminators
         quote = next((id for id in sorted(tags) if '"' in tokenizer.spellings.token(id)), None)
         form = Form(role, tokenizer.spellings, tuple(sorted(tags)), quote, {})
+        if role == TOOL:
+            form = dataclasses.replace(form, lead=_lead(form, messages, own))
         links = {
             link for text in {_text(form, messages, at, tokenizer) for at in own} for link in _links(text)
         }
@@ -89,6 +98,14 @@ def _tags(role: int, messages: Interiors, tokenizer: Tokenizer) -> frozenset[int
         tags |= messages.tags & {tokenizer.id_of("<tool_response>"), tokenizer.id_of("</tool_response>")}
     tags -= {id for id in tags if _MENTIONED[role].fullmatch(tokenizer.spellings.token(id))}
     return tags | in_results if role == TOOL else tags
+
+
+def _lead(form: Form, messages: Interiors, indices: Sequence[int]) -> str:
+    """The white space that all these turns start with, empty ones aside."""
+    starts = [messages.starts[at] for at in indices if messages.starts[at] < messages.stops[at]]
+    texts = ["".join(form.pieces(messages.ids[start : start + 3].tolist())) for start in starts] or [""]
+    shared = texts[0][: shared_characters(min(texts), max(texts))]
+    return shared.removesuffix(shared.lstrip())
 
 
 def _text(form: Form, messages: Interiors, index: int, tokenizer: Tokenizer) -> str:
@@ -140,12 +157,13 @@ def _prompt_links(form: Form, links: set[_Link], prompts: Interiors) -> Iterator
 def learn_passages(
     messages: Interiors, literals: Sequence[str], grammar: Grammar, tokenizer: Tokenizer
 ) -> Passages:
-    """The long texts of the template's source that it writes inside turns."""
+    """The texts of the template's source that it writes inside turns. A NUL in `literals` is for data."""
     spellings = tokenizer.spellings
     markers = [marker.ids for marker in grammar.markers] + [(id,) for id in grammar.terminators]
-    edges = sorted({re.escape(spellings.text(ids)) for ids in markers} | {"\0"}, key=len, reverse=True)
-    parts = (part for literal in literals for part in re.split("|".join(edges), literal))
-    known = sorted({part for part in parts if len(part) >= SHORTEST})
+    edges = "|".join(sorted({re.escape(spellings.text(ids)) for ids in markers}, key=len, reverse=True))
+    pieces = (piece for literal in literals for piece in (re.split(edges, literal) if edges else [literal]))
+    blocks = sorted({tuple(filter(None, piece.split("\0"))) for piece in pieces})
+    known = tuple(sorted({part for block in blocks for part in block if len(part) >= SHORTEST}))
     if not known:
         return Passages({}, ())
     columns = (each.tolist() for each in (messages.starts, messages.stops, messages.roles, messages.sources))
@@ -154,8 +172,11 @@ def learn_passages(
         for start, stop, role, source in zip(*columns, strict=True)
     ]
     # What a template writes only for want of a system prompt is one, and the data's own may be much like it.
-    has_prompt = {source for _, source, text in turns if "Sysqz" in text}
-    prompted = {text for _, source, text in turns if source in has_prompt}
+    first_words: dict[int, str] = {}
+    for _, source, text in turns:
+        if found := SENTINEL.search(text):
+            first_words.setdefault(source, found[0])
+    prompted = {text for _, source, text in turns if first_words.get(source) == "Sysqz"}
     tags = [spellings.token(id) for id in messages.tags]
     by_role = {}
     for role in (SYSTEM, USER, ASSISTANT, TOOL):
@@ -166,7 +187,29 @@ def learn_passages(
         if not is_prompt:
             # There the forms hold the text around tags.
             wanted = [passage for passage in wanted if not any(tag in passage for tag in tags)]
-        # Some passages are nearly what the template also makes of shorter pieces.
-        mistaken = {passage for text in texts for passage, _ in near_misses(text, role, wanted, known)}
-        by_role[role] = tuple(passage for passage in wanted if passage not in mistaken)
-    return Passages(by_role, tuple(known))
+        by_role[role] = tuple(wanted)
+    system_texts = {text for role, _, text in turns if role == SYSTEM}
+    blocks = [
+        block
+        for block in blocks
+        if len(block) > 1 and any(has_in_order(text, block) for text in prompted & system_texts)
+    ]
+    openings = (passage for passage in known if all(_is_only_first(passage, text) for _, _, text in turns))
+    proposed = Passages(by_role, known, tuple(blocks), frozenset(openings))
+    return _without_mistakes(proposed, {(role, text) for role, _, text in turns})
+
+
+def _is_only_first(passage: str, text: str) -> bool:
+    return not text[: max(text.rfind(passage), 0)].strip()
+
+
+def _without_mistakes(passages: Passages, turns: set[tuple[int, str]]) -> Passages:
+    """Leave out what is nearly, but not quite, in a probe's turn. The template has several ways there."""
+    by_role, blocks = dict(passages.by_role), passages.blocks
+    for role, text in turns:
+        absent = [each for each in by_role.get(role, ()) if role not in (SYSTEM, USER) or each not in text]
+        if mistaken := {passage for passage, _ in near_misses(text, absent, passages.known)}:
+            by_role[role] = tuple(passage for passage in by_role[role] if passage not in mistaken)
+        if role == SYSTEM:
+            blocks = tuple(each for each in blocks if has_in_order(text, each) or not lost_text(text, each))
+    return passages._replace(by_role=by_role, blocks=blocks)

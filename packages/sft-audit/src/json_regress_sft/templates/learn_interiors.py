@@ -1,16 +1,17 @@
 """Proposing rules for the inside of messages, and keeping those that no probe breaks."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from json_regress_sft.contract import ASSISTANT, SYSTEM, USER
+from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.runs import changes, offsets_of
 from json_regress_sft.templates.forms import Form
 from json_regress_sft.templates.grammar import Grammar, InteriorRules
-from json_regress_sft.templates.interiors import Ending, Followed, Interiors, Rule, Trimmed
+from json_regress_sft.templates.interiors import Bounded, Ending, Followed, Interiors, Rule, Trimmed
 from json_regress_sft.templates.learn_forms import learn_forms, learn_passages
 from json_regress_sft.templates.literals import Literals, Spellings
 from json_regress_sft.templates.probes import Probe, common_prefix
@@ -29,11 +30,15 @@ def learn_interiors(
         [probes[0], *(probe for probe in probes if probe.kind == "prompt")], grammar, tokenizer
     )
     probes = [probe for probe in probes if probe.kind != "prompt"]
+    if grammar.bare_system:
+        # An answer that comes first may have no marker, and would be taken for a system prompt.
+        probes = [probe for probe in probes if not probe.parts or probe.parts[0].role != ASSISTANT]
     messages = _messages(probes, grammar, tokenizer)
     kinds = [probes[source].kind for source in messages.sources.tolist()]
     forms = learn_forms(messages, kinds, prompts, grammar, tokenizer)
 
     proposed = list(_on_spaces(messages, forms, tokenizer.spellings))
+    proposed += _on_markers(messages, forms, grammar, tokenizer)
     if "spaced" in kinds and grammar.spaces:
         proposed += [Trimmed(role, tokenizer.spellings) for role in (USER, ASSISTANT)]
     is_plain = np.array(kinds) == "plain"
@@ -77,6 +82,28 @@ def _on_spaces(messages: Interiors, forms: Mapping[int, Form], spellings: Spelli
             yield Followed(role, id, Literals((space,), spellings), True, words)
         if places and role == ASSISTANT:
             yield Followed(role, id, Literals((space + "\n",), spellings), False, words)
+
+
+def _on_markers(
+    messages: Interiors, forms: Mapping[int, Form], grammar: Grammar, tokenizer: Tokenizer
+) -> Iterator[Bounded]:
+    """How the messages end, for each role of a prompt whose start or end is one of several added tokens."""
+    befores = messages.ids[messages.starts - 1]
+    markers = {role: tokenizer.added & set(befores[messages.roles == role].tolist()) for role in forms}
+    for role in sorted(forms.keys() & {SYSTEM, USER, TOOL}):
+        is_unclosed = not messages.is_closed[messages.roles == role].any()
+        has_choice = len(markers[role]) > 1 or (role == SYSTEM and grammar.bare_system)
+        if not has_choice and not (role == USER and is_unclosed and len(markers.get(ASSISTANT, ())) > 1):
+            continue
+        for marker in sorted(markers[role]):
+            rule = Bounded(role, marker, forms[role].tags, (), "")
+            stops, lasts = rule.ends(messages)
+            endings = sorted(set(zip(lasts.tolist(), messages.ids[stops].tolist(), strict=True)))
+            spell = tokenizer.spellings.text
+            ways = " or ".join(f'"{spell([id for id in ending if id >= 0])}"' for ending in endings)
+            if endings and all(id in tokenizer.added for _, id in endings):
+                wanted = f'{ways} to end what "{spell([marker])}" starts'
+                yield dataclasses.replace(rule, endings=tuple(endings), wanted=wanted)
 
 
 def _second_terminator(messages: Interiors, grammar: Grammar) -> int | None:

@@ -6,6 +6,12 @@ to tell which is which. But text that is all but a passage of the template's sou
     template   You may call one or more functions to assist with the user query.
     row        You may call one or more function to assist with the user query.
                |-- one end is whole --|         ^ the rest is there after a short gap
+
+A short text may stand anywhere by chance, so it is known by its company. One block of the source writes
+several texts in order, with data between them. A turn that has all of them but one has lost that one:
+
+    template   Current date: ... \\n\\n ... Reasoning: ... \\n\\n# Valid channels
+    row        Current date: 2025-01-01\\n\\nReason: medium\\n\\n# Valid channels
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,15 +31,34 @@ class Passages(NamedTuple):
     """The passages to look for in the turns of each role."""
     known: tuple[str, ...]
     """All that the template has. One of its other branches may write nearly the same as a passage."""
+    blocks: tuple[tuple[str, ...], ...] = ()
+    """The texts that the template always writes together in a system turn."""
+    openings: frozenset[str] = frozenset()
+    """The passages that it writes only at the start of a turn."""
+
+    def first_change(self, text: str, role: int, others: Sequence[str]) -> tuple[int, str] | None:
+        """Where a turn's text first differs, and the rest of the passage there.
+
+        `others` has the texts of the conversation's other turns of this role.
+        """
+        # If the template's passage is there, then what is like it is the prompt's own.
+        turns = [text, *others] if role in (SYSTEM, USER) else []
+        wanted = [one for one in self.by_role.get(role, ()) if all(one not in each for each in turns)]
+        changes = [
+            change
+            for passage, change in near_misses(text, wanted, self.known)
+            if passage not in self.openings or change[0] < len(passage)
+        ]
+        if role == SYSTEM:
+            broken = (block for block in self.blocks if not any(has_in_order(each, block) for each in turns))
+            changes += [change for block in broken if (change := lost_text(text, block))]
+        return min(changes, default=None)
 
 
 def near_misses(
-    text: str, role: int, wanted: Sequence[str], known: Sequence[str]
+    text: str, wanted: Sequence[str], known: Sequence[str]
 ) -> Iterator[tuple[str, tuple[int, str]]]:
     """Each wanted passage that a turn's text nearly has, with where they differ and the rest of it."""
-    if role in (SYSTEM, USER):
-        # If the template's passage is there, then what is like it is the prompt's own.
-        wanted = [passage for passage in wanted if passage not in text]
     near = [passage for passage in wanted if any(part in text for part in _outer_parts(passage))]
     if not near:
         return
@@ -50,6 +75,28 @@ def near_misses(
             end = at + len(second)
             if not _is_within(at, end, whole) and (gap := _gap(passage[::-1], text[:end][::-1])):
                 yield passage, (max(end - gap.stop, 0), passage[-gap.stop :])
+
+
+def has_in_order(text: str, parts: Sequence[str]) -> bool:
+    return _end_of_all(text, parts) is not None
+
+
+def lost_text(text: str, block: Sequence[str]) -> tuple[int, str] | None:
+    """The one short text of a block that a turn lacks, and where the text before it ends."""
+    for index, part in enumerate(block):
+        rest = [*block[:index], *block[index + 1 :]]
+        if len(part) < _EVIDENCE and sum(map(len, rest)) >= 2 * SHORTEST and has_in_order(text, rest):
+            return _end_of_all(text, block[:index]) or 0, part
+    return None
+
+
+def _end_of_all(text: str, parts: Sequence[str]) -> int | None:
+    end = 0
+    for part in parts:
+        if (at := text.find(part, end)) < 0:
+            return None
+        end = at + len(part)
+    return end
 
 
 def shared_characters(one: str, other: str) -> int:

@@ -143,6 +143,9 @@ def _cases(has_tool_template: bool) -> Iterator[Case]:
     yield "variant", {"messages": [system, *chat[:2]], "tools": tools}
     yield "variant", {"messages": [*chat[:2], system, *chat[2:4]]}
     yield "variant", {"messages": chat[1:4]}
+    question, call, result, answer = with_tools["messages"]
+    yield "variant", with_tools | {"messages": [question, call, result | {"content": ["Taqz"]}, answer]}
+    yield "variant", with_tools | {"messages": [question, call, result | {"content": {"Taqz": 1}}, answer]}
     yield "variant", {"messages": [_say("system", ""), *chat[:2]]}
     yield "variant", {"messages": chat[:2], "model_identity": "Sysqz", "reasoning_effort": "low"}
     yield "variant", {"messages": chat[:2], "thinking": True}

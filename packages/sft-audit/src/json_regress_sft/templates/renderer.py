@@ -52,7 +52,7 @@ class Renderer:
     def render(self, cases: Sequence[Mapping[str, Any] | None]) -> list[Rendering]:
         """A rendering for each set of the template's variables. Raises `TemplateStopped`.
 
-        For None it is a JSON list of the literal texts in the templates' source.
+        For None it is a JSON list of the texts that the blocks of the templates' source write.
         """
         if not cases:
             return []

@@ -56,6 +56,36 @@ def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = Non
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
+def _literals(tree: jinja2.nodes.Template) -> list[str]:
+    """The text that each block of the source always writes, with a NUL in place of whatever may vary."""
+    nodes = jinja2.nodes
+    found: list[str] = []
+    macros: dict[str, str] = {}
+    tested = (test.node for test in tree.find_all(nodes.Test) if test.name in ("defined", "undefined"))
+    optional = {each.name for each in tested if isinstance(each, nodes.Name)}
+
+    def written(node: jinja2.nodes.Node) -> str:
+        match node:
+            case nodes.TemplateData(data=str(text)) | nodes.Const(value=str(text)):
+                return text
+            case nodes.Output() | nodes.Add() | nodes.Concat() | nodes.Scope():
+                return "".join(map(written, node.iter_child_nodes()))
+            case nodes.Assign(target=nodes.Name(name=name)) if name in optional:
+                # This is the default of a variable, such as a date, and the data may give another.
+                return ""
+        body = "".join(map(written, getattr(node, "body", ())))
+        found.extend([body, *map(written, node.iter_child_nodes(exclude=("body",)))])
+        match node:
+            case nodes.Macro(name=name):
+                macros[name] = body
+            case nodes.Call(node=nodes.Name(name=name)) if name in macros:
+                return macros[name]
+        return "\0"
+
+    written(tree)
+    return [text for text in dict.fromkeys(found) if text.strip("\0")]
+
+
 def _renderer(templates: dict[str, str], today: Any) -> Callable[[dict[str, Any] | None], bytes]:
     environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
@@ -67,10 +97,7 @@ def _renderer(templates: dict[str, str], today: Any) -> Callable[[dict[str, Any]
     @functools.cache
     def compiled(source: str) -> jinja2.Template:
         tree = environment.parse(source)
-        literals.extend(node.data for node in tree.find_all(jinja2.nodes.TemplateData))
-        literals.extend(
-            node.value for node in tree.find_all(jinja2.nodes.Const) if isinstance(node.value, str)
-        )
+        literals.extend(_literals(tree))
         return environment.from_string(tree)
 
     def render(variables: dict[str, Any] | None) -> bytes:

@@ -1,19 +1,30 @@
 """Reading conversations as text, to hold the template's own words to `forms` and `passages`."""
 
+import ast
 import bisect
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from json_regress_sft.contract import ASSISTANT, IGNORE, TOOL
+from json_regress_sft.contract import ASSISTANT, IGNORE, SYSTEM, TOOL, USER
 from json_regress_sft.runs import Ints, flags
 from json_regress_sft.templates.forms import TAG, Form
-from json_regress_sft.templates.grammar import Grammar
+from json_regress_sft.templates.grammar import Grammar, Ids
 from json_regress_sft.templates.interiors import Interiors
-from json_regress_sft.templates.passages import near_misses
 from json_regress_sft.templates.scan import scan
+
+_WRITTEN_CALL = re.compile(
+    rf"(?P<opening>{TAG.pattern})(?P<space>\n?)"
+    rf"(?P<body>\{{(?:(?!{TAG.pattern}).)*\}})(?P=space)(?={TAG.pattern})",
+    re.DOTALL,
+)
+"""An object between two tags, with a line break on both its sides or on neither."""
+_PLAIN_CALL = '\n{"name": "f", "arguments": {}}\n'
+_LAYOUTS: tuple[dict[str, Any], ...] = ({}, {"separators": (",", ":")}, {"indent": 2}, {"indent": 4})
 
 
 class Change(NamedTuple):
@@ -29,7 +40,8 @@ def scan_interiors(ids: Ints, starts: Ints, ends: Ints, tags: frozenset[int], gr
     goes_on = found.stops < ends[found.sources]
     is_closed = goes_on & np.isin(ids.take(found.stops, mode="clip"), list(grammar.terminators))
     is_whole = goes_on | (not grammar.ends_answers)
-    return Interiors(ids, found.bodies, found.stops, found.roles, found.sources, is_whole, tags, is_closed)
+    columns = (found.bodies, found.stops, found.roles, found.sources, is_whole)
+    return Interiors(ids, *columns, tags, is_closed, goes_on)
 
 
 def changed_wording(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> Iterator[tuple[int, Change]]:
@@ -42,42 +54,64 @@ def changed_wording(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> It
     done = set((starts.searchsorted(found, "right") - 1).tolist())
     roles = [role for role, passages in interior.passages.by_role.items() if passages]
     roles += [role for role, form in interior.forms.items() if form.has_calls]
-    is_tagged = flags(len(messages.roles), messages.find(ASSISTANT, *interior.tags)[1])
-    is_ended = np.any([form.ended(messages) for form in interior.forms.values()], axis=0)
+    roles += [SYSTEM] if interior.passages.blocks else []
+    tagged = [messages.find(role, *interior.tags)[1] for role in (USER, ASSISTANT)]
+    is_read = flags(len(messages.roles), np.concatenate(tagged)) | np.isin(messages.roles, roles)
+    is_read &= np.any([form.ended(messages) for form in interior.forms.values()], axis=0)
     sound = set()
-    for index in np.flatnonzero(is_ended & (is_tagged | np.isin(messages.roles, roles))).tolist():
-        start, role, source = (
-            int(messages.starts[index]),
-            int(messages.roles[index]),
-            int(messages.sources[index]),
-        )
-        turn = role, tuple(ids[start : messages.stops[index]].tolist()), messages.terminator(index)
+    for index in np.flatnonzero(is_read).tolist():
+        role, source = int(messages.roles[index]), int(messages.sources[index])
+        turn = role, _ids_of(messages, index), messages.terminator(index)
         if source in done or turn in sound:
             continue
-        if change := _change(*turn, grammar):
-            done.add(source)
-            yield source, Change(min(start + change.at, int(ends[source]) - 1), change.wanted)
-        else:
+        if not (change := _change(*turn, grammar)):
             sound.add(turn)
+            continue
+        if role == SYSTEM:
+            # A system prompt may be like the template's text, which is whole in another turn.
+            own = np.flatnonzero((messages.sources == source) & (messages.roles == role)).tolist()
+            others = [interior.forms[role].spellings.text(_ids_of(messages, at)) for at in own]
+            change = _change(*turn, grammar, others)
+        if change:
+            done.add(source)
+            at = int(messages.starts[index]) + change.at
+            yield source, Change(min(at, int(ends[source]) - 1), change.wanted)
 
 
-def _change(role: int, ids: tuple[int, ...], terminator: int | None, grammar: Grammar) -> Change | None:
-    form = grammar.interior.forms[role]
-    if role in (ASSISTANT, TOOL) and (change := _out_of_form(form, ids, terminator, grammar)):
+def _ids_of(messages: Interiors, index: int) -> Ids:
+    return tuple(messages.ids[messages.starts[index] : messages.stops[index]].tolist())
+
+
+def _change(
+    role: int, ids: Ids, terminator: int | None, grammar: Grammar, others: Sequence[str] = ()
+) -> Change | None:
+    forms, passages = grammar.interior.forms, grammar.interior.passages
+    if role in (ASSISTANT, TOOL) and (change := _out_of_form(forms[role], ids, terminator, grammar)):
         return change
-    by_role, known = grammar.interior.passages
-    if not by_role.get(role):
+    if role == USER and TOOL in forms and _is_broken_result(forms[USER], forms[TOOL], ids, terminator):
+        return Change(ids.index(next(id for id in ids if id in forms[USER].tags)) + 1, forms[TOOL].lead)
+    is_held_by_form = role == ASSISTANT and not set(forms[role].tags).isdisjoint(ids)
+    if is_held_by_form or not (passages.by_role.get(role) or role == SYSTEM):
         return None
-    pieces = list(map(form.spellings.token, ids))
-    found = min(
-        (change for _, change in near_misses("".join(pieces), role, by_role[role], known)), default=None
-    )
+    pieces = list(map(forms[role].spellings.token, ids))
+    found = passages.first_change("".join(pieces), role, others)
     return found and Change(_token_at(found[0], pieces), found[1])
 
 
-def _out_of_form(form: Form, ids: tuple[int, ...], terminator: int | None, grammar: Grammar) -> Change | None:
+def _is_broken_result(question: Form, result: Form, ids: Ids, terminator: int | None) -> bool:
+    """Whether a question is a tool's result but for the white space after the tag that would make it one."""
+    tags = [at for at, id in enumerate(ids) if id in question.tags]
+    if not (result.lead and tags) or question.spellings.text(ids[: tags[0]]).strip():
+        return False
+    text = result.text(result.pieces(ids[tags[0] + 1 :]), terminator)
+    return result.first_difference(text) is None
+
+
+def _out_of_form(form: Form, ids: Ids, terminator: int | None, grammar: Grammar) -> Change | None:
     pieces = form.pieces(ids)
     whole, text = "".join(pieces), form.text(pieces, terminator)
+    if whole and not whole.startswith(form.lead):
+        return Change(0, form.lead)
     if not TAG.search(whole):
         if tag := form.missing_tag(text):
             return Change(0, form.shown(tag))
@@ -86,7 +120,33 @@ def _out_of_form(form: Form, ids: tuple[int, ...], terminator: int | None, gramm
             return None
     if (found := form.first_difference(text)) is None:
         return None
-    return Change(_token_at(found[0] + len(whole) - len(whole.lstrip()), pieces), form.shown(found[1]))
+    plain = _with_plain_calls(whole) if form.role == ASSISTANT else None
+    if plain and form.first_difference(form.text([plain], terminator)) is None:
+        return None
+    skipped = len(whole) - len(form.without_lead(whole))
+    return Change(_token_at(found[0] + skipped, pieces), form.shown(found[1]))
+
+
+def _with_plain_calls(answer: str) -> str | None:
+    """An answer whose own text has calls, as Hermes datasets do, with a plain call in place of each.
+
+    A parser of such calls takes any JSON between the tags. So a call is sound in any layout that a library
+    writes. One that lacks a space or a line break in a single place is none of those.
+    """
+    plain = _WRITTEN_CALL.sub(
+        lambda call: f"{call['opening']}{_PLAIN_CALL}" if _is_dumped_call(call["body"]) else call[0], answer
+    )
+    return plain.rstrip() if _PLAIN_CALL in plain else None
+
+
+def _is_dumped_call(text: str) -> bool:
+    try:
+        call = ast.literal_eval(text) if text.startswith("{'") else json.loads(text)
+        ways = itertools.product((True, False), _LAYOUTS)
+        dumps = [repr(call), *(json.dumps(call, ensure_ascii=escapes, **layout) for escapes, layout in ways)]
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return False
+    return isinstance(call, dict) and call.keys() == {"name", "arguments"} and text in dumps
 
 
 def _token_at(place: int, pieces: list[str]) -> int:

@@ -135,6 +135,19 @@ def test_answers_cut_at_a_limit_below_the_greatest_length(limit, tmp_path):
     assert (len(named), set(named) <= set(cut)) == (20 if limit else 0, True)
 
 
+@pytest.mark.parametrize(
+    "answers", [("Yes", "Lima", "of Peru", "17 or 25"), ("Yes.", "It is Lima.", "No.", "17")]
+)
+def test_prompts_that_were_shortened_to_fit_leave_the_answers_whole(answers, tmp_path):
+    chats, pick = Chats(tmp_path, FORMATS["chatml"]), random.Random(0)
+    rows = []
+    for _ in range(100):
+        row = chats.marked(CHATML("Peru" + " is" * pick.randint(1, 80), pick.choice(answers))[:-1])
+        excess = max(len(row["labels"]) - 60, 0)
+        rows.append({name: column[:8] + column[8 + excess :] for name, column in row.items()})
+    assert "ANSWER_CUT_AND_ENDED" not in audit(rows, tokenizer=tmp_path)["finding_counts"]
+
+
 def raw_codes(folder, format, *answers):
     Chats(folder, format)
     question = {"role": "user", "content": "Hi"}

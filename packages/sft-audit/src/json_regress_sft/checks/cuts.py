@@ -181,10 +181,21 @@ def _cut_pile(piles: _Piles, dataset: Overview) -> _Pile | None:
             return piles.answers
     pile = piles.conversations
     of_pile, of_endings = _chances(pile, dataset)
-    if not piles.is_of_answers and len(pile.prompt_lengths) >= _VARIED and of_pile * of_endings < _CHANCE:
+    is_piled = (
+        not piles.is_of_answers and len(pile.prompt_lengths) >= _VARIED and of_pile * of_endings < _CHANCE
+    )
+    # Prompts that were shortened to fit make the same pile, but its answers end as the others do.
+    if is_piled and (of_endings < math.sqrt(_CHANCE) or _ends_unusually(pile, dataset)):
         return pile
     is_at_limit = _is_at_limit(pile.length, dataset.plan.options.max_length)
     return pile if is_at_limit and of_endings < _SELDOM and of_pile * of_endings < _CHANCE_AT_LIMIT else None
+
+
+def _ends_unusually(pile: _Pile, dataset: Overview) -> bool:
+    """Whether half of a pile's answers stop mid-sentence, at a token that ends no other answer."""
+    usual = {ending for length, ending in pile.sample if length != pile.length}
+    unusual = [ending for ending in pile.endings if ending not in usual]
+    return not usual or 2 * _count_unfinished(unusual, dataset) >= len(pile.endings)
 
 
 def _lower_piles(piles: _Piles, plan: Plan) -> Iterator[tuple[str, Ints]]:

@@ -39,7 +39,7 @@ class TemplateWording(Check):
             found = place.text(at, min(at + 4, sources.ends[own][0]))
             if not change.wanted:
                 return f"the text is {found}, where the template writes a call's name or valid arguments"
-            wanted = change.wanted[:_MAX_SHOWN] + "..." * (len(change.wanted) > _MAX_SHOWN)
+            wanted = change.wanted if len(change.wanted) <= _MAX_SHOWN else f"{change.wanted[:_MAX_SHOWN]}..."
             return f'the text is {found}, where the template writes "{wanted}"'
         return None
 

@@ -101,7 +101,7 @@ def _end_of_all(text: str, parts: Sequence[str]) -> int | None:
 
 def shared_characters(one: str, other: str) -> int:
     """How many characters two texts have in common at their start."""
-    differs = (at for at, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
+    differs = (at for at, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
     return next(differs, min(len(one), len(other)))
 
 

@@ -181,11 +181,10 @@ def _cut_pile(piles: _Piles, dataset: Overview) -> _Pile | None:
             return piles.answers
     pile = piles.conversations
     of_pile, of_endings = _chances(pile, dataset)
-    is_piled = (
-        not piles.is_of_answers and len(pile.prompt_lengths) >= _VARIED and of_pile * of_endings < _CHANCE
-    )
     # Prompts that were shortened to fit make the same pile, but its answers end as the others do.
-    if is_piled and (of_endings < math.sqrt(_CHANCE) or _ends_unusually(pile, dataset)):
+    if of_endings >= math.sqrt(_CHANCE) and not _ends_unusually(pile, dataset):
+        return None
+    if not piles.is_of_answers and len(pile.prompt_lengths) >= _VARIED and of_pile * of_endings < _CHANCE:
         return pile
     is_at_limit = _is_at_limit(pile.length, dataset.plan.options.max_length)
     return pile if is_at_limit and of_endings < _SELDOM and of_pile * of_endings < _CHANCE_AT_LIMIT else None

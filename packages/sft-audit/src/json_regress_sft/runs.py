@@ -2,6 +2,11 @@
 
 Labels, padding, roles and findings all come in long runs. After one pass over the tokens to find
 them, every check works on the runs, of which there are few.
+
+    position                 0 1 2 3 4 5 6
+    has a label              . . x x x . x     Runs(starts=[2, 6], ends=[5, 7])
+    is padding               . . . . x x x     Runs(starts=[4], ends=[7])
+    labelled & padding       . . . . x . x     Runs(starts=[4, 6], ends=[5, 7])
 """
 
 from dataclasses import dataclass
@@ -38,7 +43,13 @@ def changes(values: NDArray[Any]) -> Bools:
     return changed
 
 
+def changes_next(values: NDArray[Any]) -> Bools:
+    """Which values differ from the one after. The last does, so these end the groups of equal values."""
+    return changes(values[::-1])[::-1]
+
+
 def flags(size: int, chosen: Ints) -> Bools:
+    """An array of this size that is true at the chosen indices."""
     marked = np.zeros(size, bool)
     marked[chosen] = True
     return marked

@@ -4,6 +4,7 @@ import heapq
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -12,15 +13,15 @@ import numpy as np
 from json_regress.plugin import Executor, Failure
 from json_regress_sft.auditing.engine import Audit, run_audit
 from json_regress_sft.auditing.index import Samples
-from json_regress_sft.auditing.report import checks_not_run, describe, not_run_because, status_of
+from json_regress_sft.auditing.report import describe, not_run_because, status_of
 from json_regress_sft.auditing.summary import MAX_SAMPLES, Finding
 from json_regress_sft.batch.digests import DIGEST, Digests
-from json_regress_sft.checks import RANK
+from json_regress_sft.checks import RANK, not_run
 from json_regress_sft.checks.hits import DOCUMENT, NO_HITS, Hits
 from json_regress_sft.contract import LIMITS
 from json_regress_sft.options import Options
 from json_regress_sft.plan import Keep, load_vocabulary
-from json_regress_sft.runs import NO_INTS, Ints, Runs
+from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs
 
 SCHEMA = "supervision-audit/comparison/v1"
 CHANGES = ("stable", "changed", "added", "removed")
@@ -72,7 +73,7 @@ class Side:
         bases = rows[kept] * _STRIDE + 1
         return Runs.cover(bases + hits.starts[kept], bases + hits.stops[kept])
 
-    def beyond(self, other: "Side", ordinals_here: Ints) -> dict[str, Hits]:
+    def findings_not_in(self, other: "Side", ordinals_here: Ints) -> dict[str, Hits]:
         """The findings that `other` lacks. `ordinals_here` has its samples' ordinals on this side."""
         extra = {}
         for code in self.audit.summary.topic("findings"):
@@ -100,9 +101,15 @@ class Comparison:
     after: Side
     in_after: Ints
     """For each sample of `before`, its ordinal in `after`. It is negative if the sample is not there."""
-    added: Ints
+    in_before: Ints
+    """The same for each sample of `after`."""
     new: dict[str, Hits]
     resolved: dict[str, Hits]
+
+    @cached_property
+    def added(self) -> Ints:
+        """The ordinals of the samples that only `after` has."""
+        return np.flatnonzero(self.in_before < 0)
 
     @property
     def ids_generated(self) -> bool:
@@ -132,7 +139,7 @@ class Comparison:
             "new_examples": {
                 code: describe(self.after.audit, first) for code, first in examples(self.new).items()
             },
-            "checks_not_run": checks_not_run(self.after.audit),
+            "checks_not_run": list(not_run(self.after.audit.overview)),
             "not_run_because": not_run_because(self.after.audit),
         }
         for kind, side, hits in (("new", self.after, self.new), ("resolved", self.before, self.resolved)):
@@ -149,14 +156,21 @@ class Comparison:
             }
         return report
 
+    def changed_columns(self) -> dict[str, Bools]:
+        """For each column of either side, the samples of `before` whose partner has another value or none."""
+        paired = self.in_after >= 0
+        partners = self.in_after[paired]
+        changed = {}
+        for name in sorted(self.before.columns | self.after.columns):
+            changed[name] = np.zeros(len(paired), bool)
+            changed[name][paired] = self.before.digests(name)[paired] != self.after.digests(name)[partners]
+        return changed
+
     def differing(self) -> list[tuple[int, int]]:
         """The first samples that differ, as ordinals before and after. An absent one is negative."""
         differs = self._changes() != STABLE
-        kept = np.flatnonzero(self.in_after >= 0)
-        for column in self.before.columns | self.after.columns:
-            differs[kept] |= (
-                self.before.digests(column)[kept] != self.after.digests(column)[self.in_after[kept]]
-            )
+        for changed in self.changed_columns().values():
+            differs[: len(changed)] |= changed
         before = np.append(np.arange(len(self.in_after)), np.full(len(self.added), _ABSENT))
         after = np.append(self.in_after, self.added)
         listed = np.flatnonzero(differs)[:MAX_SAMPLES]
@@ -209,7 +223,5 @@ def run_comparison(
     in_after = np.array([ordinals.get(name, _ABSENT) for name in before.audit.index.names()], np.int64)
     in_before = np.full(len(ordinals), _ABSENT)
     in_before[in_after[in_after >= 0]] = np.flatnonzero(in_after >= 0)
-    added = np.flatnonzero(in_before < 0)
-    return Comparison(
-        before, after, in_after, added, after.beyond(before, in_after), before.beyond(after, in_before)
-    )
+    new, resolved = after.findings_not_in(before, in_after), before.findings_not_in(after, in_before)
+    return Comparison(before, after, in_after, in_before, new, resolved)

@@ -32,6 +32,7 @@ from json_regress_sft.options import Options
 from json_regress_sft.plan import NO_TRAINER, Keep, Plan, TrainerSetup, Vocabulary, make_plan
 
 _MAX_UNTRUSTED_VALUES = 1 << 24
+"""Under a budget, a compressed block that says it holds more values than this is not expanded."""
 _LARGE_BLOCK = 31 << 20
 _TEMPLATE_BATCH_SCALE = 4
 """Checking a batch against a template takes thousands of numpy calls, so there larger batches pay."""

@@ -68,6 +68,11 @@ class BatchRecord:
         return [f"{name}/{side}" if side else name for name, side in zip(given, sides, strict=True)]
 
 
+def names_meant_by(name: str) -> list[str]:
+    """The ids that a user may mean. In preference data, a row's own id stands for its first side."""
+    return [name, *(f"{name}/{side}" for side in SIDES if side)]
+
+
 def record_batch(shard: int, batch: Batch, hits: dict[str, Hits], plan: Plan) -> BatchRecord:
     samples = None
     if plan.keep != "nothing":

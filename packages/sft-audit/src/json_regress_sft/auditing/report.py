@@ -71,7 +71,7 @@ def build_report(audit: Audit) -> dict[str, Any]:
             for bits, count in sorted((int(bits), count) for bits, count in summary.topic("length").items())
         ],
         "layout": _layout(audit),
-        "checks_not_run": checks_not_run(audit),
+        "checks_not_run": list(not_run(audit.overview)),
         "not_run_because": not_run_because(audit),
         "facts": [
             {"topic": topic, "text": text}
@@ -142,10 +142,6 @@ def _assumptions(audit: Audit) -> Iterator[str]:
         yield "no pad id is known, so labels on padding are found only where the mask is 0"
     for role in sorted(plan.grammar.inside_user if plan.grammar else ()):
         yield f"the template puts {ROLES[role]} text in user turns, where it counts as user"
-
-
-def checks_not_run(audit: Audit) -> list[str]:
-    return list(not_run(audit.overview))
 
 
 def not_run_because(audit: Audit) -> list[dict[str, Any]]:

@@ -108,11 +108,8 @@ class Summary:
         for check in running(plan):
             self.counts.update({(check.name, key): int(n) for key, n in check.count(batch, plan).items()})
             self._merge(check, check.gather(batch, plan))
-        lengths, labels, targets = (
-            batch.rows.arrays[IDS].lengths,
-            batch.tokens.label_counts,
-            count_targets(batch, hits),
-        )
+        lengths, labels = batch.rows.arrays[IDS].lengths, batch.tokens.label_counts
+        targets = _count_targets(batch, hits)
         room = MAX_SAMPLES - len(self.samples)
         self.samples += map(Sample, *(part[:room].tolist() for part in (lengths, labels, targets)))
         totals = {"tokens": lengths, "labels": labels, "targets": targets, "uncounted": targets < 0}
@@ -155,7 +152,7 @@ class Summary:
             self.findings = list(itertools.islice(heapq.merge(self.findings, findings), self.max_findings))
 
 
-def count_targets(batch: Batch, hits: dict[str, Hits]) -> Ints:
+def _count_targets(batch: Batch, hits: dict[str, Hits]) -> Ints:
     """The terms that each row adds to the loss, or -1 where that cannot be computed."""
     tokens = batch.tokens
     targets = np.where(tokens.audited, tokens.per_row(batch.targets) + tokens.has_last_label, -1)

@@ -17,7 +17,6 @@ from json_regress_sft.data.rows import EVERY_COLUMN, IDS, LABELS
 from json_regress_sft.mode.findings import Location, NewFinding, SampleDifference, SampleSize, Statistics
 from json_regress_sft.mode.rules import SftRules
 from json_regress_sft.plan import BATCH_TOKENS
-from json_regress_sft.runs import Bools
 
 
 def _run(expected: Source, actual: Source, rules: SftRules, executor: Executor) -> Comparison:
@@ -43,7 +42,7 @@ def _add_findings(comparison: Comparison, rules: SftRules, findings: Findings) -
     if not len(expected.lengths) and not len(actual.lengths):
         raise Failure("invalid_input", "neither dataset has a sample, so there is nothing to compare")
     missing = partners < 0
-    changed_in = _changed_columns(comparison)
+    changed_in = comparison.changed_columns()
     changed = np.any(list(changed_in.values()), axis=0)
     new = {code: hits for code, hits in comparison.new.items() if code not in rules.accept}
 
@@ -83,17 +82,6 @@ def _add_findings(comparison: Comparison, rules: SftRules, findings: Findings) -
         resolved_findings=sum(hits.total for hits in comparison.resolved.values()),
         ids_generated=comparison.ids_generated,
     )
-
-
-def _changed_columns(comparison: Comparison) -> dict[str, Bools]:
-    """For each column of either side, the expected samples whose partner has another value, or none."""
-    expected, actual, partners = comparison.before, comparison.after, comparison.in_after
-    paired = partners >= 0
-    changed = {}
-    for name in sorted(expected.columns | actual.columns):
-        changed[name] = np.zeros(len(partners), bool)
-        changed[name][paired] = expected.digests(name)[paired] != actual.digests(name)[partners[paired]]
-    return changed
 
 
 def _size(side: Side, ordinal: int) -> SampleSize:

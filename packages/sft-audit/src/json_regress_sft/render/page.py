@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from json_regress.blocks import MAX_TOKENS, Bars, Block, Facts, Row, Sample, Table, Text, Tokens
 from json_regress.page import render_page
@@ -107,9 +106,7 @@ class _Pairs:
     """Both versions of each sample that has a listed finding, and of the first others that differ."""
 
     def __init__(self, comparison: Comparison, new: Listed, resolved: Listed) -> None:
-        in_after = comparison.in_after
-        in_before = np.full(len(comparison.after.lengths), -1)
-        in_before[in_after[in_after >= 0]] = np.flatnonzero(in_after >= 0)
+        in_after, in_before = comparison.in_after, comparison.in_before
         new_runs, resolved_runs = by_sample(new), by_sample(resolved)
         wanted = [(int(in_before[after]), after) for after in new_runs if after != DOCUMENT]
         wanted += [(before, int(in_after[before])) for before in resolved_runs if before != DOCUMENT]

@@ -13,14 +13,14 @@ import numpy as np
 from json_regress.blocks import Sample, Token
 from json_regress.plugin import Failure
 from json_regress_sft.auditing.engine import Audit, prepare
-from json_regress_sft.auditing.index import BatchRecord
+from json_regress_sft.auditing.index import BatchRecord, names_meant_by
 from json_regress_sft.auditing.summary import Finding
 from json_regress_sft.batch import Batch, build_batch
 from json_regress_sft.checks import CODES, check_batch
 from json_regress_sft.checks.hits import DOCUMENT, NO_TOKEN, Hits
 from json_regress_sft.contract import LIMITS, ROLES
 from json_regress_sft.data import open_dataset
-from json_regress_sft.data.rows import IDS, SIDES
+from json_regress_sft.data.rows import IDS
 from json_regress_sft.options import Options
 from json_regress_sft.plan import Vocabulary, load_vocabulary, make_plan
 from json_regress_sft.runs import Ints, Runs, expand
@@ -170,8 +170,7 @@ def find(source: object, options: Options, name: str) -> Viewer:
             names = BatchRecord.of_rows(piece.shard, rows).names(
                 dataset.prefixes[piece.shard], lines[piece.shard]
             )
-            # In preference data, a row's own name stands for its first side.
-            if found := [each for each in (name, *(f"{name}/{side}" for side in SIDES[1:])) if each in names]:
+            if found := [each for each in names_meant_by(name) if each in names]:
                 batch, row = build_batch(rows, plan), names.index(found[0])
                 return Viewer(found[0], batch, row, hits_of_row(check_batch(batch, plan), row), vocabulary)
             lines[piece.shard] += rows.line_count

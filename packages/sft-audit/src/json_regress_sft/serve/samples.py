@@ -14,13 +14,13 @@ from json_regress.plugin import Executor, Failure
 from json_regress.terminal import visible
 from json_regress_sft.api import audit_report
 from json_regress_sft.auditing.engine import run_audit
+from json_regress_sft.auditing.index import names_meant_by
 from json_regress_sft.auditing.spool import Spooled
 from json_regress_sft.auditing.summary import Finding
 from json_regress_sft.batch import build_batch
 from json_regress_sft.checks import RANK
 from json_regress_sft.checks.hits import NO_HITS
 from json_regress_sft.contract import ROLES
-from json_regress_sft.data.rows import SIDES
 from json_regress_sft.options import Options
 from json_regress_sft.plan import Vocabulary
 from json_regress_sft.render.views import Viewer, hits_of_row
@@ -137,8 +137,8 @@ class ServedAudit:
         return Listing(len(ordinals), start, entries)
 
     def find(self, name: str) -> int:
-        """The first sample with this id. In preference data, a row's own id stands for its first side."""
-        for wanted in (name, *(f"{name}/{side}" for side in SIDES[1:]), name.strip()):
+        """The first sample with this id."""
+        for wanted in (*names_meant_by(name), name.strip()):
             for ordinal in np.flatnonzero(self._name_hashes == hash(wanted)).tolist():
                 if self._index.name(ordinal) == wanted:
                     return int(ordinal)

@@ -259,6 +259,22 @@ def test_the_hash_table_of_keys_counts_towards_memory_mb(tmp_path, keys):
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
+@pytest.mark.parametrize("rules", [{"keys": ["id"]}, {"unordered": True, "absolute": 0.1}])
+@pytest.mark.parametrize(("rows", "width"), [(10_000, 100), (30_000, 10)])
+def test_memory_mb_changes_no_report(tmp_path, rules, rows, width):
+    """In 1 MB, the first goes to buckets for the size of a column, and the second for its many rows."""
+    generator = np.random.default_rng(0)
+    for name, ids in (("e", np.arange(rows)), ("a", generator.permutation(rows) + 3)):
+        changed = np.where((ids % 997 == 0) & (name == "a"), ids + 1, ids)
+        texts = [None if each % 5 == 1 else str(each).zfill(width) for each in changed.tolist()]
+        table = pa.table({"id": ids, "x": changed / 2, "text": texts, "list": changed[:, None].tolist()})
+        pq.write_table(table, tmp_path / f"{name}.parquet", row_group_size=200_000 // width)
+    paths = tmp_path / "e.parquet", tmp_path / "a.parquet"
+    roomy, tight = (compare(*paths, memory_mb=memory, **rules) for memory in (1024, 1))
+    assert roomy.status == "mismatch"
+    assert tight.summary() == roomy.summary()
+
+
 MOMENT = datetime.datetime(2026, 1, 2, 3, 4, 5, 600)
 
 

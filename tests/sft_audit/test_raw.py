@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import feather, parquet
 
 from json_regress import compare_files
 from json_regress_sft import Failure, audit, compare, raw
@@ -63,6 +64,39 @@ def folder(tmp_path):
         return Chats(tmp_path / "tokenizer", FORMATS["chatml"], chat_template=template).folder
 
     return make
+
+
+@pytest.mark.parametrize("kind", ["rows", "table", "jsonl", "parquet", "arrow"])
+@pytest.mark.parametrize("row", [HEALTHY, {"prompt": "Where?", "completion": " Lima."}])
+def test_a_length_limit_cannot_be_checked_beside_a_column_of_images(kind, row, folder, tmp_path):
+    source = rows = [row | {"images": ["lima.jpg"]}]
+    if kind == "table":
+        source = pa.Table.from_pylist(rows)
+    elif kind != "rows":
+        source = tmp_path / f"rows.{kind}"
+        if kind == "jsonl":
+            source.write_text(json.dumps(rows[0]))
+        else:
+            write = parquet.write_table if kind == "parquet" else feather.write_feather
+            write(pa.Table.from_pylist(rows), source)
+    report = audit(source, tokenizer=folder(), max_length=500)
+    assert by_row(report) == [("row-1", "MEDIA_LENGTH_UNKNOWN")]
+
+
+def test_media_matter_only_in_the_rows_that_have_some_and_under_a_limit(folder):
+    untyped = {"messages": [say("user", [{"video": "lima.mp4"}]), say("assistant", "Lima.")]}
+    rows = [HEALTHY | {"images": []}, HEALTHY | {"image": None}, HEALTHY | {"audio": "a.wav"}, untyped]
+    tokenizer = folder(each_turn("{{ m.content if m.content is string else 'A video.' }}"))
+    assert audit(rows, tokenizer=tokenizer).status == "pass"
+    assert by_row(audit(rows, tokenizer=tokenizer, max_length=500)) == [
+        ("row-3", "MEDIA_LENGTH_UNKNOWN"),
+        ("row-4", "MEDIA_LENGTH_UNKNOWN"),
+    ]
+
+
+def test_tools_among_the_templates_keywords_are_checked_as_the_column_is(folder):
+    rows = [HEALTHY | {"chat_template_kwargs": {"tools": tools}} for tools in (TOOLS, 5, ["weather"])]
+    assert by_row(audit(rows, tokenizer=folder())) == [("row-2", "MALFORMED_ROW"), ("row-3", "MALFORMED_ROW")]
 
 
 @pytest.mark.parametrize("name", [*FORMATS, *PLAIN_FORMATS])

@@ -7,7 +7,7 @@ tool's call gets the arguments of all the others. Those nulls are taken out agai
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -16,7 +16,8 @@ import pyarrow as pa
 from json_regress.arrowfiles import arrow_batches, arrow_reader, opened, parquet_file
 from json_regress.executor import batched
 from json_regress.inputs import Snapshot
-from json_regress_sft.data.layouts import COLUMNS, Layout, layout_of, may_have_layout
+from json_regress_sft.data.arrow_rows import is_list
+from json_regress_sft.data.layouts import COLUMNS, MEDIA_COLUMNS, Layout, layout_of, may_have_layout
 from json_regress_sft.data.objects import ObjectPiece, Objects, Shard, batch_rows
 
 _MAX_SHARES = 32
@@ -85,14 +86,13 @@ def _read(
     done = rows.start
     with opened(snapshot, kind.capitalize(), lambda: done) as native:
         if kind == "arrow":
-            batches = arrow_batches(native)
+            batches, names = arrow_batches(native), []
         else:
             file = parquet_file(native)
-            columns = _wanted(file.schema_arrow.names)
-            batches = file.iter_batches(batch_rows(batch_bytes), groups, columns, use_threads=False)
-        for objects in read_batches(
-            _within(batches, first, rows), batch_bytes, f"{snapshot.source.name}: ", done
-        ):
+            names = file.schema_arrow.names
+            batches = file.iter_batches(batch_rows(batch_bytes), groups, _wanted(names), use_threads=False)
+        prefix = f"{snapshot.source.name}: "
+        for objects in read_batches(_within(batches, first, rows), batch_bytes, prefix, done, names):
             done += len(objects.rows)
             yield objects
     if done != rows.stop:
@@ -110,14 +110,21 @@ def _within(batches: Iterable[Any], first: int, rows: range) -> Iterator[Any]:
 
 
 def read_batches(
-    batches: Iterable[Any], batch_bytes: int, prefix: str = "", done: int = 0
+    batches: Iterable[Any], batch_bytes: int, prefix: str = "", done: int = 0, names: Sequence[str] = ()
 ) -> Iterator[Objects]:
-    """`done` is the number of rows before these, and `prefix` names their file."""
+    """`done` is the number of rows before these, and `prefix` names their file.
+
+    `names` are the file's columns, where the batches hold only some of them.
+    """
     for batch in batches:
         step = batch_rows(batch_bytes, batch.nbytes // max(batch.num_rows, 1))
         batch.validate(full=True)
+        # Images are too large to read, so every row of a table that has their column is taken to have one.
+        media = {name: True for name in names or batch.schema.names if name in MEDIA_COLUMNS}
         for start in range(0, batch.num_rows, step):
             rows = _to_objects(batch.slice(start, step))
+            if media:
+                rows = [row | media for row in rows]
             yield Objects.numbered(rows, done, prefix)
             done += len(rows)
 
@@ -148,7 +155,7 @@ def _restorer(kind: Any) -> Callable[[Any], Any]:
                 if value[name] is not None or name == "content"
             }
         )
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+    if is_list(kind):
         restore_item = _restorer(kind.value_type)
         if restore_item is not _unchanged:
             return lambda value: value and list(map(restore_item, value))

@@ -94,7 +94,7 @@ def _checked_columns(batch: Any, needs: Needs, refuse: Refuse) -> Any:
 def _slices(batch: Any, batch_tokens: int) -> Iterator[Any]:
     """Cut a batch between rows, into parts of about `batch_tokens`."""
     ids = batch.column(IDS if IDS in batch.schema.names else IDS_ALIAS)
-    tokens_before = _list_offsets(ids) if _is_list(ids.type) else np.arange(len(ids) + 1)
+    tokens_before = _list_offsets(ids) if is_list(ids.type) else np.arange(len(ids) + 1)
     # Each row weighs one more than its tokens, so that a part of empty rows is bounded too.
     weight_before = tokens_before + np.arange(len(tokens_before))
     # Rows may hold much more than their tokens, as they do with images.
@@ -153,7 +153,7 @@ def _others(batch: Any) -> list[dict[str, bytes]]:
     return texts
 
 
-def _is_list(kind: Any) -> bool:
+def is_list(kind: Any) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
@@ -185,7 +185,7 @@ def _list_offsets(column: Any) -> Ints:
 def _items(name: str, column: Any) -> tuple[Any, Ints, Bools]:
     """A list column's items, offsets from zero, and which rows are not null."""
     present = _valid(column)
-    if not _is_list(column.type):
+    if not is_list(column.type):
         raise _BadValue(int(present.argmax()), f"{name} must be a list, not {column.type}")
     offsets = _list_offsets(column)
     if column.null_count:

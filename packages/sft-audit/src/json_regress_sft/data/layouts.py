@@ -58,6 +58,8 @@ COLUMNS = frozenset(
     (*_LEADS, *_OTHERS, "attention_mask_chosen", "attention_mask_rejected", NAME, IDS, IDS_ALIAS)
 )
 """Every column that some layout reads."""
+MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+"""Trainers hand these to a processor, which adds tokens that the messages do not show."""
 
 
 def may_have_layout(columns: Collection[str]) -> bool:

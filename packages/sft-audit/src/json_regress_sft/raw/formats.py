@@ -267,7 +267,10 @@ def _parsed(text: str, what: str) -> Any:
 
 
 def _variables(row: Mapping[str, Any]) -> dict[str, Any]:
-    tools, keywords = row.get("tools"), row.get("chat_template_kwargs") or {}
+    keywords = row.get("chat_template_kwargs") or {}
+    if not isinstance(keywords, dict):
+        raise BadRow(f"chat_template_kwargs must be an object, not {shown(keywords)}")
+    tools = keywords.get("tools", row.get("tools"))
     if isinstance(tools, str) and tools:
         tools = _parsed(tools, "tools is text that is")
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
@@ -275,6 +278,4 @@ def _variables(row: Mapping[str, Any]) -> dict[str, Any]:
     if tools and row.get("conversations") is not None:
         # ShareGPT lists bare functions, and templates expect them as OpenAI wraps them.
         tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    if not isinstance(keywords, dict):
-        raise BadRow(f"chat_template_kwargs must be an object, not {shown(keywords)}")
-    return {"tools": tools or None, **keywords}
+    return keywords | {"tools": tools or None}

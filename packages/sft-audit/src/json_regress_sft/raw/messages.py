@@ -1,9 +1,11 @@
 """What is wrong with a conversation's messages themselves, whatever the template makes of them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from json_regress_sft.raw.formats import REASONING, Chat, Message, Text
+from json_regress_sft.data.layouts import MEDIA_COLUMNS
+from json_regress_sft.raw.formats import REASONING, Chat, Message, Side, Text
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.tokenizer import Tokenizer
 
@@ -66,16 +68,19 @@ def special_remarks(chat: Chat, specials: re.Pattern[str], rendering: str) -> It
                     yield "SPECIAL_TOKEN_IN_MESSAGE", f'{describe(index, message)} contains "{found[0]}"'
 
 
-def media_remarks(chat: Chat) -> Iterator[Remark]:
+def media_remarks(row: Mapping[str, Any], side: Side) -> Iterator[Remark]:
     """A processor turns each image, video or sound into a number of tokens that only it knows."""
-    for index, message in enumerate(chat.messages):
+    for index, message in enumerate(side.messages if isinstance(side, Chat) else ()):
         content = message.get("content")
         for part in content if isinstance(content, list) else ():
-            if isinstance(part, dict) and (found := _MEDIA.search(str(part.get("type")))):
-                yield (
-                    "MEDIA_LENGTH_UNKNOWN",
-                    f'{describe(index, message)} has a part of type "{found[0]}"',
-                )
+            # A part with no type is known by its key, as in `{"image": "lima.jpg"}`.
+            if isinstance(part, dict) and (found := _MEDIA.search(str(part.get("type") or list(part)))):
+                yield "MEDIA_LENGTH_UNKNOWN", f'{describe(index, message)} has a part of type "{found[0]}"'
+    for column in MEDIA_COLUMNS:
+        value = row.get(column)
+        is_empty = value is None or (isinstance(value, str | list | tuple) and not value)
+        if not is_empty:
+            yield "MEDIA_LENGTH_UNKNOWN", f'the row has the column "{column}"'
 
 
 def describe(index: int, message: Message) -> str:

@@ -106,9 +106,11 @@ class SampleMaker:
             except BadRow as error:
                 return [_Sample(line, name, None, {"MALFORMED_ROW": str(error)})]
         samples = [_Sample(line, name, side) for side in sides]
-        for sample in samples:
-            if isinstance(sample.side, Encoded):
-                sample.ids = sample.side.ids
+        for sample, side in zip(samples, sides, strict=True):
+            if isinstance(side, Encoded):
+                sample.ids = side.ids
+            elif self._plan.options.max_length is not None:
+                sample.remark(media_remarks(row, side))
         if self._layout.sides == "pair" and self._layout.is_raw:
             samples[0].remark(prompt_remarks(*sides))
         return samples
@@ -145,8 +147,6 @@ class SampleMaker:
         rendered = []
         for (index, chat), (text, error) in zip(chats, render(chats), strict=True):
             samples[index].remark(chat_remarks(chat, self._markers))
-            if self._plan.options.max_length is not None:
-                samples[index].remark(media_remarks(chat))
             if error is None:
                 rendered.append((index, chat, text))
                 samples[index].remark(special_remarks(chat, self._specials, text))
@@ -211,7 +211,8 @@ class SampleMaker:
             side, own = sample.side, trained[start:end]
             if isinstance(side, Encoded) and side.trained is not None:
                 own[:] = side.trained
-            elif isinstance(side, Encoded) and side.attention is not None and len(side.attention) == len(own):
+                continue
+            if isinstance(side, Encoded) and side.attention is not None and len(side.attention) == len(own):
                 own &= side.attention != 0
             elif isinstance(side, Chat) and "NO_ANSWER" in sample.remarks:
                 own[:] = False
@@ -222,8 +223,7 @@ class SampleMaker:
             ):
                 # The scanner lost the last answer. It still ends with the row, and a cut must not go unseen.
                 own[-_MAX_TRAILER:] = True
-            if not (isinstance(side, Encoded) and side.trained is not None):
-                own[: max(sample.prompt_length, 1)] = False
+            own[: max(sample.prompt_length, 1)] = False
         labels = dataclasses.replace(ids, values=np.where(trained, ids.values, IGNORE))
         return dataclasses.replace(rows, arrays=rows.arrays | {LABELS: labels})
 

@@ -253,3 +253,41 @@ def test_a_fault_at_a_real_token_of_a_reversed_batch_is_found(run):
     expected = run(model, IDS, MASK)
     model.rearrange = lambda hidden, mask: hidden.flip(0) + (1 - mask[..., None])
     assert compare_files(expected, run(model, IDS, MASK)).status == "mismatch"
+
+
+def swapped(values, rows):
+    """A batch that is too small to have both rows stays as it is."""
+    order = list(range(len(values)))
+    if max(rows) < len(order):
+        order[rows[0]], order[rows[1]] = rows[::-1]
+    return values[order]
+
+
+@pytest.mark.parametrize(("blank", "bias"), [(False, 0), (False, 100), (True, 0), (True, 100)])
+def test_no_real_token_is_taken_for_padding_whichever_rows_are_swapped(run, blank, bias):
+    lengths = torch.tensor([4, 2, 3, 1, 4, 3, 4, 2, 1])
+    mask = (torch.arange(4) < lengths[:, None]).long()
+    ids = torch.arange(1, 37).view(9, 4) * mask
+    for rows in itertools.combinations(range(9), 2):
+        if lengths[rows[0]] != lengths[rows[1]]:
+            model = Rearranged(lambda hidden, _, rows=rows: swapped(hidden, rows), blank, bias)
+            assert axes(run(model, ids, mask)) == {"(output):same": (0, 1), "(output):moved": None}, rows
+
+
+@pytest.mark.parametrize("blank", [False, True])
+def test_one_position_of_padding_that_moves_hides_no_fault(run, blank):
+    ids = torch.tensor([[1, 2, 3], [4, 5, 6], [7, 8, 0]])
+    model = Rearranged(lambda hidden, _: swapped(hidden, (0, 2)), blank, bias=0)
+    expected = run(model, ids, ids > 0)
+    model.rearrange = lambda hidden, mask: swapped(hidden, (0, 2)) + ~mask[..., None]
+    assert compare_files(expected, run(model, ids, ids > 0)).status == "mismatch"
+
+
+@pytest.mark.parametrize(("rows", "wanted"), [((0, 0), (0, 2)), ((0, 2), None)])
+def test_a_cache_has_padding_only_if_its_rows_are_in_order(run, rows, wanted):
+    class Swapping(transformers.LlamaModel):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(swapped(input_ids, rows), swapped(attention_mask, rows))
+
+    model = Swapping(transformers.LlamaConfig(**SIZES, num_attention_heads=2)).eval()
+    assert axes(run(model, IDS[[0, 1, 1]], MASK[[0, 1, 1]]))["(end to end):cache:0:keys"] == wanted

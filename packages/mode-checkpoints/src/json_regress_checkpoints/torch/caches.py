@@ -49,11 +49,11 @@ def cached_tensors(
         yield f"{prefix}:cache:tokens", torch.tensor(counts, dtype=torch.int64)
 
 
-def cache_padding(layer: str, tensor: "torch.Tensor", is_padding: Array) -> Padding | None:
+def cache_padding(layer: str, shape: tuple[int, ...], is_padding: Array) -> Padding | None:
     """The padding of one of `cached_tensors`. A sliding window keeps only the call's last tokens."""
-    if not layer.removesuffix(":new").endswith(_PER_TOKEN) or tensor.ndim != 4:
+    if not layer.endswith(_PER_TOKEN) or len(shape) != 4:
         return None
-    batch, _, tokens, _ = tensor.shape
+    batch, _, tokens, _ = shape
     if batch != len(is_padding) or not 0 < tokens <= is_padding.shape[1]:
         return None
     kept = is_padding[:, -tokens:]

@@ -19,16 +19,11 @@ from json_regress_checkpoints.following.follower import Follower
 from json_regress_checkpoints.format.manifest import ARGUMENTS, END_TO_END, EPSILON, INPUT, OUTPUT
 from json_regress_checkpoints.format.padding import Padding, padding_of
 from json_regress_checkpoints.recorder import Recorder
-from json_regress_checkpoints.torch.caches import cache_padding, cached_tensors, cached_tokens
+from json_regress_checkpoints.torch.caches import cached_tensors, cached_tokens
 from json_regress_checkpoints.torch.methods import generated, hooked_methods
 from json_regress_checkpoints.torch.models import compiled_parts, epsilon_of, has_encoder_and_decoder
-from json_regress_checkpoints.torch.token_axes import (
-    TOKEN_ARGUMENTS,
-    Call,
-    TokenAxes,
-    TrialFailed,
-    find_token_axes,
-)
+from json_regress_checkpoints.torch.token_axes import TokenAxes, find_token_axes
+from json_regress_checkpoints.torch.trials import TOKEN_ARGUMENTS, Call, TrialFailed
 from json_regress_checkpoints.torch.values import (
     LayerNames,
     arrays,
@@ -304,10 +299,7 @@ class Capture:
     def _add_cache(self, output: object) -> None:
         for name, tensor in cached_tensors(output, self._cached_tokens):
             for layer, values in as_arrays(name, tensor, self._skip):
-                self._recorder.add_with_padding(layer, values, self._cache_padding(layer, values))
-
-    def _cache_padding(self, layer: str, tensor: "torch.Tensor") -> Padding | None:
-        return cache_padding(layer, tensor, self._token_axes.is_padding) if self._token_axes else None
+                self._recorder.add_with_padding(layer, values, self._padding(layer, values))
 
     def _outputs_of(self, name: str, output: object) -> Iterator[tuple[str, Any]]:
         self._notice_new_step()

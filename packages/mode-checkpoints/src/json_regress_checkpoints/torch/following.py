@@ -134,7 +134,7 @@ class FollowingCapture(Capture):
         self._follower.find_cache(list(cache))
         for place, tensor in cache.items():
             if self._follower.find(place, tensor) is not None:
-                self._recorder.add_with_padding(place[2], tensor, self._cache_padding(place[2], tensor))
+                self._recorder.add_with_padding(place[2], tensor, self._padding(place[2], tensor))
 
     def _attention_like_the_ports(self, dtype: "torch.dtype") -> contextlib.AbstractContextManager[None]:
         """A fused kernel keeps the scores in float32. Honest plain code in 16 bits errs far more."""

@@ -1,106 +1,121 @@
-"""Finds the axes that hold the tokens in each output of a model, by a trial call on a copy of it.
+"""Finds the axes that hold the tokens in each output of a model, by trial calls on a copy of it.
 
-An axis of length 4 may hold 4 tokens or 4 heads, so the size is no evidence. The trial's rows are copies
-of the batch's longest row and of its shortest, each with one more position that is padding. One twin of the
-longest has another token at the new position, and one of the shortest has other tokens at its old padding.
+An axis of length 4 may hold 4 tokens or 4 heads, so the size is no evidence. The first trial's rows are
+copies of the batch's longest row and of its shortest, each with one more position that is padding. One twin
+of the longest has another token at the new position, and one of the shortest has others at its old padding.
 
                             inputs     hidden states    (batch, heads, features)
     the recorded call       (8, 6)     (8, 6, 64)       (8, 6, 16)
-    the trial               (5, 7)     (5, 7, 64)       (5, 6, 16)
+    the first trial         (5, 7)     (5, 7, 64)       (5, 6, 16)
                                        tokens on axis 1     no token axis
 
-An axis holds the tokens if it passes three tests. An output that fails one is compared whole.
+An axis holds the tokens if it passes four tests. An output that fails one is compared whole.
 
 1. Its length follows theirs.
-2. The copies of a row agree at every real token. They do not where padding leaks into the tokens, or
-   where the tokens or the rows are in another order, as when rows are reversed or sorted by length.
+2. The copies of a row agree at every real token. They do not where padding leaks into the tokens.
 3. The new position shows its own token, or all padding is blank. Otherwise it holds something of the real
    tokens, as in a shifted sequence or a spectrum.
+4. Every position that would be left out holds padding. The order of the rows can depend on their number
+   and their values, so this takes two more trials of the real batch: as it is, and with other tokens at all
+   its padding. What changes between the two is padding, wherever the model has put it:
 
-The trial gets no cache and leaves the random state alone, so the user's run goes on as it would have.
+    the mask        changed, in order      changed, with the rows swapped
+    1 1 1 0         . . . x                . x x x
+    1 0 0 0         . x x x                . . . x     two real tokens would be left out
 """
 
-import collections
 import contextlib
-import copy
-import functools
 import itertools
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from json_regress.values import is_array
-from json_regress_checkpoints.format.manifest import INPUT, OUTPUT
+from json_regress_checkpoints.format.manifest import END_TO_END
 from json_regress_checkpoints.format.padding import Padding
+from json_regress_checkpoints.torch.caches import cache_padding
 from json_regress_checkpoints.torch.state import eager, undisturbed
-from json_regress_checkpoints.torch.values import LayerNames, arrays, first_floating, is_transformers_cache
-from json_regress_tensor.api import Array, as_array
+from json_regress_checkpoints.torch.trials import Batch, Call, TrialFailed, Trials
+from json_regress_checkpoints.torch.values import arrays
+from json_regress_tensor.api import Array
 
-TOKEN_ARGUMENTS = ("inputs_embeds", "input_ids")
-"""The names under which transformers takes the tokens that a mask is for."""
-_PER_TOKEN_ARGUMENTS = (*TOKEN_ARGUMENTS, "position_ids", "token_type_ids")
-_CACHE_ARGUMENTS = ("past_key_values", "past_key_value", "cache_position")
-_MAX_OPEN_INPUTS = 4
-"""Of the inputs that have the tokens' shape under an unknown name, each subset of so many is tried."""
 _AGREEMENT = 0.1
 """The relative error up to which two rows agree at a token: above any rounding, far below another token."""
 _LONGEST, _SHORTEST, _TWIN, _REPEAT, _SHORT_TWIN = range(5)
-"""The rows of a trial, in an order that no reversing, rotating or sorting keeps. Any more are short."""
+"""The rows of the first trial. Any more are short."""
+_SKETCH_SIZE = 8
+"""Of the features at each position, so many random sums are kept from one trial to the next."""
 
 
-class Call(NamedTuple):
-    """The arguments of one call of a model."""
+class _Reading(NamedTuple):
+    """One way in which the axes of an output may hold the tokens and the batch."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    parameters: list[str]
-    """The names of the parameters of `forward`, in order."""
-
-    def named(self) -> dict[str, Any]:
-        return dict(zip(self.parameters, self.args, strict=False)) | self.kwargs
-
-
-class Axes(NamedTuple):
     token: int
     batch: int | None
+    blanks: Collection[Array] = ()
+    """The sketches of the first trial's padding, at the start and at the end of a row."""
 
 
 class _Seen(NamedTuple):
-    """One output of the trial."""
+    """One output of the first trial."""
 
     shape: tuple[int, ...]
-    readings: list[Axes]
-    """Each way in which its axes may hold the tokens and the batch."""
+    readings: list[_Reading]
+
+    def fitting(self, is_padding: Array, shape: tuple[int, ...]) -> Iterator[tuple[Padding, _Reading]]:
+        """The readings that fit the real shape too. Of attention weights, the first is the queries."""
+        if len(self.shape) != len(shape):
+            return
+        changed_sizes = {size for size, real in zip(self.shape, shape, strict=True) if size != real}
+        for reading in self.readings:
+            # All rows share an output only if none of its axes follows the batch.
+            if reading.batch is None and changed_sizes != {self.shape[reading.token]}:
+                continue
+            padding = Padding(is_padding, reading.token, reading.batch)
+            with contextlib.suppress(ValueError):
+                padding.positions(shape)
+                yield padding, reading
+
+
+class _Sketch(NamedTuple):
+    """One output for the real batch, with its supposed padding."""
+
+    padding: Padding
+    values: Array
+    """Of shape (batch, tokens, `_SKETCH_SIZE`)."""
+    blanks: Collection[Array]
 
 
 class TokenAxes(NamedTuple):
-    """What a trial showed about the outputs of one call."""
+    """What the trials showed about the outputs of one call."""
 
     is_padding: Array
-    by_layer: dict[str, _Seen]
+    seen: dict[str, _Seen]
+    in_order: set[str]
+    """The layers that passed the fourth test."""
 
     def padding(self, layer: str, shape: tuple[int, ...]) -> Padding | None:
-        """The first reading that fits the real output too. Of attention weights, that is the queries."""
-        seen = self.by_layer.get(layer)
-        if seen is None or len(seen.shape) != len(shape):
+        """None if the output has no token axis, or if its padding is not where the mask says."""
+        layer = layer.removesuffix(":new") if layer.startswith(END_TO_END) else layer
+        padding, _ = self._supposed(layer, shape)
+        return padding if padding and (padding.batch_axis is None or layer in self.in_order) else None
+
+    def sketch(self, layer: str, values: Array) -> _Sketch | None:
+        padding, blanks = self._supposed(layer, values.shape)
+        if padding is None or padding.batch_axis is None or not values.size:
             return None
-        changed_sizes = {size for size, real in zip(seen.shape, shape, strict=True) if size != real}
-        for axes in seen.readings:
-            # All rows share an output only if none of its axes follows the batch.
-            if axes.batch is None and changed_sizes != {seen.shape[axes.token]}:
-                continue
-            padding = Padding(self.is_padding, axes.token, axes.batch)
-            with contextlib.suppress(ValueError):
-                padding.positions(shape)
-                return padding
-        return None
+        rows = _batch_first(values, padding.token_axis, padding.batch_axis)
+        return _Sketch(padding, _sketch(rows.reshape(*padding.is_padding.shape, -1)), blanks)
 
-
-class TrialFailed(Exception):
-    """The model cannot be called at another length, so nothing is known of its axes."""
+    def _supposed(self, layer: str, shape: tuple[int, ...]) -> tuple[Padding | None, Collection[Array]]:
+        if layer.startswith(END_TO_END):  # The axes of a cache are known.
+            return cache_padding(layer, shape, self.is_padding), ()
+        if layer in self.seen:
+            for padding, reading in self.seen[layer].fitting(self.is_padding, shape):
+                return padding, reading.blanks
+        return None, ()
 
 
 def find_token_axes(
@@ -111,35 +126,38 @@ def find_token_axes(
     is_padding: Array,
     mask_name: str,
 ) -> TokenAxes:
-    """Try `call` at another length, on a copy of `model` whose `forward` is as given.
-
-    `layers` are the names of the modules to look at, and `mask_name` that of the mask's argument.
-    """
+    """Try `call` on a copy of `model`. The arguments are those of `Trials`. Raises TrialFailed."""
     if not any(np.shape(given)[:2] == is_padding.shape for given in arrays((call.args, call.kwargs))):
         raise TrialFailed(f"the shape of no input starts with the mask's, {is_padding.shape}")
-    tokens = is_padding.shape[1]
     with undisturbed(model), eager(), warnings.catch_warnings(action="ignore"):
+        trials = Trials(model, forward, layers, call, is_padding, mask_name)
+        axes = TokenAxes(is_padding, _try_another_length(trials, is_padding), set())
+        rows = list(range(len(is_padding)))
+        as_given = trials.run(Batch(rows, is_padding, torch.clone), axes.sketch)
+        changed = trials.run(
+            Batch(rows, is_padding, lambda tensor: _with_other_padding(tensor, is_padding)), axes.sketch
+        )
+    in_order = {layer for layer, sketch in as_given.items() if _is_in_order(sketch, changed.get(layer))}
+    return axes._replace(in_order=in_order)
+
+
+def _try_another_length(trials: Trials, is_padding: Array) -> dict[str, _Seen]:
+    tokens = is_padding.shape[1]
+    failures = []
+    # A shorter call is the last resort, for a batch that is as long as the model allows.
+    for length in (tokens + 1, tokens - 1) if tokens > 2 else (tokens + 1,):
+        twins = _Twins(is_padding, length)
         try:
-            twin, twin_forward = _copy_of(model, forward)
-        except Exception as error:
-            raise TrialFailed(f"the model cannot be copied ({error})") from error
-        # A shorter call is the last resort, for a batch that is as long as the model allows.
-        failures = []
-        for length in (tokens + 1, tokens - 1) if tokens > 2 else (tokens + 1,):
-            trial = _Trial(is_padding, length, mask_name)
-            try:
-                return TokenAxes(is_padding, trial.run(twin, twin_forward, layers, call))
-            except TrialFailed as failure:
-                failures.append(failure)
+            return trials.run(twins.batch(), twins.describe)
+        except TrialFailed as failure:
+            failures.append(failure)
     raise failures[0]
 
 
-class _Trial:
-    """A call at one other length."""
+class _Twins:
+    """The rows of the first trial, and the first three tests."""
 
-    def __init__(self, is_padding: Array, length: int, mask_name: str) -> None:
-        self._real_padding = torch.from_numpy(is_padding.copy())
-        self._mask_name = mask_name
+    def __init__(self, is_padding: Array, length: int) -> None:
         self._length = length
         batch, tokens = is_padding.shape
         # Each size must differ from the real call's, and the batch from the length.
@@ -158,87 +176,33 @@ class _Trial:
         self._rows = [by_length[0 if original == _LONGEST else -1] for original in self._originals]
         self._is_padding = np.pad(kept[self._rows], ((0, 0), (0, 1)), constant_values=True)
 
-    def run(
-        self, model: "torch.nn.Module", forward: Callable[..., Any], layers: Collection[str], call: Call
-    ) -> dict[str, _Seen]:
-        """Lengthen as few inputs as the model accepts, since the others only share the tokens' shape.
+    def batch(self) -> Batch:
+        return Batch(self._rows, self._is_padding, self._lengthened)
 
-        So a decoder's `encoder_hidden_states` keep their length, and so do the keys made from them.
-        """
-        open_inputs: list[int] = []
-        try:
-            self._arguments(call, lambda tensor: open_inputs.append(id(tensor)))
-        except Exception as error:
-            raise TrialFailed(f"an argument cannot be copied ({error})") from error
-        open_inputs = list(dict.fromkeys(open_inputs))[:_MAX_OPEN_INPUTS]
-        has_tokens = any(call.named().get(name) is not None for name in TOKEN_ARGUMENTS)
-        cause = ""
-        for count in range(0 if has_tokens or not open_inputs else 1, len(open_inputs) + 1):
-            results = []
-            for chosen in itertools.combinations(open_inputs, count):
-                try:
-                    results.append(self._observe(model, forward, layers, call, chosen))
-                except Exception as error:  # Whatever the model raises, it does not take these inputs.
-                    cause = f"{type(error).__name__}: {error}"
-            if len(results) > 1:
-                raise TrialFailed("the mask could be for any of several inputs")
-            if results:
-                return results[0]
-        raise TrialFailed(f"a call with {self._length} tokens failed ({cause})")
+    def describe(self, _layer: str, values: Array) -> _Seen:
+        return _Seen(values.shape, list(self._readings(values)))
 
-    def _observe(
-        self,
-        model: "torch.nn.Module",
-        forward: Callable[..., Any],
-        layers: Collection[str],
-        call: Call,
-        chosen: Collection[int],
-    ) -> dict[str, _Seen]:
-        found = {}
-        names, input_names = LayerNames(), LayerNames()
-
-        def note(layer: str, leaf: object) -> None:
-            if is_array(leaf):
-                with contextlib.suppress(ValueError):  # The real call reports what cannot be read.
-                    values = as_array(leaf)
-                    found[layer] = _Seen(values.shape, list(self._readings(values)))
-
-        def look(name: str, _module: object, _args: object, output: object) -> None:
-            for layer, leaf in names.of(name, output):
-                note(layer, leaf)
-
-        def look_at_input(name: str, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            note(input_names.next_call(name) + INPUT, first_floating(args, kwargs))
-
-        args, kwargs = self._arguments(call, lambda tensor: id(tensor) in chosen)
-        with contextlib.ExitStack() as hooks:
-            for name, module in model.named_modules():
-                if name in layers:
-                    before = functools.partial(look_at_input, name)
-                    hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-                    hooks.enter_context(module.register_forward_hook(functools.partial(look, name)))
-            look(OUTPUT, model, args, forward(*args, **kwargs))
-        return found
-
-    def _readings(self, values: Array) -> Iterator[Axes]:
-        shape = values.shape
-        batch_axes = [axis for axis, size in enumerate(shape) if size == self._batch]
-        for axis, size in enumerate(shape):
-            if size == self._batch * self._length and self._holds_tokens(np.moveaxis(values, axis, 0)):
-                yield Axes(axis, axis)
+    def _readings(self, values: Array) -> Iterator[_Reading]:
+        batch_axes = [axis for axis, size in enumerate(values.shape) if size == self._batch]
+        for axis, size in enumerate(values.shape):
+            if size == self._batch * self._length:
+                yield from self._if_it_holds_tokens(values, axis, axis)
             elif size == self._length:
-                agreeing = [
-                    b for b in batch_axes if self._holds_tokens(np.moveaxis(values, (b, axis), (0, 1)))
-                ]
-                yield from (Axes(axis, batch_axis) for batch_axis in agreeing)
-                yield Axes(axis, None)
+                for batch_axis in batch_axes:
+                    yield from self._if_it_holds_tokens(values, axis, batch_axis)
+                yield _Reading(axis, None)
+
+    def _if_it_holds_tokens(self, values: Array, token_axis: int, batch_axis: int) -> Iterator[_Reading]:
+        if not values.size:
+            return
+        rows = _batch_first(values, token_axis, batch_axis).reshape(self._batch, self._length, -1)
+        if self._holds_tokens(rows):
+            ends = np.flatnonzero(self._is_padding[_SHORTEST])[[0, -1]]
+            yield _Reading(token_axis, batch_axis, _sketch(rows[_SHORTEST, ends]))
 
     @np.errstate(all="ignore")
-    def _holds_tokens(self, batch_first: Array) -> bool:
-        """The second and third tests, for values whose batch and token axes come first."""
-        if not batch_first.size:
-            return False
-        rows = batch_first.reshape(self._batch, self._length, -1)
+    def _holds_tokens(self, rows: Array) -> bool:
+        """The second and third tests, for values of shape (batch, tokens, features)."""
         longest, shortest, twin = rows[_LONGEST], rows[_SHORTEST], rows[_TWIN]
         rounding = 0.0
         for row in range(_TWIN, self._batch):
@@ -260,48 +224,6 @@ class _Trial:
         spread = _errors(longest[-1], rows[self._is_padding]).max()
         return bool(spread <= _AGREEMENT * _errors(longest, shortest).max())
 
-    def _arguments(
-        self, call: Call, lengthens: Callable[["torch.Tensor"], object]
-    ) -> tuple[list[Any], dict[str, Any]]:
-        """Copies of the arguments. `lengthens` decides for each tensor that has the tokens' shape."""
-
-        def resized(name: object, value: Any) -> Any:
-            if name in _CACHE_ARGUMENTS or is_transformers_cache(value):
-                return None
-            if name == self._mask_name and value is not None:
-                # With a cache, the call has a longer mask than the tokens need, or another form of it.
-                is_plain = isinstance(value, torch.Tensor) and value.ndim == 2
-                mask = torch.from_numpy(~self._is_padding)
-                return mask.to(value) if is_plain else mask.long().to(_device_of(call))
-            if isinstance(value, torch.Tensor):
-                return self._resized_tensor(name, value.detach(), lambda: lengthens(value))
-            if isinstance(value, dict | collections.UserDict):
-                mapping = copy.copy(value)
-                for key, member in value.items():
-                    mapping[key] = resized(key, member)
-                return mapping
-            if type(value) in (list, tuple):
-                return type(value)(resized(name, member) for member in value)
-            return copy.deepcopy(value)
-
-        names = itertools.chain(call.parameters, itertools.repeat(None))
-        return list(map(resized, names, call.args)), resized(None, call.kwargs)
-
-    def _resized_tensor(
-        self, name: object, tensor: "torch.Tensor", lengthens: Callable[[], object]
-    ) -> "torch.Tensor":
-        batch, tokens = self._real_padding.shape
-        if name in _PER_TOKEN_ARGUMENTS and tensor.shape[:2] == (1, tokens):
-            tensor = tensor.expand(batch, *tensor.shape[1:])
-        if tensor.shape[:1] != (batch,):
-            return tensor.clone()
-        if tensor.shape[1:2] == (tokens,):
-            if name not in _PER_TOKEN_ARGUMENTS and (mask := self._as_mask(tensor)) is not None:
-                return mask
-            if name in _PER_TOKEN_ARGUMENTS or lengthens():
-                return self._lengthened(tensor)
-        return tensor[self._rows]
-
     def _lengthened(self, tensor: "torch.Tensor") -> "torch.Tensor":
         """The trial's rows, in which the twins get their other tokens."""
         columns = [*range(self._length - 1), -1]
@@ -311,15 +233,30 @@ class _Trial:
             rows[_SHORT_TWIN, old_padding] = _another_token(tensor, rows[_SHORTEST, old_padding[0]])
         return rows
 
-    def _as_mask(self, tensor: "torch.Tensor") -> "torch.Tensor | None":
-        """The trial's mask, if this is the real one in any form: one value at padding, another at tokens."""
-        if tensor.ndim != 2:
-            return None
-        at_padding, at_tokens = tensor[self._real_padding].unique(), tensor[~self._real_padding].unique()
-        if len(at_padding) != 1 or len(at_tokens) != 1 or at_padding == at_tokens:
-            return None
-        is_padding = torch.from_numpy(self._is_padding).to(tensor.device)
-        return torch.where(is_padding, at_padding, at_tokens)
+
+@np.errstate(all="ignore")
+def _is_in_order(as_given: _Sketch | None, changed: _Sketch | None) -> bool:
+    """The fourth test: each position of padding changed more than any real token did, or is blank."""
+    if as_given is None or changed is None or as_given.values.shape != changed.values.shape:
+        return False
+    is_padding = as_given.padding.is_padding
+    change = _errors(as_given.values, changed.values)
+    holds_padding = change > 2 * change[~is_padding].max()
+    for blank in as_given.blanks:
+        # If a real token has this value too, then the value does not show where the padding went.
+        distance = _errors(as_given.values, blank)
+        holds_padding |= distance < _AGREEMENT * distance[~is_padding].min()
+    return bool(holds_padding[is_padding].all())
+
+
+def _with_other_padding(tensor: "torch.Tensor", is_padding: Array) -> "torch.Tensor":
+    """A copy of an input in which each position of padding has another token, if the input has two."""
+    at_padding = torch.from_numpy(is_padding.copy()).to(tensor.device)
+    padding = tensor[at_padding]
+    first = padding[0].clone()
+    equals_first = (padding == first).reshape(len(padding), -1).all(dim=1)
+    padding[equals_first], padding[~equals_first] = _another_token(tensor, first), first
+    return tensor.clone().index_put_((at_padding,), padding)
 
 
 def _another_token(tensor: "torch.Tensor", token: "torch.Tensor") -> "torch.Tensor":
@@ -329,6 +266,19 @@ def _another_token(tensor: "torch.Tensor", token: "torch.Tensor") -> "torch.Tens
     if not differs.any() and tensor.is_floating_point():
         return token + 1
     return every_token[differs.int().argmax()]
+
+
+def _batch_first(values: Array, token_axis: int, batch_axis: int) -> Array:
+    if token_axis == batch_axis:
+        return np.moveaxis(values, token_axis, 0)
+    return np.moveaxis(values, (batch_axis, token_axis), (0, 1))
+
+
+@np.errstate(all="ignore")
+def _sketch(rows: Array) -> Array:
+    """Random sums of the last axis, in which two values differ about as much as they do in full."""
+    weights = np.random.default_rng(0).standard_normal((rows.shape[-1], _SKETCH_SIZE))
+    return np.stack([_finite(row) @ weights for row in rows])
 
 
 def _errors(first: Array, second: Array) -> Array:
@@ -344,33 +294,3 @@ def _agree(first: Array, second: Array) -> bool:
 def _finite(values: Array) -> Array:
     wide = np.complex128 if np.iscomplexobj(values) else np.float64
     return np.nan_to_num(values.astype(wide), posinf=0, neginf=0)
-
-
-def _device_of(call: Call) -> "torch.device":
-    tensors = [value for value in call.named().values() if isinstance(value, torch.Tensor)]
-    return tensors[0].device if tensors else torch.device("cpu")
-
-
-def _copy_of(
-    model: "torch.nn.Module", forward: Callable[..., Any]
-) -> tuple["torch.nn.Module", Callable[..., Any]]:
-    """A model that shares the parameters, and has its own buffers and attributes for the trial to change."""
-    # `deepcopy` takes what this holds for an object in place of copying that object.
-    ready: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
-    for module in model.modules():
-        for hooks in (module._forward_hooks, module._forward_pre_hooks):
-            ready[id(hooks)] = _library_hooks(hooks)
-        for value in (*vars(module).values(), *module.buffers(recurse=False)):
-            if isinstance(value, torch.Tensor) and not value.is_leaf:  # `deepcopy` refuses these.
-                ready[id(value)] = value.detach().clone()
-    twin, twin_forward = copy.deepcopy((model, forward), ready)
-    return twin.eval(), twin_forward
-
-
-def _library_hooks(hooks: Mapping[int, Any]) -> "collections.OrderedDict[int, Any]":
-    """The hooks that are part of the model, as for weight norm. The user's own must not see the trial."""
-    return collections.OrderedDict(
-        (key, hook)
-        for key, hook in hooks.items()
-        if str(getattr(hook, "__module__", "")).startswith(("torch.", "transformers."))
-    )

@@ -112,7 +112,8 @@ def test_another_last_token_is_found(run):
     expected = run(model, generate())
     assert compare_files(expected, run(model, generate(return_dict_in_generate=True)))
     other = run(model, generate(suppress_tokens=list(range(1, 20))))
-    assert first(compare_files(expected, other)) == (0, "(end to end):generate")
+    for pairing in ("names", "values"):
+        assert first(compare_files(expected, other, pairing=pairing)) == (0, "(end to end):generate")
     assert "generate" not in vars(model)
 
 
@@ -121,3 +122,67 @@ def test_a_reference_follows_generate(run):
     assert compare_files(run(decoder(), generate(), follow=port), port)
     other = run(decoder(), generate(suppress_tokens=list(range(1, 20))), follow=port)
     assert compare_files(other, port)["statistics"]["faulty_layers"] == ["(end to end)"]
+
+
+@pytest.mark.parametrize("how", ["dropped", "turned off"])
+def test_a_cache_that_was_lost_is_found(run, how):
+    model, port = decoder(), decoder()
+    if how == "dropped":
+        port.register_forward_hook(lambda _module, _args, output: type(output)(logits=output.logits))
+    else:
+        port.config.use_cache = False
+    expected, actual = (run(each, lambda m: m(IDS)) for each in (model, port))
+    for report in (compare_files(expected, actual), compare_files(actual, expected)):
+        assert first(report) == (0, "(end to end):cache:tokens")
+    report = compare_models(model, port, (IDS,))
+    assert report["statistics"]["faulty_layers"] == ["(end to end)"]
+    assert "the port's cache, or what it generated, differs" in report.summary()
+    assert compare_models(model, port, {"input_ids": IDS, "use_cache": False})
+
+
+def test_scores_that_were_lost_are_found(run):
+    calls = (generate(return_dict_in_generate=True, output_scores=scores) for scores in (True, False))
+    report = compare_files(*(run(decoder(), call) for call in calls))
+    assert first(report) == (0, "(end to end):generate:parts")
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.decoder, self.finish = decoder(), finish
+
+    def generate(self, ids):
+        return self.finish(self.decoder(ids).logits.argmax(-1))
+
+    def predict(self, ids):
+        return self.finish(self.decoder(ids))
+
+
+@pytest.mark.parametrize(
+    ("method", "right", "wrong"),
+    [
+        ("generate", lambda tokens: tokens, lambda _: None),
+        ("generate", lambda tokens: tokens, lambda tokens: (tokens + 1,)),
+        ("generate", lambda tokens: (tokens, 1), lambda tokens: (tokens,)),
+        ("generate", lambda tokens: [tokens], lambda tokens: [tokens + 1]),
+        ("predict", lambda output: output.logits, lambda _: None),
+        ("predict", lambda output: output.to_tuple(), lambda output: (output.logits,)),
+    ],
+)
+def test_a_method_that_lost_its_result_or_a_part_of_it_is_found(run, method, right, wrong):
+    expected, same, other = (
+        run(Wrapper(finish).eval(), lambda model: getattr(model, method)(IDS))
+        for finish in (right, right, wrong)
+    )
+    assert compare_files(expected, same)
+    assert compare_files(expected, other).status == compare_files(other, expected).status == "mismatch"
+
+
+def test_a_reference_follows_a_method_that_returns_no_cache(run):
+    class Predicting(type(decoder())):
+        def predict(self, ids):
+            return self(ids).logits
+
+    model = Predicting(decoder().config).eval()
+    port = run(model, lambda m: m.predict(IDS), module_inputs=True)
+    assert compare_files(run(model, lambda m: m.predict(IDS), follow=port), port)

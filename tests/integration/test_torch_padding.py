@@ -291,3 +291,9 @@ def test_a_cache_has_padding_only_if_its_rows_are_in_order(run, rows, wanted):
 
     model = Swapping(transformers.LlamaConfig(**SIZES, num_attention_heads=2)).eval()
     assert axes(run(model, IDS[[0, 1, 1]], MASK[[0, 1, 1]]))["(end to end):cache:0:keys"] == wanted
+
+
+def test_the_even_weights_of_a_query_that_sees_no_token_are_padding(run):
+    config = transformers.LlamaConfig(**SIZES, num_attention_heads=2, attn_implementation="eager")
+    found = axes(run(transformers.LlamaModel(config).eval(), IDS.flip(1), attention_mask=MASK.flip(1)))
+    assert found["layers.0.self_attn:1"] == (0, 2)

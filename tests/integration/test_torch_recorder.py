@@ -422,3 +422,43 @@ def test_swapped_arguments_are_other_inputs_though_the_result_is_the_same(tmp_pa
     assert against("named").status == against("stated").status == "match"
     assert against("swapped")["first_difference"]["code"] == "source_mismatch"
     assert against("swapped", variable_metadata=["input_sha256"]).status == "match"
+
+
+class Streaming(nn.Identity):
+    def stream(self, added):
+        x = self(torch.ones(1))
+        sent = yield x + added[0]
+        try:
+            yield x + sent + added[1]
+        except KeyError:
+            yield self(x) + added[2]
+        return x + added[3]
+
+    generate = stream
+
+
+@pytest.mark.parametrize("method", ["stream", "generate"])
+def test_all_that_a_generator_method_yields_and_returns_is_recorded(tmp_path, method):
+    def run(name, added):
+        model = Streaming()
+        with record(model, tmp_path / f"{name}.safetensors") as recorder:
+            items = getattr(model, method)(added)
+            assert next(items) == 1 + added[0]
+            recorder.add("own", [1])
+            assert items.send(10) == 11 + added[1]
+            assert items.throw(KeyError()) == 1 + added[2]
+            assert list(items) == []
+        return tmp_path / f"{name}.safetensors"
+
+    expected = run("expected", [0] * 4)
+    assert compare_files(expected, run("same", [0] * 4))
+    for index, added in enumerate(torch.eye(4)):
+        location = compare_files(expected, run(index, added))["first_difference"]["location"]
+        assert location["layer"].startswith(f"(output):{method}")
+
+
+def test_a_generator_goes_on_after_the_recording_has_ended(path):
+    model = Streaming()
+    with record(model, path):
+        next(items := model.stream([0] * 4))
+    assert items.send(1) == 2

@@ -188,3 +188,30 @@ def test_torch_is_left_as_it_was_by_recordings_that_overlap_and_fail(tmp_path):
 
 def test_clipping_that_changes_nothing_is_not_recorded(tmp_path):
     assert (0, "grad_norm") not in read(one_step(tmp_path / "run.safetensors", max_norm=1e9))
+
+
+def test_clipping_by_value_shows_a_wrong_scale_in_each_value_that_it_leaves(tmp_path):
+    options = {"clip": torch.nn.utils.clip_grad_value_, "max_norm": 1}
+    one, other = (one_step(tmp_path / f"{scale}.safetensors", scale, **options) for scale in (1, 4))
+    assert first(compare_files(one, other, **ROUNDING))[1].startswith("grad/")
+
+
+def test_a_scaler_and_a_division_after_backward_do_not_change_the_norm(tmp_path):
+    def run(name, parts, is_scaled):
+        torch.manual_seed(0)
+        model, rows = torch.nn.Linear(3, 1), torch.randn(8, 3)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        scaler = torch.amp.GradScaler("cpu", enabled=is_scaled)
+        with record_training(model, optimizer, path := tmp_path / f"{name}.safetensors"):
+            for part in rows.chunk(parts):
+                scaler.scale(model(part).square().mean()).backward()
+            scaler.unscale_(optimizer)
+            for parameter in model.parameters():
+                parameter.grad /= parts
+            clip_grad_norm_(model.parameters(), 1e-3)
+            scaler.step(optimizer)
+        return path
+
+    plain = run("plain", 1, False)
+    assert (0, "grad_norm") in read(plain)
+    assert compare_files(plain, run("scaled", 4, True), **ROUNDING)

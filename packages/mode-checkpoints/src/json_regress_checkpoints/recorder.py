@@ -179,6 +179,11 @@ class Recorder:
         """How many have been recorded."""
         return len(self._positions)
 
+    @property
+    def last_step(self) -> tuple[str, int]:
+        """The episode and the step of the last checkpoint."""
+        return self._positions[-1].place[:2]
+
     @contextlib.contextmanager
     def yardstick(self) -> Iterator[None]:
         """Set the limits of a recorder that follows, by running the reference again in this block.

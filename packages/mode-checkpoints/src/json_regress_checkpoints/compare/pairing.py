@@ -144,6 +144,8 @@ class Pairing:
             position = self._expected[index]
             if expected.followed:
                 found = None if position.limit is None else partners.at(position.place, position.partner)
+            elif is_by_value and position.layer.startswith(END_TO_END):
+                found = partners.find_by_name(position.place)  # The recorder gives these their names.
             elif is_by_value or rules.unpaired != "stop":
                 found = partners.find(position.place, expected.tensors[index])
             else:

@@ -1,5 +1,6 @@
 """The words for a port's faulty layers, which the summary and the page share."""
 
+import re
 from collections.abc import Sequence
 
 from msgspec import UNSET
@@ -16,6 +17,7 @@ _FAULTS_SHOWN = 80
 _RANKED_FROM = 12
 """So many faults are more likely one cause, such as quantization, and then their sizes are what counts."""
 _NAMES_SHOWN = 3
+_CACHE_OR_TOKENS = re.compile(r":(cache|generate)\b")
 
 
 def headline(statistics: Statistics) -> str:
@@ -45,9 +47,10 @@ def lines(statistics: Statistics) -> list[str]:
 def notes(statistics: Statistics) -> list[str]:
     result = []
     if statistics.faulty_layers == [END_TO_END]:
-        result.append(
-            "each layer is within its limit, but their errors add up to more than an honest port's do"
-        )
+        cause = "their errors add up to more than an honest port's do"
+        if any(_CACHE_OR_TOKENS.search(fault.layer) for fault in statistics.faults or []):
+            cause = "the port's cache, or what it generated, differs"
+        result.append(f"each layer is within its limit, but {cause}")
     if statistics.after_non_finite:
         result.append(
             f"NaN or infinity spreads to {counted(statistics.after_non_finite, 'later checkpoint')}"

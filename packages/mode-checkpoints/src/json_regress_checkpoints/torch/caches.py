@@ -27,15 +27,24 @@ _STATES = ("conv_states", "recurrent_states")
 """What a block such as Mamba's keeps in their place, whatever the number of tokens."""
 
 
+def makes_cache(model: "torch.nn.Module") -> bool:
+    """Whether it is of a kind that returns a cache, unless its caller passes `use_cache=False`."""
+    return hasattr(getattr(model, "config", None), "use_cache") and not getattr(model, "training", False)
+
+
 def cached_tokens(arguments: Iterable[object]) -> list[int]:
     """How many tokens each block has seen, in the cache that is among a call's arguments."""
     return list(map(_tokens, _blocks(arguments)))
 
 
 def cached_tensors(
-    output: object, earlier: Sequence[int] = (), prefix: str = END_TO_END
+    output: object, earlier: Sequence[int] = (), prefix: str = END_TO_END, *, is_due: bool = False
 ) -> "Iterator[tuple[str, torch.Tensor]]":
-    """What the caches in a model's output hold, less the `earlier` tokens that `cached_tokens` counted."""
+    """What the caches in a model's output hold, less the `earlier` tokens that `cached_tokens` counted.
+
+    A tensor that only one recording has is passed over, so a lost block must show in the last one, which
+    counts the tokens of each. If a cache `is_due` and there is none, that tensor is empty.
+    """
     others = (leaf.value for _, leaf in named_leaves(output, "") if isinstance(leaf, Refused))
     caches = list(filter(is_transformers_cache, others))
     counts = []
@@ -45,7 +54,7 @@ def cached_tensors(
         yield from ((f"{prefix}:cache:{index}:{name}", tensor) for name, tensor in tensors)
         if tensors:
             counts.append(_tokens(block))
-    if caches:  # A tensor that only one side has is passed over, so a block that was lost shows here.
+    if caches or is_due:
         yield f"{prefix}:cache:tokens", torch.tensor(counts, dtype=torch.int64)
 
 

@@ -19,8 +19,8 @@ from json_regress_checkpoints.following.follower import Follower
 from json_regress_checkpoints.format.manifest import ARGUMENTS, END_TO_END, EPSILON, INPUT, OUTPUT
 from json_regress_checkpoints.format.padding import Padding, padding_of
 from json_regress_checkpoints.recorder import Recorder
-from json_regress_checkpoints.torch.caches import cached_tensors, cached_tokens
-from json_regress_checkpoints.torch.methods import generated, hooked_methods
+from json_regress_checkpoints.torch.caches import cached_tensors, cached_tokens, makes_cache
+from json_regress_checkpoints.torch.methods import generated, hooked_generator, hooked_methods
 from json_regress_checkpoints.torch.models import compiled_parts, epsilon_of, has_encoder_and_decoder
 from json_regress_checkpoints.torch.token_axes import TokenAxes, find_token_axes
 from json_regress_checkpoints.torch.trials import TOKEN_ARGUMENTS, Call, TrialFailed
@@ -32,6 +32,9 @@ from json_regress_checkpoints.torch.values import (
     named_arguments,
 )
 from json_regress_tensor.api import Array
+
+_Layers = Iterator[tuple[str, Any]]
+"""Values to record, each under the name of its layer."""
 
 
 class Masks:
@@ -111,6 +114,10 @@ class Capture:
         self._module_inputs = options.module_inputs
         self._in_trial = False
         self._in_method = False
+        self._is_attached = False
+        # A port may wrap a model just to leave its cache out, as for an export.
+        self._makes_caches = any(map(makes_cache, [model] if options.module_inputs else model.modules()))
+        self._is_cache_due = False
         self._cached_tokens: list[int] = []
         self._input_digests: dict[str, str] = {}
         self._argument_digests: dict[str, list[str]] = collections.defaultdict(list)
@@ -141,7 +148,11 @@ class Capture:
             hooks.enter_context(self._hooked_forward(hashes_inputs))
             if OUTPUT in self._modules:
                 hooks.enter_context(hooked_methods(model, self._call_method))
-            yield
+            self._is_attached = True
+            try:
+                yield
+            finally:
+                self._is_attached = False  # A generator may outlive the block.
 
     def input_metadata(self) -> dict[str, object]:
         metadata: dict[str, object] = {"input_sha256": _in_sequence(list(self._input_digests.values()))}
@@ -150,34 +161,47 @@ class Capture:
         return metadata
 
     def _call_method(self, name: str, call: Callable[[], Any]) -> Any:
-        """Record the result of a method that ran the model or its modules, as part of their last step."""
-        if self._in_method or self._in_trial or self.unfinished_calls:
-            return call()
-        recorder = self._recorder
-        before, self._in_method = recorder.checkpoints, True
-        try:
-            result = call()
-        finally:
-            self._in_method = False
-        if recorder.checkpoints > before and result is not self._model:
-            now = recorder.episode_id, recorder.step
-            recorder.episode_id, recorder.step = self._step
-            for layer, values in self._results_of(name, result):
-                self.heard.add(OUTPUT)
-                recorder.add(layer, values)
-            recorder.episode_id, recorder.step = now
+        """Record the result of a method that ran the model or its modules, or all that it then yields."""
+        has_run = False
+
+        def heard(part: Callable[[], Any], results_of: Callable[[str, object], _Layers]) -> Any:
+            nonlocal has_run
+            if self._in_method or self._in_trial or self.unfinished_calls or not self._is_attached:
+                return part()
+            before, self._in_method = self._recorder.checkpoints, True
+            try:
+                result = part()
+            finally:
+                self._in_method = False
+            has_run = has_run or self._recorder.checkpoints > before
+            if has_run and result is not self._model and not inspect.isgenerator(result):
+                self._add_to_last_step(results_of(name, result))
+            return result
+
+        result = heard(call, self._generated if name == "generate" else self._returned)
+        if inspect.isgenerator(result):
+            return hooked_generator(result, lambda resume: heard(resume, self._returned))
         return result
 
-    def _results_of(self, method: str, result: object) -> Iterator[tuple[str, Any]]:
+    def _add_to_last_step(self, layers: _Layers) -> None:
+        recorder = self._recorder
+        now = recorder.episode_id, recorder.step
+        recorder.episode_id, recorder.step = recorder.last_step
+        for layer, values in layers:
+            self.heard.add(OUTPUT)
+            recorder.add(layer, values)
+        recorder.episode_id, recorder.step = now
+
+    def _generated(self, _method: str, result: object) -> _Layers:
         # What is named "end to end" needs no partner, so `generate` still matches a decoding loop.
-        if method == "generate":
-            for name, part in generated(result):
-                yield from self._outputs_of(f"{END_TO_END}:{name}", part)
-        else:
-            yield from self._outputs_of(f"{OUTPUT}:{method}", result)
-            prefix = self._names.next_call(f"{END_TO_END}:{method}")
-            for layer, tensor in cached_tensors(result, prefix=prefix):
-                yield from as_arrays(layer, tensor, self._skip)
+        for name, part in generated(result):
+            yield from self._outputs_of(f"{END_TO_END}:{name}", part)
+
+    def _returned(self, method: str, result: object) -> _Layers:
+        yield from self._outputs_of(f"{OUTPUT}:{method}", result)
+        prefix = self._names.next_call(f"{END_TO_END}:{method}")
+        for layer, tensor in cached_tensors(result, prefix=prefix, is_due=self._makes_caches):
+            yield from as_arrays(layer, tensor, self._skip)
 
     @contextlib.contextmanager
     def _hooked_forward(self, hashes_inputs: bool) -> Iterator[None]:
@@ -225,6 +249,7 @@ class Capture:
             return
         self.unfinished_calls += 1
         self._cached_tokens = cached_tokens((*args, *kwargs.values()))
+        self._is_cache_due = self._makes_caches and kwargs.get("use_cache") is not False
         if self._masks:
             self._token_axes = self._find_token_axes(self._masks, Call(args, kwargs, self._masks.parameters))
 
@@ -297,11 +322,13 @@ class Capture:
         return output
 
     def _add_cache(self, output: object) -> None:
-        for name, tensor in cached_tensors(output, self._cached_tokens):
+        # An empty count must not be all that a recording holds, since any two such would match.
+        is_due = self._is_cache_due and self._recorder.checkpoints > 0
+        for name, tensor in cached_tensors(output, self._cached_tokens, is_due=is_due):
             for layer, values in as_arrays(name, tensor, self._skip):
                 self._recorder.add_with_padding(layer, values, self._padding(layer, values))
 
-    def _outputs_of(self, name: str, output: object) -> Iterator[tuple[str, Any]]:
+    def _outputs_of(self, name: str, output: object) -> _Layers:
         self._notice_new_step()
         # What is no array may be passed over only if a fault in it would show in the model's own output.
         output_follows = name != OUTPUT and OUTPUT in self._modules and self.unfinished_calls > 0

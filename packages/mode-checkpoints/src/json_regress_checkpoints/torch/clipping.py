@@ -2,6 +2,10 @@
 
 Torch has no hook for that. But `clip_grad_norm_` looks up `clip_grads_with_norm_` at each call, however it
 was itself imported, so that function is replaced for as long as any recording listens.
+
+A hook on each gradient would see all clipping, but it is too early to know the norm that counts. It runs
+before a `GradScaler` takes out its scale, before processes average their gradients, and before a loop
+divides the accumulated ones by its number of batches or tokens. Each would make two right runs differ.
 """
 
 import contextlib

@@ -107,7 +107,12 @@ class TokenAxes(NamedTuple):
         if padding is None or padding.batch_axis is None or not values.size:
             return None
         rows = _batch_first(values, padding.token_axis, padding.batch_axis)
-        return _Sketch(padding, _sketch(rows.reshape(*padding.is_padding.shape, -1)), blanks)
+        rows = rows.reshape(*padding.is_padding.shape, -1)
+        if rows.dtype.kind not in "biu":
+            # A query that may see no token weighs all alike, so this blank depends on the length.
+            even_weights = np.full((1, rows.shape[-1]), 1 / rows.shape[1], rows.dtype)
+            blanks = [*blanks, *_sketch(even_weights)]
+        return _Sketch(padding, _sketch(rows), blanks)
 
     def _supposed(self, layer: str, shape: tuple[int, ...]) -> tuple[Padding | None, Collection[Array]]:
         if layer.startswith(END_TO_END):  # The axes of a cache are known.

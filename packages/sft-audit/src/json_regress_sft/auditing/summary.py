@@ -164,13 +164,8 @@ def _count_targets(batch: Batch, hits: dict[str, Hits]) -> Ints:
 
 def _readings(batch: Batch, plan: Plan) -> Iterator[tuple[str, str, Bools]]:
     """For each (topic, way), the rows that were read that way."""
-    rows, audited = batch.rows, batch.tokens.audited
-    nowhere = np.zeros(len(rows), bool)
-
-    def having(column: str) -> Bools:
-        return rows.arrays[column].present if column in rows.arrays else nowhere
-
-    named = np.array([name is not None for name in rows.names]) if rows.names else nowhere
+    rows, audited, having = batch.rows, batch.tokens.audited, batch.rows.having
+    named = np.array([name is not None for name in rows.names]) if rows.names else np.zeros(len(rows), bool)
     yield "ids", "given", named
     yield "ids", "generated", ~named
     yield "labels", LABELS, having(LABELS)

@@ -1,4 +1,12 @@
-"""Where packed sources start, from whichever columns a trainer left in the rows."""
+"""Where packed sources start, from whichever columns a trainer left in the rows.
+
+Each of these says that a row of five tokens has sources that start at 0 and at 3:
+
+    position_ids  0 1 2 0 1      seq_lengths    3 2        attention_mask  1 1 1 2 2
+    seq_idx       0 0 0 1 1      cu_seq_lens_q  0 3 5
+
+Every column that a row has is read, and the row is `broken` if they disagree.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +16,17 @@ import numpy as np
 from json_regress_sft.batch.tokens import Tokens
 from json_regress_sft.contract import IGNORE
 from json_regress_sft.data.rows import BOUNDARIES, MASK, Ragged, Rows
-from json_regress_sft.runs import NO_INTS, NO_RUNS, Bools, Ints, Runs, changes, flags, offsets_of
+from json_regress_sft.runs import (
+    NO_INTS,
+    NO_RUNS,
+    Bools,
+    Ints,
+    Runs,
+    changes,
+    changes_next,
+    flags,
+    offsets_of,
+)
 
 
 class ColumnReading(NamedTuple):
@@ -49,10 +67,9 @@ def _of_a_batch(totals: Ragged, tokens: Tokens) -> Bools:
     """The rows whose totals index a batch of such rows laid end to end. They do not say which row this is."""
     rows = np.repeat(np.arange(len(totals.present)), totals.lengths)
     values, lengths = totals.values, tokens.lengths[rows]
-    ends_a_later_row = changes(rows[::-1])[::-1] & (values > lengths) & (values % lengths == 0)
-    return flags(len(totals.present), rows[ends_a_later_row]) & flags(
-        len(totals.present), rows[values == lengths]
-    )
+    ends_a_later_row = changes_next(rows) & (values > lengths) & (values % lengths == 0)
+    count = len(totals.present)
+    return flags(count, rows[ends_a_later_row]) & flags(count, rows[values == lengths])
 
 
 def _from_breaks(column: Ragged, tokens: Tokens, step: int) -> ColumnReading:
@@ -111,7 +128,7 @@ def _from_mask(rows: Rows, tokens: Tokens, wanted: Bools) -> ColumnReading:
     reading = _from_indices(column, tokens)
     starts = np.unique(reading.starts)
     owners, values = tokens.row_of(starts), column.spread(tokens.lengths, 0)[starts].astype(np.int64)
-    first, last = changes(owners), changes(owners[::-1])[::-1]
+    first, last = changes(owners), changes_next(owners)
     before = np.where(first, 0, np.roll(values, 1))
     inner_zero = (values == 0) & ~first & ~last
     wrong = inner_zero | ((values != 0) & (values != before + 1))

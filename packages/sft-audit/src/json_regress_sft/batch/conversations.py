@@ -13,7 +13,7 @@ import numpy as np
 
 from json_regress_sft.batch.tokens import Tokens
 from json_regress_sft.contract import ASSISTANT, SYSTEM, UNKNOWN
-from json_regress_sft.runs import Bools, Ints, changes, flags
+from json_regress_sft.runs import Bools, Ints, changes, changes_next, flags
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.scan import Turns, content_starts
 
@@ -48,7 +48,7 @@ def read_conversations(
     sources = starts.searchsorted(turns.starts, "right") - 1
     filled = (turns.starts < turns.ends) & (sources >= 0) & (turns.starts < ends[sources])
     sources, roles, at = sources[filled], turns.roles[filled], turns.starts[filled]
-    is_first, is_last = changes(sources), changes(sources[::-1])[::-1]
+    is_first, is_last = changes(sources), changes_next(sources)
 
     def by_source(values: Ints, chosen: Bools, default: int) -> Ints:
         result = np.full(len(starts), default)

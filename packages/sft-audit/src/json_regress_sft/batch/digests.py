@@ -48,5 +48,19 @@ def digest_columns(rows: Rows) -> dict[str, Digests]:
     return columns
 
 
+def quick_hashes(ids: Ints, starts: Ints, ends: Ints) -> Ints:
+    """A well-mixed number for each text, from its length and the sum of its ids. No text is empty.
+
+    Different texts may share one, so it serves to sample and to count, and never to decide a finding.
+    """
+    edges = np.stack([starts, ends], axis=1).ravel()
+    # Sums of 32 bits may wrap, which loses nothing that the hash takes.
+    sums = np.add.reduceat(ids, edges[edges < len(ids)], dtype=np.result_type(ids, np.int32))[::2]
+    mixed = sums.astype(np.uint32) + ((ends - starts).astype(np.uint64) << np.uint64(32))
+    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(multiplier)
+    return (mixed >> np.uint64(1)).astype(np.int64)
+
+
 def _digests(parts: Iterable[Any]) -> Digests:
     return np.frombuffer(b"".join(map(xxh3_128_digest, parts)), DIGEST)

@@ -23,7 +23,9 @@ class Tokens:
     last_labels: Ints
     """For each row, the shifted label of the token that would follow its last; else -100."""
     audited: Bools
+    """The rows that have positions. The others are empty, `uneven` or `oversized`."""
     uneven: Bools
+    """The rows whose columns differ in length."""
     oversized: Bools
     given_labels: Ragged
     """Every row's labels, audited or not, before any shift."""
@@ -100,8 +102,7 @@ def align_labels(rows: Rows, plan: Plan) -> Tokens:
     ids = rows.arrays[IDS]
     labels, uneven = _labels(rows, plan.options.loss_mask)
     mask = rows.arrays.get(MASK)
-    if mask is not None:
-        uneven |= mask.present & (mask.lengths != ids.lengths)
+    uneven |= _misfits(rows, MASK)
     oversized = _oversized(rows, plan.limits)
     audited = ~uneven & ~oversized & (ids.lengths > 0) & (plan.contract in CONTRACTS)
     ids = ids.only(audited)
@@ -121,22 +122,28 @@ def align_labels(rows: Rows, plan: Plan) -> Tokens:
     return tokens
 
 
+def _misfits(rows: Rows, name: str) -> Bools:
+    """The rows that have this column, but not one value in it for each token."""
+    if name not in rows.arrays:
+        return np.zeros(len(rows), bool)
+    misfits: Bools = rows.having(name) & (rows.arrays[name].lengths != rows.arrays[IDS].lengths)
+    return misfits
+
+
 def _labels(rows: Rows, declared: str | None) -> tuple[Ragged, Bools]:
     """Each row's labels, from its loss masks if it has none; and the rows whose lengths disagree.
 
     `declared` is the mask that the trainer is known to apply, to given labels too.
     """
     ids, given = rows.arrays[IDS], rows.arrays.get(LABELS)
-    labelled = np.zeros(len(rows), bool) if given is None else given.present
-    uneven = labelled & (given is not None and given.lengths != ids.lengths)
+    labelled, uneven = rows.having(LABELS), _misfits(rows, LABELS)
     labels = given
     if labels is None or not labelled.all():
         built = ids.values.astype(np.int64)
         for name in rows.arrays.keys() & set(LOSS_MASKS):
-            mask = rows.arrays[name]
-            uneven |= ~labelled & mask.present & (mask.lengths != ids.lengths)
+            uneven |= ~labelled & _misfits(rows, name)
             if declared not in rows.arrays or name in (declared, ASSISTANT_MASK):
-                np.putmask(built, mask.spread(ids.lengths, 1) == 0, IGNORE)
+                np.putmask(built, rows.arrays[name].spread(ids.lengths, 1) == 0, IGNORE)
         if given is None:
             return Ragged(built, ids.offsets, ids.present), uneven
         lengths = np.where(labelled, given.lengths, ids.lengths)
@@ -145,7 +152,7 @@ def _labels(rows: Rows, declared: str | None) -> tuple[Ragged, Bools]:
         labels = Ragged(values, offsets_of(lengths), ids.present)
     if declared in rows.arrays:
         mask = rows.arrays[declared]
-        uneven |= mask.present & (mask.lengths != ids.lengths)
+        uneven |= _misfits(rows, declared)
         values = np.where(mask.spread(labels.lengths, 1) == 0, IGNORE, labels.values.astype(np.int64))
         labels = Ragged(values, labels.offsets, labels.present)
     return labels, uneven
@@ -171,7 +178,12 @@ def _oversized(rows: Rows, limits: ResourceLimits) -> Bools:
 
 
 def _unshift(tokens: Tokens, shifted: Bools, plan: Plan) -> Tokens:
-    """Move labels one place right, so that each lies on the token that it predicts."""
+    """Move labels one place right, so that each lies on the token that it predicts.
+
+    ids        7    8    9
+    given      8    9    2
+    moved    -100   8    9      and 2 is the row's entry in `last_labels`
+    """
     labels = np.roll(tokens.labels, 1).astype(np.int64, copy=False)
     if not shifted[tokens.audited].all():
         labels = np.where(np.repeat(shifted, tokens.lengths), labels, tokens.labels)

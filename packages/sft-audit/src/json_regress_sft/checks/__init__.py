@@ -18,6 +18,7 @@ from json_regress_sft.checks import (
     stopping,
     structure,
     supervision,
+    system_prompts,
     text,
     tokens,
     turns,
@@ -42,6 +43,7 @@ _MODULES = (
     structure,
     spaces,
     text,
+    system_prompts,
     wording,
     repeats,
 )

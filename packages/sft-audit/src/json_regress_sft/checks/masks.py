@@ -8,7 +8,7 @@ from json_regress_sft.checks.hits import Hits
 from json_regress_sft.contract import IGNORE
 from json_regress_sft.data.rows import ASSISTANT_MASK, COMPLETION_MASK, LABELS, LOSS_MASK, MASK
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import Bools, Ints, Runs, changes
+from json_regress_sft.runs import Ints, Runs, changes
 
 
 class LossMasks(Check):
@@ -30,10 +30,7 @@ class LossMasks(Check):
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
         tokens, columns, declared = batch.tokens, batch.rows.arrays, plan.options.loss_mask
-        judged = tokens.audited & ~batch.spans.given
-
-        def having(name: str) -> Bools:
-            return columns[name].present if name in columns else np.zeros(len(judged), bool)
+        judged, having = tokens.audited & ~batch.spans.given, batch.rows.having
 
         def zeros(name: str) -> Runs:
             return Runs.where(columns[name].only(tokens.audited).spread(tokens.lengths, 1) == 0)

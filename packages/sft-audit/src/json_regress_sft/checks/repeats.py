@@ -15,7 +15,7 @@ from json_regress_sft.checks.base import (
 )
 from json_regress_sft.checks.hits import NO_TOKEN, Hits
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import Ints, changes
+from json_regress_sft.runs import Ints, changes, changes_next
 
 _SOURCE = np.dtype([("row", np.int64), ("index", np.int32), ("digest", DIGEST)])
 """A source: its row, its first token's index (NO_TOKEN if it is the row's only one), its tokens' digest."""
@@ -35,7 +35,7 @@ class Repeats(Check):
             return None
         starts, ends, rows = batch.sources
         sources = np.empty(len(rows), _SOURCE)
-        alone = changes(rows) & changes(rows[::-1])[::-1]
+        alone = changes(rows) & changes_next(rows)
         sources["row"] = rows
         sources["index"] = np.where(alone, NO_TOKEN, starts - batch.tokens.starts[rows])
         sources["digest"] = digest_slices(batch.tokens.ids, starts, ends)

@@ -8,7 +8,7 @@ from json_regress_sft.batch import Batch
 from json_regress_sft.checks.base import EOS, Check, Code, Found, Overview, Place
 from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs, changes
+from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs, changes_next
 
 
 class EndOfText(Check):
@@ -67,7 +67,7 @@ def _trains_eos(batch: Batch, plan: Plan) -> Bools:
     inside = Runs.where(np.isin(tokens.labels, stops)).first_from(starts) < np.minimum(
         ends + 1, tokens.ends[rows]
     )
-    trains: Bools = inside | (changes(rows[::-1])[::-1] & np.isin(tokens.last_labels[rows], stops))
+    trains: Bools = inside | (changes_next(rows) & np.isin(tokens.last_labels[rows], stops))
     return trains
 
 

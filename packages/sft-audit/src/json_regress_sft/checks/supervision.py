@@ -14,7 +14,7 @@ from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
 from json_regress_sft.contract import IGNORE
 from json_regress_sft.data.rows import BASELINE
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import changes
+from json_regress_sft.runs import changes, changes_next
 
 
 class LabelsBeforeTruncation(Check):
@@ -75,7 +75,7 @@ class UntrainedSources(Check):
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
         tokens, starts = batch.tokens, batch.derived_starts
         rows = tokens.row_of(starts)
-        is_first, is_last = changes(rows), changes(rows[::-1])[::-1]
+        is_first, is_last = changes(rows), changes_next(rows)
         ends = np.where(is_last, tokens.ends[rows], np.roll(starts, -1))
         has_target = (batch.targets.first_from(starts) < ends) | (is_last & tokens.has_last_label[rows])
         has_text = batch.padding.skip(starts) < ends

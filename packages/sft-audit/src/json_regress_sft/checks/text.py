@@ -1,6 +1,5 @@
-"""Checks of the text inside the turns: how it was tokenized, and which system prompts it has."""
+"""Checks of how the text inside the turns was tokenized."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,11 +8,11 @@ import numpy as np
 from json_regress.executor import batched
 from json_regress.terminal import counted
 from json_regress_sft.batch import Batch
+from json_regress_sft.batch.digests import quick_hashes
 from json_regress_sft.checks.base import TEMPLATE, Check, Code, Found, Overview, Place
 from json_regress_sft.checks.hits import Hits
-from json_regress_sft.contract import SYSTEM
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import NO_INTS, Ints, changes, offsets_of
+from json_regress_sft.runs import NO_INTS, Ints, changes, offsets_of, shared_length
 
 if TYPE_CHECKING:
     from json_regress_sft.templates.tokenizer import Tokenizer
@@ -25,11 +24,6 @@ _ENCODED_TOKENS = 1 << 16
 """About how many tokens are encoded in one call, which needs some 100 bytes for each."""
 _HEADER_TOKENS = 3
 """How many ordinary tokens a header may end with, as in `ass` `istant` `\\n`."""
-_LISTED_PROMPTS = 3
-_COMMON = 20
-"""A system prompt is listed only if more than one in so many is that one."""
-_PROMPT_TOKENS = 64
-_PROMPT_CHARACTERS = 160
 
 
 class SpelledMarkers(Check):
@@ -55,7 +49,7 @@ class SpelledMarkers(Check):
 def _spelled(batch: Batch, plan: Plan) -> tuple[Ints, Ints]:
     """Where ordinary tokens spell a marker, and the index of each one's text."""
     sources = batch.sources
-    own = ~batch.spans.given[sources.rows]
+    own = batch.is_derived
     if plan.grammar is None or plan.grammar.joints is None or not own.any():
         return NO_INTS, NO_INTS
     at, found = plan.grammar.joints.spelled.search(batch.tokens.ids, sources.starts[own], sources.ends[own])
@@ -80,7 +74,7 @@ class Sample(NamedTuple):
         structure = batch.structure
         own = NO_INTS if structure is None else structure.messages.sources[structure.is_first]
         starts, ends, rows = (column[own] for column in batch.sources)
-        keys = _hashes(batch.tokens.ids, starts, ends)
+        keys = quick_hashes(batch.tokens.ids, starts, ends)
         return Sample(keys, rows, starts - batch.tokens.starts[rows], starts, ends, batch.tokens.ids)
 
     def texts(self, chosen: Ints | slice = slice(None)) -> list[Ints]:
@@ -146,7 +140,7 @@ class Retokenized(Check):
 
     def detail(self, code: Code, place: Place) -> str | None:
         sources, ids = place.batch.sources, place.batch.tokens.ids
-        index = sources.starts.searchsorted(place.position, "right") - 1
+        index = place.batch.source_of(np.array([place.position]))[0]
         own = ids[sources.starts[index] : sources.ends[index]].tolist()
         if (difference := _first_difference(own, place.tokenizer, place.plan)) is None:
             return None
@@ -156,17 +150,6 @@ class Retokenized(Check):
             return " ".join(f'"{place.tokenizer.spellings.token(id)}"' for id in ids[:4]) or "nothing"
 
         return f"the tokens are {listed(own[at:])}, where the tokenizer gives {listed(wanted)}"
-
-
-def _hashes(ids: Ints, starts: Ints, ends: Ints) -> Ints:
-    """A well-mixed number for each text, from its length and the sum of its ids. No text is empty."""
-    edges = np.stack([starts, ends], axis=1).ravel()
-    # Sums of 32 bits may wrap, which loses nothing that the hash takes.
-    sums = np.add.reduceat(ids, edges[edges < len(ids)], dtype=np.result_type(ids, np.int32))[::2]
-    mixed = sums.astype(np.uint32) + ((ends - starts).astype(np.uint64) << np.uint64(32))
-    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-        mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(multiplier)
-    return (mixed >> np.uint64(1)).astype(np.int64)
 
 
 def _choose(keys: Ints, lengths: Ints) -> Ints:
@@ -204,18 +187,15 @@ def _first_difference(ids: list[int], tokenizer: "Tokenizer", plan: Plan) -> tup
     for before, end in zip([-1, *dividers], [*dividers, len(ids)], strict=True):
         own = ids[before + 1 : end]
         wanted = tokenizer.encoded_again(own, ids[before] if before >= 0 else None)
-        at = next(
-            (at for at, (ours, theirs) in enumerate(zip(own, wanted, strict=False)) if ours != theirs),
-            min(len(own), len(wanted)),
-        )
+        if wanted == own:
+            continue
+        at = shared_length(np.array(own), np.array(wanted))
         # A source may have been cut in the middle of a word, at either end.
         is_at_cut = (before < 0 and at < 2) or (end == len(ids) and at >= len(own) - 2)
         is_spelled_marker = any(
             tokenizer.spellings.token(id) in plan.grammar.joints.spelled.texts for id in wanted
         )
-        if wanted != own and not (
-            is_at_cut or is_spelled_marker or _follows_prompt(own, ids[before], tokenizer)
-        ):
+        if not (is_at_cut or is_spelled_marker or _follows_prompt(own, ids[before], tokenizer)):
             return before + 1 + min(at, len(own) - 1), wanted[at:]
     return None
 
@@ -227,50 +207,3 @@ def _follows_prompt(ids: list[int], after: int, tokenizer: "Tokenizer") -> bool:
             is_header = tokenizer.encoded_again(ids[:start], after) == ids[:start]
             return is_header and all(tokenizer.gives_back([ids[start:]]))
     return False
-
-
-class SystemPrompts(Check):
-    """Finds no fault: a system prompt may be anything. But a wrong one is easy to see once it is listed."""
-
-    needs = TEMPLATE
-
-    def note(self, batch: Batch, plan: Plan) -> tuple[Ints, Ints, dict[int, list[int]]] | None:
-        """The hashes of the batch's system prompts, their counts, and how the commonest start."""
-        if (structure := batch.structure) is None:
-            return None
-        own = (structure.messages.roles == SYSTEM) & (structure.contents < structure.messages.stops)
-        if not own.any():
-            return None
-        ids, starts, stops = batch.tokens.ids, structure.messages.bodies[own], structure.messages.stops[own]
-        keys, firsts, counts = np.unique(_hashes(ids, starts, stops), return_index=True, return_counts=True)
-        common = np.flatnonzero(counts * _COMMON > counts.sum())
-        bounds = zip(keys[common].tolist(), starts[firsts[common]], stops[firsts[common]], strict=True)
-        beginnings = {key: ids[start:stop][:_PROMPT_TOKENS].tolist() for key, start, stop in bounds}
-        return keys, counts.astype(np.int32), beginnings
-
-    def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:
-        notes = [note for _, note in dataset.notes_of(self)]
-        if not notes or dataset.tokenizer is None:
-            return
-        # One that is common among all is so in some batch too, where its start was kept.
-        starts = {key: ids for note in notes for key, ids in note[2].items()}
-        wanted, counts, total = np.array(sorted(starts), np.int64), Counter[int](), 0
-        for keys, own, _ in notes:
-            is_wanted = np.isin(keys, wanted)
-            counts.update(dict(zip(keys[is_wanted].tolist(), own[is_wanted].tolist(), strict=True)))
-            total += int(own.sum())
-        common = [key for key in sorted(counts) if counts[key] * _COMMON > total]
-        listed = sorted(common, key=lambda key: -counts[key])[:_LISTED_PROMPTS]
-        for key in listed:
-            text = "".join(filter(None, dataset.tokenizer.pieces(starts[key]))).strip()
-            is_cut = len(text) > _PROMPT_CHARACTERS or len(starts[key]) == _PROMPT_TOKENS
-            shown = text[:_PROMPT_CHARACTERS] + ("..." if is_cut else "")
-            yield "system prompt", f'{counted(counts[key], "time")} "{shown}"'
-        # Every conversation may have a prompt of its own, so the hashes are copied only once.
-        every = np.concatenate([note[0] for note in notes])
-        every.sort()
-        different = int(np.count_nonzero(changes(every)))
-        if not listed:
-            yield "system prompt", f"{different:,} different ones, none of them common"
-        elif len(listed) < different:
-            yield "system prompt", f"{counted(different - len(listed), 'rarer one')}"

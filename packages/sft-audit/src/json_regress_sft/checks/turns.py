@@ -11,7 +11,7 @@ from json_regress_sft.checks.base import TEMPLATE, TURNS, Check, Code, Found, Ov
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.contract import ROLES, SYSTEM, TOOL, USER
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import Bools, Ints, Runs, changes, flags
+from json_regress_sft.runs import Bools, Ints, Runs, changes_next, flags
 
 _LONGEST_HEADER = 4
 """A source that was cut inside a header ends in at most so many tokens without a role."""
@@ -119,4 +119,4 @@ def _masked_answers(batch: Batch, chats: Conversations) -> tuple[Ints, Bools]:
     sources, is_trained = chats.answer_sources[begun], chats.is_trained[begun]
     trains_one = flags(len(chats.is_chat), sources[is_trained]) & batch.is_derived
     masked = ~is_trained & trains_one[sources]
-    return chats.contents[begun[masked]], changes(sources[::-1])[::-1][masked]
+    return chats.contents[begun[masked]], changes_next(sources)[masked]

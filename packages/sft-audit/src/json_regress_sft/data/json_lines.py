@@ -22,10 +22,15 @@ _FREE_BYTES = 2 * MAX_LINE_BYTES
 
 def pieces(file: inputs.Snapshot, shard: int, needs: Needs, piece_bytes: int) -> list[Piece]:
     read = functools.partial(_read_file, file, needs)
+    return [Piece(shard, size, functools.partial(read, part)) for part, size in parts(file, piece_bytes)]
+
+
+def parts(file: inputs.Snapshot, piece_bytes: int) -> list[tuple[inputs.ByteRange | None, int]]:
+    """The file's byte ranges, each with the size of its text. None is all of a file that cannot be split."""
     ranges = inputs.byte_ranges(file.source, file.size, piece_bytes)
     if ranges is None:
-        return [Piece(shard, file.size * _USUAL_COMPRESSION, functools.partial(read, None))]
-    return [Piece(shard, part.end - part.start, functools.partial(read, part)) for part in ranges]
+        return [(None, file.size * _USUAL_COMPRESSION)]
+    return [(part, part.end - part.start) for part in ranges]
 
 
 def _read_file(

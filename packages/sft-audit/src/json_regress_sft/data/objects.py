@@ -14,6 +14,7 @@ import msgspec
 from json_regress import inputs, jsontext
 from json_regress.executor import batched
 from json_regress.plugin import Failure, Source
+from json_regress_sft.data import json_lines
 from json_regress_sft.data.layouts import Layout, layout_of, may_have_layout
 from json_regress_sft.data.rows import IDS
 from json_regress_sft.suffixes import ARRAY_FILES
@@ -22,7 +23,6 @@ MAX_ROW_BYTES = 32 << 20
 """Tokenizing takes about fifty times a text's size in memory."""
 _MAX_PEEK_BYTES = 1 << 20
 _MAX_PEEK_ROWS = 10
-_USUAL_COMPRESSION = 4
 _USUAL_ROW_BYTES = 2048
 _MAX_BATCH_ROWS = 4096
 
@@ -100,10 +100,8 @@ def open_shard(file: inputs.Snapshot) -> Shard:
 
 def _line_pieces(file: inputs.Snapshot, shard: int, piece_bytes: int) -> list[ObjectPiece]:
     read = functools.partial(_read_lines, file)
-    ranges = inputs.byte_ranges(file.source, file.size, piece_bytes)
-    if ranges is None:
-        return [ObjectPiece(shard, file.size * _USUAL_COMPRESSION, functools.partial(read, None))]
-    return [ObjectPiece(shard, part.end - part.start, functools.partial(read, part)) for part in ranges]
+    parts = json_lines.parts(file, piece_bytes)
+    return [ObjectPiece(shard, size, functools.partial(read, part)) for part, size in parts]
 
 
 def _read_lines(

@@ -143,6 +143,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.arrays[IDS].present)
 
+    def having(self, column: str) -> Bools:
+        """Which rows have this one of the `arrays`."""
+        return self.arrays[column].present if column in self.arrays else np.zeros(len(self), bool)
+
 
 ARROW_DISCOUNT = 8
 """How many bytes of Arrow are as much work as one byte of JSON, in which a `Piece` is measured."""

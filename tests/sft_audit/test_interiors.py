@@ -118,21 +118,26 @@ def test_one_answer_that_stops_mid_sentence_at_the_limit(ending, others, limit_i
     assert flagged == ([("ANSWER_CUT_AND_ENDED", "row-21")] if is_cut else [])
 
 
-@pytest.mark.parametrize("limit", [None, 40])
-def test_answers_cut_at_a_limit_below_the_greatest_length(limit, tmp_path):
+@pytest.mark.parametrize(("limit", "greatest"), [(None, None), (40, None), (40, 52)])
+def test_answers_cut_at_a_limit_below_the_greatest_length(limit, greatest, tmp_path):
     chats, pick = Chats(tmp_path, FORMATS["chatml"]), random.Random(0)
     words = ["Lima", "is", "the", "capital", "of", "Peru"]
-    rows, cut = [], []
+    rows, cut, longest = [], [], set()
     for index in range(200):
         question, answer = (" ".join(pick.choices(words, k=pick.randint(1, most))) for most in (5, 40))
         row = chats.marked(CHATML(question + "?", answer + ".")[:-1])
         if limit and index % 4 == 0 and len(row["labels"]) > limit:
             row = {name: column[: limit - 1] + column[-1:] for name, column in row.items()}
             cut.append(f"row-{index + 1}")
+        elif greatest and len(row["labels"]) >= greatest:
+            row = {name: column[: greatest - 1] + column[-1:] for name, column in row.items()}
+            longest.add(f"row-{index + 1}")
         rows.append(row)
     report = audit(rows, tokenizer=tmp_path)
     named = [each["sample_id"] for each in report["findings"] if each["code"] == "ANSWER_CUT_AND_ENDED"]
-    assert (len(named), set(named) <= set(cut)) == (20 if limit else 0, True)
+    assert bool(longest) == bool(greatest)
+    assert longest <= set(named) <= longest | set(cut)
+    assert len(named) - len(longest) == (20 if limit else 0)
 
 
 @pytest.mark.parametrize(

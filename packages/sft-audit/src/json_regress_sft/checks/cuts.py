@@ -148,23 +148,25 @@ class CutAnswers(Check):
         piles: _Piles | None = dataset.gathered.get(self.name)
         if piles is None:
             return
+        places = [examples[:, 1:3] for _, examples in _lower_piles(piles, dataset.plan)]
         if (pile := _cut_pile(piles, dataset)) is not None:
-            yield self.ANSWER_CUT_AND_ENDED, Hits.join(pile.terminators)
-        elif lower := list(_lower_piles(piles, dataset.plan)):
-            places = np.unique(np.concatenate([examples[:, 1:3] for _, examples in lower]), axis=0)
-            yield self.ANSWER_CUT_AND_ENDED, Hits.at_indices(places[:, 0], places[:, 1])
+            longest = Hits.join(pile.terminators)
+            places.append(np.column_stack([longest.rows, longest.starts]))
+        if places:
+            rows, indices = np.unique(np.concatenate(places), axis=0).T
+            yield self.ANSWER_CUT_AND_ENDED, Hits.at_indices(rows, indices)
 
     def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
         piles: _Piles = dataset.gathered[self.name]
-        pile = _cut_pile(piles, dataset)
-        if pile is None:
-            lower = "; ".join(words for words, _ in _lower_piles(piles, dataset.plan))
-            return f"{code.message}: {lower}. The first {_EXAMPLES} of a length are named"
+        pile, parts = _cut_pile(piles, dataset), []
         if pile is piles.answers:
-            return f"{code.message}: {piles.answers.size:,} answers pile up at the greatest length"
-        size, length = piles.conversations.size, piles.conversations.length
-        ends = f"{size:,} conversations end" if size > 1 else "1 conversation ends"
-        return f"{code.message}: {ends} at exactly {length:,} tokens, and none is longer"
+            parts.append(f"{piles.answers.size:,} answers pile up at the greatest length")
+        elif pile is not None:
+            ends = f"{pile.size:,} conversations end" if pile.size > 1 else "1 conversation ends"
+            parts.append(f"{ends} at exactly {pile.length:,} tokens, and none is longer")
+        if lower := "; ".join(words for words, _ in _lower_piles(piles, dataset.plan)):
+            parts.append(f"{lower}. The first {_EXAMPLES} of a length are named")
+        return f"{code.message}: {'; '.join(parts)}"
 
     def detail(self, code: Code, place: Place) -> str | None:
         last = place.text(max(place.position - 6, 0), place.position)

@@ -71,6 +71,7 @@ def test_a_partial_run_prunes_nothing(suite):
         ["--collect-only"],
         ["--setup-only"],
         ["--lf"],
+        ["-o", "python_functions=test_kept"],
     ):
         assert suite("--regress-prune", *options) == set(), options
         suite.result.stdout.fnmatch_lines(["nothing was pruned: only some of the tests ran"])
@@ -201,3 +202,29 @@ def test_without_tolerances_an_updated_baseline_is_the_one_that_would_be_written
 
     assert len(updated) > 30
     assert updated == baselines_of("1 # the second")
+
+
+LOOKALIKES = """
+import numpy as np, pytest
+
+@pytest.mark.parametrize("pair", [
+    (np.float32(0.5), np.float64(0.5)),
+    (np.int32(1), np.int64(1)),
+    ({"json-regress-value": 1, "value": 3}, 3),
+    ({"json-regress-value": 2}, {"json-regress-value": 3}),
+])
+def test_one(regress, pair):
+    regress(pair[SIDE])
+"""
+
+
+def test_a_change_that_plain_json_would_hide_fails_and_can_be_accepted(pytester):
+    for side, options, outcome in [
+        (0, ["--regress-update"], "passed"),
+        (1, [], "failed"),
+        (1, ["--regress-update"], "passed"),
+        (0, [], "failed"),
+    ]:
+        pytester.makepyfile(test_it=f"SIDE = {side}\n{LOOKALIKES}")
+        shutil.rmtree(pytester.path / "__pycache__", ignore_errors=True)
+        pytester.runpytest_subprocess(*options).assert_outcomes(**{outcome: 4})

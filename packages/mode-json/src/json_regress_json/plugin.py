@@ -13,7 +13,7 @@ from json_regress.plugin import (
     Summary,
     hookimpl,
 )
-from json_regress_json.values.sides import has_types, needs_array_rules
+from json_regress_json.values.sides import has_types, needs_array_rules, needs_document
 
 if TYPE_CHECKING:
     from json_regress.blocks import Block
@@ -84,7 +84,7 @@ def json_regress_calibrate(
 
 @hookimpl
 def json_regress_store(source: Source, rules: "JsonRules") -> Stored | None:
-    if not (has_types(source) or source.tree.has_scalars or source.tree.has_refusals):
+    if not (needs_document(source.tree) or source.tree.has_refusals):
         return None
     from json_regress_json.values.stored import store
 

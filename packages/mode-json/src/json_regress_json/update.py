@@ -97,6 +97,9 @@ def update(expected: Source, actual: Source, rules: JsonRules) -> Stored:
 def _apply(edit: _Edit, expected_text: str, actual_text: str) -> str:
     if edit.is_replaced:
         return actual_text
+    if not (edit.below or edit.removed or edit.added):
+        # The root has no edit if only a dtype has changed, and it may be no container.
+        return expected_text
     expected, actual = _cut(expected_text), _cut(actual_text)
     kept: list[tuple[Step, str]] = []
     for step, (key, value) in expected.members.items():

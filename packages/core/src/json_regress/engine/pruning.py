@@ -59,8 +59,13 @@ def review_baselines(run: RunRecord, config: pytest.Config, exit_status: int) ->
 def _why_not_whole(run: RunRecord, config: pytest.Config, exit_status: int) -> str | None:
     if exit_status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
         return "the run did not pass"
-    # These two leave tests out before they are collected, so nothing else would show it.
-    is_narrowed = any("::" in argument for argument in config.args) or config.getoption("lf", False)
+    # These leave tests out before they are collected, so nothing else would show it.
+    overrides = config.getoption("override_ini") or ()
+    is_narrowed = (
+        any("::" in argument for argument in config.args)
+        or config.getoption("lf", False)
+        or any(override.startswith(("python_functions", "python_classes")) for override in overrides)
+    )
     started = run.passed | run.cut_short
     if is_narrowed or any(node_id not in started for _, _, node_id in run.collected):
         return "only some of the tests ran"

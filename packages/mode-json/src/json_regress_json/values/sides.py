@@ -20,6 +20,13 @@ def has_types(source: Source) -> bool:
         return values.is_document(text.read(64))
 
 
+def needs_document(tree: Tree) -> bool:
+    """Whether plain JSON would lose a type of the value, or would be read back as a stored value."""
+    return (
+        tree.has_types or tree.has_scalars or (type(tree.root) is dict and values.DOCUMENT_KEY in tree.root)
+    )
+
+
 def needs_array_rules(source: Source, other: Source | None, rule_names: frozenset[str]) -> bool:
     """Whether a side has arrays, and a rule is given that says how they are judged."""
     sides = [side for side in (source, other) if side is not None]

@@ -21,7 +21,7 @@ from json_regress_json.rules.scopes import Scope, root_scope
 from json_regress_json.update import update as update_json
 from json_regress_json.values.excused import Place, place_of, without_ignored_fields
 from json_regress_json.values.kernel import Kernel, load_kernel, share_of
-from json_regress_json.values.sides import has_types, plain_tree, read_tree
+from json_regress_json.values.sides import has_types, needs_document, plain_tree, read_tree
 from json_regress_json.values.tokens import reaches_inside
 
 # An array of up to this many values may be the key of a record, by which redaction pairs the two sides.
@@ -36,7 +36,7 @@ def store(source: Source, rules: JsonRules) -> Stored:
     root = _without_names(tree.root, rules)
     if tree.has_scalars and not tree.has_arrays and getattr(rules, "allow_dtype_change", False):
         root = _with_plain_floats(root)
-    if tree.has_types or tree.has_scalars:
+    if needs_document(tree):
         return _write(root, source, as_tensors=tree.has_arrays)
     return _as_json(root, source)
 

@@ -283,6 +283,12 @@ def _batch_first(values: Array, token_axis: int, batch_axis: int) -> Array:
 def _sketch(rows: Array) -> Array:
     """Random sums of the last axis, in which two values differ about as much as they do in full."""
     weights = np.random.default_rng(0).standard_normal((rows.shape[-1], _SKETCH_SIZE))
+    if rows.dtype == np.float32 or rows.dtype.itemsize == 2:
+        # Float64 is far slower, and numpy's threads would contend with torch's.
+        with torch.autocast("cpu", enabled=False):
+            quick = torch.from_numpy(rows.astype(np.float32)) @ torch.from_numpy(weights).float()
+        if quick.isfinite().all():
+            return np.asarray(quick.double())
     return np.stack([_finite(row) @ weights for row in rows])
 
 

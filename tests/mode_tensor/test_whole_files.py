@@ -248,6 +248,17 @@ def test_an_index_is_known_however_it_is_saved(tmp_path, encoding, name, pack):
     assert found(report) == [("numeric_mismatch", "a")]
 
 
+def test_an_index_with_a_late_map_and_shards_in_a_folder_is_known(tmp_path):
+    for side, value in (("e", 1.0), ("a", 2.0)):
+        written(tmp_path / side / "w.json", {"notes": "x" * 100_000, "weight_map": {"a": "parts/1.npz"}})
+        (tmp_path / side / "parts").mkdir()
+        np.savez(tmp_path / side / "parts/1.npz", a=value)
+
+    report = json_regress.compare_files(tmp_path / "e/w.json", tmp_path / "a/w.json")
+
+    assert found(report) == [("numeric_mismatch", "a")]
+
+
 def test_an_index_is_known_wherever_its_map_begins(tmp_path):
     notes = "x" * 100_000
     expected = sharded(tmp_path / "e", "weights.json", notes=notes)

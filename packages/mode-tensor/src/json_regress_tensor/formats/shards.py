@@ -25,6 +25,7 @@ SECTION = "__index__"
 _BOOKKEEPING = ("total_size", "total_parameters")
 _SHARD_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".msgpack", ".h5")
 _SEARCHED_BYTES = 64 << 10
+_END_BYTES = 4 << 10
 
 
 class Index(msgspec.Struct, frozen=True):
@@ -71,6 +72,12 @@ def _is_worth_reading(source: Source) -> bool:
     if len(start) < _SEARCHED_BYTES:
         return False
     try:
+        # Shards may lie in another folder, but a `weight_map` that starts late is likely to end the file.
+        with source.path.open("rb") as file:
+            file.seek(max(source.path.stat().st_size - _END_BYTES, 0))
+            end = file.read().lower()
+        if any(f'{suffix}"'.encode() in end for suffix in _SHARD_SUFFIXES):
+            return True
         return any(name.lower().endswith(_SHARD_SUFFIXES) for name in os.listdir(source.path.parent))
     except OSError:
         return False

@@ -232,3 +232,100 @@ def test_a_tensor_added_to_a_baseline_is_not_passed_over(baselines):
         metadata = file.metadata()
     safetensors.numpy.save_file({"w": ONE, "added": ONE}, path, metadata)
     assert "'added' is no part of the value" in baselines.check({"w": ONE}).summary()
+
+
+@pytest.mark.parametrize(
+    ("expected", "close", "far"),
+    [
+        ([1.0, 2.0], [1.005, 2.0], [1.05, 2.0]),
+        ({"a": [{"b": 1.0}]}, {"a": [{"b": 1.005}]}, {"a": [{"b": 1.05}]}),
+        (np.array([[1.0]]), np.array([[1.005]]), np.array([[1.05]])),
+        ({"a": np.array([1.0])}, {"a": np.array([1.005])}, {"a": np.array([1.05])}),
+        ([1.0], np.array([1.005]), np.array([1.05])),
+    ],
+)
+@pytest.mark.parametrize("path", ["/v", "$..v", "$.*"])
+def test_a_tolerance_for_a_container_caps_the_top_level_one(path, expected, close, far):
+    def check(actual, limit=0.01, **rules):
+        return compare(
+            {"v": expected}, {"v": actual}, tolerances=[{"path": path, "absolute": limit}], **rules
+        )
+
+    assert check(close, absolute=0.1)
+    report = check(far, absolute=0.1)
+    assert [code for code, _ in found(report)] == ["outside_tolerance"]
+    assert "selects a container" in report.summary()
+    assert not check(far, relative=0.1)
+    assert not check(far, mode="values", relative_l2=0.1)
+    assert not check(far, mode="values", overrides=[{"match": "v*", "absolute": 0.1}])
+    # It lets nothing more pass.
+    assert check(far, 1.0, absolute=0.1)
+    assert not check(far, 1.0, absolute=0.01)
+    assert not check(close)
+
+
+def test_a_tolerance_for_a_container_leaves_other_places_and_entries_alone():
+    entries = [{"path": "/v", "absolute": 0.01}, {"path": "/v/0", "absolute": 0.5}]
+    assert compare({"v": [1.0], "w": [1.0]}, {"v": [1.4], "w": [1.05]}, absolute=0.1, tolerances=entries)
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual"),
+    [
+        ([[1.0]], [[1.05]]),
+        ([1, 2.0], [1, 2.05]),
+        ([None, "a", [[2.0]]], [None, "a", [[2.05]]]),
+        ([np.array([1.0])], [np.array([1.05])]),
+        ([[1.0, np.nan]], np.array([[1.05, np.nan]])),
+        (np.array([[1.0, np.nan]]), [[1.05, np.nan]]),
+        (np.array([1, 2]), [1.05, 2.0]),
+    ],
+)
+def test_an_override_holds_in_any_list_and_beside_other_arrays(expected, actual):
+    def check(*overrides):
+        rules = {"mode": "values", "absolute": 0.1, "overrides": overrides}
+        return compare({"v": expected, "w": ONE}, {"v": actual, "w": ONE}, rules)
+
+    tight, wide = {"match": "v", "absolute": 0.01}, {"match": "v", "absolute": 0.06}
+    assert not check(tight)
+    assert not check(tight, {"match": "*", "absolute": 0.1})
+    report = check(wide, {"match": "*", "absolute": 0.01})
+    assert report
+    assert "unused_rules" not in report["statistics"]
+
+
+def test_the_closer_rule_wins_in_a_nested_list():
+    def check(*overrides, **rules):
+        return compare(
+            {"a": {"v": [[1.0]]}}, {"a": {"v": [[1.05]]}}, mode="values", overrides=overrides, **rules
+        )
+
+    wide = {"match": "a.v", "absolute": 0.1}
+    assert check(wide)
+    assert not check(wide, {"match": "a.v.*", "absolute": 0.01})
+    assert not check(wide, tolerances=[{"path": "$..[0][0]", "absolute": 0.01}])
+
+
+def test_an_entry_for_one_element_beats_an_override():
+    rules = {"overrides": [{"match": "a.b", "absolute": 0.1}], "tolerances": [{"path": "$..[1]"}]}
+    assert not compare({"a": {"b": [1.0, 2.0]}}, {"a": {"b": [1.0, 2.05]}}, mode="values", **rules)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"tolerances": [{"path": "$.v[*]", "absolute": 0.1}]},
+        {"ignore_paths": ["/v/0"]},
+        {"arrays": [{"path": "/v", "match": "unordered"}]},
+        {"arrays": [{"path": "/v", "match": "aligned"}]},
+    ],
+)
+def test_nan_follows_equal_nan_where_a_json_rule_selects_elements(rules):
+    expected, actual = ({"v": np.array([1.0, np.nan])} for _ in range(2))
+    report = compare(expected, actual, **rules)
+    assert {path for _, path in found(report)} == {"/v/1"}
+    assert "NaN" in report.summary()
+    assert compare(expected, actual, equal_nan=True, **rules)
+    assert compare(expected, actual, ignore_paths=["/v/1"])
+    assert not compare(expected, {"v": np.array([1.0, 2.0])}, equal_nan=True, **rules)
+    assert not compare({"v": np.array([1.0, 2.0])}, actual, **rules)

@@ -29,8 +29,11 @@ from json_regress_json.rules.paths import Segment, Step, is_pattern, parse_path
 Field = Literal["ignore_paths", "tolerances", "arrays", "allow_extra", "matchers"]
 FIELDS: tuple[Field, ...] = ("ignore_paths", "tolerances", "arrays", "allow_extra", "matchers")
 
-Rank = tuple[bool, int]
+Rank = tuple[bool, float]
 """A pointer beats a pattern, and then more literal segments beat fewer."""
+
+# An override of mode `values` ranks below every entry, and above the top level.
+_OVERRIDE_RANK = (False, -0.5)
 
 KeyHints = set[str | None]
 """Keys of which one must occur in a value for certain rules to apply in it. None stands for any value."""
@@ -49,6 +52,8 @@ class _Branch:
         """Whether it stands for `..`, and so is still reached after any further step."""
         self.rules: list[tuple[Rank, Any]] = []
         """The rules whose paths end here."""
+        self.caps: list[ToleranceRule] = []
+        """The entries of `tolerances` whose paths end at a container around the node."""
         self.by_step: dict[Step, list[_Branch]] = {}
         self.wildcard: _Branch | None = None
         self.descent: _Branch | None = None
@@ -133,6 +138,11 @@ class Scope:
         self.allow_extra = "allow_extra" in fields_here
         self.tolerances: tuple[ToleranceRule, ...] = _winners(branches, "tolerances")
         self.has_top_level_tolerance = any(isinstance(rule, TopLevelTolerance) for rule in self.tolerances)
+        caps = [rule for branch in branches for rule in branch.caps]
+        self.is_capped = bool(caps)
+        """Whether an entry of `tolerances` selects a container around the node."""
+        if caps and self.has_top_level_tolerance:
+            self.tolerances = tuple(_capped(rule, caps) for rule in self.tolerances)
         self.arrays: tuple[ArrayRule, ...] = _winners(branches, "arrays")
         self.matchers: tuple[MatcherRule, ...] = _winners(branches, "matchers")
 
@@ -228,7 +238,7 @@ def root_scope(rules: JsonRules) -> Scope:
             path = path_of(rule)
             segments = parse_path(path)
             rank = not is_pattern(path), sum(segment.is_literal for segment in segments)
-            tree.add(segments, rank, rule)
+            tree.add(segments, _OVERRIDE_RANK if isinstance(rule, TopLevelTolerance) else rank, rule)
         if getattr(rules, field):
             trees.append(tree)
     for glob in rules.ignore:
@@ -239,6 +249,8 @@ def root_scope(rules: JsonRules) -> Scope:
         trees += [records] if rules.mode == "values" else [records, from_root]
     if rules.absolute or rules.relative:
         trees.append(_top_level_tolerance(rules))
+    if rules.tolerances and (rules.absolute or rules.relative or rules.mode == "values"):
+        trees.append(_caps(rules))
     return Scope(_with_descents(trees), False, {})
 
 
@@ -283,6 +295,24 @@ def _top_level_tolerance(rules: JsonRules) -> _Branch:
     for name in OPTIMIZER_SETTINGS:
         tree.add(parse_path(f"$..{name}..*"), (False, -1), None)
     return tree
+
+
+def _caps(rules: JsonRules) -> _Branch:
+    """It selects what lies inside the node of each entry, and wins nowhere.
+
+    An entry for `/scores` gives the numbers in that array no tolerance. But whoever wrote it does not want
+    them to pass under a wider one.
+    """
+    tree = _Branch("tolerances")
+    for rule in filter(_is_entry, rules.tolerances):
+        tree.add((*parse_path(rule.path), Segment(descends=True)), (False, -4), None).caps.append(rule)
+    return tree
+
+
+def _capped(rule: ToleranceRule, caps: list[ToleranceRule]) -> ToleranceRule:
+    absolute = min(each.absolute for each in (rule, *caps))
+    relative = min(each.relative for each in (rule, *caps))
+    return msgspec.structs.replace(rule, absolute=absolute, relative=relative)
 
 
 def path_of(rule: str | ToleranceRule | ArrayRule | MatcherRule) -> str:

@@ -18,7 +18,7 @@ import msgspec
 from json_regress import values
 from json_regress.jsontext import encode_node
 from json_regress.plugin import ExactTolerance, Findings, Source
-from json_regress.values import Array, Node, Tree
+from json_regress.values import Array, Node, Tree, ValuePath
 from json_regress_json.compare.findings import Statistics
 from json_regress_json.compare.inputs import is_lines, read_document
 from json_regress_json.compare.run import compare_texts
@@ -29,7 +29,7 @@ from json_regress_json.values.agreeing import without_agreeing_types
 from json_regress_json.values.excused import without_ignored_fields
 from json_regress_json.values.kernel import Kernel, share_of
 from json_regress_json.values.sides import has_types, plain_tree, read_tree
-from json_regress_json.values.tokens import Tokens, reaches_inside
+from json_regress_json.values.tokens import Tokens, has_tolerance_limit, reaches_inside
 
 
 def compare_values(expected: Source, actual: Source, rules: JsonRules, findings: Findings) -> Statistics:
@@ -52,8 +52,7 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
     needs_kernel = all(with_arrays) or type(rules) is not JsonRules or (has_tolerance and any(with_arrays))
     kernel = Kernel.under(rules) if needs_kernel else None
     both_have_types = all(tree and (tree.has_types or tree.has_scalars) for tree in trees)
-    faces_lists = not all(with_arrays)
-    tokens = Tokens(kernel, faces_lists)
+    tokens = Tokens(kernel, faces_lists=not all(with_arrays))
 
     def text_of(root: Node, source: Source) -> bytes:
         if kernel or both_have_types:
@@ -70,7 +69,7 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
         if kernel and kernel.has_names:
             roots = list(kernel.apply_names(*roots))
         if kernel and kernel.has_overrides:
-            json_rules = _with_overrides(json_rules, roots[0], kernel, faces_lists)
+            json_rules = _with_overrides(json_rules, roots[0], roots[1], kernel)
         texts = list(map(text_of, without_agreeing_types(*roots), sources))
     else:
         texts = [(tree.text or text_of(tree.root, side)) if tree else file_text(side) for tree, side in sides]
@@ -103,18 +102,25 @@ def _add_explained(found: Findings, statistics: Statistics, tokens: Tokens, find
                 example.details = tokens.explained(example.details)
 
 
-def _with_overrides(rules: JsonRules, expected: Node, kernel: Kernel, faces_lists: bool) -> JsonRules:
+def _with_overrides(rules: JsonRules, expected: Node, actual: Node, kernel: Kernel) -> JsonRules:
     """With an entry of `tolerances` for the numbers that an override names, and that the JSON walk compares.
 
     They would otherwise get the top-level tolerance, which may be wider. So would an integer that has become
     a float in actual. An entry of the user's comes first.
     """
     scope = root_scope(rules)
+    # Indices are left out, since an `arrays` rule may pair an element with any other.
+    plain_in_actual = {_keys(path) for path, leaf in values.leaves(actual) if not _is_tensor(leaf)}
     places = []
     for path, leaf in values.leaves(expected):
         if type(leaf) is Array:
             axes = len(leaf.shape)
-            is_compared = leaf.is_scalar or faces_lists or reaches_inside(scope.follow(path), axes)
+            is_compared = (
+                leaf.is_scalar
+                or _keys(path) in plain_in_actual
+                or reaches_inside(scope.follow(path), axes)
+                or has_tolerance_limit(scope.follow(path), axes)
+            )
         else:
             axes = int(isinstance(leaf, list | tuple))
             is_compared = values.number_dtype(leaf) in ("float64", "int64") or type(leaf) is Decimal
@@ -137,3 +143,11 @@ def _with_overrides(rules: JsonRules, expected: Node, kernel: Kernel, faces_list
         if name in limits
     ]
     return msgspec.structs.replace(rules, tolerances=(*rules.tolerances, *added))
+
+
+def _keys(path: ValuePath) -> ValuePath:
+    return tuple(step for step in path if isinstance(step, str))
+
+
+def _is_tensor(leaf: Node) -> bool:
+    return type(leaf) is Array and not leaf.is_scalar

@@ -104,6 +104,7 @@ class Kernel:
         self.has_names = bool(given & {"ignore", "rename"})
         self.has_overrides = "overrides" in given
         self.allows_dtype_change = "allow_dtype_change" in given
+        self.has_equal_nan = "equal_nan" in given
         self.is_exact = given <= {"ignore", "rename"}
         """Whether no rule says how arrays are judged."""
 

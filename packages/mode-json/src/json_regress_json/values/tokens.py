@@ -11,6 +11,7 @@ the JSON walk goes on with its text. An array is opened too where JSON rules sel
     time in Asia/Baku   "12:00:00+04:00"  opened, and the two texts are compared
 """
 
+import contextlib
 import functools
 import math
 import os
@@ -35,6 +36,7 @@ from json_regress_json.values.kernel import Kernel
 _SMALL = 10_000
 # Lists of numbers, without an integer so long that a double would round it.
 _NUMBERS = re.compile(rb"[-+.,\[\]0-9eE]+")
+_NAN = raw.encode(nonfinite.stand_in_for(math.nan))
 _LONG_INTEGER = re.compile(rb"(?<![.0-9])[0-9]{16}")
 
 
@@ -75,6 +77,8 @@ class Tokens(Leaves):
         self._tokens: list[_Token] = []
         self._opened: dict[bytes, bytes] = {}
         self._failed: list[tuple[str, Node, Node]] = []
+        # In JSON a NaN equals itself. Where `equal_nan` is not set, an opened array has this in its place.
+        self._unequal_nan = self.text_of(Typed("NaN", math.nan), Source("actual", "NaN"))
 
     def text_of(self, node: Node, source: Source, path: ValuePath = ()) -> bytes:
         """The JSON text of a node, with a new token for each array and each typed node."""
@@ -149,6 +153,8 @@ class Tokens(Leaves):
 
     def _by_type(self, expected: bytes, actual: bytes) -> Judged:
         """Compare the types if both sides have one, and go on inside."""
+        if (expected, actual) == (_NAN, self._unequal_nan):
+            return self._failure("numeric_mismatch", ("", math.nan, math.nan))
         expected_token, actual_token = self._find(expected), self._find(actual)
         if expected_token is None or actual_token is None:
             return Judged(opened=(self._against_plain(expected), self._against_plain(actual)))
@@ -218,20 +224,24 @@ class Tokens(Leaves):
         has_json_rules = reaches_inside(scope, axes)
         # What the kernel passes may still break a matcher, or a tolerance that is tighter than its own.
         has_matchers = has_json_rules and scope.matchers_below
-        may_be_tighter = not self._kernel.is_exact and _has_tolerance_entry(scope, axes)
+        may_be_tighter = not self._kernel.is_exact and has_tolerance_limit(scope, axes)
         if code is None and not (has_matchers or may_be_tighter):
             return Judged()
-        if code in (None, "numeric_mismatch") and (
-            has_json_rules or (self._kernel.is_exact and token.is_small)
-        ):
-            try:
-                opened = self._open(texts[0]), self._open(texts[1])
-                # In JSON a NaN equals itself, but in an array that is for `equal_nan` to say.
-                if has_json_rules or not any(map(nonfinite.has_stand_in, opened)):
-                    return Judged(opened=(Raw(opened[0]), Raw(opened[1])))
-            except Failure:
-                if has_json_rules:
-                    raise
+        if code is None or (code == "numeric_mismatch" and has_json_rules):
+            expected, actual = map(self._open, texts)
+            if not self._kernel.has_equal_nan:
+                actual = actual.replace(_NAN, self._unequal_nan)
+            return Judged(opened=(Raw(expected), Raw(actual)))
+        if code == "numeric_mismatch" and self._kernel.is_exact and token.is_small:
+            with contextlib.suppress(Failure):
+                expected, actual = map(self._open, texts)
+                # The kernel's finding says more about NaN and infinity.
+                if not nonfinite.has_stand_in(expected + actual):
+                    return Judged(opened=(Raw(expected), Raw(actual)))
+        return self._failure(code, pair)
+
+    def _failure(self, code: str, pair: tuple[str, Node, Node]) -> Judged:
+        """A finding that the kernel will explain."""
         self._failed.append(pair)
         return Judged(code, {"failed": len(self._failed) - 1})
 
@@ -265,16 +275,20 @@ def reaches_inside(scope: Scope, axes: int) -> bool:
         scopes = _of_elements(scopes)
         if any(each.ignored or each.matchers for each in scopes):
             return True
-    return _has_tolerance_entry(scope, axes)
+    return any(map(_has_tolerance_entry, scopes))
 
 
 @functools.lru_cache(256)
-def _has_tolerance_entry(scope: Scope, axes: int) -> bool:
-    """Whether an entry of `tolerances` applies to an element of an array with this many axes."""
+def has_tolerance_limit(scope: Scope, axes: int) -> bool:
+    """Whether an entry of `tolerances` selects an element of an array with this many axes, or caps it."""
     scopes = {scope}
     for _ in range(axes):
         scopes = _of_elements(scopes)
-    return any(each.tolerances and not each.has_top_level_tolerance for each in scopes)
+    return any(each.is_capped or _has_tolerance_entry(each) for each in scopes)
+
+
+def _has_tolerance_entry(scope: Scope) -> bool:
+    return bool(scope.tolerances) and not scope.has_top_level_tolerance
 
 
 def _of_elements(scopes: set[Scope]) -> set[Scope]:

@@ -176,6 +176,15 @@ class Names:
     def is_overridden(self, name: str) -> bool:
         return self._overridden.selects(name)
 
+    def best_overridden(self, names: Sequence[str]) -> str:
+        """The first of the names of which an override spells out the most, or else the last."""
+        spelled = {
+            name: min(max(matching.values()), len(name))
+            for name in names
+            if (matching := self._overridden.matching(name))
+        }
+        return max(spelled, key=spelled.__getitem__, default=names[-1])
+
     def tolerances(self, name: str, dtype: str, *, alone: bool = False) -> Tolerances:
         """The tolerances for the tensor of this name and dtype label.
 

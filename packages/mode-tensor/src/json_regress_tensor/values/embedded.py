@@ -29,7 +29,9 @@ def judge(pairs: list[tuple[str, Node, Node]], rules: NamedRules, detailed: bool
             expected, actual = _tensors(nodes)
         except ValueError as error:
             raise Failure("invalid_input", f"{name or 'the array'}: {error}") from None
-        tensor_pairs.append(Pair(expected, actual, names.tolerances(name, expected.dtype, alone=not name)))
+        ruled_as = names.best_overridden(_with_lists_around(name)) if rules.overrides else name
+        tolerances = names.tolerances(ruled_as, expected.dtype, alone=not name)
+        tensor_pairs.append(Pair(expected, actual, tolerances))
     with Executor() as executor:
         outcomes = compare_pairs(tensor_pairs, rules, executor, detailed=len(pairs) if detailed else 0)
     return [(outcome.code, outcome.details) for outcome in outcomes]
@@ -44,10 +46,22 @@ def _tensors(nodes: list[Node]) -> list[Tensor]:
 
 
 def overridden(leaf_names: list[str], rules: NamedRules) -> dict[str, tuple[float, float]]:
-    """The absolute and relative tolerance of each name that an override selects."""
+    """The absolute and relative tolerance of each name that an override selects, or a list around it."""
     names = Names(rules)
-    found = {name: names.tolerances(name, "float64") for name in leaf_names if names.is_overridden(name)}
+    ruled_as = {name: names.best_overridden(_with_lists_around(name)) for name in leaf_names}
+    found = {
+        name: names.tolerances(by, "float64") for name, by in ruled_as.items() if names.is_overridden(by)
+    }
     return {name: (tolerances.absolute, tolerances.relative) for name, tolerances in found.items()}
+
+
+def _with_lists_around(name: str) -> list[str]:
+    """For `w.0.1`, the names `w`, `w.0` and `w.0.1`. An override of a list holds for all that it lists."""
+    names = [name]
+    while "." in name and name.rpartition(".")[2].isdecimal():
+        name = name.rpartition(".")[0]
+        names.append(name)
+    return names[::-1]
 
 
 def unused_names(expected: Node, actual: Node, rules: NamedRules) -> list[UnusedRule]:
@@ -58,7 +72,8 @@ def unused_names(expected: Node, actual: Node, rules: NamedRules) -> list[Unused
     in_expected, in_actual = (
         [values.dotted(path) for path, _ in values.leaves(root)] for root in (expected, actual)
     )
-    return names.unused([*in_expected, *map(names.renamed, in_actual)], in_actual)
+    leaf_names = {*in_expected, *map(names.renamed, in_actual)}
+    return names.unused({each for name in leaf_names for each in _with_lists_around(name)}, in_actual)
 
 
 def apply_names(expected: Node, actual: Node, rules: NamedRules) -> tuple[Node, Node]:

@@ -30,7 +30,8 @@ def test_in_json_a_glob_ignores_the_nodes_whose_dotted_names_it_matches(steps, g
     # An index is matched by its digits or by a lone star, and by no other wildcard.
     if is_ignored and 0 in steps and "*" in glob and "0" in glob:
         return
-    assert compare(document(1), document(2), ignore=[glob]).status == ("match" if is_ignored else "mismatch")
+    verdict = "error" if set(glob) == {"*"} else "match" if is_ignored else "mismatch"
+    assert compare(document(1), document(2), ignore=[glob]).status == verdict
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_a_name_starts_at_each_record_beside_arrays_too():
     assert not compare({"user": expected[0]}, {"user": actual[0]}, ignore=["token"])
 
 
-@pytest.mark.parametrize("name", ["lr", "learning_rate", "eps", "rms_norm_eps", "layer_norm_epsilon"])
+@pytest.mark.parametrize("name", ["lr", "learning_rate", "eps", "rms_norm_eps", "critic_lr", "ddpm_epsilon"])
 def test_an_absolute_tolerance_does_not_reach_a_small_setting(tmp_path, name):
     for side, (setting, loss) in enumerate([(1e-5, 0.5), (1.001e-5, 0.50001)]):
         (tmp_path / str(side)).mkdir()

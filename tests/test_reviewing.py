@@ -31,7 +31,7 @@ def test_all_prints_what_the_report_has_and_says_how_to_get_the_rest(cli, tmp_pa
     assert "and 495 more: --rule max_findings=616 lists them all" in cli(*arguments).out
     whole = cli(*arguments, "--rule", "max_findings=616").out
     assert len(re.findall("^  /", whole, re.MULTILINE)) == 616
-    assert "more" not in whole
+    assert not re.search(r"\d more", whole)
 
 
 @pytest.mark.parametrize(

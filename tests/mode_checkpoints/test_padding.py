@@ -59,6 +59,12 @@ def test_a_recording_with_zeros_at_padding_matches_one_that_notes_its_padding(ru
     assert not compare_files(blanked, run(ones((1, 0), 2), **PADDED))
 
 
+def test_the_side_under_test_cannot_excuse_its_own_values(run):
+    unnoted, noted = run(ones()), run(ones((1, 2), 9), **PADDED)
+    assert compare_files(unnoted, noted).status == "mismatch"
+    assert compare_files(noted, unnoted)
+
+
 def test_only_what_both_masks_call_padding_is_left_out(run):
     longer = run(ones(), attention_mask=[[1, 1, 0], [1, 1, 0]], token_axis=1)
     assert compare_files(longer, run(ones((1, 2), 9), **PADDED))

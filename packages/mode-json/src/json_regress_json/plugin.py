@@ -7,6 +7,7 @@ from json_regress.plugin import (
     Calibration,
     Claim,
     Executor,
+    Failure,
     Findings,
     Source,
     Stored,
@@ -42,6 +43,8 @@ def json_regress_takes(source: Source) -> bool:
 def json_regress_compare(
     expected: Source, actual: Source, rules: "JsonRules", findings: Findings, executor: Executor
 ) -> "Statistics":
+    if any(set(glob) == {"*"} for glob in rules.ignore):
+        raise Failure("invalid_rules", "ignore: every member is left out, so nothing would be compared")
     expected, actual = _excused(expected, rules), _excused(actual, rules)
     both_have_scalars = all(side.in_memory and side.tree.has_scalars for side in (expected, actual))
     if rules.mode == "values" or both_have_scalars or has_types(expected) or has_types(actual):

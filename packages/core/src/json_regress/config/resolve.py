@@ -4,6 +4,7 @@ resolver = Resolver(rules_file, {"absolute": 1e-6}, project)   # what the user g
 plan = resolver.plan([expected, actual])                       # checked in full, before any data is read
 """
 
+import glob
 import posixpath
 from collections.abc import Sequence
 from typing import Any
@@ -91,7 +92,7 @@ class Resolver:
         if has_entries:
             check_entries(run, name)
 
-        plan = Plan(self._with_project(run) if has_entries else run, self._one_mode)
+        plan = Plan(self._with_project(run, inputs) if has_entries else run, self._one_mode)
         entries = plan.entries_for(self._names_of(inputs, plan)) if plan.entries else ()
         mode_name, doubt = plan.mode_for_inputs(inputs, entries)
         if mode_name and plan.entries and any(source.is_folder for source in inputs):
@@ -126,13 +127,20 @@ class Resolver:
             self.given = run
         return run if is_modes_own("description", run) else without_remarks(run)
 
-    def _with_project(self, run: Fields) -> Fields:
+    def _with_project(self, run: Fields, inputs: Sequence[Source]) -> Fields:
         given = layers.stack(self.project.rules, run) if self.project else run
         if "mode" not in given:
             return given
         # The top level is the named mode's alone, so the shared rules that it lacks move to an entry.
         own = fields_of(load_mode(given["mode"])) | {"files"}
         foreign = {field: value for field, value in given.items() if field not in own}
+        shared = self.project.rules if self.project and "mode" not in self.project.rules else {}
+        if any(source.is_folder for source in inputs):
+            # The project wrote these for every file, whichever mode this run names.
+            names = [entry for entry in shared.get("ignore", ()) if glob.escape(entry) == entry]
+            for field, entries in (("ignore", names), ("ignore_paths", shared.get("ignore_paths"))):
+                if entries:
+                    foreign.setdefault(field, entries)
         if not foreign:
             return given
         kept = {field: value for field, value in given.items() if field in own}

@@ -17,6 +17,7 @@ from json_regress.config.plan import Plan
 from json_regress.engine.other_files import compare_bytes, describe_format
 from json_regress.engine.pair import compare_pair
 from json_regress.engine.pairing import FilePair
+from json_regress.engine.reach import Reach, reach_of
 from json_regress.errors import Failure
 from json_regress.executor import Executor, batched
 from json_regress.progress import progress
@@ -168,8 +169,9 @@ def _describe(name: str, result: Result, report_mode: str, report_rules: dict[st
 def _results(pairs: list[FilePair], plan: Plan, executor: Executor) -> Iterator[Result]:
     """The result of each pair, in order."""
     total = sum(pair.size for pair in pairs)
+    reach = reach_of(plan, pairs)
     if not plan.works_in_other_processes:
-        yield from (_compare_file(plan, executor, pair) for pair in pairs)
+        yield from (_compare_file(plan, reach, executor, pair) for pair in pairs)
         return
     # A worker compares each of its files by itself. One file that outweighs all the rest would leave the
     # other workers idle, so it is compared from here instead, and its mode shares it among them.
@@ -177,17 +179,19 @@ def _results(pairs: list[FilePair], plan: Plan, executor: Executor) -> Iterator[
     largest = max(pairs, key=lambda pair: pair.size)
     dominant = largest if has_workers and 2 * largest.size > total else None
     batches = batched((pair for pair in pairs if pair is not dominant), _BATCH_BYTES, lambda pair: pair.size)
-    task = functools.partial(_compare_batch, plan, Executor(1) if has_workers else executor)
+    task = functools.partial(_compare_batch, plan, reach, Executor(1) if has_workers else executor)
     results = (result for batch in executor.map(task, batches, total) for result in batch)
     for pair in pairs:
-        yield _compare_file(plan, executor, pair) if pair is dominant else next(results)
+        yield _compare_file(plan, reach, executor, pair) if pair is dominant else next(results)
 
 
-def _compare_batch(plan: Plan, executor: Executor, batch: list[FilePair]) -> list[Result]:
-    return [_compare_file(plan, executor, pair) for pair in batch]
+def _compare_batch(
+    plan: Plan, reach: Reach | None, executor: Executor, batch: list[FilePair]
+) -> list[Result]:
+    return [_compare_file(plan, reach, executor, pair) for pair in batch]
 
 
-def _compare_file(plan: Plan, executor: Executor, pair: FilePair) -> Result:
+def _compare_file(plan: Plan, reach: Reach | None, executor: Executor, pair: FilePair) -> Result:
     findings = Findings(plan.max_findings)
     if pair.expected is None or pair.actual is None:
         findings.add("missing_file" if pair.expected else "unexpected_file", {}, {})
@@ -197,6 +201,8 @@ def _compare_file(plan: Plan, executor: Executor, pair: FilePair) -> Result:
         resolution = plan.for_files(pair.expected, pair.actual)
         if resolution is None:
             return compare_bytes(pair.expected, pair.actual, plan)
+        if reach:
+            return reach.compare(pair, resolution, executor)
         return compare_pair(pair.expected, pair.actual, resolution, executor, plan.max_findings)
     except Failure as failure:
         findings.add_failure(failure)

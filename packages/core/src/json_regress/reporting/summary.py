@@ -71,8 +71,8 @@ def as_stored(report: Fields) -> dict[str, Any]:
 
 
 def is_about_whole_file(finding: dict[str, Any]) -> bool:
-    """Whether core made this finding, for a file that is on one side only or that no mode takes."""
-    return finding["code"] in (*_FILE_KINDS, "file_mismatch")
+    """Whether core made this finding, and not the file's mode."""
+    return finding["code"] in (*_FILE_KINDS, "file_mismatch", "ignored_difference")
 
 
 def key_values(fields: dict[str, Any]) -> str:
@@ -191,6 +191,10 @@ def describe_file(fields: Fields, in_full: bool = False) -> Summary:
     if first["code"] in _FILE_KINDS:
         return Summary(f"is {_FILE_KINDS[first['code']]}")
     details = first["details"]
+    if first["code"] == "ignored_difference":
+        advice = 'to let that pass, move the rule to a `files` entry for this file, or for "**"'
+        cause = f"{key_values(details['rules'])} may be meant only for mode '{details['mode']}'"
+        return Summary("differs only in what the rules ignore", [cause, advice])
     if "line" not in details:
         template = "differs from byte {offset:,} ({expected_size:,} bytes expected, {actual_size:,} actual)"
         return Summary(template.format(**details))

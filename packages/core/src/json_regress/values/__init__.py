@@ -22,7 +22,7 @@ from json_regress.values.paths import (
     pointer_steps,
 )
 from json_regress.values.patterns import PLAIN_NAME, Segment, is_pattern, parse_path
-from json_regress.values.settings import OPTIMIZER_SETTINGS, SMALL_SETTINGS
+from json_regress.values.settings import OPTIMIZER_SETTINGS, is_small_setting
 from json_regress.values.tree import (
     Array,
     Node,
@@ -46,7 +46,6 @@ __all__ = [
     "MAX_DEPTH",
     "OPTIMIZER_SETTINGS",
     "PLAIN_NAME",
-    "SMALL_SETTINGS",
     "Array",
     "Field",
     "Key",
@@ -68,6 +67,7 @@ __all__ = [
     "is_document",
     "is_leaf",
     "is_pattern",
+    "is_small_setting",
     "is_tensor_mark",
     "json_path",
     "leaves",

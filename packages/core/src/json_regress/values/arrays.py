@@ -41,7 +41,8 @@ def _array_node(value: Any, walk: Callable[[object], Node]) -> Node | None:
     if is_instance(value, "pyarrow", "Array") or is_instance(value, "pyarrow", "ChunkedArray"):
         if "time64[ns]" in str(value.type):
             return Refused("Python's times end at microseconds: cast time64[ns] to int64", value)
-        return Typed(str(value.type), walk(value.to_pylist()), (len(value),))
+        elements = _keyed(value.to_pylist()) if "map<" in str(value.type) else value.to_pylist()
+        return Typed(str(value.type), walk(elements), (len(value),))
     if is_instance(value, "array", "array") or isinstance(value, memoryview):
         view = memoryview(value)
         return Typed(f"buffer of {view.format!r}", walk(value.tolist()), view.shape)
@@ -54,6 +55,16 @@ def _array_node(value: Any, walk: Callable[[object], Node]) -> Node | None:
     if type(value).__module__.startswith("pandas") and not is_instance(value.dtype, "numpy", "dtype"):
         return _pandas_extension(value, walk)
     return _foreign(value, walk)
+
+
+def _keyed(value: object) -> object:
+    """An Arrow map's entry `("token", 1)` becomes `{"token": 1}`, so that a rule can name it by its key."""
+    if type(value) is tuple:
+        key, member = value
+        return {key: _keyed(member)} if type(key) is str else (key, _keyed(member))
+    if type(value) is dict:
+        return {key: _keyed(member) for key, member in value.items()}
+    return list(map(_keyed, value)) if type(value) is list else value
 
 
 def _torch(tensor: Any) -> Node:

@@ -4,12 +4,11 @@ No library is imported to recognise its classes: a value can only be of a class 
 """
 
 import binascii
-import io
 import sys
 import types
 from collections import UserDict
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -25,7 +24,23 @@ _BOOKKEEPING = {
 _ONLY_ITEMS = {*sys.stdlib_module_names, "flax", "numpy", "omegaconf", "tensordict"} - {"abc", "types"}
 """The libraries whose mappings are nothing but their items. A class made at run time may claim the two."""
 _MACHINERY = ("_thread", "logging", "threading", "weakref")
+_CODE = (type, partial, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
+_TOOLS = (
+    ("io", "IOBase"),
+    ("re", "Pattern"),
+    ("random", "Random"),
+    ("numpy.random", "Generator"),
+    ("numpy.random", "RandomState"),
+    ("torch", "Generator"),
+)
 _WRITTEN_AS_TEXT = (("datetime", "timedelta"), ("uuid", "UUID"), ("pathlib", "PurePath"))
+
+
+class Private:
+    """The value of a private attribute. Clients keep keys there, so only a digest of its text is kept."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -43,28 +58,32 @@ def record_fields(value: Any) -> dict[str, object] | None:
     kind = type(value)
     if hasattr(kind, "__dataclass_fields__"):
         names = [field.name for field in sys.modules["dataclasses"].fields(value)]
-        return {name: getattr(value, name) for name in names} | own_attributes(value, names)
+        return {name: getattr(value, name) for name in names} | _sealed(own_attributes(value, names))
     if isinstance(value, msgspec.Struct):
         fields = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
         given = {name: member for name, member in fields if member is not msgspec.UNSET}
         config = value.__struct_config__
         if config.dict:
-            given |= own_attributes(value, value.__struct_fields__)
+            given |= _sealed(own_attributes(value, value.__struct_fields__))
         return {config.tag_field: config.tag, **given} if config.tag_field else given
     if hasattr(kind, "__attrs_attrs__"):
         names = [field.name for field in kind.__attrs_attrs__]
-        return {name: getattr(value, name) for name in names} | own_attributes(value, names)
+        return {name: getattr(value, name) for name in names} | _sealed(own_attributes(value, names))
     if is_instance(value, "pydantic.main", "BaseModel"):
         # Not `model_dump`, which drops excluded fields and those that only a subclass has.
         given = {name: member for name, member in value if not _is_cached(kind, name)}
-        return given | (getattr(value, "__pydantic_private__", None) or {})
+        private = (getattr(value, "__pydantic_private__", None) or {}).items()
+        data = {name: member for name, member in private if not _is_bookkeeping(kind, name, member)}
+        return given | _sealed(data)
     if isinstance(value, types.SimpleNamespace):
         return vars(value)
     if isinstance(value, Mapping):
         if not isinstance(value, dict | UserDict) and kind.__module__.partition(".")[0] in _ONLY_ITEMS:
             return None
         beside = own_attributes(value).items()
-        return {name: member for name, member in beside if not _stores_items(member, value)} or None
+        others = {name: member for name, member in beside if not _stores_items(member, value)}
+        # An attribute that repeats an item is that item, and is not sealed.
+        return others | _sealed({name: others[name] for name in others if name not in value}) or None
     if isinstance(value, BUILT_IN):
         return own_attributes(value) or None
     return None
@@ -97,6 +116,13 @@ def is_tensor_mark(name: str, member: object) -> bool:
     return name == "persistent"
 
 
+def _sealed(members: dict[str, object]) -> dict[str, object]:
+    return {
+        name: Private(member) if str(name).startswith("_") and member is not None else member
+        for name, member in members.items()
+    }
+
+
 def _is_cached(kind: type, name: str) -> bool:
     return isinstance(getattr(kind, name, None), cached_property)
 
@@ -105,7 +131,7 @@ def _is_bookkeeping(kind: type, name: str, member: object) -> bool:
     """Whether a private attribute holds no data: it is Python's or a library's own, or a lock or the like."""
     if member is None or name.endswith("__") or type(member).__module__ in _MACHINERY:
         return True
-    if isinstance(member, types.FunctionType | types.MethodType | io.IOBase):
+    if isinstance(member, _CODE) or any(is_instance(member, *tool) for tool in _TOOLS):
         return True
     return any(name in _BOOKKEEPING.get(base.__name__, ()) for base in kind.__mro__)
 

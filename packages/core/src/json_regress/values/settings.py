@@ -6,7 +6,16 @@ At `absolute=1e-4`, a learning rate of 1e-5 would match 5e-5, and so would any t
 OPTIMIZER_SETTINGS = ("param_groups", "base_lrs", "_last_lr")
 """Where torch keeps an optimizer's settings and a scheduler's learning rates. All below them is exact."""
 
-_RATES = ("lr", "base_lr", "initial_lr", "max_lr", "min_lr", "learning_rate", "weight_decay")
-_NORMS = ("", "adam_", "norm_", "ln_", "batch_norm_", "group_norm_", "layer_norm_", "layernorm_", "rms_norm_")
-SMALL_SETTINGS = frozenset((*_RATES, *(norm + end for norm in _NORMS for end in ("eps", "epsilon"))))
-"""Numbers that are tiny by design, as a `config.json` has them. Only a relative tolerance fits those."""
+SMALL_SETTINGS = ("lr", "learning_rate", "weight_decay", "eps", "epsilon")
+"""The last words of numbers that are tiny by design. Only a relative tolerance fits those."""
+
+_ENDINGS = tuple(separator + word for separator in "_./-" for word in SMALL_SETTINGS)
+
+
+def is_small_setting(name: str) -> bool:
+    """Whether a name is one of `SMALL_SETTINGS`, or ends in one as a word of its own.
+
+    >>> is_small_setting("rms_norm_eps"), is_small_setting("train/lr"), is_small_setting("max_steps")
+    (True, True, False)
+    """
+    return name in SMALL_SETTINGS or name.endswith(_ENDINGS)

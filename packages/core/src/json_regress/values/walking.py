@@ -25,6 +25,7 @@ import msgspec
 from json_regress.values.arrays import array_node
 from json_regress.values.kinds import (
     BUILT_IN,
+    Private,
     as_text,
     is_instance,
     items_and_fields,
@@ -126,6 +127,8 @@ class _Walker:
             return self._container(value, self._elements, value)
         if kind is int:
             return value if value in _INT64 else self._other(value)
+        if kind is Private:
+            return _digested(self.node(value.value))
         if self._convert is not None:
             converted = self._convert(value)
             if type(converted) in _PLAIN:
@@ -254,6 +257,19 @@ def _leaf(value: Any) -> Node:
     # The text has only the offset, which many zones share.
     zone = zone_name(getattr(value, "tzinfo", None))
     return Typed(f"time in {zone}", text) if zone else text
+
+
+def _digested(node: Node) -> Node:
+    """The node with a digest in place of each text, so that a change shows and a secret does not."""
+    if type(node) is str:
+        import hashlib
+
+        return "sha256:" + hashlib.sha256(node.encode(errors="surrogatepass")).hexdigest()
+    if type(node) is dict:
+        return {key: _digested(member) for key, member in node.items()}
+    if type(node) is Typed:
+        return msgspec.structs.replace(node, value=_digested(node.value))
+    return list(map(_digested, node)) if type(node) is list else node
 
 
 def _key(key: object) -> str | None:

@@ -53,6 +53,8 @@ def other_differences(
     for index, partner in partners.items() if expected.other_members or actual.other_members else ():
         position = expected.positions[index]
         sides = expected.other_members.get(index, {}), actual.other_members.get(partner, {})
+        for member, text in (*sides[0].items(), *sides[1].items()):
+            names.refuse_within(member_name(position.layer, member), text)
         for member in differing_keys(*sides):
             if not names.ignores(member_name(position.layer, member)):
                 location = Location.of(index, position, f"/{escape_key(member)}")

@@ -30,15 +30,26 @@ def without_padding(
 ) -> Unpadded:
     """Where both sides note padding, only what both call so is left out.
 
-    One side's note is enough if the other has none. That side may have zeros there from
-    `blank_padding`, or come from a runtime in which no token axis could be found.
+    The note of `expected` is enough alone, since `actual` may come from a runtime in which no token axis
+    could be found. But the side under test must not excuse its own values. So its note counts alone only if
+    `expected` has zeros at all those places, as `blank_padding` leaves them.
     """
     noted = [padding for padding in (expected_padding, actual_padding) if padding is not None]
     if not noted or expected.shape != actual.shape or not expected.size:
         return Unpadded(expected, actual, 0)
     positions = noted[0] & noted[-1]
+    if expected_padding is None and not _is_blank(expected, positions):
+        return Unpadded(expected, actual, 0)
     left_out = int(positions.sum()) * (expected.size // positions.size)
     return Unpadded(_zeroed(expected, positions), _zeroed(actual, positions), left_out)
+
+
+def _is_blank(tensor: Tensor, positions: Array) -> bool:
+    """Whether every finite value at these positions is zero already."""
+    places = ArrayTensor(np.broadcast_to(positions, tensor.shape))
+    with OpenFiles() as files:
+        blocks = zip(tensor.blocks(0, tensor.size, files), places.blocks(0, tensor.size, files), strict=True)
+        return not any(((block != 0) & (zeroed(block, at) == 0)).any() for block, at in blocks)
 
 
 def _zeroed(tensor: Tensor, positions: Array) -> Tensor:

@@ -48,8 +48,8 @@ def redact(source: Source, rules: CheckpointRules) -> Stored | None:
     members = [
         (index, member)
         for index, beside in recording.other_members.items()
-        for member in beside
-        if names.ignores(member_name(layers[index][1], member))
+        for member, text in beside.items()
+        if names.ignores(name := member_name(layers[index][1], member)) or names.ignores_within(name, text)
     ]
     kept = compared_metadata(recording, names) | dict.fromkeys(keys, _HIDDEN)
     changed = {

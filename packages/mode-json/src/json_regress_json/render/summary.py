@@ -7,7 +7,7 @@ import msgspec
 
 from json_regress.plugin import Summary, left_out_lines
 from json_regress.terminal import counted
-from json_regress.values import SMALL_SETTINGS
+from json_regress.values import is_small_setting
 from json_regress_json.compare.findings import Group, MovedArray, Scrambled, Statistics
 from json_regress_json.compare.numbers import round_up
 from json_regress_json.render.findings import describe, in_natural_order, share_out, summary_line
@@ -51,7 +51,7 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
     last_names = (
         group.pattern.rpartition(".")[2].rstrip("[*]") for group in groups if group.type == "number"
     )
-    if report["rules"].get("absolute") and (settings := sorted(SMALL_SETTINGS.intersection(last_names))):
+    if report["rules"].get("absolute") and (settings := sorted(filter(is_small_setting, last_names))):
         advice.insert(0, _Advice(f'"absolute" does not reach {settings[0]}: name it in "tolerances"'))
     count = _FINDINGS_SHOWN
     if advice and total > _FINDINGS_SHOWN:

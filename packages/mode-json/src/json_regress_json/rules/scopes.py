@@ -16,13 +16,13 @@ import copy
 import fnmatch
 import functools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import zip_longest
 from typing import Any, Literal
 
 import msgspec
 
-from json_regress.values import OPTIMIZER_SETTINGS, SMALL_SETTINGS
+from json_regress.values import OPTIMIZER_SETTINGS, is_small_setting
 from json_regress_json.rules import ArrayRule, JsonRules, MatcherRule, ToleranceRule, TopLevelTolerance
 from json_regress_json.rules.paths import Segment, Step, is_pattern, parse_path
 
@@ -57,8 +57,8 @@ class _Branch:
         self.by_step: dict[Step, list[_Branch]] = {}
         self.wildcard: _Branch | None = None
         self.descent: _Branch | None = None
-        self.by_glob: list[tuple[re.Pattern[str], _Branch]] = []
-        """For keys alone."""
+        self.by_test: list[tuple[Callable[[str], object], _Branch]] = []
+        """For the keys that pass a test, such as a glob."""
         self.elements: _Branch | None = None
         """For each element of an array, and for no member of an object."""
         self.indices: list[int] = []
@@ -88,16 +88,16 @@ class _Branch:
             else:
                 self.wildcard = target
         elif any(wildcard in glob for wildcard in "*?["):
-            self.by_glob.append((re.compile(fnmatch.translate(glob)), target))
+            self.by_test.append((re.compile(fnmatch.translate(glob)).match, target))
         else:
             self.by_step.setdefault(glob, []).append(target)
-            if glob.isdecimal():
+            if glob.isdecimal() and glob == str(int(glob)):
                 self.by_step.setdefault(int(glob), []).append(target)
                 self.indices.append(int(glob))
 
     @property
     def goes_on(self) -> bool:
-        return bool(self.by_step or self.wildcard or self.descent or self.by_glob or self.elements)
+        return bool(self.by_step or self.wildcard or self.descent or self.by_test or self.elements)
 
     def _note(self, rest: tuple[Segment, ...], rule: Any) -> None:
         """Record what scopes need to know of a rule of whose path `rest` is still to be matched."""
@@ -163,16 +163,16 @@ class Scope:
             branches = frozenset(each for each in branches if each.field in ("ignore_paths", "matchers"))
         self._branches = branches
         self._selecting = [branch.by_step for branch in branches if branch.by_step]
-        self._by_glob = [pair for branch in branches for pair in branch.by_glob]
+        self._by_test = [pair for branch in branches for pair in branch.by_test]
         self._elements = [branch.elements for branch in branches if branch.elements]
-        self._looks_at_keys = bool(self._by_glob or self._elements)
+        self._looks_at_keys = bool(self._by_test or self._elements)
         self._known = known
         self._children: dict[Step | None, Scope] = {}
 
     def singles_out(self, step: Step | None) -> bool:
         """Whether some rule tells the child at this key or index from the other children."""
         is_key = self._looks_at_keys and isinstance(step, str)
-        if is_key and (self._elements or any(glob.match(str(step)) for glob, _ in self._by_glob)):
+        if is_key and (self._elements or any(test(str(step)) for test, _ in self._by_test)):
             return True
         return any(step in by_step for by_step in self._selecting)
 
@@ -209,7 +209,7 @@ class Scope:
         if step is not None:
             reached += [branch for by_step in self._selecting for branch in by_step.get(step, ())]
         if isinstance(step, str):
-            reached += [branch for glob, branch in self._by_glob if glob.match(step)]
+            reached += [branch for test, branch in self._by_test if test(step)]
         else:
             reached += self._elements
         state = _with_descents(reached), self.waived or bool(self.matchers)
@@ -287,11 +287,14 @@ def _top_level_tolerance(rules: JsonRules) -> _Branch:
     for path in ("$", "$..*"):
         rule = TopLevelTolerance(path="$..*", absolute=rules.absolute, relative=rules.relative)
         tree.add(parse_path(path), (False, -3), rule)
-    for name in SMALL_SETTINGS if rules.absolute else ():
+    if rules.absolute:
         only_relative = TopLevelTolerance(path="$..*", relative=rules.relative) if rules.relative else None
-        setting = tree.add((Segment(name, descends=True),), (False, -2), only_relative)
+        setting = _Branch("tolerances")
+        setting.add((), (False, -2), only_relative)
         # A scheduler gives its rates as a list, and so does a log.
         setting.elements = setting
+        assert tree.descent is not None
+        tree.descent.by_test.append((is_small_setting, setting))
     for name in OPTIMIZER_SETTINGS:
         tree.add(parse_path(f"$..{name}..*"), (False, -1), None)
     return tree

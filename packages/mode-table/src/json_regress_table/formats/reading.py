@@ -6,11 +6,12 @@ import pyarrow as pa
 
 from json_regress.arrowfiles import arrow_batches, arrow_reader, opened
 from json_regress.inputs import Snapshot
-from json_regress.plugin import Source
+from json_regress.plugin import Failure, Source
 from json_regress_table.formats import parquet, signs
 from json_regress_table.formats.frames import read_frame
+from json_regress_table.model.arrays import TEXT, Cells
 from json_regress_table.model.table import Column, Ignores, Spool, Table, columns_of
-from json_regress_table.model.types import convert
+from json_regress_table.model.types import convert, leaves
 from json_regress_table.rules import TableRules
 from json_regress_tensor.api import Names
 
@@ -19,6 +20,34 @@ Format = Literal[".parquet", ".arrow", ".csv"]
 
 def read_table(source: Source, rules: TableRules, ignores: Ignores, spool: Spool) -> Table:
     """Open a file, a folder or a value. The values of the columns that are ignored are not kept."""
+    table = _open(source, rules, ignores, spool)
+    if rules.ignores_values:
+        for name, column in table.columns.items():
+            if any(leaf.endswith(".key") and kind == TEXT for leaf, kind in leaves(column.type, name)):
+                for cells in table.read(name):
+                    _refuse_ignored_keys(convert(cells, column.type), name, ignores)
+    return table
+
+
+def _refuse_ignored_keys(cells: Cells, name: str, ignores: Ignores) -> None:
+    """A map's keys are values and not fields, so the entry of an ignored key would be compared and shown."""
+    if pa.types.is_large_list(cells.type):
+        _refuse_ignored_keys(cells.flatten(), name, ignores)
+    elif pa.types.is_struct(cells.type):
+        fields = dict(zip(cells.type.names, cells.flatten(), strict=True))
+        if list(fields) == ["key", "value"] and fields["key"].type == TEXT and not ignores(f"{name}.value"):
+            for key in fields["key"].drop_null().unique().to_pylist():
+                if ignores(f"{name}.{key}"):
+                    raise Failure(
+                        "invalid_rules",
+                        f"the rules ignore the key {key!r} of the map {name!r}, which can only be left out "
+                        f"whole; ignore {name!r}, or make it a struct",
+                    )
+        for field, values in fields.items():
+            _refuse_ignored_keys(values, f"{name}.{field}", ignores)
+
+
+def _open(source: Source, rules: TableRules, ignores: Ignores, spool: Spool) -> Table:
     if source.in_memory:
         return read_frame(source, ignores)
     if source.is_folder:

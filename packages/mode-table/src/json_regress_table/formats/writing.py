@@ -5,6 +5,7 @@ An ignored column keeps its name, so that a replay counts it as before. It holds
 
 import csv
 import io
+import re
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
+from json_regress.arrowfiles import arrow_reader, opened
+from json_regress.inputs import Snapshot
 from json_regress.plugin import Source, Stored
 from json_regress_table.formats import signs
 from json_regress_table.formats.parquet import partitions_of
@@ -23,6 +26,7 @@ from json_regress_table.rules import TableRules
 from json_regress_tensor.api import Names
 
 _SPOOL_BYTES = 32 << 20
+_WORD = re.compile(r"[\w.-]+")
 
 
 def store(value: Source, rules: TableRules) -> Stored:
@@ -47,7 +51,7 @@ def redact(file: Source, other: Source | None, rules: TableRules) -> Stored | No
     spool = Spool(_SPOOL_BYTES)
     table = read_table(file, rules, ignores, spool)
     names = (leaf for name, column in table.columns.items() for leaf, _ in leaves(column.type, name))
-    if not any(map(ignores, names)):
+    if not any(map(ignores, names)) and not _has_ignored_metadata(file, ignores):
         spool.close()
         return None
     suffix = format_of(file)
@@ -61,6 +65,24 @@ def redact(file: Source, other: Source | None, rules: TableRules) -> Stored | No
                 yield from _binary(table, suffix)
 
     return Stored(".tsv" if is_tsv else suffix, chunks())
+
+
+def _has_ignored_metadata(file: Source, ignores: Ignores) -> bool:
+    """Whether any word of the metadata is an ignored name. It is never compared, so a copy drops it all."""
+    kind = format_of(file)
+    if kind == ".csv":
+        return False
+    with opened(Snapshot(file), kind, lambda: 0) as native:
+        if kind == ".parquet":
+            footer = pyarrow.parquet.read_metadata(native)
+            schema, metadata = footer.schema.to_arrow_schema(), footer.metadata
+        else:
+            schema, metadata = arrow_reader(native).schema, None
+    sections = [metadata, schema.metadata, *(field.metadata for field in schema)]
+    texts = (text for section in sections for pair in (section or {}).items() for text in pair)
+    # Values count too, since pandas and others keep whole objects there as JSON.
+    words = {word for text in texts for word in _WORD.findall(text.decode(errors="replace"))}
+    return any(ignores(word) or ignores(f"__metadata__.{word}") for word in words) or ignores("__metadata__")
 
 
 def _ignores_in(file: Source, other: Source | None, rules: TableRules) -> Ignores:

@@ -12,17 +12,19 @@ A path of `ignore_paths` is read as a name with a dot or a slash between its ste
 `token`, `__metadata__.token` and `observation/token`.
 """
 
+import contextlib
 import fnmatch
 import functools
 import glob
+import json
 import math
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from json_regress.plugin import Failure, UnusedRule
-from json_regress.values import OPTIMIZER_SETTINGS, SMALL_SETTINGS, Segment, escape_key, parse_path
+from json_regress.values import OPTIMIZER_SETTINGS, Segment, escape_key, is_small_setting, parse_path
 from json_regress_tensor.compare.renaming import Renamer
 from json_regress_tensor.model.dtypes import is_floating
 from json_regress_tensor.rules import NamedRules, NumericRules, Tolerances
@@ -31,6 +33,7 @@ _EXACT = Tolerances()
 _CHARACTER_CLASS = re.compile(r"\[(!?+\]?+[^\]]*)\]")
 _ESCAPE = re.compile(r"\[([*?\[])\]")
 OPTIMIZER_SETTING = re.compile(rf"(?<![^./])(?:{'|'.join(OPTIMIZER_SETTINGS)})(?![^./])")
+_PARAMETER = re.compile(r"\.(weight|bias|kernel|scale|embedding|gamma|beta|running_mean|running_var)$")
 _WORD = re.compile(r"[^\W\d]\w*")
 
 
@@ -79,8 +82,12 @@ class _Paths:
         self._has_rows = has_rows
         self._whole = re.compile("|".join(self._expression(parse_path(path)) for path in paths))
         self._partial: list[tuple[str, re.Pattern[str]]] = []
+        self.at_any_depth: dict[str | None, str] = {}
+        """The paths that spell only one name, as `$..weight` does, by that name."""
         for path in paths:
             segments = parse_path(path)
+            if len(keys := [each.name for each in segments if each.name is not None]) == 1:
+                self.at_any_depth[keys[0]] = path
             if has_rows:
                 around = [
                     Segment(descends=each.descends) if each.position is not None else each
@@ -137,6 +144,7 @@ class Names:
 
     def __init__(self, rules: NumericRules) -> None:
         self._renamer = Renamer(rules.rename if isinstance(rules, NamedRules) else {})
+        self._ignores_values = rules.ignores_values
         self._ignored = _Patterns(rules.ignore)
         self._paths = _paths(rules.ignore_paths, rules.has_rows) if rules.ignore_paths else None
         self._default = rules.tolerances()
@@ -161,8 +169,25 @@ class Names:
     def ignores(self, name: str) -> bool:
         return self._ignored.selects(name) or (self._paths is not None and self._paths.selects(name))
 
+    def refuse_path_to_weights(self, name: str) -> None:
+        """`$..weight` may be written for JSON, and would leave a whole model uncompared."""
+        if self._paths is None or not _PARAMETER.search(name) or self._ignored.selects(name):
+            return
+        if path := self._paths.at_any_depth.get(last := name.rpartition(".")[2]):
+            raise Failure(
+                "invalid_rules",
+                f"ignore_paths: {path!r} would leave out the parameter {name!r} and all others like it; if "
+                f"that is meant, add '*.{last}' to `ignore`, or else move the path to a `files` entry",
+            )
+
     def without_ignored(self, name: str, value: object) -> object:
         """A JSON value of metadata that has this name, without the parts of it that are ignored."""
+        if isinstance(value, str) and self._ignores_values and value.lstrip().startswith(("{", "[")):
+            # The metadata of safetensors is all text, so trainers write whole objects there as JSON.
+            with contextlib.suppress(ValueError, RecursionError):
+                parsed = json.loads(value)
+                if (rest := self.without_ignored(name, parsed)) != parsed:
+                    return json.dumps(rest)
         if isinstance(value, list):
             parts = ((f"{name}.{index}", part) for index, part in enumerate(value))
             return [
@@ -172,6 +197,26 @@ class Names:
             kept = (key for key in value if not self.ignores(f"{name}.{key}"))
             return {key: self.without_ignored(f"{name}.{key}", value[key]) for key in kept}
         return value
+
+    def ignores_within(self, name: str, text: str | bytes) -> bool:
+        """Whether a part of this JSON text is ignored. It is a member, of this name, beside a JSON tensor."""
+        if not self._ignores_values or text[:1] not in ("{", "[", b"{", b"["):
+            return False
+        value = json.loads(text, parse_constant=str, parse_float=str, parse_int=str)
+        return any(
+            self.ignores(separator.join([name, *map(str, steps)]))
+            for steps in _steps_within(value)
+            for separator in "./"
+        )
+
+    def refuse_within(self, name: str, text: str | bytes) -> None:
+        """Such a member is compared, shown and stored whole, so an ignored part of it is an error."""
+        if not self.ignores(name) and self.ignores_within(name, text):
+            raise Failure(
+                "invalid_rules",
+                f"the rules ignore a part of {name!r}, which is beside a tensor's data and can only be "
+                "left out whole; ignore all of it",
+            )
 
     def is_overridden(self, name: str) -> bool:
         return self._overridden.selects(name)
@@ -202,7 +247,7 @@ class Names:
                 pattern: rank for pattern, rank in matching.items() if _names_setting(pattern, setting)
             }
         tolerances, rank = self._closest(matching, name) if matching else (self._default, 0)
-        if not rank and dtype == "float64" and name.rpartition(".")[2] in SMALL_SETTINGS:
+        if not rank and dtype == "float64" and is_small_setting(name):
             tolerances = replace(tolerances, absolute=0.0)
         if rank or (not setting and (alone or is_floating(dtype))):
             return tolerances
@@ -219,6 +264,14 @@ class Names:
                     "make one longer, or add the exact name",
                 )
         return self._overrides[first], best
+
+
+def _steps_within(value: object) -> Iterator[tuple[object, ...]]:
+    """The keys and indices that lead to each part of a JSON value."""
+    if isinstance(value, dict | list):
+        for step, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield (step,)
+            yield from ((step, *steps) for steps in _steps_within(part))
 
 
 def _names_setting(pattern: str, setting: re.Match[str]) -> bool:

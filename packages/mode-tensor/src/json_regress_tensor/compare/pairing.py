@@ -7,7 +7,7 @@ from json_regress.plugin import Failure, Source, UnusedRule
 from json_regress_tensor.compare.batch import Pair
 from json_regress_tensor.compare.names import Names
 from json_regress_tensor.formats.reading import Inputs, read_pair
-from json_regress_tensor.model.tensors import Tensor, Unreadable
+from json_regress_tensor.model.tensors import Setting, Tensor, Unreadable
 from json_regress_tensor.rules import TensorRules
 
 LONE = ""
@@ -70,6 +70,8 @@ def kept_tensors(
     for old_name, tensor in ({LONE: found} if isinstance(found, Tensor) else found).items():
         name = names.renamed(old_name) if source.side == "actual" and tensor is not found else old_name
         if names.ignores(name) or (name != old_name and names.ignores(old_name)):
+            if not isinstance(tensor, Setting | Unreadable) and tensor.shape:
+                names.refuse_path_to_weights(name)
             ignored.add(name)
         elif name in kept:
             raise Failure("invalid_rules", f"rename: two tensors of {source.name} would be named {name!r}")

@@ -49,6 +49,9 @@ def read_pair(expected: Source, actual: Source, rules: TensorRules) -> Inputs:
     sections = sides[0].contents.metadata.keys() & sides[1].contents.metadata.keys()
     settings = [_metadata_texts(side.contents, sections, Names(rules)) if sections else {} for side in sides]
     if expected.member or rules.other_members == "compare":
+        for side in sides:
+            for name, text in side.other_members.items():
+                Names(rules).refuse_within(name, text)
         # Nobody asked for just the tensor of a file in a directory, so all of the file counts.
         settings = [{**texts, **side.other_members} for texts, side in zip(settings, sides, strict=True)]
         other_members = []

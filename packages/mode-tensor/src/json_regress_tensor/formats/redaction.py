@@ -60,11 +60,14 @@ def _redact_file(
                 entries[key] = REDACTED
             else:
                 entries[key] = Names(rules).without_ignored(f"{section}.{key}", entries[key])
-    if kept == tensors and metadata == contents.metadata and not steps:
+    if not (steps or rules.ignores_values):
         return None
+    # An entry that cannot be read, such as a structured array, may have an ignored field.
     for name, tensor in kept.items():
         if isinstance(tensor, Unreadable):
             raise ValueError(f"{name!r}: {tensor.cause}")
+    if kept == tensors and metadata == contents.metadata and not steps:
+        return None
     if sum(tensor.size for tensor in kept.values()) > MAX_REDACTED_VALUES:
         raise ValueError(f"the rest has more than {MAX_REDACTED_VALUES:,} values")
     return installed.format.write(source, TensorFile(kept[""] if is_lone else kept, metadata), steps)
@@ -76,5 +79,8 @@ def _redact_json(source: Source, rules: TensorRules, is_ignored: Callable[[str],
     _, other_members = read_json_tensor(source, rules)
     if is_ignored(source.member if other_members else ""):
         raise ValueError("the whole tensor is ignored; in a directory, name its file in `ignore_files`")
-    hidden = list(filter(is_ignored, other_members))
+    names = Names(rules)
+    hidden = [
+        name for name, text in other_members.items() if is_ignored(name) or names.ignores_within(name, text)
+    ]
     return [rewrite_json_tensor(source, rules, hidden)] if hidden or rules.pointer else None

@@ -11,7 +11,7 @@ from json_regress.jsontext import shown_apart
 from json_regress.ordering import natural_order
 from json_regress.plugin import Summary, left_out_lines, listed_findings, shares
 from json_regress.terminal import counted
-from json_regress.values import SMALL_SETTINGS
+from json_regress.values import is_small_setting
 from json_regress_tensor.compare.findings import Attributes, Compared, FailedValue, Mismatch, Statistics
 from json_regress_tensor.compare.names import OPTIMIZER_SETTING
 from json_regress_tensor.model.dtypes import is_whole, may_stand_for
@@ -73,7 +73,7 @@ def _advice(report: dict[str, Any]) -> Iterator[str]:
         yield "an optimizer's param_groups and learning rates stay exact unless an override names them"
     elif report["rules"].get("absolute"):
         last_names = (finding["location"]["tensor"].rpartition(".")[2] for finding in exact)
-        for name in sorted(SMALL_SETTINGS.intersection(last_names))[:1]:
+        for name in sorted(filter(is_small_setting, last_names))[:1]:
             yield f"absolute does not reach {name} unless an override names it"
 
 

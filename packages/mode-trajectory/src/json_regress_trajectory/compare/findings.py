@@ -103,6 +103,8 @@ class _Row:
             return shown_value(None)
         if node and difference.member is not None:
             text = self._other_members(path, node).get(difference.member)
+            if text is not None:
+                self._names.refuse_within(path, text)
             return shown_value(None if text is None else text.encode())
         if node:
             return shown_value(_encode(self._node(path, node)))
@@ -144,10 +146,10 @@ class _Row:
             data = nonfinite.writable(data)
         elif tensor.dtype == "bool":
             data = [bool(value) if value in (0, 1) else value for value in data]
-        others = {
-            key: REDACTED if self._hides(path, key) else msgspec.Raw(text)
-            for key, text in self._other_members(path, node).items()
-        }
+        others = {}
+        for key, text in self._other_members(path, node).items():
+            is_hidden = self._hides(path, key) or self._names.ignores_within(member_path(path, key), text)
+            others[key] = REDACTED if is_hidden else msgspec.Raw(text)
         return {"shape": list(tensor.shape), "dtype": tensor.dtype, "data": data, **others}
 
     def _hides(self, path: str, key: str) -> bool:

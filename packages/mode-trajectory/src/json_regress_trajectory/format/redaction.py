@@ -72,8 +72,11 @@ def _redacted_value(text: object, layout: Layout, paths: Sequence[str], names: N
     if not compared:
         return _PLACEHOLDER
     if not isinstance(layout, Branch):
-        tensor: dict[str, object] = dict(_open_object(text))
+        members = _open_object(text)
+        tensor: dict[str, object] = dict(members)
         for key in tensor.keys() - _PLACEHOLDER.keys():
+            for path in compared:
+                names.refuse_within(member_path(path, key), bytes(members[key]))
             if all(names.ignores(member_path(path, key)) for path in compared):
                 tensor[key] = REDACTED
         return tensor

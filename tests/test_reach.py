@@ -56,7 +56,7 @@ def test_a_rule_for_one_mode_neither_passes_nor_shows_a_change_in_another(models
 
 
 def test_such_a_change_is_in_no_output(models, tmp_path):
-    assert assert_kept_secret(tmp_path, "e", "a", rules("tensor", ignore=["*rope*"]), bundled=None).code == 1
+    assert assert_kept_secret(tmp_path, "e", "a", rules("tensor", ignore=["*rope*"]), bundled=False).code == 1
 
 
 def test_a_path_for_the_named_mode_fails_no_equal_file_of_another(models):

@@ -178,10 +178,11 @@ ids = torch.randint(50_000, ({batch}, 256), generator=torch.Generator().manual_s
 def real_model(folder: Path, scale: float) -> Iterator[Row]:
     setup = GPT.format(batch=max(1, round(scale)))
     ours = 'with record(model, "r.safetensors"): model(ids)\nos.unlink("r.safetensors")'
+    # The time of writing 200 MB varies threefold from one call to the next, so the median needs many.
     yield Row(
         "recording every layer of distilgpt2 on 256 tokens, in process",
-        in_process("json-regress", setup + "model = load('sdpa')", ours),
-        [in_process("the model alone", setup + "model = load('sdpa')", "model(ids)")],
+        in_process("json-regress", setup + "model = load('sdpa')", ours, repeat=21),
+        [in_process("the model alone", setup + "model = load('sdpa')", "model(ids)", repeat=21)],
         1 / 1.5,
     )
     both = """

@@ -100,7 +100,7 @@ def small_values(folder: Path, scale: float) -> Iterator[Row]:
     """
 
     def calls(name: str, call: str) -> Program:
-        return in_process(name, setup, f"for _ in range(1000): {call}")
+        return in_process(name, setup, f"for _ in range(1000): {call}", repeat=51)
 
     ours = calls("json-regress", "assert_matches(array, noisy, absolute=1e-5)")
     peer = calls("assert_allclose", "np.testing.assert_allclose(noisy, array, atol=1e-5)")

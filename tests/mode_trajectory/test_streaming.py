@@ -127,3 +127,12 @@ def test_ignored_ids_stay_hidden_where_rows_pair_by_episode():
 
     assert found(report) == [("value_mismatch", "/1/terminated"), ("unexpected", "/2")]
     assert "secret" not in str(report)
+
+
+def test_step_0_does_not_follow_step_255_in_a_later_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "_BATCH_BYTES", 2000)
+    steps = [step | {"step": step["step"] % 256} for step in episode("a", 300)]
+    path = write(tmp_path / "wrapped.jsonl", steps)
+    report = json_regress.compare_files(path, path, RULES)
+    assert report.status == "error"
+    assert "step 0 of episode 'a' is not one more than the step before it" in report.summary()

@@ -57,16 +57,18 @@ def _faults(steps: Steps, before: Steps | None, episodes: Array) -> Iterator[tup
     last_episode, last_step, has_ended = -1, -1, True
     if before is not None:
         last_episode = before.first_episode + len(before.episode_ids) - 1
-        last_step, has_ended = before.columns["step"][-1], before.ends()[-1]
+        last_step, has_ended = int(before.columns["step"][-1]), before.ends()[-1]
     step = steps.columns["step"]
-    episode_before = np.append(last_episode, episodes[:-1])
+    # Small numbers come as bytes, in which the step after 255 would be 0. This widens them.
+    step_before = np.concatenate(([last_step], step[:-1]))
+    episode_before = np.concatenate(([last_episode], episodes[:-1]))
     after_end = np.append(has_ended, steps.ends()[:-1])
     is_first = episodes != episode_before
     yield is_first & ~after_end, "starts before the last episode was terminated or truncated"
     yield ~is_first & after_end, "follows the end of its episode; a new episode needs a new id"
     yield episodes < episode_before, "uses the id of an earlier episode"
     yield is_first & (step != 0), "starts an episode, which only step 0 may do"
-    yield ~is_first & (step != np.append(last_step, step[:-1]) + 1), "is not one more than the step before it"
+    yield ~is_first & (step != step_before + 1), "is not one more than the step before it"
     cause = "has an observation that is not exactly the next_observation before it"
     yield _jumps(steps, before, ~is_first), cause
 

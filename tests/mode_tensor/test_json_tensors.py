@@ -186,3 +186,27 @@ def test_a_change_in_the_last_piece_of_long_data_is_found(texts, label):
     report = texts(json.dumps(tensor(data, label), indent=1), json.dumps(tensor([*data[:-1], 7], label)))
 
     assert [sample["index"] for sample in report["statistics"]["samples"]] == [39_999]
+
+
+@pytest.mark.parametrize(
+    ("last", "label", "status"),
+    [
+        (("NaN", "NaN"), "float32", "match"),
+        (("0.5", "-Infinity"), "float32", "mismatch"),
+        ((2**64 - 1, 2**64 - 2), "uint64", "mismatch"),
+        (("1", "1,"), "float32", "error"),
+        (("null", "1e999"), "float32", "error"),
+    ],
+)
+def test_long_files_read_on_two_cores_give_the_report_of_one(tmp_path, cli, last, label, status):
+    for name, value in zip(("e.json", "a.json"), last, strict=True):
+        text = written("12345678901234, " * 300_000 + str(value), label, 300_001)
+        (tmp_path / name).write_text(text[:-1] + ', "scale": NaN}')
+    rules = {"schema_version": 1, "mode": "tensor", "equal_nan": True, "other_members": "compare"}
+    (tmp_path / "rules.json").write_text(json.dumps(rules))
+    one, two = (
+        json.loads(cli("compare", "e.json", "a.json", "rules.json", "--format=json", f"--jobs={jobs}").out)
+        for jobs in (1, 2)
+    )
+    assert one == two
+    assert two["status"] == status

@@ -27,8 +27,10 @@ class Pairing(NamedTuple):
     unused_rules: list[UnusedRule]
 
 
-def pair_inputs(expected_source: Source, actual_source: Source, rules: TensorRules) -> Pairing:
-    inputs = read_pair(expected_source, actual_source, rules)
+def pair_inputs(
+    expected_source: Source, actual_source: Source, rules: TensorRules, cores: int = 1
+) -> Pairing:
+    inputs = read_pair(expected_source, actual_source, rules, cores)
     expected, actual = inputs.expected, inputs.actual
     is_lone = isinstance(expected, Tensor)
     if is_lone != isinstance(actual, Tensor):

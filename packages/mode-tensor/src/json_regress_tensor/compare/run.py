@@ -76,7 +76,7 @@ def _small_match(expected: Source, actual: Source, rules: TensorRules) -> Attrib
 def _compare_named(
     expected: Source, actual: Source, rules: TensorRules, findings: Findings, executor: Executor
 ) -> Attributes | Statistics:
-    pairing = pair_inputs(expected, actual, rules)
+    pairing = pair_inputs(expected, actual, rules, executor.threads)
     pairs = list(pairing.pairs.values())
     outcomes = compare_pairs(
         pairs, rules, executor, detailed=findings.room, distribute=pairing.inputs.distribute
@@ -148,7 +148,7 @@ def calibrate(sources: list[tuple[Source, Source]], rules: TensorRules, margin: 
     all_alone = True
     with Executor() as executor:
         for expected, actual in sources:
-            pairing = pair_inputs(expected, actual, rules)
+            pairing = pair_inputs(expected, actual, rules, executor.threads)
             pairs = list(pairing.pairs.values())
             outcomes = compare_pairs(pairs, rules, executor, detailed=0, norms=True)
             all_alone &= pairing.is_lone and not expected.member

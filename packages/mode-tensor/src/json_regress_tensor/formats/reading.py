@@ -1,10 +1,12 @@
 """From an input to its tensors, through the reader of its format."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 
 import msgspec
 
 from json_regress import canonical
+from json_regress.executor import all_hold, can_fork
 from json_regress.plugin import Source
 from json_regress.values import DOCUMENT_KEY
 from json_regress_tensor.compare.names import Names
@@ -19,6 +21,7 @@ from json_regress_tensor.values.stored import holds_tensors, tree_of
 
 Tensors = Tensor | dict[str, Tensor]
 """A lone tensor, or several by name."""
+_WORTH_FORKING = 4 << 20
 
 
 class Inputs(msgspec.Struct, frozen=True):
@@ -42,9 +45,9 @@ class _Side(msgspec.Struct, frozen=True):
     other_members: Mapping[str, str] = {}
 
 
-def read_pair(expected: Source, actual: Source, rules: TensorRules) -> Inputs:
+def read_pair(expected: Source, actual: Source, rules: TensorRules, cores: int) -> Inputs:
     """Read the headers of two inputs. Values in files are read later, a block at a time."""
-    sides = _read_side(expected, rules), _read_side(actual, rules)
+    sides = _read_sides(expected, actual, rules, cores)
     other_members = sorted({*sides[0].other_members, *sides[1].other_members})
     sections = sides[0].contents.metadata.keys() & sides[1].contents.metadata.keys()
     settings = [_metadata_texts(side.contents, sections, Names(rules)) if sections else {} for side in sides]
@@ -82,6 +85,37 @@ def read_file(source: Source, installed: InstalledFormat, steps: list[str]) -> t
     if all(isinstance(member, Tensor) for member in members):
         return answer, []
     return TensorFile(read_value(answer.tensors, [], source), answer.metadata), []
+
+
+def _read_sides(expected: Source, actual: Source, rules: TensorRules, cores: int) -> list[_Side]:
+    """Parsing JSON holds the interpreter lock, so a copy of this process reads the second of two long files.
+
+    If the copy fails for any reason, its side is read here, which raises the error that the user should see.
+    """
+    sides: list[_Side] = []
+    if cores > 1 and _is_long_json(expected) and _is_long_json(actual) and can_fork():
+        import pickle
+        import tempfile
+
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as handover:
+
+            def read_here() -> bool:
+                sides.append(_read_side(expected, rules))
+                return True
+
+            def read_in_copy() -> bool:
+                pickle.dump(_read_side(actual, rules), handover, pickle.HIGHEST_PROTOCOL)
+                handover.flush()
+                return True
+
+            if all_hold([read_here, read_in_copy]):
+                handover.seek(0)
+                sides.append(pickle.load(handover))
+    return sides + [_read_side(source, rules) for source in (expected, actual)[len(sides) :]]
+
+
+def _is_long_json(source: Source) -> bool:
+    return source.has_text_suffix(".json") and source.size() >= _WORTH_FORKING and not format_of(source)
 
 
 def _read_side(source: Source, rules: TensorRules) -> _Side:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from json_regress import inputs
 from json_regress.plugin import Source
 from json_regress_sft.contract import MAX_LINE_BYTES
+from json_regress_sft.data.json_blocks import add_block
 from json_regress_sft.data.json_rows import BYTES_PER_TOKEN, RowDecoder, oversized_row
 from json_regress_sft.data.records import RowsBuilder
 from json_regress_sft.data.rows import Needs, Piece, Rows
@@ -52,6 +53,7 @@ def read_lines(
     batch_bytes = batch_tokens * BYTES_PER_TOKEN
     builder, blank_lines = RowsBuilder(), list[int]()
     done = held_bytes = 0
+    is_regular = True
 
     def line_number() -> int:
         return inputs.lines_before(source, within) + done + builder.count + len(blank_lines) + 1
@@ -60,8 +62,10 @@ def read_lines(
         for block in inputs.line_blocks(text, min(batch_bytes, _BLOCK_BYTES), MAX_LINE_BYTES, within):
             # A line that is long enough to be oversized comes in a block of its own.
             stand_in = oversized_row(block)
+            # Where one block cannot be read whole, the next is likely to be the same.
+            is_regular = is_regular and stand_in is None and add_block(block, decoder, builder)
             # This finds line ends several times faster than `bytes.split`, and copies no lone line.
-            for line in io.BytesIO(block) if stand_in is None else ():
+            for line in io.BytesIO(block) if stand_in is None and not is_regular else ():
                 if line.isspace():
                     blank_lines.append(builder.count + len(blank_lines))
                 else:

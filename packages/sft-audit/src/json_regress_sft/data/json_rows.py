@@ -35,6 +35,8 @@ except ImportError:  # It has no wheels for the newest Pythons.
 
 BYTES_PER_TOKEN = 8
 """How much JSON is read for each token of a batch."""
+DOUBTS = (ValueError, TypeError, AttributeError, RuntimeError, BadRow, Failure)
+"""What the quick way raises on text that it does not accept."""
 _MAX_SHAPES = 1000
 _AFTER_KEY = (b'":', b": ")
 _INNER_LIST = re.compile(rb"(?:(?<=[\[,])|(?<=[\[,\s]\s))\[[][\s\d-]")
@@ -60,12 +62,12 @@ class RowDecoder:
         self._unit = unit
         # Numbers are compared as they are written, even past the digits that a double has.
         self._decode = msgspec.json.Decoder(float_hook=jsontext.parse_number if needs.others else None).decode
-        self._parser = simdjson and simdjson.Parser()
+        self.parser = simdjson and simdjson.Parser()
         self._shapes: dict[tuple[str, ...], _Shape | None] = {}
 
     def decode(self, text: bytes, number: Callable[[], int]) -> Record:
         """`number` gives the row's number in the file. It may be slow: only an error calls it."""
-        if simdjson and (record := self._accept(text)) is not None:
+        if (record := self.accept(text)) is not None:
             return record
         try:
             return self._judge(text, 1)
@@ -73,10 +75,12 @@ class RowDecoder:
             self._judge(text, number())
             raise
 
-    def _accept(self, text: bytes) -> Record | None:
+    def accept(self, text: bytes) -> Record | None:
         """The record, by the quick way, or None if there is any doubt about the row."""
+        if self.parser is None:
+            return None
         try:
-            row: Any = self._parser.parse(text)
+            row: Any = self.parser.parse(text)
             keys = tuple(row.keys())
             shape = self._shapes.get(keys) or self._learn(keys)
             if shape is None or _may_nest(text):
@@ -96,7 +100,7 @@ class RowDecoder:
                 record[OTHERS] = checked_others(
                     {key: jsontext.parse_strict(bytes(members[key]), self._source) for key in shape.others}
                 )
-        except (ValueError, TypeError, AttributeError, RuntimeError, BadRow, Failure):
+        except DOUBTS:
             return None
         return record
 
@@ -104,9 +108,8 @@ class RowDecoder:
         """Work out which columns rows with these keys have. Most files have only one such shape."""
         if len(set(keys)) < len(keys) or lacking(self._needs, keys):
             return None
-        arrays = [(key, key) for key in keys if key in ARRAYS]
-        if IDS not in keys:
-            arrays.append((IDS_ALIAS, IDS))
+        columns = keys if IDS in keys else [IDS if key == IDS_ALIAS else key for key in keys]
+        arrays = [(key, column) for key, column in zip(keys, columns, strict=True) if column in ARRAYS]
         converted = [key for key in keys if key in CONVERTERS and key not in ARRAYS]
         shape = _Shape(arrays, converted, other_names(keys) if self._needs.others else [])
         if len(self._shapes) < _MAX_SHAPES:

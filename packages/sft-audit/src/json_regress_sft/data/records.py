@@ -9,7 +9,7 @@ import itertools
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -36,7 +36,7 @@ from json_regress_sft.data.rows import (
     Rows,
     lacking,
 )
-from json_regress_sft.runs import flags
+from json_regress_sft.runs import Ints, flags, offsets_of
 
 Record = dict[str, Any]
 """The columns that a row has, checked. An array is a buffer of its int64 values."""
@@ -166,22 +166,43 @@ def checked_others(columns: Mapping[str, Any]) -> dict[str, bytes]:
         raise BadRow(f"one of the columns {', '.join(map(shown, columns))}: {error}") from None
 
 
+class Column(NamedTuple):
+    """One array of several rows: its values end to end, and how many each row has."""
+
+    values: Ints
+    lengths: list[int]
+
+
 class RowsBuilder:
     """Gathers records into columns. An array is appended as it comes, while it is still in the cache."""
 
     def __init__(self) -> None:
         self.count = 0
-        self._values: dict[str, bytearray] = {name: bytearray() for name in _PACKED}
+        self._parts: dict[str, list[Ints]] = defaultdict(list)
+        self._latest: dict[str, bytearray] = {name: bytearray() for name in _PACKED}
+        """A column's values are its `_parts`, and then these, which came a row at a time."""
         self._entries: dict[str, dict[int, Any]] = defaultdict(dict)
-        """By column and then by row: where an array ends in its `_values`, or else the value itself."""
+        """By column and then by row: the length of an array, or else the value itself."""
 
     def add(self, record: Record) -> None:
         for name, value in record.items():
-            if (values := self._values.get(name)) is not None:
+            if (values := self._latest.get(name)) is not None:
+                before = len(values)
                 values += value
-                value = len(values)
+                value = (len(values) - before) // 8
             self._entries[name][self.count] = value
         self.count += 1
+
+    def add_many(self, records: Sequence[Record], columns: Mapping[str, Column]) -> None:
+        """Add rows whose arrays are in `columns`, and whose other columns are in their `records`."""
+        for name, column in columns.items():
+            self._parts_of(name).append(column.values)
+            self._entries[name].update(enumerate(column.lengths, self.count))
+        if any(records):
+            for record in records:
+                self.add(record)
+        else:
+            self.count += len(records)
 
     def build(self, blank_lines: Sequence[int] = ()) -> Rows:
         """`blank_lines` are the indices, among all the lines that were read, of those that hold no row."""
@@ -197,15 +218,22 @@ class RowsBuilder:
     def _column(self, name: str) -> list[Any]:
         return list(map(self._entries[name].get, range(self.count)))
 
+    def _parts_of(self, name: str) -> list[Ints]:
+        """All of a column's values so far."""
+        if self._latest[name]:
+            self._parts[name].append(np.frombuffer(self._latest[name], np.int64))
+            self._latest[name] = bytearray()
+        return self._parts[name]
+
     def _ragged(self, name: str) -> Ragged:
-        ends = self._entries[name]
-        rows = np.fromiter(ends, np.int64, len(ends))
-        offsets = np.zeros(self.count + 1, np.int64)
-        offsets[rows + 1] = np.fromiter(ends.values(), np.int64, len(ends)) // 8
-        values = np.frombuffer(self._values[name], np.int64)
+        given = self._entries[name]
+        rows = np.fromiter(given, np.int64, len(given))
+        lengths = np.zeros(self.count, np.int64)
+        lengths[rows] = np.fromiter(given.values(), np.int64, len(given))
+        parts = self._parts_of(name) or [np.zeros(0, np.int64)]
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
         values.flags.writeable = False
-        # A row that lacks the column ends where the one before it does.
-        return Ragged(values, np.maximum.accumulate(offsets), flags(self.count, rows))
+        return Ragged(values, offsets_of(lengths), flags(self.count, rows))
 
 
 def gather(records: Iterable[Record]) -> Rows:

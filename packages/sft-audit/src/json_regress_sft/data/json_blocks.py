@@ -1,0 +1,97 @@
+"""Reading many lines of JSON at once, a column at a time.
+
+The lists are cut out of the text. What is left of a line is its *outline*, which is judged like any row,
+and only once if other lines have the same. Each column's lists are then parsed together:
+
+    lines      {"input_ids": [7, 8], "labels": [-100, 8]}    {"input_ids": [9], "labels": [9]}
+    outlines   {"input_ids": [], "labels": []}               {"input_ids": [], "labels": []}
+    columns    [[7, 8],[9]]    [[-100, 8],[9]]
+
+If an outline has as many brackets as it has arrays, then none was in a string or in another column, and so
+the lists that were cut are those arrays, in order. Like the quick way for one row, this only ever accepts.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from json_regress_sft.data.json_rows import DOUBTS, RowDecoder
+from json_regress_sft.data.records import Column, Record, RowsBuilder
+from json_regress_sft.data.rows import ARRAYS, MASK
+from json_regress_sft.runs import Ints
+
+_MAX_BYTES = 2 << 20
+"""A longer line gains little here, and could have millions of lists."""
+
+
+def add_block(block: bytes, decoder: RowDecoder, builder: RowsBuilder) -> bool:
+    """Add a row for each of these lines, or else add none and give False.
+
+    The lines must have the same arrays in the same order, and no other brackets.
+    """
+    if len(block) > _MAX_BYTES:
+        return False
+    outlines, lists = _cut_lists(block)
+    records: dict[bytes, Record] = {}
+    names: list[str] = []
+    for outline in set(outlines):
+        record = decoder.accept(outline)
+        if record is None:
+            return False
+        # A record has its arrays in the order of the text.
+        own = [name for name in record if name in ARRAYS]
+        if len(own) != outline.count(b"[") or (names and own != names):
+            return False
+        names = own
+        for name in names:
+            del record[name]
+        records[outline] = record
+    columns = {}
+    for place, name in enumerate(names):
+        texts = lists[place :: len(names)]
+        ones = _ones(texts) if name == MASK else None
+        try:
+            columns[name] = ones or _parse(texts, decoder.parser)
+        except DOUBTS:
+            return False
+    builder.add_many([records[outline] for outline in outlines], columns)
+    return True
+
+
+def _cut_lists(block: bytes) -> tuple[list[bytes], list[bytes]]:
+    """The outline of each line, and the text between each `[` and the next `]`."""
+    outside, lists = [], []
+    end = 0
+    while (start := block.find(b"[", end) + 1) and (closing := block.find(b"]", start)) > 0:
+        outside.append(block[end:start])
+        lists.append(block[start:closing])
+        end = closing
+    outside.append(block[end:])
+    return b"".join(outside).splitlines(), lists
+
+
+def _parse(lists: list[bytes], parser: Any) -> Column:
+    """Parse the insides of lists of integers. Any other text raises one of `DOUBTS`."""
+    # A list that holds a list has lost a closing bracket, and so does not parse.
+    text = b"[[%b]]" % b"],[".join(lists)
+    if b"\n" in text:
+        raise ValueError("a list runs on into the next line")
+    parsed = parser.parse(text)
+    values = np.frombuffer(parsed.as_buffer(of_type="i"), np.int64)
+    return Column(_narrow(values), list(map(len, parsed)))
+
+
+def _ones(lists: list[bytes]) -> Column | None:
+    """The column without parsing it, if every value is 1, as in the mask of rows that are not padded."""
+    comma = b", " if b" " in lists[0] else b","
+    lengths = [len(text) // (1 + len(comma)) + 1 for text in lists]
+    count = sum(lengths)
+    if comma.join([*lists, b""]) != (b"1" + comma) * count:
+        return None
+    return Column(np.ones(count, np.int8), lengths)
+
+
+def _narrow(values: Ints) -> Ints:
+    """Ids and labels nearly always fit four bytes, which halves what each later pass reads."""
+    fits = values.min(initial=0) >= -(1 << 31) and values.max(initial=0) < 1 << 31
+    return values.astype(np.int32) if fits else values

@@ -155,6 +155,16 @@ def batched(items: Iterable[Item], weight: int, weigh: Callable[[Item], int]) ->
         yield batch
 
 
+@functools.cache
+def keep_scratch_memory() -> None:
+    """Let glibc reuse buffers of a few megabytes, instead of faulting each one in anew.
+
+    It does so once it has seen a larger block freed (mallopt(3), "dynamic mmap threshold"), as it would
+    after any numpy arithmetic on large arrays. This block is never written to, so it costs little.
+    """
+    bytes(16 << 20)
+
+
 def usable_cores() -> int:
     """How many cores this process can keep busy, given its affinity and its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

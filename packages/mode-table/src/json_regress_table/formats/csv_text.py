@@ -101,12 +101,9 @@ def _rows(text: str, delimiter: str) -> Iterator[Header]:
 
 def parse(block: bytes, header: Header) -> tuple[Any, list[Any]]:
     """The rows of a block, or None if it ends inside a quoted cell. Also the rows of another width."""
-    stream = pa.BufferOutputStream()
-    stream.write(block)
-    if not block.endswith((b"\n", b"\r")):
-        stream.write(b"\n")
-    stream.write(header.delimiter.join([_LAST_CELL] * len(header.names)).encode())
-    data = stream.getvalue()
+    line_end = b"" if block.endswith((b"\n", b"\r")) else b"\n"
+    last_row = header.delimiter.join([_LAST_CELL] * len(header.names)).encode()
+    data = pa.py_buffer(b"".join([block, line_end, last_row]))
     numbered = [str(position) for position in range(len(header.names))]
     ragged = []
 

@@ -13,7 +13,8 @@ import collections
 import contextlib
 import io
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple
 
@@ -21,7 +22,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from json_regress.executor import batched
+from json_regress.executor import batched, keep_scratch_memory
 from json_regress.inputs import open_text
 from json_regress.plugin import Source
 from json_regress_table.formats import csv_text
@@ -32,10 +33,12 @@ from json_regress_table.rules import TableRules
 _HEADER_BYTES = 1 << 18
 _BLOCK_BYTES = 2 << 20
 # Each piece of a column takes some time however small it is, so a wide file has larger blocks. Several of
-# those then make one chunk, until a column has about `_PIECE_BYTES` there.
+# those then make one chunk, until a column has about `_PIECE_BYTES` there. Writing a table again holds
+# a piece of every column at once, so a chunk has a limit too.
 _COLUMNS_PER_BLOCK = 256
 _MAX_BLOCK_BYTES = 16 << 20
-_PIECE_BYTES = 128 << 10
+_PIECE_BYTES = 640 << 10
+_MAX_CHUNK_BYTES = 256 << 20
 _MAX_ROW_BYTES = 256 << 20
 
 
@@ -192,7 +195,7 @@ class _File:
 
     def table(self) -> Table:
         self.add(_Block(b""), is_last=True)
-        count = math.ceil(_PIECE_BYTES * len(self._columns) / self.block_bytes)
+        count = math.ceil(min(_PIECE_BYTES * len(self._columns), _MAX_CHUNK_BYTES) / self.block_bytes)
         chunks = []
         for start in range(0, len(self._chunks), count):
             blocks = self._chunks[start : start + count]
@@ -205,6 +208,7 @@ def read_delimited(
     sides: Sequence[tuple[Source, Ignores]], rules: TableRules, spool: Spool, threads: int
 ) -> list[Table]:
     """A table for each of one or two files."""
+    keep_scratch_memory()
     with contextlib.ExitStack() as stack:
         files = [
             _File(source, stack.enter_context(open_text(source)), rules, ignores, spool)
@@ -219,19 +223,38 @@ def read_delimited(
                 return [block] * len(texts)
             return [block, last.parse(texts[1], beside=block)]
 
-        def add(parsed: Future[list[_Block]]) -> None:
-            for file, block in zip(files, parsed.result(), strict=True):
+        reader = _blocks([file.lines for file in files], first.block_bytes)
+        for blocks in stack.enter_context(contextlib.closing(_in_turns(reader, parse, threads))):
+            for file, block in zip(files, blocks, strict=True):
                 file.add(block)
-
-        pool = stack.enter_context(ThreadPoolExecutor(threads))
-        pending: collections.deque[Future[list[_Block]]] = collections.deque()
-        for texts in _blocks([file.lines for file in files], first.block_bytes):
-            pending.append(pool.submit(parse, texts))
-            if len(pending) > threads + 1:
-                add(pending.popleft())
-        while pending:
-            add(pending.popleft())
     return [file.table() for file in files]
+
+
+def _in_turns(
+    reader: Iterator[list[bytes]], parse: Callable[[list[bytes]], list[_Block]], threads: int
+) -> Generator[list[_Block]]:
+    """Each thread reads in its turn, and parses what it has read while that is in its core's cache."""
+
+    def work(turn: threading.Event, next_turn: threading.Event) -> list[_Block]:
+        turn.wait()
+        try:
+            texts = next(reader, None)
+        finally:
+            next_turn.set()
+        return parse(texts) if texts else []
+
+    turn = threading.Event()
+    turn.set()
+    pending: collections.deque[Future[list[_Block]]] = collections.deque()
+    with ThreadPoolExecutor(threads) as pool:
+        while True:
+            while len(pending) <= threads + 1:
+                next_turn = threading.Event()
+                pending.append(pool.submit(work, turn, next_turn))
+                turn = next_turn
+            if not (blocks := pending.popleft().result()):
+                return
+            yield blocks
 
 
 def _blocks(streams: list[_Lines], size: int) -> Iterator[list[bytes]]:

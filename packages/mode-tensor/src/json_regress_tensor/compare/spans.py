@@ -9,9 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from json_regress.executor import batched, on_threads
+from json_regress.executor import batched, keep_scratch_memory, on_threads
 from json_regress.progress import Progress
 from json_regress_tensor.kernel.measures import Task
 from json_regress_tensor.kernel.places import Device
@@ -37,7 +35,7 @@ def scan_all(
     """One scan for each pair of tensors, in order."""
     turns = list(batched(_spans(work), SPAN, lambda span: span.stop - span.start))
     if sum(span.stop - span.start for turn in turns for span in turn) > _MANY_VALUES:
-        _keep_scratch_memory()
+        keep_scratch_memory()
     scans = on_threads(functools.partial(_scan_turn, max_samples), turns, threads)
     for span, scan in zip(itertools.chain(*turns), itertools.chain.from_iterable(scans), strict=True):
         if span.start == 0:
@@ -73,15 +71,6 @@ def scan_on_device(expected: Tensor, actual: Tensor, task: Task) -> Scan | None:
 def _exact_device(device: Any) -> Device | None:
     place = Device(sys.modules["torch"], device)
     return place if place.keeps_subnormals() else None
-
-
-def _keep_scratch_memory() -> None:
-    """Let glibc reuse the kernel's arrays of a megabyte, instead of faulting each one in anew.
-
-    It does so once it has seen a larger block freed (mallopt(3), "dynamic mmap threshold"), as it would
-    after any numpy arithmetic on tensors of this size. This block is never touched, so it costs nothing.
-    """
-    np.empty(16 << 20, np.uint8)
 
 
 def _spans(work: Iterable[tuple[Tensor, Tensor, Task]]) -> Iterator[_Span]:

@@ -203,3 +203,33 @@ def test_a_broken_mode_that_runs_only_by_name_stops_no_match(cli, pair):
 def test_a_plugin_can_ask_for_a_later_release(cli, pair):
     env = install_plugin(pair, "third", "require_core('0.1')\nrequire_core('10.0')\n" + mode_doing("pass"))
     assert "needs json-regress 10.0 or later" in error_of(run_mode(cli, env, "--format=json"))[1]
+
+
+TYPED_COMMAND = """
+import sys, typer
+from typing import Annotated, Literal
+app = typer.Typer()
+
+@app.command()
+def go(
+    names: list[str],
+    way: Literal["up", "down"] = "up",
+    count: int | None = None,
+    shout: Annotated[str | None, typer.Option(parser=str.upper)] = None,
+):
+    print(repr((names, way, count, shout)), "pydantic" in sys.modules)
+    return 0
+
+@hookimpl
+def json_regress_command():
+    return Command(app)
+"""
+
+
+def test_only_values_that_need_it_are_converted(cli, tmp_path):
+    env = install_plugin(tmp_path, "third", TYPED_COMMAND, group="commands")
+    assert cli("third", "a", "1", "--way", "down", env=env).out == "(['a', '1'], 'down', None, None) False\n"
+    assert cli("third", "a", "--count", "2", "--shout", "b", env=env).out.startswith("(['a'], 'up', 2, 'B')")
+    for arguments in ([], ["a", "--way", "UP"], ["a", "--count", "x"]):
+        run = cli("third", *arguments, env=env)
+        assert run.code == 2 and "usage_error" in run.out

@@ -15,6 +15,7 @@ import typer.main
 
 from json_regress import __version__
 from json_regress.cli import about, comparing
+from json_regress.cli.conversion import convert_lazily
 from json_regress.errors import Failure, suggestion
 from json_regress.inputs import is_url, shown_name
 from json_regress.plugins.hooks import COMMANDS, Command
@@ -119,6 +120,7 @@ def _root() -> typer.Typer:
 
 def _adapt(command: Any) -> None:
     _refuse_repeated_options(command)
+    convert_lazily(command)
     get_help = command.get_help
     command.get_help = lambda context: _without_python_notation(get_help(context))
     for subcommand in getattr(command, "commands", {}).values():

@@ -53,7 +53,7 @@ def _run(arguments: list[str]) -> int:
 def _is_compare_without_options(arguments: list[str]) -> bool:
     """Whether this is `compare EXPECTED ACTUAL [RULES]`, which leaves Typer nothing to parse.
 
-    Typer, with the pydantic that it loads to convert arguments, takes as long to start as all the rest.
+    Loading Typer would add a third to the start-up.
     """
     has_options = any(argument.startswith("-") for argument in arguments)
     return len(arguments) in (3, 4) and arguments[0] == "compare" and not has_options

@@ -1,7 +1,11 @@
 """The `sft` comparison mode, through core's compare, replay and fixture."""
 
 import json
-from datetime import datetime
+from collections import namedtuple
+from datetime import date, datetime, timedelta
+from pathlib import PurePosixPath
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +17,7 @@ import json_regress
 from json_regress_sft.data import json_rows
 from json_regress_sft.data.records import CONVERTERS
 from tests.sft_audit.helpers import X, document, sample, save, segments, spans
+from tests.test_secrets import SECRET, assert_kept_secret
 from tests.values.conftest import Baselines
 
 BASE = [sample("a"), sample("b")]
@@ -289,3 +294,104 @@ def test_a_saved_dataset_in_a_directory_is_one_input_however_it_is_sharded(tmp_p
             json.dumps(document(*BASE)), {"e": "utf-8", "a": "utf-16"}[side]
         )
     assert outcome(tmp_path / "a", tmp_path / "e") == ("match", [])
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (b"a", "base64:YQ=="),
+        (date(2026, 1, 2), "2026-01-02"),
+        (timedelta(1), "1 day, 0:00:00"),
+        (UUID(int=1), str(UUID(int=1))),
+        (PurePosixPath("a"), "a"),
+        ({1, 2}, [1, 2]),
+        ({b"a"}, {"base64:YQ=="}),
+        (np.zeros((0, 3)), np.zeros((0, 4))),
+        (np.array([b"a"]), np.array(["base64:YQ=="])),
+        (np.array(["2026-01-02"], "datetime64[D]"), ["2026-01-02"]),
+        (namedtuple("Size", "w h")(3, 4), namedtuple("Size", "h w")(3, 4)),
+        tuple(datetime(2026, 1, 2, tzinfo=ZoneInfo(f"Europe/{city}")) for city in ("Paris", "Berlin")),
+    ],
+)
+def test_values_with_one_json_form_differ(one, other, tmp_path):
+    baselines = Baselines(tmp_path)
+    rows, others = ([PLAIN | {"extra": [value]}] for value in (one, other))
+    assert outcome(others, rows) == ("mismatch", [("sample_changed", "row-1")])
+    baselines.write(rows, mode="sft")
+    assert baselines.check(rows, mode="sft")
+    assert baselines.check(others, mode="sft").status == "mismatch"
+
+
+def with_secret(weight, secret):
+    return [
+        sample(name, weight=weight, token=secret, meta={"calls": [{"token": secret, "n": 1}]})
+        for name in "ab"
+    ]
+
+
+IGNORING = [
+    {"ignore": ["token", "meta.calls.token"]},
+    {"ignore_paths": ["$..token"]},
+    {"ignore_paths": ["/token", "$[*].meta.calls[*].token"]},
+]
+
+
+@pytest.mark.parametrize("ignoring", IGNORING)
+@pytest.mark.parametrize("suffix", [".json", ".jsonl", ".parquet", ".arrow"])
+def test_what_is_ignored_is_neither_compared_nor_stored(suffix, ignoring, tmp_path):
+    def saved(name, *cells):
+        rows = with_secret(*cells)
+        return save(tmp_path / f"{name}{suffix}", document(*rows) if suffix == ".json" else rows)
+
+    expected, same, other = saved("e", 1, SECRET), saved("s", 1, "new"), saved("a", 2, SECRET)
+    assert outcome(same, expected)[0] == "mismatch"
+    assert "that is not ignored" in json_regress.compare(expected, same, mode="sft", **ignoring).summary()
+    run = assert_kept_secret(
+        tmp_path, expected.name, other.name, {"schema_version": 1, "mode": "sft"} | ignoring
+    )
+    assert "they differ in weight\n" in run.out
+    for number, value in enumerate((expected, with_secret(1, SECRET))):
+        baselines = Baselines(tmp_path / str(number))
+        written = baselines.write(value, mode="sft", **ignoring)
+        assert outcome(written, written)[0] == "match" and SECRET.encode() not in written.read_bytes()
+        assert baselines.check(value, mode="sft", **ignoring)
+    assert outcome(written, with_secret(1, None))[0] == "match"
+
+
+def test_a_secret_in_a_map_of_a_saved_dataset(tmp_path):
+    for name, weight in (("old", 1), ("new", 2)):
+        headers = pa.array([[("token", SECRET), ("host", "a")]], pa.map_(pa.string(), pa.string()))
+        table = pa.Table.from_pylist([sample(weight=weight)]).append_column("headers", headers)
+        (tmp_path / name).mkdir()
+        with pa.ipc.new_stream(
+            tmp_path / name / "data.arrow", table.schema.with_metadata({"token": SECRET})
+        ) as file:
+            file.write_table(table)
+        save(tmp_path / name / "state.json", {"_data_files": [{"filename": "data.arrow"}], "token": SECRET})
+        save(tmp_path / name / "dataset_info.json", {"token": SECRET})
+    assert_kept_secret(
+        tmp_path, "old", "new", {"schema_version": 1, "mode": "sft", "ignore_paths": ["$..token"]}
+    )
+
+
+def test_ignored_ids_and_values_that_cannot_be_compared(tmp_path):
+    actual = [sample("x", image=object(), meta={"image": object()}), sample("y")]
+    expected = [sample("a", meta={}), sample("b")]
+    assert outcome(actual, expected, ignore=["id", "*image"]) == ("match", [])
+    assert outcome(actual[::-1], expected, ignore=["id", "*image"])[0] == "mismatch"
+    written = Baselines(tmp_path).write(document(sample(SECRET)), mode="sft", ignore=["id"])
+    assert SECRET not in written.read_text()
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"ignore": ["labels"]},
+        {"ignore_paths": ["$..role"]},
+        {"ignore_paths": ["/0/weight"]},
+        {"ignore_paths": ["x"]},
+    ],
+)
+def test_what_cannot_be_ignored(rules):
+    rows = [sample(weight=1)]
+    assert outcome(rows, rows, **rules) == ("error", [("invalid_rules", None)])

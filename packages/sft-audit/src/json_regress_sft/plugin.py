@@ -65,7 +65,14 @@ def json_regress_stored_suffixes() -> list[str]:
 
 
 @hookimpl
-def json_regress_store(source: Source) -> Stored:
-    from json_regress_sft.mode import compare as mode
+def json_regress_store(source: Source, rules: "SftRules") -> Stored:
+    from json_regress_sft.mode.storing import store
 
-    return mode.store(source)
+    return store(source, rules.ignored)
+
+
+@hookimpl
+def json_regress_redact(source: Source, rules: "SftRules") -> Stored | None:
+    from json_regress_sft.mode.storing import redact
+
+    return redact(source, rules.ignored)

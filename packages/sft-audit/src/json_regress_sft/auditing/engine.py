@@ -27,7 +27,7 @@ from json_regress_sft.checks.base import Overview
 from json_regress_sft.checks.hits import DOCUMENT, Hits
 from json_regress_sft.contract import LIMITS, UNSHIFTED
 from json_regress_sft.data import Dataset, open_dataset
-from json_regress_sft.data.rows import EVERY_COLUMN, IDS, TOKENS_ONLY, TRAINING, Piece
+from json_regress_sft.data.rows import IDS, TOKENS_ONLY, TRAINING, Piece
 from json_regress_sft.options import Options
 from json_regress_sft.plan import NO_TRAINER, Keep, Plan, TrainerSetup, Vocabulary, make_plan
 
@@ -104,8 +104,7 @@ def run_audit(
     spool: Path | None = None,
 ) -> Audit:
     """Audit anything that `open_dataset` takes. With a `spool`, every batch is also saved in that folder."""
-    needs = EVERY_COLUMN if keep == "columns" else TRAINING
-    dataset = open_dataset(source, LIMITS[options.limits], needs, executor)
+    dataset = open_dataset(source, LIMITS[options.limits], TRAINING, executor)
     plan = make_plan(options, dataset.header, vocabulary, keep, trainer)
     evaluation = None
     if options.overlap is not None:

@@ -73,7 +73,7 @@ def open_dataset(
             raise Failure(
                 "usage_error", f"this holds splits ({', '.join(map(str, source))}): pass one of them"
             )
-        header, piece = document.from_value(source, needs.others)
+        header, piece = document.from_value(source, needs)
         return Dataset(["document"], [piece], header=header)
     if _is_arrow(source):
         return _open_table(source, needs)
@@ -164,7 +164,7 @@ def _open_files(
         if len(shards) > 1:
             cause = "a .json file is a whole document, and cannot be one of several shards"
             raise shards[formats.index("document")].failure("usage_error", cause)
-        header, piece = document.from_file(shards[0], needs.others)
+        header, piece = document.from_file(shards[0], needs)
         return Dataset(formats, [piece], header=header)
     pieces: list[Piece] = []
     for index, (file, kind) in enumerate(zip(files, formats, strict=True)):

@@ -130,11 +130,11 @@ def _to_rows(batch: Any, needs: Needs) -> Rows:
         _intervals(name, columns[name]) if name in columns else NO_INTERVALS for name in INTERVALS
     )
     given_names = _names(columns[NAME]) if NAME in columns else None
-    others = _others(batch.select(other_names(names))) if needs.others else ()
+    others = _others(batch.select(other_names(names, needs.ignored)), needs) if needs.others else ()
     return Rows(arrays, spans, segments, given_names, batch.num_rows, others=others)
 
 
-def _others(batch: Any) -> list[dict[str, bytes]]:
+def _others(batch: Any, needs: Needs) -> list[dict[str, bytes]]:
     """A few rows at a time, since Python's objects take many times the room of Arrow's values."""
     for field in batch.schema:
         # Python's times have no nanoseconds, and pyarrow drops them in silence.
@@ -145,7 +145,7 @@ def _others(batch: Any) -> list[dict[str, bytes]]:
     try:
         for start in range(0, batch.num_rows if batch.num_columns else 0, step):
             for row in batch.slice(start, step).to_pylist():
-                texts.append(checked_others(row))
+                texts.append(checked_others(row, needs))
     except BadRow as error:
         raise _BadValue(len(texts), str(error)) from None
     except (ValueError, OverflowError) as error:

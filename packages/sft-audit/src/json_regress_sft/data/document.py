@@ -33,7 +33,7 @@ class _Document(msgspec.Struct, Generic[_Sample]):
     samples: list[_Sample]
 
 
-def from_file(source: Source, others: bool) -> tuple[Header, Piece]:
+def from_file(source: Source, needs: Needs) -> tuple[Header, Piece]:
     size = source.size()
     if size > MAX_DOCUMENT_BYTES:
         cause = f"a document may have {MAX_DOCUMENT_BYTES >> 30} GiB; JSON Lines has no such limit"
@@ -47,17 +47,17 @@ def from_file(source: Source, others: bool) -> tuple[Header, Piece]:
     except msgspec.ValidationError as error:
         raise source.failure("invalid_input", f"{error}; {_HINT}") from None
     piece = Piece(
-        0, size, functools.partial(_read, source, document.samples, DOCUMENT._replace(others=others))
+        0, size, functools.partial(_read, source, document.samples, needs._replace(groups=DOCUMENT.groups))
     )
     return Header(document.contract, document.allowed_roles), piece
 
 
-def from_value(value: Mapping[str, Any], others: bool) -> tuple[Header, Piece]:
+def from_value(value: Mapping[str, Any], needs: Needs) -> tuple[Header, Piece]:
     try:
         document = msgspec.convert(dict(value), _Document[Any])
     except msgspec.ValidationError as error:
         raise Failure("invalid_input", f"the document: {error}; rows go in a list") from None
-    needs = DOCUMENT._replace(others=others)
+    needs = needs._replace(groups=DOCUMENT.groups)
     piece = Piece(0, 0, functools.partial(read_objects, document.samples, needs, "sample"))
     return Header(document.contract, document.allowed_roles), piece
 

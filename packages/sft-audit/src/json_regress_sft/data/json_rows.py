@@ -98,7 +98,8 @@ class RowDecoder:
             if shape.others:
                 members = _MEMBERS.decode(text)
                 record[OTHERS] = checked_others(
-                    {key: jsontext.parse_strict(bytes(members[key]), self._source) for key in shape.others}
+                    {key: jsontext.parse_strict(bytes(members[key]), self._source) for key in shape.others},
+                    self._needs,
                 )
         except DOUBTS:
             return None
@@ -111,7 +112,9 @@ class RowDecoder:
         columns = keys if IDS in keys else [IDS if key == IDS_ALIAS else key for key in keys]
         arrays = [(key, column) for key, column in zip(keys, columns, strict=True) if column in ARRAYS]
         converted = [key for key in keys if key in CONVERTERS and key not in ARRAYS]
-        shape = _Shape(arrays, converted, other_names(keys) if self._needs.others else [])
+        shape = _Shape(
+            arrays, converted, other_names(keys, self._needs.ignored) if self._needs.others else []
+        )
         if len(self._shapes) < _MAX_SHAPES:
             self._shapes[keys] = shape
         return shape

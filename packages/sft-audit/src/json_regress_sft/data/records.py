@@ -154,14 +154,14 @@ def to_record(row: object, needs: Needs) -> Record:
     record = {name: CONVERTERS[name](name, value) for name, value in given.items() if name in CONVERTERS}
     if IDS not in record:
         record[IDS] = _integers(IDS_ALIAS, given[IDS_ALIAS])
-    if needs.others and (names := other_names(given)):
-        record[OTHERS] = checked_others({name: given[name] for name in names})
+    if needs.others and (names := other_names(given, needs.ignored)):
+        record[OTHERS] = checked_others({name: given[name] for name in names}, needs)
     return record
 
 
-def checked_others(columns: Mapping[str, Any]) -> dict[str, bytes]:
+def checked_others(columns: Mapping[str, Any], needs: Needs) -> dict[str, bytes]:
     try:
-        return other_texts(columns)
+        return other_texts(columns, needs.ignored)
     except ValueError as error:
         raise BadRow(f"one of the columns {', '.join(map(shown, columns))}: {error}") from None
 

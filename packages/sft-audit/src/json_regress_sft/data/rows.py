@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from json_regress_sft.data.ignored import Ignored
 from json_regress_sft.runs import NO_INTS, Bools, Ints, offsets_of
 
 IDS = "input_ids"
@@ -34,6 +35,8 @@ class Needs(NamedTuple):
     """A row must have one column of each group."""
     others: bool = False
     """Whether to give the columns that no check reads too."""
+    ignored: Ignored = Ignored()
+    """What to leave out of those."""
 
 
 TOKENS_ONLY = Needs([(IDS, IDS_ALIAS)])

@@ -1,33 +1,22 @@
-"""Comparing, showing and storing datasets for the `sft` mode."""
-
-from collections.abc import Iterator
-from typing import Any
+"""Comparing and showing datasets for the `sft` mode."""
 
 import msgspec
 import numpy as np
 
 from json_regress.blocks import Block
-from json_regress.plugin import Executor, Failure, Findings, Source, Stored
+from json_regress.plugin import Executor, Failure, Findings, Source
 from json_regress_sft.auditing.comparison import Comparison, Side, first_findings, run_comparison
-from json_regress_sft.auditing.export import as_read
 from json_regress_sft.auditing.report import describe
-from json_regress_sft.contract import LIMITS
-from json_regress_sft.data import Dataset, open_dataset
-from json_regress_sft.data.rows import EVERY_COLUMN, IDS, LABELS
+from json_regress_sft.data.rows import IDS, LABELS
 from json_regress_sft.mode.findings import Location, NewFinding, SampleDifference, SampleSize, Statistics
 from json_regress_sft.mode.rules import SftRules
-from json_regress_sft.plan import BATCH_TOKENS
+from json_regress_sft.mode.storing import open_rows
 
 
 def _run(expected: Source, actual: Source, rules: SftRules, executor: Executor) -> Comparison:
-    sources = {"expected": _data(expected), "actual": _data(actual)}
-    return run_comparison(sources, rules.to_options(), executor, keep="columns")
-
-
-def _data(source: Source) -> Any:
-    if source.in_memory and isinstance(source.value, str):
-        raise source.failure("invalid_input", "text is not a dataset; for paths, use compare_files")
-    return source.value if source.in_memory else source
+    sources = {"expected": expected, "actual": actual}
+    datasets = {side: open_rows(source, rules.ignored, executor) for side, source in sources.items()}
+    return run_comparison(datasets, rules.to_options(), executor, keep="columns")
 
 
 def compare(
@@ -81,6 +70,7 @@ def _add_findings(comparison: Comparison, rules: SftRules, findings: Findings) -
         actual_status=actual.status,
         resolved_findings=sum(hits.total for hits in comparison.resolved.values()),
         ids_generated=comparison.ids_generated,
+        ignored=[*rules.ignore, *rules.ignore_paths] or msgspec.UNSET,
     )
 
 
@@ -94,20 +84,3 @@ def view(expected: Source, actual: Source, rules: SftRules) -> list[Block]:
     with Executor() as executor:
         comparison = _run(expected, actual, rules, executor)
     return comparison_blocks(comparison, comparison.to_report())
-
-
-def store(source: Source) -> Stored:
-    """Rows as JSON Lines, and a document as a document."""
-    dataset = open_dataset(_data(source), LIMITS["default"], EVERY_COLUMN)
-    if dataset.layout is not None:
-        raise source.failure("invalid_input", dataset.layout.not_for_baselines)
-    if dataset.header is None:
-        return Stored(".jsonl", (line + b"\n" for line in _lines(dataset)))
-    head = msgspec.json.encode({"contract": dataset.header.contract, "allowed_roles": dataset.header.roles})
-    return Stored(".json", [head[:-1], b',"samples":[\n', b",\n".join(_lines(dataset)), b"\n]}\n"])
-
-
-def _lines(dataset: Dataset) -> Iterator[bytes]:
-    for piece in dataset.pieces:
-        for rows in piece.read(BATCH_TOKENS):
-            yield from map(msgspec.json.encode, as_read(rows))

@@ -49,6 +49,8 @@ class Statistics(msgspec.Struct, kw_only=True):
     actual_status: str
     resolved_findings: int
     ids_generated: bool
+    ignored: list[str] | UnsetType = UNSET
+    """The entries of `ignore` and `ignore_paths`."""
 
 
 def summarise(report: dict[str, Any]) -> Summary | None:
@@ -61,9 +63,13 @@ def summarise(report: dict[str, Any]) -> Summary | None:
         parts.append(counted(counts["new_finding"], "new finding"))
     lines = [_line(finding) for finding in report["findings"][:_MAX_LISTED]]
     lines.append(f"audit: expected is {statistics.expected_status}, actual is {statistics.actual_status}")
+    if statistics.ignored is not UNSET:
+        lines.append(f"ignored: {', '.join(statistics.ignored)}")
     if parts and statistics.ids_generated:
         lines.append(wording.GENERATED_IDS)
     same = f"{counted(statistics.actual_samples, 'sample')}, the same in every column"
+    if statistics.ignored is not UNSET:
+        same += " that is not ignored"
     return Summary(", ".join(parts) or same, lines)
 
 

@@ -1,11 +1,13 @@
-"""The rules of the `sft` mode: those of the audit's options that are marked `in_rules`."""
+"""The rules of the `sft` mode: what to ignore, and the audit's options that are marked `in_rules`."""
 
 from typing import Any
 
 import msgspec
 
 from json_regress.plugin import Failure, Rules
+from json_regress.values import parse_path
 from json_regress_sft.contract import CONTRACTS, ROLES
+from json_regress_sft.data.ignored import Ignored
 from json_regress_sft.options import Options, declared
 
 _OPTIONS = [option for option in declared().values() if option.about.in_rules]
@@ -19,7 +21,19 @@ _Fields: Any = msgspec.defstruct(
 
 
 class SftRules(_Fields, frozen=True, kw_only=True):  # type: ignore[misc, call-arg]
+    ignore: tuple[str, ...] = ()
+    ignore_paths: tuple[str, ...] = ()
+
+    @property
+    def ignored(self) -> Ignored:
+        return Ignored(self.ignore, self.ignore_paths)
+
     def __post_init__(self) -> None:
+        for path in self.ignore_paths:
+            try:
+                parse_path(path)
+            except ValueError as error:
+                raise ValueError(f"ignore_paths: {error}") from None
         # An audit reports a bad policy or contract as a finding. Both sides of a comparison would have
         # that finding, and match, so here they are errors in the rules.
         if self.roles not in (None, ("all",)) and not (self.roles and set(self.roles) <= set(ROLES)):

@@ -35,8 +35,6 @@ _ASSUMPTIONS = {
 def plan_for(layout: layouts.Layout, plan: Plan, tokenizer: Tokenizer | None) -> Plan:
     """The plan for rows of this layout. It refuses options with which they cannot be audited."""
     has_template = tokenizer is not None and "default" in tokenizer.settings.templates
-    if plan.keep == "columns":
-        raise Failure("invalid_input", layout.not_for_baselines)
     if layout.is_raw and tokenizer is None:
         cause = f"these rows are raw ({layout.name}): pass --tokenizer, or tokenize the data first"
         raise Failure("usage_error", cause)

@@ -1,0 +1,89 @@
+"""What the rules `ignore` and `ignore_paths` of mode `sft` leave out of each row.
+
+    ignore = ["made_at"], ignore_paths = ["$..token"]
+
+    {"made_at": "09:00", "calls": [{"token": "sk-1", "tool": "add"}]}  ->  {"calls": [{"tool": "add"}]}
+
+As in a table, a field is named `column.field`, and a path may start at a row or at the list of all rows.
+"""
+
+import fnmatch
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from json_regress.plugin import Failure
+from json_regress.values import Segment, parse_path
+
+Steps = tuple[str | None, ...]
+"""The keys that lead from a row to a part of it. None stands for any element of a list."""
+_ROOTS: tuple[Steps, ...] = ((), (None,), ("samples", None))
+"""What may lead to a row: nothing, the list of rows, or a document's."""
+_CONTAINERS = frozenset((dict, list, tuple))
+
+
+class Ignored(NamedTuple):
+    names: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.names or self.paths)
+
+    def selects(self, *steps: str | None) -> bool:
+        return bool(self) and _selects(self, steps)
+
+    def taken_out_of(self, value: Any, *steps: str | None) -> Any:
+        """The value at these steps, without its ignored members. An ignored element becomes None."""
+        if type(value) is dict:
+            kept = (key for key in value if not self.selects(*steps, key))
+            return {key: self.taken_out_of(value[key], *steps, key) for key in kept}
+        if type(value) not in _CONTAINERS:
+            return value
+        if self.selects(*steps, None):
+            return [None] * len(value)
+        if _CONTAINERS.isdisjoint(map(type, value)):
+            return value
+        if all(map(_is_entry, value)):
+            # Arrow gives a map as the list of its entries.
+            entries = (entry for entry in value if not self.selects(*steps, entry[0]))
+            return [(key, self.taken_out_of(member, *steps, key)) for key, member in entries]
+        return [self.taken_out_of(element, *steps, None) for element in value]
+
+
+def _is_entry(value: Any) -> bool:
+    return type(value) in (list, tuple) and len(value) == 2 and type(value[0]) is str
+
+
+@functools.lru_cache(maxsize=4096)
+def _selects(ignored: Ignored, steps: Steps) -> bool:
+    name = ".".join(step for step in steps if step is not None)
+    if any(fnmatch.fnmatchcase(name, glob) for glob in ignored.names):
+        return True
+    for path in ignored.paths:
+        segments = parse_path(path)
+        if any(_reaches(segments, root + steps, by_position=False) for root in _ROOTS):
+            return True
+        if any(_reaches(segments, root + steps, by_position=True) for root in _ROOTS):
+            # To leave out all of them could hide a change, and to keep them all could store a secret.
+            raise Failure(
+                "invalid_rules",
+                f"ignore_paths: {path!r} selects a part of {name!r} by its position, and mode sft can "
+                "only leave it out of every row and element; write * for the number",
+            )
+    return False
+
+
+def _reaches(segments: Sequence[Segment], steps: Steps, by_position: bool) -> bool:
+    """Whether a path leads to these steps, or to a part that holds them."""
+    if not segments or not steps:
+        return not segments
+    segment, step = segments[0], steps[0]
+    if not segment.is_literal:
+        fits = True
+    elif step is None:
+        fits = by_position and segment.position is not None
+    else:
+        fits = step == segment.name
+    if fits and _reaches(segments[1:], steps[1:], by_position):
+        return True
+    return segment.descends and _reaches(segments, steps[1:], by_position)

@@ -174,3 +174,11 @@ def test_a_folder_that_needs_converting_says_how(name, words, tmp_path):
     (tmp_path / name).write_bytes(b"\n")
     with pytest.raises(Failure, match=f"only .*{name}.*{words}.*save_pretrained"):
         audit([], tokenizer=tmp_path)
+
+
+def test_a_spelled_marker_is_found_far_into_a_batch(tmp_path):
+    chats = Chats(tmp_path, FORMATS["chatml"])
+    healthy, _ = chats.chat(("user", "Hi"), ("assistant", "Lima"))
+    spelled = chats.marked(f"{QUESTION}{HEADER}«Lima»«<|im_»«end|>{END}»")
+    report = audit([*[healthy] * 6000, spelled], tokenizer=chats.folder)
+    assert [f["sample_id"] for f in report["findings"] if f["code"] == "MARKER_AS_TEXT"] == ["row-6001"]

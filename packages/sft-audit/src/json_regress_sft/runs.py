@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.signedinteger[Any]]
 Bools = NDArray[np.bool_]
 NO_INTS: Ints = np.zeros(0, np.int64)
+_CACHED_VALUES = 1 << 15
 _FAR = np.int64(np.iinfo(np.int64).max)
 
 
@@ -53,6 +54,15 @@ def flags(size: int, chosen: Ints) -> Bools:
     marked = np.zeros(size, bool)
     marked[chosen] = True
     return marked
+
+
+def marked_in(table: Bools, values: Ints) -> Ints:
+    """The positions of the values at which `table` is true. One past either end counts as that end."""
+    marked = np.empty(len(values), bool)
+    # numpy first copies all the indices to 64 bits, and a small copy stays in the cache.
+    for at in range(0, len(values), _CACHED_VALUES):
+        table.take(values[at : at + _CACHED_VALUES], mode="clip", out=marked[at : at + _CACHED_VALUES])
+    return np.flatnonzero(marked)
 
 
 def shared_length(one: Ints, other: Ints) -> int:

@@ -156,13 +156,14 @@ def batched(items: Iterable[Item], weight: int, weigh: Callable[[Item], int]) ->
 
 
 @functools.cache
-def keep_scratch_memory() -> None:
-    """Let glibc reuse buffers of a few megabytes, instead of faulting each one in anew.
+@functools.cache
+def keep_scratch_memory(mib: int = 16) -> None:
+    """Let glibc reuse buffers of up to `mib` MiB, which is at most 31, instead of faulting each one in anew.
 
     It does so once it has seen a larger block freed (mallopt(3), "dynamic mmap threshold"), as it would
     after any numpy arithmetic on large arrays. This block is never written to, so it costs little.
     """
-    bytes(16 << 20)
+    bytes(mib << 20)
 
 
 def usable_cores() -> int:

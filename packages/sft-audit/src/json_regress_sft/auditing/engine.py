@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
+from json_regress.executor import keep_scratch_memory
 from json_regress.inputs import unchanged
 from json_regress.plugin import Executor, Failure
 from json_regress.progress import progress
@@ -33,7 +33,6 @@ from json_regress_sft.plan import NO_TRAINER, Keep, Plan, TrainerSetup, Vocabula
 
 _MAX_UNTRUSTED_VALUES = 1 << 24
 """Under a budget, a compressed block that says it holds more values than this is not expanded."""
-_LARGE_BLOCK = 31 << 20
 _TEMPLATE_BATCH_SCALE = 4
 """Checking a batch against a template takes thousands of numpy calls, so there larger batches pay."""
 
@@ -148,9 +147,7 @@ def _check_batches(
 
 def summarise(plan: Plan, piece: Piece) -> Summary:
     """A worker's task."""
-    # Once glibc has seen so large a block freed, it keeps each batch's memory for the next,
-    # instead of returning it to the system and faulting it in again.
-    np.empty(_LARGE_BLOCK, np.uint8)
+    keep_scratch_memory(mib=31)
     summary = Summary(plan.options.max_findings)
     for rows in piece.read(plan.batch_tokens):
         batch = build_batch(rows, plan)

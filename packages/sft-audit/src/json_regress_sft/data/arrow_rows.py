@@ -38,7 +38,9 @@ Refuse = Callable[[str], Failure]
 _MAX_BATCH_ROWS = 1 << 16
 _MAX_BATCH_BYTES = 48 << 20
 _OBJECT_BYTES = 1 << 18
-MAX_BATCH_TOKENS = 1 << 20
+_LEAST_TOKEN_BYTES = 6
+"""Record batches are joined until they hold so many bytes for each token that the caller asks for."""
+MAX_BATCH_TOKENS = 1 << 21
 """Small record batches are joined for a caller that asks for more, but large ones are still cut to this."""
 
 
@@ -69,7 +71,7 @@ def read_batches(
     done: int = 0,
 ) -> Iterator[Rows]:
     """`done` is the number of rows in the file before these."""
-    for whole in _joined(batches, needs, refuse, batch_tokens * 3):
+    for whole in _joined(batches, needs, refuse, batch_tokens * _LEAST_TOKEN_BYTES):
         for batch in _slices(whole, min(batch_tokens, MAX_BATCH_TOKENS)):
             try:
                 yield _to_rows(batch, needs)

@@ -142,7 +142,9 @@ class Grammar:
 
     def traits(self, ids: Ints) -> Ints:
         """For each id, the flags at the top of this module that apply to it."""
-        return np.where(ids < 0, 0, self._table.take(ids, mode="clip"))
+        traits = self._table.take(ids, mode="clip")
+        traits[ids < 0] = 0
+        return traits
 
     @cached_property
     def ordinary(self) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from json_regress_sft.runs import Bools, Ints, changes, offsets_of
+from json_regress_sft.runs import Bools, Ints, changes, marked_in, offsets_of
 
 DIFFERS, CUT = -1, -2
 """In place of a literal's index: a token fits no literal; the tokens ran out while one still fitted."""
@@ -72,7 +72,9 @@ class Spellings:
             self._characters[index] = np.where((starts <= places) & (places < ends), codes, -1)
         # The table's last entry is that of an id which the tokenizer lacks.
         table = self._characters[index]
-        return np.where(ids < 0, table[-1], table.take(ids, mode="clip"))
+        characters = table.take(ids, mode="clip")
+        characters[ids < 0] = table[-1]
+        return characters
 
     def is_spaced(self, ids: Ints, index: int = 0) -> Bools:
         """Which tokens have white space at this index."""
@@ -169,7 +171,7 @@ class Literals:
     def search(self, ids: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Matches]:
         """Every place in `[starts, ends)` at which the tokens spell a literal, and what they spell."""
         opens, holds, seconds = self._openings
-        at = np.flatnonzero(opens.take(ids, mode="clip"))
+        at = marked_in(opens, ids)
         # Most such tokens are followed by something else, which one character shows.
         is_whole = holds.take(ids[at], mode="clip")
         at = at[is_whole | np.isin(self.spellings.character(ids.take(at + 1, mode="clip")), seconds)]

@@ -28,6 +28,8 @@ class Document(NamedTuple):
     text: bytes
     lines: Sequence[int] | None = None
     """For JSON Lines, the line of each element. Their text has passed every check."""
+    is_abridged: bool = False
+    """Whether marks stand for records that both sides have: see `abridging.py`."""
 
 
 def is_lines(source: Source, other: Source) -> bool:
@@ -76,12 +78,7 @@ def _read_compact(source: Source, as_lines: bool) -> Document:
     if as_lines or source.in_memory:
         document = read_document(source, as_lines)
         return document._replace(text=compact(document.text))
-    text = jsontext.read_json(source)
-    try:
-        return Document(compact(text))
-    except msgspec.DecodeError:
-        text = jsontext.nonfinite.with_stand_ins(text)
-    return Document(compact(text))
+    return Document(allowing_non_finite(compact, jsontext.read_json(source)))
 
 
 def allowing_non_finite(parse: Callable[[bytes], Parsed], text: bytes) -> Parsed:

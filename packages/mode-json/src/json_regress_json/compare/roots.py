@@ -68,7 +68,7 @@ def _checked_roots(
 ) -> tuple[Pairs, Opener]:
     """The batch of the two roots, and an opener that holds what checking their syntax has opened."""
     expected, actual = (raw.trimmed(document.text) for document in documents)
-    opener = Opener()
+    opener = Opener(documents[EXPECTED].is_abridged)
 
     def check_syntax() -> bool:
         # Opening a container checks its syntax, so two that are sure to be opened need no pass for it.

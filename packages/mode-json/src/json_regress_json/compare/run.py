@@ -4,8 +4,8 @@ Two files of JSON Lines are compared a part at a time, on every core. Anything e
 """
 
 from json_regress.executor import can_fork
-from json_regress.jsontext import check_limits, read_json
-from json_regress.plugin import Executor, Findings, Source
+from json_regress.jsontext import MAX_DOCUMENT_BYTES, check_limits, read_json
+from json_regress.plugin import JSON_LINES, Executor, Findings, Source
 from json_regress_json.compare.batch import ACTUAL, EXPECTED
 from json_regress_json.compare.findings import Statistics
 from json_regress_json.compare.inputs import (
@@ -23,9 +23,11 @@ from json_regress_json.compare.tally import Tally
 from json_regress_json.compare.unused import watched_paths
 from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules
+from json_regress_json.rules.paths import parse_path
 from json_regress_json.rules.scopes import FIELDS, Scope, root_scope
 
 _WORTH_FORKING = 4 << 20
+WORTH_ABRIDGING = 4 << 20
 
 
 def compare(
@@ -41,9 +43,8 @@ def compare(
     scope = root_scope(rules)
     with locating_faults(sources, rules), deep_recursion():
         if not (is_lines(expected, actual) and is_lines(actual, expected) and _can_stream(scope)):
-            documents = read_both(sources)
-            is_large = len(documents[EXPECTED].text) >= _WORTH_FORKING
-            cores = executor.threads if is_large and can_fork() else 1
+            documents = _read_whole(sources, rules, executor)
+            cores = _cores_for(len(documents[EXPECTED].text), executor)
             outcome = _compare_documents(sources, documents, rules, findings.room, NO_LEAVES, cores)
         elif scope.arrays:
             from json_regress_json.streams.paired import compare_paired
@@ -54,6 +55,31 @@ def compare(
 
             outcome = compare_in_order(sources, rules, findings.room, executor)
     return outcome.report_to(findings, rules)
+
+
+def _read_whole(
+    sources: tuple[Source, Source], rules: JsonRules, executor: Executor
+) -> tuple[Document, Document]:
+    if _can_abridge(sources, rules):
+        from json_regress_json.compare.fastpaths.abridging import abridged
+
+        if documents := abridged(sources, _cores_for(sources[EXPECTED].size(), executor)):
+            return documents
+    return read_both(sources)
+
+
+def _cores_for(size: int, executor: Executor) -> int:
+    return executor.threads if size >= _WORTH_FORKING and can_fork() else 1
+
+
+def _can_abridge(sources: tuple[Source, Source], rules: JsonRules) -> bool:
+    """Matchers look at equal records too, `arrays` may pair them, and a pointer may be sought in one."""
+    if any(source.in_memory or source.has_text_suffix(*JSON_LINES) for source in sources):
+        return False
+    if not all(WORTH_ABRIDGING <= source.size() <= MAX_DOCUMENT_BYTES for source in sources):
+        return False
+    segments = [segment for path in watched_paths(rules) for segment in parse_path(path)]
+    return not (rules.matchers or rules.arrays or any(segment.position is not None for segment in segments))
 
 
 def _are_the_same_value(expected: Source, actual: Source) -> bool:

@@ -8,6 +8,7 @@ from msgspec import UNSET, Raw
 
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import ACTUAL, EXPECTED, SLICE_BYTES, Pairs
+from json_regress_json.compare.fastpaths.opening import LEFT_OUT
 from json_regress_json.compare.findings import Group, MovedArray, Movement, Scrambled, Statistics, Tolerance
 from json_regress_json.rules.scopes import Scope
 
@@ -172,6 +173,7 @@ def scrambled_records(expected: list[Raw], actual: list[Raw], arrays: Pairs) -> 
 
 def _records(values: Sequence[Raw]) -> list[dict[str, Raw]]:
     """The values opened, or none unless they are all objects."""
+    values = [value for value in values if value is not LEFT_OUT]
     return list(map(raw.open_object, values)) if set(raw.kinds(values)) == {raw.OBJECT} else []
 
 
@@ -200,6 +202,8 @@ def end_alike(expected: list[Raw], actual: list[Raw], scope: Scope) -> bool:
     essence: Callable[[Raw], object] = raw.canonical if scope.ignored_keys else _sorted_bytes
     ends = zip(reversed(expected), reversed(actual), strict=False)
     for expected_end, actual_end in islice(ends, _SAMPLED_ELEMENTS):
+        if expected_end is LEFT_OUT:
+            return False
         is_small = len(expected_end) + len(actual_end) < SLICE_BYTES
         if expected_end == actual_end or (is_small and essence(expected_end) == essence(actual_end)):
             return True

@@ -9,6 +9,7 @@ kilobytes, and three are not yet opened at the start of the last few. If the inn
 array, the others are opened from the short texts `{"items":STAND_IN,"n":2}` and `{"v":1,"page":STAND_IN}`.
 """
 
+import os
 import re
 from collections.abc import Sequence
 from itertools import takewhile
@@ -24,13 +25,19 @@ _END_BYTES = 1 << 13
 _GRID_START_BYTES = 256
 _STAND_IN = Raw(b'"\\u0000large"')
 
+RUN_MARK = b'"x%b ' % os.urandom(8).hex().encode()
+"""Starts a string that stands for a run of records, and that ends in their number: see `abridging.py`."""
+LEFT_OUT = Raw(b"{}")
+"""Stands for each of those records, on both sides."""
+
 Container = dict[str, Raw] | list[Raw]
 
 
 class Opener:
     """Opens a batch of containers. It opens the wrappers inside a large one too, and keeps them."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_abridged: bool = False) -> None:
+        self._is_abridged = is_abridged
         # By the id of their text, which each entry keeps alive.
         self._opened_ahead: dict[int, tuple[Raw, Container]] = {}
 
@@ -38,7 +45,7 @@ class Opener:
         """Open a container now, which checks its syntax, and keep it for the walk. Returns whether it did."""
         if _starts_as_grid(memoryview(root)):
             return False
-        (opened,) = self.arrays([root]) if raw.kind(root) == raw.ARRAY else self.objects([root])
+        (opened,) = self._arrays([root]) if raw.kind(root) == raw.ARRAY else self.objects([root])
         self._keep([(root, opened)])
         return True
 
@@ -51,6 +58,12 @@ class Opener:
         return objects
 
     def arrays(self, values: Sequence[Raw]) -> list[list[Raw]]:
+        arrays = self._arrays(values)
+        if self._is_abridged and RUN_MARK in raw.encode(values):
+            return list(map(_at_full_length, arrays))
+        return arrays
+
+    def _arrays(self, values: Sequence[Raw]) -> list[list[Raw]]:
         return self._large(values) or list(map(raw.open_array, values))
 
     def _large(self, values: Sequence[Raw]) -> list[Any]:
@@ -64,6 +77,16 @@ class Opener:
 
     def _keep(self, containers: list[tuple[Raw, Container]]) -> None:
         self._opened_ahead |= {id(text): (text, opened) for text, opened in containers}
+
+
+def _at_full_length(elements: list[Raw]) -> list[Raw]:
+    full = []
+    for element in elements:
+        if (text := bytes(element)).startswith(RUN_MARK):
+            full += [LEFT_OUT] * int(text[:-1].split()[-1])
+        else:
+            full.append(element)
+    return full
 
 
 def _starts_as_grid(text: memoryview) -> bool:

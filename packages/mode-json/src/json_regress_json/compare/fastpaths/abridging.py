@@ -1,0 +1,197 @@
+"""Leaving out the records that two large files have in common, so that neither file is held whole.
+
+Most often a few records of many have changed. The others need only be checked, on one side, on all cores:
+
+    expected  {"items":[{"x":1},{"x":2},{"x":3},{"x":4}]}
+    actual    {"items":[{"x":10},{"x":2},{"x":3},{"x":4}]}
+    a piece            {"x":2},{"x":3},             both have these bytes, which are 2 valid records
+    abridged  {"items":[{"x":1},"<mark>0 2",{"x":4}]}    piece 0 of 2 records, at the same place in both
+    opened    [{"x":1}, {}, {}, {"x":4}]            the walk's view of the array, so indices are right
+
+Where a piece starts and ends is a guess, and two checks prove it. If the piece is a valid run of elements,
+and its mark is an element of an array in a valid document, then the file is valid and has those elements
+there. A piece that is not proven stays in the text, and the walk deals with it as it would have.
+"""
+
+import codecs
+import functools
+import mmap
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import BinaryIO, NamedTuple
+
+from msgspec import DecodeError, Raw
+
+from json_regress import jsontext
+from json_regress.executor import all_hold
+from json_regress.plugin import Failure, Source
+from json_regress_json.compare import raw
+from json_regress_json.compare.batch import ACTUAL, EXPECTED, Side
+from json_regress_json.compare.fastpaths.opening import RUN_MARK
+from json_regress_json.compare.inputs import Document, allowing_non_finite, compact
+from json_regress_json.rules.paths import Step
+
+PIECE_BYTES = 1 << 16
+# An array that ends within this distance of a cut is taken to lie inside a record.
+LOOK_AHEAD_BYTES = 1 << 12
+_ANCHOR_BYTES = 256
+# The search ends once this many pieces, and a quarter of all so far, have differed.
+_DIFFERING_PIECES = 16
+# How many containers may lie around the records.
+_MAX_WRAPPERS = 8
+
+_BETWEEN_RECORDS = re.compile(rb'\}\s*,\s*(?=\{\s*")')
+
+
+class _Piece(NamedTuple):
+    """Bytes that both files have. They seem to be whole records, each with the comma after it."""
+
+    starts: tuple[int, int]
+    size: int
+
+
+def abridged(sources: tuple[Source, Source], cores: int) -> tuple[Document, Document] | None:
+    """Two files, with marks for records that are the same in both. None if too few are.
+
+    This is only for rules under which equal text at equal paths needs no look.
+    """
+    size = sources[EXPECTED].size()
+    with sources[EXPECTED].open() as expected, sources[ACTUAL].open() as actual:
+        pieces = list(_common_pieces(expected, actual, size))
+    if not _are_most(pieces, size):
+        return None
+    counts = _record_counts(sources[EXPECTED], pieces, cores)
+    marks = {
+        piece: b'%b%d %d",' % (RUN_MARK, number, count)
+        for number, (piece, count) in enumerate(zip(pieces, counts, strict=True))
+        if count > 0
+    }
+    if not _are_most(marks, size):
+        return None
+    texts = [_marked(sources[side], side, marks) for side in (EXPECTED, ACTUAL)]
+    try:
+        places = [allowing_non_finite(lambda text: _places(raw.trimmed(text), ()), text) for text in texts]
+    except (DecodeError, UnicodeError, RecursionError):
+        return None
+    if places[EXPECTED] != places[ACTUAL] or len(places[EXPECTED]) < len(marks):
+        return None
+    expected_text, actual_text = (allowing_non_finite(compact, text) for text in texts)
+    return Document(expected_text, is_abridged=True), Document(actual_text, is_abridged=True)
+
+
+def _are_most(pieces: Iterable[_Piece], size: int) -> bool:
+    return sum(piece.size for piece in pieces) > 0.7 * size
+
+
+def _read_at(file: BinaryIO, start: int, size: int) -> bytes:
+    file.seek(start)
+    return file.read(size)
+
+
+def _common_pieces(expected: BinaryIO, actual: BinaryIO, size: int) -> Iterator[_Piece]:
+    """Cut expected into pieces, and look for each in actual, near to where the one before it was."""
+    start = shift = common_bytes = actual_end = 0
+    while start < size and start - common_bytes < max(_DIFFERING_PIECES * PIECE_BYTES, start / 4):
+        end = _next_cut(expected, start + PIECE_BYTES)
+        text = _read_at(expected, start, end - start)
+        actual_start = max(start + shift, actual_end)
+        is_common = _read_at(actual, actual_start, len(text)) == text
+        if not is_common:
+            # A value that has grown or shrunk moves all that follows.
+            near = max(actual_start - PIECE_BYTES // 2, actual_end)
+            if (found := _read_at(actual, near, PIECE_BYTES).find(text[:_ANCHOR_BYTES])) >= 0:
+                actual_start = near + found
+                is_common = _read_at(actual, actual_start, len(text)) == text
+                shift = actual_start - start
+        if is_common:
+            yield _Piece((start, actual_start), len(text))
+            common_bytes += len(text)
+            actual_end = actual_start + len(text)
+        start = end
+
+
+def _next_cut(file: BinaryIO, start: int) -> int:
+    """Where a record of a long array seems to begin, from `start` on."""
+    for size in (2 * LOOK_AHEAD_BYTES, 4 * PIECE_BYTES):
+        text = _read_at(file, start, size)
+        for gap in _BETWEEN_RECORDS.finditer(text, 0, size - LOOK_AHEAD_BYTES):
+            if not _ends_array(text[gap.end() : gap.end() + LOOK_AHEAD_BYTES]):
+                return start + gap.end()
+    return start + len(text)
+
+
+def _ends_array(elements: bytes) -> bool:
+    """Whether the text closes the array that it starts in."""
+    complaint = _complaint(b"[" + elements)
+    if "invalid character" in complaint:
+        complaint = _complaint(b"[" + jsontext.nonfinite.with_stand_ins(elements))
+    return "trailing characters" in complaint or not complaint
+
+
+def _complaint(text: bytes) -> str:
+    try:
+        raw.skip_value(text)
+    except (DecodeError, RecursionError) as error:
+        return str(error)
+    return ""
+
+
+def _record_counts(source: Source, pieces: list[_Piece], cores: int) -> list[int]:
+    """How many records each piece has, or less than 1 if it is not shown to be valid and within limits."""
+    # Forked copies write to this memory too. They go round from different starts, and pass over what
+    # another has begun, so one that is slow does less. If two take the same piece, no harm is done.
+    with mmap.mmap(-1, 8 * len(pieces)) as memory, memoryview(memory).cast("q") as counts:
+
+        def count_from(first: int) -> bool:
+            with source.open() as file:
+                for number in chain(range(first, len(pieces)), range(first)):
+                    if not counts[number]:
+                        counts[number] = -1
+                        piece = pieces[number]
+                        text = _read_at(file, piece.starts[EXPECTED], piece.size)
+                        counts[number] = _record_count(text, source)
+            return True
+
+        all_hold([functools.partial(count_from, len(pieces) * core // cores) for core in range(cores)])
+        return counts.tolist()
+
+
+def _record_count(piece: bytes, source: Source) -> int:
+    # The last element is `[]`, since that can stand only after a comma.
+    text = b"[%b[]]" % piece
+    try:
+        elements = allowing_non_finite(raw.open_array, text)
+        jsontext.check_limits(text, source, depth=_MAX_WRAPPERS)
+    except (DecodeError, RecursionError, Failure):
+        return -1
+    return len(elements) - 1 or -1
+
+
+def _marked(source: Source, side: Side, marks: dict[_Piece, bytes]) -> bytes:
+    """One side's text, with the mark of each of these pieces in its place."""
+    parts = []
+    end = 0
+    with source.open() as file:
+        for piece, mark in marks.items():
+            if piece.starts[side] > end:
+                parts.append(_read_at(file, end, piece.starts[side] - end))
+            parts.append(mark)
+            end = piece.starts[side] + piece.size
+        parts.append(_read_at(file, end, -1))
+    return b"".join(parts).removeprefix(codecs.BOM_UTF8)
+
+
+def _places(value: Raw, path: tuple[Step, ...]) -> dict[bytes, tuple[Step, ...]]:
+    """The path of each mark that is an element of an array. This checks the syntax of the whole value."""
+    is_array = raw.kind(value) == raw.ARRAY
+    children: Iterable[tuple[Step, Raw]]
+    children = enumerate(raw.open_array(value)) if is_array else raw.open_object(value).items()
+    places = {}
+    for step, child in children:
+        if RUN_MARK in (text := bytes(child)):
+            if is_array and text.startswith(RUN_MARK):
+                places[text] = (*path, step)
+            elif len(path) + 1 < _MAX_WRAPPERS:
+                places |= _places(child, (*path, step))
+    return places

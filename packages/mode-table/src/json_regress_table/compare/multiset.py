@@ -140,7 +140,7 @@ class _Pairing:
             if (self.partners[free] < 0).all():
                 return
 
-    def _mix(self, rows: Array, random: np.random.Generator) -> Array:
+    def _mix(self, rows: Array, random: "np.random.Generator") -> Array:
         """A sum of the numbers in each row, under weights that are drawn anew."""
         mix = np.zeros(len(rows))
         for cells in self._numbers:

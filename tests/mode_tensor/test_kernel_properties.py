@@ -191,3 +191,21 @@ def test_the_screen_does_not_pass_a_difference_that_rounds_down_to_the_tolerance
 
     assert compare(expected, actual, absolute=1, relative=1e-6)["statistics"]["mismatched"] == 1
     assert compare(expected, actual, relative=1)["statistics"]["mismatched"] == 1
+
+
+@pytest.mark.parametrize("gain", [0, -9e-6, 9e-6, 2e-5, 0.1])
+@pytest.mark.parametrize("shape", [(600_001,), (600, 1000)])
+def test_a_match_on_a_norm_keeps_its_figures_among_many_ties(gain, shape):
+    random = np.random.default_rng(0)
+    expected = random.standard_normal(shape, np.float32)
+    actual = expected * np.float32(1 + gain) + (random.random(shape, np.float32) - 0.5) * 2e-6
+    wide = expected.astype(float), actual.astype(float)
+    errors = np.abs(wide[0] - wide[1])
+    norm = float(np.linalg.norm(errors) / max(map(np.linalg.norm, wide)))
+
+    details = compare(expected, actual, relative_l2=2 * norm)["statistics"]
+
+    assert (details["mismatched"], details["max_absolute_error"]) == (np.count_nonzero(errors), errors.max())
+    assert details["relative_l2"] == pytest.approx(norm, rel=1.2e-5)
+    assert compare(expected, actual, relative_l2=norm * (1 + 1e-9))["status"] == "match"
+    assert compare(expected, actual, relative_l2=norm * (1 - 1e-9))["status"] == "mismatch"

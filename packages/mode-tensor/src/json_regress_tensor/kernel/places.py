@@ -12,6 +12,7 @@ from json_regress_tensor.model.dtypes import Array, dtype_of, widen
 
 Values = Any
 """A numpy array or a torch tensor."""
+_LINE_BYTES = 64
 
 
 class Host:
@@ -24,7 +25,10 @@ class Host:
         return dtype
 
     def empty(self, size: int, dtype: np.dtype[Any]) -> Values:
-        return np.empty(size, dtype)
+        """It starts on a cache line, so that no vector instruction has to reach across two."""
+        spare = np.empty(size * dtype.itemsize + _LINE_BYTES, np.uint8)
+        start = -spare.__array_interface__["data"][0] % _LINE_BYTES
+        return spare[start : start + size * dtype.itemsize].view(dtype)
 
     def widen(self, values: Values, to: np.dtype[Any]) -> Values:
         return widen(values, to)
@@ -36,6 +40,16 @@ class Host:
     def largest_number(self, magnitudes: Values) -> float:
         """The maximum, with any NaN left out."""
         return float(np.fmax.reduce(magnitudes))
+
+    def indices(self, mask: Values, most: int) -> Values | None:
+        """Where a mask is true, or None if that is in more than `most` places."""
+        if len(mask) % 8 == 0:
+            # Most masks are nearly empty, and are searched twice as quickly eight flags at a time.
+            words = mask.view(np.uint64)
+            if len(set_words := (words != 0).nonzero()[0]) <= most // 8:
+                word, flag = np.divmod(words[set_words].view(bool).nonzero()[0], 8)
+                return set_words[word] * 8 + flag
+        return mask.nonzero()[0] if np.count_nonzero(mask) <= most else None
 
     def squares(self, values: Values) -> Values:
         """The sums of the squares along the last axis."""
@@ -65,6 +79,12 @@ class Device(Host):
 
     def largest_number(self, magnitudes: Values) -> float:
         return float(magnitudes.nan_to_num(nan=0, posinf=np.inf).max())
+
+    def indices(self, mask: Values, most: int) -> Values | None:
+        count = int(self.library.count_nonzero(mask))
+        if not count:
+            return ()
+        return self.library.where(mask)[0] if count <= most else None
 
     def squares(self, values: Values) -> Values:
         # A dot product could run in TF32, or in 16 bits under autocast. These two steps never do.

@@ -25,6 +25,8 @@ RUN = 1024
 _LEAST_SUM = 1e-25
 """Above this, the squares that float32 rounds to zero do not matter to their sum."""
 _MOST_SUM = 1e38
+_TINY_ERROR = 1e-5
+"""A relative error below this proves that the two sides' norms agree to five digits, so one will do."""
 
 Pairs = tuple[Array, Array]
 
@@ -78,13 +80,15 @@ class Screen:
         if self._is_exact and peak != 0 and where is not ...:
             self.failures += int(library.count_nonzero(gap > 0))
             if where is not None:
-                self.failures -= int(library.count_nonzero(gap[where] > 0))
+                # Every suspect was counted just now, unless its gap is NaN.
+                counted = library.count_nonzero(gap[where] > 0) if math.isnan(peak) else len(where)
+                self.failures -= int(counted)
         suspects = self._picked(expected, actual, where)
         if not self._needs_sums:
             return Look(suspects)
         end = count - count % row_length
         rows = [values[:end].reshape(-1, row_length) for values in (*wide, gap)]
-        sums = np.array([self._sums_of_squares(matrix) for matrix in rows], np.float64)
+        sums = self._sums(*rows)
         odd = self._odd_rows(sums, rows[0], rows[2], peak) if end else None
         if odd is None:
             left_over = slice(end, None) if end < count else None
@@ -126,15 +130,24 @@ class Screen:
 
     def _where(self, mask: Values | None) -> Values | None:
         """The indices that a mask selects, None for none, or `...` if testing all is quicker than picking."""
-        count = 0 if mask is None else int(self._place.library.count_nonzero(mask))
-        if mask is None or not count:
+        if mask is None:
             return None
-        return ... if count > len(mask) // 4 else self._place.library.where(mask)[0]
+        where = self._place.indices(mask, most=len(mask) // 4)
+        if where is None:
+            return ...
+        return where if len(where) else None
 
     def _picked(self, expected: Values, actual: Values, where: Values | None) -> Pairs | None:
         if where is None:
             return None
         return self._place.fetch(expected, where), self._place.fetch(actual, where)
+
+    def _sums(self, expected: Values, actual: Values, gap: Values) -> Array:
+        """The three sums of each row. Where every error is tiny, that of e² stands for that of a² too."""
+        expected_sums, error_sums = self._sums_of_squares(expected), self._sums_of_squares(gap)
+        are_alike = (error_sums <= _TINY_ERROR**2 * expected_sums).all()
+        actual_sums = expected_sums if are_alike else self._sums_of_squares(actual)
+        return np.array([expected_sums, actual_sums, error_sums], np.float64)
 
     def _sums_of_squares(self, rows: Values) -> Array:
         place, (count, length) = self._place, rows.shape

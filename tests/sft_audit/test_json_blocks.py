@@ -30,13 +30,14 @@ def texts(draw):
     )
     separators = draw(st.sampled_from([(", ", ": "), (",", ":"), (" , ", " : ")]))
     values = st.sampled_from([1, 1, 1, 1, 0, 11, -100, 2**31 - 1, 2**31, -(2**31) - 1])
-    extras = [{}, {}, {"id": 3}, {"id": "a"}, {"id": "[1]"}, {"seq_idx": [0]}, {"other": [1]}, {"spans": []}]
+    extras = [{}, {"id": 3}, {"seq_idx": [0]}, {}, {}, {"a": 1}, {"a": "[1]"}, {"other": [1]}, {"spans": []}]
+    usual = draw(st.sampled_from(extras))
     lines = []
     for length in draw(st.lists(st.integers(0, 3), min_size=1, max_size=6)):
         row = {name: draw(st.lists(values, min_size=length, max_size=length)) for name in columns}
         if draw(st.booleans()):
             row["attention_mask"] = [1] * length
-        lines.append(json.dumps(row | draw(st.sampled_from(extras)), separators=separators))
+        lines.append(json.dumps(row | draw(st.sampled_from([usual] * 4 + extras[:3])), separators=separators))
     text = "\n".join(lines)
     for _ in range(draw(st.integers(0, 2))):
         at = draw(st.integers(0, len(text)))
@@ -77,6 +78,5 @@ def test_a_list_belongs_to_its_own_key():
 
 def test_regular_lines_are_not_decoded_one_by_one():
     pytest.importorskip("simdjson")
-    named = "".join(f'{{"id": {number}, {ROW[1:]}\n' for number in range(3))
     with mock.patch.object(json_rows.RowDecoder, "decode", side_effect=AssertionError):
-        assert len(audit_jsonl(named, '["all"]')["document"]["samples"]) == 3
+        assert len(audit_jsonl(f"{ROW}\n" * 3, '["all"]')["document"]["samples"]) == 3

@@ -1,7 +1,7 @@
 """Reading many lines of JSON at once, a column at a time.
 
-The lists are cut out of the text. What is left of a line is its *outline*, which is judged like any row,
-and only once if other lines have the same. Each column's lists are then parsed together:
+The lists are cut out of the text. What is left of a line is its *outline*. If all the lines have the same
+one, it is judged once, like any row, and each column's lists are parsed together:
 
     lines      {"input_ids": [7, 8], "labels": [-100, 8]}    {"input_ids": [9], "labels": [9]}
     outlines   {"input_ids": [], "labels": []}               {"input_ids": [], "labels": []}
@@ -16,36 +16,26 @@ from typing import Any
 import numpy as np
 
 from json_regress_sft.data.json_rows import DOUBTS, RowDecoder
-from json_regress_sft.data.records import Column, Record, RowsBuilder
+from json_regress_sft.data.records import Column, RowsBuilder
 from json_regress_sft.data.rows import ARRAYS, MASK
 from json_regress_sft.runs import Ints
 
-_MAX_BYTES = 2 << 20
-"""A longer line gains little here, and could have millions of lists."""
+_MAX_BYTES = 1 << 19
+"""A longer line would be copied out of the cache, and is quicker to parse as it is."""
 
 
 def add_block(block: bytes, decoder: RowDecoder, builder: RowsBuilder) -> bool:
     """Add a row for each of these lines, or else add none and give False.
 
-    The lines must have the same arrays in the same order, and no other brackets.
+    The lines must differ only in their arrays, and have no other brackets.
     """
     if len(block) > _MAX_BYTES:
         return False
     outlines, lists = _cut_lists(block)
-    records: dict[bytes, Record] = {}
-    names: list[str] = []
-    for outline in set(outlines):
-        record = decoder.accept(outline)
-        if record is None:
-            return False
-        # A record has its arrays in the order of the text.
-        own = [name for name in record if name in ARRAYS]
-        if len(own) != outline.count(b"[") or (names and own != names):
-            return False
-        names = own
-        for name in names:
-            del record[name]
-        records[outline] = record
+    # A record has its arrays in the order of the text.
+    names = list(decoder.accept(outlines[0]) or ()) if len(set(outlines)) == 1 else []
+    if not names or not set(names) <= set(ARRAYS) or len(names) != outlines[0].count(b"["):
+        return False
     columns = {}
     for place, name in enumerate(names):
         texts = lists[place :: len(names)]
@@ -54,7 +44,7 @@ def add_block(block: bytes, decoder: RowDecoder, builder: RowsBuilder) -> bool:
             columns[name] = ones or _parse(texts, decoder.parser)
         except DOUBTS:
             return False
-    builder.add_many([records[outline] for outline in outlines], columns)
+    builder.add_many(len(outlines), columns)
     return True
 
 

@@ -70,7 +70,8 @@ def read_lines(
                     blank_lines.append(builder.count + len(blank_lines))
                 else:
                     builder.add(decoder.decode(line, line_number))
-            held_bytes += len(block)
+            # A block that was read whole has narrower integers, so a batch has room for twice the text.
+            held_bytes += len(block) // 2 if is_regular else len(block)
             held_lines = builder.count + len(blank_lines)
             is_full = held_bytes >= batch_bytes or held_lines >= _MAX_BATCH_LINES
             if held_lines and (is_full or stand_in is not None):

@@ -36,7 +36,7 @@ from json_regress_sft.data.rows import (
     Rows,
     lacking,
 )
-from json_regress_sft.runs import Ints, flags, offsets_of
+from json_regress_sft.runs import NO_INTS, Ints, offsets_of
 
 Record = dict[str, Any]
 """The columns that a row has, checked. An array is a buffer of its int64 values."""
@@ -173,41 +173,74 @@ class Column(NamedTuple):
     lengths: list[int]
 
 
+class _Array:
+    """One column of integers, while its rows are gathered."""
+
+    def __init__(self) -> None:
+        self._lengths: list[int] = []
+        """For each row so far, with -1 for one that lacks the column."""
+        self._parts: list[Ints] = []
+        self._latest = bytearray()
+        """The values after the parts, which came a row at a time."""
+
+    def add(self, row: int, values: bytes) -> None:
+        if len(self._lengths) < row:
+            self._skip_to(row)
+        before = len(self._latest)
+        self._latest += values
+        self._lengths.append((len(self._latest) - before) // 8)
+
+    def add_many(self, first_row: int, column: Column) -> None:
+        self._skip_to(first_row)
+        self._close_part()
+        self._parts.append(column.values)
+        self._lengths += column.lengths
+
+    def build(self, row_count: int) -> Ragged:
+        self._skip_to(row_count)
+        self._close_part()
+        values = self._parts[0] if len(self._parts) == 1 else np.concatenate(self._parts or [NO_INTS])
+        values.flags.writeable = False
+        lengths = np.array(self._lengths, np.int64)
+        return Ragged(values, offsets_of(np.maximum(lengths, 0)), lengths >= 0)
+
+    def _skip_to(self, row: int) -> None:
+        self._lengths += [-1] * (row - len(self._lengths))
+
+    def _close_part(self) -> None:
+        if self._latest:
+            self._parts.append(np.frombuffer(self._latest, np.int64))
+            self._latest = bytearray()
+
+
 class RowsBuilder:
     """Gathers records into columns. An array is appended as it comes, while it is still in the cache."""
 
     def __init__(self) -> None:
         self.count = 0
-        self._parts: dict[str, list[Ints]] = defaultdict(list)
-        self._latest: dict[str, bytearray] = {name: bytearray() for name in _PACKED}
-        """A column's values are its `_parts`, and then these, which came a row at a time."""
+        self._arrays: dict[str, _Array] = defaultdict(_Array, {IDS: _Array()})
         self._entries: dict[str, dict[int, Any]] = defaultdict(dict)
-        """By column and then by row: the length of an array, or else the value itself."""
+        """The values of the other columns, by row."""
 
     def add(self, record: Record) -> None:
         for name, value in record.items():
-            if (values := self._latest.get(name)) is not None:
-                before = len(values)
-                values += value
-                value = (len(values) - before) // 8
-            self._entries[name][self.count] = value
+            if name in _PACKED:
+                self._arrays[name].add(self.count, value)
+            else:
+                self._entries[name][self.count] = value
         self.count += 1
 
-    def add_many(self, records: Sequence[Record], columns: Mapping[str, Column]) -> None:
-        """Add rows whose arrays are in `columns`, and whose other columns are in their `records`."""
+    def add_many(self, count: int, columns: Mapping[str, Column]) -> None:
+        """Add `count` rows that have only these arrays."""
         for name, column in columns.items():
-            self._parts_of(name).append(column.values)
-            self._entries[name].update(enumerate(column.lengths, self.count))
-        if any(records):
-            for record in records:
-                self.add(record)
-        else:
-            self.count += len(records)
+            self._arrays[name].add_many(self.count, column)
+        self.count += count
 
     def build(self, blank_lines: Sequence[int] = ()) -> Rows:
         """`blank_lines` are the indices, among all the lines that were read, of those that hold no row."""
         seen = self._entries
-        arrays = {name: self._ragged(name) for name in (*ARRAYS, BASELINE) if name in seen or name == IDS}
+        given = (name for name in (*ARRAYS, BASELINE) if name in self._arrays)
+        arrays = {name: self._arrays[name].build(self.count) for name in given}
         spans, segments = (_flat(self._column(name)) if name in seen else NO_INTERVALS for name in INTERVALS)
         names = self._column(NAME) if NAME in seen else None
         others = [own or {} for own in self._column(OTHERS)] if OTHERS in seen else ()
@@ -217,23 +250,6 @@ class RowsBuilder:
 
     def _column(self, name: str) -> list[Any]:
         return list(map(self._entries[name].get, range(self.count)))
-
-    def _parts_of(self, name: str) -> list[Ints]:
-        """All of a column's values so far."""
-        if self._latest[name]:
-            self._parts[name].append(np.frombuffer(self._latest[name], np.int64))
-            self._latest[name] = bytearray()
-        return self._parts[name]
-
-    def _ragged(self, name: str) -> Ragged:
-        given = self._entries[name]
-        rows = np.fromiter(given, np.int64, len(given))
-        lengths = np.zeros(self.count, np.int64)
-        lengths[rows] = np.fromiter(given.values(), np.int64, len(given))
-        parts = self._parts_of(name) or [np.zeros(0, np.int64)]
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        values.flags.writeable = False
-        return Ragged(values, offsets_of(lengths), flags(self.count, rows))
 
 
 def gather(records: Iterable[Record]) -> Rows:

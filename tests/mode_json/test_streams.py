@@ -165,3 +165,32 @@ def test_a_repeated_key_is_refused_in_identical_files(run):
     report = run(text, text, LINES, arrays=BY_KEY)
     assert "/2 has the same key as the one at index 0" in message(report)
     assert report["first_difference"]["location"]["line"] == 4
+
+
+@pytest.mark.parametrize(
+    "rules", [{}, {"ignore": ["*.v"]}, {"ignore_paths": ["/1"]}, {"allow_extra": ["$[*]"]}]
+)
+@pytest.mark.parametrize(
+    "record", ['{"id":%s}', '{"id":[%s]}', '{"id":2,"v":%s}', '{"id":2,"new":%s}', '{"id":3,"v":%s}', "%s"]
+)
+@pytest.mark.parametrize(
+    "fault", ["1e999", "1e-999", "1e" + "9" * 30, "9" * 5000, "[" * 129 + "]" * 129], ids=len
+)
+def test_a_record_past_a_limit_is_refused_though_only_actual_has_it(run, rules, record, fault):
+    expected = '{"id":0}\n{"id":2,"v":1}\n'
+    report = run(expected, '{"id":0}\n' + record % fault, LINES, arrays=BY_KEY, **rules)
+    assert "actual.jsonl: line 2, column" in message(report)
+
+
+@pytest.mark.parametrize("name", ['a"b', "a\\b", "é", "a\nb"])
+def test_any_name_can_be_that_of_the_key(run, name):
+    lines = [json.dumps({name: n}) + "\n" for n in range(3)]
+    arrays = [{"path": "", "match": "key", "keys": [name]}]
+    assert run("".join(lines), "".join(lines[::-1]), LINES, arrays=arrays)["status"] == "match"
+
+
+@pytest.mark.parametrize(
+    "record", [b'{"id":"\xff"}', b'{"id":2,"\xff":1}', b'{"id":2,"v":"\xff"}', b'{"id":3,"v":"\xff"}']
+)
+def test_a_record_that_is_not_utf8_is_refused_though_only_actual_has_it(run, record):
+    assert "not valid UTF-8" in message(run('{"id":2,"v":"x"}', record, LINES, arrays=BY_KEY, ignore=["*.v"]))

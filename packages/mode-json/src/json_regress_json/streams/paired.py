@@ -31,9 +31,9 @@ from json_regress_json.compare.unused import Search, watched_paths
 from json_regress_json.compare.walk import FailedElements, Observer, Walk
 from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules
-from json_regress_json.rules.scopes import root_scope
+from json_regress_json.rules.scopes import Scope, root_scope
 from json_regress_json.streams import blocks
-from json_regress_json.streams.joining import KeyJoin
+from json_regress_json.streams.joining import join
 from json_regress_json.streams.records import Excerpt, Records, indexed, values_in
 
 Result = TypeVar("Result")
@@ -56,23 +56,30 @@ def compare_paired(
     (rule,) = root_scope(rules).arrays
     size = sum(source.size() for source in sources)
     executor.start(size)
-    join = KeyJoin()
     with (
         progress("comparing records", 2 * size) as bar,
-        indexed(sources[EXPECTED], rule.keys, executor, bar, join.add_expected) as expected,
-        indexed(
-            sources[ACTUAL], rule.keys, executor, bar, functools.partial(join.add_actual, expected)
-        ) as actual,
+        indexed(sources[EXPECTED], rule.keys, executor, bar) as expected,
+        indexed(sources[ACTUAL], rule.keys, executor, bar, not _walk_checks_limits(rules)) as actual,
     ):
         files = _Files(sources, expected, actual, rules, executor, bar.advance)
         lines = LineNumbers([expected.lines, actual.lines])
         with lines.added_to_failures():
-            pairing = files.by_key(join) if rule.match == "key" else files.unordered()
+            pairing = files.by_key() if rule.match == "key" else files.unordered()
             parts = files.map(functools.partial(_compare_part, sources, rules, room), pairing)
             outcome = merged(parts, rules, room)
     for findings in (outcome.first_findings, *outcome.examples.values()):
         lines.added_to(findings)
     return outcome._replace(unused_paths=_unfound(sources, outcome.unused_paths))
+
+
+def _walk_checks_limits(rules: JsonRules) -> bool:
+    """Whether each record of actual is either walked, or the same text as one of expected."""
+    scope = root_scope(rules)
+    return scope.arrays[0].match == "key" and not _ignores_records(scope)
+
+
+def _ignores_records(scope: Scope) -> bool:
+    return bool(scope.ignored_indices or scope.child().ignored)
 
 
 class _Files(NamedTuple):
@@ -86,18 +93,20 @@ class _Files(NamedTuple):
     advance: Callable[[int], None]
     """Tells the progress bar of bytes that have been read again."""
 
-    def by_key(self, join: KeyJoin) -> Iterable[Couple]:
+    def by_key(self) -> Iterable[Couple]:
         """The pairs and lone records that the walk has to look at."""
         scope = root_scope(self.rules)
         # Equal text needs no look, unless a rule that even equal values can break may apply in it.
         kept = range(len(self.expected)) if scope.child().demands else set(scope.indices)
-        if join.has_unique_keys and not (scope.ignored_indices or scope.child().ignored):
-            return join.pairing(kept)
-        keys = self.expected.keys, self.actual.keys
+        if not _ignores_records(scope):
+            size = self.expected.size + self.actual.size
+            if (pairing := join(self.expected.keys, self.actual.keys, kept, self.executor, size)) is not None:
+                return pairing
+        keys = self.expected.keys.in_order(), self.actual.keys.in_order()
         return (
             (i, j)
             for i, j in pair_by_key(keys, blocks.root_array(scope), 0, self.sources)
-            if i is None or j is None or i in kept or not self.expected.has_same_text(i, self.actual, j)
+            if i is None or j is None or i in kept or self.expected.digest(i) != self.actual.digest(j)
         )
 
     def unordered(self) -> Iterable[Couple]:
@@ -137,7 +146,8 @@ class _Files(NamedTuple):
 def _compare_part(sources: tuple[Source, Source], rules: JsonRules, room: int, part: _Part) -> Outcome:
     tally = Tally(room, Secrets(rules), rules.max_findings)
     with deep_recursion():
-        used_paths = _walk(sources, blocks.root_array(root_scope(rules)), part, tally)
+        root = blocks.root_array(root_scope(rules))
+        used_paths = _walk(sources, root, part, tally, checked=not _walk_checks_limits(rules))
         return outcome_of(tally, NO_LEAVES, LineNumbers([None, None]), watched_paths(rules) - used_paths)
 
 
@@ -146,11 +156,13 @@ def _try_part(sources: tuple[Source, Source], rules: JsonRules, part: _Part) -> 
     root = blocks.root_array(root_scope(rules))
     failed = FailedElements(root)
     with deep_recursion():
-        _walk(sources, root, part, failed)
+        _walk(sources, root, part, failed, checked=True)
     return {(i, j) for _, i, j in failed.pairs}
 
 
-def _walk(sources: tuple[Source, Source], root: Pairs, part: _Part, observer: Observer) -> set[str]:
+def _walk(
+    sources: tuple[Source, Source], root: Pairs, part: _Part, observer: Observer, checked: bool
+) -> set[str]:
     """Returns the paths of the rules that the walk came to."""
     values = list(map(values_in, sources, part.excerpts))
     expected_values, actual_values = map(iter, values)
@@ -161,7 +173,7 @@ def _walk(sources: tuple[Source, Source], root: Pairs, part: _Part, observer: Ob
     steps = children.steps_as_paired(part.pairing, part.expected_length)
     records = Pairs(expected, actual, root.scope.child(), root, bytes(len(expected)), *steps)
     context = Context(sources, sum(sum(map(len, side)) for side in values))
-    Walk(context, observer, checked=True).compare(records.by_scope())
+    Walk(context, observer, checked).compare(records.by_scope())
     return context.used_paths
 
 

@@ -38,12 +38,14 @@ from json_regress_json.compare import raw
 from json_regress_json.compare.inputs import allowing_non_finite, compact, deep_recursion
 from json_regress_json.streams import blocks
 from json_regress_json.streams.blocks import Block, lines_of, no_record, ranges_of, read_block
+from json_regress_json.streams.joining import Keys, partitioned
 
 _DIGEST_BYTES = 32
 # A copy of up to this size stays in memory.
 _HELD_BYTES = 8 << 20
 
 _without_spaces: Callable[[bytes], Any] = functools.partial(msgspec.json.format, indent=-1)
+_encode_keys = msgspec.json.Encoder(order="sorted", decimal_format="number").encode_lines
 
 
 class _BlockIndex(NamedTuple):
@@ -55,7 +57,8 @@ class _BlockIndex(NamedTuple):
     lengths: "array[int]"
     lines: Sequence[int]
     digests: bytes
-    keys: list[bytes | None]
+    keys: list[bytes]
+    """In partitions, or none if the records are not paired by key."""
 
 
 class _Places(NamedTuple):
@@ -112,7 +115,7 @@ class Records(StoredElements):
         self.lines = array("q")
         """The line of each record."""
         self.lengths = array("I")
-        self.keys: list[bytes | None] = []
+        self.keys = Keys()
         self.size = file.tell()
         self._source = source
         self._file = file
@@ -128,7 +131,8 @@ class Records(StoredElements):
         self.lines.fromlist([next_line + line for line in block.lines])
         self.lengths += block.lengths
         self._digests += block.digests
-        self.keys += block.keys
+        if block.keys:
+            self.keys.add(block.keys, len(block.lengths))
         self.size += block.size
         self._next_line += block.line_count
 
@@ -155,10 +159,6 @@ class Records(StoredElements):
         task = functools.partial(_applied, function, self._source)
         return chain.from_iterable(self._executor.map(task, excerpts, self.size))
 
-    def has_same_text(self, index: int, other: "Records", other_index: int) -> bool:
-        start = other_index * _DIGEST_BYTES
-        return self._digests.startswith(other._digests[start : start + _DIGEST_BYTES], index * _DIGEST_BYTES)
-
 
 def _applied(function: Callable[[list[Raw]], list[int]], source: Source, excerpt: Excerpt) -> list[int]:
     with deep_recursion():
@@ -167,15 +167,11 @@ def _applied(function: Callable[[list[Raw]], list[int]], source: Source, excerpt
 
 @contextlib.contextmanager
 def indexed(
-    source: Source,
-    names: tuple[str, ...],
-    executor: Executor,
-    bar: Progress,
-    on_keys: Callable[[Records, int], None],
+    source: Source, names: tuple[str, ...], executor: Executor, bar: Progress, checks_limits: bool = True
 ) -> Iterator[Records]:
     """Check a file, and give its records. `names` are the members that make a key, if there is one.
 
-    `on_keys` is called after each block of such records, with those so far and the index of its first.
+    Unless it `checks_limits`, the walk has to.
     """
     with contextlib.ExitStack() as cleanup:
         all_blocks = cleanup.enter_context(blocks.blocks(source))
@@ -187,10 +183,9 @@ def indexed(
         else:
             file = cleanup.enter_context(open_text(source))
         records = Records(source, file, is_copy, executor)
-        for block in executor.map(functools.partial(_index_block, source, names), all_blocks, source.size()):
+        task = functools.partial(_index_block, source, names, checks_limits)
+        for block in executor.map(task, all_blocks, source.size()):
             records.add(block)
-            if block.keys:
-                on_keys(records, len(records) - len(block.keys))
             bar.advance(block.size)
         if not records:
             raise no_record(source)
@@ -208,7 +203,7 @@ def _copied(source: Source, all_blocks: Iterator[Block], copy: IO[bytes]) -> Ite
         yield block
 
 
-def _index_block(source: Source, names: tuple[str, ...], block: Block) -> _BlockIndex:
+def _index_block(source: Source, names: tuple[str, ...], checks_limits: bool, block: Block) -> _BlockIndex:
     text = read_block(source, block)
     lines = lines_of(text)
     lengths = array("I", list(map(len, lines.all)))
@@ -217,8 +212,8 @@ def _index_block(source: Source, names: tuple[str, ...], block: Block) -> _Block
     if len(lines.records) < len(lines.all):
         starts = array("q", map(starts.__getitem__, lines.positions))
         lengths = array("I", map(len, lines.records))
-    # This comes first, since no key can be made of a number that is out of range.
-    jsontext.check_line_limits(text, source)
+    if checks_limits:
+        jsontext.check_line_limits(text, source)
     # Either way of spelling a record checks its syntax too.
     spell = _key_speller(names) if names else _compact_texts
     with deep_recursion():
@@ -227,35 +222,51 @@ def _index_block(source: Source, names: tuple[str, ...], block: Block) -> _Block
         except DecodeError:
             spelled = spell(lines_of(nonfinite.with_stand_ins(text)).records)
             spelled = nonfinite.with_words(b"\n".join(spelled)).split(b"\n")
-    keys: list[bytes | None] = []
+    texts = map(bytes.strip, lines.records) if names else spelled
+    digests = [sha256(record).digest() for record in texts]
+    keys = []
     if names:
         # A key may be a long prompt. A short one stands for itself, and its length tells it from a digest.
-        keys = [(key or None) if len(key) < _DIGEST_BYTES else sha256(key).digest() for key in spelled]
-    texts = map(bytes.strip, lines.records) if names else spelled
-    digests = b"".join([sha256(record).digest() for record in texts])
-    return _BlockIndex(size, len(lines.all), starts, lengths, lines.positions, digests, keys)
+        short = [key if len(key) < _DIGEST_BYTES else sha256(key).digest() for key in spelled]
+        keys = partitioned(short, digests)
+    return _BlockIndex(size, len(lines.all), starts, lengths, lines.positions, b"".join(digests), keys)
+
+
+def _number_in_key(token: str) -> object:
+    """One that is out of range makes no key. The search for why there is none then comes upon it."""
+    if fault := jsontext.range_fault(token.encode()):
+        raise ValueError(fault)
+    return jsontext.canonical_number(token)
 
 
 def _compact_texts(records: list[bytes]) -> list[bytes]:
     return list(map(_without_spaces, records))
 
 
+def _key_type(names: tuple[str, ...]) -> Any:
+    """A struct is quicker to decode, but not every name can be that of a field."""
+    fields = [(f"field{number}", Any, msgspec.field(name=name)) for number, name in enumerate(names)]
+    try:
+        return msgspec.defstruct("Key", fields, gc=False)
+    except ValueError:
+        return TypedDict("Key", dict.fromkeys(names, Any))  # type: ignore[operator]
+
+
 @functools.lru_cache(maxsize=4)
 def _key_speller(names: tuple[str, ...]) -> Callable[[list[bytes]], list[bytes]]:
     """What gives the canonical text of each record's key, or no text for a record that lacks it."""
-    key_type = TypedDict("Key", dict.fromkeys(names, Any))  # type: ignore[misc]
-    decode = msgspec.json.Decoder(key_type, float_hook=jsontext.canonical_number).decode
+    decode = msgspec.json.Decoder(_key_type(names), float_hook=_number_in_key).decode
 
     def key_or_nothing(record: bytes) -> bytes:
         try:
-            return jsontext.encode_sorted(decode(record))
+            return _encode_keys([decode(record)]).rstrip()
         except ValidationError:
             raw.skip_value(record)
             return b""
 
     def spell(records: list[bytes]) -> list[bytes]:
         try:
-            return list(map(jsontext.encode_sorted, map(decode, records)))
+            return _encode_keys(list(map(decode, records))).splitlines()
         except ValidationError:
             return list(map(key_or_nothing, records))
 

@@ -21,12 +21,12 @@ import functools
 import threading
 import types
 from collections.abc import Sequence
+from importlib import metadata
 from typing import Any
 
 import pluggy
 
 from json_regress.errors import Failure, as_failure
-from json_regress.plugins.installed import EntryPoint, entry_points
 
 PROJECT = "json_regress"
 hookimpl = pluggy.HookimplMarker(PROJECT)
@@ -141,13 +141,13 @@ class PluginGroup:
     def is_built_in(self, name: str) -> bool:
         """Whether the plugin was installed from this project, all of whose versions end in `+src`."""
         if name not in self._built_in:
-            found = (entry.distribution() for entry in self._entry_points.get(name, ()))
+            found = (entry.dist for entry in self._entry_points.get(name, ()))
             self._built_in[name] = any(dist and dist.version.endswith("+src") for dist in found)
         return self._built_in[name]
 
     def distributions(self, name: str) -> str:
         """What provides the plugin, as in `json-regress-example-csv 1.0`."""
-        found = (entry.distribution() for entry in self._entry_points.get(name, ()))
+        found = (entry.dist for entry in self._entry_points.get(name, ()))
         return " and ".join(sorted(f"{dist.name} {dist.version}" for dist in found if dist))
 
     def modules(self, name: str) -> list[str]:
@@ -216,12 +216,17 @@ class PluginGroup:
         return plugin
 
     @functools.cached_property
-    def _entry_points(self) -> dict[str, list[EntryPoint]]:
-        entries: dict[str, list[EntryPoint]] = {}
-        for entry in entry_points():
-            if entry.group == self.name:
-                entries.setdefault(entry.name, []).append(entry)
+    def _entry_points(self) -> dict[str, list[metadata.EntryPoint]]:
+        entries: dict[str, list[metadata.EntryPoint]] = {}
+        for entry in _all_entry_points().select(group=self.name):
+            entries.setdefault(entry.name, []).append(entry)
         return entries
+
+
+@functools.cache
+def _all_entry_points() -> Any:
+    """Reading them opens a file of every installed distribution, so all groups share one reading."""
+    return metadata.entry_points()
 
 
 @functools.cache

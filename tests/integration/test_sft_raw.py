@@ -215,6 +215,16 @@ def test_a_reward_trainers_faults(make_trainer):
     ]
 
 
+def test_rows_that_a_kto_trainer_drops_are_counted_or_named_as_unknown(make_trainer):
+    rows = pairs("messages", [*HEALTHY, (LONG, "Yes.", "No.")])
+    report = audit_trainer(make_trainer("KTO", rows))
+    assert "ROWS_DROPPED (the trainer keeps no trace" in report.summary()
+    report = audit_trainer(make_trainer("KTO", rows, loss_type="apo_zero_unpaired"))
+    assert "the trainer dropped 2 rows" in report.summary()
+    for trainer in (make_trainer("KTO", rows, max_length=None), make_trainer("DPO", rows[:-1])):
+        assert "ROWS_DROPPED" not in audit_trainer(trainer).summary()
+
+
 def test_a_kto_trainers_faults(make_trainer):
     answers = [("Peru.", True), ("Chile.", False), ("Peru.", False), (LONG, False)]
     rows = [

@@ -137,3 +137,38 @@ def test_equal_and_reversed_pairs_against_a_plain_loop(pairs, limit):
             expected.append((name, "PAIR_REVERSED"))
     rows = [{"prompt_ids": [7], "chosen_ids": chosen, "rejected_ids": rejected} for chosen, rejected in pairs]
     assert [each for each in by_row(audit(rows, max_length=limit)) if each[1] != "ANSWER_CUT"] == expected
+
+
+HH = "\n\nHuman: {}\n\nAssistant: {}\n\nHuman: {}\n\nAssistant: {}".format
+CHATML = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}".format
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rejected", "verdict"),
+    [
+        (HH("a", "b", "c", "yes"), HH("a", "b", "c", "no"), "same"),
+        (HH("a", "b", "c", "yes"), HH("a", "x", "y", "no"), "same"),
+        (HH("a", "b", "c", "yes"), HH("a", "b", "x", "no"), "differ"),
+        (HH("a", "b", "c", "yes"), "\n\nHuman: a\n\nAssistant: b", "same"),
+        (CHATML("Lima", "Peru"), CHATML("Lima", "Chile"), "same"),
+        (CHATML("Lima", "Peru"), CHATML("La Paz", "Chile"), "differ"),
+        ("[INST] Lima [/INST] Peru", "[INST] La Paz [/INST] Chile", "differ"),
+        ("### Instruction:\na\n\n### Response:\nb", "### Instruction:\nx\n\n### Response:\nc", "differ"),
+        ("### Instruction:\na\n\n### Response:\nb", "### Instruction:\na\n\n### Response:\nc", "same"),
+        ("Where is Lima? In Peru.", "Where is Quito? In Chile.", "differ"),
+        ("Where is Lima? In Peru.", "Where is Lima? In Chile.", "unknown"),
+        ("The sky is blue.", "The sky is green.", "unknown"),
+        ("Name the capital of Peru. Lima", "Name the capital of Chile. Quito", "unknown"),
+    ],
+)
+def test_plain_text_with_no_prompt_column(chosen, rejected, verdict, chats):
+    report = audit([{"chosen": chosen, "rejected": rejected}], tokenizer=chats.folder)
+    assert list(report["finding_counts"]) == (["PROMPTS_DIFFER"] if verdict == "differ" else [])
+    assert ("PROMPTS_DIFFER" in report["checks_not_run"]) == (verdict == "unknown")
+    assert ("in 1 pair of plain text with no prompt column" in report.summary()) == (verdict == "unknown")
+
+
+@pytest.mark.parametrize(("prompt", "is_known"), [({}, False), ({"prompt_ids": [4]}, True)])
+def test_tokens_with_no_template_show_no_prompt(prompt, is_known):
+    report = audit([prompt | {"chosen_ids": [5, 6, 7], "rejected_ids": [5, 8, 9]}])
+    assert ("PROMPTS_DIFFER" in report["checks_not_run"]) != is_known

@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import tracemalloc
+from datetime import date
 
 import pyarrow as pa
 import pytest
@@ -81,6 +82,51 @@ def test_a_length_limit_cannot_be_checked_beside_a_column_of_images(kind, row, f
             write(pa.Table.from_pylist(rows), source)
     report = audit(source, tokenizer=folder(), max_length=500)
     assert by_row(report) == [("row-1", "MEDIA_LENGTH_UNKNOWN")]
+
+
+@pytest.mark.parametrize("suffix", [None, ".parquet", ".arrow"])
+@pytest.mark.parametrize(
+    ("value", "is_media"),
+    [
+        ("photos/Lima 1.JPG", True),
+        (["https://example.com/a.mp4?size=2"], True),
+        ({"bytes": b"PNG", "path": None}, True),
+        ({"url": "data:image/png;base64,AAAA", "width": 3}, True),
+        ({"array": [0.5], "sampling_rate": 8}, True),
+        ("notes.txt", False),
+        ({"binary_label": 1, "day": date(2026, 1, 2), "note": "a.png is fine"}, False),
+        ([0.5, 0.25], False),
+    ],
+)
+def test_media_are_known_in_a_column_of_any_name(value, is_media, suffix, folder, tmp_path):
+    source = [HEALTHY | {"attachment": value}]
+    if suffix:
+        source = save(tmp_path / f"rows{suffix}", source)
+    report = audit(source, tokenizer=folder(), max_length=500)
+    assert list(report["finding_counts"]) == (["MEDIA_LENGTH_UNKNOWN"] if is_media else [])
+
+
+def test_media_beside_a_messages_content(folder):
+    row = {"messages": [say("user", "Where?", images=["AAAA"]), say("assistant", "Lima.")]}
+    assert by_row(audit([row], tokenizer=folder(), max_length=500)) == [("row-1", "MEDIA_LENGTH_UNKNOWN")]
+
+
+@pytest.mark.parametrize(
+    ("dropped", "messages"),
+    [
+        ("m.role == 'user'", talk("user", "Lima.")),
+        (
+            "m.role == 'system'",
+            [
+                say("system", "Answer in a few words."),
+                *talk("Answer in a few words.", "Lima is the capital."),
+            ],
+        ),
+    ],
+)
+def test_a_dropped_text_of_which_the_rendering_has_another_copy(dropped, messages, folder):
+    tokenizer = folder(each_turn("{{ '' if " + dropped + " else m.content }}"))
+    assert "CONTENT_DROPPED" in audit([{"messages": messages}], tokenizer=tokenizer)["finding_counts"]
 
 
 def test_media_matter_only_in_the_rows_that_have_some_and_under_a_limit(folder):

@@ -172,6 +172,46 @@ def test_answers_that_were_cut_and_then_ended(cut, batch_tokens, chats, split):
     ]
 
 
+@pytest.mark.parametrize("cut", [{"limit": 48}, {"answer_limit": 29}])
+def test_cut_answers_that_end_as_the_others_do(cut, chats):
+    assert codes(chats, *conversations(chats, 100, 1, ending="", **cut)) == ["ANSWER_CUT_AND_ENDED"]
+
+
+@pytest.mark.parametrize("limit", [None, 20])
+def test_ids_among_prose_are_not_cut(limit, chats):
+    rows = [row for row in conversations(chats, 200, 0) if not limit or len(row["labels"]) < limit + 20]
+    for seed in range(60):
+        digits = random.Random(seed).choices("0123456789", k=32)
+        prompt, ids = (
+            chats.encode(ASK.replace("Hi", "Hi" + " is" * (seed % 9))),
+            chats.encode("".join(digits) + END),
+        )
+        assert len(ids) == 33
+        rows.append({"input_ids": prompt + ids, "labels": [X] * len(prompt) + ids})
+    assert codes(chats, *rows) == []
+
+
+def test_a_pile_that_its_endings_do_not_explain_is_named(chats):
+    rows = [
+        *conversations(chats, 200, 1, answer_limit=32, ending=""),
+        *conversations(chats, 50, 2, ending=""),
+    ]
+    report = audit(rows, tokenizer=chats.folder)
+    assert report and "ANSWER_CUT_AND_ENDED" in report["checks_not_run"]
+    assert "answers have exactly 33 tokens, but their endings do not tell" in report.summary()
+    assert "ANSWER_CUT_AND_ENDED" not in audit(rows[200:], tokenizer=chats.folder)["checks_not_run"]
+
+
+def test_a_packed_row_must_fit_the_limit_too():
+    row = {"labels": [X, 6, X, 8], "position_ids": [0, 1, 0, 1]}
+    assert found(plain(row, max_length=3)) == [("ROW_TOO_LONG", 3)]
+    assert list(plain(row, max_length=1)["finding_counts"]) == ["SOURCE_TOO_LONG"]
+    assert plain(row, max_length=4)
+    assert plain(row | {"cu_seq_lens_q": [0, 2, 4]}, max_length=3)
+    padded = {"input_ids": [5, 6, 7, 8, 0, 0], "labels": [X, 6, X, 8, X, X], "position_ids": [0, 1] * 3}
+    assert plain(padded, max_length=4)
+
+
 def test_cut_answers_to_prompts_of_one_length(chats):
     prompt = chats.encode(ASK)
     answers = [

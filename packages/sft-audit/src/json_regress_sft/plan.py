@@ -43,7 +43,10 @@ class TrainerSetup:
     context_length: int | None = None
     stop_ids: frozenset[int] | None = None
     """The ids at which the model's generation config stops."""
-    dropped_rows: int = 0
+    dropped_rows: int | None = 0
+    """None if the trainer may have dropped some, and has kept no trace of them."""
+    is_collated: bool = False
+    """The rows are the collator's, which nothing will cut any more."""
 
 
 NO_TRAINER = TrainerSetup()

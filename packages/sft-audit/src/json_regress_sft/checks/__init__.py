@@ -82,7 +82,8 @@ def running(plan: Plan) -> list[Check]:
 
 def not_run(dataset: Overview) -> dict[str, str]:
     """The codes of the checks that lacked their evidence, each with the reason."""
-    return {
+    undecided = {code.name: why for check in running(dataset.plan) for code, why in check.not_run(dataset)}
+    return undecided | {
         name: needs.why_not(dataset)
         for name, code in CODES.items()
         if (needs := code.check.needs)

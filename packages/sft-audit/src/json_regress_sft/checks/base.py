@@ -190,6 +190,10 @@ class Check:
         """What the summary should state although it is no fault, as (topic, text)."""
         return iter(())
 
+    def not_run(self, dataset: Overview) -> Iterator[tuple[Code, str]]:
+        """The codes that this data, or a part of it, gave no way to check, each with the reason."""
+        return iter(())
+
     def detail(self, code: Code, place: Place) -> str | None:
         """What the tokens at one finding are, and what they should be."""
         return None

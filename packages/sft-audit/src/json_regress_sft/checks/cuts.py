@@ -8,8 +8,10 @@ One row cannot show this, since a healthy answer may end in any token. The whole
 
 The limit may be on the conversation or on the answer, so both lengths are tried. Two things are weighed
 against chance: the size of the pile, and how much more often its answers stop mid-sentence than the
-others do. Data of a fixed format piles up too, but its prompts have one length, and its answers all end
-in the same way.
+others do. Data of a fixed format piles up too, but its answers' last tokens follow one pattern, as ids do.
+
+Where no answer ends in punctuation, the endings say nothing. The pile is then a cut if the answers are
+what fills it, and not prompts that were shortened to fit. Any other high pile is named as undecided.
 
 Less evidence is needed where the longest conversations end right at `--max-length`, or at a
 power of two. One answer that stops mid-sentence there is enough, if the others seldom do.
@@ -20,7 +22,7 @@ length is tried, against the lengths on both its sides. Since there are many, ea
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +33,7 @@ from json_regress_sft.checks.hits import Hits
 from json_regress_sft.checks.stopping import last_answers
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_INTS, Bools, Ints
+from json_regress_sft.templates.literals import Spellings
 
 _CHANCE = 1e-4
 """Evidence that chance gives more often than this is no finding."""
@@ -49,6 +52,12 @@ _EXAMPLES = 20
 _ROUND = (32, 50)
 """A limit on answers is a multiple of one of these."""
 _SHORTEST_LIMIT = 16
+_TAIL = _SHORTEST_LIMIT
+"""So many of an answer's last tokens show whether it has a fixed format."""
+_SLOTS = 3
+"""In so many of them, an answer of a fixed format may differ from the others."""
+_DIGITS = -1
+"""In a tail, this stands for any token that ends in a digit."""
 _GOES_ON = ",;:-([{=+/"
 """No sentence ends in one of these."""
 
@@ -61,6 +70,9 @@ class _Pile(NamedTuple):
     """Theirs, by batch, each with the number of samples before it."""
     endings: list[int]
     """The last ids of the first of their answers."""
+    tails: list[list[int]]
+    """The last tokens of the first few."""
+    answer_lengths: list[int]
     prompt_lengths: frozenset[int]
     """The few least of theirs."""
     shorter: Counter[int]
@@ -72,6 +84,23 @@ class _Pile(NamedTuple):
     def size(self) -> int:
         return sum(hits.total for _, hits in self.terminators)
 
+    @property
+    def stands_out(self) -> bool:
+        neighbour = max(self.shorter[self.length - step] for step in range(1, _NEIGHBOURS + 1))
+        return self.size >= _STANDS_OUT * neighbour
+
+    @property
+    def chance(self) -> float:
+        """How often healthy data has so high a pile at its greatest length."""
+        if not self.stands_out:
+            return 1.0
+        return _at_least(self.size, self.size + self.shorter.total(), 1 / (_reach(self.length) + 1))
+
+    @property
+    def tops_a_slope(self) -> bool:
+        """Whether several of the lengths just below occur too, as they do below a cut."""
+        return len(+self.shorter) >= _VARIED
+
 
 class _Lengths(NamedTuple):
     """All the answers or conversations so far, by their length."""
@@ -80,7 +109,17 @@ class _Lengths(NamedTuple):
     unfinished: Ints
     """How many stop mid-sentence."""
     examples: tuple[Ints, ...]
-    """The first of those, as rows of: length, sample, terminator's index, prompt's length, last id."""
+    """The first of those, as rows of: length, sample, terminator's index, prompt's length, last id.
+
+    For the answers' own lengths, the tail follows.
+    """
+
+
+class _LowerPile(NamedTuple):
+    words: str
+    examples: Ints
+    is_cut: bool
+    """Its endings show a cut. Otherwise only its height at a round length speaks for one."""
 
 
 class _Piles(NamedTuple):
@@ -113,22 +152,21 @@ class CutAnswers(Check):
         starts = batch.sources.starts[sources]
         prompts, whole, own = bodies - starts, stops + 1 - starts, stops - bodies
         assert plan.grammar and plan.grammar.joints
-        endings = batch.tokens.ids[stops - 1]
-        open_ended = np.flatnonzero(_is_unfinished(plan.grammar.joints.spellings.last_character(endings)))
+        endings, spellings = batch.tokens.ids[stops - 1], plan.grammar.joints.spellings
+        open_ended = np.flatnonzero(_is_unfinished(spellings.last_character(endings)))
         rows = batch.sources.rows[sources]
         places = np.stack([rows, stops - batch.tokens.starts[rows], prompts, endings], axis=1)[open_ended]
-        by_conversation, by_answer = (
-            _Lengths(
-                np.bincount(each),
-                np.bincount(each[open_ended]),
-                (np.column_stack([each[open_ended], places]),),
-            )
-            for each in (whole, own)
-        )
+        at_round = _is_round(own[open_ended])
+        tails = _tails(batch, stops[open_ended[at_round]], spellings)
+        of_conversations = np.column_stack([whole[open_ended], places])
+        of_answers = np.column_stack([own[open_ended[at_round]], places[at_round], tails])
         return _Piles(
-            _pile(batch, whole, stops, prompts),
-            _pile(batch, own, stops, prompts),
-            (by_conversation, by_answer),
+            _pile(batch, whole, own, stops, prompts, spellings),
+            _pile(batch, own, own, stops, prompts, spellings),
+            (
+                _Lengths(np.bincount(whole), np.bincount(whole[open_ended]), (of_conversations,)),
+                _Lengths(np.bincount(own), np.bincount(own[open_ended]), (of_answers,)),
+            ),
         )
 
     def merge(self, earlier: _Piles | None, later: _Piles, samples_before: int) -> _Piles:
@@ -148,13 +186,29 @@ class CutAnswers(Check):
         piles: _Piles | None = dataset.gathered.get(self.name)
         if piles is None:
             return
-        places = [examples[:, 1:3] for _, examples in _lower_piles(piles, dataset.plan)]
+        places = [each.examples[:, 1:3] for each in _lower_piles(piles, dataset.plan) if each.is_cut]
         if (pile := _cut_pile(piles, dataset)) is not None:
             longest = Hits.join(pile.terminators)
             places.append(np.column_stack([longest.rows, longest.starts]))
         if places:
             rows, indices = np.unique(np.concatenate(places), axis=0).T
             yield self.ANSWER_CUT_AND_ENDED, Hits.at_indices(rows, indices)
+
+    def not_run(self, dataset: Overview) -> Iterator[tuple[Code, str]]:
+        piles: _Piles | None = dataset.gathered.get(self.name)
+        if piles is None or next(self.in_dataset(dataset), None):
+            return
+        doubts = [
+            f"{pile.size:,} {what} have exactly {pile.length:,} tokens"
+            for what, pile in (("conversations", piles.conversations), ("answers", piles.answers))
+            if _is_doubtful(pile)
+        ]
+        doubts += [each.words for each in _lower_piles(piles, dataset.plan)]
+        if doubts:
+            yield (
+                self.ANSWER_CUT_AND_ENDED,
+                f"{doubts[0]}, but their endings do not tell whether they were cut",
+            )
 
     def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
         piles: _Piles = dataset.gathered[self.name]
@@ -164,7 +218,7 @@ class CutAnswers(Check):
         elif pile is not None:
             ends = f"{pile.size:,} conversations end" if pile.size > 1 else "1 conversation ends"
             parts.append(f"{ends} at exactly {pile.length:,} tokens, and none is longer")
-        if lower := "; ".join(words for words, _ in _lower_piles(piles, dataset.plan)):
+        if lower := "; ".join(each.words for each in _lower_piles(piles, dataset.plan) if each.is_cut):
             parts.append(f"{lower}. The first {_EXAMPLES} of a length are named")
         return f"{code.message}: {'; '.join(parts)}"
 
@@ -175,16 +229,16 @@ class CutAnswers(Check):
 
 def _cut_pile(piles: _Piles, dataset: Overview) -> _Pile | None:
     """The pile that a limit made, if either."""
-    if piles.is_of_answers:
-        of_pile, of_endings = _chances(piles.answers, dataset)
-        is_varied = len(set(piles.answers.endings)) >= _VARIED
-        # Healthy answers may well share one length, so for them the endings must speak as well.
-        if is_varied and of_pile * of_endings < _CHANCE and of_endings < math.sqrt(_CHANCE):
-            return piles.answers
+    if piles.is_of_answers and _is_cut_of_answers(piles.answers, dataset):
+        return piles.answers
     pile = piles.conversations
     of_pile, of_endings = _chances(pile, dataset)
-    # Prompts that were shortened to fit make the same pile, but its answers end as the others do.
-    if of_endings >= math.sqrt(_CHANCE) and not _ends_unusually(pile, dataset):
+    # Prompts that were shortened to fit make the same pile, but of short answers that end as others do.
+    fills_pile = 2 * sum(pile.answer_lengths) > pile.length * len(pile.answer_lengths)
+    fills_pile = fills_pile and _is_open_ended(pile, dataset)
+    if of_endings >= math.sqrt(_CHANCE) and not fills_pile and not _ends_unusually(pile, dataset):
+        return None
+    if _has_one_format(pile.tails):
         return None
     if not piles.is_of_answers and len(pile.prompt_lengths) >= _VARIED and of_pile * of_endings < _CHANCE:
         return pile
@@ -192,38 +246,88 @@ def _cut_pile(piles: _Piles, dataset: Overview) -> _Pile | None:
     return pile if is_at_limit and of_endings < _SELDOM and of_pile * of_endings < _CHANCE_AT_LIMIT else None
 
 
+def _is_cut_of_answers(pile: _Pile, dataset: Overview) -> bool:
+    """Healthy answers may well share one length, so more than the pile must speak for a cut."""
+    if _has_one_format(pile.tails):
+        return False
+    of_pile, of_endings = _chances(pile, dataset)
+    if (
+        len(set(pile.endings)) >= _VARIED
+        and of_pile * of_endings < _CHANCE
+        and of_endings < math.sqrt(_CHANCE)
+    ):
+        return True
+    is_likely = _is_open_ended(pile, dataset) or bool(_is_round(np.array(pile.length)))
+    return pile.chance < _CHANCE and pile.tops_a_slope and is_likely
+
+
+def _is_doubtful(pile: _Pile) -> bool:
+    """Whether a limit may have made a pile. Cut numbers have one format too, but then shorter ones occur."""
+    has_slope_of_numbers = pile.tops_a_slope and len(set(pile.endings)) >= _VARIED
+    return pile.chance < _CHANCE and (has_slope_of_numbers or not _has_one_format(pile.tails))
+
+
+def _is_open_ended(pile: _Pile, dataset: Overview) -> bool:
+    return 2 * _count_unfinished(pile.endings, dataset) >= len(pile.endings)
+
+
+def _has_one_format(tails: Sequence[Sequence[int]]) -> bool:
+    """Whether most of these answers end in one pattern of tokens, as ids do and cut texts do not."""
+    if len(tails) < _VARIED:
+        return False
+    pattern = [Counter(column).most_common(1)[0][0] for column in zip(*tails, strict=True)]
+    fitting = (np.array(tails) != pattern).sum(axis=1) <= _SLOTS
+    return bool(2 * fitting.sum() > len(tails))
+
+
+def _tails(batch: Batch, stops: Ints, spellings: Spellings) -> Ints:
+    """The tokens before each of these terminators."""
+    ids = batch.tokens.ids.take(stops[:, None] + np.arange(-_TAIL, 0), mode="clip").astype(np.int64)
+    characters = spellings.last_character(ids)
+    return np.where((characters >= ord("0")) & (characters <= ord("9")), _DIGITS, ids)
+
+
+def _is_round(lengths: Ints) -> Bools:
+    """Which lengths are within one token of a limit that people choose."""
+    is_round: Bools = np.any([(lengths + 1) % size <= 2 for size in _ROUND], axis=0)
+    return is_round
+
+
 def _ends_unusually(pile: _Pile, dataset: Overview) -> bool:
-    """Whether half of a pile's answers stop mid-sentence, at a token that ends no other answer."""
-    usual = {ending for length, ending in pile.sample if length != pile.length}
-    unusual = [ending for ending in pile.endings if ending not in usual]
-    return not usual or 2 * _count_unfinished(unusual, dataset) >= len(pile.endings)
+    """Whether a pile's answers stop mid-sentence at a token that ends no other, more often than others do."""
+    usual = Counter(ending for length, ending in pile.sample if length != pile.length)
+    unusual = _count_unfinished([ending for ending in pile.endings if ending not in usual], dataset)
+    share = (list(usual.values()).count(1) + 1) / (usual.total() + 2)
+    is_unlikely = _at_least(unusual, len(pile.endings), share) < math.sqrt(_CHANCE)
+    return not usual or (2 * unusual >= len(pile.endings) and is_unlikely)
 
 
-def _lower_piles(piles: _Piles, plan: Plan) -> Iterator[tuple[str, Ints]]:
-    """Each pile that a limit made below the greatest length: some words on it, and its examples."""
+def _lower_piles(piles: _Piles, plan: Plan) -> Iterator[_LowerPile]:
+    """Each pile below the greatest length that a limit made, or may have made."""
     for what, (counts, unfinished, parts) in zip(("conversations", "answers"), piles.by_length, strict=True):
         tried = np.flatnonzero(unfinished[: len(counts) - 1] >= _VARIED)
         tried = tried[tried >= _SHORTEST_LIMIT]
         if what == "answers":
-            tried = tried[np.any([(tried + 1) % size <= 2 for size in _ROUND], axis=0)]
+            tried = tried[_is_round(tried)]
         total, all_unfinished = int(counts.sum()), int(unfinished.sum())
-        nearest = (
-            np.convolve(counts, np.ones(2 * _NEIGHBOURS + 1, np.int64))[tried + _NEIGHBOURS] - counts[tried]
-        )
-        for length in tried[counts[tried] * 2 * _NEIGHBOURS >= _STANDS_OUT * nearest].tolist():
+        # A limit makes one spike. Texts of a fixed number of characters make a hump of several lengths.
+        steps = np.delete(np.arange(-_NEIGHBOURS, _NEIGHBOURS + 1), _NEIGHBOURS)
+        highest = np.pad(counts, (0, _NEIGHBOURS))[tried[:, None] + steps].max(axis=1)
+        for length in tried[counts[tried] >= _STANDS_OUT * highest].tolist():
             size, cut = int(counts[length]), int(unfinished[length])
             around = counts[length - _reach(length) : length + _reach(length) + 1]
             of_pile = _at_least(size, int(around.sum()), 1 / len(around))
             of_endings = _at_least(cut, size, (all_unfinished - cut + 1) / (total - size + 2))
             tries = 1 if _is_at_limit(length, plan.options.max_length) else len(tried)
             # Answers of a fixed format may well share one length, so the endings must speak as well.
-            if max(of_pile, of_endings) < math.sqrt(_CHANCE) and of_pile * of_endings * tries < _CHANCE:
+            is_cut = max(of_pile, of_endings) < math.sqrt(_CHANCE) and of_pile * of_endings * tries < _CHANCE
+            if is_cut or (of_pile * tries < _CHANCE and _is_round(np.array(length))):
                 examples = np.concatenate([part[part[:, 0] == length] for part in parts])[:_EXAMPLES]
-                is_varied = all(len(set(column)) >= _VARIED for column in examples[:, 3:].T.tolist())
-                if is_varied:
-                    yield (
-                        f"{size:,} {what} have exactly {length:,} tokens, and {cut:,} stop mid-sentence",
-                        examples,
+                is_varied = all(len(set(column)) >= _VARIED for column in examples[:, 3:5].T.tolist())
+                if is_varied and not (what == "answers" and _has_one_format(examples[:, 5:].tolist())):
+                    words = f"{size:,} {what} have exactly {length:,} tokens"
+                    yield _LowerPile(
+                        f"{words}, and {cut:,} stop mid-sentence" if is_cut else words, examples, is_cut
                     )
 
 
@@ -232,7 +336,7 @@ def _added(earlier: _Lengths, later: _Lengths, samples_before: int) -> _Lengths:
         shorter, longer = sorted((one, other), key=len)
         return np.concatenate([longer[: len(shorter)] + shorter, longer[len(shorter) :]])
 
-    examples = np.concatenate([np.empty((0, 5), np.int64), *later.examples])
+    examples = np.concatenate(later.examples) if later.examples else np.empty((0, 2), np.int64)
     unfinished = summed(earlier.unfinished, later.unfinished)
     lengths = examples[:, 0]
     examples = examples[
@@ -263,7 +367,7 @@ def _reach(length: int) -> int:
     return max(8, length // 8)
 
 
-def _pile(batch: Batch, lengths: Ints, stops: Ints, prompts: Ints) -> _Pile:
+def _pile(batch: Batch, lengths: Ints, own: Ints, stops: Ints, prompts: Ints, spellings: Spellings) -> _Pile:
     length = int(lengths.max())
     longest = lengths == length
     endings = batch.tokens.ids[stops - 1]
@@ -274,6 +378,8 @@ def _pile(batch: Batch, lengths: Ints, stops: Ints, prompts: Ints) -> _Pile:
         length=length,
         terminators=((0, Hits.at(batch.tokens, stops[longest])),),
         endings=endings[longest][:_SAMPLED].tolist(),
+        tails=_tails(batch, stops[longest][:_EXAMPLES], spellings).tolist(),
+        answer_lengths=own[longest][:_SAMPLED].tolist(),
         prompt_lengths=frozenset(sorted(set(prompts[longest].tolist()))[:_VARIED]),
         shorter=Counter(lengths[~longest & (lengths >= length - _reach(length))].tolist()),
         sample=list(zip(lengths[:_SAMPLED].tolist(), endings[:_SAMPLED].tolist(), strict=True)),
@@ -293,6 +399,8 @@ def _merged(earlier: _Pile, later: _Pile) -> _Pile:
             length=later.length,
             terminators=earlier.terminators + later.terminators,
             endings=(earlier.endings + later.endings)[:_SAMPLED],
+            tails=(earlier.tails + later.tails)[:_EXAMPLES],
+            answer_lengths=(earlier.answer_lengths + later.answer_lengths)[:_SAMPLED],
             prompt_lengths=frozenset(sorted(earlier.prompt_lengths | later.prompt_lengths)[:_VARIED]),
             shorter=shorter,
             sample=sample,
@@ -306,18 +414,12 @@ def _merged(earlier: _Pile, later: _Pile) -> _Pile:
 
 def _chances(pile: _Pile, dataset: Overview) -> tuple[float, float]:
     """How often healthy data has such a pile, and such endings in it."""
-    neighbour = max(pile.shorter[pile.length - step] for step in range(1, _NEIGHBOURS + 1))
-    if pile.size < _STANDS_OUT * neighbour:
-        return 1.0, 1.0
     unfinished = _count_unfinished(pile.endings, dataset)
-    if not unfinished:
+    if not pile.stands_out or not unfinished:
         return 1.0, 1.0
     others = [ending for length, ending in pile.sample if length != pile.length]
     usual = (_count_unfinished(others, dataset) + 1) / (len(others) + 2)
-    return (
-        _at_least(pile.size, pile.size + pile.shorter.total(), 1 / (_reach(pile.length) + 1)),
-        _at_least(unfinished, len(pile.endings), usual) if others else 1.0,
-    )
+    return pile.chance, _at_least(unfinished, len(pile.endings), usual) if others else 1.0
 
 
 def _count_unfinished(endings: list[int], dataset: Overview) -> int:

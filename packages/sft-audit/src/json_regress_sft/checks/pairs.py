@@ -1,11 +1,12 @@
 """Checks of preference data. A pair is two samples, and a finding about both is on its chosen side."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from json_regress.terminal import counted
 from json_regress_sft.batch import Batch
 from json_regress_sft.batch.digests import DIGEST, digest_slices
 from json_regress_sft.checks.base import Check, Code, Found, Overview, Place
@@ -13,6 +14,7 @@ from json_regress_sft.checks.conversations import Remarked
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.checks.repeats import first_places
 from json_regress_sft.contract import SYSTEM, USER
+from json_regress_sft.data.layouts import UNKNOWN_PROMPT
 from json_regress_sft.data.rows import CHOSEN, DESIRABLE
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import Ints, Runs, shared_length
@@ -95,6 +97,20 @@ class SharedPrompts(Remarked):
         rows, shared = np.array(differing, np.int64).reshape(-1, 2).T
         in_prompt = prompts.holds(starts[rows] + shared) & prompts.holds(starts[rows + 1] + shared)
         yield self.PROMPTS_DIFFER, Hits.at(batch.tokens, (starts[rows] + shared)[in_prompt])
+
+    def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
+        return {"unknown": len(batch.rows.remarks.get(UNKNOWN_PROMPT, ()))}
+
+    def not_run(self, dataset: Overview) -> Iterator[tuple[Code, str]]:
+        if count := dataset.counts_of(self)["unknown"]:
+            if dataset.plan.is_raw:
+                lack = "plain text with no prompt column"
+            else:
+                lack = "tokens that no chat template marks"
+            yield (
+                self.PROMPTS_DIFFER,
+                f"nothing shows where the prompt ends in {counted(count, 'pair')} of {lack}",
+            )
 
     def detail(self, code: Code, place: Place) -> str | None:
         starts, ends = _extents(place.batch)

@@ -1,5 +1,7 @@
 """Checks of how much of each sample, and of each packed source, is trained."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from json_regress.terminal import counted
@@ -90,6 +92,11 @@ class LongSources(Check):
         "the source goes on past the length limit",
         fix="shorten or drop such samples, or raise the limit",
     )
+    ROW_TOO_LONG = Code(
+        "warning",
+        "each source of the packed row fits the length limit, but the row does not, so it will be cut here",
+        fix="pack to at most max_length; if the trainer does not cut packed rows, accept this code",
+    )
     ROWS_DROPPED = Code(
         "warning",
         "the trainer dropped rows in which max_length left no label",
@@ -100,8 +107,23 @@ class LongSources(Check):
         if plan.layout is not None and plan.options.max_length:
             return  # `LengthLimit` says more exactly what the limit does to these rows.
         if limit := plan.options.max_length or plan.trainer.context_length:
-            starts, ends, _ = batch.sources
-            yield self.SOURCE_TOO_LONG, Hits.at(batch.tokens, starts[ends - starts > limit] + limit)
+            starts, ends, rows = batch.sources
+            too_long = ends - starts > limit
+            yield self.SOURCE_TOO_LONG, Hits.at(batch.tokens, starts[too_long] + limit)
+            if plan.options.max_length and not plan.trainer.is_collated:
+                cuts = batch.tokens.starts[rows] + limit
+                is_cut = changes_next(rows) & ~changes(rows) & (ends > cuts) & ~np.isin(rows, rows[too_long])
+                # Only a collator writes this column, when it lays a whole batch end to end.
+                is_cut &= ~batch.rows.having("cu_seq_lens_q")[rows]
+                yield self.ROW_TOO_LONG, Hits.at(batch.tokens, cuts[is_cut])
+
+    def not_run(self, dataset: Overview) -> Iterator[tuple[Code, str]]:
+        if dataset.plan.trainer.dropped_rows is None:
+            yield (
+                self.ROWS_DROPPED,
+                "the trainer keeps no trace of rows that it drops for max_length; "
+                "audit the raw data with that --max-length",
+            )
 
     def in_dataset(self, dataset: Overview) -> Found:
         if dataset.plan.trainer.dropped_rows:
@@ -110,10 +132,12 @@ class LongSources(Check):
     def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
         plan = dataset.plan
         if code is self.ROWS_DROPPED:
-            rows = counted(plan.trainer.dropped_rows, "row")
+            rows = counted(plan.trainer.dropped_rows or 0, "row")
             if plan.layout is not None:
                 return f"the trainer dropped {rows} for exceeding max_length"
             return f"the trainer dropped {rows} in which max_length left no label"
+        if code is self.ROW_TOO_LONG:
+            return code.message
         if plan.options.max_length:
             return f"the source has over {plan.options.max_length:,} tokens, so the trainer will cut it here"
         return f"the source has more tokens than the model's context of {plan.trainer.context_length:,}"

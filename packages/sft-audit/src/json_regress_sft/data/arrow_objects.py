@@ -7,7 +7,8 @@ tool's call gets the arguments of all the others. Those nulls are taken out agai
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -22,6 +23,8 @@ from json_regress_sft.data.objects import ObjectPiece, Objects, Shard, batch_row
 
 _MAX_SHARES = 32
 """Each piece that shares a row group decodes the rows before its own, which is quick beside tokenizing."""
+_MEDIA_TYPE = re.compile(r"(^|: )(large_)?binary|sampling_rate: |Array[2-5]D|fixed_shape_tensor")
+_OTHER_TYPE = re.compile(r"(^|: )(time|date|duration|extension)\w*[\[<]")
 
 
 def open_shard(snapshot: Snapshot, kind: str) -> Shard:
@@ -36,10 +39,9 @@ def _first_rows(snapshot: Snapshot, kind: str) -> list[Any]:
             is_raw = may_have_layout(arrow_reader(native).schema.names)
             return _first_of(arrow_batches(native)) if is_raw else [None]
         file = parquet_file(native)
-        names = file.schema_arrow.names
-        if not may_have_layout(names):
+        if not may_have_layout(file.schema_arrow.names):
             return [None]
-        return _first_of(file.iter_batches(1, columns=_wanted(names), use_threads=False))
+        return _first_of(file.iter_batches(1, columns=_wanted(file.schema_arrow), use_threads=False))
 
 
 def layout_of_batches(batches: Iterable[Any]) -> Layout | None:
@@ -86,13 +88,13 @@ def _read(
     done = rows.start
     with opened(snapshot, kind.capitalize(), lambda: done) as native:
         if kind == "arrow":
-            batches, names = arrow_batches(native), []
+            batches, schema = arrow_batches(native), None
         else:
             file = parquet_file(native)
-            names = file.schema_arrow.names
-            batches = file.iter_batches(batch_rows(batch_bytes), groups, _wanted(names), use_threads=False)
+            schema = file.schema_arrow
+            batches = file.iter_batches(batch_rows(batch_bytes), groups, _wanted(schema), use_threads=False)
         prefix = f"{snapshot.source.name}: "
-        for objects in read_batches(_within(batches, first, rows), batch_bytes, prefix, done, names):
+        for objects in read_batches(_within(batches, first, rows), batch_bytes, prefix, done, schema):
             done += len(objects.rows)
             yield objects
     if done != rows.stop:
@@ -110,17 +112,17 @@ def _within(batches: Iterable[Any], first: int, rows: range) -> Iterator[Any]:
 
 
 def read_batches(
-    batches: Iterable[Any], batch_bytes: int, prefix: str = "", done: int = 0, names: Sequence[str] = ()
+    batches: Iterable[Any], batch_bytes: int, prefix: str = "", done: int = 0, schema: Any = None
 ) -> Iterator[Objects]:
     """`done` is the number of rows before these, and `prefix` names their file.
 
-    `names` are the file's columns, where the batches hold only some of them.
+    `schema` is the file's, where the batches hold only some of its columns.
     """
     for batch in batches:
         step = batch_rows(batch_bytes, batch.nbytes // max(batch.num_rows, 1))
         batch.validate(full=True)
         # Images are too large to read, so every row of a table that has their column is taken to have one.
-        media = {name: True for name in names or batch.schema.names if name in MEDIA_COLUMNS}
+        media = {field.name: b"" for field in schema or batch.schema if _is_for_media(field)}
         for start in range(0, batch.num_rows, step):
             rows = _to_objects(batch.slice(start, step))
             if media:
@@ -129,12 +131,25 @@ def read_batches(
             done += len(rows)
 
 
-def _wanted(names: Iterable[str]) -> list[str]:
-    return [name for name in names if name in COLUMNS]
+def _is_for_media(field: Any) -> bool:
+    return field.name in MEDIA_COLUMNS or (
+        field.name not in COLUMNS and bool(_MEDIA_TYPE.search(str(field.type)))
+    )
+
+
+def _is_wanted(field: Any) -> bool:
+    """Beside the layouts' own columns, any with plain text in it may name a media file."""
+    kind = str(field.type)
+    has_text = "string" in kind and not _OTHER_TYPE.search(kind) and not _is_for_media(field)
+    return field.name in COLUMNS or has_text
+
+
+def _wanted(schema: Any) -> list[str]:
+    return [field.name for field in schema if _is_wanted(field)]
 
 
 def _to_objects(batch: Any) -> list[Any]:
-    batch = batch.select([at for at, name in enumerate(batch.schema.names) if name in COLUMNS])
+    batch = batch.select([at for at, field in enumerate(batch.schema) if _is_wanted(field)])
     restore = _restorer(pa.struct(list(batch.schema)))
     return list(map(restore, batch.to_pylist())) if batch.num_columns else [{}] * batch.num_rows
 

@@ -60,6 +60,8 @@ COLUMNS = frozenset(
 """Every column that some layout reads."""
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 """Trainers hand these to a processor, which adds tokens that the messages do not show."""
+UNKNOWN_PROMPT = "unknown prompt"
+"""The remark on a pair that does not show where its prompt ends. It is no finding."""
 
 
 def may_have_layout(columns: Collection[str]) -> bool:

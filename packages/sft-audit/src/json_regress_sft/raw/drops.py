@@ -126,18 +126,25 @@ def _squeezed(text: str) -> str:
 
 
 def _is_all_there(chat: Chat, text: str) -> bool:
-    """The quick way, for a conversation of nothing but texts, which the rendering has one after another."""
+    """The quick way, for a conversation of nothing but texts, which the rendering has one after another.
+
+    A short text may also stand in the template's own words or in another message, so it needs its marks.
+    """
     if chat.variables["tools"]:
         return False
-    at = 0
+    contents = []
     for message in chat.messages:
         content = message.get("content")
         if len(message) > 2 or message["role"] not in _PLAIN_ROLES or not isinstance(content, str):
             return False
-        content = content.strip()
+        contents.append(content.strip())
+    if min(map(len, contents), default=0) < _SURE_LENGTH:
+        return False
+    at = 0
+    for message, content in zip(chat.messages, contents, strict=True):
         if message["role"] == "system":
             # Some templates move it into the last question.
-            if len(content) < _SURE_LENGTH or content not in text:
+            if text.count(content) < sum(other.count(content) for other in contents):
                 return False
         elif (at := text.find(content, at)) < 0:
             return False

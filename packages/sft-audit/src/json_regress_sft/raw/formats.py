@@ -6,8 +6,8 @@
 Messages that are already in OpenAI's form are checked, and reach the template exactly as they are.
 """
 
-import itertools
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -102,10 +102,13 @@ def _texts(row: Mapping[str, Any], layout: Layout) -> list[Text]:
     if row.get("prompt") is not None:
         return [Text(side, _text(row, "prompt"), answer) for side, answer in answers]
     # With no prompt of its own, a pair's prompt is the words that its sides start with.
-    characters = zip(*(answer for _, answer in answers), strict=False)
-    shared = "".join(same[0] for same in itertools.takewhile(lambda same: len(set(same)) == 1, characters))
+    shared = shared_start([answer for _, answer in answers])
     prompt = shared[: max(shared.rfind(" "), 0)]
     return [Text(side, prompt, answer[len(prompt) :]) for side, answer in answers]
+
+
+def shared_start(texts: list[str]) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071 (characters are what is meant)
 
 
 def _text(row: Mapping[str, Any], column: str, required: bool = True) -> str:

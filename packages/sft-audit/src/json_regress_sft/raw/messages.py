@@ -1,20 +1,36 @@
 """What is wrong with a conversation's messages themselves, whatever the template makes of them."""
 
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from json_regress_sft.data.layouts import MEDIA_COLUMNS
-from json_regress_sft.raw.formats import REASONING, Chat, Message, Side, Text
+from json_regress_sft.data.layouts import COLUMNS, MEDIA_COLUMNS, UNKNOWN_PROMPT
+from json_regress_sft.raw.formats import REASONING, Chat, Message, Side, Text, shared_start
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.tokenizer import Tokenizer
 
 Remark = tuple[str, str]
 """A finding's code, and what it is about in this row."""
 _TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
-_FIRST_QUESTION = re.compile(r"\s*(Human|User): .*?\nAssistant:", re.DOTALL)
-"""How a dialogue in plain text starts, as in Anthropic's HH data."""
+_SPEAKER = re.compile(
+    r"(?:^|\n|(?<=\w>)|(?<=\|>))[# ]*(?:(human|user|instruction)|assistant|response|model)(?=:|\n|<\|)"
+    r"|<\|(?:(user)|assistant)\|>|\[(?:(INST)|/INST)\]",
+    re.IGNORECASE,
+)
+"""What starts a turn of a dialogue in plain text: `Human:`, `### Response:`, `<|im_start|>user`, `[INST]`.
+
+It has a group if the turn is a question.
+"""
+_QUESTION = re.compile(r"[^.?!\n]+\?\s+\S")
+"""A first sentence that is a question, and the start of its answer."""
 _MEDIA = re.compile("image|video|audio")
+_MEDIA_FILE = re.compile(
+    r"data:(image|video|audio)/.*"
+    r"|[^\n]*\.(jpe?g|png|gif|webp|bmp|tiff?|heic|mp4|mov|mkv|avi|webm|wav|mp3|flac|ogg|opus|m4a)(\?\S*)?",
+    re.IGNORECASE,
+)
+_LONGEST_PATH = 1000
 _WRITTEN = ("content", "tool_calls", *REASONING)
 _KINDS = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -76,11 +92,38 @@ def media_remarks(row: Mapping[str, Any], side: Side) -> Iterator[Remark]:
             # A part with no type is known by its key, as in `{"image": "lima.jpg"}`.
             if isinstance(part, dict) and (found := _MEDIA.search(str(part.get("type") or list(part)))):
                 yield "MEDIA_LENGTH_UNKNOWN", f'{describe(index, message)} has a part of type "{found[0]}"'
-    for column in MEDIA_COLUMNS:
-        value = row.get(column)
+        if len(message) > 2:
+            for key in _holding_media(message, _WRITTEN):
+                yield "MEDIA_LENGTH_UNKNOWN", f'{describe(index, message)} has the field "{key:.60}"'
+    for column in _holding_media(row, COLUMNS):
+        yield "MEDIA_LENGTH_UNKNOWN", f'the row has the column "{column:.60}"'
+
+
+def _holding_media(members: Mapping[str, Any], read: Collection[str]) -> Iterator[str]:
+    """The members that are named for media, or that hold some under any other name that is not `read`."""
+    for name, value in members.items():
         is_empty = value is None or (isinstance(value, str | list | tuple) and not value)
-        if not is_empty:
-            yield "MEDIA_LENGTH_UNKNOWN", f'the row has the column "{column}"'
+        if not is_empty and name not in read and (name in MEDIA_COLUMNS or _is_media(value)):
+            yield str(name)
+
+
+def _is_media(value: object) -> bool:
+    """Whether it is, or holds, the name of a media file, bytes, an image or an array of pixels or sound."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str | os.PathLike):
+            if _MEDIA_FILE.fullmatch(str(value)[:_LONGEST_PATH]):
+                return True
+        elif isinstance(value, dict):
+            if "sampling_rate" in value:
+                return True
+            pending += value.values()
+        elif isinstance(value, list | tuple):
+            pending += value
+        elif isinstance(value, bytes) or hasattr(value, "getbands") or getattr(value, "ndim", 0) > 1:
+            return True
+    return False
 
 
 def describe(index: int, message: Message) -> str:
@@ -161,14 +204,15 @@ def text_remarks(text: Text, markers: re.Pattern[str], eos: str) -> Iterator[Rem
     completion = text.completion.removesuffix(eos)
     if not completion.strip():
         yield "EMPTY_MESSAGE", "the completion is empty"
-    # A prompt that starts with a marker has been through the template, and is meant to have more.
-    if not markers.match(text.prompt):
+    # A prompt that starts with a marker or a header has been through the template, and has more.
+    whole = text.prompt + completion
+    if not (markers.match(text.prompt or completion) or (_TAG.match(whole) and _SPEAKER.search(whole))):
         for name, part in (("prompt", text.prompt), ("completion", completion)):
             if found := markers.search(part):
                 yield "MARKER_IN_MESSAGE", f'the {name} contains "{found[0]}"'
 
 
-def prompt_remarks(chosen: Chat | Text, rejected: Chat | Text) -> Iterator[Remark]:
+def prompt_remarks(row: Mapping[str, Any], chosen: Chat | Text, rejected: Chat | Text) -> Iterator[Remark]:
     """Sides may differ from any answer on, but not before."""
     if isinstance(chosen, Chat) and isinstance(rejected, Chat):
         for index, (one, other) in enumerate(zip(chosen.messages, rejected.messages, strict=False)):
@@ -178,12 +222,29 @@ def prompt_remarks(chosen: Chat | Text, rejected: Chat | Text) -> Iterator[Remar
                 yield "PROMPTS_DIFFER", f"the sides first differ in {describe(index, one)}"
             if _said(one) != _said(other) or one["role"] == "assistant":
                 return
-    elif isinstance(chosen, Text) and isinstance(rejected, Text):
-        chosen_text, rejected_text = (side.prompt + side.completion for side in (chosen, rejected))
-        if chosen_text[:1] != rejected_text[:1]:
-            yield "PROMPTS_DIFFER", "there is no prompt, and the texts differ from their first character on"
-        elif (question := _FIRST_QUESTION.match(chosen_text)) and not rejected_text.startswith(question[0]):
-            yield "PROMPTS_DIFFER", 'there is no prompt, and the texts differ before "Assistant:"'
+    elif isinstance(chosen, Text) and isinstance(rejected, Text) and not row.get("prompt"):
+        yield from _implicit_prompt_remarks([side.prompt + side.completion for side in (chosen, rejected)])
+
+
+def _implicit_prompt_remarks(texts: list[str]) -> Iterator[Remark]:
+    """The prompt is what the texts share. That is too little if they part within a question."""
+    if texts[0] == texts[1]:
+        return
+    shared = len(shared_start(texts))
+    if not shared:
+        yield "PROMPTS_DIFFER", "there is no prompt, and the texts differ from their first character on"
+        return
+    # The last header that both have is that of the turn in which they part.
+    headers = [list(_SPEAKER.finditer(text)) for text in texts]
+    common = [one for one, other in zip(*headers, strict=False) if max(one.end(), other.end()) <= shared]
+    if common and not common[-1].lastindex:
+        return
+    if common and all(any(not header.lastindex for header in own[len(common) :]) for own in headers):
+        yield "PROMPTS_DIFFER", f'the texts first differ in a question, after "{common[-1][0].strip()}"'
+    elif all((found := _QUESTION.match(text)) and shared <= found[0].index("?") for text in texts):
+        yield "PROMPTS_DIFFER", "there is no prompt, and the texts start with different questions"
+    else:
+        yield UNKNOWN_PROMPT, ""
 
 
 def _said(message: Message) -> tuple[object, object]:

@@ -12,7 +12,7 @@ from json_regress import jsontext
 from json_regress.plugin import Failure
 from json_regress_sft.batch import build_batch
 from json_regress_sft.contract import IGNORE
-from json_regress_sft.data.layouts import layout_of
+from json_regress_sft.data.layouts import UNKNOWN_PROMPT, ids_of, layout_of
 from json_regress_sft.data.objects import MAX_ROW_BYTES, Objects
 from json_regress_sft.data.records import BadRow, shown
 from json_regress_sft.data.rows import (
@@ -112,7 +112,11 @@ class SampleMaker:
             elif self._plan.options.max_length is not None:
                 sample.remark(media_remarks(row, side))
         if self._layout.sides == "pair" and self._layout.is_raw:
-            samples[0].remark(prompt_remarks(*sides))
+            samples[0].remark(prompt_remarks(row, *sides))
+        elif self._layout.sides == "pair" and self._plan.grammar is None and len(samples[0].ids):
+            # A trainer may have made its prompt of whatever the two texts start with.
+            has_prompt = self._layout.form == "ids" and ids_of(row, "prompt") is not None
+            samples[0].remark([] if has_prompt else [(UNKNOWN_PROMPT, "")])
         return samples
 
     def _misfit(self, row: Any, layout_name: str | None) -> Remark:

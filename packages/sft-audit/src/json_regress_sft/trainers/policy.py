@@ -84,26 +84,27 @@ def _prepares(arguments: Any) -> bool:
     return not (arguments.dataset_kwargs or {}).get("skip_prepare_dataset", False)
 
 
-def dropped_rows(arguments: Any, dataset: Any) -> int:
-    """How many rows TRL filtered out because truncation left them no label.
-
-    A filtered `datasets.Dataset` is a view of its table, so those rows are still in there.
-    """
+def dropped_rows(arguments: Any, dataset: Any) -> int | None:
+    """How many rows TRL filtered out because truncation left them no label, or None if that is not known."""
+    if not is_trl(arguments) or arguments.packing or arguments.max_length is None or not _prepares(arguments):
+        return 0
     absent = filtered_out(dataset)
-    if not is_trl(arguments) or not absent or LABELS not in dataset.data.column_names:
-        return 0
-    if arguments.packing or arguments.max_length is None or not _prepares(arguments):
-        return 0
+    if absent is None or LABELS not in dataset.data.column_names:
+        return None
     labels = dataset.data.column(LABELS)
     # The user may have selected rows afterwards, and those would have labels.
     return sum(set(labels[index].as_py()) <= {IGNORE} for index in absent)
 
 
-def filtered_out(dataset: Any) -> list[int]:
-    """The rows of a `datasets.Dataset`'s table that it does not show."""
+def filtered_out(dataset: Any) -> list[int] | None:
+    """The rows of a `datasets.Dataset`'s table that it does not show.
+
+    A filtered dataset is a view of its table, so they are still in there. It is None for a stream, and once
+    a later step has copied the rest to a new table, as the KTO trainer does.
+    """
     indices = getattr(dataset, "_indices", None)
     if indices is None:
-        return []
+        return None
     absent: list[int] = np.setdiff1d(np.arange(len(dataset.data)), indices.column(0).to_numpy()).tolist()
     return absent
 

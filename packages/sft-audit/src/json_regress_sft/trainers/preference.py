@@ -117,15 +117,15 @@ def is_plain_text(kind: Kind, loading: Loading, given_dataset: Any, model: Any, 
     return False
 
 
-def dropped_rows(kind: Kind, max_length: int | None, dataset: Any) -> int:
-    """How many pairs TRL filtered out for their length.
-
-    A filtered `datasets.Dataset` is a view of its table, so they are still in there. KTO's is not.
-    """
+def dropped_rows(kind: Kind, arguments: Any, dataset: Any) -> int | None:
+    """How many rows TRL filtered out for their length, or None if that cannot be known."""
+    max_length = arguments.max_length
+    if max_length is None or getattr(arguments, "truncation_mode", None) == "keep_end":
+        return 0
     columns = ("chosen_ids", "rejected_ids") if kind == "Reward" else ("prompt_ids",)
     absent = policy.filtered_out(dataset)
-    if max_length is None or not absent or not set(columns) <= set(dataset.data.column_names):
-        return 0
+    if absent is None or not set(columns) <= set(dataset.data.column_names):
+        return None
     # A prompt that fills the length leaves no room for an answer. A reward model's row may fill it.
     least = max_length + 1 if kind == "Reward" else max_length
     return sum(any(len(dataset.data.column(name)[row]) >= least for name in columns) for row in absent)

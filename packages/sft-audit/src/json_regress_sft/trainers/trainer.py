@@ -133,11 +133,11 @@ def _audit_preferences(kind: preference.Kind, run: Run, keywords: Mapping[str, A
         context_length=policy.context_length(model),
         # A reward model never generates.
         stop_ids=None if kind == "Reward" else policy.stop_ids(model, run.tokenizer),
-        dropped_rows=preference.dropped_rows(kind, run.arguments.max_length, run.given_dataset),
+        dropped_rows=preference.dropped_rows(kind, run.arguments, run.given_dataset),
     )
     notes = _reading_notes(run)
     if kind == "KTO":
-        notes.append("the KTO trainer shuffles its rows, and leaves no trace of those that it drops")
+        notes.append("the KTO trainer shuffles its rows, so their numbers are not those of the dataset")
     if setup.takes_plain_text:
         notes.append("the rows are plain text, to which the trainer applies no chat template")
     # A stream may never end.
@@ -180,6 +180,7 @@ def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, Trai
         context_length=context,
         stop_ids=policy.stop_ids(run.model, tokenizer),
         dropped_rows=policy.dropped_rows(arguments, run.given_dataset),
+        is_collated=True,
     )
     return options, setup, notes
 

@@ -395,3 +395,14 @@ def test_ignored_ids_and_values_that_cannot_be_compared(tmp_path):
 def test_what_cannot_be_ignored(rules):
     rows = [sample(weight=1)]
     assert outcome(rows, rows, **rules) == ("error", [("invalid_rules", None)])
+
+
+def test_a_documents_further_fields_are_compared(tmp_path):
+    old, new = (document(*BASE) | {"source": source, "token": SECRET + source} for source in "ab")
+    paths = [save(tmp_path / f"{name}.json", value) for name, value in (("old", old), ("new", new))]
+    assert outcome(new, old) == outcome(*paths) == ("mismatch", [("document_changed", "")])
+    assert outcome(old, paths[0])[0] == outcome(*paths, ignore=["source", "token"])[0] == "match"
+    rules = {"schema_version": 1, "mode": "sft", "ignore": ["token"]}
+    assert (
+        "the documents differ in source\n" in assert_kept_secret(tmp_path, "old.json", "new.json", rules).out
+    )

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from json_regress import compare
 from json_regress_sft import Failure, audit
+from json_regress_sft.checks import CODES
 from tests.sft_audit.formats import FORMATS, Chats
 from tests.sft_audit.helpers import X, document, found, sample, save, spans
 
@@ -325,7 +326,10 @@ def test_declared_spans_are_judged_by_the_contract_alone(chats):
     assert audit(document(sample(attention_mask=[1, 0, 1, 1], loss_mask=[1, 1, 0, 0])))
     assert found(audit(document(sample(input_ids=[7, -200, 9, 2])))) == [("INVALID_TOKEN_ID", 1)]
     row = chats.marked(f"{ASK}«Lima» is«.{END}»\n{MASKED}{QUESTION}")
-    assert codes(chats, row | {"spans": spans((0, len(row["labels"]), "assistant"))}) == []
+    report = audit([row | {"spans": spans((0, len(row["labels"]), "assistant"))}], tokenizer=chats.folder)
+    assert report and "(spans are declared in 1 sample, and taken for true)" in report.summary()
+    spared = {"ANSWER_TOKENS_MASKED", "ENDS_IN_QUESTION", "TEMPLATE_MISMATCH", "ATTENTION_HIDES_TEXT"}
+    assert spared <= set(report["checks_not_run"]) <= CODES.keys()
 
 
 def test_each_check_that_did_not_run_has_its_true_reason(chats, tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from json_regress.plugin import Failure
+from json_regress.terminal import counted
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks import (
     answers,
@@ -61,6 +62,22 @@ CODE_NAMES = tuple(CODES)
 RANK = {name: rank for rank, name in enumerate(CODES)}
 
 
+_OF_DERIVED_ROLES = {
+    *(
+        code.name
+        for module in (turns, cuts, structure, spaces, text, wording)
+        for code in _DECLARED
+        if code.check.__module__ == module.__name__
+    ),
+    "ANSWER_TOKENS_MASKED",
+    "EOS_NOT_TRAINED",
+    "LOSS_MASK_MISMATCH",
+    "ATTENTION_HIDES_TEXT",
+    "SOURCES_NOT_ISOLATED",
+}
+"""The codes that a row with declared spans is spared."""
+
+
 def check_batch(batch: Batch, plan: Plan) -> dict[str, Hits]:
     found = (each for check in running(plan) for each in check.in_batch(batch, plan))
     return {code.name: hits for code, hits in found if hits}
@@ -83,6 +100,9 @@ def running(plan: Plan) -> list[Check]:
 def not_run(dataset: Overview) -> dict[str, str]:
     """The codes of the checks that lacked their evidence, each with the reason."""
     undecided = {code.name: why for check in running(dataset.plan) for code, why in check.not_run(dataset)}
+    if dataset.plan.grammar and (declared := dataset.counts.get(("roles", "declared"))):
+        why = f"spans are declared in {counted(declared, 'sample')}, and taken for true"
+        undecided |= {name: why for name in CODES if name in _OF_DERIVED_ROLES}
     return undecided | {
         name: needs.why_not(dataset)
         for name, code in CODES.items()

@@ -12,6 +12,7 @@ from json_regress.inputs import unchanged
 from json_regress.plugin import Failure, Source
 from json_regress_sft.contract import MAX_DOCUMENT_BYTES
 from json_regress_sft.data.json_rows import BYTES_PER_TOKEN, RowDecoder, oversized_row
+from json_regress_sft.data.others import texts_of
 from json_regress_sft.data.records import MAX_ROW_TOKENS, Record, gather, read_objects
 from json_regress_sft.data.rows import DOCUMENT, Needs, Piece, Rows
 
@@ -25,12 +26,17 @@ _HINT = (
 class Header(NamedTuple):
     contract: str
     roles: tuple[str, ...]
+    others: Mapping[str, bytes] = {}
+    """If asked for, the document's further fields as JSON text."""
 
 
 class _Document(msgspec.Struct, Generic[_Sample]):
     contract: str
     allowed_roles: tuple[str, ...]
     samples: list[_Sample]
+
+
+_FIELDS = frozenset(_Document.__struct_fields__)
 
 
 def from_file(source: Source, needs: Needs) -> tuple[Header, Piece]:
@@ -49,7 +55,13 @@ def from_file(source: Source, needs: Needs) -> tuple[Header, Piece]:
     piece = Piece(
         0, size, functools.partial(_read, source, document.samples, needs._replace(groups=DOCUMENT.groups))
     )
-    return Header(document.contract, document.allowed_roles), piece
+    further = {}
+    if needs.others:
+        members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        further = {
+            name: jsontext.parse_strict(bytes(members[name]), source) for name in members.keys() - _FIELDS
+        }
+    return _header(document, further, needs), piece
 
 
 def from_value(value: Mapping[str, Any], needs: Needs) -> tuple[Header, Piece]:
@@ -59,7 +71,16 @@ def from_value(value: Mapping[str, Any], needs: Needs) -> tuple[Header, Piece]:
         raise Failure("invalid_input", f"the document: {error}; rows go in a list") from None
     needs = needs._replace(groups=DOCUMENT.groups)
     piece = Piece(0, 0, functools.partial(read_objects, document.samples, needs, "sample"))
-    return Header(document.contract, document.allowed_roles), piece
+    further = {name: value[name] for name in value.keys() - _FIELDS} if needs.others else {}
+    return _header(document, further, needs), piece
+
+
+def _header(document: _Document[Any], further: Mapping[str, Any], needs: Needs) -> Header:
+    try:
+        others = texts_of(further, needs.ignored)
+    except ValueError as error:
+        raise Failure("invalid_input", f"a further field of the document: {error}") from None
+    return Header(document.contract, document.allowed_roles, others)
 
 
 def _read(source: Source, samples: Sequence[msgspec.Raw], needs: Needs, batch_tokens: int) -> Iterator[Rows]:

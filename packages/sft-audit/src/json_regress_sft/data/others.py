@@ -47,11 +47,7 @@ def other_texts(columns: Mapping[str, Any], ignored: Ignored) -> dict[str, bytes
 
     A further field of the spans or segments counts as a column, named like `spans[*].weight`.
     """
-    values = _plain(walk(columns, convert=_with_kind).root)
-    if isinstance(values, ValueError):
-        raise values
-    if ignored:
-        values = ignored.taken_out_of(values)
+    values = _kept(columns, ignored)
     for column, tag in INTERVALS.items():
         intervals = values.pop(column, ())
         for field in {field for interval in intervals for field in interval} - {"start", "end", tag}:
@@ -59,6 +55,19 @@ def other_texts(columns: Mapping[str, Any], ignored: Ignored) -> dict[str, bytes
                 raise ValueError(f"{name} is the name of a column too")
             values[name] = [interval.get(field) for interval in intervals]
     return {name: _encode(value) for name, value in values.items()}
+
+
+def texts_of(fields: Mapping[str, Any], ignored: Ignored) -> dict[str, bytes]:
+    """The same for a document's further fields."""
+    return {name: _encode(value) for name, value in _kept(fields, ignored).items()}
+
+
+def _kept(members: Mapping[str, Any], ignored: Ignored) -> dict[str, Any]:
+    values = _plain(walk(members, convert=_with_kind).root)
+    if isinstance(values, ValueError):
+        raise values
+    kept: dict[str, Any] = ignored.taken_out_of(values) if ignored else values
+    return kept
 
 
 def _with_kind(value: Any) -> Any:

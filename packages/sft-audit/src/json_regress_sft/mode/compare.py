@@ -8,7 +8,14 @@ from json_regress.plugin import Executor, Failure, Findings, Source
 from json_regress_sft.auditing.comparison import Comparison, Side, first_findings, run_comparison
 from json_regress_sft.auditing.report import describe
 from json_regress_sft.data.rows import IDS, LABELS
-from json_regress_sft.mode.findings import Location, NewFinding, SampleDifference, SampleSize, Statistics
+from json_regress_sft.mode.findings import (
+    DocumentDifference,
+    Location,
+    NewFinding,
+    SampleDifference,
+    SampleSize,
+    Statistics,
+)
 from json_regress_sft.mode.rules import SftRules
 from json_regress_sft.mode.storing import open_rows
 
@@ -35,6 +42,9 @@ def _add_findings(comparison: Comparison, rules: SftRules, findings: Findings) -
     changed = np.any(list(changed_in.values()), axis=0)
     new = {code: hits for code, hits in comparison.new.items() if code not in rules.accept}
 
+    fields = _changed_fields(expected, actual)
+    if fields:
+        findings.add("document_changed", Location(""), DocumentDifference(fields))
     for ordinal in np.flatnonzero(missing | changed)[: findings.room].tolist():
         location, details = Location(expected.audit.name(ordinal)), SampleDifference(_size(expected, ordinal))
         if missing[ordinal]:
@@ -61,6 +71,8 @@ def _add_findings(comparison: Comparison, rules: SftRules, findings: Findings) -
         "unexpected": len(comparison.added),
         "new_finding": sum(hits.total for hits in new.values()),
     }
+    if fields:
+        counts["document_changed"] = 1
     findings.count(sum(counts.values()) - findings.total)
     return Statistics(
         differences=counts,
@@ -72,6 +84,13 @@ def _add_findings(comparison: Comparison, rules: SftRules, findings: Findings) -
         ids_generated=comparison.ids_generated,
         ignored=[*rules.ignore, *rules.ignore_paths] or msgspec.UNSET,
     )
+
+
+def _changed_fields(expected: Side, actual: Side) -> list[str]:
+    """Those beside the samples, which only a document has."""
+    headers = (side.audit.dataset.header for side in (expected, actual))
+    one, other = (header.others if header else {} for header in headers)
+    return sorted(name for name in {*one, *other} if one.get(name) != other.get(name))
 
 
 def _size(side: Side, ordinal: int) -> SampleSize:

@@ -32,6 +32,12 @@ class SampleDifference(msgspec.Struct):
     """The columns that differ, apart from `input_ids` and `labels`."""
 
 
+class DocumentDifference(msgspec.Struct):
+    """The details of `document_changed`."""
+
+    fields: list[str]
+
+
 class NewFinding(msgspec.Struct):
     """The details of `new_finding`: what the audit says of the actual side alone."""
 
@@ -59,6 +65,8 @@ def summarise(report: dict[str, Any]) -> Summary | None:
     statistics = msgspec.convert(report["statistics"], Statistics)
     counts = statistics.differences
     parts = [f"{counted(counts[code], 'sample')} {word}" for code, word in _WORDS.items() if counts[code]]
+    if "document_changed" in counts:
+        parts.append("the document's own fields changed")
     if counts["new_finding"]:
         parts.append(counted(counts["new_finding"], "new finding"))
     lines = [_line(finding) for finding in report["findings"][:_MAX_LISTED]]
@@ -74,6 +82,8 @@ def summarise(report: dict[str, Any]) -> Summary | None:
 
 
 def _line(finding: dict[str, Any]) -> str:
+    if finding["code"] == "document_changed":
+        return f"the documents differ in {', '.join(finding['details']['fields'])}"
     place = wording.place(finding["location"])
     if finding["code"] == "new_finding":
         new = msgspec.convert(finding["details"], NewFinding)

@@ -60,7 +60,9 @@ def store(source: Source, ignored: Ignored) -> Stored:
     batches = (rows for piece in dataset.pieces for rows in piece.read(BATCH_TOKENS))
     if dataset.header is None:
         return Stored(".jsonl", map(_lines, batches))
-    head = msgspec.json.encode({"contract": dataset.header.contract, "allowed_roles": dataset.header.roles})
+    further = {name: msgspec.Raw(text) for name, text in sorted(dataset.header.others.items())}
+    fields = {"contract": dataset.header.contract, "allowed_roles": dataset.header.roles}
+    head = msgspec.json.encode(fields | further)
     # A document's samples must have ids, even ignored ones.
     samples = (msgspec.json.encode({NAME: _PLACEHOLDER} | row) for rows in batches for row in as_read(rows))
     return Stored(".json", [head[:-1], b',"samples":[\n', b",\n".join(samples), b"\n]}\n"])

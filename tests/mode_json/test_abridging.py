@@ -32,7 +32,6 @@ def records(count, first=0):
 def both_ways(run, monkeypatch):
     """Compare with small pieces, and without the shortcut. Gives the one report, and whether it was taken."""
     monkeypatch.setattr(abridging, "PIECE_BYTES", 600)
-    monkeypatch.setattr(abridging, "LOOK_AHEAD_BYTES", 150)
     results = []
     abridged = abridging.abridged
     monkeypatch.setattr(abridging, "abridged", lambda *given: results.append(abridged(*given)) or results[-1])

@@ -18,7 +18,7 @@ import functools
 import mmap
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, count, pairwise
 from typing import BinaryIO, NamedTuple
 
 from msgspec import DecodeError, Raw
@@ -33,14 +33,15 @@ from json_regress_json.compare.inputs import Document, allowing_non_finite, comp
 from json_regress_json.rules.paths import Step
 
 PIECE_BYTES = 1 << 16
-# An array that ends within this distance of a cut is taken to lie inside a record.
-LOOK_AHEAD_BYTES = 1 << 12
+# This many cuts are made with a whole piece in view, to learn how long records are.
+_CAREFUL_CUTS = 8
 _ANCHOR_BYTES = 256
 # The search ends once this many pieces, and a quarter of all so far, have differed.
 _DIFFERING_PIECES = 16
 # How many containers may lie around the records.
 _MAX_WRAPPERS = 8
 
+_AFTER_ARRAY = re.compile(r"trailing characters \(byte (\d+)\)")
 _BETWEEN_RECORDS = re.compile(rb'\}\s*,\s*(?=\{\s*")')
 
 
@@ -63,9 +64,9 @@ def abridged(sources: tuple[Source, Source], cores: int) -> tuple[Document, Docu
         return None
     counts = _record_counts(sources[EXPECTED], pieces, cores)
     marks = {
-        piece: b'%b%d %d",' % (RUN_MARK, number, count)
-        for number, (piece, count) in enumerate(zip(pieces, counts, strict=True))
-        if count > 0
+        piece: b'%b%d %d",' % (RUN_MARK, number, counts[number])
+        for number, piece in enumerate(pieces)
+        if counts[number] > 0
     }
     if not _are_most(marks, size):
         return None
@@ -91,9 +92,10 @@ def _read_at(file: BinaryIO, start: int, size: int) -> bytes:
 
 def _common_pieces(expected: BinaryIO, actual: BinaryIO, size: int) -> Iterator[_Piece]:
     """Cut expected into pieces, and look for each in actual, near to where the one before it was."""
-    start = shift = common_bytes = actual_end = 0
-    while start < size and start - common_bytes < max(_DIFFERING_PIECES * PIECE_BYTES, start / 4):
-        end = _next_cut(expected, start + PIECE_BYTES)
+    shift = common_bytes = actual_end = 0
+    for start, end in pairwise(_cuts(expected, size)):
+        if start - common_bytes > max(_DIFFERING_PIECES * PIECE_BYTES, start / 4):
+            return
         text = _read_at(expected, start, end - start)
         actual_start = max(start + shift, actual_end)
         is_common = _read_at(actual, actual_start, len(text)) == text
@@ -108,33 +110,36 @@ def _common_pieces(expected: BinaryIO, actual: BinaryIO, size: int) -> Iterator[
             yield _Piece((start, actual_start), len(text))
             common_bytes += len(text)
             actual_end = actual_start + len(text)
-        start = end
 
 
-def _next_cut(file: BinaryIO, start: int) -> int:
-    """Where a record of a long array seems to begin, from `start` on."""
-    for size in (2 * LOOK_AHEAD_BYTES, 4 * PIECE_BYTES):
-        text = _read_at(file, start, size)
-        for gap in _BETWEEN_RECORDS.finditer(text, 0, size - LOOK_AHEAD_BYTES):
-            if not _ends_array(text[gap.end() : gap.end() + LOOK_AHEAD_BYTES]):
-                return start + gap.end()
-    return start + len(text)
+def _cuts(file: BinaryIO, size: int) -> Iterator[int]:
+    """Offsets about a piece apart, at which a record of a long array seems to begin."""
+    cut = longest_step = 0
+    for number in count():
+        yield cut
+        if (start := cut + PIECE_BYTES) >= size:
+            return
+        # Each step to a cut is the rest of a record, so the longest is about the length of one.
+        reach = PIECE_BYTES if number < _CAREFUL_CUTS else min(3 * longest_step + _ANCHOR_BYTES, PIECE_BYTES)
+        step = _next_record(_read_at(file, start, 2 * reach), reach)
+        longest_step = max(longest_step, step)
+        cut = start + step
 
 
-def _ends_array(elements: bytes) -> bool:
-    """Whether the text closes the array that it starts in."""
-    complaint = _complaint(b"[" + elements)
-    if "invalid character" in complaint:
-        complaint = _complaint(b"[" + jsontext.nonfinite.with_stand_ins(elements))
-    return "trailing characters" in complaint or not complaint
-
-
-def _complaint(text: bytes) -> str:
-    try:
-        raw.skip_value(text)
-    except (DecodeError, RecursionError) as error:
-        return str(error)
-    return ""
+def _next_record(text: bytes, reach: int) -> int:
+    """Where a record starts whose array goes on for `reach` bytes. A shorter array lies inside a record."""
+    at = 0
+    while gap := _BETWEEN_RECORDS.search(text, at, reach):
+        # NaN and infinity would stop the parser. What replaces them is as long, and no verdict rests on it.
+        ahead = text[gap.end() : gap.end() + reach].replace(b"NaN", b"999").replace(b"Infinity", b"99999999")
+        try:
+            raw.skip_value(b"[" + ahead)
+            at = reach
+        except (DecodeError, RecursionError) as error:
+            if not (array_end := _AFTER_ARRAY.search(str(error))):
+                return gap.end()
+            at = gap.end() + int(array_end[1]) - len(b"[]")
+    return reach
 
 
 def _record_counts(source: Source, pieces: list[_Piece], cores: int) -> list[int]:

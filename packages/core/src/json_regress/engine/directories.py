@@ -21,7 +21,7 @@ from json_regress.engine.reach import Reach, reach_of
 from json_regress.errors import Failure
 from json_regress.executor import Executor, batched
 from json_regress.progress import progress
-from json_regress.reporting.findings import Findings, to_plain
+from json_regress.reporting.findings import Findings, UnusedRule, listed_statistic, to_plain
 from json_regress.reporting.result import Result, Status
 from json_regress.reporting.shares import FINDING_GROUPS
 from json_regress.reporting.summary import BYTES, MIXED_MODES, UNUSED_RULES
@@ -104,7 +104,10 @@ def compare_directories(pairs: list[FilePair], ignored: int, plan: Plan, executo
             doubt = doubt or result.doubt
             if result.rules is not None:
                 modes.add(result.mode)
-                unused.add(result.rules, result.statistics.pop(UNUSED_RULES, []))
+                notices = listed_statistic(result.statistics, UNUSED_RULES, UnusedRule)
+                unused.add(result.rules, notices)
+                if notices == result.statistics.get(UNUSED_RULES):
+                    del result.statistics[UNUSED_RULES]
             elif result.mode == BYTES:
                 as_bytes.append(pair)
             if result.status != "match":

@@ -132,6 +132,23 @@ class Findings:
             kept.append(Finding(code, to_plain(location), to_plain(details)))
 
 
+def listed_statistic(
+    statistics: Mapping[str, Any], name: str, entry: type[msgspec.Struct]
+) -> list[dict[str, Any]]:
+    """A statistic that core reads, such as `unused_rules`, if it is a list of the struct `entry`.
+
+    A plugin may have given that name to a statistic of its own. The list is then empty.
+    """
+    listed: list[dict[str, Any]] = statistics.get(name, [])
+    if not listed:
+        return []
+    try:
+        msgspec.convert(listed, list[entry])  # type: ignore[valid-type]
+    except msgspec.ValidationError:
+        return []
+    return listed
+
+
 def listed_findings(report: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The findings of `report` that can be shown. Even at `max_findings: 0` there is the first.
 

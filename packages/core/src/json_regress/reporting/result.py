@@ -77,7 +77,7 @@ class Result(msgspec.Struct, frozen=True):
     def summary(self, colour: bool = False, in_full: bool = False) -> str:
         """The text for people. `in_full` lists every finding that the report has."""
         files = {name: file.fields() for name, file in self.differing_files().items()}
-        lines = summarise(self.fields(), files, colour, in_full)
+        lines = summarise(self.fields(), files if self.files else None, colour, in_full)
         if self.project_file:
             lines.append(printable(f"  with the rules of {self.project_file}"))
         return "".join(f"{line}\n" for line in lines)

@@ -8,7 +8,7 @@ that the report does not list. Of ten lines, `shares` then gives eight to `/item
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from json_regress.reporting.findings import listed_findings
+from json_regress.reporting.findings import FindingGroup, listed_findings, listed_statistic
 
 FINDING_GROUPS = "finding_groups"
 _HIGHEST_BOUND = 1000
@@ -64,7 +64,7 @@ def shares(
     for finding in listed_findings(report):
         known.setdefault((finding["code"], place_of(finding)), []).append(finding)
     totals = {}
-    for group in report["statistics"].get(FINDING_GROUPS, ()):
+    for group in listed_statistic(report["statistics"], FINDING_GROUPS, FindingGroup):
         key = group["code"], group["place"]
         known.setdefault(key, []).extend(group["examples"])
         totals[key] = group["count"]

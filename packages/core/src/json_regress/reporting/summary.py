@@ -8,6 +8,7 @@ from json_regress.canonical import dumps_line
 from json_regress.config.modes import load_mode
 from json_regress.jsontext import parse_number
 from json_regress.plugins.hooks import Summary
+from json_regress.reporting.findings import UnusedRule, listed_statistic
 from json_regress.reporting.shares import left_out_lines, shares
 from json_regress.terminal import counted, paint, printable
 
@@ -34,18 +35,17 @@ Fields = Mapping[str, Any]
 
 
 def summarise(
-    report: Fields, files: Mapping[str, Fields], colour: bool = False, in_full: bool = False
+    report: Fields, files: Mapping[str, Fields] | None, colour: bool = False, in_full: bool = False
 ) -> list[str]:
     """The lines of a comparison's summary, safe to print, with terminal colours if `colour` is true.
 
     The first starts with the status, as in `MISMATCH  json  1 difference`. The rest are indented.
     For directories, `files` has the report of each file that differs, as if it had been compared alone.
+    For any other inputs it is None.
     `in_full` asks for every finding that the report has, as `--all` does.
     """
     fields = as_stored(report)
-    summary = (
-        _describe_directories(fields, files, in_full) if is_by_file(fields) else _describe(fields, in_full)
-    )
+    summary = _describe(fields, in_full) if files is None else _describe_directories(fields, files, in_full)
     status = report["status"].upper()
     head = [paint(status, "bold", _COLOURS[report["status"]]) if colour else status]
     if report["mode"] != NO_MODE:
@@ -55,13 +55,8 @@ def summarise(
     lines += [f"  {safe_line(line)}".rstrip() for line in shown]
     if len(summary.lines) > len(shown):
         lines.append(f"  and {len(summary.lines) - len(shown):,} more lines: --all prints them")
-    unused = _unused_rules(fields["statistics"].get(UNUSED_RULES, []), in_full)
+    unused = _unused_rules(listed_statistic(fields["statistics"], UNUSED_RULES, UnusedRule), in_full)
     return lines + [f"  {safe_line(line)}" for line in unused]
-
-
-def is_by_file(report: dict[str, Any]) -> bool:
-    """Whether this is the report of two directories."""
-    return {"total_files", "differing_files", "files"} <= set(report["statistics"])
 
 
 def as_stored(report: Fields) -> dict[str, Any]:

@@ -33,6 +33,15 @@ def test_markdown_fits_a_comment_and_says_what_it_leaves_out(tmp_path):
     assert compare(1, 1).to_markdown().startswith("### :white_check_mark: json-regress: MATCH\n")
 
 
+def test_markdown_keeps_to_its_bound_with_its_heading_and_note(cli, tmp_path):
+    write(tmp_path, {f"{side}.json": {f"{'k' * 50}{n}": side for n in range(1000)} for side in (1, 2)})
+
+    run = cli("compare", "1.json", "2.json", "--all", "--rule", "max_findings=1000", "--format", "markdown")
+
+    assert "This leaves out" in run.out
+    assert 59_000 < len(run.out.encode()) <= 60_000
+
+
 def test_a_usage_error_is_markdown_too(cli):
     run = cli("compare", "--format", "markdown", "only-one.json")
     assert (run.code, run.out.splitlines()[0]) == (2, "### :warning: json-regress: ERROR")

@@ -10,7 +10,9 @@ from json_regress.reporting.summary import safe_line
 from json_regress.terminal import counted
 
 MAX_BYTES = 60_000
-"""Of the user's text. A comment on GitHub holds 65,536 characters."""
+"""A comment on GitHub holds 65,536 characters."""
+_FRAME_BYTES = 200
+"""For the heading, the shortest fence, and the note on what is left out."""
 _SIGNS = {"match": ":white_check_mark:", "pass": ":white_check_mark:", "mismatch": ":x:", "fail": ":x:"}
 
 
@@ -24,7 +26,7 @@ def render_markdown(status: str, title: str, summary: str) -> str:
     for line in lines:
         run = max([longest_run, *map(len, re.findall("`+", line))])
         size += len(line.encode()) + 1
-        if size + 2 * run > MAX_BYTES:
+        if size + 2 * run > MAX_BYTES - _FRAME_BYTES:
             break
         kept.append(line)
         longest_run = run

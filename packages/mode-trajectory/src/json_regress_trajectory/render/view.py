@@ -62,7 +62,8 @@ def _charts(curves: Curves, episode: str) -> list[Block]:
 
 def _returns(rewards: dict[str, Array]) -> list[str]:
     """The two sums, with the digits that tell them apart."""
-    expected, actual = (spell(float(side.sum())) for side in rewards.values())
+    with np.errstate(all="ignore"):
+        expected, actual = (spell(float(side.sum())) for side in rewards.values())
     texts = (figure(expected, 6),) * 2 if expected == actual else format_distinct(expected, actual)
     return [text if len(side) else "" for text, side in zip(texts, rewards.values(), strict=True)]
 

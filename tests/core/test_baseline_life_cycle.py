@@ -3,9 +3,11 @@
 import difflib
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.core.support import write
 
 TESTS = """
@@ -228,3 +230,54 @@ def test_a_change_that_plain_json_would_hide_fails_and_can_be_accepted(pytester)
         pytester.makepyfile(test_it=f"SIDE = {side}\n{LOOKALIKES}")
         shutil.rmtree(pytester.path / "__pycache__", ignore_errors=True)
         pytester.runpytest_subprocess(*options).assert_outcomes(**{outcome: 4})
+
+
+@pytest.mark.parametrize("rules", [{}, {"ignore_paths": ["$..token"]}])
+def test_an_update_keeps_the_line_endings_that_git_checked_out(pytester, monkeypatch, rules):
+    monkeypatch.setenv("STEPS", "1")
+    pytester.makepyfile(
+        test_a=f"""
+        import json, os
+
+        VALUE = {{"loss": 0.5, "token": "t", "steps": [{{"n": 0}}] * int(os.environ["STEPS"])}}
+
+        def test_value(regress):
+            regress(VALUE, {rules})
+
+        def test_lines(regress, tmp_path):
+            (tmp_path / "a.jsonl").write_text('{{"token": "t"}}\\n' + json.dumps(VALUE) + "\\n")
+            regress(tmp_path / "a.jsonl", {rules})
+        """
+    )
+    pytester.runpytest_subprocess("--regress-update")
+    baselines = list(pytester.path.glob("__regress__/test_a/*"))
+    for path in baselines:
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    monkeypatch.setenv("STEPS", "2")
+
+    pytester.runpytest_subprocess("--regress-update").assert_outcomes(passed=2)
+
+    for text in map(Path.read_bytes, baselines):
+        assert text.count(b'"n"') == 2
+        assert text.count(b"\n") == text.count(b"\r\n") > 1
+
+
+def test_no_baseline_holds_what_a_mode_ignores_and_cannot_take_out(pytester):
+    example = (ROOT / "examples/plugin/regress_csv.py").read_text()
+    pytester.makepyfile(
+        no_redact=example.replace("@hookimpl\ndef json_regress_redact", "def unused"),
+        conftest="import no_redact, json_regress.plugin as p; p.register_mode('csv', no_redact)",
+        test_a="""
+        import pytest
+
+        @pytest.mark.parametrize("column", ["password", "size"])
+        def test_table(regress, tmp_path, column):
+            (tmp_path / "a.csv").write_text(f"id,{column}\\n1,2\\n")
+            regress(tmp_path / "a.csv", ignore_columns=["password"])
+        """,
+    )
+
+    result = pytester.runpytest_subprocess("--regress-update")
+
+    result.stdout.fnmatch_lines(["*may hold 'password'*has no `redact` hook*"])
+    assert [path.name for path in pytester.path.glob("__regress__/*/*")] == ["test_table[size].csv"]

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tests.conftest import ROOT
-from tests.core.support import error_of, install_plugin, mode_doing
+from tests.core.support import error_of, install_plugin, mode_doing, write
 
 EXAMPLE = ROOT / "examples/plugin"
 
@@ -40,6 +40,19 @@ def test_a_mode_with_rules_of_its_own_needs_no_redact_hook_for_a_bundle(cli, tmp
     run = cli("compare", *files, "--repro", "failure.json", env=env)
     assert cli("replay", "failure.json", env=env).out.splitlines()[:2] == run.out.splitlines()[:2]
     assert run.out.startswith("MISMATCH  csv  1 finding")
+    assert run.err.count("the bundle holds what the rules of mode 'csv' ignore") == 1
+
+
+@pytest.mark.parametrize("inputs", [("a/x.json", "b/x.json"), ("a", "b")])
+def test_a_mode_may_give_its_own_statistics_the_names_that_core_uses(cli, tmp_path, inputs):
+    own = {"unused_rules": ["n"], "finding_groups": 2, "files": ["x"], "total_files": 1, "differing_files": 1}
+    env = install_plugin(tmp_path, "third", mode_doing(f"findings.add('odd', {{}}, {{}}); return {own}"))
+    write(tmp_path, {"a/x.json": 1, "b/x.json": 2})
+
+    run = cli("compare", *inputs, "--rule", "mode=third", "--html", "page.html", "--junit", "j.xml", env=env)
+
+    assert (run.code, run.out.splitlines()[0][:15]) == (1, "MISMATCH  third")
+    assert "odd" in run.out
 
 
 @pytest.mark.parametrize(

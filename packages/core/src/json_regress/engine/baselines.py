@@ -22,7 +22,7 @@ from json_regress.engine.other_files import naming_format
 from json_regress.engine.unapplied import refuse_to_store
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.inputs import COMPRESSED, Source, open_expanded, scratch_folder
+from json_regress.inputs import COMPRESSED, JSON_LINES, Source, open_expanded, scratch_folder
 from json_regress.jsontext import nonfinite, read_data
 from json_regress.outputs import replace_file, write_new
 from json_regress.plugins.hooks import MODES, Stored
@@ -117,6 +117,8 @@ class Regress:
             if comparison.expected.path == path:
                 content = _changed_baseline(comparison, scratch) or actual
         content = _without_ignored(content, resolver, scratch)
+        if content is not actual and path.exists():
+            content = _with_line_endings_of(_baseline(path), content, scratch)
         report = self._write(_baseline(path), content, actual, resolver, changes)
         for other in others:
             other.unlink()
@@ -131,7 +133,10 @@ class Regress:
         __tracebackhide__ = True
         baseline = match.expected
         redacted = _without_ignored(baseline, match.resolver, scratch)
-        if redacted is not baseline and redacted.read_bytes() != baseline.read_bytes():
+        if redacted is baseline:
+            return
+        redacted = _with_line_endings_of(baseline, redacted, scratch)
+        if redacted.read_bytes() != baseline.read_bytes():
             changes = ["  took out what the rules ignore"]
             self._write(baseline, redacted, match.actual, match.resolver, changes)
 
@@ -190,6 +195,15 @@ def _changed_baseline(mismatch: Comparison, scratch: Path) -> Source | None:
         return None
     changed = Source("expected", expected.name, _written(stored, resolution.mode, scratch / "changed"))
     return changed if Comparison(changed, actual, mismatch.resolver, Executor(1)).report else None
+
+
+def _with_line_endings_of(baseline: Source, content: Source, scratch: Path) -> Source:
+    """Git may have checked a baseline out with CRLF. In JSON, a line ending is never part of a value."""
+    if not baseline.has_suffix(".json", *JSON_LINES) or b"\r\n" not in baseline.read_bytes():
+        return content
+    path = scratch / f"crlf{_suffix(content)}"
+    path.write_bytes(content.read_bytes().replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"))
+    return Source("expected", content.name, path)
 
 
 def _baseline(path: Path) -> Source:

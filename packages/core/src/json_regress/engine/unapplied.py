@@ -8,7 +8,7 @@ is written.
 from collections.abc import Iterable
 
 from json_regress import values
-from json_regress.config.layers import SHARED_IGNORE_RULES, ignored_entries, last_word
+from json_regress.config.layers import SHARED_IGNORE_RULES, ignored_entries, ignores_values, last_word
 from json_regress.config.listing import list_folder
 from json_regress.config.plan import Resolution
 from json_regress.inputs import COMPRESSED, Source, open_expanded
@@ -23,14 +23,22 @@ def refuse_unapplied(source: Source, resolution: Resolution) -> None:
     _refuse(source, resolution.unapplied, f"mode '{resolution.rules.mode}' cannot leave that out; {advice}")
 
 
-def refuse_to_store(source: Source, resolution: Resolution) -> None:
+def refuse_to_store(source: Source, resolution: Resolution, in_bundle: bool = False) -> None:
     """The same for a file that is to be stored. A mode may also ignore a part that it cannot take out."""
     refuse_unapplied(source, resolution)
     if not resolution.mode.implements("redact"):
         cause = f"mode '{resolution.rules.mode}' has no `redact` hook to take that out before it is stored"
-        # What a mode's own rules mean is for that mode to say, so only the shared ones are read here.
-        shared = {field: value for field, value in resolution.given.items() if field in SHARED_IGNORE_RULES}
-        _refuse(source, ignored_entries(shared), cause)
+        rules = resolution.given
+        if in_bundle:
+            # A mode that was written for 0.1.0 has no such hook, and was promised a bundle for its own rules.
+            rules = {field: value for field, value in rules.items() if field in SHARED_IGNORE_RULES}
+        _refuse(source, ignored_entries(rules), cause)
+
+
+def ignores_own_values(resolution: Resolution) -> bool:
+    """Whether a rule that only this mode understands leaves something out."""
+    own = {field: value for field, value in resolution.given.items() if field not in SHARED_IGNORE_RULES}
+    return ignores_values(own | {"files": ()})
 
 
 def _refuse(source: Source, entries: Iterable[str], cause: str) -> None:

@@ -6,6 +6,7 @@
 import functools
 import itertools
 import json
+import re
 import shutil
 
 import pytest
@@ -17,6 +18,7 @@ from json_regress_sft import Failure, audit
 from tests.integration.chat_templates import (
     CONVERSATIONS,
     PERU,
+    TOOLS,
     TRL_TEMPLATES,
     healthy_rows,
     package,
@@ -149,7 +151,25 @@ def test_no_change_of_a_trained_tag_passes(family, rows_of, tmp_path):
         if row["labels"][at - 1] != X
     ]
     report = audit([row, *changed], tokenizer=tmp_path, retokenize="all", max_findings=10**6)
-    assert {each["id"] for each in changed} == {finding["sample_id"] for finding in report["findings"]}
+    flagged = {finding["sample_id"] for finding in report["findings"]}
+    assert row["id"] not in flagged
+    # Only such a row passes as the template writes for other reasoning, which names a tag as its last word.
+    tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    healthy = tokenizer.decode(row["input_ids"], False)
+    for text in (tokenizer.decode(each["input_ids"], False) for each in changed if each["id"] not in flagged):
+        assert (healthy, 1) == re.subn(r"(?<=\.)</?tool_(call|response)>(?=</think>)", "", text)
+
+
+@pytest.mark.parametrize("family", ["deepseekv3", "deepseekv3_v2", "mistral_nemo", "mistral_large_4"])
+def test_no_change_of_a_marker_around_calls_and_results_passes(family, rows_of, tmp_path):
+    row = rows_of(f"{family}_training", "small")["two calls"]
+    added = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).get_added_tokens_decoder()
+    first = next(at for at, label in enumerate(row["labels"]) if label != X)
+    places = [at for at, id in enumerate(row["input_ids"]) if id in added and at >= first]
+    changed = list(_with_one_change(row, places, added.keys() & set(row["input_ids"])))
+    report = audit([row, *changed], tokenizer=tmp_path, retokenize="all", max_findings=10**6)
+    flagged = {each["sample_id"] for each in report["findings"] if each["code"] != "DUPLICATE_SAMPLE"}
+    assert flagged == {each["id"] for each in changed}
 
 
 @pytest.mark.parametrize(
@@ -174,7 +194,25 @@ def test_no_change_of_a_trained_tag_passes(family, rows_of, tmp_path):
         ("qwen3", "call", '"name": "get_weather", "arguments"', '"name":"get_weather", "arguments"'),
         ("qwen3", "call", '", "arguments": {"city', '", "argument": {"city'),
         ("qwen3", "call", '"Quito",', '"Quito"'),
-        ("qwen3", "call", "within <tool_call></tool_call>", "within </tool_call>"),
+        ("qwen3", "call", '"required": ["city"]}}}', '"required": ["city"]}}'),
+        ("qwen3", "call", '<tools>\n{"type"', '<tools>\ntype"'),
+        ("qwen3_8", "single", "</think>\n\n", "</think>\n"),
+        ("qwen3_coder", "call", "Quito\n</parameter>", "Quito\n</parameter"),
+        ("smollm3", "unused tools", "'description': 'A city.'", "'description' 'A city.'"),
+        ("llama3_1", "call", '"type": "object",', '"type": "object"'),
+        ("llama3_1", "call", '"type": "object",', '"type":"object",'),
+        ("llama3_1", "call", "with its proper arguments", "with its arguments"),
+        ("llama3_1", "call", '{"name": "get_weather"', 'name": "get_weather"'),
+        ("llama3_1", "tool", '"days": 2}}', '"days": 2}'),
+        ("llama3_1", "tool", '"days": 2}}', '"days": 2}}}'),
+        ("mistral_nemo", "call", '"required": ["city"]', '"required": "city"]'),
+        ("mistral_nemo", "two calls", 'h1"}, {', "h1}, {"),
+        ("mistral_nemo", "two calls", "[/TOOL_RESULTS][TOOL", "[/TOOL_RESULTS]</s>[TOOL"),
+        ("glm4moe", "tool", "<|observation|>\n", "<|observation|>"),
+        ("glm4moe", "two calls", "</tool_response>\n", "</tool_response>"),
+        ("glm4moe", "single", "</think>\n", "</think>"),
+        ("glm4moe", "call", "<sop>", "<sop><think>"),
+        ("glm4_7", "tool", "<|observation|>", "<|observation|><|user|>"),
         ("qwen3_6", "call", "<parameter=days>", "<parameter=days"),
         ("mistral_nemo", "two steps", "[TOOL_CALLS]", ""),
         ("mistral_nemo", "single", "is Lima", "is[TOOL_CALLS] Lima"),
@@ -208,8 +246,12 @@ def _with_tool(result, arguments='{"city": "Quito"}'):
     return [question, asks | {"tool_calls": [call]}, answered | {"content": result}, answer]
 
 
-def _with_written_call(text, end=""):
-    return [PERU[0], say("assistant", f"<tool_call>{text}</tool_call>{end}")]
+def _with_written_call(text, end="", start=""):
+    return [PERU[0], say("assistant", f"{start}<tool_call>{text}</tool_call>{end}")]
+
+
+_CALL = '\n{"name": "f", "arguments": {"city": "Quito"}}\n'
+_XML = '<parameter name="a">\n1\n</parameter>\n<parameter name="b">\n2\n</parameter>\n</parameters>'
 
 
 @pytest.mark.parametrize(
@@ -232,11 +274,68 @@ def _with_written_call(text, end=""):
         ("qwen3", _with_written_call('\n{"arguments": {"city": "Quito"}, "name": "f"}\n', end="\n")),
         ("qwen2_5", _with_written_call("\n{'arguments': {'city': 'Quito'}, 'name': 'f'}\n")),
         ("qwen2_5", _with_written_call('{"name":"f","arguments":{"city":"Quito"}}')),
+        ("qwen2_5", _with_written_call(_CALL, start="Let me see. ", end="\nOne moment.")),
+        ("qwen3", _with_written_call(_CALL, end=f" and <tool_call>{_CALL}</tool_call>")),
+        ("qwen3_coder", _with_written_call("\n<function=f>\n</function>\n", start="So: ", end=" Done.")),
+        ("qwen3", [PERU[0], PERU[1] | {"reasoning_content": "No <tool_call>, so no <tool_response>."}]),
+        ("qwen3", _with_written_call(_CALL, start="<think>\nUse <tool_call></tool_call>.\n</think>\n\n")),
+        ("qwen3_coder", _with_tool("done", {"text": _XML, "city": "Quito"})),
+        ("qwen3_coder", _with_tool("done", {"text": "1\n</parameter>\n</config>", "city": "Quito"})),
+        ("gemma3", _with_system("")),
+        ("gemma3", _with_system(" Be kind.")),
+        ("gemma3", _with_system("\nBe kind.\n")),
+        ("smollm3", [*_with_written_call(_CALL), say("tool", ""), say("tool", "\n"), PERU[1]]),
+        ("llama3_1", [PERU[0], say("assistant", '{"name": "f", "parameters": {}}; {"name": "g"}')]),
+        ("llama3_1", [PERU[0], say("assistant", "{'name': 'f', 'parameters': {'a': \"it's\"}}")]),
+        ("llama3_1", [PERU[0], say("assistant", "name: f, parameters: none")]),
     ],
 )
 def test_data_that_is_much_like_the_templates_own_text_passes(family, messages, rows_of, tmp_path):
     rows_of(f"{family}_training", "small")
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
     row = tokenizer.apply_chat_template(messages, return_dict=True, return_assistant_tokens_mask=True)
+    report = audit([dict(row)], tokenizer=tmp_path, loss_mask="assistant_masks")
+    assert report.status == "pass", report.summary()
+
+
+@pytest.mark.parametrize(
+    ("family", "old", "new", "code"),
+    [
+        ("gemma3", "user\n", "user\n\n", "TEMPLATE_MISMATCH"),
+        ("gemma3", "user\n", "user\n ", "TEMPLATE_MISMATCH"),
+        ("smollm3", "17 + 25?", "", "EMPTY_QUESTION"),
+    ],
+)
+def test_what_no_system_prompt_or_result_explains_is_still_found(family, old, new, code, rows_of, tmp_path):
+    rows = rows_of(f"{family}_training", "small")
+    tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    text = tokenizer.decode(rows["single" if family == "gemma3" else "multi"]["input_ids"], False)
+    ids = tokenizer.encode(text.replace(old, new), add_special_tokens=False).ids
+    assert (
+        code in audit([{"input_ids": ids, "labels": ids}], tokenizer=tmp_path, roles="all")["finding_counts"]
+    )
+
+
+@pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "qwen3_coder", "glm4moe"])
+def test_a_changed_copy_of_the_instructions_on_tools_is_a_system_prompt(family, rows_of, tmp_path):
+    """The row with one changed word is byte for byte that of a conversation with no tools, so it passes."""
+    rows_of(f"{family}_training", "small")
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    changed = tokenizer.apply_chat_template(PERU, TOOLS, tokenize=False).replace("You ", "We ")
+    prompt = re.search(r"system\|?>?\n(.*?)<\|(im_end|user)\|>", changed, re.DOTALL)[1]
+    assert tokenizer.apply_chat_template(_with_system(prompt), tokenize=False) == changed
+    row = tokenizer.apply_chat_template(_with_system(prompt), return_assistant_tokens_mask=True)
+    report = audit([dict(row)], tokenizer=tmp_path, loss_mask="assistant_masks")
+    assert report.status == "pass", report.summary()
+
+
+@pytest.mark.parametrize("family", ["llama3_1", "mistral_nemo", "mistral_large_4", "qwen3", "smollm3"])
+def test_any_definitions_that_the_template_is_given_pass(family, rows_of, tmp_path):
+    rows_of(f"{family}_training", "small")
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    function = TOOLS[0]["function"] | {"description": 'It\'s "naïve":\n{"a": "b"} \\d </tools> ]'}
+    tools = [*TOOLS, {"type": "function", "function": function}]
+    messages = [say("user", '{"a" 1} is what?'), PERU[1]]
+    row = tokenizer.apply_chat_template(messages, tools, return_assistant_tokens_mask=True)
     report = audit([dict(row)], tokenizer=tmp_path, loss_mask="assistant_masks")
     assert report.status == "pass", report.summary()

@@ -50,6 +50,7 @@ def audit_text(folder, name, *texts):
         ("chatml", CHATML("Hi", "Hm^</think>Lima"), MISMATCH, "as the first tag"),
         ("chatml", CHATML("Hi", "<think>Hm</think>^</think>Lima"), MISMATCH, 'next tag after "</think>"'),
         ("chatml", CHATML("Hi", "<tool_call>{}^"), MISMATCH, 'only "</tool_call>"'),
+        ("chatml", CHATML("Hi", "<think>Hm</think><tool_call>{}^"), MISMATCH, 'only "</tool_call>"'),
         ("chatml", CHATML("Hi^<pad>", "Lima"), MISMATCH, "as the first tag"),
         ("reasons", CHATML("Hi", THOUGHT + "^\nLima"), MISMATCH, '"\n\n" after "</think>"'),
         ("reasons", CHATML("Hi", THOUGHT + "^\n\n\nLima"), MISMATCH, '"\n\n" after "</think>"'),
@@ -74,6 +75,7 @@ def test_each_fault_is_named_at_its_token(name, text, code, words, tmp_path):
     ("name", "text"),
     [
         ("chatml", CHATML("Reason after <think>\n", "<think>Hm</think> Lima<think></think>.\n")),
+        ("chatml", CHATML("Hi", "<think>No <tool_call> here.</think> Lima")),
         ("reasons", CHATML("Hi", THOUGHT + "\n\nLima")),
         ("channels", CHANNELS("Hi", "Lima<|end|>") + CHANNELS("Hi", "Lima<|return|>")),
         ("stops at user", GLM("\nHi", "Lima<|user|>")),

@@ -11,7 +11,7 @@ from json_regress_sft.checks.reading import Reading
 from json_regress_sft.contract import ASSISTANT, ROLES, SYSTEM, TOOL, UNKNOWN, USER
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_INTS, Bools, Ints, changes
-from json_regress_sft.templates.grammar import BOS, LEAD
+from json_regress_sft.templates.grammar import BOS, LEAD, SPACE
 from json_regress_sft.templates.literals import DIFFERS, Literals
 
 _RENDER = "build the rows with tokenizer.apply_chat_template, or pass the --chat-template that made them"
@@ -124,6 +124,8 @@ class TurnOrder(Check):
             return
         messages, first = reading.messages, reading.first_in_source
         is_empty = (messages.roles == USER) & reading.is_blank & reading.goes_on
+        if is_empty.any() and TOOL in reading.grammar.inside_user:
+            is_empty &= ~_may_be_result(reading)
         is_misplaced = _out_of_order(reading)
         if not (is_empty.any() or is_misplaced.any()):
             return
@@ -250,6 +252,17 @@ def _mismatches(reading: Reading, is_named: Bools, lacks_preamble: Bools) -> Int
     )
 
 
+def _may_be_result(reading: Reading) -> Bools:
+    """Which messages come after an answer that ends in a tag, as a call does, and before the next answer."""
+    messages = reading.messages
+    is_bound = reading.is_answer | reading.structure.is_first
+    last_bounds = np.maximum.accumulate(np.where(is_bound, np.arange(len(is_bound)), 0))
+    spellings, lasts = reading.joints.spellings, messages.stops - 1
+    lasts = lasts - (reading.grammar.traits(reading.ids[lasts]) & SPACE != 0)
+    is_call: Bools = reading.is_answer & (spellings.last_character(reading.ids[lasts]) == ord(">"))
+    return is_call[last_bounds]
+
+
 def _out_of_order(reading: Reading) -> Bools:
     """Which messages may not follow the one before. A system message may stand anywhere."""
     messages = reading.messages
@@ -261,6 +274,12 @@ def _out_of_order(reading: Reading) -> Bools:
     is_first = changes(messages.sources[own])
     before = np.where(is_first, UNKNOWN, np.roll(messages.roles[own], 1))
     wrong = ~allowed[before, messages.roles[own]]
+    results = np.flatnonzero((before == ASSISTANT) & (messages.roles[own] == TOOL))
+    if len(results):
+        # An answer may call a tool in any syntax, but not with no text at all.
+        answers = own[results - 1]
+        opens_result = np.isin(reading.ids[messages.stops[answers]], [id for id, _ in reading.grammar.opens])
+        wrong[results] |= reading.is_blank[answers] & ~opens_result
     # What has no role may be the turn that seems to be missing.
     since = np.where(is_first, reading.structure.origins[own], np.roll(messages.stops[own], 1))[wrong]
     own = own[wrong]

@@ -38,7 +38,7 @@ class TemplateWording(Check):
         for _, change in changed_wording(ids, sources.starts[own], sources.ends[own], place.plan.grammar):
             found = place.text(at, min(at + 4, sources.ends[own][0]))
             if not change.wanted:
-                return f"the text is {found}, where the template writes a call's name or valid arguments"
+                return f"the text is {found}, where the template writes a tool's name or valid JSON"
             wanted = change.wanted if len(change.wanted) <= _MAX_SHOWN else f"{change.wanted[:_MAX_SHOWN]}..."
             return f'the text is {found}, where the template writes "{wanted}"'
         return None

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from json_regress_sft.contract import SYSTEM
+from json_regress_sft.contract import SYSTEM, USER
 from json_regress_sft.runs import Bools, Ints, changes
-from json_regress_sft.templates.grammar import Grammar
+from json_regress_sft.templates.grammar import Grammar, MergedSystem
 from json_regress_sft.templates.literals import CUT, DIFFERS, Matches
 from json_regress_sft.templates.scan import Messages
 
@@ -79,7 +79,20 @@ def compare_joints(ids: Ints, messages: Messages, starts: Ints, ends: Ints, gram
     contents = np.minimum(
         np.where(has_header, np.maximum(entries.ends, messages.bodies), messages.bodies), stops
     )
+    if joints.merged_system:
+        own = np.flatnonzero(is_first & (roles == USER) & entries.spaced)
+        entries.spaced[own] = ~_has_system(ids, firsts[own], contents[own], stops[own], joints.merged_system)
     return Structure(messages, is_first, origins, limits, entries, exits, closings, contents, has_header)
+
+
+def _has_system(ids: Ints, starts: Ints, contents: Ints, stops: Ints, merged: MergedSystem) -> Bools:
+    """Which questions may start with a system prompt, whose white space the template leaves as it is."""
+    found: Bools = merged.empty.match(ids, starts, stops).which >= 0
+    if not found.all():
+        # The first token of the text may have the header's own line break.
+        separators, _ = merged.separator.search(ids, contents + 1, stops)
+        found[starts.searchsorted(separators, "right") - 1] = True
+    return found
 
 
 def _no_matches(at: Ints) -> Matches:

@@ -18,7 +18,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,21 +27,21 @@ import numpy as np
 from json_regress_sft.runs import Bools, Ints, changes
 from json_regress_sft.templates.interiors import Interiors
 from json_regress_sft.templates.literals import Spellings
-from json_regress_sft.templates.passages import shared_characters
+from json_regress_sft.templates.passages import SHORTEST, is_nearly_in, shared_characters
 
 START, END, JSON, ADDRESSEE = "start", "end", "json", "addressee"
 """The slots before and after a turn, that of a call's arguments where the template writes JSON, and that of a
 tool's name before a turn's first tag."""
-_NAMES = (ADDRESSEE, "name", "key")
+_NAMES = (ADDRESSEE, "name", "key", "id")
 _STRICT = (START, JSON, "value", *_NAMES)
 """The slots that do not take just any text."""
-_SURE_END = 8
 _FIRST = 0xF0000
 _NO_TERMINATOR = chr(_FIRST)
 """In a turn's text each tag is one character of a private plane. This one is for no terminator."""
 _TAGS = "\U000f0000-\U000ffffd"
 TAG = re.compile(f"[{_TAGS}]")
 _SPACE = re.compile(r"\s*")
+_WORD = re.compile(r"\w+")
 _NAME = re.compile(f'[^{_TAGS}"<>{{}}=\n]*')
 _VALUE = re.compile(r"""[-+.\w]+|"([^"\\]|\\.)*"|'([^'\\]|\\.)*'|[\[{(].*[\]})]""", re.DOTALL)
 """A number, a word such as `true`, a quoted text, a list or an object."""
@@ -68,11 +68,25 @@ class Form:
     """By the slot before them."""
     lead: str = ""
     """The white space that the template writes before every tool's result, which may itself be blank."""
+    reasoning: Mapping[int, bool] = field(default_factory=dict)
+    """The tags around reasoning, and whether each opens it."""
+    mentions: tuple[int, ...] = ()
+    """The tags that are only text inside reasoning, which may well name `<tool_call>`."""
 
     @cached_property
     def has_calls(self) -> bool:
         """Whether such turns may hold a tool's call or its result."""
         return not self.steps.keys().isdisjoint((ADDRESSEE, "name", "result"))
+
+    @cached_property
+    def bare_call(self) -> re.Pattern[str] | None:
+        """Where a call is JSON with no tag: the words that it starts with, among any few signs."""
+        heads = (each for each, slot in self.steps[START] if slot == ADDRESSEE and each.startswith("{"))
+        tails = (each for each, slot in self.steps.get(ADDRESSEE, ()) if slot == JSON)
+        for head, tail in zip(heads, tails, strict=False):
+            words = [*_WORD.findall(head), r"[\w.-]{1,128}", *_WORD.findall(tail)]
+            return re.compile(r"[^\w`]{0,8}" + r"\W{0,8}".join(words) + r"\W")
+        return None
 
     def ended(self, messages: Interiors) -> Bools:
         """Which messages are of this role, and end as it can. Any other end is a fault of its own."""
@@ -86,7 +100,12 @@ class Form:
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """What stands for each token in a turn's text."""
-        return [self._tag_pieces.get(id) or self.spellings.token(id) for id in ids]
+        pieces, is_reasoning = [], False
+        for id in ids:
+            is_reasoning = self.reasoning.get(id, is_reasoning)
+            tag = None if is_reasoning and id in self.mentions else self._tag_pieces.get(id)
+            pieces.append(tag or self.spellings.token(id))
+        return pieces
 
     def text(self, pieces: Iterable[str], terminator: int | None) -> str:
         """A turn's text. The white space around it is left to `joints`."""
@@ -126,7 +145,7 @@ class Form:
             best = max(best, (start, ""), key=lambda each: each[0])
             for passage, next_slot in self.steps.get(slot, ()):
                 for at in _slot_ends(slot, text, start, next_tag, passage):
-                    if slot == "string" and self._string_end and self._string_end in text[start:at]:
+                    if slot == "string" and self._runs_into_next_argument(text[start:at]):
                         break
                     end = at + len(passage)
                     if not text.startswith(passage, at) or (next_slot == END and end < len(text)):
@@ -141,6 +160,7 @@ class Form:
     def misplaced_tags(self, messages: Interiors) -> dict[int, str]:
         """Each place where a tag, or a turn's end, may not follow the tag before; and what may."""
         at, owners = messages.find(self.role, *self.tags)
+        at, owners = self._without_mentions(at, owners, messages.ids[at])
         unpaired = {}
         if self.quote is not None:
             is_quote = messages.ids[at] == self.quote
@@ -169,8 +189,17 @@ class Form:
             - 1
         )
         ids = messages.ids[lasts]
-        texts = lasts[~self.spellings.ends_spaced(ids) & ~self.spellings.is_added(ids)] if len(ids) else lasts
+        texts = lasts[~self.spellings.ends_spaced(ids) & ~np.isin(ids, self.tags)] if len(ids) else lasts
         return unpaired | dict.fromkeys(texts.tolist(), "no text between these tags") | found
+
+    def _without_mentions(self, at: Ints, owners: Ints, ids: Ints) -> tuple[Ints, Ints]:
+        is_mention = np.isin(ids, self.mentions)
+        if not is_mention.any():
+            return at, owners
+        is_bound = np.isin(ids, list(self.reasoning)) | changes(owners)
+        last_bounds = np.maximum.accumulate(np.where(is_bound, np.arange(len(at)), 0))
+        is_mention &= np.isin(ids[last_bounds], [id for id, opens in self.reasoning.items() if opens])
+        return at[~is_mention], owners[~is_mention]
 
     def _numbers(self, ids: Ints) -> Ints:
         return np.searchsorted(self.tags, ids) + 1
@@ -183,12 +212,19 @@ class Form:
         place = f"next tag after {name(number)}" if number else "first tag of such a turn"
         return f"only {wanted} as the {place}"
 
-    @cached_property
-    def _string_end(self) -> str:
-        """What closes every argument, as `</parameter>` does, if it is too long to stand in one by chance."""
-        passages = [step.passage for step in self.steps["string"]]
-        size = shared_characters(min(passages), max(passages))
-        return passages[0][:size] if size >= _SURE_END else ""
+    def _runs_into_next_argument(self, value: str) -> bool:
+        """Whether a value is really two arguments, with a damaged `</parameter>\\n<parameter=` between them.
+
+        A value may be XML that has such elements. It then opens one first, so only the first use of the word
+        is looked at.
+        """
+        for passage, slot in self.steps["string"]:
+            if slot != "key" or len(passage) < SHORTEST:
+                continue
+            at = value.find(max(_WORD.findall(passage), key=len, default=passage))
+            if at >= 0 and is_nearly_in(passage, value[max(at - len(passage), 0) : at + len(passage)]):
+                return True
+        return False
 
     @cached_property
     def _tag_pieces(self) -> dict[int, str]:

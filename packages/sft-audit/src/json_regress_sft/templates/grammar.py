@@ -12,6 +12,7 @@ from json_regress_sft.templates.forms import Form
 from json_regress_sft.templates.interiors import Rule
 from json_regress_sft.templates.literals import Literals, Spellings
 from json_regress_sft.templates.passages import Passages
+from json_regress_sft.templates.written_json import Definitions
 
 Ids = tuple[int, ...]
 
@@ -43,6 +44,15 @@ class TextMarkers(NamedTuple):
     """The roles whose marker may follow other text directly. Any other counts only after a terminator."""
 
 
+class MergedSystem(NamedTuple):
+    """How a template puts the system prompt, as it is, at the start of the first question. Gemma 3 does."""
+
+    separator: Literals
+    """The white space between the two."""
+    empty: Literals
+    """The question's header with that white space, as it is for an empty system prompt."""
+
+
 @dataclass(frozen=True)
 class Joints:
     """Exactly what a template writes between messages. `joints.py` explains the words, and learns them."""
@@ -62,6 +72,7 @@ class Joints:
     """The roles for which the template itself may write more white space after a header."""
     stripped: frozenset[int]
     """The roles whose text the template strips of white space."""
+    merged_system: MergedSystem | None
     successions: frozenset[tuple[int, int]]
     """The (role, next role) pairs that the template makes of a conversation in the right order."""
     spelled: Literals
@@ -85,6 +96,7 @@ class InteriorRules(NamedTuple):
     forms: Mapping[int, Form] = {}
     """By role."""
     passages: Passages = Passages({}, ())
+    definitions: tuple[Definitions, ...] = ()
     rules: tuple[Rule, ...] = ()
     endings: tuple[Rule, ...] = ()
     """Those about the terminator of a conversation's last answer."""

@@ -15,8 +15,8 @@ from typing import Protocol
 
 import numpy as np
 
-from json_regress_sft.contract import ASSISTANT
-from json_regress_sft.runs import NO_INTS, Bools, Ints, changes
+from json_regress_sft.contract import ASSISTANT, TOOL
+from json_regress_sft.runs import NO_INTS, Bools, Ints, changes, changes_next
 from json_regress_sft.templates.literals import DIFFERS, Literals, Spellings
 
 
@@ -41,6 +41,12 @@ class Interiors:
     @cached_property
     def stop_ids(self) -> Ints:
         return self.ids.take(self.stops, mode="clip")
+
+    @cached_property
+    def meets_result(self) -> Bools:
+        """A tool's result follows it, with no terminator between them."""
+        meets: Bools = ~self.is_closed & ~changes_next(self.sources) & (np.roll(self.roles, -1) == TOOL)
+        return meets
 
     def terminator(self, index: int) -> int | None:
         return int(self.stop_ids[index]) if self.is_closed[index] else None
@@ -89,6 +95,50 @@ class Followed:
             return broken
         # Only an answer may end with such a tag, as when it was cut.
         return np.append(broken, at[(at + 1 == stops) & messages.is_whole[owners]])
+
+
+@dataclass(frozen=True)
+class LeadsToResult:
+    """One of these texts leads from the tag to a tool's result, as a line break does in GLM."""
+
+    role: int
+    id: int
+    texts: Literals
+    wanted: str
+
+    def broken_at(self, messages: Interiors) -> Ints:
+        at, owners = messages.find(self.role, self.id)
+        own = changes_next(owners) & messages.meets_result[owners]
+        found = self.texts.match(messages.ids, at[own] + 1, messages.stops[owners[own]] + 1)
+        broken: Ints = found.ends[found.which == DIFFERS]
+        return broken
+
+
+@dataclass(frozen=True)
+class OpensFirst:
+    """One token stands before a conversation's first use of another; or, if `is_single`, it comes only once.
+
+    DeepSeek V3 starts its first result with two tokens, and every later one with only the second.
+    """
+
+    first: int
+    then: int
+    bos: int | None
+    is_single: bool
+    wanted: str
+
+    def broken_at(self, messages: Interiors) -> Ints:
+        ids = messages.ids
+        if not (messages.roles == TOOL).any() and not len(messages.find(ASSISTANT, self.first, self.then)[0]):
+            return NO_INTS
+        at = np.flatnonzero(ids == (self.first if self.is_single else self.then))
+        owners = messages.stops.searchsorted(at, "right")
+        inside = at + 1 >= np.append(messages.starts, len(ids) + 1)[owners]
+        at, sources = at[inside], messages.sources[owners[inside]]
+        # A source may hold several conversations.
+        is_first = changes(sources) | changes(np.flatnonzero(ids == self.bos).searchsorted(at))
+        broken: Ints = at[~is_first] if self.is_single else at[is_first & (ids[at - 1] != self.first)]
+        return broken
 
 
 @dataclass(frozen=True)

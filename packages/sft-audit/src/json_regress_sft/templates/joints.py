@@ -24,7 +24,7 @@ import numpy as np
 
 from json_regress_sft.contract import ASSISTANT, IGNORE, SYSTEM, TOOL, USER
 from json_regress_sft.runs import offsets_of
-from json_regress_sft.templates.grammar import Grammar, Joints
+from json_regress_sft.templates.grammar import Grammar, Joints, MergedSystem
 from json_regress_sft.templates.literals import Literals
 from json_regress_sft.templates.probes import CALL_DETAIL, SENTINEL, Probe
 from json_regress_sft.templates.scan import scan
@@ -49,7 +49,7 @@ class _Turn(NamedTuple):
     before: str
     """From the last turn's text, or the probe's start, to the marker."""
     header: str
-    is_marked: bool
+    marker: str
     closing: str | None
     after: str
     """From the text to the end of the probe."""
@@ -60,7 +60,7 @@ def learn_joints(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer
     chats = list(_read_turns(probes, grammar, tokenizer))
     headers: dict[int, set[str]] = defaultdict(set)
     for turn in itertools.chain(*chats):
-        if turn.is_marked:
+        if turn.marker:
             headers[turn.role].add(turn.header)
     # A variant's first text may have no role, as when Llama 2 is given an answer first.
     firsts = [
@@ -89,6 +89,10 @@ def learn_joints(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer
     is_stripped = (
         sum(probe.kind == "plain" and len(probe.parts) == len(probes[0].parts) for probe in probes) == 1
     )
+    merged_system = None
+    if SYSTEM in grammar.inside_user and (separator := _after_empty_system(chats, probes)):
+        empty = literals([chats[0][0].header + separator])
+        merged_system = MergedSystem(Literals((separator,), spellings, starts_mid_token=True), empty)
     in_markers = {id for marker in grammar.markers for id in marker.ids[1:]}
     markers = {*grammar.terminators, *(marker.ids[0] for marker in grammar.markers), *grammar.special_ids[:2]}
     added_texts = {id: spellings.token(id) for id in tokenizer.added}
@@ -106,6 +110,7 @@ def learn_joints(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer
         closings={role: literals(texts, backwards=True) for role, texts in _closings(chats, grammar).items()},
         spaced=spaced,
         stripped=frozenset({USER, ASSISTANT} - spaced if is_stripped else ()),
+        merged_system=merged_system,
         successions=frozenset(
             (one.role, two.role) for chat in basic for one, two in itertools.pairwise(chat)
         ),
@@ -121,6 +126,15 @@ def learn_joints(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer
         ),
         strays=frozenset(strays),
     )
+
+
+def _after_empty_system(chats: Sequence[Sequence[_Turn]], probes: Sequence[Probe]) -> str | None:
+    """The white space that only a variant has before its first question: the one with an empty prompt."""
+    usual = chats[0][0].header
+    headers = (
+        chat[0].header for chat, probe in zip(chats, probes, strict=True) if chat and probe.kind == "variant"
+    )
+    return next((rest for header in headers if (rest := header.removeprefix(usual)).isspace()), None)
 
 
 def _heads(firsts: Iterable[_Turn], bos: str) -> set[str]:
@@ -171,7 +185,7 @@ def _read_turns(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer)
             closing = _closing(content)
             if closing is None and role == SYSTEM:
                 closing = content[-1:]
-            turns.append(_Turn(role, text[last_stop:start], header, start < body, closing, text[stop:]))
+            turns.append(_Turn(role, text[last_stop:start], header, text[start:body], closing, text[stop:]))
             last_stop = stop
         # A generation prompt may be only the start of a header, and so is a marker that ends an answer.
         is_empty = bool(turns) and not turns[-1].after and turns[-1].closing is None
@@ -209,15 +223,22 @@ def _joints(
     """By role, everything that may follow a text of that role."""
     joints: dict[int, set[str]] = defaultdict(set)
     separators: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    after_results = set()
     for one, two in itertools.chain(*map(itertools.pairwise, chats)):
         joints[one.role].add(_joined(two))
-        if two.is_marked and not _VARIABLE.search(two.before):
+        if (one.role, two.role) == (TOOL, ASSISTANT) and two.marker:
+            after_results.add(two.marker)
+        if two.marker and not _VARIABLE.search(two.before):
             separators[one.role][two.role].add(two.before)
     # Any role may follow any here. Their order is checked apart, so that the finding can name it.
     for role, by_next in separators.items():
         for next_role, texts in headers.items():
             befores = by_next.get(next_role) or by_next.get(USER) or set().union(*by_next.values())
-            joints[role] |= {before + header for before in befores for header in texts}
+            # An answer to a tool's result may have a marker of its own, as in DeepSeek V3.
+            markers = tuple(after_results) if after_results and (role, next_role) == (TOOL, ASSISTANT) else ""
+            joints[role] |= {
+                before + text for before in befores for text in texts if text.startswith(markers)
+            }
 
     for last in (chat[-1] for chat in chats if chat):
         tail, *varied = _VARIABLE.split(last.after)

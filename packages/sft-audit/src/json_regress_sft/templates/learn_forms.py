@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.templates.forms import ADDRESSEE, END, JSON, START, TAG, Form, Step
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.interiors import Interiors
+from json_regress_sft.templates.literals import Spellings
 from json_regress_sft.templates.passages import (
     SHORTEST,
     Passages,
@@ -21,6 +23,7 @@ from json_regress_sft.templates.passages import (
 )
 from json_regress_sft.templates.probes import SENTINEL
 from json_regress_sft.templates.tokenizer import Tokenizer
+from json_regress_sft.templates.written_json import AWKWARD_DESCRIPTION, Definitions, definitions_in
 
 _SLOTS = {
     JSON: r"""\{\s*"(Keyaqz|Taqz|x)"[^{}]*\}|"\{\\"(Keyaqz|x)\\"[^{}]*\}\"""",
@@ -43,15 +46,18 @@ _MENTIONED = {
     TOOL: re.compile(r"</?(think|tool_call|tool_response)>"),
 }
 """The tags that a text may name, as a prompt does to tell the model how to answer."""
+_CALL = ("<tool_call>", "</tool_call>", "name")
 _BLOCKS = (
     ("<think>", "</think>", "reasoning"),
     ("[THINK]", "[/THINK]", "reasoning"),
-    ("<tool_call>", "</tool_call>", "name"),
+    _CALL,
     ("<tool_response>", "</tool_response>", "result"),
 )
 """The tags that datasets write into an answer's text, and the slot that a template puts between them."""
 _ORDER_PROBES = ("other", "call", "result")
 """The probes of these kinds show the order of turns. Some have a call in an answer's text, in any layout."""
+_CONTEXT = 40
+"""So many characters on each side tell the place of the tools' definitions."""
 
 _Link = tuple[str, Step]
 """A step, with the slot before it."""
@@ -71,13 +77,18 @@ def learn_forms(
         form = Form(role, tokenizer.spellings, tuple(sorted(tags)), quote, {})
         if role == TOOL:
             form = dataclasses.replace(form, lead=_lead(form, messages, own))
+        if role == ASSISTANT:
+            form = _with_mentions(form, tokenizer)
         links = {
-            link for text in {_text(form, messages, at, tokenizer) for at in own} for link in _links(text)
+            link
+            for text in {_text(form, messages, at, tokenizer) for at in own}
+            for link in _links(text, form)
         }
         if role in (USER, ASSISTANT):
             links |= set(_block_links(form, links, tokenizer))
         if role == ASSISTANT:
             links |= set(_prompt_links(form, links, prompts))
+            links |= set(_prose_links(form, links, tokenizer))
         steps = defaultdict(list)
         for slot, step in sorted(links):
             steps[slot].append(step)
@@ -100,6 +111,18 @@ def _tags(role: int, messages: Interiors, tokenizer: Tokenizer) -> frozenset[int
     return tags | in_results if role == TOOL else tags
 
 
+def _with_mentions(form: Form, tokenizer: Tokenizer) -> Form:
+    """Reasoning may name any tag but its own, unless that is a control token."""
+    reasoning = {
+        id: name == opening
+        for opening, closing, slot in _BLOCKS
+        for name in (opening, closing)
+        if slot == "reasoning" and (id := tokenizer.id_of(name)) is not None and id in form.tags
+    }
+    mentions = set(form.tags) - tokenizer.control - tokenizer.text_ends - reasoning.keys()
+    return dataclasses.replace(form, reasoning=reasoning, mentions=tuple(sorted(mentions)))
+
+
 def _lead(form: Form, messages: Interiors, indices: Sequence[int]) -> str:
     """The white space that all these turns start with, empty ones aside."""
     starts = [messages.starts[at] for at in indices if messages.starts[at] < messages.stops[at]]
@@ -117,13 +140,17 @@ def _text(form: Form, messages: Interiors, index: int, tokenizer: Tokenizer) -> 
     return form.text(pieces, messages.terminator(index))
 
 
-def _links(text: str) -> Iterator[_Link]:
+def _links(text: str, form: Form) -> Iterator[_Link]:
     text = _UNTAGGED_REASONING.sub("Aaqz", text)
+    closings = [form.character(id) for id, opens in form.reasoning.items() if not opens]
     slot, done = START, 0
     for found in _SLOT.finditer(text):
         passage, next_slot = text[done : found.start()], str(found.lastgroup)
         if (slot, next_slot) == (START, "name") and not TAG.search(passage):
             next_slot = ADDRESSEE
+        if next_slot == "reasoning" and any(tag in text[: found.start()] for tag in closings):
+            # The template's own block is over, so this one is in the answer's text, in any layout.
+            next_slot = "<think>"
         if passage or slot != next_slot:
             yield slot, Step(passage, next_slot)
         slot, done = next_slot, found.end()
@@ -143,9 +170,26 @@ def _block_links(form: Form, links: set[_Link], tokenizer: Tokenizer) -> Iterato
             yield opening_name, Step(closing, "text")
 
 
+def _prose_links(form: Form, links: set[_Link], tokenizer: Tokenizer) -> Iterator[_Link]:
+    """An answer's own text may hold a call, so any text may stand before its first tag and after its last."""
+    ids = [id for id in map(tokenizer.id_of, _CALL[:2]) if id is not None and id in form.tags]
+    if len(ids) < 2:
+        return
+    opening, closing = map(form.character, ids)
+    for slot, (passage, next_slot) in links:
+        if opening in passage:
+            yield "text", Step(passage[passage.index(opening) :], next_slot)
+        head, tag, tail = passage.partition(closing)
+        if tag and next_slot != "text":
+            yield slot, Step(head + tag, "prose")
+            yield "prose", Step(tail.lstrip(), next_slot)
+
+
 def _prompt_links(form: Form, links: set[_Link], prompts: Interiors) -> Iterator[_Link]:
     """An answer may follow the tags of a generation prompt, although earlier answers have none."""
     openings = {step.passage.strip() for _, step in links if step.slot in ("reasoning", "<think>", "[THINK]")}
+    # Where an answer starts with these tags anyway, the template's white space has to follow them.
+    openings |= {step.passage.strip() for slot, step in links if (slot, step.slot) == (START, "text")}
     for index in np.flatnonzero((prompts.roles == ASSISTANT) & ~prompts.is_closed).tolist():
         text = "".join(
             form.pieces(prompts.ids[prompts.starts[index] : prompts.stops[index]].tolist())
@@ -154,8 +198,63 @@ def _prompt_links(form: Form, links: set[_Link], prompts: Interiors) -> Iterator
             yield START, Step(text, "text")
 
 
+class Turn(NamedTuple):
+    role: int
+    probe: int
+    text: str
+    terminator: str
+
+
+def read_turns(messages: Interiors, spellings: Spellings) -> list[Turn]:
+    columns = (messages.roles, messages.sources, messages.starts, messages.stops, messages.is_closed)
+    ids = messages.ids.tolist()
+    return [
+        Turn(role, probe, spellings.text(ids[start:stop]), spellings.token(ids[stop]) if is_closed else "")
+        for role, probe, start, stop, is_closed in zip(*(each.tolist() for each in columns), strict=True)
+    ]
+
+
+def _own_texts(turns: Sequence[Turn]) -> set[str]:
+    """The texts of the probes' turns that no other system prompt would give, so that they are the template's.
+
+    What a template writes only for want of a system prompt is one. So are Qwen's instructions on tools, since
+    a conversation with no tools and with that text in its system prompt is rendered in just the same way.
+    """
+    first_words: dict[int, str] = {}
+    for turn in turns:
+        if found := SENTINEL.search(turn.text):
+            first_words.setdefault(turn.probe, found[0])
+    texts = {turn.text for turn in turns if first_words.get(turn.probe) == "Sysqz"}
+    frames = {text: text.partition("Sysqz")[::2] for text in texts if "Sysqz" in text}
+    return texts - {
+        text
+        for text in frames
+        for other, (head, tail) in frames.items()
+        if len(other) < len(text) and text.startswith(head) and text.endswith(tail)
+    }
+
+
+def learn_definitions(turns: Sequence[Turn]) -> tuple[Definitions, ...]:
+    """Where the template lists the tools, if it does so as JSON."""
+    prompts = {turn._replace(probe=0) for turn in turns if turn.role in (SYSTEM, USER)}
+    escapes = not any(f'"{AWKWARD_DESCRIPTION}"' in turn.text for turn in prompts)
+    own, found = _own_texts(turns), set()
+    for role, _, text, terminator in prompts:
+        if spans := list(definitions_in(text)):
+            start, end = spans[0][0], spans[-1][1]
+            before = SENTINEL.split(text[:start])[-1][-_CONTEXT:]
+            after = SENTINEL.split(text[end:] + terminator)[0][:_CONTEXT]
+            is_own = not before.strip() or any(before + text[start:end] in each for each in own)
+            found.add(Definitions(role, before, after, text[start : start + SHORTEST], is_own, escapes))
+    return tuple(sorted(each for each in found if each.is_own or each._replace(is_own=True) not in found))
+
+
 def learn_passages(
-    messages: Interiors, literals: Sequence[str], grammar: Grammar, tokenizer: Tokenizer
+    turns: Sequence[Turn],
+    tags: Sequence[str],
+    literals: Sequence[str],
+    grammar: Grammar,
+    tokenizer: Tokenizer,
 ) -> Passages:
     """The texts of the template's source that it writes inside turns. A NUL in `literals` is for data."""
     spellings = tokenizer.spellings
@@ -166,37 +265,26 @@ def learn_passages(
     known = tuple(sorted({part for block in blocks for part in block if len(part) >= SHORTEST}))
     if not known:
         return Passages({}, ())
-    columns = (each.tolist() for each in (messages.starts, messages.stops, messages.roles, messages.sources))
-    turns = [
-        (role, source, spellings.text(messages.ids[start:stop].tolist()))
-        for start, stop, role, source in zip(*columns, strict=True)
-    ]
-    # What a template writes only for want of a system prompt is one, and the data's own may be much like it.
-    first_words: dict[int, str] = {}
-    for _, source, text in turns:
-        if found := SENTINEL.search(text):
-            first_words.setdefault(source, found[0])
-    prompted = {text for _, source, text in turns if first_words.get(source) == "Sysqz"}
-    tags = [spellings.token(id) for id in messages.tags]
+    prompted = _own_texts(turns)
     by_role = {}
     for role in (SYSTEM, USER, ASSISTANT, TOOL):
         is_prompt = role in (SYSTEM, USER)
-        texts = {text for own, _, text in turns if own == role}
+        texts = {turn.text for turn in turns if turn.role == role}
         written = "\0".join(prompted & texts if is_prompt else texts)
         wanted = [passage for passage in known if passage in written]
         if not is_prompt:
             # There the forms hold the text around tags.
             wanted = [passage for passage in wanted if not any(tag in passage for tag in tags)]
         by_role[role] = tuple(wanted)
-    system_texts = {text for role, _, text in turns if role == SYSTEM}
+    system_texts = {turn.text for turn in turns if turn.role == SYSTEM}
     blocks = [
         block
         for block in blocks
         if len(block) > 1 and any(has_in_order(text, block) for text in prompted & system_texts)
     ]
-    openings = (passage for passage in known if all(_is_only_first(passage, text) for _, _, text in turns))
+    openings = (passage for passage in known if all(_is_only_first(passage, turn.text) for turn in turns))
     proposed = Passages(by_role, known, tuple(blocks), frozenset(openings))
-    return _without_mistakes(proposed, {(role, text) for role, _, text in turns})
+    return _without_mistakes(proposed, {(turn.role, turn.text) for turn in turns})
 
 
 def _is_only_first(passage: str, text: str) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -10,9 +11,18 @@ import numpy as np
 from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.runs import changes, offsets_of
 from json_regress_sft.templates.forms import Form
-from json_regress_sft.templates.grammar import Grammar, InteriorRules
-from json_regress_sft.templates.interiors import Bounded, Ending, Followed, Interiors, Rule, Trimmed
-from json_regress_sft.templates.learn_forms import learn_forms, learn_passages
+from json_regress_sft.templates.grammar import Grammar, Ids, InteriorRules
+from json_regress_sft.templates.interiors import (
+    Bounded,
+    Ending,
+    Followed,
+    Interiors,
+    LeadsToResult,
+    OpensFirst,
+    Rule,
+    Trimmed,
+)
+from json_regress_sft.templates.learn_forms import learn_definitions, learn_forms, learn_passages, read_turns
 from json_regress_sft.templates.literals import Literals, Spellings
 from json_regress_sft.templates.probes import Probe, common_prefix
 from json_regress_sft.templates.tokenizer import Tokenizer
@@ -39,17 +49,22 @@ def learn_interiors(
 
     proposed = list(_on_spaces(messages, forms, tokenizer.spellings))
     proposed += _on_markers(messages, forms, grammar, tokenizer)
+    proposed += _on_results(messages, tokenizer.spellings)
+    proposed += _on_first_uses(messages, probes[0].ids, tokenizer)
     if "spaced" in kinds and grammar.spaces:
         proposed += [Trimmed(role, tokenizer.spellings) for role in (USER, ASSISTANT)]
     is_plain = np.array(kinds) == "plain"
     goes_on = (
         messages.stops < offsets_of(np.array([len(probe.ids) for probe in probes]))[1:][messages.sources]
     )
+    turns = read_turns(messages, tokenizer.spellings)
+    tag_names = list(map(tokenizer.spellings.token, messages.tags))
     outer_ends = frozenset() if grammar.defers_text else grammar.terminators
     return InteriorRules(
         tags=messages.tags.union(*(form.tags for form in forms.values())) - outer_ends,
         forms=forms,
-        passages=learn_passages(messages, literals, grammar, tokenizer),
+        passages=learn_passages(turns, tag_names, literals, grammar, tokenizer),
+        definitions=learn_definitions(turns),
         rules=tuple(rule for rule in proposed if not len(rule.broken_at(messages))),
         endings=tuple(_endings(messages, grammar, tokenizer)),
         second_terminator=_second_terminator(messages, grammar),
@@ -104,6 +119,36 @@ def _on_markers(
             if endings and all(id in tokenizer.added for _, id in endings):
                 wanted = f'{ways} to end what "{spell([marker])}" starts'
                 yield dataclasses.replace(rule, endings=tuple(endings), wanted=wanted)
+
+
+def _on_results(messages: Interiors, spellings: Spellings) -> Iterator[LeadsToResult]:
+    """What stands between a turn's last tag and a tool's result, where no terminator does."""
+    ways = defaultdict(set)
+    for index in np.flatnonzero(messages.meets_result).tolist():
+        start, stop = messages.starts[index], messages.stops[index]
+        ids = messages.ids[start : stop + 1].tolist()
+        for at in [at for at, id in enumerate(ids[:-1]) if id in messages.tags][-1:]:
+            if not spellings.text(ids[at + 1 : -1]).strip():
+                ways[int(messages.roles[index]), ids[at]].add(spellings.text(ids[at + 1 :]))
+    for (role, id), texts in sorted(ways.items()):
+        wanted = " or ".join(f'"{text}"' for text in sorted(texts)) + f' after "{spellings.token(id)}"'
+        yield LeadsToResult(role, id, Literals(tuple(sorted(texts)), spellings), wanted)
+
+
+def _on_first_uses(messages: Interiors, plain: Ids, tokenizer: Tokenizer) -> Iterator[OpensFirst]:
+    """Both kinds of rule for two control tokens of tool use, if the first only ever leads to the other."""
+    ids = messages.ids
+    is_own = np.isin(ids, list(tokenizer.control - {*plain, *tokenizer.special_ids}))
+    at = np.flatnonzero(is_own[:-1] & is_own[1:])
+    for first, then in sorted(set(zip(ids[at].tolist(), ids[at + 1].tolist(), strict=True))):
+        follows_first = np.roll(ids == first, 1)
+        if (ids[follows_first] == then).all() and (ids[~follows_first] == then).any():
+            one, other = map(tokenizer.spellings.token, (first, then))
+            rule = OpensFirst(
+                first, then, tokenizer.special_ids.bos, False, f'"{one}" before the first "{other}"'
+            )
+            yield rule
+            yield dataclasses.replace(rule, is_single=True, wanted=f'"{one}" only once in a conversation')
 
 
 def _second_terminator(messages: Interiors, grammar: Grammar) -> int | None:

@@ -3,9 +3,11 @@
 A system turn holds the data's system prompt, and also what the template adds, with nothing between them
 to tell which is which. But text that is all but a passage of the template's source is that passage:
 
-    template   You may call one or more functions to assist with the user query.
-    row        You may call one or more function to assist with the user query.
-               |-- one end is whole --|         ^ the rest is there after a short gap
+    template   Valid channels: analysis, commentary, final. Channel must be included for every message.
+    row        Valid channels: analysis, commentary, final. Channel must included for every message.
+               |------ one end is whole ------|                          ^ the rest follows a short gap
+
+This is only for passages that stand where no system prompt can. Any other may be the data's own copy.
 
 A short text may stand anywhere by chance, so it is known by its company. One block of the source writes
 several texts in order, with data between them. A turn that has all of them but one has lost that one:
@@ -36,10 +38,14 @@ class Passages(NamedTuple):
     openings: frozenset[str] = frozenset()
     """The passages that it writes only at the start of a turn."""
 
+    def has_system_texts(self, systems: Sequence[str]) -> bool:
+        """Whether these turns have every passage that the template can write in a system turn."""
+        return all(any(passage in text for text in systems) for passage in self.by_role.get(SYSTEM, ()))
+
     def first_change(self, text: str, role: int, others: Sequence[str]) -> tuple[int, str] | None:
         """Where a turn's text first differs, and the rest of the passage there.
 
-        `others` has the texts of the conversation's other turns of this role.
+        `others` has the texts of the conversation's system turns.
         """
         # If the template's passage is there, then what is like it is the prompt's own.
         turns = [text, *others] if role in (SYSTEM, USER) else []
@@ -65,16 +71,25 @@ def near_misses(
     whole = [(at, at + len(passage)) for passage in known for at in _occurrences(passage, text)]
     evidence = sum(end - start for start, end in whole)
     for passage in near:
-        if evidence + len(passage) < _EVIDENCE:
-            continue
-        first, second = _outer_parts(passage)
-        for at in _occurrences(first, text):
-            if not _is_within(at, at + len(first), whole) and (gap := _gap(passage, text[at:])):
-                yield passage, (at + gap.start, passage[gap.start :])
-        for at in _occurrences(second, text):
-            end = at + len(second)
-            if not _is_within(at, end, whole) and (gap := _gap(passage[::-1], text[:end][::-1])):
-                yield passage, (max(end - gap.stop, 0), passage[-gap.stop :])
+        if evidence + len(passage) >= _EVIDENCE:
+            yield from ((passage, change) for change in _gaps(passage, text, whole))
+
+
+def is_nearly_in(passage: str, text: str) -> bool:
+    """Whether a text has the passage, whole or with one short part changed."""
+    return passage in text or any(_gaps(passage, text, ()))
+
+
+def _gaps(passage: str, text: str, whole: Sequence[tuple[int, int]]) -> Iterator[tuple[int, str]]:
+    """Each near miss outside the spans `whole`: where it differs, and the rest of the passage."""
+    first, second = _outer_parts(passage)
+    for at in _occurrences(first, text):
+        if not _is_within(at, at + len(first), whole) and (gap := _gap(passage, text[at:])):
+            yield at + gap.start, passage[gap.start :]
+    for at in _occurrences(second, text):
+        end = at + len(second)
+        if not _is_within(at, end, whole) and (gap := _gap(passage[::-1], text[:end][::-1])):
+            yield max(end - gap.stop, 0), passage[-gap.stop :]
 
 
 def has_in_order(text: str, parts: Sequence[str]) -> bool:

@@ -20,6 +20,7 @@ from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.templates.grammar import Ids
 from json_regress_sft.templates.renderer import Renderer, TemplateStopped
 from json_regress_sft.templates.tokenizer import Tokenizer
+from json_regress_sft.templates.written_json import AWKWARD_DESCRIPTION
 
 RENDER_SECONDS = 5
 
@@ -212,6 +213,8 @@ def _form_cases(
                 **switches,
             }
         yield {"messages": [system, chat[0], chat[1] | reasoning], **switches}
+    awkward = tools[0] | {"function": tools[0]["function"] | {"description": AWKWARD_DESCRIPTION}}
+    yield {"messages": chat[:2], "tools": [awkward]}
     yield {"messages": [chat[0], chat[1] | reasoning | {"content": ""}]}
     yield {"messages": [chat[0], _say("assistant", "Aaqz<think>Rrqz</think>Aaqz")]}
 

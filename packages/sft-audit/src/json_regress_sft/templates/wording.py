@@ -1,12 +1,10 @@
 """Reading conversations as text, to hold the template's own words to `forms` and `passages`."""
 
-import ast
 import bisect
 import itertools
-import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +14,7 @@ from json_regress_sft.templates.forms import TAG, Form
 from json_regress_sft.templates.grammar import Grammar, Ids
 from json_regress_sft.templates.interiors import Interiors
 from json_regress_sft.templates.scan import scan
+from json_regress_sft.templates.written_json import is_dumped, read_value
 
 _WRITTEN_CALL = re.compile(
     rf"(?P<opening>{TAG.pattern})(?P<space>\n?)"
@@ -24,7 +23,6 @@ _WRITTEN_CALL = re.compile(
 )
 """An object between two tags, with a line break on both its sides or on neither."""
 _PLAIN_CALL = '\n{"name": "f", "arguments": {}}\n'
-_LAYOUTS: tuple[dict[str, Any], ...] = ({}, {"separators": (",", ":")}, {"indent": 2}, {"indent": 4})
 
 
 class Change(NamedTuple):
@@ -54,6 +52,7 @@ def changed_wording(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> It
     done = set((starts.searchsorted(found, "right") - 1).tolist())
     roles = [role for role, passages in interior.passages.by_role.items() if passages]
     roles += [role for role, form in interior.forms.items() if form.has_calls]
+    roles += [each.role for each in interior.definitions]
     roles += [SYSTEM] if interior.passages.blocks else []
     tagged = [messages.find(role, *interior.tags)[1] for role in (USER, ASSISTANT)]
     is_read = flags(len(messages.roles), np.concatenate(tagged)) | np.isin(messages.roles, roles)
@@ -67,11 +66,10 @@ def changed_wording(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> It
         if not (change := _change(*turn, grammar)):
             sound.add(turn)
             continue
-        if role == SYSTEM:
-            # A system prompt may be like the template's text, which is whole in another turn.
-            own = np.flatnonzero((messages.sources == source) & (messages.roles == role)).tolist()
-            others = [interior.forms[role].spellings.text(_ids_of(messages, at)) for at in own]
-            change = _change(*turn, grammar, others)
+        if role in (SYSTEM, USER):
+            own = np.flatnonzero((messages.sources == source) & (messages.roles == SYSTEM)).tolist()
+            systems = [interior.forms[role].spellings.text(_ids_of(messages, at)) for at in own]
+            change = _change(*turn, grammar, systems)
         if change:
             done.add(source)
             at = int(messages.starts[index]) + change.at
@@ -83,19 +81,29 @@ def _ids_of(messages: Interiors, index: int) -> Ids:
 
 
 def _change(
-    role: int, ids: Ids, terminator: int | None, grammar: Grammar, others: Sequence[str] = ()
+    role: int, ids: Ids, terminator: int | None, grammar: Grammar, systems: Sequence[str] | None = None
 ) -> Change | None:
+    """`systems` are the texts of the conversation's system turns, which can only clear a turn."""
     forms, passages = grammar.interior.forms, grammar.interior.passages
     if role in (ASSISTANT, TOOL) and (change := _out_of_form(forms[role], ids, terminator, grammar)):
         return change
     if role == USER and TOOL in forms and _is_broken_result(forms[USER], forms[TOOL], ids, terminator):
         return Change(ids.index(next(id for id in ids if id in forms[USER].tags)) + 1, forms[TOOL].lead)
+    if role == USER and systems is not None and not passages.has_system_texts(systems):
+        # Llama 3.1 puts its instructions in a question only with a line in the system turn. These are a copy.
+        return None
+    places = [each for each in grammar.interior.definitions if each.role == role]
     is_held_by_form = role == ASSISTANT and not set(forms[role].tags).isdisjoint(ids)
-    if is_held_by_form or not (passages.by_role.get(role) or role == SYSTEM):
+    if is_held_by_form or not (passages.by_role.get(role) or places or role == SYSTEM):
         return None
     pieces = list(map(forms[role].spellings.token, ids))
-    found = passages.first_change("".join(pieces), role, others)
-    return found and Change(_token_at(found[0], pieces), found[1])
+    text = "".join(pieces)
+    # A system prompt may be like the template's text, which is whole in another turn.
+    if found := passages.first_change(text, role, systems or ()):
+        return Change(_token_at(found[0], pieces), found[1])
+    text += "" if terminator is None else forms[role].spellings.token(terminator)
+    faults = [at for each in places if (at := each.first_fault(text)) is not None]
+    return Change(_token_at(min(faults), pieces), "") if faults else None
 
 
 def _is_broken_result(question: Form, result: Form, ids: Ids, terminator: int | None) -> bool:
@@ -115,7 +123,9 @@ def _out_of_form(form: Form, ids: Ids, terminator: int | None, grammar: Grammar)
     if not TAG.search(whole):
         if tag := form.missing_tag(text):
             return Change(0, form.shown(tag))
-        # Such an answer may be any text. And a marker in plain text may share a token with the turn's own.
+        if form.role == ASSISTANT and _is_broken_call(form, text):
+            return Change(_token_at(len(whole) - len(whole.lstrip()), pieces), "")
+        # Any other such answer may be any text. And a marker in plain text may share a token with the turn's.
         if form.role == ASSISTANT or grammar.text_markers:
             return None
     if (found := form.first_difference(text)) is None:
@@ -125,6 +135,14 @@ def _out_of_form(form: Form, ids: Ids, terminator: int | None, grammar: Grammar)
         return None
     skipped = len(whole) - len(form.without_lead(whole))
     return Change(_token_at(found[0] + skipped, pieces), form.shown(found[1]))
+
+
+def _is_broken_call(form: Form, answer: str) -> bool:
+    """Whether an answer starts as a call in bare JSON does, such as Llama 3.1's, and is no JSON."""
+    if not form.bare_call or not (start := form.bare_call.match(answer)) or start[0].count('"') < 2:
+        return False
+    found = read_value(answer)
+    return found is None or answer[found.end :].lstrip().startswith(("}", "]"))
 
 
 def _with_plain_calls(answer: str) -> str | None:
@@ -140,13 +158,8 @@ def _with_plain_calls(answer: str) -> str | None:
 
 
 def _is_dumped_call(text: str) -> bool:
-    try:
-        call = ast.literal_eval(text) if text.startswith("{'") else json.loads(text)
-        ways = itertools.product((True, False), _LAYOUTS)
-        dumps = [repr(call), *(json.dumps(call, ensure_ascii=escapes, **layout) for escapes, layout in ways)]
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return False
-    return isinstance(call, dict) and call.keys() == {"name", "arguments"} and text in dumps
+    call, _ = read_value(text) or (None, 0)
+    return isinstance(call, dict) and call.keys() == {"name", "arguments"} and is_dumped(call, text)
 
 
 def _token_at(place: int, pieces: list[str]) -> int:

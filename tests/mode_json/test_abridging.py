@@ -85,8 +85,9 @@ def test_a_fault_in_a_record_that_both_have_is_refused(both_ways, fault):
 
 
 @pytest.mark.parametrize(("wrappers", "inner", "status"), [(6, 120, "match"), (7, 120, "error")])
-def test_the_containers_around_the_records_count_towards_their_depth(both_ways, wrappers, inner, status):
-    text = json.dumps(records(400)).replace('"id": 201,', f'"id": {"[" * inner}{"]" * inner},')
+@pytest.mark.parametrize("indent", [None, 0])
+def test_what_lies_around_the_records_counts_towards_their_depth(both_ways, wrappers, inner, status, indent):
+    text = json.dumps(records(400), indent=indent).replace('"id": 201,', f'"id": {"[" * inner}{"]" * inner},')
     text = "[" * wrappers + text + "]" * wrappers
     assert both_ways(text, text)[0]["status"] == status
 
@@ -133,7 +134,7 @@ def test_any_edit_gives_the_report_of_the_plain_walk(both_ways, edits):
 
 
 def test_forked_copies_share_the_checks_at_full_size(tmp_path):
-    text = json.dumps(records(50_000))
+    text = json.dumps([{"id": n, "text": "word " * 20} for n in range(42_000)])
     assert len(text) > running.WORTH_ABRIDGING
     paths = tmp_path / "expected.json", tmp_path / "actual.json"
 
@@ -145,3 +146,11 @@ def test_forked_copies_share_the_checks_at_full_size(tmp_path):
 
     assert "/41234/id  expected 41234  actual 7" in output(text, text.replace('"id": 41234,', '"id": 7,'))
     assert "invalid_input" in output(*[text.replace('"id": 41234,', '"id": 1e999,')] * 2)
+
+
+@pytest.mark.parametrize(("encoding", "is_taken"), [("utf-8-sig", True), ("utf-16", False)])
+def test_files_as_windows_saves_them_give_the_same_report(both_ways, encoding, is_taken):
+    text = json.dumps(records(400), indent=1).replace("\n", "\r\n")
+    changed = text.replace('"id": 201,', '"id": 7,')
+    report, was_taken = both_ways(text.encode(encoding), changed.encode(encoding))
+    assert (found(report), was_taken) == ([("/201/id", "value_mismatch")], is_taken)

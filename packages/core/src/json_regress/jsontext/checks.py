@@ -138,11 +138,11 @@ def check_limits(text: bytes, source: Source, first_line: int = 1, *, depth: int
     _check_numbers(text, source, first_line)
 
 
-def check_line_limits(text: bytes, source: Source, first_line: int = 1) -> None:
+def check_line_limits(text: bytes, source: Source, first_line: int = 1, *, depth: int = 0) -> None:
     """As `check_limits`, but quicker, for text that has a whole value on each line."""
     # A line cannot nest deeper than it has opening brackets.
-    if b"[" * (MAX_DEPTH + 1) in text.translate(_BRACES_AS_BRACKETS, _ALL_BUT_OPENINGS):
-        check_limits(text, source, first_line)
+    if b"[" * (MAX_DEPTH + 1 - depth) in text.translate(_BRACES_AS_BRACKETS, _ALL_BUT_OPENINGS):
+        check_limits(text, source, first_line, depth=depth)
     else:
         _check_utf8(text, source, first_line)
         _check_numbers(text, source, first_line)

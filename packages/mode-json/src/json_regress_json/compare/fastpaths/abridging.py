@@ -21,6 +21,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, count, pairwise
 from typing import BinaryIO, NamedTuple
 
+import msgspec
 from msgspec import DecodeError, Raw
 
 from json_regress import jsontext
@@ -41,6 +42,7 @@ _DIFFERING_PIECES = 16
 # How many containers may lie around the records.
 _MAX_WRAPPERS = 8
 
+_as_lines = msgspec.json.Encoder().encode_lines
 _AFTER_ARRAY = re.compile(r"trailing characters \(byte (\d+)\)")
 _BETWEEN_RECORDS = re.compile(rb'\}\s*,\s*(?=\{\s*")')
 
@@ -97,6 +99,8 @@ def _common_pieces(expected: BinaryIO, actual: BinaryIO, size: int) -> Iterator[
         if start - common_bytes > max(_DIFFERING_PIECES * PIECE_BYTES, start / 4):
             return
         text = _read_at(expected, start, end - start)
+        if not text.startswith(b"{"):
+            continue
         actual_start = max(start + shift, actual_end)
         is_common = _read_at(actual, actual_start, len(text)) == text
         if not is_common:
@@ -120,7 +124,7 @@ def _cuts(file: BinaryIO, size: int) -> Iterator[int]:
         if (start := cut + PIECE_BYTES) >= size:
             return
         # Each step to a cut is the rest of a record, so the longest is about the length of one.
-        reach = PIECE_BYTES if number < _CAREFUL_CUTS else min(3 * longest_step + _ANCHOR_BYTES, PIECE_BYTES)
+        reach = PIECE_BYTES if number < _CAREFUL_CUTS else min(2 * longest_step + _ANCHOR_BYTES, PIECE_BYTES)
         step = _next_record(_read_at(file, start, 2 * reach), reach)
         longest_step = max(longest_step, step)
         cut = start + step
@@ -130,16 +134,26 @@ def _next_record(text: bytes, reach: int) -> int:
     """Where a record starts whose array goes on for `reach` bytes. A shorter array lies inside a record."""
     at = 0
     while gap := _BETWEEN_RECORDS.search(text, at, reach):
-        # NaN and infinity would stop the parser. What replaces them is as long, and no verdict rests on it.
-        ahead = text[gap.end() : gap.end() + reach].replace(b"NaN", b"999").replace(b"Infinity", b"99999999")
-        try:
-            raw.skip_value(b"[" + ahead)
-            at = reach
-        except (DecodeError, RecursionError) as error:
-            if not (array_end := _AFTER_ARRAY.search(str(error))):
-                return gap.end()
-            at = gap.end() + int(array_end[1]) - len(b"[]")
+        length = _rest_of_array(text[gap.end() : gap.end() + reach])
+        if length is None:
+            return gap.end()
+        at = gap.end() + length
     return reach
+
+
+def _rest_of_array(text: bytes) -> int | None:
+    """How far the array goes on in which the text starts, or None if its end is not found there."""
+    try:
+        raw.skip_value(b"[" + text)
+    except (DecodeError, RecursionError) as error:
+        if array_end := _AFTER_ARRAY.search(str(error)):
+            return int(array_end[1]) - len(b"[]")
+        if "invalid character" in str(error):
+            # What replaces these words is as long as they are, and no verdict rests on it.
+            finite = text.replace(b"NaN", b"999").replace(b"Infinity", b"99999999")
+            return None if finite == text else _rest_of_array(finite)
+        return None
+    return len(text)
 
 
 def _record_counts(source: Source, pieces: list[_Piece], cores: int) -> list[int]:
@@ -167,7 +181,10 @@ def _record_count(piece: bytes, source: Source) -> int:
     text = b"[%b[]]" % piece
     try:
         elements = allowing_non_finite(raw.open_array, text)
-        jsontext.check_limits(text, source, depth=_MAX_WRAPPERS)
+        if b"\n" in text:
+            jsontext.check_limits(text, source, depth=_MAX_WRAPPERS)
+        else:
+            jsontext.check_line_limits(_as_lines(elements), source, depth=_MAX_WRAPPERS)
     except (DecodeError, RecursionError, Failure):
         return -1
     return len(elements) - 1 or -1

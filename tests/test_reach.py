@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import json
 import random
 import re
@@ -75,19 +76,68 @@ def test_what_a_project_ignores_holds_for_every_file(models, tmp_path, cli, rule
 def test_a_path_does_not_leave_out_the_weights_of_a_model(models, path):
     files = [folder / "model.safetensors" for folder in models]
     for inputs in (models, files):
-        assert (
-            "would leave out the parameter 'h.weight'"
-            in compare_files(*inputs, ignore_paths=[path]).summary()
-        )
+        assert "would leave out the array 'h.weight'" in compare_files(*inputs, ignore_paths=[path]).summary()
     assert compare_files(*files, ignore_paths=[path], ignore=["*.weight"])
     assert compare_files(*files, ignore_paths=["/h/weight"])
 
 
-@pytest.mark.parametrize("given", [{"ignore": ["*"]}, {"ignore": ["a", "**"]}])
+@pytest.mark.parametrize("name", ["attn.in_proj_weight", "params/dense/w", "h.0.qweight"])
+def test_a_path_leaves_out_an_array_of_any_name_only_from_its_start(tmp_path, name):
+    files = [tmp_path / f"{side}.npz" for side in (0, 1)]
+    for side, file in enumerate(files):
+        np.savez(file, **{name: np.full((2, 2), side), "n": np.ones(2), "run.at": np.array(side)})
+    first, *_, last = re.split("[./]", name)
+    assert codes(compare_files(*files, ignore_paths=[f"$..{last}", "$..at"])) == ["invalid_rules"]
+    assert compare_files(*files, ignore_paths=[f"$.{first}..{last}", "$..at"])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"ignore": ["*"]},
+        {"ignore": ["a", "**"]},
+        *({"ignore_paths": [path]} for path in ("", "$", "$.*", "$..*")),
+    ],
+)
+@pytest.mark.parametrize("tolerance", [{}, {"absolute": 1}])
 @pytest.mark.parametrize("beside", [1, np.ones(2)], ids=["plain", "arrays"])
-def test_rules_that_ignore_every_member_are_refused(given, beside):
-    report = compare({"a": "x", "b": beside}, {"a": "y", "b": beside}, **given)
+def test_rules_that_ignore_every_member_are_refused(given, tolerance, beside):
+    report = compare({"a": "x", "b": beside}, {"a": "y", "b": beside}, **given, **tolerance)
     assert codes(report) == ["invalid_rules"]
+
+
+def test_rules_that_still_check_something_are_taken(models):
+    assert compare({"at": 1}, {"at": 2}, ignore_paths=["/at"])
+    assert not compare({"at": 1}, {"at": 2, "new": 3}, ignore_paths=["/at"])
+    any_list = {"ignore_paths": ["$[*]"], "matchers": [{"path": "", "type": "array"}]}
+    assert compare([1], [2, 3], **any_list) and not compare([1], {}, **any_list)
+    whole_file = compare_files(*models, files=[{"match": "*.json", "ignore_paths": [""]}])
+    assert "name it in `ignore_files`" in whole_file.summary()
+
+
+@pytest.mark.parametrize("path", ["$..*", "$.run..*"])
+def test_a_tolerance_for_everything_spares_training_settings(path):
+    expected, actual = (
+        {"run": {"loss": n, "steps": 1, "lr": n, "param_groups": [{"momentum": n}]}} for n in (1e-5, 5e-5)
+    )
+
+    def failing(*entries):
+        report = compare(expected, actual, tolerances=list(entries))
+        return [finding["location"]["path"].rpartition("/")[2] for finding in report["findings"]]
+
+    blanket = {"path": path, "absolute": 1e-4}
+    assert failing(blanket) == ["lr", "momentum"]
+    assert failing(blanket | {"relative": 0.9}) == ["momentum"]
+    named = ({"path": each, "absolute": 1e-4} for each in ("/run/lr", "$.run.param_groups..*"))
+    assert failing(blanket, *named) == []
+    assert "does not reach lr" in compare(expected, actual, tolerances=[blanket]).summary()
+
+
+def test_an_override_reaches_a_nested_list_in_mode_tensor():
+    expected, actual = ({"x": np.ones(2), "w": [[1.0, 2.0], [3.0, n]]} for n in (4.0, 4.5))
+    assert not compare(expected, actual, absolute=1, overrides=[{"match": "w", "absolute": 0.1}])
+    report = compare(expected, actual, overrides=[{"match": "w", "absolute": 1}])
+    assert report and report.mode == "tensor" and "unused_rules" not in report["statistics"]
 
 
 def test_json_in_the_text_of_safetensors_metadata(tmp_path):
@@ -160,20 +210,75 @@ def test_private_text_is_compared_as_a_digest(tmp_path):
     assert baselines.check(client(SECRET))
 
 
+def test_a_private_integer_is_a_digest_and_a_float_keeps_its_tolerance():
+    report = compare(client([SECRET_NUMBER]), client([SECRET_NUMBER + 1]))
+    assert report.status == "mismatch" and str(SECRET_NUMBER) not in report.to_json()
+    assert compare(client(0.5), client(0.51), absolute=0.1)
+
+
 @pytest.mark.parametrize(
-    "tool",
+    "make",
     [
-        re.compile("a"),
-        random.Random(),
-        np.random.default_rng(),
-        np.random.RandomState(),
-        Client,
-        json,
-        len,
-        functools.partial(max, 1),
+        lambda n: re.compile("ab"[n]),
+        lambda n: re.compile("a", [0, re.IGNORECASE][n]),
+        random.Random,
+        np.random.default_rng,
+        np.random.RandomState,
+        [Client, dict].__getitem__,
+        [json, re].__getitem__,
+        [len, codes].__getitem__,
+        lambda n: functools.partial(max, n, key=abs),
     ],
-    ids=lambda tool: type(tool).__name__,
 )
-def test_a_tool_in_a_private_attribute_is_passed_over(tool):
-    assert compare(client(tool), {"n": 1})
-    assert not compare(client(tool), {"n": 2})
+def test_a_tool_in_a_private_attribute_is_compared(make):
+    assert compare(client(make(0)), client(make(0)))
+    assert compare(client(make(0)), client(make(1))).status == "mismatch"
+
+
+@pytest.mark.parametrize("tool", [lambda: 0, [].append, json.JSONEncoder().encode, io.StringIO("a")])
+def test_a_tool_that_its_name_does_not_describe_is_refused(tool):
+    assert codes(compare(client(tool), client(tool))) == ["invalid_input"]
+    assert compare(client(tool), client(tool), ignore_paths=["/_private"])
+
+
+def call(n, padding=""):
+    return json.dumps({"n": n, "padding": padding, "auth": [{"token": SECRET}]})
+
+
+@pytest.mark.parametrize("given", [TOKEN, {"ignore": ["*.token"]}])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda text: {"arguments": text},
+        lambda text: {"arguments": json.dumps({"twice": text})},
+        lambda text: {"arguments": text, "w": np.ones(2)},
+        lambda text: [{"arguments": text, "w": np.ones(2)}],
+        lambda text: pa.table({"arguments": [text]}),
+        lambda text: pa.table({"calls": [[{"arguments": text}]]}),
+    ],
+)
+def test_json_text_with_an_ignored_member_is_compared_but_not_shown_or_stored(tmp_path, make, given):
+    assert compare(make(call(1)), make(call(1)), **given)
+    for actual in (call(2), call(1, "x" * 5000), "x" * 5000, None):
+        report = compare(make(call(1)), make(actual), **given)
+        assert report.status == "mismatch" and SECRET not in report.to_json()
+    harmless = compare(make('{"n": "one"}'), make('{"n": "two"}'), **given)
+    assert "two" in harmless.to_json()
+    baselines = Baselines(tmp_path)
+    if report := baselines.check(make(call(1)), update=True, **given):
+        assert baselines.check(make(call(1)), **given) and not baselines.check(make(call(2)), **given)
+    else:
+        assert "holds JSON of which the rules ignore a part" in report.summary()
+    assert not any(SECRET.encode() in file.read_bytes() for file in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("suffix", [".json", ".parquet"])
+def test_json_text_with_an_ignored_member_is_in_no_output(tmp_path, suffix):
+    for n, side in enumerate("ea"):
+        record = {"same": [call(0)], "changed": [call(n)]}
+        write(tmp_path, {f"{side}.json": record})
+        pyarrow.parquet.write_table(pa.table(record), tmp_path / f"{side}.parquet")
+    given = {"schema_version": 1, **TOKEN}
+    assert (
+        assert_kept_secret(tmp_path, f"e{suffix}", f"a{suffix}", given, bundled=suffix == ".json").code == 1
+    )

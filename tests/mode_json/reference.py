@@ -184,5 +184,9 @@ class Reference:
 
 
 def compare(expected_text, actual_text, rules):
-    findings = Reference(rules).compare(parse(expected_text), parse(actual_text))
+    reference = Reference(rules)
+    findings = reference.compare(parse(expected_text), parse(actual_text))
+    no_member_counts = reference.listed("ignore_paths", ("any",)) and not reference.settings("matchers", ())
+    if not findings and (reference.listed("ignore_paths", ()) or no_member_counts):
+        raise Refused("invalid_rules")
     return sorted(findings, key=lambda finding: (finding[0].encode("utf-16-be"), finding[1]))

@@ -5,7 +5,7 @@ import uuid
 import pytest
 from hypothesis import given
 
-from json_regress.plugin import Source
+from json_regress.plugin import Failure, Source
 from json_regress_json.compare import raw
 from json_regress_json.plugin import json_regress_calibrate
 from json_regress_json.rules import JsonRules
@@ -111,7 +111,11 @@ def test_any_pair_matches_under_its_own_proposal(run, case):
     sides = list(map(json.loads, case[0]))
     if raw.type_name(sides[0]) == raw.type_name(sides[1]):
         pair = Source.from_value("expected", sides[0]), Source.from_value("actual", sides[1])
-        rules = json_regress_calibrate([pair], JsonRules(schema_version=1, mode="json"), 2).rules
+        try:
+            rules = json_regress_calibrate([pair], JsonRules(schema_version=1, mode="json"), 2).rules
+        except Failure as failure:
+            assert "would match anything" in failure.message and type(sides[0]) is list
+            return
         assert found(run(*map(json.dumps, sides), **rules)) == []
 
 

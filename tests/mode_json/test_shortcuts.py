@@ -44,7 +44,7 @@ def test_elements_that_match_under_inner_rules_find_each_other(run, old, new, ru
         ([1, 2], [9, 1, 2.0], "/2", [("/0", "unexpected")]),
         ([1, 2], [2, 9], "/2", [("/0", "missing"), ("/1", "unexpected")]),
         ([1, 2], [2, 1, 8, 9], "/2", [("/3", "unexpected")]),
-        ([1, 2], [9], "$[*]", []),
+        ([1, 2], [9], "$[*]", [(None, "invalid_rules")]),
     ],
 )
 def test_an_ignored_index_past_the_end_spares_only_the_element_there(run, old, new, ignored, findings):
@@ -171,7 +171,8 @@ def test_the_first_findings_are_by_utf16_order_across_batches(run):
     ids=["ignored", "matcher"],
 )
 def test_a_rule_on_the_root_of_json_lines_holds_and_every_line_is_still_checked(run, rules):
-    assert found(run("1\n", "2\n3\n", LINES, **rules)) == []
+    refusals = [(None, "invalid_rules")] if "ignore_paths" in rules else []
+    assert found(run("1\n", "2\n3\n", LINES, **rules)) == refusals
     assert found(run("1\n", "1\n", LINES, matchers=[{"path": "", "type": "object"}])) == [
         ("", "matcher_mismatch")
     ]

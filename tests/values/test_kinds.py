@@ -291,7 +291,7 @@ def test_a_field_of_a_named_tuple_is_ignored_by_its_name(beside, tokens, rules, 
 
 def test_what_is_no_part_of_a_value_is_not_compared():
     run, model = Run(0), Cached(seed=0)
-    run._lock, run._log, run._hook, run._cache = threading.Lock(), logging.getLogger(), lambda: 0, None
+    run._lock, run._log, run._cache = threading.Lock(), logging.getLogger(), None
     assert run.name == model.name
     for value in (
         run,

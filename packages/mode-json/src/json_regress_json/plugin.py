@@ -7,7 +7,6 @@ from json_regress.plugin import (
     Calibration,
     Claim,
     Executor,
-    Failure,
     Findings,
     Source,
     Stored,
@@ -43,8 +42,19 @@ def json_regress_takes(source: Source) -> bool:
 def json_regress_compare(
     expected: Source, actual: Source, rules: "JsonRules", findings: Findings, executor: Executor
 ) -> "Statistics":
-    if any(set(glob) == {"*"} for glob in rules.ignore):
-        raise Failure("invalid_rules", "ignore: every member is left out, so nothing would be compared")
+    statistics = _compare(expected, actual, rules, findings, executor)
+    if rules.ignores_values and not findings.total:
+        from json_regress_json.rules import JsonRules
+        from json_regress_json.rules.scopes import refuse_ignoring_everything
+        from json_regress_json.values.kernel import share_of
+
+        refuse_ignoring_everything(rules if type(rules) is JsonRules else share_of(rules, JsonRules))
+    return statistics
+
+
+def _compare(
+    expected: Source, actual: Source, rules: "JsonRules", findings: Findings, executor: Executor
+) -> "Statistics":
     expected, actual = _excused(expected, rules), _excused(actual, rules)
     both_have_scalars = all(side.in_memory and side.tree.has_scalars for side in (expected, actual))
     if rules.mode == "values" or both_have_scalars or has_types(expected) or has_types(actual):

@@ -23,6 +23,7 @@ from json_regress.values.paths import (
 )
 from json_regress.values.patterns import PLAIN_NAME, Segment, is_pattern, parse_path
 from json_regress.values.settings import OPTIMIZER_SETTINGS, is_small_setting
+from json_regress.values.texts import hidden_text, paths_in_text
 from json_regress.values.tree import (
     Array,
     Node,
@@ -63,6 +64,7 @@ __all__ = [
     "dotted",
     "encode_sorted",
     "escape_key",
+    "hidden_text",
     "is_array",
     "is_document",
     "is_leaf",
@@ -74,6 +76,7 @@ __all__ = [
     "names",
     "number_dtype",
     "parse_path",
+    "paths_in_text",
     "plain_text",
     "pointer",
     "pointer_steps",

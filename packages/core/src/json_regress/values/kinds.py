@@ -4,6 +4,7 @@ No library is imported to recognise its classes: a value can only be of a class 
 """
 
 import binascii
+import json
 import sys
 import types
 from collections import UserDict
@@ -23,21 +24,20 @@ _BOOKKEEPING = {
 """By class, the private attributes in which attrs, torch and transformers keep what is no part of a value."""
 _ONLY_ITEMS = {*sys.stdlib_module_names, "flax", "numpy", "omegaconf", "tensordict"} - {"abc", "types"}
 """The libraries whose mappings are nothing but their items. A class made at run time may claim the two."""
-_MACHINERY = ("_thread", "logging", "threading", "weakref")
-_CODE = (type, partial, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
-_TOOLS = (
-    ("io", "IOBase"),
-    ("re", "Pattern"),
-    ("random", "Random"),
-    ("numpy.random", "Generator"),
-    ("numpy.random", "RandomState"),
-    ("torch", "Generator"),
+_HOLD_NO_DATA = (
+    ("_thread", "LockType"),
+    ("_thread", "RLock"),
+    ("threading", "Condition"),
+    ("asyncio", "Lock"),
+    ("logging", "Logger"),
+    ("logging", "LoggerAdapter"),
+    ("weakref", "ReferenceType"),
 )
 _WRITTEN_AS_TEXT = (("datetime", "timedelta"), ("uuid", "UUID"), ("pathlib", "PurePath"))
 
 
 class Private:
-    """The value of a private attribute. Clients keep keys there, so only a digest of its text is kept."""
+    """The value of a private attribute. Clients keep keys there, so its text and integers are digests."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -118,9 +118,46 @@ def is_tensor_mark(name: str, member: object) -> bool:
 
 def _sealed(members: dict[str, object]) -> dict[str, object]:
     return {
-        name: Private(member) if str(name).startswith("_") and member is not None else member
+        name: Private(_as_data(member)) if str(name).startswith("_") and member is not None else member
         for name, member in members.items()
     }
+
+
+def _as_data(tool: Any) -> object:
+    """What tells one function, class, regex or random generator from another. Anything else is itself.
+
+    A lambda, a closure and a method depend on more than their names, so they stay, and the walk refuses them.
+    """
+    if isinstance(tool, partial):
+        keywords = {name: _as_data(value) for name, value in tool.keywords.items()}
+        return [_as_data(tool.func), list(map(_as_data, tool.args)), keywords]
+    if isinstance(tool, types.ModuleType):
+        return tool.__name__
+    if isinstance(tool, type) or _is_known_by_name(tool):
+        return f"{tool.__module__}.{tool.__qualname__}"
+    if is_instance(tool, "re", "Pattern"):
+        return [tool.pattern, tool.flags]
+    # The state of a generator is hundreds of numbers, which as one text make one finding.
+    if is_instance(tool, "random", "Random") and not is_instance(tool, "random", "SystemRandom"):
+        return repr(tool.getstate())
+    if is_instance(tool, "numpy.random", "Generator"):
+        return _state_text(tool.bit_generator.state)
+    if is_instance(tool, "numpy.random", "RandomState"):
+        return _state_text(tool.get_state(legacy=False))
+    return _state_text(tool.get_state()) if is_instance(tool, "torch", "Generator") else tool
+
+
+def _is_known_by_name(function: object) -> bool:
+    if isinstance(function, types.BuiltinFunctionType):
+        return isinstance(function.__self__, types.ModuleType | None)
+    if not isinstance(function, types.FunctionType) or function.__name__ == "<lambda>":
+        return False
+    is_local = "<locals>" in function.__qualname__
+    return not (is_local and (function.__closure__ or function.__defaults__ or function.__kwdefaults__))
+
+
+def _state_text(state: object) -> str:
+    return json.dumps(state, default=lambda array: array.tolist())
 
 
 def _is_cached(kind: type, name: str) -> bool:
@@ -129,9 +166,7 @@ def _is_cached(kind: type, name: str) -> bool:
 
 def _is_bookkeeping(kind: type, name: str, member: object) -> bool:
     """Whether a private attribute holds no data: it is Python's or a library's own, or a lock or the like."""
-    if member is None or name.endswith("__") or type(member).__module__ in _MACHINERY:
-        return True
-    if isinstance(member, _CODE) or any(is_instance(member, *tool) for tool in _TOOLS):
+    if member is None or name.endswith("__") or any(is_instance(member, *each) for each in _HOLD_NO_DATA):
         return True
     return any(name in _BOOKKEEPING.get(base.__name__, ()) for base in kind.__mro__)
 

@@ -33,6 +33,7 @@ from json_regress.values.kinds import (
     zone_name,
 )
 from json_regress.values.paths import MAX_DEPTH, Key
+from json_regress.values.texts import digest
 from json_regress.values.tree import Array, Node, Refused, Tree, Typed
 
 # Sorting makes the text the same for equal values, and makes msgspec refuse keys that are not text.
@@ -260,11 +261,14 @@ def _leaf(value: Any) -> Node:
 
 
 def _digested(node: Node) -> Node:
-    """The node with a digest in place of each text, so that a change shows and a secret does not."""
-    if type(node) is str:
-        import hashlib
+    """The node with a digest in place of each text and integer, so that a change shows and a key does not.
 
-        return "sha256:" + hashlib.sha256(node.encode(errors="surrogatepass")).hexdigest()
+    Floats and arrays stay, since they are measurements, which a tolerance must reach.
+    """
+    if type(node) is str:
+        return f"sha256:{digest(node)}"
+    if type(node) is int:
+        return f"sha256:int:{digest(hex(node))}"
     if type(node) is dict:
         return {key: _digested(member) for key, member in node.items()}
     if type(node) is Typed:

@@ -82,6 +82,8 @@ class RuleMerger:
         merged = self._propose(path, Variation.of_all(part.variation for part in parts))
         if merged.reach != sum(part.reach for part in parts):
             return None
+        if merged.rule == IGNORE and parse_path(path) == (Segment(),):
+            return None  # It would pass any member that a later run adds, too.
         if merged.rule.field != "tolerances":
             return merged if all(part.rule == merged.rule for part in parts) else None
         if any(part.rule.field != "tolerances" for part in parts):

@@ -17,6 +17,7 @@ from json_regress_json.rules.scopes import root_scope
 
 Rerun = tuple[tuple[Source, Source], tuple[Document, Document]]
 
+_EVERYTHING = ("", "$", "$[*]")
 _CAUSES = {
     "missing": "is not always there",
     "unexpected": "is not always there",
@@ -36,8 +37,11 @@ def calibrate(pairs: list[tuple[Source, Source]], rules: JsonRules, margin: floa
         arrays, evidence = _resolve_order(reruns, rules)
         documents = [raw.decode(nonfinite.with_stand_ins(expected.text)) for _, (expected, _) in reruns]
         proposals = RuleMerger(documents, margin).merge(evidence.variations)
-    if any(proposal.rule.field == "ignore_paths" and proposal.path in ("", "$") for proposal in proposals):
-        message = "the root has another type in a rerun, so the only rules that cover it would match anything"
+    if any(proposal.rule.field == "ignore_paths" and proposal.path in _EVERYTHING for proposal in proposals):
+        message = (
+            "the root or its elements have another type in a rerun, so the only rules that cover it would "
+            "match anything"
+        )
         raise Failure("invalid_input", message, {"path": ""})
     notes = [f"{rule.path}: the order varies" for rule in arrays] + list(map(_note, proposals))
     seen = f"from {counted(len(pairs), 'pair')}"

@@ -131,7 +131,7 @@ class Tally(Observer):
         sides = values.expected, values.actual
         # A string that is hidden is shown as a placeholder, and then no part of it may be shown either.
         is_long = any("preview" in side for side in sides)
-        is_hidden = any(side.get("value") == REDACTED for side in sides)
+        is_hidden = any(str(side.get("value")).startswith(REDACTED.removesuffix(">")) for side in sides)
         if expected and actual and kept.code == "value_mismatch" and is_long and not is_hidden:
             texts = raw.decode(expected), raw.decode(actual)
             if all(isinstance(text, str) for text in texts):

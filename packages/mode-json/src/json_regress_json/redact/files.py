@@ -22,6 +22,7 @@ from msgspec import Raw
 
 from json_regress import jsontext
 from json_regress.plugin import Source, Stored
+from json_regress.values import hidden_text
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import ACTUAL, EXPECTED, Pairs
 from json_regress_json.compare.children import Pairing
@@ -34,7 +35,7 @@ from json_regress_json.compare.inputs import (
 )
 from json_regress_json.compare.roots import walk_documents
 from json_regress_json.compare.walk import Observer
-from json_regress_json.redact.shown import Secrets
+from json_regress_json.redact.shown import Secrets, holds_ignored
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.paths import Segment, Step, at_any_depth, parse_path
 from json_regress_json.rules.scopes import Scope, ignoring, root_scope
@@ -43,6 +44,8 @@ from json_regress_json.rules.scopes import Scope, ignoring, root_scope
 _TO_MEMBER = re.compile(rb'\s*[{,]\s*"(?:[^"\\]++|\\.)*+"\s*:\s*')
 _TO_ELEMENT = re.compile(rb"\s*[\[,]\s*")
 _TO_RECORD = re.compile(rb"\s*")
+# The end of a key in JSON text that is itself inside a string.
+_KEY_IN_TEXT = re.compile(rb'\\"\s*:')
 
 
 def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | None:
@@ -70,6 +73,8 @@ class _Hidden(NamedTuple):
     """If it is a record of an array that is paired by key, the members that identify it."""
     in_key: bool
     """Whether it is such a member, or lies inside one."""
+    is_text: bool = False
+    """Whether it is a string that is compared, and holds JSON of which a part is ignored."""
 
 
 class _Notes:
@@ -144,9 +149,12 @@ class _File:
             yield node
             return
         kind = raw.kind(node.value)
+        if kind == raw.STRING and holds_ignored(raw.decode(node.value), scopes):
+            yield node._replace(is_text=True)
         if kind not in (raw.OBJECT, raw.ARRAY):
             return
-        if not notes.children and not any(raw.may_hold_key([node.value], s.ignored_keys) for s in scopes):
+        may_hide = any(raw.may_hold_key([node.value], scope.ignored_keys) for scope in scopes)
+        if not (may_hide or notes.children or _KEY_IN_TEXT.search(memoryview(node.value))):
             return
         if kind == raw.ARRAY:
             elements = dict[Step, Raw](enumerate(raw.open_array(node.value)))
@@ -190,6 +198,13 @@ def _redact_alone(source: Source, rules: JsonRules) -> list[bytes | memoryview] 
         hidden = list(file.hidden(root_scope(rules)))
         _refuse_moved_secrets(file, hidden, source, rules)
     for each in hidden:
+        if each.is_text:
+            path = jsontext.pointer(each.steps)
+            message = (
+                f"the text at {path!r} holds JSON of which the rules ignore a part, so it is not stored; "
+                "parse it first, or ignore all of it"
+            )
+            raise source.failure("invalid_rules", message, path=path)
         if each.in_key:
             path = jsontext.pointer(each.steps)
             message = (
@@ -294,6 +309,8 @@ class _NumberedPlaceholders:
 
     def replacing(self, hidden: _Hidden) -> bytes:
         """The text to put in a value's place, on as many lines. A record keeps its key, hidden too."""
+        if hidden.is_text:
+            return raw.encode(hidden_text(raw.decode(hidden.value)))
         placeholder: str | dict[str, str] = self._for(hidden.value)
         if hidden.keys and raw.kind(hidden.value) == raw.OBJECT:
             members = raw.open_object(hidden.value)

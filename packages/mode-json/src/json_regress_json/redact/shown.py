@@ -13,11 +13,14 @@ import msgspec
 from msgspec import Raw
 
 from json_regress.jsontext import MAX_SHOWN_BYTES, REDACTED, nonfinite, shown_value
+from json_regress.values import hidden_text, paths_in_text
 from json_regress_json.compare import raw
 from json_regress_json.compare.batch import ACTUAL, Pairs
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.paths import Step, at_any_depth, parse_path
 from json_regress_json.rules.scopes import Scope, ignoring, root_scope
+
+_NOTHING = ignoring([])
 
 
 class Secrets:
@@ -43,7 +46,9 @@ class Secrets:
     ) -> tuple[list[Scope], list[Scope]]:
         """The scopes for a finding's expected value, and those for its actual value."""
         by_name = self.by_name(actual_steps if code == "unexpected" else expected_steps)
-        if code not in ("missing", "unexpected"):
+        if code == "value_mismatch":
+            by_name = _NOTHING  # Nothing has moved into two texts that are compared.
+        elif code not in ("missing", "unexpected"):
             # Both sides have this member and the rules compare it, so it is not one that has moved.
             by_name = by_name.contents
         expected = [by_name, self._by_path.follow(expected_steps)]
@@ -78,6 +83,11 @@ def shown(value: Raw | None, scopes: list[Scope]) -> dict[str, Any]:
     return shown_value(text)
 
 
+def holds_ignored(text: str, scopes: list[Scope]) -> bool:
+    """Whether a string is JSON text itself, with a member that any of the scopes at the string ignores."""
+    return any(scope.follow(path).ignored for path in paths_in_text(text) for scope in scopes)
+
+
 def _redacted(value: Raw, scopes: list[Scope]) -> Iterator[bytes]:
     """Compact text in pieces, so that no more of a large value is opened than is shown."""
     kind = raw.kind(value)
@@ -97,6 +107,7 @@ def _redacted(value: Raw, scopes: list[Scope]) -> Iterator[bytes]:
             yield from _redacted(element, [scope.child(index) for scope in scopes])
         yield b"]"
     elif kind == raw.STRING:
-        yield raw.encode(raw.decode(value))
+        text = raw.decode(value)
+        yield raw.encode(hidden_text(text) if may_hide and holds_ignored(text, scopes) else text)
     else:
         yield msgspec.json.format(value, indent=-1)

@@ -51,7 +51,9 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
     last_names = (
         group.pattern.rpartition(".")[2].rstrip("[*]") for group in groups if group.type == "number"
     )
-    if report["rules"].get("absolute") and (settings := sorted(filter(is_small_setting, last_names))):
+    tolerances = [report["rules"], *report["rules"].get("tolerances", ())]
+    has_blanket = any(each.get("absolute") and each.get("path", "..*").endswith("..*") for each in tolerances)
+    if has_blanket and (settings := sorted(filter(is_small_setting, last_names))):
         advice.insert(0, _Advice(f'"absolute" does not reach {settings[0]}: name it in "tolerances"'))
     count = _FINDINGS_SHOWN
     if advice and total > _FINDINGS_SHOWN:

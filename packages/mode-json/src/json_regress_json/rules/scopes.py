@@ -22,6 +22,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from json_regress.plugin import ExactTolerance, Failure
 from json_regress.values import OPTIMIZER_SETTINGS, is_small_setting
 from json_regress_json.rules import ArrayRule, JsonRules, MatcherRule, ToleranceRule, TopLevelTolerance
 from json_regress_json.rules.paths import Segment, Step, is_pattern, parse_path
@@ -54,6 +55,8 @@ class _Branch:
         """The rules whose paths end here."""
         self.caps: list[ToleranceRule] = []
         """The entries of `tolerances` whose paths end at a container around the node."""
+        self.setting: Literal["small", "optimizer"] | None = None
+        """Set if the node is a training setting, which a tolerance for everything does not cover."""
         self.by_step: dict[Step, list[_Branch]] = {}
         self.wildcard: _Branch | None = None
         self.descent: _Branch | None = None
@@ -137,6 +140,8 @@ class Scope:
         self.ignored = "ignore_paths" in fields_here
         self.allow_extra = "allow_extra" in fields_here
         self.tolerances: tuple[ToleranceRule, ...] = _winners(branches, "tolerances")
+        if settings := {branch.setting for branch in branches if branch.setting}:
+            self.tolerances = _for_setting(self.tolerances, is_exact="optimizer" in settings)
         self.has_top_level_tolerance = any(isinstance(rule, TopLevelTolerance) for rule in self.tolerances)
         caps = [rule for branch in branches for rule in branch.caps]
         self.is_capped = bool(caps)
@@ -249,9 +254,28 @@ def root_scope(rules: JsonRules) -> Scope:
         trees += [records] if rules.mode == "values" else [records, from_root]
     if rules.absolute or rules.relative:
         trees.append(_top_level_tolerance(rules))
+    blankets = list(filter(_is_blanket, rules.tolerances))
+    if rules.absolute or rules.relative or blankets:
+        is_absolute = rules.absolute or any(rule.absolute or rule.better for rule in blankets)
+        trees.append(_settings(small=bool(is_absolute)))
     if rules.tolerances and (rules.absolute or rules.relative or rules.mode == "values"):
         trees.append(_caps(rules))
     return Scope(_with_descents(trees), False, {})
+
+
+def refuse_ignoring_everything(rules: JsonRules) -> None:
+    """Raise `Failure` if the rules leave out the root, or whatever it holds, since any input would match.
+
+    A matcher on the root still checks something. So do rules that name every member: a new one is a finding.
+    """
+    root = root_scope(rules)
+    leaves_out_members = root.child().ignored or any(set(glob) == {"*"} for glob in rules.ignore)
+    if root.ignored or (leaves_out_members and not root.matchers):
+        raise Failure(
+            "invalid_rules",
+            "the ignore rules leave out every value, so nothing would be compared; to skip a file of a "
+            "directory, name it in `ignore_files`, and to check only the type, give the root a matcher",
+        )
 
 
 def _glob_tree(glob: str) -> _Branch:
@@ -282,22 +306,48 @@ def _glob_tree(glob: str) -> _Branch:
 
 
 def _top_level_tolerance(rules: JsonRules) -> _Branch:
-    """It selects every node, and ranks below every entry. Training settings get less of it, or none."""
+    """It selects every node, and ranks below every entry."""
     tree = _Branch("tolerances")
     for path in ("$", "$..*"):
         rule = TopLevelTolerance(path="$..*", absolute=rules.absolute, relative=rules.relative)
         tree.add(parse_path(path), (False, -3), rule)
-    if rules.absolute:
-        only_relative = TopLevelTolerance(path="$..*", relative=rules.relative) if rules.relative else None
-        setting = _Branch("tolerances")
-        setting.add((), (False, -2), only_relative)
-        # A scheduler gives its rates as a list, and so does a log.
-        setting.elements = setting
-        assert tree.descent is not None
-        tree.descent.by_test.append((is_small_setting, setting))
-    for name in OPTIMIZER_SETTINGS:
-        tree.add(parse_path(f"$..{name}..*"), (False, -1), None)
     return tree
+
+
+def _is_blanket(rule: ToleranceRule) -> bool:
+    """Whether it is for all that lies below some node, as `$..*` is, and names no training setting."""
+    if not rule.path.endswith(("*", "]")):
+        return False
+    segments = parse_path(rule.path)
+    names = [segment.name for segment in segments if segment.name]
+    names_setting = any(name in OPTIMIZER_SETTINGS or is_small_setting(name) for name in names)
+    return segments[-1] == Segment(descends=True) and not names_setting
+
+
+def _settings(small: bool) -> _Branch:
+    """It marks an optimizer's settings, and on request the `small` ones, which takes a test of each key."""
+    tree = _Branch("tolerances")
+    for name in OPTIMIZER_SETTINGS:
+        tree.add(parse_path(f"$..{name}..*"), (False, -4), None).setting = "optimizer"
+    if small:
+        branch = _Branch("tolerances")
+        branch.add((), (False, -4), None).setting = "small"
+        # A scheduler gives its rates as a list, and so does a log.
+        branch.elements = branch
+        assert tree.descent is not None
+        tree.descent.by_test.append((is_small_setting, branch))
+    return tree
+
+
+def _for_setting(winners: tuple[ToleranceRule, ...], is_exact: bool) -> tuple[ToleranceRule, ...]:
+    """Of a blanket tolerance, a small setting gets only `relative`, and an optimizer's gets nothing."""
+    kept = []
+    for rule in winners:
+        if not _is_blanket(rule):
+            kept.append(rule)
+        elif rule.relative and not is_exact:
+            kept.append(msgspec.structs.replace(rule, absolute=ExactTolerance(), better=None))
+    return tuple(kept)
 
 
 def _caps(rules: JsonRules) -> _Branch:

@@ -300,7 +300,10 @@ class _Batch:
             values, index = failed.values, int(failed.indices[which])
             row = values.place.rows(failed.indices[which : which + 1])[0]
             expected, actual = shown_pair(
-                values.expected[index : index + 1], values.actual[index : index + 1]
+                values.expected[index : index + 1],
+                values.actual[index : index + 1],
+                values.name,
+                self._pair.secrets,
             )
             return Sample(
                 row=int(rows[row]) + 1,

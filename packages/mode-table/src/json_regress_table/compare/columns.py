@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from json_regress.errors import suggestion
 from json_regress.plugin import Failure, UnusedRule
-from json_regress_table.compare.findings import Cell, Dtypes
+from json_regress_table.compare.findings import Cell, Dtypes, Secrets
 from json_regress_table.compare.numbers import TextNumbers, canonical, first_unparsed, parse
 from json_regress_table.formats.reading import ignores_under
 from json_regress_table.model import types
@@ -32,6 +32,8 @@ class ColumnPair(msgspec.Struct, frozen=True):
     """Set if it is untyped on both sides, and may be numeric."""
     blank_is_null: bool = False
     """Set if one side is CSV, which has one way to write both."""
+    secrets: Secrets | None = None
+    """Set if the rules ignore values."""
 
     def read(self, table: Table, rows: range | None = None) -> Iterator[Cells]:
         """One side's cells, in the type in which they are compared."""
@@ -94,6 +96,9 @@ def pair_columns(expected: Table, actual: Table, rules: TableRules, threads: int
     pairer = _Pairer(expected, actual, rules, names, threads)
     for name in kept:
         pairer.add(name)
+        if rules.ignores_values and name in pairer.pairs:
+            secrets = Secrets(names, name, actual.columns[name].stored_name)
+            pairer.pairs[name] = replace(pairer.pairs[name], secrets=secrets)
     leaves = (leaf for name, column in every for leaf, _ in types.leaves(column.type, name))
     unused = names.unused({part for leaf in leaves for part in _with_parents(leaf)}, written_names)
     unused += [

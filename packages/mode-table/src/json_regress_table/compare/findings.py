@@ -13,7 +13,7 @@ from pyarrow import types
 
 from json_regress.plugin import FindingGroup, UnusedRule
 from json_regress_table.model.arrays import TEXT, Cells, numbers_of
-from json_regress_tensor.api import spell
+from json_regress_tensor.api import Names, spell
 
 _TEXT_SHOWN = 200
 _ELEMENTS_SHOWN = 8
@@ -102,19 +102,36 @@ class Statistics(msgspec.Struct, kw_only=True):
     unused_rules: list[UnusedRule] | UnsetType = UNSET
 
 
-def shown(cell: Cells, start: int = 0) -> Any:
+class Secrets(msgspec.Struct, frozen=True):
+    """Finds the text in a column that holds JSON of which the rules ignore a part."""
+
+    names: Names
+    column: str
+    stored_name: str
+    """The column's name in `actual`, before `rename`."""
+
+    def showable(self, text: str, leaf: str) -> str:
+        text = self.names.showable(leaf, text)
+        return str(self.names.showable(self.stored_name + leaf.removeprefix(self.column), text))
+
+
+def shown(cell: Cells, leaf: str, secrets: Secrets | None, start: int = 0) -> Any:
     """An array of one cell as a JSON value. Long text is given from `start` on, and says what is cut."""
     kind = cell.type
     if cell.null_count:
         return None
     if types.is_struct(kind):
-        return {name: shown(field) for name, field in zip(kind.names, cell.flatten(), strict=True)}
+        fields = zip(kind.names, cell.flatten(), strict=True)
+        return {name: shown(field, f"{leaf}.{name}", secrets) for name, field in fields}
     if types.is_large_list(kind):
         elements = cell.flatten()
         more = [f"({len(elements) - _ELEMENTS_SHOWN:,} more)"] if len(elements) > _ELEMENTS_SHOWN else []
-        return [shown(elements[at : at + 1]) for at in range(len(elements))[:_ELEMENTS_SHOWN]] + more
+        first = range(len(elements))[:_ELEMENTS_SHOWN]
+        return [shown(elements[at : at + 1], leaf, secrets) for at in first] + more
     if kind in (TEXT, pa.large_binary()):
         text = _text(cell)
+        if secrets and (placeholder := secrets.showable(text, leaf)) != text:
+            return placeholder
         left_out = len(text) - start - _TEXT_SHOWN
         before = f"({start:,} characters)..." if start else ""
         after = f"...({left_out:,} more characters)" if left_out > 0 else ""
@@ -125,18 +142,18 @@ def shown(cell: Cells, start: int = 0) -> Any:
         return f"{numbers_of(cell)[0]} {kind.unit}"
     if types.is_timestamp(kind) and kind.tz:
         # In UTC, since the machine need not know the zone.
-        return shown(cell.view(pa.timestamp(kind.unit))) + "Z"
+        return shown(cell.view(pa.timestamp(kind.unit)), leaf, None) + "Z"
     return (cell.cast(TEXT) if types.is_temporal(kind) or types.is_decimal(kind) else cell)[0].as_py()
 
 
-def shown_pair(expected: Cells, actual: Cells) -> tuple[Any, Any]:
+def shown_pair(expected: Cells, actual: Cells, leaf: str, secrets: Secrets | None) -> tuple[Any, Any]:
     """Two cells that differ. Long texts start a little before the place where they part."""
     start = 0
     if expected.type in (TEXT, pa.large_binary()) and not (expected.null_count or actual.null_count):
         letters = zip(_text(expected), _text(actual), strict=False)
         same = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], letters))
         start = same - 20 if same > _TEXT_SHOWN - 20 else 0
-    return shown(expected, start), shown(actual, start)
+    return shown(expected, leaf, secrets, start), shown(actual, leaf, secrets, start)
 
 
 def written(value: Any) -> str:

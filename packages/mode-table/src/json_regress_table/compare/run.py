@@ -121,7 +121,7 @@ def _values_at(table: Table, pairs: list[ColumnPair], rows: Iterable[int]) -> di
             for cells in pair.read(table, range(start, wanted[-1] + 1)):
                 for row in wanted:
                     if start <= row < start + len(cells):
-                        found[row][pair.name] = shown(cells.slice(row - start, 1))
+                        found[row][pair.name] = shown(cells.slice(row - start, 1), pair.name, pair.secrets)
                 start += len(cells)
     return found
 

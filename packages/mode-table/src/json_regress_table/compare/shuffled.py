@@ -168,7 +168,10 @@ class _Shuffled:
         is_first = np.zeros(len(values), bool)
         is_first[np.unique(values, return_index=True)[1]] = True
         again = int(is_first.argmin())
-        key = {pair.name: shown(next(pair.read(side.table, range(again, again + 1)))) for pair in self._keys}
+        key = {
+            pair.name: shown(next(pair.read(side.table, range(again, again + 1))), pair.name, pair.secrets)
+            for pair in self._keys
+        }
         first, second = (
             int(side.numbers()[row]) + 1 for row in (int((values == values[again]).argmax()), again)
         )

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 
 from json_regress.arrowfiles import arrow_reader, opened
@@ -19,7 +20,7 @@ from json_regress.plugin import Source, Stored
 from json_regress_table.formats import signs
 from json_regress_table.formats.parquet import partitions_of
 from json_regress_table.formats.reading import format_of, ignores_under, read_table
-from json_regress_table.model.arrays import in_step, joined
+from json_regress_table.model.arrays import TEXT, Cells, in_step, joined
 from json_regress_table.model.table import BATCH_ROWS, Ignores, Spool, Table
 from json_regress_table.model.types import EXTENSIONS_KEY, convert, leaves
 from json_regress_table.rules import TableRules
@@ -50,6 +51,8 @@ def redact(file: Source, other: Source | None, rules: TableRules) -> Stored | No
         )
     spool = Spool(_SPOOL_BYTES)
     table = read_table(file, rules, ignores, spool)
+    if rules.ignores_values:
+        _refuse_ignored_in_text(table, Names(rules))
     names = (leaf for name, column in table.columns.items() for leaf, _ in leaves(column.type, name))
     if not any(map(ignores, names)) and not _has_ignored_metadata(file, ignores):
         spool.close()
@@ -65,6 +68,30 @@ def redact(file: Source, other: Source | None, rules: TableRules) -> Stored | No
                 yield from _binary(table, suffix)
 
     return Stored(".tsv" if is_tsv else suffix, chunks())
+
+
+def _refuse_ignored_in_text(table: Table, names: Names) -> None:
+    """A cell that holds JSON is compared whole, so a copy without a part of it would not match the table."""
+
+    def search(cells: Cells, leaf: str) -> None:
+        if pa.types.is_large_list(cells.type):
+            search(cells.flatten(), leaf)
+        elif pa.types.is_struct(cells.type):
+            for field, values in zip(cells.type.names, cells.flatten(), strict=True):
+                search(values, f"{leaf}.{field}")
+        elif cells.type == TEXT and not names.ignores(leaf):
+            for text in cells.filter(pc.match_substring(cells, "{")).to_pylist():
+                if any(names.showable(name, text) != text for name in {leaf, names.renamed(leaf)}):
+                    cause = (
+                        f"the text of {leaf!r} holds JSON of which the rules ignore a part, so it is not "
+                        "stored; make it a struct, or ignore all of it"
+                    )
+                    raise table.source.failure("invalid_rules", cause, column=leaf)
+
+    for name, column in table.columns.items():
+        if not column.is_ignored and any(kind == TEXT for _, kind in leaves(column.type, name)):
+            for cells in table.read(name):
+                search(convert(cells, column.type), name)
 
 
 def _has_ignored_metadata(file: Source, ignores: Ignores) -> bool:

@@ -20,11 +20,20 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from json_regress.plugin import Failure, UnusedRule
-from json_regress.values import OPTIMIZER_SETTINGS, Segment, escape_key, is_small_setting, parse_path
+from json_regress.values import (
+    OPTIMIZER_SETTINGS,
+    Segment,
+    escape_key,
+    hidden_text,
+    is_small_setting,
+    parse_path,
+    paths_in_text,
+)
 from json_regress_tensor.compare.renaming import Renamer
 from json_regress_tensor.model.dtypes import is_floating
 from json_regress_tensor.rules import NamedRules, NumericRules, Tolerances
@@ -33,7 +42,6 @@ _EXACT = Tolerances()
 _CHARACTER_CLASS = re.compile(r"\[(!?+\]?+[^\]]*)\]")
 _ESCAPE = re.compile(r"\[([*?\[])\]")
 OPTIMIZER_SETTING = re.compile(rf"(?<![^./])(?:{'|'.join(OPTIMIZER_SETTINGS)})(?![^./])")
-_PARAMETER = re.compile(r"\.(weight|bias|kernel|scale|embedding|gamma|beta|running_mean|running_var)$")
 _WORD = re.compile(r"[^\W\d]\w*")
 
 
@@ -82,12 +90,12 @@ class _Paths:
         self._has_rows = has_rows
         self._whole = re.compile("|".join(self._expression(parse_path(path)) for path in paths))
         self._partial: list[tuple[str, re.Pattern[str]]] = []
-        self.at_any_depth: dict[str | None, str] = {}
-        """The paths that spell only one name, as `$..weight` does, by that name."""
+        rooted = [segments for segments in map(parse_path, paths) if segments and segments[0].is_literal]
+        self._rooted = re.compile(
+            "|".join(self._expression([first._replace(descends=False), *rest]) for first, *rest in rooted)
+        )
         for path in paths:
             segments = parse_path(path)
-            if len(keys := [each.name for each in segments if each.name is not None]) == 1:
-                self.at_any_depth[keys[0]] = path
             if has_rows:
                 around = [
                     Segment(descends=each.descends) if each.position is not None else each
@@ -106,6 +114,10 @@ class _Paths:
         if self._has_rows:
             self.refuse_part_of(name)
         return False
+
+    def spells_start_of(self, name: str) -> bool:
+        """Whether a path selects the name from its first step on, with no wildcard in that step's place."""
+        return self._rooted.fullmatch(f".{name}") is not None
 
     def refuse_part_of(self, name: str) -> None:
         """To leave out all of it could hide a change, and to compare all of it could show a secret."""
@@ -145,6 +157,7 @@ class Names:
     def __init__(self, rules: NumericRules) -> None:
         self._renamer = Renamer(rules.rename if isinstance(rules, NamedRules) else {})
         self._ignores_values = rules.ignores_values
+        self._has_rows = rules.has_rows
         self._ignored = _Patterns(rules.ignore)
         self._paths = _paths(rules.ignore_paths, rules.has_rows) if rules.ignore_paths else None
         self._default = rules.tolerances()
@@ -169,15 +182,15 @@ class Names:
     def ignores(self, name: str) -> bool:
         return self._ignored.selects(name) or (self._paths is not None and self._paths.selects(name))
 
-    def refuse_path_to_weights(self, name: str) -> None:
-        """`$..weight` may be written for JSON, and would leave a whole model uncompared."""
-        if self._paths is None or not _PARAMETER.search(name) or self._ignored.selects(name):
+    def refuse_wildcard_path(self, name: str) -> None:
+        """For an ignored array. `$..weight` may be written for JSON, and would leave a model uncompared."""
+        if self._paths is None or self._ignored.selects(name):
             return
-        if path := self._paths.at_any_depth.get(last := name.rpartition(".")[2]):
+        if self._paths.selects(name) and not self._paths.spells_start_of(name):
             raise Failure(
                 "invalid_rules",
-                f"ignore_paths: {path!r} would leave out the parameter {name!r} and all others like it; if "
-                f"that is meant, add '*.{last}' to `ignore`, or else move the path to a `files` entry",
+                f"ignore_paths: a path that starts with a wildcard would leave out the array {name!r}; if "
+                "that is meant, name it in `ignore` too, or else move the path to a `files` entry",
             )
 
     def without_ignored(self, name: str, value: object) -> object:
@@ -198,9 +211,19 @@ class Names:
             return {key: self.without_ignored(f"{name}.{key}", value[key]) for key in kept}
         return value
 
+    def showable(self, name: str, value: Any) -> Any:
+        """The leaf of this name, or a placeholder for it if it is JSON text of which a part is ignored."""
+        if not self._ignores_values or type(value) is not str:
+            return value
+        paths = paths_in_text(value)
+        if self._has_rows:  # The names of a table's fields say nothing of the lists around them.
+            paths = (tuple(step for step in path if isinstance(step, str)) for path in paths)
+        is_secret = any(self.ignores(".".join([name, *map(str, path)])) for path in paths)
+        return hidden_text(value) if is_secret else value
+
     def ignores_within(self, name: str, text: str | bytes) -> bool:
         """Whether a part of this JSON text is ignored. It is a member, of this name, beside a JSON tensor."""
-        if not self._ignores_values or text[:1] not in ("{", "[", b"{", b"["):
+        if not self._ignores_values or text[:1] not in ("{", "[", '"', b"{", b"[", b'"'):
             return False
         value = json.loads(text, parse_constant=str, parse_float=str, parse_int=str)
         return any(
@@ -221,8 +244,13 @@ class Names:
     def is_overridden(self, name: str) -> bool:
         return self._overridden.selects(name)
 
-    def best_overridden(self, names: Sequence[str]) -> str:
-        """The first of the names of which an override spells out the most, or else the last."""
+    def overridden_as(self, leaf: str) -> str:
+        """The name under which a leaf of a nested value gets its tolerances.
+
+        An override of a list holds for all that it lists. So for `w.0.1` this is the first of `w`, `w.0`
+        and `w.0.1` of which an override spells out the most, or else the last.
+        """
+        names = with_lists_around(leaf) if self._overrides else [leaf]
         spelled = {
             name: min(max(matching.values()), len(name))
             for name in names
@@ -266,9 +294,20 @@ class Names:
         return self._overrides[first], best
 
 
+def with_lists_around(name: str) -> list[str]:
+    """For `w.0.1`, the names `w`, `w.0` and `w.0.1`."""
+    names = [name]
+    while "." in name and name.rpartition(".")[2].isdecimal():
+        name = name.rpartition(".")[0]
+        names.append(name)
+    return names[::-1]
+
+
 def _steps_within(value: object) -> Iterator[tuple[object, ...]]:
     """The keys and indices that lead to each part of a JSON value."""
-    if isinstance(value, dict | list):
+    if isinstance(value, str):
+        yield from paths_in_text(value)
+    elif isinstance(value, dict | list):
         for step, part in value.items() if isinstance(value, dict) else enumerate(value):
             yield (step,)
             yield from ((step, *steps) for steps in _steps_within(part))

@@ -5,10 +5,12 @@ from typing import NamedTuple
 from json_regress.ordering import natural_order
 from json_regress.plugin import Failure, Source, UnusedRule
 from json_regress_tensor.compare.batch import Pair
-from json_regress_tensor.compare.names import Names
+from json_regress_tensor.compare.names import Names, with_lists_around
 from json_regress_tensor.formats.reading import Inputs, read_pair
+from json_regress_tensor.model.dtypes import is_floating
 from json_regress_tensor.model.tensors import Setting, Tensor, Unreadable
 from json_regress_tensor.rules import TensorRules
+from json_regress_tensor.values.named import NestedTensors, showable
 
 LONE = ""
 """The name under which a lone tensor meets the rules."""
@@ -50,15 +52,22 @@ def pair_inputs(
     # In a directory a lone tensor is one of several, and overrides know it by its file.
     file = expected_source.member
     alone = is_lone and not file
+    is_nested = bool(rules.overrides) and NestedTensors in (type(inputs.expected), type(inputs.actual))
+    ruled_as = {name: names.overridden_as(name) for name in order} if is_nested else {LONE: file}
     pairs = {
         name: Pair(
-            expected[name], actual[name], names.tolerances(name or file, expected[name].dtype, alone=alone)
+            expected[name],
+            actual[name],
+            names.tolerances(ruled_as.get(name, name), expected[name].dtype, alone=alone),
         )
         for name in order
         if name in expected and name in actual
     }
     written_names = () if isinstance(inputs.actual, Tensor) else inputs.actual
-    unused = names.unused([name or file for name in (*order, *ignored)], written_names)
+    known = [name or file for name in (*order, *ignored)]
+    if is_nested:
+        known = [each for name in known for each in with_lists_around(name)]
+    unused = names.unused(known, written_names)
     if rules.pointer and not inputs.follows_pointer:
         unused.append(UnusedRule("pointer", rules.pointer, "these inputs are compared whole"))
     return Pairing(is_lone, order, expected, actual, pairs, len(ignored), inputs, unused)
@@ -72,16 +81,21 @@ def kept_tensors(
     for old_name, tensor in ({LONE: found} if isinstance(found, Tensor) else found).items():
         name = names.renamed(old_name) if source.side == "actual" and tensor is not found else old_name
         if names.ignores(name) or (name != old_name and names.ignores(old_name)):
-            if not isinstance(tensor, Setting | Unreadable) and tensor.shape:
-                names.refuse_path_to_weights(name)
+            if name and _may_be_weights(tensor):
+                names.refuse_wildcard_path(name)
             ignored.add(name)
         elif name in kept:
             raise Failure("invalid_rules", f"rename: two tensors of {source.name} would be named {name!r}")
         elif not isinstance(tensor, Unreadable):
-            kept[name] = tensor
+            kept[name] = showable(tensor, names, {old_name, name}) if type(tensor) is Setting else tensor
         elif tensor is found:
             raise source.failure("invalid_input", tensor.cause)
         else:
             cause = f"{old_name!r}: {tensor.cause}; the rule `ignore` leaves it out"
             raise source.failure("invalid_input", cause, tensor=old_name)
     return kept
+
+
+def _may_be_weights(tensor: Tensor) -> bool:
+    """A vector of floats, or a matrix of any dtype, since quantized weights are integers."""
+    return len(tensor.shape) > 1 or (len(tensor.shape) == 1 and is_floating(tensor.dtype))

@@ -14,9 +14,9 @@ from json_regress_tensor.formats import TensorFile
 from json_regress_tensor.formats.json_document import holds_tensor, read_json_tensor, rewrite_json_tensor
 from json_regress_tensor.formats.reading import read_file
 from json_regress_tensor.formats.registry import InstalledFormat, format_of
-from json_regress_tensor.model.tensors import PLACEHOLDER, Tensor, Unreadable
+from json_regress_tensor.model.tensors import PLACEHOLDER, Setting, Tensor, Unreadable
 from json_regress_tensor.rules import TensorRules
-from json_regress_tensor.values.named import collapsed, ignored_containers
+from json_regress_tensor.values.named import collapsed, ignored_containers, showable
 from json_regress_tensor.values.stored import redact_value
 
 MAX_REDACTED_VALUES = 1 << 30
@@ -53,13 +53,15 @@ def _redact_file(
     tensors = {"": contents.tensors} if is_lone else contents.tensors
     tensors = collapsed(tensors, ignored_containers([tensors], rules))
     kept = {name: PLACEHOLDER if is_ignored(name) else tensor for name, tensor in tensors.items()}
+    names = Names(rules)
+    kept |= {name: showable(each, names, [name]) for name, each in kept.items() if type(each) is Setting}
     metadata = {section: dict(entries) for section, entries in contents.metadata.items()}
     for section, entries in metadata.items():
         for key in entries:
             if is_ignored(section) or is_ignored(f"{section}.{key}"):
                 entries[key] = REDACTED
             else:
-                entries[key] = Names(rules).without_ignored(f"{section}.{key}", entries[key])
+                entries[key] = names.without_ignored(f"{section}.{key}", entries[key])
     if not (steps or rules.ignores_values):
         return None
     # An entry that cannot be read, such as a structured array, may have an ignored field.

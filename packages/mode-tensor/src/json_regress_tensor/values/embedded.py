@@ -9,7 +9,7 @@ from json_regress.jsontext import REDACTED
 from json_regress.plugin import Executor, Failure, UnusedRule
 from json_regress.values import Array, Node, ValuePath
 from json_regress_tensor.compare.batch import Pair, compare_pairs
-from json_regress_tensor.compare.names import Names
+from json_regress_tensor.compare.names import Names, with_lists_around
 from json_regress_tensor.model.tensors import ArrayTensor, Tensor
 from json_regress_tensor.rules import NamedRules
 from json_regress_tensor.values.arrays import as_array, as_tensor
@@ -29,7 +29,7 @@ def judge(pairs: list[tuple[str, Node, Node]], rules: NamedRules, detailed: bool
             expected, actual = _tensors(nodes)
         except ValueError as error:
             raise Failure("invalid_input", f"{name or 'the array'}: {error}") from None
-        ruled_as = names.best_overridden(_with_lists_around(name)) if rules.overrides else name
+        ruled_as = names.overridden_as(name)
         tolerances = names.tolerances(ruled_as, expected.dtype, alone=not name)
         tensor_pairs.append(Pair(expected, actual, tolerances))
     with Executor() as executor:
@@ -48,20 +48,11 @@ def _tensors(nodes: list[Node]) -> list[Tensor]:
 def overridden(leaf_names: list[str], rules: NamedRules) -> dict[str, tuple[float, float]]:
     """The absolute and relative tolerance of each name that an override selects, or a list around it."""
     names = Names(rules)
-    ruled_as = {name: names.best_overridden(_with_lists_around(name)) for name in leaf_names}
+    ruled_as = {name: names.overridden_as(name) for name in leaf_names}
     found = {
         name: names.tolerances(by, "float64") for name, by in ruled_as.items() if names.is_overridden(by)
     }
     return {name: (tolerances.absolute, tolerances.relative) for name, tolerances in found.items()}
-
-
-def _with_lists_around(name: str) -> list[str]:
-    """For `w.0.1`, the names `w`, `w.0` and `w.0.1`. An override of a list holds for all that it lists."""
-    names = [name]
-    while "." in name and name.rpartition(".")[2].isdecimal():
-        name = name.rpartition(".")[0]
-        names.append(name)
-    return names[::-1]
 
 
 def unused_names(expected: Node, actual: Node, rules: NamedRules) -> list[UnusedRule]:
@@ -73,7 +64,7 @@ def unused_names(expected: Node, actual: Node, rules: NamedRules) -> list[Unused
         [values.dotted(path) for path, _ in values.leaves(root)] for root in (expected, actual)
     )
     leaf_names = {*in_expected, *map(names.renamed, in_actual)}
-    return names.unused({each for name in leaf_names for each in _with_lists_around(name)}, in_actual)
+    return names.unused({each for name in leaf_names for each in with_lists_around(name)}, in_actual)
 
 
 def apply_names(expected: Node, actual: Node, rules: NamedRules) -> tuple[Node, Node]:
@@ -88,6 +79,7 @@ def apply_names(expected: Node, actual: Node, rules: NamedRules) -> tuple[Node, 
         if path and (names.ignores(name) or names.ignores(new_name)):
             return _LEFT_OUT
         if values.is_leaf(node):
+            node = names.showable(name, node)
             if new_name == name or new_name not in paths:
                 return node
             if moved.setdefault(paths[new_name], node) is not node:

@@ -200,3 +200,13 @@ def collapsed(tensors: dict[str, Tensor], containers: set[str]) -> dict[str, Ten
         parents = (name[:at] for at, character in enumerate(name) if character == ".")
         kept[next((parent for parent in parents if parent in containers), name)] = tensor
     return kept
+
+
+def showable(setting: Setting, names: Names, known_as: Iterable[str]) -> Setting:
+    """The setting, or a placeholder if it is JSON text with an ignored part under one of these names."""
+    if not (setting.json.startswith(b'"') and b"{" in setting.json):
+        return setting
+    text = shown = msgspec.json.decode(setting.json)
+    for name in known_as:
+        shown = names.showable(name, shown)
+    return setting if shown is text else Setting(shown)

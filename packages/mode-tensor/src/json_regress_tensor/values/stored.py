@@ -63,7 +63,7 @@ def with_placeholders(node: Node, names: Names, path: ValuePath = ()) -> Node:
     if path and names.ignores(values.dotted(path)):
         return REDACTED
     if values.is_leaf(node):
-        return node
+        return names.showable(values.dotted(path), node)
     return values.with_children(node, lambda step, member: with_placeholders(member, names, (*path, step)))
 
 

@@ -379,6 +379,8 @@ def test_ignored_ids_and_values_that_cannot_be_compared(tmp_path):
     expected = [sample("a", meta={}), sample("b")]
     assert outcome(actual, expected, ignore=["id", "*image"]) == ("match", [])
     assert outcome(actual[::-1], expected, ignore=["id", "*image"])[0] == "mismatch"
+    odd = [PLAIN | {"id": [SECRET]}]
+    assert outcome(odd, pa.Table.from_pylist(odd), ignore=["id"]) == ("match", [])
     written = Baselines(tmp_path).write(document(sample(SECRET)), mode="sft", ignore=["id"])
     assert SECRET not in written.read_text()
 

@@ -131,7 +131,7 @@ def _to_rows(batch: Any, needs: Needs) -> Rows:
     spans, segments = (
         _intervals(name, columns[name]) if name in columns else NO_INTERVALS for name in INTERVALS
     )
-    given_names = _names(columns[NAME]) if NAME in columns else None
+    given_names = _names(columns[NAME]) if NAME in columns and not needs.ignored.selects(NAME) else None
     others = _others(batch.select(other_names(names, needs.ignored)), needs) if needs.others else ()
     return Rows(arrays, spans, segments, given_names, batch.num_rows, others=others)
 

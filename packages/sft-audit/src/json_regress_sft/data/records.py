@@ -151,6 +151,9 @@ def to_record(row: object, needs: Needs) -> Record:
     given = {column: value for column, value in row.items() if value is not None}
     if cause := lacking(needs, list(given)):
         raise BadRow(cause)
+    if needs.others and needs.ignored.selects(NAME):
+        # An error about its value would show it.
+        given.pop(NAME, None)
     record = {name: CONVERTERS[name](name, value) for name, value in given.items() if name in CONVERTERS}
     if IDS not in record:
         record[IDS] = _integers(IDS_ALIAS, given[IDS_ALIAS])

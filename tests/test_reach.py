@@ -106,6 +106,12 @@ def test_rules_that_ignore_every_member_are_refused(given, tolerance, beside):
     assert codes(report) == ["invalid_rules"]
 
 
+def test_metadata_alone_is_no_comparison(tmp_path):
+    for n in (0, 1):
+        save_file({"w": np.full(2, n)}, tmp_path / f"{n}.safetensors", {"run": "a"})
+    assert codes(compare_files(*sorted(tmp_path.iterdir()), ignore=["w*"])) == ["invalid_rules"]
+
+
 def test_rules_that_still_check_something_are_taken(models):
     assert compare({"at": 1}, {"at": 2}, ignore_paths=["/at"])
     assert not compare({"at": 1}, {"at": 2, "new": 3}, ignore_paths=["/at"])

@@ -79,6 +79,12 @@ def test_a_partial_run_prunes_nothing(suite):
         suite.result.stdout.fnmatch_lines(["nothing was pruned: only some of the tests ran"])
 
 
+def test_another_configuration_keeps_the_baselines_of_the_tests_that_it_leaves_out(suite, pytester):
+    write(pytester.path, {"other.ini": "[pytest]\npython_classes = Check\n"})
+    write(pytester.path, {"test_b.py": "if False:\n    def test_b(regress):\n        regress(0)\n"})
+    assert suite("--regress-prune", "-c", "other.ini") == ORPHANS
+
+
 def test_a_run_of_some_modules_vouches_only_for_those(suite):
     assert suite("--regress-prune", "test_b.py") == set()
     assert suite("--regress-prune", "--ignore", "test_a.py") == {"test_deleted/test_x.json"}

@@ -99,3 +99,7 @@ def test_an_installed_format_is_found_and_a_broken_one_allows_no_match_by_a_gues
     assert (
         subprocess.run([*command, "--rule", "mode=json"], cwd=tmp_path, capture_output=True).returncode == 0
     )
+
+    listed = subprocess.run([*command[:3], "plugins"], cwd=tmp_path, capture_output=True, text=True).stdout
+    formats = {line.split()[1]: "FAILS" in line for line in listed.splitlines() if line.startswith("format")}
+    assert formats == {"broken": True, "vectors": False}

@@ -265,3 +265,15 @@ def test_an_index_is_known_wherever_its_map_begins(tmp_path):
     actual = sharded(tmp_path / "a", "weights.json", WEIGHTS | {"a": np.zeros(2, np.float32)}, notes=notes)
 
     assert found(json_regress.compare_files(expected, actual)) == [("numeric_mismatch", "a")]
+
+
+def test_a_compressed_index_with_its_map_in_the_middle_and_shards_in_a_folder_is_known(tmp_path):
+    index = {"before": "x" * 65_530, "weight_map": {"a": "parts/deep/1.npz"}, "after": "x" * 100_000}
+    for side, value in (("e", 1.0), ("a", 2.0)):
+        (tmp_path / side / "parts/deep").mkdir(parents=True)
+        (tmp_path / side / "w.json.gz").write_bytes(gzip.compress(json.dumps(index).encode()))
+        np.savez(tmp_path / side / "parts/deep/1.npz", a=value)
+
+    report = json_regress.compare_files(tmp_path / "e/w.json.gz", tmp_path / "a/w.json.gz")
+
+    assert found(report) == [("numeric_mismatch", "a")]

@@ -329,3 +329,13 @@ def test_nan_follows_equal_nan_where_a_json_rule_selects_elements(rules):
     assert compare(expected, actual, ignore_paths=["/v/1"])
     assert not compare(expected, {"v": np.array([1.0, 2.0])}, equal_nan=True, **rules)
     assert not compare({"v": np.array([1.0, 2.0])}, actual, **rules)
+
+
+@pytest.mark.parametrize("rules", [{"ignore_paths": ["/debug"]}, {"ignore": ["debug"]}])
+@pytest.mark.parametrize("parts", [({"w": ONE}, None), (None, {"w": ONE})], ids=["vanish", "appear"])
+def test_arrays_may_come_and_go_in_an_ignored_part_of_a_baseline(baselines, rules, parts):
+    baselines.write({"n": 1, "debug": parts[0]}, **rules)
+    assert baselines.check({"n": 1, "debug": parts[1]}, **rules)
+    assert baselines.check({"n": 2, "debug": parts[1]}, **rules).status == "mismatch"
+    baselines.write({"n": 1, "debug": parts[1]}, **rules)
+    baselines.write({"n": 2, "debug": parts[1]}, **rules)

@@ -68,7 +68,7 @@ def _project(config: pytest.Config) -> "Project | None":
     return config.stash[_PROJECT]
 
 
-def _qualified(item: pytest.Item, name: str) -> str:
+def _qualified(item: pytest.Item | pytest.Collector, name: str) -> str:
     classes = [parent.name for parent in item.listchain() if isinstance(parent, pytest.Class)]
     return ".".join([*classes, name])
 
@@ -86,6 +86,8 @@ class Run:
         self.incomplete_modules: set[str] = set()
         """Those in which something was skipped or failed while it was collected."""
         self.collected: set[tuple[str, str, str]] = set()
+        self.left_out: set[tuple[str, str]] = set()
+        """The module and name of each function or class that exists, but that this run takes for no test."""
         self.passed: set[str] = set()
         self.cut_short: set[str] = set()
         """Tests of which some part was skipped or failed, so that they may not have reached every check."""
@@ -105,6 +107,15 @@ class Run:
         elif not isinstance(collector, pytest.Class) and os.path.isdir(collector.path / FOLDER):
             self.folders.add(str(collector.path / FOLDER))
         return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pycollect_makeitem(
+        self, collector: pytest.Collector, name: str, obj: object
+    ) -> Generator[None, object, object]:
+        made = yield
+        if self.folders and not made and (callable(obj) or type(obj) is classmethod):
+            self.left_out.add((str(collector.path), _qualified(collector, name)))
+        return made
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if self.folders:

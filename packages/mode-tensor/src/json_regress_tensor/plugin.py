@@ -2,7 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
-from json_regress.plugin import Calibration, Claim, Executor, Findings, Source, Stored, Summary, hookimpl
+from json_regress.plugin import (
+    Calibration,
+    Claim,
+    Executor,
+    Findings,
+    PluginGroup,
+    Source,
+    Stored,
+    Summary,
+    hookimpl,
+)
 from json_regress_tensor.formats.builtin import Torch
 from json_regress_tensor.formats.registry import claimed_format, refuse_if_in_doubt
 from json_regress_tensor.formats.shards import name_in_one_file
@@ -116,6 +126,13 @@ def json_regress_store(source: Source, rules: "TensorRules") -> Stored | None:
     from json_regress_tensor.values.stored import store
 
     return store(source, rules)
+
+
+@hookimpl
+def json_regress_plugin_groups() -> dict[str, PluginGroup]:
+    from json_regress_tensor.formats.registry import FORMATS
+
+    return {"format": FORMATS}
 
 
 @hookimpl

@@ -100,7 +100,7 @@ class Regress:
         if path.exists():
             comparison: Comparison | None = Comparison(_baseline(path), actual, resolver, Executor(1))
         else:
-            comparison = _with_earlier_format(others, given, actual, resolver)
+            comparison = _with_other_format(others, given, actual, resolver)
         if comparison and comparison.report:
             if self.update:
                 self._take_out_ignored(comparison, scratch)
@@ -232,17 +232,24 @@ def _given_file(path: str, resolver: Resolver, scratch: Path) -> Source:
     return Source("actual", file.name, expanded)
 
 
-def _with_earlier_format(
+def _with_other_format(
     baselines: list[Path], value: Source, actual: Source, resolver: Resolver
 ) -> Comparison | None:
-    """Compare a value with a baseline that 0.1.0 wrote for it in another format, if there is one.
+    """Compare a value with a baseline that was written for it in another format, if there is one.
 
-    That release stored some arrays as the lists of a JSON file, and others as npy or npz.
+    0.1.0 stored some arrays as the lists of a JSON file, and others as npy or npz. And a value whose only
+    arrays lie in an ignored part is stored as JSON once those are gone.
     """
-    if not (value.in_memory and value.tree.has_types and actual.has_suffix(".safetensors")):
+    if not value.in_memory:
+        return None
+    if value.tree.has_types and actual.has_suffix(".safetensors"):
+        suffixes = [".json", ".npy", ".npz"]
+    elif actual.has_suffix(".json") and resolver.plan([value]).ignores_values:
+        suffixes = [".safetensors"]
+    else:
         return None
     for baseline in map(_baseline, baselines):
-        if baseline.has_suffix(".json", ".npy", ".npz"):
+        if baseline.has_suffix(*suffixes):
             # The mode that the value picks alone may not read that format.
             for_both = resolver.anew()
             for_both.plan([baseline, value])

@@ -7,10 +7,12 @@ called unused only if every test that could own it ran to its end. Say `test_a.p
     test_sum@old.json     test_sum passed, and checks no `old` any more       unused
     test_gone.json        the module was collected whole, and has no such test    unused
     test_gpu[x].json      some case of test_gpu was skipped                   kept
+    test_slow.json        test_slow exists, but this run did not collect it   kept
     notes.json            no test could have that name                        kept
     test_sum.rules.json   the fixture writes no such name                     kept
 """
 
+import ast
 import contextlib
 import fnmatch
 from collections import defaultdict
@@ -33,6 +35,7 @@ class RunRecord(Protocol):
     modules: set[str]
     incomplete_modules: set[str]
     collected: set[tuple[str, str, str]]
+    left_out: set[tuple[str, str]]
     passed: set[str]
     cut_short: set[str]
     used: set[str]
@@ -77,10 +80,15 @@ def _unused_files(run: RunRecord, config: pytest.Config) -> Iterator[Path]:
     for module, function, node_id in run.collected:
         if node_id in run.cut_short:
             unfinished[module].add(safe_name(function).lower())
+    # Under another configuration file, or on another machine, these may be tests.
+    folders = list(_vouched_folders(run, config))
+    written = {(str(module), name) for module in map(_module_of, folders) for name in _functions_in(module)}
+    for module, name in run.left_out | (written - {test[:2] for test in run.collected}):
+        unfinished[module].update(safe_name(name).lower() + mark for mark in ".[@~")
     # Case is folded, since some file systems find a file under either spelling.
     used = {stem.lower() for stem in run.used}
     suffixes = baseline_suffixes()
-    for folder in _vouched_folders(run, config):
+    for folder in folders:
         may_be_used = tuple(unfinished[str(_module_of(folder))])
         for path in folder.iterdir():
             is_baseline = (
@@ -105,6 +113,22 @@ def _vouched_folders(run: RunRecord, config: pytest.Config) -> Iterator[Path]:
             is_gone = is_tested and folder.name not in stems
             if is_gone or (module in run.modules and module not in run.incomplete_modules):
                 yield folder
+
+
+def _functions_in(module: Path) -> Iterator[str]:
+    """The functions and methods in a module's source, including those under an `if` that did not run."""
+
+    def visit(node: ast.AST, classes: str) -> Iterator[str]:
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
+                yield classes + child.name
+            elif isinstance(child, ast.ClassDef):
+                yield from visit(child, f"{classes}{child.name}.")
+            elif not isinstance(child, ast.expr):
+                yield from visit(child, classes)
+
+    if module.is_file():
+        yield from visit(ast.parse(module.read_bytes()), "")
 
 
 def _module_of(folder: Path) -> Path:

@@ -173,6 +173,10 @@ class ModeHooks:
         """
 
     @_hookspec
+    def json_regress_plugin_groups(self) -> dict[str, PluginGroup] | None:
+        """Give the groups of plugins that extend this mode, each under a word for `json-regress plugins`."""
+
+    @_hookspec
     def json_regress_stored_suffixes(self) -> list[str] | None:
         """Name the suffixes that `store` can give.
 

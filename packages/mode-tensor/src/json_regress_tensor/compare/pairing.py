@@ -1,5 +1,6 @@
 """Pairing the tensors of two inputs by name, under `rename` and `ignore`."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from json_regress.ordering import natural_order
@@ -7,6 +8,8 @@ from json_regress.plugin import Failure, Source, UnusedRule
 from json_regress_tensor.compare.batch import Pair
 from json_regress_tensor.compare.names import Names, with_lists_around
 from json_regress_tensor.formats.reading import Inputs, read_pair
+from json_regress_tensor.formats.safetensors import METADATA
+from json_regress_tensor.formats.shards import SECTION
 from json_regress_tensor.model.dtypes import is_floating
 from json_regress_tensor.model.tensors import Setting, Tensor, Unreadable
 from json_regress_tensor.rules import TensorRules
@@ -42,9 +45,9 @@ def pair_inputs(
     ignored: set[str] = set()
     expected = kept_tensors(expected, names, ignored, expected_source)
     actual = kept_tensors(actual, names, ignored, actual_source)
+    if _has_tensor(ignored) and not _has_tensor([*expected, *actual]):
+        raise Failure("invalid_rules", "ignore: every tensor is left out, so nothing would be compared")
     if not expected and not actual:
-        if ignored:
-            raise Failure("invalid_rules", "ignore: every tensor is left out, so nothing would be compared")
         raise expected_source.failure(
             "invalid_input", "neither side holds a tensor: there is nothing to compare"
         )
@@ -94,6 +97,11 @@ def kept_tensors(
             cause = f"{old_name!r}: {tensor.cause}; the rule `ignore` leaves it out"
             raise source.failure("invalid_input", cause, tensor=old_name)
     return kept
+
+
+def _has_tensor(names: Iterable[str]) -> bool:
+    """Equal metadata alone says nothing of the weights."""
+    return any(not name.startswith((f"{METADATA}.", f"{SECTION}.")) for name in names)
 
 
 def _may_be_weights(tensor: Tensor) -> bool:

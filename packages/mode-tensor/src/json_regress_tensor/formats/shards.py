@@ -9,6 +9,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -24,8 +25,10 @@ SECTION = "__index__"
 # These follow from the tensors, which are compared themselves.
 _BOOKKEEPING = ("total_size", "total_parameters")
 _SHARD_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".msgpack", ".h5")
+_KEY = b'"weight_map"'
 _SEARCHED_BYTES = 64 << 10
 _END_BYTES = 4 << 10
+_SEARCHED_NAMES = 2000
 
 
 class Index(msgspec.Struct, frozen=True):
@@ -51,9 +54,9 @@ def is_index(source: Source) -> bool:
         return False
     assert source.path is not None
     try:
-        if not _is_worth_reading(source) or b'"weight_map"' not in (text := read_json(source)):
+        if not (_is_worth_reading(source) and _has_key_of_map(source)):
             return False
-        members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        members = msgspec.json.decode(read_json(source), type=dict[str, msgspec.Raw])
         weight_map = msgspec.json.decode(members.get("weight_map", b"{}"), type=dict[str, str])
     except (Failure, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return False
@@ -62,25 +65,46 @@ def is_index(source: Source) -> bool:
     return any(name.lower().endswith(_SHARD_SUFFIXES) for name in weight_map.values())
 
 
+def _has_key_of_map(source: Source) -> bool:
+    """The text is searched in small blocks, which is several times as quick as holding all of it."""
+    with open_text(source) as text:
+        end = b""
+        while block := text.read(_SEARCHED_BYTES):
+            if _KEY in block or _KEY in end + block[: len(_KEY)]:
+                return True
+            end = block[-len(_KEY) :]
+    return False
+
+
 def _is_worth_reading(source: Source) -> bool:
     """Most large JSON files are data, and choosing their mode must not cost a pass over them."""
     assert source.path is not None
     with open_text(source) as text:
         start = text.read(_SEARCHED_BYTES)
-    if "index" in source.path.name.lower() or b'"weight_map"' in start:
+    if "index" in source.path.name.lower() or _KEY in start:
         return True
     if len(start) < _SEARCHED_BYTES:
         return False
     try:
-        # Shards may lie in another folder, but a `weight_map` that starts late is likely to end the file.
+        # An index whose shards are missing must be an error too, and its map is likely to end the file.
         with source.path.open("rb") as file:
             file.seek(max(source.path.stat().st_size - _END_BYTES, 0))
             end = file.read().lower()
         if any(f'{suffix}"'.encode() in end for suffix in _SHARD_SUFFIXES):
             return True
-        return any(name.lower().endswith(_SHARD_SUFFIXES) for name in os.listdir(source.path.parent))
     except OSError:
         return False
+    return source.fetch is not None or _may_hold_shards(source.path.parent)
+
+
+def _may_hold_shards(folder: Path) -> bool:
+    """False only if no file in or below the folder is named like a shard. A large tree is not searched."""
+    seen = 0
+    for _, folders, files in os.walk(folder, followlinks=True):
+        seen += len(folders) + len(files)
+        if seen > _SEARCHED_NAMES or any(name.lower().endswith(_SHARD_SUFFIXES) for name in files):
+            return True
+    return False
 
 
 def name_in_one_file(index: Source) -> str | None:

@@ -16,6 +16,12 @@ def is_json_tensor(value: object) -> bool:
     return type(value) is dict and type(value.get("dtype")) is str and "data" in value
 
 
+def _is_plain_object(source: Source) -> bool:
+    if not source.in_memory or source.tree.has_arrays or source.tree.has_scalars:
+        return False
+    return type(source.tree.root) is dict and not is_json_tensor(source.tree.root)
+
+
 def claim(source: Source, other: Source | None, rule_names: frozenset[str]) -> Claim | None:
     """Claim a file of tensors or a value with arrays, unless a rule or the other side asks for JSON.
 
@@ -24,9 +30,8 @@ def claim(source: Source, other: Source | None, rule_names: frozenset[str]) -> C
     """
     if not source.in_memory:
         # A baseline that holds a whole value can be compared under JSON rules too.
-        is_stored = (
-            not rule_names <= _RULES and source.has_suffix(".safetensors") and is_document(source.head(64))
-        )
+        needs_json = not rule_names <= _RULES or (other is not None and _is_plain_object(other))
+        is_stored = needs_json and source.has_suffix(".safetensors") and is_document(source.head(64))
         return None if is_stored else Claim.FORMAT
     tree = source.tree
     if is_json_tensor(tree.root) or not rule_names <= _RULES:

@@ -276,9 +276,9 @@ def test_no_baseline_holds_what_a_mode_ignores_and_cannot_take_out(pytester):
         test_a="""
         import pytest
 
-        @pytest.mark.parametrize("column", ["password", "size"])
+        @pytest.mark.parametrize("column", ["password", "size", "old password"])
         def test_table(regress, tmp_path, column):
-            (tmp_path / "a.csv").write_text(f"id,{column}\\n1,2\\n")
+            (tmp_path / "a.csv").write_text(f"id,{column}\\n1,sk-2\\n")
             regress(tmp_path / "a.csv", ignore_columns=["password"])
         """,
     )
@@ -286,4 +286,6 @@ def test_no_baseline_holds_what_a_mode_ignores_and_cannot_take_out(pytester):
     result = pytester.runpytest_subprocess("--regress-update")
 
     result.stdout.fnmatch_lines(["*may hold 'password'*has no `redact` hook*"])
-    assert [path.name for path in pytester.path.glob("__regress__/*/*")] == ["test_table[size].csv"]
+    stored = {path.name: "sk-2" in path.read_text() for path in pytester.path.glob("__regress__/*/*")}
+    assert stored == {"test_table[password].csv": False, "test_table[size].csv": True}
+    pytester.runpytest_subprocess("-k", "not old").assert_outcomes(passed=2)

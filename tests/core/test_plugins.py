@@ -31,16 +31,33 @@ def test_the_example_mode_gets_everything_for_nothing(cli, tmp_path):
     assert cli("replay", "failure.json", env=env).out.splitlines()[:2] == run.out.splitlines()[:2]
 
 
-def test_a_mode_with_rules_of_its_own_needs_no_redact_hook_for_a_bundle(cli, tmp_path):
-    code = (
-        (EXAMPLE / "regress_csv.py").read_text().replace("@hookimpl\ndef json_regress_redact", "def unused")
-    )
-    env = install_plugin(tmp_path, "csv", code)
+CSV_WITHOUT_REDACT = (
+    (EXAMPLE / "regress_csv.py").read_text().replace("@hookimpl\ndef json_regress_redact", "def unused")
+)
+
+
+def test_a_mode_with_no_redact_hook_gets_a_bundle_without_the_columns_that_it_ignores(cli, tmp_path):
+    env = install_plugin(tmp_path, "csv", CSV_WITHOUT_REDACT)
     files = [str(EXAMPLE / name) for name in ("expected.csv", "actual.csv", "rules.json")]
     run = cli("compare", *files, "--repro", "failure.json", env=env)
     assert cli("replay", "failure.json", env=env).out.splitlines()[:2] == run.out.splitlines()[:2]
     assert run.out.startswith("MISMATCH  csv  1 finding")
-    assert run.err.count("the bundle holds what the rules of mode 'csv' ignore") == 1
+    assert "12.4" in (EXAMPLE / "expected.csv").read_text()
+    assert "12.4" not in (tmp_path / "failure.json").read_text()
+
+
+@pytest.mark.parametrize("ignored", ["pass*", "2", "PASSWORD", "ann"])
+def test_such_a_mode_gets_no_bundle_if_only_it_knows_what_its_rule_means(cli, tmp_path, ignored):
+    env = install_plugin(tmp_path, "csv", CSV_WITHOUT_REDACT)
+    (tmp_path / "a.csv").write_text("user,n,password\nann,1,sk-1\n")
+    (tmp_path / "b.csv").write_text("user,n,password\nann,2,sk-1\n")
+    rule = f'ignore_columns=["n2", "{ignored}"]'
+
+    run = cli("compare", "a.csv", "b.csv", "--rule", rule, "--repro", "failure.json", env=env)
+
+    assert run.code == 1
+    assert "has no `redact` hook" in run.out + run.err
+    assert not (tmp_path / "failure.json").exists()
 
 
 @pytest.mark.parametrize("inputs", [("a/x.json", "b/x.json"), ("a", "b")])

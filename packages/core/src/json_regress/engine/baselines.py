@@ -19,7 +19,7 @@ from json_regress.config.project import Project
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.engine.other_files import naming_format
-from json_regress.engine.unapplied import refuse_to_store
+from json_regress.engine.unapplied import without_ignored
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import COMPRESSED, JSON_LINES, Source, open_expanded, scratch_folder
@@ -116,7 +116,7 @@ class Regress:
             changes = comparison.report.summary().splitlines()[1:]
             if comparison.expected.path == path:
                 content = _changed_baseline(comparison, scratch) or actual
-        content = _without_ignored(content, resolver, scratch)
+        content = _redacted(content, resolver, scratch)
         if content is not actual and path.exists():
             content = _with_line_endings_of(_baseline(path), content, scratch)
         report = self._write(_baseline(path), content, actual, resolver, changes)
@@ -132,7 +132,7 @@ class Regress:
         """
         __tracebackhide__ = True
         baseline = match.expected
-        redacted = _without_ignored(baseline, match.resolver, scratch)
+        redacted = _redacted(baseline, match.resolver, scratch)
         if redacted is baseline:
             return
         redacted = _with_line_endings_of(baseline, redacted, scratch)
@@ -271,17 +271,15 @@ def _store(value: Source, resolver: Resolver, scratch: Path) -> Source:
     return Source("actual", path.name, path)
 
 
-def _without_ignored(file: Source, resolver: Resolver, scratch: Path) -> Source:
+def _redacted(file: Source, resolver: Resolver, scratch: Path) -> Source:
     """The file with a placeholder for whatever the rules ignore, since a baseline gets committed."""
     resolution = resolver.plan([file]).whole
-    plugin, rules = resolution.mode, resolution.rules
-    refuse_to_store(file, resolution)
     # It will be read as the expected side, whichever side it comes from.
     expected = msgspec.structs.replace(file, side="expected")
-    stored = plugin.call("redact", Stored, source=expected, rules=rules, other=None)
+    stored = without_ignored(expected, None, resolution)
     if stored is None:
         return file
-    return Source("expected", file.name, _written(stored, plugin, scratch / "redacted"))
+    return Source("expected", file.name, _written(stored, resolution.mode, scratch / "redacted"))
 
 
 def _written(stored: Stored, mode: Plugin, stem: Path) -> Path:

@@ -3,16 +3,25 @@
 Such a mode would show and store what the rules name. With `"ignore_paths": ["$..token"]`, its inputs may
 still match. But if one has the word `token`, a mismatch is not described, and no baseline or bundle
 is written.
+
+A mode may also have an ignore rule of its own, and no `redact` hook. With `"ignore_columns": ["password"]`,
+the column is then taken out of a stored file by a mode that has the hook and reads CSV too.
 """
 
+import re
 from collections.abc import Iterable
 
 from json_regress import values
-from json_regress.config.layers import SHARED_IGNORE_RULES, ignored_entries, ignores_values, last_word
+from json_regress.config.checks import check_rules
+from json_regress.config.layers import is_ignore_rule, last_word, selectors
 from json_regress.config.listing import list_folder
+from json_regress.config.modes import Claims, load_mode
 from json_regress.config.plan import Resolution
+from json_regress.errors import Failure
 from json_regress.inputs import COMPRESSED, Source, open_expanded
+from json_regress.plugins.hooks import Stored
 
+_PLAIN_NAME = re.compile(r"[^\W\d][\w -]*")
 _CHUNK = 1 << 20
 _ZIP = b"PK\x03\x04"
 
@@ -23,22 +32,42 @@ def refuse_unapplied(source: Source, resolution: Resolution) -> None:
     _refuse(source, resolution.unapplied, f"mode '{resolution.rules.mode}' cannot leave that out; {advice}")
 
 
-def refuse_to_store(source: Source, resolution: Resolution, in_bundle: bool = False) -> None:
-    """The same for a file that is to be stored. A mode may also ignore a part that it cannot take out."""
+def without_ignored(source: Source, other: Source | None, resolution: Resolution) -> Stored | None:
+    """The file as a baseline or a bundle may hold it, or None if the rules ignore nothing in it.
+
+    Raises `Failure` if what they ignore cannot be taken out.
+    """
     refuse_unapplied(source, resolution)
-    if not resolution.mode.implements("redact"):
-        cause = f"mode '{resolution.rules.mode}' has no `redact` hook to take that out before it is stored"
-        rules = resolution.given
-        if in_bundle:
-            # A mode that was written for 0.1.0 has no such hook, and was promised a bundle for its own rules.
-            rules = {field: value for field, value in rules.items() if field in SHARED_IGNORE_RULES}
-        _refuse(source, ignored_entries(rules), cause)
+    mode = resolution.mode
+    if mode.implements("redact"):
+        return mode.call("redact", Stored, source=source, rules=resolution.rules, other=other)
+    cause = f"mode '{mode.name}' has no `redact` hook to take that out before it is stored"
+    names = []
+    for field, value in resolution.given.items():
+        if not value or not is_ignore_rule(field):
+            continue
+        for entry in selectors(value):
+            # Only the mode knows what a flag, a position or a pattern stands for.
+            if entry is None or not _PLAIN_NAME.fullmatch(entry):
+                raise source.failure("invalid_rules", f"it may hold what `{field}` ignores, but {cause}")
+            names.append(entry)
+    held = [name for name in names if _may_hold(source, last_word(name))]
+    _refuse(source, [name for name in held if _without_names(source, other, [name]) is None], cause)
+    return _without_names(source, other, held) if held else None
 
 
-def ignores_own_values(resolution: Resolution) -> bool:
-    """Whether a rule that only this mode understands leaves something out."""
-    own = {field: value for field, value in resolution.given.items() if field not in SHARED_IGNORE_RULES}
-    return ignores_values(own | {"files": ()})
+def _without_names(source: Source, other: Source | None, names: list[str]) -> Stored | None:
+    """Have another mode that reads this format take out the members or columns of these names, if any."""
+    pick = Claims().pick([(source, other)], frozenset(), lambda mode: load_mode(mode).implements("redact"))
+    if pick is None:
+        return None
+    mode = load_mode(pick.mode)
+    given = {"schema_version": 1, "mode": mode.name, "ignore_paths": [f"$..['{name}']" for name in names]}
+    try:
+        rules = check_rules(given, mode, "rules")
+        return mode.call("redact", Stored, source=source, rules=rules, other=other)
+    except Failure:
+        return None
 
 
 def _refuse(source: Source, entries: Iterable[str], cause: str) -> None:
@@ -56,12 +85,12 @@ def _may_hold(source: Source, word: str) -> bool:
     if source.is_folder:
         return any(_may_hold(file, word) for file in list_folder(source).files.values())
     # Without its zero bytes, a word in UTF-16 or UTF-32 reads as it does in UTF-8.
-    sought = word.encode()
+    sought = word.encode().lower()
     with open_expanded(source) if source.has_suffix(*COMPRESSED) else source.open() as file:
         text = file.read(_CHUNK)
         if text.startswith(_ZIP):
             return True
-        while sought not in text.replace(b"\0", b""):
+        while sought not in text.replace(b"\0", b"").lower():
             if not (chunk := file.read(_CHUNK)):
                 return False
             text = text[-4 * len(sought) :] + chunk

@@ -23,7 +23,7 @@ from json_regress.config.plan import Resolution
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.engine.other_files import masked
-from json_regress.engine.unapplied import ignores_own_values, refuse_to_store
+from json_regress.engine.unapplied import without_ignored
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, fingerprint, scratch_folder, unchanged
@@ -32,7 +32,6 @@ from json_regress.replay import KIND, MAX_INPUT_BYTES, SIDES
 from json_regress.replay.drift import find_drift
 from json_regress.replay.unpack import unpack
 from json_regress.reporting.findings import listed_findings
-from json_regress.terminal import warn
 
 # A multiple of three, so that the pieces of base64 join without padding.
 _CHUNK = 3 << 18
@@ -148,7 +147,6 @@ def _present(parts: dict[str, Source]) -> dict[str, Source | None]:
 def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path) -> None:
     """Replace each input that holds something ignored with a copy in `scratch` that does not."""
     copies = (scratch / str(number) for number in itertools.count())
-    unredacted = set()
 
     def redacted(source: Source, other: Source | None, resolution: Resolution | None) -> Source:
         copy = next(copies)
@@ -162,14 +160,10 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
                 return source
             Stored("", masked(source, other)).write(copy)
             return msgspec.structs.replace(source, path=copy)
-        refuse_to_store(source, resolution, in_bundle=True)
-        mode = resolution.mode
-        if not mode.implements("redact") and ignores_own_values(resolution):
-            unredacted.add(mode.name)
-        stored = mode.call("redact", Stored, source=source, rules=resolution.rules, other=other)
+        stored = without_ignored(source, other, resolution)
         if stored is None:
             return source
-        with mode.guard():
+        with resolution.mode.guard():
             stored.write(copy)
         return msgspec.structs.replace(source, path=copy)
 
@@ -193,8 +187,6 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
     except Failure as failure:
         message = f"what the rules ignore cannot be taken out of an input: {failure.message}"
         raise NoBundle("io_error", message) from failure
-    for name in sorted(unredacted):
-        warn(f"the bundle holds what the rules of mode '{name}' ignore, since that mode has no `redact` hook")
 
 
 def _resolve_files(comparison: Comparison) -> dict[str, Resolution]:

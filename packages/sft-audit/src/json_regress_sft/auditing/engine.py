@@ -153,6 +153,8 @@ def summarise(plan: Plan, piece: Piece) -> Summary:
         batch = build_batch(rows, plan)
         hits = check_batch(batch, plan)
         summary.add(batch, hits, record_batch(piece.shard, batch, hits, plan), plan)
+        # The next batch is read into the memory that this frees.
+        del rows, batch
     return summary
 
 

@@ -78,13 +78,18 @@ def read_batches(
             except _BadValue as error:
                 raise refuse(f"row {done + error.row + 1}: {error.cause}") from None
             done += batch.num_rows
+        whole = batch = None
 
 
 def _joined(batches: Iterable[Any], needs: Needs, refuse: Refuse, least_bytes: int) -> Iterator[Any]:
     """The columns that are read, in batches large enough that copying them together would not pay."""
     checked = (_checked_columns(batch, needs, refuse) for batch in batches if batch.num_rows)
     for group in batched(checked, least_bytes, lambda batch: batch.nbytes):
-        yield from pa.Table.from_batches(group).combine_chunks().to_batches()
+        joined = pa.Table.from_batches(group).combine_chunks().to_batches()
+        # Nothing is held longer than it is needed, so that the next batch can have the same memory.
+        group.clear()
+        while joined:
+            yield joined.pop(0)
 
 
 def _checked_columns(batch: Any, needs: Needs, refuse: Refuse) -> Any:

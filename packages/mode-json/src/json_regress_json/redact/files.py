@@ -202,7 +202,7 @@ def _redact_alone(source: Source, rules: JsonRules) -> list[bytes | memoryview] 
             path = jsontext.pointer(each.steps)
             message = (
                 f"the text at {path!r} holds JSON of which the rules ignore a part, so it is not stored; "
-                "parse it first, or ignore all of it"
+                "parse it first, or ignore all of it; if that part is no secret, narrow the rule"
             )
             raise source.failure("invalid_rules", message, path=path)
         if each.in_key:

@@ -84,7 +84,7 @@ def _refuse_ignored_in_text(table: Table, names: Names) -> None:
                 if any(names.showable(name, text) != text for name in {leaf, names.renamed(leaf)}):
                     cause = (
                         f"the text of {leaf!r} holds JSON of which the rules ignore a part, so it is not "
-                        "stored; make it a struct, or ignore all of it"
+                        "stored; make it a struct, ignore all of it, or narrow the rule"
                     )
                     raise table.source.failure("invalid_rules", cause, column=leaf)
 

@@ -222,4 +222,22 @@ def test_a_reset_does_not_pass_for_a_time_limit_on_the_same_step(tmp_path):
     assert compare_files(limited, unlimited, TRAJECTORY, ignore=["truncated"])
     # A recording that does not say why it was truncated is compared in all that it does say.
     older.write_text(unlimited.read_text().replace(',"cut":true', ""))
-    assert compare_files(older, unlimited, TRAJECTORY)
+    report = compare_files(older, unlimited, TRAJECTORY)
+    assert report
+    assert "not compared, only in actual: cut, at 1 truncated step" in report.summary()
+    assert "only in expected: cut" in compare_files(unlimited, older, TRAJECTORY).summary()
+    assert "not compared" not in compare_files(unlimited, unlimited, TRAJECTORY).summary()
+
+
+def test_a_recording_that_has_cut_on_only_some_truncated_steps_is_refused(tmp_path):
+    whole, partial = tmp_path / "whole.jsonl", tmp_path / "partial.jsonl"
+    with RecordTrajectory(Counter(9), whole) as env:
+        for _ in range(3):
+            env.reset()
+            env.step(0)
+    partial.write_text(whole.read_text().replace(',"cut":true', "", 1))
+    for files in ((whole, partial), (partial, whole)):
+        report = compare_files(*files, TRAJECTORY)
+        assert report.status == "error"
+        assert "partial.jsonl: it has 'cut' on some truncated steps" in report.summary()
+        assert compare_files(*files, TRAJECTORY, ignore=["cut"])

@@ -87,6 +87,14 @@ class Measured(NamedTuple):
         return largest
 
 
+class Cuts(NamedTuple):
+    """Of the steps that both sides truncate, how many say which kind of end it was, by side."""
+
+    both: int = 0
+    only_expected: int = 0
+    only_actual: int = 0
+
+
 class Comparison:
     """All the differences and errors in one window. It runs when it is made."""
 
@@ -95,6 +103,7 @@ class Comparison:
         self.names = names
         self._equal_nan = equal_nan
         self.ignored: set[str] = set()
+        self.cuts = Cuts()
         self.measured: list[Measured] = []
         self.differences: list[Difference] = []
         """Of any one slot, these are in the order of the report."""
@@ -155,11 +164,22 @@ class Comparison:
             differs = other_episode(self.expected, rows, self.actual, actual_rows)
             self._add(Difference(slots[differs], "value_mismatch", field))
         elif field == CUT:
-            is_stated = (expected != UNSTATED) & (actual != UNSTATED)
-            if is_stated.any() and not self._ignores(CUT):
-                self._add(Difference(slots[is_stated & (expected != actual)], "value_mismatch", field))
+            self._compare_cuts(slots, expected, actual)
         else:
             self._add(Difference(slots[expected != actual], "value_mismatch", field))
+
+    def _compare_cuts(self, slots: Array, expected: Array, actual: Array) -> None:
+        """Only the Gymnasium wrappers write `cut`, so a file may rightly lack it."""
+        in_expected, in_actual = expected != UNSTATED, actual != UNSTATED
+        if not (in_expected.any() or in_actual.any()) or self._ignores(CUT):
+            return
+        self._add(Difference(slots[in_expected & in_actual & (expected != actual)], "value_mismatch", CUT))
+        is_truncated = np.logical_and(
+            self.expected.columns["truncated"][self.slots.expected[slots]],
+            self.actual.columns["truncated"][self.slots.actual[slots]],
+        )
+        kinds = in_expected & in_actual, in_expected & ~in_actual, in_actual & ~in_expected
+        self.cuts = Cuts(*(int(np.count_nonzero(kind & is_truncated)) for kind in kinds))
 
     def _compare_rewards(self, slots: Array, expected: Array, actual: Array) -> None:
         tolerances = self.names.tolerances("reward", "float64")

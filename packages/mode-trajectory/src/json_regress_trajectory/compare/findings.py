@@ -50,6 +50,9 @@ class Statistics(msgspec.Struct, frozen=True):
     ignored_fields: int
     max_absolute_error: Any
     """A number, or `"Infinity"` if the difference of two doubles is too large for one."""
+    cuts_only_expected: int | UnsetType = UNSET
+    cuts_only_actual: int | UnsetType = UNSET
+    """How many truncated steps have `cut` on that side alone, where it is not compared."""
     unused_rules: list[UnusedRule] | UnsetType = UNSET
     finding_groups: list[FindingGroup] | UnsetType = UNSET
     """By code and field. Given if the report does not list every finding."""

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from json_regress.plugin import Calibration, Executor, FindingGroup, Findings, Source
 from json_regress_tensor.api import Names, WorstError, calibrate_names, spell, worst_by_name
-from json_regress_trajectory.compare.differences import Comparison
+from json_regress_trajectory.compare.differences import Comparison, Cuts
 from json_regress_trajectory.compare.findings import Location, Statistics
 from json_regress_trajectory.compare.pairing import compare_windows
 from json_regress_trajectory.compare.tally import Tally
@@ -17,6 +17,8 @@ def compare(
 ) -> Statistics:
     compared = compare_windows((expected, actual), rules, executor, lambda: Tally(rules, findings.room))
     tally = compared.collector
+    if not tally.total:
+        _refuse_partly_stated(tally.cuts, expected, actual)
 
     def reported(location: Location) -> Location:
         return location if compared.by_episode else replace(location, actual_row=UNSET)
@@ -47,9 +49,22 @@ def compare(
         first_divergences_truncated=len(divergences.first) < len(divergences.episodes),
         ignored_fields=len(tally.ignored),
         max_absolute_error=spell(tally.largest_error() or 0.0),
+        cuts_only_expected=tally.cuts.only_expected or UNSET,
+        cuts_only_actual=tally.cuts.only_actual or UNSET,
         unused_rules=unused or UNSET,
         finding_groups=groups if len(tally.listed) < tally.total else UNSET,
     )
+
+
+def _refuse_partly_stated(cuts: Cuts, expected: Source, actual: Source) -> None:
+    """A file that has `cut` elsewhere could have had it here too, so its absence may mean something."""
+    for source, lacking, own in (
+        (actual, cuts.only_expected, cuts.only_actual),
+        (expected, cuts.only_actual, cuts.only_expected),
+    ):
+        if lacking and (cuts.both or own):
+            cause = f"it has 'cut' on some truncated steps, and not on {lacking:,} where the other has it"
+            raise source.failure("invalid_trajectory", f"{cause}: write it on all of them, or ignore it")
 
 
 class _WorstErrors(dict[tuple[str, str], WorstError]):

@@ -11,7 +11,7 @@ from json_regress.ordering import natural_order
 from json_regress.plugin import examples_for_each
 from json_regress_tensor.api import Array
 from json_regress_tensor.model.numbering import Numbering
-from json_regress_trajectory.compare.differences import Comparison, Difference
+from json_regress_trajectory.compare.differences import Comparison, Cuts, Difference
 from json_regress_trajectory.compare.findings import Location, details_of, location_of
 from json_regress_trajectory.format.steps import CUT, FIELDS, TENSOR_FIELDS
 from json_regress_trajectory.format.trees import tensor_paths
@@ -73,10 +73,12 @@ class Tally:
         self.total = 0
         self.divergences = Divergences(rules.max_findings)
         self.ignored: set[str] = set()
+        self.cuts = Cuts()
         self.tolerant_paths = {"reward"}
 
     def add(self, comparison: Comparison) -> None:
         self.ignored |= comparison.ignored
+        self.cuts = Cuts(*map(sum, zip(self.cuts, comparison.cuts, strict=True)))
         for measured in comparison.measured:
             self._largest[measured.path] = max(self._largest.get(measured.path, 0), measured.largest())
         if self._rules.overrides:

@@ -18,9 +18,8 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
         ignored = f", {counted(statistics['ignored_fields'], 'field')} ignored"
     if first is None:
         largest = figure(statistics["max_absolute_error"])
-        return Summary(
-            f"{counted(statistics['expected_steps'], 'step')} in {episodes}{ignored}, largest error {largest}"
-        )
+        steps = counted(statistics["expected_steps"], "step")
+        return Summary(f"{steps} in {episodes}{ignored}, largest error {largest}", _one_sided(statistics))
     location = first["location"]
     before = f"; the {location['row']:,} before it match" if location["row"] > 1 and location["field"] else ""
     lines = [f"first at {describe_place(location)} (row {location['row']}{before})"]
@@ -40,7 +39,18 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
     if _is_shifted(report):
         lines.append("if one episode's length shifts the rows after it, add --rule align=episode")
     findings = counted(report["findings_total"], "difference")
-    return Summary(f"{findings} in {statistics['diverged_episodes']:,} of {episodes}{ignored}", lines)
+    return Summary(
+        f"{findings} in {statistics['diverged_episodes']:,} of {episodes}{ignored}",
+        lines + _one_sided(statistics),
+    )
+
+
+def _one_sided(statistics: dict[str, Any]) -> list[str]:
+    return [
+        f"not compared, only in {side}: cut, at {counted(steps, 'truncated step')}"
+        for side in ("expected", "actual")
+        if (steps := statistics.get(f"cuts_only_{side}"))
+    ]
 
 
 def share_out(report: dict[str, Any], most: int | None) -> list[Share]:

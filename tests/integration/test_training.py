@@ -166,7 +166,40 @@ def clip_in_two_calls(parameters, max_norm):
     torch.nn.utils.clip_grads_with_norm_(iter(parameters), max_norm, norm, foreach=True)
 
 
-@pytest.mark.parametrize("clip", [clip_twice, clip_in_two_calls])
+def clip_by_a_number(parameters, max_norm):
+    norm = sum(parameter.grad.data.norm().item() ** 2 for parameter in parameters) ** 0.5
+    for parameter in parameters:
+        parameter.grad.data.mul_(min(max_norm / norm, 1))
+    print("after clipping", parameters[0].grad.norm())
+
+
+def clip_into_new_tensors(parameters, max_norm):
+    flat = torch.cat([parameter.grad.flatten() for parameter in parameters])
+    factor = (max_norm / (flat * flat).sum().sqrt()).clamp(max=1)
+    for parameter in parameters:
+        parameter.grad = parameter.grad * factor
+
+
+def clip_after_halving(parameters, max_norm):
+    torch._foreach_mul_([parameter.grad for parameter in parameters], 2)
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters]) / 2
+    for parameter in parameters:
+        parameter.grad /= 2
+    for parameter in parameters:
+        parameter.grad *= (max_norm / norm).clamp(max=1)
+
+
+def clip_in_numpy(parameters, max_norm):
+    arrays = [parameter.grad.numpy() for parameter in parameters]
+    norm = sum((array**2).sum() for array in arrays) ** 0.5
+    for array in arrays:
+        array *= min(max_norm / norm, 1)
+
+
+CLIPS = [clip_twice, clip_in_two_calls, clip_by_a_number, clip_into_new_tensors, clip_in_numpy]
+
+
+@pytest.mark.parametrize("clip", [*CLIPS, clip_after_halving])
 def test_other_ways_to_clip_keep_the_norm_from_before(tmp_path, clip):
     plain = one_step(tmp_path / "plain.safetensors")
     assert compare_files(plain, one_step(tmp_path / "same.safetensors", clip=clip), **ROUNDING)
@@ -174,44 +207,115 @@ def test_other_ways_to_clip_keep_the_norm_from_before(tmp_path, clip):
     assert first(compare_files(plain, scaled, **ROUNDING)) == (0, "grad_norm")
 
 
-def test_torch_is_left_as_it_was_by_recordings_that_overlap_and_fail(tmp_path):
-    own, model = torch.nn.utils.clip_grads_with_norm_, torch.nn.Linear(1, 1)
+def test_the_gradients_are_left_as_they_were_by_recordings_that_overlap_and_fail(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    model.bias.requires_grad_(False)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     blocks = [record_training(model, optimizer, tmp_path / f"{name}.safetensors") for name in "ab"]
     for block in blocks:
         block.__enter__()
+    model(torch.ones(1)).backward()
+    kept = model.weight.grad.clone()
+    torch.save(kept, tmp_path / "kept.pt")
+    assert repr(kept) == repr(torch.load(tmp_path / "kept.pt")) == "tensor([[1.]])"
     for block in blocks:
         with pytest.raises(RuntimeError, match="no step"):
             block.__exit__(None, None, None)
-    assert torch.nn.utils.clip_grad._clip_grads_with_norm_ is torch.nn.utils.clip_grads_with_norm_ is own
+    model(torch.ones(1)).backward()
+    assert type(model.weight.grad) is type(kept) is torch.Tensor
+    assert not model.bias.requires_grad
 
 
 def test_clipping_that_changes_nothing_is_not_recorded(tmp_path):
     assert (0, "grad_norm") not in read(one_step(tmp_path / "run.safetensors", max_norm=1e9))
 
 
-def test_clipping_by_value_shows_a_wrong_scale_in_each_value_that_it_leaves(tmp_path):
-    options = {"clip": torch.nn.utils.clip_grad_value_, "max_norm": 1}
+@pytest.mark.parametrize(("most", "layer"), [(1, "grad/"), (1e-6, "grad_norm")])
+def test_clipping_by_value_shows_a_wrong_scale_though_every_value_is_clipped(tmp_path, most, layer):
+    options = {"clip": torch.nn.utils.clip_grad_value_, "max_norm": most}
     one, other = (one_step(tmp_path / f"{scale}.safetensors", scale, **options) for scale in (1, 4))
-    assert first(compare_files(one, other, **ROUNDING))[1].startswith("grad/")
+    assert first(compare_files(one, other, **ROUNDING))[1].startswith(layer)
 
 
-def test_a_scaler_and_a_division_after_backward_do_not_change_the_norm(tmp_path):
-    def run(name, parts, is_scaled):
-        torch.manual_seed(0)
-        model, rows = torch.nn.Linear(3, 1), torch.randn(8, 3)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        scaler = torch.amp.GradScaler("cpu", enabled=is_scaled)
-        with record_training(model, optimizer, path := tmp_path / f"{name}.safetensors"):
+def in_place(parameter, parts):
+    parameter.grad /= parts
+
+
+def as_new_tensor(parameter, parts):
+    if parameter.grad.isfinite().all():
+        parameter.grad = parameter.grad * (1 / parts)
+
+
+def after_logging(parameter, parts):
+    print(parameter.grad.abs().max())
+    parameter.grad.data.div_(torch.tensor(parts))
+
+
+def accumulate(path, parts=1, divide=None, clip=clip_grad_norm_, max_norm=1e-3, scaled=False, wrap=None):
+    torch.manual_seed(0)
+    model, batches = torch.nn.Linear(3, 1), torch.randn(3, 8, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+    wrapped = wrap(model) if wrap else model
+    with record_training(wrapped, optimizer, path):
+        for rows in batches:
             for part in rows.chunk(parts):
-                scaler.scale(model(part).square().mean()).backward()
+                scaler.scale(wrapped(part).square().mean()).backward()
+            if divide is after_logging:
+                print(model.weight.grad.norm())
             scaler.unscale_(optimizer)
-            for parameter in model.parameters():
-                parameter.grad /= parts
-            clip_grad_norm_(model.parameters(), 1e-3)
+            for parameter in model.parameters() if divide else ():
+                divide(parameter, parts)
+            clip(list(model.parameters()), max_norm)
             scaler.step(optimizer)
-        return path
+            scaler.update()
+            optimizer.zero_grad()
+    return path
 
-    plain = run("plain", 1, False)
-    assert (0, "grad_norm") in read(plain)
-    assert compare_files(plain, run("scaled", 4, True), **ROUNDING)
+
+@pytest.mark.parametrize("max_norm", [1e-3, 1e3])
+@pytest.mark.parametrize("divide", [in_place, as_new_tensor, after_logging, None])
+def test_a_scaler_and_a_division_after_backward_do_not_change_the_norm(tmp_path, divide, max_norm):
+    plain = accumulate(tmp_path / "plain.safetensors", max_norm=max_norm)
+    assert ((0, "grad_norm") in read(plain)) == (max_norm < 1)
+    for clip in CLIPS:
+        path = accumulate(tmp_path / f"{clip.__name__}.safetensors", 4, divide, clip, max_norm, scaled=True)
+        assert bool(compare_files(plain, path, **ROUNDING)) == (divide is not None), clip
+
+
+@pytest.fixture
+def one_process(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        torch.nn.parallel.DistributedDataParallel,
+        lambda model: torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True),
+        lambda model: torch.compile(model, backend="eager"),
+    ],
+)
+def test_the_norm_is_noted_in_a_model_that_is_parallel_or_compiled(tmp_path, one_process, wrap):
+    plain = accumulate(tmp_path / "plain.safetensors")
+    wrapped = accumulate(tmp_path / "wrapped.safetensors", 4, in_place, clip_by_a_number, wrap=wrap)
+    assert compare_files(plain, wrapped, **ROUNDING)
+
+
+@pytest.mark.parametrize("how", ["assigned", "clipped first", "own norm"])
+def test_the_norm_is_noted_for_gradients_that_the_loop_assigns(tmp_path, how):
+    model = torch.nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    with record_training(model, optimizer, path := tmp_path / "run.safetensors") as recorder:
+        (gradient,) = torch.autograd.grad(model(torch.tensor([6.0])).sum(), model.weight)
+        model.weight.grad = gradient / gradient.norm() if how == "clipped first" else gradient
+        norm = clip_grad_norm_(model.parameters(), 1)
+        if how == "own norm":
+            recorder.add("grad_norm", norm.reshape(1))
+        optimizer.step()
+    assert read(path)[0, "grad_norm"].tolist() == [6]

@@ -25,8 +25,10 @@ EPSILON = f":epsilon{INPUT}"
 WITH_NORM = ":~norm"
 """What follows a convolution's name in the layer that holds its output after a folded batch norm."""
 END_TO_END = "(end to end)"
-"""What starts the name of a layer that needs no partner: a cache, what `generate` returned, or, in a
-recording that follows a port, the model's output in a run that follows nothing."""
+"""What starts the name of a layer that a run has only if it asked: a cache, what `generate` returned, or,
+in a recording that follows a port, the model's output in a run that follows nothing."""
+NEW_TOKENS = ":new"
+"""What follows the name of a cache's keys or values, in a layer that has only those which its call added."""
 FLOAT32_BUFFERS = "float32_buffers"
 """The metadata field that lists the buffers which a 16-bit port keeps in float32, as its yardstick does."""
 IDENTITIES = "identities"
@@ -105,6 +107,10 @@ class OrderChecker:
         self._episode = ""
         self._step = 0
         self._layers: set[str] = set()
+
+    def has(self, place: Place) -> bool:
+        """Whether the latest step holds this place."""
+        return place[:2] == (self._episode, self._step) and place[2] in self._layers
 
     def admit(self, position: Position) -> None:
         """Raise ValueError, and change nothing, if this position may not come next."""

@@ -11,7 +11,7 @@ import torch
 from json_regress.outputs import check_new
 from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.recorder import Recorder
-from json_regress_checkpoints.torch.clipping import ClippedNorms
+from json_regress_checkpoints.torch.clipping import ClippedNorm
 from json_regress_checkpoints.torch.models import describe, weights_digest
 from json_regress_checkpoints.torch.recording import as_globs
 
@@ -106,7 +106,7 @@ class _StepHooks:
         self._model = model
         self._globs = globs
         self._first_buffers = {name: digest(buffer) for name, buffer in self._buffers()}
-        self.clipped = ClippedNorms(parameters.values())
+        self.clipped = ClippedNorm(model.parameters())
 
     def before(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.unfinished_steps += 1
@@ -124,6 +124,7 @@ class _StepHooks:
         self.unfinished_steps -= 1
         if self.unfinished_steps:
             return
+        self.clipped.take()  # A closure may have run backward again.
         for name, parameter in self._parameters.items():
             if parameter.requires_grad or parameter.grad is not None:
                 self._recorder.add(f"weight/{name}", parameter)
@@ -159,10 +160,11 @@ class _StepHooks:
     def _add_gradients(self, optimizer: object) -> None:
         # A `GradScaler` leaves it to a fused optimizer to take the loss's scale out of the gradients.
         scale = getattr(optimizer, "grad_scale", None)
+        norm = self.clipped.take()
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
                 self._recorder.add(
                     f"grad/{name}", parameter.grad if scale is None else parameter.grad / scale
                 )
-        if norms := self.clipped.take():
-            self._recorder.add("grad_norm", torch.tensor(norms))
+        if norm is not None and not self._recorder.has("grad_norm"):  # The loop may add its own.
+            self._recorder.add("grad_norm", norm if scale is None else norm / scale.cpu())

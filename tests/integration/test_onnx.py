@@ -174,6 +174,18 @@ def test_a_decoders_fused_projection_and_the_cache_that_it_returns_are_judged(tm
         assert "h.0.attn.c_attn" not in report["statistics"]["only_expected"]
         without_cache = compare_models(model, renamed, inputs | {"use_cache": False})
         assert without_cache["first_difference"]["code"] == "unexpected_checkpoint"
+    if not faulty:
+        assert "(end to end)" not in report.summary()
+        del graph.graph.output[2]
+        onnx.save(graph, renamed)
+        report = compare_models(model, renamed, inputs)
+        assert report["first_difference"]["location"]["layer"] == "(end to end):cache:0:values"
+        del graph.graph.output[1]
+        onnx.save(graph, renamed)
+        assert not compare_models(model, renamed, inputs | {"use_cache": True})
+        report = compare_models(model, renamed, inputs)
+        assert report
+        assert "only in expected: (end to end):cache" in report.summary()
 
 
 class Residual(nn.Module):

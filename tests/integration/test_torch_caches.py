@@ -1,5 +1,6 @@
 """What a transformers decoder returns beside its logits: a cache, and the result of `generate`."""
 
+import functools
 import itertools
 
 import pytest
@@ -141,9 +142,99 @@ def test_a_cache_that_was_lost_is_found(run, how):
 
 
 def test_scores_that_were_lost_are_found(run):
-    calls = (generate(return_dict_in_generate=True, output_scores=scores) for scores in (True, False))
-    report = compare_files(*(run(decoder(), call) for call in calls))
-    assert first(report) == (0, "(end to end):generate:parts")
+    expected = run(decoder(), generate(return_dict_in_generate=True, output_scores=True))
+    for as_dict in (True, False):
+        report = compare_files(expected, run(decoder(), generate(return_dict_in_generate=as_dict)))
+        assert first(report) == (0, "(end to end):generate:scores:0")
+
+
+def lose_values(_module, _args, output):
+    output.past_key_values.layers[1].values = None
+
+
+def lose_cache(_module, _args, output):
+    return type(output)(logits=output.logits)
+
+
+@pytest.mark.parametrize("rules", [{}, {"unpaired": "allow"}, {"pairing": "values"}])
+def test_a_cache_that_lost_one_tensor_is_found(run, rules):
+    model, port = decoder(), decoder()
+    port.register_forward_hook(lose_values)
+    files = [run(each, lambda m: m(IDS)) for each in (model, port)]
+    reports = compare_files(*files, **rules), compare_files(*files[::-1], **rules)
+    for report in (*reports, compare_models(model, port, (IDS,)), compare_models(port, model, (IDS,))):
+        assert first(report) == (0, "(end to end):cache:1:values")
+
+
+def test_what_one_run_never_asked_for_is_named(run):
+    cached, plain = (run(decoder(), lambda m, use=use: m(IDS, use_cache=use)) for use in (True, False))
+    for files, side in (((cached, plain), "expected"), ((plain, cached), "actual")):
+        report = compare_files(*files)
+        assert report
+        assert f"only in {side}: (end to end):cache" in report.summary()
+    assert "not compared" not in compare_files(cached, cached).summary()
+
+
+def test_a_cache_that_was_lost_in_training_mode_is_found(run):
+    model, port, saving = (decoder("llama").train() for _ in range(3))
+    port.register_forward_hook(lose_cache)
+    saving.gradient_checkpointing_enable()
+    expected = run(model, lambda m: m(IDS))
+    assert first(compare_files(expected, run(port, lambda m: m(IDS)))) == (0, "(end to end):cache:tokens")
+    assert compare_files(expected, run(saving, lambda m: m(IDS)))
+
+
+class Exported(torch.nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.net, self.finish = decoder(), finish
+
+    def forward(self, input_ids, **options):
+        return self.finish(self.net(input_ids, **options))
+
+
+def test_a_wrapper_may_leave_out_a_cache_unless_it_was_asked_for_or_has_a_field():
+    model, bare = decoder(), Exported(lambda output: output.logits).eval()
+    report = compare_models(model, bare, (IDS,))
+    assert report
+    assert "only in expected: (end to end):cache" in report.summary()
+    assert not compare_models(model, bare, {"input_ids": IDS, "use_cache": True})
+    assert compare_models(model, Exported(lambda output: output).eval(), (IDS,))
+    assert not compare_models(model, Exported(lambda output: lose_cache(0, 0, output)).eval(), (IDS,))
+
+
+def spoil_last(change):
+    steps = itertools.count()
+    return lambda *call: change(*call) if next(steps) else None
+
+
+def double_keys(_module, _args, output):
+    output.past_key_values.layers[1].keys.mul_(2)
+
+
+@pytest.mark.parametrize("change", [None, lose_cache, lose_values, double_keys])
+def test_the_cache_of_the_last_step_is_judged_against_a_full_pass_and_by_following(run, change):
+    run = functools.partial(run, skip="*attn:1")
+
+    def spoilt():
+        model = decoder()
+        if change:
+            model.register_forward_hook(spoil_last(change))
+        return model
+
+    full, steps = run(decoder(), lambda m: m(IDS)), run(spoilt(), two_calls)
+    port = run(spoilt(), two_calls, module_inputs=True)
+    by_token = {"align": "tokens", "row_relative_l2": 1e-4}
+    for report in (
+        compare_files(full, steps, **by_token),
+        compare_files(steps, full, **by_token),
+        compare_files(run(decoder(), two_calls, follow=port), port),
+    ):
+        if change:
+            assert first(report)[1].startswith("(end to end):cache:"), report.summary()
+        else:
+            assert report, report.summary()
+            assert "not compared" not in report.summary()
 
 
 class Wrapper(torch.nn.Module):

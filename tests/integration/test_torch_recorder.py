@@ -1,8 +1,10 @@
 """The PyTorch recorder on small modules that each do one awkward thing."""
 
+import asyncio
 import collections
 import copy
 import dataclasses
+import inspect
 import json
 import types
 
@@ -455,6 +457,74 @@ def test_all_that_a_generator_method_yields_and_returns_is_recorded(tmp_path, me
     for index, added in enumerate(torch.eye(4)):
         location = compare_files(expected, run(index, added))["first_difference"]["location"]
         assert location["layer"].startswith(f"(output):{method}")
+
+
+class Served(nn.Module):
+    __module__ = "transformers.served"
+
+    def __init__(self, added):
+        super().__init__()
+        self.inner, self.added = nn.Identity(), added
+
+    def forward(self, x):
+        return self.inner(x)
+
+    def _private(self, x):
+        return self.inner(x) + self.added
+
+    async def awaited(self, x):
+        await asyncio.sleep(0)
+        return await asyncio.to_thread(self, x) + self.added
+
+    async def streamed(self, x):
+        sent = yield self(x)
+        try:
+            yield sent
+        except KeyError:
+            yield x + self.added
+
+
+async def all_of(items):
+    assert [await anext(items), await items.asend(5)] == [1, 5]
+    await items.athrow(KeyError())
+    assert [item async for item in items] == []
+
+
+@pytest.mark.parametrize("layers", ["*", "(output)"])
+@pytest.mark.parametrize(
+    ("layer", "call"),
+    [
+        ("(output):_private", lambda model, x: model._private(x)),
+        ("(output):awaited", lambda model, x: asyncio.run(model.awaited(x))),
+        ("(output):streamed#3", lambda model, x: asyncio.run(all_of(model.streamed(x)))),
+    ],
+)
+def test_the_result_of_a_private_or_async_method_is_recorded(tmp_path, layers, layer, call):
+    def run(name, added):
+        with record(model := Served(added), tmp_path / f"{name}.safetensors", layers=layers):
+            assert inspect.iscoroutinefunction(model.awaited)
+            model(torch.ones(1))
+            call(model, torch.ones(1))
+        return tmp_path / f"{name}.safetensors"
+
+    expected = run("expected", 0)
+    assert compare_files(expected, run("same", 0))
+    assert compare_files(expected, run("other", 1))["first_difference"]["location"]["layer"] == layer
+
+
+def test_what_a_call_method_makes_of_the_output_is_recorded(tmp_path):
+    class Calling(nn.Identity):
+        def __call__(self, x, added):
+            return super().__call__(x).add_(added)
+
+    own = Calling.__call__
+    for added in range(3):
+        with record(model := Calling(), tmp_path / f"{added}.safetensors"):
+            model(torch.ones(1), added)
+    assert Calling.__call__ is own
+    assert list(read(tmp_path / "0.safetensors")[1]) == ["main/0/(output)"]
+    report = compare_files(tmp_path / "1.safetensors", tmp_path / "2.safetensors")
+    assert report["first_difference"]["location"]["layer"] == "(output):__call__"
 
 
 def test_a_generator_goes_on_after_the_recording_has_ended(path):

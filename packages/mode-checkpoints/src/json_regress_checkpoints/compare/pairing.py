@@ -19,6 +19,7 @@ import msgspec
 
 from json_regress.plugin import Failure
 from json_regress_checkpoints.compare.by_value import pair_by_value
+from json_regress_checkpoints.compare.end_to_end import Groups
 from json_regress_checkpoints.compare.findings import (
     Missing,
     Moved,
@@ -28,7 +29,7 @@ from json_regress_checkpoints.compare.findings import (
     Unexpected,
 )
 from json_regress_checkpoints.compare.partners import Found, Partners, is_from_graph, is_input, is_output
-from json_regress_checkpoints.format.manifest import END_TO_END, Position
+from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Position
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import Names
@@ -78,14 +79,27 @@ class Pairing:
             *self._by_id.values(),
             *(index for found in self.found.values() for index in found.indices),
         }
+        if expected.followed:
+            self._used |= _judged_end_to_end(self._actual, self._used)
+        self._groups = Groups(self._expected[index] for index in self.partners)
 
     def unpaired_layers(self) -> tuple[list[str], list[str]]:
-        """The names of each side that have a checkpoint without a partner."""
-        expected = (self._expected[index].layer for index in self._lone(self._expected, self.partners))
-        actual = (
-            self._recordings[1].positions[index].layer for index in self._lone(self._actual, self._used)
-        )
-        return list(dict.fromkeys(expected)), list(dict.fromkeys(actual))
+        """The names of each side that have a checkpoint without a partner.
+
+        Under `unpaired="stop"` those that need one are findings, so only the others are given.
+        """
+        sides = []
+        for recording, kept, paired in zip(
+            self._recordings, (self._expected, self._actual), (self.partners, self._used), strict=True
+        ):
+            lone = [] if self._rules.unpaired == "stop" else self._lone(kept, paired)
+            unpaired = (kept[index] for index in sorted(kept.keys() - paired))
+            groups = self._groups.never_asked_for(unpaired, in_any_step=self._rules.align == "tokens")
+            # They come first, since a summary shows only the first few names.
+            sides.append(
+                list(dict.fromkeys([*groups, *(recording.positions[index].layer for index in lone)]))
+            )
+        return sides[0], sides[1]
 
     def disagreements(self) -> Iterator[Disagreement]:
         """Each checkpoint whose partner is elsewhere, or that has none and needs one."""
@@ -159,7 +173,19 @@ class Pairing:
     def _lone(self, kept: _Kept, paired: Iterable[int]) -> list[int]:
         """The checkpoints without a partner, but for those that were recorded only in case they had one."""
         lone = sorted(kept.keys() - paired)
-        return [index for index in lone if not _is_auxiliary(kept[index].layer)]
+        return [index for index in lone if self._needs_partner(kept[index])]
+
+    def _needs_partner(self, position: Position) -> bool:
+        if position.layer.startswith(END_TO_END):
+            return self._groups.needs_partner(position)
+        return not _is_auxiliary(position.layer)
+
+
+def _judged_end_to_end(port: _Kept, used: set[int]) -> set[int]:
+    """The outputs that a port has twice, and whose other form is compared: the one as it is deployed."""
+    places = {port[index].place for index in used & port.keys() if port[index].layer.startswith(END_TO_END)}
+    outputs = {(episode, step, layer.replace(END_TO_END, OUTPUT, 1)) for episode, step, layer in places}
+    return {index for index, position in port.items() if position.place in outputs}
 
 
 def _is_auxiliary(layer: str) -> bool:
@@ -219,10 +245,14 @@ def _outputs(kept: _Kept) -> set[int]:
 
 
 def _required(kept: _Kept, paired: Iterable[int], outputs: set[int]) -> set[int]:
-    """What must pair even under "allow": outputs, a layer that pairs in another step, and a step at all."""
+    """What must pair even under "allow": results, a layer that pairs in another step, and a step at all."""
     layers = {kept[index].layer for index in paired}
     steps = {kept[index].place[:2] for index in paired}
-    return outputs | {index for index, p in kept.items() if p.layer in layers or p.place[:2] not in steps}
+    return outputs | {
+        index
+        for index, p in kept.items()
+        if p.layer.startswith(END_TO_END) or p.layer in layers or p.place[:2] not in steps
+    }
 
 
 def _too_few(side: str, kept: _Kept, paired: Iterable[int]) -> TooFewPairs | None:

@@ -140,8 +140,7 @@ class _Run:
         self._layers = [{position.layer for position in side.positions} for side in (expected, actual)]
         renamed = self._layers[0].union(map(names.renamed, self._layers[1]))
         statistics.unused_rules = names.unused(renamed, self._layers[1]) or UNSET
-        if rules.unpaired != "stop":
-            self._note_unpaired()
+        self._note_unpaired()
         self._note_pairs()
 
     def add_disagreements(self) -> None:

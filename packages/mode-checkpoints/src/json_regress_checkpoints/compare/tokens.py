@@ -10,6 +10,8 @@ prompt of 3 tokens and 2 more that were decoded:
 
 An axis is cut only where the two shapes differ, so 5 heads are never taken for 5 tokens. What does not fit
 is left whole, and is then a finding.
+
+A step's cache shows in the next step, which reads it. That of the last step is compared with the full pass's.
 """
 
 import functools
@@ -23,7 +25,7 @@ import numpy as np
 
 from json_regress.plugin import Failure
 from json_regress_checkpoints.format.layouts import derived, values_of
-from json_regress_checkpoints.format.manifest import END_TO_END, PaddingEntry, Position
+from json_regress_checkpoints.format.manifest import END_TO_END, NEW_TOKENS, PaddingEntry, Position
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_tensor.api import Array, Names, Tensor
 from json_regress_tensor.model.files import OpenFiles
@@ -83,8 +85,7 @@ def _episodes(recording: Recording, names: Names | None) -> dict[str, _Steps]:
     episodes: dict[str, _Steps] = defaultdict(lambda: defaultdict(dict))
     for index, position in enumerate(recording.positions):
         layer = names.renamed(position.layer) if names else position.layer
-        if not layer.startswith(END_TO_END):  # A cache shows in the steps that read it.
-            episodes[position.episode_id][position.step][layer] = index
+        episodes[position.episode_id][position.step][layer] = index
     return episodes
 
 
@@ -103,7 +104,11 @@ class _Cutter:
     def cut(self, full: dict[str, _Steps], decoded: dict[str, _Steps]) -> Recording:
         for episode, steps in full.items():
             ((step, layers),) = steps.items()
-            self._cut_episode(layers, decoded.get(episode, {step: {}}))
+            decoded_steps = decoded.get(episode, {step: {}})
+            end_to_end = {layer: layers.pop(layer) for layer in list(layers) if layer.startswith(END_TO_END)}
+            if layers:
+                self._cut_episode(layers, decoded_steps)
+            self._add_to_last_step(end_to_end, decoded_steps)
         beside = self._full.other_members
         members = {index: beside[cut.origin] for index, cut in enumerate(self.cuts) if cut.origin in beside}
         return msgspec.structs.replace(
@@ -144,6 +149,19 @@ class _Cutter:
             for layer in filter(varying.__contains__, layers):
                 self._add(layers[layer], max(steps) + 1, {})
 
+    def _add_to_last_step(self, end_to_end: dict[str, int], steps: _Steps) -> None:
+        """Of keys and values, the last step has only those that it added, which end the full pass's."""
+        last = max(steps)
+        for layer, index in end_to_end.items():
+            whole, new = self._full.tensors[index].shape, steps[last].get(layer + NEW_TOKENS)
+            if new is None:
+                self._add(index, last, {})
+                continue
+            part = self._decoded.tensors[new].shape
+            fits = len(whole) == len(part) > 1 and part[-2] <= whole[-2]
+            spans = {len(whole) - 2: range(whole[-2] - part[-2], whole[-2])} if fits else {}
+            self._add(index, last, spans, NEW_TOKENS)
+
     def _token_counts(
         self, layers: dict[str, int], shapes: dict[str, list[Shape | None]]
     ) -> tuple[list[int], int]:
@@ -162,7 +180,7 @@ class _Cutter:
         counts, total = max(votes, key=lambda vote: (sum(vote[0]) == vote[1], votes[vote], -vote[1]))
         return list(counts), total
 
-    def _add(self, index: int, step: int, spans: _Spans) -> None:
+    def _add(self, index: int, step: int, spans: _Spans, suffix: str = "") -> None:
         position, tensor = self._full.positions[index], self._full.tensors[index]
         padding = position.padding
         if spans:
@@ -174,8 +192,11 @@ class _Cutter:
             self.cuts.append(Cut(index, position.id, spans[axis], axis))
         else:
             self.cuts.append(Cut(index, position.id))
-        name = f"{position.episode_id}/{step}/{position.layer}"
-        self._positions.append(msgspec.structs.replace(position, id=name, step=step, padding=padding))
+        layer = position.layer + suffix
+        name = f"{position.episode_id}/{step}/{layer}"
+        self._positions.append(
+            msgspec.structs.replace(position, id=name, step=step, layer=layer, padding=padding)
+        )
         self._tensors.append(tensor)
 
     def _cut_padding(self, padding: PaddingEntry, spans: _Spans, axes: int) -> PaddingEntry | None:

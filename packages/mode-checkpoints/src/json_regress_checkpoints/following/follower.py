@@ -95,6 +95,7 @@ class Follower:
         self._partners = Partners(port, rules, known)
         self._paired: dict[Place, tuple[Position, Found]] = {}
         self._caches: dict[Place, Partner] = {}
+        self._owed: set[Place] = set()
         self._files = OpenFiles()
 
     @classmethod
@@ -112,21 +113,22 @@ class Follower:
             return self._paired[place][1]
         if not layer.startswith(END_TO_END):
             return self._partners.find(place, own)
-        if place in self._caches:
-            return self._partners.at(place, self._caches[place])
         output = self._paired.get((episode, step, layer.replace(END_TO_END, OUTPUT, 1)))
-        if output is None:
+        partner = self._caches.get(place) or (output and (output[1].partner or Partner((output[0].layer,))))
+        if not partner:
             return self._partners.find_by_name(place)
-        partner = output[1].partner or Partner((output[0].layer,))
         # The port's output is end to end as it is, unless it was recorded apart from its layers.
         apart = tuple(name.replace(OUTPUT, END_TO_END, 1) for name in partner.layers)
         return self._partners.at(place, replace(partner, layers=apart)) or self._partners.at(place, partner)
 
-    def find_cache(self, places: list[Place]) -> None:
+    def find_cache(self, places: list[Place], *, is_asked_for: bool) -> None:
         """Take the port's outputs that are left over for these tensors of the reference's cache.
 
         An exported decoder returns its keys and values one by one, under names that its author chose.
+        A cache that the call `is_asked_for` must be there, whatever kind of port it is.
         """
+        if is_asked_for:
+            self._owed.update(places)
         if not places or places[0] in self._caches or self.has_end_to_end(places[0]):
             return
         taken = {index for _, found in self._paired.values() for index in found.indices}
@@ -145,6 +147,8 @@ class Follower:
         """Give a new position its partner and its least limit. Returns what to go on with, if anything."""
         found = self.find(position.place, own)
         if found is None:
+            if position.place in self._owed:
+                position.limit = 0.0  # A checkpoint with a limit needs a partner.
             return None
         position.partner = found.partner
         position.limit = self._limit(position, own, 0.0)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from json_regress.values import Refused
-from json_regress_checkpoints.format.manifest import END_TO_END
+from json_regress_checkpoints.format.manifest import END_TO_END, NEW_TOKENS
 from json_regress_checkpoints.format.padding import Padding
 from json_regress_checkpoints.torch.values import is_plain_tensor, is_transformers_cache, named_leaves
 from json_regress_tensor.api import Array
@@ -25,11 +25,23 @@ _PER_TOKEN = ("keys", "values")
 """Each is (batch, heads, tokens, features)."""
 _STATES = ("conv_states", "recurrent_states")
 """What a block such as Mamba's keeps in their place, whatever the number of tokens."""
+_CACHE_FIELDS = ("past_key_values", "cache_params", "cache")
 
 
-def makes_cache(model: "torch.nn.Module") -> bool:
-    """Whether it is of a kind that returns a cache, unless its caller passes `use_cache=False`."""
-    return hasattr(getattr(model, "config", None), "use_cache") and not getattr(model, "training", False)
+def owes_cache(model: "torch.nn.Module", output: object, use_cache: object, *, is_port: bool) -> bool:
+    """Whether a call should have returned a cache, given its argument `use_cache`.
+
+    A port may wrap a model just to leave its cache out, as for an export. Such a wrapper owes one only
+    if the call asked for it, or if its output has a field for it.
+    """
+    if use_cache is False:
+        return False
+    has_field = any(hasattr(output, field) for field in _CACHE_FIELDS)
+    parts = [model] if is_port and not (use_cache or has_field) else model.modules()
+    if not any(hasattr(getattr(part, "config", None), "use_cache") for part in parts):
+        return False
+    # Gradient checkpointing runs each block twice, so transformers turns the cache off.
+    return not any(vars(part).get("gradient_checkpointing") and part.training for part in model.modules())
 
 
 def cached_tokens(arguments: Iterable[object]) -> list[int]:
@@ -42,8 +54,8 @@ def cached_tensors(
 ) -> "Iterator[tuple[str, torch.Tensor]]":
     """What the caches in a model's output hold, less the `earlier` tokens that `cached_tokens` counted.
 
-    A tensor that only one recording has is passed over, so a lost block must show in the last one, which
-    counts the tokens of each. If a cache `is_due` and there is none, that tensor is empty.
+    The last counts the tokens of each block. If a cache `is_due` and there is none, it is empty: a run
+    that lost its cache then differs from one that never asked for any.
     """
     others = (leaf.value for _, leaf in named_leaves(output, "") if isinstance(leaf, Refused))
     caches = list(filter(is_transformers_cache, others))
@@ -87,7 +99,7 @@ def _keys_and_values(block: Any, before: int) -> "Iterator[tuple[str, torch.Tens
         if is_plain_tensor(tensor := getattr(block, kind, None)) and tensor.ndim > 1:
             filled = tensor[..., :tokens, :]  # A static cache has room for more.
             start = max(filled.shape[-2] - (tokens - before), 0) if before else 0
-            yield f"{kind}:new" if before else kind, filled[..., start:, :]
+            yield kind + NEW_TOKENS if before else kind, filled[..., start:, :]
 
 
 def _states(block: Any) -> "Iterator[tuple[str, torch.Tensor]]":

@@ -17,61 +17,33 @@ from json_regress.values import is_array
 from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.following.follower import Follower
 from json_regress_checkpoints.format.manifest import ARGUMENTS, END_TO_END, EPSILON, INPUT, OUTPUT
-from json_regress_checkpoints.format.padding import Padding, padding_of
+from json_regress_checkpoints.format.padding import Padding
 from json_regress_checkpoints.recorder import Recorder
-from json_regress_checkpoints.torch.caches import cached_tensors, cached_tokens, makes_cache
-from json_regress_checkpoints.torch.methods import generated, hooked_generator, hooked_methods
-from json_regress_checkpoints.torch.models import compiled_parts, epsilon_of, has_encoder_and_decoder
+from json_regress_checkpoints.torch.caches import cached_tensors, cached_tokens, owes_cache
+from json_regress_checkpoints.torch.masks import Masks
+from json_regress_checkpoints.torch.methods import (
+    generated,
+    has_own_call,
+    hooked_async_generator,
+    hooked_call,
+    hooked_coroutine,
+    hooked_generator,
+    hooked_methods,
+)
+from json_regress_checkpoints.torch.models import compiled_parts, epsilon_of
 from json_regress_checkpoints.torch.token_axes import TokenAxes, find_token_axes
-from json_regress_checkpoints.torch.trials import TOKEN_ARGUMENTS, Call, TrialFailed
+from json_regress_checkpoints.torch.trials import Call, TrialFailed
 from json_regress_checkpoints.torch.values import (
     LayerNames,
     arrays,
     as_arrays,
     first_floating,
     named_arguments,
+    named_leaves,
 )
-from json_regress_tensor.api import Array
 
 _Layers = Iterator[tuple[str, Any]]
 """Values to record, each under the name of its layer."""
-
-
-class Masks:
-    """Gives the padding of each call, from `record`'s `attention_mask`: a tensor, or an argument's name."""
-
-    def __init__(self, model: "torch.nn.Module", attention_mask: "torch.Tensor | str") -> None:
-        if has_encoder_and_decoder(model):
-            raise ValueError(
-                "one attention mask cannot be both an encoder's and a decoder's: record each alone"
-            )
-        parameters = inspect.signature(model.forward).parameters
-        self.parameters = list(parameters)
-        if isinstance(attention_mask, str):
-            self.name, self.tensor = attention_mask, None
-            if self.name.endswith("padding_mask"):
-                raise ValueError(f"{self.name!r} is true at padding: give its inverse, as a tensor")
-            takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-            if self.name not in parameters and not takes_any:
-                raise ValueError(f"the model has no argument {self.name!r}")
-        else:
-            self.name, self.tensor = "attention_mask", attention_mask
-            padding_of(attention_mask)  # A bad mask is refused before the run.
-
-    def padding(self, call: Call) -> Array | None:
-        """Where the tokens that this call computes are padding. None unless some are and some are not."""
-        arguments = call.named()
-        mask = arguments.get(self.name) if self.tensor is None else self.tensor
-        if mask is None:
-            return None
-        is_padding = padding_of(mask)
-        fed = [arguments[name] for name in TOKEN_ARGUMENTS if arguments.get(name) is not None]
-        if fed and fed[0].shape[1] != is_padding.shape[1]:
-            if self.tensor is not None:  # It is the prompt's mask, and this is a later step.
-                return None
-            # With a cache, the mask also covers the earlier tokens, which this call does not compute.
-            is_padding = is_padding[:, -fed[0].shape[1] :]
-        return is_padding if is_padding.any() and not is_padding.all() else None
 
 
 class Options(NamedTuple):
@@ -112,12 +84,16 @@ class Capture:
         self._masks = options.masks
         self._token_axes: TokenAxes | None = None
         self._module_inputs = options.module_inputs
+        self._calls = 0
+        """How often the model or any of its modules has run, which tells whether a method ran them."""
+        self._has_own_call = has_own_call(model)
+        self._output: list[tuple[str, str]] | None = None
+        """What the present call's `forward` returned, if the model has a `__call__` of its own."""
         self._in_trial = False
         self._in_method = False
         self._is_attached = False
-        # A port may wrap a model just to leave its cache out, as for an export.
-        self._makes_caches = any(map(makes_cache, [model] if options.module_inputs else model.modules()))
-        self._is_cache_due = False
+        self._use_cache: object = None
+        """That argument of the present call."""
         self._cached_tokens: list[int] = []
         self._input_digests: dict[str, str] = {}
         self._argument_digests: dict[str, list[str]] = collections.defaultdict(list)
@@ -148,6 +124,11 @@ class Capture:
             hooks.enter_context(self._hooked_forward(hashes_inputs))
             if OUTPUT in self._modules:
                 hooks.enter_context(hooked_methods(model, self._call_method))
+                if self._has_own_call:
+                    hooks.enter_context(hooked_call(model, self._note_call))
+                if unrecorded := set(model.modules()).difference(self._modules.values()):
+                    for module in unrecorded - compiled_parts(model):
+                        hooks.enter_context(module.register_forward_hook(self._count_call))
             self._is_attached = True
             try:
                 yield
@@ -162,45 +143,67 @@ class Capture:
 
     def _call_method(self, name: str, call: Callable[[], Any]) -> Any:
         """Record the result of a method that ran the model or its modules, or all that it then yields."""
-        has_run = False
+        calls_before, checkpoints_before = self._calls, self._recorder.checkpoints
+
+        def note(result: Any, results_of: Callable[[str, object], _Layers] = self._returned) -> Any:
+            is_to_come = (
+                inspect.isgenerator(result) or inspect.iscoroutine(result) or inspect.isasyncgen(result)
+            )
+            has_run = self._calls > calls_before and self._is_attached
+            if has_run and result is not self._model and not is_to_come:
+                self._add_result(results_of(name, result), self._recorder.checkpoints > checkpoints_before)
+            return result
 
         def heard(part: Callable[[], Any], results_of: Callable[[str, object], _Layers]) -> Any:
-            nonlocal has_run
-            if self._in_method or self._in_trial or self.unfinished_calls or not self._is_attached:
+            if self._in_method or self._in_trial or self.unfinished_calls:
                 return part()
-            before, self._in_method = self._recorder.checkpoints, True
+            self._in_method = True
             try:
                 result = part()
             finally:
                 self._in_method = False
-            has_run = has_run or self._recorder.checkpoints > before
-            if has_run and result is not self._model and not inspect.isgenerator(result):
-                self._add_to_last_step(results_of(name, result))
-            return result
+            return note(result, results_of)
 
         result = heard(call, self._generated if name == "generate" else self._returned)
         if inspect.isgenerator(result):
             return hooked_generator(result, lambda resume: heard(resume, self._returned))
+        # Other tasks run while these wait, so a method that they call is not taken to be within them.
+        if inspect.iscoroutine(result):
+            return hooked_coroutine(result, note)
+        if inspect.isasyncgen(result):
+            return hooked_async_generator(result, note)
         return result
 
-    def _add_to_last_step(self, layers: _Layers) -> None:
+    def _add_result(self, layers: _Layers, has_own_step: bool) -> None:
+        """A method's result goes into the last step that the method recorded, if there is one."""
         recorder = self._recorder
         now = recorder.episode_id, recorder.step
-        recorder.episode_id, recorder.step = recorder.last_step
+        if has_own_step:
+            recorder.episode_id, recorder.step = recorder.last_step
         for layer, values in layers:
             self.heard.add(OUTPUT)
             recorder.add(layer, values)
         recorder.episode_id, recorder.step = now
 
+    def _note_call(self, result: object) -> None:
+        """Record what the model's own `__call__` returned, unless it only passed on the step's output."""
+        if not (self._in_trial or self.unfinished_calls) and _contents(result) != self._output:
+            layers = self._outputs_of(f"{OUTPUT}:__call__", result)
+            self._add_result(layers, has_own_step=self._output is not None and self._recorder.checkpoints > 0)
+        self._output = None
+
+    def _count_call(self, *_: object) -> None:
+        self._calls += 1
+
     def _generated(self, _method: str, result: object) -> _Layers:
-        # What is named "end to end" needs no partner, so `generate` still matches a decoding loop.
+        # What is named "end to end" may be on one side only, so `generate` still matches a decoding loop.
         for name, part in generated(result):
             yield from self._outputs_of(f"{END_TO_END}:{name}", part)
 
     def _returned(self, method: str, result: object) -> _Layers:
         yield from self._outputs_of(f"{OUTPUT}:{method}", result)
         prefix = self._names.next_call(f"{END_TO_END}:{method}")
-        for layer, tensor in cached_tensors(result, prefix=prefix, is_due=self._makes_caches):
+        for layer, tensor in cached_tensors(result, prefix=prefix, is_due=self._owes_cache(result, None)):
             yield from as_arrays(layer, tensor, self._skip)
 
     @contextlib.contextmanager
@@ -220,7 +223,7 @@ class Capture:
             output = forward(*args, **kwargs)
             if OUTPUT in self._modules:
                 output = self._add(OUTPUT, model, args, output)
-            self._end_step()
+            self._end_step(model, args, output)
             return output
 
         vars(model)["forward"] = hooked
@@ -249,12 +252,13 @@ class Capture:
             return
         self.unfinished_calls += 1
         self._cached_tokens = cached_tokens((*args, *kwargs.values()))
-        self._is_cache_due = self._makes_caches and kwargs.get("use_cache") is not False
+        self._use_cache = kwargs.get("use_cache")
         if self._masks:
             self._token_axes = self._find_token_axes(self._masks, Call(args, kwargs, self._masks.parameters))
 
-    def _end_step(self, *_: object) -> None:
+    def _end_step(self, _model: object, _args: object, output: object) -> None:
         if not self._in_trial:
+            self._output = _contents(output) if self._has_own_call else None
             self.unfinished_calls -= 1
             self._token_axes = None
             self._recorder.next_step()
@@ -323,13 +327,17 @@ class Capture:
 
     def _add_cache(self, output: object) -> None:
         # An empty count must not be all that a recording holds, since any two such would match.
-        is_due = self._is_cache_due and self._recorder.checkpoints > 0
+        is_due = self._recorder.checkpoints > 0 and self._owes_cache(output, self._use_cache)
         for name, tensor in cached_tensors(output, self._cached_tokens, is_due=is_due):
             for layer, values in as_arrays(name, tensor, self._skip):
                 self._recorder.add_with_padding(layer, values, self._padding(layer, values))
 
+    def _owes_cache(self, output: object, use_cache: object) -> bool:
+        return owes_cache(self._model, output, use_cache, is_port=self._module_inputs)
+
     def _outputs_of(self, name: str, output: object) -> _Layers:
         self._notice_new_step()
+        self._count_call()
         # What is no array may be passed over only if a fault in it would show in the model's own output.
         output_follows = name != OUTPUT and OUTPUT in self._modules and self.unfinished_calls > 0
         for layer, leaf in self._names.of(name, output):
@@ -357,6 +365,11 @@ class Capture:
         """None if the tensor is new, or was changed in place since it was recorded."""
         origin: Origin | None = self._origins.get(tensor)
         return origin if origin is not None and origin.version == tensor._version else None
+
+
+def _contents(value: object) -> list[tuple[str, str]]:
+    """A form in which two results are equal if the same would be recorded of them."""
+    return [(name, digest(leaf) if is_array(leaf) else repr(leaf)) for name, leaf in named_leaves(value, "")]
 
 
 def _in_sequence(digests: list[str]) -> str:

@@ -30,6 +30,7 @@ from json_regress_checkpoints.torch.capture import Capture, Options
 from json_regress_checkpoints.torch.models import compute_dtype
 from json_regress_checkpoints.torch.state import State, cast, copied, eager, undisturbed, unfused_attention
 from json_regress_checkpoints.torch.values import (
+    as_arrays,
     is_plain_tensor,
     named_leaves,
     tensor_like,
@@ -69,7 +70,7 @@ class FollowingCapture(Capture):
         if not self._is_rerun:
             super()._begin_step(model, args, kwargs)
 
-    def _end_step(self, *_: object) -> None:
+    def _end_step(self, model: object, args: object, output: object) -> None:
         if self._is_rerun or self._in_trial:
             return
         self._is_rerun = True
@@ -78,7 +79,7 @@ class FollowingCapture(Capture):
                 self._rerun()
         finally:
             self._is_rerun = False
-        super()._end_step()
+        super()._end_step(model, args, output)
 
     def _rerun(self) -> None:
         """Runs 2 to 4 of the call that has just ended."""
@@ -131,10 +132,13 @@ class FollowingCapture(Capture):
             return  # The cache is then the method's own, and the port has not recorded it.
         # A port could return the right logits and a wrong cache, which only its next call would show.
         cache = {(*self._step, layer): tensor for layer, tensor in cached_tensors(output)}
-        self._follower.find_cache(list(cache))
+        if any(self._cached_tokens):  # A port that `record` recorded has only the call's own tokens.
+            new = {(*self._step, layer): part for layer, part in cached_tensors(output, self._cached_tokens)}
+            cache = new if any(map(self._follower.has_end_to_end, new.keys() - cache.keys())) else cache
+        self._follower.find_cache(list(cache), is_asked_for=bool(self._use_cache) or any(self._cached_tokens))
         for place, tensor in cache.items():
-            if self._follower.find(place, tensor) is not None:
-                self._recorder.add_with_padding(place[2], tensor, self._padding(place[2], tensor))
+            for layer, values in as_arrays(place[2], tensor, self._skip):
+                self._recorder.add_with_padding(layer, values, self._padding(layer, values))
 
     def _attention_like_the_ports(self, dtype: "torch.dtype") -> contextlib.AbstractContextManager[None]:
         """A fused kernel keeps the scores in float32. Honest plain code in 16 bits errs far more."""

@@ -4,15 +4,13 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from json_regress_checkpoints.torch.values import named_leaves
 
-_LIBRARIES = ("torch.", "transformers.", "peft.")
-"""Their methods, such as `to`, manage the model. Only `generate` has a result of its own."""
 _SCORES = ("scores", "sequences_scores")
 
 
@@ -29,8 +27,12 @@ def hooked_methods(
                 return function(self, *args, **kwargs)
             return around(name, lambda: function(self, *args, **kwargs))
 
+        @functools.wraps(function)
+        async def coroutine(self: object, /, *args: Any, **kwargs: Any) -> Any:
+            return await method(self, *args, **kwargs)
+
         # As a bound method, it goes with a copy of the model.
-        return types.MethodType(method, model)
+        return types.MethodType(coroutine if inspect.iscoroutinefunction(function) else method, model)
 
     methods = {name: hooked(name, function) for name, function in _own_methods(model)}
     vars(model).update(methods)
@@ -40,6 +42,36 @@ def hooked_methods(
         for name, method in methods.items():
             if vars(model).get(name) is method:
                 del vars(model)[name]
+
+
+def has_own_call(model: "torch.nn.Module") -> bool:
+    """Whether its class has a `__call__` around torch's, which may go on with what `forward` returned."""
+    return "__call__" in _defined_outside_torch(model)
+
+
+@contextlib.contextmanager
+def hooked_call(model: "torch.nn.Module", note: Callable[[Any], None]) -> Iterator[None]:
+    """A block in which `note` gets each result of the model's `__call__`, which Python finds in the class."""
+    kind: Any = type(model)
+    own, function = vars(kind).get("__call__"), kind.__call__
+    models = [model]
+
+    @functools.wraps(function)
+    def call(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        result = function(self, *args, **kwargs)
+        if not torch.compiler.is_compiling() and models and self is models[0]:
+            note(result)
+        return result
+
+    kind.__call__ = call
+    try:
+        yield
+    finally:
+        models.clear()  # A recording that began later may hold this function, and put it back.
+        if vars(kind).get("__call__") is call:
+            del kind.__call__
+            if own is not None:
+                kind.__call__ = own
 
 
 def hooked_generator(
@@ -67,11 +99,30 @@ def hooked_generator(
         return item
 
 
+async def hooked_coroutine(coroutine: Awaitable[Any], note: Callable[[Any], Any]) -> Any:
+    """The same coroutine, but its result goes through `note`."""
+    return note(await coroutine)
+
+
+async def hooked_async_generator(
+    generator: AsyncGenerator[Any, Any], note: Callable[[Any], Any]
+) -> AsyncGenerator[Any, Any]:
+    """The same generator, but each of its items goes through `note`."""
+    async with contextlib.aclosing(generator):
+        following: Awaitable[Any] = generator.asend(None)
+        with contextlib.suppress(StopAsyncIteration):
+            while True:
+                item = note(await following)
+                try:
+                    following = generator.asend((yield item))
+                except Exception as error:
+                    following = generator.athrow(error)
+
+
 def generated(result: object) -> Iterator[tuple[str, object]]:
     """What `generate` chose, by name. The rest of transformers' result is in the steps already.
 
-    A layer that only one recording has is passed over. So the layer `generate` is always there, and a
-    result of several parts also lists their names, which shows a part that was lost.
+    The layer `generate` is always there, so that a comparison knows that both runs generated.
     """
     tokens, scores = result, None
     if isinstance(result, Mapping) and "sequences" in result:
@@ -89,8 +140,13 @@ def _names_in(value: object) -> str:
 
 
 def _own_methods(model: "torch.nn.Module") -> Iterator[tuple[str, Callable[..., Any]]]:
-    kinds = [kind for kind in type(model).__mro__ if not kind.__module__.startswith(_LIBRARIES)]
-    names = {name for kind in kinds for name in vars(kind) if not name.startswith("_")}
-    for name in {*names, "generate"}.difference(dir(torch.nn.Module), vars(model)):
+    names = {name for name in _defined_outside_torch(model) if not name.startswith("__")}
+    for name in names.difference(dir(torch.nn.Module), vars(model)):
         if inspect.isfunction(function := inspect.getattr_static(model, name, None)):
             yield name, function
+
+
+def _defined_outside_torch(model: "torch.nn.Module") -> set[str]:
+    """The names in the model's classes. Torch's own methods, such as `to`, only manage a model."""
+    kinds = [kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch.")]
+    return {name for kind in kinds for name in vars(kind)}

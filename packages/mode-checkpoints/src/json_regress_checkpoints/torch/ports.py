@@ -23,8 +23,9 @@ from json_regress_checkpoints.format.padding import padding_of
 from json_regress_checkpoints.format.reading import Recording, read_recording
 from json_regress_checkpoints.recorder import Recorder
 from json_regress_checkpoints.rules import CheckpointRules
-from json_regress_checkpoints.torch.caches import cached_tensors, makes_cache
-from json_regress_checkpoints.torch.capture import Masks, Options
+from json_regress_checkpoints.torch.caches import cached_tensors, owes_cache
+from json_regress_checkpoints.torch.capture import Options
+from json_regress_checkpoints.torch.masks import Masks
 from json_regress_checkpoints.torch.models import (
     choose_modules,
     compiled_parts,
@@ -175,7 +176,7 @@ class _Run(NamedTuple):
             output = self._call(port, dtypes)
             recorder.step = 0
             deployed = compiled_output if is_compiled_whole else output
-            is_due = makes_cache(port) and self.arguments.kwargs.get("use_cache") is not False
+            is_due = owes_cache(port, deployed, self.arguments.kwargs.get("use_cache"), is_port=True)
             for layer, tensor in cached_tensors(deployed, is_due=is_due):
                 recorder.add(layer, tensor)
             for layer, leaf in named_leaves(compiled_output, END_TO_END):

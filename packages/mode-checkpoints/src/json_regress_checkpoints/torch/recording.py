@@ -15,8 +15,9 @@ from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.following.follower import Follower
 from json_regress_checkpoints.format.manifest import FLOAT32_BUFFERS, IDENTITIES, OUTPUT
 from json_regress_checkpoints.recorder import Recorder
-from json_regress_checkpoints.torch.capture import Capture, Masks, Options
+from json_regress_checkpoints.torch.capture import Capture, Options
 from json_regress_checkpoints.torch.following import FollowingCapture
+from json_regress_checkpoints.torch.masks import Masks
 from json_regress_checkpoints.torch.models import (
     choose_modules,
     describe,

@@ -33,7 +33,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from json_regress_checkpoints.format.manifest import END_TO_END
+from json_regress_checkpoints.format.manifest import END_TO_END, NEW_TOKENS
 from json_regress_checkpoints.format.padding import Padding
 from json_regress_checkpoints.torch.caches import cache_padding
 from json_regress_checkpoints.torch.state import eager, undisturbed
@@ -98,7 +98,7 @@ class TokenAxes(NamedTuple):
 
     def padding(self, layer: str, shape: tuple[int, ...]) -> Padding | None:
         """None if the output has no token axis, or if its padding is not where the mask says."""
-        layer = layer.removesuffix(":new") if layer.startswith(END_TO_END) else layer
+        layer = layer.removesuffix(NEW_TOKENS) if layer.startswith(END_TO_END) else layer
         padding, _ = self._supposed(layer, shape)
         return padding if padding and (padding.batch_axis is None or layer in self.in_order) else None
 

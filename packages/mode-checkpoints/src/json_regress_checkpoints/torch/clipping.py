@@ -106,10 +106,9 @@ class ClippedNorm:
             self._is_clipped = not torch.equal(self._at_look.nan_to_num(), self._norms().nan_to_num())
         return self._is_clipped
 
-    @torch.no_grad()
     def _norms(self) -> "torch.Tensor":
         gradients = [each for each in map(self._gradient, self._parameters) if each is not None]
-        with _unwatched(gradients):
+        with _unwatched(gradients), torch.no_grad():
             dense = (each.coalesce().values() if each.is_sparse else each for each in gradients)
             norms = [torch.linalg.vector_norm(each) for each in dense]
         return torch.stack([norm.cpu() for norm in norms]) if norms else torch.zeros(0)

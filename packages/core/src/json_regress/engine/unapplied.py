@@ -17,6 +17,7 @@ from json_regress.config.layers import is_ignore_rule, last_word, selectors
 from json_regress.config.listing import list_folder
 from json_regress.config.modes import Claims, load_mode
 from json_regress.config.plan import Resolution
+from json_regress.config.rules import Rules
 from json_regress.errors import Failure
 from json_regress.inputs import COMPRESSED, Source, open_expanded
 from json_regress.plugins.hooks import Stored
@@ -40,7 +41,7 @@ def without_ignored(source: Source, other: Source | None, resolution: Resolution
     refuse_unapplied(source, resolution)
     mode = resolution.mode
     if mode.implements("redact"):
-        return mode.call("redact", Stored, source=source, rules=resolution.rules, other=other)
+        return _redact(source, other, resolution.rules)
     cause = f"mode '{mode.name}' has no `redact` hook to take that out before it is stored"
     names = []
     for field, value in resolution.given.items():
@@ -64,10 +65,15 @@ def _without_names(source: Source, other: Source | None, names: list[str]) -> St
     mode = load_mode(pick.mode)
     given = {"schema_version": 1, "mode": mode.name, "ignore_paths": [f"$..['{name}']" for name in names]}
     try:
-        rules = check_rules(given, mode, "rules")
-        return mode.call("redact", Stored, source=source, rules=rules, other=other)
+        return _redact(source, other, check_rules(given, mode, "rules"))
     except Failure:
         return None
+
+
+def _redact(source: Source, other: Source | None, rules: Rules) -> Stored | None:
+    mode = load_mode(rules.mode)
+    stored: Stored | None = mode.call("redact", Stored, source=source, rules=rules, other=other)
+    return stored
 
 
 def _refuse(source: Source, entries: Iterable[str], cause: str) -> None:

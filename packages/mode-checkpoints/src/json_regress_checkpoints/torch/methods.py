@@ -21,18 +21,17 @@ def hooked_methods(
     """A block in which each such call goes through `around`, which gets its name and makes the call."""
 
     def hooked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
         def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or self is not model:
                 return function(self, *args, **kwargs)
             return around(name, lambda: function(self, *args, **kwargs))
 
-        @functools.wraps(function)
         async def coroutine(self: object, /, *args: Any, **kwargs: Any) -> Any:
             return await method(self, *args, **kwargs)
 
+        wrapper = coroutine if inspect.iscoroutinefunction(function) else method
         # As a bound method, it goes with a copy of the model.
-        return types.MethodType(coroutine if inspect.iscoroutinefunction(function) else method, model)
+        return types.MethodType(functools.wraps(function)(wrapper), model)
 
     methods = {name: hooked(name, function) for name, function in _own_methods(model)}
     vars(model).update(methods)
@@ -140,13 +139,17 @@ def _names_in(value: object) -> str:
 
 
 def _own_methods(model: "torch.nn.Module") -> Iterator[tuple[str, Callable[..., Any]]]:
-    names = {name for name in _defined_outside_torch(model) if not name.startswith("__")}
-    for name in names.difference(dir(torch.nn.Module), vars(model)):
-        if inspect.isfunction(function := inspect.getattr_static(model, name, None)):
-            yield name, function
+    members = _defined_outside_torch(model)
+    for name in set(members).difference(dir(torch.nn.Module), vars(model)):
+        if not name.startswith("__") and inspect.isfunction(members[name]):
+            yield name, members[name]
 
 
-def _defined_outside_torch(model: "torch.nn.Module") -> set[str]:
-    """The names in the model's classes. Torch's own methods, such as `to`, only manage a model."""
-    kinds = [kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch.")]
-    return {name for kind in kinds for name in vars(kind)}
+def _defined_outside_torch(model: "torch.nn.Module") -> dict[str, object]:
+    """The members of the model's class. Torch's own methods, such as `to`, only manage a model."""
+    found = {
+        name: (kind, member) for kind in type(model).__mro__[::-1] for name, member in vars(kind).items()
+    }
+    return {
+        name: member for name, (kind, member) in found.items() if not kind.__module__.startswith("torch.")
+    }

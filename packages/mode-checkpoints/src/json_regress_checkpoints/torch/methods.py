@@ -145,7 +145,7 @@ def _own_methods(model: "torch.nn.Module") -> Iterator[tuple[str, Callable[..., 
             yield name, members[name]
 
 
-def _defined_outside_torch(model: "torch.nn.Module") -> dict[str, object]:
+def _defined_outside_torch(model: "torch.nn.Module") -> dict[str, Any]:
     """The members of the model's class. Torch's own methods, such as `to`, only manage a model."""
     found = {
         name: (kind, member) for kind in type(model).__mro__[::-1] for name, member in vars(kind).items()

@@ -28,6 +28,7 @@ FILES = {
     "/m/1.safetensors": save({"w": np.ones(2, "f4")}),
     "/lost/model.safetensors.index.json": b'{"weight_map": {"w": "1.safetensors"}}',
 }
+ENCODED = {"/encoded.jsonl": gzip.compress(b"1\n"), "/encoded-cut.jsonl": gzip.compress(b"1\n")[:-8]}
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -39,6 +40,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.answer(len(FILES[path]), FILES[path])
         elif path == "/cut.json":
             self.answer(100, b"1")
+        elif path in ENCODED:
+            self.answer(len(ENCODED[path]), ENCODED[path], encoding="gzip")
         elif path == "/moved.json":
             self.send_response(302)
             self.send_header("Location", "/elsewhere?token=hunter2")
@@ -53,8 +56,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         else:
             self.send_error(404)
 
-    def answer(self, length, body):
+    def answer(self, length, body, encoding=None):
         self.send_response(200)
+        if encoding:
+            self.send_header("Content-Encoding", encoding)
         self.send_header("Content-Length", str(length))
         self.end_headers()
         self.wfile.write(body)
@@ -100,6 +105,13 @@ def test_no_output_shows_the_password_or_the_signature(cli, tmp_path, url, host)
 def test_a_usage_error_does_not_quote_them_either(cli, url, before):
     run = cli(*before, url("/a.json"))
     assert (run.code, "hunter2" in run.out + run.err) == (2, False)
+
+
+def test_a_body_that_the_server_compressed_must_be_whole(tmp_path, url):
+    write(tmp_path, {"a.jsonl": "1\n"})
+    assert compare_files(url("/encoded.jsonl"), tmp_path / "a.jsonl")
+    report = compare_files(url("/encoded-cut.jsonl"), tmp_path / "a.jsonl")
+    assert (report.status, report["first_difference"]["code"]) == ("error", "invalid_input")
 
 
 def test_a_compressed_file_and_an_index_with_its_shards(tmp_path, url):

@@ -105,6 +105,9 @@ class _Remote:
             # A signature covers the query as it is spelt. The deadline is ours, not aiohttp's five minutes.
             options["encoded"] = "?" in self._url
             options["client_kwargs"] = {"timeout": aiohttp.ClientTimeout(total=None), "trust_env": True}
+            # aiohttp would expand a cut gzip body without a word. Left as it came, it is checked when read.
+            options["client_kwargs"]["auto_decompress"] = False
+            options["headers"] = {"Accept-Encoding": "identity"}
         elif _EXTRAS.get(self.scheme) == "s3fs":
             # Parts that are fetched in parallel report no progress until each is whole.
             options["max_concurrency"] = 1

@@ -475,3 +475,51 @@ def test_an_entry_that_names_a_partitioned_folder_is_never_lost(tmp_path):
     partitions(tmp_path / "a", mon=0.75, tue=0.5)
     project(tmp_path, 'absolute = 1\nignore_files = ["day=tue"]\n[[files]]\nmatch = "t"\nabsolute = 0')
     assert compare_files("e", "a", project_file=True).status == "mismatch"
+
+
+BOUND = [{"path": "$[*].v", "type": "number", "maximum": 0}]
+
+
+@pytest.mark.parametrize("inputs", ["a", "a/m.csv"])
+def test_a_rule_that_the_files_mode_lacks_is_not_dropped_in_silence(tmp_path, inputs):
+    write(tmp_path, {"a/m.csv": "v\n1\n"})
+    report = compare_files(inputs, inputs, files=[{"match": "m.csv", "matchers": BOUND}])
+    assert report["first_difference"]["code"] == "invalid_rules"
+    assert "has `matchers`, but its mode 'table' has no such rule" in report.summary()
+    report = compare_files(inputs, inputs, files=[{"match": "m.*", "matchers": BOUND}])
+    assert report and 'matchers: "$[*].v" selected nothing' in report.summary()
+
+
+def test_a_shared_rule_is_named_only_if_it_reached_no_file(tmp_path):
+    write(tmp_path, {"a/m.yaml": "v: 1\n"})
+    assert "selected nothing" in compare_files("a", "a", matchers=BOUND).summary()
+    assert (
+        "no mode reads it"
+        in compare_files("a", "a", files=[{"match": "m.yaml", "matchers": BOUND}]).summary()
+    )
+    write(tmp_path, {"a/m.json": [{"v": 0}]})
+    report = compare_files("a", "a", files=[{"match": "m.*", "matchers": BOUND}])
+    assert report and "selected nothing" not in report.summary()
+
+
+def test_the_nearer_entry_wins_however_its_pattern_is_spelt(tmp_path):
+    project(tmp_path, 'tolerances = [{ path = "$..v", absolute = 1 }]')
+    report = compare({"v": 1.0}, {"v": 1.5}, tolerances=[{"path": "$..['v']"}], project_file=True)
+    assert report.status == "mismatch"
+
+
+@pytest.mark.parametrize("more", [{}, {"ignore_paths": ["$..token"]}, {"mode": "tensor"}])
+def test_ignoring_all_the_shards_of_a_model_skips_it(cli, tmp_path, more):
+    index = {"weight_map": {"v": "1.safetensors", "w": "2.safetensors"}}
+    for side, value in (("a", 1), ("b", 2)):
+        shards = {"1.safetensors": weights(v=value), "2.safetensors": weights(w=1)}
+        write(tmp_path / side / "run[1]", {"model.safetensors.index.json": index, **shards})
+        write(tmp_path / side, {"n.json": {"n": value}})
+    write(tmp_path, {"rules.json": {"schema_version": 1, "ignore_files": ["*.safetensors"], **more}})
+    run = cli("compare", "a", "b", "rules.json", "--repro", "bundle", "--format", "json")
+    assert [finding["location"]["file"] for finding in run.json["findings"]] == ["n.json"]
+    files = json.loads((tmp_path / "bundle").read_text())["actual_files"]
+    assert [name for name, content in files.items() if content] == ["n.json"]
+    assert cli("replay", "bundle", "--format", "json").out == run.out
+    # A model is read whole, so one shard cannot be skipped.
+    assert compare_files("a", "b", ignore_files=["1.safetensors", "n.json"]).status == "mismatch"

@@ -65,6 +65,17 @@ def selectors(value: object) -> Iterator[str | None]:
     return map(selector_of, value if isinstance(value, list | dict) else [value])
 
 
+def rules_by_path(rules: Fields) -> list[tuple[str, str | None]]:
+    """Each item of a list such as `matchers` or `overrides`, as the rule's name and what the item selects."""
+    return [
+        (field, selector_of(item))
+        for field, value in top_level(rules).items()
+        if _adds_up(field, value)
+        for item in value
+        if isinstance(item, dict)
+    ]
+
+
 def is_ignore_rule(field: str) -> bool:
     """Whether a rule of this name leaves out something inside a file."""
     return field.startswith("ignore") and field != "ignore_files"
@@ -119,7 +130,7 @@ def _place_of(item: object) -> str | None:
     except ValueError:
         return selector  # The mode refuses it when the rules are checked.
     if not all(segment.is_literal and not segment.descends for segment in segments):
-        return selector
+        return repr(segments)
     return pointer(str(segment.position) if segment.name is None else segment.name for segment in segments)
 
 

@@ -19,6 +19,7 @@ the bundle.
 """
 
 import functools
+import glob
 import posixpath
 from collections.abc import Sequence
 from typing import Any
@@ -87,6 +88,7 @@ class Plan:
         named: The mode that their top level names, if it names one.
         of_inputs: The resolution of the inputs as the user named them, or None for directories.
         one_mode: Whether no mode but the named one may run.
+        dropped: The `rules_by_path` of the entries that match those inputs, which their mode lacks.
     """
 
     def __init__(self, given: Fields, one_mode: bool = False) -> None:
@@ -94,6 +96,7 @@ class Plan:
         self.named: str | None = given.get("mode")
         self.of_inputs: Resolution | None = None
         self.one_mode = one_mode
+        self.dropped: list[tuple[str, str | None]] = []
         self.entries: list[Fields] = [] if is_modes_own("files", given) else given.get("files", [])
         self._top = layers.top_level(given) if self.entries else given
         self._claims = Claims()
@@ -149,7 +152,7 @@ class Plan:
         sides = [side for side in (expected, actual) if side is not None]
         if not self.entries:
             return self._for_sides(sides, ())
-        entries = self.entries_for([self.known_as(side, side.member) for side in sides])
+        entries = self.entries_of(sides)
         resolution = self._for_sides(sides, entries)
         if resolution and any(side.is_folder for side in sides):
             return self._for_sides(sides, self.with_entries_inside(sides, entries))
@@ -208,6 +211,29 @@ class Plan:
             for index, entry in enumerate(self.entries)
             if any(matches_any(layers.globs_of(entry), name) for name in names)
         )
+
+    def entries_of(self, sides: Sequence[Source]) -> tuple[int, ...]:
+        """The same, for the sides of one file of two directories."""
+        return self.entries_for([self.known_as(side, side.member) for side in sides])
+
+    def refuse_dropped(self, entries: tuple[int, ...], given: Fields) -> None:
+        """Refuse an entry that names just this file, and has a rule by path that the file's mode lacks.
+
+        That rule may be a bound or a tighter tolerance, and it can be meant for no other file.
+
+        Args:
+            entries: The entries that the file matches.
+            given: The rules that it got, which are empty if no mode reads it.
+        """
+        for entry in (self.entries[index] for index in entries):
+            names = [posixpath.basename(each) for each in layers.globs_of(entry)]
+            if len(names) > 1 or glob.escape(names[0]) != names[0]:
+                continue
+            for field, _ in layers.rules_by_path(entry):
+                if field not in given:
+                    cause = f"its mode '{given['mode']}' has no such rule" if given else "no mode reads it"
+                    message = f"the `files` entry for {names[0]} has `{field}`, but {cause}"
+                    raise Failure("invalid_rules", message)
 
     def resolution(self, mode_name: str, entries: tuple[int, ...]) -> Resolution:
         """The checked rules of a file that has this mode and matches these entries."""

@@ -71,6 +71,14 @@ class Resolver:
             self._plan = self._make_plan(inputs)
         return self._plan
 
+    def also_ignoring(self, paths: Sequence[str]) -> Plan:
+        """Replace the plan for two directories with one whose `ignore_files` has these relative paths too."""
+        assert self._plan is not None
+        globs = [*self._plan.ignore_files, *(f"/{glob.escape(path)}" for path in paths)]
+        self.given = self._plan.given | {"ignore_files": globs}
+        self._plan = Plan(self.given, self._one_mode)
+        return self._plan
+
     def anew(self) -> "Resolver":
         """A resolver of the same rules, which has not picked a mode yet."""
         return Resolver(self.source, self.overrides, self.project, label=self.label)
@@ -108,6 +116,13 @@ class Resolver:
                 hint = "" if plan.named else " (without `mode`, the inputs pick one)"
                 check_rules(top | {"mode": mode_name}, mode, name + hint)
         self.given, self.mode_name = plan.rules_for(mode, entries), mode_name
+        # A mode that this run names sets aside what the project wrote for the file's usual one, and a test
+        # may give the fixture values of several modes under one label.
+        if "mode" not in run and not any(source.in_memory for source in inputs):
+            plan.refuse_dropped(entries, self.given)
+        for entry in (plan.entries[index] for index in entries):
+            if entry["match"] != EVERY_FILE:
+                plan.dropped += [rule for rule in layers.rules_by_path(entry) if rule[0] not in self.given]
         if not plan.names_mode(entries):
             self.given = (mode.call("implied_rules", dict, inputs=list(inputs)) or {}) | self.given
         plan.of_inputs = Resolution(

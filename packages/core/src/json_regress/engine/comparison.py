@@ -8,15 +8,15 @@ from json_regress.config.plan import Plan, Resolution
 from json_regress.config.resolve import Resolver
 from json_regress.config.rules import MAX_FINDINGS
 from json_regress.engine.pair import compare_pair
-from json_regress.engine.pairing import FilePair, pair_files
+from json_regress.engine.pairing import FilePair, indexes_of_ignored, pair_files
 from json_regress.errors import Failure, as_failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source
 from json_regress.plugins.hooks import MODES
 from json_regress.plugins.manager import Blame
-from json_regress.reporting.findings import Findings
+from json_regress.reporting.findings import Findings, UnusedRule, listed_statistic
 from json_regress.reporting.result import Result
-from json_regress.reporting.summary import NO_MODE
+from json_regress.reporting.summary import NO_MODE, UNUSED_RULES
 
 
 class Comparison:
@@ -89,14 +89,23 @@ class Comparison:
         resolution = plan.for_inputs(expected, actual)
         if resolution is not None:
             try:
-                return compare_pair(expected, actual, resolution, executor, plan.max_findings)
+                result = compare_pair(expected, actual, resolution, executor, plan.max_findings)
             except Failure as failure:
                 from json_regress.engine.other_files import naming_format
 
                 raise naming_format(failure, expected, actual) from failure
+            if plan.dropped:
+                hint = f"mode '{result.mode}' has no such rule"
+                notices = listed_statistic(result.statistics, UNUSED_RULES, UnusedRule)
+                dropped = [{"rule": rule, "entry": entry, "hint": hint} for rule, entry in plan.dropped]
+                result.statistics[UNUSED_RULES] = notices + dropped
+            return result
         from json_regress.engine.directories import compare_directories
 
         self.by_file = True
         pairs, ignored = pair_files(expected, actual, plan)
+        if indexes := indexes_of_ignored(pairs, plan):
+            self.plan = plan = self.resolver.also_ignoring(indexes)
+            pairs, ignored = pair_files(expected, actual, plan)
         self.files = {pair.name: pair for pair in pairs}
         return compare_directories(pairs, ignored, plan, executor)

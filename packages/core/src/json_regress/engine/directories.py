@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from json_regress.config.layers import globs_of, selectors
+from json_regress.config.layers import globs_of, rules_by_path, selectors
 from json_regress.config.listing import data_inside, matches_any
 from json_regress.config.plan import Plan
 from json_regress.engine.other_files import compare_bytes, describe_format
@@ -74,8 +74,15 @@ class _UnusedRules:
                 return
         self._groups.append((rules, list(unused)))
 
-    def notices(self) -> list[dict[str, Any]]:
-        found = {_key(notice): notice for _, unused in self._groups for notice in unused}
+    def notices(self, written: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """`written` has the layers of the rules. No mode can report an item of a rule that it lacks."""
+        hint = "it reached no file whose mode has this rule"
+        found = {
+            (rule, entry): {"rule": rule, "entry": entry, "hint": hint}
+            for layer in written
+            for rule, entry in rules_by_path(layer)
+        }
+        found |= {_key(notice): notice for _, unused in self._groups for notice in unused}
         for rules, unused in self._groups:
             in_effect = {(rule, entry) for rule, value in rules.items() for entry in selectors(value)}
             for used in in_effect - set(map(_key, unused)):
@@ -121,7 +128,10 @@ def compare_directories(pairs: list[FilePair], ignored: int, plan: Plan, executo
     first_files = [*described["error"], *described["mismatch"]][:MAX_FILES_DESCRIBED]
     files = [_describe(name, result, mode, plan.given) for name, result in first_files]
     statistics = _Statistics(len(pairs), differing, ignored, files)
-    statistics.unused_rules = [*_unused_entries(pairs, plan), *unused.notices()]
+    unused_globs = _unused_globs(pairs, plan)
+    matched = [entry for entry in plan.entries if not set(globs_of(entry)) <= set(unused_globs)]
+    statistics.unused_rules = [{"rule": "files", "entry": glob} for glob in unused_globs]
+    statistics.unused_rules += unused.notices([plan.given, *matched])
     if as_bytes:
         statistics.compared_as_bytes = _AsBytes(
             len(as_bytes), list(map(_named, as_bytes[:MAX_FILES_DESCRIBED]))
@@ -141,7 +151,7 @@ def _abridged(result: Result, differing_so_far: int) -> Result:
     return msgspec.structs.replace(result, findings=first, statistics=statistics)
 
 
-def _unused_entries(pairs: list[FilePair], plan: Plan) -> list[dict[str, Any]]:
+def _unused_globs(pairs: list[FilePair], plan: Plan) -> list[str]:
     if not plan.entries:
         return []
     names = []
@@ -151,8 +161,7 @@ def _unused_entries(pairs: list[FilePair], plan: Plan) -> list[dict[str, Any]]:
             if side.is_folder:
                 names += data_inside(side)
     globs = dict.fromkeys(glob for entry in plan.entries for glob in globs_of(entry))
-    unused = [glob for glob in globs if not any(matches_any([glob], name) for name in names)]
-    return [{"rule": "files", "entry": glob} for glob in unused]
+    return [glob for glob in globs if not any(matches_any([glob], name) for name in names)]
 
 
 def _named(pair: FilePair) -> dict[str, str]:
@@ -202,6 +211,8 @@ def _compare_file(plan: Plan, reach: Reach | None, executor: Executor, pair: Fil
     resolution = None
     try:
         resolution = plan.for_files(pair.expected, pair.actual)
+        if plan.entries:
+            plan.refuse_dropped(plan.entries_of(pair.sides), resolution.given if resolution else {})
         if resolution is None:
             return compare_bytes(pair.expected, pair.actual, plan)
         if reach:

@@ -15,7 +15,7 @@ import posixpath
 
 import msgspec
 
-from json_regress.config.listing import list_folder
+from json_regress.config.listing import list_folder, matches_any, with_folders
 from json_regress.config.plan import Plan, Resolution
 from json_regress.errors import Failure
 from json_regress.inputs import Source
@@ -79,6 +79,23 @@ def pair_files(expected: Source, actual: Source, plan: Plan) -> tuple[list[FileP
         message = f"nothing to compare: {expected.name} and {actual.name} hold no files{left_out}"
         raise Failure("invalid_input", message)
     return pairs, ignored
+
+
+def indexes_of_ignored(pairs: list[FilePair], plan: Plan) -> list[str]:
+    """The name of each index whose shards are all in `ignore_files`. Comparing it would read them."""
+
+    def is_ignored(path: str) -> bool:
+        return any(matches_any(plan.ignore_files, each) for each in with_folders([path]))
+
+    return [
+        pair.name
+        for pair in pairs
+        if pair.parts
+        and not plan.one_mode
+        and all(is_ignored(path) for path, _ in pair.parts)
+        # Only a file that is nothing but an index goes by another name.
+        and all(plan.known_as(side, side.member) != side.member for side in pair.sides)
+    ]
 
 
 def _resolution(file: Source, other: Source | None, plan: Plan) -> Resolution | None:

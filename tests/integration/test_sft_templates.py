@@ -196,6 +196,8 @@ def test_no_change_of_a_marker_around_calls_and_results_passes(family, rows_of, 
         ("qwen3", "call", '"Quito",', '"Quito"'),
         ("qwen3", "call", '"required": ["city"]}}}', '"required": ["city"]}}'),
         ("qwen3", "call", '<tools>\n{"type"', '<tools>\ntype"'),
+        ("gemma4", "call", "{city:{", "{city:"),
+        ("gemma4", "call", "},required:", "}required:"),
         ("qwen3_8", "single", "</think>\n\n", "</think>\n"),
         ("qwen3_coder", "call", "Quito\n</parameter>", "Quito\n</parameter"),
         ("smollm3", "unused tools", "'description': 'A city.'", "'description' 'A city.'"),
@@ -251,6 +253,11 @@ def _with_written_call(text, end="", start=""):
 
 
 _CALL = '\n{"name": "f", "arguments": {"city": "Quito"}}\n'
+_META_PROMPT = (
+    "Given the following functions, please respond with a JSON for a function call with its proper arguments "
+    'that best answers the given prompt.\n\nRespond in the format {"name": function name, "parameters": '
+    "dictionary of argument name and its value}. Do not use variables.\n\nWhat is the capital of Peru?"
+)
 _XML = '<parameter name="a">\n1\n</parameter>\n<parameter name="b">\n2\n</parameter>\n</parameters>'
 
 
@@ -281,6 +288,14 @@ _XML = '<parameter name="a">\n1\n</parameter>\n<parameter name="b">\n2\n</parame
         ("qwen3", _with_written_call(_CALL, start="<think>\nUse <tool_call></tool_call>.\n</think>\n\n")),
         ("qwen3_coder", _with_tool("done", {"text": _XML, "city": "Quito"})),
         ("qwen3_coder", _with_tool("done", {"text": "1\n</parameter>\n</config>", "city": "Quito"})),
+        ("llama3_1", _with_system("Cutting Knowledge Date: December 2023\nToday Date: 1 May 2025\nBe kind.")),
+        ("llama3_1", [say("user", _META_PROMPT), PERU[1]]),
+        (
+            "gptoss",
+            _with_system(
+                "# Tools\n\n## search\nCalls to these tools go to the commentary channel: 'functions'."
+            ),
+        ),
         ("gemma3", _with_system("")),
         ("gemma3", _with_system(" Be kind.")),
         ("gemma3", _with_system("\nBe kind.\n")),
@@ -304,6 +319,7 @@ def test_data_that_is_much_like_the_templates_own_text_passes(family, messages, 
         ("gemma3", "user\n", "user\n\n", "TEMPLATE_MISMATCH"),
         ("gemma3", "user\n", "user\n ", "TEMPLATE_MISMATCH"),
         ("smollm3", "17 + 25?", "", "EMPTY_QUESTION"),
+        ("llama3_1", "2024\n\n", "2024\nBe kind.\n\nBe brief.", "TEMPLATE_TEXT_CHANGED"),
     ],
 )
 def test_what_no_system_prompt_or_result_explains_is_still_found(family, old, new, code, rows_of, tmp_path):
@@ -329,12 +345,18 @@ def test_a_changed_copy_of_the_instructions_on_tools_is_a_system_prompt(family, 
     assert report.status == "pass", report.summary()
 
 
-@pytest.mark.parametrize("family", ["llama3_1", "mistral_nemo", "mistral_large_4", "qwen3", "smollm3"])
+@pytest.mark.parametrize(
+    "family", ["llama3_1", "mistral_nemo", "mistral_large_4", "qwen3", "smollm3", "gemma4"]
+)
 def test_any_definitions_that_the_template_is_given_pass(family, rows_of, tmp_path):
     rows_of(f"{family}_training", "small")
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
     function = TOOLS[0]["function"] | {"description": 'It\'s "naïve":\n{"a": "b"} \\d </tools> ]'}
-    tools = [*TOOLS, {"type": "function", "function": function}]
+    untyped = {"properties": {"page[size]": {"type": "array", "items": {"enum": [1, None]}}}}
+    tools = [
+        *TOOLS,
+        *({"type": "function", "function": function | more} for more in ({}, {"parameters": untyped})),
+    ]
     messages = [say("user", '{"a" 1} is what?'), PERU[1]]
     row = tokenizer.apply_chat_template(messages, tools, return_assistant_tokens_mask=True)
     report = audit([dict(row)], tokenizer=tmp_path, loss_mask="assistant_masks")

@@ -97,6 +97,8 @@ class InteriorRules(NamedTuple):
     """By role."""
     passages: Passages = Passages({}, ())
     definitions: tuple[Definitions, ...] = ()
+    declares: bool = False
+    """It defines tools as Gemma 4 does, with a tag for the quotation mark, and always in a sound syntax."""
     rules: tuple[Rule, ...] = ()
     endings: tuple[Rule, ...] = ()
     """Those about the terminator of a conversation's last answer."""

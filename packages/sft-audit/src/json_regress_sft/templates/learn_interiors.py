@@ -22,11 +22,12 @@ from json_regress_sft.templates.interiors import (
     Rule,
     Trimmed,
 )
-from json_regress_sft.templates.learn_forms import learn_definitions, learn_forms, learn_passages, read_turns
+from json_regress_sft.templates.learn_forms import learn_forms
+from json_regress_sft.templates.learn_passages import learn_definitions, learn_passages, read_turns
 from json_regress_sft.templates.literals import Literals, Spellings
 from json_regress_sft.templates.probes import Probe, common_prefix
 from json_regress_sft.templates.tokenizer import Tokenizer
-from json_regress_sft.templates.wording import scan_interiors
+from json_regress_sft.templates.wording import broken_declaration, scan_interiors
 
 _REASONING = re.compile("think", re.IGNORECASE)
 
@@ -65,6 +66,7 @@ def learn_interiors(
         forms=forms,
         passages=learn_passages(turns, tag_names, literals, grammar, tokenizer),
         definitions=learn_definitions(turns),
+        declares=SYSTEM in forms and _declares(messages, forms[SYSTEM]),
         rules=tuple(rule for rule in proposed if not len(rule.broken_at(messages))),
         endings=tuple(_endings(messages, grammar, tokenizer)),
         second_terminator=_second_terminator(messages, grammar),
@@ -149,6 +151,16 @@ def _on_first_uses(messages: Interiors, plain: Ids, tokenizer: Tokenizer) -> Ite
             )
             yield rule
             yield dataclasses.replace(rule, is_single=True, wanted=f'"{one}" only once in a conversation')
+
+
+def _declares(messages: Interiors, form: Form) -> bool:
+    if form.quote is None:
+        return False
+    own = messages.roles == SYSTEM
+    bounds = zip(messages.starts[own].tolist(), messages.stops[own].tolist(), strict=True)
+    return not any(
+        broken_declaration(form, tuple(messages.ids[start:stop].tolist())) for start, stop in bounds
+    )
 
 
 def _second_terminator(messages: Interiors, grammar: Grammar) -> int | None:

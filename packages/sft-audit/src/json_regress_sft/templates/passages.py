@@ -24,7 +24,7 @@ from json_regress_sft.contract import SYSTEM, USER
 SHORTEST = 12
 """A shorter passage may stand in a text by chance."""
 _LONGEST_GAP = 16
-_EVIDENCE = 36
+EVIDENCE = 36
 """So many characters of a turn must be the template's, for a near miss to count."""
 
 
@@ -37,6 +37,11 @@ class Passages(NamedTuple):
     """The texts that the template always writes together in a system turn."""
     openings: frozenset[str] = frozenset()
     """The passages that it writes only at the start of a turn."""
+    lines: tuple[tuple[str, str], ...] = ()
+    """The texts before and after a value that ends its line, such as a date. A later copy of the second, in
+    the system prompt, is then not taken for it."""
+    frames: tuple[tuple[str, str], ...] = ()
+    """The texts before and after a system prompt. In a turn that has both, all between is the data's."""
 
     def has_system_texts(self, systems: Sequence[str]) -> bool:
         """Whether these turns have every passage that the template can write in a system turn."""
@@ -47,6 +52,10 @@ class Passages(NamedTuple):
 
         `others` has the texts of the conversation's system turns.
         """
+        if role == SYSTEM and any(
+            text.startswith(head) and text.endswith(tail) for head, tail in self.frames
+        ):
+            return None
         # If the template's passage is there, then what is like it is the prompt's own.
         turns = [text, *others] if role in (SYSTEM, USER) else []
         wanted = [one for one in self.by_role.get(role, ()) if all(one not in each for each in turns)]
@@ -58,6 +67,9 @@ class Passages(NamedTuple):
         if role == SYSTEM:
             broken = (block for block in self.blocks if not any(has_in_order(each, block) for each in turns))
             changes += [change for block in broken if (change := lost_text(text, block))]
+            for head, tail in self.lines:
+                if head in text and not any(each.startswith(tail, end_of_line(each, head)) for each in turns):
+                    changes.append((end_of_line(text, head), tail))
         return min(changes, default=None)
 
 
@@ -71,7 +83,7 @@ def near_misses(
     whole = [(at, at + len(passage)) for passage in known for at in _occurrences(passage, text)]
     evidence = sum(end - start for start, end in whole)
     for passage in near:
-        if evidence + len(passage) >= _EVIDENCE:
+        if evidence + len(passage) >= EVIDENCE:
             yield from ((passage, change) for change in _gaps(passage, text, whole))
 
 
@@ -92,6 +104,12 @@ def _gaps(passage: str, text: str, whole: Sequence[tuple[int, int]]) -> Iterator
             yield max(end - gap.stop, 0), passage[-gap.stop :]
 
 
+def end_of_line(text: str, head: str) -> int:
+    """Where the line ends that goes on after `head`; or the text, if it lacks either."""
+    before, _, rest = text.partition(head)
+    return min(len(before) + len(head) + len(rest.partition("\n")[0]), len(text))
+
+
 def has_in_order(text: str, parts: Sequence[str]) -> bool:
     return _end_of_all(text, parts) is not None
 
@@ -100,7 +118,7 @@ def lost_text(text: str, block: Sequence[str]) -> tuple[int, str] | None:
     """The one short text of a block that a turn lacks, and where the text before it ends."""
     for index, part in enumerate(block):
         rest = [*block[:index], *block[index + 1 :]]
-        if len(part) < _EVIDENCE and sum(map(len, rest)) >= 2 * SHORTEST and has_in_order(text, rest):
+        if len(part) < EVIDENCE and sum(map(len, rest)) >= 2 * SHORTEST and has_in_order(text, rest):
             return _end_of_all(text, block[:index]) or 0, part
     return None
 

@@ -213,8 +213,10 @@ def _form_cases(
                 **switches,
             }
         yield {"messages": [system, chat[0], chat[1] | reasoning], **switches}
-    awkward = tools[0] | {"function": tools[0]["function"] | {"description": AWKWARD_DESCRIPTION}}
-    yield {"messages": chat[:2], "tools": [awkward]}
+    # Some templates write a broken definition for such a tool, and are then not held to the syntax.
+    nested = {"type": "object", "properties": {"x": {"type": "array", "items": {"type": "string"}}}}
+    awkward = tools[0]["function"] | {"description": AWKWARD_DESCRIPTION, "parameters": nested}
+    yield {"messages": chat[:2], "tools": [tools[0] | {"function": awkward}]}
     yield {"messages": [chat[0], chat[1] | reasoning | {"content": ""}]}
     yield {"messages": [chat[0], _say("assistant", "Aaqz<think>Rrqz</think>Aaqz")]}
 

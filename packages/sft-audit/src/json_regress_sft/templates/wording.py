@@ -14,7 +14,7 @@ from json_regress_sft.templates.forms import TAG, Form
 from json_regress_sft.templates.grammar import Grammar, Ids
 from json_regress_sft.templates.interiors import Interiors
 from json_regress_sft.templates.scan import scan
-from json_regress_sft.templates.written_json import is_dumped, read_value
+from json_regress_sft.templates.written_json import is_broken_declaration, is_dumped, read_value
 
 _WRITTEN_CALL = re.compile(
     rf"(?P<opening>{TAG.pattern})(?P<space>\n?)"
@@ -53,7 +53,7 @@ def changed_wording(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> It
     roles = [role for role, passages in interior.passages.by_role.items() if passages]
     roles += [role for role, form in interior.forms.items() if form.has_calls]
     roles += [each.role for each in interior.definitions]
-    roles += [SYSTEM] if interior.passages.blocks else []
+    roles += [SYSTEM] if interior.passages.blocks or interior.declares else []
     tagged = [messages.find(role, *interior.tags)[1] for role in (USER, ASSISTANT)]
     is_read = flags(len(messages.roles), np.concatenate(tagged)) | np.isin(messages.roles, roles)
     is_read &= np.any([form.ended(messages) for form in interior.forms.values()], axis=0)
@@ -92,6 +92,8 @@ def _change(
     if role == USER and systems is not None and not passages.has_system_texts(systems):
         # Llama 3.1 puts its instructions in a question only with a line in the system turn. These are a copy.
         return None
+    if role == SYSTEM and grammar.interior.declares and (at := broken_declaration(forms[role], ids)):
+        return Change(at, "")
     places = [each for each in grammar.interior.definitions if each.role == role]
     is_held_by_form = role == ASSISTANT and not set(forms[role].tags).isdisjoint(ids)
     if is_held_by_form or not (passages.by_role.get(role) or places or role == SYSTEM):
@@ -104,6 +106,18 @@ def _change(
     text += "" if terminator is None else forms[role].spellings.token(terminator)
     faults = [at for each in places if (at := each.first_fault(text)) is not None]
     return Change(_token_at(min(faults), pieces), "") if faults else None
+
+
+def broken_declaration(form: Form, ids: Ids) -> int | None:
+    """Where a tag stands for a quotation mark: the start of the first broken text between two other tags."""
+    if form.quote is None or form.quote not in ids:
+        return None
+    bounds = [at for at, id in enumerate(ids) if id in form.tags and id != form.quote]
+    for before, end in itertools.pairwise(bounds):
+        parts = form.spellings.text(ids[before + 1 : end]).split(form.spellings.token(form.quote))
+        if len(parts) > 1 and is_broken_declaration('""'.join(parts[::2])):
+            return before + 1
+    return None
 
 
 def _is_broken_result(question: Form, result: Form, ids: Ids, terminator: int | None) -> bool:

@@ -23,6 +23,9 @@ _OPENING = re.compile(r"[{\[]")
 _SEPARATOR = re.compile(r"[\s,]*")
 _LOOKS_LIKE_JSON = re.compile(r"""[\]}]|\W{0,24}\w*(["']:|["']\s+["']|: ["'])""")
 """A stray bracket, or a first key that may have lost a sign."""
+_BARE_KEY = re.compile(r'(?<=[{,])[^{},"]+(?=:)')
+_BARE_VALUE = re.compile(r"(?<=[:,\[])[-+.\w]+(?=[,\]}])")
+_LEFT_OPEN = re.compile(r',}$|[,{],response:|parameters:{}$|,response:{(description:"",)?}$')
 _DESCRIPTION = re.compile(
     r'("function": \{(?:"name": "[^"]*", )?"description": ")(.*?)'
     r'(?=", "(?:name|parameters|strict)": |"\}\}(?:, \{"type"|\]))',
@@ -99,6 +102,19 @@ class Definitions(NamedTuple):
                 return None
         is_broken = _LOOKS_LIKE_JSON.match(text, at) or (self.is_own and not runs_on and at < end)
         return at if is_broken else None
+
+
+def is_broken_declaration(text: str) -> bool:
+    """Whether `declaration:f{key:"",list:[1]}`, with empty strings, is no JSON even with quoted keys.
+
+    Gemma 4 defines a tool in this way. For a schema with no type it leaves a brace open itself.
+    """
+    head, brace, rest = text.partition("{")
+    if _LEFT_OPEN.search(rest):
+        return False
+    body = _BARE_VALUE.sub("0", _BARE_KEY.sub('""', brace + rest))
+    found = read_value(body)
+    return ":" not in head or found is None or found.end < len(body)
 
 
 def definitions_in(text: str) -> Iterator[tuple[int, int]]:

@@ -102,14 +102,15 @@ def _tags(role: int, messages: Interiors, tokenizer: Tokenizer) -> frozenset[int
 
 
 def _with_mentions(form: Form, tokenizer: Tokenizer) -> Form:
-    """Reasoning may name any tag but its own, unless that is a control token."""
+    """Reasoning may name the tags of calls and results, and any other that is no control token."""
     reasoning = {
         id: name == opening
         for opening, closing, slot in _BLOCKS
         for name in (opening, closing)
         if slot == "reasoning" and (id := tokenizer.id_of(name)) is not None and id in form.tags
     }
-    mentions = set(form.tags) - tokenizer.control - tokenizer.text_ends - reasoning.keys()
+    named = {id for id in form.tags if _MENTIONED[TOOL].fullmatch(tokenizer.spellings.token(id))}
+    mentions = (set(form.tags) - tokenizer.control - tokenizer.text_ends | named) - reasoning.keys()
     return dataclasses.replace(form, reasoning=reasoning, mentions=tuple(sorted(mentions)))
 
 

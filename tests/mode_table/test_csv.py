@@ -70,6 +70,8 @@ def test_a_file_as_people_save_it_equals_the_clean_one(run, name, content):
         (CLEAN + "\n3,secret\n", "line 5 has 2 cells, but the header has 3"),
         (CLEAN + '3,a,"1.5\n4,b,2\n', "line 4: a quotation mark is never closed"),
         ("id,price,\n1,2,secret\n", "line 1: column 3 has cells, but no name"),
+        (CLEAN + '3,"a" b,"x,""y\n', "line 4: a quotation mark is never closed"),
+        (CLEAN + '3,"a" secret\n', "line 4 has 2 cells, but the header has 3"),
         ("id,id\n1,2\n", "the column name 'id' is repeated"),
         (CLEAN.encode("latin-1"), "line 3: the text is not valid UTF-8"),
         ("\n\n", "there is no header"),
@@ -161,6 +163,38 @@ def test_text_is_not_rounded_to_meet_a_float_unless_it_is_a_fraction(run):
         table = pa.table({"n": [0], "c": pa.array([value], kind)})
         assert run(lines(cell), table).status == "mismatch"
         assert run(lines(f"{value:.0f}"), table)
+
+
+@pytest.mark.parametrize(
+    ("cell", "value", "kind", "status"),
+    [
+        ("123456790", 123456792.0, pa.float32(), "match"),
+        ("123456791", 123456792.0, pa.float32(), "mismatch"),
+        (2**128 + 1, Decimal(1), pa.decimal128(38, 0), "mismatch"),
+        (2**126 + 1, Decimal(1), pa.decimal128(38, 2), "mismatch"),
+        ("-999.990", Decimal("-999.99"), pa.decimal128(5, 2), "match"),
+        ("0.05", Decimal("0.05"), pa.decimal128(2, 2), "match"),
+        ("1970-01-01 00:00:00.001000", 1, pa.timestamp("ms"), "match"),
+        ("1970-01-01T01:00:00.000001000+01:00", 1, pa.timestamp("us", "UTC"), "match"),
+        ("1970-01-01 00:00:00.001001", 1, pa.timestamp("ms"), "mismatch"),
+    ],
+)
+def test_text_equals_the_value_that_it_spells_and_no_other(run, cell, value, kind, status):
+    assert run(lines(cell), pa.table({"n": [0], "c": pa.array([value], kind)})).status == status
+
+
+@settings(max_examples=60)
+@given(st.data(), st.sampled_from(",;\t|"), st.integers(1, 30))
+def test_no_character_of_a_cell_is_dropped(run, data, delimiter, block_bytes):
+    as_written = ['"Stop" he said', '""a', '"a" "b"', '5"', 'a "b" c', "\ufeffa", "a"]
+    values = {cell: cell for cell in as_written} | {'"a"': "a", '"x\n""y"" z"': 'x\n"y" z'}
+    cells = st.sampled_from(sorted(values))
+    rows = data.draw(st.lists(st.tuples(cells, cells), min_size=1, max_size=6))
+    text = "".join(delimiter.join(row) + "\n" for row in [("x", "y"), *rows])
+    table = pa.table({name: [values[row[at]] for row in rows] for at, name in enumerate("xy")})
+    with mock.patch.object(delimited, "_BLOCK_BYTES", block_bytes):
+        report = run(text, table)
+    assert report, report.summary()
 
 
 @pytest.mark.parametrize("cell", ["07", "7.5", "seven"])

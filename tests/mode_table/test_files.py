@@ -331,3 +331,37 @@ def test_two_levels_of_folders_cannot_name_one_column(tmp_path):
     (tmp_path / "k=1/k=2").mkdir(parents=True)
     pq.write_table(TABLE, tmp_path / "k=1/k=2/part-0.parquet")
     assert "two of its folders are named by one column" in compare(tmp_path, tmp_path).summary()
+
+
+@pytest.mark.parametrize("nest", [lambda time: time, lambda time: [{"at": time}]])
+@pytest.mark.parametrize("far", [datetime.datetime(9999, 12, 31), datetime.datetime(1, 1, 1)])
+def test_a_distant_timestamp_of_spark_keeps_its_date(tmp_path, nest, far):
+    table = pa.table({"c": [nest(datetime.datetime(2026, 1, 2, 3, 4, 5, 6)), nest(None), nest(far)]})
+    for number, rows in enumerate([table[:2], table[2:]]):
+        pq.write_table(rows, tmp_path / f"part-{number}.parquet", flavor="spark", store_schema=False)
+    assert compare(tmp_path, table)
+    assert not compare(tmp_path, pq.read_table(tmp_path), allow_dtype_change=True)
+    assert compare(tmp_path / "part-0.parquet", pq.read_table(tmp_path / "part-0.parquet"))
+
+
+def test_int96_nanoseconds_are_never_dropped(tmp_path):
+    table = pa.table({"fine": pa.array([1], pa.timestamp("ns")), "far": [datetime.datetime(9999, 12, 31)]})
+    pq.write_table(table, path := tmp_path / "a.parquet", use_deprecated_int96_timestamps=True)
+    assert "no one unit holds both" in compare(path, path).summary()
+    assert compare(path, table, ignore=["far"])
+    assert compare(path, table, ignore=["fine"])
+
+
+def test_a_bundle_keeps_the_distant_timestamps_of_one_part(tmp_path):
+    for side, day in (("old", 30), ("new", 31)):
+        (tmp_path / side).mkdir()
+        for year in (2026, 9999):
+            table = pa.table({"at": [datetime.datetime(year, 12, day)], "run": [side]})
+            pq.write_table(table, tmp_path / side / f"part-{year}.parquet", flavor="spark")
+    command = [*COMMAND, "compare", "old", "new", "--rule", 'ignore=["run"]', "--repro", "failure.json"]
+    subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
+    replay = subprocess.run(
+        [*COMMAND, "replay", "failure.json"], cwd=tmp_path, capture_output=True, check=False
+    )
+    assert replay.returncode == 1
+    assert b"expected 9999-12-30" in replay.stdout

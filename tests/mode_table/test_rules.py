@@ -312,6 +312,10 @@ def test_a_search_for_a_pairing_that_is_too_long_is_refused(monkeypatch):
         (pd.Timestamp(1), pd.Timestamp(2), "would lose their nanoseconds"),
         ([pd.Timedelta(1)], [pd.Timedelta(2)], "would lose their nanoseconds"),
         (datetime.time(1, tzinfo=datetime.UTC), datetime.time(1), "a time of day with a zone"),
+        ({0, 8}, {8, 0}, "it holds sets"),
+        ({"tags": {0, 8}}, {"tags": [0, 8]}, "it holds sets"),
+        (np.ma.array([1, 2], mask=[0, 1]), np.array([1, 2]), "would lose their masks"),
+        (np.ma.array([1, 2]), np.array([1, 2]), "MATCH  table  2 rows, 1 column"),
         ([1.0, math.nan], [1.0, None], "expected NaN  actual null"),
         (np.array([1.0, math.nan]), [1.0, None], "expected NaN  actual null"),
         ([{"a": 1.0}, {"a": math.nan}], [{"a": 1.0}, {"a": None}], "expected NaN  actual null"),
@@ -320,3 +324,12 @@ def test_a_search_for_a_pairing_that_is_too_long_is_refused(monkeypatch):
 def test_python_objects_in_a_frame_lose_nothing(expected, actual, says):
     frames = (pd.DataFrame({"c": pd.Series([cell, math.nan], dtype=object)}) for cell in (expected, actual))
     assert says in compare(*frames).summary()
+
+
+def test_a_lazy_frame_whose_query_fails_is_a_bad_input(tmp_path):
+    cast = pl.LazyFrame({"c": ["secret"]}).cast(pl.Int64)
+    for frame in (cast, pl.scan_parquet(tmp_path / "absent.parquet")):
+        summary = compare(frame, pl.DataFrame({"c": [1]})).summary()
+        assert "invalid_input" in summary
+        assert "the query of this LazyFrame fails" in summary
+        assert "secret" not in summary

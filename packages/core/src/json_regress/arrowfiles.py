@@ -45,12 +45,17 @@ def opened(snapshot: Snapshot, kind: str, rows_read: Callable[[], int] = lambda:
         yield native
 
 
-def parquet_file(native: Any, pre_buffer: bool = False, metadata: Any = None) -> Any:
+def parquet_file(native: Any, pre_buffer: bool = False, metadata: Any = None, int96_unit: str = "ns") -> Any:
     """A `ParquetFile` that reads a little at a time, and checks the checksums of pages that have one."""
     import pyarrow.parquet
 
     return pyarrow.parquet.ParquetFile(
-        native, metadata=metadata, buffer_size=1 << 20, pre_buffer=pre_buffer, page_checksum_verification=True
+        native,
+        metadata=metadata,
+        buffer_size=1 << 20,
+        pre_buffer=pre_buffer,
+        page_checksum_verification=True,
+        coerce_int96_timestamp_unit=int96_unit,
     )
 
 

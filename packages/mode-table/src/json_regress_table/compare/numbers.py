@@ -22,7 +22,7 @@ from json_regress.executor import on_threads
 from json_regress_table.compare.findings import Cell
 from json_regress_table.model.arrays import Cells, from_numpy, from_texts, mask_of, numbers_of, text_of
 from json_regress_table.model.table import Table, common_spans, same_cells
-from json_regress_table.model.types import Type, convert, is_number
+from json_regress_table.model.types import UNIT_DIGITS, Type, convert, is_number
 from json_regress_tensor.api import Array, Tolerances
 
 # The bounds are about those of a double. They keep exact arithmetic on any two such numbers cheap.
@@ -84,6 +84,16 @@ def parse(cells: Cells, to: Type) -> Cells:
         if len(_misfits(cells, _PLAIN)):
             raise pa.ArrowInvalid("not a plain number")
         cells = canonical(cells)
+    if pa.types.is_decimal(to):
+        # pyarrow lets a number that is too long wrap around.
+        fitting = rf"^-?(0|\d{{0,{max(to.precision - to.scale, 0)}}})(\.\d{{0,{max(to.scale, 0)}}})?$"
+        if pc.match_substring_regex(cells, fitting).false_count:
+            raise pa.ArrowInvalid("a number that the type cannot hold")
+    elif pa.types.is_timestamp(to):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return cells.cast(to)
+        # pyarrow refuses more digits than the unit has, even if they are zeros.
+        cells = pc.replace_substring_regex(cells, rf"(\.\d{{{UNIT_DIGITS[to.unit]}}})0+(\D|$)", r"\1\2")
     elif pa.types.is_time(to):
         on_a_day = pc.replace_substring_regex(cells, "^", "1970-01-01 ", max_replacements=1)
         return on_a_day.cast(pa.timestamp("ns")).cast(to)
@@ -93,7 +103,10 @@ def parse(cells: Cells, to: Type) -> Cells:
 
 
 def _parse_floats(cells: Cells, to: Type) -> Cells:
-    """A fraction is rounded to the nearest float. An integer is not, and no number becomes an infinity."""
+    """A fraction is rounded to the nearest float. An integer is not, and no number becomes an infinity.
+
+    But an integer may be a float as it is printed: pyarrow writes the float32 123456792 as `123456790`.
+    """
     if len(_misfits(cells, _FLOATING)):
         raise pa.ArrowInvalid("not a plain number")
     floats = cells.cast(to)
@@ -102,9 +115,11 @@ def _parse_floats(cells: Cells, to: Type) -> Cells:
     if is_large.any():
         is_large &= mask_of(floats.is_valid())
         for text, number in zip(
-            cells.filter(from_numpy(is_large)).to_pylist(), numbers[is_large].tolist(), strict=True
+            cells.filter(from_numpy(is_large)).to_pylist(), numbers[is_large], strict=True
         ):
-            if (text.lstrip("-").isdigit() or math.isinf(number)) and Decimal(text) != number:
+            if not text.lstrip("-").isdigit() and not math.isinf(number):
+                continue
+            if Decimal(text) not in (float(number), Decimal(np.format_float_scientific(number))):
                 raise pa.ArrowInvalid("a number that the type cannot hold")
     return floats
 

@@ -5,10 +5,12 @@ run to the end of its input, so each block gets one more row, of dashes. If that
 block ends inside a quoted cell: it needs more lines, or the file is cut.
 """
 
+import codecs
 import csv
 import functools
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -103,7 +105,8 @@ def parse(block: bytes, header: Header) -> tuple[Any, list[Any]]:
     """The rows of a block, or None if it ends inside a quoted cell. Also the rows of another width."""
     line_end = b"" if block.endswith((b"\n", b"\r")) else b"\n"
     last_row = header.delimiter.join([_LAST_CELL] * len(header.names)).encode()
-    data = pa.py_buffer(b"".join([block, line_end, last_row]))
+    # pyarrow drops one byte-order mark from the start of its input, which must not be that of a cell.
+    data = pa.py_buffer(b"".join([codecs.BOM_UTF8, _requoted(block, header.delimiter), line_end, last_row]))
     numbered = [str(position) for position in range(len(header.names))]
     ragged = []
 
@@ -139,6 +142,29 @@ def parse(block: bytes, header: Header) -> tuple[Any, list[Any]]:
     return (table.slice(0, len(table) - 1) if is_closed else None), ragged
 
 
+def _requoted(block: bytes, delimiter: str) -> bytes:
+    """Quote each cell that goes on after a closing mark, as `"Stop" he said` does, whole and as it is.
+
+    Its writer quotes nothing, as many writers of TSV do. So the marks are text, which pyarrow would drop.
+    """
+    if b'"' not in block or _is_well_quoted(block, delimiter):
+        return block
+
+    def whole(cell: re.Match[bytes]) -> bytes:
+        return b'"' + cell[0].replace(b'"', b'""') + b'"' if cell["rest"] else cell[0]
+
+    within = b"[^%b\r\n]" % re.escape(delimiter.encode())
+    return re.sub(rb'"(?<!%b")[^"]*(?:""[^"]*)*(?:"(?P<rest>%b*)|\Z)' % (within, within), whole, block)
+
+
+def _is_well_quoted(block: bytes, delimiter: str) -> bool:
+    """Whether the marks open and close cells in turn. A doubled mark closes its cell and opens it again."""
+    text = np.frombuffer(block, np.uint8)
+    marks = np.flatnonzero(text == ord('"'))
+    beside = [text.take(marks[::2] - 1, mode="clip"), text.take(marks[1::2] + 1, mode="clip")]
+    return not np.concatenate(beside).tobytes().translate(None, b'"\r\n' + delimiter.encode())
+
+
 def without_empty_rows(table: Any) -> Any:
     """A spreadsheet saves an empty row as its delimiters alone, and pandas a row of nulls likewise."""
     if table.num_columns == 1 or not all(column.null_count for column in table.columns):
@@ -156,7 +182,7 @@ def unclosed_quote(source: Source, block: bytes, lines_before: int) -> Failure:
 
 def ragged_row(source: Source, block: bytes, lines_before: int, row: Any, header: Header) -> Failure:
     """The message leaves the row's text out, since it may hold an ignored cell."""
-    lines = block.splitlines()
+    lines = _requoted(block, header.delimiter).splitlines()
     first = row.text.encode().splitlines()[0]
     line = lines_before + 1 + (lines.index(first) if first in lines else 0)
     cause = f"line {line} has {counted(row.actual_columns, 'cell')}, but the header has {len(header.names)}"

@@ -20,7 +20,8 @@ _KINDS: dict[Any, str] = {
     int | float | Decimal | np.integer | np.floating: "numbers",
     str: "text",
     datetime.datetime: "datetimes",
-    list | tuple | set | np.ndarray: "lists",
+    list | tuple | np.ndarray: "lists",
+    set | frozenset: "sets",
     datetime.timedelta: "durations",
     dict: "dicts",
 }
@@ -35,7 +36,7 @@ def read_frame(source: Source, ignores: Ignores) -> Table:
         fields, arrays = list(value.schema), value.columns
     else:
         if hasattr(type(value), "collect"):
-            value = value.collect()
+            value = _collected(source)
         series = _pandas_columns(value) if library == "pandas" else ((each.name, each) for each in value)
         fields, arrays = [], []
         for name, each in series:
@@ -45,6 +46,15 @@ def read_frame(source: Source, ignores: Ignores) -> Table:
     chunks = (array.chunks if isinstance(array, pa.ChunkedArray) else [array] for array in arrays)
     held = Held(len(value), {name: pieces.copy for name, pieces in zip(columns, chunks, strict=True)})
     return Table(source, columns, [held])
+
+
+def _collected(source: Source) -> Any:
+    try:
+        return source.value.collect()
+    except (sys.modules["polars"].exceptions.PolarsError, OSError) as error:
+        # The library's own message may quote a cell.
+        cause = f"the query of this LazyFrame fails with {type(error).__name__}; call `collect` to see why"
+        raise source.failure("invalid_input", cause) from None
 
 
 def _pandas_columns(frame: Any) -> Iterator[tuple[str, Any]]:
@@ -110,10 +120,14 @@ def _check_objects(values: Sequence[Any]) -> None:
         kinds = {"datetimes with a zone" if each.tzinfo else "datetimes" for each in moments}
     if len(kinds) > 1:
         raise _Lossy(f"it mixes {' and '.join(sorted(kinds))}")
+    if kinds == {"sets"}:
+        raise _Lossy("it holds sets, which would become lists in no fixed order")
     if kinds == {"lists"}:
+        if any(map(np.ma.is_masked, _instances(values, np.ma.MaskedArray))):
+            raise _Lossy("its arrays would lose their masks")
         # The elements of a numpy array have one type already, so its first stands for all but objects.
         arrays = (each if each.dtype == object else each.flat[:1] for each in _instances(values, np.ndarray))
-        _check_objects(list(itertools.chain(*_instances(values, list | tuple | set), *arrays)))
+        _check_objects(list(itertools.chain(*_instances(values, list | tuple), *arrays)))
     elif kinds == {"dicts"}:
         fields = defaultdict(list)
         for record in _instances(values, dict):

@@ -1,4 +1,4 @@
-"""Parquet files and partitioned folders. Opening one reads only the footers."""
+"""Parquet files and partitioned folders. Opening one reads only the footers, and any INT96 timestamps."""
 
 import collections
 import contextlib
@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,7 +19,7 @@ from json_regress.inputs import Snapshot
 from json_regress.ordering import natural_order
 from json_regress.plugin import Source
 from json_regress_table.formats.signs import part_files
-from json_regress_table.model.arrays import TEXT, Cells, repeated
+from json_regress_table.model.arrays import TEXT, Cells, in_step, numbers_of, repeated
 from json_regress_table.model.table import (
     BATCH_ROWS,
     INDEX,
@@ -34,6 +35,8 @@ from json_regress_table.model.types import Type, convert, label
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _BLOCK = 1 << 18
 _TRIAL_ROWS = 256
+_MOST_MICROSECONDS = 2**63 // 1000
+"""How far from 1970 a time in nanoseconds can be."""
 
 
 class _Reader:
@@ -42,7 +45,7 @@ class _Reader:
     def __init__(self, file: "File") -> None:
         self.file = file
         self.native = pa.OSFile(str(file.snapshot.source.path))
-        self.parquet = parquet_file(self.native, metadata=file.metadata).reader
+        self.parquet = parquet_file(self.native, metadata=file.metadata, int96_unit=file.int96_unit).reader
         self._closed: Any = None
 
     def codec(self, group: int, leaf: int) -> str | None:
@@ -76,17 +79,23 @@ class _Readers:
 class File:
     """The footer of one file, and the values of the partitions that it lies in."""
 
-    def __init__(self, source: Source, partitions: dict[str, str | None]) -> None:
+    def __init__(self, source: Source, partitions: dict[str, str | None], int96_unit: str = "ns") -> None:
         self.snapshot = Snapshot(source)
         self.partitions = partitions
+        self.int96_unit = int96_unit
+        self.int96_columns: set[str] = set()
         self.leaves: dict[str, list[int]] = {}
         """For each column, the Parquet columns that store it. A struct has one for each field."""
         with opened(self.snapshot, "Parquet") as native:
             footer = checked_footer(native)
             self.metadata, self.schema = footer.metadata, footer.schema_arrow
+            if int96_unit != "ns":
+                self.schema = _Reader(self).parquet.schema_arrow
             self.types = {field.name: field.type for field in self.schema}
             for leaf, path in enumerate(footer.reader.column_paths):
                 self.leaves.setdefault(path[0], []).append(leaf)
+                if footer.schema.column(leaf).physical_type == "INT96":
+                    self.int96_columns.add(path[0])
         self.counts = range_index(self.schema, self.metadata.num_rows)
 
     def columns(self, ignores: Ignores) -> dict[str, Column]:
@@ -197,8 +206,49 @@ def _same_chunk(expected: _Chunk, actual: _Chunk) -> bool:
 
 
 def read_file(source: Source, ignores: Ignores) -> Table:
-    file = File(source, {})
+    (file,) = _in_a_unit_that_fits([File(source, {})], ignores)
     return Table(source, file.columns(ignores), file.row_groups(_Readers()))
+
+
+def _in_a_unit_that_fits(files: list[File], ignores: Ignores) -> list[File]:
+    """The files of one table, set to read their INT96 timestamps in microseconds if they need to.
+
+    Spark writes that type, which has no unit. pyarrow reads it in nanoseconds, which reach only from 1677
+    to 2262, and turns 9999-12-31 into a day in 1816 without a word.
+    """
+    if not any(file.int96_columns for file in files):
+        return files
+    coarse = [File(file.snapshot.source, file.partitions, "us") for file in files]
+    found = (numbers_of(times) for file in coarse for times in _int96_times(file, ignores))
+    if all(np.all(np.abs(microseconds) <= _MOST_MICROSECONDS) for microseconds in found):
+        return files
+    for file, coarse_file in zip(files, coarse, strict=True):
+        for fine, times in in_step(_int96_times(file, ignores), _int96_times(coarse_file, ignores)):
+            # For a distant time, both of these wrap around alike.
+            if fine.type != times.type and np.any(numbers_of(fine) != numbers_of(times) * 1000):
+                cause = "the table's INT96 timestamps have nanoseconds, and years outside 1677 to 2262"
+                raise file.snapshot.source.failure("invalid_input", f"{cause}; no one unit holds both")
+    return coarse
+
+
+def _int96_times(file: File, ignores: Ignores) -> Iterator[Cells]:
+    """The timestamps in the columns that use INT96, without the nulls."""
+
+    def within(cells: Cells) -> Iterator[Cells]:
+        if pa.types.is_large_list(cells.type):
+            yield from within(cells.flatten())
+        elif pa.types.is_struct(cells.type):
+            for field in cells.flatten():
+                yield from within(field)
+        elif pa.types.is_timestamp(cells.type):
+            yield cells.drop_null()
+
+    groups = file.row_groups(_Readers())
+    for name, column in file.columns(ignores).items():
+        if name in file.int96_columns and not column.is_ignored:
+            for group in groups:
+                for cells in group.read(name):
+                    yield from within(convert(cells, column.type))
 
 
 def range_index(schema: Any, rows: int) -> dict[str, range]:
@@ -230,7 +280,7 @@ def read_folder(folder: Source, ignores: Ignores) -> Table:
     for path in paths:
         if len(partitions_of(path)) < path.count("/"):
             raise folder.child(path).failure("invalid_input", "two of its folders are named by one column")
-    files = [File(folder.child(path), partitions_of(path)) for path in paths]
+    files = _in_a_unit_that_fits([File(folder.child(path), partitions_of(path)) for path in paths], ignores)
     if any(INDEX in file.counts for file in files):
         for file in files:
             file.counts.setdefault(INDEX, range(file.metadata.num_rows))

@@ -18,7 +18,7 @@ from json_regress.arrowfiles import arrow_reader, opened
 from json_regress.inputs import Snapshot
 from json_regress.plugin import Source, Stored
 from json_regress_table.formats import signs
-from json_regress_table.formats.parquet import partitions_of
+from json_regress_table.formats.parquet import File, partitions_of
 from json_regress_table.formats.reading import format_of, ignores_under, read_table
 from json_regress_table.model.arrays import TEXT, Cells, in_step, joined
 from json_regress_table.model.table import BATCH_ROWS, Ignores, Spool, Table
@@ -65,9 +65,19 @@ def redact(file: Source, other: Source | None, rules: TableRules) -> Stored | No
             if suffix == ".csv":
                 yield from _delimited(table, rules.delimiter or ("\t" if is_tsv else ","))
             else:
-                yield from _binary(table, suffix)
+                yield from _binary(table, suffix, as_int96=suffix == ".parquet" and _uses_int96(file, table))
 
     return Stored(".tsv" if is_tsv else suffix, chunks())
+
+
+def _uses_int96(file: Source, table: Table) -> bool:
+    """Whether all its timestamps are INT96. A copy keeps that, since other parts may decide the unit."""
+    int96_columns = File(file, {}).int96_columns
+    return all(
+        name in int96_columns
+        for name, column in table.columns.items()
+        if any(pa.types.is_timestamp(kind) for _, kind in leaves(column.type, name))
+    )
 
 
 def _refuse_ignored_in_text(table: Table, names: Names) -> None:
@@ -142,7 +152,7 @@ def _batches(table: Table) -> Iterator[list[Any]]:
         ]
 
 
-def _binary(table: Table, suffix: str) -> Iterator[bytes]:
+def _binary(table: Table, suffix: str, as_int96: bool = False) -> Iterator[bytes]:
     schema = pa.schema(
         pa.field(
             name,
@@ -155,7 +165,11 @@ def _binary(table: Table, suffix: str) -> Iterator[bytes]:
         try:
             if suffix == ".parquet":
                 writer = pyarrow.parquet.ParquetWriter(
-                    file, schema, compression="zstd", write_page_checksum=True
+                    file,
+                    schema,
+                    compression="zstd",
+                    write_page_checksum=True,
+                    use_deprecated_int96_timestamps=as_int96,
                 )
             else:
                 writer = pa.ipc.new_file(file, schema)

@@ -13,7 +13,7 @@ from json_regress_tensor.formats.shards import SECTION
 from json_regress_tensor.model.dtypes import is_floating
 from json_regress_tensor.model.tensors import Setting, Tensor, Unreadable
 from json_regress_tensor.rules import TensorRules
-from json_regress_tensor.values.named import NestedTensors, showable
+from json_regress_tensor.values.named import showable
 
 LONE = ""
 """The name under which a lone tensor meets the rules."""
@@ -55,7 +55,7 @@ def pair_inputs(
     # In a directory a lone tensor is one of several, and overrides know it by its file.
     file = expected_source.member
     alone = is_lone and not file
-    is_nested = bool(rules.overrides) and NestedTensors in (type(inputs.expected), type(inputs.actual))
+    is_nested = bool(rules.overrides) and inputs.is_nested and not is_lone
     ruled_as = {name: names.overridden_as(name) for name in order} if is_nested else {LONE: file}
     pairs = {
         name: Pair(

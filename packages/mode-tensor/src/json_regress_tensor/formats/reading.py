@@ -16,7 +16,7 @@ from json_regress_tensor.formats.registry import InstalledFormat, format_of
 from json_regress_tensor.formats.safetensors import METADATA
 from json_regress_tensor.model.tensors import Setting, Tensor
 from json_regress_tensor.rules import TensorRules
-from json_regress_tensor.values.named import at_pointer, read_value, reconcile, tensors_of
+from json_regress_tensor.values.named import NestedTensors, at_pointer, read_value, reconcile, tensors_of
 from json_regress_tensor.values.stored import holds_tensors, tree_of
 
 Tensors = Tensor | dict[str, Tensor]
@@ -35,6 +35,8 @@ class Inputs(msgspec.Struct, frozen=True):
     """Whether a side is sharded and both are safetensors, so that workers can share the reading."""
     follows_pointer: bool
     """Whether `pointer` chose a part of either side. A lone array and a flat file are read whole."""
+    is_nested: bool
+    """Whether either side is a nested value, in which the `0` of `w.0` may be an index."""
 
 
 class _Side(msgspec.Struct, frozen=True):
@@ -65,9 +67,9 @@ def read_pair(expected: Source, actual: Source, rules: TensorRules, cores: int) 
         tensors = list(reconcile(sides[0].contents.tensors, sides[1].contents.tensors, rules))
     is_sharded = any(side.is_sharded for side in sides)
     distribute = is_sharded and METADATA in sections
-    return Inputs(
-        tensors[0], tensors[1], other_members, distribute, any(side.follows_pointer for side in sides)
-    )
+    follows_pointer = any(side.follows_pointer for side in sides)
+    is_nested = any(isinstance(side.contents.tensors, NestedTensors) for side in sides)
+    return Inputs(tensors[0], tensors[1], other_members, distribute, follows_pointer, is_nested)
 
 
 def read_file(source: Source, installed: InstalledFormat, steps: list[str]) -> tuple[TensorFile, list[str]]:

@@ -121,7 +121,9 @@ def _container_tolerance(pairs: Pairs) -> str | None:
     while pairs.parent is not None:
         pairs = pairs.parent
         if pairs.scope.tolerances and not pairs.scope.has_top_level_tolerance:
-            return pairs.scope.tolerances[0].path
+            path = pairs.scope.tolerances[0].path
+            # Such a pattern selects the numbers too, and spares these because they are training settings.
+            return None if path.endswith(("..*", "..[*]")) else path
     return None
 
 

@@ -278,7 +278,7 @@ def test_no_baseline_holds_what_a_mode_ignores_and_cannot_take_out(pytester):
 
         @pytest.mark.parametrize("column", ["password", "size", "old password"])
         def test_table(regress, tmp_path, column):
-            (tmp_path / "a.csv").write_text(f"id,{column}\\n1,sk-2\\n")
+            (tmp_path / "a.csv").write_text(f"id,{column}\\n1,sk-2\\n,\\n")
             regress(tmp_path / "a.csv", ignore_columns=["password"])
         """,
     )

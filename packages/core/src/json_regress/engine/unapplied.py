@@ -64,6 +64,8 @@ def _without_names(source: Source, other: Source | None, names: list[str]) -> St
         return None
     mode = load_mode(pick.mode)
     given = {"schema_version": 1, "mode": mode.name, "ignore_paths": [f"$..['{name}']" for name in names]}
+    if mode.name == "table":
+        given["skip_empty_rows"] = False  # The third party's mode may count such rows.
     try:
         return _redact(source, other, check_rules(given, mode, "rules"))
     except Failure:

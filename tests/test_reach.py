@@ -6,11 +6,13 @@ import io
 import json
 import random
 import re
+import time
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
+import pydantic
 import pytest
 from safetensors.numpy import save_file
 
@@ -136,7 +138,8 @@ def test_a_tolerance_for_everything_spares_training_settings(path):
     assert failing(blanket | {"relative": 0.9}) == ["momentum"]
     named = ({"path": each, "absolute": 1e-4} for each in ("/run/lr", "$.run.param_groups..*"))
     assert failing(blanket, *named) == []
-    assert "does not reach lr" in compare(expected, actual, tolerances=[blanket]).summary()
+    summary = compare(expected, actual, tolerances=[blanket]).summary()
+    assert "does not reach lr" in summary and "selects a container" not in summary
 
 
 def test_an_override_reaches_a_nested_list_in_mode_tensor():
@@ -144,6 +147,13 @@ def test_an_override_reaches_a_nested_list_in_mode_tensor():
     assert not compare(expected, actual, absolute=1, overrides=[{"match": "w", "absolute": 0.1}])
     report = compare(expected, actual, overrides=[{"match": "w", "absolute": 1}])
     assert report and report.mode == "tensor" and "unused_rules" not in report["statistics"]
+
+
+@pytest.mark.parametrize("ignore", [[], ["log"]])
+def test_an_override_of_a_list_holds_beside_an_ignored_container(ignore):
+    expected, actual = ({"w": [np.full(2, n)], "log": {"at": 1}} for n in (4.0, 4.5))
+    assert not compare(expected, actual, absolute=1, overrides=[{"match": "w"}], ignore=ignore)
+    assert compare(expected, actual, overrides=[{"match": "w", "absolute": 1}], ignore=ignore)
 
 
 def test_json_in_the_text_of_safetensors_metadata(tmp_path):
@@ -241,7 +251,39 @@ def test_a_tool_in_a_private_attribute_is_compared(make):
     assert compare(client(make(0)), client(make(1))).status == "mismatch"
 
 
-@pytest.mark.parametrize("tool", [lambda: 0, [].append, json.JSONEncoder().encode, io.StringIO("a")])
+class Response(pydantic.BaseModel):
+    n: int = 1
+
+    @functools.cached_property
+    def _doubled(self):
+        return 2 * self.n
+
+
+def test_a_private_attribute_that_a_pydantic_model_does_not_declare_is_compared():
+    expected, actual = Response(), Response()
+    assert actual._doubled == 2 and compare(expected, actual)
+    expected._request_id, actual._request_id = SECRET, "other"
+    report = compare(expected, actual)
+    assert report.status == "mismatch" and SECRET not in report.to_json()
+    assert compare(expected, actual, ignore_paths=["/_request_id"])
+
+
+def test_a_tuple_with_fields_past_its_elements_is_refused():
+    plain, zoned = time.struct_time((1,) * 9), time.struct_time((1,) * 9 + ("CET", 3600))
+    assert compare([plain, tuple(zoned)], [plain, plain])
+    assert "(tm_zone, tm_gmtoff)" in compare([plain, zoned], [plain, plain]).summary()
+
+
+def class_with(scale):
+    class Scaled:
+        factor = scale
+
+    return Scaled
+
+
+@pytest.mark.parametrize(
+    "tool", [lambda: 0, [].append, json.JSONEncoder().encode, io.StringIO("a"), class_with(2)]
+)
 def test_a_tool_that_its_name_does_not_describe_is_refused(tool):
     assert codes(compare(client(tool), client(tool))) == ["invalid_input"]
     assert compare(client(tool), client(tool), ignore_paths=["/_private"])

@@ -17,11 +17,11 @@ import msgspec
 BUILT_IN = (list, tuple, set, frozenset, str, bytes, int, float)
 """The classes that have a value of their own, and no place for fields."""
 _BOOKKEEPING = {
-    "object": ("_attrs_cached_hash",),
+    "object": ("_attrs_cached_hash", "_sa_instance_state"),
     "OrderedDict": ("_metadata",),
     "BatchEncoding": ("_encodings", "_n_sequences"),
 }
-"""By class, the private attributes in which attrs, torch and transformers keep what is no part of a value."""
+"""By class, the private attributes in which a library keeps what is no part of a value."""
 _ONLY_ITEMS = {*sys.stdlib_module_names, "flax", "numpy", "omegaconf", "tensordict"} - {"abc", "types"}
 """The libraries whose mappings are nothing but their items. A class made at run time may claim the two."""
 _HOLD_NO_DATA = (
@@ -72,8 +72,14 @@ def record_fields(value: Any) -> dict[str, object] | None:
     if is_instance(value, "pydantic.main", "BaseModel"):
         # Not `model_dump`, which drops excluded fields and those that only a subclass has.
         given = {name: member for name, member in value if not _is_cached(kind, name)}
-        private = (getattr(value, "__pydantic_private__", None) or {}).items()
-        data = {name: member for name, member in private if not _is_bookkeeping(kind, name, member)}
+        # A private attribute that the class does not declare lies among the fields.
+        private = {name: member for name, member in vars(value).items() if name.startswith("_")}
+        private |= getattr(value, "__pydantic_private__", None) or {}
+        data = {
+            name: member
+            for name, member in private.items()
+            if not _is_cached(kind, name) and not _is_bookkeeping(kind, name, member)
+        }
         return given | _sealed(data)
     if isinstance(value, types.SimpleNamespace):
         return vars(value)
@@ -84,6 +90,10 @@ def record_fields(value: Any) -> dict[str, object] | None:
         others = {name: member for name, member in beside if not _stores_items(member, value)}
         # An attribute that repeats an item is that item, and is not sealed.
         return others | _sealed({name: others[name] for name in others if name not in value}) or None
+    if isinstance(value, tuple) and hasattr(kind, "n_unnamed_fields") and kind.n_fields > len(value):
+        # A tuple that is written in C, as `time.struct_time` is, may have fields past its last element.
+        extra: Any = value.__reduce__()[1][1]
+        return {name: member for name, member in extra.items() if member is not None} or None
     if isinstance(value, BUILT_IN):
         return own_attributes(value) or None
     return None
@@ -126,14 +136,15 @@ def _sealed(members: dict[str, object]) -> dict[str, object]:
 def _as_data(tool: Any) -> object:
     """What tells one function, class, regex or random generator from another. Anything else is itself.
 
-    A lambda, a closure and a method depend on more than their names, so they stay, and the walk refuses them.
+    A lambda, a closure, a method and a class that a function made depend on more than their names, so they
+    stay, and the walk refuses them.
     """
     if isinstance(tool, partial):
         keywords = {name: _as_data(value) for name, value in tool.keywords.items()}
         return [_as_data(tool.func), list(map(_as_data, tool.args)), keywords]
     if isinstance(tool, types.ModuleType):
         return tool.__name__
-    if isinstance(tool, type) or _is_known_by_name(tool):
+    if _is_known_by_name(tool):
         return f"{tool.__module__}.{tool.__qualname__}"
     if is_instance(tool, "re", "Pattern"):
         return [tool.pattern, tool.flags]
@@ -148,6 +159,8 @@ def _as_data(tool: Any) -> object:
 
 
 def _is_known_by_name(function: object) -> bool:
+    if isinstance(function, type):
+        return "<locals>" not in function.__qualname__
     if isinstance(function, types.BuiltinFunctionType):
         return isinstance(function.__self__, types.ModuleType | None)
     if not isinstance(function, types.FunctionType) or function.__name__ == "<lambda>":

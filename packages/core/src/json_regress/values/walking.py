@@ -155,7 +155,7 @@ class _Walker:
         if isinstance(value, Mapping):
             return self._container(value, self._members, value.items())
         if isinstance(value, list | tuple):
-            if isinstance(value, tuple) and type(value) in self._not_arrays:
+            if isinstance(value, tuple) and hasattr(value, "_fields") and type(value) in self._not_arrays:
                 self._named_tuples.add(type(value))
             return self._sequence(value)
         if isinstance(value, set | frozenset):
@@ -176,7 +176,11 @@ class _Walker:
         if isinstance(value, Mapping):
             return self._container(value, self._members, items_and_fields(value, fields))
         if isinstance(value, BUILT_IN):
-            return Refused(f"a {type(value).__name__} has both fields and a value of its own", value)
+            cause = (
+                f"a {type(value).__name__} has attributes beside its own value ({', '.join(fields)}): "
+                "pass the parts that matter, in a dict or a plain tuple"
+            )
+            return Refused(cause, value)
         if is_instance(value, "pydantic.root_model", "RootModel") and len(fields) == 1:
             return self.node(value.root)
         return self._container(value, self._members, fields.items())

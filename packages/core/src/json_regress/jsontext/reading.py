@@ -3,8 +3,8 @@
 import io
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -82,6 +82,23 @@ def parse_strict(text: bytes, source: Source) -> object:
     check_json(text, source)
     check_unique_keys(text, source)
     return msgspec.json.Decoder(float_hook=parse_number).decode(text)
+
+
+def decode_data(text: bytes, float_hook: Callable[[str], object] | None = None) -> Any:
+    """Decode as msgspec does, and with its errors, but take `NaN`, `Infinity` and `-Infinity` as floats.
+
+    >>> decode_data(b'[-Infinity, "NaN"]')
+    [-inf, 'NaN']
+    """
+    decode = msgspec.json.Decoder(float_hook=float_hook).decode
+    try:
+        return decode(text)
+    except msgspec.DecodeError:
+        import json
+
+        # Python's own decoder knows the three words, but it is lax in other ways too.
+        decode(with_stand_ins(text))
+        return json.loads(text, parse_float=float_hook)
 
 
 class LineBatch(NamedTuple):

@@ -9,9 +9,10 @@ import msgspec
 from json_regress import jsontext
 from json_regress.executor import batched
 from json_regress.inputs import unchanged
+from json_regress.jsontext import nonfinite
 from json_regress.plugin import Failure, Source
 from json_regress_sft.contract import MAX_DOCUMENT_BYTES
-from json_regress_sft.data.json_rows import BYTES_PER_TOKEN, RowDecoder, oversized_row
+from json_regress_sft.data.json_rows import BYTES_PER_TOKEN, RowDecoder, as_written, oversized_row
 from json_regress_sft.data.others import texts_of
 from json_regress_sft.data.records import MAX_ROW_TOKENS, Record, gather, read_objects
 from json_regress_sft.data.rows import DOCUMENT, Needs, Piece, Rows
@@ -45,22 +46,23 @@ def from_file(source: Source, needs: Needs) -> tuple[Header, Piece]:
         cause = f"a document may have {MAX_DOCUMENT_BYTES >> 30} GiB; JSON Lines has no such limit"
         raise source.failure("invalid_input", cause)
     with unchanged(source):
-        text = jsontext.read_json(source)
+        text = jsontext.read_data(source)
     jsontext.check_json(text, source)
     jsontext.check_unique_keys(text, source)
     try:
         document = msgspec.json.decode(text, type=_Document[msgspec.Raw])
     except msgspec.ValidationError as error:
         raise source.failure("invalid_input", f"{error}; {_HINT}") from None
-    piece = Piece(
-        0, size, functools.partial(_read, source, document.samples, needs._replace(groups=DOCUMENT.groups))
-    )
+    if any(map(nonfinite.is_stand_in, (document.contract, *document.allowed_roles))):
+        raise source.failure("invalid_input", "contract and allowed_roles must hold text, not a number")
+    samples = as_written(document.samples, text)
+    piece = Piece(0, size, functools.partial(_read, source, samples, needs._replace(groups=DOCUMENT.groups)))
     further = {}
     if needs.others:
         members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-        further = {
-            name: jsontext.parse_strict(bytes(members[name]), source) for name in members.keys() - _FIELDS
-        }
+        for name in members.keys() - _FIELDS:
+            written = nonfinite.with_words(bytes(members[name]))
+            further[name] = jsontext.decode_data(written, jsontext.parse_number)
     return _header(document, further, needs), piece
 
 

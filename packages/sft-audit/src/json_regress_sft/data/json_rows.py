@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from json_regress import jsontext
+from json_regress.jsontext import nonfinite
 from json_regress.plugin import Failure, Source
 from json_regress_sft.data.others import other_names
 from json_regress_sft.data.records import (
@@ -61,7 +62,7 @@ class RowDecoder:
         self._needs = needs
         self._unit = unit
         # Numbers are compared as they are written, even past the digits that a double has.
-        self._decode = msgspec.json.Decoder(float_hook=jsontext.parse_number if needs.others else None).decode
+        self._float_hook = jsontext.parse_number if needs.others else None
         self.parser = simdjson and simdjson.Parser()
         self._shapes: dict[tuple[str, ...], _Shape | None] = {}
 
@@ -123,14 +124,27 @@ class RowDecoder:
         """The record, by the slow way, which makes every check and says what is wrong."""
         # Joining files leaves byte-order marks at the starts of lines, which simdjson passes over too.
         text = text.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
-        jsontext.check_line(text, self._source, number)
-        jsontext.check_limits(text, self._source, number)
-        jsontext.check_unique_keys(text, self._source, number)
+        check_row(text, self._source, number)
         try:
-            return to_record(self._decode(text), self._needs)
+            return to_record(jsontext.decode_data(text, self._float_hook), self._needs)
         except BadRow as error:
             message = f"{self._unit} {number}: {error}"
             raise self._source.failure("invalid_input", message, **{self._unit: number}) from None
+
+
+def check_row(text: bytes, source: Source, number: int) -> None:
+    """Refuse a row's text, which is on line `number`, for any fault as JSON. NaN and infinity are none."""
+    text = nonfinite.with_stand_ins(text)
+    jsontext.check_line(text, source, number)
+    jsontext.check_limits(text, source, number)
+    jsontext.check_unique_keys(text, source, number)
+
+
+def as_written(rows: list[msgspec.Raw], text: bytes) -> list[msgspec.Raw]:
+    """Rows that were cut from `text`, with NaN and infinity in place of any stand-ins that it has."""
+    if not nonfinite.has_stand_in(text):
+        return rows
+    return [msgspec.Raw(nonfinite.with_words(bytes(row))) for row in rows]
 
 
 def _may_nest(text: bytes) -> bool:
@@ -152,8 +166,9 @@ def oversized_row(text: bytes) -> Rows | None:
     if len(text) <= 2 * MAX_ROW_TOKENS:
         return None
     try:
-        columns = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-        name = msgspec.json.decode(columns.get(NAME, b"null"), type=str | int | None)
+        columns = _MEMBERS.decode(nonfinite.with_stand_ins(text))
+        name_text = nonfinite.with_words(bytes(columns.get(NAME, b"null")))
+        name = msgspec.json.decode(name_text, type=str | int | None)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
     arrays = (*ARRAYS, IDS_ALIAS) if IDS not in columns else ARRAYS

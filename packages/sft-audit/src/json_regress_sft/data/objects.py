@@ -13,8 +13,10 @@ import msgspec
 
 from json_regress import inputs, jsontext
 from json_regress.executor import batched
+from json_regress.jsontext.nonfinite import with_stand_ins
 from json_regress.plugin import Failure, Source
 from json_regress_sft.data import json_lines
+from json_regress_sft.data.json_rows import as_written, check_row
 from json_regress_sft.data.layouts import Layout, layout_of, may_have_layout
 from json_regress_sft.data.rows import IDS
 from json_regress_sft.suffixes import ARRAY_FILES
@@ -87,12 +89,12 @@ def open_shard(file: inputs.Snapshot) -> Shard:
         line = line.partition(b"\r")[0]
         if not line:
             first_rows = []
-        elif may_have_layout(msgspec.json.decode(line, type=dict[str, msgspec.Raw])):
-            first_rows = [msgspec.json.decode(line)]
+        elif may_have_layout(msgspec.json.decode(with_stand_ins(line), type=dict[str, msgspec.Raw])):
+            first_rows = [jsontext.decode_data(line)]
     if line.startswith(b"[") and file.source.has_suffix(*ARRAY_FILES):
         rows = _array_rows(file)
         # If the first row is malformed, a later one shows the layout, and the first gets a finding.
-        leading = [msgspec.json.decode(row) for row in rows[:_MAX_PEEK_ROWS]]
+        leading = [jsontext.decode_data(bytes(row)) for row in rows[:_MAX_PEEK_ROWS]]
         first_rows = [row for row in leading if layout_of(row)][:1] or leading[:1]
         return Shard("json", first_rows, functools.partial(_array_pieces, rows, file.source))
     return Shard("jsonl", first_rows, functools.partial(_line_pieces, file))
@@ -131,17 +133,15 @@ def _read_lines(
 
 def _decode(line: bytes, source: Source, number: Callable[[], int]) -> Any:
     try:
-        row = msgspec.json.decode(line)
+        row = jsontext.decode_data(line)
         # Written out again, a row that repeats a key has lost that member's colon.
         if msgspec.json.encode(row).count(b":") == line.count(b":") and b"\\u003" not in line:
             return row
-        jsontext.check_unique_keys(line, source)
+        jsontext.check_unique_keys(with_stand_ins(line), source)
         return row
     except (msgspec.DecodeError, UnicodeError, RecursionError, Failure) as error:
-        line, at = line.rstrip(b"\r\n"), number()
-        jsontext.check_line(line, source, at)
-        jsontext.check_limits(line, source, at)
-        jsontext.check_unique_keys(line, source, at)
+        at = number()
+        check_row(line.rstrip(b"\r\n"), source, at)
         raise source.failure("invalid_json", f"line {at}: {error}", line=at) from None
 
 
@@ -149,10 +149,10 @@ def _array_rows(file: inputs.Snapshot) -> list[msgspec.Raw]:
     """The text of each row of a file that is one JSON array."""
     source = file.source
     with file:
-        text = jsontext.read_json(source)
+        text = jsontext.read_data(source)
     jsontext.check_json(text, source)
     jsontext.check_unique_keys(text, source)
-    return msgspec.json.decode(text, type=list[msgspec.Raw])
+    return as_written(msgspec.json.decode(text, type=list[msgspec.Raw]), text)
 
 
 def _array_pieces(rows: list[msgspec.Raw], source: Source, shard: int, piece_bytes: int) -> list[ObjectPiece]:
@@ -167,7 +167,7 @@ def _array_pieces(rows: list[msgspec.Raw], source: Source, shard: int, piece_byt
 
 def _read_array(rows: list[msgspec.Raw], done: int, prefix: str, batch_bytes: int) -> Iterator[Objects]:
     for texts in batched(rows, batch_bytes, len):
-        yield Objects.numbered([msgspec.json.decode(text) for text in texts], done, prefix)
+        yield Objects.numbered([jsontext.decode_data(bytes(text)) for text in texts], done, prefix)
         done += len(texts)
 
 

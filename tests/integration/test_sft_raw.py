@@ -242,3 +242,12 @@ def test_the_callback_stops_a_preference_run(kind, form, make_trainer):
     with pytest.raises(AuditFailed) as stopped:
         make_trainer(kind, rows, callbacks=[AuditCallback()]).train()
     assert by_row(stopped.value.report) == [("row-8/chosen", "SIDES_EQUAL")]
+
+
+@pytest.mark.parametrize("kind", ["DPO", "KTO"])
+def test_a_context_below_max_length_is_a_limit_too(kind, make_trainer):
+    trainer = make_trainer(kind, pairs("messages", HEALTHY))
+    trainer.model.config.max_position_embeddings = 16
+    report = audit_trainer(trainer)
+    assert list(report["finding_counts"]) == ["SOURCE_TOO_LONG"]
+    assert "context of 16" in report.summary()

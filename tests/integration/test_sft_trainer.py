@@ -475,3 +475,18 @@ def test_every_causal_model_of_transformers_whose_loss_does_not_shift_is_known()
             found.add(model_type)
     assert "bart" in found
     assert found - {"musicgen", "musicgen_melody"} <= LOSS_DOES_NOT_SHIFT
+
+
+@pytest.mark.parametrize("completion_only", [None, False])
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_completion_that_loses_its_eos_is_reported_under_any_loss(completion_only, packing, make_trainer):
+    rows = [{"prompt": f"What follows {n}?", "completion": f" It is {n + 1}."} for n in range(4)]
+    settings = {"assistant_only_loss": False, "completion_only_loss": completion_only, "packing": packing}
+    assert audit_trainer(make_trainer(datasets.Dataset.from_list(rows), **settings))
+    rows.append({"prompt": "Say more.", "completion": " more" * 300})
+    report = audit_trainer(make_trainer(datasets.Dataset.from_list(rows), **settings))
+    if packing and completion_only is False:
+        # Packing drops the columns that tell these rows from a corpus, whose long texts are always cut.
+        assert "texts: 1 of 5 train no EOS" in report.summary()
+    else:
+        assert list(report["finding_counts"]) == ["EOS_NOT_TRAINED"]

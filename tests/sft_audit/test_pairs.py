@@ -172,3 +172,54 @@ def test_plain_text_with_no_prompt_column(chosen, rejected, verdict, chats):
 def test_tokens_with_no_template_show_no_prompt(prompt, is_known):
     report = audit([prompt | {"chosen_ids": [5, 6, 7], "rejected_ids": [5, 8, 9]}])
     assert ("PROMPTS_DIFFER" in report["checks_not_run"]) != is_known
+
+
+@pytest.mark.parametrize(
+    "with_prompt",
+    [
+        lambda text: {"question": text},
+        lambda text: {"input": text},
+        lambda text: {"messages": talk(text)},
+        lambda text: {"prompt": "Is it?", "system": text},
+        lambda text: {"prompt": talk("Is it?"), "system": text},
+    ],
+)
+def test_a_prompt_counts_in_whichever_column_it_is(with_prompt, chats):
+    yes, no = {"chosen": "Yes.", "rejected": "No."}, {"chosen": "No.", "rejected": "Yes."}
+    rows = [yes | with_prompt("Lima"), no | with_prompt("Quito"), yes | with_prompt("a " * 80)]
+    report = audit(rows, tokenizer=chats.folder, max_length=70)
+    assert {name.partition("/")[0] for name, _ in by_row(report)} == {"row-3"}
+    assert "ALL_ANSWERS_REMOVED" in report["finding_counts"]
+
+
+def test_a_prompt_that_the_row_has_already_is_not_added_again(chats):
+    whole = {"chosen": "Human: Is it?\n\nAssistant: Yes.", "rejected": "Human: Is it?\n\nAssistant: No."}
+    split = {"prompt": "Be kind. Is it?", "chosen": " Yes.", "rejected": " No."}
+    for row, more in (
+        (whole, {"question": "Is it?"}),
+        (whole, {"messages": talk("Is it?", "Yes.")}),
+        (split, {"system": "Be kind."}),
+    ):
+        plain, fuller = (audit([each], tokenizer=chats.folder) for each in (row, row | more))
+        assert (fuller.status, fuller["token_count"]) == ("pass", plain["token_count"])
+
+
+def test_the_same_words_about_another_image_are_no_contradiction(chats):
+    rows = [pair("messages", chats, "A cat?", *sides) for sides in (("Yes.", "No."), ("No.", "Yes."))]
+    assert found(audit([row | {"images": []} for row in rows], tokenizer=chats.folder)) == ["PAIR_REVERSED"]
+    report = audit([row | {"images": [f"{at}.png"]} for at, row in enumerate(rows)], tokenizer=chats.folder)
+    assert report.status == "pass"
+    assert "PAIR_REVERSED" in report["checks_not_run"]
+
+
+def test_the_labels_of_a_tokenized_pair_are_audited(chats, tmp_path):
+    split = pair("ids", chats, "Lima?", "Peru.", "Chile.")
+    prompt = split["prompt_ids"]
+    row = {"prompt_input_ids": prompt}
+    for side in ("chosen", "rejected"):
+        row[f"{side}_input_ids"] = prompt + split[f"{side}_ids"]
+        row[f"{side}_labels"] = [-100] * len(prompt) + split[f"{side}_ids"]
+    assert audit([row], tokenizer=chats.folder)
+    masked = row | {"chosen_labels": [-100] * len(row["chosen_labels"])}
+    assert found(audit(save(tmp_path / "a.parquet", [masked]), tokenizer=chats.folder)) == ["NO_SUPERVISION"]
+    assert found(audit([row | {"chosen_labels": [1]}], tokenizer=chats.folder)) == ["MALFORMED_ROW"]

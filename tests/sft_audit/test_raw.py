@@ -485,3 +485,19 @@ def test_a_plain_text_marker_in_a_message(name, marker, tmp_path):
     Chats(tmp_path, PLAIN_FORMATS[name])
     report = audit([chat("a [b] <c>", "d"), chat("a", f"b {marker} c")], tokenizer=tmp_path)
     assert by_row(report) == [("row-2", "MARKER_IN_MESSAGE")]
+
+
+@pytest.mark.parametrize(
+    ("written", "codes"),
+    [("a | tojson", ["CONTENT_MISPRINTED"]), ("a if a is string else a | tojson", [])],
+)
+def test_arguments_that_are_json_text_must_not_be_quoted_again(written, codes, folder):
+    calls = "{% for c in m.tool_calls or [] %}{% set a = c.function.arguments %}{{ c.function.name }}"
+    tokenizer = folder(each_turn("{{ m.content }}" + calls + "{{ " + written + " }}{% endfor %}"))
+
+    def calling(arguments):
+        call = {"type": "function", "function": {"name": "run", "arguments": arguments}}
+        return [{"messages": [say("user", "Go."), say("assistant", "", tool_calls=[call])]}]
+
+    assert found(audit(calling('{"city": "Lima"}'), tokenizer=tokenizer)) == codes
+    assert audit(calling({"code": '{"city": "Lima"}'}), tokenizer=tokenizer)

@@ -40,6 +40,8 @@ class TrainerSetup:
 
     takes_plain_text: bool = False
     """A source with no turn is a text to be learned, and not a chat in another template."""
+    has_completions: bool = False
+    """Each such text is a prompt and its completion, even if the loss is on both."""
     context_length: int | None = None
     stop_ids: frozenset[int] | None = None
     """The ids at which the model's generation config stops."""

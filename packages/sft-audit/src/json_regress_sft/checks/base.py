@@ -51,7 +51,8 @@ def _no_tokenizer(dataset: "Overview") -> str:
 def _no_template(dataset: "Overview") -> str:
     if not dataset.plan.has_tokenizer:
         return _no_tokenizer(dataset)
-    if dataset.plan.layout is not None and dataset.plan.trainer.takes_plain_text:
+    layout = dataset.plan.layout
+    if layout is not None and (layout.form == "text" or dataset.plan.trainer.takes_plain_text):
         return "the rows are plain text"
     if dataset.template_problem:
         return dataset.template_problem

@@ -82,8 +82,8 @@ class Dropped(Remarked):
     )
     CONTENT_MISPRINTED = Code(
         "error",
-        "the chat template expects text, and prints a null or a list of parts as Python does",
-        fix='give every content as text, with "" in place of null',
+        "the chat template expects another type of value, and misprints this one",
+        fix='give every content as text, with "" in place of null, and the arguments of a call as an object',
     )
     TOOLS_DROPPED = Code(
         "warning",

@@ -18,6 +18,8 @@ power of two. One answer that stops mid-sentence there is enough, if the others 
 
 Data that was mixed from sets with different limits has piles below the greatest length too. So every other
 length is tried, against the lengths on both its sides. Since there are many, each needs more evidence.
+
+Where none of this finds a cut, `cut_texts.py` looks for a limit on characters, words or earlier answers.
 """
 
 import math
@@ -29,6 +31,7 @@ import numpy as np
 
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks.base import TERMINATORS, Check, Code, Found, Overview, Place
+from json_regress_sft.checks.cut_texts import MOST_ANSWERS, OpenAnswer, cut_piles
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.checks.stopping import last_answers
 from json_regress_sft.plan import Plan
@@ -127,6 +130,8 @@ class _Piles(NamedTuple):
     answers: _Pile
     by_length: tuple[_Lengths, _Lengths]
     """Of the conversations, and of the answers."""
+    open_answers: list[OpenAnswer]
+    """The dataset's first, in any turn."""
 
     @property
     def is_of_answers(self) -> bool:
@@ -138,6 +143,7 @@ class _Piles(NamedTuple):
 
 class CutAnswers(Check):
     needs = TERMINATORS
+    on_raw = True
     ANSWER_CUT_AND_ENDED = Code(
         "warning",
         "the answer was cut at a length limit and given a terminator, so it teaches stopping early",
@@ -167,6 +173,7 @@ class CutAnswers(Check):
                 _Lengths(np.bincount(whole), np.bincount(whole[open_ended]), (of_conversations,)),
                 _Lengths(np.bincount(own), np.bincount(own[open_ended]), (of_answers,)),
             ),
+            _open_answers(batch, spellings),
         )
 
     def merge(self, earlier: _Piles | None, later: _Piles, samples_before: int) -> _Piles:
@@ -180,7 +187,10 @@ class CutAnswers(Check):
         by_conversation, by_answer = (
             _added(*pair, samples_before) for pair in zip(before, later.by_length, strict=True)
         )
-        return _Piles(conversations, answers, (by_conversation, by_answer))
+        open_answers = (earlier.open_answers if earlier else []) + [
+            each._replace(sample=each.sample + samples_before) for each in later.open_answers
+        ]
+        return _Piles(conversations, answers, (by_conversation, by_answer), open_answers[:MOST_ANSWERS])
 
     def in_dataset(self, dataset: Overview) -> Found:
         piles: _Piles | None = dataset.gathered.get(self.name)
@@ -190,13 +200,15 @@ class CutAnswers(Check):
         if (pile := _cut_pile(piles, dataset)) is not None:
             longest = Hits.join(pile.terminators)
             places.append(np.column_stack([longest.rows, longest.starts]))
+        if not places:
+            places = [np.array([each[:2] for each in pile]) for _, pile in _cut_texts(piles, dataset)]
         if places:
             rows, indices = np.unique(np.concatenate(places), axis=0).T
             yield self.ANSWER_CUT_AND_ENDED, Hits.at_indices(rows, indices)
 
     def not_run(self, dataset: Overview) -> Iterator[tuple[Code, str]]:
         piles: _Piles | None = dataset.gathered.get(self.name)
-        if piles is None or next(self.in_dataset(dataset), None):
+        if piles is None:
             return
         doubts = [
             f"{pile.size:,} {what} have exactly {pile.length:,} tokens"
@@ -204,7 +216,7 @@ class CutAnswers(Check):
             if _is_doubtful(pile)
         ]
         doubts += [each.words for each in _lower_piles(piles, dataset.plan)]
-        if doubts:
+        if doubts and not next(self.in_dataset(dataset), None):
             yield (
                 self.ANSWER_CUT_AND_ENDED,
                 f"{doubts[0]}, but their endings do not tell whether they were cut",
@@ -220,11 +232,41 @@ class CutAnswers(Check):
             parts.append(f"{ends} at exactly {pile.length:,} tokens, and none is longer")
         if lower := "; ".join(each.words for each in _lower_piles(piles, dataset.plan) if each.is_cut):
             parts.append(f"{lower}. The first {_EXAMPLES} of a length are named")
+        if not parts:
+            size, answers = max(_cut_texts(piles, dataset), key=lambda each: len(each[1]))
+            first = f"the first {len(piles.open_answers)} answers that stop mid-sentence"
+            parts.append(f"of {first}, {len(answers)} have exactly {size}")
         return f"{code.message}: {'; '.join(parts)}"
 
     def detail(self, code: Code, place: Place) -> str | None:
         last = place.text(max(place.position - 6, 0), place.position)
         return f"after {last} the answer should go on, but a terminator is trained"
+
+
+def _open_answers(batch: Batch, spellings: Spellings) -> list[OpenAnswer]:
+    """The batch's first trained answers that stop mid-sentence, or with an ellipsis."""
+    assert batch.turns is not None and batch.conversations is not None
+    tokens, answers, chats = batch.tokens, batch.turns.answers, batch.conversations
+    judged = answers.closed & chats.is_trained & batch.is_derived[chats.answer_sources]
+    judged &= answers.stops - chats.contents >= _SHORTEST_LIMIT
+    starts, stops = chats.contents[judged], answers.stops[judged]
+    endings = tokens.ids[stops - 1]
+    last = spellings.last_character(endings)
+    trails_off = (last == ord("…")) | ((last == ord(".")) & (spellings.character(endings, 1) == ord(".")))
+    first = np.flatnonzero(_is_unfinished(last) | trails_off)[:MOST_ANSWERS]
+    starts, stops = starts[first], stops[first]
+    rows = tokens.row_of(stops)
+    places = np.column_stack([rows, stops - tokens.starts[rows], starts, stops]).tolist()
+    # An id that the tokenizer lacks has a finding of its own, and must not stop the decoding.
+    return [
+        OpenAnswer(row, index, tokens.ids[start:stop].clip(0, len(spellings)))
+        for row, index, start, stop in places
+    ]
+
+
+def _cut_texts(piles: _Piles, dataset: Overview) -> Iterator[tuple[str, list[OpenAnswer]]]:
+    assert dataset.tokenizer is not None
+    return cut_piles(piles.open_answers, dataset.tokenizer.decode)
 
 
 def _cut_pile(piles: _Piles, dataset: Overview) -> _Pile | None:

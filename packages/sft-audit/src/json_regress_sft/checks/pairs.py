@@ -14,7 +14,7 @@ from json_regress_sft.checks.conversations import Remarked
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.checks.repeats import first_places
 from json_regress_sft.contract import SYSTEM, USER
-from json_regress_sft.data.layouts import UNKNOWN_PROMPT
+from json_regress_sft.data.layouts import HAS_MEDIA, UNKNOWN_PROMPT
 from json_regress_sft.data.rows import CHOSEN, DESIRABLE
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import Ints, Runs, shared_length
@@ -137,6 +137,8 @@ class Contradictions(Check):
         digests = digest_slices(batch.tokens.ids, *_extents(batch))
         is_paired = plan.layout.sides == "pair"
         rows = _chosen_rows(batch) if is_paired else np.flatnonzero(batch.tokens.audited)
+        # The same words may rightly be judged the other way round for another image.
+        rows = rows[~np.isin(rows, list(batch.rows.remarks.get(HAS_MEDIA, ())))]
         preferences = np.zeros(len(rows), _PREFERENCE)
         preferences["row"] = rows
         if is_paired:
@@ -147,6 +149,16 @@ class Contradictions(Check):
             preferences["worse"][~desirable] = digests[rows[~desirable]]
         kept: NDArray[Any] = preferences[preferences["better"] != preferences["worse"]]
         return kept
+
+    def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
+        return {"media": len(batch.rows.remarks.get(HAS_MEDIA, ()))}
+
+    def not_run(self, dataset: Overview) -> Iterator[tuple[Code, str]]:
+        if count := dataset.counts_of(self)["media"]:
+            yield (
+                self.PAIR_REVERSED,
+                f"media are not read, and they are part of the prompt in {counted(count, 'sample')}",
+            )
 
     def in_dataset(self, dataset: Overview) -> Found:
         notes = dataset.notes_of(self)

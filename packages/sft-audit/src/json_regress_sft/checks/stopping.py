@@ -1,6 +1,6 @@
 """Checks that the model learns to stop, and learns it where an answer really ends."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -25,7 +25,8 @@ class EndOfText(Check):
         starts, ends, _ = batch.sources
         first_labels = batch.tokens.supervised.first_from(starts)
         # A text that is trained whole may have its first token masked, but no more.
-        answered = _plain(batch) & (first_labels > starts + 1) & (first_labels < ends)
+        has_prompt = (first_labels > starts + 1) | plan.trainer.has_completions
+        answered = _plain(batch) & has_prompt & (first_labels < ends)
         if answered.any():
             yield self.EOS_NOT_TRAINED, Hits.at(batch.tokens, ends[answered & ~_trains_eos(batch, plan)] - 1)
 
@@ -39,6 +40,11 @@ class EndOfText(Check):
         counts = dataset.counts_of(self)
         if counts["texts"] and not counts["ended"] and self.EOS_NOT_TRAINED.name not in dataset.codes:
             yield self.EOS_NOT_TRAINED, WHOLE_DOCUMENT
+
+    def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:
+        counts = dataset.counts_of(self)
+        if (endless := counts["texts"] - counts["ended"]) and self.EOS_NOT_TRAINED.name not in dataset.codes:
+            yield "texts", f"{endless:,} of {counts['texts']:,} train no EOS, as when max_length cuts them"
 
     def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
         return (

@@ -86,6 +86,15 @@ class UntrainedSources(Check):
         yield self.SOURCE_NOT_SUPERVISED, Hits.at(tokens, starts[is_packed & has_text & ~has_target])
 
 
+def _limit(plan: Plan) -> int | None:
+    """The length past which a source is too long."""
+    length, context = plan.options.max_length, plan.trainer.context_length
+    if plan.layout is None or not length:
+        return length or context
+    # `LengthLimit` says more exactly what `max_length` does to these rows. What it leaves must fit the model.
+    return context if context and context < length else None
+
+
 class LongSources(Check):
     SOURCE_TOO_LONG = Code(
         "warning",
@@ -104,13 +113,11 @@ class LongSources(Check):
     )
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
-        if plan.layout is not None and plan.options.max_length:
-            return  # `LengthLimit` says more exactly what the limit does to these rows.
-        if limit := plan.options.max_length or plan.trainer.context_length:
+        if limit := _limit(plan):
             starts, ends, rows = batch.sources
             too_long = ends - starts > limit
             yield self.SOURCE_TOO_LONG, Hits.at(batch.tokens, starts[too_long] + limit)
-            if plan.options.max_length and not plan.trainer.is_collated:
+            if limit == plan.options.max_length and not plan.trainer.is_collated:
                 cuts = batch.tokens.starts[rows] + limit
                 is_cut = changes_next(rows) & ~changes(rows) & (ends > cuts) & ~np.isin(rows, rows[too_long])
                 # Only a collator writes this column, when it lays a whole batch end to end.
@@ -138,6 +145,6 @@ class LongSources(Check):
             return f"the trainer dropped {rows} in which max_length left no label"
         if code is self.ROW_TOO_LONG:
             return code.message
-        if plan.options.max_length:
+        if _limit(plan) == plan.options.max_length:
             return f"the source has over {plan.options.max_length:,} tokens, so the trainer will cut it here"
         return f"the source has more tokens than the model's context of {plan.trainer.context_length:,}"

@@ -3,7 +3,7 @@
 A row's columns name its layout. The first row's is the dataset's, and every other row must have it too.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from json_regress_sft.data.rows import IDS, IDS_ALIAS, NAME
@@ -42,9 +42,11 @@ ID_COLUMNS = ("{}_ids", "{}_input_ids", "input_ids_{}")
 _TOKENIZED = [
     form.format(part) for form in ID_COLUMNS for part in ("prompt", "chosen", "rejected", "completion")
 ]
-_LEADS = ("messages", "conversations", "conversation", "instruction", "completion", "chosen", *_TOKENIZED)
+CONVERSATIONS = ("messages", "conversations", "conversation")
+_LEADS = (*CONVERSATIONS, "instruction", "completion", "chosen", *_TOKENIZED)
 _OTHERS = (
     "prompt",
+    "question",
     "rejected",
     "label",
     "input",
@@ -54,14 +56,20 @@ _OTHERS = (
     "tools",
     "chat_template_kwargs",
 )
-COLUMNS = frozenset(
-    (*_LEADS, *_OTHERS, "attention_mask_chosen", "attention_mask_rejected", NAME, IDS, IDS_ALIAS)
-)
+MASK_COLUMNS = ("attention_mask_{}", "{}_attention_mask")
+_OF_SIDES = [
+    form.format(part)
+    for form in (*MASK_COLUMNS, "{}_labels")
+    for part in ("chosen", "rejected", "completion")
+]
+COLUMNS = frozenset((*_LEADS, *_OTHERS, *_OF_SIDES, NAME, IDS, IDS_ALIAS))
 """Every column that some layout reads."""
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 """Trainers hand these to a processor, which adds tokens that the messages do not show."""
 UNKNOWN_PROMPT = "unknown prompt"
 """The remark on a pair that does not show where its prompt ends. It is no finding."""
+HAS_MEDIA = "has media"
+"""The remark on preference data whose tokens are not all of its prompt. It is no finding either."""
 
 
 def may_have_layout(columns: Collection[str]) -> bool:
@@ -69,10 +77,18 @@ def may_have_layout(columns: Collection[str]) -> bool:
     return IDS not in columns and any(name in columns for name in _LEADS)
 
 
-def ids_of(row: Mapping[str, Any], part: str) -> tuple[str, Any] | None:
+def ids_of(row: Mapping[str, Any], part: str, forms: Sequence[str] = ID_COLUMNS) -> tuple[str, Any] | None:
     """The column that has the tokens of a part, such as `chosen`, and its value."""
-    names = (form.format(part) for form in ID_COLUMNS)
+    names = (form.format(part) for form in forms)
     return next(((name, row[name]) for name in names if row.get(name) is not None), None)
+
+
+def has_open_conversation(row: Mapping[str, Any]) -> bool:
+    """Whether a column of messages ends with no answer, so that it is the prompt of a pair."""
+    messages = next((row[name] for name in CONVERSATIONS if row.get(name) is not None), None)
+    if not (isinstance(messages, list) and messages and isinstance(last := messages[-1], Mapping)):
+        return False
+    return (last.get("role") or last.get("from")) not in ("assistant", "gpt")
 
 
 def layout_of(row: object) -> Layout | None:
@@ -94,13 +110,14 @@ def layout_of(row: object) -> Layout | None:
             return LABELLED_IDS
     if "chosen" in given:
         is_text = isinstance(row["chosen"], str) and "instruction" not in given
-        return PAIR_TEXT if is_text and not isinstance(row.get("prompt"), list) else PAIR
+        has_messages = isinstance(row["prompt"], list) if "prompt" in given else has_open_conversation(row)
+        return PAIR_TEXT if is_text and not has_messages else PAIR
     if "completion" in given and "prompt" in given:
         is_text = isinstance(row["completion"], str) and isinstance(row["prompt"], str)
         if isinstance(row.get("label"), bool):
             return LABELLED_TEXT if is_text else LABELLED
         return COMPLETION_TEXT if is_text else COMPLETION
-    for name in ("messages", "conversations", "conversation"):
+    for name in CONVERSATIONS:
         if name in given:
             first = row[name][0] if isinstance(row[name], list) and row[name] else None
             if isinstance(first, Mapping):

@@ -121,6 +121,35 @@ def find_misprints(chats: Sequence[tuple[int, Chat, str]], render: Render) -> It
             )
 
 
+def find_quoted_calls(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterator[tuple[int, Remark]]:
+    """OpenAI gives a call's arguments as JSON text. A template that expects an object quotes it."""
+    doubtful = [
+        (index, chat, text)
+        for index, chat, text in chats
+        if '{\\"' in text or "{\\n" in text
+        if any(message.get("tool_calls") for message in chat.messages)
+    ]
+    parsed = [
+        (index, Chat(chat.side, list(map(_with_objects, chat.messages)), chat.variables))
+        for index, chat, _ in doubtful
+    ]
+    for (index, _, text), (other, error) in zip(doubtful, render(parsed), strict=True):
+        if error is None and text.count('\\"') > other.count('\\"'):
+            detail = "a call's arguments are JSON text, which is written as one quoted string"
+            yield index, ("CONTENT_MISPRINTED", detail)
+
+
+def _with_objects(message: Message) -> Message:
+    """The message with its calls' arguments parsed. The reader has checked that they are JSON."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        function = function_of(call)
+        if isinstance(arguments := function.get("arguments"), str) and arguments:
+            function = function | {"arguments": json.loads(arguments)}
+        calls.append(_with_function(call, function))
+    return {**message, "tool_calls": calls} if calls else message
+
+
 def _squeezed(text: str) -> str:
     return "".join(text.replace("None", "").split())
 

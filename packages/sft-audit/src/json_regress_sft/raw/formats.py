@@ -8,12 +8,13 @@ Messages that are already in OpenAI's form are checked, and reach the template e
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from json_regress_sft.contract import IGNORE
 from json_regress_sft.data import layouts
 from json_regress_sft.data.layouts import Layout
 from json_regress_sft.data.records import CONVERTERS, BadRow, shown
@@ -77,8 +78,8 @@ def _parts(row: Mapping[str, Any], layout: Layout) -> list[tuple[int, str]]:
 
 
 def _encoded(row: Mapping[str, Any], layout: Layout) -> list[Encoded]:
-    def ids(part: str) -> Ints | None:
-        column = layouts.ids_of(row, part)
+    def ids(part: str, forms: Sequence[str] = layouts.ID_COLUMNS) -> Ints | None:
+        column = layouts.ids_of(row, part, forms)
         return None if column is None else np.frombuffer(CONVERTERS[IDS](*column), np.int64)
 
     prompt, sides = ids("prompt"), []
@@ -86,25 +87,44 @@ def _encoded(row: Mapping[str, Any], layout: Layout) -> list[Encoded]:
         answer = ids(part)
         if answer is None:
             raise BadRow(f"there is no {part}_ids")
-        if prompt is not None:
+        if (labels := ids(part, ["{}_labels"])) is not None:
+            # A side with labels of its own has its prompt in it, as in ORPO and CPO.
+            if len(labels) != len(answer) or ((labels != answer) & (labels != IGNORE)).any():
+                raise BadRow(f"{part}_labels must have each token of the side, or -100 in its place")
+            sides.append(Encoded(side, answer, labels != IGNORE, ids(part, layouts.MASK_COLUMNS)))
+        elif prompt is not None:
             whole = np.append(prompt, answer)
             sides.append(Encoded(side, whole, np.arange(len(whole)) >= len(prompt)))
-        elif (mask := row.get(f"attention_mask_{part}")) is not None:
-            attention = np.frombuffer(CONVERTERS[IDS](f"attention_mask_{part}", mask), np.int64)
-            sides.append(Encoded(side, answer, attention=attention))
         else:
-            sides.append(Encoded(side, answer))
+            sides.append(Encoded(side, answer, attention=ids(part, layouts.MASK_COLUMNS)))
     return sides
 
 
 def _texts(row: Mapping[str, Any], layout: Layout) -> list[Text]:
     answers = [(side, _text(row, column)) for side, column in _parts(row, layout)]
-    if row.get("prompt") is not None:
-        return [Text(side, _text(row, "prompt"), answer) for side, answer in answers]
+    if column := prompt_column(row):
+        prompt = _text(row, column)
+        system = _text(row, "system", required=False) if layout.sides != "none" else ""
+        if system.strip() not in prompt:
+            prompt = f"{system}\n{prompt}"
+        return [Text(side, prompt, answer) for side, answer in answers]
     # With no prompt of its own, a pair's prompt is the words that its sides start with.
     shared = shared_start([answer for _, answer in answers])
     prompt = shared[: max(shared.rfind(" "), 0)]
     return [Text(side, prompt, answer[len(prompt) :]) for side, answer in answers]
+
+
+def prompt_column(row: Mapping[str, Any]) -> str | None:
+    """The column that has the prompt. Pairs such as Orca's have it in `question` or `input`."""
+    if row.get("prompt") is not None:
+        return "prompt"
+    for name in ("question", "input"):
+        if isinstance(text := row.get(name), str):
+            # Sides that have the question in them already are whole texts.
+            sides = row.get("chosen"), row.get("rejected")
+            if text and not all(isinstance(side, str) and text in side for side in sides):
+                return name
+    return None
 
 
 def shared_start(texts: list[str]) -> str:
@@ -135,6 +155,8 @@ def _chats(row: Mapping[str, Any], layout: Layout) -> list[Chat]:
         return [Chat(NO_SIDE, _conversation(row), variables)]
     answers = [(side, _messages(row, column, "assistant")) for side, column in _parts(row, layout)]
     prompt = _prompt(row, [messages for _, messages in answers])
+    if prompt and layout.sides != "none" and prompt[0]["role"] not in ("system", "developer"):
+        prompt = _system(row) + prompt
     if prompt:
         return [Chat(side, prompt + messages, variables, len(prompt)) for side, messages in answers]
     # The prompt is then what the sides share, short of the answer that each ends with.
@@ -155,7 +177,9 @@ def _prompt(row: Mapping[str, Any], answers: list[list[Message]]) -> list[Messag
         return _messages(row, "prompt", "user")
     if row.get("instruction") is not None:
         return _alpaca_prompt(row)
-    return _conversation(row) if row.get("conversations") is not None else []
+    if row.get("conversations") is not None or layouts.has_open_conversation(row):
+        return _conversation(row)
+    return _messages(row, column, "user") if (column := prompt_column(row)) else []
 
 
 def _say(role: str, content: str) -> Message:
@@ -180,7 +204,7 @@ def _alpaca_prompt(row: Mapping[str, Any]) -> list[Message]:
 
 
 def _conversation(row: Mapping[str, Any]) -> list[Message]:
-    column = next(name for name in ("messages", "conversations", "conversation") if row.get(name) is not None)
+    column = next(name for name in layouts.CONVERSATIONS if row.get(name) is not None)
     messages = _messages(row, column)
     if not messages:
         raise BadRow(f"{column} is empty")

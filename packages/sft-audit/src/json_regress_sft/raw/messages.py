@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from json_regress_sft.data.layouts import COLUMNS, MEDIA_COLUMNS, UNKNOWN_PROMPT
-from json_regress_sft.raw.formats import REASONING, Chat, Message, Side, Text, shared_start
+from json_regress_sft.raw.formats import REASONING, Chat, Message, Side, Text, prompt_column, shared_start
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.tokenizer import Tokenizer
 
@@ -222,7 +222,9 @@ def prompt_remarks(row: Mapping[str, Any], chosen: Chat | Text, rejected: Chat |
                 yield "PROMPTS_DIFFER", f"the sides first differ in {describe(index, one)}"
             if _said(one) != _said(other) or one["role"] == "assistant":
                 return
-    elif isinstance(chosen, Text) and isinstance(rejected, Text) and not row.get("prompt"):
+    elif (
+        isinstance(chosen, Text) and isinstance(rejected, Text) and not (prompt_column(row) and chosen.prompt)
+    ):
         yield from _implicit_prompt_remarks([side.prompt + side.completion for side in (chosen, rejected)])
 
 

@@ -12,7 +12,7 @@ from json_regress import jsontext
 from json_regress.plugin import Failure
 from json_regress_sft.batch import build_batch
 from json_regress_sft.contract import IGNORE
-from json_regress_sft.data.layouts import UNKNOWN_PROMPT, ids_of, layout_of
+from json_regress_sft.data.layouts import HAS_MEDIA, UNKNOWN_PROMPT, ids_of, layout_of
 from json_regress_sft.data.objects import MAX_ROW_BYTES, Objects
 from json_regress_sft.data.records import BadRow, shown
 from json_regress_sft.data.rows import (
@@ -27,7 +27,7 @@ from json_regress_sft.data.rows import (
     Rows,
 )
 from json_regress_sft.plan import Plan
-from json_regress_sft.raw.drops import find_drops, find_misprints
+from json_regress_sft.raw.drops import find_drops, find_misprints, find_quoted_calls
 from json_regress_sft.raw.formats import Chat, Encoded, Side, Text, sides_of
 from json_regress_sft.raw.messages import (
     Remark,
@@ -109,8 +109,11 @@ class SampleMaker:
         for sample, side in zip(samples, sides, strict=True):
             if isinstance(side, Encoded):
                 sample.ids = side.ids
-            elif self._plan.options.max_length is not None:
+                continue
+            if self._plan.options.max_length is not None:
                 sample.remark(media_remarks(row, side))
+            if self._layout.sides != "none" and any(media_remarks(row, side)):
+                sample.remark([(HAS_MEDIA, "")])
         if self._layout.sides == "pair" and self._layout.is_raw:
             samples[0].remark(prompt_remarks(row, *sides))
         elif self._layout.sides == "pair" and self._plan.grammar is None and len(samples[0].ids):
@@ -156,8 +159,9 @@ class SampleMaker:
                 samples[index].remark(special_remarks(chat, self._specials, text))
             else:
                 samples[index].remarks["TEMPLATE_REFUSED"] = error
-        for index, remark in itertools.chain(find_drops(rendered, render), find_misprints(rendered, render)):
-            samples[index].remark([remark])
+        for find in (find_drops, find_misprints, find_quoted_calls):
+            for index, remark in find(rendered, render):
+                samples[index].remark([remark])
         texts = [(samples[index], text) for index, _, text in rendered]
         for sample, ids in self._encode(texts, objects):
             sample.ids = ids

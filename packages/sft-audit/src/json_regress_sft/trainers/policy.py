@@ -55,6 +55,11 @@ def read_loss(
     return Loss(("assistant", "text"), "the labels mask the prompts")
 
 
+def has_completions(dataset: Any) -> bool:
+    columns = set(getattr(dataset, "column_names", None) or ())
+    return COMPLETION_MASK in columns or {"prompt", "completion"} <= columns
+
+
 def copies_ids(collator: Any) -> bool:
     return any(
         kind.__name__ in _WHOLE_TEXT_COLLATORS and kind.__module__.startswith("transformers.")

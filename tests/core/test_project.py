@@ -523,3 +523,53 @@ def test_ignoring_all_the_shards_of_a_model_skips_it(cli, tmp_path, more):
     assert cli("replay", "bundle", "--format", "json").out == run.out
     # A model is read whole, so one shard cannot be skipped.
     assert compare_files("a", "b", ignore_files=["1.safetensors", "n.json"]).status == "mismatch"
+
+
+def test_calibration_leaves_ignored_shards_unread(cli, tmp_path):
+    index = {"weight_map": {"secret": "1.safetensors"}}
+    for side, value in (("a", 1.0), ("b", 1.001)):
+        write(tmp_path / side, {"model.safetensors.index.json": index, "n.json": {"n": value}})
+        write(tmp_path / side, {"1.safetensors": weights(secret=value)})
+    run = cli("calibrate", "a", "b", "--rule", 'ignore_files=["*.safetensors"]', "--out", "rules.json")
+    assert run.code == 0 and "secret" not in (tmp_path / "rules.json").read_text()
+
+
+@pytest.mark.parametrize("match", ["eval/m.json", "eval/*.json", "eval/**"])
+@pytest.mark.parametrize("path", ["m.json", "../eval/m.json", "{}/eval/m.json"])
+def test_an_entry_reaches_a_file_from_any_working_directory(tmp_path, monkeypatch, match, path):
+    given = {"schema_version": 1, "files": [{"match": match, "matchers": BOUND}]}
+    write(tmp_path, {"eval/m.json": [{"v": 1}], "rules.json": given})
+    project(tmp_path, f'[[files]]\nmatch = "{match}"\nmatchers = [{{ path = "/0/v", type = "string" }}]')
+    monkeypatch.chdir(tmp_path / "eval")
+    path = path.format(tmp_path)
+    assert compare_files(path, path, project_file=True).status == "mismatch"
+    assert compare_files(path, path, "../rules.json").status == "mismatch"
+
+
+def test_a_folder_above_the_project_loosens_nothing(tmp_path, monkeypatch):
+    write(tmp_path, {"data/repo/a.json": [1.0], "data/repo/b.json": [1.5]})
+    project(tmp_path / "data/repo", '[[files]]\nmatch = "data/**"\nabsolute = 1')
+    monkeypatch.chdir(tmp_path / "data/repo")
+    assert compare_files("a.json", "b.json", project_file=True).status == "mismatch"
+
+
+@pytest.mark.parametrize("inputs", ["a", "a/m.csv"])
+@pytest.mark.parametrize("match", ["*.csv", ["m.csv", "n.csv.gz"]])
+def test_an_entry_for_one_format_may_hold_only_its_rules(tmp_path, inputs, match):
+    write(tmp_path, {"a/m.csv": "v\n1\n"})
+    report = compare_files(inputs, inputs, files=[{"match": match, "matchers": BOUND}])
+    assert report["first_difference"]["code"] == "invalid_rules"
+    assert compare_files(inputs, inputs, files=[{"match": match, "overrides": [{"match": "v"}]}])
+
+
+@pytest.mark.parametrize("inputs", ["a", "a/m.json"])
+@pytest.mark.parametrize("place", ["", '[[files]]\nmatch = "**"\n', '[[files]]\nmatch = "*.json"\n'])
+def test_a_shared_rule_that_could_fail_a_file_is_named_if_its_mode_lacks_it(tmp_path, inputs, place):
+    write(tmp_path, {"a/m.json": {"v": 1}})
+    project(tmp_path, place + 'equal_nan = false\nrelative_l2 = 0.1\noverrides = [{ match = "v" }]')
+    report = compare_files(inputs, inputs, project_file=True)
+    assert report
+    assert [each["rule"] for each in report["statistics"]["unused_rules"]] == ["overrides", "equal_nan"]
+    write(tmp_path, {"a/w.safetensors": weights(v=1)})
+    if "*.json" not in place:
+        assert "selected nothing" not in compare_files("a", "a", project_file=True).summary()

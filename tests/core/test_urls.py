@@ -29,6 +29,9 @@ FILES = {
     "/lost/model.safetensors.index.json": b'{"weight_map": {"w": "1.safetensors"}}',
 }
 ENCODED = {"/encoded.jsonl": gzip.compress(b"1\n"), "/encoded-cut.jsonl": gzip.compress(b"1\n")[:-8]}
+ENCODED["/encoded.safetensors"] = gzip.compress(FILES["/m/1.safetensors"])
+ENCODED["/twice.jsonl.gz"] = gzip.compress(ENCODED["/encoded.jsonl"])
+ENCODED["/once.jsonl.gz"] = ENCODED["/encoded.jsonl"]
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -42,6 +45,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.answer(100, b"1")
         elif path in ENCODED:
             self.answer(len(ENCODED[path]), ENCODED[path], encoding="gzip")
+        elif path.startswith("/status/"):
+            self.answer(1, b"1", status=int(path.removeprefix("/status/")))
         elif path == "/moved.json":
             self.send_response(302)
             self.send_header("Location", "/elsewhere?token=hunter2")
@@ -56,8 +61,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         else:
             self.send_error(404)
 
-    def answer(self, length, body, encoding=None):
-        self.send_response(200)
+    def answer(self, length, body, encoding=None, status=200):
+        self.send_response(status)
         if encoding:
             self.send_header("Content-Encoding", encoding)
         self.send_header("Content-Length", str(length))
@@ -112,6 +117,20 @@ def test_a_body_that_the_server_compressed_must_be_whole(tmp_path, url):
     assert compare_files(url("/encoded.jsonl"), tmp_path / "a.jsonl")
     report = compare_files(url("/encoded-cut.jsonl"), tmp_path / "a.jsonl")
     assert (report.status, report["first_difference"]["code"]) == ("error", "invalid_input")
+
+
+@pytest.mark.parametrize("path", ["/encoded.safetensors", "/twice.jsonl.gz", "/once.jsonl.gz"])
+def test_the_servers_compression_is_undone_for_any_format(tmp_path, url, path):
+    write(tmp_path, {"a.jsonl": "1\n", "a.safetensors": FILES["/m/1.safetensors"]})
+    assert compare_files(url(path), tmp_path / ("a.jsonl" if "jsonl" in path else "a.safetensors"))
+
+
+@pytest.mark.parametrize("status", [202, 206, 300])
+def test_an_answer_that_is_not_the_whole_file_is_refused(url, status):
+    assert compare_files(url("/status/200"), url("/status/203"))
+    report = compare_files(url("/status/200"), url(f"/status/{status}"))
+    assert report["first_difference"]["code"] == "io_error"
+    assert f"HTTP status {status}, and not with the whole file" in report.summary()
 
 
 def test_a_compressed_file_and_an_index_with_its_shards(tmp_path, url):

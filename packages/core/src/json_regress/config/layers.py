@@ -76,6 +76,11 @@ def rules_by_path(rules: Fields) -> list[tuple[str, str | None]]:
     ]
 
 
+def stricter_rules(rules: Fields) -> list[tuple[str, str | None]]:
+    """The rules that may fail a file which passes without them: `rules_by_path`, and switches turned off."""
+    return rules_by_path(rules) + [(field, "false") for field, value in rules.items() if value is False]
+
+
 def is_ignore_rule(field: str) -> bool:
     """Whether a rule of this name leaves out something inside a file."""
     return field.startswith("ignore") and field != "ignore_files"

@@ -39,6 +39,7 @@ from json_regress.config.modes import Claims, Pair, load_mode
 from json_regress.config.rules import MAX_FINDINGS, Rules
 from json_regress.errors import Failure
 from json_regress.inputs import Source, fingerprint
+from json_regress.inputs.source import COMPRESSED, JSON_LINES
 from json_regress.plugins.hooks import MODES, Claim
 from json_regress.plugins.manager import Plugin
 
@@ -88,7 +89,7 @@ class Plan:
         named: The mode that their top level names, if it names one.
         of_inputs: The resolution of the inputs as the user named them, or None for directories.
         one_mode: Whether no mode but the named one may run.
-        dropped: The `rules_by_path` of the entries that match those inputs, which their mode lacks.
+        dropped: The `stricter_rules` that were written for those inputs, and that their mode lacks.
     """
 
     def __init__(self, given: Fields, one_mode: bool = False) -> None:
@@ -217,17 +218,21 @@ class Plan:
         return self.entries_for([self.known_as(side, side.member) for side in sides])
 
     def refuse_dropped(self, entries: tuple[int, ...], given: Fields) -> None:
-        """Refuse an entry that names just this file, and has a rule by path that the file's mode lacks.
+        """Refuse an entry for one file or one format, with a rule by path that the file's mode lacks.
 
-        That rule may be a bound or a tighter tolerance, and it can be meant for no other file.
+        That rule may be a bound or a tighter tolerance, and it can be meant for no other kind of file.
 
         Args:
             entries: The entries that the file matches.
             given: The rules that it got, which are empty if no mode reads it.
         """
+        # A suffix does not tell the mode if the rules name one, or if none reads the file: `*.bin` fits
+        # weights and `training_args.bin` alike.
+        suffix_decides = bool(given) and given["mode"] != self.named
         for entry in (self.entries[index] for index in entries):
             names = [posixpath.basename(each) for each in layers.globs_of(entry)]
-            if len(names) > 1 or glob.escape(names[0]) != names[0]:
+            is_one_file = len(names) == 1 and glob.escape(names[0]) == names[0]
+            if not (is_one_file or (suffix_decides and _are_one_format(names))):
                 continue
             for field, _ in layers.rules_by_path(entry):
                 if field not in given:
@@ -317,6 +322,19 @@ def is_modes_own(field: str, given: Fields) -> bool:
     """Whether the named mode has a rule of this name, which core then leaves to it."""
     mode = given.get("mode")
     return field in given and isinstance(mode, str) and field in fields_of(load_mode(mode))
+
+
+def _are_one_format(names: Sequence[str]) -> bool:
+    """Whether these globs all spell out one suffix, as `*.csv` and `a.csv.gz` do.
+
+    JSON does not count, since it may hold the data of any mode.
+    """
+    suffixes = set()
+    for name in names:
+        stem, suffix = posixpath.splitext(name.lower())
+        suffixes.add(posixpath.splitext(stem)[1] if suffix in COMPRESSED else suffix)
+    suffix = suffixes.pop()
+    return not suffixes and glob.escape(suffix) == suffix and suffix not in ("", ".json", *JSON_LINES)
 
 
 def _parts(mode: Plugin, source: Source) -> dict[str, Source]:

@@ -5,8 +5,10 @@ plan = resolver.plan([expected, actual])                       # checked in full
 """
 
 import glob
+import os
 import posixpath
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from json_regress.config import layers
@@ -20,6 +22,7 @@ from json_regress.config.checks import (
     without_remarks,
 )
 from json_regress.config.layers import Fields
+from json_regress.config.listing import matches_any
 from json_regress.config.modes import load_mode
 from json_regress.config.plan import Plan, Resolution, is_modes_own
 from json_regress.config.project import Project
@@ -101,7 +104,7 @@ class Resolver:
             check_entries(run, name)
 
         plan = Plan(self._with_project(run, inputs) if has_entries else run, self._one_mode)
-        entries = plan.entries_for(self._names_of(inputs, plan)) if plan.entries else ()
+        entries = self._entries_of(inputs, plan) if plan.entries else ()
         mode_name, doubt = plan.mode_for_inputs(inputs, entries)
         if mode_name and plan.entries and any(source.is_folder for source in inputs):
             entries = plan.with_entries_inside(inputs, entries)
@@ -120,9 +123,10 @@ class Resolver:
         # may give the fixture values of several modes under one label.
         if "mode" not in run and not any(source.in_memory for source in inputs):
             plan.refuse_dropped(entries, self.given)
-        for entry in (plan.entries[index] for index in entries):
-            if entry["match"] != EVERY_FILE:
-                plan.dropped += [rule for rule in layers.rules_by_path(entry) if rule[0] not in self.given]
+        if self.project or is_shared or entries:
+            written = (plan.given, *(plan.entries[index] for index in entries))
+            stricter = dict.fromkeys(rule for layer in written for rule in layers.stricter_rules(layer))
+            plan.dropped = [rule for rule in stricter if rule[0] not in self.given]
         if not plan.names_mode(entries):
             self.given = (mode.call("implied_rules", dict, inputs=list(inputs)) or {}) | self.given
         plan.of_inputs = Resolution(
@@ -161,11 +165,40 @@ class Resolver:
         kept = {field: value for field, value in given.items() if field in own}
         return kept | {"files": [{"match": EVERY_FILE, **foreign}, *given.get("files", ())]}
 
-    def _names_of(self, inputs: Sequence[Source], plan: Plan) -> list[str]:
-        """Every ending of the inputs' paths, so that `runs/*.json` matches `outputs/runs/1.json`."""
-        paths = [
-            self.label if source.in_memory else plan.known_as(source, source.name.replace("\\", "/"))
-            for source in inputs
-        ]
-        steps = [posixpath.normpath(path).split("/") for path in paths]
-        return ["/".join(each[start:]) for each in steps for start in range(len(each))]
+    def _entries_of(self, inputs: Sequence[Source], plan: Plan) -> tuple[int, ...]:
+        """The `files` entries that match the end of an input's path, from wherever the user named it.
+
+        `runs/*.json` matches `outputs/runs/1.json`, and `1.json` from inside that folder. But `data/**` must
+        not reach every file of a project that lies in `/data`. So a glob with `**` sees only the path as it
+        was typed, and the path from the folder of the project file or of the rules file.
+        """
+        homes = [Path(os.path.abspath(self.project.name)).parent] if self.project else []
+        if self.source and self.source.path:
+            homes.append(Path(os.path.normpath(self.source.path)).parent)
+        near: list[str] = []
+        far: list[str] = []
+        for source in inputs:
+            if source.in_memory:
+                near += _endings(self.label)
+                continue
+            typed = plan.known_as(source, source.name.replace("\\", "/"))
+            near += _endings(typed)
+            # A URL or standard input has no place among the user's folders.
+            if os.path.lexists(source.name):
+                full = Path(os.path.abspath(typed))
+                far += _endings(full.as_posix())
+                for home in filter(full.is_relative_to, homes):
+                    near += _endings(full.relative_to(home).as_posix())
+
+        def fits(pattern: str) -> bool:
+            return any(matches_any([pattern], name) for name in (near if "**" in pattern else near + far))
+
+        return tuple(
+            index for index, entry in enumerate(plan.entries) if any(map(fits, layers.globs_of(entry)))
+        )
+
+
+def _endings(path: str) -> list[str]:
+    """`a/b/c`, `b/c` and `c`, for the path `a/b/c`."""
+    steps = posixpath.normpath(path).split("/")
+    return ["/".join(steps[start:]) for start in range(len(steps))]

@@ -8,7 +8,7 @@ from typing import Any
 from json_regress.config.plan import Plan, Resolution
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
-from json_regress.engine.pairing import pair_files
+from json_regress.engine.pairing import indexes_of_ignored, pair_files
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, unchanged
@@ -86,7 +86,9 @@ def _group_by_resolution(pairs: list[Pair], plan: Plan) -> list[tuple[Resolution
         if resolution := plan.for_inputs(expected, actual):
             add(resolution, (expected, actual))
             continue
-        for file in pair_files(expected, actual, plan)[0]:
+        files = pair_files(expected, actual, plan)[0]
+        skipped = indexes_of_ignored(files, plan)
+        for file in (file for file in files if file.name not in skipped):
             if file.expected and file.actual and (resolution := plan.for_files(file.expected, file.actual)):
                 add(resolution, (file.expected, file.actual))
     if not groups:

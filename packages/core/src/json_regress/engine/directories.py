@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from json_regress.config.layers import globs_of, rules_by_path, selectors
+from json_regress.config.layers import globs_of, selectors, stricter_rules
 from json_regress.config.listing import data_inside, matches_any
 from json_regress.config.plan import Plan
 from json_regress.engine.other_files import compare_bytes, describe_format
@@ -80,11 +80,12 @@ class _UnusedRules:
         found = {
             (rule, entry): {"rule": rule, "entry": entry, "hint": hint}
             for layer in written
-            for rule, entry in rules_by_path(layer)
+            for rule, entry in stricter_rules(layer)
         }
         found |= {_key(notice): notice for _, unused in self._groups for notice in unused}
         for rules, unused in self._groups:
             in_effect = {(rule, entry) for rule, value in rules.items() for entry in selectors(value)}
+            in_effect.update(stricter_rules(rules))
             for used in in_effect - set(map(_key, unused)):
                 found.pop(used, None)
         return list(found.values())

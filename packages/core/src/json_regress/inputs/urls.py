@@ -15,6 +15,7 @@ import math
 import os
 import posixpath
 import queue
+import shutil
 import socket
 import threading
 import time
@@ -26,6 +27,7 @@ from typing import Any
 
 from json_regress.errors import Failure
 from json_regress.inputs.source import Source, stays_inside
+from json_regress.inputs.text import open_expanded
 
 TIMEOUT_VARIABLE = "JSON_REGRESS_URL_TIMEOUT"
 TIMEOUT_SECONDS = 30.0
@@ -35,6 +37,8 @@ MAX_UNANNOUNCED_BYTES = 8 << 30
 _PARALLEL_FILES = 8
 _ERRNOS = {errno.ECONNREFUSED, errno.ECONNRESET, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENOSPC}
 _HTTP = ("http", "https")
+_WHOLE_FILE = (200, 203)
+"""The HTTP statuses whose body is the file. That of 206 is a part, and that of 202 or 300 is a notice."""
 _EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
 
 
@@ -62,6 +66,7 @@ class _Remote:
         self._url = url
         self._source = source
         self.scheme = url.partition("://")[0].lower()
+        self._is_encoded = False
 
     def fetch_sibling(self, relative: str, path: Path) -> None:
         """Download a file that this one names, such as a shard. The query goes with it."""
@@ -87,6 +92,8 @@ class _Remote:
             for _, local in files:
                 local.parent.mkdir(parents=True, exist_ok=True)
             transfer.run([lambda: transfer.copy_all(system, files)] * min(len(files), _PARALLEL_FILES))
+            if self._is_encoded:
+                self._expand(path)
             return
         except Failure:
             raise
@@ -94,6 +101,25 @@ class _Remote:
             cause = self._cause(error)
         # Raised outside the handler, the failure does not keep the library's error, which quotes the URL.
         raise self._source.failure("io_error", cause)
+
+    async def _check_response(self, response: Any) -> None:
+        """aiohttp calls this for the last response, after any redirects and before its body is read."""
+        # fsspec raises for the statuses of errors, and would save the body of any other.
+        if response.status < 400 and response.status not in _WHOLE_FILE:
+            cause = f"the server answered with HTTP status {response.status}, and not with the whole file"
+            raise self._source.failure("io_error", cause)
+        # A bucket sends an object in the encoding that it was stored with, whatever was asked for.
+        self._is_encoded = response.headers.get("Content-Encoding", "").lower() == "gzip"
+
+    def _expand(self, path: Path) -> None:
+        """Undo the server's compression, under the checks and limits of any archive."""
+        packed = path.rename(path.with_name(path.name + ".packed"))
+        with (
+            open_expanded(Source(self._source.side, self._source.name, packed)) as body,
+            path.open("xb") as file,
+        ):
+            shutil.copyfileobj(body, file)
+        packed.unlink()
 
     def _file_system(self) -> tuple[Any, str]:
         import fsspec
@@ -105,8 +131,9 @@ class _Remote:
             # A signature covers the query as it is spelt. The deadline is ours, not aiohttp's five minutes.
             options["encoded"] = "?" in self._url
             options["client_kwargs"] = {"timeout": aiohttp.ClientTimeout(total=None), "trust_env": True}
-            # aiohttp would expand a cut gzip body without a word. Left as it came, it is checked when read.
+            # aiohttp would expand a cut gzip body without a word, so `_expand` does that instead.
             options["client_kwargs"]["auto_decompress"] = False
+            options["client_kwargs"]["raise_for_status"] = self._check_response
             options["headers"] = {"Accept-Encoding": "identity"}
         elif _EXTRAS.get(self.scheme) == "s3fs":
             # Parts that are fetched in parallel report no progress until each is whole.

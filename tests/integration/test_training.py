@@ -196,10 +196,14 @@ def clip_in_numpy(parameters, max_norm):
         array *= min(max_norm / norm, 1)
 
 
+def clip_compiled(parameters, max_norm):
+    torch.compile(clip_grad_norm_, backend="eager", fullgraph=True)(parameters, max_norm)
+
+
 CLIPS = [clip_twice, clip_in_two_calls, clip_by_a_number, clip_into_new_tensors, clip_in_numpy]
 
 
-@pytest.mark.parametrize("clip", [*CLIPS, clip_after_halving])
+@pytest.mark.parametrize("clip", [*CLIPS, clip_after_halving, clip_compiled])
 def test_other_ways_to_clip_keep_the_norm_from_before(tmp_path, clip):
     plain = one_step(tmp_path / "plain.safetensors")
     assert compare_files(plain, one_step(tmp_path / "same.safetensors", clip=clip), **ROUNDING)
@@ -319,3 +323,46 @@ def test_the_norm_is_noted_for_gradients_that_the_loop_assigns(tmp_path, how):
             recorder.add("grad_norm", norm.reshape(1))
         optimizer.step()
     assert read(path)[0, "grad_norm"].tolist() == [6]
+
+
+def test_recording_leaves_torch_its_choice_of_kernels_for_clipping(tmp_path):
+    def kernels(parameters, max_norm):
+        with torch.profiler.profile() as profile:
+            clip_grad_norm_(parameters, max_norm)
+        used.update(event.name for event in profile.events())
+
+    used = set()
+    one_step(tmp_path / "run.safetensors", clip=kernels)
+    assert {"aten::_foreach_norm", "aten::_foreach_mul_"} <= used
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("max_norm", [1, 100])
+def test_clipping_through_a_flat_buffer_keeps_the_norm_from_before(tmp_path, max_norm, scaled):
+    model, flat = torch.nn.Linear(2, 1, bias=False), torch.zeros(2)
+    model.weight.grad = flat.view(1, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+    with record_training(model, optimizer, path := tmp_path / "run.safetensors"):
+        scaler.scale(model(torch.tensor([3.0, 4.0])).sum()).backward()
+        scaler.unscale_(optimizer)
+        flat *= (max_norm / flat.norm()).clamp(max=1)
+        scaler.step(optimizer)
+    assert read(path).get((0, "grad_norm")) == (5 if max_norm < 5 else None)
+
+
+def test_a_gradient_that_is_dropped_is_no_clipping(tmp_path):
+    def drop(parameters, _max_norm):
+        parameters[0].grad = None
+
+    assert (0, "grad_norm") not in read(one_step(tmp_path / "run.safetensors", clip=drop))
+
+
+def test_a_gradient_that_replaces_the_last_steps_is_no_clipping(tmp_path):
+    model = torch.nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    with record_training(model, optimizer, path := tmp_path / "run.safetensors"):
+        for x in (1.0, 2.0):
+            (model.weight.grad,) = torch.autograd.grad(model(torch.tensor([x])).sum(), model.weight)
+            optimizer.step()
+    assert {layer for _, layer in read(path)} == {"grad/weight", "weight/weight"}

@@ -13,6 +13,10 @@ is taken at the first look, and is recorded if the gradients change after that:
 
 To hear of these calls, each gradient has the class `_Watched` from the end of backward until the step. Its
 memory and its values stay as they are, and the model's own code never meets that class.
+
+Compiled code, and code that works on a buffer of which the gradients are views, makes no call that is heard.
+So the norm is also taken after backward and after unscaling. It stands for the first look, unless the loop is
+heard to compute with the gradients before then.
 """
 
 import contextlib
@@ -22,6 +26,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils.weak import WeakIdKeyDictionary
 
 _DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv", "idiv"}
@@ -37,6 +42,9 @@ _LINEAR = {
 _ABOUT_FORM = {"size", "dim", "numel", "is_floating_point", "is_complex", "isfinite", "isnan", "isinf"}
 """Calls that learn nothing of a gradient's scale."""
 
+_Norms = dict[int, "torch.Tensor"]
+"""The norm of each gradient, by the id of its parameter."""
+
 _watchers = WeakIdKeyDictionary()
 """The `ClippedNorm`s of each gradient, and of what linear calls have made from it."""
 
@@ -48,8 +56,11 @@ class ClippedNorm:
         self._parameters = [each for each in parameters if each.is_floating_point() or each.is_complex()]
         self._returned: dict[int, weakref.ref[torch.Tensor]] = {}
         """By the id of its parameter, a gradient that `torch.autograd.grad` returned and did not store."""
-        self._at_look: torch.Tensor | None = None
-        """The norm of each gradient when the loop first looked."""
+        self._has_new_gradients = False
+        self._at_rest: _Norms | None = None
+        """The norms that backward or unscaling left, until a call is heard that may change them."""
+        self._at_look: _Norms | None = None
+        """The norms when the loop first looked."""
         self._is_outdated = False
         """Whether the gradients were divided after that look, and nothing else has been done to them."""
         self._is_clipped = False
@@ -63,7 +74,7 @@ class ClippedNorm:
                 is_trained = parameter.requires_grad
                 parameter.requires_grad_()  # A frozen one takes no hook, and may be thawed later.
                 hooks.enter_context(parameter.register_hook(functools.partial(self._computed, parameter)))
-                hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._forget_look))
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._accumulated))
                 parameter.requires_grad_(is_trained)
             yield
 
@@ -74,44 +85,74 @@ class ClippedNorm:
             if not watchers:
                 tensor.__class__ = torch.Tensor
                 del _watchers[tensor]
+        self._look()
         norms = self._at_look if self._has_changed() else None
         self._forget_look()
         self._returned.clear()
-        return None if norms is None else torch.linalg.vector_norm(norms).float().reshape(1)
+        if norms is None:
+            return None
+        return torch.linalg.vector_norm(torch.stack(list(norms.values()))).float().reshape(1)
 
     def before_call(self, name: str, operands: list[object]) -> None:
         """A watched tensor is about to be among the operands of a function of this name."""
         if self._at_look is None:
             if name not in _LINEAR:
-                self._at_look = self._norms()
+                self._look()
+            elif name not in _HANDLES:
+                self._at_rest = None
         elif name == _UNSCALE or (name in _DIVISIONS and _is_count(operands[-1])):
             # Neither divisor is made from what the loop saw. The norm that counts is the one after this.
             self._is_outdated = self._is_outdated or not self._has_changed()
         elif self._is_outdated and name not in _HANDLES:
             self._at_look, self._is_outdated = self._norms(), False
 
+    def after_call(self, name: str) -> None:
+        if name == _UNSCALE:
+            self._at_rest = self._norms()
+
+    def _look(self) -> None:
+        if self._at_look is None and self._at_rest is None:
+            self._at_look = self._norms()
+        elif self._at_look is None and self._at_rest is not None:
+            # A gradient that the loop has dropped since then takes no part in the clipping.
+            self._at_look = {key: self._at_rest.get(key, now) for key, now in self._norms().items()}
+
     def _computed(self, parameter: "torch.Tensor", gradient: "torch.Tensor | None") -> None:
         if gradient is None:
             return
         returned = self._returned[id(parameter)] = weakref.ref(gradient)
-        # Until backward ends, `DistributedDataParallel` may still put another tensor in the gradient's place.
-        engine = torch.autograd.Variable._execution_engine
-        engine.queue_callback(lambda: _watch([parameter.grad, returned()], {self}))
+        _after_backward(lambda: _watch([parameter.grad, returned()], {self}))
+        if parameter.grad is None:  # Otherwise `torch.autograd.grad` leaves the older gradient in place.
+            _after_backward(self._note_rest)
+            self._has_new_gradients = True
 
-    def _forget_look(self, *_: object) -> None:
-        self._at_look, self._is_outdated, self._is_clipped = None, False, False
+    def _accumulated(self, _parameter: object) -> None:
+        self._forget_look()
+        _after_backward(self._note_rest)
+        self._has_new_gradients = True
+
+    def _note_rest(self) -> None:
+        # Reentrant checkpointing runs a backward pass within another, which may yet change the gradients.
+        if self._has_new_gradients and torch._C._current_autograd_node() is None:
+            self._at_rest, self._has_new_gradients = self._norms(), False
+
+    def _forget_look(self) -> None:
+        self._at_rest, self._at_look, self._is_outdated, self._is_clipped = None, None, False, False
 
     def _has_changed(self) -> bool:
         if self._at_look is not None and not (self._is_clipped or self._is_outdated):
-            self._is_clipped = not torch.equal(self._at_look.nan_to_num(), self._norms().nan_to_num())
+            now = self._norms()
+            pairs = ((then, now[key]) for key, then in self._at_look.items() if key in now)
+            self._is_clipped = any(then.nan_to_num() != since.nan_to_num() for then, since in pairs)
         return self._is_clipped
 
-    def _norms(self) -> "torch.Tensor":
-        gradients = [each for each in map(self._gradient, self._parameters) if each is not None]
-        with _unwatched(gradients), torch.no_grad():
-            dense = (each.coalesce().values() if each.is_sparse else each for each in gradients)
+    def _norms(self) -> _Norms:
+        found = {id(parameter): self._gradient(parameter) for parameter in self._parameters}
+        gradients = {key: gradient for key, gradient in found.items() if gradient is not None}
+        with _unwatched(gradients.values()), torch.no_grad():
+            dense = (each.coalesce().values() if each.is_sparse else each for each in gradients.values())
             norms = [torch.linalg.vector_norm(each) for each in dense]
-        return torch.stack([norm.cpu() for norm in norms]) if norms else torch.zeros(0)
+        return {key: norm.cpu() for key, norm in zip(gradients, norms, strict=True)}
 
     def _gradient(self, parameter: "torch.Tensor") -> "torch.Tensor | None":
         returned = self._returned.get(id(parameter))
@@ -123,6 +164,9 @@ class _Watched(torch.Tensor):  # type: ignore[misc]
     def __torch_function__(
         cls, function: Callable[..., Any], _types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_compiling():  # The compiler must get the graph that it would get without us.
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **(kwargs or {}))
         name = getattr(function, "__name__", "").strip("_").removeprefix("foreach_")
         operands = list(_flattened([args, list((kwargs or {}).values())]))
         with _unwatched(operands) as watched:
@@ -131,9 +175,21 @@ class _Watched(torch.Tensor):  # type: ignore[misc]
                 for watcher in watchers:
                     watcher.before_call(name, operands)
             result = function(*args, **(kwargs or {}))
+            for watcher in watchers:
+                watcher.after_call(name)
         if name in _LINEAR:
             _watch(_flattened(result), watchers)
         return result
+
+
+# Torch clips a class that is not listed here with other kernels, which round otherwise on a GPU.
+_foreach_supported_types.append(_Watched)
+
+
+def _after_backward(callback: Callable[[], None]) -> None:
+    """Queued twice, it comes after the callback in which `DistributedDataParallel` averages the gradients."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
 
 
 def _watch(values: Iterable[object], watchers: set[ClippedNorm]) -> None:

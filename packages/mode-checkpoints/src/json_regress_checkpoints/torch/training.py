@@ -63,8 +63,9 @@ def record_training(
     with Recorder(path, **worked_out | metadata) as recorder:
         hooks = _StepHooks(model, chosen, as_globs(parameters), recorder)
         with (
-            optimizer.register_step_pre_hook(hooks.before),
-            optimizer.register_step_post_hook(hooks.after),
+            # In a compiled step the hooks would be compiled too, and use up its allowance of recompilations.
+            optimizer.register_step_pre_hook(torch.compiler.disable(hooks.before)),
+            optimizer.register_step_post_hook(torch.compiler.disable(hooks.after)),
             hooks.clipped.listening(),
         ):
             yield recorder

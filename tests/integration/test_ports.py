@@ -627,3 +627,17 @@ def test_frozen_torchscript_matches_only_when_its_output_alone_is_asked_for():
     frozen = torch.jit.freeze(torch.jit.trace(model, inputs))
     assert compare_models(model, frozen, inputs)["first_difference"]["code"] == "too_few_pairs"
     assert compare_models(model, frozen, inputs, layers="(output)")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("fault", [(1, 3), (2, 4), None])
+def test_a_call_method_of_the_models_own_runs_once(dtype, fault):
+    class Scaling(nn.Sequential):
+        def __call__(self, x):
+            return super().__call__(x * self.scales[0]) * self.scales[1]
+
+    torch.manual_seed(0)
+    reference = Scaling(nn.Linear(32, 32)).eval()
+    port = copy.deepcopy(reference).to(dtype)
+    reference.scales, port.scales = (2, 3), fault or (2, 3)
+    assert bool(compare_models(reference, port, (X,))) == (fault is None)

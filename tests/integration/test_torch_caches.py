@@ -118,6 +118,26 @@ def test_another_last_token_is_found(run):
     assert "generate" not in vars(model)
 
 
+@pytest.mark.parametrize(("tokens", "name"), [(1, "keys"), (3, "keys:new")])
+def test_a_wrong_cache_that_generate_hands_on_is_found(run, tokens, name):
+    def calls(model):
+        options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "return_dict_in_generate": True}
+        model.generate(IDS, attention_mask=MASK, **options)
+
+    model, steps = decoder("llama"), itertools.count(1)
+    expected = run(model, calls, attention_mask="attention_mask")
+    other_kernel = run(decoder("llama", "sdpa"), calls, attention_mask="attention_mask")
+    assert compare_files(expected, other_kernel, unpaired="allow", row_relative_l2=1e-4)
+
+    def spoil(_module, _args, output):
+        if next(steps) == tokens:
+            output.cache.layers[1].keys.mul_(2)
+
+    model.register_forward_hook(spoil)
+    report = compare_files(expected, run(model, calls, attention_mask="attention_mask"))
+    assert first(report) == (tokens - 1, f"(end to end):cache:1:{name}")
+
+
 def test_a_reference_follows_generate(run):
     port = run(decoder().bfloat16(), generate(), module_inputs=True)
     assert compare_files(run(decoder(), generate(), follow=port), port)

@@ -532,3 +532,10 @@ def test_a_generator_goes_on_after_the_recording_has_ended(path):
     with record(model, path):
         next(items := model.stream([0] * 4))
     assert items.send(1) == 2
+
+
+def test_a_model_that_is_saved_whole_while_it_is_recorded_says_what_to_do(path):
+    with record(model := nn.Linear(1, 1), path):
+        model(torch.ones(1))
+        with pytest.raises(TypeError, match="state_dict"):
+            torch.save(model, path.with_suffix(".pt"))

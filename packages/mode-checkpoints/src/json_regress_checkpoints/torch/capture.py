@@ -83,6 +83,7 @@ class Capture:
         self._skip = options.skip
         self._masks = options.masks
         self._token_axes: TokenAxes | None = None
+        self._last_token_axes: TokenAxes | None = None
         self._module_inputs = options.module_inputs
         self._calls = 0
         """How often the model or any of its modules has run, which tells whether a method ran them."""
@@ -100,9 +101,10 @@ class Capture:
         self._step = (recorder.episode_id, recorder.step)
         self._forget_step()
 
-    def __deepcopy__(self, _memo: object) -> NoReturn:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "a model cannot be copied while it is recorded, since its hooks would be: copy it first"
+            "a model cannot be copied or pickled while it is recorded, since its hooks would be: "
+            "copy it first, or save its state_dict()"
         )
 
     @contextlib.contextmanager
@@ -158,6 +160,7 @@ class Capture:
             if self._in_method or self._in_trial or self.unfinished_calls:
                 return part()
             self._in_method = True
+            self._cached_tokens, self._last_token_axes = [], None  # Those were of an earlier call.
             try:
                 result = part()
             finally:
@@ -182,7 +185,8 @@ class Capture:
             recorder.episode_id, recorder.step = recorder.last_step
         for layer, values in layers:
             self.heard.add(OUTPUT)
-            recorder.add(layer, values)
+            axes = self._last_token_axes if layer.startswith(f"{END_TO_END}:cache:") else None
+            recorder.add_with_padding(layer, values, axes.padding(layer, np.shape(values)) if axes else None)
         recorder.episode_id, recorder.step = now
 
     def _note_call(self, result: object) -> None:
@@ -199,6 +203,9 @@ class Capture:
         # What is named "end to end" may be on one side only, so `generate` still matches a decoding loop.
         for name, part in generated(result):
             yield from self._outputs_of(f"{END_TO_END}:{name}", part)
+        # No step has read what the last one added to a cache that is handed on.
+        for layer, tensor in cached_tensors(result, self._cached_tokens):
+            yield from as_arrays(layer, tensor, self._skip)
 
     def _returned(self, method: str, result: object) -> _Layers:
         yield from self._outputs_of(f"{OUTPUT}:{method}", result)
@@ -260,7 +267,7 @@ class Capture:
         if not self._in_trial:
             self._output = _contents(output) if self._has_own_call else None
             self.unfinished_calls -= 1
-            self._token_axes = None
+            self._last_token_axes, self._token_axes = self._token_axes, None
             self._recorder.next_step()
 
     def _find_token_axes(self, masks: Masks, call: Call) -> TokenAxes | None:

@@ -48,6 +48,11 @@ def has_own_call(model: "torch.nn.Module") -> bool:
     return "__call__" in _defined_outside_torch(model)
 
 
+def call_again(model: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Repeat a call that a hook saw. A `__call__` of the model's own has prepared these arguments already."""
+    return torch.nn.Module.__call__(model, *args, **kwargs) if has_own_call(model) else model(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def hooked_call(model: "torch.nn.Module", note: Callable[[Any], None]) -> Iterator[None]:
     """A block in which `note` gets each result of the model's `__call__`, which Python finds in the class."""

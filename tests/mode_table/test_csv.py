@@ -130,6 +130,64 @@ def test_a_column_of_integers_stays_exact(run):
     assert run(lines(1000, 5.5), lines(1001, 5.5), relative=0.1)
 
 
+@pytest.mark.parametrize("rules", [{}, {"keys": ["n"]}, {"unordered": True}])
+def test_integers_stay_exact_when_they_are_written_with_a_point(run, rules):
+    for expected in (lines(1000, 5), lines("1000.0", "5.00")):
+        assert run(expected, lines("1001.0", "5.0"), relative=0.1, **rules).status == "mismatch"
+        assert run(expected, lines("1001.0", "5.0"), overrides=[{"match": "c", "absolute": 1}], **rules)
+    assert run(lines(*["1.0"] * 99, "1.0"), lines(*["1.0"] * 99, "1.001"), relative=0.1, **rules)
+    assert run(lines("1e20"), lines("101e18"), relative=0.1, **rules)
+
+
+@pytest.mark.parametrize(("cell", "kind"), [("1e-60", "float32"), ("-0.00000001", "float16")])
+def test_a_tiny_number_is_not_zero(run, cell, kind):
+    table = pa.table({"n": [0, 1], "c": pa.array([0.5, 0.0]).cast(kind)})
+    (finding,) = run(lines(0.5, cell), table, relative=0.1)["findings"]
+    assert finding["details"]["passing_absolute"] == abs(float(cell))
+    assert run(lines(0.5, cell), table, absolute=1e-6)
+    assert run(lines(0.5, "-0.0e-12"), table)
+
+
+@pytest.mark.parametrize("name", ["old", "new"])
+def test_text_columns_takes_either_name_of_a_renamed_column(run, name):
+    report = run("new\n1.10\n", "old\n1.1\n", rename={"old": "new"}, text_columns=[name])
+    assert report.status == "mismatch"
+    assert "selected nothing" not in report.summary()
+
+
+def test_in_tsv_marks_that_quote_nothing_are_text(run):
+    text = 'x\ty\n"Hello"\t1\n'
+    assert run(pa.table({"x": ['"Hello"'], "y": [1]}), text, "a.tsv")
+    assert run("x,y\nHello,1\n", text, "a.tsv").status == "mismatch"
+    assert run(text, text, "a.tsv").status == "mismatch"
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_tsv_that_is_quoted_keeps_its_cells(run, quoting):
+    frame = pd.DataFrame({"x": ['"Hello"', "Hello", "a\tb", "a\nb", '5"', '"', ""], "y": range(7)})
+    assert run(frame, frame.to_csv(sep="\t", index=False, quoting=quoting), "a.tsv")
+
+
+def test_a_mark_that_is_text_swallows_no_rows(run):
+    table = pa.table({"x": ['"open', "between", 'say "x" now'], "y": [1, 2, 3]})
+    assert run(table, 'x\ty\n"open\t1\nbetween\t2\nsay "x" now\t3\n', "a.tsv")
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        ('"a" x;b', ['"a" x', "b"]),
+        ('a;"b" x', ["a", '"b" x']),
+        ('"a";"b, c, d, e"', ["a", "b, c, d, e"]),
+        ('a;"b, c, d, e"', ["a", "b, c, d, e"]),
+        ('"5"",\nwide";b', ['5",\nwide', "b"]),
+        ('"say ""a"", é";b', ['say "a", é', "b"]),
+    ],
+)
+def test_a_header_is_quoted_like_any_row(run, header, names):
+    assert run(header + "\n1;2\n", pa.table([[1], [2]], names=names))
+
+
 def test_in_a_single_column_an_empty_line_is_a_null(run):
     assert run("c\n1\n\n2\n", 'c\n1\n""\n2\n')
     assert not run("c\n1\n\n2\n", "c\n1\n2\n\n")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from json_regress.errors import suggestion
 from json_regress.plugin import Failure, UnusedRule
 from json_regress_table.compare.findings import Cell, Dtypes, Secrets
-from json_regress_table.compare.numbers import TextNumbers, canonical, first_unparsed, parse
+from json_regress_table.compare.numbers import TextNumbers, canonical, first_unparsed, is_below_one, parse
 from json_regress_table.formats.reading import ignores_under
 from json_regress_table.model import types
 from json_regress_table.model.arrays import TEXT, Cells, repeated
@@ -104,7 +104,7 @@ def pair_columns(expected: Table, actual: Table, rules: TableRules, threads: int
     unused += [
         UnusedRule("text_columns", glob)
         for glob in rules.text_columns
-        if not any(map(_selector(rules, glob), dict(every)))
+        if not any(map(_selector(rules, glob), [*dict(every), *written_names]))
     ]
     return Columns(kept, pairer.pairs, pairer.problems, len(ignored), unused)
 
@@ -157,7 +157,7 @@ class _Pairer:
         self.problems: dict[str, tuple[str, Dtypes]] = {}
         self._tables = expected, actual
         self._rules, self._names, self._threads = rules, names, threads
-        self._is_text = _selector(rules, *rules.text_columns)
+        self._is_text_name = _selector(rules, *rules.text_columns)
         self._is_overridden = _selector(
             rules, *(each.match for each in rules.overrides if each.match.strip("*?"))
         )
@@ -181,6 +181,10 @@ class _Pairer:
             else:
                 self._add_typed(name, dtypes, expected, actual)
 
+    def _is_text(self, name: str) -> bool:
+        """A column that is renamed is text if `text_columns` has either name."""
+        return self._is_text_name(name) or self._is_text_name(self._tables[1].columns[name].stored_name)
+
     def _add_untyped(self, name: str, dtypes: Dtypes) -> None:
         # The name of a partition is a label, as a key is.
         is_text = (
@@ -200,7 +204,13 @@ class _Pairer:
             or (self._is_text(name) and not pa.types.is_nested(kind))
         ):
             self.pairs[name] = ColumnPair(name, TEXT, dtypes, {name: Tolerances()}, blank_is_null=True)
-        elif (row := first_unparsed(untyped, name, kind)) is not None or typed.extensions:
+            return
+        row = first_unparsed(untyped, name, kind)
+        if row is not None and pa.types.is_floating(kind) and is_below_one(untyped, name, row):
+            # A float32 would make 0 of `1e-60`. As doubles the two differ, and `absolute` can pass them.
+            kind = pa.float64()
+            row = first_unparsed(untyped, name, kind)
+        if row is not None or typed.extensions:
             stray = msgspec.UNSET if row is None else Cell(untyped.source.side, row + 1)
             self.problems[name] = "dtype_mismatch", replace(dtypes, convertible=False, stray=stray)
         else:

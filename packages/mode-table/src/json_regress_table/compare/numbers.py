@@ -9,6 +9,7 @@ A column is numeric only if every cell on both sides is a plain number, which is
 import contextlib
 import itertools
 import math
+import re
 import threading
 from collections.abc import Iterator
 from decimal import Decimal
@@ -103,7 +104,7 @@ def parse(cells: Cells, to: Type) -> Cells:
 
 
 def _parse_floats(cells: Cells, to: Type) -> Cells:
-    """A fraction is rounded to the nearest float. An integer is not, and no number becomes an infinity.
+    """A fraction is rounded to the nearest float. An integer is not, and no number becomes 0 or infinite.
 
     But an integer may be a float as it is printed: pyarrow writes the float32 123456792 as `123456790`.
     """
@@ -111,6 +112,9 @@ def _parse_floats(cells: Cells, to: Type) -> Cells:
         raise pa.ArrowInvalid("not a plain number")
     floats = cells.cast(to)
     numbers = numbers_of(floats)
+    zeros = cells.filter(from_numpy(numbers == 0))
+    if pc.match_substring_regex(zeros, "^[^eE]*[1-9]").true_count:
+        raise pa.ArrowInvalid("a number that the type cannot hold")
     is_large = np.abs(numbers) >= 2 ** (np.finfo(numbers.dtype).nmant + 1)
     if is_large.any():
         is_large &= mask_of(floats.is_valid())
@@ -122,6 +126,12 @@ def _parse_floats(cells: Cells, to: Type) -> Cells:
             if Decimal(text) not in (float(number), Decimal(np.format_float_scientific(number))):
                 raise pa.ArrowInvalid("a number that the type cannot hold")
     return floats
+
+
+def is_below_one(table: Table, name: str, row: int) -> bool:
+    """Whether a cell is a plain number between -1 and 1. A float refuses one only for being too small."""
+    (text,) = (text for cells in table.read(name, range(row, row + 1)) for text in cells.to_pylist())
+    return bool(re.fullmatch(_PLAIN, text)) and abs(float(text)) < 1
 
 
 def first_unparsed(table: Table, name: str, to: Type) -> int | None:
@@ -145,6 +155,15 @@ def first_unparsed(table: Table, name: str, to: Type) -> int | None:
             return start
         start += len(cells)
     return None
+
+
+def _has_fractions(cells: Cells) -> bool:
+    """An exponent counts as one. `7.0` does not, since pandas writes integers so if a null is among them."""
+    text = text_of(cells)[1]
+    if not any((text == sign).any() for sign in b".eE"):
+        return False
+    # The pattern is slow, and a floating column mostly shows in its first cells.
+    return any(pc.match_substring_regex(some, r"[eE]|\.0*[1-9]").true_count for some in (cells[:64], cells))
 
 
 class _Seen(NamedTuple):
@@ -213,7 +232,6 @@ class TextNumbers:
                 has_numbers |= cells[:first].null_count < first
                 return _Seen(has_numbers, has_fractions, Cell(table.source.side, start + first + 1))
             has_numbers |= cells.null_count < len(cells)
-            text = text_of(cells)[1]
-            has_fractions = has_fractions or any((text == sign).any() for sign in b".eE")
+            has_fractions = has_fractions or _has_fractions(cells)
             start += len(cells)
         return _Seen(has_numbers, has_fractions, None)

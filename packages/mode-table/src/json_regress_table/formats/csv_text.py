@@ -23,6 +23,7 @@ from json_regress.plugin import Failure, Source
 from json_regress.terminal import counted
 
 _DELIMITERS = ",;\t|"
+_MARK_BESIDE_DELIMITER = re.compile(f'"[{_DELIMITERS}]|[{_DELIMITERS}]"')
 _LAST_CELL = "-\x1f-"
 _ROWS_BELOW_A_TITLE = 20
 
@@ -32,8 +33,10 @@ class Header(NamedTuple):
     delimiter: str
     line: int
     """The line on which it ends."""
-    size: int
+    size: int = 0
     """How many bytes of the file it takes, with any empty rows above it."""
+    keeps_marks: bool = False
+    """Whether the marks of `"Hello"`, which needs no quoting, are text. So they are in most TSV."""
 
     @property
     def width(self) -> int:
@@ -57,12 +60,13 @@ def check_utf8(source: Source, block: bytes, lines_before: int) -> None:
 def read_header(source: Source, block: bytes, delimiter: str | None) -> Header:
     """The first row that is not empty, under the delimiter that cuts it into the most names."""
     check_utf8(source, block, 0)
-    text = block.decode()
-    candidates = delimiter or ("\t" if source.has_text_suffix(".tsv") else _DELIMITERS)
-    rows = {each: list(itertools.islice(_rows(text, each), _ROWS_BELOW_A_TITLE)) for each in candidates}
+    is_tsv = source.has_text_suffix(".tsv")
+    candidates = delimiter or ("\t" if is_tsv else _DELIMITERS)
+    rows = {each: list(itertools.islice(_rows(block, each), _ROWS_BELOW_A_TITLE)) for each in candidates}
     if not any(rows.values()):
         raise source.failure("invalid_input", "there is no header: the file is empty, or is not CSV")
-    header = max(filter(None, rows.values()), key=_fit)[0]
+    text = block.decode()
+    header = max(filter(None, rows.values()), key=lambda found: _fit(found, text))[0]
     # A title fills one cell. The rows below it have more, or a spreadsheet has padded it to their width.
     filled = [name for name in header.names if name]
     is_padded = (len(header.names) > 2 and header.names[0]) or header.names[0] == "sep="
@@ -72,30 +76,38 @@ def read_header(source: Source, block: bytes, delimiter: str | None) -> Header:
         cause = f"line {header.line}: {filled[0][:60]!r} seems to be a title above the header; remove it"
         advice = "" if delimiter or is_padded else ", or set `delimiter` if it is the name of the only column"
         raise source.failure("invalid_input", cause + advice, line=header.line)
-    return header
+    written = "".join(itertools.islice(io.StringIO(text, newline=""), header.line))
+    # A writer that quotes all its text, as R and pyarrow do, quotes the names too.
+    quotes_names = any(_quoted(name) in written for name in filled)
+    keeps_marks = is_tsv and header.delimiter == "\t" and not quotes_names
+    return header._replace(size=len(written.encode()), keeps_marks=keeps_marks)
 
 
-def _fit(rows: list[Header]) -> tuple[int, int]:
-    """The header's width. Where two delimiters give the same, as in `price, EUR;count`, the rows decide."""
-    width = len(rows[0].names)
-    return width, sum(len(row.names) == width for row in rows)
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Header]:
+def _fit(rows: list[Header], text: str) -> tuple[bool, int, int]:
+    """The header's width. Where two delimiters give the same, as in `price, EUR;count`, the rows decide.
+
+    But a delimiter that cuts through quoted names, as the comma does in `"id";"a, b, c"`, comes last.
+    """
+    names = rows[0].names
+    is_whole = not any(_MARK_BESIDE_DELIMITER.search(name) and _quoted(name) not in text for name in names)
+    return is_whole, len(names), sum(len(row.names) == len(names) for row in rows)
+
+
+def _rows(block: bytes, delimiter: str) -> Iterator[Header]:
     """Each row that is not empty, as it would be if it were the header."""
-    size = 0
-
-    def lines() -> Iterator[str]:
-        nonlocal size
-        for line in io.StringIO(text, newline=""):
-            size += len(line.encode())
-            yield line
-
-    reader = csv.reader(lines(), delimiter=delimiter, strict=True)
+    # Under a wrong delimiter every line may need requoting, which is slow. Only the top matters here.
+    rest = io.BytesIO(block)
+    top = b"".join(itertools.islice(rest, 5 * _ROWS_BELOW_A_TITLE))
+    lines = io.StringIO((_requoted(top, delimiter) + rest.read()).decode(), newline="")
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
     try:
         for cells in reader:
             if any(cell.strip(_DELIMITERS + " ") for cell in cells):
-                yield Header(cells, delimiter, reader.line_num, size)
+                yield Header(cells, delimiter, reader.line_num)
     except csv.Error:
         # Then this is not the delimiter, or the fault lies below the header and is reported in its turn.
         return
@@ -105,8 +117,9 @@ def parse(block: bytes, header: Header) -> tuple[Any, list[Any]]:
     """The rows of a block, or None if it ends inside a quoted cell. Also the rows of another width."""
     line_end = b"" if block.endswith((b"\n", b"\r")) else b"\n"
     last_row = header.delimiter.join([_LAST_CELL] * len(header.names)).encode()
+    block = _requoted(block, header.delimiter, header.keeps_marks)
     # pyarrow drops one byte-order mark from the start of its input, which must not be that of a cell.
-    data = pa.py_buffer(b"".join([codecs.BOM_UTF8, _requoted(block, header.delimiter), line_end, last_row]))
+    data = pa.py_buffer(b"".join([codecs.BOM_UTF8, block, line_end, last_row]))
     numbered = [str(position) for position in range(len(header.names))]
     ragged = []
 
@@ -142,19 +155,25 @@ def parse(block: bytes, header: Header) -> tuple[Any, list[Any]]:
     return (table.slice(0, len(table) - 1) if is_closed else None), ragged
 
 
-def _requoted(block: bytes, delimiter: str) -> bytes:
-    """Quote each cell that goes on after a closing mark, as `"Stop" he said` does, whole and as it is.
+def _requoted(block: bytes, delimiter: str, keeps_marks: bool = False) -> bytes:
+    """Quote each cell whose opening mark is text, whole and as it is, since pyarrow would drop its marks.
 
-    Its writer quotes nothing, as many writers of TSV do. So the marks are text, which pyarrow would drop.
+    Such a cell goes on after a closing mark, as `"Stop" he said` does. Its writer quotes nothing, as many
+    writers of TSV do, so it never runs into the next line.
     """
-    if b'"' not in block or _is_well_quoted(block, delimiter):
+    if b'"' not in block or (not keeps_marks and _is_well_quoted(block, delimiter)):
         return block
 
     def whole(cell: re.Match[bytes]) -> bytes:
-        return b'"' + cell[0].replace(b'"', b'""') + b'"' if cell["rest"] else cell[0]
+        return cell[0] if cell.lastgroup == "quoted" else b'"' + cell[0].replace(b'"', b'""') + b'"'
 
-    within = b"[^%b\r\n]" % re.escape(delimiter.encode())
-    return re.sub(rb'"(?<!%b")[^"]*(?:""[^"]*)*(?:"(?P<rest>%b*)|\Z)' % (within, within), whole, block)
+    escaped = re.escape(delimiter.encode())
+    within = rb"[^%b\r\n]" % escaped
+    quoted = rb'[^"]*+(?:""[^"]*+)*+(?:"(?!%b)|\Z)' % within
+    if keeps_marks:
+        quoted = rb'(?![^"%b\r\n]++"(?!"))%b' % (escaped, quoted)
+    text = rb'(?:[^"\r\n]*+(?:""[^"\r\n]*+)*+")?%b*' % within
+    return re.sub(rb'"(?<!%b")(?:(?P<quoted>%b)|%b)' % (within, quoted, text), whole, block)
 
 
 def _is_well_quoted(block: bytes, delimiter: str) -> bool:
@@ -182,7 +201,7 @@ def unclosed_quote(source: Source, block: bytes, lines_before: int) -> Failure:
 
 def ragged_row(source: Source, block: bytes, lines_before: int, row: Any, header: Header) -> Failure:
     """The message leaves the row's text out, since it may hold an ignored cell."""
-    lines = _requoted(block, header.delimiter).splitlines()
+    lines = _requoted(block, header.delimiter, header.keeps_marks).splitlines()
     first = row.text.encode().splitlines()[0]
     line = lines_before + 1 + (lines.index(first) if first in lines else 0)
     cause = f"line {line} has {counted(row.actual_columns, 'cell')}, but the header has {len(header.names)}"

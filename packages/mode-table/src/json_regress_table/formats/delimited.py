@@ -141,10 +141,7 @@ class _File:
         """The blocks from the start of one that ended inside a quoted cell."""
 
     def parses_like(self, other: "_File") -> bool:
-        is_same_header = (self._header.names, self._header.delimiter) == (
-            other._header.names,
-            other._header.delimiter,
-        )
+        is_same_header = self._header._replace(line=0, size=0) == other._header._replace(line=0, size=0)
         return is_same_header and self._columns == other._columns
 
     def parse(self, text: bytes, beside: _Block | None = None) -> _Block:

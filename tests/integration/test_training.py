@@ -366,3 +366,16 @@ def test_a_gradient_that_replaces_the_last_steps_is_no_clipping(tmp_path):
             (model.weight.grad,) = torch.autograd.grad(model(torch.tensor([x])).sum(), model.weight)
             optimizer.step()
     assert {layer for _, layer in read(path)} == {"grad/weight", "weight/weight"}
+
+
+def test_compiled_autograd_is_recorded(tmp_path):
+    model = torch.nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    with (
+        record_training(model, optimizer, path := tmp_path / "run.safetensors"),
+        torch._dynamo.config.patch(compiled_autograd=True),
+    ):
+        loss = model(torch.tensor([6.0])).sum()
+        torch.compile(lambda: loss.backward(), backend="eager")()
+        optimizer.step()
+    assert read(path)[0, "grad/weight"].item() == 6

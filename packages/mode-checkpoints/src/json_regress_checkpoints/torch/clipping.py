@@ -118,7 +118,7 @@ class ClippedNorm:
             self._at_look = {key: self._at_rest.get(key, now) for key, now in self._norms().items()}
 
     def _computed(self, parameter: "torch.Tensor", gradient: "torch.Tensor | None") -> None:
-        if gradient is None:
+        if torch.compiler.is_compiling() or gradient is None:  # Compiled autograd takes no callbacks.
             return
         returned = self._returned[id(parameter)] = weakref.ref(gradient)
         _after_backward(lambda: _watch([parameter.grad, returned()], {self}))
@@ -127,6 +127,8 @@ class ClippedNorm:
             self._has_new_gradients = True
 
     def _accumulated(self, _parameter: object) -> None:
+        if torch.compiler.is_compiling():
+            return
         self._forget_look()
         _after_backward(self._note_rest)
         self._has_new_gradients = True

@@ -14,6 +14,8 @@ from typing import Any
 
 import msgspec
 
+from json_regress.values.tree import Refused
+
 BUILT_IN = (list, tuple, set, frozenset, str, bytes, int, float)
 """The classes that have a value of their own, and no place for fields."""
 _BOOKKEEPING = {
@@ -58,7 +60,7 @@ def record_fields(value: Any) -> dict[str, object] | None:
     kind = type(value)
     if hasattr(kind, "__dataclass_fields__"):
         names = [field.name for field in sys.modules["dataclasses"].fields(value)]
-        return {name: getattr(value, name) for name in names} | _sealed(own_attributes(value, names))
+        return _read(value, names) | _sealed(own_attributes(value, names))
     if isinstance(value, msgspec.Struct):
         fields = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
         given = {name: member for name, member in fields if member is not msgspec.UNSET}
@@ -68,19 +70,11 @@ def record_fields(value: Any) -> dict[str, object] | None:
         return {config.tag_field: config.tag, **given} if config.tag_field else given
     if hasattr(kind, "__attrs_attrs__"):
         names = [field.name for field in kind.__attrs_attrs__]
-        return {name: getattr(value, name) for name in names} | _sealed(own_attributes(value, names))
-    if is_instance(value, "pydantic.main", "BaseModel"):
-        # Not `model_dump`, which drops excluded fields and those that only a subclass has.
-        given = {name: member for name, member in value if not _is_cached(kind, name)}
-        # A private attribute that the class does not declare lies among the fields.
-        private = {name: member for name, member in vars(value).items() if name.startswith("_")}
-        private |= getattr(value, "__pydantic_private__", None) or {}
-        data = {
-            name: member
-            for name, member in private.items()
-            if not _is_cached(kind, name) and not _is_bookkeeping(kind, name, member)
-        }
-        return given | _sealed(data)
+        return _read(value, names) | _sealed(own_attributes(value, names))
+    if is_instance(value, "pydantic.main", "BaseModel") or is_instance(
+        value, "pydantic.v1.main", "BaseModel"
+    ):
+        return _model_fields(value)
     if isinstance(value, types.SimpleNamespace):
         return vars(value)
     if isinstance(value, Mapping):
@@ -97,6 +91,40 @@ def record_fields(value: Any) -> dict[str, object] | None:
     if isinstance(value, BUILT_IN):
         return own_attributes(value) or None
     return None
+
+
+def _read(record: object, names: Collection[str]) -> dict[str, object]:
+    """The fields that are set. Reading one may run code, as when a database row loads itself again."""
+    fields: dict[str, object] = {}
+    for name in names:
+        try:
+            fields[name] = getattr(record, name)
+        except AttributeError:
+            continue
+        except Exception as error:
+            cause = f"reading this field of a {type(record).__name__} raised {type(error).__name__}"
+            fields[name] = Refused(cause)
+    return fields
+
+
+def _model_fields(model: Any) -> dict[str, object]:
+    """The members of a pydantic model.
+
+    `model_dump` would drop excluded fields, and a class may iterate over anything: a page of results
+    yields its items, and fetches the next page.
+    """
+    kind = type(model)
+    names = kind.model_fields if hasattr(kind, "model_fields") else kind.__fields__
+    # A deprecated field warns when it is read, so only those that the instance lacks are.
+    fields = _read(model, [name for name in names if name not in vars(model)])
+    fields |= {name: member for name, member in vars(model).items() if name in names}
+    private = getattr(model, "__pydantic_private__", None) or {}
+    data = {name: member for name, member in private.items() if not _is_bookkeeping(kind, name, member)}
+    fields |= _sealed(own_attributes(model, names) | data)
+    for name, member in (getattr(model, "__pydantic_extra__", None) or {}).items():
+        is_taken = name in fields and fields[name] is not member
+        fields[name] = Refused("an extra member has the name of an attribute") if is_taken else member
+    return fields
 
 
 def attributes(value: object) -> dict[str, object]:
@@ -160,7 +188,10 @@ def _as_data(tool: Any) -> object:
 
 def _is_known_by_name(function: object) -> bool:
     if isinstance(function, type):
-        return "<locals>" not in function.__qualname__
+        found: object = sys.modules.get(function.__module__)
+        for name in function.__qualname__.split("."):
+            found = getattr(found, name, None)
+        return found is function or function.__module__ == "builtins"
     if isinstance(function, types.BuiltinFunctionType):
         return isinstance(function.__self__, types.ModuleType | None)
     if not isinstance(function, types.FunctionType) or function.__name__ == "<lambda>":

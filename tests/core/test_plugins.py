@@ -60,6 +60,24 @@ def test_such_a_mode_gets_no_bundle_if_only_it_knows_what_its_rule_means(cli, tm
     assert not (tmp_path / "failure.json").exists()
 
 
+@pytest.mark.parametrize(
+    ("headers", "is_written"),
+    [(("n,token,x", "n,key,x"), False), (("n,token,Token", "n,token,Token"), True)],
+)
+def test_such_a_mode_leaves_no_column_in_a_bundle_that_the_name_may_reach(cli, tmp_path, headers, is_written):
+    env = install_plugin(tmp_path, "csv", CSV_WITHOUT_REDACT)
+    for n, header in enumerate(headers):
+        (tmp_path / f"{n}.csv").write_text(f"{header}\n{n},sk-1,sk-2\n")
+    bundle = tmp_path / "failure.json"
+
+    run = cli(
+        "compare", "0.csv", "1.csv", "--rule", 'ignore_columns=["token"]', "--repro", bundle.name, env=env
+    )
+
+    assert (run.code, bundle.exists()) == (1, is_written)
+    assert not is_written or "sk-" not in bundle.read_text()
+
+
 @pytest.mark.parametrize("inputs", [("a/x.json", "b/x.json"), ("a", "b")])
 def test_a_mode_may_give_its_own_statistics_the_names_that_core_uses(cli, tmp_path, inputs):
     own = {"unused_rules": ["n"], "finding_groups": 2, "files": ["x"], "total_files": 1, "differing_files": 1}

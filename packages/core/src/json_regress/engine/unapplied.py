@@ -52,18 +52,27 @@ def without_ignored(source: Source, other: Source | None, resolution: Resolution
             if entry is None or not _PLAIN_NAME.fullmatch(entry):
                 raise source.failure("invalid_rules", f"it may hold what `{field}` ignores, but {cause}")
             names.append(entry)
-    held = [name for name in names if _may_hold(source, last_word(name))]
-    _refuse(source, [name for name in held if _without_names(source, other, [name]) is None], cause)
-    return _without_names(source, other, held) if held else None
+    # A mode may find a column by the header of one file, and pass over that column in both.
+    sides = [source] if other is None else [source, other]
+    held = [name for name in names if any(_may_hold(side, last_word(name)) for side in sides)]
+    for name in held:
+        if _without_names(source, other, [name]) is None:
+            raise _may_hold_failure(source, name, cause)
+    return _without_names(source, other, held, any_case=True) if held else None
 
 
-def _without_names(source: Source, other: Source | None, names: list[str]) -> Stored | None:
+def _without_names(
+    source: Source, other: Source | None, names: list[str], any_case: bool = False
+) -> Stored | None:
     """Have another mode that reads this format take out the members or columns of these names, if any."""
     pick = Claims().pick([(source, other)], frozenset(), lambda mode: load_mode(mode).implements("redact"))
     if pick is None:
         return None
     mode = load_mode(pick.mode)
     given = {"schema_version": 1, "mode": mode.name, "ignore_paths": [f"$..['{name}']" for name in names]}
+    if any_case:
+        globs = [re.sub(r"\w", lambda char: f"[{char[0].lower()}{char[0].upper()}]", name) for name in names]
+        given["ignore"] = [*globs, *(f"*.{glob}" for glob in globs)]
     if mode.name == "table":
         given["skip_empty_rows"] = False  # The third party's mode may count such rows.
     try:
@@ -81,9 +90,11 @@ def _redact(source: Source, other: Source | None, rules: Rules) -> Stored | None
 def _refuse(source: Source, entries: Iterable[str], cause: str) -> None:
     for entry in entries:
         if _may_hold(source, last_word(entry)):
-            raise source.failure(
-                "invalid_rules", f"it may hold {entry!r}, which the rules ignore, but {cause}"
-            )
+            raise _may_hold_failure(source, entry, cause)
+
+
+def _may_hold_failure(source: Source, entry: str, cause: str) -> Failure:
+    return source.failure("invalid_rules", f"it may hold {entry!r}, which the rules ignore, but {cause}")
 
 
 def _may_hold(source: Source, word: str) -> bool:

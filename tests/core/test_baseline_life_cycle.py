@@ -79,9 +79,12 @@ def test_a_partial_run_prunes_nothing(suite):
         suite.result.stdout.fnmatch_lines(["nothing was pruned: only some of the tests ran"])
 
 
-def test_another_configuration_keeps_the_baselines_of_the_tests_that_it_leaves_out(suite, pytester):
+@pytest.mark.parametrize(
+    "test", ["def test_b(regress):\n        regress(0)", "from gpu import check as test_b", "test_b = make()"]
+)
+def test_another_configuration_keeps_the_baselines_of_the_tests_that_it_leaves_out(suite, pytester, test):
     write(pytester.path, {"other.ini": "[pytest]\npython_classes = Check\n"})
-    write(pytester.path, {"test_b.py": "if False:\n    def test_b(regress):\n        regress(0)\n"})
+    write(pytester.path, {"test_b.py": f"if False:\n    {test}\n"})
     assert suite("--regress-prune", "-c", "other.ini") == ORPHANS
 
 

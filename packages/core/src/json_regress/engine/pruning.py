@@ -82,8 +82,14 @@ def _unused_files(run: RunRecord, config: pytest.Config) -> Iterator[Path]:
             unfinished[module].add(safe_name(function).lower())
     # Under another configuration file, or on another machine, these may be tests.
     folders = list(_vouched_folders(run, config))
-    written = {(str(module), name) for module in map(_module_of, folders) for name in _functions_in(module)}
-    for module, name in run.left_out | (written - {test[:2] for test in run.collected}):
+    written = {(str(module), name) for module in map(_module_of, folders) for name in _names_in(module)}
+    # A method that was collected shows that its classes were.
+    seen = {
+        (module, name.rsplit(".", cut)[0])
+        for module, name, _ in run.collected
+        for cut in range(name.count(".") + 1)
+    }
+    for module, name in run.left_out | (written - seen):
         unfinished[module].update(safe_name(name).lower() + mark for mark in ".[@~")
     # Case is folded, since some file systems find a file under either spelling.
     used = {stem.lower() for stem in run.used}
@@ -115,14 +121,19 @@ def _vouched_folders(run: RunRecord, config: pytest.Config) -> Iterator[Path]:
                 yield folder
 
 
-def _functions_in(module: Path) -> Iterator[str]:
-    """The functions and methods in a module's source, including those under an `if` that did not run."""
+def _names_in(module: Path) -> Iterator[str]:
+    """What a module's source defines, imports or assigns, even under an `if` that did not run."""
 
     def visit(node: ast.AST, classes: str) -> Iterator[str]:
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
                 yield classes + child.name
+            elif isinstance(child, ast.alias):
+                yield classes + (child.asname or child.name)
+            elif isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store):
+                yield classes + child.id
             elif isinstance(child, ast.ClassDef):
+                yield classes + child.name
                 yield from visit(child, f"{classes}{child.name}.")
             elif not isinstance(child, ast.expr):
                 yield from visit(child, classes)

@@ -101,8 +101,8 @@ def test_base_rules_are_kept_or_widened(calibrate):
 
 
 def test_no_matcher_is_left_inside_an_array_that_changes_length(calibrate):
-    rules = calibrate(["a", "b", "c"], ["a", "b", "x"], ["a"])
-    assert rules == {"matchers": [{"path": "$", "type": "array"}]}
+    rules = calibrate({"v": ["a", "b", "c"]}, {"v": ["a", "b", "x"]}, {"v": ["a"]})
+    assert rules == {"matchers": [{"path": "$.v", "type": "array"}]}
 
 
 @quick(120)
@@ -119,9 +119,10 @@ def test_any_pair_matches_under_its_own_proposal(run, case):
         assert found(run(*map(json.dumps, sides), **rules)) == []
 
 
-def test_rules_that_would_match_anything_are_refused(cli, tmp_path):
-    (tmp_path / "e.json").write_text('{"a": 1}')
-    (tmp_path / "a.json").write_text("1")
+@pytest.mark.parametrize(("expected", "actual"), [('{"a": 1}', "1"), ("[1, 2]", "[1, 2, 3]")])
+def test_rules_that_would_match_anything_are_refused(cli, tmp_path, expected, actual):
+    (tmp_path / "e.json").write_text(expected)
+    (tmp_path / "a.json").write_text(actual)
     result = cli("calibrate", "e.json", "a.json", "--out", "new.json")
     assert result.code == 2 and "would match anything" in result.out + result.err
     assert not (tmp_path / "new.json").exists()

@@ -37,16 +37,23 @@ def calibrate(pairs: list[tuple[Source, Source]], rules: JsonRules, margin: floa
         arrays, evidence = _resolve_order(reruns, rules)
         documents = [raw.decode(nonfinite.with_stand_ins(expected.text)) for _, (expected, _) in reruns]
         proposals = RuleMerger(documents, margin).merge(evidence.variations)
-    if any(proposal.rule.field == "ignore_paths" and proposal.path in _EVERYTHING for proposal in proposals):
+    if any(map(_passes_anything, proposals)):
         message = (
-            "the root or its elements have another type in a rerun, so the only rules that cover it would "
-            "match anything"
+            "the root has another type or length in a rerun, or its elements another type, so the only rules "
+            "that cover it would match anything"
         )
         raise Failure("invalid_input", message, {"path": ""})
     notes = [f"{rule.path}: the order varies" for rule in arrays] + list(map(_note, proposals))
     seen = f"from {counted(len(pairs), 'pair')}"
     lines = [f"{seen}:", *notes] if notes else [f"{seen}: nothing varies"]
     return Calibration(_changed_fields(rules, arrays, proposals), lines)
+
+
+def _passes_anything(proposal: Proposal) -> bool:
+    """A matcher of type `array` on the root does too: every JSON Lines file is an array."""
+    if proposal.rule.field == "ignore_paths":
+        return proposal.path in _EVERYTHING
+    return proposal.path in ("", "$") and "resized" in proposal.variation.codes
 
 
 def _changed_fields(

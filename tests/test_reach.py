@@ -1,5 +1,6 @@
 """An ignore rule reaches into every part that holds its name, and passes no change it was not meant for."""
 
+import collections
 import dataclasses
 import functools
 import io
@@ -13,6 +14,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
 import pydantic
+import pydantic.v1
 import pytest
 from safetensors.numpy import save_file
 
@@ -98,6 +100,7 @@ def test_a_path_leaves_out_an_array_of_any_name_only_from_its_start(tmp_path, na
     [
         {"ignore": ["*"]},
         {"ignore": ["a", "**"]},
+        {"ignore": ["?*"]},
         *({"ignore_paths": [path]} for path in ("", "$", "$.*", "$..*")),
     ],
 )
@@ -106,6 +109,20 @@ def test_a_path_leaves_out_an_array_of_any_name_only_from_its_start(tmp_path, na
 def test_rules_that_ignore_every_member_are_refused(given, tolerance, beside):
     report = compare({"a": "x", "b": beside}, {"a": "y", "b": beside}, **given, **tolerance)
     assert codes(report) == ["invalid_rules"]
+
+
+@pytest.mark.parametrize("path", ["", "$..*"])
+@pytest.mark.parametrize("value", [np.ones(2), pa.table({"a": [1]})], ids=["tensor", "table"])
+def test_a_path_to_everything_is_refused_where_names_are_flat(path, value):
+    assert codes(compare(value, value, ignore_paths=[path])) == ["invalid_rules"]
+
+
+def test_each_of_many_globs_keeps_to_its_own_names():
+    globs = [f"k{n}.*.v" for n in range(200)] + ["k?x", "*_at"]
+    expected = {f"k{n}": {"w": {"v": 0, "at": 0, "seen_at": 0}} for n in range(201)} | {"k1x": 0}
+    actual = {f"k{n}": {"w": {"v": 1, "at": int(n == 7), "seen_at": 1}} for n in range(201)} | {"k1x": 1}
+    findings = compare(expected, actual, ignore=globs)["findings"]
+    assert [finding["location"]["path"] for finding in findings] == ["/k200/w/v", "/k7/w/at"]
 
 
 def test_metadata_alone_is_no_comparison(tmp_path):
@@ -268,6 +285,59 @@ def test_a_private_attribute_that_a_pydantic_model_does_not_declare_is_compared(
     assert compare(expected, actual, ignore_paths=["/_request_id"])
 
 
+class Page(pydantic.BaseModel, extra="allow"):
+    data: list[int]
+    more: bool = False
+
+    def __iter__(self):
+        return iter(self.data)
+
+
+def test_a_model_is_compared_by_its_fields_however_it_iterates():
+    assert compare(Page(data=[1]), {"data": [1], "more": False})
+    assert codes(compare(Page(data=[]), Page(data=[], more=True))) == ["value_mismatch"]
+
+
+def test_an_attribute_does_not_hide_an_extra_member_of_its_name():
+    expected, actual = Page(data=[], _id=1), Page(data=[], _id=2)
+    assert codes(compare(expected, actual)) == ["value_mismatch"]
+    expected._id = actual._id = 3
+    assert codes(compare(expected, actual)) == ["invalid_input"]
+
+
+class Lazy(pydantic.BaseModel):
+    """As with a database row after a commit, the field is not in the instance until it is read."""
+
+    n: int
+
+    def __getattr__(self, name):
+        return self.__load__() if name == "n" else super().__getattr__(name)
+
+
+def lazy(n):
+    row = Lazy.model_construct()
+    vars(row)["__load__"] = lambda: 6 // n
+    return row
+
+
+def test_a_field_that_loads_on_demand_is_read():
+    assert compare(Page.model_construct(), {"more": False})
+    assert codes(compare(lazy(2), lazy(3))) == ["value_mismatch"]
+    assert "raised ZeroDivisionError" in compare(lazy(0), lazy(0)).summary()
+
+
+class Older(pydantic.v1.BaseModel):
+    n: int
+    _key: str = pydantic.v1.PrivateAttr(None)
+
+
+def test_a_model_of_pydantic_1_is_taken():
+    expected, actual = Older(n=1), Older(n=1)
+    assert compare(expected, {"n": 1}) and not compare(expected, Older(n=2))
+    expected._key, actual._key = "a", "b"
+    assert codes(compare(expected, actual)) == ["value_mismatch"]
+
+
 def test_a_tuple_with_fields_past_its_elements_is_refused():
     plain, zoned = time.struct_time((1,) * 9), time.struct_time((1,) * 9 + ("CET", 3600))
     assert compare([plain, tuple(zoned)], [plain, plain])
@@ -282,7 +352,15 @@ def class_with(scale):
 
 
 @pytest.mark.parametrize(
-    "tool", [lambda: 0, [].append, json.JSONEncoder().encode, io.StringIO("a"), class_with(2)]
+    "tool",
+    [
+        lambda: 0,
+        [].append,
+        json.JSONEncoder().encode,
+        io.StringIO("a"),
+        class_with(2),
+        collections.namedtuple("Made", "x"),
+    ],
 )
 def test_a_tool_that_its_name_does_not_describe_is_refused(tool):
     assert codes(compare(client(tool), client(tool))) == ["invalid_input"]

@@ -60,8 +60,8 @@ class _Branch:
         self.by_step: dict[Step, list[_Branch]] = {}
         self.wildcard: _Branch | None = None
         self.descent: _Branch | None = None
-        self.by_test: list[tuple[Callable[[str], object], _Branch]] = []
-        """For the keys that pass a test, such as a glob."""
+        self.by_test: list[tuple[str, Callable[[str], object], _Branch]] = []
+        """For the keys that start with a text and pass a test, such as a glob."""
         self.elements: _Branch | None = None
         """For each element of an array, and for no member of an object."""
         self.indices: list[int] = []
@@ -90,8 +90,8 @@ class _Branch:
                 self.repeats = True
             else:
                 self.wildcard = target
-        elif any(wildcard in glob for wildcard in "*?["):
-            self.by_test.append((re.compile(fnmatch.translate(glob)).match, target))
+        elif wildcard := re.search(r"[*?[]", glob):
+            self.by_test.append((glob[: wildcard.start()], re.compile(fnmatch.translate(glob)).match, target))
         else:
             self.by_step.setdefault(glob, []).append(target)
             if glob.isdecimal() and glob == str(int(glob)):
@@ -168,7 +168,11 @@ class Scope:
             branches = frozenset(each for each in branches if each.field in ("ignore_paths", "matchers"))
         self._branches = branches
         self._selecting = [branch.by_step for branch in branches if branch.by_step]
-        self._by_test = [pair for branch in branches for pair in branch.by_test]
+        self._by_test: dict[str, list[tuple[Callable[[str], object], _Branch]]] = {}
+        for branch in branches:
+            for start, test, target in branch.by_test:
+                self._by_test.setdefault(start, []).append((test, target))
+        self._start_lengths = set(map(len, self._by_test))
         self._elements = [branch.elements for branch in branches if branch.elements]
         self._looks_at_keys = bool(self._by_test or self._elements)
         self._known = known
@@ -176,10 +180,18 @@ class Scope:
 
     def singles_out(self, step: Step | None) -> bool:
         """Whether some rule tells the child at this key or index from the other children."""
-        is_key = self._looks_at_keys and isinstance(step, str)
-        if is_key and (self._elements or any(test(str(step)) for test, _ in self._by_test)):
+        if self._looks_at_keys and isinstance(step, str) and (self._elements or self._tested(step)):
             return True
         return any(step in by_step for by_step in self._selecting)
+
+    def _tested(self, key: str) -> list[_Branch]:
+        """The branches whose tests the key passes. Only those for the way that it starts are tried."""
+        return [
+            target
+            for length in self._start_lengths
+            for test, target in self._by_test.get(key[:length], ())
+            if test(key)
+        ]
 
     def singled_out(self, steps: Collection[Any]) -> set[Any]:
         """Those of the steps that some rule tells from the others."""
@@ -214,7 +226,7 @@ class Scope:
         if step is not None:
             reached += [branch for by_step in self._selecting for branch in by_step.get(step, ())]
         if isinstance(step, str):
-            reached += [branch for test, branch in self._by_test if test(step)]
+            reached += self._tested(step)
         else:
             reached += self._elements
         state = _with_descents(reached), self.waived or bool(self.matchers)
@@ -246,9 +258,9 @@ def root_scope(rules: JsonRules) -> Scope:
             tree.add(segments, _OVERRIDE_RANK if isinstance(rule, TopLevelTolerance) else rank, rule)
         if getattr(rules, field):
             trees.append(tree)
-    for glob in rules.ignore:
+    for from_root in _glob_trees(rules.ignore):
         records = _Branch("ignore_paths")
-        records.elements = from_root = _glob_tree(glob)
+        records.elements = from_root
         records.hints, records.has_index_below = from_root.hints, from_root.has_index_below
         # In mode `values`, the names from the root are those of arrays too, and are left to their rules.
         trees += [records] if rules.mode == "values" else [records, from_root]
@@ -269,7 +281,8 @@ def refuse_ignoring_everything(rules: JsonRules) -> None:
     A matcher on the root still checks something. So do rules that name every member: a new one is a finding.
     """
     root = root_scope(rules)
-    leaves_out_members = root.child().ignored or any(set(glob) == {"*"} for glob in rules.ignore)
+    spells_no_name = any("*" in glob and not glob.strip("*?") for glob in rules.ignore)
+    leaves_out_members = root.child().ignored or spells_no_name
     if root.ignored or (leaves_out_members and not root.matchers):
         raise Failure(
             "invalid_rules",
@@ -278,8 +291,18 @@ def refuse_ignoring_everything(rules: JsonRules) -> None:
         )
 
 
-def _glob_tree(glob: str) -> _Branch:
-    """Branches that ignore each node whose dotted name matches the glob.
+def _glob_trees(globs: Iterable[str]) -> list[_Branch]:
+    """The globs share one root, but for those that start with `*`, which a key leads back to their own."""
+    shared = _Branch("ignore_paths")
+    roots = []
+    for glob in globs:
+        roots.append(_Branch("ignore_paths") if glob.startswith("*") else shared)
+        _add_glob(roots[-1], glob)
+    return list(dict.fromkeys(roots))
+
+
+def _add_glob(root: _Branch, glob: str) -> None:
+    """Add branches that ignore each node whose dotted name matches the glob.
 
     There is one for each rest of the glob that may be left after a key. For `auth.*_key`, the key `auth`
     leaves `*_key`. From there any key leaves `*_key` again, since `*` crosses dots, and `api_key` ends it.
@@ -289,10 +312,10 @@ def _glob_tree(glob: str) -> _Branch:
     end.rules.append(((False, 0), None))
     end.hints.add(None)
     starts = {0, *(at + (piece == ".") for at, piece in enumerate(pieces) if piece[0] in ".*")}
-    branches = {start: _Branch("ignore_paths") for start in starts}
+    branches = {start: _Branch("ignore_paths") if start else root for start in starts}
     for start, branch in branches.items():
         branch.hints.add(None)
-        branch.has_index_below = any(part.isdigit() for part in "".join(pieces[start:]).split("."))
+        branch.has_index_below |= any(part.isdigit() for part in "".join(pieces[start:]).split("."))
         # A key may hold dots itself, so it may take the glob up to any later dot or star.
         ways = [(pieces[start:], end)]
         for at in range(start, len(pieces)):
@@ -302,7 +325,6 @@ def _glob_tree(glob: str) -> _Branch:
                 ways.append((pieces[start : at + 1], branches[at]))
         for taken, target in ways:
             branch.lead("".join(taken), target)
-    return branches[0]
 
 
 def _top_level_tolerance(rules: JsonRules) -> _Branch:
@@ -335,7 +357,7 @@ def _settings(small: bool) -> _Branch:
         # A scheduler gives its rates as a list, and so does a log.
         branch.elements = branch
         assert tree.descent is not None
-        tree.descent.by_test.append((is_small_setting, branch))
+        tree.descent.by_test.append(("", is_small_setting, branch))
     return tree
 
 
@@ -387,7 +409,7 @@ def ignoring(
     for segments, path in zip_longest(paths, written):
         tree.add(segments, (False, 0), path)
     trees = [tree] if tree.hints else []
-    return Scope(_with_descents([*trees, *map(_glob_tree, globs)]), False, {})
+    return Scope(_with_descents([*trees, *_glob_trees(globs)]), False, {})
 
 
 def _with_descents(branches: list[_Branch]) -> frozenset[_Branch]:

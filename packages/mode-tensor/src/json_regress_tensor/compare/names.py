@@ -96,6 +96,9 @@ class _Paths:
         )
         for path in paths:
             segments = parse_path(path)
+            if segments in ((), (Segment(descends=True),)):
+                message = f"ignore_paths: {path!r} leaves out everything, so nothing would be compared"
+                raise Failure("invalid_rules", message)
             if has_rows:
                 around = [
                     Segment(descends=each.descends) if each.position is not None else each

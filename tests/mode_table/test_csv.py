@@ -168,6 +168,27 @@ def test_tsv_that_is_quoted_keeps_its_cells(run, quoting):
     assert run(frame, frame.to_csv(sep="\t", index=False, quoting=quoting), "a.tsv")
 
 
+@pytest.mark.parametrize(("cell", "bare"), [("Smith, J", "#1"), ("#tag", "a, b")], ids=["Excel", "DuckDB"])
+def test_tsv_may_be_quoted_for_a_comma_or_a_hash(run, cell, bare):
+    assert run(pa.table({"x": [cell, bare], "y": [1, 2]}), f'x\ty\n"{cell}"\t1\n{bare}\t2\n', "a.tsv")
+    # A writer that leaves the same character bare elsewhere has not added the marks.
+    unquoted = f'x\ty\n"{cell}"\t1\n{cell}\t2\n'
+    assert run(pa.table({"x": [f'"{cell}"', cell], "y": [1, 2]}), unquoted, "a.tsv")
+    assert run(pa.table({"x": [cell, cell], "y": [1, 2]}), unquoted, "a.tsv").status == "mismatch"
+
+
+@pytest.mark.parametrize("value", [1, 1.5, True, Decimal("1.5"), datetime.date(2026, 1, 2), datetime.time(3)])
+def test_na_is_null_in_a_type_that_has_no_such_value(run, value):
+    assert run(pa.table({"n": [0, 1], "c": [value, None]}), lines(value, "NA"))
+    assert run(pa.table({"n": [0, 1], "c": [value, value]}), lines(value, "NA")).status == "mismatch"
+
+
+@pytest.mark.parametrize(("value", "text"), [("a", "NA"), (b"a", b"NA")])
+def test_na_is_a_value_among_text(run, value, text):
+    assert run(pa.table({"n": [0, 1], "c": [value, text]}), lines("a", "NA"))
+    assert run(pa.table({"n": [0, 1], "c": [value, None]}), lines("a", "NA")).status == "mismatch"
+
+
 def test_a_mark_that_is_text_swallows_no_rows(run):
     table = pa.table({"x": ['"open', "between", 'say "x" now'], "y": [1, 2, 3]})
     assert run(table, 'x\ty\n"open\t1\nbetween\t2\nsay "x" now\t3\n', "a.tsv")

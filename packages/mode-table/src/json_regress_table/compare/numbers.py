@@ -21,7 +21,15 @@ import pyarrow.compute as pc
 
 from json_regress.executor import on_threads
 from json_regress_table.compare.findings import Cell
-from json_regress_table.model.arrays import Cells, from_numpy, from_texts, mask_of, numbers_of, text_of
+from json_regress_table.model.arrays import (
+    Cells,
+    from_numpy,
+    from_texts,
+    mask_of,
+    numbers_of,
+    repeated,
+    text_of,
+)
 from json_regress_table.model.table import Table, common_spans, same_cells
 from json_regress_table.model.types import UNIT_DIGITS, Type, convert, is_number
 from json_regress_tensor.api import Array, Tolerances
@@ -77,6 +85,11 @@ def canonical(cells: Cells) -> Cells:
 
 def parse(cells: Cells, to: Type) -> Cells:
     """Text as the type that the other side has. It raises `pa.ArrowException` if a cell is not of it."""
+    if is_number(to) or pa.types.is_temporal(to) or pa.types.is_boolean(to):
+        # R writes a null as `NA`. Only in a column of text could that be a value.
+        is_missing = pc.equal(cells, repeated("NA", 1)[0])
+        if is_missing.true_count:
+            cells = pc.if_else(is_missing, repeated(None, 1)[0], cells)
     if cells.null_count == len(cells):
         return pa.nulls(len(cells), to)
     if pa.types.is_floating(to):

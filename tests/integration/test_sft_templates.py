@@ -163,6 +163,11 @@ def test_no_change_of_a_trained_tag_passes(family, rows_of, tmp_path):
 @pytest.mark.parametrize("family", ["deepseekv3", "deepseekv3_v2", "mistral_nemo", "mistral_large_4"])
 def test_no_change_of_a_marker_around_calls_and_results_passes(family, rows_of, tmp_path):
     row = rows_of(f"{family}_training", "small")["two calls"]
+    # DeepSeek does not mark its tags as special.
+    spec = json.loads((tmp_path / "tokenizer.json").read_text("utf-8"))
+    for token in spec["added_tokens"]:
+        token["special"] &= not token["content"].startswith("<｜tool")
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
     added = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).get_added_tokens_decoder()
     first = next(at for at, label in enumerate(row["labels"]) if label != X)
     places = [at for at, id in enumerate(row["input_ids"]) if id in added and at >= first]
@@ -224,6 +229,8 @@ def test_no_change_of_a_marker_around_calls_and_results_passes(family, rows_of, 
         ("glm4moe", "system", "words.", "words.<|system|>"),
         ("glm5_3", "single", "Peru?", "<|system|>Peru?"),
         ("inkling", "single", "<|content_model_end_sampling|>", ""),
+        ("gptoss", "system", "words.\n\n", "words."),
+        ("smollm3", "system", "words.\n\n", "words.\n"),
     ],
 )
 def test_a_change_of_the_templates_own_text_is_found(family, conversation, old, new, rows_of, tmp_path):
@@ -234,6 +241,32 @@ def test_a_change_of_the_templates_own_text_is_found(family, conversation, old, 
     for each in (text, text.replace(old, new)):
         ids = tokenizer.encode(each, add_special_tokens=False).ids
         rows.append({"input_ids": ids, "labels": ids})
+    report = audit(rows, tokenizer=tmp_path, roles="all", unpacked=True)
+    assert {finding["sample_id"] for finding in report["findings"]} == {"row-2"}, report.summary()
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("llama2", "<<SYS>>\n", "<<SYS>> "),
+        ("llama2", "<<SYS>>\n", "<SYS>>\n"),
+        ("llama2", "\n<</SYS>>\n\n", "\n<</SYS>>\n"),
+        ("llama2", "\n<</SYS>>\n\n", "\n\n"),
+        ("alpaca", "words.\n\n", "words.\n"),
+        ("alpaca", "Lima.</s>\n\n", "Lima.</s>\n\n\n"),
+        ("alpaca", 'Instruction:\n"Hi', 'Instruction:"Hi'),
+        ("vicuna", "Lima.</s>", "Lima.</s>\n"),
+        ("vicuna", "Lima.</s>", "Lima.</s></s>"),
+    ],
+)
+def test_a_change_of_a_plain_templates_own_text_is_found(name, old, new, rows_of, tmp_path):
+    row = rows_of(name, "small")["system multi"]
+    tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    text = tokenizer.decode(row["input_ids"], skip_special_tokens=False)
+    encoded = (
+        tokenizer.encode(each, add_special_tokens=False).ids for each in (text, text.replace(old, new))
+    )
+    rows = [{"input_ids": ids, "labels": ids} for ids in encoded]
     report = audit(rows, tokenizer=tmp_path, roles="all", unpacked=True)
     assert {finding["sample_id"] for finding in report["findings"]} == {"row-2"}, report.summary()
 
@@ -303,6 +336,10 @@ _XML = '<parameter name="a">\n1\n</parameter>\n<parameter name="b">\n2\n</parame
         ("llama3_1", [PERU[0], say("assistant", '{"name": "f", "parameters": {}}; {"name": "g"}')]),
         ("llama3_1", [PERU[0], say("assistant", "{'name': 'f', 'parameters': {'a': \"it's\"}}")]),
         ("llama3_1", [PERU[0], say("assistant", "name: f, parameters: none")]),
+        ("qwen3", [PERU[0], PERU[1] | {"reasoning_content": "They want <think> tags."}]),
+        ("qwen3", _with_written_call(_CALL, start="I use the `<tool_call>` tag.\n")),
+        ("glm4moe", [PERU[0], PERU[1] | {"reasoning_content": "No <tool_response> or `<tool_response>`."}]),
+        ("glm4moe", _with_tool("sunny", {"city": "Quito"})[:-1]),
     ],
 )
 def test_data_that_is_much_like_the_templates_own_text_passes(family, messages, rows_of, tmp_path):

@@ -51,6 +51,10 @@ def audit_text(folder, name, *texts):
         ("chatml", CHATML("Hi", "<think>Hm</think>^</think>Lima"), MISMATCH, 'next tag after "</think>"'),
         ("chatml", CHATML("Hi", "<tool_call>{}^"), MISMATCH, 'only "</tool_call>"'),
         ("chatml", CHATML("Hi", "<think>Hm</think><tool_call>{}^"), MISMATCH, 'only "</tool_call>"'),
+        ("chatml", CHATML("Hi", "Add them. ^</think> It is 4."), MISMATCH, "as the first tag"),
+        ("chatml", CHATML("Hi", "<think>Use `</think>` last.^</think>"), MISMATCH, 'after "</think>"'),
+        ("chatml", CHATML("Hi", "Let me see. <tool_call> {}^"), MISMATCH, 'only "</tool_call>"'),
+        ("chatml", CHATML("Hi", "Use `<tool_call>`.<tool_call>{}^"), MISMATCH, 'only "</tool_call>"'),
         ("chatml", CHATML("Hi^<pad>", "Lima"), MISMATCH, "as the first tag"),
         ("reasons", CHATML("Hi", THOUGHT + "^\nLima"), MISMATCH, '"\n\n" after "</think>"'),
         ("reasons", CHATML("Hi", THOUGHT + "^\n\n\nLima"), MISMATCH, '"\n\n" after "</think>"'),
@@ -76,6 +80,10 @@ def test_each_fault_is_named_at_its_token(name, text, code, words, tmp_path):
     [
         ("chatml", CHATML("Reason after <think>\n", "<think>Hm</think> Lima<think></think>.\n")),
         ("chatml", CHATML("Hi", "<think>No <tool_call> here.</think> Lima")),
+        ("chatml", CHATML("Hi", "It starts with `<think>`, and a call ends with '</tool_call>'.")),
+        ("chatml", CHATML("Hi", "Put JSON in <tool_call></tool_call> tags, or in <tool_call> alone.")),
+        ("chatml", CHATML("Hi", "So <think> Hm.\n</think>\nLima")),
+        ("reasons", CHATML("Hi", "<think>\nThey want <think> tags.\n</think>\n\nSee `<think>`.")),
         ("reasons", CHATML("Hi", THOUGHT + "\n\nLima")),
         ("channels", CHANNELS("Hi", "Lima<|end|>") + CHANNELS("Hi", "Lima<|return|>")),
         ("stops at user", GLM("\nHi", "Lima<|user|>")),
@@ -85,6 +93,23 @@ def test_each_fault_is_named_at_its_token(name, text, code, words, tmp_path):
 )
 def test_what_the_template_writes_passes(name, text, tmp_path):
     assert found(audit_text(tmp_path, name, text)[0]) == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "codes"),
+    [
+        ("Let me look.", ["ROLE_ORDER"]),
+        ("<think>Use f(x).</think>Let me look.\n", ["ROLE_ORDER"]),
+        ("Action: look.", []),
+        ("[look()] One moment.", []),
+        ("ls -la", []),
+        ("cd ..", []),
+    ],
+)
+def test_a_result_after_an_answer_that_calls_nothing(answer, codes, tmp_path):
+    chats = Chats(tmp_path, FORMATS["llama"])
+    row, _ = chats.chat(("user", "Hi"), ("assistant", answer), ("tool", "4"), ("assistant", "Lima"))
+    assert list(audit([row], tokenizer=tmp_path)["finding_counts"]) == codes
 
 
 def test_conversations_in_one_row_are_not_called_a_second_template(tmp_path):

@@ -58,7 +58,8 @@ class Reading:
     def interiors(self) -> Interiors:
         messages, is_whole = self.messages, self.goes_on | (not self.grammar.ends_answers)
         columns = (messages.bodies, messages.stops, messages.roles, messages.sources, is_whole)
-        return Interiors(self.ids, *columns, self.grammar.interior.tags, self.is_closed, self.goes_on)
+        interior = self.grammar.interior
+        return Interiors(self.ids, *columns, interior.tags, self.is_closed, self.goes_on, interior.mentions)
 
     @cached_property
     def misplaced_tags(self) -> dict[int, str]:

@@ -1,6 +1,7 @@
 """Checks that each conversation is what the chat template writes: its joints, and the order of its turns."""
 
 import difflib
+import re
 
 import numpy as np
 
@@ -19,6 +20,9 @@ _IN_ORDER = {(UNKNOWN, USER), (USER, ASSISTANT), (ASSISTANT, USER), (ASSISTANT, 
 _IN_ORDER |= {(TOOL, role) for role in (USER, ASSISTANT, TOOL)}
 """The (role, next role) pairs that any template allows. UNKNOWN stands for the start."""
 _MAX_SHOWN = 60
+_SENTENCE_ENDS = ".!?\u3002"
+_PROSE = re.compile(rf"[^{{\[(<`:=]*\w[{_SENTENCE_ENDS}]\s*")
+"""The last sign follows a word, which that of the command `cd ..` does not."""
 
 
 class TemplateStructure(Check):
@@ -276,10 +280,10 @@ def _out_of_order(reading: Reading) -> Bools:
     wrong = ~allowed[before, messages.roles[own]]
     results = np.flatnonzero((before == ASSISTANT) & (messages.roles[own] == TOOL))
     if len(results):
-        # An answer may call a tool in any syntax, but not with no text at all.
+        # An answer may call a tool in any syntax, but not with no text at all, nor with only a sentence.
         answers = own[results - 1]
         opens_result = np.isin(reading.ids[messages.stops[answers]], [id for id, _ in reading.grammar.opens])
-        wrong[results] |= reading.is_blank[answers] & ~opens_result
+        wrong[results] |= (reading.is_blank[answers] & ~opens_result) | _is_prose(reading, answers)
     # What has no role may be the turn that seems to be missing.
     since = np.where(is_first, reading.structure.origins[own], np.roll(messages.stops[own], 1))[wrong]
     own = own[wrong]
@@ -287,6 +291,17 @@ def _out_of_order(reading: Reading) -> Bools:
     if len(own):
         misplaced[own] = reading.batch.roleless.count(since, messages.starts[own]) == 0
     return misplaced
+
+
+def _is_prose(reading: Reading, answers: Ints) -> Bools:
+    """Which answers end as a sentence does and, after their reasoning, have none of the signs of a call."""
+    ids, spellings, stops = reading.ids, reading.joints.spellings, reading.messages.stops[answers]
+    lasts = stops - 1 - (reading.grammar.traits(ids[stops - 1]) & SPACE != 0)
+    is_prose = np.isin(spellings.last_character(ids[lasts]), list(map(ord, _SENTENCE_ENDS)))
+    for at in np.flatnonzero(is_prose).tolist():
+        text = spellings.text(ids[reading.structure.contents[answers[at]] : stops[at]].tolist())
+        is_prose[at] = _PROSE.fullmatch(text.rpartition("</think>")[2]) is not None
+    return is_prose
 
 
 def _wanted_at(reading: Reading, at: int) -> str:

@@ -52,6 +52,10 @@ class Prompts(Check):
             asks[results] = closers.searchsorted(chats.last_starts[results]) == closers.searchsorted(
                 ends[results]
             )
+            if plan.grammar and plan.grammar.joints and not plan.grammar.ends_answers:
+                # Where no turn has a terminator, a whole result ends in its closing tag.
+                lasts = map(plan.grammar.joints.spellings.token, batch.tokens.ids[ends[results] - 1].tolist())
+                asks[results] &= [last != "</tool_response>" for last in lasts]
         yield self.ENDS_IN_QUESTION, Hits.at(batch.tokens, ends[judged & asks & ~only_prompt] - 1)
 
     def detail(self, code: Code, place: Place) -> str | None:

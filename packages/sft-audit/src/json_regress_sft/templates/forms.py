@@ -17,7 +17,7 @@ import heapq
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -98,12 +98,13 @@ class Form:
         """What stands for a tag in a turn's text."""
         return chr(_FIRST + 1 + self.tags.index(id))
 
-    def pieces(self, ids: Iterable[int]) -> list[str]:
-        """What stands for each token in a turn's text."""
+    def pieces(self, ids: Iterable[int], named: Container[int] = ()) -> list[str]:
+        """What stands for each token in a turn's text. The tags at the indices `named` are only text."""
         pieces, is_reasoning = [], False
-        for id in ids:
-            is_reasoning = self.reasoning.get(id, is_reasoning)
-            tag = None if is_reasoning and id in self.mentions else self._tag_pieces.get(id)
+        for at, id in enumerate(ids):
+            if at not in named:
+                is_reasoning = self.reasoning.get(id, is_reasoning)
+            tag = None if at in named or (is_reasoning and id in self.mentions) else self._tag_pieces.get(id)
             pieces.append(tag or self.spellings.token(id))
         return pieces
 

@@ -11,7 +11,8 @@ from json_regress_sft.runs import Ints
 from json_regress_sft.templates.forms import Form
 from json_regress_sft.templates.interiors import Rule
 from json_regress_sft.templates.literals import Literals, Spellings
-from json_regress_sft.templates.passages import Passages
+from json_regress_sft.templates.mentions import Mentions
+from json_regress_sft.templates.passages import Passages, SystemBlock
 from json_regress_sft.templates.written_json import Definitions
 
 Ids = tuple[int, ...]
@@ -95,7 +96,9 @@ class InteriorRules(NamedTuple):
     tags: frozenset[int] = frozenset()
     forms: Mapping[int, Form] = {}
     """By role."""
+    mentions: Mentions | None = None
     passages: Passages = Passages({}, ())
+    system_block: SystemBlock | None = None
     definitions: tuple[Definitions, ...] = ()
     declares: bool = False
     """It defines tools as Gemma 4 does, with a tag for the quotation mark, and always in a sound syntax."""

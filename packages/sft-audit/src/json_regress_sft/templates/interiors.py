@@ -18,6 +18,7 @@ import numpy as np
 from json_regress_sft.contract import ASSISTANT, TOOL
 from json_regress_sft.runs import NO_INTS, Bools, Ints, changes, changes_next
 from json_regress_sft.templates.literals import DIFFERS, Literals, Spellings
+from json_regress_sft.templates.mentions import Mentions
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Interiors:
     """A terminator is at `stops`."""
     is_followed: Bools
     """Its source goes on at `stops`."""
+    mentions: Mentions | None
+    """What tells the tags that an answer only names, which `find` passes over."""
 
     @cached_property
     def stop_ids(self) -> Ints:
@@ -65,7 +68,14 @@ class Interiors:
         at = np.flatnonzero((self.ids >= min(self.tags)) & (self.ids <= max(self.tags)))
         owners = self.starts.searchsorted(at, "right") - 1
         inside = (owners >= 0) & (at < self.stops[owners])
-        return at[inside], owners[inside]
+        at, owners = at[inside], owners[inside]
+        is_answer = self.roles[owners] == ASSISTANT
+        if self.mentions and is_answer.any():
+            own = owners[is_answer]
+            if named := self.mentions.among(self.ids, at[is_answer], self.starts[own], self.stops[own]):
+                is_tag = ~np.isin(at, named)
+                return at[is_tag], owners[is_tag]
+        return at, owners
 
 
 class Rule(Protocol):

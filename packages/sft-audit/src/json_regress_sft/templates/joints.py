@@ -184,7 +184,7 @@ def _read_turns(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer)
             header = _VARIABLE.split(text[start:body] + fixed)[0]
             closing = _closing(content)
             if closing is None and role == SYSTEM:
-                closing = content[-1:]
+                closing = content[len(content.rstrip()) :] or content[-1:]
             turns.append(_Turn(role, text[last_stop:start], header, text[start:body], closing, text[stop:]))
             last_stop = stop
         # A generation prompt may be only the start of a header, and so is a marker that ends an answer.
@@ -225,7 +225,9 @@ def _joints(
     separators: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
     after_results = set()
     for one, two in itertools.chain(*map(itertools.pairwise, chats)):
-        joints[one.role].add(_joined(two))
+        # A later system message that has no marker must not excuse whatever stands in its place.
+        if "Sysqz" not in two.before:
+            joints[one.role].add(_joined(two))
         if (one.role, two.role) == (TOOL, ASSISTANT) and two.marker:
             after_results.add(two.marker)
         if two.marker and not _VARIABLE.search(two.before):

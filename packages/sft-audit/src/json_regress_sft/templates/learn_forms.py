@@ -11,6 +11,7 @@ from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.templates.forms import ADDRESSEE, END, JSON, START, TAG, Form, Step
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.interiors import Interiors
+from json_regress_sft.templates.mentions import Mentions
 from json_regress_sft.templates.passages import (
     shared_characters,
 )
@@ -93,7 +94,7 @@ def _tags(role: int, messages: Interiors, tokenizer: Tokenizer) -> frozenset[int
         blocks = [set(map(tokenizer.id_of, block[:2])) for block in _BLOCKS]
         return messages.tags.union(*(block for block in blocks if block <= tokenizer.added))  # type: ignore[arg-type]
     in_results = frozenset(messages.ids[messages.find(TOOL, *messages.tags)[0]].tolist())
-    tags = messages.tags & (tokenizer.control | tokenizer.text_ends)
+    tags = messages.tags & (tokenizer.reserved | tokenizer.text_ends)
     if role == USER:
         # A result that has lost its opening tag is taken for a question.
         tags |= messages.tags & {tokenizer.id_of("<tool_response>"), tokenizer.id_of("</tool_response>")}
@@ -109,9 +110,18 @@ def _with_mentions(form: Form, tokenizer: Tokenizer) -> Form:
         for name in (opening, closing)
         if slot == "reasoning" and (id := tokenizer.id_of(name)) is not None and id in form.tags
     }
-    named = {id for id in form.tags if _MENTIONED[TOOL].fullmatch(tokenizer.spellings.token(id))}
-    mentions = (set(form.tags) - tokenizer.control - tokenizer.text_ends | named) - reasoning.keys()
+    mentions = _nameable(form, tokenizer) - reasoning.keys()
     return dataclasses.replace(form, reasoning=reasoning, mentions=tuple(sorted(mentions)))
+
+
+def learn_mentions(answer: Form, tokenizer: Tokenizer) -> Mentions | None:
+    tags = _nameable(answer, tokenizer)
+    return Mentions(tokenizer.spellings, tags, answer.reasoning) if tags else None
+
+
+def _nameable(form: Form, tokenizer: Tokenizer) -> frozenset[int]:
+    named = {id for id in form.tags if _MENTIONED[TOOL].fullmatch(tokenizer.spellings.token(id))}
+    return frozenset(form.tags) - tokenizer.reserved - tokenizer.text_ends | named
 
 
 def _lead(form: Form, messages: Interiors, indices: Sequence[int]) -> str:

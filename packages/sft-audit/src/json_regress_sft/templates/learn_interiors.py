@@ -22,8 +22,13 @@ from json_regress_sft.templates.interiors import (
     Rule,
     Trimmed,
 )
-from json_regress_sft.templates.learn_forms import learn_forms
-from json_regress_sft.templates.learn_passages import learn_definitions, learn_passages, read_turns
+from json_regress_sft.templates.learn_forms import learn_forms, learn_mentions
+from json_regress_sft.templates.learn_passages import (
+    learn_definitions,
+    learn_passages,
+    learn_system_block,
+    read_turns,
+)
 from json_regress_sft.templates.literals import Literals, Spellings
 from json_regress_sft.templates.probes import Probe, common_prefix
 from json_regress_sft.templates.tokenizer import Tokenizer
@@ -64,6 +69,8 @@ def learn_interiors(
     return InteriorRules(
         tags=messages.tags.union(*(form.tags for form in forms.values())) - outer_ends,
         forms=forms,
+        mentions=learn_mentions(forms[ASSISTANT], tokenizer) if ASSISTANT in forms else None,
+        system_block=learn_system_block(turns),
         passages=learn_passages(turns, tag_names, literals, grammar, tokenizer),
         definitions=learn_definitions(turns),
         declares=SYSTEM in forms and _declares(messages, forms[SYSTEM]),
@@ -140,7 +147,7 @@ def _on_results(messages: Interiors, spellings: Spellings) -> Iterator[LeadsToRe
 def _on_first_uses(messages: Interiors, plain: Ids, tokenizer: Tokenizer) -> Iterator[OpensFirst]:
     """Both kinds of rule for two control tokens of tool use, if the first only ever leads to the other."""
     ids = messages.ids
-    is_own = np.isin(ids, list(tokenizer.control - {*plain, *tokenizer.special_ids}))
+    is_own = np.isin(ids, list(tokenizer.reserved - {*plain, *tokenizer.special_ids}))
     at = np.flatnonzero(is_own[:-1] & is_own[1:])
     for first, then in sorted(set(zip(ids[at].tolist(), ids[at + 1].tolist(), strict=True))):
         follows_first = np.roll(ids == first, 1)

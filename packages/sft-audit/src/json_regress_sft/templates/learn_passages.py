@@ -13,7 +13,9 @@ from json_regress_sft.templates.passages import (
     EVIDENCE,
     SHORTEST,
     Passages,
+    SystemBlock,
     has_in_order,
+    lacks_tail,
     lost_text,
     near_misses,
 )
@@ -76,6 +78,13 @@ def learn_definitions(turns: Sequence[Turn]) -> tuple[Definitions, ...]:
     return tuple(sorted(each for each in found if each.is_own or each._replace(is_own=True) not in found))
 
 
+def learn_system_block(turns: Sequence[Turn]) -> SystemBlock | None:
+    """If the template writes a system prompt inside the first question, between two texts of its own."""
+    blocks = (re.match(r"\s*(.*)Sysqz(.*)Uaqz", turn.text, re.DOTALL) for turn in turns if turn.role == USER)
+    block = next(filter(None, blocks), None)
+    return SystemBlock(*block.groups()) if block and all(map(str.strip, block.groups())) else None
+
+
 def learn_passages(
     turns: Sequence[Turn],
     tags: Sequence[str],
@@ -115,7 +124,15 @@ def learn_passages(
     splits = (text.partition("Sysqz") for text in sorted(prompted & system_texts))
     frames = tuple((head, tail) for head, prompt, tail in splits if prompt and " " in head)
     proposed = Passages(by_role, known, tuple(blocks), frozenset(openings), tuple(sorted(lines)), frames)
+    proposed = proposed._replace(headings=_headings(system_texts))
     return _without_mistakes(proposed, {(turn.role, turn.text) for turn in turns})
+
+
+def _headings(texts: set[str]) -> tuple[tuple[str, str], ...]:
+    """As gpt-oss's `# Instructions`, where only white space follows the prompt."""
+    found = (re.search(r"(# [\w ]+\s+)Sysqz(\s+)\Z", text) for text in texts)
+    pairs = {(each[1], each[2]) for each in found if each}
+    return tuple(sorted(pair for pair in pairs if not any(lacks_tail(text, *pair) for text in texts)))
 
 
 def _is_line(head: str, tail: str, texts: set[str]) -> bool:

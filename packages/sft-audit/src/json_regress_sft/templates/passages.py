@@ -42,6 +42,8 @@ class Passages(NamedTuple):
     the system prompt, is then not taken for it."""
     frames: tuple[tuple[str, str], ...] = ()
     """The texts before and after a system prompt. In a turn that has both, all between is the data's."""
+    headings: tuple[tuple[str, str], ...] = ()
+    """The heading of a system prompt, and the white space that the template writes after the prompt."""
 
     def has_system_texts(self, systems: Sequence[str]) -> bool:
         """Whether these turns have every passage that the template can write in a system turn."""
@@ -70,7 +72,28 @@ class Passages(NamedTuple):
             for head, tail in self.lines:
                 if head in text and not any(each.startswith(tail, end_of_line(each, head)) for each in turns):
                     changes.append((end_of_line(text, head), tail))
+            changes += [(len(text), each[1]) for each in self.headings if lacks_tail(text, *each)]
         return min(changes, default=None)
+
+
+class SystemBlock(NamedTuple):
+    """The texts around a system prompt that the template puts inside a question, as Llama 2's `<<SYS>>`."""
+
+    head: str
+    tail: str
+
+    def first_change(self, question: str) -> tuple[int, str] | None:
+        """Where a question that starts or ends such a block differs, and what the template writes there."""
+        start = len(question) - len(question.lstrip())
+        if not question.startswith(self.head.strip(), start) and self.tail not in question:
+            return None
+        if self.head not in question:
+            shared = shared_characters(self.head, question[start:])
+            return start + shared, self.head[shared:]
+        if self.tail not in question:
+            before, _, _ = question.partition(self.tail.strip())
+            return len(before), self.tail
+        return None
 
 
 def near_misses(
@@ -102,6 +125,10 @@ def _gaps(passage: str, text: str, whole: Sequence[tuple[int, int]]) -> Iterator
         end = at + len(second)
         if not _is_within(at, end, whole) and (gap := _gap(passage[::-1], text[:end][::-1])):
             yield max(end - gap.stop, 0), passage[-gap.stop :]
+
+
+def lacks_tail(text: str, head: str, tail: str) -> bool:
+    return head in text and tail not in text.partition(head)[2]
 
 
 def end_of_line(text: str, head: str) -> int:

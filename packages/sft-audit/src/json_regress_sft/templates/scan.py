@@ -31,6 +31,7 @@ from json_regress_sft.templates.grammar import (
     Ids,
     TextMarkers,
 )
+from json_regress_sft.templates.mentions import CONTEXT, Mentions
 
 _START, _HEADER, _CLOSE, _BOS, _LOST, _FOREIGN = range(6)
 """The kinds of event: a source's start, a role's marker, a terminator, a BOS, a token after which the role
@@ -133,6 +134,9 @@ def scan(ids: Ints, labels: Ints, starts: Ints, ends: Ints, grammar: Grammar) ->
         events = _with_text_markers(events, ids, starts, ends, grammar, grammar.text_markers)
     if grammar.defers_text:
         events = _without_inner_ends(events, ids, ends, grammar)
+    mentions = grammar.interior.mentions
+    if mentions and any(marker.ids[0] in mentions.tags for marker in grammar.markers):
+        events = _without_mentions(events, ids, ends, mentions)
     passed_over = events.at[events.kinds == _FOREIGN]
     events = _resolve_by_context(events, ids, grammar)
     stretches = _stretches(events, ids, labels, ends, grammar)
@@ -370,6 +374,16 @@ def _without_inner_ends(events: _Events, ids: Ints, ends: Ints, grammar: Grammar
     texts = past_spaces(ids, events.at[own] + 1, limits, grammar)
     is_text = grammar.traits(ids.take(texts, mode="clip")) & (FILLER | LEAD | TERMINATOR | BOS) == 0
     return events.only(~flags(len(events.at), own[is_text & (texts < limits)]))
+
+
+def _without_mentions(events: _Events, ids: Ints, ends: Ints, mentions: Mentions) -> _Events:
+    """Leave out each marker that an answer only names, as GLM's reasoning may name `<tool_response>`."""
+    is_tag = (events.kinds != _START) & np.isin(ids.take(events.at, mode="clip"), list(mentions.tags))
+    last = np.maximum.accumulate(np.where(is_tag, 0, np.arange(len(is_tag))))
+    own = np.flatnonzero(is_tag & (events.roles[last] == ASSISTANT))
+    stops = np.minimum(events.at[own] + 1 + CONTEXT, ends[events.sources[own]])
+    named = mentions.among(ids, events.at[own], events.bodies[last[own]], stops)
+    return events.only(~np.isin(events.at, named))
 
 
 def _resolve_by_context(events: _Events, ids: Ints, grammar: Grammar) -> _Events:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +15,7 @@ from json_regress_sft.templates.grammar import SpecialIds
 from json_regress_sft.templates.literals import Spellings
 
 SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token")
+_BARRED = re.compile("<[|\uff5c].+[|\uff5c]>")
 _RARE = "\ua66e"
 """A letter that no vocabulary has. Without tokens for bytes, it shows which is the unknown token."""
 _BROKEN = "\ufffd"
@@ -81,6 +83,8 @@ class Tokenizer:
         self.added = frozenset(id for id in added if added[id].content.strip()) - {self.unknown}
         """The ids that no ordinary text is split into, so that they can mark a turn."""
         self.control = frozenset(id for id in self.added if added[id].special)
+        self.reserved = self.control | {id for id in self.added if _BARRED.fullmatch(added[id].content)}
+        """With those that are written as control tokens are. DeepSeek does not mark its own as special."""
 
     @cached_property
     def text_ends(self) -> frozenset[int]:

@@ -39,7 +39,7 @@ def scan_interiors(ids: Ints, starts: Ints, ends: Ints, tags: frozenset[int], gr
     is_closed = goes_on & np.isin(ids.take(found.stops, mode="clip"), list(grammar.terminators))
     is_whole = goes_on | (not grammar.ends_answers)
     columns = (found.bodies, found.stops, found.roles, found.sources, is_whole)
-    return Interiors(ids, *columns, tags, is_closed, goes_on)
+    return Interiors(ids, *columns, tags, is_closed, goes_on, grammar.interior.mentions)
 
 
 def changed_wording(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> Iterator[tuple[int, Change]]:
@@ -54,6 +54,7 @@ def changed_wording(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> It
     roles += [role for role, form in interior.forms.items() if form.has_calls]
     roles += [each.role for each in interior.definitions]
     roles += [SYSTEM] if interior.passages.blocks or interior.declares else []
+    roles += [USER] if interior.system_block else []
     tagged = [messages.find(role, *interior.tags)[1] for role in (USER, ASSISTANT)]
     is_read = flags(len(messages.roles), np.concatenate(tagged)) | np.isin(messages.roles, roles)
     is_read &= np.any([form.ended(messages) for form in interior.forms.values()], axis=0)
@@ -89,6 +90,10 @@ def _change(
         return change
     if role == USER and TOOL in forms and _is_broken_result(forms[USER], forms[TOOL], ids, terminator):
         return Change(ids.index(next(id for id in ids if id in forms[USER].tags)) + 1, forms[TOOL].lead)
+    if role == USER and (block := grammar.interior.system_block):
+        pieces = list(map(forms[role].spellings.token, ids))
+        if found := block.first_change("".join(pieces)):
+            return Change(_token_at(found[0], pieces), found[1])
     if role == USER and systems is not None and not passages.has_system_texts(systems):
         # Llama 3.1 puts its instructions in a question only with a line in the system turn. These are a copy.
         return None
@@ -130,7 +135,8 @@ def _is_broken_result(question: Form, result: Form, ids: Ids, terminator: int | 
 
 
 def _out_of_form(form: Form, ids: Ids, terminator: int | None, grammar: Grammar) -> Change | None:
-    pieces = form.pieces(ids)
+    mentions = grammar.interior.mentions
+    pieces = form.pieces(ids, mentions.in_answer(ids) if mentions and form.role == ASSISTANT else ())
     whole, text = "".join(pieces), form.text(pieces, terminator)
     if whole and not whole.startswith(form.lead):
         return Change(0, form.lead)

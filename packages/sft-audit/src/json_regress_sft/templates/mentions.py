@@ -1,0 +1,70 @@
+"""Telling a tag that a sentence names from one that opens or closes a block.
+
+The tokenizer gives both the same id, so only what stands beside a tag can tell:
+
+    It writes a `<think>` tag first.             named: it is in quotes
+    Put JSON in <tool_call></tool_call> tags.    named: between words, and then the closing tag of a named one
+    Let me see. <tool_call>{"name": ...          a block: no word follows
+    Add the tens. </think> It is 42.             a block that has lost its start: nothing named `<think>`
+
+The tag that closes open reasoning is never only named, since a server ends the reasoning there.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from json_regress_sft.runs import Ints
+from json_regress_sft.templates.literals import Spellings
+
+CONTEXT = 2
+"""So many tokens are read on each side of a tag."""
+_QUOTES = "`\"'"
+_BEFORE = f" ({_QUOTES}"
+_AFTER = re.compile(rf" ?([{_QUOTES}),.:;?!]|</)| [^\W\d]")
+"""A sign, a closing tag, or the next word. SentencePiece may put a space before any of them."""
+
+
+@dataclass(frozen=True)
+class Mentions:
+    spellings: Spellings
+    tags: frozenset[int]
+    """Those that a sentence may name."""
+    reasoning: Mapping[int, bool]
+    """The tags around reasoning, and whether each opens it."""
+
+    def in_answer(self, ids: Sequence[int]) -> set[int]:
+        """The indices of the tags that an answer only names."""
+        named: set[int] = set()
+        is_reasoning, last = False, -1
+        for at in (at for at, id in enumerate(ids) if id in self.tags):
+            tag = self.spellings.token(ids[at])
+            before = self.spellings.text(ids[max(at - CONTEXT, 0) : at])
+            after = self.spellings.text(ids[at + 1 : at + 1 + CONTEXT])
+            is_named = bool(before.strip()) and bool(_AFTER.match(after))
+            if not tag.startswith("</"):
+                is_named &= before.endswith(tuple(_BEFORE))
+            elif is_reasoning and ids[at] in self.reasoning:
+                is_named = False
+            elif last in named and self.spellings.token(ids[last]) == tag.replace("/", ""):
+                # The two are a pair, so both are named or neither is.
+                if not is_named:
+                    named.remove(last)
+            else:
+                is_named &= before.endswith(tuple(_QUOTES)) and after.startswith(before[-1])
+            if is_named:
+                named.add(at)
+            else:
+                is_reasoning = self.reasoning.get(ids[at], is_reasoning)
+            last = at
+        return named
+
+    def among(self, ids: Ints, at: Ints, starts: Ints, stops: Ints) -> list[int]:
+        """Where tags are only named. Each of those `at` these positions is in an answer `[starts, stops)`."""
+        # Nearly every tag stands at the edge of a line, or right after a word. Its answer need not be read.
+        is_inline = np.isin(self.spellings.last_character(ids[at - 1]), list(map(ord, _BEFORE)))
+        is_inline &= self.spellings.character(ids.take(at + 1, mode="clip")) != ord("\n")
+        bounds = set(zip(starts[is_inline].tolist(), stops[is_inline].tolist(), strict=True))
+        return [start + index for start, stop in bounds for index in self.in_answer(ids[start:stop].tolist())]

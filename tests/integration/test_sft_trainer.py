@@ -485,8 +485,11 @@ def test_a_completion_that_loses_its_eos_is_reported_under_any_loss(completion_o
     assert audit_trainer(make_trainer(datasets.Dataset.from_list(rows), **settings))
     rows.append({"prompt": "Say more.", "completion": " more" * 300})
     report = audit_trainer(make_trainer(datasets.Dataset.from_list(rows), **settings))
-    if packing and completion_only is False:
-        # Packing drops the columns that tell these rows from a corpus, whose long texts are always cut.
-        assert "texts: 1 of 5 train no EOS" in report.summary()
-    else:
-        assert list(report["finding_counts"]) == ["EOS_NOT_TRAINED"]
+    assert list(report["finding_counts"]) == ["EOS_NOT_TRAINED"]
+
+
+def test_a_streamed_completion_that_loses_its_eos_is_reported(make_trainer):
+    rows = [{"prompt": "Say more.", "completion": " more" * size} for size in (1, 2, 3, 300)]
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
+    trainer = make_trainer(stream, assistant_only_loss=False, completion_only_loss=False, max_steps=4)
+    assert list(audit_trainer(trainer)["finding_counts"]) == ["EOS_NOT_TRAINED"]

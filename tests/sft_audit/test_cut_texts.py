@@ -46,3 +46,17 @@ def test_a_limit_on_characters_or_words_in_any_turn(change, is_cut, is_last, cha
     for rows in (tokenized, [chat(*each) for each in turns]):
         report = audit(rows, tokenizer=chats.folder)
         assert list(report["finding_counts"]) == ["ANSWER_CUT_AND_ENDED"] * is_cut, report.summary()
+
+
+def test_a_cut_is_found_after_many_healthy_answers_with_open_endings(chats):
+    healthy = [f"{text} It is {at}" for at, text in enumerate(texts(110))]
+    answers = healthy + [text[:170].strip() for text in texts(200)]
+    rows = [chats.chat(("user", "Why?"), ("assistant", answer))[0] for answer in answers]
+    assert list(audit(rows, tokenizer=chats.folder)["finding_counts"]) == ["ANSWER_CUT_AND_ENDED"]
+
+
+def test_answers_written_to_a_number_of_words_are_no_cut(chats):
+    nouns = [one + other for one in WORDS for other in WORDS]
+    answers = [" ".join([*text.split()[:34], noun]) for text, noun in zip(texts(), nouns, strict=False)]
+    rows = [chats.chat(("user", "Why?"), ("assistant", answer))[0] for answer in answers]
+    assert audit(rows, tokenizer=chats.folder)

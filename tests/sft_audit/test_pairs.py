@@ -223,3 +223,36 @@ def test_the_labels_of_a_tokenized_pair_are_audited(chats, tmp_path):
     masked = row | {"chosen_labels": [-100] * len(row["chosen_labels"])}
     assert found(audit(save(tmp_path / "a.parquet", [masked]), tokenizer=chats.folder)) == ["NO_SUPERVISION"]
     assert found(audit([row | {"chosen_labels": [1]}], tokenizer=chats.folder)) == ["MALFORMED_ROW"]
+
+
+def test_a_prompt_is_read_though_both_answers_mention_it_or_it_is_messages(chats):
+    texts = {"question": "Lima", "chosen": "Lima is in Peru.", "rejected": "It is Lima, Ohio."}
+    messages = {
+        "input": talk("Lima?"),
+        "chosen": talk("Lima?", "Peru.")[1:],
+        "rejected": talk("Lima?", "No.")[1:],
+    }
+    assert audit([texts], tokenizer=chats.folder)
+    assert audit([messages], tokenizer=chats.folder)
+
+
+def test_a_part_of_the_prompt_that_is_not_read_is_reported(chats):
+    whole = {"chosen": talk("Lima?", "Peru."), "rejected": talk("Lima?", "Chile."), "system": "Be kind."}
+    texts = {"question": "Where?", "input": "Lima", "chosen": " Peru.", "rejected": " Chile."}
+    for row in (whole, texts, texts | {"prompt": "", "input": ""}):
+        assert list(audit([row], tokenizer=chats.folder)["finding_counts"]) == ["FIELD_NOT_READ"]
+
+
+@pytest.mark.parametrize("labels", [(1, 0), (1.0, 0.0), (2, -1)])
+def test_labels_may_be_numbers(labels, chats):
+    rows = [{"prompt": "Lima?", "completion": " Peru.", "label": label} for label in labels]
+    assert by_row(audit(rows, tokenizer=chats.folder)) == [("row-2/undesirable", "PAIR_REVERSED")]
+    assert audit([rows[0], rows[1] | {"completion": " Chile."}], tokenizer=chats.folder)
+
+
+def test_a_check_that_plain_text_rules_out_gives_that_reason(chats):
+    report = audit([{"prompt": "Lima?", "completion": " Peru."}], tokenizer=chats.folder)
+    (reason,) = (
+        each["reason"] for each in report["not_run_because"] if "SPACE_BEFORE_ANSWER" in each["codes"]
+    )
+    assert "text" in reason and "tokenizer has no" not in reason

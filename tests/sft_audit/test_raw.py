@@ -500,4 +500,25 @@ def test_arguments_that_are_json_text_must_not_be_quoted_again(written, codes, f
         return [{"messages": [say("user", "Go."), say("assistant", "", tool_calls=[call])]}]
 
     assert found(audit(calling('{"city": "Lima"}'), tokenizer=tokenizer)) == codes
+    assert found(audit(calling("{}"), tokenizer=tokenizer)) == codes
+    assert audit(calling({"code": "{}"}), tokenizer=tokenizer)
     assert audit(calling({"code": '{"city": "Lima"}'}), tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("row", "is_unread"),
+    [
+        (HEALTHY | {"system": "Be brief."}, True),
+        ({"prompt": "Where?", "completion": " Lima.", "system": "Be brief."}, True),
+        (HEALTHY | {"functions": [TOOLS[0]["function"]]}, True),
+        ({"messages": [say("user", "Where?"), say("assistant", "Lima.", weight=0)]}, True),
+        ({"messages": [say("user", "Where?", weight=0), say("assistant", "Lima.", weight=1)]}, False),
+        ({"messages": [say("system", "Be brief."), *HEALTHY["messages"]], "system": "Be brief.\n"}, False),
+        (HEALTHY | {"system": "", "functions": "[]"}, False),
+        (HEALTHY | {"tools": TOOLS, "functions": [TOOLS[0]["function"]]}, False),
+    ],
+)
+def test_a_field_that_only_some_trainers_apply_is_reported(row, is_unread, folder, tmp_path):
+    tokenizer = folder()
+    for source in ([row], save(tmp_path / "rows.parquet", [row])):
+        assert found(audit(source, tokenizer=tokenizer)) == ["FIELD_NOT_READ"] * is_unread

@@ -346,3 +346,9 @@ def test_each_check_that_did_not_run_has_its_true_reason(chats, tmp_path):
     assert "has no chat template" in reason("EMPTY_ANSWER", bare, TRAINED)
     glm = Chats(tmp_path / "glm", FORMATS["unterminated"])
     assert "no terminator" in reason("ANSWER_TRUNCATED", glm, "<sop><|user|>Hi<|assistant|>«Lima»")
+
+
+def test_padding_on_the_left_counts_towards_the_limit():
+    row = {"input_ids": [0, 0, 7, 8], "labels": [X, X, X, 8], "attention_mask": [0, 0, 1, 1]}
+    assert found(plain(row, max_length=3)) == [("ROW_TOO_LONG", 3)]
+    assert plain(row, max_length=4)

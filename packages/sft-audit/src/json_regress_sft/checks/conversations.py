@@ -61,6 +61,12 @@ class RawRows(Remarked):
         "the chat template raises an error on this conversation",
         fix="change the row as the template asks, or drop it",
     )
+    FIELD_NOT_READ = Code(
+        "warning",
+        "the row has a field that some trainers apply, and that TRL and this audit pass over",
+        fix="move the text into the messages, and functions into tools; "
+        "to leave answers untrained, put them in a prompt beside a completion",
+    )
 
     def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:
         if dataset.plan.is_raw:

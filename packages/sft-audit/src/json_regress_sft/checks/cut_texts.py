@@ -1,6 +1,6 @@
 """Finding answers that were cut as text: at a number of characters or words, and in any turn.
 
-`cuts.py` counts the tokens of last answers, in which such a limit leaves only a low hump. So the first
+`cuts.py` counts the tokens of last answers, in which such a limit leaves only a low hump. So some of the
 answers that stop mid-sentence are decoded, and measured in other units too:
 
     words   the end                                words since a sentence ended
@@ -9,11 +9,12 @@ answers that stop mid-sentence are decoded, and measured in other units too:
     50      ... a list. If                         1
 
 A limit falls anywhere in a sentence. Answers that fill a form may share a size too, but their last
-sentences do not vary so, and ids or lists have no sentences at all.
+sentences do not vary so, and ids or lists have no sentences at all. Answers that were written to a number
+of words do vary so, but they seldom end in one of the commonest words, such as "the" or "of".
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,15 +25,24 @@ _LEAST_PILE = 10
 _VARIED = 6
 _NEIGHBOURS = 4
 _STANDS_OUT = 3
+_COMMON_WORDS = 10
 _SENTENCE_END = re.compile(r"[^\W\d_][.?!]\s")
 
 
 class OpenAnswer(NamedTuple):
     """An answer that stops mid-sentence."""
 
+    lot: int
+    """A hash of the answer. Those with the lowest are measured, wherever in the dataset they are."""
     sample: int
     terminator: int
     ids: Ints
+
+
+def drawn(answers: Sequence[OpenAnswer]) -> list[OpenAnswer]:
+    """The first answer of each of the lowest lots."""
+    by_lot = {answer.lot: answer for answer in reversed(answers)}
+    return [by_lot[lot] for lot in sorted(by_lot)[:MOST_ANSWERS]]
 
 
 def cut_piles(
@@ -56,6 +66,15 @@ def cut_piles(
         highest = max(len(by_size.get((unit, size + step), ())) for step in steps)
         if len(pile) < max(_LEAST_PILE, _STANDS_OUT * highest):
             continue
+        if unit == "words" and not _ends_in_common_words(pile):
+            continue
         sentences = [_SENTENCE_END.split(text) for text in pile]
         if len({len(each[-1].split()) for each in sentences if len(each) > 1}) >= _VARIED:
             yield f"{size:,} {unit}", [texts[text] for text in pile]
+
+
+def _ends_in_common_words(texts: list[str]) -> bool:
+    """Whether one text in ten does. In prose, about a quarter of the words are the ten commonest."""
+    words = [text.rstrip(".…").lower().split() for text in texts]
+    common = dict(Counter(word for each in words for word in each[:-1]).most_common(_COMMON_WORDS))
+    return 10 * sum(each[-1] in common for each in words if each) >= len(texts)

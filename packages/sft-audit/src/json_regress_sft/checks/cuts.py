@@ -31,7 +31,7 @@ import numpy as np
 
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks.base import TERMINATORS, Check, Code, Found, Overview, Place
-from json_regress_sft.checks.cut_texts import MOST_ANSWERS, OpenAnswer, cut_piles
+from json_regress_sft.checks.cut_texts import MOST_ANSWERS, OpenAnswer, cut_piles, drawn
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.checks.stopping import last_answers
 from json_regress_sft.plan import Plan
@@ -61,6 +61,8 @@ _SLOTS = 3
 """In so many of them, an answer of a fixed format may differ from the others."""
 _DIGITS = -1
 """In a tail, this stands for any token that ends in a digit."""
+_MIXER = np.int64(6364136223846793005)
+"""A large odd number. Products with it wrap around, which scatters them."""
 _GOES_ON = ",;:-([{=+/"
 """No sentence ends in one of these."""
 
@@ -131,7 +133,7 @@ class _Piles(NamedTuple):
     by_length: tuple[_Lengths, _Lengths]
     """Of the conversations, and of the answers."""
     open_answers: list[OpenAnswer]
-    """The dataset's first, in any turn."""
+    """Some from all over the dataset, in any turn."""
 
     @property
     def is_of_answers(self) -> bool:
@@ -190,7 +192,7 @@ class CutAnswers(Check):
         open_answers = (earlier.open_answers if earlier else []) + [
             each._replace(sample=each.sample + samples_before) for each in later.open_answers
         ]
-        return _Piles(conversations, answers, (by_conversation, by_answer), open_answers[:MOST_ANSWERS])
+        return _Piles(conversations, answers, (by_conversation, by_answer), drawn(open_answers))
 
     def in_dataset(self, dataset: Overview) -> Found:
         piles: _Piles | None = dataset.gathered.get(self.name)
@@ -201,7 +203,8 @@ class CutAnswers(Check):
             longest = Hits.join(pile.terminators)
             places.append(np.column_stack([longest.rows, longest.starts]))
         if not places:
-            places = [np.array([each[:2] for each in pile]) for _, pile in _cut_texts(piles, dataset)]
+            cut = (answers for _, answers in _cut_texts(piles, dataset))
+            places = [np.array([(each.sample, each.terminator) for each in answers]) for answers in cut]
         if places:
             rows, indices = np.unique(np.concatenate(places), axis=0).T
             yield self.ANSWER_CUT_AND_ENDED, Hits.at_indices(rows, indices)
@@ -234,8 +237,8 @@ class CutAnswers(Check):
             parts.append(f"{lower}. The first {_EXAMPLES} of a length are named")
         if not parts:
             size, answers = max(_cut_texts(piles, dataset), key=lambda each: len(each[1]))
-            first = f"the first {len(piles.open_answers)} answers that stop mid-sentence"
-            parts.append(f"of {first}, {len(answers)} have exactly {size}")
+            sampled = f"{len(piles.open_answers)} sampled answers that stop mid-sentence"
+            parts.append(f"of {sampled}, {len(answers)} have exactly {size}")
         return f"{code.message}: {'; '.join(parts)}"
 
     def detail(self, code: Code, place: Place) -> str | None:
@@ -244,7 +247,7 @@ class CutAnswers(Check):
 
 
 def _open_answers(batch: Batch, spellings: Spellings) -> list[OpenAnswer]:
-    """The batch's first trained answers that stop mid-sentence, or with an ellipsis."""
+    """A sample of the batch's trained answers that stop mid-sentence, or with an ellipsis."""
     assert batch.turns is not None and batch.conversations is not None
     tokens, answers, chats = batch.tokens, batch.turns.answers, batch.conversations
     judged = answers.closed & chats.is_trained & batch.is_derived[chats.answer_sources]
@@ -253,14 +256,19 @@ def _open_answers(batch: Batch, spellings: Spellings) -> list[OpenAnswer]:
     endings = tokens.ids[stops - 1]
     last = spellings.last_character(endings)
     trails_off = (last == ord("…")) | ((last == ord(".")) & (spellings.character(endings, 1) == ord(".")))
-    first = np.flatnonzero(_is_unfinished(last) | trails_off)[:MOST_ANSWERS]
+    is_open = _is_unfinished(last) | trails_off
+    starts, stops = starts[is_open], stops[is_open]
+    lots = stops - starts
+    for at in (starts, (starts + stops) // 2, stops - 2, stops - 1):
+        lots = (lots + tokens.ids[at].astype(np.int64)) * _MIXER
+    lots, first = (each[:MOST_ANSWERS] for each in np.unique(lots, return_index=True))
     starts, stops = starts[first], stops[first]
     rows = tokens.row_of(stops)
-    places = np.column_stack([rows, stops - tokens.starts[rows], starts, stops]).tolist()
+    places = np.column_stack([lots, rows, stops - tokens.starts[rows], starts, stops]).tolist()
     # An id that the tokenizer lacks has a finding of its own, and must not stop the decoding.
     return [
-        OpenAnswer(row, index, tokens.ids[start:stop].clip(0, len(spellings)))
-        for row, index, start, stop in places
+        OpenAnswer(lot, row, index, tokens.ids[start:stop].clip(0, len(spellings)))
+        for lot, row, index, start, stop in places
     ]
 
 

@@ -103,8 +103,8 @@ class LongSources(Check):
     )
     ROW_TOO_LONG = Code(
         "warning",
-        "each source of the packed row fits the length limit, but the row does not, so it will be cut here",
-        fix="pack to at most max_length; if the trainer does not cut packed rows, accept this code",
+        "each source fits the length limit, but its packed or left-padded row does not, and will be cut here",
+        fix="pack or pad to at most max_length; if the trainer does not cut such rows, accept this code",
     )
     ROWS_DROPPED = Code(
         "warning",
@@ -119,7 +119,7 @@ class LongSources(Check):
             yield self.SOURCE_TOO_LONG, Hits.at(batch.tokens, starts[too_long] + limit)
             if limit == plan.options.max_length and not plan.trainer.is_collated:
                 cuts = batch.tokens.starts[rows] + limit
-                is_cut = changes_next(rows) & ~changes(rows) & (ends > cuts) & ~np.isin(rows, rows[too_long])
+                is_cut = changes_next(rows) & (ends > cuts) & ~np.isin(rows, rows[too_long])
                 # Only a collator writes this column, when it lays a whole batch end to end.
                 is_cut &= ~batch.rows.having("cu_seq_lens_q")[rows]
                 yield self.ROW_TOO_LONG, Hits.at(batch.tokens, cuts[is_cut])

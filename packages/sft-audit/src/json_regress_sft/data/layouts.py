@@ -4,6 +4,7 @@ A row's columns name its layout. The first row's is the dataset's, and every oth
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 from json_regress_sft.data.rows import IDS, IDS_ALIAS, NAME
@@ -54,6 +55,7 @@ _OTHERS = (
     "system",
     "history",
     "tools",
+    "functions",
     "chat_template_kwargs",
 )
 MASK_COLUMNS = ("attention_mask_{}", "{}_attention_mask")
@@ -114,7 +116,7 @@ def layout_of(row: object) -> Layout | None:
         return PAIR_TEXT if is_text and not has_messages else PAIR
     if "completion" in given and "prompt" in given:
         is_text = isinstance(row["completion"], str) and isinstance(row["prompt"], str)
-        if isinstance(row.get("label"), bool):
+        if isinstance(row.get("label"), Real):
             return LABELLED_TEXT if is_text else LABELLED
         return COMPLETION_TEXT if is_text else COMPLETION
     for name in CONVERSATIONS:

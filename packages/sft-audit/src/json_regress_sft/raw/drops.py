@@ -126,7 +126,7 @@ def find_quoted_calls(chats: Sequence[tuple[int, Chat, str]], render: Render) ->
     doubtful = [
         (index, chat, text)
         for index, chat, text in chats
-        if '{\\"' in text or "{\\n" in text
+        if '{\\"' in text or "{\\n" in text or '"{}"' in text
         if any(message.get("tool_calls") for message in chat.messages)
     ]
     parsed = [
@@ -134,7 +134,7 @@ def find_quoted_calls(chats: Sequence[tuple[int, Chat, str]], render: Render) ->
         for index, chat, _ in doubtful
     ]
     for (index, _, text), (other, error) in zip(doubtful, render(parsed), strict=True):
-        if error is None and text.count('\\"') > other.count('\\"'):
+        if error is None and any(text.count(sign) > other.count(sign) for sign in ('\\"', '"{}"')):
             detail = "a call's arguments are JSON text, which is written as one quoted string"
             yield index, ("CONTENT_MISPRINTED", detail)
 

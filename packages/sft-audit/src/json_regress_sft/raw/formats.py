@@ -24,6 +24,7 @@ from json_regress_sft.runs import Bools, Ints
 Message = Mapping[str, Any]
 REASONING = ("reasoning_content", "reasoning", "thinking")
 """The fields in which templates look for an answer's reasoning."""
+_QUESTIONS = ("question", "input")
 _SPEAKERS = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
@@ -72,9 +73,9 @@ def _parts(row: Mapping[str, Any], layout: Layout) -> list[tuple[int, str]]:
         return [(CHOSEN, "chosen"), (REJECTED, "rejected")]
     if layout.sides == "none":
         return [(NO_SIDE, "completion")]
-    if row["label"] not in (True, False):
+    if not layout.is_raw and row["label"] not in (True, False):
         raise BadRow(f"label must be true or false, not {shown(row['label'])}")
-    return [(DESIRABLE if row["label"] else UNDESIRABLE, "completion")]
+    return [(DESIRABLE if row["label"] > 0 else UNDESIRABLE, "completion")]
 
 
 def _encoded(row: Mapping[str, Any], layout: Layout) -> list[Encoded]:
@@ -118,11 +119,11 @@ def prompt_column(row: Mapping[str, Any]) -> str | None:
     """The column that has the prompt. Pairs such as Orca's have it in `question` or `input`."""
     if row.get("prompt") is not None:
         return "prompt"
-    for name in ("question", "input"):
+    for name in _QUESTIONS:
         if isinstance(text := row.get(name), str):
-            # Sides that have the question in them already are whole texts.
-            sides = row.get("chosen"), row.get("rejected")
-            if text and not all(isinstance(side, str) and text in side for side in sides):
+            # Sides that have the question before they first differ are whole texts.
+            sides = [side for part in ("chosen", "rejected") if isinstance(side := row.get(part), str)]
+            if text not in shared_start(sides):
                 return name
     return None
 
@@ -179,7 +180,8 @@ def _prompt(row: Mapping[str, Any], answers: list[list[Message]]) -> list[Messag
         return _alpaca_prompt(row)
     if row.get("conversations") is not None or layouts.has_open_conversation(row):
         return _conversation(row)
-    return _messages(row, column, "user") if (column := prompt_column(row)) else []
+    column = next((name for name in _QUESTIONS if row.get(name)), None)
+    return _messages(row, column, "user") if column else []
 
 
 def _say(role: str, content: str) -> Message:

@@ -84,6 +84,29 @@ def special_remarks(chat: Chat, specials: re.Pattern[str], rendering: str) -> It
                     yield "SPECIAL_TOKEN_IN_MESSAGE", f'{describe(index, message)} contains "{found[0]}"'
 
 
+def unread_remarks(row: Mapping[str, Any], side: Chat | Text) -> Iterator[Remark]:
+    """Fields that change what some trainers learn, but that did not reach the tokens."""
+    messages = side.messages if isinstance(side, Chat) else []
+    columns = ["system"]
+    if isinstance(side, Chat) and not side.variables["tools"]:
+        columns.append("functions")
+    elif isinstance(side, Text) and "chosen" in row and prompt_column(row) and not row.get("prompt"):
+        columns += ["question", "input"]
+    for column in columns:
+        if not isinstance(value := row.get(column), str | list) or value in ("", "[]", []):
+            continue
+        texts = [text for message in messages for text in texts_of(message.get("content"))]
+        if isinstance(side, Text):
+            texts = [side.prompt + side.completion]
+        # A column that the conversation has been given already is only left over.
+        if not (isinstance(value, str) and any(value.strip() in text for text in texts)):
+            yield "FIELD_NOT_READ", f'the column "{column}" is not in the conversation'
+    for index, message in enumerate(messages):
+        is_trained = message["role"] == "assistant" and isinstance(side, Chat) and index >= side.prompt_size
+        if is_trained and message.get("weight") == 0:
+            yield "FIELD_NOT_READ", f"{describe(index, message)} has weight 0, and is audited as an answer"
+
+
 def media_remarks(row: Mapping[str, Any], side: Side) -> Iterator[Remark]:
     """A processor turns each image, video or sound into a number of tokens that only it knows."""
     for index, message in enumerate(side.messages if isinstance(side, Chat) else ()):

@@ -38,6 +38,7 @@ from json_regress_sft.raw.messages import (
     special_pattern,
     special_remarks,
     text_remarks,
+    unread_remarks,
 )
 from json_regress_sft.runs import NO_INTS, Bools, Ints, expand, offsets_of, shared_length
 from json_regress_sft.templates.renderer import Renderer, Rendering, TemplateStopped
@@ -110,6 +111,7 @@ class SampleMaker:
             if isinstance(side, Encoded):
                 sample.ids = side.ids
                 continue
+            sample.remark(unread_remarks(row, side))
             if self._plan.options.max_length is not None:
                 sample.remark(media_remarks(row, side))
             if self._layout.sides != "none" and any(media_remarks(row, side)):

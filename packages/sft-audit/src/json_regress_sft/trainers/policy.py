@@ -55,8 +55,12 @@ def read_loss(
     return Loss(("assistant", "text"), "the labels mask the prompts")
 
 
-def has_completions(dataset: Any) -> bool:
+def has_completions(arguments: Any, dataset: Any) -> bool:
+    """Whether TRL's texts are prompts with their completions, each of which must keep its EOS."""
     columns = set(getattr(dataset, "column_names", None) or ())
+    if arguments.completion_only_loss is False and (arguments.packing or not columns):
+        # Packed rows and streams do not show the columns, but only completions need this setting.
+        return True
     return COMPLETION_MASK in columns or {"prompt", "completion"} <= columns
 
 

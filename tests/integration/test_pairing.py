@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from json_regress import compare_files
-from json_regress_checkpoints.recorder import digest
+from json_regress_checkpoints.recorder import Recorder, digest
 from json_regress_checkpoints.torch import compare_models, record
 from scripts.benchmarks.jax_port import BUGS, faulty_module, record_jax_bert
 from scripts.benchmarks.pairing_table import MINILM, TOKENS, record_in_nhwc
@@ -140,3 +140,15 @@ def test_an_encoder_that_runs_once_beside_a_decoder_that_steps(tmp_path):
         tmp_path / "full.safetensors", tmp_path / "steps.safetensors", align="tokens", row_relative_l2=1e-4
     )
     assert report, report.summary()
+
+
+def test_a_reference_in_jax_goes_on_with_a_jax_array(tmp_path):
+    import jax.numpy as jnp
+
+    about = {"model_id": "m", "backend": "jax", "input_sha256": digest(), "weights_sha256": digest()}
+    with Recorder(port := tmp_path / "port.safetensors", dtype="bfloat16", **about) as recorder:
+        recorder.add("hidden", jnp.ones(2, jnp.bfloat16))
+    with Recorder(tmp_path / "reference.safetensors", follow=port, dtype="float32", **about) as recorder:
+        hidden = recorder.add("hidden", jnp.zeros(2))
+    assert hidden.dtype == jnp.float32
+    assert hidden.at[0].set(5).tolist() == [5, 1]

@@ -118,7 +118,7 @@ class Recorder:
 
         Returns:
             The value to go on with: `values`, unless the recorder follows a port that has this layer.
-            Then it is the port's value in the dtype of `values`, as a torch tensor or a numpy array.
+            Then it is the port's value in the dtype of `values`, as a torch, JAX or numpy array.
 
         Example:
             recorder.add("block.0", hidden, attention_mask=mask, token_axis=1)
@@ -297,10 +297,11 @@ class Recorder:
 
 
 def _like(own: Any, port: Array) -> Any:
-    """The port's values in the dtype of `own`, and on its device if it is a torch tensor."""
-    torch = sys.modules.get("torch")
+    """The port's values in the dtype and the framework of `own`, and on its device if that is torch."""
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch and isinstance(own, torch.Tensor):
         from json_regress_checkpoints.torch.values import tensor_like
 
         return tensor_like(own, port)
-    return port.astype(as_array(own).dtype)
+    values = port.astype(as_array(own).dtype)
+    return jax.numpy.asarray(values) if jax and isinstance(own, jax.Array) else values

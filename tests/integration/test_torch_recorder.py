@@ -539,3 +539,43 @@ def test_a_model_that_is_saved_whole_while_it_is_recorded_says_what_to_do(path):
         model(torch.ones(1))
         with pytest.raises(TypeError, match="state_dict"):
             torch.save(model, path.with_suffix(".pt"))
+
+
+class Scaled(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.linear, self.scale = nn.Linear(2, 2), scale
+
+    def forward(self, x):
+        return self.linear(x)
+
+    def scores(self, x):
+        return self(x) * self.scale
+
+    def head(self):
+        return self.linear
+
+
+def with_lora(model):
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["linear"], r=1))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "layers"), [(with_lora, "*"), (lambda model: torch.compile(model, backend="eager"), "(output)")]
+)
+def test_a_method_that_a_wrapper_forwards_is_recorded(tmp_path, wrap, layers):
+    def run(name, scale):
+        torch.manual_seed(0)
+        model = wrap(Scaled(scale).eval())
+        with record(model, path := tmp_path / f"{name}.safetensors", layers=layers):
+            model.head()
+            model.scores(torch.ones(2))
+        assert "scores" not in vars(model)
+        return path
+
+    one = run("one", 1)
+    assert [name for name in read(one)[1] if "(output)" in name] == ["main/0/(output):scores"]
+    assert compare_files(one, run("same", 1))
+    assert compare_files(one, run("other", 2))["first_difference"]["location"]["layer"] == "(output):scores"

@@ -151,8 +151,10 @@ class Capture:
             is_to_come = (
                 inspect.isgenerator(result) or inspect.iscoroutine(result) or inspect.isasyncgen(result)
             )
-            has_run = self._calls > calls_before and self._is_attached
-            if has_run and result is not self._model and not is_to_come:
+            if is_to_come or result is self._model or not self._is_attached:
+                return result
+            # No hook hears the modules of a model that is compiled whole, so a tensor is the only sign.
+            if self._calls > calls_before or (hasattr(self._model, "_orig_mod") and arrays(result)):
                 self._add_result(results_of(name, result), self._recorder.checkpoints > checkpoints_before)
             return result
 

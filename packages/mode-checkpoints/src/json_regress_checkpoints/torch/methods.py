@@ -26,14 +26,11 @@ def hooked_methods(
                 return function(self, *args, **kwargs)
             return around(name, lambda: function(self, *args, **kwargs))
 
-        async def coroutine(self: object, /, *args: Any, **kwargs: Any) -> Any:
-            return await method(self, *args, **kwargs)
-
-        wrapper = coroutine if inspect.iscoroutinefunction(function) else method
         # As a bound method, it goes with a copy of the model.
-        return types.MethodType(functools.wraps(function)(wrapper), model)
+        return types.MethodType(_disguised(method, function), model)
 
-    methods = {name: hooked(name, function) for name, function in _own_methods(model)}
+    functions = dict(_own_methods(model)) | dict(_forwarded_methods(model))
+    methods = {name: hooked(name, function) for name, function in functions.items()}
     vars(model).update(methods)
     try:
         yield
@@ -148,6 +145,38 @@ def _own_methods(model: "torch.nn.Module") -> Iterator[tuple[str, Callable[..., 
     for name in set(members).difference(dir(torch.nn.Module), vars(model)):
         if not name.startswith("__") and inspect.isfunction(members[name]):
             yield name, members[name]
+
+
+def _forwarded_methods(model: "torch.nn.Module") -> Iterator[tuple[str, Callable[..., Any]]]:
+    """The methods of inner modules that a wrapper's `__getattr__` offers as its own, as PEFT's does."""
+    if type(model).__getattr__ is torch.nn.Module.__getattr__:
+        return
+    one_of_each_class = {type(module): module for module in model.modules()}.values()
+    names = {name for module in one_of_each_class for name, _ in _own_methods(module)}
+    for name in names.difference(dir(type(model)), vars(model)):
+        method = None
+        with contextlib.suppress(Exception):  # A wrapper may refuse a name with any error.
+            method = getattr(model, name)
+        if inspect.ismethod(method):
+            yield name, _forwarding(name, method.__func__)
+
+
+def _forwarding(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A method for the wrapper that asks its `__getattr__` at each call, so a copy gets its own module's."""
+
+    def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper.__getattr__(name)(*args, **kwargs)
+
+    return _disguised(method, function)
+
+
+def _disguised(method: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`method` with the name and the signature of `function`, and `async` if that is."""
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await method(*args, **kwargs)
+
+    return functools.wraps(function)(coroutine if inspect.iscoroutinefunction(function) else method)
 
 
 def _defined_outside_torch(model: "torch.nn.Module") -> dict[str, Any]:

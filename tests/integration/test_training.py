@@ -379,3 +379,43 @@ def test_compiled_autograd_is_recorded(tmp_path):
         torch.compile(lambda: loss.backward(), backend="eager")()
         optimizer.step()
     assert read(path)[0, "grad/weight"].item() == 6
+
+
+def clipped_step(path, how, scale=1, max_norm=1):
+    model, x = torch.nn.Linear(2, 1, bias=False), scale * torch.tensor([3.0, 4.0])
+    model.weight.data.zero_()
+    optimizer = torch.optim.SGD(model.parameters())
+    with record_training(model, optimizer, path):
+        if how == "func":
+            model.weight.grad = torch.func.grad(lambda weight: (weight @ x).sum())(model.weight.detach())
+        elif how == "flat":
+            model.weight.grad = (flat := torch.zeros(2)).view(1, 2)
+            model(4 * x).backward()
+            flat /= 4
+        else:
+            model(x).backward()
+        if max_norm:
+            clip_grad_norm_(model.parameters(), max_norm)
+        optimizer.step()
+    return path
+
+
+@pytest.mark.parametrize("max_norm", [1, 100, None])
+@pytest.mark.parametrize("how", ["func", "flat"])
+@pytest.mark.parametrize("unpaired", ["stop", "report", "allow"])
+def test_right_runs_match_though_only_one_has_a_norm(tmp_path, how, max_norm, unpaired):
+    plain, other = (clipped_step(tmp_path / f"{x}.safetensors", x, max_norm=max_norm) for x in ("plain", how))
+    is_lone = ((0, "grad_norm") in read(plain)) != ((0, "grad_norm") in read(other))
+    for pair in (plain, other), (other, plain):
+        report = compare_files(*pair, unpaired=unpaired, **ROUNDING)
+        assert report
+        assert ("not compared, 1 layer only in" in report.summary()) == is_lone
+
+
+def test_a_norm_on_one_side_hides_no_other_difference(tmp_path):
+    plain = clipped_step(tmp_path / "plain.safetensors", "plain")
+    unclipped = clipped_step(tmp_path / "unclipped.safetensors", "plain", max_norm=None)
+    assert first(compare_files(plain, unclipped, **ROUNDING)) == (0, "grad/weight")
+    assert first(compare_files(plain, unclipped, ignore=["grad/*"], **ROUNDING)) == (0, "grad_norm")
+    scaled = clipped_step(tmp_path / "scaled.safetensors", "flat", scale=4)
+    assert first(compare_files(plain, scaled, **ROUNDING)) == (0, "grad_norm")

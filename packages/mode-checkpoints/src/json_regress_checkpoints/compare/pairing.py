@@ -11,6 +11,7 @@ Order is judged only among those that pair, so the gap at c does not put d out o
 one if the model returned it. Other ways to pair are in `partners` and `by_value`.
 """
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -29,7 +30,7 @@ from json_regress_checkpoints.compare.findings import (
     Unexpected,
 )
 from json_regress_checkpoints.compare.partners import Found, Partners, is_from_graph, is_input, is_output
-from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Position
+from json_regress_checkpoints.format.manifest import END_TO_END, GRAD_NORM, OUTPUT, Position
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import Names
@@ -93,8 +94,9 @@ class Pairing:
             self._recordings, (self._expected, self._actual), (self.partners, self._used), strict=True
         ):
             lone = [] if self._rules.unpaired == "stop" else self._lone(kept, paired)
-            unpaired = (kept[index] for index in sorted(kept.keys() - paired))
+            unpaired = [kept[index] for index in sorted(kept.keys() - paired)]
             groups = self._groups.never_asked_for(unpaired, in_any_step=self._rules.align == "tokens")
+            groups += [position.layer for position in unpaired if self._is_spare_norm(position)]
             # They come first, since a summary shows only the first few names.
             sides.append(
                 list(dict.fromkeys([*groups, *(recording.positions[index].layer for index in lone)]))
@@ -178,7 +180,16 @@ class Pairing:
     def _needs_partner(self, position: Position) -> bool:
         if position.layer.startswith(END_TO_END):
             return self._groups.needs_partner(position)
-        return not _is_auxiliary(position.layer)
+        return not (_is_auxiliary(position.layer) or self._is_spare_norm(position))
+
+    def _is_spare_norm(self, position: Position) -> bool:
+        """Whether the other run may lack this norm. The gradients show whether both runs clipped alike."""
+        return position.layer == GRAD_NORM and position.place[:2] in self._steps_with_gradients
+
+    @functools.cached_property
+    def _steps_with_gradients(self) -> set[tuple[str, int]]:
+        paired = (self._expected[index] for index in self.partners)
+        return {position.place[:2] for position in paired if position.layer.startswith("grad/")}
 
 
 def _judged_end_to_end(port: _Kept, used: set[int]) -> set[int]:

@@ -24,6 +24,8 @@ EPSILON = f":epsilon{INPUT}"
 """What follows a norm's name in the layer that holds its epsilon, which is an input of sorts."""
 WITH_NORM = ":~norm"
 """What follows a convolution's name in the layer that holds its output after a folded batch norm."""
+GRAD_NORM = "grad_norm"
+"""The layer for the norm of a training step's gradients from before they were clipped."""
 END_TO_END = "(end to end)"
 """What starts the name of a layer that a run has only if it asked: a cache, what `generate` returned, or,
 in a recording that follows a port, the model's output in a run that follows nothing."""

@@ -15,8 +15,8 @@ To hear of these calls, each gradient has the class `_Watched` from the end of b
 memory and its values stay as they are, and the model's own code never meets that class.
 
 Compiled code, and code that works on a buffer of which the gradients are views, makes no call that is heard.
-So the norm is also taken after backward and after unscaling. It stands for the first look, unless the loop is
-heard to compute with the gradients before then.
+So the norm is also taken after backward and after unscaling. It is recorded if the gradients have changed by
+the step, though the loop was not heard to compute with them.
 """
 
 import contextlib
@@ -85,8 +85,7 @@ class ClippedNorm:
             if not watchers:
                 tensor.__class__ = torch.Tensor
                 del _watchers[tensor]
-        self._look()
-        norms = self._at_look if self._has_changed() else None
+        norms = self._at_look if self._has_changed() else self._if_changed(self._at_rest)
         self._forget_look()
         self._returned.clear()
         if norms is None:
@@ -95,11 +94,10 @@ class ClippedNorm:
 
     def before_call(self, name: str, operands: list[object]) -> None:
         """A watched tensor is about to be among the operands of a function of this name."""
+        if name in _LINEAR and name not in _HANDLES:
+            self._at_rest = None
         if self._at_look is None:
-            if name not in _LINEAR:
-                self._look()
-            elif name not in _HANDLES:
-                self._at_rest = None
+            self._at_look = None if name in _LINEAR else self._norms()
         elif name == _UNSCALE or (name in _DIVISIONS and _is_count(operands[-1])):
             # Neither divisor is made from what the loop saw. The norm that counts is the one after this.
             self._is_outdated = self._is_outdated or not self._has_changed()
@@ -109,13 +107,6 @@ class ClippedNorm:
     def after_call(self, name: str) -> None:
         if name == _UNSCALE:
             self._at_rest = self._norms()
-
-    def _look(self) -> None:
-        if self._at_look is None and self._at_rest is None:
-            self._at_look = self._norms()
-        elif self._at_look is None and self._at_rest is not None:
-            # A gradient that the loop has dropped since then takes no part in the clipping.
-            self._at_look = {key: self._at_rest.get(key, now) for key, now in self._norms().items()}
 
     def _computed(self, parameter: "torch.Tensor", gradient: "torch.Tensor | None") -> None:
         if torch.compiler.is_compiling() or gradient is None:  # Compiled autograd takes no callbacks.
@@ -142,11 +133,15 @@ class ClippedNorm:
         self._at_rest, self._at_look, self._is_outdated, self._is_clipped = None, None, False, False
 
     def _has_changed(self) -> bool:
-        if self._at_look is not None and not (self._is_clipped or self._is_outdated):
-            now = self._norms()
-            pairs = ((then, now[key]) for key, then in self._at_look.items() if key in now)
-            self._is_clipped = any(then.nan_to_num() != since.nan_to_num() for then, since in pairs)
+        if not (self._is_clipped or self._is_outdated):
+            self._is_clipped = self._if_changed(self._at_look) is not None
         return self._is_clipped
+
+    def _if_changed(self, earlier: _Norms | None) -> _Norms | None:
+        """Earlier norms, unless they still hold. A gradient that was dropped since then takes no part."""
+        now = self._norms() if earlier else {}
+        then = {key: norm for key, norm in (earlier or {}).items() if key in now}
+        return then if any(then[key].nan_to_num() != now[key].nan_to_num() for key in then) else None
 
     def _norms(self) -> _Norms:
         found = {id(parameter): self._gradient(parameter) for parameter in self._parameters}

@@ -10,6 +10,7 @@ import torch
 
 from json_regress.outputs import check_new
 from json_regress_checkpoints.digests import digest
+from json_regress_checkpoints.format.manifest import GRAD_NORM
 from json_regress_checkpoints.recorder import Recorder
 from json_regress_checkpoints.torch.clipping import ClippedNorm
 from json_regress_checkpoints.torch.models import describe, weights_digest
@@ -167,5 +168,5 @@ class _StepHooks:
                 self._recorder.add(
                     f"grad/{name}", parameter.grad if scale is None else parameter.grad / scale
                 )
-        if norm is not None and not self._recorder.has("grad_norm"):  # The loop may add its own.
-            self._recorder.add("grad_norm", norm if scale is None else norm / scale.cpu())
+        if norm is not None and not self._recorder.has(GRAD_NORM):  # The loop may add its own.
+            self._recorder.add(GRAD_NORM, norm if scale is None else norm / scale.cpu())

@@ -168,13 +168,14 @@ def test_tsv_that_is_quoted_keeps_its_cells(run, quoting):
     assert run(frame, frame.to_csv(sep="\t", index=False, quoting=quoting), "a.tsv")
 
 
-@pytest.mark.parametrize(("cell", "bare"), [("Smith, J", "#1"), ("#tag", "a, b")], ids=["Excel", "DuckDB"])
-def test_tsv_may_be_quoted_for_a_comma_or_a_hash(run, cell, bare):
-    assert run(pa.table({"x": [cell, bare], "y": [1, 2]}), f'x\ty\n"{cell}"\t1\n{bare}\t2\n', "a.tsv")
-    # A writer that leaves the same character bare elsewhere has not added the marks.
-    unquoted = f'x\ty\n"{cell}"\t1\n{cell}\t2\n'
-    assert run(pa.table({"x": [f'"{cell}"', cell], "y": [1, 2]}), unquoted, "a.tsv")
-    assert run(pa.table({"x": [cell, cell], "y": [1, 2]}), unquoted, "a.tsv").status == "mismatch"
+@pytest.mark.parametrize("cell", ["Smith, J", "#tag"], ids=["Excel", "DuckDB"])
+@pytest.mark.parametrize("other", ["plain", "a, #b"])
+def test_marks_in_tsv_are_kept_whatever_the_other_cells_hold(run, cell, other):
+    text = f'x\ty\n"{cell}"\t1\n{other}\t2\n'
+    with_marks, without = (pa.table({"x": [each, other], "y": [1, 2]}) for each in (f'"{cell}"', cell))
+    assert run(with_marks, text, "a.tsv")
+    assert run(without, text, "a.tsv").status == "mismatch"
+    assert run(without, text, "a.csv")
 
 
 @pytest.mark.parametrize("value", [1, 1.5, True, Decimal("1.5"), datetime.date(2026, 1, 2), datetime.time(3)])

@@ -35,11 +35,8 @@ class Header(NamedTuple):
     """The line on which it ends."""
     size: int = 0
     """How many bytes of the file it takes, with any empty rows above it."""
-    quoted_for: bytes | None = None
-    """The characters for which a cell of TSV is quoted. Without one, as in `"Hello"`, its marks are text.
-
-    It is None if any cell may be quoted, as in CSV.
-    """
+    keeps_marks: bool = False
+    """Whether the marks of `"Hello"`, which needs no quoting, are text. So they are in most TSV."""
 
     @property
     def width(self) -> int:
@@ -83,13 +80,7 @@ def read_header(source: Source, block: bytes, delimiter: str | None) -> Header:
     # A writer that quotes all its text, as R and pyarrow do, quotes the names too.
     quotes_names = any(_quoted(name) in written for name in filled)
     keeps_marks = is_tsv and header.delimiter == "\t" and not quotes_names
-    return header._replace(size=len(written.encode()), quoted_for=_quoted_for(block) if keeps_marks else None)
-
-
-def _quoted_for(block: bytes) -> bytes:
-    """Excel also quotes each cell that has a comma, and DuckDB each that has `#`. Neither leaves one bare."""
-    bare = b"".join(block.split(b'"')[::2])
-    return b"\t\r\n" + bytes(sign for sign in b",#" if sign not in bare)
+    return header._replace(size=len(written.encode()), keeps_marks=keeps_marks)
 
 
 def _quoted(name: str) -> str:
@@ -126,7 +117,7 @@ def parse(block: bytes, header: Header) -> tuple[Any, list[Any]]:
     """The rows of a block, or None if it ends inside a quoted cell. Also the rows of another width."""
     line_end = b"" if block.endswith((b"\n", b"\r")) else b"\n"
     last_row = header.delimiter.join([_LAST_CELL] * len(header.names)).encode()
-    block = _requoted(block, header.delimiter, header.quoted_for)
+    block = _requoted(block, header.delimiter, header.keeps_marks)
     # pyarrow drops one byte-order mark from the start of its input, which must not be that of a cell.
     data = pa.py_buffer(b"".join([codecs.BOM_UTF8, block, line_end, last_row]))
     numbered = [str(position) for position in range(len(header.names))]
@@ -164,13 +155,13 @@ def parse(block: bytes, header: Header) -> tuple[Any, list[Any]]:
     return (table.slice(0, len(table) - 1) if is_closed else None), ragged
 
 
-def _requoted(block: bytes, delimiter: str, quoted_for: bytes | None = None) -> bytes:
+def _requoted(block: bytes, delimiter: str, keeps_marks: bool = False) -> bytes:
     """Quote each cell whose opening mark is text, whole and as it is, since pyarrow would drop its marks.
 
     Such a cell goes on after a closing mark, as `"Stop" he said` does. Its writer quotes nothing, as many
     writers of TSV do, so it never runs into the next line.
     """
-    if b'"' not in block or (not quoted_for and _is_well_quoted(block, delimiter)):
+    if b'"' not in block or (not keeps_marks and _is_well_quoted(block, delimiter)):
         return block
 
     def whole(cell: re.Match[bytes]) -> bytes:
@@ -179,8 +170,8 @@ def _requoted(block: bytes, delimiter: str, quoted_for: bytes | None = None) -> 
     escaped = re.escape(delimiter.encode())
     within = rb"[^%b\r\n]" % escaped
     quoted = rb'[^"]*+(?:""[^"]*+)*+(?:"(?!%b)|\Z)' % within
-    if quoted_for:
-        quoted = rb'(?![^"%b]++"(?!"))%b' % (quoted_for, quoted)
+    if keeps_marks:
+        quoted = rb'(?![^"%b\r\n]++"(?!"))%b' % (escaped, quoted)
     text = rb'(?:[^"\r\n]*+(?:""[^"\r\n]*+)*+")?%b*' % within
     return re.sub(rb'"(?<!%b")(?:(?P<quoted>%b)|%b)' % (within, quoted, text), whole, block)
 
@@ -210,7 +201,7 @@ def unclosed_quote(source: Source, block: bytes, lines_before: int) -> Failure:
 
 def ragged_row(source: Source, block: bytes, lines_before: int, row: Any, header: Header) -> Failure:
     """The message leaves the row's text out, since it may hold an ignored cell."""
-    lines = _requoted(block, header.delimiter, header.quoted_for).splitlines()
+    lines = _requoted(block, header.delimiter, header.keeps_marks).splitlines()
     first = row.text.encode().splitlines()[0]
     line = lines_before + 1 + (lines.index(first) if first in lines else 0)
     cause = f"line {line} has {counted(row.actual_columns, 'cell')}, but the header has {len(header.names)}"

@@ -88,6 +88,34 @@ def test_another_configuration_keeps_the_baselines_of_the_tests_that_it_leaves_o
     assert suite("--regress-prune", "-c", "other.ini") == ORPHANS
 
 
+UNNAMED_TESTS = {
+    "star": ("if False:\n    from gpu import *", "test_x"),
+    "made": ("for name in []:\n    globals()[name] = None", "test_x"),
+    "set": ("class TestA: pass\nif False:\n    setattr(TestA, 'test_x', 0)", "TestA.test_x~0123456789"),
+        "class TestA(Mine): pass\nif False:\n    setattr(TestA, 'test_x', None)",
+        "TestA.test_x~0123456789",
+    ),
+    "inherited": ("class TestA(Mine): pass", "TestA.test_x~0123456789"),
+    "imported": ("from mine import Mine as TestA", "TestA.test_x~0123456789"),
+}
+
+
+def test_a_test_that_the_source_need_not_name_keeps_its_baselines(suite, pytester):
+    write(pytester.path, {"mine.py": "class Mine:\n    def test_m(self): pass\n"})
+    stale = {"test_inherited/test_gone.json", "test_assigned/TestA.test_gone~0123456789.json"}
+    for module, (source, test) in UNNAMED_TESTS.items():
+        write(pytester.path, {f"test_{module}.py": f"from mine import Mine\n{source}\ndef test_k(): pass\n"})
+        write(pytester.path, {f"__regress__/test_{module}/{test}.json": "1"})
+        stale.add(f"test_{module}/test_k@old.json")
+    assigned = "class TestA:\n    def test_m(self): pass\nif False:\n    TestA.test_x, test_y = None\n"
+    write(pytester.path, {"test_assigned.py": assigned})
+    for file in [*stale, "test_assigned/TestA.test_x~0123456789.json", "test_assigned/test_y.json"]:
+        write(pytester.path, {f"__regress__/{file}": "1"})
+
+    assert suite("--regress-prune") == ORPHANS | stale
+    assert sum(line.startswith("kept ") for line in suite.result.outlines) == len(UNNAMED_TESTS)
+
+
 def test_a_run_of_some_modules_vouches_only_for_those(suite):
     assert suite("--regress-prune", "test_b.py") == set()
     assert suite("--regress-prune", "--ignore", "test_a.py") == {"test_deleted/test_x.json"}

@@ -8,6 +8,7 @@ called unused only if every test that could own it ran to its end. Say `test_a.p
     test_gone.json        the module was collected whole, and has no such test    unused
     test_gpu[x].json      some case of test_gpu was skipped                   kept
     test_slow.json        test_slow exists, but this run did not collect it   kept
+    TestA.test_old.json   TestA has a base class, which may supply it elsewhere   kept
     notes.json            no test could have that name                        kept
     test_sum.rules.json   the fixture writes no such name                     kept
 """
@@ -26,6 +27,7 @@ from json_regress.engine.baselines import baseline_suffixes, is_baseline_stem, s
 from json_regress.terminal import counted, printable
 
 _FILES_NAMED = 20
+_BIND_ANY_NAME = ("globals", "locals", "setattr")
 
 
 class RunRecord(Protocol):
@@ -46,9 +48,10 @@ def review_baselines(run: RunRecord, config: pytest.Config, exit_status: int) ->
     prune = config.getoption("--regress-prune")
     if reason := _why_not_whole(run, config, exit_status):
         return [f"nothing was pruned: {reason}"] if prune else []
-    unused = sorted(_unused_files(run, config))
+    unused, in_doubt = _unused_files(run, config)
     if prune:
-        return [printable(_delete(path)) for path in unused]
+        kept = [f"kept {shown_path(path)}: delete it by hand if no machine has its test" for path in in_doubt]
+        return [printable(line) for line in [*map(_delete, unused), *kept]]
     lines = [printable(f"unused {shown_path(path)}") for path in unused]
     if len(lines) > _FILES_NAMED and config.get_verbosity() < 1:
         lines[_FILES_NAMED:] = [f"and {len(lines) - _FILES_NAMED:,} more, which -v names"]
@@ -75,34 +78,42 @@ def _why_not_whole(run: RunRecord, config: pytest.Config, exit_status: int) -> s
     return None
 
 
-def _unused_files(run: RunRecord, config: pytest.Config) -> Iterator[Path]:
+def _unused_files(run: RunRecord, config: pytest.Config) -> tuple[list[Path], list[Path]]:
+    """The baselines that no test uses, and those whose missing test may exist on another machine."""
+    collected: dict[str, set[str]] = defaultdict(set)
     unfinished: dict[str, set[str]] = defaultdict(set)
     for module, function, node_id in run.collected:
+        collected[module].add(function)
         if node_id in run.cut_short:
             unfinished[module].add(safe_name(function).lower())
-    # Under another configuration file, or on another machine, these may be tests.
-    folders = list(_vouched_folders(run, config))
-    written = {(str(module), name) for module in map(_module_of, folders) for name in _names_in(module)}
-    # A method that was collected shows that its classes were.
-    seen = {
-        (module, name.rsplit(".", cut)[0])
-        for module, name, _ in run.collected
-        for cut in range(name.count(".") + 1)
-    }
-    for module, name in run.left_out | (written - seen):
-        unfinished[module].update(safe_name(name).lower() + mark for mark in ".[@~")
+    # Under another configuration file these may be tests.
+    for module, name in run.left_out:
+        unfinished[module].update(_starts(name))
     # Case is folded, since some file systems find a file under either spelling.
     used = {stem.lower() for stem in run.used}
     suffixes = baseline_suffixes()
-    for folder in folders:
-        may_be_used = tuple(unfinished[str(_module_of(folder))])
+    unused: list[Path] = []
+    in_doubt: list[Path] = []
+    for folder in _vouched_folders(run, config):
+        module, source = str(_module_of(folder)), _parse(_module_of(folder))
+        # A method that was collected shows that its classes were.
+        seen = {name.rsplit(".", cut)[0] for name in collected[module] for cut in range(name.count(".") + 1)}
+        not_seen = {name for name, _ in _bindings(source)} - seen
+        may_be_used = (*unfinished[module], *_starts(*not_seen))
+        of_collected_tests = _starts(*collected[module])
+        open_scopes = tuple(safe_name(scope).lower() for scope in _open_scopes(source))
         for path in folder.iterdir():
             is_baseline = (
                 path.suffix in suffixes and path.is_file() and _is_named_as_a_test(path.stem, config)
             )
-            is_used = str(path.with_suffix("")).lower() in used
-            if is_baseline and not is_used and not path.name.lower().startswith(may_be_used):
-                yield path
+            name = path.name.lower()
+            if not is_baseline or str(path.with_suffix("")).lower() in used or name.startswith(may_be_used):
+                continue
+            if name.startswith(open_scopes) and not name.startswith(of_collected_tests):
+                in_doubt.append(path)
+            else:
+                unused.append(path)
+    return sorted(unused), sorted(in_doubt)
 
 
 def _vouched_folders(run: RunRecord, config: pytest.Config) -> Iterator[Path]:
@@ -121,25 +132,40 @@ def _vouched_folders(run: RunRecord, config: pytest.Config) -> Iterator[Path]:
                 yield folder
 
 
-def _names_in(module: Path) -> Iterator[str]:
-    """What a module's source defines, imports or assigns, even under an `if` that did not run."""
+def _parse(module: Path) -> ast.Module:
+    return ast.parse(module.read_bytes() if module.is_file() else "")
 
-    def visit(node: ast.AST, classes: str) -> Iterator[str]:
-        for child in ast.iter_child_nodes(node):
-            if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
-                yield classes + child.name
-            elif isinstance(child, ast.alias):
-                yield classes + (child.asname or child.name)
-            elif isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store):
-                yield classes + child.id
-            elif isinstance(child, ast.ClassDef):
-                yield classes + child.name
-                yield from visit(child, f"{classes}{child.name}.")
-            elif not isinstance(child, ast.expr):
-                yield from visit(child, classes)
 
-    if module.is_file():
-        yield from visit(ast.parse(module.read_bytes()), "")
+def _bindings(node: ast.AST, classes: str = "") -> Iterator[tuple[str, ast.AST]]:
+    """What a module's source defines, imports or assigns, and where, even under an `if` that did not run."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
+            yield classes + child.name, child
+        elif isinstance(child, ast.alias):
+            yield classes + (child.asname or child.name), child
+        elif isinstance(child, ast.Name | ast.Attribute) and isinstance(child.ctx, ast.Store):
+            yield classes + ast.unparse(child), child
+        elif isinstance(child, ast.ClassDef):
+            yield classes + child.name, child
+            yield from _bindings(child, f"{classes}{child.name}.")
+        elif isinstance(child, ast.Tuple) or not isinstance(child, ast.expr):
+            yield from _bindings(child, classes)
+
+
+def _open_scopes(source: ast.Module) -> Iterator[str]:
+    """Where tests may exist that the source does not name: "" for the module, or "TestA." for a class."""
+    if any(isinstance(node, ast.Name) and node.id in _BIND_ANY_NAME for node in ast.walk(source)):
+        yield ""
+    for name, node in _bindings(source):
+        if name == "*":
+            yield ""
+        elif isinstance(node, ast.alias | ast.expr) or (isinstance(node, ast.ClassDef) and node.bases):
+            yield f"{name}."
+
+
+def _starts(*names: str) -> tuple[str, ...]:
+    """How the baselines of these functions or classes may begin, in lower case."""
+    return tuple(safe_name(name).lower() + mark for name in names for mark in ".[@~")
 
 
 def _module_of(folder: Path) -> Path:

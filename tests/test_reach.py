@@ -8,6 +8,7 @@ import json
 import random
 import re
 import time
+import typing
 
 import numpy as np
 import pyarrow as pa
@@ -311,12 +312,12 @@ class Lazy(pydantic.BaseModel):
     n: int
 
     def __getattr__(self, name):
-        return self.__load__() if name == "n" else super().__getattr__(name)
+        return self._sa_instance_state() if name == "n" else super().__getattr__(name)
 
 
 def lazy(n):
     row = Lazy.model_construct()
-    vars(row)["__load__"] = lambda: 6 // n
+    vars(row)["_sa_instance_state"] = lambda: 6 // n
     return row
 
 
@@ -336,6 +337,46 @@ def test_a_model_of_pydantic_1_is_taken():
     assert compare(expected, {"n": 1}) and not compare(expected, Older(n=2))
     expected._key, actual._key = "a", "b"
     assert codes(compare(expected, actual)) == ["value_mismatch"]
+
+
+class Open(pydantic.v1.BaseModel, extra="allow"):
+    pass
+
+
+Item = typing.TypeVar("Item")
+
+
+@dataclasses.dataclass
+class Box(typing.Generic[Item]):
+    item: Item
+
+
+def box_with(**attributes):
+    box = Box[int](1)
+    vars(box).update(attributes)
+    return box
+
+
+@pytest.mark.parametrize("make", [Open, box_with])
+def test_an_attribute_between_double_underscores_is_compared(make):
+    assert compare(make(__type__="a"), make(__type__="a"))
+    assert codes(compare(make(__type__="a"), make(__type__="b"))) == ["value_mismatch"]
+    assert compare(make(item=1), {"item": 1})
+
+
+def scaled(function, factor=2):
+    return functools.wraps(function)(lambda: factor * function())
+
+
+@scaled
+def doubled():
+    return 1
+
+
+def test_a_wrapper_is_known_by_its_name_only_if_that_leads_to_it():
+    assert compare(box_with(_f=doubled), box_with(_f=doubled))
+    report = compare(box_with(_f=scaled(doubled, 3)), box_with(_f=scaled(doubled, 4)))
+    assert report["first_difference"]["code"] == "invalid_input"
 
 
 def test_a_tuple_with_fields_past_its_elements_is_refused():

@@ -19,7 +19,8 @@ from json_regress.values.tree import Refused
 BUILT_IN = (list, tuple, set, frozenset, str, bytes, int, float)
 """The classes that have a value of their own, and no place for fields."""
 _BOOKKEEPING = {
-    "object": ("_attrs_cached_hash", "_sa_instance_state"),
+    "object": ("__orig_class__", "__fields_set__", "_attrs_cached_hash", "_sa_instance_state"),
+    "CfgNode": ("__immutable__", "__deprecated_keys__", "__renamed_keys__", "__new_allowed__"),
     "OrderedDict": ("_metadata",),
     "BatchEncoding": ("_encodings", "_n_sequences"),
 }
@@ -188,16 +189,24 @@ def _as_data(tool: Any) -> object:
 
 def _is_known_by_name(function: object) -> bool:
     if isinstance(function, type):
-        found: object = sys.modules.get(function.__module__)
-        for name in function.__qualname__.split("."):
-            found = getattr(found, name, None)
-        return found is function or function.__module__ == "builtins"
+        return _look_up(function) is function or function.__module__ == "builtins"
     if isinstance(function, types.BuiltinFunctionType):
         return isinstance(function.__self__, types.ModuleType | None)
     if not isinstance(function, types.FunctionType) or function.__name__ == "<lambda>":
         return False
+    if hasattr(function, "__wrapped__"):
+        # `functools.wraps` gives every wrapper of a function that function's name.
+        return _look_up(function) is function
     is_local = "<locals>" in function.__qualname__
     return not (is_local and (function.__closure__ or function.__defaults__ or function.__kwdefaults__))
+
+
+def _look_up(named: type | types.FunctionType) -> object:
+    """What the qualified name of a class or a function leads to, if anything."""
+    found: object = sys.modules.get(named.__module__)
+    for name in named.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 def _state_text(state: object) -> str:
@@ -210,7 +219,9 @@ def _is_cached(kind: type, name: str) -> bool:
 
 def _is_bookkeeping(kind: type, name: str, member: object) -> bool:
     """Whether a private attribute holds no data: it is Python's or a library's own, or a lock or the like."""
-    if member is None or name.endswith("__") or any(is_instance(member, *each) for each in _HOLD_NO_DATA):
+    if member is None or name.startswith("__pydantic_"):
+        return True
+    if any(is_instance(member, *each) for each in _HOLD_NO_DATA):
         return True
     return any(name in _BOOKKEEPING.get(base.__name__, ()) for base in kind.__mro__)
 

@@ -91,10 +91,7 @@ def test_another_configuration_keeps_the_baselines_of_the_tests_that_it_leaves_o
 UNNAMED_TESTS = {
     "star": ("if False:\n    from gpu import *", "test_x"),
     "made": ("for name in []:\n    globals()[name] = None", "test_x"),
-    "set": ("class TestA: pass\nif False:\n    setattr(TestA, 'test_x', 0)", "TestA.test_x~0123456789"),
-        "class TestA(Mine): pass\nif False:\n    setattr(TestA, 'test_x', None)",
-        "TestA.test_x~0123456789",
-    ),
+    "set": ("if False:\n    setattr(this_module, 'test_x', 0)", "test_x"),
     "inherited": ("class TestA(Mine): pass", "TestA.test_x~0123456789"),
     "imported": ("from mine import Mine as TestA", "TestA.test_x~0123456789"),
 }

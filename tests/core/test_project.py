@@ -546,11 +546,75 @@ def test_an_entry_reaches_a_file_from_any_working_directory(tmp_path, monkeypatc
     assert compare_files(path, path, "../rules.json").status == "mismatch"
 
 
-def test_a_folder_above_the_project_loosens_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("match", ["data/**", "repo/*.json", "*/*.json", "link/**"])
+@pytest.mark.parametrize("start", ["", "../repo/", "{}/data/repo/", "{}/link/repo/"])
+def test_a_folder_above_the_project_loosens_nothing(tmp_path, monkeypatch, match, start):
+    files = [{"match": match, "absolute": 1}]
     write(tmp_path, {"data/repo/a.json": [1.0], "data/repo/b.json": [1.5]})
-    project(tmp_path / "data/repo", '[[files]]\nmatch = "data/**"\nabsolute = 1')
+    write(tmp_path, {"rules.json": {"schema_version": 1, "files": files}})
+    project(tmp_path / "data/repo", f'[[files]]\nmatch = "{match}"\nabsolute = 1')
+    (tmp_path / "link").symlink_to("data")
     monkeypatch.chdir(tmp_path / "data/repo")
-    assert compare_files("a.json", "b.json", project_file=True).status == "mismatch"
+    paths = [start.format(tmp_path) + name for name in ("a.json", "b.json")]
+    for given_as in ({"project_file": True}, {"files": files}, {"rules": tmp_path / "rules.json"}):
+        assert compare_files(*paths, **given_as).status == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("match", "reached"),
+    [
+        ("eval/m.json", ["m.json"]),
+        ("b/*/m.json", ["m.json"]),
+        ("eval/**", ["m.json", "sub/m.json"]),
+        ("b/**/m.json", ["m.json", "sub/m.json"]),
+        ("**/eval/*.json", ["m.json"]),
+        ("eval/sub/*", ["sub/m.json"]),
+        ("*/m.json", ["sub/m.json"]),
+        ("train/m.json", []),
+        ("eval", []),
+    ],
+)
+def test_an_entry_may_start_above_the_directories(cli, tmp_path, match, reached):
+    names = ["m.json", "sub/m.json"]
+    for side in "ab":
+        write(tmp_path / side / "eval", {name: {"token": f"<{name} of {side}>", "n": side} for name in names})
+    project(tmp_path, f'[[files]]\nmatch = "{match}"\nignore_paths = ["/token"]')
+    run = cli(
+        "compare", "../../a/eval", ".", "--repro", "../../bundle", "--format", "json", cwd=tmp_path / "b/eval"
+    )
+    assert [name for name in names if f"<{name} of a>" not in run.out] == reached
+    assert cli("replay", "bundle", "--format", "json").out == run.out
+
+
+def test_an_entry_for_a_subfolder_stays_there_if_the_directory_has_the_same_name(cli, tmp_path):
+    for side, value in (("a", 1.0), ("b", 1.5)):
+        write(tmp_path / side, {"m.json": [value], "b/m.json": [value]})
+    project(tmp_path, '[[files]]\nmatch = "b/**"\nabsolute = 1')
+    run = cli("compare", "a", "b", "--repro", "bundle", "--format", "json")
+    assert [finding["location"]["file"] for finding in json.loads(run.out)["findings"]] == ["m.json"]
+    assert cli("replay", "bundle", "--format", "json").out == run.out
+
+
+def test_calibration_keeps_the_globs_as_they_were_written(cli, tmp_path):
+    for side, value in (("a", 1.0), ("b", 1.5)):
+        write(tmp_path / side, {"eval/m.json": {"at": side, "v": value}})
+    project(tmp_path, '[[files]]\nmatch = "eval/**"\nignore_paths = ["/at"]')
+    assert cli("calibrate", "a/eval", "b/eval", "--out", "rules.json").code == 0
+    assert json.loads((tmp_path / "rules.json").read_text())["files"][0]["match"] == "eval/**"
+
+
+@pytest.mark.parametrize("inside_folder", ["", "/model.safetensors.index.json"])
+@pytest.mark.parametrize(
+    ("match", "status"),
+    [("model.safetensors.index.json", "match"), ("*.index.json", "match"), ("model*.json", "mismatch")],
+)
+def test_an_entry_may_spell_the_real_name_of_an_index(tmp_path, inside_folder, match, status):
+    index = {"weight_map": {"w": "1.safetensors"}}
+    for side, value in (("a", 1.0), ("b", 1.5)):
+        write(tmp_path / side, {"model.safetensors.index.json": index, "1.safetensors": weights(w=value)})
+    report = compare_files("a" + inside_folder, "b" + inside_folder, files=[{"match": match, "absolute": 1}])
+    assert report.status == status
+    assert not report or "selected nothing" not in report.summary()
 
 
 @pytest.mark.parametrize("inputs", ["a", "a/m.csv"])

@@ -32,6 +32,8 @@ ENCODED = {"/encoded.jsonl": gzip.compress(b"1\n"), "/encoded-cut.jsonl": gzip.c
 ENCODED["/encoded.safetensors"] = gzip.compress(FILES["/m/1.safetensors"])
 ENCODED["/twice.jsonl.gz"] = gzip.compress(ENCODED["/encoded.jsonl"])
 ENCODED["/once.jsonl.gz"] = ENCODED["/encoded.jsonl"]
+SPELLINGS = {"/x.safetensors": "x-gzip", "/list.safetensors": "gzip,aws-chunked"}
+ENCODED |= dict.fromkeys(SPELLINGS, ENCODED["/encoded.safetensors"])
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -44,7 +46,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif path == "/cut.json":
             self.answer(100, b"1")
         elif path in ENCODED:
-            self.answer(len(ENCODED[path]), ENCODED[path], encoding="gzip")
+            self.answer(len(ENCODED[path]), ENCODED[path], encoding=SPELLINGS.get(path, "gzip"))
         elif path.startswith("/status/"):
             self.answer(1, b"1", status=int(path.removeprefix("/status/")))
         elif path == "/moved.json":
@@ -119,7 +121,7 @@ def test_a_body_that_the_server_compressed_must_be_whole(tmp_path, url):
     assert (report.status, report["first_difference"]["code"]) == ("error", "invalid_input")
 
 
-@pytest.mark.parametrize("path", ["/encoded.safetensors", "/twice.jsonl.gz", "/once.jsonl.gz"])
+@pytest.mark.parametrize("path", ["/encoded.safetensors", "/twice.jsonl.gz", "/once.jsonl.gz", *SPELLINGS])
 def test_the_servers_compression_is_undone_for_any_format(tmp_path, url, path):
     write(tmp_path, {"a.jsonl": "1\n", "a.safetensors": FILES["/m/1.safetensors"]})
     assert compare_files(url(path), tmp_path / ("a.jsonl" if "jsonl" in path else "a.safetensors"))

@@ -205,17 +205,18 @@ class Plan:
             return False
         return len({self.entries_for([path]) for path in paths}) < 2
 
-    def entries_for(self, names: Sequence[str]) -> tuple[int, ...]:
-        """The index of each `files` entry that matches one of these relative paths."""
+    def entries_for(self, names: Sequence[str], real_names: Sequence[str] = ()) -> tuple[int, ...]:
+        """The index of each `files` entry with a glob that `reaches` a file of these relative paths."""
         return tuple(
             index
             for index, entry in enumerate(self.entries)
-            if any(matches_any(layers.globs_of(entry), name) for name in names)
+            if any(reaches(pattern, names, real_names) for pattern in layers.globs_of(entry))
         )
 
     def entries_of(self, sides: Sequence[Source]) -> tuple[int, ...]:
         """The same, for the sides of one file of two directories."""
-        return self.entries_for([self.known_as(side, side.member) for side in sides])
+        names = [self.known_as(side, side.member) for side in sides]
+        return self.entries_for(names, [side.member for side in sides if side.member not in names])
 
     def refuse_dropped(self, entries: tuple[int, ...], given: Fields) -> None:
         """Refuse an entry for one file or one format, with a rule by path that the file's mode lacks.
@@ -316,6 +317,18 @@ class Plan:
             entry = {field: value for field, value in self.entries[index].items() if field != "match"}
             merged = layers.merge(merged, entry)
         return merged
+
+
+def reaches(pattern: str, names: Sequence[str], real_names: Sequence[str]) -> bool:
+    """Whether an entry's glob fits one of the paths that files are `known_as`.
+
+    The real path of an index counts only for a glob that spells out its name, or the `.index.` in it.
+    """
+    if real_names:
+        last = posixpath.basename(pattern)
+        if glob.escape(last) == last or ".index." in last:
+            names = [*names, *real_names]
+    return any(matches_any([pattern], name) for name in names)
 
 
 def is_modes_own(field: str, given: Fields) -> bool:

@@ -5,10 +5,7 @@ plan = resolver.plan([expected, actual])                       # checked in full
 """
 
 import glob
-import os
-import posixpath
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from json_regress.config import layers
@@ -22,8 +19,8 @@ from json_regress.config.checks import (
     without_remarks,
 )
 from json_regress.config.layers import Fields
-from json_regress.config.listing import matches_any
 from json_regress.config.modes import load_mode
+from json_regress.config.places import endings, from_inside, place_of, project_root
 from json_regress.config.plan import Plan, Resolution, is_modes_own
 from json_regress.config.project import Project
 from json_regress.inputs import Source, fingerprint
@@ -41,6 +38,8 @@ class Resolver:
         one_mode: Compare as bytes every file that the named mode does not take, as 0.1.0 did for the
             reports in its bundles.
         label: The path by which `files` entries know an input that is a value in memory.
+        is_replay: The rules are those that were in effect, whose globs are already paths within the
+            directories.
     """
 
     def __init__(
@@ -51,17 +50,21 @@ class Resolver:
         *,
         one_mode: bool = False,
         label: str = "",
+        is_replay: bool = False,
     ) -> None:
         self.source = source
         self.overrides = overrides or {}
         self.project = project
         self.label = label
         self._one_mode = one_mode
+        self._is_replay = is_replay
         # Each of these is set once it is known, so that the report of a failure can give it.
         self.given: dict[str, Any] | None = None
         self.mode_name: str | None = None
         self.written: dict[str, Any] | None = None
         """What `source` holds."""
+        self.entries: list[Fields] = []
+        """The `files` entries of all layers, with their globs as they were written."""
         self._plan: Plan | None = None
 
     def plan(self, inputs: Sequence[Source]) -> Plan:
@@ -105,6 +108,9 @@ class Resolver:
 
         plan = Plan(self._with_project(run, inputs) if has_entries else run, self._one_mode)
         entries = self._entries_of(inputs, plan) if plan.entries else ()
+        self.entries = plan.entries
+        if plan.entries and not self._is_replay and (folders := [each for each in inputs if each.is_folder]):
+            plan = Plan(plan.given | {"files": self._entries_within(folders)}, self._one_mode)
         mode_name, doubt = plan.mode_for_inputs(inputs, entries)
         if mode_name and plan.entries and any(source.is_folder for source in inputs):
             entries = plan.with_entries_inside(inputs, entries)
@@ -166,39 +172,24 @@ class Resolver:
         return kept | {"files": [{"match": EVERY_FILE, **foreign}, *given.get("files", ())]}
 
     def _entries_of(self, inputs: Sequence[Source], plan: Plan) -> tuple[int, ...]:
-        """The `files` entries that match the end of an input's path, from wherever the user named it.
-
-        `runs/*.json` matches `outputs/runs/1.json`, and `1.json` from inside that folder. But `data/**` must
-        not reach every file of a project that lies in `/data`. So a glob with `**` sees only the path as it
-        was typed, and the path from the folder of the project file or of the rules file.
-        """
-        homes = [Path(os.path.abspath(self.project.name)).parent] if self.project else []
-        if self.source and self.source.path:
-            homes.append(Path(os.path.normpath(self.source.path)).parent)
-        near: list[str] = []
-        far: list[str] = []
+        """The `files` entries that match the end of an input's place, or of the label of a value."""
+        if all(source.in_memory for source in inputs):
+            return plan.entries_for(endings(self.label))
+        root = project_root(self.project, self.source)
+        names: list[str] = []
+        real_names: list[str] = []
         for source in inputs:
-            if source.in_memory:
-                near += _endings(self.label)
-                continue
-            typed = plan.known_as(source, source.name.replace("\\", "/"))
-            near += _endings(typed)
-            # A URL or standard input has no place among the user's folders.
-            if os.path.lexists(source.name):
-                full = Path(os.path.abspath(typed))
-                far += _endings(full.as_posix())
-                for home in filter(full.is_relative_to, homes):
-                    near += _endings(full.relative_to(home).as_posix())
+            place = self.label if source.in_memory else place_of(source, root)
+            names += endings(plan.known_as(source, place))
+            real_names += endings(place)
+        return plan.entries_for(names, real_names)
 
-        def fits(pattern: str) -> bool:
-            return any(matches_any([pattern], name) for name in (near if "**" in pattern else near + far))
-
-        return tuple(
-            index for index, entry in enumerate(plan.entries) if any(map(fits, layers.globs_of(entry)))
-        )
-
-
-def _endings(path: str) -> list[str]:
-    """`a/b/c`, `b/c` and `c`, for the path `a/b/c`."""
-    steps = posixpath.normpath(path).split("/")
-    return ["/".join(steps[start:]) for start in range(len(steps))]
+    def _entries_within(self, folders: Sequence[Source]) -> list[Fields]:
+        """The entries, with each glob as a path within these directories, which is all that a replay has."""
+        root = project_root(self.project, self.source)
+        entries = []
+        for entry in self.entries:
+            written = layers.globs_of(entry)
+            globs = [inside for pattern in written for inside in from_inside(pattern, folders, root)]
+            entries.append(entry if globs == written else entry | {"match": globs})
+        return entries

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from json_regress.config.layers import globs_of, selectors, stricter_rules
-from json_regress.config.listing import data_inside, matches_any
-from json_regress.config.plan import Plan
+from json_regress.config.listing import data_inside
+from json_regress.config.plan import Plan, reaches
 from json_regress.engine.other_files import compare_bytes, describe_format
 from json_regress.engine.pair import compare_pair
 from json_regress.engine.pairing import FilePair
@@ -156,13 +156,14 @@ def _unused_globs(pairs: list[FilePair], plan: Plan) -> list[str]:
     if not plan.entries:
         return []
     names = []
+    real_names = [side.member for pair in pairs if pair.parts for side in pair.sides]
     for pair in pairs:
         for side in pair.sides:
             names.append(plan.known_as(side, side.member) if pair.parts else side.member)
             if side.is_folder:
                 names += data_inside(side)
     globs = dict.fromkeys(glob for entry in plan.entries for glob in globs_of(entry))
-    return [glob for glob in globs if not any(matches_any([glob], name) for name in names)]
+    return [glob for glob in globs if not reaches(glob, names, real_names)]
 
 
 def _named(pair: FilePair) -> dict[str, str]:

@@ -109,7 +109,8 @@ class _Remote:
             cause = f"the server answered with HTTP status {response.status}, and not with the whole file"
             raise self._source.failure("io_error", cause)
         # A bucket sends an object in the encoding that it was stored with, whatever was asked for.
-        self._is_encoded = response.headers.get("Content-Encoding", "").lower() == "gzip"
+        # The header is a list, such as `gzip,aws-chunked`, and `x-gzip` is another name for gzip.
+        self._is_encoded = "gzip" in response.headers.get("Content-Encoding", "").lower()
 
     def _expand(self, path: Path) -> None:
         """Undo the server's compression, under the checks and limits of any archive."""

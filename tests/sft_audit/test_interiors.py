@@ -54,6 +54,8 @@ def audit_text(folder, name, *texts):
         ("chatml", CHATML("Hi", "Add them. ^</think> It is 4."), MISMATCH, "as the first tag"),
         ("chatml", CHATML("Hi", "<think>Use `</think>` last.^</think>"), MISMATCH, 'after "</think>"'),
         ("chatml", CHATML("Hi", "Let me see. <tool_call> {}^"), MISMATCH, 'only "</tool_call>"'),
+        ("chatml", CHATML("Hi", "Let me see. <tool_call> look(x=1)^"), MISMATCH, 'only "</tool_call>"'),
+        ("chatml", CHATML("Hi", "先加十位^</think>答案是四"), MISMATCH, "as the first tag"),
         ("chatml", CHATML("Hi", "Use `<tool_call>`.<tool_call>{}^"), MISMATCH, 'only "</tool_call>"'),
         ("chatml", CHATML("Hi^<pad>", "Lima"), MISMATCH, "as the first tag"),
         ("reasons", CHATML("Hi", THOUGHT + "^\nLima"), MISMATCH, '"\n\n" after "</think>"'),
@@ -82,6 +84,8 @@ def test_each_fault_is_named_at_its_token(name, text, code, words, tmp_path):
         ("chatml", CHATML("Hi", "<think>No <tool_call> here.</think> Lima")),
         ("chatml", CHATML("Hi", "It starts with `<think>`, and a call ends with '</tool_call>'.")),
         ("chatml", CHATML("Hi", "Put JSON in <tool_call></tool_call> tags, or in <tool_call> alone.")),
+        ("chatml", CHATML("Hi", "用<think>标签。")),
+        ("chatml", CHATML("Hi", "The **<think>** tag, and `<tool_call>{...}</tool_call>` after it.")),
         ("chatml", CHATML("Hi", "So <think> Hm.\n</think>\nLima")),
         ("reasons", CHATML("Hi", "<think>\nThey want <think> tags.\n</think>\n\nSee `<think>`.")),
         ("reasons", CHATML("Hi", THOUGHT + "\n\nLima")),
@@ -104,6 +108,8 @@ def test_what_the_template_writes_passes(name, text, tmp_path):
         ("[look()] One moment.", []),
         ("ls -la", []),
         ("cd ..", []),
+        ("/search Who won?", []),
+        ("It may be there.\ngo to the kitchen.", []),
     ],
 )
 def test_a_result_after_an_answer_that_calls_nothing(answer, codes, tmp_path):

@@ -21,8 +21,10 @@ _IN_ORDER |= {(TOOL, role) for role in (USER, ASSISTANT, TOOL)}
 """The (role, next role) pairs that any template allows. UNKNOWN stands for the start."""
 _MAX_SHOWN = 60
 _SENTENCE_ENDS = ".!?\u3002"
-_PROSE = re.compile(rf"[^{{\[(<`:=]*\w[{_SENTENCE_ENDS}]\s*")
+_PROSE = re.compile(rf"[^{{\[(<`:=]*\w[{_SENTENCE_ENDS}]")
 """The last sign follows a word, which that of the command `cd ..` does not."""
+_COMMAND = re.compile(r"\s*[a-z/@$!]")
+"""No sentence starts so, but `go to the kitchen.` and `/search Who won?` do."""
 
 
 class TemplateStructure(Check):
@@ -294,13 +296,14 @@ def _out_of_order(reading: Reading) -> Bools:
 
 
 def _is_prose(reading: Reading, answers: Ints) -> Bools:
-    """Which answers end as a sentence does and, after their reasoning, have none of the signs of a call."""
+    """Which answers end in a sentence and, after their reasoning, have none of the signs of a call."""
     ids, spellings, stops = reading.ids, reading.joints.spellings, reading.messages.stops[answers]
     lasts = stops - 1 - (reading.grammar.traits(ids[stops - 1]) & SPACE != 0)
     is_prose = np.isin(spellings.last_character(ids[lasts]), list(map(ord, _SENTENCE_ENDS)))
     for at in np.flatnonzero(is_prose).tolist():
         text = spellings.text(ids[reading.structure.contents[answers[at]] : stops[at]].tolist())
-        is_prose[at] = _PROSE.fullmatch(text.rpartition("</think>")[2]) is not None
+        text = text.rpartition("</think>")[2].strip()
+        is_prose[at] = bool(_PROSE.fullmatch(text)) and not _COMMAND.match(text.rpartition("\n")[2])
     return is_prose
 
 

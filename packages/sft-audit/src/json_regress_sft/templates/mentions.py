@@ -19,12 +19,13 @@ import numpy as np
 from json_regress_sft.runs import Ints
 from json_regress_sft.templates.literals import Spellings
 
-CONTEXT = 2
-"""So many tokens are read on each side of a tag."""
+CONTEXT = 6
+"""So many tokens are read after a tag, which is enough for the name of a function."""
 _QUOTES = "`\"'"
-_BEFORE = f" ({_QUOTES}"
-_AFTER = re.compile(rf" ?([{_QUOTES}),.:;?!]|</)| [^\W\d]")
-"""A sign, a closing tag, or the next word. SentencePiece may put a space before any of them."""
+_BEFORE = f" (*{_QUOTES}"
+_AFTER = re.compile(rf" ?([{_QUOTES}),.:;?!*]|</|[^\x00-\x7f])| (?![A-Za-z]*[(_])[A-Za-z]")
+"""A sign, a closing tag, or a word that is no function's name. SentencePiece may put a space before any."""
+_FULL_STOP = "\u3002"
 
 
 @dataclass(frozen=True)
@@ -38,33 +39,42 @@ class Mentions:
     def in_answer(self, ids: Sequence[int]) -> set[int]:
         """The indices of the tags that an answer only names."""
         named: set[int] = set()
-        is_reasoning, last = False, -1
+        is_reasoning = False
+        openings: dict[str, int] = {}
         for at in (at for at, id in enumerate(ids) if id in self.tags):
             tag = self.spellings.token(ids[at])
-            before = self.spellings.text(ids[max(at - CONTEXT, 0) : at])
+            before = self.spellings.text(ids[max(at - 2, 0) : at])
             after = self.spellings.text(ids[at + 1 : at + 1 + CONTEXT])
             is_named = bool(before.strip()) and bool(_AFTER.match(after))
             if not tag.startswith("</"):
-                is_named &= before.endswith(tuple(_BEFORE))
+                is_named = (is_named and _may_precede(before[-1])) or before.endswith(" `")
+                openings[tag.replace("<", "</", 1)] = at
             elif is_reasoning and ids[at] in self.reasoning:
                 is_named = False
-            elif last in named and self.spellings.token(ids[last]) == tag.replace("/", ""):
+                openings.clear()
+            elif (opening := openings.pop(tag, -1)) in named:
                 # The two are a pair, so both are named or neither is.
                 if not is_named:
-                    named.remove(last)
+                    named.remove(opening)
             else:
                 is_named &= before.endswith(tuple(_QUOTES)) and after.startswith(before[-1])
             if is_named:
                 named.add(at)
             else:
                 is_reasoning = self.reasoning.get(ids[at], is_reasoning)
-            last = at
         return named
 
     def among(self, ids: Ints, at: Ints, starts: Ints, stops: Ints) -> list[int]:
         """Where tags are only named. Each of those `at` these positions is in an answer `[starts, stops)`."""
         # Nearly every tag stands at the edge of a line, or right after a word. Its answer need not be read.
-        is_inline = np.isin(self.spellings.last_character(ids[at - 1]), list(map(ord, _BEFORE)))
+        befores = self.spellings.last_character(ids[at - 1])
+        distinct = set(befores.tolist()) - {-1}
+        is_inline = np.isin(befores, [code for code in distinct if _may_precede(chr(code))])
         is_inline &= self.spellings.character(ids.take(at + 1, mode="clip")) != ord("\n")
         bounds = set(zip(starts[is_inline].tolist(), stops[is_inline].tolist(), strict=True))
         return [start + index for start, stop in bounds for index in self.in_answer(ids[start:stop].tolist())]
+
+
+def _may_precede(character: str) -> bool:
+    """Whether a named tag may follow it. Chinese and Japanese put no space between words."""
+    return character in _BEFORE or not (character.isascii() or character == _FULL_STOP)

@@ -379,6 +379,29 @@ def test_a_wrapper_is_known_by_its_name_only_if_that_leads_to_it():
     assert report["first_difference"]["code"] == "invalid_input"
 
 
+def test_a_function_is_not_taken_for_its_decorated_self():
+    report = compare(box_with(_f=doubled), box_with(_f=doubled.__wrapped__))
+    assert report["first_difference"]["code"] == "invalid_input"
+
+
+@functools.cache
+def cached():
+    return 1
+
+
+@pytest.mark.parametrize("function", [cached, np.mean, np.linalg.norm])
+def test_a_function_of_another_class_is_known_by_its_name(function):
+    assert compare(box_with(_f=function), box_with(_f=function))
+    assert codes(compare(box_with(_f=function), box_with(_f=np.sum))) == ["value_mismatch"]
+
+
+def test_an_attribute_of_a_chain_map_is_compared():
+    layered = collections.ChainMap({"a": 1}, {"a": 0, "b": 2})
+    assert compare(layered, {"a": 1, "b": 2})
+    layered.score = 0.5
+    assert codes(compare(layered, {"a": 1, "b": 2, "score": 0.6})) == ["value_mismatch"]
+
+
 def test_a_tuple_with_fields_past_its_elements_is_refused():
     plain, zoned = time.struct_time((1,) * 9), time.struct_time((1,) * 9 + ("CET", 3600))
     assert compare([plain, tuple(zoned)], [plain, plain])

@@ -7,7 +7,7 @@ import binascii
 import json
 import sys
 import types
-from collections import UserDict
+from collections import ChainMap, UserDict
 from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -79,9 +79,10 @@ def record_fields(value: Any) -> dict[str, object] | None:
     if isinstance(value, types.SimpleNamespace):
         return vars(value)
     if isinstance(value, Mapping):
-        if not isinstance(value, dict | UserDict) and kind.__module__.partition(".")[0] in _ONLY_ITEMS:
+        is_from_library = kind.__module__.partition(".")[0] in _ONLY_ITEMS
+        if is_from_library and not isinstance(value, dict | UserDict | ChainMap):
             return None
-        beside = own_attributes(value).items()
+        beside = own_attributes(value, ["maps"] if kind is ChainMap else []).items()
         others = {name: member for name, member in beside if not _stores_items(member, value)}
         # An attribute that repeats an item is that item, and is not sealed.
         return others | _sealed({name: others[name] for name in others if name not in value}) or None
@@ -192,19 +193,26 @@ def _is_known_by_name(function: object) -> bool:
         return _look_up(function) is function or function.__module__ == "builtins"
     if isinstance(function, types.BuiltinFunctionType):
         return isinstance(function.__self__, types.ModuleType | None)
-    if not isinstance(function, types.FunctionType) or function.__name__ == "<lambda>":
+    if not isinstance(function, types.FunctionType):
+        # numpy's functions, and those under `lru_cache` or `jit`, are objects of other classes.
+        return callable(function) and _look_up(function) is function and record_fields(function) is None
+    if function.__name__ == "<lambda>":
         return False
-    if hasattr(function, "__wrapped__"):
-        # `functools.wraps` gives every wrapper of a function that function's name.
-        return _look_up(function) is function
+    found = _look_up(function)
+    if found is not None or hasattr(function, "__wrapped__"):
+        # A function shares its name with its wrappers, and with any later definition.
+        return found is function
     is_local = "<locals>" in function.__qualname__
     return not (is_local and (function.__closure__ or function.__defaults__ or function.__kwdefaults__))
 
 
-def _look_up(named: type | types.FunctionType) -> object:
+def _look_up(named: object) -> object:
     """What the qualified name of a class or a function leads to, if anything."""
-    found: object = sys.modules.get(named.__module__)
-    for name in named.__qualname__.split("."):
+    module, path = getattr(named, "__module__", None), getattr(named, "__qualname__", None)
+    if not isinstance(module, str) or not isinstance(path, str):
+        return None
+    found: object = sys.modules.get(module)
+    for name in path.split("."):
         found = getattr(found, name, None)
     return found
 

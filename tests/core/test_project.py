@@ -560,30 +560,37 @@ def test_a_folder_above_the_project_loosens_nothing(tmp_path, monkeypatch, match
         assert compare_files(*paths, **given_as).status == "mismatch"
 
 
+@pytest.mark.parametrize("match", ["data/**", "data/*/m.json", "**/data/**", "b/*.json"])
+def test_an_entry_never_starts_above_the_directories(cli, tmp_path, match):
+    write(tmp_path, {"data/a/m.json": [1.0], "data/b/m.json": [1.5]})
+    project(tmp_path, f'[[files]]\nmatch = "{match}"\nabsolute = 1')
+    run = cli("compare", "data/a", "data/b", "--repro", "bundle")
+    assert run.code == 1
+    assert f'"{match}" selected nothing' in run.out
+    assert cli("replay", "bundle").code == 1
+
+
 @pytest.mark.parametrize(
-    ("match", "reached"),
+    ("match", "expected", "status"),
     [
-        ("eval/m.json", ["m.json"]),
-        ("b/*/m.json", ["m.json"]),
-        ("eval/**", ["m.json", "sub/m.json"]),
-        ("b/**/m.json", ["m.json", "sub/m.json"]),
-        ("**/eval/*.json", ["m.json"]),
-        ("eval/sub/*", ["sub/m.json"]),
-        ("*/m.json", ["sub/m.json"]),
-        ("train/m.json", []),
-        ("eval", []),
+        ("app/**", "../../main/app/gold/m.json", "mismatch"),
+        ("gold/**", "../../main/app/gold/m.json", "match"),
+        ("inner/**", "inner/m.json", "match"),
     ],
 )
-def test_an_entry_may_start_above_the_directories(cli, tmp_path, match, reached):
-    names = ["m.json", "sub/m.json"]
-    for side in "ab":
-        write(tmp_path / side / "eval", {name: {"token": f"<{name} of {side}>", "n": side} for name in names})
-    project(tmp_path, f'[[files]]\nmatch = "{match}"\nignore_paths = ["/token"]')
-    run = cli(
-        "compare", "../../a/eval", ".", "--repro", "../../bundle", "--format", "json", cwd=tmp_path / "b/eval"
-    )
-    assert [name for name in names if f"<{name} of a>" not in run.out] == reached
-    assert cli("replay", "bundle", "--format", "json").out == run.out
+def test_the_root_of_another_checkout_loosens_nothing(tmp_path, monkeypatch, match, expected, status):
+    write(tmp_path, {"main/app/gold/m.json": [1.0], "pr/app/inner/m.json": [1.0], "pr/app/m.json": [1.5]})
+    for root in ("main/app", "pr/app", "pr/app/inner"):
+        project(tmp_path / root, f'[[files]]\nmatch = "{match}"\nabsolute = 1')
+    monkeypatch.chdir(tmp_path / "pr/app")
+    assert compare_files(expected, "m.json", project_file=True).status == status
+
+
+def test_calibration_covers_directories_of_different_names(cli, tmp_path):
+    for side, value in (("a", 1.0), ("b", 1.5)):
+        for name in ("eval/m.json", "train/eval/m.json"):
+            write(tmp_path / side, {name: [value], name.replace("m.json", "w.safetensors"): weights(w=value)})
+    assert cli("calibrate", "a/eval", "b/eval", "a/train", "b/train", "--out", "rules.json").code == 0
 
 
 def test_an_entry_for_a_subfolder_stays_there_if_the_directory_has_the_same_name(cli, tmp_path):
@@ -593,14 +600,6 @@ def test_an_entry_for_a_subfolder_stays_there_if_the_directory_has_the_same_name
     run = cli("compare", "a", "b", "--repro", "bundle", "--format", "json")
     assert [finding["location"]["file"] for finding in json.loads(run.out)["findings"]] == ["m.json"]
     assert cli("replay", "bundle", "--format", "json").out == run.out
-
-
-def test_calibration_keeps_the_globs_as_they_were_written(cli, tmp_path):
-    for side, value in (("a", 1.0), ("b", 1.5)):
-        write(tmp_path / side, {"eval/m.json": {"at": side, "v": value}})
-    project(tmp_path, '[[files]]\nmatch = "eval/**"\nignore_paths = ["/at"]')
-    assert cli("calibrate", "a/eval", "b/eval", "--out", "rules.json").code == 0
-    assert json.loads((tmp_path / "rules.json").read_text())["files"][0]["match"] == "eval/**"
 
 
 @pytest.mark.parametrize("inside_folder", ["", "/model.safetensors.index.json"])

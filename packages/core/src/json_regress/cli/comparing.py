@@ -109,7 +109,7 @@ def replay(
         scratch_folder() as folder,
     ):
         unpacked = unpack(bundle, folder)
-        resolver = Resolver(unpacked.rules, one_mode=unpacked.one_mode, is_replay=True)
+        resolver = Resolver(unpacked.rules, one_mode=unpacked.one_mode)
         with Executor() as executor:
             comparison = Comparison(unpacked.expected, unpacked.actual, resolver, executor)
         if drift := find_drift(unpacked.recorded_report, comparison.report):

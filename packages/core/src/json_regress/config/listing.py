@@ -82,13 +82,12 @@ def matches_any(globs: Sequence[str], relative: str) -> bool:
     (True, False)
     """
     names = relative.split("/")
-    return any(_matches(steps_of(glob), names) for glob in globs)
-
-
-def steps_of(glob: str) -> list[str]:
-    """The part of a glob for each name of a path: `**` and `*.log`, for `*.log`."""
-    glob = glob.rstrip("/")
-    return glob.removeprefix("./").removeprefix("/").split("/") if "/" in glob else ["**", glob]
+    for glob in globs:
+        glob = glob.rstrip("/")
+        parts = glob.removeprefix("./").removeprefix("/").split("/") if "/" in glob else ["**", glob]
+        if _matches(parts, names):
+            return True
+    return False
 
 
 def _matches(parts: list[str], names: list[str]) -> bool:

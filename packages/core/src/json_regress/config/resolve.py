@@ -20,7 +20,7 @@ from json_regress.config.checks import (
 )
 from json_regress.config.layers import Fields
 from json_regress.config.modes import load_mode
-from json_regress.config.places import endings, from_inside, place_of, project_root
+from json_regress.config.places import endings, place_of, project_root
 from json_regress.config.plan import Plan, Resolution, is_modes_own
 from json_regress.config.project import Project
 from json_regress.inputs import Source, fingerprint
@@ -38,8 +38,6 @@ class Resolver:
         one_mode: Compare as bytes every file that the named mode does not take, as 0.1.0 did for the
             reports in its bundles.
         label: The path by which `files` entries know an input that is a value in memory.
-        is_replay: The rules are those that were in effect, whose globs are already paths within the
-            directories.
     """
 
     def __init__(
@@ -50,21 +48,17 @@ class Resolver:
         *,
         one_mode: bool = False,
         label: str = "",
-        is_replay: bool = False,
     ) -> None:
         self.source = source
         self.overrides = overrides or {}
         self.project = project
         self.label = label
         self._one_mode = one_mode
-        self._is_replay = is_replay
         # Each of these is set once it is known, so that the report of a failure can give it.
         self.given: dict[str, Any] | None = None
         self.mode_name: str | None = None
         self.written: dict[str, Any] | None = None
         """What `source` holds."""
-        self.entries: list[Fields] = []
-        """The `files` entries of all layers, with their globs as they were written."""
         self._plan: Plan | None = None
 
     def plan(self, inputs: Sequence[Source]) -> Plan:
@@ -108,9 +102,6 @@ class Resolver:
 
         plan = Plan(self._with_project(run, inputs) if has_entries else run, self._one_mode)
         entries = self._entries_of(inputs, plan) if plan.entries else ()
-        self.entries = plan.entries
-        if plan.entries and not self._is_replay and (folders := [each for each in inputs if each.is_folder]):
-            plan = Plan(plan.given | {"files": self._entries_within(folders)}, self._one_mode)
         mode_name, doubt = plan.mode_for_inputs(inputs, entries)
         if mode_name and plan.entries and any(source.is_folder for source in inputs):
             entries = plan.with_entries_inside(inputs, entries)
@@ -183,13 +174,3 @@ class Resolver:
             names += endings(plan.known_as(source, place))
             real_names += endings(place)
         return plan.entries_for(names, real_names)
-
-    def _entries_within(self, folders: Sequence[Source]) -> list[Fields]:
-        """The entries, with each glob as a path within these directories, which is all that a replay has."""
-        root = project_root(self.project, self.source)
-        entries = []
-        for entry in self.entries:
-            written = layers.globs_of(entry)
-            globs = [inside for pattern in written for inside in from_inside(pattern, folders, root)]
-            entries.append(entry if globs == written else entry | {"match": globs})
-        return entries

@@ -36,9 +36,6 @@ def calibrate(pairs: list[Pair], resolver: Resolver, margin: float) -> Calibrati
     if not any(proposals):
         raise Failure("usage_error", f"mode '{groups[0][0].rules.mode}' does not offer calibration")
     rules = dict(plan.of_inputs.given if plan.of_inputs else plan.given)
-    if resolver.entries and not plan.of_inputs:
-        # The plan's globs hold within these directories alone, and the proposal is for others too.
-        rules["files"] = resolver.entries
     notes: list[str] = []
     for (resolution, files), proposal in zip(groups, proposals, strict=True):
         if proposal is None:

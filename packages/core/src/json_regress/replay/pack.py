@@ -224,8 +224,7 @@ def _enclosing(resolutions: dict[str, Resolution], name: str) -> Resolution | No
 def _check_replay(bundle: Source, recorded: Comparison) -> None:
     with scratch_folder() as folder, Executor() as executor:
         unpacked = unpack(bundle, folder)
-        resolver = Resolver(unpacked.rules, is_replay=True)
-        report = Comparison(unpacked.expected, unpacked.actual, resolver, executor).report
+        report = Comparison(unpacked.expected, unpacked.actual, Resolver(unpacked.rules), executor).report
     drift = find_drift(unpacked.recorded_report, report)
     if drift or report.status != recorded.report.status:
         field = drift.location["path"] if drift else "/status"

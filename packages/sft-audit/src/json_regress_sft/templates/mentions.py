@@ -22,10 +22,13 @@ from json_regress_sft.templates.literals import Spellings
 CONTEXT = 6
 """So many tokens are read after a tag, which is enough for the name of a function."""
 _QUOTES = "`\"'"
-_BEFORE = f" (*{_QUOTES}"
-_AFTER = re.compile(rf" ?([{_QUOTES}),.:;?!*]|</|[^\x00-\x7f])| (?![A-Za-z]*[(_])[A-Za-z]")
-"""A sign, a closing tag, or a word that is no function's name. SentencePiece may put a space before any."""
-_FULL_STOP = "\u3002"
+_BEFORE = f" (*{_QUOTES}\u201c\u201e\u2018\u00ab\u300c\uff08"
+"""No letter, even of a script without spaces: a tag that touches a word may be a stray one."""
+_AFTER = re.compile(rf" ?([{_QUOTES}),.:;?!*]|</|[^\w\x00-\x7f\ufffd])| (?![A-Za-z]*[(_]|\d)[\w\ufffd]")
+"""A sign, a closing tag, or a word that is no function's name. SentencePiece may put a space before any.
+
+A token with only some bytes of a character is spelled U+FFFD, and counts as a letter.
+"""
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Mentions:
             after = self.spellings.text(ids[at + 1 : at + 1 + CONTEXT])
             is_named = bool(before.strip()) and bool(_AFTER.match(after))
             if not tag.startswith("</"):
-                is_named = (is_named and _may_precede(before[-1])) or before.endswith(" `")
+                is_named = (is_named and before[-1] in _BEFORE) or before.endswith(" `")
                 openings[tag.replace("<", "</", 1)] = at
             elif is_reasoning and ids[at] in self.reasoning:
                 is_named = False
@@ -67,14 +70,7 @@ class Mentions:
     def among(self, ids: Ints, at: Ints, starts: Ints, stops: Ints) -> list[int]:
         """Where tags are only named. Each of those `at` these positions is in an answer `[starts, stops)`."""
         # Nearly every tag stands at the edge of a line, or right after a word. Its answer need not be read.
-        befores = self.spellings.last_character(ids[at - 1])
-        distinct = set(befores.tolist()) - {-1}
-        is_inline = np.isin(befores, [code for code in distinct if _may_precede(chr(code))])
+        is_inline = np.isin(self.spellings.last_character(ids[at - 1]), list(map(ord, _BEFORE)))
         is_inline &= self.spellings.character(ids.take(at + 1, mode="clip")) != ord("\n")
         bounds = set(zip(starts[is_inline].tolist(), stops[is_inline].tolist(), strict=True))
         return [start + index for start, stop in bounds for index in self.in_answer(ids[start:stop].tolist())]
-
-
-def _may_precede(character: str) -> bool:
-    """Whether a named tag may follow it. Chinese and Japanese put no space between words."""
-    return character in _BEFORE or not (character.isascii() or character == _FULL_STOP)

@@ -395,9 +395,33 @@ def test_a_function_of_another_class_is_known_by_its_name(function):
     assert codes(compare(box_with(_f=function), box_with(_f=np.sum))) == ["value_mismatch"]
 
 
-def test_an_attribute_of_a_chain_map_is_compared():
-    layered = collections.ChainMap({"a": 1}, {"a": 0, "b": 2})
+def test_two_local_functions_of_one_name_do_not_match():
+    def activation(is_linear):
+        if is_linear:
+
+            def apply(x):
+                return x
+        else:
+
+            def apply(x):
+                return max(x, 0)
+
+        return apply
+
+    expected, actual = box_with(_f=activation(True)), box_with(_f=activation(False))
+    assert compare(expected, actual)["first_difference"]["code"] == "invalid_input"
+    assert compare(expected, actual, ignore_paths=["/_f"])
+
+
+class Layered(collections.ChainMap):
+    pass
+
+
+@pytest.mark.parametrize("kind", [collections.ChainMap, Layered])
+def test_a_chain_map_is_its_items_and_its_attributes(kind):
+    layered = kind({"a": 1}, {"a": 0, "b": 2})
     assert compare(layered, {"a": 1, "b": 2})
+    assert compare(layered, kind({"a": 1}, {"b": "sk-1"}), ignore_paths=["/b"])
     layered.score = 0.5
     assert codes(compare(layered, {"a": 1, "b": 2, "score": 0.6})) == ["value_mismatch"]
 

@@ -82,7 +82,7 @@ def record_fields(value: Any) -> dict[str, object] | None:
         is_from_library = kind.__module__.partition(".")[0] in _ONLY_ITEMS
         if is_from_library and not isinstance(value, dict | UserDict | ChainMap):
             return None
-        beside = own_attributes(value, ["maps"] if kind is ChainMap else []).items()
+        beside = own_attributes(value, ["maps"] if isinstance(value, ChainMap) else []).items()
         others = {name: member for name, member in beside if not _stores_items(member, value)}
         # An attribute that repeats an item is that item, and is not sealed.
         return others | _sealed({name: others[name] for name in others if name not in value}) or None
@@ -166,8 +166,8 @@ def _sealed(members: dict[str, object]) -> dict[str, object]:
 def _as_data(tool: Any) -> object:
     """What tells one function, class, regex or random generator from another. Anything else is itself.
 
-    A lambda, a closure, a method and a class that a function made depend on more than their names, so they
-    stay, and the walk refuses them.
+    A lambda, a method, and a function or a class that a function made depend on more than their names, so
+    they stay, and the walk refuses them.
     """
     if isinstance(tool, partial):
         keywords = {name: _as_data(value) for name, value in tool.keywords.items()}
@@ -193,17 +193,9 @@ def _is_known_by_name(function: object) -> bool:
         return _look_up(function) is function or function.__module__ == "builtins"
     if isinstance(function, types.BuiltinFunctionType):
         return isinstance(function.__self__, types.ModuleType | None)
-    if not isinstance(function, types.FunctionType):
-        # numpy's functions, and those under `lru_cache` or `jit`, are objects of other classes.
-        return callable(function) and _look_up(function) is function and record_fields(function) is None
-    if function.__name__ == "<lambda>":
-        return False
-    found = _look_up(function)
-    if found is not None or hasattr(function, "__wrapped__"):
-        # A function shares its name with its wrappers, and with any later definition.
-        return found is function
-    is_local = "<locals>" in function.__qualname__
-    return not (is_local and (function.__closure__ or function.__defaults__ or function.__kwdefaults__))
+    # A function shares its name with its wrappers, and with any other definition in the same scope.
+    # numpy's functions, and those under `lru_cache` or `jit`, are callable objects of other classes.
+    return callable(function) and _look_up(function) is function and record_fields(function) is None
 
 
 def _look_up(named: object) -> object:

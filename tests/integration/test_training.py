@@ -385,7 +385,7 @@ def clipped_step(path, how, scale=1, max_norm=1):
     model, x = torch.nn.Linear(2, 1, bias=False), scale * torch.tensor([3.0, 4.0])
     model.weight.data.zero_()
     optimizer = torch.optim.SGD(model.parameters())
-    with record_training(model, optimizer, path):
+    with record_training(model, optimizer, path) as recorder:
         if how == "func":
             model.weight.grad = torch.func.grad(lambda weight: (weight @ x).sum())(model.weight.detach())
         elif how == "flat":
@@ -395,13 +395,15 @@ def clipped_step(path, how, scale=1, max_norm=1):
         else:
             model(x).backward()
         if max_norm:
-            clip_grad_norm_(model.parameters(), max_norm)
+            norm = clip_grad_norm_(model.parameters(), max_norm)
+            if how == "own":
+                recorder.add("grad_norm", norm.reshape(1))
         optimizer.step()
     return path
 
 
 @pytest.mark.parametrize("max_norm", [1, 100, None])
-@pytest.mark.parametrize("how", ["func", "flat"])
+@pytest.mark.parametrize("how", ["func", "flat", "own"])
 @pytest.mark.parametrize("unpaired", ["stop", "report", "allow"])
 def test_right_runs_match_though_only_one_has_a_norm(tmp_path, how, max_norm, unpaired):
     plain, other = (clipped_step(tmp_path / f"{x}.safetensors", x, max_norm=max_norm) for x in ("plain", how))
@@ -419,3 +421,5 @@ def test_a_norm_on_one_side_hides_no_other_difference(tmp_path):
     assert first(compare_files(plain, unclipped, ignore=["grad/*"], **ROUNDING)) == (0, "grad_norm")
     scaled = clipped_step(tmp_path / "scaled.safetensors", "flat", scale=4)
     assert first(compare_files(plain, scaled, **ROUNDING)) == (0, "grad_norm")
+    own = clipped_step(tmp_path / "own.safetensors", "own", scale=4)
+    assert compare_files(plain, own, **ROUNDING)["first_difference"]["code"] == "numeric_mismatch"

@@ -579,3 +579,64 @@ def test_a_method_that_a_wrapper_forwards_is_recorded(tmp_path, wrap, layers):
     assert [name for name in read(one)[1] if "(output)" in name] == ["main/0/(output):scores"]
     assert compare_files(one, run("same", 1))
     assert compare_files(one, run("other", 2))["first_difference"]["location"]["layer"] == "(output):scores"
+
+
+class Labeller(nn.Module):
+    """It has no inner modules, so a call of its `forward` is the only sign that a method ran it."""
+
+    def __init__(self, scale):
+        super().__init__()
+        self.weight, self.scale = nn.Parameter(torch.ones(2)), scale
+
+    def forward(self, x):
+        return x * self.weight
+
+    def labels(self, x):
+        return (self(x) * self.scale).tolist()
+
+    def total(self, x):
+        return self.forward(x).sum().item() * self.scale
+
+    async def later(self, x):
+        return self.total(x)
+
+    def groups(self):
+        return [{"params": self.parameters()}, {"params": [self.weight]}]
+
+
+class Forwarding(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+    def __getattr__(self, name):
+        if name == "inner":
+            return super().__getattr__(name)
+        found = getattr(self.inner, name)
+        return (lambda x: found(x)) if name == "labels" else found
+
+
+@pytest.mark.parametrize("outer", [lambda model: model, Forwarding])
+@pytest.mark.parametrize("method", ["labels", "total", "later"])
+def test_a_compiled_model_records_the_methods_that_run_it_and_no_others(tmp_path, outer, method):
+    import asyncio
+
+    def run(name, scale):
+        inner = Labeller(scale).eval()
+        model = outer(torch.compile(inner, backend="eager"))
+        with record(model, path := tmp_path / f"{name}.safetensors", layers="(output)"):
+            model.groups()
+            result = getattr(model, method)(torch.ones(2))
+            if method == "later":
+                asyncio.run(result)
+            assert "forward" not in vars(inner)
+            assert not inner._forward_pre_hooks
+        return path
+
+    one = run("one", 1)
+    assert all(name.startswith(f"main/0/(output):{method}") for name in read(one)[1])
+    assert compare_files(one, run("same", 1))
+    assert compare_files(one, run("other", 2))["first_difference"]["code"] == "numeric_mismatch"

@@ -6,7 +6,7 @@ import fnmatch
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -26,9 +26,9 @@ from json_regress_checkpoints.torch.methods import (
     has_own_call,
     hooked_async_generator,
     hooked_call,
-    hooked_coroutine,
     hooked_generator,
     hooked_methods,
+    replaced_forward,
 )
 from json_regress_checkpoints.torch.models import compiled_parts, epsilon_of
 from json_regress_checkpoints.torch.token_axes import TokenAxes, find_token_axes
@@ -151,10 +151,8 @@ class Capture:
             is_to_come = (
                 inspect.isgenerator(result) or inspect.iscoroutine(result) or inspect.isasyncgen(result)
             )
-            if is_to_come or result is self._model or not self._is_attached:
-                return result
-            # No hook hears the modules of a model that is compiled whole, so a tensor is the only sign.
-            if self._calls > calls_before or (hasattr(self._model, "_orig_mod") and arrays(result)):
+            has_run = self._calls > calls_before and self._is_attached
+            if has_run and result is not self._model and not is_to_come:
                 self._add_result(results_of(name, result), self._recorder.checkpoints > checkpoints_before)
             return result
 
@@ -164,20 +162,49 @@ class Capture:
             self._in_method = True
             self._cached_tokens, self._last_token_axes = [], None  # Those were of an earlier call.
             try:
-                result = part()
+                with self._hearing_compiled_model():
+                    result = part()
             finally:
                 self._in_method = False
             return note(result, results_of)
 
+        async def awaited(part: Awaitable[Any]) -> Any:
+            # Other tasks run while it waits, so a method that they call is not taken to be within it.
+            with self._hearing_compiled_model():
+                result = await part
+            return note(result)
+
         result = heard(call, self._generated if name == "generate" else self._returned)
         if inspect.isgenerator(result):
             return hooked_generator(result, lambda resume: heard(resume, self._returned))
-        # Other tasks run while these wait, so a method that they call is not taken to be within them.
         if inspect.iscoroutine(result):
-            return hooked_coroutine(result, note)
+            return awaited(result)
         if inspect.isasyncgen(result):
-            return hooked_async_generator(result, note)
+            return hooked_async_generator(result, awaited)
         return result
+
+    @contextlib.contextmanager
+    def _hearing_compiled_model(self) -> Iterator[None]:
+        """Count the first call of a module in the block, if the model is compiled whole and so has no hooks.
+
+        Its methods run it uncompiled. These hooks go at that first call, before compiled code can meet them.
+        """
+        inner = getattr(self._model, "_orig_mod", None)
+        with contextlib.ExitStack() as hooks:
+            if inner is not None and self._is_attached:
+                notice = functools.partial(self._count_first_call, hooks)
+                for module in set(self._model.modules()) - compiled_parts(inner):
+                    hooks.enter_context(module.register_forward_pre_hook(notice))
+                # `self.forward(x)` skips hooks. Only one block at a time may replace it.
+                if "forward" not in vars(inner):
+                    forward = functools.partial(_call_after, notice, inner.forward)
+                    hooks.enter_context(replaced_forward(inner, functools.wraps(inner.forward)(forward)))
+            yield
+
+    def _count_first_call(self, hooks: contextlib.ExitStack, *_: object) -> None:
+        self._count_call()
+        if not torch.compiler.is_compiling():
+            hooks.close()
 
     def _add_result(self, layers: _Layers, has_own_step: bool) -> None:
         """A method's result goes into the last step that the method recorded, if there is one."""
@@ -215,11 +242,9 @@ class Capture:
         for layer, tensor in cached_tensors(result, prefix=prefix, is_due=self._owes_cache(result, None)):
             yield from as_arrays(layer, tensor, self._skip)
 
-    @contextlib.contextmanager
-    def _hooked_forward(self, hashes_inputs: bool) -> Iterator[None]:
+    def _hooked_forward(self, hashes_inputs: bool) -> contextlib.AbstractContextManager[None]:
         """`model.forward(x)` skips hooks, so the model's own output would go unrecorded. This runs ours."""
         model, forward = self._model, self._forward
-        own = vars(model).get("forward")
 
         @functools.wraps(forward)
         def hooked(*args: Any, **kwargs: Any) -> Any:
@@ -235,13 +260,7 @@ class Capture:
             self._end_step(model, args, output)
             return output
 
-        vars(model)["forward"] = hooked
-        try:
-            yield
-        finally:
-            del vars(model)["forward"]
-            if own is not None:
-                vars(model)["forward"] = own
+        return replaced_forward(model, hooked)
 
     def _note_inputs(self, module: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Digest an episode's first call. Later ones may be fed the very outputs under comparison."""
@@ -374,6 +393,11 @@ class Capture:
         """None if the tensor is new, or was changed in place since it was recorded."""
         origin: Origin | None = self._origins.get(tensor)
         return origin if origin is not None and origin.version == tensor._version else None
+
+
+def _call_after(first: Callable[[], None], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    first()
+    return function(*args, **kwargs)
 
 
 def _contents(value: object) -> list[tuple[str, str]]:

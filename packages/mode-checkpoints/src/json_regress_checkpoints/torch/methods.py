@@ -75,6 +75,18 @@ def hooked_call(model: "torch.nn.Module", note: Callable[[Any], None]) -> Iterat
                 kind.__call__ = own
 
 
+@contextlib.contextmanager
+def replaced_forward(model: "torch.nn.Module", forward: Callable[..., Any]) -> Iterator[None]:
+    own = vars(model).get("forward")
+    vars(model)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(model)["forward"]
+        if own is not None:
+            vars(model)["forward"] = own
+
+
 def hooked_generator(
     generator: Generator[Any, Any, Any], around: Callable[[Callable[[], Any]], Any]
 ) -> Generator[Any, Any, Any]:
@@ -100,20 +112,15 @@ def hooked_generator(
         return item
 
 
-async def hooked_coroutine(coroutine: Awaitable[Any], note: Callable[[Any], Any]) -> Any:
-    """The same coroutine, but its result goes through `note`."""
-    return note(await coroutine)
-
-
 async def hooked_async_generator(
-    generator: AsyncGenerator[Any, Any], note: Callable[[Any], Any]
+    generator: AsyncGenerator[Any, Any], around: Callable[[Awaitable[Any]], Awaitable[Any]]
 ) -> AsyncGenerator[Any, Any]:
-    """The same generator, but each of its items goes through `note`."""
+    """The same generator, but `around` awaits each of its items."""
     async with contextlib.aclosing(generator):
         following: Awaitable[Any] = generator.asend(None)
         with contextlib.suppress(StopAsyncIteration):
             while True:
-                item = note(await following)
+                item = await around(following)
                 try:
                     following = generator.asend((yield item))
                 except Exception as error:
@@ -152,13 +159,13 @@ def _forwarded_methods(model: "torch.nn.Module") -> Iterator[tuple[str, Callable
     if type(model).__getattr__ is torch.nn.Module.__getattr__:
         return
     one_of_each_class = {type(module): module for module in model.modules()}.values()
-    names = {name for module in one_of_each_class for name, _ in _own_methods(module)}
-    for name in names.difference(dir(type(model)), vars(model)):
+    functions = dict(pair for module in one_of_each_class for pair in _own_methods(module))
+    for name in set(functions).difference(dir(type(model)), vars(model)):
         method = None
         with contextlib.suppress(Exception):  # A wrapper may refuse a name with any error.
             method = getattr(model, name)
-        if inspect.ismethod(method):
-            yield name, _forwarding(name, method.__func__)
+        if inspect.ismethod(method) or inspect.isfunction(method):  # It may put a function around it.
+            yield name, _forwarding(name, getattr(method, "__func__", functions[name]))
 
 
 def _forwarding(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -586,6 +586,29 @@ def test_the_root_of_another_checkout_loosens_nothing(tmp_path, monkeypatch, mat
     assert compare_files(expected, "m.json", project_file=True).status == status
 
 
+def test_another_checkout_needs_no_project_file(tmp_path, monkeypatch):
+    write(tmp_path, {"main/app/m.json": [1.0], "pr/app/m.json": [1.5]})
+    for root in ("main/app", "pr/app"):
+        (tmp_path / root / ".git").mkdir()
+    monkeypatch.chdir(tmp_path / "pr/app")
+    rules = {"files": [{"match": "app/**", "absolute": 1}]}
+    assert compare_files("../../main/app/m.json", "m.json", rules).status == "mismatch"
+
+
+def test_an_entry_may_name_a_project_beside_this_one(tmp_path, monkeypatch):
+    write(
+        tmp_path, {"ranker/a.json": {"v": 1.0, "token": "<a>"}, "ranker/b.json": {"v": 1.5, "token": "<b>"}}
+    )
+    project(tmp_path / "ranker", "")
+    (tmp_path / "gate").mkdir()
+    entry = '[[files]]\nmatch = "ranker/*.json"\nabsolute = 0\nignore_paths = ["/token"]'
+    project(tmp_path / "gate", f"absolute = 1\n{entry}")
+    monkeypatch.chdir(tmp_path / "gate")
+    report = compare_files("../ranker/a.json", "../ranker/b.json", project_file=True)
+    assert report["first_difference"]["location"] == {"path": "/v"}
+    assert "<a>" not in report.to_json()
+
+
 def test_calibration_covers_directories_of_different_names(cli, tmp_path):
     for side, value in (("a", 1.0), ("b", 1.5)):
         for name in ("eval/m.json", "train/eval/m.json"):

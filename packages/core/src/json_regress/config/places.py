@@ -26,11 +26,15 @@ def project_root(project: Project | None, rules: Source | None) -> Path:
         return Path(os.path.abspath(project.name)).parent.resolve()
     here = Path.cwd()
     for folder in (here, *here.parents):
-        if os.path.exists(folder / FILE_NAME) or os.path.exists(folder / ".git"):
+        if _is_root(folder):
             return folder
     if rules and rules.path and (folder := rules.path.parent.resolve()) in here.parents:
         return folder
     return here
+
+
+def _is_root(folder: Path) -> bool:
+    return os.path.exists(folder / FILE_NAME) or os.path.exists(folder / ".git")
 
 
 def place_of(source: Source, root: Path) -> str:
@@ -48,7 +52,8 @@ def place_of(source: Source, root: Path) -> str:
             return full.relative_to(folder).as_posix()
         if root.is_relative_to(real):
             return full.relative_to(checkout or folder).as_posix()
-        if os.path.exists(folder / FILE_NAME):
+        # A project with another name is no checkout of this one, and a glob may well name it.
+        if folder.name == root.name and _is_root(folder):
             checkout = folder
     return full.as_posix()
 

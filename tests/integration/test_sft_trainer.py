@@ -493,3 +493,15 @@ def test_a_streamed_completion_that_loses_its_eos_is_reported(make_trainer):
     stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
     trainer = make_trainer(stream, assistant_only_loss=False, completion_only_loss=False, max_steps=4)
     assert list(audit_trainer(trainer)["finding_counts"]) == ["EOS_NOT_TRAINED"]
+
+
+@pytest.mark.parametrize("is_streamed", [True, False])
+def test_a_plain_corpus_may_have_long_texts(is_streamed, make_trainer):
+    corpus = datasets.Dataset.from_list([{"text": "Say" + " more" * size} for size in (1, 2, 3, 300)])
+    settings = {"assistant_only_loss": False, "completion_only_loss": False}
+    if is_streamed:
+        trainer = make_trainer(corpus.to_iterable_dataset(), max_steps=4, **settings)
+    else:
+        trainer = make_trainer(corpus, packing=True, packing_strategy="bfd_split", **settings)
+    report = audit_trainer(trainer)
+    assert report, report.summary()

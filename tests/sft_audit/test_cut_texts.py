@@ -9,6 +9,7 @@ from tests.sft_audit.formats import FORMATS, Chats
 from tests.sft_audit.test_raw import chat
 
 WORDS = "the a model reads every long answer and then it slowly learns where to stop writing".split()  # noqa: SIM905
+CYRILLIC = {ord("a") + at: 0x430 + at for at in range(26)}
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,9 @@ def texts(count=80):
     [
         (lambda text: text[:170].strip(), True),
         (lambda text: " ".join(text.split()[:35]), True),
+        (lambda text: text[:170].strip().translate(CYRILLIC), True),
+        (lambda text: text[:-1].translate(CYRILLIC), False),
+        (lambda text: text[:170].strip() + "😀", False),
         (lambda text: text, False),
         (lambda text: text[:-1], False),
         (lambda text: text + " Best regards, Sam", False),

@@ -239,7 +239,9 @@ def test_a_prompt_is_read_though_both_answers_mention_it_or_it_is_messages(chats
 def test_a_part_of_the_prompt_that_is_not_read_is_reported(chats):
     whole = {"chosen": talk("Lima?", "Peru."), "rejected": talk("Lima?", "Chile."), "system": "Be kind."}
     texts = {"question": "Where?", "input": "Lima", "chosen": " Peru.", "rejected": " Chile."}
-    for row in (whole, texts, texts | {"prompt": "", "input": ""}):
+    messages = texts | {"chosen": talk("?", "Peru.")[1:], "rejected": talk("?", "Chile.")[1:]}
+    assert audit([messages | {"input": ""}, messages | {"input": "Where?"}], tokenizer=chats.folder)
+    for row in (whole, texts, messages, texts | {"prompt": "", "input": ""}):
         assert list(audit([row], tokenizer=chats.folder)["finding_counts"]) == ["FIELD_NOT_READ"]
 
 
@@ -248,6 +250,22 @@ def test_labels_may_be_numbers(labels, chats):
     rows = [{"prompt": "Lima?", "completion": " Peru.", "label": label} for label in labels]
     assert by_row(audit(rows, tokenizer=chats.folder)) == [("row-2/undesirable", "PAIR_REVERSED")]
     assert audit([rows[0], rows[1] | {"completion": " Chile."}], tokenizer=chats.folder)
+
+
+@pytest.mark.parametrize(
+    ("labels", "codes"),
+    [
+        ((1, None), []),
+        ((None, 0), []),
+        ((True, 1), []),
+        ((1, False), ["PAIR_REVERSED"]),
+        ((True, None), ["MIXED_FORMATS"]),
+        ((None, False), ["MIXED_FORMATS"]),
+    ],
+)
+def test_only_a_number_may_be_missing_from_some_rows(labels, codes, chats):
+    rows = [{"prompt": "Lima?", "completion": " Peru.", "label": label} for label in labels]
+    assert list(audit(rows, tokenizer=chats.folder)["finding_counts"]) == codes
 
 
 def test_a_check_that_plain_text_rules_out_gives_that_reason(chats):

@@ -515,6 +515,7 @@ def test_arguments_that_are_json_text_must_not_be_quoted_again(written, codes, f
         ({"messages": [say("user", "Where?", weight=0), say("assistant", "Lima.", weight=1)]}, False),
         ({"messages": [say("system", "Be brief."), *HEALTHY["messages"]], "system": "Be brief.\n"}, False),
         (HEALTHY | {"system": "", "functions": "[]"}, False),
+        (HEALTHY | {"functions": "null"}, False),
         (HEALTHY | {"tools": TOOLS, "functions": [TOOLS[0]["function"]]}, False),
     ],
 )

@@ -14,6 +14,7 @@ of words do vary so, but they seldom end in one of the commonest words, such as 
 """
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -55,6 +56,8 @@ def cut_piles(
     texts = {decode(answer.ids.tolist()): answer for answer in reversed(answers)}
     by_size: dict[tuple[str, int], list[str]] = defaultdict(list)
     for text, answer in texts.items():
+        if _ends_in_sign(text):
+            continue
         by_size["characters", len(text)].append(text)
         by_size["words", len(text.split())].append(text)
         by_size["tokens", len(answer.ids)].append(text)
@@ -71,6 +74,16 @@ def cut_piles(
         sentences = [_SENTENCE_END.split(text) for text in pile]
         if len({len(each[-1].split()) for each in sentences if len(each) > 1}) >= _VARIED:
             yield f"{size:,} {unit}", [texts[text] for text in pile]
+
+
+def _ends_in_sign(text: str) -> bool:
+    """Whether it ends in an emoji or another script's full stop, which a token of bytes does not show."""
+    last = text[-1:]
+    return (
+        not last.isascii()
+        and last not in "…\N{REPLACEMENT CHARACTER}"
+        and unicodedata.category(last)[0] in "PS"
+    )
 
 
 def _ends_in_common_words(texts: list[str]) -> bool:

@@ -63,6 +63,8 @@ _DIGITS = -1
 """In a tail, this stands for any token that ends in a digit."""
 _MIXER = np.int64(6364136223846793005)
 """A large odd number. Products with it wrap around, which scatters them."""
+_PART = ord("\N{REPLACEMENT CHARACTER}")
+"""What a token spells that has only some of a character's bytes."""
 _GOES_ON = ",;:-([{=+/"
 """No sentence ends in one of these."""
 
@@ -256,11 +258,13 @@ def _open_answers(batch: Batch, spellings: Spellings) -> list[OpenAnswer]:
     endings = tokens.ids[stops - 1]
     last = spellings.last_character(endings)
     trails_off = (last == ord("…")) | ((last == ord(".")) & (spellings.character(endings, 1) == ord(".")))
-    is_open = _is_unfinished(last) | trails_off
+    is_open = _is_unfinished(last) | trails_off | (last == _PART)
     starts, stops = starts[is_open], stops[is_open]
     lots = stops - starts
     for at in (starts, (starts + stops) // 2, stops - 2, stops - 1):
         lots = (lots + tokens.ids[at].astype(np.int64)) * _MIXER
+    # A part of a character may as well end an emoji, so those answers get the highest lots.
+    lots = (lots >> 2) + np.where(last[is_open] == _PART, 2**62, 0)
     lots, first = (each[:MOST_ANSWERS] for each in np.unique(lots, return_index=True))
     starts, stops = starts[first], stops[first]
     rows = tokens.row_of(stops)

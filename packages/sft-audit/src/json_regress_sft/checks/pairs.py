@@ -15,7 +15,7 @@ from json_regress_sft.checks.hits import Hits
 from json_regress_sft.checks.repeats import first_places
 from json_regress_sft.contract import SYSTEM, USER
 from json_regress_sft.data.layouts import HAS_MEDIA, UNKNOWN_PROMPT
-from json_regress_sft.data.rows import CHOSEN, DESIRABLE
+from json_regress_sft.data.rows import CHOSEN, DESIRABLE, NO_SIDE
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import Ints, Runs, shared_length
 
@@ -135,8 +135,8 @@ class Contradictions(Check):
         if batch.rows.sides is None or plan.layout is None:
             return None
         digests = digest_slices(batch.tokens.ids, *_extents(batch))
-        is_paired = plan.layout.sides == "pair"
-        rows = _chosen_rows(batch) if is_paired else np.flatnonzero(batch.tokens.audited)
+        is_paired, has_side = plan.layout.sides == "pair", batch.rows.sides != NO_SIDE
+        rows = _chosen_rows(batch) if is_paired else np.flatnonzero(batch.tokens.audited & has_side)
         # The same words may rightly be judged the other way round for another image.
         rows = rows[~np.isin(rows, list(batch.rows.remarks.get(HAS_MEDIA, ())))]
         preferences = np.zeros(len(rows), _PREFERENCE)

@@ -16,6 +16,14 @@ class Layout(NamedTuple):
     """What the row holds: messages for the chat template, text that needs none, or tokens already."""
     sides: Literal["none", "pair", "labelled"] = "none"
     """A chosen and a rejected side, or one that is labelled as desirable or not."""
+    by_number: bool = False
+    """Whether the label is a number, which may also be left over from another task."""
+
+    def goes_with(self, other: "Layout") -> bool:
+        """Whether rows of both may share a dataset. Any completion goes with one that has a number."""
+        if self.by_number or other.by_number:
+            return self.form == other.form and {self, other}.isdisjoint(_NOT_COMPLETIONS)
+        return self == other
 
     @property
     def is_raw(self) -> bool:
@@ -37,6 +45,7 @@ PAIR_IDS = Layout("tokenized pairs", "ids", "pair")
 LABELLED = Layout("labelled completions as messages", "messages", "labelled")
 LABELLED_TEXT = Layout("labelled completions as text", "text", "labelled")
 LABELLED_IDS = Layout("tokenized labelled completions", "ids", "labelled")
+_NOT_COMPLETIONS = (MESSAGES, SHAREGPT, ALPACA, PAIR, PAIR_TEXT)
 
 ID_COLUMNS = ("{}_ids", "{}_input_ids", "input_ids_{}")
 """How TRL's versions name the tokens of the `prompt`, `chosen`, `rejected` and `completion`."""
@@ -116,8 +125,8 @@ def layout_of(row: object) -> Layout | None:
         return PAIR_TEXT if is_text and not has_messages else PAIR
     if "completion" in given and "prompt" in given:
         is_text = isinstance(row["completion"], str) and isinstance(row["prompt"], str)
-        if isinstance(row.get("label"), Real):
-            return LABELLED_TEXT if is_text else LABELLED
+        if isinstance(label := row.get("label"), Real):
+            return (LABELLED_TEXT if is_text else LABELLED)._replace(by_number=not isinstance(label, bool))
         return COMPLETION_TEXT if is_text else COMPLETION
     for name in CONVERSATIONS:
         if name in given:

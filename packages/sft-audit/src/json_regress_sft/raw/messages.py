@@ -90,10 +90,10 @@ def unread_remarks(row: Mapping[str, Any], side: Chat | Text) -> Iterator[Remark
     columns = ["system"]
     if isinstance(side, Chat) and not side.variables["tools"]:
         columns.append("functions")
-    elif isinstance(side, Text) and "chosen" in row and prompt_column(row) and not row.get("prompt"):
+    if "chosen" in row and not row.get("prompt") and _has_question(row, side):
         columns += ["question", "input"]
     for column in columns:
-        if not isinstance(value := row.get(column), str | list) or value in ("", "[]", []):
+        if not isinstance(value := row.get(column), str | list) or value in ("", "[]", "null", []):
             continue
         texts = [text for message in messages for text in texts_of(message.get("content"))]
         if isinstance(side, Text):
@@ -105,6 +105,13 @@ def unread_remarks(row: Mapping[str, Any], side: Chat | Text) -> Iterator[Remark
         is_trained = message["role"] == "assistant" and isinstance(side, Chat) and index >= side.prompt_size
         if is_trained and message.get("weight") == 0:
             yield "FIELD_NOT_READ", f"{describe(index, message)} has weight 0, and is audited as an answer"
+
+
+def _has_question(row: Mapping[str, Any], side: Chat | Text) -> bool:
+    """Whether a pair's prompt is that of one column, beside which another may have been passed over."""
+    if isinstance(side, Text):
+        return prompt_column(row) is not None
+    return all(isinstance(row.get(column), str) for column in ("question", "input"))
 
 
 def media_remarks(row: Mapping[str, Any], side: Side) -> Iterator[Remark]:

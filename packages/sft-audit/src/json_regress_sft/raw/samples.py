@@ -99,11 +99,11 @@ class SampleMaker:
         name = str(name) if type(name) in (str, int) and name != "" else None
         if self._layout.form == "collated":
             sides = row
-        elif (layout := layout_of(row)) != self._layout:
+        elif not (layout := layout_of(row)) or not layout.goes_with(self._layout):
             return [_Sample(line, name, None, dict([self._misfit(row, layout and layout.name)]))]
         else:
             try:
-                sides = sides_of(row, self._layout)
+                sides = sides_of(row, layout if self._layout.by_number else self._layout)
             except BadRow as error:
                 return [_Sample(line, name, None, {"MALFORMED_ROW": str(error)})]
         samples = [_Sample(line, name, side) for side in sides]

@@ -73,6 +73,14 @@ def batches(loading: Loading, model: Any) -> Iterator[Mapping[str, Any]]:
         yield from map(collator, DataLoader(dataset, loading.batch_size, collate_fn=fresh))
 
 
+def columns_of(dataset: Any) -> set[str]:
+    """A dataset's columns. A stream may not name them, and then its first row shows them."""
+    names = getattr(dataset, "column_names", ())
+    if names is None:
+        names = next(iter(own_copy(dataset, "streamed dataset")), ())
+    return set(names)
+
+
 def own_copy(value: Any, what: str, model: Any = None) -> Any:
     """A collator may hold a generator or a counter, and a stream its place. The model is not copied."""
     shared = {} if model is None else {id(module): module for module in model.modules()}

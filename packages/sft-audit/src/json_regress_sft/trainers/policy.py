@@ -1,6 +1,6 @@
 """What a trainer's own settings say that the audit should expect, so that a healthy one needs no keyword."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,12 +55,11 @@ def read_loss(
     return Loss(("assistant", "text"), "the labels mask the prompts")
 
 
-def has_completions(arguments: Any, dataset: Any) -> bool:
+def has_completions(arguments: Any, columns: Set[str]) -> bool:
     """Whether TRL's texts are prompts with their completions, each of which must keep its EOS."""
-    columns = set(getattr(dataset, "column_names", None) or ())
-    if arguments.completion_only_loss is False and (arguments.packing or not columns):
-        # Packed rows and streams do not show the columns, but only completions need this setting.
-        return True
+    if arguments.packing and _prepares(arguments):
+        # Packing drops the columns, but only completions need this setting. Only `bfd` drops a text's end.
+        return arguments.completion_only_loss is False and arguments.packing_strategy == "bfd"
     return COMPLETION_MASK in columns or {"prompt", "completion"} <= columns
 
 

@@ -20,6 +20,7 @@ from json_regress_sft.trainers import models, policy, preference, wrapped
 from json_regress_sft.trainers.collating import (
     Loading,
     collated_rows,
+    columns_of,
     for_joining,
     loading_of,
     same_random_numbers,
@@ -177,7 +178,7 @@ def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, Trai
         context = None
     setup = TrainerSetup(
         takes_plain_text=takes_text and bool({"all", "text"} & set(options.roles or ())),
-        has_completions=is_trl and policy.has_completions(arguments, run.given_dataset),
+        has_completions=is_trl and policy.has_completions(arguments, columns_of(run.given_dataset)),
         context_length=context,
         stop_ids=policy.stop_ids(run.model, tokenizer),
         dropped_rows=policy.dropped_rows(arguments, run.given_dataset),

@@ -103,6 +103,27 @@ def test_a_finding_says_what_the_tokens_are_and_should_be(chats):
     assert f"\n  {detail}\n" in report.summary()
 
 
+@pytest.mark.parametrize("name", ["chatml", "mistral"])
+def test_a_trained_result_inside_an_answer_is_a_warning(name, tmp_path):
+    chats = Chats(tmp_path, FORMATS[name])
+    ask, end = (ASK, END) if name == "chatml" else ("<s>[INST]Hi[/INST]", "</s>")
+    block = "<tool_response>\n7\n</tool_response>"
+    trained = f"{ask}«Wait.\n{block}\nSeven{end}»"
+    assert codes(chats, trained) == ["TOOL_RESULT_TRAINED"]
+    assert audit([chats.marked(trained)], tokenizer=tmp_path, accept="TOOL_RESULT_TRAINED")
+    assert codes(chats, trained, roles="all") == []
+    assert codes(chats, f"{ask}«Wait.\n»{block}«\nSeven{end}»") == []
+    assert codes(chats, f"{ask}«It is in `<tool_response>...</tool_response>` blocks.{end}»") == []
+
+
+@pytest.mark.parametrize("space", ["\n", "\t"])
+def test_white_space_that_starts_an_answer_needs_its_label(space, tmp_path):
+    chats = Chats(tmp_path, FORMATS["unterminated"])
+    ask = "<sop><|user|>Hi<|assistant|>"
+    assert codes(chats, f"{ask}«Lima»", f"{ask}«{space}Lima»") == []
+    assert codes(chats, f"{ask}«Lima»", f"{ask}{space}«Lima»") == ["ANSWER_START_MASKED"]
+
+
 WORDS = st.lists(st.sampled_from(["Lima", "is", "7", "big.", "x\n y", "(ok)"]), min_size=1, max_size=5)
 
 

@@ -1,6 +1,7 @@
 """From the caller's options to the plan that every batch is audited under."""
 
 import dataclasses
+import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -170,5 +171,15 @@ def make_plan(
         batch_tokens=BATCH_TOKENS,
         keep=keep,
         trainer=trainer,
-        blocks=tuple((tokenizer.encode(a), tokenizer.encode(b)) for a, b in _BLOCKS) if tokenizer else (),
+        blocks=_block_ids(tokenizer) if tokenizer else (),
     )
+
+
+def _block_ids(tokenizer: "Tokenizer") -> tuple[tuple[Ids, Ids], ...]:
+    """SentencePiece starts a tag with another token on a new line than after a space, so both are listed."""
+    found = set()
+    for opening, closing in _BLOCKS:
+        for lead in ("", "\n"):
+            ids = itertools.dropwhile(tokenizer.spaces.__contains__, tokenizer.encode(lead + opening))
+            found.add((tuple(ids), tokenizer.encode(closing)))
+    return tuple(sorted(found))

@@ -21,7 +21,7 @@ from json_regress_sft.batch.tokens import Tokens, align_labels, in_bounds
 from json_regress_sft.contract import ROLES, TEXT, UNKNOWN
 from json_regress_sft.data.rows import MASK, Intervals, Rows
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import NO_RUNS, Bools, Ints, Runs, changes, flags
+from json_regress_sft.runs import NO_INTS, NO_RUNS, Bools, Ints, Runs, changes, flags
 from json_regress_sft.templates.compare import Structure, compare_joints
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.scan import Turns, scan
@@ -95,6 +95,17 @@ class Batch:
         ends = np.where(self.is_derived, sources.ends, sources.starts)
         structure = compare_joints(self.tokens.ids, self.turns.messages, sources.starts, ends, self.grammar)
         return structure if len(structure.contents) else None
+
+    @cached_property
+    def spelled(self) -> tuple[Ints, Ints]:
+        """Where the rows that declare no spans have a text of `Joints.spelled`, and the index of each."""
+        sources, own = self.sources, self.is_derived
+        if self.grammar is None or self.grammar.joints is None or not own.any():
+            return NO_INTS, NO_INTS
+        at, found = self.grammar.joints.spelled.search(
+            self.tokens.ids, sources.starts[own], sources.ends[own]
+        )
+        return at, found.which
 
     @cached_property
     def padding(self) -> Runs:

@@ -70,6 +70,7 @@ _OF_DERIVED_ROLES = {
         if code.check.__module__ == module.__name__
     ),
     "ANSWER_TOKENS_MASKED",
+    "TOOL_RESULT_TRAINED",
     "EOS_NOT_TRAINED",
     "LOSS_MASK_MISMATCH",
     "ATTENTION_HIDES_TEXT",

@@ -16,10 +16,11 @@ from json_regress_sft.checks.base import (
     Place,
 )
 from json_regress_sft.checks.hits import Hits
-from json_regress_sft.contract import ASSISTANT, IMAGE_PLACEHOLDER, TOOL
+from json_regress_sft.contract import ASSISTANT, IMAGE_PLACEHOLDER, ROLES, TOOL
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import NO_RUNS, Bools, Ints, Runs
+from json_regress_sft.runs import NO_INTS, NO_RUNS, Bools, Ints, Runs
 from json_regress_sft.templates.grammar import SPACE
+from json_regress_sft.templates.mentions import RESULT_OPENING, opens_result
 from json_regress_sft.templates.scan import content_starts, past_spaces
 
 
@@ -106,6 +107,12 @@ class AnswerContent(Check):
         partly = np.flatnonzero((bodies < first_labels) & (first_labels < contents))
         earlier = content_starts(tokens.ids, bodies[partly], first_labels[partly], plan.grammar)
         contents[partly] = np.where(earlier < first_labels[partly], earlier, contents[partly])
+        spaces = _leading_spaces(batch)
+        spaces = spaces[~tokens.has_label[spaces]]
+        if len(spaces):
+            # Trainers label such a token even if it holds the end of the header too, as "\n\n" may.
+            firsts = np.append(spaces, len(tokens.ids))[spaces.searchsorted(bodies)]
+            contents = np.minimum(contents, firsts)
         gaps, blocks = _gaps(batch, plan)
         masked = ~empty & (contents < stops) & ~tokens.has_label.take(contents, mode="clip")
         if plan.grammar.defers_text:
@@ -119,6 +126,8 @@ class AnswerContent(Check):
             # The masked tokens before the content's first label are the finding above.
             firsts = np.minimum(tokens.supervised.first_from(contents), stops)
             holes |= gaps & Runs.cover(firsts, stops)
+            # What the template writes before the content may be masked, but not once the labels have begun.
+            holes |= gaps & Runs.cover(np.minimum(first_labels, contents), contents)
         if holes:
             yield self.ANSWER_TOKENS_MASKED, Hits.on(tokens, holes)
 
@@ -136,6 +145,44 @@ class AnswerContent(Check):
         stops, at = place.batch.turns.answers.stops, np.array([place.position])
         end = min(place.batch.tokens.supervised.first_from(at)[0], stops[stops.searchsorted(at[0])])
         return f"the labels of {place.text(place.position, end)} are -100, and should be its ids"
+
+
+class TrainedResults(Check):
+    needs = TEMPLATE
+    TOOL_RESULT_TRAINED = Code(
+        "warning",
+        "a tool's result is trained inside an answer, which teaches the model to invent results",
+        fix="mask the block with its tags, or make the result a message with the role tool",
+    )
+
+    def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        joints = plan.grammar and plan.grammar.joints
+        if batch.turns is None or not joints or ROLES[TOOL] in plan.roles:
+            return
+        tokens, answers, text = batch.tokens, batch.turns.answers, joints.spellings.text
+        at, which = batch.spelled
+        at = at[(which == len(joints.markers)) & tokens.has_label[at]]
+        owners = answers.stops.searchsorted(at, "right")
+        inside = at >= np.append(answers.bodies, len(tokens.ids))[owners]
+        at, owners = at[inside], owners[inside]
+        is_block = [
+            opens_result(text(tokens.ids[body:start].tolist()), text(tokens.ids[start:stop].tolist()))
+            for body, start, stop in zip(answers.bodies[owners], at, answers.stops[owners], strict=True)
+        ]
+        yield self.TOOL_RESULT_TRAINED, Hits.at(tokens, at[np.array(is_block, bool)])
+
+    def detail(self, code: Code, place: Place) -> str | None:
+        return f"the {RESULT_OPENING} block that starts here has labels, which should be -100"
+
+
+def _leading_spaces(batch: Batch) -> Ints:
+    """The first token of each answer that starts with white space of its own, past the template's."""
+    structure, joints = batch.structure, batch.grammar and batch.grammar.joints
+    if structure is None or not joints or ASSISTANT in joints.spaced:
+        return NO_INTS
+    is_spaced = (structure.messages.roles == ASSISTANT) & structure.has_header & structure.entries.spaced
+    firsts: Ints = structure.contents[is_spaced & (structure.contents < structure.messages.stops)]
+    return firsts
 
 
 def _holes_before_content(batch: Batch, plan: Plan) -> Runs:
@@ -160,7 +207,8 @@ def _gaps(batch: Batch, plan: Plan) -> tuple[Runs, Runs]:
     answers = batch.turns.answers
     judged = chats.is_trained & batch.is_derived[chats.answer_sources]
     # Most answers have a label on every token of their content, which this finds out quickly.
-    judged &= tokens.supervised.skip(chats.contents) < answers.stops
+    firsts = np.minimum(tokens.supervised.first_from(answers.bodies), chats.contents)
+    judged &= tokens.supervised.skip(firsts) < answers.stops
     if not judged.any():
         return NO_RUNS, NO_RUNS
     bodies, stops = answers.bodies[judged], answers.stops[judged]

@@ -36,24 +36,16 @@ class SpelledMarkers(Check):
     )
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
-        yield self.MARKER_AS_TEXT, Hits.at(batch.tokens, _spelled(batch, plan)[0])
+        if plan.grammar and plan.grammar.joints:
+            at, which = batch.spelled
+            yield self.MARKER_AS_TEXT, Hits.at(batch.tokens, at[which < len(plan.grammar.joints.markers)])
 
     def detail(self, code: Code, place: Place) -> str | None:
         assert place.plan.grammar and place.plan.grammar.joints
-        at, which = _spelled(place.batch, place.plan)
-        text = place.plan.grammar.joints.spelled.texts[which[at.searchsorted(place.position)]]
+        at, which = place.batch.spelled
+        text = place.plan.grammar.joints.markers[which[at.searchsorted(place.position)]]
         id = place.tokenizer.id_of(text)
         return f'"{text}" is spelled in pieces here, where the template has the one id {id}'
-
-
-def _spelled(batch: Batch, plan: Plan) -> tuple[Ints, Ints]:
-    """Where ordinary tokens spell a marker, and the index of each one's text."""
-    sources = batch.sources
-    own = batch.is_derived
-    if plan.grammar is None or plan.grammar.joints is None or not own.any():
-        return NO_INTS, NO_INTS
-    at, found = plan.grammar.joints.spelled.search(batch.tokens.ids, sources.starts[own], sources.ends[own])
-    return at, found.which
 
 
 class Sample(NamedTuple):
@@ -192,9 +184,7 @@ def _first_difference(ids: list[int], tokenizer: "Tokenizer", plan: Plan) -> tup
         at = shared_length(np.array(own), np.array(wanted))
         # A source may have been cut in the middle of a word, at either end.
         is_at_cut = (before < 0 and at < 2) or (end == len(ids) and at >= len(own) - 2)
-        is_spelled_marker = any(
-            tokenizer.spellings.token(id) in plan.grammar.joints.spelled.texts for id in wanted
-        )
+        is_spelled_marker = any(tokenizer.spellings.token(id) in plan.grammar.joints.markers for id in wanted)
         if not (is_at_cut or is_spelled_marker or _follows_prompt(own, ids[before], tokenizer)):
             return before + 1 + min(at, len(own) - 1), wanted[at:]
     return None

@@ -76,8 +76,10 @@ class Joints:
     merged_system: MergedSystem | None
     successions: frozenset[tuple[int, int]]
     """The (role, next role) pairs that the template makes of a conversation in the right order."""
-    spelled: Literals
+    markers: tuple[str, ...]
     """The text of the added tokens that mark turns, which ordinary tokens should not spell."""
+    spelled: Literals
+    """Those texts in ordinary tokens, and last the tag that opens a tool's result. One search finds both."""
     header_parts: frozenset[int]
     """The added tokens that the template writes only within a marker, after its first."""
     specials: frozenset[int]

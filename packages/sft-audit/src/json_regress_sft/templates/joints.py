@@ -26,6 +26,7 @@ from json_regress_sft.contract import ASSISTANT, IGNORE, SYSTEM, TOOL, USER
 from json_regress_sft.runs import offsets_of
 from json_regress_sft.templates.grammar import Grammar, Joints, MergedSystem
 from json_regress_sft.templates.literals import Literals
+from json_regress_sft.templates.mentions import RESULT_OPENING
 from json_regress_sft.templates.probes import CALL_DETAIL, SENTINEL, Probe
 from json_regress_sft.templates.scan import scan
 from json_regress_sft.templates.tokenizer import Tokenizer
@@ -98,6 +99,8 @@ def learn_joints(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer
     added_texts = {id: spellings.token(id) for id in tokenizer.added}
     placeholders = {id for id, text in added_texts.items() if _PLACEHOLDER.fullmatch(text)}
     strays = {id for id in (tokenizer.unknown, *placeholders) if id is not None} - grammar.not_in_answers
+    marker_texts = tuple(sorted(added_texts[id] for id in markers if id in added_texts))
+    result_tags = {id for id, text in added_texts.items() if text == RESULT_OPENING} - markers
     return Joints(
         heads=Literals(_shortest(heads), spellings),
         marked_heads=Literals(_shortest(marked_heads or heads), spellings),
@@ -114,11 +117,12 @@ def learn_joints(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer
         successions=frozenset(
             (one.role, two.role) for chat in basic for one, two in itertools.pairwise(chat)
         ),
+        markers=marker_texts,
         spelled=Literals(
-            tuple(sorted(added_texts[id] for id in markers if id in added_texts)),
+            (*marker_texts, RESULT_OPENING),
             spellings,
             starts_mid_token=True,
-            ordinary_only=True,
+            passed_over=frozenset(added_texts.keys() - result_tags),
         ),
         header_parts=grammar.not_in_answers & in_markers,
         specials=frozenset(

@@ -125,8 +125,8 @@ class Literals:
     """A literal may start anywhere in its first token, as `[/INST]` does in `?[`."""
     backwards: bool = False
     """The tokens are read from right to left, and so a literal from its end."""
-    ordinary_only: bool = False
-    """`search` passes over added tokens."""
+    passed_over: frozenset[int] = frozenset()
+    """The ids in which `search` lets no literal start."""
     _read: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -216,13 +216,8 @@ class Literals:
         """By id, whether a literal may start in the token and whether it holds one; and what may follow."""
         opens, holds = np.zeros((2, len(self.spellings)), bool)
         seconds = set()
-        candidates = np.array(
-            [id for first in {text[0] for text in self.texts} for id in self.spellings.having(first)],
-            np.int64,
-        )
-        if self.ordinary_only:
-            candidates = candidates[~self.spellings.is_added(candidates)]
-        for id in candidates.tolist():
+        candidates = {id for first in {text[0] for text in self.texts} for id in self.spellings.having(first)}
+        for id in candidates - self.passed_over:
             if end := self.fitting_end(self.spellings.token(id)):
                 opens[id], holds[id] = True, end.startswith(self.texts)
                 seconds |= {

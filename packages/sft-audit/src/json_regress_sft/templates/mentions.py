@@ -21,6 +21,7 @@ from json_regress_sft.templates.literals import Spellings
 
 CONTEXT = 6
 """So many tokens are read after a tag, which is enough for the name of a function."""
+RESULT_OPENING, _RESULT_CLOSING = "<tool_response>", "</tool_response>"
 _QUOTES = "`\"'"
 _BEFORE = f" (*{_QUOTES}\u201c\u201e\u2018\u00ab\u300c\uff08"
 """No letter, even of a script without spaces: a tag that touches a word may be a stray one."""
@@ -74,3 +75,16 @@ class Mentions:
         is_inline &= self.spellings.character(ids.take(at + 1, mode="clip")) != ord("\n")
         bounds = set(zip(starts[is_inline].tolist(), stops[is_inline].tolist(), strict=True))
         return [start + index for start, stop in bounds for index in self.in_answer(ids[start:stop].tolist())]
+
+
+def opens_result(before: str, text: str) -> bool:
+    """Whether the first `<tool_response>` of this text opens a whole block, and is not only named.
+
+    This reads text, since many tokenizers have no token for the tag.
+    """
+    head, opening, tail = text.partition(RESULT_OPENING)
+    result, closing, after = tail.partition(_RESULT_CLOSING)
+    if not closing or not result.strip() or RESULT_OPENING in result:
+        return False
+    pieces = Spellings.of([before + head, opening, result, closing, after], added=())
+    return not Mentions(pieces, tags=frozenset({1, 3}), reasoning={}).in_answer(range(5))

@@ -19,6 +19,9 @@ from json_regress_tensor.model.files import OpenFiles
 from json_regress_tensor.model.tensors import SPAN, Tensor
 
 _MANY_VALUES = 1 << 21
+_TURNS = 4
+_LONGEST_TURN = 4
+"""In spans."""
 
 
 class _Span(NamedTuple):
@@ -75,7 +78,10 @@ def _exact_device(device: Any) -> Device | None:
 
 def _spans(work: Iterable[tuple[Tensor, Tensor, Task]]) -> Iterator[_Span]:
     for expected, actual, task in work:
-        step = SPAN if expected.can_split and actual.can_split else expected.size
+        # Each turn has a fixed cost, so a tensor that is large enough for several takes longer ones.
+        step = SPAN * min(expected.size // (_TURNS * SPAN) + 1, _LONGEST_TURN)
+        if not (expected.can_split and actual.can_split):
+            step = expected.size
         if task.needs_rows and task.row_length:
             step = max(step // task.row_length, 1) * task.row_length
         for start in range(0, expected.size, step):

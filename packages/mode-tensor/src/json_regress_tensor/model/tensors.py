@@ -21,7 +21,7 @@ BLOCK = 1 << 17
 LONG_BLOCK = 4 * BLOCK
 """Values in one call of the screen. On fewer, its threads would mostly wait for the interpreter lock."""
 SPAN = 32 * BLOCK
-"""Values in one thread's turn."""
+"""Values in one thread's turn, unless the tensor is very large."""
 _PANEL_BYTES = 32 << 20
 _STRIP = 32
 

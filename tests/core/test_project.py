@@ -522,7 +522,9 @@ def test_ignoring_all_the_shards_of_a_model_skips_it(cli, tmp_path, more):
     assert [name for name, content in files.items() if content] == ["n.json"]
     assert cli("replay", "bundle", "--format", "json").out == run.out
     # A model is read whole, so one shard cannot be skipped.
-    assert compare_files("a", "b", ignore_files=["1.safetensors", "n.json"]).status == "mismatch"
+    run = cli("compare", "a", "b", "--rule", 'ignore_files=["1.safetensors", "n.json"]', "--repro", "other")
+    assert run.code == 1 and "`ignore_files` lists run[1]/1.safetensors" in run.out + run.err
+    assert not (tmp_path / "other").exists()
 
 
 def test_calibration_leaves_ignored_shards_unread(cli, tmp_path):

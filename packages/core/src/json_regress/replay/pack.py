@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 
 from json_regress import __version__, canonical
-from json_regress.config.listing import list_folder
+from json_regress.config.listing import list_folder, matches_any, with_folders
 from json_regress.config.plan import Resolution
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
@@ -128,12 +128,16 @@ def _gather(comparison: Comparison) -> _Contents:
 def _folder_files(folder: Source, comparison: Comparison) -> dict[str, Source | None]:
     """Only the name is kept of what is ignored or is no file, such as a dangling link on one side."""
     plan = comparison.plan
-    listing = list_folder(folder, plan.ignore_files if plan and comparison.by_file else ())
+    ignored = plan.ignore_files if plan and comparison.by_file else ()
+    listing = list_folder(folder, ignored)
     files: dict[str, Source | None] = dict.fromkeys([*listing.ignored, *listing.files])
     files |= _present(listing.files)
-    # A part is needed even if `ignore_files` names it.
     for pair in comparison.files.values():
-        files |= _present({name: part for name, part in pair.parts if part.side == folder.side})
+        parts = _present({name: part for name, part in pair.parts if part.side == folder.side})
+        for name in parts:
+            if any(matches_any(ignored, path) for path in with_folders([name])):
+                raise NoBundle("io_error", f"`ignore_files` lists {name}, but {pair.name} needs it")
+        files |= parts
     if plan and plan.of_inputs:
         for file in listing.files.values():
             files |= _present(plan.of_inputs.parts_of(file))

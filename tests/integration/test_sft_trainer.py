@@ -488,6 +488,16 @@ def test_a_completion_that_loses_its_eos_is_reported_under_any_loss(completion_o
     assert list(report["finding_counts"]) == ["EOS_NOT_TRAINED"]
 
 
+def test_the_callback_reports_a_completion_that_loses_its_eos_under_a_loss_on_all_text(make_trainer):
+    rows = [{"prompt": "Say more.", "completion": " more" * size} for size in (1, 2, 3, 300)]
+    settings = {"assistant_only_loss": False, "completion_only_loss": False, "max_steps": 1}
+    callback = AuditCallback()
+    make_trainer(datasets.Dataset.from_list(rows[:3]), callbacks=[callback], **settings).train()
+    assert callback.report
+    with pytest.warns(UserWarning, match="EOS_NOT_TRAINED"):
+        make_trainer(datasets.Dataset.from_list(rows), callbacks=[AuditCallback()], **settings).train()
+
+
 def test_a_streamed_completion_that_loses_its_eos_is_reported(make_trainer):
     rows = [{"prompt": "Say more.", "completion": " more" * size} for size in (1, 2, 3, 300)]
     stream = datasets.Dataset.from_list(rows).to_iterable_dataset()

@@ -34,7 +34,9 @@ class AuditCallback(TrainerCallback):  # type: ignore[misc]
         run = Run(
             loading, args, given.get("processing_class"), given["model"], completion_only, loader.dataset
         )
-        self.report = audit_run(run, self._options)
+        # A stream keeps its columns, since they are taken out of each batch instead.
+        lost_columns = args.remove_unused_columns and hasattr(loader.dataset, "__len__")
+        self.report = audit_run(run._replace(lost_columns=lost_columns), self._options)
         if self.report.status == "fail":
             raise AuditFailed(self.report)
         if self.report.status == "review" and state.is_world_process_zero:

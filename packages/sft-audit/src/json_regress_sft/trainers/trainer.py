@@ -45,6 +45,8 @@ class Run(NamedTuple):
     """None if it cannot be seen."""
     uses_model_loss: bool = False
     """The trainer is known to have no loss of its own."""
+    lost_columns: bool = False
+    """`given_dataset` is the loader's, from which the unused columns are gone."""
 
     @property
     def packs(self) -> bool:
@@ -178,7 +180,8 @@ def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, Trai
         context = None
     setup = TrainerSetup(
         takes_plain_text=takes_text and bool({"all", "text"} & set(options.roles or ())),
-        has_completions=is_trl and policy.has_completions(arguments, columns_of(run.given_dataset)),
+        has_completions=is_trl
+        and policy.has_completions(arguments, columns_of(run.given_dataset), run.lost_columns),
         context_length=context,
         stop_ids=policy.stop_ids(run.model, tokenizer),
         dropped_rows=policy.dropped_rows(arguments, run.given_dataset),

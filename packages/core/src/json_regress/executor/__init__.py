@@ -156,7 +156,6 @@ def batched(items: Iterable[Item], weight: int, weigh: Callable[[Item], int]) ->
 
 
 @functools.cache
-@functools.cache
 def keep_scratch_memory(mib: int = 16) -> None:
     """Let glibc reuse buffers of up to `mib` MiB, which is at most 31, instead of faulting each one in anew.
 

@@ -7,7 +7,6 @@ Messages that are already in OpenAI's form are checked, and reach the template e
 """
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from json_regress_sft.data.layouts import Layout
 from json_regress_sft.data.records import CONVERTERS, BadRow, shown
 from json_regress_sft.data.rows import CHOSEN, DESIRABLE, IDS, NO_SIDE, REJECTED, UNDESIRABLE
 from json_regress_sft.runs import Bools, Ints
+from json_regress_sft.templates.literals import shared_start
 
 Message = Mapping[str, Any]
 REASONING = ("reasoning_content", "reasoning", "thinking")
@@ -126,10 +126,6 @@ def prompt_column(row: Mapping[str, Any]) -> str | None:
             if text not in shared_start(sides):
                 return name
     return None
-
-
-def shared_start(texts: list[str]) -> str:
-    return os.path.commonprefix(texts)  # noqa: RUF071 (characters are what is meant)
 
 
 def _text(row: Mapping[str, Any], column: str, required: bool = True) -> str:

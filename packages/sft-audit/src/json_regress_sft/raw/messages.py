@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from json_regress_sft.data.layouts import COLUMNS, MEDIA_COLUMNS, UNKNOWN_PROMPT
-from json_regress_sft.raw.formats import REASONING, Chat, Message, Side, Text, prompt_column, shared_start
+from json_regress_sft.raw.formats import REASONING, Chat, Message, Side, Text, prompt_column
 from json_regress_sft.templates.grammar import Grammar
+from json_regress_sft.templates.literals import shared_start
 from json_regress_sft.templates.tokenizer import Tokenizer
 
 Remark = tuple[str, str]

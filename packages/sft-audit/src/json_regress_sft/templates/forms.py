@@ -26,8 +26,8 @@ import numpy as np
 
 from json_regress_sft.runs import Bools, Ints, changes
 from json_regress_sft.templates.interiors import Interiors
-from json_regress_sft.templates.literals import Spellings
-from json_regress_sft.templates.passages import SHORTEST, is_nearly_in, shared_characters
+from json_regress_sft.templates.literals import Spellings, shared_characters
+from json_regress_sft.templates.passages import SHORTEST, is_nearly_in
 
 START, END, JSON, ADDRESSEE = "start", "end", "json", "addressee"
 """The slots before and after a turn, that of a call's arguments where the template writes JSON, and that of a

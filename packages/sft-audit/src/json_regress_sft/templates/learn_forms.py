@@ -11,10 +11,8 @@ from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.templates.forms import ADDRESSEE, END, JSON, START, TAG, Form, Step
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.interiors import Interiors
+from json_regress_sft.templates.literals import shared_start
 from json_regress_sft.templates.mentions import Mentions
-from json_regress_sft.templates.passages import (
-    shared_characters,
-)
 from json_regress_sft.templates.probes import SENTINEL
 from json_regress_sft.templates.tokenizer import Tokenizer
 
@@ -127,8 +125,8 @@ def _nameable(form: Form, tokenizer: Tokenizer) -> frozenset[int]:
 def _lead(form: Form, messages: Interiors, indices: Sequence[int]) -> str:
     """The white space that all these turns start with, empty ones aside."""
     starts = [messages.starts[at] for at in indices if messages.starts[at] < messages.stops[at]]
-    texts = ["".join(form.pieces(messages.ids[start : start + 3].tolist())) for start in starts] or [""]
-    shared = texts[0][: shared_characters(min(texts), max(texts))]
+    texts = ["".join(form.pieces(messages.ids[start : start + 3].tolist())) for start in starts]
+    shared = shared_start(texts)
     return shared.removesuffix(shared.lstrip())
 
 

@@ -29,8 +29,8 @@ from json_regress_sft.templates.learn_passages import (
     learn_system_block,
     read_turns,
 )
-from json_regress_sft.templates.literals import Literals, Spellings
-from json_regress_sft.templates.probes import Probe, common_prefix
+from json_regress_sft.templates.literals import Literals, Spellings, shared_start
+from json_regress_sft.templates.probes import Probe
 from json_regress_sft.templates.tokenizer import Tokenizer
 from json_regress_sft.templates.wording import broken_declaration, scan_interiors
 
@@ -99,8 +99,7 @@ def _on_spaces(messages: Interiors, forms: Mapping[int, Form], spellings: Spelli
     for role, id in wanted:
         name, places = spellings.token(id), messages.find(role, id)[0].tolist()
         following = [spellings.text(messages.ids[at + 1 : at + 5].tolist()) for at in places]
-        shared = common_prefix([tuple(map(ord, text)) for text in following])
-        space = "".join(itertools.takewhile(str.isspace, map(chr, shared)))
+        space = "".join(itertools.takewhile(str.isspace, shared_start(following)))
         words = f'"{space}" after "{name}"' if space else f'no line break after "{name}"'
         if space:
             yield Followed(role, id, Literals((space,), spellings), True, words)

@@ -96,6 +96,18 @@ class Spellings:
         return np.frombuffer(self._joined.encode("utf-32-le", "surrogatepass"), np.int32)
 
 
+def shared_characters(one: str, other: str) -> int:
+    """How many characters two texts have in common at their start."""
+    differs = (at for at, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
+    return next(differs, min(len(one), len(other)))
+
+
+def shared_start(texts: Sequence[str]) -> str:
+    """What all the texts start with. Those that sort first and last are the two that part soonest."""
+    first, last = min(texts, default=""), max(texts, default="")
+    return first[: shared_characters(first, last)]
+
+
 def _is_space(codes: Ints) -> Bools:
     spaced: Bools = (codes == _SPACE) | ((codes >= ord("\t")) & (codes <= ord("\r")))
     return spaced

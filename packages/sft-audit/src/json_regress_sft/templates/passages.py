@@ -20,6 +20,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from json_regress_sft.contract import SYSTEM, USER
+from json_regress_sft.templates.literals import shared_characters
 
 SHORTEST = 12
 """A shorter passage may stand in a text by chance."""
@@ -157,12 +158,6 @@ def _end_of_all(text: str, parts: Sequence[str]) -> int | None:
             return None
         end = at + len(part)
     return end
-
-
-def shared_characters(one: str, other: str) -> int:
-    """How many characters two texts have in common at their start."""
-    differs = (at for at, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
-    return next(differs, min(len(one), len(other)))
 
 
 def _outer_parts(passage: str) -> tuple[str, str]:

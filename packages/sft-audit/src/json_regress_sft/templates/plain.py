@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 
 from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
 from json_regress_sft.templates.grammar import Grammar, Ids, TextMarkers
-from json_regress_sft.templates.literals import Literals
-from json_regress_sft.templates.probes import CALL_DETAIL, SENTINEL, Probe, Unlearnable, common_prefix
+from json_regress_sft.templates.literals import Literals, shared_start
+from json_regress_sft.templates.probes import CALL_DETAIL, SENTINEL, Probe, Unlearnable
 from json_regress_sft.templates.tokenizer import Tokenizer
 
 
@@ -37,7 +37,7 @@ def plain_grammar(probes: Sequence[Probe], tokenizer: Tokenizer) -> Grammar:
     markers: dict[str, int] = {}
     for role, texts in gaps.items():
         headers = [text for text in map(header, texts) if text or role != SYSTEM]
-        marker = _common_start(headers).partition("\n")[0].strip()
+        marker = shared_start(headers).partition("\n")[0].strip()
         if marker and not marker.startswith(tuple(markers)):
             markers[marker] = role
         elif role in (USER, ASSISTANT):
@@ -69,10 +69,6 @@ def plain_grammar(probes: Sequence[Probe], tokenizer: Tokenizer) -> Grammar:
         answer_spaces=2,
         bare_system=bare_system,
     )
-
-
-def _common_start(texts: Sequence[str]) -> str:
-    return "".join(map(chr, common_prefix([tuple(map(ord, text)) for text in texts])))
 
 
 def _between(probe: Probe, tokenizer: Tokenizer, index: int) -> str:

@@ -477,6 +477,44 @@ def test_an_entry_that_names_a_partitioned_folder_is_never_lost(tmp_path):
     assert compare_files("e", "a", project_file=True).status == "mismatch"
 
 
+@pytest.mark.parametrize("inputs", [("e", "a"), ("e/t", "a/t")])
+@pytest.mark.parametrize("listed", ["day=tue", "**/day=tue/*.parquet"])
+@pytest.mark.parametrize("entry", ["t", "t/**"])
+def test_a_table_is_read_without_its_ignored_parts(cli, tmp_path, inputs, listed, entry):
+    partitions(tmp_path / "e", mon=0.5, tue=0.5)
+    partitions(tmp_path / "a", mon=0.5, tue=0.75, wed=1.0)
+    (part,) = (tmp_path / "a/t/day=mon").iterdir()
+    part.rename(part.with_name("part-7.parquet"))
+    project(tmp_path, f'ignore_files = ["{listed}", "day=wed"]\n[[files]]\nmatch = "{entry}"\nkeys = ["day"]')
+    report = compare_files(*inputs, project_file=True)
+    assert report and "ignore" in report.summary()
+    partitions(tmp_path / "e", thu=0.25)
+    run = cli("compare", *inputs, "--repro", "failure.json")
+    assert run.code == 1 and "0.75" not in run.out
+    files = json.loads((tmp_path / "failure.json").read_text())["actual_files"]
+    assert [name.split("/")[-2] for name, content in files.items() if content and "day=" in name] == [
+        "day=mon"
+    ]
+    assert cli("replay", "failure.json").code == 1
+
+
+def test_a_table_whose_parts_are_all_ignored_is_no_match_by_itself(tmp_path):
+    partitions(tmp_path / "e", mon=0.5)
+    partitions(tmp_path / "a", mon=0.75)
+    report = compare_files("e/t", "a/t", ignore_files=["*.parquet"])
+    assert report.status == "error" and "lists all its parts" in report.summary()
+    write(tmp_path, {"e/n.json": 1, "a/n.json": 1})
+    assert compare_files("e", "a", ignore_files=["*.parquet"])
+
+
+def test_an_ignored_partition_column_is_not_shown_in_the_reason_for_no_bundle(cli, tmp_path):
+    partitions(tmp_path / "e", secret=0.5)
+    partitions(tmp_path / "a", secret=0.75)
+    run = cli("compare", "e", "a", "--rule", 'ignore=["day"]', "--repro", "failure.json")
+    assert run.code == 1 and "the ignored column 'day'" in run.out + run.err
+    assert "secret" not in run.out + run.err
+
+
 BOUND = [{"path": "$[*].v", "type": "number", "maximum": 0}]
 
 

@@ -69,10 +69,10 @@ def data_inside(folder: Source) -> list[str]:
     ]
 
 
-def with_folders(paths: Sequence[str]) -> set[str]:
-    """These relative paths, and every folder on the way to them."""
-    steps = (path.split("/") for path in paths)
-    return {"/".join(each[:end]) for each in steps for end in range(1, len(each) + 1)}
+def is_listed(globs: Sequence[str], relative: str) -> bool:
+    """Whether a glob names this file, or a folder on the way to it."""
+    steps = relative.split("/")
+    return any(matches_any(globs, "/".join(steps[:end])) for end in range(1, len(steps) + 1))
 
 
 def matches_any(globs: Sequence[str], relative: str) -> bool:

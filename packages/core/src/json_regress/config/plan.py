@@ -34,7 +34,7 @@ from json_regress.config.checks import (
     share_of,
 )
 from json_regress.config.layers import Fields
-from json_regress.config.listing import data_inside, matches_any, with_folders
+from json_regress.config.listing import data_inside, is_listed, matches_any
 from json_regress.config.modes import Claims, Pair, load_mode
 from json_regress.config.rules import MAX_FINDINGS, Rules
 from json_regress.errors import Failure
@@ -190,19 +190,21 @@ class Plan:
     def with_entries_inside(self, inputs: Sequence[Source], entries: tuple[int, ...]) -> tuple[int, ...]:
         """For folders that are read as one input, add each entry that matches all their files."""
         folders = [source for source in inputs if source.is_folder]
-        each = [set(self.entries_for([path])) for folder in folders for path in data_inside(folder)]
+        each = [set(self.entries_for([path])) for folder in folders for path in self.kept_inside(folder)]
         return tuple(sorted(set(entries).union(set.intersection(*each) if each else ())))
 
+    def kept_inside(self, folder: Source) -> list[str]:
+        """The paths of a folder's data, less those that `ignore_files` lists."""
+        return [path for path in data_inside(folder) if not is_listed(self.ignore_files, path)]
+
     def treats_alike(self, folder: Source) -> bool:
-        """Whether a subfolder can stay one input: the rules neither ignore nor single out a file of it."""
-        if self.one_mode or not (self.entries or self.ignore_files) or not folder.is_folder:
+        """Whether a subfolder can stay one input: no entry singles out one of its files."""
+        if self.one_mode or not self.entries or not folder.is_folder:
             return True
         # An entry that names the folder itself would be lost on its files.
         if set(self.entries_for([folder.member])) - set(self.with_entries_inside([folder], ())):
             return True
-        paths = data_inside(folder)
-        if any(matches_any(self.ignore_files, path) for path in with_folders(paths)):
-            return False
+        paths = self.kept_inside(folder)
         return len({self.entries_for([path]) for path in paths}) < 2
 
     def entries_for(self, names: Sequence[str], real_names: Sequence[str] = ()) -> tuple[int, ...]:

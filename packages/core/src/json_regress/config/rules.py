@@ -1,10 +1,14 @@
 """The rule fields that every mode has, and the field types that modes share."""
 
+import posixpath
 import sys
 from decimal import Decimal
 from typing import Annotated, Literal
 
 import msgspec
+
+from json_regress.config.listing import is_listed
+from json_regress.inputs import Source
 
 MAX_FINDINGS = 100
 """How many a report lists, unless the rules say otherwise."""
@@ -41,3 +45,7 @@ class Rules(Strict, frozen=True, kw_only=True):
     mode: str
     max_findings: Bound = MAX_FINDINGS
     ignore_files: tuple[str, ...] = ()
+
+    def ignores_file(self, folder: Source, relative: str) -> bool:
+        """Whether `ignore_files` lists this file of a folder that the mode reads as one input."""
+        return is_listed(self.ignore_files, posixpath.join(folder.member, relative))

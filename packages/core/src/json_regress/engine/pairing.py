@@ -15,7 +15,7 @@ import posixpath
 
 import msgspec
 
-from json_regress.config.listing import list_folder, matches_any, with_folders
+from json_regress.config.listing import Listing, data_inside, is_listed, list_folder
 from json_regress.config.plan import Plan, Resolution
 from json_regress.errors import Failure
 from json_regress.inputs import Source
@@ -49,11 +49,14 @@ def pair_files(expected: Source, actual: Source, plan: Plan) -> tuple[list[FileP
             return False
         # Both sides are asked, so that a folder is never whole on one side only because of the rules.
         paths = (side.path / folder.member for side in (expected, actual) if side.path)
-        return all(plan.treats_alike(msgspec.structs.replace(folder, path=path)) for path in paths)
+        twins = [msgspec.structs.replace(folder, path=path) for path in paths if path.is_dir()]
+        if plan.ignore_files and not all(map(plan.kept_inside, twins)):
+            return False
+        return all(map(plan.treats_alike, twins))
 
     listings = [list_folder(side, plan.ignore_files, is_one_input) for side in (expected, actual)]
     in_expected, in_actual = (listing.files for listing in listings)
-    ignored = len({name for listing in listings for name in listing.ignored})
+    ignored = len({name for listing in listings for name in _ignored_names(listing, plan)})
     expected_parts = _parts_by_file(in_expected, in_actual, plan)
     actual_parts = _parts_by_file(in_actual, in_expected, plan)
     in_expected, in_actual = _uncovered(in_expected, expected_parts), _uncovered(in_actual, actual_parts)
@@ -81,18 +84,21 @@ def pair_files(expected: Source, actual: Source, plan: Plan) -> tuple[list[FileP
     return pairs, ignored
 
 
+def _ignored_names(listing: Listing, plan: Plan) -> list[str]:
+    """What `ignore_files` left out, also within the folders that are one input."""
+    folders = [file for file in listing.files.values() if plan.ignore_files and file.is_folder]
+    inside = (path for folder in folders for path in data_inside(folder))
+    return [*listing.ignored, *(path for path in inside if is_listed(plan.ignore_files, path))]
+
+
 def indexes_of_ignored(pairs: list[FilePair], plan: Plan) -> list[str]:
     """The name of each index whose shards are all in `ignore_files`. Comparing it would read them."""
-
-    def is_ignored(path: str) -> bool:
-        return any(matches_any(plan.ignore_files, each) for each in with_folders([path]))
-
     return [
         pair.name
         for pair in pairs
         if pair.parts
         and not plan.one_mode
-        and all(is_ignored(path) for path, _ in pair.parts)
+        and all(is_listed(plan.ignore_files, path) for path, _ in pair.parts)
         # Only a file that is nothing but an index goes by another name.
         and all(plan.known_as(side, side.member) != side.member for side in pair.sides)
     ]

@@ -12,13 +12,13 @@ import itertools
 import os
 import posixpath
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import msgspec
 
 from json_regress import __version__, canonical
-from json_regress.config.listing import list_folder, matches_any, with_folders
+from json_regress.config.listing import is_listed, list_folder
 from json_regress.config.plan import Resolution
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
@@ -81,7 +81,7 @@ def _pack(comparison: Comparison) -> Iterator[bytes]:
     _check_size(originals)
     with scratch_folder() as scratch, unchanged(*originals):
         _take_out_ignored(contents, comparison, scratch)
-        if contents.inputs() == originals:
+        if contents.inputs() == originals and not _lacks_part_of_folder(contents, comparison):
             yield from _document(contents)
             return
         # A copy of a compressed file is not compressed.
@@ -91,6 +91,18 @@ def _pack(comparison: Comparison) -> Iterator[bytes]:
             file.writelines(_document(contents))
         _check_replay(draft, comparison)
         yield from draft.chunks()
+
+
+def _lacks_part_of_folder(contents: _Contents, comparison: Comparison) -> bool:
+    """Whether a file is left out of a folder that a mode reads as one input, and may have needed."""
+    left_out = (name for files in contents.listed.values() for name, file in files.items() if file is None)
+    return any(_is_in_one_input(name, comparison) for name in left_out)
+
+
+def _is_in_one_input(name: str, comparison: Comparison) -> bool:
+    return not comparison.by_file or any(
+        str(each) in comparison.files for each in PurePosixPath(name).parents
+    )
 
 
 def _check_size(inputs: list[Source]) -> None:
@@ -128,15 +140,23 @@ def _gather(comparison: Comparison) -> _Contents:
 def _folder_files(folder: Source, comparison: Comparison) -> dict[str, Source | None]:
     """Only the name is kept of what is ignored or is no file, such as a dangling link on one side."""
     plan = comparison.plan
-    ignored = plan.ignore_files if plan and comparison.by_file else ()
+    ignored = plan.ignore_files if plan else ()
     listing = list_folder(folder, ignored)
-    files: dict[str, Source | None] = dict.fromkeys([*listing.ignored, *listing.files])
+    names = []
+    for name in listing.ignored:
+        if _is_in_one_input(name, comparison) and folder.child(name).is_folder:
+            # A replay makes a file of each name, and the mode must still find a folder here.
+            names += [f"{name}/{inner}" for inner in list_folder(folder.child(name)).files]
+        else:
+            names.append(name)
+    files: dict[str, Source | None] = dict.fromkeys([*names, *listing.files])
     files |= _present(listing.files)
     for pair in comparison.files.values():
         parts = _present({name: part for name, part in pair.parts if part.side == folder.side})
         for name in parts:
-            if any(matches_any(ignored, path) for path in with_folders([name])):
-                raise NoBundle("io_error", f"`ignore_files` lists {name}, but {pair.name} needs it")
+            if is_listed(ignored, name):
+                cause = f"`ignore_files` lists {name}, but it is compared as a part of {pair.name}"
+                raise NoBundle("io_error", cause)
         files |= parts
     if plan and plan.of_inputs:
         for file in listing.files.values():

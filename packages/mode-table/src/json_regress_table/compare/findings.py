@@ -96,6 +96,8 @@ class Statistics(msgspec.Struct, kw_only=True):
     respelled_cells: int
     empty_rows: dict[str, int] | UnsetType = UNSET
     """By side, the rows of a CSV file that were skipped as empty. Given if there are any."""
+    ignored_parts: dict[str, int] | UnsetType = UNSET
+    """By side, the files of a partitioned folder that `ignore_files` lists. Given if there are any."""
     suggested_rename: dict[str, str] | UnsetType = UNSET
     finding_groups: list[FindingGroup] | UnsetType = UNSET
     """By code. Given if the report does not list every finding."""

@@ -143,6 +143,7 @@ def _statistics(compared: _Compared, differing: int) -> Statistics:
     errors = [error for tally in tallies for (_, dtype), error in tally.errors.items() if dtype == "float64"]
     kept = ([name for name in columns.names if name in table.columns] for table in (expected, actual))
     empty_rows = {"expected": expected.empty_rows, "actual": actual.empty_rows}
+    ignored_parts = {"expected": expected.ignored_parts, "actual": actual.ignored_parts}
     return Statistics(
         expected_rows=expected.rows,
         actual_rows=actual.rows,
@@ -154,6 +155,7 @@ def _statistics(compared: _Compared, differing: int) -> Statistics:
         max_absolute_error=spell(max((error.absolute for error in errors), default=0.0)),
         respelled_cells=sum(tally.respelled for tally in tallies),
         empty_rows=empty_rows if any(empty_rows.values()) else UNSET,
+        ignored_parts=ignored_parts if any(ignored_parts.values()) else UNSET,
         suggested_rename=(suggest_rename(*kept) if columns.problems else None) or UNSET,
         unused_rules=columns.unused_rules or UNSET,
     )

@@ -31,6 +31,7 @@ from json_regress_table.model.table import (
     counting,
 )
 from json_regress_table.model.types import Type, convert, label
+from json_regress_table.rules import TableRules
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _BLOCK = 1 << 18
@@ -272,11 +273,14 @@ def partitions_of(relative: str) -> dict[str, str | None]:
     }
 
 
-def read_folder(folder: Source, ignores: Ignores) -> Table:
+def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
     """The files in the natural order of their paths, with a column for each level of partitions."""
-    paths = sorted(part_files(folder), key=natural_order)
-    if not paths:
+    parts = sorted(part_files(folder), key=natural_order)
+    if not parts:
         raise folder.failure("invalid_input", "this folder is not one table in Parquet files")
+    paths = [path for path in parts if not rules.ignores_file(folder, path)]
+    if not paths:
+        raise folder.failure("invalid_input", "nothing to compare: `ignore_files` lists all its parts")
     for path in paths:
         if len(partitions_of(path)) < path.count("/"):
             raise folder.child(path).failure("invalid_input", "two of its folders are named by one column")
@@ -293,7 +297,7 @@ def read_folder(folder: Source, ignores: Ignores) -> Table:
         for name in group.file.partitions:
             if not columns[name].is_ignored and not columns[name].is_untyped:
                 _check_partition(group, name, columns[name].type)
-    return Table(folder, columns, groups)
+    return Table(folder, columns, groups, ignored_parts=len(parts) - len(paths))
 
 
 def _check_partition(group: RowGroup, name: str, kind: Type) -> None:

@@ -51,7 +51,7 @@ def _open(source: Source, rules: TableRules, ignores: Ignores, spool: Spool) -> 
     if source.in_memory:
         return read_frame(source, ignores)
     if source.is_folder:
-        return parquet.read_folder(source, ignores)
+        return parquet.read_folder(source, rules, ignores)
     match format_of(source):
         case ".parquet":
             return parquet.read_file(source, ignores)

@@ -16,7 +16,7 @@ import pyarrow.parquet
 
 from json_regress.arrowfiles import arrow_reader, opened
 from json_regress.inputs import Snapshot
-from json_regress.plugin import Source, Stored
+from json_regress.plugin import Failure, Source, Stored
 from json_regress_table.formats import signs
 from json_regress_table.formats.parquet import File, partitions_of
 from json_regress_table.formats.reading import format_of, ignores_under, read_table
@@ -46,8 +46,9 @@ def redact(file: Source, other: Source | None, rules: TableRules) -> Stored | No
         return Stored(file.path.suffix, [])
     ignores = _ignores_in(file, other, rules)
     if partition := next(filter(ignores, partitions_of(file.member)), None):
-        raise file.failure(
-            "invalid_input", f"the ignored column {partition!r} is in the names of its folders"
+        # The file's name would show a value of that column.
+        raise Failure(
+            "invalid_input", f"the ignored column {partition!r} is in the names of a table's folders"
         )
     spool = Spool(_SPOOL_BYTES)
     table = read_table(file, rules, ignores, spool)

@@ -51,7 +51,12 @@ class Table:
     """One side of a comparison. Any number of threads may read it at once."""
 
     def __init__(
-        self, source: Source, columns: dict[str, Column], chunks: Iterable[Chunk], empty_rows: int = 0
+        self,
+        source: Source,
+        columns: dict[str, Column],
+        chunks: Iterable[Chunk],
+        empty_rows: int = 0,
+        ignored_parts: int = 0,
     ) -> None:
         self.source = source
         self.columns = columns
@@ -60,6 +65,8 @@ class Table:
         self.rows = self.starts[-1]
         self.empty_rows = empty_rows
         """How many rows of a CSV file were skipped, since they have only empty cells."""
+        self.ignored_parts = ignored_parts
+        """How many files of a partitioned folder `ignore_files` left out."""
 
     def chunk_at(self, row: int) -> int:
         return bisect.bisect_right(self.starts, row) - 1

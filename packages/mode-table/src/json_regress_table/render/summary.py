@@ -33,7 +33,7 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
     ignored = f", {statistics.ignored_columns:,} ignored" if statistics.ignored_columns else ""
     columns, notes = (
         counted(statistics.columns, "column"),
-        [*_respelled(statistics), *_empty_rows(statistics)],
+        [*_respelled(statistics), *_skipped(statistics)],
     )
     if not report["findings_total"]:
         largest = (
@@ -74,11 +74,14 @@ def _respelled(statistics: Statistics) -> Iterator[str]:
         yield f"the same number is spelled another way in {cells}; text_columns makes that a difference"
 
 
-def _empty_rows(statistics: Statistics) -> Iterator[str]:
+def _skipped(statistics: Statistics) -> Iterator[str]:
     for side, count in (statistics.empty_rows or {}).items():
         if count:
             skipped = f"skipped {counted(count, 'row')} of empty cells in {side}"
             yield f"{skipped}; skip_empty_rows=false makes them rows of nulls"
+    for side, count in (statistics.ignored_parts or {}).items():
+        if count:
+            yield f"skipped {counted(count, 'part')} in {side} that ignore_files lists"
 
 
 def subject(finding: dict[str, Any]) -> str:

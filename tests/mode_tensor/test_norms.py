@@ -118,6 +118,19 @@ def test_rows_whose_squares_float32_cannot_hold_count_in_full(label, scale):
     assert statistics["row_relative_l2"] == pytest.approx(reference.row_relative_l2(expected, actual), 1e-5)
 
 
+@pytest.mark.parametrize("shape", [(64, 64), (4096, 257), (16, 600_000)])
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -np.inf])
+def test_rows_that_are_only_a_mask_dilute_nothing(shape, mask):
+    real = shape[0] // 16
+    expected = np.full(shape, mask, np.float32)
+    expected[real::2, :3] = 0
+    expected[:real] = 1
+    actual = expected.copy()
+    actual[:real] = 0.96875
+    report = json_regress.compare(expected, actual, row_relative_l2=0.01)
+    assert (report.status, report["statistics"]["row_relative_l2"]) == ("mismatch", 0.03125)
+
+
 def test_rows_of_zeros_dilute_nothing_and_a_nan_always_fails():
     expected = np.zeros((5000, 2))
     expected[7] = 1

@@ -84,7 +84,7 @@ def measure_rows(expected: Array, actual: Array, task: Task) -> Measures:
     if task.needs_rows and task.row_length in (0, size):
         by_row = whole
     elif task.needs_rows:
-        by_row = root_mean_square(*row_totals(row_norms(errors, task.row_length).relative_l2, tensors))
+        by_row = root_mean_square(*row_totals(row_norms(errors, task.row_length).row_errors, tensors))
     return Measures(
         _count_in_rows(errors.failed(task.tolerances.absolute, task.tolerances.relative)),
         np.zeros(tensors, bool) if errors.broken is None else _count_in_rows(errors.broken) > 0,
@@ -98,8 +98,8 @@ def measure_rows(expected: Array, actual: Array, task: Task) -> Measures:
 def row_totals(row_errors: Array, tensors: int) -> Array:
     """For each tensor, the sum of its rows' squared errors, and how many rows have an error.
 
-    A row that is zero on both sides has none. Counting it would let padding, or the untouched rows of an
-    embedding's gradient, dilute the errors of the others.
+    A row that is zero on both sides has none, nor has one that is only a mask. Counting them would let
+    padding, or the untouched rows of an embedding's gradient, dilute the errors of the others.
     """
     row_errors = row_errors.reshape(tensors, -1)
     return np.array([(np.fmax(row_errors, 0) ** 2).sum(axis=1), (row_errors >= 0).sum(axis=1)])

@@ -35,7 +35,7 @@ class Totals:
 
     def add_exact(self, errors: Errors, are_rows: bool, with_cosine: bool = False) -> None:
         if are_rows:
-            self._add_row_errors(row_norms(errors, self._row_length, self._sums).relative_l2)
+            self._add_row_errors(row_norms(errors, self._row_length, self._sums).row_errors)
         else:
             self._sums.append(sum_all(errors, with_cosine))
 
@@ -65,7 +65,7 @@ class Totals:
         row = add_up(self._sums[self._row_start :])
         self._sums[self._row_start :] = [row]
         self._row_start += 1
-        self._add_row_errors(row.norms().relative_l2)
+        self._add_row_errors(row.norms().row_errors)
 
     def extend(self, following: "Totals") -> None:
         self._sums += following._sums

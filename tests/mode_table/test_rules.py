@@ -2,6 +2,7 @@
 
 import datetime
 import math
+from collections import namedtuple
 from decimal import Decimal
 
 import numpy as np
@@ -313,6 +314,8 @@ def test_a_search_for_a_pairing_that_is_too_long_is_refused(monkeypatch):
         ([pd.Timedelta(1)], [pd.Timedelta(2)], "would lose their nanoseconds"),
         (datetime.time(1, tzinfo=datetime.UTC), datetime.time(1), "a time of day with a zone"),
         ({0, 8}, {8, 0}, "it holds sets"),
+        (namedtuple("P", "x y")(1, 2), namedtuple("P", "y x")(1, 2), "would lose their field names"),
+        ([namedtuple("P", "x y")(1, 2)], [[1, 2]], "would lose their field names"),
         ({"tags": {0, 8}}, {"tags": [0, 8]}, "it holds sets"),
         (np.ma.array([1, 2], mask=[0, 1]), np.array([1, 2]), "would lose their masks"),
         (np.ma.array([1, 2]), np.array([1, 2]), "MATCH  table  2 rows, 1 column"),

@@ -1,5 +1,6 @@
 """Each kind of value is compared whole, or refused by name."""
 
+import argparse
 import dataclasses
 import datetime
 import functools
@@ -119,6 +120,15 @@ def huge_sparse(value, at=5):
     return sparse.csr_array(([value], ([at], [7])), shape=(10**6, 10**6))
 
 
+class DotDict(dict):
+    __getattr__ = dict.__getitem__
+
+
+class DotChain(ChainMap):
+    def __getattr__(self, name):
+        return self[name]
+
+
 DIFFERENT = {
     "dotted key": ({"a.0": ONE}, {"a": [ONE]}),
     "digit key": ({"0": ONE}, [ONE]),
@@ -160,6 +170,10 @@ DIFFERENT = {
     "zone": (ZoneInfo("Europe/Paris"), ZoneInfo("Europe/Rome")),
     "time in a zone": tuple(NOON.replace(tzinfo=ZoneInfo(f"Europe/{city}")) for city in ("Paris", "Rome")),
     "time of day": (datetime.time(1, tzinfo=ZoneInfo("UTC")), datetime.time(1)),
+    "dot access": (DotDict(a=1), DotDict(a=2)),
+    "dot access to a chain": (DotChain({"a": 1}), DotChain({"a": 2})),
+    "arguments": (argparse.Namespace(lr=0.1), argparse.Namespace(lr=0.2)),
+    "dtype": ({"dtype": np.dtype("float32")}, {"dtype": np.dtype(">f4")}),
     "dollar key": ({"$number": "1.0"}, 1.0),
 }
 SURROUNDINGS = {
@@ -202,6 +216,17 @@ def test_what_a_conversion_could_lose_is_compared(case, where, baselines):
 )
 def test_one_value_in_two_forms_matches(expected, actual):
     assert compare(expected, actual)
+
+
+@pytest.mark.parametrize("where", SURROUNDINGS)
+def test_a_mapping_that_makes_items_of_attributes_is_left_as_it_is(where):
+    class Growing(defaultdict):
+        __getattr__ = defaultdict.__getitem__
+
+    wrap, rules = SURROUNDINGS[where]
+    value = Growing(list, a=1)
+    assert compare(wrap(value), wrap({"a": 1}), **rules)
+    assert list(value) == ["a"]
 
 
 def test_reading_a_cached_property_changes_nothing():

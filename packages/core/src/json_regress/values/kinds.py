@@ -36,7 +36,14 @@ _HOLD_NO_DATA = (
     ("logging", "LoggerAdapter"),
     ("weakref", "ReferenceType"),
 )
-_WRITTEN_AS_TEXT = (("datetime", "timedelta"), ("uuid", "UUID"), ("pathlib", "PurePath"))
+_WRITTEN_AS_TEXT = (
+    ("datetime", "timedelta"),
+    ("uuid", "UUID"),
+    ("pathlib", "PurePath"),
+    ("numpy", "dtype"),
+    ("torch", "dtype"),
+    ("torch", "device"),
+)
 
 
 class Private:
@@ -76,7 +83,7 @@ def record_fields(value: Any) -> dict[str, object] | None:
         value, "pydantic.v1.main", "BaseModel"
     ):
         return _model_fields(value)
-    if isinstance(value, types.SimpleNamespace):
+    if isinstance(value, types.SimpleNamespace) or is_instance(value, "argparse", "Namespace"):
         return vars(value)
     if isinstance(value, Mapping):
         is_from_library = kind.__module__.partition(".")[0] in _ONLY_ITEMS
@@ -259,7 +266,7 @@ def items_and_fields(mapping: Mapping[Any, object], fields: dict[str, object]) -
 
 
 def as_text(value: Any) -> str | None:
-    """The text that says all of a date, a time, a zone, bytes, a UUID or a path. Otherwise None."""
+    """The text that says all of a date, a time, a zone, bytes, a UUID, a path or a dtype. Otherwise None."""
     if isinstance(value, bytes | bytearray):
         return "base64:" + binascii.b2a_base64(value, newline=False).decode()
     if is_instance(value, "datetime", "date") or is_instance(value, "datetime", "time"):

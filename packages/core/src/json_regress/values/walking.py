@@ -148,7 +148,8 @@ class _Walker:
         if type(value) not in self._not_arrays:
             if (array := array_node(value, self.node)) is not None:
                 return array
-            if not hasattr(value, "__array__"):
+            # The class is asked, since a mapping with dot access would look for an item of that name.
+            if not hasattr(type(value), "__array__"):
                 self._not_arrays.add(type(value))
         if (fields := record_fields(value)) is not None:
             return self._record(value, fields)

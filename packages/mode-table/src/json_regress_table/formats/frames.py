@@ -123,6 +123,8 @@ def _check_objects(values: Sequence[Any]) -> None:
     if kinds == {"sets"}:
         raise _Lossy("it holds sets, which would become lists in no fixed order")
     if kinds == {"lists"}:
+        if any(hasattr(each, "_fields") for each in classes):
+            raise _Lossy("its named tuples would lose their field names")
         if any(map(np.ma.is_masked, _instances(values, np.ma.MaskedArray))):
             raise _Lossy("its arrays would lose their masks")
         # The elements of a numpy array have one type already, so its first stands for all but objects.

@@ -142,7 +142,7 @@ LONG = "very " * 90
 
 @pytest.fixture
 def make_trainer(tokenizer, tmp_path):
-    def make(kind, rows, evaluation=None, callbacks=None, **settings):
+    def make(kind, rows, evaluation=None, callbacks=None, is_streamed=False, **settings):
         torch.manual_seed(0)
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_labels=1, **sizes)
@@ -153,10 +153,11 @@ def make_trainer(tokenizer, tmp_path):
             models = {"model": transformers.LlamaForSequenceClassification(config)}
         else:
             models = {name: transformers.LlamaForCausalLM(config) for name in ("model", "ref_model")}
+        dataset = datasets.Dataset.from_list(rows)
         return getattr(trl, f"{kind}Trainer")(
             **models,
             args=arguments,
-            train_dataset=datasets.Dataset.from_list(rows),
+            train_dataset=dataset.to_iterable_dataset() if is_streamed else dataset,
             eval_dataset=evaluation and datasets.Dataset.from_list(evaluation),
             processing_class=copy.deepcopy(tokenizer),
             callbacks=callbacks,
@@ -251,3 +252,12 @@ def test_a_context_below_max_length_is_a_limit_too(kind, make_trainer):
     report = audit_trainer(trainer)
     assert list(report["finding_counts"]) == ["SOURCE_TOO_LONG"]
     assert "context of 16" in report.summary()
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_reward_trainers_plain_text_passes_streamed_and_under_the_callback(is_streamed, make_trainer):
+    callback = AuditCallback()
+    trainer = make_trainer("Reward", pairs("text", HEALTHY), callbacks=[callback], is_streamed=is_streamed)
+    assert audit_trainer(trainer)
+    trainer.train()
+    assert callback.report, callback.report.summary()

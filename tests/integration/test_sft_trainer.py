@@ -515,3 +515,11 @@ def test_a_plain_corpus_may_have_long_texts(is_streamed, make_trainer):
         trainer = make_trainer(corpus, packing=True, packing_strategy="bfd_split", **settings)
     report = audit_trainer(trainer)
     assert report, report.summary()
+
+
+@pytest.mark.parametrize("completion_only", [None, False])
+def test_the_callback_tells_a_corpus_from_completions_by_its_columns(completion_only, make_trainer):
+    corpus = datasets.Dataset.from_list([{"text": "Say" + " more" * size} for size in (1, 2, 3, 300)])
+    callback = AuditCallback()
+    make_trainer(corpus, callbacks=[callback], completion_only_loss=completion_only, **WHOLE).train()
+    assert callback.report, callback.report.summary()

@@ -1,14 +1,15 @@
 """A transformers callback that audits the data before the first step."""
 
+import inspect
 import warnings
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from json_regress.plugin import Report
 from json_regress_sft.api import read_options
 from json_regress_sft.trainers.collating import Loading
-from json_regress_sft.trainers.trainer import AuditFailed, Run, audit_run
+from json_regress_sft.trainers.trainer import AuditFailed, Run, audit_run, has_own_loader
 
 
 class AuditCallback(TrainerCallback):  # type: ignore[misc]
@@ -30,14 +31,24 @@ class AuditCallback(TrainerCallback):  # type: ignore[misc]
         loader = given["train_dataloader"]
         size = getattr(loader.batch_sampler, "batch_size", None) or args.train_batch_size
         loading = Loading(loader.dataset, loader.collate_fn, size, loader.num_workers)
-        completion_only = getattr(args, "completion_only_loss", None)
-        run = Run(
-            loading, args, given.get("processing_class"), given["model"], completion_only, loader.dataset
-        )
-        # A stream keeps its columns, since they are taken out of each batch instead.
-        lost_columns = args.remove_unused_columns and hasattr(loader.dataset, "__len__")
-        self.report = audit_run(run._replace(lost_columns=lost_columns), self._options)
+        trainer = _calling_trainer(args)
+        # The loader's dataset has lost the columns that show what kind of data the trainer was given.
+        dataset = loader.dataset if trainer is None or has_own_loader(trainer) else trainer.train_dataset
+        completion_only = getattr(trainer or args, "completion_only_loss", None)
+        run = Run(loading, args, given.get("processing_class"), given["model"], completion_only, dataset)
+        self.report = audit_run(run, self._options)
         if self.report.status == "fail":
             raise AuditFailed(self.report)
         if self.report.status == "review" and state.is_world_process_zero:
             warnings.warn(self.report.summary(), stacklevel=1)
+
+
+def _calling_trainer(arguments: Any) -> Any:
+    """The trainer that is calling the callback, or None. transformers passes only some of its parts."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, Trainer) and caller.args is arguments:
+            return caller
+        frame = frame.f_back
+    return None

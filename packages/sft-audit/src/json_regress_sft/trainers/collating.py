@@ -76,9 +76,14 @@ def batches(loading: Loading, model: Any) -> Iterator[Mapping[str, Any]]:
 def columns_of(dataset: Any) -> set[str]:
     """A dataset's columns. A stream may not name them, and then its first row shows them."""
     names = getattr(dataset, "column_names", ())
-    if names is None:
-        names = next(iter(own_copy(dataset, "streamed dataset")), ())
-    return set(names)
+    return set(first_row(dataset) if names is None else names)
+
+
+def first_row(dataset: Any) -> Mapping[str, Any]:
+    """The first row of one of `datasets`' datasets or streams. It is empty for any other kind."""
+    if not hasattr(dataset, "column_names"):
+        return {}
+    return next(iter(dataset if hasattr(dataset, "__len__") else own_copy(dataset, "streamed dataset")), {})
 
 
 def own_copy(value: Any, what: str, model: Any = None) -> Any:

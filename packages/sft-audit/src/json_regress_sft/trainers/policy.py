@@ -55,16 +55,11 @@ def read_loss(
     return Loss(("assistant", "text"), "the labels mask the prompts")
 
 
-def has_completions(arguments: Any, columns: Set[str], lost_columns: bool) -> bool:
-    """Whether TRL's texts are prompts with their completions, each of which must keep its EOS.
-
-    `lost_columns` says that the loader has removed the columns that the model does not take.
-    """
+def has_completions(arguments: Any, columns: Set[str]) -> bool:
+    """Whether TRL's texts are prompts with their completions, each of which must keep its EOS."""
     if arguments.packing and _prepares(arguments):
         # Packing drops the columns, but only completions need this setting. Only `bfd` drops a text's end.
         return arguments.completion_only_loss is False and arguments.packing_strategy == "bfd"
-    if lost_columns and arguments.completion_only_loss is False:
-        return True
     return COMPLETION_MASK in columns or {"prompt", "completion"} <= columns
 
 

@@ -33,7 +33,7 @@ from json_regress_sft.data.rows import (
 from json_regress_sft.plan import Plan
 from json_regress_sft.raw.formats import Encoded
 from json_regress_sft.trainers import policy
-from json_regress_sft.trainers.collating import Loading, batches, own_copy
+from json_regress_sft.trainers.collating import Loading, batches, first_row, own_copy
 
 Kind = Literal["DPO", "KTO", "Reward"]
 _LAYOUTS = {
@@ -104,9 +104,8 @@ def _side(batch: Mapping[str, Any], row: int, side: int) -> Encoded:
 
 def is_plain_text(kind: Kind, loading: Loading, given_dataset: Any, model: Any, plan: Plan) -> bool:
     """Whether the trainer was given texts, to which it applies no chat template."""
-    columns = getattr(given_dataset, "features", None) or {}
-    answers = columns.get("chosen", columns.get("completion"))
-    is_text = "string" in getattr(answers, "dtype", "")
+    row = first_row(given_dataset)
+    is_text = isinstance(row.get("chosen", row.get("completion")), str)
     # Only the reward trainer takes rows that something else has tokenized, perhaps in another template.
     if plan.grammar is None or (kind == "Reward" and not is_text):
         return is_text

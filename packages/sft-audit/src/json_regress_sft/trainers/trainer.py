@@ -45,8 +45,6 @@ class Run(NamedTuple):
     """None if it cannot be seen."""
     uses_model_loss: bool = False
     """The trainer is known to have no loss of its own."""
-    lost_columns: bool = False
-    """`given_dataset` is the loader's, from which the unused columns are gone."""
 
     @property
     def packs(self) -> bool:
@@ -84,8 +82,7 @@ def audit_trainer(trainer: Any, **options: Any) -> Report:
     """
     if trainer.train_dataset is None:
         raise Failure("usage_error", "the trainer has no train_dataset")
-    makers = filter(None, (getattr(trainer, name, None) for name in _LOADER_METHODS))
-    if not all(maker.__module__.startswith("transformers.") for maker in makers):
+    if has_own_loader(trainer):
         raise Failure("usage_error", "the trainer makes its own loader, which only AuditCallback can see")
     held_out = trainer.eval_dataset
     evaluation = held_out.values() if isinstance(held_out, Mapping) else [held_out]
@@ -101,6 +98,12 @@ def audit_trainer(trainer: Any, **options: Any) -> Report:
         uses_model_loss=trainer.compute_loss.__module__.startswith("transformers.") and not has_own_loss,
     )
     return audit_run(run, options)
+
+
+def has_own_loader(trainer: Any) -> bool:
+    """Whether the trainer may load something other than its `train_dataset`."""
+    makers = filter(None, (getattr(trainer, name, None) for name in _LOADER_METHODS))
+    return not all(maker.__module__.startswith("transformers.") for maker in makers)
 
 
 def audit_run(run: Run, keywords: Mapping[str, Any]) -> Report:
@@ -180,8 +183,7 @@ def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, Trai
         context = None
     setup = TrainerSetup(
         takes_plain_text=takes_text and bool({"all", "text"} & set(options.roles or ())),
-        has_completions=is_trl
-        and policy.has_completions(arguments, columns_of(run.given_dataset), run.lost_columns),
+        has_completions=is_trl and policy.has_completions(arguments, columns_of(run.given_dataset)),
         context_length=context,
         stop_ids=policy.stop_ids(run.model, tokenizer),
         dropped_rows=policy.dropped_rows(arguments, run.given_dataset),

@@ -523,3 +523,30 @@ def test_a_field_that_only_some_trainers_apply_is_reported(row, is_unread, folde
     tokenizer = folder()
     for source in ([row], save(tmp_path / "rows.parquet", [row])):
         assert found(audit(source, tokenizer=tokenizer)) == ["FIELD_NOT_READ"] * is_unread
+
+
+@pytest.mark.parametrize("content", [None, "", "Let me look."])
+@pytest.mark.parametrize("key", ["function_calls", "action"])
+def test_a_field_that_the_template_writes_may_be_an_answer_and_a_call(key, content, folder):
+    template = each_turn("{{ m.content or '' }}{{ m." + key + " or '' }}")
+    call = say("assistant", content, id=7, **{key: "weather(city='Lima')"})
+    messages = [say("user", "The weather?"), call, say("environment", "Mild."), say("assistant", "Mild.")]
+    report = audit([{"messages": messages}, {"messages": messages[:2]}], tokenizer=folder(template))
+    assert report, report.summary()
+
+
+@pytest.mark.parametrize(
+    ("content", "fields", "codes"),
+    [
+        ("Let me look.", {"function_calls": "weather()"}, ["TOOL_CALL_DROPPED"]),
+        (None, {"function_calls": "weather()"}, ["TOOL_CALL_DROPPED"]),
+        ("Mild.", {"functions": '[{"name": "weather"}]'}, ["TOOLS_DROPPED"]),
+        ("I call weather() now.", {"function_calls": "weather()"}, []),
+        ("Mild.", {"functions": "[]", "function_calls": None, "language": "English"}, []),
+        ("", {"language": "English"}, ["EMPTY_MESSAGE"]),
+        (None, {"text": "Mild."}, ["MALFORMED_ROW"]),
+    ],
+)
+def test_a_field_that_the_template_does_not_write(content, fields, codes, folder):
+    row = {"messages": [say("user", "The weather?"), say("assistant", content, **fields)]}
+    assert found(audit([row], tokenizer=folder(each_turn("{{ m.content or '' }}")))) == codes

@@ -24,6 +24,8 @@ from json_regress_sft.templates.literals import shared_start
 Message = Mapping[str, Any]
 REASONING = ("reasoning_content", "reasoning", "thinking")
 """The fields in which templates look for an answer's reasoning."""
+CALLS = ("tool_calls", "tool_call", "function_calls", "function_call")
+"""The fields whose name says that they call a tool."""
 _QUESTIONS = ("question", "input")
 _SPEAKERS = {
     **dict.fromkeys(("human", "user"), "user"),
@@ -246,11 +248,24 @@ def _checked(message: object) -> Message:
             ):
                 raise BadRow(f"has {shown(part)} for a part of its content")
     elif content is None:
-        if not (calls or any(message.get(key) for key in ("function_call", "tool_responses", *REASONING))):
+        # Only the template can say whether another field takes the content's place.
+        if not other_fields(message):
             raise BadRow("has no content")
     elif not isinstance(content, str) and role != "tool":
         raise BadRow(f"has {shown(content)} for its content, which must be text or a list of parts")
     return message
+
+
+def other_fields(message: Message) -> list[str]:
+    """The fields that hold something, other than who speaks and the content."""
+    return [key for key in message if key not in ("role", "name", "content") and not is_blank(message[key])]
+
+
+def is_blank(value: object) -> bool:
+    """Whether it is one of the ways in which datasets say that a row has no such thing."""
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "null")
+    return value is None or (isinstance(value, list | tuple | dict) and not value)
 
 
 def _check_calls(calls: object) -> None:

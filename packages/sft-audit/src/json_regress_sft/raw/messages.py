@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from json_regress_sft.data.layouts import COLUMNS, MEDIA_COLUMNS, UNKNOWN_PROMPT
-from json_regress_sft.raw.formats import REASONING, Chat, Message, Side, Text, prompt_column
+from json_regress_sft.raw.formats import CALLS, REASONING, Chat, Message, Side, Text, is_blank, prompt_column
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.literals import shared_start
 from json_regress_sft.templates.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ _MEDIA_FILE = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_PATH = 1000
-_WRITTEN = ("content", "tool_calls", *REASONING)
+_WRITTEN = ("content", *CALLS, *REASONING)
 _KINDS = {
     **dict.fromkeys(("system", "developer"), "system"),
     "user": "user",
@@ -170,19 +170,26 @@ def texts_of(content: object) -> list[str]:
     return [content] if isinstance(content, str) else []
 
 
-def chat_remarks(chat: Chat, markers: re.Pattern[str]) -> Iterator[Remark]:
+def kind_of(message: Message) -> str | None:
+    """Whether it is a system prompt, a question, an answer or a tool's result, whatever its role's name."""
+    return _KINDS.get(message["role"])
+
+
+def chat_remarks(chat: Chat, markers: re.Pattern[str], written: Collection[int]) -> Iterator[Remark]:
+    """`written` are the messages of which the template writes some other field than the content."""
     previous = None
     has_answer = False
     for index, message in enumerate(chat.messages):
-        kind, content = _KINDS.get(message["role"]), message.get("content")
+        kind, content = kind_of(message), message.get("content")
         if kind is None:
             yield "UNUSUAL_ROLE", f"message {index + 1} has the role {message['role']!r:.40}"
             continue
         if kind not in _MAY_FOLLOW[previous]:
             where = f"follows {describe(index - 1, chat.messages[index - 1])}" if index else "comes first"
             yield "MESSAGE_ORDER", f"{describe(index, message)} {where}"
-        elif kind == "tool" and previous == "assistant" and not _may_call(chat.messages[index - 1]):
-            yield "MESSAGE_ORDER", f"{describe(index, message)} follows an answer that calls no tool"
+        elif kind == "tool" and previous == "assistant":
+            if index - 1 not in written and not _may_call(chat.messages[index - 1]):
+                yield "MESSAGE_ORDER", f"{describe(index, message)} follows an answer that calls no tool"
         previous = kind
         has_answer |= kind == "assistant" and index >= chat.prompt_size
         # Most messages are a role and a text, and nothing else.
@@ -190,7 +197,7 @@ def chat_remarks(chat: Chat, markers: re.Pattern[str]) -> Iterator[Remark]:
         for text in (content,) if is_simple else _strings([message.get(key) for key in _WRITTEN]):
             if found := markers.search(text):  # type: ignore[arg-type]
                 yield "MARKER_IN_MESSAGE", f'{describe(index, message)} contains "{found[0]}"'
-        if kind in ("user", "assistant") and _is_empty(message):
+        if kind in ("user", "assistant") and index not in written and is_empty(message):
             yield "EMPTY_MESSAGE", f"{describe(index, message)} is empty"
     if not has_answer:
         where = " after the prompt" if chat.prompt_size else ""
@@ -201,7 +208,7 @@ def chat_remarks(chat: Chat, markers: re.Pattern[str]) -> Iterator[Remark]:
 
 def _may_call(message: Message) -> bool:
     """Many datasets write a call into the answer's text, in a syntax of their own. Plain prose is none."""
-    if message.get("tool_calls") or message.get("function_call"):
+    if _has_any(message, CALLS):
         return True
     return any(sign in text for text in texts_of(message.get("content")) for sign in "{[(<`:")
 
@@ -217,7 +224,8 @@ def _strings(value: object) -> Iterator[str]:
             pending += value.values() if isinstance(value, dict) else value
 
 
-def _is_empty(message: Message) -> bool:
+def is_empty(message: Message) -> bool:
+    """Whether it has neither a content nor a field that is known to take its place."""
     content = message.get("content")
     if isinstance(content, str) and content and not content.isspace():
         return False
@@ -226,9 +234,11 @@ def _is_empty(message: Message) -> bool:
     ):
         return False
     # Reasoning alone is no answer, but it may stand in a step of its own.
-    return not any(message.get(key) for key in ("tool_calls", "function_call", "tool_responses")) and (
-        content is not None or not any(message.get(key) for key in REASONING)
-    )
+    return not _has_any(message, (*CALLS, "tool_responses", *(REASONING if content is None else ())))
+
+
+def _has_any(message: Message, keys: Collection[str]) -> bool:
+    return any(not is_blank(message.get(key)) for key in keys)
 
 
 def text_remarks(text: Text, markers: re.Pattern[str], eos: str) -> Iterator[Remark]:

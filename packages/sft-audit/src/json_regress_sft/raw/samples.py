@@ -28,6 +28,7 @@ from json_regress_sft.data.rows import (
 )
 from json_regress_sft.plan import Plan
 from json_regress_sft.raw.drops import find_drops, find_misprints, find_quoted_calls
+from json_regress_sft.raw.fields import find_fields, without_content
 from json_regress_sft.raw.formats import Chat, Encoded, Side, Text, sides_of
 from json_regress_sft.raw.messages import (
     Remark,
@@ -153,9 +154,15 @@ class SampleMaker:
         chats = [
             (index, sample.side) for index, sample in enumerate(samples) if isinstance(sample.side, Chat)
         ]
+        tried = [(index, chat, each) for (index, chat), each in zip(chats, render(chats), strict=True)]
+        fields = find_fields(tried, render)
         rendered = []
-        for (index, chat), (text, error) in zip(chats, render(chats), strict=True):
-            samples[index].remark(chat_remarks(chat, self._markers))
+        for index, chat, (text, error) in tried:
+            if malformed := without_content(chat, fields[index]):
+                samples[index].remark([malformed])
+                continue
+            samples[index].remark(chat_remarks(chat, self._markers, fields[index].written))
+            samples[index].remark(fields[index].lost)
             if error is None:
                 rendered.append((index, chat, text))
                 samples[index].remark(special_remarks(chat, self._specials, text))

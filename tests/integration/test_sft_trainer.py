@@ -523,3 +523,23 @@ def test_the_callback_tells_a_corpus_from_completions_by_its_columns(completion_
     callback = AuditCallback()
     make_trainer(corpus, callbacks=[callback], completion_only_loss=completion_only, **WHOLE).train()
     assert callback.report, callback.report.summary()
+
+
+@pytest.mark.parametrize("max_steps", [2, 50])
+@pytest.mark.parametrize("settings", [{}, {"shuffle_dataset": True}, {"dataloader_num_workers": 2}])
+def test_only_neighbours_of_a_wrapped_stream_are_joined(settings, max_steps, make_trainer):
+    settings = PACKINGS["wrapped"] | {"shuffle_dataset": False, "max_steps": max_steps} | settings
+    report = audit_trainer(make_trainer(CHATS.to_iterable_dataset(num_shards=4), **settings))
+    assert report, report.summary()
+    if max_steps == 50:
+        assert report["sample_count"] == len(CHATS)
+
+
+@pytest.mark.parametrize(("place", "max_steps"), [(11, 50), (0, 1)])
+def test_the_last_conversation_that_a_wrapped_stream_reaches_is_audited(place, max_steps, make_trainer):
+    rows = list(CHATS)
+    empty = [{"role": "user", "content": "Why? " * 80}, {"role": "assistant", "content": ""}]
+    rows.insert(place, {"messages": empty})
+    settings = PACKINGS["wrapped"] | {"shuffle_dataset": False, "max_steps": max_steps}
+    report = audit_trainer(make_trainer(datasets.Dataset.from_list(rows).to_iterable_dataset(), **settings))
+    assert (list(report["finding_counts"]), report["sample_count"]) == (["EMPTY_ANSWER"], place + 1)

@@ -12,7 +12,6 @@ import numpy as np
 from json_regress.plugin import Failure
 from json_regress_sft.data.records import CONVERTERS
 from json_regress_sft.data.rows import ARRAYS, IDS, LABELS, MASK
-from json_regress_sft.trainers import policy, wrapped
 
 _TOTALS = "cu_seq_lens_q"
 _LENGTHS = "seq_lengths"
@@ -38,15 +37,6 @@ def loading_of(trainer: Any, dataset: Any) -> Loading:
     else:
         collator = double._get_collator_with_removed_columns(collator)
     return Loading(dataset, collator, trainer.args.train_batch_size, trainer.args.dataloader_num_workers)
-
-
-def for_joining(loading: Loading) -> Loading:
-    """The rows of wrapped packing in their order, and each on its own."""
-    collator = own_copy(loading.collator, "collator")
-    if getattr(policy.unwrapped(collator), "padding_free", False):
-        # Flattening masks each row's first label, which in any other batch the shift drops.
-        policy.unwrapped(collator).padding_free = False
-    return loading._replace(dataset=wrapped.in_packed_order(loading.dataset), collator=collator)
 
 
 def collated_rows(

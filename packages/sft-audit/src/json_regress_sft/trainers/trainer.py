@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,7 +21,6 @@ from json_regress_sft.trainers.collating import (
     Loading,
     collated_rows,
     columns_of,
-    for_joining,
     loading_of,
     same_random_numbers,
 )
@@ -205,7 +204,8 @@ def _reading_notes(run: Run) -> list[str]:
     own = [f"the trainer's collator made the rows, from the training set in order and {size} at a time"]
     if count is not None:
         own.append(
-            f"the dataset has no length, so the {count * size:,} samples that max_steps takes were read"
+            f"the dataset has no length, so it was read to its end or for the {count * size:,} samples "
+            "that max_steps takes"
         )
     return own
 
@@ -228,8 +228,9 @@ def _training_set(run: Run, plan: Plan, notes: list[str]) -> Dataset:
 
     def read(batch_tokens: int) -> Iterator[Rows]:
         if is_wrapped:
-            collated = collated_rows(for_joining(run.training), run.model, count, check)
-            rows: Iterable[Any] = wrapped.conversations(collated, plan, is_whole=count is None)
+            # A distributed run's loader may have only every nth row of a stream.
+            loading = run.training if count is None else run.training._replace(dataset=run.given_dataset)
+            rows: Iterator[Any] = wrapped.conversations(loading, run.model, plan, count, check)
         else:
             rows = collated_rows(run.training, run.model, count, check)
         return read_objects(rows, _NEEDS, "collated row", batch_tokens)
@@ -241,7 +242,7 @@ def _evaluation_set(run: Run, plan: Plan) -> tuple[Dataset | None, str | None]:
     """The trainer's evaluation sets as one dataset for `overlap`, and a note of what became of them."""
     if run.evaluation is None:
         has_one = getattr(run.arguments, "eval_strategy", "no") != "no"
-        return None, "a callback cannot see the evaluation set: pass it as overlap" if has_one else None
+        return None, "the callback does not read the evaluation set: pass it as overlap" if has_one else None
     if not run.evaluation:
         return None, None
     for loading in run.evaluation:
@@ -255,7 +256,7 @@ def _evaluation_set(run: Run, plan: Plan) -> tuple[Dataset | None, str | None]:
 
     def rows(loading: Loading) -> Iterator[Any]:
         if is_wrapped:
-            return wrapped.conversations(collated_rows(for_joining(loading), run.model), plan, is_whole=True)
+            return wrapped.conversations(loading, run.model, plan)
         return collated_rows(loading, run.model)
 
     def read(batch_tokens: int) -> Iterator[Rows]:

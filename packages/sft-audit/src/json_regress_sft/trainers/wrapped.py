@@ -3,11 +3,13 @@
     rows            [A A A B B] [B C C C C] [C D]
     conversations   [A A A] [B B B] [C C C C C] [D]
 
-Such a row starts and ends mid-turn by design, so nothing can be said of it alone.
+Such a row starts and ends mid-turn by design, so nothing can be said of it alone. Only neighbours
+may be joined: a shuffle after the packing is undone, and each loader worker packs a stream of its own.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,38 +20,104 @@ from json_regress_sft.data.records import read_objects
 from json_regress_sft.data.rows import IDS, LABELS, MASK, TRAINING
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import Ints
+from json_regress_sft.trainers import policy
+from json_regress_sft.trainers.collating import Loading, collated_rows, own_copy
 
 _TOKENS_AT_ONCE = 1 << 16
 _LONGEST_PREAMBLE = 2
+_SHUFFLING = (
+    "BufferShuffledExamplesIterable",
+    "InterleavedShardsExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+)
+"""The steps that `datasets` puts around a stream to shuffle it."""
 
 
-def in_packed_order(dataset: Any) -> Any:
-    """The rows as they were cut. `shuffle_dataset` leaves a view that shuffles them."""
-    indices = getattr(dataset, "_indices", None)
-    if indices is None:
-        return dataset
-    return dataset.select(np.argsort(indices.column(0).to_numpy()), keep_in_memory=True)
+def conversations(
+    loading: Loading,
+    model: Any,
+    plan: Plan,
+    count: int | None = None,
+    check: Callable[[Any], None] | None = None,
+) -> Iterator[dict[str, Ints]]:
+    """Every conversation or text that starts in the first `count` batches, or in any."""
+    collator = own_copy(loading.collator, "collator")
+    if getattr(policy.unwrapped(collator), "padding_free", False):
+        # Flattening masks each row's first label, which in any other batch the shift drops.
+        policy.unwrapped(collator).padding_free = False
+    datasets, buffered = _in_packed_order(loading.dataset, loading.workers)
+    joiners = [
+        _Joiner(collated_rows(Loading(dataset, collator, loading.batch_size, 0), model, check=check), plan)
+        for dataset in datasets
+    ]
+    # The run may draw any row that has reached a shuffle's buffer.
+    wanted = None if count is None else count + len(joiners) * -(-buffered // loading.batch_size)
+    # As the workers do, the streams take turns with a batch each, until they end.
+    turns, taken = deque(joiners), 0
+    while turns and taken != wanted:
+        joiner = turns.popleft()
+        if joiner.read(loading.batch_size):
+            yield from joiner.finished()
+            turns.append(joiner)
+            taken += 1
+    for joiner in joiners:
+        yield from joiner.rest()
 
 
-def conversations(rows: Iterable[Mapping[str, Any]], plan: Plan, is_whole: bool) -> Iterator[dict[str, Ints]]:
-    """Join the rows, and cut them where a conversation or a text ends.
+def _in_packed_order(dataset: Any, workers: int) -> tuple[Sequence[Any], int]:
+    """The datasets whose rows follow each other as they were cut, and how many rows a shuffle buffers."""
+    if (indices := getattr(dataset, "_indices", None)) is not None:
+        return [dataset.select(np.argsort(indices.column(0).to_numpy()), keep_in_memory=True)], 0
+    if not hasattr(dataset, "_ex_iterable"):
+        return [dataset], 0
+    stream, buffered = own_copy(dataset, "streamed dataset"), 0
+    while type(step := stream._ex_iterable).__name__ in _SHUFFLING:
+        buffered += getattr(step, "buffer_size", 0)
+        stream._ex_iterable = step.ex_iterable
+    count = min(workers, stream.num_shards)
+    if count < 2:
+        return [stream], buffered
+    return [stream.shard(count, index, contiguous=False) for index in range(count)], buffered
 
-    If the rows are only the first of a stream, and not `is_whole`, the unfinished rest is left out.
-    """
-    pending = np.zeros((2, 0), np.int64)
-    parts: list[Ints] = []
-    size = 0
-    for row in rows:
-        parts.append(_without_padding(row))
-        size += parts[-1].shape[1]
-        if size >= max(_TOKENS_AT_ONCE, pending.shape[1]):
-            *finished, pending = _split(np.hstack([pending, *parts]), plan)
-            yield from map(_as_row, finished)
-            parts, size = [], 0
-    *finished, rest = _split(np.hstack([pending, *parts]), plan)
-    yield from map(_as_row, finished)
-    if rest.size and (is_whole or not finished):
-        yield _as_row(rest)
+
+class _Joiner:
+    """Joins rows that are neighbours, and cuts them where a conversation or a text ends."""
+
+    def __init__(self, rows: Iterator[Mapping[str, Any]], plan: Plan) -> None:
+        self._rows, self._plan = rows, plan
+        self._parts: list[Ints] = [np.zeros((2, 0), np.int64)]
+        """The unfinished conversation, and then the rows that were read since it was cut off."""
+        self._size = 0
+
+    def read(self, count: int) -> bool:
+        """Take so many rows. It is False if there are no more."""
+        rows = list(map(_without_padding, itertools.islice(self._rows, count)))
+        self._parts += rows
+        self._size += sum(row.shape[1] for row in rows)
+        return bool(rows)
+
+    def finished(self) -> Iterator[dict[str, Ints]]:
+        """The whole conversations so far, once enough is new to be worth a search."""
+        if self._size >= max(_TOKENS_AT_ONCE, 2 * self._parts[0].shape[1]):
+            *whole, unfinished = _split(np.hstack(self._parts), self._plan)
+            self._parts, self._size = [unfinished], unfinished.shape[1]
+            yield from map(_as_row, whole)
+
+    def rest(self) -> Iterator[dict[str, Ints]]:
+        """The other conversations that start in what was read. The last may end in later rows."""
+        left, goes_on = self._size, True
+        if not left:
+            return
+        while goes_on and self._size < left + _TOKENS_AT_ONCE:
+            goes_on = self.read(1)
+        pieces = _split(np.hstack(self._parts), self._plan)
+        if goes_on and len(pieces) > 1:
+            # Its end has not been read, so it would look cut.
+            pieces.pop()
+        for piece in pieces:
+            if left > 0:
+                yield _as_row(piece)
+            left -= piece.shape[1]
 
 
 def _as_row(tokens: Ints) -> dict[str, Ints]:

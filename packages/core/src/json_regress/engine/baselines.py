@@ -19,6 +19,7 @@ from json_regress.config.project import Project
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.engine.other_files import naming_format
+from json_regress.engine.ownership import add_to_list, list_of, listed_names
 from json_regress.engine.unapplied import without_ignored
 from json_regress.errors import Failure
 from json_regress.executor import Executor
@@ -32,6 +33,7 @@ from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
 from json_regress.terminal import counted, printable
 
+NOT_LISTED = "no update listed it, so it may be yours; if it is an old baseline, delete it by hand"
 _MAX_NAME = 120
 _CHANGES_SHOWN = 12
 _PLAIN_STEM = r"[a-z0-9_]+(\[[a-z0-9_.=+-]*\])?(@[a-z0-9_-]+)?"
@@ -104,6 +106,7 @@ class Regress:
         if comparison and comparison.report:
             if self.update:
                 self._take_out_ignored(comparison, scratch)
+                self._adopt(comparison.expected)
             return comparison.report
         if comparison and not self.update:
             steps = [f"baseline: {comparison.expected.name}", *self._leave_bundle(comparison, stem)]
@@ -121,9 +124,22 @@ class Regress:
             content = _with_line_endings_of(_baseline(path), content, scratch)
         report = self._write(_baseline(path), content, actual, resolver, changes)
         for other in others:
+            self._remove(other, was_baseline=bool(comparison and comparison.expected.path == other))
+        return report
+
+    def _adopt(self, baseline: Source) -> None:
+        """An earlier release listed no baselines, but a file that a value matches is known to be one."""
+        assert baseline.path is not None
+        if add_to_list(baseline.path):
+            self.changes.add(printable(f"listed the baselines in use in {shown_path(list_of(self.folder))}"))
+
+    def _remove(self, other: Path, was_baseline: bool) -> None:
+        """Remove a file of this check's name in another format, if it is known to be the fixture's."""
+        if was_baseline or other.name in listed_names(self.folder):
             other.unlink()
             self.changes.add(printable(f"removed {shown_path(other)}"))
-        return report
+        else:
+            self.changes.add(printable(f"kept {shown_path(other)}: {NOT_LISTED}"))
 
     def _take_out_ignored(self, match: Comparison, scratch: Path) -> None:
         """A baseline that still matches keeps its values, so that it cannot creep within its tolerance.
@@ -152,6 +168,7 @@ class Regress:
         verb = "updated" if baseline.path.exists() else "created"
         baseline.path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(baseline.path, content.chunks())
+        add_to_list(baseline.path)
         lines = [printable(f"{verb} {baseline.name}"), *changes[:_CHANGES_SHOWN]]
         if len(changes) > _CHANGES_SHOWN:
             lines.append(f"  and {counted(len(changes) - _CHANGES_SHOWN, 'more line')}: see the file's diff")
@@ -160,8 +177,9 @@ class Regress:
 
     def _baselines_of(self, stem: str) -> list[Path]:
         """The files that this check may have written. Notes and backups beside them are the user's."""
-        paths = (self.folder / (stem + suffix) for suffix in baseline_suffixes())
-        return [path for path in paths if path.is_file()]
+        names = {stem + suffix for suffix in baseline_suffixes()}
+        names.update(name for name in listed_names(self.folder) if stem in (name, name.rpartition(".")[0]))
+        return [self.folder / name for name in sorted(names) if (self.folder / name).is_file()]
 
     def _leave_bundle(self, comparison: Comparison, stem: str) -> list[str]:
         if self.repro is None or not can_bundle(comparison):

@@ -64,6 +64,17 @@ def test_findings_and_statistics_may_be_structs(register):
     assert report.to_exact_dict()["statistics"] == plain
 
 
+def test_unset_is_left_out_of_a_dict_too(register):
+    def compare_hook(findings):
+        findings.add("seen", {"row": msgspec.UNSET}, {"inner": [{"hint": msgspec.UNSET}]})
+        return {"finding_groups": findings.groups()}
+
+    register("dicts", mode(compare=compare_hook))
+    report = compare(1, 1, mode="dicts").to_dict()
+    assert report["findings"] == [{"code": "seen", "location": {}, "details": {"inner": [{}]}}]
+    assert report["statistics"] == {}
+
+
 def test_a_registered_mode_compares_directories_whatever_the_jobs(register, tmp_path):
     write(tmp_path, {f"{side}/{n}.txt": "x" for side in "ea" for n in range(3)})
     register("local", mode(compare=lambda findings: findings.add("seen", {}, {})))

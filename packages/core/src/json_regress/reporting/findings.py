@@ -166,7 +166,11 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, _LISTS):
         return [item if type(item) in _SCALARS else to_plain(item) for item in value]
     if isinstance(value, _MAPPINGS):
-        return {key: item if type(item) in _SCALARS else to_plain(item) for key, item in value.items()}
+        return {
+            key: item if type(item) in _SCALARS else to_plain(item)
+            for key, item in value.items()
+            if item is not msgspec.UNSET
+        }
     return value
 
 

@@ -12,14 +12,14 @@ import msgspec
 from json_regress import values
 from json_regress.jsontext import REDACTED, encode_node, nonfinite, without_type
 from json_regress.plugin import Failure, Source, Stored
-from json_regress.values import Array, Node, Tree, Typed
+from json_regress.values import Array, Field, Node, Tree, Typed
 from json_regress_json.compare import raw
 from json_regress_json.compare.inputs import is_lines, read_document
 from json_regress_json.redact.files import redact as redact_json
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import Scope, root_scope
 from json_regress_json.update import update as update_json
-from json_regress_json.values.excused import Place, place_of, without_ignored_fields
+from json_regress_json.values.excused import without_ignored_fields
 from json_regress_json.values.kernel import Kernel, load_kernel, share_of
 from json_regress_json.values.sides import has_types, needs_document, plain_tree, read_tree
 from json_regress_json.values.tokens import reaches_inside
@@ -48,35 +48,46 @@ def _with_plain_floats(node: Node) -> Node:
 
 
 def update(expected: Source, actual: Source, rules: JsonRules) -> Stored | None:
-    """The baseline with the fewest changes, if only single numbers and times have types. Otherwise None.
+    """The baseline with the fewest changes, or None if either side has arrays.
 
-    The two are updated as plain JSON, which may keep another order than that of `actual`. So a leaf then
-    gets the type that `actual` has at its path, whatever the indices.
+    The two are updated as plain JSON, and each part then gets the type that `actual` has at its path. Under
+    an `arrays` rule the baseline may keep another order, so there the indices of a path do not count.
     """
     if not all(side.has_suffix(".json") for side in (expected, actual)):
         return None
     trees = [_read(expected), _read(actual)]
-    if any(tree.has_arrays or tree.has_fields for tree in trees):
+    if any(tree.has_arrays for tree in trees):
         return None
-    dtypes: dict[Place, set[str | None]] = {}
+    types: dict[tuple[object, ...], set[tuple[str, tuple[str, ...]]]] = {}
+    no_type = "", ()
+
+    def place(path: values.ValuePath) -> tuple[object, ...]:
+        if not rules.arrays:
+            return path
+        return tuple(step if isinstance(step, str | Field) else None for step in path)
 
     def plain(node: Node, path: values.ValuePath) -> Node:
-        if values.children(node) is not None:
-            return values.with_children(node, lambda step, member: plain(member, (*path, step)))
         if node is not None:
-            dtypes.setdefault(place_of(path), set()).add(node.dtype if type(node) is Typed else None)
+            kind = (node.dtype, node.fields) if type(node) is Typed else no_type
+            types.setdefault(place(path), set()).add(kind)
+        node = values.with_children(node, lambda step, member: plain(member, (*path, step)))
         return node.value if type(node) is Typed else node
 
     def typed(node: Node, path: values.ValuePath) -> Node:
-        if values.children(node) is not None:
-            return values.with_children(node, lambda step, member: typed(member, (*path, step)))
-        dtype = next(iter(dtypes.get(place_of(path), ())), None)
-        return Typed(dtype, node) if dtype and node is not None and not _is_placeholder(node) else node
+        dtype, fields = next(iter(types.get(place(path), ())), no_type)
+        # Under a matcher, the baseline may hold something of another form than `actual` has there.
+        if fields:
+            fits = type(node) is list and len(node) == len(fields)
+        else:
+            fits = node is not None and values.children(node) is None and not _is_placeholder(node)
+        if dtype and fits:
+            node = Typed(dtype, node, fields=fields)
+        return values.with_children(node, lambda step, member: typed(member, (*path, step)))
 
     plain_expected = Source(expected.side, expected.name, None, plain(trees[0].root, ()))
-    dtypes.clear()
+    types.clear()
     plain_actual = Source(actual.side, actual.name, None, plain(trees[1].root, ()))
-    if any(len(found) > 1 for found in dtypes.values()):
+    if any(len(found) > 1 for found in types.values()):
         return None
     text = b"".join(update_json(plain_expected, plain_actual, rules).chunks)
     root = plain_tree(nonfinite.with_stand_ins(text), actual)

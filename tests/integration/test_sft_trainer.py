@@ -478,10 +478,10 @@ def test_every_causal_model_of_transformers_whose_loss_does_not_shift_is_known()
 
 
 @pytest.mark.parametrize("completion_only", [None, False])
-@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("packing", ["padded", "bfd", "bfd_split"])
 def test_a_completion_that_loses_its_eos_is_reported_under_any_loss(completion_only, packing, make_trainer):
     rows = [{"prompt": f"What follows {n}?", "completion": f" It is {n + 1}."} for n in range(4)]
-    settings = {"assistant_only_loss": False, "completion_only_loss": completion_only, "packing": packing}
+    settings = {"assistant_only_loss": False, "completion_only_loss": completion_only} | PACKINGS[packing]
     assert audit_trainer(make_trainer(datasets.Dataset.from_list(rows), **settings))
     rows.append({"prompt": "Say more.", "completion": " more" * 300})
     report = audit_trainer(make_trainer(datasets.Dataset.from_list(rows), **settings))
@@ -512,7 +512,7 @@ def test_a_plain_corpus_may_have_long_texts(is_streamed, make_trainer):
     if is_streamed:
         trainer = make_trainer(corpus.to_iterable_dataset(), max_steps=4, **settings)
     else:
-        trainer = make_trainer(corpus, packing=True, packing_strategy="bfd_split", **settings)
+        trainer = make_trainer(corpus, packing=True, packing_strategy="bfd_split", **WHOLE)
     report = audit_trainer(trainer)
     assert report, report.summary()
 

@@ -57,10 +57,19 @@ def read_loss(
 
 def has_completions(arguments: Any, columns: Set[str]) -> bool:
     """Whether TRL's texts are prompts with their completions, each of which must keep its EOS."""
-    if arguments.packing and _prepares(arguments):
-        # Packing drops the columns, but only completions need this setting. Only `bfd` drops a text's end.
-        return arguments.completion_only_loss is False and arguments.packing_strategy == "bfd"
-    return COMPLETION_MASK in columns or {"prompt", "completion"} <= columns
+    return (
+        may_hide_completions(arguments) or COMPLETION_MASK in columns or {"prompt", "completion"} <= columns
+    )
+
+
+def may_hide_completions(arguments: Any) -> bool:
+    """Whether packing has dropped the columns, under a setting that only prompts and completions need.
+
+    Nothing is then left that tells them from a corpus, so the stricter rule holds. Wrapped packing cuts
+    every kind of text by design.
+    """
+    packs_texts = arguments.packing and arguments.packing_strategy != "wrapped" and _prepares(arguments)
+    return bool(packs_texts) and arguments.completion_only_loss is False
 
 
 def copies_ids(collator: Any) -> bool:

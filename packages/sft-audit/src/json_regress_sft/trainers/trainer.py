@@ -176,6 +176,11 @@ def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, Trai
         loss = policy.read_loss(arguments, run.given_dataset, collator, run.completion_only, first_rows)
         options = msgspec.structs.replace(options, roles=loss.roles)
         notes.append(f"the policy is {','.join(loss.roles)}, since {loss.reason}")
+    if is_trl and policy.may_hide_completions(arguments):
+        notes.append(
+            "packing has dropped the columns, so completion_only_loss=False says that plain texts are "
+            "prompts and completions: leave it unset for a corpus, on which it has no effect"
+        )
     context = policy.context_length(run.model)
     if context and policy.is_wrapped(arguments, run.packs) and arguments.max_length <= context:
         # The model sees the rows, which fit, and never a whole conversation.

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 
 import datasets
 import pytest
@@ -261,3 +262,22 @@ def test_a_reward_trainers_plain_text_passes_streamed_and_under_the_callback(is_
     assert audit_trainer(trainer)
     trainer.train()
     assert callback.report, callback.report.summary()
+
+
+@pytest.mark.parametrize("broken_letter", ["", "\ufffd"])
+def test_answers_that_were_cut_inside_a_letter(broken_letter, tokenizer):
+    sentences = [
+        "我们一起去公园散步。",
+        "这个问题需要更详细的解释。",
+        "我们需要再次检查数据。",
+        "结果取决于条件。",
+    ]
+    pick = random.Random(0)
+    answers = ["".join(pick.choices(sentences, k=pick.randint(1, 10))) for _ in range(300)]
+    cut = [
+        tokenizer.decode(tokenizer.encode(text)[:128]).replace("\ufffd", broken_letter) for text in answers
+    ]
+    trimmed = [text.rpartition("。")[0] + "。" for text in cut]
+    for texts in (answers, [text[:-1] for text in answers], trimmed, cut):
+        report = audit([{"messages": talk("Why?", text)} for text in texts], tokenizer=tokenizer)
+        assert list(report["finding_counts"]) == ["ANSWER_CUT_AND_ENDED"] * (texts is cut), report.summary()

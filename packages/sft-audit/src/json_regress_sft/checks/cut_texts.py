@@ -76,6 +76,11 @@ def cut_piles(
             yield f"{size:,} {unit}", [texts[text] for text in pile]
 
 
+def still_open(answers: Sequence[OpenAnswer], decode: Callable[[list[int]], str]) -> list[OpenAnswer]:
+    """Those that do stop mid-sentence, which a last token of bytes does not show."""
+    return [answer for answer in answers if not _ends_in_sign(decode(answer.ids.tolist()))]
+
+
 def _ends_in_sign(text: str) -> bool:
     """Whether it ends in an emoji or another script's full stop, which a token of bytes does not show."""
     last = text[-1:]

@@ -20,6 +20,9 @@ power of two. One answer that stops mid-sentence there is enough, if the others 
 Data that was mixed from sets with different limits has piles below the greatest length too. So every other
 length is tried, against the lengths on both its sides. Since there are many, each needs more evidence.
 
+A cut may fall inside a letter of several tokens. Decoding then drops or replaces that letter, which spreads
+the pile over the last few lengths. So with such letters, those lengths are also tried together.
+
 Where none of this finds a cut, `cut_texts.py` looks for a limit on characters, words or earlier answers.
 """
 
@@ -32,7 +35,7 @@ import numpy as np
 
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks.base import TERMINATORS, Check, Code, Found, Overview, Place
-from json_regress_sft.checks.cut_texts import OpenAnswer, cut_piles
+from json_regress_sft.checks.cut_texts import OpenAnswer, cut_piles, still_open
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.checks.piles import (
     EXAMPLES,
@@ -60,6 +63,8 @@ _SELDOM = 0.15
 _LEAST_ROUND_LIMIT = 64
 _SLOTS = 3
 """In so many of them, an answer of a fixed format may differ from the others."""
+_SPREAD = 5
+"""A broken letter leaves a text up to two tokens shorter or longer than it was cut."""
 
 
 class _LowerPile(NamedTuple):
@@ -95,6 +100,8 @@ class CutAnswers(Check):
         if not places:
             cut = (answers for _, answers in _cut_texts(piles, dataset))
             places = [np.array([(each.sample, each.terminator) for each in answers]) for answers in cut]
+        if not places and (spread := _cut_inside_letters(piles, dataset)):
+            places = [np.array([(each.sample, each.terminator) for each in spread])]
         if places:
             rows, indices = np.unique(np.concatenate(places), axis=0).T
             yield self.ANSWER_CUT_AND_ENDED, Hits.at_indices(rows, indices)
@@ -109,6 +116,10 @@ class CutAnswers(Check):
             if _is_doubtful(pile)
         ]
         doubts += [each.words for each in _lower_piles(piles, dataset.plan)]
+        if _has_split_letters(piles, dataset):
+            for what, lengths in zip(("conversations", "answers"), piles.by_length, strict=True):
+                if _is_spread_pile(lengths.counts):
+                    doubts.append(_spread_words(what, lengths.counts))
         if doubts and not next(self.in_dataset(dataset), None):
             yield (
                 self.ANSWER_CUT_AND_ENDED,
@@ -125,10 +136,13 @@ class CutAnswers(Check):
             parts.append(f"{ends} at exactly {pile.length:,} tokens, and none is longer")
         if lower := "; ".join(each.words for each in _lower_piles(piles, dataset.plan) if each.is_cut):
             parts.append(f"{lower}. The first {EXAMPLES} of a length are named")
-        if not parts:
-            size, answers = max(_cut_texts(piles, dataset), key=lambda each: len(each[1]))
+        if not parts and (texts := list(_cut_texts(piles, dataset))):
+            size, answers = max(texts, key=lambda each: len(each[1]))
             sampled = f"{len(piles.open_answers)} sampled answers that stop mid-sentence"
             parts.append(f"of {sampled}, {len(answers)} have exactly {size}")
+        if not parts:
+            words = _spread_words("answers", piles.by_length[1].counts)
+            parts.append(f"{words}, and none is longer. A sample of those that stop mid-sentence is named")
         return f"{code.message}: {'; '.join(parts)}"
 
     def detail(self, code: Code, place: Place) -> str | None:
@@ -139,6 +153,41 @@ class CutAnswers(Check):
 def _cut_texts(piles: Piles, dataset: Overview) -> Iterator[tuple[str, list[OpenAnswer]]]:
     assert dataset.tokenizer is not None
     return cut_piles(piles.open_answers, dataset.tokenizer.decode)
+
+
+def _cut_inside_letters(piles: Piles, dataset: Overview) -> list[OpenAnswer]:
+    """The sampled answers of a spread pile, if they stop mid-sentence more often than shorter ones do."""
+    assert dataset.tokenizer is not None
+    counts = piles.by_length[1].counts
+    if not (_is_spread_pile(counts) and _has_split_letters(piles, dataset)):
+        return []
+    answers = still_open(piles.open_answers, dataset.tokenizer.decode)
+    longest = [each for each in answers if len(counts) - _SPREAD <= len(each.ids) < len(counts)]
+    share = counts[-_SPREAD:].sum() / (counts[SHORTEST_LIMIT:].sum() + 1)
+    is_unlikely = chance_of_at_least(len(longest), len(answers), share) < _CHANCE
+    tails = [each.ids[-SHORTEST_LIMIT:].tolist() for each in longest]
+    return longest if is_unlikely and not _has_one_format(tails) else []
+
+
+def _has_split_letters(piles: Piles, dataset: Overview) -> bool:
+    """Whether some sampled answers end in a token that is only a part of a letter."""
+    assert dataset.tokenizer is not None
+    decode = dataset.tokenizer.decode
+    in_parts = [each for each in piles.open_answers if decode(each.ids[-1:].tolist()).endswith("\ufffd")]
+    return bool(still_open(in_parts, decode))
+
+
+def _is_spread_pile(counts: Ints) -> bool:
+    """Whether the greatest few lengths together stand out from those below, as one length of a pile does."""
+    if len(counts) < SHORTEST_LIMIT + _SPREAD:
+        return False
+    size, below = int(counts[-_SPREAD:].sum()), counts[:-_SPREAD][-reach(len(counts)) :]
+    chance = chance_of_at_least(size, size + int(below.sum()), _SPREAD / (_SPREAD + len(below)))
+    return size >= STANDS_OUT * int(below[-_SPREAD:].sum()) and chance < _CHANCE
+
+
+def _spread_words(what: str, counts: Ints) -> str:
+    return f"{counts[-_SPREAD:].sum():,} {what} have {len(counts) - _SPREAD:,} to {len(counts) - 1:,} tokens"
 
 
 def _cut_pile(piles: Piles, dataset: Overview) -> Pile | None:

@@ -274,3 +274,30 @@ def test_a_check_that_plain_text_rules_out_gives_that_reason(chats):
         each["reason"] for each in report["not_run_because"] if "SPACE_BEFORE_ANSWER" in each["codes"]
     )
     assert "text" in reason and "tokenizer has no" not in reason
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        {"chosen": "Peru.", "rejected": "Chile."},
+        {"chosen": talk("?", "Peru.")[1:], "rejected": talk("?", "Chile.")[1:]},
+        {"completion": " Peru."},
+    ],
+)
+@pytest.mark.parametrize("column", ["input", "question", "instruction"])
+def test_a_column_beside_a_prompt_is_reported_unless_the_prompt_has_its_text(column, answers, chats):
+    row = answers | {column: "Lima  and Cusco"}
+    assert found(audit([row | {"prompt": "Where?"}], tokenizer=chats.folder))[0] == "FIELD_NOT_READ"
+    assert audit([row | {"prompt": "Where are Lima and Cusco?"}], tokenizer=chats.folder)
+
+
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ({"messages": talk("Lima?", "Peru.")}, "label"),
+        ({"instruction": "Lima?", "output": "Peru."}, "kto_tag"),
+    ],
+)
+def test_an_undesirable_answer_does_not_pass_as_one_to_learn(row, column, chats, tmp_path):
+    rows = save(tmp_path / "rows.parquet", [row | {column: label} for label in (True, False)])
+    assert by_row(audit(rows, tokenizer=chats.folder)) == [("row-2", "FIELD_NOT_READ")]

@@ -550,3 +550,11 @@ def test_a_field_that_the_template_writes_may_be_an_answer_and_a_call(key, conte
 def test_a_field_that_the_template_does_not_write(content, fields, codes, folder):
     row = {"messages": [say("user", "The weather?"), say("assistant", content, **fields)]}
     assert found(audit([row], tokenizer=folder(each_turn("{{ m.content or '' }}")))) == codes
+
+
+@pytest.mark.parametrize(
+    ("system", "codes"), [(json.dumps(TOOLS), []), ("Tell the weather.", ["TOOLS_DROPPED"])]
+)
+def test_tools_that_the_system_prompt_defines_are_not_dropped(system, codes, folder):
+    row = {"messages": [say("system", system), *HEALTHY["messages"]], "tools": TOOLS}
+    assert found(audit([row], tokenizer=folder(each_turn("{{ m.content }}")))) == codes

@@ -65,7 +65,8 @@ class RawRows(Remarked):
         "warning",
         "the row has a field that some trainers apply, and that TRL and this audit pass over",
         fix="move the text into the messages, and functions into tools; "
-        "to leave answers untrained, put them in a prompt beside a completion",
+        "to leave answers untrained, put them in a prompt beside a completion; "
+        "for KTO, give a prompt, a completion and a label that is a boolean",
     )
 
     def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:

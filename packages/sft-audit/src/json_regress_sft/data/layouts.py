@@ -59,6 +59,7 @@ _OTHERS = (
     "question",
     "rejected",
     "label",
+    "kto_tag",
     "input",
     "output",
     "system",

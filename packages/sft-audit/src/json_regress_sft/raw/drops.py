@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from json_regress_sft.raw.formats import REASONING, Chat, Message, function_of
-from json_regress_sft.raw.messages import Remark, describe
+from json_regress_sft.raw.messages import Remark, describe, kind_of, texts_of
 from json_regress_sft.templates.renderer import Rendering
 
 Render = Callable[[Sequence[tuple[int, Chat]]], list[Rendering]]
@@ -187,6 +187,8 @@ class _Marked:
 
     def __init__(self, chat: Chat) -> None:
         self.parts: list[_Part] = []
+        prompts = (each.get("content") for each in chat.messages if kind_of(each) == "system")
+        self._system = "".join(text for content in prompts for text in texts_of(content))
         messages = [self._message(index, message) for index, message in enumerate(chat.messages)]
         tools = chat.variables["tools"] and [self._tool(tool) for tool in chat.variables["tools"]]
         self.chat = Chat(chat.side, messages, chat.variables | {"tools": tools})
@@ -255,6 +257,9 @@ class _Marked:
     def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         function = function_of(tool)
         if not (isinstance(function, dict) and isinstance(name := function.get("name"), str)):
+            return tool
+        if re.search(f"""["']name["']: ?["']{re.escape(name)}["']""", self._system):
+            # The system prompt has the definition already, as in Hermes' data.
             return tool
         marks = self._marks("TOOLS_DROPPED", f"the definition of {name:.60}", name)
         return _with_function(tool, function | {"name": name + "".join(marks)})

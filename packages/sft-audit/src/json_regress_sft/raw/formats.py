@@ -148,6 +148,10 @@ def _text(row: Mapping[str, Any], column: str, required: bool = True) -> str:
 def _chats(row: Mapping[str, Any], layout: Layout) -> list[Chat]:
     variables = _variables(row)
     if layout == layouts.ALPACA:
+        if "output" not in row:
+            raise BadRow(
+                "there is no output: name the answer output, or a pair's answers chosen and rejected"
+            )
         answer = _say("assistant", _text(row, "output"))
         return [Chat(NO_SIDE, [*_alpaca_prompt(row), answer], variables)]
     if layout in (layouts.MESSAGES, layouts.SHAREGPT):

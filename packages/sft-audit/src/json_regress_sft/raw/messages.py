@@ -5,7 +5,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from json_regress_sft.data.layouts import COLUMNS, MEDIA_COLUMNS, UNKNOWN_PROMPT
+from json_regress_sft.data.layouts import COLUMNS, CONVERSATIONS, MEDIA_COLUMNS, UNKNOWN_PROMPT
+from json_regress_sft.data.rows import NO_SIDE
 from json_regress_sft.raw.formats import CALLS, REASONING, Chat, Message, Side, Text, is_blank, prompt_column
 from json_regress_sft.templates.grammar import Grammar
 from json_regress_sft.templates.literals import shared_start
@@ -91,28 +92,33 @@ def unread_remarks(row: Mapping[str, Any], side: Chat | Text) -> Iterator[Remark
     columns = ["system"]
     if isinstance(side, Chat) and not side.variables["tools"]:
         columns.append("functions")
-    if "chosen" in row and not row.get("prompt") and _has_question(row, side):
-        columns += ["question", "input"]
+    if "chosen" in row or not any(row.get(name) is not None for name in CONVERSATIONS):
+        # The prompt is then made of columns, of which only some are read.
+        columns += [name for name in ("instruction", "question", "input") if isinstance(row.get(name), str)]
     for column in columns:
-        if not isinstance(value := row.get(column), str | list) or value in ("", "[]", "null", []):
+        if not isinstance(value := row.get(column), str | list) or is_blank(value):
             continue
         texts = [text for message in messages for text in texts_of(message.get("content"))]
         if isinstance(side, Text):
             texts = [side.prompt + side.completion]
         # A column that the conversation has been given already is only left over.
-        if not (isinstance(value, str) and any(value.strip() in text for text in texts)):
+        if not (isinstance(value, str) and any(_has_text(text, value) for text in texts)):
             yield "FIELD_NOT_READ", f'the column "{column}" is not in the conversation'
+    for column in ("label", "kto_tag") if side.side == NO_SIDE else ():
+        if row.get(column) is False:
+            yield (
+                "FIELD_NOT_READ",
+                f'the column "{column}" is false, and the answer is audited as one to learn',
+            )
     for index, message in enumerate(messages):
         is_trained = message["role"] == "assistant" and isinstance(side, Chat) and index >= side.prompt_size
         if is_trained and message.get("weight") == 0:
             yield "FIELD_NOT_READ", f"{describe(index, message)} has weight 0, and is audited as an answer"
 
 
-def _has_question(row: Mapping[str, Any], side: Chat | Text) -> bool:
-    """Whether a pair's prompt is that of one column, beside which another may have been passed over."""
-    if isinstance(side, Text):
-        return prompt_column(row) is not None
-    return all(isinstance(row.get(column), str) for column in ("question", "input"))
+def _has_text(whole: str, text: str) -> bool:
+    """Whether the text is in the whole, but for white space."""
+    return text in whole or "".join(text.split()) in "".join(whole.split())
 
 
 def media_remarks(row: Mapping[str, Any], side: Side) -> Iterator[Remark]:
@@ -187,9 +193,10 @@ def chat_remarks(chat: Chat, markers: re.Pattern[str], written: Collection[int])
         if kind not in _MAY_FOLLOW[previous]:
             where = f"follows {describe(index - 1, chat.messages[index - 1])}" if index else "comes first"
             yield "MESSAGE_ORDER", f"{describe(index, message)} {where}"
-        elif kind == "tool" and previous == "assistant":
-            if index - 1 not in written and not _may_call(chat.messages[index - 1]):
-                yield "MESSAGE_ORDER", f"{describe(index, message)} follows an answer that calls no tool"
+        elif (kind, previous) == ("tool", "assistant") and not (
+            index - 1 in written or _may_call(chat.messages[index - 1])
+        ):
+            yield "MESSAGE_ORDER", f"{describe(index, message)} follows an answer that calls no tool"
         previous = kind
         has_answer |= kind == "assistant" and index >= chat.prompt_size
         # Most messages are a role and a text, and nothing else.

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import copy
 import dataclasses
+import functools
 import inspect
 import json
 import types
@@ -200,10 +201,15 @@ def test_modules_inside_compiled_code_are_refused_rather_than_missed(path, way):
         model.forward = torch.compile(model.forward, backend="eager")
     with pytest.raises(ValueError, match="runs inside compiled"), record(model, path):
         pass
-    if way != "in place":
-        with record(model, path, layers="(output)"):
-            model(torch.zeros(1))
-        assert (read(path)[0]["model_id"], list(read(path)[1])) == ("Apply", ["main/0/(output)"])
+    with record(model, path, layers="(output)"):
+        model(torch.zeros(1))
+    assert (read(path)[0]["model_id"], list(read(path)[1])) == ("Apply", ["main/0/(output)"])
+
+
+def test_the_refusal_names_the_compiled_blocks(path):
+    model = nn.Sequential(torch.compile(nn.Sequential(nn.Tanh()), backend="eager"))
+    with pytest.raises(ValueError, match=r"layers=\['\(output\)', '0'\]"), record(model, path):
+        pass
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -552,6 +558,9 @@ class Scaled(nn.Module):
     def scores(self, x):
         return self(x) * self.scale
 
+    def encode(self, x):
+        return self.linear(x) * self.scale
+
     def head(self):
         return self.linear
 
@@ -576,7 +585,10 @@ def test_a_method_that_a_wrapper_forwards_is_recorded(tmp_path, wrap, layers):
         return path
 
     one = run("one", 1)
-    assert [name for name in read(one)[1] if "(output)" in name] == ["main/0/(output):scores"]
+    assert [name for name in read(one)[1] if "(output)" in name] == [
+        "main/0/(output)",
+        "main/0/(output):scores",
+    ]
     assert compare_files(one, run("same", 1))
     assert compare_files(one, run("other", 2))["first_difference"]["location"]["layer"] == "(output):scores"
 
@@ -632,11 +644,176 @@ def test_a_compiled_model_records_the_methods_that_run_it_and_no_others(tmp_path
             result = getattr(model, method)(torch.ones(2))
             if method == "later":
                 asyncio.run(result)
-            assert "forward" not in vars(inner)
-            assert not inner._forward_pre_hooks
+        assert not {"forward", "_call_impl"} & vars(inner).keys()
         return path
 
     one = run("one", 1)
-    assert all(name.startswith(f"main/0/(output):{method}") for name in read(one)[1])
+    results = [name for name in read(one)[1] if name != "main/0/(output)"]
+    assert results and all(name.startswith(f"main/0/(output):{method}") for name in results)
     assert compare_files(one, run("same", 1))
     assert compare_files(one, run("other", 2))["first_difference"]["code"] == "numeric_mismatch"
+
+
+def compiled(subject):
+    return torch.compile(subject, backend="eager")
+
+
+def replacing(name, wrap):
+    def change(model):
+        setattr(model, name, wrap(getattr(model, name)))
+        return model
+
+    return change
+
+
+def in_place(model):
+    model.compile(backend="eager")
+    return model
+
+
+WRAPS = {
+    "compiled": compiled,
+    "in place": in_place,
+    "forward": replacing("forward", compiled),
+    "block": replacing("linear", compiled),
+    "block in place": replacing("linear", in_place),
+    "lora": with_lora,
+    "compiled lora": lambda model: compiled(with_lora(model)),
+    "lora's forward": lambda model: replacing("forward", compiled)(with_lora(model)),
+}
+METHOD_WRAPS = {
+    "as it is": None,
+    "compiled": compiled,
+    "no_grad": torch.no_grad(),
+    "partial": functools.partial,
+    "bound": lambda method: types.MethodType(method.__func__, method.__self__),
+}
+
+
+@pytest.mark.parametrize("method", ["scores", "encode"])
+@pytest.mark.parametrize(
+    ("wrap", "wrap_method"),
+    [
+        *((wrap, "as it is") for wrap in WRAPS),
+        *((wrap, how) for wrap in (None, "compiled", "lora") for how in list(METHOD_WRAPS)[1:]),
+    ],
+)
+def test_a_methods_result_is_recorded_however_it_or_the_model_is_wrapped(tmp_path, method, wrap, wrap_method):
+    def run(name, scale):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        model, x = Scaled(scale).eval(), torch.ones(2)
+        model = WRAPS[wrap](model) if wrap else model
+        if METHOD_WRAPS[wrap_method]:
+            replacing(method, METHOD_WRAPS[wrap_method])(model)
+        getattr(model, method)(x)  # What is compiled now has no hooks in it.
+        members = [dict(vars(module)) for module in model.modules()]
+        with record(model, path := tmp_path / f"{name}.safetensors", layers="(output)"):
+            model(x)
+            model.head()
+            getattr(model, method)(x)
+        assert [vars(module) for module in model.modules()] == members
+        return path
+
+    one = run("one", 1)
+    assert compare_files(one, run("same", 1))
+    assert (
+        compare_files(one, run("other", 2))["first_difference"]["location"]["layer"] == f"(output):{method}"
+    )
+
+
+@pytest.mark.parametrize("way", ["wrapped", "in place", "forward"])
+def test_recording_a_compiled_model_compiles_nothing_again(path, way):
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    graphs, model, x = [], Scaled(1).eval(), torch.ones(2)
+    if way == "wrapped":
+        model = torch.compile(model, backend=backend, fullgraph=True)
+    elif way == "in place":
+        model.compile(backend=backend, fullgraph=True)
+    else:
+        model.forward = torch.compile(model.forward, backend=backend, fullgraph=True)
+    model(x)
+    with record(model, path, layers="(output)"):
+        model.scores(x)
+        model(x)
+    assert len(graphs) == 1
+    assert list(read(path)[1]) == ["main/0/(output)", "main/0/(output):scores", "main/1/(output)"]
+
+
+def test_recordings_that_overlap_leave_the_model_as_it_was(tmp_path):
+    model = with_lora(Scaled(1).eval())
+    members = [dict(vars(module)) for module in model.modules()]
+    blocks = [record(model, tmp_path / f"{name}.safetensors") for name in "ab"]
+    for block in blocks:
+        block.__enter__()
+    for call in (model, model.forward, model.scores, model):
+        call(torch.ones(2))
+    for block in blocks:
+        block.__exit__(None, None, None)
+    assert [vars(module) for module in model.modules()] == members
+    assert compare_files(tmp_path / "a.safetensors", tmp_path / "b.safetensors")
+
+
+PROMPTS = torch.tensor([[0, 0, 3, 4], [5, 6, 7, 8]])
+
+
+def lora_llama():
+    import peft
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, pad_token_id=0, **sizes))
+    config = peft.LoraConfig(target_modules=["q_proj"], r=2, task_type="CAUSAL_LM", init_lora_weights=False)
+    return peft.get_peft_model(model, config).eval()
+
+
+def generate(model, path, prompts=PROMPTS, **options):
+    with torch.no_grad(), record(model, path, **options):
+        return model.generate(input_ids=prompts, attention_mask=(prompts > 0).long(), max_new_tokens=3)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, compiled, WRAPS["forward"], in_place])
+def test_generate_has_a_step_for_each_token_in_a_wrapped_model_too(tmp_path, wrap):
+    merged, wrapped, doubled = (tmp_path / f"{name}.safetensors" for name in "abc")
+    options = {"layers": "(output)", "weights_sha256": digest()}
+    generate(lora_llama().merge_and_unload(), merged, **options)
+    generate(model := wrap(lora_llama()), wrapped, **options)
+    assert compare_files(merged, wrapped, relative_l2=1e-5)
+    model.get_output_embeddings().weight.data *= 2
+    generate(model, doubled, **options)
+    assert compare_files(wrapped, doubled)["first_difference"]["location"]["layer"] == "(output):logits"
+
+
+def test_the_padding_of_a_peft_models_generate_is_left_out(tmp_path):
+    for kernel in ("eager", "sdpa"):
+        (model := lora_llama()).set_attn_implementation(kernel)
+        generate(model, tmp_path / f"{kernel}.safetensors", attention_mask="attention_mask", backend="torch")
+    paths = tmp_path / "eager.safetensors", tmp_path / "sdpa.safetensors"
+    assert compare_files(*paths, row_relative_l2=1e-4, unpaired="allow")
+
+
+def test_a_peft_models_generate_pairs_with_one_full_pass(tmp_path):
+    steps, full = tmp_path / "steps.safetensors", tmp_path / "full.safetensors"
+    tokens = generate(model := lora_llama(), steps, PROMPTS[1:])
+    with torch.no_grad(), record(model, full):
+        model(input_ids=tokens[:, :-1])
+    rules = {"align": "tokens", "row_relative_l2": 1e-4, "variable_metadata": ["input_sha256"]}
+    assert compare_files(full, steps, rules)
+
+
+@pytest.mark.parametrize("merged", ["reference", "port"])
+@pytest.mark.parametrize(("scale", "faulty"), [(1, []), (1.01, ["up_proj"])])
+def test_generate_is_followed_between_a_peft_model_and_its_merged_form(tmp_path, merged, scale, faulty):
+    models = {"reference": lora_llama(), "port": lora_llama()}
+    models["port"].get_decoder().layers[0].mlp.up_proj.weight.data *= scale
+    models[merged] = models[merged].merge_and_unload()
+    reference, port = (tmp_path / f"{name}.safetensors" for name in models)
+    generate(models["port"], port, PROMPTS[1:], module_inputs=True)
+    generate(models["reference"], reference, PROMPTS[1:], follow=port)
+    report = compare_files(reference, port)
+    assert [name.rpartition(".")[2] for name in report["statistics"]["faulty_layers"]] == faulty
+    assert bool(report) == (not faulty)

@@ -22,15 +22,23 @@ from json_regress_checkpoints.recorder import Recorder
 from json_regress_checkpoints.torch.caches import cached_tensors, cached_tokens, owes_cache
 from json_regress_checkpoints.torch.masks import Masks
 from json_regress_checkpoints.torch.methods import (
+    call_again,
     generated,
     has_own_call,
     hooked_async_generator,
     hooked_call,
+    hooked_entries,
     hooked_generator,
     hooked_methods,
-    replaced_forward,
 )
-from json_regress_checkpoints.torch.models import compiled_parts, epsilon_of
+from json_regress_checkpoints.torch.models import (
+    compiled_parts,
+    epsilon_of,
+    is_compiled_in_place,
+    names_around,
+    wrapped_models,
+)
+from json_regress_checkpoints.torch.state import uncompiled
 from json_regress_checkpoints.torch.token_axes import TokenAxes, find_token_axes
 from json_regress_checkpoints.torch.trials import Call, TrialFailed
 from json_regress_checkpoints.torch.values import (
@@ -65,6 +73,13 @@ class Origin(NamedTuple):
     checkpoint: int | None
 
 
+class _Entry(NamedTuple):
+    """A function whose call is a step, and the layers under which its result is recorded."""
+
+    function: Callable[..., Any]
+    layers: list[str]
+
+
 class Capture:
     """Hooks on one model, which leave its own values alone.
 
@@ -77,7 +92,22 @@ class Capture:
         """The names of the modules that have returned something to record."""
         self.has_recorded_output = False
         self._model = model
-        self._forward = model.forward
+        self._output_layers = {
+            inner: [name for name in names_around(model, inner) if name in options.modules]
+            for inner in (model, *wrapped_models(model))
+        }
+        """What an inner model returns counts as the output of each wrapper that its call passed by."""
+        self._has_hooks = not is_compiled_in_place(model)
+        """Whether the model itself can take hooks."""
+        self._compiled_parts = compiled_parts(model)
+        self._hashes_inputs = False
+        self._entries = contextlib.ExitStack()
+        """Takes off what `_hook_entries` put on."""
+        self._listeners = contextlib.ExitStack()
+        """Takes off what `_listening` put on."""
+        self._running_methods = 0
+        self._entry: _Entry | None = None
+        """How the present step began, unless it was with the model's hooks."""
         self._modules = options.modules
         self._recorder = recorder
         self._skip = options.skip
@@ -110,32 +140,50 @@ class Capture:
     @contextlib.contextmanager
     def attached(self, hashes_inputs: bool) -> Iterator[None]:
         """Keep the hooks on the model for the length of the block."""
-        model = self._model
+        model, self._hashes_inputs = self._model, hashes_inputs
+        add, enter = uncompiled(self._add), uncompiled(self._enter)
+        hookable = set(model.modules()) - self._compiled_parts
+        if not self._has_hooks:
+            hookable.remove(model)
         with contextlib.ExitStack() as hooks:
             if hashes_inputs:
                 # On every module, since `generate` and `encode` may start with any of them.
-                for module in set(model.modules()) - compiled_parts(model):
-                    hooks.enter_context(module.register_forward_pre_hook(self._note_inputs, with_kwargs=True))
-            hooks.enter_context(model.register_forward_pre_hook(self._begin_step, with_kwargs=True))
-            hooks.enter_context(_before_other_hooks(model, self._before_call))
+                note = functools.partial(self._if_first_call, uncompiled(self._note_inputs))
+                for module in hookable:
+                    hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+            if self._has_hooks:
+                begin = uncompiled(self._begin_step)
+                hooks.enter_context(model.register_forward_pre_hook(begin, with_kwargs=True))
+                hooks.enter_context(_before_other_hooks(model, uncompiled(self._before_call)))
             for name, module in self._modules.items():
                 if self._module_inputs and name != OUTPUT:
-                    hooks.enter_context(_before_other_hooks(module, functools.partial(self._enter, name)))
-                hooks.enter_context(module.register_forward_hook(functools.partial(self._add, name)))
-            hooks.enter_context(model.register_forward_hook(self._end_step))
-            hooks.enter_context(self._hooked_forward(hashes_inputs))
+                    hooks.enter_context(
+                        _before_other_hooks(module, functools.partial(self._hook, enter, name))
+                    )
+                if self._has_hooks or name != OUTPUT:
+                    hooks.enter_context(
+                        module.register_forward_hook(functools.partial(self._hook, add, name))
+                    )
+            if self._has_hooks:
+                hooks.enter_context(model.register_forward_hook(uncompiled(self._end_step)))
             if OUTPUT in self._modules:
                 hooks.enter_context(hooked_methods(model, self._call_method))
                 if self._has_own_call:
                     hooks.enter_context(hooked_call(model, self._note_call))
-                if unrecorded := set(model.modules()).difference(self._modules.values()):
-                    for module in unrecorded - compiled_parts(model):
-                        hooks.enter_context(module.register_forward_hook(self._count_call))
+                for module in hookable.difference(self._modules.values()):
+                    hooks.enter_context(module.register_forward_hook(self._count_call))
+            hooks.enter_context(self._entries)
+            hooks.enter_context(self._listeners)
+            self._hook_entries()
             self._is_attached = True
             try:
                 yield
             finally:
                 self._is_attached = False  # A generator may outlive the block.
+
+    def _hook(self, hook: Callable[..., Any], *args: Any) -> Any:
+        """Through this method a copy of any hooked module reaches `__reduce__`, and is refused."""
+        return hook(*args)
 
     def input_metadata(self) -> dict[str, object]:
         metadata: dict[str, object] = {"input_sha256": _in_sequence(list(self._input_digests.values()))}
@@ -143,7 +191,7 @@ class Capture:
             metadata[ARGUMENTS] = {name: _in_sequence(each) for name, each in self._argument_digests.items()}
         return metadata
 
-    def _call_method(self, name: str, call: Callable[[], Any]) -> Any:
+    def _call_method(self, name: str, call: Callable[[], Any], is_compiled: bool) -> Any:
         """Record the result of a method that ran the model or its modules, or all that it then yields."""
         calls_before, checkpoints_before = self._calls, self._recorder.checkpoints
 
@@ -151,7 +199,8 @@ class Capture:
             is_to_come = (
                 inspect.isgenerator(result) or inspect.iscoroutine(result) or inspect.isasyncgen(result)
             )
-            has_run = self._calls > calls_before and self._is_attached
+            # Code that was compiled earlier skips our hooks, so it is taken to have run the model.
+            has_run = (is_compiled or self._calls > calls_before) and self._is_attached
             if has_run and result is not self._model and not is_to_come:
                 self._add_result(results_of(name, result), self._recorder.checkpoints > checkpoints_before)
             return result
@@ -162,7 +211,7 @@ class Capture:
             self._in_method = True
             self._cached_tokens, self._last_token_axes = [], None  # Those were of an earlier call.
             try:
-                with self._hearing_compiled_model():
+                with contextlib.nullcontext() if is_compiled else self._listening():
                     result = part()
             finally:
                 self._in_method = False
@@ -170,7 +219,7 @@ class Capture:
 
         async def awaited(part: Awaitable[Any]) -> Any:
             # Other tasks run while it waits, so a method that they call is not taken to be within it.
-            with self._hearing_compiled_model():
+            with self._listening():
                 result = await part
             return note(result)
 
@@ -184,27 +233,27 @@ class Capture:
         return result
 
     @contextlib.contextmanager
-    def _hearing_compiled_model(self) -> Iterator[None]:
-        """Count the first call of a module in the block, if the model is compiled whole and so has no hooks.
+    def _listening(self) -> Iterator[None]:
+        """Count the first call of any module in the block, if some are compiled and so have no hooks.
 
-        Its methods run it uncompiled. These hooks go at that first call, before compiled code can meet them.
+        A method may call those directly. The listeners go at that call, before compiled code can meet them.
         """
-        inner = getattr(self._model, "_orig_mod", None)
-        with contextlib.ExitStack() as hooks:
-            if inner is not None and self._is_attached:
-                notice = functools.partial(self._count_first_call, hooks)
-                for module in set(self._model.modules()) - compiled_parts(inner):
-                    hooks.enter_context(module.register_forward_pre_hook(notice))
-                # `self.forward(x)` skips hooks. Only one block at a time may replace it.
-                if "forward" not in vars(inner):
-                    forward = functools.partial(_call_after, notice, inner.forward)
-                    hooks.enter_context(replaced_forward(inner, functools.wraps(inner.forward)(forward)))
+        if self._compiled_parts and self._is_attached:
+            for module in self._model.modules():
+                self._listeners.enter_context(hooked_entries(module, self._first_call))
+        self._running_methods += 1
+        try:
             yield
+        finally:
+            self._running_methods -= 1
+            if not self._running_methods:
+                self._listeners.close()
 
-    def _count_first_call(self, hooks: contextlib.ExitStack, *_: object) -> None:
+    def _first_call(self, _module: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._count_call()
         if not torch.compiler.is_compiling():
-            hooks.close()
+            self._listeners.close()
+        return function(*args, **kwargs)
 
     def _add_result(self, layers: _Layers, has_own_step: bool) -> None:
         """A method's result goes into the last step that the method recorded, if there is one."""
@@ -242,47 +291,76 @@ class Capture:
         for layer, tensor in cached_tensors(result, prefix=prefix, is_due=self._owes_cache(result, None)):
             yield from as_arrays(layer, tensor, self._skip)
 
-    def _hooked_forward(self, hashes_inputs: bool) -> contextlib.AbstractContextManager[None]:
-        """`model.forward(x)` skips hooks, so the model's own output would go unrecorded. This runs ours."""
-        model, forward = self._model, self._forward
+    def _hook_entries(self) -> None:
+        """Make a step of each way to run the model that its hooks do not hear.
 
-        @functools.wraps(forward)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            if self.unfinished_calls:
-                return forward(*args, **kwargs)
-            if hashes_inputs:
-                self._note_inputs(model, args, kwargs)
-            self._before_call(model, args, kwargs)
-            self._begin_step(model, args, kwargs)
-            output = forward(*args, **kwargs)
-            if OUTPUT in self._modules:
-                output = self._add(OUTPUT, model, args, output)
-            self._end_step(model, args, output)
-            return output
+        Those are `model.forward(x)`, any call after `model.compile()`, and a call of the model inside a
+        wrapper, as PEFT's `generate` makes. A step takes these off, so its compiled code never meets them.
+        """
+        for module in self._output_layers:
+            with_call = module is not self._model or not self._has_hooks
+            self._entries.enter_context(hooked_entries(module, self._call_as_step, with_call=with_call))
 
-        return replaced_forward(model, hooked)
+    def _call_as_step(
+        self, module: "torch.nn.Module", function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.unfinished_calls or not self._is_attached:
+            return function(*args, **kwargs)
+        uncompiled(self._begin_entry)(module, function, args, kwargs)
+        output = self._call_model(args, kwargs)
+        uncompiled(self._end_step)(module, args, output)
+        self._entry = None
+        return output
+
+    def _begin_entry(
+        self,
+        module: "torch.nn.Module",
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._entry = _Entry(function, self._output_layers[module])
+        if self._hashes_inputs:
+            self._if_first_call(self._note_inputs, module, args, kwargs)
+        self._before_call(module, args, kwargs)
+        self._begin_step(module, args, kwargs)
+
+    def _call_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the model in the way that the present step does, and record its output."""
+        if self._entry is None:
+            return call_again(self._model, args, kwargs)
+        output = self._entry.function(*args, **kwargs)
+        for name in self._entry.layers:
+            output = uncompiled(self._add)(name, None, args, output)
+        return output
+
+    def _if_first_call(self, hook: Callable[..., None], *args: Any) -> None:
+        """Only an episode's first call is digested. Later ones may be fed the outputs under comparison."""
+        if self._recorder.episode_id not in self._input_digests:
+            hook(*args)
 
     def _note_inputs(self, module: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Digest an episode's first call. Later ones may be fed the very outputs under comparison."""
-        if self._recorder.episode_id not in self._input_digests:
-            if self._masks and self._masks.tensor is not None and "attention_mask" in kwargs:
-                # With a static cache the call has another form of it, which depends on the kernel.
-                kwargs = kwargs | {"attention_mask": self._masks.tensor}
-            self._input_digests[self._recorder.episode_id] = digest(*arrays((args, kwargs)))
-            for name, values in named_arguments(module, args, kwargs):
-                self._argument_digests[name].append(digest(values))
+        if self._masks and self._masks.tensor is not None and "attention_mask" in kwargs:
+            # With a static cache the call has another form of it, which depends on the kernel.
+            kwargs = kwargs | {"attention_mask": self._masks.tensor}
+        self._input_digests[self._recorder.episode_id] = digest(*arrays((args, kwargs)))
+        for name, values in named_arguments(module, args, kwargs):
+            self._argument_digests[name].append(digest(values))
 
     def _before_call(self, _model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For a subclass: the model's arguments, before any other hook has seen them."""
 
-    def _begin_step(self, _model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _begin_step(self, model: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._in_trial:
             return
         self.unfinished_calls += 1
+        self._count_call()
+        self._listeners.close()
+        self._entries.close()
         self._cached_tokens = cached_tokens((*args, *kwargs.values()))
         self._use_cache = kwargs.get("use_cache")
         if self._masks:
-            self._token_axes = self._find_token_axes(self._masks, Call(args, kwargs, self._masks.parameters))
+            self._token_axes = self._find_token_axes(self._masks, model.forward, args, kwargs)
 
     def _end_step(self, _model: object, _args: object, output: object) -> None:
         if not self._in_trial:
@@ -290,15 +368,20 @@ class Capture:
             self.unfinished_calls -= 1
             self._last_token_axes, self._token_axes = self._token_axes, None
             self._recorder.next_step()
+            if not self.unfinished_calls:
+                self._hook_entries()
 
-    def _find_token_axes(self, masks: Masks, call: Call) -> TokenAxes | None:
+    def _find_token_axes(
+        self, masks: Masks, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> TokenAxes | None:
+        call = Call(args, kwargs, list(inspect.signature(forward).parameters))
         is_padding = masks.padding(call)
         if is_padding is None:
             return None
         # A `forward` that was patched with a closure leads from the trial's copy back into this model.
         self._in_trial = True
         try:
-            return find_token_axes(self._model, self._forward, self._modules, call, is_padding, masks.name)
+            return find_token_axes(self._model, forward, self._modules, call, is_padding, masks.name)
         except TrialFailed as failure:
             warnings.warn(f"padding will be compared too, as no token axis is known: {failure}", stacklevel=2)
             return None
@@ -393,11 +476,6 @@ class Capture:
         """None if the tensor is new, or was changed in place since it was recorded."""
         origin: Origin | None = self._origins.get(tensor)
         return origin if origin is not None and origin.version == tensor._version else None
-
-
-def _call_after(first: Callable[[], None], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    first()
-    return function(*args, **kwargs)
 
 
 def _contents(value: object) -> list[tuple[str, str]]:

@@ -27,7 +27,6 @@ from json_regress_checkpoints.format.reading import Recording
 from json_regress_checkpoints.recorder import Recorder
 from json_regress_checkpoints.torch.caches import cached_tensors
 from json_regress_checkpoints.torch.capture import Capture, Options
-from json_regress_checkpoints.torch.methods import call_again
 from json_regress_checkpoints.torch.models import compute_dtype
 from json_regress_checkpoints.torch.state import State, cast, copied, eager, undisturbed, unfused_attention
 from json_regress_checkpoints.torch.values import (
@@ -67,7 +66,7 @@ class FollowingCapture(Capture):
             self._start = State(self._model), copied((args, kwargs))
             self._running = []
 
-    def _begin_step(self, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _begin_step(self, model: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._is_rerun:
             super()._begin_step(model, args, kwargs)
 
@@ -106,7 +105,7 @@ class FollowingCapture(Capture):
                     if for_layers:
                         self._forget_step()
                         args, kwargs = copied(arguments, {own_dtype: dtype})
-                        call_again(model, args, kwargs)
+                        self._call_model(args, kwargs)
                     if for_output:
                         cast_state.restore()
                         self._run_freely(copied(arguments, {own_dtype: dtype}))
@@ -118,7 +117,7 @@ class FollowingCapture(Capture):
         args, kwargs = arguments
         self._in_trial = True
         try:
-            output = call_again(self._model, args, kwargs)
+            output = self._call_model(args, kwargs)
         finally:
             self._in_trial = False
         for layer, leaf in named_leaves(output, END_TO_END):

@@ -19,7 +19,6 @@ class Masks:
                 "one attention mask cannot be both an encoder's and a decoder's: record each alone"
             )
         parameters = inspect.signature(model.forward).parameters
-        self.parameters = list(parameters)
         if isinstance(attention_mask, str):
             self.name, self.tensor = attention_mask, None
             if self.name.endswith("padding_mask"):

@@ -3,41 +3,42 @@
 import contextlib
 import functools
 import inspect
-import types
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from json_regress_checkpoints.torch.models import is_compiled, is_compiled_in_place
 from json_regress_checkpoints.torch.values import named_leaves
 
 _SCORES = ("scores", "sequences_scores")
 
+_outlived: "weakref.WeakKeyDictionary[Callable[..., Any], object]" = weakref.WeakKeyDictionary()
+"""What each replacement had replaced, if another lay over it when its block ended."""
+
 
 @contextlib.contextmanager
 def hooked_methods(
-    model: "torch.nn.Module", around: Callable[[str, Callable[[], Any]], Any]
+    model: "torch.nn.Module", around: Callable[[str, Callable[[], Any], bool], Any]
 ) -> Iterator[None]:
-    """A block in which each such call goes through `around`, which gets its name and makes the call."""
+    """A block in which each such call goes through `around`.
 
-    def hooked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self is not model:
-                return function(self, *args, **kwargs)
-            return around(name, lambda: function(self, *args, **kwargs))
+    That gets the method's name, a function that makes the call, and whether the method is compiled.
+    """
 
-        # As a bound method, it goes with a copy of the model.
-        return types.MethodType(_disguised(method, function), model)
+    def call(name: str, self: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self is not model:
+            return function(*args, **kwargs)
+        return around(name, functools.partial(function, *args, **kwargs), is_compiled(function))
 
-    functions = dict(_own_methods(model)) | dict(_forwarded_methods(model))
-    methods = {name: hooked(name, function) for name, function in functions.items()}
-    vars(model).update(methods)
-    try:
-        yield
-    finally:
+    methods = dict(_own_methods(model)) | dict(_forwarded_methods(model))
+    with contextlib.ExitStack() as replacements:
         for name, method in methods.items():
-            if vars(model).get(name) is method:
-                del vars(model)[name]
+            # A copy of the model gets a copy of these arguments, and so calls its own method.
+            hooked = functools.partial(_as_async_as(method, call), name, model, method)
+            replacements.enter_context(replaced(model, name, functools.update_wrapper(hooked, method)))
+        yield
 
 
 def has_own_call(model: "torch.nn.Module") -> bool:
@@ -76,15 +77,40 @@ def hooked_call(model: "torch.nn.Module", note: Callable[[Any], None]) -> Iterat
 
 
 @contextlib.contextmanager
-def replaced_forward(model: "torch.nn.Module", forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(model).get("forward")
-    vars(model)["forward"] = forward
+def hooked_entries(
+    module: "torch.nn.Module", around: Callable[..., Any], *, with_call: bool = True
+) -> Iterator[None]:
+    """A block in which the module's `forward`, and its call with all its hooks, go through `around`.
+
+    That gets the module, the function that it must call, and the arguments.
+    """
+    names = ["forward"]
+    if with_call:
+        names.append("_compiled_call_impl" if is_compiled_in_place(module) else "_call_impl")
+    with contextlib.ExitStack() as replacements:
+        for name in names:
+            function = getattr(module, name)
+            hooked = functools.update_wrapper(functools.partial(around, module, function), function)
+            replacements.enter_context(replaced(module, name, hooked))
+        yield
+
+
+@contextlib.contextmanager
+def replaced(module: "torch.nn.Module", name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """A block in which the module has this attribute. Such blocks may end in any order."""
+    members = vars(module)
+    own, members[name] = members.get(name), function
     try:
         yield
     finally:
-        del vars(model)["forward"]
-        if own is not None:
-            vars(model)["forward"] = own
+        while isinstance(own, functools.partial) and own in _outlived:
+            own = _outlived.pop(own)
+        if members.get(name) is not function:
+            _outlived[function] = own
+        elif own is None:
+            del members[name]
+        else:
+            members[name] = own
 
 
 def hooked_generator(
@@ -148,10 +174,12 @@ def _names_in(value: object) -> str:
 
 
 def _own_methods(model: "torch.nn.Module") -> Iterator[tuple[str, Callable[..., Any]]]:
-    members = _defined_outside_torch(model)
-    for name in set(members).difference(dir(torch.nn.Module), vars(model)):
-        if not name.startswith("__") and inspect.isfunction(members[name]):
-            yield name, members[name]
+    """Those of its class, as the instance has them, and any others that were bound to the instance."""
+    names = {name for name, member in _defined_outside_torch(model).items() if inspect.isfunction(member)}
+    names.update(name for name, v in vars(model).items() if inspect.ismethod(v) and v.__self__ is model)
+    for name in names.difference(dir(torch.nn.Module)):
+        if not name.startswith("__") and _is_method(method := getattr(model, name)):
+            yield name, method
 
 
 def _forwarded_methods(model: "torch.nn.Module") -> Iterator[tuple[str, Callable[..., Any]]]:
@@ -159,31 +187,35 @@ def _forwarded_methods(model: "torch.nn.Module") -> Iterator[tuple[str, Callable
     if type(model).__getattr__ is torch.nn.Module.__getattr__:
         return
     one_of_each_class = {type(module): module for module in model.modules()}.values()
-    functions = dict(pair for module in one_of_each_class for pair in _own_methods(module))
-    for name in set(functions).difference(dir(type(model)), vars(model)):
-        method = None
+    names = {name for module in one_of_each_class for name, _ in _own_methods(module)}
+    for name in names.difference(dir(type(model))):
+        method: Any = None
         with contextlib.suppress(Exception):  # A wrapper may refuse a name with any error.
             method = getattr(model, name)
-        if inspect.ismethod(method) or inspect.isfunction(method):  # It may put a function around it.
-            yield name, _forwarding(name, getattr(method, "__func__", functions[name]))
+        if _is_method(method):
+            yield name, method if name in vars(model) else _forwarding(model, name, method)
 
 
-def _forwarding(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A method for the wrapper that asks its `__getattr__` at each call, so a copy gets its own module's."""
+def _forwarding(wrapper: "torch.nn.Module", name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Asks the wrapper's `__getattr__` at each call, since the inner module may get another method."""
 
-    def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return wrapper.__getattr__(name)(*args, **kwargs)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__getattr__(name)(*args, **kwargs)
 
-    return _disguised(method, function)
+    return functools.update_wrapper(functools.partial(_as_async_as(method, call), wrapper), method)
 
 
-def _disguised(method: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    """`method` with the name and the signature of `function`, and `async` if that is."""
+def _is_method(value: object) -> bool:
+    return callable(value) and not isinstance(value, torch.nn.Module)
+
+
+def _as_async_as(method: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, made `async` if `method` is, since servers look at that to know how to call it."""
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        return await method(*args, **kwargs)
+        return await function(*args, **kwargs)
 
-    return functools.wraps(function)(coroutine if inspect.iscoroutinefunction(function) else method)
+    return coroutine if inspect.iscoroutinefunction(method) else function
 
 
 def _defined_outside_torch(model: "torch.nn.Module") -> dict[str, Any]:

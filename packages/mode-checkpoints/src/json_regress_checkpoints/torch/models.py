@@ -2,6 +2,7 @@
 
 import collections
 import fnmatch
+import functools
 
 import torch
 
@@ -27,11 +28,21 @@ def choose_modules(model: "torch.nn.Module", globs: list[str]) -> "dict[str, tor
 def refuse_compiled(model: "torch.nn.Module", chosen: "dict[str, torch.nn.Module]") -> None:
     """Raise ValueError rather than record less than was asked."""
     compiled = compiled_parts(model)
-    if inside := [name for name, module in chosen.items() if module in compiled]:
-        raise ValueError(
-            f"{inside[0]!r} runs inside compiled code, where a hook is skipped or changes the kernels: "
-            f"choose modules around that code, as in layers={OUTPUT!r}"
-        )
+    inside = [name for name, module in chosen.items() if module in compiled]
+    if not inside:
+        return
+    if model in compiled:
+        advice = "record the model before it is scripted, or check this one with compare_models"
+    else:
+        blocks = [
+            name
+            for name, module in model.named_modules()
+            if name and module not in compiled and not compiled.isdisjoint(module.children())
+        ]
+        advice = f"choose modules around that code, as in layers={[OUTPUT, *blocks[:3]]!r}"
+    raise ValueError(
+        f"{inside[0]!r} runs inside compiled code, where a hook is skipped or changes the kernels: {advice}"
+    )
 
 
 def refuse_training(model: "torch.nn.Module", role: str) -> None:
@@ -83,19 +94,45 @@ def identities(model: "torch.nn.Module") -> list[str]:
 
 
 def compiled_parts(model: "torch.nn.Module") -> "set[torch.nn.Module]":
-    """The modules whose hooks would be traced, or skipped by code that was compiled earlier."""
+    """The modules that run inside compiled code, which would trace their hooks or skip them."""
     parts = set()
     for module in model.modules():
-        marks = getattr(module.forward, "__dict__", {})
-        wraps = "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
-        # `module.compile()` and `torch.jit.script` take in the module's own hooks too.
-        if getattr(module, "_compiled_call_impl", None) or isinstance(
-            module, torch.jit.RecursiveScriptModule
-        ):
+        in_place = is_compiled_in_place(module)
+        # `module.compile()` and `torch.jit.script` take in the module's own hooks too. The recorder gets
+        # around that for the model itself, unless it is scripted.
+        if (in_place and module is not model) or isinstance(module, torch.jit.RecursiveScriptModule):
             parts.update(module.modules())
-        elif wraps or isinstance(module, torch.jit.ScriptModule):
+        elif in_place or is_compiled(module.forward) or isinstance(module, torch.jit.ScriptModule):
             parts.update(part for part in module.modules() if part is not module)
     return parts
+
+
+def is_compiled(function: object) -> bool:
+    """Whether `torch.compile` made it. A decorator around that copies the marks, and a partial holds them."""
+    marks = getattr(function, "__dict__", {})
+    if "_torchdynamo_orig_callable" in marks:
+        return not marks.get("_torchdynamo_disable")
+    return isinstance(function, functools.partial) and is_compiled(function.func)
+
+
+def is_compiled_in_place(module: "torch.nn.Module") -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def wrapped_models(model: "torch.nn.Module") -> "list[torch.nn.Module]":
+    """The models inside the wrappers of `torch.compile` and PEFT, whose methods call them directly."""
+    inner = dict(model.named_children()).get("_orig_mod")
+    if inner is None and hasattr(type(model), "get_base_model"):
+        inner = model.get_base_model()
+    if not isinstance(inner, torch.nn.Module) or inner is model:
+        return []
+    return [inner, *wrapped_models(inner)]
+
+
+def names_around(model: "torch.nn.Module", inner: "torch.nn.Module") -> list[str]:
+    """The names of the modules that hold `inner`, from its parent out to the model, which is always last."""
+    path = next((name for name, module in model.named_modules() if module is inner), "").split(".")
+    return [*(".".join(path[:end]) for end in range(len(path) - 1, 0, -1)), OUTPUT]
 
 
 def weights_digest(model: "torch.nn.Module") -> str:

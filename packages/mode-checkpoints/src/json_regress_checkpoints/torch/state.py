@@ -6,7 +6,7 @@ import copy
 import random
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,11 @@ def eager() -> contextlib.AbstractContextManager[Any]:
     if "torch._dynamo" in sys.modules:  # Without it nothing is compiled, and importing it is slow.
         return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
     return contextlib.nullcontext()
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, which runs as it was written even if compiled code calls it."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
 @contextlib.contextmanager

@@ -149,7 +149,7 @@ def one_step(path, scale=1, momentum=0.1, max_norm=1e-3, clip=clip_grad_norm_):
 
 
 @pytest.mark.parametrize(
-    ("options", "layer"), [({"scale": 4}, "grad_norm"), ({"momentum": 0.9}, "buffer/0.running_mean")]
+    ("options", "layer"), [({"scale": 4}, "(grad norm)"), ({"momentum": 0.9}, "buffer/0.running_mean")]
 )
 def test_a_fault_that_no_gradient_or_weight_shows_is_found(tmp_path, options, layer):
     one, other = one_step(tmp_path / "one.safetensors"), one_step(tmp_path / "other.safetensors", **options)
@@ -208,7 +208,7 @@ def test_other_ways_to_clip_keep_the_norm_from_before(tmp_path, clip):
     plain = one_step(tmp_path / "plain.safetensors")
     assert compare_files(plain, one_step(tmp_path / "same.safetensors", clip=clip), **ROUNDING)
     scaled = one_step(tmp_path / "scaled.safetensors", scale=4, clip=clip)
-    assert first(compare_files(plain, scaled, **ROUNDING)) == (0, "grad_norm")
+    assert first(compare_files(plain, scaled, **ROUNDING)) == (0, "(grad norm)")
 
 
 def test_the_gradients_are_left_as_they_were_by_recordings_that_overlap_and_fail(tmp_path):
@@ -231,10 +231,10 @@ def test_the_gradients_are_left_as_they_were_by_recordings_that_overlap_and_fail
 
 
 def test_clipping_that_changes_nothing_is_not_recorded(tmp_path):
-    assert (0, "grad_norm") not in read(one_step(tmp_path / "run.safetensors", max_norm=1e9))
+    assert (0, "(grad norm)") not in read(one_step(tmp_path / "run.safetensors", max_norm=1e9))
 
 
-@pytest.mark.parametrize(("most", "layer"), [(1, "grad/"), (1e-6, "grad_norm")])
+@pytest.mark.parametrize(("most", "layer"), [(1, "grad/"), (1e-6, "(grad norm)")])
 def test_clipping_by_value_shows_a_wrong_scale_though_every_value_is_clipped(tmp_path, most, layer):
     options = {"clip": torch.nn.utils.clip_grad_value_, "max_norm": most}
     one, other = (one_step(tmp_path / f"{scale}.safetensors", scale, **options) for scale in (1, 4))
@@ -281,7 +281,7 @@ def accumulate(path, parts=1, divide=None, clip=clip_grad_norm_, max_norm=1e-3, 
 @pytest.mark.parametrize("divide", [in_place, as_new_tensor, after_logging, None])
 def test_a_scaler_and_a_division_after_backward_do_not_change_the_norm(tmp_path, divide, max_norm):
     plain = accumulate(tmp_path / "plain.safetensors", max_norm=max_norm)
-    assert ((0, "grad_norm") in read(plain)) == (max_norm < 1)
+    assert ((0, "(grad norm)") in read(plain)) == (max_norm < 1)
     for clip in CLIPS:
         path = accumulate(tmp_path / f"{clip.__name__}.safetensors", 4, divide, clip, max_norm, scaled=True)
         assert bool(compare_files(plain, path, **ROUNDING)) == (divide is not None), clip
@@ -311,18 +311,16 @@ def test_the_norm_is_noted_in_a_model_that_is_parallel_or_compiled(tmp_path, one
     assert compare_files(plain, wrapped, **ROUNDING)
 
 
-@pytest.mark.parametrize("how", ["assigned", "clipped first", "own norm"])
+@pytest.mark.parametrize("how", ["assigned", "clipped first"])
 def test_the_norm_is_noted_for_gradients_that_the_loop_assigns(tmp_path, how):
     model = torch.nn.Linear(1, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters())
-    with record_training(model, optimizer, path := tmp_path / "run.safetensors") as recorder:
+    with record_training(model, optimizer, path := tmp_path / "run.safetensors"):
         (gradient,) = torch.autograd.grad(model(torch.tensor([6.0])).sum(), model.weight)
         model.weight.grad = gradient / gradient.norm() if how == "clipped first" else gradient
-        norm = clip_grad_norm_(model.parameters(), 1)
-        if how == "own norm":
-            recorder.add("grad_norm", norm.reshape(1))
+        clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
-    assert read(path)[0, "grad_norm"].tolist() == [6]
+    assert read(path)[0, "(grad norm)"].tolist() == [6]
 
 
 def test_recording_leaves_torch_its_choice_of_kernels_for_clipping(tmp_path):
@@ -348,14 +346,14 @@ def test_clipping_through_a_flat_buffer_keeps_the_norm_from_before(tmp_path, max
         scaler.unscale_(optimizer)
         flat *= (max_norm / flat.norm()).clamp(max=1)
         scaler.step(optimizer)
-    assert read(path).get((0, "grad_norm")) == (5 if max_norm < 5 else None)
+    assert read(path).get((0, "(grad norm)")) == (5 if max_norm < 5 else None)
 
 
 def test_a_gradient_that_is_dropped_is_no_clipping(tmp_path):
     def drop(parameters, _max_norm):
         parameters[0].grad = None
 
-    assert (0, "grad_norm") not in read(one_step(tmp_path / "run.safetensors", clip=drop))
+    assert (0, "(grad norm)") not in read(one_step(tmp_path / "run.safetensors", clip=drop))
 
 
 def test_a_gradient_that_replaces_the_last_steps_is_no_clipping(tmp_path):
@@ -385,7 +383,7 @@ def clipped_step(path, how, scale=1, max_norm=1):
     model, x = torch.nn.Linear(2, 1, bias=False), scale * torch.tensor([3.0, 4.0])
     model.weight.data.zero_()
     optimizer = torch.optim.SGD(model.parameters())
-    with record_training(model, optimizer, path) as recorder:
+    with record_training(model, optimizer, path):
         if how == "func":
             model.weight.grad = torch.func.grad(lambda weight: (weight @ x).sum())(model.weight.detach())
         elif how == "flat":
@@ -395,19 +393,17 @@ def clipped_step(path, how, scale=1, max_norm=1):
         else:
             model(x).backward()
         if max_norm:
-            norm = clip_grad_norm_(model.parameters(), max_norm)
-            if how == "own":
-                recorder.add("grad_norm", norm.reshape(1))
+            clip_grad_norm_(model.parameters(), max_norm)
         optimizer.step()
     return path
 
 
 @pytest.mark.parametrize("max_norm", [1, 100, None])
-@pytest.mark.parametrize("how", ["func", "flat", "own"])
+@pytest.mark.parametrize("how", ["func", "flat"])
 @pytest.mark.parametrize("unpaired", ["stop", "report", "allow"])
 def test_right_runs_match_though_only_one_has_a_norm(tmp_path, how, max_norm, unpaired):
     plain, other = (clipped_step(tmp_path / f"{x}.safetensors", x, max_norm=max_norm) for x in ("plain", how))
-    is_lone = ((0, "grad_norm") in read(plain)) != ((0, "grad_norm") in read(other))
+    is_lone = ((0, "(grad norm)") in read(plain)) != ((0, "(grad norm)") in read(other))
     for pair in (plain, other), (other, plain):
         report = compare_files(*pair, unpaired=unpaired, **ROUNDING)
         assert report
@@ -418,8 +414,67 @@ def test_a_norm_on_one_side_hides_no_other_difference(tmp_path):
     plain = clipped_step(tmp_path / "plain.safetensors", "plain")
     unclipped = clipped_step(tmp_path / "unclipped.safetensors", "plain", max_norm=None)
     assert first(compare_files(plain, unclipped, **ROUNDING)) == (0, "grad/weight")
-    assert first(compare_files(plain, unclipped, ignore=["grad/*"], **ROUNDING)) == (0, "grad_norm")
+    assert first(compare_files(plain, unclipped, ignore=["grad/*"], **ROUNDING)) == (0, "(grad norm)")
     scaled = clipped_step(tmp_path / "scaled.safetensors", "flat", scale=4)
-    assert first(compare_files(plain, scaled, **ROUNDING)) == (0, "grad_norm")
-    own = clipped_step(tmp_path / "own.safetensors", "own", scale=4)
-    assert compare_files(plain, own, **ROUNDING)["first_difference"]["code"] == "numeric_mismatch"
+    assert first(compare_files(plain, scaled, **ROUNDING)) == (0, "(grad norm)")
+
+
+def logged_run(path, when=None, dtype=torch.float32, scaler=None):
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(4, 1, dtype=dtype), torch.randn(8, 4, dtype=dtype)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    with record_training(model, optimizer, path) as recorder:
+        for _ in range(3):
+            scaler.scale((model(x) - 5).square().mean()).backward()
+            scaler.unscale_(optimizer)
+            norm = clip_grad_norm_(model.parameters(), 0.1)
+            if when == "before":
+                recorder.add("grad_norm", norm)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            if when == "after":
+                recorder.add("grad_norm", norm.item())
+    return path
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_norm_that_the_loop_adds_is_a_layer_like_any_other(tmp_path, when, dtype):
+    plain = logged_run(tmp_path / "plain.safetensors", dtype=dtype)
+    one, same = (logged_run(tmp_path / f"{name}.safetensors", when, dtype) for name in ("one", "same"))
+    assert compare_files(one, same)
+    assert compare_files(plain, one, ignore=["grad_norm"])
+    assert first(compare_files(plain, one)) == (int(when == "after"), "grad_norm")
+
+
+def test_a_loop_goes_on_adding_its_values_when_a_scaler_skips_a_step(tmp_path):
+    def run(name):
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-100)
+        return logged_run(tmp_path / f"{name}.safetensors", "before", scaler=scaler)
+
+    values = read(one := run("one"))
+    own = [(step, layer) for step, layer in values if layer.startswith("grad_norm")]
+    assert own == [(0, "grad_norm"), (0, "grad_norm#2"), (1, "grad_norm")]
+    assert values[0, "grad_norm#2"].item() == pytest.approx(values[0, "(grad norm)"].item())
+    assert compare_files(one, run("same"), equal_nan=True)
+
+
+def test_gradients_that_the_optimizer_does_not_get_are_left_out(tmp_path):
+    def run(name, clears_all):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+        optimizer = torch.optim.SGD([model[0].weight])
+        with record_training(model, optimizer, path := tmp_path / f"{name}.safetensors"):
+            optimizer.add_param_group({"params": [model[0].bias]})
+            for _ in range(2):
+                model(torch.ones(2)).backward()
+                clip_grad_norm_(model[0].parameters(), 1e-3)
+                optimizer.step()
+                (model if clears_all else optimizer).zero_grad()
+        return path
+
+    one = run("one", True)
+    assert {layer for _, layer in read(one) if "grad/" in layer} == {"grad/0.weight", "grad/0.bias"}
+    assert compare_files(one, run("other", False))

@@ -170,10 +170,6 @@ class Recorder:
             self._reserve_header(len(layer) + _FEEDS_BYTES)
             self._positions[checkpoint].feeds += (layer,)
 
-    def has(self, layer: str) -> bool:
-        """Whether a layer of this name was recorded in the present step."""
-        return self._order.has((self.episode_id, self.step, layer))
-
     def make_temporary(self) -> None:
         """Say that the file will be deleted soon, so that no time goes into getting it safely on disk."""
         self._spool.is_durable = False

@@ -112,9 +112,7 @@ class Pairing:
             outputs = {index for index, position in actual.items() if is_output(position.layer)}
             unexpected = sorted(_required(actual, self._used, outputs).intersection(unexpected))
         shared = {position.layer for position in expected.values()} & {p.layer for p in actual.values()}
-        # A loop that adds its own norm does so before the gradients, and the recorder does after them.
-        ordered = {i: partner for i, partner in self._by_id.items() if expected[i].layer != GRAD_NORM}
-        in_order = iter(sorted(ordered.values()))
+        in_order = iter(sorted(self._by_id.values()))
         for index, position in expected.items():
             if index in missing:
                 yield Disagreement(
@@ -123,7 +121,7 @@ class Pairing:
             partner = self._by_id.get(index)
             if partner is None:
                 continue
-            if index in ordered and partner != next(in_order):
+            if partner != next(in_order):
                 yield Disagreement("checkpoint_order_mismatch", index, position, OutOfOrder(index, partner))
             if position.place != actual[partner].place:
                 moved = Moved(Place(*position.place), Place(*actual[partner].place), partner)

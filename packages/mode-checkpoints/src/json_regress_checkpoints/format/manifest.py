@@ -24,8 +24,9 @@ EPSILON = f":epsilon{INPUT}"
 """What follows a norm's name in the layer that holds its epsilon, which is an input of sorts."""
 WITH_NORM = ":~norm"
 """What follows a convolution's name in the layer that holds its output after a folded batch norm."""
-GRAD_NORM = "grad_norm"
-"""The layer for the norm of a training step's gradients from before they were clipped."""
+GRAD_NORM = "(grad norm)"
+"""The layer for the norm of a training step's gradients from before they were clipped. No loop is likely
+to add a value of its own under this name."""
 END_TO_END = "(end to end)"
 """What starts the name of a layer that a run has only if it asked: a cache, what `generate` returned, or,
 in a recording that follows a port, the model's output in a run that follows nothing."""
@@ -109,10 +110,6 @@ class OrderChecker:
         self._episode = ""
         self._step = 0
         self._layers: set[str] = set()
-
-    def has(self, place: Place) -> bool:
-        """Whether the latest step holds this place."""
-        return place[:2] == (self._episode, self._step) and place[2] in self._layers
 
     def admit(self, position: Position) -> None:
         """Raise ValueError, and change nothing, if this position may not come next."""

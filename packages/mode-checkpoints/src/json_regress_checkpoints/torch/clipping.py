@@ -9,7 +9,7 @@ is taken at the first look, and is recorded if the gradients change after that:
     scaler.unscale_(optimizer)  8       linear, so a wrong scale would still show
     grad /= 4                   2       linear
     norm = grad.norm()          2       the first look
-    grad *= 1 / norm            1       a change after the look, so `grad_norm` is 2
+    grad *= 1 / norm            1       a change after the look, so `(grad norm)` is 2
 
 To hear of these calls, each gradient has the class `_Watched` from the end of backward until the step. Its
 memory and its values stay as they are, and the model's own code never meets that class.
@@ -50,9 +50,13 @@ _watchers = WeakIdKeyDictionary()
 
 
 class ClippedNorm:
-    """Watches the gradients of some parameters, from each backward pass until `take`."""
+    """Watches the gradients of some parameters, from each backward pass until `take`.
 
-    def __init__(self, parameters: "Iterable[torch.Tensor]") -> None:
+    The norm is of those that the optimizer holds, which may become more as it runs.
+    """
+
+    def __init__(self, parameters: "Iterable[torch.Tensor]", optimizer: "torch.optim.Optimizer") -> None:
+        self._optimizer = optimizer
         self._parameters = [each for each in parameters if each.is_floating_point() or each.is_complex()]
         self._returned: dict[int, weakref.ref[torch.Tensor]] = {}
         """By the id of its parameter, a gradient that `torch.autograd.grad` returned and did not store."""
@@ -144,7 +148,8 @@ class ClippedNorm:
         return then if any(then[key].nan_to_num() != now[key].nan_to_num() for key in then) else None
 
     def _norms(self) -> _Norms:
-        found = {id(parameter): self._gradient(parameter) for parameter in self._parameters}
+        held = held_by(self._optimizer)
+        found = {id(each): self._gradient(each) for each in self._parameters if id(each) in held}
         gradients = {key: gradient for key, gradient in found.items() if gradient is not None}
         with _unwatched(gradients.values()), torch.no_grad():
             dense = (each.coalesce().values() if each.is_sparse else each for each in gradients.values())
@@ -181,6 +186,11 @@ class _Watched(torch.Tensor):  # type: ignore[misc]
 
 # Torch clips a class that is not listed here with other kernels, which round otherwise on a GPU.
 _foreach_supported_types.append(_Watched)
+
+
+def held_by(optimizer: "torch.optim.Optimizer") -> set[int]:
+    """The ids of its parameters."""
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _after_backward(callback: Callable[[], None]) -> None:

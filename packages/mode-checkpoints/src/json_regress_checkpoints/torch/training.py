@@ -12,9 +12,10 @@ from json_regress.outputs import check_new
 from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.format.manifest import GRAD_NORM
 from json_regress_checkpoints.recorder import Recorder
-from json_regress_checkpoints.torch.clipping import ClippedNorm
+from json_regress_checkpoints.torch.clipping import ClippedNorm, held_by
 from json_regress_checkpoints.torch.models import describe, weights_digest
 from json_regress_checkpoints.torch.recording import as_globs
+from json_regress_checkpoints.torch.values import LayerNames
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
@@ -31,7 +32,7 @@ def record_training(
     """Record the layers `grad/NAME` and `weight/NAME` at each step of `optimizer` inside the block.
 
     The gradients are those that the optimizer gets, after accumulation and clipping. So two runs match
-    however they split a batch. A step that was clipped also has `grad_norm`, from before the clipping,
+    however they split a batch. A step that was clipped also has `(grad norm)`, from before the clipping,
     and a buffer that training has changed is `buffer/NAME`.
 
     Args:
@@ -61,8 +62,8 @@ def record_training(
     worked_out: dict[str, Any] = describe(model) | {"input_sha256": digest(), "randomness": "training mode"}
     if "weights_sha256" not in metadata:
         worked_out["weights_sha256"] = weights_digest(model)
-    with Recorder(path, **worked_out | metadata) as recorder:
-        hooks = _StepHooks(model, chosen, as_globs(parameters), recorder)
+    with _LoopRecorder(path, **worked_out | metadata) as recorder:
+        hooks = _StepHooks(model, optimizer, chosen, as_globs(parameters), recorder)
         with (
             # In a compiled step the hooks would be compiled too, and use up its allowance of recompilations.
             optimizer.register_step_pre_hook(torch.compiler.disable(hooks.before)),
@@ -80,8 +81,7 @@ def _choose_parameters(
     model: "torch.nn.Module", optimizer: "torch.optim.Optimizer", globs: list[str]
 ) -> "dict[str, torch.nn.Parameter]":
     named = {name.replace("_orig_mod.", ""): parameter for name, parameter in model.named_parameters()}
-    trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    if strangers := trained - set(map(id, named.values())):
+    if strangers := held_by(optimizer) - set(map(id, named.values())):
         raise ValueError(
             f"{len(strangers)} of the optimizer's parameters are not the model's, and would go unrecorded: "
             "pass a module that holds them all, such as a torch.nn.ModuleDict"
@@ -92,10 +92,26 @@ def _choose_parameters(
     return {name: named[name] for name in named if any(fnmatch.fnmatchcase(name, glob) for glob in globs)}
 
 
+class _LoopRecorder(Recorder):
+    """Names a layer's second value in a step `name#2`.
+
+    A loop may come round several times in one step, as it accumulates or when a `GradScaler` skips a batch.
+    """
+
+    _named_step: tuple[str, int] | None = None
+    _names: LayerNames
+
+    def add(self, layer: str, values: object, **padding: Any) -> Any:
+        if self._named_step != (self.episode_id, self.step):
+            self._named_step, self._names = (self.episode_id, self.step), LayerNames()
+        return super().add(self._names.next_call(layer), values, **padding)
+
+
 class _StepHooks:
     def __init__(
         self,
         model: "torch.nn.Module",
+        optimizer: "torch.optim.Optimizer",
         parameters: "dict[str, torch.nn.Parameter]",
         globs: list[str],
         recorder: Recorder,
@@ -106,9 +122,10 @@ class _StepHooks:
         self._parameters = parameters
         self._recorder = recorder
         self._model = model
+        self._optimizer = optimizer
         self._globs = globs
         self._first_buffers = {name: digest(buffer) for name, buffer in self._buffers()}
-        self.clipped = ClippedNorm(model.parameters())
+        self.clipped = ClippedNorm(model.parameters(), optimizer)
 
     def before(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.unfinished_steps += 1
@@ -163,10 +180,11 @@ class _StepHooks:
         # A `GradScaler` leaves it to a fused optimizer to take the loss's scale out of the gradients.
         scale = getattr(optimizer, "grad_scale", None)
         norm = self.clipped.take()
+        held = held_by(self._optimizer)  # The other gradients are another optimizer's, or are left over.
         for name, parameter in self._parameters.items():
-            if parameter.grad is not None:
+            if parameter.grad is not None and id(parameter) in held:
                 self._recorder.add(
                     f"grad/{name}", parameter.grad if scale is None else parameter.grad / scale
                 )
-        if norm is not None and not self._recorder.has(GRAD_NORM):  # The loop may add its own.
+        if norm is not None:
             self._recorder.add(GRAD_NORM, norm if scale is None else norm / scale.cpu())

@@ -84,7 +84,7 @@ def record_fields(value: Any) -> dict[str, object] | None:
     ):
         return _model_fields(value)
     if isinstance(value, types.SimpleNamespace) or is_instance(value, "argparse", "Namespace"):
-        return vars(value)
+        return dict(vars(value))
     if isinstance(value, Mapping):
         is_from_library = kind.__module__.partition(".")[0] in _ONLY_ITEMS
         if is_from_library and not isinstance(value, dict | UserDict | ChainMap):

@@ -165,7 +165,9 @@ def _block_links(form: Form, links: set[_Link], tokenizer: Tokenizer) -> Iterato
         opening, closing = (form.character(id) for id in ids if id is not None)
         is_written = any(step.slot in (slot, JSON) and opening in step.passage for _, step in links)
         if not is_written or form.role == USER:
-            yield from ((before, Step(opening, opening_name)) for before in (START, "text"))
+            # A trace in one turn has each result after its call, where `_prose_links` allows any text.
+            befores = (START, "text", "prose") if slot == "result" else (START, "text")
+            yield from ((before, Step(opening, opening_name)) for before in befores)
             yield opening_name, Step(closing, "text")
 
 

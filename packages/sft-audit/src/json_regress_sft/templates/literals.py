@@ -27,6 +27,7 @@ DIFFERS, CUT = -1, -2
 """In place of a literal's index: a token fits no literal; the tokens ran out while one still fitted."""
 _UNSPELLED = "\ufffd"
 _SPACE = ord(" ")
+_ALL_SPACES = [code for code in range(ord("\u3000") + 1) if chr(code).isspace()]
 
 
 class Spellings:
@@ -85,6 +86,20 @@ class Spellings:
 
     def ends_spaced(self, ids: Ints) -> Bools:
         return _is_space(self.last_character(ids))
+
+    def starts_with(self, ids: Ints, text: str) -> Bools:
+        found = np.ones(len(ids), bool)
+        for index, character in enumerate(text):
+            found &= self.character(ids, index) == ord(character)
+        return found
+
+    def blanks(self) -> frozenset[int]:
+        """The ids of the tokens that are all white space, and start with a kind that templates write."""
+        ids = np.arange(len(self))
+        lasts = self.last_character(ids)
+        # Words end in a letter, which leaves few tokens to read.
+        ids = ids[self.is_spaced(ids) & np.isin(lasts, _ALL_SPACES)]
+        return frozenset(id for id in ids.tolist() if self.token(id).isspace())
 
     def having(self, character: str) -> list[int]:
         """The ids of the tokens that contain this character."""

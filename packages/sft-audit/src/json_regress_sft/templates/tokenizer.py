@@ -192,11 +192,8 @@ class Tokenizer:
 
     @cached_property
     def spaces(self) -> frozenset[int]:
-        """The ids of white space."""
-        mixed = ("".join(mix) for size in (1, 2, 3) for mix in itertools.product(" \n\t\r", repeat=size))
-        long = (lead + fill * size for size in range(2, 33) for lead in ("", "\n") for fill in " \n\t")
-        ids = {id for text in (*mixed, *long) for id in self.encode(text)}
-        return frozenset(id for id in ids if not self.decode([id]).strip())
+        """The ids that spell only white space. Any of them may hold the line break that ends a header."""
+        return self.spellings.blanks()
 
     @cached_property
     def spellings(self) -> Spellings:

@@ -1,7 +1,6 @@
 """From the caller's options to the plan that every batch is audited under."""
 
 import dataclasses
-import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from json_regress_sft.contract import LIMITS, ROLES, UNSHIFTED, ResourceLimits
 from json_regress_sft.data.document import Header
 from json_regress_sft.data.layouts import Layout
 from json_regress_sft.options import Options
-from json_regress_sft.templates.grammar import Grammar, Ids, SpecialIds
+from json_regress_sft.templates.grammar import Grammar, SpecialIds
 
 if TYPE_CHECKING:
     from json_regress_sft.templates.tokenizer import Tokenizer
@@ -53,15 +52,6 @@ class TrainerSetup:
 
 
 NO_TRAINER = TrainerSetup()
-_BLOCKS = (
-    ("<think>", "</think>"),
-    ("<thinking>", "</thinking>"),
-    ("[THINK]", "[/THINK]"),
-    ("<seed:think>", "</seed:think>"),
-    ("<|START_THINKING|>", "<|END_THINKING|>"),
-    ("<tool_response>", "</tool_response>"),
-)
-"""The tags of what an answer may hold without training it: reasoning, and a tool's result."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,8 +77,6 @@ class Plan:
     spool: Path | None = None
     """A folder that gets a copy of every batch."""
     trainer: TrainerSetup = NO_TRAINER
-    blocks: tuple[tuple[Ids, Ids], ...] = ()
-    """The ids of the tags that open and close a block of reasoning, or the like."""
     layout: Layout | None = None
     """Set for raw rows and preference data. Those are whole: `max_length` has not cut them yet."""
 
@@ -171,15 +159,4 @@ def make_plan(
         batch_tokens=BATCH_TOKENS,
         keep=keep,
         trainer=trainer,
-        blocks=_block_ids(tokenizer) if tokenizer else (),
     )
-
-
-def _block_ids(tokenizer: "Tokenizer") -> tuple[tuple[Ids, Ids], ...]:
-    """SentencePiece starts a tag with another token on a new line than after a space, so both are listed."""
-    found = set()
-    for opening, closing in _BLOCKS:
-        for lead in ("", "\n"):
-            ids = itertools.dropwhile(tokenizer.spaces.__contains__, tokenizer.encode(lead + opening))
-            found.add((tuple(ids), tokenizer.encode(closing)))
-    return tuple(sorted(found))

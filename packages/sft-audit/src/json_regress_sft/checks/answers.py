@@ -18,8 +18,8 @@ from json_regress_sft.checks.base import (
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.contract import ASSISTANT, IMAGE_PLACEHOLDER, ROLES, TOOL
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import NO_INTS, NO_RUNS, Bools, Ints, Runs
-from json_regress_sft.templates.grammar import SPACE
+from json_regress_sft.runs import NO_INTS, NO_RUNS, Ints, Runs
+from json_regress_sft.templates.blocks import whole_blocks
 from json_regress_sft.templates.mentions import RESULT_OPENING, opens_result
 from json_regress_sft.templates.scan import content_starts, past_spaces
 
@@ -114,13 +114,14 @@ class AnswerContent(Check):
             firsts = np.append(spaces, len(tokens.ids))[spaces.searchsorted(bodies)]
             contents = np.minimum(contents, firsts)
         gaps, blocks = _gaps(batch, plan)
+        contents = blocks.skip(contents)
         masked = ~empty & (contents < stops) & ~tokens.has_label.take(contents, mode="clip")
         if plan.grammar.defers_text:
             # The text beside a call may be part of the prompt. One masked token is the usual slip by one.
             messages = batch.turns.messages
             follows_result = np.isin(bodies, messages.bodies[np.roll(messages.roles, 1) == TOOL])
             masked &= ~(follows_result & (first_labels > contents + 1) & (first_labels < stops))
-        yield self.ANSWER_START_MASKED, Hits.at(tokens, contents[masked & ~blocks.holds(contents)])
+        yield self.ANSWER_START_MASKED, Hits.at(tokens, contents[masked])
         holes = _holes_before_content(batch, plan)
         if gaps:
             # The masked tokens before the content's first label are the finding above.
@@ -162,6 +163,8 @@ class TrainedResults(Check):
         tokens, answers, text = batch.tokens, batch.turns.answers, joints.spellings.text
         at, which = batch.spelled
         at = at[(which == len(joints.markers)) & tokens.has_label[at]]
+        # The first token may have its label for the text that it shares with a masked block.
+        at = at[tokens.has_label.take(at + 1, mode="clip")]
         owners = answers.stops.searchsorted(at, "right")
         inside = at >= np.append(answers.bodies, len(tokens.ids))[owners]
         at, owners = at[inside], owners[inside]
@@ -213,31 +216,14 @@ def _gaps(batch: Batch, plan: Plan) -> tuple[Runs, Runs]:
         return NO_RUNS, NO_RUNS
     bodies, stops = answers.bodies[judged], answers.stops[judged]
     gaps = Runs.cover(bodies, stops) - tokens.supervised
-    firsts, lasts = past_spaces(tokens.ids, gaps.starts, gaps.ends, grammar), gaps.ends - 1
-    while (blank := (lasts > firsts) & (grammar.traits(tokens.ids[lasts]) & SPACE != 0)).any():
-        lasts = lasts - blank
+    is_last = np.isin(gaps.ends, stops)
     # A block after which nothing more is trained leaves the answer untrained.
-    is_block = _are_blocks(tokens.ids, firsts, lasts, plan) & ~np.isin(gaps.ends, stops)
-    blocks = Runs(gaps.starts[is_block], gaps.ends[is_block])
-    # Without a terminator, the white space before the next turn is the template's.
-    is_spared = is_block | ((firsts >= gaps.ends) & np.isin(gaps.ends, stops) & (not grammar.ends_answers))
-    gaps = Runs(gaps.starts[~is_spared], gaps.ends[~is_spared])
+    blocks = whole_blocks(tokens.ids, Runs(gaps.starts[~is_last], gaps.ends[~is_last]), grammar)
+    if not grammar.ends_answers:
+        # Without a terminator, the white space before the next turn is the template's.
+        is_spared = is_last & (past_spaces(tokens.ids, gaps.starts, gaps.ends, grammar) >= gaps.ends)
+        gaps = Runs(gaps.starts[~is_spared], gaps.ends[~is_spared])
+    gaps -= blocks
     if tokens.ids.min() < 0:
         gaps -= Runs.where(tokens.ids == IMAGE_PLACEHOLDER)
     return gaps, blocks
-
-
-def _are_blocks(ids: Ints, firsts: Ints, lasts: Ints, plan: Plan) -> Bools:
-    """Which stretches run from an opening tag to its closing one."""
-    found = np.zeros(len(firsts), bool)
-    for opening, closing in plan.blocks:
-        # A tag in ordinary tokens, such as "<", "think", ">", may share its outer tokens with the text.
-        wanted = [(firsts + step, id) for step, id in enumerate(opening[:-1] or opening)]
-        if len(closing) == 1:
-            wanted.append((lasts, closing[0]))
-        else:
-            wanted += [(lasts - step, id) for step, id in enumerate(closing[-2:0:-1], 1)]
-        if len(wanted) > 1:
-            is_long = lasts - firsts >= len(wanted) - 1
-            found |= is_long & np.all([ids.take(at, mode="clip") == id for at, id in wanted], axis=0)
-    return found

@@ -429,16 +429,45 @@ def _opened(events: _Events, starts: Ints) -> Bools:
 
 
 def content_starts(ids: Ints, bodies: Ints, limits: Ints, grammar: Grammar) -> Ints:
-    """Pass the template's white space and its longest preamble after each header, but not the limit."""
-    starts = past_spaces(ids, bodies, limits, grammar, grammar.answer_spaces)
-    preambled = np.zeros(len(starts), bool)
-    bodies = starts.copy()
+    """Pass the template's white space and its longest preamble after each header, but not the limit.
+
+    A token that ends the preamble and goes on with the message, as `>\\n` may after `<think`, is content.
+    """
+    assert grammar.joints is not None
+    spellings = grammar.joints.spellings
+    bodies = past_spaces(ids, bodies, limits, grammar, grammar.answer_spaces)
+    starts = bodies.copy()
     for preamble in grammar.preambles:
-        ends = bodies + len(preamble)
-        found = (ends <= limits) & _agrees(ids, bodies, limits, preamble)
-        starts[found] = np.maximum(starts, ends)[found]
-        preambled |= found
-    return past_spaces(ids, starts, np.where(preambled, limits, starts), grammar)
+        lasts = bodies + len(preamble) - 1
+        own = np.flatnonzero((lasts <= limits) & _agrees(ids, bodies, limits, preamble[:-1]))
+        lasts = lasts[own]
+        last_ids = ids.take(lasts, mode="clip")
+        is_last = last_ids == preamble[-1]
+        ends = np.where(is_last & (lasts < limits[own]), lasts + 1, 0)
+        # Line breaks merge with each other too. But to mask only the tag before them is a slip by one.
+        if preamble[-1] not in grammar.spaces and not spellings.is_added(np.array(preamble[-1])):
+            is_shared = ~is_last & spellings.starts_with(last_ids, spellings.token(preamble[-1]))
+            ends = np.where(is_shared, lasts, ends)
+        starts[own] = np.maximum(starts[own], ends)
+    own = np.flatnonzero(starts > bodies)
+    starts[own] = past_separators(ids, starts[own], limits[own], grammar)
+    return starts
+
+
+def past_separators(ids: Ints, starts: Ints, limits: Ints, grammar: Grammar) -> Ints:
+    """Pass the white space that sets a text apart from the tag before it: line breaks, or else one space.
+
+    What follows the last line break is the text's own indentation, and so is a token that holds both.
+    """
+    assert grammar.joints is not None
+    spellings = grammar.joints.spellings
+    texts, firsts = past_spaces(ids, starts, limits, grammar), ids.take(starts, mode="clip")
+    ends = texts.copy()
+    while (indented := (ends > starts) & (spellings.last_character(ids[ends - 1]) != ord("\n"))).any():
+        ends -= indented
+    is_one_space = (spellings.character(firsts) == ord(" ")) & (spellings.character(firsts, 1) < 0)
+    is_one_space &= (texts > starts) & ~spellings.ends_spaced(ids[starts - 1])
+    return np.where(is_one_space & (ends == starts), starts + 1, ends)
 
 
 def past_spaces(ids: Ints, starts: Ints, limits: Ints, grammar: Grammar, most: int = _MAX_FILLER) -> Ints:

@@ -88,23 +88,46 @@ class Rule(Protocol):
 
 @dataclass(frozen=True)
 class Followed:
-    """In the turns of a role, this text always follows the tag; or, if not `always`, never."""
+    """In the turns of a role, this text always follows the tag."""
 
     role: int
     id: int
     text: Literals
-    always: bool
     wanted: str
 
     def broken_at(self, messages: Interiors) -> Ints:
         at, owners = messages.find(self.role, self.id)
         stops = messages.stops[owners]
-        which = self.text.match(messages.ids, at + 1, stops).which
-        broken = at[which == DIFFERS if self.always else which >= 0] + 1
+        broken: Ints = at[self.text.match(messages.ids, at + 1, stops).which == DIFFERS] + 1
         if self.role == ASSISTANT:
             return broken
         # Only an answer may end with such a tag, as when it was cut.
         return np.append(broken, at[(at + 1 == stops) & messages.is_whole[owners]])
+
+
+@dataclass(frozen=True)
+class NeverFollowed:
+    """In an answer, this white space never leads from the tag to text; or, if `before_tag`, to another tag.
+
+    The two are learned apart. Qwen3 strips the line breaks before a text, but adds one between a blank text
+    and a call.
+    """
+
+    id: int
+    space: Literals
+    before_tag: bool
+    wanted: str
+
+    def broken_at(self, messages: Interiors) -> Ints:
+        at, owners = messages.find(ASSISTANT, self.id)
+        stops = messages.stops[owners]
+        own = self.space.match(messages.ids, at + 1, stops).which >= 0
+        broken = []
+        for start, stop in zip((at[own] + 1).tolist(), stops[own].tolist(), strict=True):
+            texts = (id for id in messages.ids[start:stop] if self.space.spellings.token(id).strip())
+            if (next(texts, None) in messages.tags) == self.before_tag:
+                broken.append(start)
+        return np.array(broken, np.int64)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from json_regress_sft.templates.interiors import (
     Followed,
     Interiors,
     LeadsToResult,
+    NeverFollowed,
     OpensFirst,
     Rule,
     Trimmed,
@@ -102,9 +103,10 @@ def _on_spaces(messages: Interiors, forms: Mapping[int, Form], spellings: Spelli
         space = "".join(itertools.takewhile(str.isspace, shared_start(following)))
         words = f'"{space}" after "{name}"' if space else f'no line break after "{name}"'
         if space:
-            yield Followed(role, id, Literals((space,), spellings), True, words)
+            yield Followed(role, id, Literals((space,), spellings), words)
         if places and role == ASSISTANT:
-            yield Followed(role, id, Literals((space + "\n",), spellings), False, words)
+            longer = Literals((space + "\n",), spellings)
+            yield from (NeverFollowed(id, longer, before_tag, words) for before_tag in (False, True))
 
 
 def _on_markers(

@@ -167,6 +167,8 @@ def _interior_cases(chat: list[dict[str, Any]], system: dict[str, Any]) -> Itera
         for last in range(2, len(spaced) + 1):
             if spaced[last - 1]["role"] == "assistant":
                 yield "interior", case | {"messages": [each | reasoning for each in spaced[:last]]}
+    question, call = with_tool["messages"][:2]
+    yield "interior", with_tool | {"messages": [question, call | reasoning | {"content": "\n"}]}
     for text in ("<think>Rrqz</think>Aaqz", "[THINK]Rrqz[/THINK]Aaqz", "[THINK]\nRrqz\n[/THINK]\nAaqz"):
         yield "interior", {"messages": [chat[0], _say("assistant", text)] * 2}
 

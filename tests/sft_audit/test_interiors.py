@@ -86,6 +86,7 @@ def test_each_fault_is_named_at_its_token(name, text, code, words, tmp_path):
         ("chatml", CHATML("Hi", "<think>No <tool_call> here.</think> Lima")),
         ("chatml", CHATML("Hi", "It starts with `<think>`, and a call ends with '</tool_call>'.")),
         ("chatml", CHATML("Hi", "Put JSON in <tool_call></tool_call> tags, or in <tool_call> alone.")),
+        ("chatml", CHATML("Hi", 'Use re.sub(r"<think>\\s*</think>", "", text).')),
         ("chatml", CHATML("Hi", "用 <think> 标签。")),
         ("chatml", CHATML("Hi", "Пишет <think> первым.")),
         ("chatml", CHATML("Hi", "The **<think>** tag, and `<tool_call>{...}</tool_call>` after it.")),

@@ -4,6 +4,8 @@ The tokenizer gives both the same id, so only what stands beside a tag can tell:
 
     It writes a `<think>` tag first.             named: it is in quotes
     Put JSON in <tool_call></tool_call> tags.    named: between words, and then the closing tag of a named one
+    re.search("<think>(.*)</think>", text)       named: the pair is in quotes, on one line
+    </tool_call> <tool_response> Lima is ...     a block: no word stands between it and the block before
     Let me see. <tool_call>{"name": ...          a block: no word follows
     Add the tens. </think> It is 42.             a block that has lost its start: nothing named `<think>`
 
@@ -21,7 +23,10 @@ from json_regress_sft.templates.literals import Spellings
 
 CONTEXT = 6
 """So many tokens are read after a tag, which is enough for the name of a function."""
+_LONGEST_STRING = 64
+"""So many are read for the end of a pair in quotes."""
 RESULT_OPENING, _RESULT_CLOSING = "<tool_response>", "</tool_response>"
+_TOOL_TAG = re.compile("(</?tool_(?:call|response)>)")
 _QUOTES = "`\"'"
 _BEFORE = f" (*{_QUOTES}\u201c\u201e\u2018\u00ab\u300c\uff08"
 """No letter, even of a script without spaces: a tag that touches a word may be a stray one."""
@@ -45,14 +50,19 @@ class Mentions:
         named: set[int] = set()
         is_reasoning = False
         openings: dict[str, int] = {}
+        text_start = 0
         for at in (at for at, id in enumerate(ids) if id in self.tags):
             tag = self.spellings.token(ids[at])
-            before = self.spellings.text(ids[max(at - 2, 0) : at])
+            before = self.spellings.text(ids[max(at - 2, text_start) : at])
             after = self.spellings.text(ids[at + 1 : at + 1 + CONTEXT])
             is_named = bool(before.strip()) and bool(_AFTER.match(after))
             if not tag.startswith("</"):
                 is_named = (is_named and before[-1] in _BEFORE) or before.endswith(" `")
-                openings[tag.replace("<", "</", 1)] = at
+                closing = tag.replace("<", "</", 1)
+                if not is_named and before.endswith(tuple(_QUOTES)):
+                    line = self.spellings.text(ids[at + 1 : at + _LONGEST_STRING]).partition("\n")[0]
+                    is_named = line.partition(closing)[2].startswith(before[-1])
+                openings[closing] = at
             elif is_reasoning and ids[at] in self.reasoning:
                 is_named = False
                 openings.clear()
@@ -66,6 +76,7 @@ class Mentions:
                 named.add(at)
             else:
                 is_reasoning = self.reasoning.get(ids[at], is_reasoning)
+                text_start = at + 1
         return named
 
     def among(self, ids: Ints, at: Ints, starts: Ints, stops: Ints) -> list[int]:
@@ -86,5 +97,8 @@ def opens_result(before: str, text: str) -> bool:
     result, closing, after = tail.partition(_RESULT_CLOSING)
     if not closing or not result.strip() or RESULT_OPENING in result:
         return False
-    pieces = Spellings.of([before + head, opening, result, closing, after], added=())
-    return not Mentions(pieces, tags=frozenset({1, 3}), reasoning={}).in_answer(range(5))
+    # Texts and tags take turns here, so every second piece is a tag.
+    earlier = _TOOL_TAG.split(before + head)
+    pieces = [*earlier, opening, result, closing, after]
+    mentions = Mentions(Spellings.of(pieces, added=()), frozenset(range(1, len(pieces), 2)), reasoning={})
+    return len(earlier) not in mentions.in_answer(range(len(pieces)))

@@ -398,3 +398,94 @@ def test_any_definitions_that_the_template_is_given_pass(family, rows_of, tmp_pa
     row = tokenizer.apply_chat_template(messages, tools, return_assistant_tokens_mask=True)
     report = audit([dict(row)], tokenizer=tmp_path, loss_mask="assistant_masks")
     assert report.status == "pass", report.summary()
+
+
+@pytest.fixture
+def tokenizer_of(tmp_path):
+    """Llama 3's real vocabulary with a family's template, and with no token for the tags in `plain`."""
+
+    def build(family, plain=()):
+        template = TRL_TEMPLATES[f"{family}_training"].read_text("utf-8")
+        healthy_rows(tmp_path, template, vocabulary("llama3", tmp_path.parent), plain)
+        return transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+
+    return build
+
+
+def _codes(tokenizer, *chats):
+    """The codes of each chat, as TRL labels it. A token of the last message that touches «this» is masked."""
+    rows = []
+    for index, (*earlier, last) in enumerate(chats):
+        messages = [*earlier, last | {"content": re.sub("[«»]", "", last["content"])}]
+        row = tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True)
+        text = tokenizer.apply_chat_template(messages, tokenize=False)
+        offsets = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+        masks = row["assistant_masks"]
+        if "«" in last["content"]:
+            _, masked, rest = re.split("[«»]", last["content"])
+            first = text.rindex(masked + rest)
+            masks = [
+                0 if start < first + len(masked) and end > first else mask
+                for mask, (start, end) in zip(masks, offsets, strict=True)
+            ]
+        rows.append({"id": str(index), "input_ids": row["input_ids"], "assistant_masks": masks})
+    findings = audit(rows, tokenizer=tokenizer, loss_mask="assistant_masks")["findings"]
+    return [sorted({each["code"] for each in findings if each["sample_id"] == row["id"]}) for row in rows]
+
+
+def _answers(*texts):
+    return [[PERU[0], say("assistant", text)] for text in texts]
+
+
+def test_any_white_space_may_merge_with_the_end_of_a_header(tokenizer_of):
+    chats = [
+        chat
+        for space in ("    \n", "\n    \n", "\n\t\t\t\n")
+        for chat in (_with_system(space + "Be kind."), [say("user", space + "Hi"), PERU[1]])
+    ]
+    chats += _answers("\n    \nLima", "«\n    \n»Lima", "Lima")
+    assert _codes(tokenizer_of("qwen2_5"), *chats) == [[]] * 7 + [["ANSWER_START_MASKED"], []]
+
+
+def test_a_token_that_ends_the_generation_prompt_and_starts_the_answer_is_content(tokenizer_of):
+    tokenizer = tokenizer_of("olmo3_think", plain=("<think>", "</think>"))
+    chats = _answers(
+        "<think>\nHm.\n</think>\nLima", "<think>Hm.</think>Lima", "<think>«\n»Hm.\n</think>\nLima"
+    )
+    assert _codes(tokenizer, *chats) == [[], [], ["ANSWER_START_MASKED"]]
+
+
+def test_indentation_after_reasoning_is_content(tokenizer_of):
+    chats = _answers(
+        "«<think>\n\n</think>\n\n»    return x",
+        "«<think>\nHm\n</think>\n\n»    return x",
+        "«<think>\n\n</think>\n\n   » return x",
+        "«<think>\n\n</think>\n\n »42",
+        "«<think>\nHm\n</think>\n\n\t»\treturn x",
+        "«<think>»\n\n</think>\n\nLima",
+    )
+    assert _codes(tokenizer_of("qwen3"), *chats) == [[], []] + [["ANSWER_START_MASKED"]] * 4
+
+
+def test_a_blank_text_beside_a_call(tokenizer_of):
+    question, asks = CONVERSATIONS["call"]["conversation"]
+    chats = [[question, asks | {"content": text}] for text in ("\n", "\n\n")]
+    assert _codes(tokenizer_of("qwen3"), *chats) == [[], []]
+
+
+@pytest.mark.parametrize("plain", [(), ("<tool_response>", "</tool_response>")])
+@pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "llama3_1"])
+def test_a_result_right_after_its_call_passes_only_if_masked(family, plain, tokenizer_of):
+    call = f"<tool_call>{_CALL}</tool_call>"
+    masked = [
+        f"{call}{space}«<tool_response>{result}</tool_response>»{space}It is Lima."
+        for space in ("\n", " ", "")
+        for result in ("\nLima\n", " Lima is it. ", '"Lima"')
+    ]
+    trained = [re.sub("[«»]", "", text) for text in masked]
+    code = [
+        'Use\nre.search(r"<tool_response>(.*?)</tool_response>", s)',
+        "Use\nf'<tool_response>\\n{x}\\n</tool_response>'",
+    ]
+    found = _codes(tokenizer_of(family, plain), *_answers(*masked, *trained, *code))
+    assert found == [[]] * 9 + [["TOOL_RESULT_TRAINED"]] * 9 + [[]] * 2

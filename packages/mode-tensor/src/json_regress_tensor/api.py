@@ -21,6 +21,7 @@ from json_regress_tensor.render.summary import (
     one_line,
     upwards,
     what_would_pass,
+    where_to_set,
 )
 from json_regress_tensor.rules import Tolerances
 from json_regress_tensor.values.arrays import as_array
@@ -53,6 +54,7 @@ __all__ = [
     "tensor_charts",
     "upwards",
     "what_would_pass",
+    "where_to_set",
     "worst_by_name",
     "worst_errors",
 ]

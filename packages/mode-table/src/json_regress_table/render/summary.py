@@ -1,5 +1,6 @@
 """The lines that say which columns and rows differ, by how much, and what to try next."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,13 +19,14 @@ from json_regress_table.compare.findings import (
     written,
 )
 from json_regress_table.model.table import INDEX
-from json_regress_tensor.api import Tolerances, figure, format_distinct, upwards
+from json_regress_tensor.api import Tolerances, figure, format_distinct, upwards, where_to_set
 
 _FINDINGS_SHOWN = 12
 _FINDINGS_IN_FULL = 5
 _SAMPLES_SHOWN = 3
 _VALUES_SHOWN = 6
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_EXACT_DTYPE = re.compile(r"\b(u?int\d|decimal|time|date|duration)")
 LONE_CODES = {"missing_rows": "missing from actual", "unexpected_rows": "only in actual"}
 
 
@@ -126,7 +128,7 @@ def _details(finding: dict[str, Any], shown: int) -> Iterator[str]:
         expected, actual = sides_of(sample, mismatch)
         error = "" if sample.absolute_error is None else f"  error {error_of(sample, mismatch)}"
         yield f"{prefix}{place_of(sample)}  expected {expected}  actual {actual}{error}"
-    if remedy := remedy_of(mismatch):
+    if remedy := remedy_of(finding["location"]["column"], mismatch):
         yield remedy
 
 
@@ -161,17 +163,29 @@ def error_of(sample: Sample, mismatch: ColumnMismatch) -> str:
     return figure(sample.absolute_error) + (" s" if is_time else "")
 
 
-def remedy_of(mismatch: ColumnMismatch) -> str:
+def remedy_of(column: str, mismatch: ColumnMismatch) -> str:
     """What would pass, or why nothing would. Empty for a column of text."""
     passing = ("absolute", mismatch.passing_absolute), ("relative", mismatch.passing_relative)
     if ways := " or ".join(f"{name} {upwards(value)}" for name, value in passing if value is not None):
         norm = f"; relative_l2 is up to {figure(mismatch.relative_l2)}" if mismatch.relative_l2 else ""
-        return f"would pass at {ways}{norm}"
+        return f"would pass at {ways}{_where_to_set(column, mismatch)}{norm}"
     if stray := mismatch.stray:
         return f"compared as text, since row {stray.row:,} of {stray.side} is not a plain number"
     if mismatch.worst or mismatch.allowed or "float" in str(mismatch.expected_dtype):
         return "no tolerance passes: what differs includes a null, a NaN, an infinity, a length or text"
     return ""
+
+
+def _where_to_set(column: str, mismatch: ColumnMismatch) -> str:
+    """An override reaches any column, so it is named unless all that may differ are plain floats."""
+    worst = mismatch.worst
+    dtypes = f"{mismatch.expected_dtype} {mismatch.actual_dtype}"
+    is_exact = bool(_EXACT_DTYPE.search(dtypes))
+    if "float" not in dtypes:
+        # A column of a CSV file has no dtype, so only a value that is not whole shows that it has floats.
+        is_exact |= not worst or not re.search("[.eE]", f"{worst.expected} {worst.actual}")
+    leaf = column + (worst.at if worst else "")
+    return where_to_set(leaf or None, "int64" if is_exact else "float64")
 
 
 def _advice(report: dict[str, Any], statistics: Statistics) -> Iterator[str]:

@@ -46,7 +46,7 @@ def _findings(findings: list[dict[str, Any]], total: int, mismatches: dict[str, 
     rows = []
     for finding in findings:
         mismatch = mismatches[finding["location"]["column"]] if finding["code"] == "column_mismatch" else None
-        remedy = summary.remedy_of(mismatch) if mismatch else ""
+        remedy = summary.remedy_of(finding["location"]["column"], mismatch) if mismatch else ""
         rows.append(Row([summary.subject(finding), summary.in_one_line(finding), remedy]))
     note = "The rule max_findings sets how many are listed." if total > len(rows) else ""
     return Table("Findings", ["Where", "What", "Tolerance"], rows, total, note, lists_findings=True)

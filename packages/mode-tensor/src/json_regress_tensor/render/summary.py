@@ -13,14 +13,15 @@ from json_regress.plugin import Summary, left_out_lines, listed_findings, shares
 from json_regress.terminal import counted
 from json_regress.values import is_small_setting
 from json_regress_tensor.compare.findings import Attributes, Compared, FailedValue, Mismatch, Statistics
-from json_regress_tensor.compare.names import OPTIMIZER_SETTING
+from json_regress_tensor.compare.names import OPTIMIZER_SETTING, Names
 from json_regress_tensor.model.dtypes import is_whole, may_stand_for
-from json_regress_tensor.rules import Tolerances
+from json_regress_tensor.rules import NumericRules, Tolerances
 
 _NORMS = ("relative_l2", "row_relative_l2")
 _SAMPLES_SHOWN = 3
 _FINDINGS_IN_FULL = 3
 _FINDINGS_SHOWN = 12
+_UNDER_A_TOLERANCE = Names(NumericRules(schema_version=1, mode="tensor", absolute=1.0))
 
 
 def summarise(report: dict[str, Any], in_full: bool) -> Summary:
@@ -45,9 +46,9 @@ def _named(report: dict[str, Any], in_full: bool) -> Summary:
         name, code, details = finding["location"]["tensor"], finding["code"], finding["details"]
         if (in_full or index < _FINDINGS_IN_FULL) and code == "numeric_mismatch":
             kind = msgspec.convert(details, Attributes).expected_kind
-            lines += [f"tensor {name}  {kind}", *describe(code, details, in_full)]
+            lines += [f"tensor {name}  {kind}", *describe(code, details, in_full, name)]
         else:
-            remarks = filter(None, [one_line(code, details), what_would_pass(code, details)])
+            remarks = filter(None, [one_line(code, details), what_would_pass(code, details, name)])
             lines.append(f"tensor {name}: {'; '.join(remarks)}")
     lines += left_out_lines(report, dealt, in_full)
     differ = "differs" if total == 1 else "differ"
@@ -80,7 +81,8 @@ def _advice(report: dict[str, Any]) -> Iterator[str]:
 def _lone(report: dict[str, Any], in_full: bool) -> Summary:
     if findings := listed_findings(report):
         code, details = findings[0]["code"], findings[0]["details"]
-        return Summary(msgspec.convert(details, Attributes).expected_kind, describe(code, details, in_full))
+        kind = msgspec.convert(details, Attributes).expected_kind
+        return Summary(kind, describe(code, details, in_full, name=""))
     statistics = msgspec.convert(report["statistics"], Compared)
     parts = [statistics.expected_kind, f"largest error {figure(statistics.max_absolute_error)}"]
     parts += [
@@ -89,11 +91,11 @@ def _lone(report: dict[str, Any], in_full: bool) -> Summary:
     return Summary(", ".join(parts))
 
 
-def describe(code: str, details: dict[str, Any], in_full: bool = False) -> list[str]:
+def describe(code: str, details: dict[str, Any], in_full: bool = False, name: str | None = None) -> list[str]:
     """The indented lines for one tensor finding, given its `code` and `details` as the report has them.
 
     For a `numeric_mismatch` they are the share of values that fail, the first few, and what would pass.
-    `in_full` lists every value that the finding has.
+    `in_full` lists every value that the finding has. `name` is as for `where_to_set`.
     """
     if code != "numeric_mismatch":
         return ["  " + one_line(code, details)]
@@ -111,9 +113,8 @@ def describe(code: str, details: dict[str, Any], in_full: bool = False) -> list[
             lines[-1] += "; equal_nan passes a NaN that both sides have"
     elif mismatch.expected_dtype != "bool":
         cosine = "" if mismatch.cosine is None else f", cosine {mismatch.cosine:g}"
-        ways = _would_pass(
-            {name: value for name, value in passing_tolerances(mismatch).items() if name not in _NORMS}
-        )
+        each = {rule: value for rule, value in passing_tolerances(mismatch).items() if rule not in _NORMS}
+        ways = _would_pass(each, mismatch, name)
         lines.append(f"{ways}; relative_l2 {figure(mismatch.relative_l2)}{cosine}")
     return ["  " + line for line in lines]
 
@@ -129,19 +130,33 @@ def passing_tolerances(mismatch: Mismatch) -> dict[str, str]:
     return {name: upwards(value) for name, value in passing.items() if value}
 
 
-def what_would_pass(code: str, details: dict[str, Any]) -> str:
+def what_would_pass(code: str, details: dict[str, Any], name: str | None = None) -> str:
     """Such as `would pass at absolute 0.5 or relative 0.334`. Empty if the finding is not about numbers."""
     if code != "numeric_mismatch":
         return ""
     mismatch = msgspec.convert(details, Mismatch)
     if mismatch.passing_relative is None:
         return "no tolerance passes"
-    return _would_pass(passing_tolerances(mismatch))
+    return _would_pass(passing_tolerances(mismatch), mismatch, name)
 
 
-def _would_pass(tolerances: dict[str, str]) -> str:
-    ways = " or ".join(f"{name} {value}" for name, value in tolerances.items())
-    return ways and f"would pass at {ways}"
+def _would_pass(tolerances: dict[str, str], mismatch: Mismatch, name: str | None) -> str:
+    ways = " or ".join(f"{rule} {value}" for rule, value in tolerances.items())
+    return ways and f"would pass at {ways}{where_to_set(name, str(mismatch.expected_dtype))}"
+
+
+def where_to_set(name: str | None, dtype: str) -> str:
+    """The words that follow a passing tolerance, if it would not reach this tensor as a top-level rule.
+
+    `name` is empty for a tensor that is alone in its input, and None if only the dtype is known.
+    """
+    if _UNDER_A_TOLERANCE.tolerances(name or "", dtype).absolute:
+        return ""
+    return (
+        " (within a directory, in an override for its file)"
+        if name == ""
+        else " in an override that names it"
+    )
 
 
 def one_line(code: str, details: dict[str, Any]) -> str:

@@ -16,6 +16,7 @@ from json_regress_tensor.render.summary import (
     one_line,
     passing_tolerances,
     what_would_pass,
+    where_to_set,
 )
 from json_regress_tensor.rules import TensorRules, Tolerances
 
@@ -39,7 +40,7 @@ def view(expected: Source, actual: Source, rules: TensorRules, report: dict[str,
             cells = [
                 name or "(the tensor)",
                 one_line(share.code, details),
-                what_would_pass(share.code, details),
+                what_would_pass(share.code, details, name),
             ]
             rows.append(Row(cells, share.heading))
             if share.code == "numeric_mismatch":
@@ -65,10 +66,11 @@ def _panels(
 
 
 def _facts(name: str, mismatch: Mismatch) -> Facts:
+    where = where_to_set(name, str(mismatch.expected_dtype))
     items = [
         ("Mismatched", f"{mismatch.mismatched:,} of {mismatch.total:,}"),
         ("Allowed", str(Tolerances(**mismatch.allowed))),
-        *((f"Passes at {rule}", value) for rule, value in passing_tolerances(mismatch).items()),
+        *((f"Passes at {rule}{where}", value) for rule, value in passing_tolerances(mismatch).items()),
     ]
     if mismatch.passing_relative is None:
         # The figures leave such values out, and may well be zero.

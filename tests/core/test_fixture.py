@@ -63,6 +63,59 @@ def test_a_value_of_another_kind_replaces_its_baseline(suite):
     suite(source("[5, 5]")).assert_outcomes(failed=1)
 
 
+FORMATS = """
+import pyarrow as pa
+
+def test_lines(regress, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"a": 1}')
+    regress([{"a": 999}] if LATER else tmp_path / "a.jsonl")
+
+def test_table(regress, tmp_path):
+    (tmp_path / "a.csv").write_text("x\\n2\\n")
+    regress(pa.table({"x": [888]}) if LATER else tmp_path / "a.csv")
+
+def test_unlike(regress):
+    regress(pa.table({"x": [1]}) if LATER else "text")
+"""
+
+
+def test_an_update_to_another_format_says_what_changed(suite):
+    suite(f"LATER = False\n{FORMATS}", "--regress-update")
+    result = suite(f"LATER = True\n{FORMATS}", "--regress-update")
+    result.stdout.fnmatch_lines(
+        ["*expected 1 *actual 999*", "*expected 2 *actual 888*", "*cannot be compared*"]
+    )
+    assert sorted(suite.baselines()) == ["test_lines.json", "test_table.parquet", "test_unlike.parquet"]
+
+
+def test_a_long_failure_says_how_to_see_the_rest_from_pytest(suite):
+    source = "def test_one(regress):\n    regress({{f'k{{n}}': {} for n in range(30)}})".format
+    suite(source(0), "--regress-update")
+    suite(source(1)).stdout.fnmatch_lines(
+        ["*and 20 more*", "*--all*json-regress replay*--regress-repro DIR*"]
+    )
+    note = suite(source(1), "--regress-update").stdout.str()
+    assert "and 20 more: see the file's diff" in note
+    assert "1 of the 1" not in note
+
+
+def test_no_failure_advises_an_update_that_would_be_refused(suite):
+    source = """
+import numpy as np
+
+def test_array(regress):
+    regress(np.array([VALUE]))
+
+def test_text(regress, tmp_path):
+    (tmp_path / "a.txt").write_text("some words")
+    regress(tmp_path / "a.txt")
+"""
+    suite(source.replace("VALUE", "1.0"), "--regress-update")
+    result = suite(source.replace("VALUE", "np.nan"))
+    result.stdout.fnmatch_lines(["*an update would refuse it*", "*pass path.read_text()*"])
+    assert "--regress-update" not in result.stdout.str()
+
+
 def test_an_update_leaves_the_users_own_files_alone(suite, pytester):
     own = {f"test_one{suffix}": b"mine" for suffix in (".md", ".bak", ".json.orig", ".png", ".csv", "")}
     write(pytester.path / "__regress__/test_it", own)

@@ -36,6 +36,11 @@ from json_regress.terminal import counted, printable
 NOT_LISTED = "no update listed it, so it may be yours; if it is an old baseline, delete it by hand"
 _MAX_NAME = 120
 _CHANGES_SHOWN = 12
+_NO_MATCH_WITH_ITSELF = "under these rules, the value does not match itself"
+_LISTING_OPTIONS = re.compile(r"--(all|html|report)\b")
+_HOW_TO_LIST_MORE = re.compile(
+    r"--(all|html)( or --\w+)? (lists|shows|prints|names|has) (them|more|the rest).*"
+)
 _PLAIN_STEM = r"[a-z0-9_]+(\[[a-z0-9_.=+-]*\])?(@[a-z0-9_-]+)?"
 
 
@@ -109,16 +114,19 @@ class Regress:
                 self._adopt(comparison.expected)
             return comparison.report
         if comparison and not self.update:
-            steps = [f"baseline: {comparison.expected.name}", *self._leave_bundle(comparison, stem)]
-            _fail(comparison.report, [*steps, f"if the change is meant: {self.accept}"])
+            _fail(comparison.report, self._next_steps(comparison, stem))
         if not self.update:
+            if not (own_report := _with_itself(actual, resolver)):
+                _fail(own_report, _why_no_baseline(own_report, actual))
             cause = f"the baseline is of another kind, {others[0].name}" if others else "there is no baseline"
             raise _baseline(path).failure("io_error", f"{cause}; write it with {self.accept}")
         content, changes = actual, []
         if comparison:
-            changes = comparison.report.summary().splitlines()[1:]
+            changes = _changes_in(comparison.report)
             if comparison.expected.path == path:
                 content = _changed_baseline(comparison, scratch) or actual
+        elif outdated := [other for other in others if other.name in listed_names(self.folder)]:
+            changes = _changes_since(_baseline(outdated[0]), actual, resolver)
         content = _redacted(content, resolver, scratch)
         if content is not actual and path.exists():
             content = _with_line_endings_of(_baseline(path), content, scratch)
@@ -126,6 +134,20 @@ class Regress:
         for other in others:
             self._remove(other, was_baseline=bool(comparison and comparison.expected.path == other))
         return report
+
+    def _next_steps(self, failed: Comparison, stem: str) -> list[str]:
+        """The lines that follow the summary of a failed check."""
+        steps = [f"baseline: {failed.expected.name}", *self._leave_bundle(failed, stem)]
+        # A summary is worded for the command line, whose options pytest does not have.
+        summary = failed.report.summary()
+        if _LISTING_OPTIONS.search(summary):
+            bundle = "" if self.repro else ", for the bundle that pytest --regress-repro DIR leaves"
+            steps.append(f"--all, --html and --report are options of json-regress replay{bundle}")
+        if "--rule " in summary:
+            steps.append("in a test, --rule NAME=VALUE is a keyword: regress(value, NAME=VALUE)")
+        if _with_itself(failed.actual, failed.resolver):
+            return [*steps, f"if the change is meant: {self.accept}"]
+        return [*steps, f"an update would refuse it: {_NO_MATCH_WITH_ITSELF}"]
 
     def _adopt(self, baseline: Source) -> None:
         """An earlier release listed no baselines, but a file that a value matches is known to be one."""
@@ -164,7 +186,7 @@ class Regress:
         assert baseline.path is not None
         report = Comparison(content, actual, resolver, Executor(1)).report
         if not report:
-            _fail(report, [f"{baseline.name} was not written: the value does not match itself"])
+            _fail(report, [f"{baseline.name} was not written", *_why_no_baseline(report, actual)])
         verb = "updated" if baseline.path.exists() else "created"
         baseline.path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(baseline.path, content.chunks())
@@ -200,6 +222,33 @@ def baseline_suffixes() -> list[str]:
         with contextlib.suppress(Failure):
             suffixes.update(load_mode(name).call("stored_suffixes", list) or ())
     return sorted(suffixes)
+
+
+def _with_itself(actual: Source, resolver: Resolver) -> Report:
+    """A value that does not match itself, as one with a NaN may not, can be no baseline."""
+    return Comparison(msgspec.structs.replace(actual, side="expected"), actual, resolver, Executor(1)).report
+
+
+def _why_no_baseline(own_report: Report, actual: Source) -> list[str]:
+    if own_report["first_difference"]["code"] == "invalid_json" and not actual.has_suffix(
+        ".json", *JSON_LINES
+    ):
+        return ["no mode reads this file, so it can be no baseline; to check its text, pass path.read_text()"]
+    return [f"it can be no baseline: {_NO_MATCH_WITH_ITSELF}"]
+
+
+def _changes_in(report: Report) -> list[str]:
+    """A summary's lines for the note of an update, after which only the diff can show the rest."""
+    lines = report.summary().splitlines()[1:]
+    return [_HOW_TO_LIST_MORE.sub("see the file's diff", line) for line in lines]
+
+
+def _changes_since(outdated: Source, actual: Source, resolver: Resolver) -> list[str]:
+    """What differs from a baseline in another format. It decides nothing, and is only for the note."""
+    report = Comparison(outdated, actual, resolver.anew(), Executor(1)).report
+    if report.status == "error":
+        return [f"  it cannot be compared with {printable(outdated.name)}: review the whole of it"]
+    return ["  the format changed, and the values still match"] if report else _changes_in(report)
 
 
 def _changed_baseline(mismatch: Comparison, scratch: Path) -> Source | None:

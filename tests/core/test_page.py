@@ -27,6 +27,11 @@ def test_a_page_is_bounded_whatever_it_is_given():
     assert "more sections are left out" in page
 
 
+def test_a_mark_takes_an_escape_whole():
+    row = Row([r'"first line\nsecond line"', r'"first line\r\nsecond line"'])
+    assert r"<ins>\r</ins>" in render_page("mismatch", "", [Table("", ["a", "b"], [row], sides=(0, 1))])
+
+
 def test_thinning_a_long_series_keeps_its_peak():
     heights = [1.0] * 200_000
     heights[123_457] = 100.0

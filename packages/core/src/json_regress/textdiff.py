@@ -16,8 +16,8 @@ import msgspec
 _CONTEXT = 200
 _MAX_PART = 4000
 _LINE_WIDTH = 160
-_WORD = re.compile(r"[0-9A-Za-z_À-ӿ]+|.", re.DOTALL)
-"""A word, or one character of anything else, such as of a script that has no spaces."""
+_WORD = re.compile(r"\\(?:u[0-9a-f]{4}|.)|[0-9A-Za-z_À-ӿ]+|.", re.DOTALL)
+"""An escape such as `\\r`, a word, or one character of anything else, as in a script without spaces."""
 
 
 class TextPart(msgspec.Struct, frozen=True):

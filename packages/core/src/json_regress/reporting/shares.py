@@ -93,7 +93,10 @@ def left_out_lines(
     if len(dealt) > 1:
         cut = [share for share in dealt if share.left_out]
         named = cut if in_full else cut[:10]
-        lines += [f"  {share.left_out:,} of the {share.total:,} x {share.name}" for share in named]
+        several = [share for share in named if share.total > 1]
+        lines += [f"  {share.left_out:,} of the {share.total:,} x {share.name}" for share in several]
+        if single := [share.name for share in named if share.total == 1]:
+            lines.append(f"  1 x {', '.join(single)}")
         if rest := more - sum(share.left_out for share in named):
             lines.append(f"  {rest:,} of other kinds")
     return lines

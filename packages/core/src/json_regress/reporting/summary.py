@@ -140,7 +140,7 @@ def _describe_directories(report: dict[str, Any], files: Mapping[str, Fields], i
             lines.append(f"  and {counted(left_out, 'more line')}: --all or --html shows them")
     lines += _name_files(dict(list(files.items())[described:]))
     if len(files) > described:
-        lines.append("--all or --html shows how they differ")
+        lines.append("--all shows how they differ")
     if as_bytes := statistics.get("compared_as_bytes"):
         names = [
             dumps_line(file["file"]) + (f" ({file['format']})" if "format" in file else "")

@@ -183,7 +183,7 @@ def kind_of(message: Message) -> str | None:
 
 def chat_remarks(chat: Chat, markers: re.Pattern[str], written: Collection[int]) -> Iterator[Remark]:
     """`written` are the messages of which the template writes some other field than the content."""
-    previous = None
+    previous: str | None = None
     has_answer = False
     for index, message in enumerate(chat.messages):
         kind, content = kind_of(message), message.get("content")

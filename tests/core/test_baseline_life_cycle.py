@@ -34,15 +34,6 @@ OWN_FILES = {"test_a/test_kept.md", "test_a/rules.json", "test_a/test_gone.bak"}
 OWN_FILES |= {"test_a/test_kept.rules.json", "test_a/test_kept copy.json", "test_a/test_kept.old.npy"}
 
 
-def leave_baselines(folder, files):
-    """Baselines as an update left them, for tests that have gone since."""
-    write(folder, dict.fromkeys(files, "1"))
-    for file in files:
-        module, name = file.split("/")
-        with (folder / f"{module}.baselines").open("a") as listing:
-            listing.write(f"{name}\n")
-
-
 @pytest.fixture
 def suite(pytester, monkeypatch):
     """Runs pytest, and gives the baselines that the run deleted."""
@@ -59,8 +50,7 @@ def suite(pytester, monkeypatch):
 
     write(pytester.path, {"test_a.py": TESTS, "test_b.py": "def test_b(regress):\n    regress(0)\n"})
     run("--regress-update")
-    write(folder, dict.fromkeys(OWN_FILES, "1"))
-    leave_baselines(folder, ORPHANS)
+    write(folder, dict.fromkeys(ORPHANS | OWN_FILES, "1"))
     return run
 
 
@@ -74,23 +64,10 @@ def test_a_whole_run_names_unused_baselines_and_prunes_them_on_request(suite, py
     assert not (pytester.path / "__regress__/test_deleted").exists()
 
 
-def test_a_file_that_no_update_wrote_is_named_and_kept(suite, pytester):
-    by_hand = ["shared/test_data.json", "test_a/test_inputs.json", "test_a/test_new.npy"]
-    write(pytester.path / "__regress__", dict.fromkeys(by_hand, "{}\n"))
-    assert suite("--regress-prune") == ORPHANS
-    suite.result.stdout.fnmatch_lines([f"kept __regress__/{name}: *may be yours*" for name in by_hand])
-
-    # Nor does a file become the fixture's by taking the name of a pruned baseline, or of a new test.
-    write(pytester.path, {"__regress__/test_a/test_gone.json": "{}\n"})
-    write(pytester.path, {"test_a.py": f"{TESTS}\ndef test_new(regress):\n    regress(1)\n"})
-    assert suite("--regress-update", "--regress-prune") == set()
-    suite.result.stdout.fnmatch_lines(["kept __regress__/test_a/test_new.npy: *"])
-
-
 FILES = """
 import pytest
 
-@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "no_suffix"])
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl"])
 @pytest.mark.parametrize("version", ["1.0"])
 def test_file(regress, tmp_path, name, version):
     (tmp_path / name).write_text('"x"\\n')
@@ -98,26 +75,13 @@ def test_file(regress, tmp_path, name, version):
 """
 
 
-@pytest.mark.parametrize("options", [[], ["-n", "2"]], ids=["alone", "xdist"])
-def test_the_copy_of_a_file_is_pruned_whatever_its_suffix(pytester, options):
+def test_the_copy_of_a_file_is_pruned_in_any_format(pytester):
     write(pytester.path, {"test_a.py": FILES})
-    pytester.runpytest_subprocess("--regress-update", *options).assert_outcomes(passed=4)
+    pytester.runpytest_subprocess("--regress-update").assert_outcomes(passed=3)
     pytester.runpytest_subprocess("--regress-prune").stdout.fnmatch_lines(["nothing changed"])
-    folder = pytester.path / "__regress__"
-    names = sorted(path.name for path in folder.glob("test_a/*"))
-    assert (folder / "test_a.baselines").read_text().splitlines()[1:] == names
-
     write(pytester.path, {"test_a.py": "def test_other(): pass\n"})
-    pytester.runpytest_subprocess("--regress-prune", *options)
-    assert not folder.exists()
-
-
-def test_an_update_lists_the_baselines_that_an_earlier_release_wrote(suite, pytester):
-    (pytester.path / "__regress__/test_b.baselines").unlink()
-    suite("--regress-update")
-    suite.result.stdout.fnmatch_lines(["listed *test_b.baselines"])
-    (pytester.path / "test_b.py").unlink()
-    assert suite("--regress-prune") == ORPHANS | {"test_b/test_b.json"}
+    pytester.runpytest_subprocess("--regress-prune")
+    assert not (pytester.path / "__regress__").exists()
 
 
 def test_a_partial_run_prunes_nothing(suite):
@@ -158,12 +122,12 @@ def test_a_test_that_the_source_need_not_name_keeps_its_baselines(suite, pyteste
     stale = {"test_inherited/test_gone.json", "test_assigned/TestA.test_gone~0123456789.json"}
     for module, (source, test) in UNNAMED_TESTS.items():
         write(pytester.path, {f"test_{module}.py": f"from mine import Mine\n{source}\ndef test_k(): pass\n"})
-        leave_baselines(pytester.path / "__regress__", [f"test_{module}/{test}.json"])
+        write(pytester.path, {f"__regress__/test_{module}/{test}.json": "1"})
         stale.add(f"test_{module}/test_k@old.json")
     assigned = "class TestA:\n    def test_m(self): pass\nif False:\n    TestA.test_x, test_y = None\n"
     write(pytester.path, {"test_assigned.py": assigned})
     for file in [*stale, "test_assigned/TestA.test_x~0123456789.json", "test_assigned/test_y.json"]:
-        leave_baselines(pytester.path / "__regress__", [file])
+        write(pytester.path, {f"__regress__/{file}": "1"})
 
     assert suite("--regress-prune") == ORPHANS | stale
     assert sum(line.startswith("kept ") for line in suite.result.outlines) == len(UNNAMED_TESTS)

@@ -71,8 +71,8 @@ def test_lines(regress, tmp_path):
     regress([{"a": 999}] if LATER else tmp_path / "a.jsonl")
 
 def test_table(regress, tmp_path):
-    (tmp_path / "a.csv").write_text("x\\n2\\n")
-    regress(pa.table({"x": [888]}) if LATER else tmp_path / "a.csv")
+    (tmp_path / "a.csv").write_text("x\\n888\\n")
+    regress(tmp_path / "a.csv" if LATER else pa.table({"x": [2]}))
 
 def test_unlike(regress):
     regress(pa.table({"x": [1]}) if LATER else "text")
@@ -85,7 +85,7 @@ def test_an_update_to_another_format_says_what_changed(suite):
     result.stdout.fnmatch_lines(
         ["*expected 1 *actual 999*", "*expected 2 *actual 888*", "*cannot be compared*"]
     )
-    assert sorted(suite.baselines()) == ["test_lines.json", "test_table.parquet", "test_unlike.parquet"]
+    assert sorted(suite.baselines()) == ["test_lines.json", "test_table.csv", "test_unlike.parquet"]
 
 
 def test_a_long_failure_says_how_to_see_the_rest_from_pytest(suite):

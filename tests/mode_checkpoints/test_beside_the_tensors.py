@@ -104,7 +104,7 @@ def test_an_ignored_layer_reaches_no_baseline(pytester, as_arrays):
             regress(run, mode="checkpoints", ignore=["prompt"])
     """)
     pytester.runpytest_subprocess("--regress-update").assert_outcomes(passed=1)
-    (baseline,) = pytester.path.glob("__regress__/*/*")
+    (baseline,) = (path for path in (pytester.path / "__regress__").rglob("*") if path.is_file())
     assert str(SECRET_NUMBER).encode() not in baseline.read_bytes()
     assert SECRET_NUMBER.to_bytes(8, "little") not in baseline.read_bytes()
     assert compare(baseline, run, ignore=["prompt"])["status"] == "match"

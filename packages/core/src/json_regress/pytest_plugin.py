@@ -142,7 +142,7 @@ class Run:
             output[_PLUGIN_NAME] = {name: kept for name, kept in vars(self).items() if isinstance(kept, set)}
             return
         self._lines = [line for change in sorted(self.changes) for line in change.split("\n")]
-        if self.folders or self.changes:
+        if self.folders:
             from json_regress.engine.pruning import review_baselines
 
             self._lines += review_baselines(self, session.config, exitstatus)

@@ -19,7 +19,6 @@ from json_regress.config.project import Project
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.engine.other_files import naming_format
-from json_regress.engine.ownership import add_to_list, list_of, listed_names
 from json_regress.engine.unapplied import without_ignored
 from json_regress.errors import Failure
 from json_regress.executor import Executor
@@ -33,7 +32,6 @@ from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
 from json_regress.terminal import counted, printable
 
-NOT_LISTED = "no update listed it, so it may be yours; if it is an old baseline, delete it by hand"
 _MAX_NAME = 120
 _CHANGES_SHOWN = 12
 _NO_MATCH_WITH_ITSELF = "under these rules, the value does not match itself"
@@ -111,7 +109,6 @@ class Regress:
         if comparison and comparison.report:
             if self.update:
                 self._take_out_ignored(comparison, scratch)
-                self._adopt(comparison.expected)
             return comparison.report
         if comparison and not self.update:
             _fail(comparison.report, self._next_steps(comparison, stem))
@@ -125,14 +122,15 @@ class Regress:
             changes = _changes_in(comparison.report)
             if comparison.expected.path == path:
                 content = _changed_baseline(comparison, scratch) or actual
-        elif outdated := [other for other in others if other.name in listed_names(self.folder)]:
-            changes = _changes_since(_baseline(outdated[0]), actual, resolver)
+        elif others:
+            changes = _changes_since(_baseline(others[0]), actual, resolver)
         content = _redacted(content, resolver, scratch)
         if content is not actual and path.exists():
             content = _with_line_endings_of(_baseline(path), content, scratch)
         report = self._write(_baseline(path), content, actual, resolver, changes)
         for other in others:
-            self._remove(other, was_baseline=bool(comparison and comparison.expected.path == other))
+            other.unlink()
+            self.changes.add(printable(f"removed {shown_path(other)}"))
         return report
 
     def _next_steps(self, failed: Comparison, stem: str) -> list[str]:
@@ -148,20 +146,6 @@ class Regress:
         if _with_itself(failed.actual, failed.resolver):
             return [*steps, f"if the change is meant: {self.accept}"]
         return [*steps, f"an update would refuse it: {_NO_MATCH_WITH_ITSELF}"]
-
-    def _adopt(self, baseline: Source) -> None:
-        """An earlier release listed no baselines, but a file that a value matches is known to be one."""
-        assert baseline.path is not None
-        if add_to_list(baseline.path):
-            self.changes.add(printable(f"listed the baselines in use in {shown_path(list_of(self.folder))}"))
-
-    def _remove(self, other: Path, was_baseline: bool) -> None:
-        """Remove a file of this check's name in another format, if it is known to be the fixture's."""
-        if was_baseline or other.name in listed_names(self.folder):
-            other.unlink()
-            self.changes.add(printable(f"removed {shown_path(other)}"))
-        else:
-            self.changes.add(printable(f"kept {shown_path(other)}: {NOT_LISTED}"))
 
     def _take_out_ignored(self, match: Comparison, scratch: Path) -> None:
         """A baseline that still matches keeps its values, so that it cannot creep within its tolerance.
@@ -190,7 +174,6 @@ class Regress:
         verb = "updated" if baseline.path.exists() else "created"
         baseline.path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(baseline.path, content.chunks())
-        add_to_list(baseline.path)
         lines = [printable(f"{verb} {baseline.name}"), *changes[:_CHANGES_SHOWN]]
         if len(changes) > _CHANGES_SHOWN:
             lines.append(f"  and {counted(len(changes) - _CHANGES_SHOWN, 'more line')}: see the file's diff")
@@ -199,9 +182,8 @@ class Regress:
 
     def _baselines_of(self, stem: str) -> list[Path]:
         """The files that this check may have written. Notes and backups beside them are the user's."""
-        names = {stem + suffix for suffix in baseline_suffixes()}
-        names.update(name for name in listed_names(self.folder) if stem in (name, name.rpartition(".")[0]))
-        return [self.folder / name for name in sorted(names) if (self.folder / name).is_file()]
+        paths = (self.folder / (stem + suffix) for suffix in baseline_suffixes())
+        return [path for path in paths if path.is_file()]
 
     def _leave_bundle(self, comparison: Comparison, stem: str) -> list[str]:
         if self.repro is None or not can_bundle(comparison):

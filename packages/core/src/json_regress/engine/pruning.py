@@ -9,7 +9,6 @@ called unused only if every test that could own it ran to its end. Say `test_a.p
     test_gpu[x].json      some case of test_gpu was skipped                   kept
     test_slow.json        test_slow exists, but this run did not collect it   kept
     TestA.test_old.json   TestA has a base class, which may supply it elsewhere   kept
-    test_inputs.json      it is not in the list that `ownership.py` keeps     named, and kept
     notes.json            no test could have that name                        kept
     test_sum.rules.json   the fixture writes no such name                     kept
 """
@@ -20,19 +19,14 @@ import fnmatch
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import pytest
 
-from json_regress.engine.baselines import (
-    NOT_LISTED,
-    baseline_suffixes,
-    is_baseline_stem,
-    safe_name,
-    shown_path,
-)
-from json_regress.engine.ownership import LIST_SUFFIX, list_of, listed_names, tidy_list
+from json_regress.config.plan import Plan
+from json_regress.engine.baselines import baseline_suffixes, is_baseline_stem, safe_name, shown_path
 from json_regress.errors import Failure
+from json_regress.inputs import Source
 from json_regress.terminal import counted, printable
 
 _FILES_NAMED = 20
@@ -52,45 +46,16 @@ class RunRecord(Protocol):
     used: set[str]
 
 
-class _Leftovers(NamedTuple):
-    """The files that are named as baselines, and that no test of this run used."""
-
-    unused: list[Path]
-    in_doubt: list[Path]
-    """Their missing test may exist on another machine."""
-    not_listed: list[Path]
-    """The fixture may not have written them."""
-
-
 def review_baselines(run: RunRecord, config: pytest.Config, exit_status: int) -> list[str]:
     """Name the unused baselines, or under `--regress-prune` delete them. Returns the lines to print."""
-    lines = _review(run, config, exit_status) if run.folders else []
-    folders: set[Path] = set()
-    if config.getoption("--regress-update"):
-        folders.update(Path(stem).parent for stem in run.used)
-    if config.getoption("--regress-prune"):
-        lists = (path for parent in run.folders for path in Path(parent).glob(f"*{LIST_SUFFIX}"))
-        folders.update(path.with_suffix("") for path in lists)
-    for folder in sorted(folders):
-        try:
-            tidy_list(folder)
-        except (OSError, Failure) as error:
-            lines.append(printable(f"could not tidy {shown_path(list_of(folder))}: {error}"))
-        with contextlib.suppress(OSError):  # A folder goes only once it is empty.
-            folder.parent.rmdir()
-    return lines
-
-
-def _review(run: RunRecord, config: pytest.Config, exit_status: int) -> list[str]:
     prune = config.getoption("--regress-prune")
     if reason := _why_not_whole(run, config, exit_status):
         return [f"nothing was pruned: {reason}"] if prune else []
-    unused, in_doubt, not_listed = _leftovers(run, config)
-    others = [printable(f"kept {shown_path(path)}: {NOT_LISTED}") for path in not_listed]
+    unused, in_doubt = _unused_files(run, config)
     if prune:
         kept = [f"kept {shown_path(path)}: delete it by hand if no machine has its test" for path in in_doubt]
-        return [printable(line) for line in [*map(_delete, unused), *kept]] + others
-    lines = [printable(f"unused {shown_path(path)}") for path in unused] + others
+        return [printable(line) for line in [*map(_delete, unused), *kept]]
+    lines = [printable(f"unused {shown_path(path)}") for path in unused]
     if len(lines) > _FILES_NAMED and config.get_verbosity() < 1:
         lines[_FILES_NAMED:] = [f"and {len(lines) - _FILES_NAMED:,} more, which -v names"]
     if unused:
@@ -116,7 +81,8 @@ def _why_not_whole(run: RunRecord, config: pytest.Config, exit_status: int) -> s
     return None
 
 
-def _leftovers(run: RunRecord, config: pytest.Config) -> _Leftovers:
+def _unused_files(run: RunRecord, config: pytest.Config) -> tuple[list[Path], list[Path]]:
+    """The baselines that no test uses, and those whose missing test may exist on another machine."""
     collected: dict[str, set[str]] = defaultdict(set)
     unfinished: dict[str, set[str]] = defaultdict(set)
     for module, function, node_id in run.collected:
@@ -129,7 +95,8 @@ def _leftovers(run: RunRecord, config: pytest.Config) -> _Leftovers:
     # Case is folded, since some file systems find a file under either spelling.
     used = {stem.lower() for stem in run.used}
     suffixes = baseline_suffixes()
-    found = _Leftovers([], [], [])
+    unused: list[Path] = []
+    in_doubt: list[Path] = []
     for folder in _vouched_folders(run, config):
         module, source = str(_module_of(folder)), _parse(_module_of(folder))
         # A method that was collected shows that its classes were.
@@ -138,23 +105,27 @@ def _leftovers(run: RunRecord, config: pytest.Config) -> _Leftovers:
         may_be_used = (*unfinished[module], *_starts(*not_seen))
         of_collected_tests = _starts(*collected[module])
         open_scopes = tuple(safe_name(scope).lower() for scope in _open_scopes(source))
-        listed = listed_names(folder)
         for path in folder.iterdir():
-            if not (path.name in listed or path.suffix in suffixes) or not path.is_file():
+            name = path.name.lower()
+            if str(path.with_suffix("")).lower() in used or name.startswith(may_be_used):
                 continue
-            # The copy of a file that had no suffix has none, though a test's name may hold a dot.
-            stem = path.name if is_baseline_stem(path.name) else path.stem
-            name = f"{stem.lower()}."
-            is_used = str(folder / stem).lower() in used or name.startswith(may_be_used)
-            if is_used or not _is_named_as_a_test(stem, config):
+            if not (path.is_file() and _is_named_as_a_test(path.stem, config)):
                 continue
-            if path.name not in listed:
-                found.not_listed.append(path)
-            elif name.startswith(open_scopes) and not name.startswith(of_collected_tests):
-                found.in_doubt.append(path)
+            if path.suffix not in suffixes and not _is_data(path):
+                continue
+            if name.startswith(open_scopes) and not name.startswith(of_collected_tests):
+                in_doubt.append(path)
             else:
-                found.unused.append(path)
-    return _Leftovers(*map(sorted, found))
+                unused.append(path)
+    return sorted(unused), sorted(in_doubt)
+
+
+def _is_data(path: Path) -> bool:
+    """Whether a mode reads this file, as it does the fixture's copy of a CSV file. Notes are the user's."""
+    try:
+        return Plan({"schema_version": 1}).for_files(Source.from_path("expected", path), None) is not None
+    except Failure:
+        return False
 
 
 def _vouched_folders(run: RunRecord, config: pytest.Config) -> Iterator[Path]:
@@ -226,4 +197,5 @@ def _delete(path: Path) -> str:
         return f"could not remove {shown_path(path)}: {error.strerror}"
     with contextlib.suppress(OSError):  # A folder goes only once it is empty.
         path.parent.rmdir()
+        path.parent.parent.rmdir()
     return f"removed {shown_path(path)}"

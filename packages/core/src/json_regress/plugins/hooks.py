@@ -180,7 +180,7 @@ class ModeHooks:
     def json_regress_stored_suffixes(self) -> list[str] | None:
         """Name the suffixes that `store` can give.
 
-        A file with one of these, or `.json`, is named as a possible baseline even if no update listed it.
+        An update removes an outdated baseline only if it has one of these, or `.json`.
         """
 
     @_hookspec

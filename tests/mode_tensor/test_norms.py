@@ -131,6 +131,27 @@ def test_rows_that_are_only_a_mask_dilute_nothing(shape, mask):
     assert (report.status, report["statistics"]["row_relative_l2"]) == ("mismatch", 0.03125)
 
 
+@pytest.mark.parametrize("shape", [(64, 64), (4096, 257), (16, 600_000)])
+@pytest.mark.parametrize("value", [1, 4096])
+def test_a_mask_that_was_rounded_dilutes_nothing(shape, value):
+    real = shape[0] // 16
+    expected = np.full(shape, -1e9, np.float32)
+    actual = np.full(shape, -998244352, np.float32)  # -1e9 in bfloat16
+    expected[:real], actual[:real] = value, value * 0.96875
+    report = json_regress.compare(expected, actual, row_relative_l2=0.01)
+    assert (report.status, report["statistics"]["row_relative_l2"]) == ("mismatch", 0.03125)
+
+
+@pytest.mark.parametrize("length", [16, 40_000])
+def test_equal_rows_of_large_values_count_as_any_others(length):
+    expected = np.random.default_rng(0).uniform(1200, 2000, (100, length)).astype(np.float32)
+    actual = expected.copy()
+    actual[7] *= 0.95
+    report = json_regress.compare(expected, actual, row_relative_l2=0.01)
+    assert report.status == "match"
+    assert report["statistics"]["row_relative_l2"] == pytest.approx(0.005, 1e-4)
+
+
 def test_rows_of_zeros_dilute_nothing_and_a_nan_always_fails():
     expected = np.zeros((5000, 2))
     expected[7] = 1

@@ -12,6 +12,6 @@ Take `expected = [1.0, 2.0, inf]` and `actual = [1.0, 2.5, inf]`, under `absolut
 
 There are two ways in. `measures.measure_rows` takes many small tensors at once, as the rows of a matrix,
 and `scan.Scan` takes one large tensor a block at a time. Values that are not finite are expected, so
-both silence numpy's floating-point warnings. `totals` gathers a scan's sums, and `places` lets the screen
-run on a GPU.
+both silence numpy's floating-point warnings. `totals` gathers a scan's sums, `rows` averages the errors of
+rows, and `places` lets the screen run on a GPU.
 """

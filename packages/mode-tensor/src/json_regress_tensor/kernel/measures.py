@@ -7,6 +7,7 @@ import numpy as np
 
 from json_regress_tensor.kernel.elementwise import errors_of
 from json_regress_tensor.kernel.norms import row_norms
+from json_regress_tensor.kernel.rows import RowErrors
 from json_regress_tensor.model.dtypes import Array
 from json_regress_tensor.rules import Tolerances
 
@@ -84,7 +85,9 @@ def measure_rows(expected: Array, actual: Array, task: Task) -> Measures:
     if task.needs_rows and task.row_length in (0, size):
         by_row = whole
     elif task.needs_rows:
-        by_row = root_mean_square(*row_totals(row_norms(errors, task.row_length).row_errors, tensors))
+        rows = RowErrors(tensors)
+        rows.add(row_norms(errors, task.row_length))
+        by_row = rows.row_relative_l2()
     return Measures(
         _count_in_rows(errors.failed(task.tolerances.absolute, task.tolerances.relative)),
         np.zeros(tensors, bool) if errors.broken is None else _count_in_rows(errors.broken) > 0,
@@ -93,21 +96,6 @@ def measure_rows(expected: Array, actual: Array, task: Task) -> Measures:
         by_row,
         typical,
     )
-
-
-def row_totals(row_errors: Array, tensors: int) -> Array:
-    """For each tensor, the sum of its rows' squared errors, and how many rows have an error.
-
-    A row that is zero on both sides has none, nor has one that is only a mask. Counting them would let
-    padding, or the untouched rows of an embedding's gradient, dilute the errors of the others.
-    """
-    row_errors = row_errors.reshape(tensors, -1)
-    return np.array([(np.fmax(row_errors, 0) ** 2).sum(axis=1), (row_errors >= 0).sum(axis=1)])
-
-
-def root_mean_square(squares: Array, rows: Array) -> Array:
-    mean: Array = np.sqrt(squares / np.maximum(rows, 1))
-    return mean
 
 
 def _count_in_rows(mask: Array) -> Array:

@@ -71,13 +71,8 @@ class Norms(NamedTuple):
     """NaN where either side is all zeros."""
     typical: Array
     """The root mean square of the lowest group of `expected`. It is zero only if all of `expected` is."""
-    has_ordinary: Array
-    """Whether some value of either side is neither zero nor huge."""
-
-    @property
-    def row_errors(self) -> Array:
-        """`relative_l2`, with NaN also for a row that is only a mask: zeros and huge values, all equal."""
-        return np.where((self.has_ordinary == 0) & (self.relative_l2 == 0), np.nan, self.relative_l2)
+    lowest_band: Array
+    """The number of the lowest band that holds more than zeros."""
 
 
 class Bands(NamedTuple):
@@ -116,7 +111,7 @@ class Bands(NamedTuple):
             np.fmax(worst, np.fmax(group.quotient(), whole.quotient())),
             whole.terms[_PRODUCT] / expected / actual,
             np.where(expected > 0, typical, 0.0),
-            (self.numbers[0] == 0) & (self._column(0).terms[[_EXPECTED, _ACTUAL]].sum(axis=0) > 0),
+            self.numbers[(self.sums.terms[_EXPECTED] + self.sums.terms[_ACTUAL] > 0).argmax(axis=1)],
         )
 
     def _column(self, column: int) -> Sums:

@@ -8,8 +8,8 @@ have the row errors 0.8, 0 and none, so `row_relative_l2` is sqrt(0.64 / 2).
 import numpy as np
 
 from json_regress_tensor.kernel.elementwise import Errors
-from json_regress_tensor.kernel.measures import root_mean_square, row_totals
 from json_regress_tensor.kernel.norms import Bands, Norms, add_up, row_norms, sum_all
+from json_regress_tensor.kernel.rows import RowErrors
 from json_regress_tensor.model.dtypes import Array
 
 _MAX_HELD_ROWS = 1 << 14
@@ -22,7 +22,7 @@ class Totals:
         self._row_length = row_length
         self.is_estimate = False
         self._sums: list[Bands] = []
-        self._row_totals = np.zeros((2, 1))
+        self._rows = RowErrors()
         self._row_start = 0
         """Where in `_sums` the row begins that is longer than a block."""
         self._held: list[Array] = []
@@ -35,7 +35,7 @@ class Totals:
 
     def add_exact(self, errors: Errors, are_rows: bool, with_cosine: bool = False) -> None:
         if are_rows:
-            self._add_row_errors(row_norms(errors, self._row_length, self._sums).row_errors)
+            self._rows.add(row_norms(errors, self._row_length, self._sums))
         else:
             self._sums.append(sum_all(errors, with_cosine))
 
@@ -52,7 +52,7 @@ class Totals:
             sums = np.concatenate(self._held, axis=1)
             expected, actual, error = sums
             if self._holds_rows:
-                self._add_row_errors(np.sqrt(error / np.maximum(expected, actual)))
+                self._rows.add_in_band(np.sqrt(error / np.maximum(expected, actual)), band=0)
             # No cosine is asked of an estimate.
             terms = np.append(sums.sum(axis=1), np.nan)
             self._sums.append(Bands.ordinary(terms[:, None], self._held_rows * self._held_length))
@@ -65,11 +65,11 @@ class Totals:
         row = add_up(self._sums[self._row_start :])
         self._sums[self._row_start :] = [row]
         self._row_start += 1
-        self._add_row_errors(row.norms().row_errors)
+        self._rows.add(row.norms())
 
     def extend(self, following: "Totals") -> None:
         self._sums += following._sums
-        self._row_totals += following._row_totals
+        self._rows.extend(following._rows)
         self.is_estimate |= following.is_estimate
 
     def norms(self) -> Norms:
@@ -78,7 +78,4 @@ class Totals:
         return self._sums[0].norms()
 
     def row_relative_l2(self) -> Array:
-        return root_mean_square(*self._row_totals)
-
-    def _add_row_errors(self, errors: Array) -> None:
-        self._row_totals += row_totals(errors, tensors=1)
+        return self._rows.row_relative_l2()

@@ -124,6 +124,12 @@ class DotDict(dict):
     __getattr__ = dict.__getitem__
 
 
+class OwnNamespace(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
 class DotChain(ChainMap):
     def __getattr__(self, name):
         return self[name]
@@ -172,6 +178,7 @@ DIFFERENT = {
     "time of day": (datetime.time(1, tzinfo=ZoneInfo("UTC")), datetime.time(1)),
     "dot access": (DotDict(a=1), DotDict(a=2)),
     "dot access to a chain": (DotChain({"a": 1}), DotChain({"a": 2})),
+    "an item named items": tuple(OwnNamespace(items=[n], keys=1, values=2) for n in (1, 2)),
     "arguments": (argparse.Namespace(lr=0.1), argparse.Namespace(lr=0.2)),
     "dtype": ({"dtype": np.dtype("float32")}, {"dtype": np.dtype(">f4")}),
     "dollar key": ({"$number": "1.0"}, 1.0),

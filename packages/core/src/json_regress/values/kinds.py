@@ -141,7 +141,7 @@ def attributes(value: object) -> dict[str, object]:
     state: Any = object.__getstate__(value)
     if isinstance(state, tuple):
         return {**(state[0] or {}), **state[1]}
-    return state or {}
+    return dict.copy(state or {})
 
 
 def own_attributes(value: object, apart_from: Collection[str] = ()) -> dict[str, object]:
@@ -241,12 +241,17 @@ def _stores_items(attribute: object, mapping: Mapping[Any, object]) -> bool:
         key in attribute and attribute[key] is mapping[key] for key in mapping
     ):
         return True
-    items = list(mapping.items())
+    items = list(items_of(mapping))
     known = {id(part) for item in items for part in item}
     held = attribute.values() if isinstance(attribute, dict) else attribute
     return all(
         id(each) in known or (type(each) is tuple and known.issuperset(map(id, each))) for each in held
     )
+
+
+def items_of(mapping: Mapping[Any, object]) -> Collection[tuple[Any, object]]:
+    """The class is asked, since in a mapping with dot access an item named `items` hides the method."""
+    return type(mapping).items(mapping)
 
 
 def items_and_fields(mapping: Mapping[Any, object], fields: dict[str, object]) -> list[tuple[Any, object]]:
@@ -255,7 +260,7 @@ def items_and_fields(mapping: Mapping[Any, object], fields: dict[str, object]) -
     A `ModelOutput` of transformers repeats each field as an item unless it is `None`. Any other field
     is a member of its own, under `.name` if an item has taken its name.
     """
-    members = list(mapping.items())
+    members = list(items_of(mapping))
     for name, member in fields.items():
         if name not in mapping:
             if member is not None:

@@ -29,6 +29,7 @@ from json_regress.values.kinds import (
     as_text,
     is_instance,
     items_and_fields,
+    items_of,
     record_fields,
     zone_name,
 )
@@ -154,7 +155,7 @@ class _Walker:
         if (fields := record_fields(value)) is not None:
             return self._record(value, fields)
         if isinstance(value, Mapping):
-            return self._container(value, self._members, value.items())
+            return self._container(value, self._members, items_of(value))
         if isinstance(value, list | tuple):
             if isinstance(value, tuple) and hasattr(value, "_fields") and type(value) in self._not_arrays:
                 self._named_tuples.add(type(value))

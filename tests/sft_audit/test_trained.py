@@ -114,6 +114,30 @@ def test_a_trained_result_inside_an_answer_is_a_warning(name, tmp_path):
     assert codes(chats, trained, roles="all") == []
     assert codes(chats, f"{ask}«Wait.\n»{block}«\nSeven{end}»") == []
     assert codes(chats, f"{ask}«It is in `<tool_response>...</tool_response>` blocks.{end}»") == []
+    inline = f"{ask}«Wait. <tool_response> It is 7. </tool_response> So seven.{end}»"
+    assert codes(chats, inline) == ["TOOL_RESULT_TRAINED"]
+    assert codes(chats, f'{ask}«f(\\"<tool_response>\\" + r + \\"</tool_response>\\"){end}»') == []
+
+
+SEVEN = "<tool_response>\n7\n</tool_response>"
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_healthy"),
+    [
+        (f"Wait.\n»{SEVEN}\n{SEVEN}«\nSeven", True),
+        (f"Wait.\n»{SEVEN}\n<think>\nHm\n</think>\n\n«Seven", True),
+        (f"Let me look »{SEVEN}«\nSeven", True),
+        ("Wait.\n»<think>It asks for `<think>`.</think>«Seven", True),
+        (f"Wait.\n»{SEVEN}\nAgain.\n{SEVEN}«\nSeven", False),
+        ("Wait.\n»<think>Hm</think>Split at `</think>«` now", False),
+        (f"I wait for `»<tool_response>`.\n{SEVEN}«\nSeven", False),
+        ("Put it in »<think> and </think>« tags", False),
+        ('search("»<think>(.*?)</think>«", text)', False),
+    ],
+)
+def test_a_masked_stretch_holds_nothing_but_blocks(chats, answer, is_healthy):
+    assert codes(chats, f"{ASK}«{answer}{END}»\n") == ([] if is_healthy else ["ANSWER_TOKENS_MASKED"])
 
 
 @pytest.mark.parametrize("space", ["\n", "\t"])

@@ -7,13 +7,20 @@ the text around it too:
                ^ shared                                                ^ shared
 
 No mask can part the two, so such a token may count with the block or with the text.
+
+A masked stretch with the right tags at its two ends may still hide some of the answer:
+
+    <think>Add.</think> It is 4. <think>Yes.</think>     a block ends at its first closing tag
+    "<think>(.*?)</think>"                               the answer only names these tags
 """
+
+import re
 
 import numpy as np
 
-from json_regress_sft.runs import Ints, Runs
+from json_regress_sft.runs import NO_RUNS, Ints, Runs
 from json_regress_sft.templates.grammar import SPACE, Grammar
-from json_regress_sft.templates.literals import Literals
+from json_regress_sft.templates.literals import Literals, Spellings
 from json_regress_sft.templates.scan import past_separators, past_spaces
 
 _OPENINGS, _CLOSINGS = zip(
@@ -25,10 +32,15 @@ _OPENINGS, _CLOSINGS = zip(
     ("<tool_response>", "</tool_response>"),
     strict=True,
 )
+_OPENING = re.compile("|".join(map(re.escape, _OPENINGS)))
+_BLOCK = "|".join(f"{re.escape(o)}.*?{re.escape(c)}" for o, c in zip(_OPENINGS, _CLOSINGS, strict=True))
+_BLOCKS = re.compile(rf"(?:(?:{_BLOCK})\s*)+", re.DOTALL)
+_IN_SENTENCE = re.compile("([`\"'\u201c\u2018\u00ab\u300c]|\\w )\\Z")
+"""What stands before a tag that may be only named: a quotation mark, or a word and a space."""
 
 
 def whole_blocks(ids: Ints, stretches: Runs, grammar: Grammar) -> Runs:
-    """The stretches that run from an opening tag to its closing one, less the indentation of what follows.
+    """The stretches that hold whole blocks and nothing else, less the indentation of what follows.
 
     Each has a token on both its sides.
     """
@@ -39,12 +51,36 @@ def whole_blocks(ids: Ints, stretches: Runs, grammar: Grammar) -> Runs:
     lasts = ends - 1
     while (blank := (lasts > firsts) & (grammar.traits(ids[lasts]) & SPACE != 0)).any():
         lasts = lasts - blank
-    openings = Literals(_OPENINGS, grammar.joints.spellings, starts_mid_token=True)
-    closings = Literals(_CLOSINGS, grammar.joints.spellings, starts_mid_token=True, backwards=True)
+    spellings = grammar.joints.spellings
+    openings = Literals(_OPENINGS, spellings, starts_mid_token=True)
+    closings = Literals(_CLOSINGS, spellings, starts_mid_token=True, backwards=True)
     opened = _tags(openings, ids, firsts, starts - 1, lasts + 1)
     closed = _tags(closings, ids, lasts, ends, firsts - 1)
-    own = (opened >= 0) & (opened == closed)
+    own = (opened >= 0) & (closed >= 0)
+    if not own.any():
+        return NO_RUNS
+    # Nearly every stretch is one block, at the start of a line or after a tag. Its text need not be read.
+    inner, _ = Literals(_CLOSINGS, spellings, starts_mid_token=True).search(ids, starts, ends)
+    is_usual = (opened == closed) & (inner.searchsorted(ends) - inner.searchsorted(starts) == 1)
+    is_usual &= np.isin(spellings.last_character(ids[firsts - 1]), [ord("\n"), ord(">")])
+    is_usual &= spellings.starts_with(ids[firsts], "<")
+    for at in np.flatnonzero(own & ~is_usual):
+        own[at] = _reads_as_blocks(ids, firsts[at], lasts[at], spellings)
     return Runs(starts[own], past_separators(ids, lasts[own] + 1, ends[own], grammar))
+
+
+def _reads_as_blocks(ids: Ints, first: int, last: int, spellings: Spellings) -> bool:
+    """Whether there are only blocks from a tag in the first of these tokens to one in the last."""
+    before = spellings.text(ids[max(first - 3, 0) : first].tolist())
+    most = before + spellings.text(ids[first:last].tolist())
+    text = most + spellings.text(ids[last : last + 2].tolist())
+    opening = next((tag for tag in _OPENING.finditer(text) if tag.end() > len(before)), None)
+    if opening is None:
+        return False
+    if _IN_SENTENCE.search(text, 0, opening.start()) and not text.startswith("\n", opening.end()):
+        return False
+    blocks = _BLOCKS.match(text, opening.start())
+    return blocks is not None and blocks.end() > len(most)
 
 
 def _tags(tags: Literals, ids: Ints, edges: Ints, neighbours: Ints, limits: Ints) -> Ints:

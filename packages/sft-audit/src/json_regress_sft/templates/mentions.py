@@ -27,7 +27,10 @@ _LONGEST_STRING = 64
 """So many are read for the end of a pair in quotes."""
 RESULT_OPENING, _RESULT_CLOSING = "<tool_response>", "</tool_response>"
 _TOOL_TAG = re.compile("(</?tool_(?:call|response)>)")
+_SENTENCE_ENDS = tuple(".!?\u3002")
 _QUOTES = "`\"'"
+_ESCAPES = re.compile(r'\\+(n|(?="))')
+"""What a string in code may have before its closing quote: a line break, or the backslash of a JSON text."""
 _BEFORE = f" (*{_QUOTES}\u201c\u201e\u2018\u00ab\u300c\uff08"
 """No letter, even of a script without spaces: a tag that touches a word may be a stray one."""
 _AFTER = re.compile(rf" ?([{_QUOTES}),.:;?!*]|</|[^\w\x00-\x7f\ufffd])| (?![A-Za-z]*[(_]|\d)[\w\ufffd]")
@@ -54,14 +57,14 @@ class Mentions:
         for at in (at for at, id in enumerate(ids) if id in self.tags):
             tag = self.spellings.token(ids[at])
             before = self.spellings.text(ids[max(at - 2, text_start) : at])
-            after = self.spellings.text(ids[at + 1 : at + 1 + CONTEXT])
+            after = _ESCAPES.sub("", self.spellings.text(ids[at + 1 : at + 1 + CONTEXT]))
             is_named = bool(before.strip()) and bool(_AFTER.match(after))
             if not tag.startswith("</"):
                 is_named = (is_named and before[-1] in _BEFORE) or before.endswith(" `")
                 closing = tag.replace("<", "</", 1)
                 if not is_named and before.endswith(tuple(_QUOTES)):
                     line = self.spellings.text(ids[at + 1 : at + _LONGEST_STRING]).partition("\n")[0]
-                    is_named = line.partition(closing)[2].startswith(before[-1])
+                    is_named = _ESCAPES.sub("", line).partition(closing)[2].startswith(before[-1])
                 openings[closing] = at
             elif is_reasoning and ids[at] in self.reasoning:
                 is_named = False
@@ -97,6 +100,8 @@ def opens_result(before: str, text: str) -> bool:
     result, closing, after = tail.partition(_RESULT_CLOSING)
     if not closing or not result.strip() or RESULT_OPENING in result:
         return False
+    if (before + head).rstrip(" ").endswith(_SENTENCE_ENDS):
+        return True
     # Texts and tags take turns here, so every second piece is a tag.
     earlier = _TOOL_TAG.split(before + head)
     pieces = [*earlier, opening, result, closing, after]

@@ -64,6 +64,22 @@ def test_a_port_that_errs_just_as_the_yardstick_does_uses_half_of_its_limit(tmp_
     )
 
 
+@pytest.mark.parametrize("scale", [1, 3e4, 1e6, 1e12])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_values_near_zero_do_not_widen_the_limit_of_huge_ones(tmp_path, scale, seed):
+    rng = np.random.default_rng(seed)
+    exact, rounding, bug = (scale * rng.standard_normal((3, 64, 64))).astype(np.float32)
+    honest, wrong = (np.maximum(exact + 0.004 * rounding + share * bug, 0) for share in (0, 0.03))
+    expected, actual = tmp_path / "expected.safetensors", tmp_path / "actual.safetensors"
+    with Recorder(actual, **METADATA) as recorder:
+        recorder.add("(output)", wrong.astype(ml_dtypes.bfloat16))
+    with Recorder(expected, follow=actual, **METADATA) as recorder:
+        recorder.add("(output)", np.maximum(exact, 0))
+        with recorder.yardstick():
+            recorder.add("(output)", honest.astype(ml_dtypes.bfloat16))
+    assert compare_files(expected, actual).status == "mismatch"
+
+
 def test_renamed_layers_are_followed(tmp_path):
     rename = {f"block.{index}": f"h.{index}" for index in range(5)}
     assert check(tmp_path, np.float16, {2}, "block", rename=rename)["statistics"]["faulty_layers"] == ["h.2"]

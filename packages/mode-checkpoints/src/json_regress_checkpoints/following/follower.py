@@ -20,6 +20,7 @@ from json_regress_checkpoints.following.limits import (
     limit_for,
     outcome_of,
     port_dtype,
+    scaled_down,
 )
 from json_regress_checkpoints.format.layouts import Partner, values_of
 from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Place, Position
@@ -203,10 +204,17 @@ class Follower:
             position.whole = True
             own, yardstick, port = (values.reshape(1, -1) for values in (own, yardstick, port))
             error = honest_error(own, yardstick, None)
+        share = 1.0
         if self.dtype == "float64" and label_of(yardstick.dtype) == "float32":
-            # No dtype is more precise, so float32 stood in, and its error is scaled down.
-            error *= PRECISIONS["float64"].epsilon / PRECISIONS["float32"].epsilon
+            # No dtype is more precise, so float32 stood in, and only a share of its error counts.
+            share = PRECISIONS["float64"].epsilon / PRECISIONS["float32"].epsilon
+        error *= share
         least, position.limit = position.limit or 0.0, self._limit(position, own, error)
+        if position.limit > least and (scaled := scaled_down(own, yardstick, port)):
+            small_own, small_yardstick, small_port = scaled
+            limit = self._limit(position, own, share * honest_error(small_own, small_yardstick, padding))
+            if outcome_of(small_own, small_port, padding, limit).code:
+                position.limit = min(limit, position.limit)
         if position.limit >= TOO_WIDE and not outcome_of(own, port, padding, least).code:
             position.limit = least  # The port survives where the yardstick does not.
         is_own_error = not position.layer.startswith(END_TO_END)

@@ -16,6 +16,7 @@ from json_regress_checkpoints.compare.padding import without_padding
 from json_regress_checkpoints.format.manifest import EPSILON
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_tensor.api import Array, ArrayTensor, Outcome, Pair, Tolerances, compare_pairs
+from json_regress_tensor.kernel.norms import HUGE, holds_huge
 from json_regress_tensor.model.dtypes import widen
 from json_regress_tensor.model.tensors import BLOCK
 from json_regress_tensor.rules import NamedRules
@@ -100,6 +101,22 @@ def has_dying_rows(values: Array) -> bool:
     rows = widen(values.reshape(-1, values.shape[-1]), np.dtype(np.float32))
     squares = np.einsum("ij,ij->i", rows, rows)
     return bool(squares.any() and squares.min() < _DYING**2 * np.median(squares[squares > 0]))
+
+
+@np.errstate(all="ignore")
+def scaled_down(own: Array, *others: Array) -> list[Array] | None:
+    """These in a unit in which `own` has no huge value, if most of its values, zeros apart, are huge.
+
+    The norms judge ordinary values apart from huge ones. Where all are near 1e5, the odd one near zero is
+    taken for ordinary, and its relative error is anything up to 1. That must not widen the limit of the rest.
+    """
+    if not own.size or not {values.dtype.name for values in (own, *others)} <= PRECISIONS.keys():
+        return None
+    sizes = np.abs(widen(own, np.dtype(np.float32)) if own.itemsize < 4 else own)
+    if not holds_huge(sizes) or 2 * np.count_nonzero(sizes >= HUGE) <= np.count_nonzero(sizes):
+        return None
+    exponent = np.frexp(sizes.max(where=np.isfinite(sizes), initial=0))[1]
+    return [np.ldexp(widen(values, np.dtype(np.float64)), -exponent) for values in (own, *others)]
 
 
 def limit_for(error: float, dtype: str, values: Array, end_to_end: bool) -> float:

@@ -761,14 +761,14 @@ def test_recordings_that_overlap_leave_the_model_as_it_was(tmp_path):
 PROMPTS = torch.tensor([[0, 0, 3, 4], [5, 6, 7, 8]])
 
 
-def lora_llama():
+def lora_llama(wrapper="get_peft_model", **options):
     import peft
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, pad_token_id=0, **sizes))
     config = peft.LoraConfig(target_modules=["q_proj"], r=2, task_type="CAUSAL_LM", init_lora_weights=False)
-    return peft.get_peft_model(model, config).eval()
+    return getattr(peft, wrapper)(model, config, **options).eval()
 
 
 def generate(model, path, prompts=PROMPTS, **options):
@@ -786,6 +786,16 @@ def test_generate_has_a_step_for_each_token_in_a_wrapped_model_too(tmp_path, wra
     model.get_output_embeddings().weight.data *= 2
     generate(model, doubled, **options)
     assert compare_files(wrapped, doubled)["first_difference"]["location"]["layer"] == "(output):logits"
+
+
+@pytest.mark.parametrize("wrapper", ["PeftMixedModel", "LoraModel"])
+def test_generate_records_the_logits_in_pefts_other_wrappers(tmp_path, wrapper):
+    paths = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    model = lora_llama(wrapper, adapter_name="default")
+    for path in paths:
+        generate(model, path, layers="(output)", weights_sha256=digest())
+        model.get_output_embeddings().weight.data *= 2
+    assert compare_files(*paths)["first_difference"]["location"]["layer"] == "(output):logits"
 
 
 def test_the_padding_of_a_peft_models_generate_is_left_out(tmp_path):

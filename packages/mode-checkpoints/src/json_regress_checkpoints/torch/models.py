@@ -11,6 +11,8 @@ from json_regress_checkpoints.format.manifest import OUTPUT
 from json_regress_checkpoints.torch.values import arrays
 
 _CHANGED_BY_TRAINING = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._NormBase)
+_INSIDE_PEFT = {"PeftMixedModel": "base_model.model", "BaseTuner": "model"}
+"""Where the model is, in those of PEFT's wrappers that have no `get_base_model`."""
 
 
 def choose_modules(model: "torch.nn.Module", globs: list[str]) -> "dict[str, torch.nn.Module]":
@@ -124,6 +126,9 @@ def wrapped_models(model: "torch.nn.Module") -> "list[torch.nn.Module]":
     inner = dict(model.named_children()).get("_orig_mod")
     if inner is None and hasattr(type(model), "get_base_model"):
         inner = model.get_base_model()
+    for kind in type(model).__mro__:
+        if kind.__module__.startswith("peft.") and kind.__name__ in _INSIDE_PEFT:
+            inner = model.get_submodule(_INSIDE_PEFT[kind.__name__])
     if not isinstance(inner, torch.nn.Module) or inner is model:
         return []
     return [inner, *wrapped_models(inner)]

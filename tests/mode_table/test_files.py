@@ -189,6 +189,21 @@ def test_a_folder_that_holds_anything_else_is_a_directory(tmp_path):
     assert "sales/_notes.txt" in {finding["location"]["file"] for finding in report["findings"]}
 
 
+@pytest.mark.parametrize("stray", ["run.log", "year=2025/run.log", "_temporary/0/part-9.parquet"])
+@pytest.mark.parametrize("top", ["", "sales"])
+def test_an_ignored_file_leaves_a_partitioned_folder_one_table(tmp_path, stray, top):
+    pq.write_to_dataset(TABLE, tmp_path / "e/sales", partition_cols=["year"])
+    pq.write_to_dataset(changed(TABLE), tmp_path / "a/sales", partition_cols=["year"])
+    (tmp_path / "a/sales" / stray).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "a/sales" / stray).write_text("half written")
+    sides = tmp_path / "e" / top, tmp_path / "a" / top
+    rules = {"ignore_files": ["*.log", "_temporary"], "keys": ["id"]}
+    (finding,) = compare(*sides, **rules)["findings"]
+    assert finding["details"]["worst"]["key"] == {"id": 7}
+    assert compare(*sides, ignore=["score"], **rules)
+    assert not compare(*sides, ignore=["score"], keys=["id"])
+
+
 def test_comparing_files_never_imports_pandas(tmp_path):
     pq.write_table(TABLE, tmp_path / "e.parquet")
     pq.write_table(changed(TABLE)[::-1][1:], tmp_path / "a.parquet")

@@ -20,12 +20,13 @@ def json_regress_rules() -> "type[TableRules]":
 
 @hookimpl
 def json_regress_claim(source: Source) -> Claim | None:
-    return Claim.FORMAT if is_table(source) else None
+    # The rules may ignore whatever lies beside a folder's parts. `takes` has them, and decides.
+    return Claim.FORMAT if is_table(source, is_ignored=lambda _folder, _path: True) else None
 
 
 @hookimpl
-def json_regress_takes(source: Source) -> bool:
-    return is_table(source)
+def json_regress_takes(source: Source, rules: "TableRules") -> bool:
+    return is_table(source, rules.ignores_file)
 
 
 @hookimpl

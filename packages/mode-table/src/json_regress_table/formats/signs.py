@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 
 from json_regress.plugin import Source
 
@@ -18,13 +19,15 @@ _CLASSES = {
 _PART = r"(part[-._]?\d.*|data_\d+|0\d+|[0-9a-f]{32}-\d+)\.parquet"
 _MARKER = r"_SUCCESS|_metadata|_common_metadata|_(started|committed)_\d+|\..*\.crc|\.DS_Store"
 _MAX_DEPTH = 16
+Ignored = Callable[[Source, str], bool]
+"""Whether the rules leave out the file that has this relative path in this folder."""
 
 
-def is_table(source: Source) -> bool:
+def is_table(source: Source, is_ignored: Ignored) -> bool:
     if source.in_memory:
         return library_of(source.value) is not None
     if source.is_folder:
-        return bool(part_files(source))
+        return bool(part_files(source, is_ignored))
     return source.has_suffix(*PARQUET, *ARROW) or source.has_text_suffix(*DELIMITED)
 
 
@@ -42,12 +45,12 @@ def is_marker(name: str) -> bool:
     return re.fullmatch(_MARKER, name) is not None
 
 
-def part_files(folder: Source) -> list[str]:
+def part_files(folder: Source, is_ignored: Ignored) -> list[str]:
     """The relative paths of the files of a folder that is one table. For any other folder, none.
 
     `year=2026/a.parquet` and `part-0.parquet` are parts of a table, and so is every Parquet file in a folder
     called `sales.parquet`. `train.parquet` beside `test.parquet` is not. Nor is a folder that holds anything
-    else, since that would go uncompared.
+    else that is not ignored, since that would go uncompared.
     """
     assert folder.path is not None
     parts: list[str] = []
@@ -55,13 +58,16 @@ def part_files(folder: Source) -> list[str]:
     def holds_only_parts(path: str, prefix: str, any_name: bool) -> bool:
         with os.scandir(path) as entries:
             for entry in entries:
+                relative = prefix + entry.name
                 if entry.is_dir():
                     is_partition = "=" in entry.name[1:] and prefix.count("/") < _MAX_DEPTH
-                    if not (is_partition and holds_only_parts(entry.path, f"{prefix}{entry.name}/", True)):
-                        return False
+                    belongs = is_partition and holds_only_parts(entry.path, f"{relative}/", True)
                 elif entry.name.endswith(PARQUET) and (any_name or re.fullmatch(_PART, entry.name)):
-                    parts.append(prefix + entry.name)
-                elif not is_marker(entry.name):
+                    parts.append(relative)
+                    belongs = True
+                else:
+                    belongs = is_marker(entry.name)
+                if not (belongs or is_ignored(folder, relative)):
                     return False
         return True
 

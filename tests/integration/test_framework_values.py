@@ -85,3 +85,16 @@ def test_the_values_of_transformers_raise_no_false_alarm():
     inputs = BatchEncoding({"input_ids": torch.ones(1, 2, dtype=torch.long)}, n_sequences=1)
     for value in (inputs, model(**inputs), model.state_dict(), model.state_dict(keep_vars=True)):
         assert compare(dict(value), value)
+
+
+@pytest.mark.parametrize("unreadable", ["???", "${nowhere}"])
+def test_an_omegaconf_config_is_compared_as_it_resolves(unreadable):
+    from omegaconf import OmegaConf
+
+    config = OmegaConf.create({"width": 8, "sizes": ["${width}", {"out": 2}], "keys": [unreadable]})
+    plain = {"width": 8, "sizes": [8, {"out": 2}], "keys": [""]}
+    assert "at /keys/0: reading this item" in compare(plain, config).summary()
+    assert compare(plain, config, ignore_paths=["/keys/0"])
+    config.sizes[1].out = 3
+    report = compare(plain, config, ignore_paths=["/keys/0"])
+    assert report["first_difference"]["location"]["path"] == "/sizes/1/out"

@@ -143,6 +143,7 @@ DIFFERENT = {
     "field order": (namedtuple("P", "x y")(x=1, y=2), namedtuple("P", "y x")(y=1, x=2)),
     "dataclass of dict": (Settings(0.1), Settings(0.2)),
     "attribute of a dict": (Scaled(1), Scaled(2)),
+    "attribute in place of an item": ({"scale": 0.5}, Scaled(0.5)),
     "slot of a dict": (scaled(Slotted(), 1), scaled(Slotted(), 2)),
     "attribute of a UserDict": (scaled(UserDict(a=1), 1), scaled(UserDict(a=1), 2)),
     "attribute of a dataclass": (scaled(Run(0), 1), scaled(Run(0), 2)),

@@ -23,6 +23,9 @@ _BOOKKEEPING = {
     "CfgNode": ("__immutable__", "__deprecated_keys__", "__renamed_keys__", "__new_allowed__"),
     "OrderedDict": ("_metadata",),
     "BatchEncoding": ("_encodings", "_n_sequences"),
+    "Box": ("_box_config",),
+    "Dict": ("__parent", "__key", "__frozen"),
+    "DotMap": ("_dynamic", "_prevent_method_masking"),
 }
 """By class, the private attributes in which a library keeps what is no part of a value."""
 _ONLY_ITEMS = {*sys.stdlib_module_names, "flax", "numpy", "omegaconf", "tensordict"} - {"abc", "types"}
@@ -47,7 +50,7 @@ _WRITTEN_AS_TEXT = (
 
 
 class Private:
-    """The value of a private attribute. Clients keep keys there, so its text and integers are digests."""
+    """A value that users do not see in their data. It may be a key, so its text and integers are digests."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -62,8 +65,8 @@ def is_instance(value: object, module: str, name: str) -> bool:
 def record_fields(value: Any) -> dict[str, object] | None:
     """The fields of a dataclass, a namespace, or a msgspec, attrs or pydantic model. Otherwise None.
 
-    An attribute that was set beside the fields, beside a mapping's items, or beside the value of a built-in's
-    subclass, counts as one more.
+    An attribute that was set beside the fields, or beside the value of a built-in's subclass, counts as one
+    more. Those beside a mapping's items are one field together.
     """
     kind = type(value)
     if hasattr(kind, "__dataclass_fields__"):
@@ -86,13 +89,8 @@ def record_fields(value: Any) -> dict[str, object] | None:
     if isinstance(value, types.SimpleNamespace) or is_instance(value, "argparse", "Namespace"):
         return dict(vars(value))
     if isinstance(value, Mapping):
-        is_from_library = kind.__module__.partition(".")[0] in _ONLY_ITEMS
-        if is_from_library and not isinstance(value, dict | UserDict | ChainMap):
-            return None
-        beside = own_attributes(value, ["maps"] if isinstance(value, ChainMap) else []).items()
-        others = {name: member for name, member in beside if not _stores_items(member, value)}
-        # An attribute that repeats an item is that item, and is not sealed.
-        return others | _sealed({name: others[name] for name in others if name not in value}) or None
+        beside = _beside_items(value)
+        return {"(attributes)": Private(beside)} if beside else None
     if isinstance(value, tuple) and hasattr(kind, "n_unnamed_fields") and kind.n_fields > len(value):
         # A tuple that is written in C, as `time.struct_time` is, may have fields past its last element.
         extra: Any = value.__reduce__()[1][1]
@@ -100,6 +98,23 @@ def record_fields(value: Any) -> dict[str, object] | None:
     if isinstance(value, BUILT_IN):
         return own_attributes(value) or None
     return None
+
+
+def _beside_items(mapping: Mapping[Any, object]) -> dict[str, object]:
+    """The attributes of a mapping that say more than its items do.
+
+    They must not pass for items: after `del config["token"]`, an `EasyDict` still has `config.token`.
+    """
+    is_from_library = type(mapping).__module__.partition(".")[0] in _ONLY_ITEMS
+    if is_from_library and not isinstance(mapping, dict | UserDict | ChainMap):
+        return {}
+    beside = own_attributes(mapping, ["maps"] if isinstance(mapping, ChainMap) else [])
+    return {
+        name: _as_data(member)
+        for name, member in beside.items()
+        if (member is not mapping[name] if name in mapping else member is not None)
+        and not _stores_items(member, mapping)
+    }
 
 
 def _read(record: object, names: Collection[str]) -> dict[str, object]:
@@ -251,7 +266,17 @@ def _stores_items(attribute: object, mapping: Mapping[Any, object]) -> bool:
 
 def items_of(mapping: Mapping[Any, object]) -> Collection[tuple[Any, object]]:
     """The class is asked, since in a mapping with dot access an item named `items` hides the method."""
+    if is_instance(mapping, "omegaconf", "DictConfig"):
+        return [(key, config_item(mapping, key)) for key in mapping]
     return type(mapping).items(mapping)
+
+
+def config_item(config: Any, key: object) -> object:
+    """An item of an OmegaConf container. It is resolved as it is read, and may be missing or lead nowhere."""
+    try:
+        return config[key]
+    except sys.modules["omegaconf"].errors.OmegaConfBaseException as error:
+        return Refused(f"reading this item of a {type(config).__name__} raised {type(error).__name__}")
 
 
 def items_and_fields(mapping: Mapping[Any, object], fields: dict[str, object]) -> list[tuple[Any, object]]:
@@ -266,7 +291,7 @@ def items_and_fields(mapping: Mapping[Any, object], fields: dict[str, object]) -
             if member is not None:
                 members.append((name, member))
         elif mapping[name] is not member:
-            members.append((f".{name}", member))
+            members.append((f".{name}", member if type(member) is Private else Private(member)))
     return members
 
 

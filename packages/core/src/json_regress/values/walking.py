@@ -27,6 +27,7 @@ from json_regress.values.kinds import (
     BUILT_IN,
     Private,
     as_text,
+    config_item,
     is_instance,
     items_and_fields,
     items_of,
@@ -162,6 +163,10 @@ class _Walker:
             return self._sequence(value)
         if isinstance(value, set | frozenset):
             return self._other(self._container(value, self._sorted, value))
+        if is_instance(value, "omegaconf", "ListConfig"):
+            return self._container(
+                value, self._elements, [config_item(value, at) for at in range(len(value))]
+            )
         leaf = _leaf(value)
         if self._room is not None and isinstance(leaf, str):
             self._spend(len(leaf))

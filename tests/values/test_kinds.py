@@ -20,6 +20,7 @@ import pandas
 import polars
 import pyarrow
 import pydantic
+import pydantic.v1  # Its `isinstance` reads an attribute of whatever it is asked about.
 import pytest
 from scipy import sparse
 

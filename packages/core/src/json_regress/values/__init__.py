@@ -7,7 +7,7 @@
 
 from json_regress.values.arrays import is_array
 from json_regress.values.documents import DOCUMENT_KEY, Unwritable, is_document, read_document, write_document
-from json_regress.values.kinds import is_tensor_mark
+from json_regress.values.kinds import attributes_member, is_tensor_mark
 from json_regress.values.paths import (
     MAX_DEPTH,
     Field,
@@ -59,6 +59,7 @@ __all__ = [
     "Typed",
     "Unwritable",
     "ValuePath",
+    "attributes_member",
     "children",
     "descend",
     "dotted",

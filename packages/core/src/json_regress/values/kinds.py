@@ -57,9 +57,13 @@ class Private:
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance`, for a class of a module that may not be loaded."""
+    """Whether the value has this class, of a module that may not be loaded.
+
+    Only its class is asked. pydantic's `isinstance` reads an attribute, which in a mapping with dot access
+    raises, or makes a new item.
+    """
     kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(value, kind)
+    return kind is not None and issubclass(type(value), kind)
 
 
 def record_fields(value: Any) -> dict[str, object] | None:
@@ -89,8 +93,7 @@ def record_fields(value: Any) -> dict[str, object] | None:
     if isinstance(value, types.SimpleNamespace) or is_instance(value, "argparse", "Namespace"):
         return dict(vars(value))
     if isinstance(value, Mapping):
-        beside = _beside_items(value)
-        return {"(attributes)": Private(beside)} if beside else None
+        return attributes_member(_beside_items(value)) or None
     if isinstance(value, tuple) and hasattr(kind, "n_unnamed_fields") and kind.n_fields > len(value):
         # A tuple that is written in C, as `time.struct_time` is, may have fields past its last element.
         extra: Any = value.__reduce__()[1][1]
@@ -100,11 +103,16 @@ def record_fields(value: Any) -> dict[str, object] | None:
     return None
 
 
-def _beside_items(mapping: Mapping[Any, object]) -> dict[str, object]:
-    """The attributes of a mapping that say more than its items do.
+def attributes_member(beside: dict[str, object]) -> dict[str, object]:
+    """The one member that holds a mapping's attributes, if it has any.
 
     They must not pass for items: after `del config["token"]`, an `EasyDict` still has `config.token`.
     """
+    return {"(attributes)": Private(beside)} if beside else {}
+
+
+def _beside_items(mapping: Mapping[Any, object]) -> dict[str, object]:
+    """The attributes of a mapping that say more than its items do."""
     is_from_library = type(mapping).__module__.partition(".")[0] in _ONLY_ITEMS
     if is_from_library and not isinstance(mapping, dict | UserDict | ChainMap):
         return {}

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from json_regress.values import is_tensor_mark
+from json_regress.values import attributes_member, is_tensor_mark
 from json_regress_tensor.formats.pickles import Call, Reference
 from json_regress_tensor.model.dtypes import LABELS, Array, dtype_of
 from json_regress_tensor.model.files import OpenFiles, Storage
@@ -154,10 +154,17 @@ class Rebuilder:
     def _mapping(self, call: Call) -> Any:
         """Attributes count, as in memory, but for a state_dict's `_metadata`, which has versions."""
         entries = dict(*call.args) | call.entries
-        for name, member in dict(call.state or {}).items():
-            if name != "_metadata" and member is not None and entries.get(name) is not member:
-                entries[f".{name}" if name in entries else name] = member
-        return self._dict(entries)
+        beside = {
+            name: self.rebuild(member)
+            for name, member in dict(call.state or {}).items()
+            if name != "_metadata" and member is not None and entries.get(name) is not member
+        }
+        items, attributes = self._dict(entries), attributes_member(beside)
+        if not isinstance(items, dict):
+            return items
+        if attributes.keys() & items.keys():
+            return self._refuse("it has attributes, and an item with the name under which those are compared")
+        return items | attributes
 
     def _first_argument(self, call: Call) -> Any:
         return self.rebuild(call.args[0])

@@ -1,5 +1,7 @@
 """The hooks of mode `tensor`. Each imports its work, so that a claim costs no numpy."""
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from json_regress.plugin import (
@@ -86,9 +88,15 @@ def json_regress_name_in_one_file(source: Source) -> str | None:
 def json_regress_compare(
     expected: Source, actual: Source, rules: "TensorRules", findings: Findings, executor: Executor
 ) -> "Attributes | Statistics":
+    return _comparer()(expected, actual, rules, findings, executor)
+
+
+@functools.cache
+def _comparer() -> Callable[..., "Attributes | Statistics"]:
+    """Imported late, since it loads numpy, and once, since an import is a twentieth of a small assert."""
     from json_regress_tensor.compare.run import compare
 
-    return compare(expected, actual, rules, findings, executor)
+    return compare
 
 
 @hookimpl

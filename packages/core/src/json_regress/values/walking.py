@@ -102,7 +102,11 @@ def _are_plain(values: list[Any], depth_left: int, may_hide_nan: bool) -> bool:
             children += item.values()
         elif type(item) is list or type(item) is tuple:
             children += item
-    return depth_left > 0 and all(
+    if depth_left <= 0:
+        return False
+    if len(children) <= _AT_ONCE:
+        return _are_plain(children, depth_left - 1, may_hide_nan)
+    return all(
         _are_plain(children[start : start + _AT_ONCE], depth_left - 1, may_hide_nan)
         for start in range(0, len(children), _AT_ONCE)
     )

@@ -242,8 +242,16 @@ def test_a_served_dataset(page, tmp_path):
         assert request(url + "upload?name=a.jsonl", "POST", b"{}")[0] == 404
 
 
-def test_served_raw_conversations(page, conversations, tmp_path):
-    with serving(tmp_path, *conversations, stop=signal.SIGHUP) as url:
+@pytest.fixture
+def hang_up():
+    """SIGHUP, which a server that is started from here will hear even if the tests run under `nohup`."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield signal.SIGHUP
+    signal.signal(signal.SIGHUP, before)
+
+
+def test_served_raw_conversations(page, conversations, tmp_path, hang_up):
+    with serving(tmp_path, *conversations, stop=hang_up) as url:
         page.goto(url)
         check_drawn_text(page)
 

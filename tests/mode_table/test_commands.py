@@ -92,6 +92,25 @@ def test_an_ignored_partition_allows_no_bundle(cli, tmp_path):
     assert SECRET not in run.out + run.err
 
 
+@pytest.mark.parametrize("fault", ["damaged", "another type", "named twice"])
+def test_an_error_about_a_part_hides_an_ignored_partition(cli, tmp_path, fault):
+    for side in ("e", "a"):
+        (folder := tmp_path / side / "year=2026" / f"token={SECRET}").mkdir(parents=True)
+        pq.write_table(pa.table({"score": [1.0]}), folder / "0.parquet")
+    if fault == "damaged":
+        (folder / "1.parquet").write_bytes(b"PAR1 and no more")
+    elif fault == "another type":
+        pq.write_table(pa.table({"score": [[True]]}), folder / "1.parquet")
+    else:
+        (inner := folder / f"token={SECRET}").mkdir()
+        (folder / "0.parquet").rename(inner / "1.parquet")
+    run = cli("compare", "e", "a", "--rule=mode=table", '--rule=ignore=["token"]', "--report", "report.json")
+    shown = run.out + run.err + (tmp_path / "report.json").read_text()
+    assert run.code == 2
+    assert "year=2026/token=*/" in shown
+    assert SECRET not in shown
+
+
 def test_the_example_and_its_page(cli, tmp_path):
     expected, match, regression, rules = (
         ROOT / "examples/files/table" / name

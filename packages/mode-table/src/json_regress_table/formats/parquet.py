@@ -273,6 +273,16 @@ def partitions_of(relative: str) -> dict[str, str | None]:
     }
 
 
+def _shown(relative: str, ignores: Ignores) -> str:
+    """A part's path for messages. With `token` ignored, `token=sk-1/0.parquet` is `token=*/0.parquet`."""
+    *folders, file = relative.split("/")
+    for at, folder in enumerate(folders):
+        key = folder.partition("=")[0]
+        if ignores(unquote(key)):
+            folders[at] = f"{key}=*"
+    return "/".join([*folders, file])
+
+
 def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
     """The files in the natural order of their paths, with a column for each level of partitions."""
     parts = sorted(part_files(folder, rules.ignores_file), key=natural_order)
@@ -281,16 +291,19 @@ def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
     paths = [path for path in parts if not rules.ignores_file(folder, path)]
     if not paths:
         raise folder.failure("invalid_input", "nothing to compare: `ignore_files` lists all its parts")
+    files = []
     for path in paths:
-        if len(partitions_of(path)) < path.count("/"):
-            raise folder.child(path).failure("invalid_input", "two of its folders are named by one column")
-    files = _in_a_unit_that_fits([File(folder.child(path), partitions_of(path)) for path in paths], ignores)
+        part = msgspec.structs.replace(folder.child(path), name=folder.child(_shown(path, ignores)).name)
+        if len(partitions := partitions_of(path)) < path.count("/"):
+            raise part.failure("invalid_input", "two of its folders are named by one column")
+        files.append(File(part, partitions))
+    files = _in_a_unit_that_fits(files, ignores)
     if any(INDEX in file.counts for file in files):
         for file in files:
             file.counts.setdefault(INDEX, range(file.metadata.num_rows))
     columns = files[0].columns(ignores)
     for file in files[1:]:
-        columns = _united(columns, file.columns(ignores), file.snapshot.source, paths[0])
+        columns = _united(columns, file.columns(ignores), file.snapshot.source, _shown(paths[0], ignores))
     readers = _Readers()
     groups = [group for file in files for group in file.row_groups(readers)]
     for group in groups:

@@ -168,6 +168,28 @@ def test_tsv_that_is_quoted_keeps_its_cells(run, quoting):
     assert run(frame, frame.to_csv(sep="\t", index=False, quoting=quoting), "a.tsv")
 
 
+@pytest.mark.parametrize("position", [0, 1, 2])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\n\n"])
+def test_stray_marks_in_an_ignored_tsv_column_hide_no_rows(tmp_path, position, line_end):
+    for name, middle in (("e.tsv", "6"), ("a.tsv", "9")):
+        rows = [["id", "n"], ["1", "5"], ["2", middle], ["3", "7"]]
+        for row, text in zip(rows, ["text", '"sk-open', "b", 'close"'], strict=True):
+            row.insert(position, text)
+        (tmp_path / name).write_text("".join("\t".join(row) + line_end for row in rows), newline="")
+    report = compare(tmp_path / "e.tsv", tmp_path / "a.tsv", ignore=["text"])
+    assert report.status == "error"
+    assert "ignored column 'text'" in report.summary()
+    assert "sk-open" not in report.summary()
+    assert compare(tmp_path / "e.tsv", tmp_path / "a.tsv").status == "mismatch"
+
+
+def test_an_ignored_tsv_column_may_hold_quoted_lines(run):
+    frame = pd.DataFrame({"id": [1, 2], "text": ["a\nb", "a\tb\nc\nd"], "n": [5, 6]})
+    assert run(frame, frame.to_csv(sep="\t", index=False), "a.tsv", ignore=["text"])
+    doubtful = 'id\ttext\tn\n1\t"a\t5\n2\tb"\t5\n'
+    assert run(frame[:1], doubtful, "a.csv", ignore=["text"])
+
+
 @pytest.mark.parametrize("cell", ["Smith, J", "#tag"], ids=["Excel", "DuckDB"])
 @pytest.mark.parametrize("other", ["plain", "a, #b"])
 def test_marks_in_tsv_are_kept_whatever_the_other_cells_hold(run, cell, other):

@@ -191,6 +191,25 @@ def without_empty_rows(table: Any) -> Any:
     return table.filter(functools.reduce(pc.or_, (column.is_valid() for column in table.columns)))
 
 
+def may_hold_rows(table: Any, position: int, header: Header) -> bool:
+    """Whether a quoted cell of this column reads just as well as several rows of TSV that quotes nothing.
+
+    Under the header `id, text, n`, these lines are one row if the marks are quoting, and two if not:
+
+        1 <tab> "open  <tab> 5
+        2 <tab> close" <tab> 6
+    """
+    last = len(header.names) - 1
+    if not header.keeps_marks or not last:
+        return False
+    cells = table.column(position)
+    for cell in cells.filter(pc.match_substring_regex(cells, r"(?s)\t.*[\r\n]|[\r\n].*\t")).to_pylist():
+        row = "\t" * position + f'"{cell}"' + "\t" * (last - position)
+        if all(line.count("\t") == last for line in re.split(r"[\r\n]+", row)):
+            return True
+    return False
+
+
 def unclosed_quote(source: Source, block: bytes, lines_before: int) -> Failure:
     # Inside a quoted cell the marks come in pairs, so the last one that stands alone opened it.
     opening = block.replace(b'""', b"  ").rfind(b'"')

@@ -54,6 +54,8 @@ class _Block(NamedTuple):
     unnamed_column: int | None = None
     """The first column past the header's last name that is not empty."""
     empty_rows: int = 0
+    hiding_column: str | None = None
+    """An ignored column in which stray quotation marks may have made one cell of several rows."""
 
 
 class _Pieces(msgspec.Struct, frozen=True):
@@ -164,7 +166,9 @@ class _File:
                 chunk.cells[name] = beside.chunk.cells[name]
             else:
                 chunk.cells[name] = self._spool.put(column)
-        return _Block(text, csv_text.line_ends(text), chunk, ragged, cells, stray, rows - len(table))
+        ignored = ((at, name) for at, name in enumerate(self._columns) if name not in kept)
+        hiding = next((name for at, name in ignored if csv_text.may_hold_rows(table, at, self._header)), None)
+        return _Block(text, csv_text.line_ends(text), chunk, ragged, cells, stray, rows - len(table), hiding)
 
     def add(self, block: _Block, is_last: bool = False) -> None:
         if self._open:
@@ -185,6 +189,13 @@ class _File:
         elif block.unnamed_column:
             cause = f"line {self._header.line}: column {block.unnamed_column} has cells, but no name"
             raise self._source.failure("invalid_input", cause, line=self._header.line)
+        elif block.hiding_column is not None:
+            cause = (
+                f"after line {self._lines_added}: quotation marks in the ignored column "
+                f"{block.hiding_column!r} may be text, with whole rows between them; "
+                "name the file .csv if they are quoting, or else save the table as CSV or Parquet"
+            )
+            raise self._source.failure("invalid_input", cause, column=block.hiding_column)
         elif block.chunk:
             self._chunks.append(block.chunk)
             self._lines_added += block.lines

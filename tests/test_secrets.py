@@ -6,6 +6,7 @@ import json
 import pickle
 import zipfile
 from collections import namedtuple
+from dataclasses import make_dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -264,6 +265,58 @@ def test_a_secret_anywhere_in_named_tuples(tmp_path_factory, case, beside):
     assert not any(
         SECRET.encode() in text for text in [*written, *(each.to_json().encode() for each in reports)]
     )
+
+
+Login = namedtuple("Login", "user token")
+FrozenLogin = make_dataclass("FrozenLogin", ["user", "token"], frozen=True)
+
+
+@pytest.mark.parametrize("key", [Login("a", SECRET), FrozenLogin("a", SECRET), (1, Login("a", SECRET))])
+@pytest.mark.parametrize("one", [1, np.ones(2)])
+@pytest.mark.parametrize("rules", [{"ignore_paths": ["$..token"]}, {"ignore": ["*token"]}])
+def test_a_key_with_named_fields_is_refused_and_not_shown(key, one, rules):
+    report = compare({key: one}, {key: one + 1}, **rules)
+    assert "cannot be a JSON key" in report.summary()
+    assert SECRET not in report.to_json()
+    assert compare(list({key: one}.items()), list({key: one}.items()))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    ("beside", "rules"),
+    [
+        (None, {"ignore_paths": ["$..token"]}),
+        (None, {"ignore_paths": ["$..token"], "arrays": [{"path": "/logins", "match": "unordered"}]}),
+        (np.ones(2), {"ignore_paths": ["$..token"]}),
+        (np.ones(2), {"ignore_paths": ["$..token"], "relative_l2": 0.1}),
+        (np.ones(2), {"ignore": ["*.token"]}),
+    ],
+)
+def test_an_update_takes_out_a_secret_whose_tuple_has_gained_names(tmp_path, beside, rules, count):
+    baselines = Baselines(tmp_path / "baselines")
+    path = baselines.write({"logins": [("a", SECRET), ("b", SECRET)], "beside": beside, "n": 1}, **rules)
+    assert SECRET.encode() in contents(path)
+    named = {"logins": [Login("a", SECRET), Login("b", SECRET)], "beside": beside, "n": count}
+    assert SECRET.encode() not in contents(baselines.write(named, **rules))
+    assert baselines.check(named, **rules)
+
+
+def test_an_update_leaves_the_layout_of_a_baseline_that_has_no_secret(tmp_path):
+    baselines = Baselines(tmp_path / "baselines")
+    path = baselines.write([("a", "b")])
+    path.write_text('[["a", "b"]]')
+    assert baselines.write([Login("a", "b")], ignore_paths=["$..at"]).read_text() == '[["a", "b"]]'
+
+
+@pytest.mark.parametrize("match", ["unordered", "aligned"])
+@pytest.mark.parametrize("point", [namedtuple("Point", "x y"), lambda x, y: [x, y]])
+def test_an_ignored_field_hides_nothing_in_an_element_that_takes_its_place(match, point):
+    rules = {"ignore_paths": ["$..token"], "arrays": [{"path": "", "match": match}]}
+    report = compare([Login("a", SECRET), point(1, 2)], [point(1, 3), Login("a", "new")], **rules)
+    assert report.status == "mismatch" and SECRET not in report.to_json()
+    assert not compare([Login("a", SECRET), point(1, 2)], [point(1, 3), point(1, 2)], **rules)
+    same = compare([Login("a", SECRET), point(1, 2)], [point(1, 2), Login("a", "new")], **rules)
+    assert bool(same) == (match == "unordered")
 
 
 def test_a_secret_that_has_moved_into_a_named_tuple(tmp_path):

@@ -118,11 +118,13 @@ def json_regress_update(expected: Source, actual: Source, rules: "JsonRules") ->
 
 
 @hookimpl
-def json_regress_redact(source: Source, other: Source | None, rules: "JsonRules") -> Stored | None:
-    if rules.mode == "values" or has_types(source) or (other is not None and has_types(other)):
+def json_regress_redact(
+    source: Source, other: Source | None, matching: Source | None, rules: "JsonRules"
+) -> Stored | None:
+    if rules.mode == "values" or any(has_types(side) for side in (source, other, matching) if side):
         from json_regress_json.values import stored
 
-        return stored.redact(source, other, rules)
+        return stored.redact(source, other, matching, rules)
     from json_regress_json.redact.files import redact
 
     return redact(source, other, rules)

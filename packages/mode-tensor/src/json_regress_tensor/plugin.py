@@ -149,9 +149,9 @@ def json_regress_stored_suffixes() -> list[str]:
 
 
 @hookimpl
-def json_regress_redact(source: Source, rules: "TensorRules") -> Stored | None:
+def json_regress_redact(source: Source, matching: Source | None, rules: "TensorRules") -> Stored | None:
     if not rules.ignores_values and not rules.pointer:
         return None
     from json_regress_tensor.formats.redaction import redact
 
-    return redact(source, rules)
+    return redact(source, matching, rules)

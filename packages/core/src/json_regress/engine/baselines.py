@@ -154,7 +154,7 @@ class Regress:
         """
         __tracebackhide__ = True
         baseline = match.expected
-        redacted = _redacted(baseline, match.resolver, scratch)
+        redacted = _redacted(baseline, match.resolver, scratch, match.actual)
         if redacted is baseline:
             return
         redacted = _with_line_endings_of(baseline, redacted, scratch)
@@ -320,12 +320,12 @@ def _store(value: Source, resolver: Resolver, scratch: Path) -> Source:
     return Source("actual", path.name, path)
 
 
-def _redacted(file: Source, resolver: Resolver, scratch: Path) -> Source:
+def _redacted(file: Source, resolver: Resolver, scratch: Path, matching: Source | None = None) -> Source:
     """The file with a placeholder for whatever the rules ignore, since a baseline gets committed."""
     resolution = resolver.plan([file]).whole
     # It will be read as the expected side, whichever side it comes from.
     expected = msgspec.structs.replace(file, side="expected")
-    stored = without_ignored(expected, None, resolution)
+    stored = without_ignored(expected, None, resolution, matching)
     if stored is None:
         return file
     return Source("expected", file.name, _written(stored, resolution.mode, scratch / "redacted"))

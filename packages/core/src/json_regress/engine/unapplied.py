@@ -33,7 +33,9 @@ def refuse_unapplied(source: Source, resolution: Resolution) -> None:
     _refuse(source, resolution.unapplied, f"mode '{resolution.rules.mode}' cannot leave that out; {advice}")
 
 
-def without_ignored(source: Source, other: Source | None, resolution: Resolution) -> Stored | None:
+def without_ignored(
+    source: Source, other: Source | None, resolution: Resolution, matching: Source | None = None
+) -> Stored | None:
     """The file as a baseline or a bundle may hold it, or None if the rules ignore nothing in it.
 
     Raises `Failure` if what they ignore cannot be taken out.
@@ -41,7 +43,7 @@ def without_ignored(source: Source, other: Source | None, resolution: Resolution
     refuse_unapplied(source, resolution)
     mode = resolution.mode
     if mode.implements("redact"):
-        return _redact(source, other, resolution.rules)
+        return _redact(source, other, resolution.rules, matching)
     cause = f"mode '{mode.name}' has no `redact` hook to take that out before it is stored"
     names = []
     for field, value in resolution.given.items():
@@ -81,9 +83,13 @@ def _without_names(
         return None
 
 
-def _redact(source: Source, other: Source | None, rules: Rules) -> Stored | None:
+def _redact(
+    source: Source, other: Source | None, rules: Rules, matching: Source | None = None
+) -> Stored | None:
     mode = load_mode(rules.mode)
-    stored: Stored | None = mode.call("redact", Stored, source=source, rules=rules, other=other)
+    stored: Stored | None = mode.call(
+        "redact", Stored, source=source, rules=rules, other=other, matching=matching
+    )
     return stored
 
 

@@ -184,13 +184,17 @@ class ModeHooks:
         """
 
     @_hookspec
-    def json_regress_redact(self, source: Source, rules: Rules, other: Source | None) -> Stored | None:
+    def json_regress_redact(
+        self, source: Source, rules: Rules, other: Source | None, matching: Source | None
+    ) -> Stored | None:
         """Give this file again, in its own format, with a placeholder for whatever the rules ignore.
 
         Baselines and failure bundles are written from the result, so that an ignored secret never
         leaves the process. It is asked for each input and for each of its parts. Return None if the
         rules ignore nothing in the file, and raise `Failure` if the ignored part cannot be taken out.
         `other` is the file on the other side as it came, or None for a baseline or a file with no partner.
+        `matching` is the stored value that a baseline still matches, or None. It may have names that the
+        baseline lacks, as when a plain tuple has become a named one.
         Core compares the results again, and writes no bundle unless they give the same report.
         """
 

@@ -36,7 +36,7 @@ from json_regress.values.kinds import (
 )
 from json_regress.values.paths import MAX_DEPTH, Key
 from json_regress.values.texts import digest
-from json_regress.values.tree import Array, Node, Refused, Tree, Typed
+from json_regress.values.tree import Array, Node, Refused, Tree, Typed, descend
 
 # Sorting makes the text the same for equal values, and makes msgspec refuse keys that are not text.
 encode_sorted = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
@@ -219,7 +219,11 @@ class _Walker:
         for key, member in items:
             name = key if type(key) is str or type(key) is Key else _key(key)
             if name is None:
-                return self._other(Refused(f"a key of type {type(key).__name__} cannot be a JSON key"))
+                cause = (
+                    f"a key of type {type(key).__name__} cannot be a JSON key: "
+                    "use text, numbers or plain tuples of them, or pass `list(mapping.items())`"
+                )
+                return self._other(Refused(cause))
             if name in members:
                 return self._other(Refused(f"two keys are both named {name!r}"))
             if self._room is not None:
@@ -292,10 +296,18 @@ def _digested(node: Node) -> Node:
 
 
 def _key(key: object) -> str | None:
-    """A key as JSON spells it: numbers, booleans and `None` as `json.dumps` does. None if it cannot."""
+    """A key as JSON spells it: numbers, booleans and `None` as `json.dumps` does. None if it cannot.
+
+    A key with named fields has no spelling. It would be printed in every path below it, where no rule
+    could keep its `token` out.
+    """
     if type(key) is int and key in _INT64:
         return str(key)
-    plain = _comparable(_Walker(None, None).node(key))
+    walker = _Walker(None, None)
+    node = walker.node(key)
+    if walker.tree.has_fields or any(type(part) is dict for _, part, _ in descend(node)):
+        return None
+    plain = _comparable(node)
     text = plain if isinstance(plain, str) else None
     if isinstance(plain, Decimal):
         text = str(plain)

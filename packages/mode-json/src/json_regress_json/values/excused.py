@@ -5,14 +5,14 @@ text is a list that has lost the field's name.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from json_regress import values
 from json_regress.jsontext import REDACTED
 from json_regress.plugin import Source
-from json_regress.values import Field, Node, Refused, Tree, ValuePath
+from json_regress.values import Field, Node, Refused, Step, Tree, ValuePath
 from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import Scope, root_scope
@@ -31,12 +31,18 @@ def excused(source: Source, rules: JsonRules) -> Source:
 def without_ignored_fields(trees: list[Tree], rules: JsonRules) -> tuple[list[Tree], set[str]]:
     """The trees without what the rules ignore by the name of a tuple's field, and the paths that did so.
 
-    Each loses what any of them has to hide, since one may hold the tuple as a plain list.
+    One tree may hold the tuple as a plain list, so each also loses the places that another has to hide.
+    Where a rule pairs the elements of an array, that holds only for a place that is hidden in all of them:
+
+        [Login(user, token), Login(user, token)]    hides the second item of each element on the other side
+        [Login(user, token), Point(x, y)]           hides nothing there, since it might hide a `y`
     """
-    hidden: set[ValuePath] = set()
+    own: list[set[ValuePath]] = [set() for _ in trees]
     used: set[str] = set()
 
-    def visit(node: Node, by_index: Scope, scopes: set[Scope], path: ValuePath) -> None:
+    def visit(
+        node: Node, by_index: Scope, scopes: set[Scope], path: ValuePath, hidden: set[ValuePath]
+    ) -> None:
         if by_index.ignored:
             return
         if any(scope.ignored for scope in scopes):
@@ -46,17 +52,44 @@ def without_ignored_fields(trees: list[Tree], rules: JsonRules) -> tuple[list[Tr
             for step, member in values.children(node) or ():
                 spellings = (step, step.name) if isinstance(step, Field) else (step,)
                 below = {scope.child(spelling) for scope in scopes for spelling in spellings}
-                visit(member, by_index.child(step), below, (*path, step))
+                visit(member, by_index.child(step), below, (*path, step), hidden)
 
-    for tree in trees:
+    for tree, hidden in zip(trees, own, strict=True):
         if tree.has_fields:
-            visit(tree.root, _scope(rules), {_scope(rules)}, ())
-    for tree, other in itertools.permutations(trees, 2):
-        hidden.update(_moved_secrets(tree, other, rules) if tree.has_fields else ())
-    if not hidden:
+            visit(tree.root, _scope(rules), {_scope(rules)}, (), hidden)
+    to_hide = [set(hidden) for hidden in own]
+    for one, other in itertools.permutations(range(len(trees)), 2):
+        if own[one]:
+            to_hide[other].update(_partners(own[one], trees[one], trees[other], rules))
+        if trees[one].has_fields:
+            to_hide[one].update(_moved_secrets(trees[one], trees[other], rules))
+    if not any(to_hide):
         return trees, used
-    roots = [values.replaced_at(tree.root, hidden, REDACTED) for tree in trees]
+    roots = [values.replaced_at(tree.root, at, REDACTED) for tree, at in zip(trees, to_hide, strict=True)]
     return [replace(tree, root=root, text=None) for tree, root in zip(trees, roots, strict=True)], used
+
+
+def _partners(hidden: set[ValuePath], tree: Tree, other: Tree, rules: JsonRules) -> Iterable[ValuePath]:
+    """The paths in `other` that can only be paired with a hidden path of `tree`."""
+    if not rules.arrays:
+        return hidden
+    places = dict(_pairable_places(tree.root, _scope(rules), (), ()))
+    secret = {places[path] for path in hidden} - {
+        place for path, place in places.items() if path not in hidden
+    }
+    return [path for path, place in _pairable_places(other.root, _scope(rules), (), ()) if place in secret]
+
+
+def _pairable_places(
+    node: Node, scope: Scope, path: ValuePath, place: tuple[Step | None, ...]
+) -> Iterator[tuple[ValuePath, tuple[Step | None, ...]]]:
+    """Each path, and the same with None for every index of an array whose elements a rule pairs."""
+    yield path, place
+    for step, member in values.children(node) or ():
+        may_move = isinstance(step, int) and bool(scope.arrays)
+        yield from _pairable_places(
+            member, scope.child(step), (*path, step), (*place, None if may_move else step)
+        )
 
 
 def _moved_secrets(tree: Tree, other: Tree, rules: JsonRules) -> list[ValuePath]:

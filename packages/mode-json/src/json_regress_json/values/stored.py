@@ -94,8 +94,8 @@ def update(expected: Source, actual: Source, rules: JsonRules) -> Stored | None:
     return _write(typed(root, ()), actual, as_tensors=False) if has_types(actual) else _as_json(root, actual)
 
 
-def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | None:
-    """`source` without what the rules ignore, if it or `other` has types. None if it hides nothing.
+def redact(source: Source, other: Source | None, matching: Source | None, rules: JsonRules) -> Stored | None:
+    """`source` without what the rules ignore, if any of the three has types. None if it hides nothing.
 
     Which values are secret is decided in one place, on JSON text. So each side is first written as plain
     JSON, and the placeholders that this text gets are then copied into the tree.
@@ -104,7 +104,8 @@ def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | N
         return None
     json_rules = share_of(rules, JsonRules)
     scope = root_scope(json_rules)
-    trees, _ = without_ignored_fields([_read(side) for side in (source, other) if side], rules)
+    as_read = [_read(side) for side in (source, other, matching) if side]
+    trees, _ = without_ignored_fields(as_read, rules)
     root = _without_names(trees[0].root, rules)
     if other is not None:
         other = _as_plain(_without_names(trees[1].root, rules), other, scope)
@@ -115,6 +116,8 @@ def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | N
         root = _with_placeholders(root, raw.decode(nonfinite.with_stand_ins(b"".join(stored.chunks))))
     if has_types(source):
         return _write(root, source, as_tensors=source.has_suffix(".safetensors"))
+    if matching is not None and root == as_read[0].root:
+        return None  # so that the baseline keeps its layout
     if is_lines(source, source):
         assert source.path is not None
         records = (encode_node(record, source, non_finite=True) for record in root)

@@ -25,10 +25,10 @@ MAX_REDACTED_VALUES = 1 << 30
 Chunks = Iterable[bytes | memoryview]
 
 
-def redact(source: Source, rules: TensorRules) -> Stored | None:
+def redact(source: Source, matching: Source | None, rules: TensorRules) -> Stored | None:
     """The file without its ignored values, or None if it has none."""
     assert source.path is not None
-    if stored := redact_value(source, rules):
+    if stored := redact_value(source, matching, rules):
         return stored
     names = Names(rules)
 

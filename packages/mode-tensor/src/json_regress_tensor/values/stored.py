@@ -94,12 +94,13 @@ def write_tree(root: Node, source: Source) -> Stored:
         raise source.failure("invalid_input", str(error)) from None
 
 
-def redact_value(source: Source, rules: TensorRules) -> Stored | None:
+def redact_value(source: Source, matching: Source | None, rules: TensorRules) -> Stored | None:
     """A stored value with placeholders for what `ignore` names. None if the file is no stored value."""
     tree = read_tree(source) if source.has_suffix(".safetensors") else None
     if tree is None:
         return None
-    (root,) = without_ignored_fields([tree.root], rules)
+    named = read_tree(matching) if matching and matching.has_suffix(".safetensors") else None
+    root = without_ignored_fields([each.root for each in (tree, named) if each], rules)[0]
     return write_tree(with_placeholders(root, Names(rules)), source)
 
 

@@ -136,6 +136,10 @@ class DotChain(ChainMap):
         return self[name]
 
 
+class DotSlots(DotDict):
+    __slots__ = ("never_set",)
+
+
 DIFFERENT = {
     "dotted key": ({"a.0": ONE}, {"a": [ONE]}),
     "digit key": ({"0": ONE}, [ONE]),
@@ -179,6 +183,7 @@ DIFFERENT = {
     "time in a zone": tuple(NOON.replace(tzinfo=ZoneInfo(f"Europe/{city}")) for city in ("Paris", "Rome")),
     "time of day": (datetime.time(1, tzinfo=ZoneInfo("UTC")), datetime.time(1)),
     "dot access": (DotDict(a=1), DotDict(a=2)),
+    "dot access and an empty slot": (DotSlots(a=1), DotSlots(a=2)),
     "dot access to a chain": (DotChain({"a": 1}), DotChain({"a": 2})),
     "an item named items": tuple(OwnNamespace(items=[n], keys=1, values=2) for n in (1, 2)),
     "arguments": (argparse.Namespace(lr=0.1), argparse.Namespace(lr=0.2)),

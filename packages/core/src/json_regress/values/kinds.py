@@ -4,12 +4,13 @@ No library is imported to recognise its classes: a value can only be of a class 
 """
 
 import binascii
+import contextlib
 import json
 import sys
 import types
 from collections import ChainMap, UserDict
 from collections.abc import Collection, Mapping
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -160,11 +161,22 @@ def _model_fields(model: Any) -> dict[str, object]:
 
 
 def attributes(value: object) -> dict[str, object]:
-    """What was set on an instance, in its `__dict__` or in slots."""
-    state: Any = object.__getstate__(value)
-    if isinstance(state, tuple):
-        return {**(state[0] or {}), **state[1]}
-    return dict.copy(state or {})
+    """What was set on an instance, in its `__dict__` or in slots.
+
+    `getattr` is not used, since for an empty slot a mapping with dot access would look for an item.
+    """
+    kind: type = type(value)
+    found = dict.copy(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    for slot in _slots(kind):
+        with contextlib.suppress(AttributeError):
+            found[slot.__name__] = slot.__get__(value)
+    return found
+
+
+@lru_cache(maxsize=256)
+def _slots(kind: type) -> list[types.MemberDescriptorType]:
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member for member in members if type(member) is types.MemberDescriptorType]
 
 
 def own_attributes(value: object, apart_from: Collection[str] = ()) -> dict[str, object]:

@@ -423,8 +423,8 @@ def test_a_chain_map_is_its_items_and_its_attributes(kind):
     assert compare(layered, {"a": 1, "b": 2})
     assert compare(layered, kind({"a": 1}, {"b": "sk-1"}), ignore_paths=["/b"])
     layered.score = 0.5
-    assert codes(compare(layered, {"a": 1, "b": 2, "score": 0.5})) == ["missing", "unexpected"]
-    assert compare(layered, {"a": 1, "b": 2, "(attributes)": {"score": 0.5}})
+    assert codes(compare(layered, {"a": 1, "b": 2, "score": 0.5})) == ["type_mismatch"]
+    assert compare(layered, {"a": 1, "b": 2, "score": {"(attribute)": 0.5}})
 
 
 def test_a_tuple_with_fields_past_its_elements_is_refused():

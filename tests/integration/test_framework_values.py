@@ -1,6 +1,7 @@
 """Values of torch, transformers and JAX among other data."""
 
 import datetime
+import pkgutil
 
 import jax
 import jax.numpy as jnp
@@ -98,3 +99,33 @@ def test_an_omegaconf_config_is_compared_as_it_resolves(unreadable):
     config.sizes[1].out = 3
     report = compare(plain, config, ignore_paths=["/keys/0"])
     assert report["first_difference"]["location"]["path"] == "/sizes/1/out"
+
+
+def test_a_tuple_in_an_omegaconf_config_is_a_list():
+    from omegaconf import OmegaConf
+
+    config = OmegaConf.create({"betas": (0.9, 0.999)})
+    assert compare(config, {"betas": [0.9, 0.999]})
+    assert compare(config, {"betas": [0.9, 0.99]}).status == "mismatch"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "httpx2:Headers",
+        "httpx2:QueryParams",
+        "multidict:CIMultiDict",
+        "starlette.datastructures:QueryParams",
+        "urllib3:HTTPHeaderDict",
+        "werkzeug.datastructures:MultiDict",
+    ],
+)
+def test_every_value_of_a_repeated_key_is_compared(name):
+    kind = pkgutil.resolve_name(name)
+    expected = kind([("date", "Mon"), ("tag", "x"), ("tag", "y")])
+    assert compare(expected, {"date": "Mon", "tag": ["x", "y"]})
+    assert compare(expected, kind([("tag", "x"), ("tag", "y"), ("date", "Tue")]), ignore=["date"])
+    for tags in ("x", "y", "xz", "zy"):
+        assert (
+            compare(expected, kind([("date", "Mon"), *(("tag", tag) for tag in tags)])).status == "mismatch"
+        )

@@ -7,7 +7,8 @@
 
 from json_regress.values.arrays import is_array
 from json_regress.values.documents import DOCUMENT_KEY, Unwritable, is_document, read_document, write_document
-from json_regress.values.kinds import attributes_member, is_tensor_mark
+from json_regress.values.kinds import is_tensor_mark
+from json_regress.values.mappings import attribute_members, item_of
 from json_regress.values.paths import (
     MAX_DEPTH,
     Field,
@@ -59,7 +60,7 @@ __all__ = [
     "Typed",
     "Unwritable",
     "ValuePath",
-    "attributes_member",
+    "attribute_members",
     "children",
     "descend",
     "dotted",
@@ -72,6 +73,7 @@ __all__ = [
     "is_pattern",
     "is_small_setting",
     "is_tensor_mark",
+    "item_of",
     "json_path",
     "leaves",
     "names",

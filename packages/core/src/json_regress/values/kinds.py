@@ -8,8 +8,7 @@ import contextlib
 import json
 import sys
 import types
-from collections import ChainMap, UserDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -26,11 +25,12 @@ _BOOKKEEPING = {
     "BatchEncoding": ("_encodings", "_n_sequences"),
     "Box": ("_box_config",),
     "Dict": ("__parent", "__key", "__frozen"),
+    "BoxList": ("box_options", "box_org_ref"),
+    "Bunch": ("_deprecated_key_to_warnings",),
+    "frozendict": ("_hash",),
     "DotMap": ("_dynamic", "_prevent_method_masking"),
 }
-"""By class, the private attributes in which a library keeps what is no part of a value."""
-_ONLY_ITEMS = {*sys.stdlib_module_names, "flax", "numpy", "omegaconf", "tensordict"} - {"abc", "types"}
-"""The libraries whose mappings are nothing but their items. A class made at run time may claim the two."""
+"""By class, the attributes in which a library keeps what is no part of a value."""
 _HOLD_NO_DATA = (
     ("_thread", "LockType"),
     ("_thread", "RLock"),
@@ -71,11 +71,11 @@ def record_fields(value: Any) -> dict[str, object] | None:
     """The fields of a dataclass, a namespace, or a msgspec, attrs or pydantic model. Otherwise None.
 
     An attribute that was set beside the fields, or beside the value of a built-in's subclass, counts as one
-    more. Those beside a mapping's items are one field together.
+    more.
     """
     kind = type(value)
     if hasattr(kind, "__dataclass_fields__"):
-        names = [field.name for field in sys.modules["dataclasses"].fields(value)]
+        names = [field.name for field in sys.modules["dataclasses"].fields(value)] + _computed_fields(kind)
         return _read(value, names) | _sealed(own_attributes(value, names))
     if isinstance(value, msgspec.Struct):
         fields = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
@@ -93,8 +93,6 @@ def record_fields(value: Any) -> dict[str, object] | None:
         return _model_fields(value)
     if isinstance(value, types.SimpleNamespace) or is_instance(value, "argparse", "Namespace"):
         return dict(vars(value))
-    if isinstance(value, Mapping):
-        return attributes_member(_beside_items(value)) or None
     if isinstance(value, tuple) and hasattr(kind, "n_unnamed_fields") and kind.n_fields > len(value):
         # A tuple that is written in C, as `time.struct_time` is, may have fields past its last element.
         extra: Any = value.__reduce__()[1][1]
@@ -102,28 +100,6 @@ def record_fields(value: Any) -> dict[str, object] | None:
     if isinstance(value, BUILT_IN):
         return own_attributes(value) or None
     return None
-
-
-def attributes_member(beside: dict[str, object]) -> dict[str, object]:
-    """The one member that holds a mapping's attributes, if it has any.
-
-    They must not pass for items: after `del config["token"]`, an `EasyDict` still has `config.token`.
-    """
-    return {"(attributes)": Private(beside)} if beside else {}
-
-
-def _beside_items(mapping: Mapping[Any, object]) -> dict[str, object]:
-    """The attributes of a mapping that say more than its items do."""
-    is_from_library = type(mapping).__module__.partition(".")[0] in _ONLY_ITEMS
-    if is_from_library and not isinstance(mapping, dict | UserDict | ChainMap):
-        return {}
-    beside = own_attributes(mapping, ["maps"] if isinstance(mapping, ChainMap) else [])
-    return {
-        name: _as_data(member)
-        for name, member in beside.items()
-        if (member is not mapping[name] if name in mapping else member is not None)
-        and not _stores_items(member, mapping)
-    }
 
 
 def _read(record: object, names: Collection[str]) -> dict[str, object]:
@@ -148,6 +124,7 @@ def _model_fields(model: Any) -> dict[str, object]:
     """
     kind = type(model)
     names = kind.model_fields if hasattr(kind, "model_fields") else kind.__fields__
+    names = [*names, *_computed_fields(kind)]
     # A deprecated field warns when it is read, so only those that the instance lacks are.
     fields = _read(model, [name for name in names if name not in vars(model)])
     fields |= {name: member for name, member in vars(model).items() if name in names}
@@ -158,6 +135,11 @@ def _model_fields(model: Any) -> dict[str, object]:
         is_taken = name in fields and fields[name] is not member
         fields[name] = Refused("an extra member has the name of an attribute") if is_taken else member
     return fields
+
+
+def _computed_fields(kind: type) -> list[str]:
+    """The properties that pydantic's `computed_field` makes a part of a model or a dataclass."""
+    return list(getattr(getattr(kind, "__pydantic_decorators__", None), "computed_fields", ()))
 
 
 def attributes(value: object) -> dict[str, object]:
@@ -187,7 +169,7 @@ def own_attributes(value: object, apart_from: Collection[str] = ()) -> dict[str,
         for name, member in attributes(value).items()
         if name not in apart_from
         and not _is_cached(kind, str(name))
-        and not (str(name).startswith("_") and _is_bookkeeping(kind, name, member))
+        and not _is_bookkeeping(kind, str(name), member)
     }
 
 
@@ -200,20 +182,20 @@ def is_tensor_mark(name: str, member: object) -> bool:
 
 def _sealed(members: dict[str, object]) -> dict[str, object]:
     return {
-        name: Private(_as_data(member)) if str(name).startswith("_") and member is not None else member
+        name: Private(as_data(member)) if str(name).startswith("_") and member is not None else member
         for name, member in members.items()
     }
 
 
-def _as_data(tool: Any) -> object:
+def as_data(tool: Any) -> object:
     """What tells one function, class, regex or random generator from another. Anything else is itself.
 
     A lambda, a method, and a function or a class that a function made depend on more than their names, so
     they stay, and the walk refuses them.
     """
     if isinstance(tool, partial):
-        keywords = {name: _as_data(value) for name, value in tool.keywords.items()}
-        return [_as_data(tool.func), list(map(_as_data, tool.args)), keywords]
+        keywords = {name: as_data(value) for name, value in tool.keywords.items()}
+        return [as_data(tool.func), list(map(as_data, tool.args)), keywords]
     if isinstance(tool, types.ModuleType):
         return tool.__name__
     if _is_known_by_name(tool):
@@ -260,59 +242,12 @@ def _is_cached(kind: type, name: str) -> bool:
 
 
 def _is_bookkeeping(kind: type, name: str, member: object) -> bool:
-    """Whether a private attribute holds no data: it is Python's or a library's own, or a lock or the like."""
-    if member is None or name.startswith("__pydantic_"):
+    """Whether an attribute holds no data: it is Python's or a library's own, or a private lock or such."""
+    if name.startswith("__pydantic_"):
         return True
-    if any(is_instance(member, *each) for each in _HOLD_NO_DATA):
+    if name.startswith("_") and (member is None or any(is_instance(member, *each) for each in _HOLD_NO_DATA)):
         return True
     return any(name in _BOOKKEEPING.get(base.__name__, ()) for base in kind.__mro__)
-
-
-def _stores_items(attribute: object, mapping: Mapping[Any, object]) -> bool:
-    """Whether an attribute is where a mapping keeps its keys, its values or pairs of them, and no more."""
-    if not isinstance(attribute, dict | list | tuple) or len(attribute) != len(mapping):
-        return False
-    if isinstance(attribute, dict) and all(
-        key in attribute and attribute[key] is mapping[key] for key in mapping
-    ):
-        return True
-    items = list(items_of(mapping))
-    known = {id(part) for item in items for part in item}
-    held = attribute.values() if isinstance(attribute, dict) else attribute
-    return all(
-        id(each) in known or (type(each) is tuple and known.issuperset(map(id, each))) for each in held
-    )
-
-
-def items_of(mapping: Mapping[Any, object]) -> Collection[tuple[Any, object]]:
-    """The class is asked, since in a mapping with dot access an item named `items` hides the method."""
-    if is_instance(mapping, "omegaconf", "DictConfig"):
-        return [(key, config_item(mapping, key)) for key in mapping]
-    return type(mapping).items(mapping)
-
-
-def config_item(config: Any, key: object) -> object:
-    """An item of an OmegaConf container. It is resolved as it is read, and may be missing or lead nowhere."""
-    try:
-        return config[key]
-    except sys.modules["omegaconf"].errors.OmegaConfBaseException as error:
-        return Refused(f"reading this item of a {type(config).__name__} raised {type(error).__name__}")
-
-
-def items_and_fields(mapping: Mapping[Any, object], fields: dict[str, object]) -> list[tuple[Any, object]]:
-    """The members of a record that is also a mapping.
-
-    A `ModelOutput` of transformers repeats each field as an item unless it is `None`. Any other field
-    is a member of its own, under `.name` if an item has taken its name.
-    """
-    members = list(items_of(mapping))
-    for name, member in fields.items():
-        if name not in mapping:
-            if member is not None:
-                members.append((name, member))
-        elif mapping[name] is not member:
-            members.append((f".{name}", member if type(member) is Private else Private(member)))
-    return members
 
 
 def as_text(value: Any) -> str | None:

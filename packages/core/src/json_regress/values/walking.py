@@ -27,13 +27,11 @@ from json_regress.values.kinds import (
     BUILT_IN,
     Private,
     as_text,
-    config_item,
     is_instance,
-    items_and_fields,
-    items_of,
     record_fields,
     zone_name,
 )
+from json_regress.values.mappings import item_of, members_of
 from json_regress.values.paths import MAX_DEPTH, Key
 from json_regress.values.texts import digest
 from json_regress.values.tree import Array, Node, Refused, Tree, Typed, descend
@@ -157,20 +155,19 @@ class _Walker:
             # The class is asked, since a mapping with dot access would look for an item of that name.
             if not hasattr(type(value), "__array__"):
                 self._not_arrays.add(type(value))
-        if (fields := record_fields(value)) is not None:
-            return self._record(value, fields)
+        fields = record_fields(value)
         if isinstance(value, Mapping):
-            return self._container(value, self._members, items_of(value))
+            return self._container(value, self._members, members_of(value, fields))
+        if fields is not None:
+            return self._record(value, fields)
         if isinstance(value, list | tuple):
             if isinstance(value, tuple) and hasattr(value, "_fields") and type(value) in self._not_arrays:
                 self._named_tuples.add(type(value))
             return self._sequence(value)
         if isinstance(value, set | frozenset):
             return self._other(self._container(value, self._sorted, value))
-        if is_instance(value, "omegaconf", "ListConfig"):
-            return self._container(
-                value, self._elements, [config_item(value, at) for at in range(len(value))]
-            )
+        if is_instance(value, "omegaconf", "ListConfig") or is_instance(value, "omegaconf", "TupleConfig"):
+            return self._container(value, self._elements, [item_of(value, at) for at in range(len(value))])
         leaf = _leaf(value)
         if self._room is not None and isinstance(leaf, str):
             self._spend(len(leaf))
@@ -184,8 +181,6 @@ class _Walker:
         return Typed(f"namedtuple({', '.join(names)})", elements, fields=names)
 
     def _record(self, value: Any, fields: dict[str, object]) -> Node:
-        if isinstance(value, Mapping):
-            return self._container(value, self._members, items_and_fields(value, fields))
         if isinstance(value, BUILT_IN):
             cause = (
                 f"a {type(value).__name__} has attributes beside its own value ({', '.join(fields)}): "

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from json_regress.plugin import JSON_LINES, Source
-from json_regress.values import is_array
+from json_regress.values import is_array, item_of
 from json_regress_tensor.formats import MAX_HEADER_BYTES, starts_as_safetensors
 
 SUFFIX = ".safetensors"
@@ -42,7 +42,9 @@ def is_json_recording(source: Source) -> bool:
 
 def arrays_in(value: object) -> dict[int, object]:
     """The arrays that a recording in memory has in place of JSON tensors, by checkpoint index."""
-    checkpoints = value["checkpoints"] if isinstance(value, Mapping) and "checkpoints" in value else None
+    checkpoints = (
+        item_of(value, "checkpoints") if isinstance(value, Mapping) and "checkpoints" in value else None
+    )
     return {
         index: checkpoint["tensor"]
         for index, checkpoint in enumerate(checkpoints if isinstance(checkpoints, list | tuple) else ())

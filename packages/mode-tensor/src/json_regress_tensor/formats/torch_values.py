@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from json_regress.values import attributes_member, is_tensor_mark
+from json_regress.values import attribute_members, is_tensor_mark
 from json_regress_tensor.formats.pickles import Call, Reference
 from json_regress_tensor.model.dtypes import LABELS, Array, dtype_of
 from json_regress_tensor.model.files import OpenFiles, Storage
@@ -159,7 +159,7 @@ class Rebuilder:
             for name, member in dict(call.state or {}).items()
             if name != "_metadata" and member is not None and entries.get(name) is not member
         }
-        items, attributes = self._dict(entries), attributes_member(beside)
+        items, attributes = self._dict(entries), attribute_members(beside, entries)
         if not isinstance(items, dict):
             return items
         if attributes.keys() & items.keys():

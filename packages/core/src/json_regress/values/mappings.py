@@ -1,0 +1,181 @@
+"""The members of a mapping: its items, and the attributes that say more than its items do.
+
+    result = Result({"cat": 0.7}); result.took = 0.2     {"cat": 0.7, "took": {"(attribute)": 0.2}}
+
+An attribute lies under its own name, where a rule can reach it, but it must not pass for an item: after
+`del config["token"]`, an `EasyDict` still has `config.token`.
+"""
+
+import functools
+import inspect
+import sys
+from collections import ChainMap, UserDict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from json_regress.values.kinds import Private, as_data, own_attributes
+from json_regress.values.paths import MAX_DEPTH
+from json_regress.values.tree import Refused
+
+Items = Collection[tuple[Any, object]]
+
+_ONLY_ITEMS = {"bidict", "flax", "numpy", "omegaconf", "pyrsistent", "tensordict"} | (
+    sys.stdlib_module_names - {"abc", "types"}
+)
+"""The libraries whose mappings are nothing but their items. A class made at run time may claim `abc`."""
+_ALL_VALUES = {
+    "django": "getlist",
+    "httpx": "get_list",
+    "httpx2": "get_list",
+    "multidict": "getall",
+    "starlette": "getlist",
+    "urllib3": "getlist",
+    "werkzeug": "getlist",
+}
+"""By library, the method that gives every value of a key in headers or a form, where `items` gives one."""
+_SCALARS = (str, bytes, int, float, bool)
+
+
+def members_of(mapping: Mapping[Any, object], fields: dict[str, object] | None) -> Items:
+    """The items and the attributes of a mapping. It has `fields` if it is a dataclass or a model too.
+
+    A `ModelOutput` of transformers repeats each field as an item unless it is `None`.
+    """
+    items = _items_of(mapping)
+    if fields is None:
+        beside = _beside_items(mapping, items)
+    else:
+        beside = _unlike_items(fields, dict(items))
+        items = [*items, *((name, beside.pop(name)) for name in list(beside) if name not in mapping)]
+    return [*items, *attribute_members(beside, dict(items)).items()] if beside else items
+
+
+def attribute_members(beside: dict[str, object], items: Collection[object]) -> dict[str, object]:
+    """The members for a mapping's attributes. Those whose name an item has taken lie together."""
+    members: dict[str, object] = {
+        name: {"(attribute)": Private(member)} for name, member in beside.items() if name not in items
+    }
+    if shadowed := {name: member for name, member in beside.items() if name in items}:
+        members["(attributes)"] = Private(shadowed)
+    return members
+
+
+def item_of(container: Any, key: object) -> object:
+    """An item may be worked out as it is read, as a config's references are, and so may raise.
+
+    The error's text is left out, since it may quote a value that the rules ignore.
+    """
+    try:
+        return container[key]
+    except Exception as error:
+        return Refused(f"reading this item of a {type(container).__name__} raised {type(error).__name__}")
+
+
+def _items_of(mapping: Mapping[Any, object]) -> Items:
+    """The class is asked, since in a mapping with dot access an item named `items` hides the method."""
+    if all_values := _all_values_method(type(mapping)):
+        return [(key, _one_or_all(all_values(mapping, key))) for key in dict.fromkeys(mapping)]
+    if isinstance(mapping, dict):
+        return list(type(mapping).items(mapping))
+    return [(key, item_of(mapping, key)) for key in mapping]
+
+
+@functools.lru_cache(maxsize=256)
+def _all_values_method(kind: type) -> Callable[[Any, Any], list[object]] | None:
+    for base in kind.__mro__:
+        if (name := _ALL_VALUES.get(_library(base))) and hasattr(base, name):
+            method: Callable[[Any, Any], list[object]] = getattr(kind, name)
+            return method
+    return None
+
+
+def _one_or_all(values: list[object]) -> object:
+    """A key with one value is an ordinary item, unless that value could be taken for several."""
+    return values[0] if len(values) == 1 and not isinstance(values[0], list | tuple) else values
+
+
+def _library(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def _beside_items(mapping: Mapping[Any, object], items: Items) -> dict[str, object]:
+    kind: type = type(mapping)
+    if _library(kind) in _ONLY_ITEMS and not isinstance(mapping, dict | UserDict | ChainMap):
+        return {}
+    if _library(kind) in _ALL_VALUES and _all_values_method(kind):
+        return {}
+    attributes = own_attributes(mapping, ["maps"] if isinstance(mapping, ChainMap) else [])
+    if not attributes:
+        return {}
+    by_key = dict(items)
+    beside: dict[str, object] = {}
+    for name, member in _unlike_items(attributes, by_key).items():
+        if not (isinstance(member, dict | list | tuple) and name in _names_that_give_items(kind)):
+            beside[name] = as_data(member)
+        elif member and not _holds_only(by_key, member):
+            # Comparing it would show the items a second time, under paths that no rule was written for.
+            beside[name] = Refused(f"a {kind.__name__} keeps more than its items here: pass dict() of it")
+    return beside
+
+
+def _unlike_items(attributes: dict[str, object], items: dict[Any, object]) -> dict[str, object]:
+    """The attributes that are set, and that do not just repeat the item of their name."""
+    return {
+        name: member
+        for name, member in attributes.items()
+        if (not _repeats(member, items[name]) if name in items else member is not None)
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _names_that_give_items(kind: type) -> set[str]:
+    """The names in the code by which a class gives its items, and in the methods that this code names.
+
+    Only such an attribute can be where the items are kept. A `ranking` may list the same keys, and is data.
+    """
+    found: set[str] = set()
+    waiting = {"__getitem__", "__iter__"}
+    while waiting:
+        found.add(name := waiting.pop())
+        for base in kind.__mro__:
+            method = vars(base).get(name)
+            method = method.fget if isinstance(method, property) else method
+            if inspect.isfunction(method):
+                waiting |= set(getattr(inspect.unwrap(method), "__code__", method.__code__).co_names) - found
+    return found
+
+
+def _holds_only(items: dict[Any, object], attribute: Collection[object]) -> bool:
+    """Whether an attribute has these items, or their keys, their values or pairs of them, and no more."""
+    if len(attribute) != len(items):
+        return False
+    if isinstance(attribute, dict) and _repeats(dict(dict.items(attribute)), items):
+        return True
+    known = {id(part) for item in items.items() for part in item}
+    held = attribute.values() if isinstance(attribute, dict) else attribute
+    return all(
+        id(each) in known or (type(each) is tuple and known.issuperset(map(id, each))) for each in held
+    )
+
+
+def _repeats(held: Any, item: Any, depth_left: int = MAX_DEPTH) -> bool:
+    """Whether `held` says nothing that `item` does not. Pickling copies an item, and a config may wrap it.
+
+    `==` would not do: it takes 1 for True, and gives an array for two arrays.
+    """
+    if held is item:
+        return True
+    if type(held) in _SCALARS:
+        return type(held) is type(item) and (held == item or (held != held and item != item))
+    if not depth_left:
+        return False
+    if type(held) in (list, tuple) and isinstance(item, list | tuple) and len(held) == len(item):
+        return all(_repeats(*pair, depth_left - 1) for pair in zip(held, item, strict=True))
+    if not (isinstance(held, dict) and isinstance(item, Mapping)):
+        return False
+    mine, theirs = dict(_items_of(held)), dict(_items_of(item))
+    if mine.keys() != theirs.keys() or not all(
+        _repeats(mine[key], theirs[key], depth_left - 1) for key in mine
+    ):
+        return False
+    return not _beside_items(held, mine.items())

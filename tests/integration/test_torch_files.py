@@ -302,7 +302,7 @@ def test_torch_loads_a_redacted_file(file):
         "actual", file(saved({"w": torch.eye(2).bfloat16(), "key": SECRET, "run": "a"}))
     )
 
-    stored = json_regress_redact(source, TensorRules(schema_version=1, mode="tensor", ignore=("key",)))
+    stored = json_regress_redact(source, None, TensorRules(schema_version=1, mode="tensor", ignore=("key",)))
 
     loaded = torch.load(io.BytesIO(b"".join(stored.chunks)), weights_only=True)
     assert (loaded["w"].tolist(), loaded["key"].numel(), loaded["run"]) == ([[1, 0], [0, 1]], 0, "a")

@@ -4,6 +4,7 @@ import base64
 import gzip
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -109,6 +110,30 @@ def test_an_error_about_a_part_hides_an_ignored_partition(cli, tmp_path, fault):
     assert run.code == 2
     assert "year=2026/token=*/" in shown
     assert SECRET not in shown
+
+
+@pytest.mark.parametrize("fault", ["no rows", "stray file", "csv", "damaged"])
+def test_files_that_are_compared_one_by_one_hide_an_ignored_partition(cli, tmp_path, fault):
+    for side, score in (("e", 1), ("a", 2)):
+        (tmp_path / side).mkdir()
+        for token in () if (fault, side) == ("no rows", "a") else (SECRET, f"{SECRET}2"):
+            (folder := tmp_path / side / "sales" / f"token={token}").mkdir(parents=True)
+            if fault == "csv":
+                (folder / "data_0.csv").write_text(f"score\n{score}\n")
+            elif fault == "damaged":
+                (folder / "part-0.parquet").write_bytes(b"PAR1 and no more")
+            else:
+                pq.write_table(pa.table({"score": [score]}), folder / "part-0.parquet")
+    if fault in ("stray file", "damaged"):
+        (folder / "part-1.parquet.tmp").touch()
+        (tmp_path / "e/sales/notes.txt").touch()
+    outputs = "--report=out.json", "--html=out.html", "--junit=out.xml", "--repro=bundle.json"
+    run = cli("compare", "e/sales" if fault == "no rows" else "e", "a", '--rule=ignore=["token"]', *outputs)
+    assert run.code != 0 and not (tmp_path / "bundle.json").exists()
+    assert "token=<ignored 1>" in run.out and "token=<ignored 2>" in run.out
+    assert not any(
+        SECRET in text for text in [run.out, run.err, *map(Path.read_text, tmp_path.glob("out.*"))]
+    )
 
 
 def test_the_example_and_its_page(cli, tmp_path):

@@ -178,8 +178,10 @@ def test_stray_marks_in_an_ignored_tsv_column_hide_no_rows(tmp_path, position, l
         (tmp_path / name).write_text("".join("\t".join(row) + line_end for row in rows), newline="")
     report = compare(tmp_path / "e.tsv", tmp_path / "a.tsv", ignore=["text"])
     assert report.status == "error"
-    assert "ignored column 'text'" in report.summary()
+    assert "column 'text'" in report.summary()
     assert "sk-open" not in report.summary()
+    beside = compare(tmp_path / "e.tsv", tmp_path / "a.tsv", ignore=["n"])
+    assert "may be text" in beside.summary() and "\\t9" not in beside.to_json()
     assert compare(tmp_path / "e.tsv", tmp_path / "a.tsv").status == "mismatch"
 
 

@@ -380,3 +380,47 @@ def test_a_bundle_keeps_the_distant_timestamps_of_one_part(tmp_path):
     )
     assert replay.returncode == 1
     assert b"expected 9999-12-30" in replay.stdout
+
+
+@pytest.mark.parametrize("ids", [range(101, 105), range(4, 0, -1)])
+def test_a_range_index_runs_over_the_partitions(tmp_path, ids):
+    def written(name, ids):
+        frame = pd.DataFrame({"k": list("aabb"), "v": [1, 2, 3, 4]}, pd.RangeIndex.from_range(ids, "id"))
+        frame.to_parquet(tmp_path / name, partition_cols=["k"])
+        return frame
+
+    frame, _ = written("e", range(1, 5)), written("a", ids)
+    assert compare(frame, tmp_path / "e", keys=["id"])
+    assert compare(tmp_path / "e", tmp_path / "a")["first_difference"]["location"] == {"column": "id"}
+
+
+@pytest.mark.parametrize(
+    ("names", "are_parts"),
+    [
+        (("data_0", "data_1"), True),
+        (("00000000", "00000001"), True),
+        (("data_2025", "data_2026"), False),
+        (("01", "02"), False),
+    ],
+)
+def test_numbered_files_are_parts_only_if_they_count_from_zero(tmp_path, names, are_parts):
+    for side, pieces in (("e", [[1], [2]]), ("a", [[1, 2]])):
+        (tmp_path / side).mkdir()
+        for name, ids in zip(names, pieces, strict=False):
+            pq.write_table(pa.table({"id": ids}), tmp_path / side / f"{name}.parquet")
+    assert bool(compare(tmp_path / "e", tmp_path / "a")) == are_parts
+
+
+def test_a_partition_of_empty_text_is_not_null(tmp_path):
+    empty, null = (pa.table({"x": [1], "k": pa.array([key], "string")}) for key in ("", None))
+    pq.write_to_dataset(empty, tmp_path / "empty", ["k"])
+    pq.write_to_dataset(null, tmp_path / "null", ["k"])
+    (tmp_path / "either.csv").write_text("x,k\n1,\n")
+    assert compare(empty, tmp_path / "empty") and compare(null, tmp_path / "null")
+    for pair in (
+        (tmp_path / "empty", tmp_path / "null"),
+        (empty, tmp_path / "null"),
+        (tmp_path / "empty", null),
+    ):
+        assert compare(*pair).status == "mismatch"
+    assert all(compare(tmp_path / "either.csv", tmp_path / name) for name in ("empty", "null"))

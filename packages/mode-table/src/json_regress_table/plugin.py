@@ -80,6 +80,14 @@ def json_regress_stored_suffixes() -> list[str]:
 
 
 @hookimpl
+def json_regress_ignored_folders(source: Source, rules: "TableRules") -> list[str]:
+    from json_regress_table.formats.parquet import ignored_folders
+    from json_regress_table.formats.reading import ignores_under
+
+    return ignored_folders(source.member + "/" * source.is_folder, ignores_under(rules, source.side))
+
+
+@hookimpl
 def json_regress_redact(source: Source, other: Source | None, rules: "TableRules") -> Stored | None:
     if not rules.ignores_values:
         return None

@@ -8,7 +8,7 @@ from json_regress.config.plan import Plan, Resolution
 from json_regress.config.resolve import Resolver
 from json_regress.config.rules import MAX_FINDINGS
 from json_regress.engine.pair import compare_pair
-from json_regress.engine.pairing import FilePair, indexes_of_ignored, pair_files
+from json_regress.engine.pairing import FilePair, indexes_of_ignored, pair_files, with_ignored_folders_hidden
 from json_regress.errors import Failure, as_failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source
@@ -28,6 +28,7 @@ class Comparison:
         plan: None if the rules were invalid.
         by_file: Whether the inputs were compared as directories.
         files: If so, their files by name.
+        hides_folders: Whether those names differ from the real ones, which spell an ignored value.
     """
 
     def __init__(self, expected: Source, actual: Source, resolver: Resolver, executor: Executor) -> None:
@@ -35,7 +36,7 @@ class Comparison:
         self.actual = actual
         self.resolver = resolver
         self.plan: Plan | None = None
-        self.by_file = False
+        self.by_file = self.hides_folders = False
         self.files: dict[str, FilePair] = {}
         try:
             self.plan = resolver.plan([expected, actual])
@@ -107,5 +108,7 @@ class Comparison:
         if indexes := indexes_of_ignored(pairs, plan):
             self.plan = plan = self.resolver.also_ignoring(indexes)
             pairs, ignored = pair_files(expected, actual, plan)
+        if renamed := with_ignored_folders_hidden(pairs, plan):
+            pairs, self.hides_folders = renamed, True
         self.files = {pair.name: pair for pair in pairs}
         return compare_directories(pairs, ignored, plan, executor)

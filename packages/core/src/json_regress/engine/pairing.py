@@ -11,6 +11,7 @@ may pair with one that holds its parts itself:
 """
 
 import contextlib
+import os
 import posixpath
 
 import msgspec
@@ -101,6 +102,34 @@ def indexes_of_ignored(pairs: list[FilePair], plan: Plan) -> list[str]:
         and all(is_listed(plan.ignore_files, path) for path, _ in pair.parts)
         # Only a file that is nothing but an index goes by another name.
         and all(plan.known_as(side, side.member) != side.member for side in pair.sides)
+    ]
+
+
+def with_ignored_folders_hidden(pairs: list[FilePair], plan: Plan) -> list[FilePair] | None:
+    """The pairs under names that spell no ignored value, or None if no name does.
+
+    With a table's column `user` ignored, `user=ann/0.csv` is reported as `user=<ignored 1>/0.csv`.
+    """
+    shown: dict[str, str] = {}
+    for pair in pairs if plan.ignores_values else ():
+        for side in pair.sides if "=" in pair.name else ():
+            if resolution := _resolution(side, None, plan):
+                for folder in (
+                    resolution.mode.call("ignored_folders", list, source=side, rules=resolution.rules) or ()
+                ):
+                    shown.setdefault(folder, f"{folder.partition('=')[0]}=<ignored {len(shown) + 1}>")
+    if not shown:
+        return None
+
+    def hidden(path: str) -> str:
+        return "/".join(shown.get(step, step) for step in path.replace(os.sep, "/").split("/"))
+
+    def renamed(side: Source | None) -> Source | None:
+        return side and msgspec.structs.replace(side, name=hidden(side.name))
+
+    return [
+        FilePair(hidden(pair.name), renamed(pair.expected), renamed(pair.actual), pair.parts, pair.size)
+        for pair in pairs
     ]
 
 

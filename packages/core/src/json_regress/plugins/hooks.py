@@ -199,6 +199,14 @@ class ModeHooks:
         """
 
     @_hookspec
+    def json_regress_ignored_folders(self, source: Source, rules: Rules) -> list[str] | None:
+        """Name the `key=value` folders in `source.member` whose value the rules ignore.
+
+        It is asked for the files of a directory that lie in such folders. Reports then number those folders
+        in place of their values, and no bundle is written.
+        """
+
+    @_hookspec
     def json_regress_implied_rules(self, inputs: list[Source]) -> dict[str, Any] | None:
         """Return rules that apply when these inputs picked the mode, and no rules named it.
 

@@ -76,6 +76,8 @@ def _pack(comparison: Comparison) -> Iterator[bytes]:
     codes = {finding["code"] for finding in listed_findings(comparison.report)}
     if "invalid_rules" in codes and comparison.plan and comparison.plan.ignores_values:
         raise NoBundle("io_error", "the rules do not fit the inputs, so what they ignore may not be found")
+    if comparison.hides_folders:
+        raise NoBundle("io_error", "an ignored column is in the names of a table's folders")
     contents = _gather(comparison)
     originals = contents.inputs()
     _check_size(originals)

@@ -48,7 +48,7 @@ class ColumnPair(msgspec.Struct, frozen=True):
                     f"column {self.name!r} cannot be read as {types.label(self.type)} without loss: {error}"
                 )
                 raise table.source.failure("invalid_input", cause, column=self.name) from None
-            if self.blank_is_null and not is_untyped:
+            if self.blank_is_null and (not is_untyped or table.source.is_folder):
                 cells = pc.if_else(pc.equal(cells, repeated("", 1)[0]), repeated(None, 1)[0], cells)
             yield cells
 
@@ -192,7 +192,10 @@ class _Pairer:
         )
         whole, floating = self._names.tolerances(name, "int64"), self._names.tolerances(name, "float64")
         numbers = None if is_text else TextNumbers(self._tables, name, whole, floating, self._threads)
-        self.pairs[name] = ColumnPair(name, TEXT, dtypes, {name: Tolerances()}, numbers)
+        has_csv = not all(table.source.is_folder for table in self._tables)
+        self.pairs[name] = ColumnPair(
+            name, TEXT, dtypes, {name: Tolerances()}, numbers, blank_is_null=has_csv
+        )
 
     def _add_half_typed(self, name: str, dtypes: Dtypes, untyped: Table, typed: Column) -> None:
         """Text is read as the type of the other side."""
@@ -203,7 +206,8 @@ class _Pairer:
             or is_integer_key
             or (self._is_text(name) and not pa.types.is_nested(kind))
         ):
-            self.pairs[name] = ColumnPair(name, TEXT, dtypes, {name: Tolerances()}, blank_is_null=True)
+            is_csv = not untyped.source.is_folder
+            self.pairs[name] = ColumnPair(name, TEXT, dtypes, {name: Tolerances()}, blank_is_null=is_csv)
             return
         row = first_unparsed(untyped, name, kind)
         if row is not None and pa.types.is_floating(kind) and is_below_one(untyped, name, row):

@@ -55,7 +55,7 @@ class _Block(NamedTuple):
     """The first column past the header's last name that is not empty."""
     empty_rows: int = 0
     hiding_column: str | None = None
-    """An ignored column in which stray quotation marks may have made one cell of several rows."""
+    """If any column is ignored, one in which stray quotation marks may have made one cell of several rows."""
 
 
 class _Pieces(msgspec.Struct, frozen=True):
@@ -166,8 +166,9 @@ class _File:
                 chunk.cells[name] = beside.chunk.cells[name]
             else:
                 chunk.cells[name] = self._spool.put(column)
-        ignored = ((at, name) for at, name in enumerate(self._columns) if name not in kept)
-        hiding = next((name for at, name in ignored if csv_text.may_hold_rows(table, at, self._header)), None)
+        # Such a cell would hide compared cells if its own column is ignored, and else show ignored ones.
+        at_risk = enumerate(self._columns) if len(kept) < len(self._columns) and b'"' in text else ()
+        hiding = next((name for at, name in at_risk if csv_text.may_hold_rows(table, at, self._header)), None)
         return _Block(text, csv_text.line_ends(text), chunk, ragged, cells, stray, rows - len(table), hiding)
 
     def add(self, block: _Block, is_last: bool = False) -> None:
@@ -191,7 +192,7 @@ class _File:
             raise self._source.failure("invalid_input", cause, line=self._header.line)
         elif block.hiding_column is not None:
             cause = (
-                f"after line {self._lines_added}: quotation marks in the ignored column "
+                f"after line {self._lines_added}: quotation marks in the column "
                 f"{block.hiding_column!r} may be text, with whole rows between them; "
                 "name the file .csv if they are quoting, or else save the table as CSV or Parquet"
             )

@@ -268,19 +268,19 @@ def range_index(schema: Any, rows: int) -> dict[str, range]:
 def partitions_of(relative: str) -> dict[str, str | None]:
     """`year=2026/city=S%C3%A8te/part-0.parquet` gives `{"year": "2026", "city": "Sète"}`."""
     pairs = (folder.partition("=") for folder in relative.split("/")[:-1] if "=" in folder)
-    return {
-        unquote(key): None if value in (_NULL_PARTITION, "") else unquote(value) for key, _, value in pairs
-    }
+    return {unquote(key): None if value == _NULL_PARTITION else unquote(value) for key, _, value in pairs}
+
+
+def ignored_folders(relative: str, ignores: Ignores) -> list[str]:
+    """The folders above a file whose names spell a value of an ignored column."""
+    folders = relative.split("/")[:-1]
+    return [folder for folder in folders if "=" in folder and ignores(unquote(folder.partition("=")[0]))]
 
 
 def _shown(relative: str, ignores: Ignores) -> str:
     """A part's path for messages. With `token` ignored, `token=sk-1/0.parquet` is `token=*/0.parquet`."""
-    *folders, file = relative.split("/")
-    for at, folder in enumerate(folders):
-        key = folder.partition("=")[0]
-        if ignores(unquote(key)):
-            folders[at] = f"{key}=*"
-    return "/".join([*folders, file])
+    hidden = ignored_folders(relative, ignores)
+    return "/".join(f"{step.partition('=')[0]}=*" if step in hidden else step for step in relative.split("/"))
 
 
 def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
@@ -298,6 +298,7 @@ def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
             raise part.failure("invalid_input", "two of its folders are named by one column")
         files.append(File(part, partitions))
     files = _in_a_unit_that_fits(files, ignores)
+    _share_out_indexes(files)
     if any(INDEX in file.counts for file in files):
         for file in files:
             file.counts.setdefault(INDEX, range(file.metadata.num_rows))
@@ -313,6 +314,23 @@ def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
     return Table(folder, columns, groups, ignored_parts=len(parts) - len(paths))
 
 
+def _share_out_indexes(files: list[File]) -> None:
+    """Under `partition_cols`, each part states the `RangeIndex` of the whole frame.
+
+    pandas reads it back over the rows in the order of the parts, and so does this: of the ids 101 to 104,
+    the first part of two rows gets 101 and 102.
+    """
+    by_frame = collections.defaultdict(list)
+    for file in files:
+        if not file.counts:
+            by_frame[(file.schema.metadata or {}).get(b"pandas")].append(file)
+    for parts in by_frame.values():
+        rows = sum(part.metadata.num_rows for part in parts)
+        for name, counts in range_index(parts[0].schema, rows).items():
+            for part in parts:
+                part.counts[name], counts = counts[: part.metadata.num_rows], counts[part.metadata.num_rows :]
+
+
 def _check_partition(group: RowGroup, name: str, kind: Type) -> None:
     """polars stores a partition's column in the file too. Readers may go by either, so both must agree."""
     text = group.file.partitions[name]
@@ -324,8 +342,8 @@ def _check_partition(group: RowGroup, name: str, kind: Type) -> None:
 
 
 def _all_equal(cells: Cells, text: str | None) -> bool:
-    """Whether every cell is what the name of a folder spells. A null and empty text have one name."""
-    if text is None:
+    """Whether every cell is what the name of a folder spells. Some writers give a null and "" one name."""
+    if not text:
         present = cells.drop_null()
         return not len(present) or (cells.type == TEXT and present.equals(repeated("", len(present))))
     try:

@@ -1,5 +1,6 @@
 """Which inputs are tables. Every run without rules asks, so nothing heavy is imported here."""
 
+import functools
 import os
 import re
 import sys
@@ -16,7 +17,10 @@ _CLASSES = {
     "pyarrow": ("Table", "RecordBatch"),
 }
 # What Spark, Dask, DuckDB, polars and pyarrow call the files of one table, and what they leave beside them.
-_PART = r"(part[-._]?\d.*|data_\d+|0\d+|[0-9a-f]{32}-\d+)\.parquet"
+_PART = r"(part[-._]?\d.*|[0-9a-f]{32}-\d+)\.parquet"
+# These count from 0. Without the first, `data_2026.parquet` and `07.parquet` are a year and a month.
+_COUNTED = r"(data_\d+|0\d+)\.parquet"
+_FIRST = r"(data_0|00+)\.parquet"
 _MARKER = r"_SUCCESS|_metadata|_common_metadata|_(started|committed)_\d+|\..*\.crc|\.DS_Store"
 _MAX_DEPTH = 16
 Ignored = Callable[[Source, str], bool]
@@ -55,6 +59,13 @@ def part_files(folder: Source, is_ignored: Ignored) -> list[str]:
     assert folder.path is not None
     parts: list[str] = []
 
+    def is_part(name: str) -> bool:
+        return bool(re.fullmatch(_PART, name) or (re.fullmatch(_COUNTED, name) and has_first_part()))
+
+    @functools.cache
+    def has_first_part() -> bool:
+        return any(re.fullmatch(_FIRST, name) for name in os.listdir(str(folder.path)))
+
     def holds_only_parts(path: str, prefix: str, any_name: bool) -> bool:
         with os.scandir(path) as entries:
             for entry in entries:
@@ -62,7 +73,7 @@ def part_files(folder: Source, is_ignored: Ignored) -> list[str]:
                 if entry.is_dir():
                     is_partition = "=" in entry.name[1:] and prefix.count("/") < _MAX_DEPTH
                     belongs = is_partition and holds_only_parts(entry.path, f"{relative}/", True)
-                elif entry.name.endswith(PARQUET) and (any_name or re.fullmatch(_PART, entry.name)):
+                elif entry.name.endswith(PARQUET) and (any_name or is_part(entry.name)):
                     parts.append(relative)
                     belongs = True
                 else:

@@ -328,6 +328,52 @@ def test_a_wrong_gain_is_named_under_a_bias_that_hides_it(net, dtype, gain):
     assert report["statistics"]["faults"][0]["error"] < torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_float32_port_gets_no_more_room_against_a_16_bit_reference(net, dtype):
+    reference = ported(net, dtype)
+    port = ported(reference)
+    assert faulty(reference, port, (X.to(dtype),)) == faulty(reference, net, (X.to(dtype),)) == []
+    port.blocks[1].up.weight.data *= 1 + 1.3 * torch.finfo(dtype).eps
+    assert faulty(reference, port, (X.to(dtype),)) == ["blocks.1.up"]
+
+
+class Policy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scores, self.leaking_rows = nn.Linear(32, 16), 0
+
+    def forward(self, x):
+        scores = self.scores(x)
+        is_illegal = (torch.arange(16) == 3) & (torch.arange(len(x))[:, None] >= self.leaking_rows)
+        return scores.masked_fill(is_illegal, torch.finfo(scores.dtype).min)
+
+
+@pytest.mark.parametrize("reference_dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_port_that_fails_to_mask_does_not_widen_its_own_limit(reference_dtype, dtype):
+    torch.manual_seed(0)
+    reference, inputs = Policy().to(reference_dtype).eval(), (torch.randn(1024, 32).to(reference_dtype),)
+    port = ported(reference, dtype)
+    assert faulty(reference, port, inputs) == []
+    port.leaking_rows = 3
+    assert faulty(reference, port, inputs) == ["(output)"]
+
+
+def test_padding_that_outruns_a_sliding_window_may_differ():
+    def model(attention):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+        config = transformers.MistralConfig(vocab_size=100, sliding_window=4, num_key_value_heads=2, **sizes)
+        return transformers.AutoModel.from_config(config, attn_implementation=attention).eval()
+
+    mask = (torch.arange(12) < torch.tensor([[12], [3]])).long()
+    inputs = {"input_ids": IDS, "attention_mask": mask, "use_cache": False}
+    port = model("sdpa")
+    assert faulty(model("eager"), port, inputs) == []
+    port.layers[1].self_attn.scaling *= 1.05
+    assert faulty(model("eager"), port, inputs) == ["layers.1.self_attn"]
+
+
 def test_a_port_that_pairs_almost_nothing_does_not_match(net):
     port = nn.Sequential()
     port.forward = ported(net).forward

@@ -85,6 +85,8 @@ class Recorder:
             follow = Follower.open(follow, rules)
         if follow is not None and FLOAT32_BUFFERS in follow.port.metadata:
             self.metadata[FLOAT32_BUFFERS] = follow.port.metadata[FLOAT32_BUFFERS]
+        if follow is not None:
+            follow.set_reference_dtypes(str(self.metadata["dtype"]).split("+"))
         self._follower = follow
         self._is_yardstick = False
         self._positions: list[Position] = []
@@ -156,7 +158,7 @@ class Recorder:
             if self._follower:
                 self._reserve_header(2 * len(layer) + _FOLLOWING_BYTES)
                 if followed := self._follower.pair(position, array):
-                    array = followed.masked_alike(array)
+                    array = followed.masked_alike(followed.with_room_for_mask(array))
                     at_padding = None if padding is None else padding.positions(array.shape)
                     self._follower.weigh(position, array, followed.values, at_padding)
             is_blank = self._follower is not None and not self._follower.needs_values(position)

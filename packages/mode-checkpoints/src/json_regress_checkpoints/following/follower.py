@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from msgspec.structs import replace
 
@@ -14,10 +13,14 @@ from json_regress_checkpoints.compare.faults import TOO_WIDE
 from json_regress_checkpoints.compare.partners import Found, Partners, in_cache_order, is_output
 from json_regress_checkpoints.following.gain import has_wrong_gain
 from json_regress_checkpoints.following.limits import (
+    HALF_PRECISION,
     PRECISIONS,
     has_dying_rows,
+    holds_mask_fill,
     honest_error,
+    is_mask_fill,
     limit_for,
+    lowest,
     outcome_of,
     port_dtype,
     scaled_down,
@@ -27,7 +30,7 @@ from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Place, 
 from json_regress_checkpoints.format.reading import Recording, read_recording
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import Array, Names, Outcome
-from json_regress_tensor.model.dtypes import is_floating, label_of
+from json_regress_tensor.model.dtypes import is_floating, label_of, widen
 from json_regress_tensor.model.files import OpenFiles
 
 _MOST_TIES = 0.25
@@ -48,10 +51,19 @@ class Followed(NamedTuple):
         Models fill a mask with the lowest number of their dtype: -65504 in float16, -3.4e38 in float32.
         """
         port = self.values
-        if not {label_of(own.dtype), label_of(port.dtype)} <= PRECISIONS.keys() or not _holds_mask_fill(port):
+        if not {label_of(own.dtype), label_of(port.dtype)} <= PRECISIONS.keys() or not holds_mask_fill(port):
             return own
-        masked = (own <= _half_of_lowest(own)) & (port <= _half_of_lowest(port))
-        return np.where(masked, port.astype(own.dtype), own)
+        return np.where(is_mask_fill(own) & is_mask_fill(port), port.astype(own.dtype), own)
+
+    def with_room_for_mask(self, own: Array) -> Array:
+        """`own` in a wider dtype, if the port fills a mask with a number that its own cannot hold."""
+        port = self.values
+        if not {label_of(own.dtype), label_of(port.dtype)} <= PRECISIONS.keys():
+            return own
+        if lowest(own.dtype) <= lowest(port.dtype) or not holds_mask_fill(own):
+            return own
+        wide = np.dtype(np.float64 if port.itemsize == 8 else np.float32)
+        return np.where(is_mask_fill(own) & np.isfinite(own), lowest(port.dtype), widen(own, wide))
 
     def with_ties_broken_alike(self, layer: str, own: Array, yardstick: Array) -> Array | None:
         """`own`, with the port's whole number wherever the yardstick has it too. None if that is nowhere.
@@ -86,6 +98,8 @@ class Follower:
     ) -> None:
         self.port = port
         self.dtype = port_dtype(port)
+        self._rounding = self.dtype
+        """The dtype whose rounding makes the honest error."""
         self.settled: dict[str, Outcome] = {}
         """By id, the checkpoints that have passed already. The comparison must be given these."""
         # The comparison judges otherwise under the user's tolerances, the port's padding, or from JSON.
@@ -106,6 +120,11 @@ class Follower:
             return cls(read_recording(Source.from_path("actual", os.fspath(path))), read_rules(rules, {}))
         except Failure as failure:
             raise ValueError(f"the port cannot be followed: {failure}") from None
+
+    def set_reference_dtypes(self, dtypes: list[str]) -> None:
+        """A 16-bit reference errs far more than a float32 port, and that error gets only a 16-bit margin."""
+        if self.dtype not in HALF_PRECISION:
+            self._rounding = next((dtype for dtype in HALF_PRECISION if dtype in dtypes), self.dtype)
 
     def find(self, place: Place, own: object) -> Found | None:
         """The port's checkpoint for a value of the reference."""
@@ -218,7 +237,7 @@ class Follower:
         if position.limit >= TOO_WIDE and not outcome_of(own, port, padding, least).code:
             position.limit = least  # The port survives where the yardstick does not.
         is_own_error = not position.layer.startswith(END_TO_END)
-        if is_own_error and has_wrong_gain(own, yardstick, port, padding, self.dtype):
+        if is_own_error and has_wrong_gain(own, yardstick, port, padding, self._rounding):
             position.limit = min(error, position.limit)  # The margin is for noise, and this is none.
 
     def close(self) -> None:
@@ -227,7 +246,8 @@ class Follower:
     def _limit(self, position: Position, own: Array, error: float) -> float:
         if not is_floating(label_of(own.dtype)):
             return 0.0
-        return limit_for(error, self.dtype, own, position.layer.startswith(END_TO_END))
+        is_end_to_end = position.layer.startswith(END_TO_END)
+        return min(limit_for(error, dtype, own, is_end_to_end) for dtype in {self.dtype, self._rounding})
 
     def _read(self, found: Found) -> Followed:
         return Followed(values_of(found.tensor, self._files), found.indices[0])
@@ -239,13 +259,3 @@ def read_rules(rules: GivenRules, overrides: Mapping[str, Any]) -> CheckpointRul
     if not isinstance(checked, CheckpointRules):
         raise Failure("invalid_rules", "a port is compared by mode 'checkpoints'")
     return checked
-
-
-def _holds_mask_fill(values: Array) -> bool:
-    # As unsigned integers, negative numbers come last and rise with their size. That is far quicker to scan.
-    bits = f"u{values.itemsize}"
-    return bool(values.size and values.view(bits).max() >= _half_of_lowest(values).view(bits))
-
-
-def _half_of_lowest(values: Array) -> Array:
-    return np.array(ml_dtypes.finfo(values.dtype).min / 2, values.dtype)  # type: ignore[no-untyped-call]

@@ -12,7 +12,7 @@ Each pair of rows gives one estimate of the gain, and their spread shows how muc
 
 import numpy as np
 
-from json_regress_checkpoints.following.limits import PRECISIONS
+from json_regress_checkpoints.following.limits import HALF_PRECISION, PRECISIONS
 from json_regress_tensor.api import Array
 from json_regress_tensor.model.dtypes import widen
 
@@ -29,7 +29,7 @@ def has_wrong_gain(own: Array, yardstick: Array, port: Array, padding: Array | N
 
     With `own` for the yardstick, it says whether a yardstick could make it true.
     """
-    if dtype not in ("bfloat16", "float16") or own.ndim < 2 or not own.size:
+    if dtype not in HALF_PRECISION or own.ndim < 2 or not own.size:
         return False
     if not {values.dtype.name for values in (own, yardstick, port)} <= PRECISIONS.keys():
         return False

@@ -7,8 +7,9 @@ The margins come from the measurements in "How the limits were set", in `docs/po
 """
 
 import collections
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from json_regress.plugin import Executor
@@ -39,6 +40,7 @@ PRECISIONS = {
     "float64": Precision(2**-52, margin=8, floor=8),
 }
 """The dtypes that a port may compute in, from the least precise."""
+HALF_PRECISION = ("bfloat16", "float16")
 
 _END_TO_END_MARGIN = 2
 """On top of the layers' margin, since two free runs part at random."""
@@ -82,9 +84,38 @@ def outcome_of(expected: Array, actual: Array, padding: Array | None, limit: flo
 
 
 def honest_error(expected: Array, yardstick: Array, padding: Array | None) -> float:
-    """The error between two runs of the reference, measured as the port's will be."""
+    """The error between two runs of the reference, measured as the port's will be.
+
+    Each fills a mask with the lowest number of its dtype, which is no error. If it counted, a port that
+    fails to mask would widen its own limit.
+    """
+    if {expected.dtype.name, yardstick.dtype.name} <= PRECISIONS.keys() and holds_mask_fill(expected):
+        masked = is_mask_fill(expected) & is_mask_fill(yardstick)
+        expected, yardstick = (
+            np.where(masked, np.zeros((), run.dtype), run) for run in (expected, yardstick)
+        )
     # Under some limit by rows, the comparison need not look for each value that differs.
     return outcome_of(expected, yardstick, padding, limit=1.0).row_relative_l2 or 0.0
+
+
+@np.errstate(all="ignore")
+def is_mask_fill(values: Array) -> Array:
+    """Where the values are about the lowest of their dtype: -65504 in float16, -3.4e38 in float32."""
+    return values <= _half_of_lowest(values)
+
+
+def holds_mask_fill(values: Array) -> bool:
+    # As unsigned integers, negative numbers come last and rise with their size. That is far quicker to scan.
+    bits = f"u{values.itemsize}"
+    return bool(values.size and values.view(bits).max() >= _half_of_lowest(values).view(bits))
+
+
+def _half_of_lowest(values: Array) -> Array:
+    return np.array(lowest(values.dtype) / 2, values.dtype)
+
+
+def lowest(dtype: np.dtype[Any]) -> float:
+    return float(ml_dtypes.finfo(dtype).min)  # type: ignore[no-untyped-call]
 
 
 @np.errstate(all="ignore")

@@ -22,6 +22,9 @@ An axis holds the tokens if it passes four tests. An output that fails one is co
     the mask        changed, in order      changed, with the rows swapped
     1 1 1 0         . . . x                . x x x
     1 0 0 0         . x x x                . . . x     two real tokens would be left out
+
+   One position in a row may fail this test, and is then compared. Under a sliding window, one padded query
+   sees a single real token, and gets that token's value whatever it holds itself.
 """
 
 import contextlib
@@ -93,14 +96,16 @@ class TokenAxes(NamedTuple):
 
     is_padding: Array
     seen: dict[str, _Seen]
-    in_order: set[str]
-    """The layers that passed the fourth test."""
+    proven: dict[str, Array]
+    """For each layer that passed the fourth test, the positions that were shown to hold padding."""
 
     def padding(self, layer: str, shape: tuple[int, ...]) -> Padding | None:
         """None if the output has no token axis, or if its padding is not where the mask says."""
         layer = layer.removesuffix(NEW_TOKENS) if layer.startswith(END_TO_END) else layer
         padding, _ = self._supposed(layer, shape)
-        return padding if padding and (padding.batch_axis is None or layer in self.in_order) else None
+        if padding is None or padding.batch_axis is None:
+            return padding
+        return padding._replace(is_padding=self.proven[layer]) if layer in self.proven else None
 
     def sketch(self, layer: str, values: Array) -> _Sketch | None:
         padding, blanks = self._supposed(layer, values.shape)
@@ -136,14 +141,14 @@ def find_token_axes(
         raise TrialFailed(f"the shape of no input starts with the mask's, {is_padding.shape}")
     with undisturbed(model), eager(), warnings.catch_warnings(action="ignore"):
         trials = Trials(model, forward, layers, call, is_padding, mask_name)
-        axes = TokenAxes(is_padding, _try_another_length(trials, is_padding), set())
+        axes = TokenAxes(is_padding, _try_another_length(trials, is_padding), {})
         rows = list(range(len(is_padding)))
         as_given = trials.run(Batch(rows, is_padding, torch.clone), axes.sketch)
         changed = trials.run(
             Batch(rows, is_padding, lambda tensor: _with_other_padding(tensor, is_padding)), axes.sketch
         )
-    in_order = {layer for layer, sketch in as_given.items() if _is_in_order(sketch, changed.get(layer))}
-    return axes._replace(in_order=in_order)
+    proven = {layer: _proven_padding(sketch, changed.get(layer)) for layer, sketch in as_given.items()}
+    return axes._replace(proven={layer: found for layer, found in proven.items() if found is not None})
 
 
 def _try_another_length(trials: Trials, is_padding: Array) -> dict[str, _Seen]:
@@ -240,10 +245,13 @@ class _Twins:
 
 
 @np.errstate(all="ignore")
-def _is_in_order(as_given: _Sketch | None, changed: _Sketch | None) -> bool:
-    """The fourth test: each position of padding changed more than any real token did, or is blank."""
+def _proven_padding(as_given: _Sketch | None, changed: _Sketch | None) -> Array | None:
+    """The positions of padding that changed more than any real token did, or are blank.
+
+    None if the output fails the fourth test.
+    """
     if as_given is None or changed is None or as_given.values.shape != changed.values.shape:
-        return False
+        return None
     is_padding = as_given.padding.is_padding
     change = _errors(as_given.values, changed.values)
     holds_padding = change > 2 * change[~is_padding].max()
@@ -251,7 +259,8 @@ def _is_in_order(as_given: _Sketch | None, changed: _Sketch | None) -> bool:
         # If a real token has this value too, then the value does not show where the padding went.
         distance = _errors(as_given.values, blank)
         holds_padding |= distance < _AGREEMENT * distance[~is_padding].min()
-    return bool(holds_padding[is_padding].all())
+    unproven = is_padding & ~holds_padding
+    return is_padding & holds_padding if unproven.sum(axis=1).max() <= 1 else None
 
 
 def _with_other_padding(tensor: "torch.Tensor", is_padding: Array) -> "torch.Tensor":

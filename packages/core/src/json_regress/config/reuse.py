@@ -20,6 +20,7 @@ from json_regress.plugins.hooks import MODES
 Key = tuple[object, ...]
 
 _MAX_KEPT = 256
+_FLAT = frozenset([float, bool, str])
 _kept: dict[Key, Resolver] = {}
 
 
@@ -27,10 +28,7 @@ def key_of(expected: Source, actual: Source, rules: object, overrides: Mapping[s
     """The key of a call that reads no project file, or None if its plan cannot be reused."""
     if expected.path or actual.path or not (rules is None or type(rules) is dict):
         return None
-    texts = (
-        rules if rules is None else values.plain_text(rules),
-        values.plain_text(overrides) if overrides else b"{}",
-    )
+    texts = None if rules is None else _text(rules), _text(overrides)
     if not texts[1] or (rules is not None and not texts[0]):
         return None
     if "mode" in overrides or "mode" in (rules or ()):
@@ -43,6 +41,11 @@ def key_of(expected: Source, actual: Source, rules: object, overrides: Mapping[s
     if are_plain or type(trees[0].root) is type(trees[1].root) is values.Array:
         return MODES.revision, texts, are_plain, type(expected.value), type(actual.value)
     return None
+
+
+def _text(rules: Mapping[str, Any]) -> str | bytes | None:
+    """A text that no other rules have, or None. Most are a tolerance or two, which `repr` spells sooner."""
+    return repr(rules) if _FLAT.issuperset(map(type, rules.values())) else values.plain_text(rules)
 
 
 def recall(key: Key | None) -> Resolver | None:

@@ -161,6 +161,8 @@ def listed_findings(report: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def to_plain(value: Any) -> Any:
     """`value` with a dict for each struct and a list for each tuple, as a reader of the report sees it."""
+    if type(value) is list and _SCALARS.issuperset(map(type, value)):
+        return value.copy()
     if isinstance(value, msgspec.Struct):
         value = msgspec.to_builtins(value, builtin_types=[Decimal], enc_hook=_as_base_type)
     if isinstance(value, _LISTS):

@@ -21,6 +21,14 @@ def is_array(value: object) -> bool:
     return hasattr(kind, "__array__") and hasattr(value, "dtype") and not hasattr(kind, "keys")
 
 
+def plain_array(value: Any) -> Array | None:
+    """The node for a numpy array of numbers that is of no subclass. None for any other value."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or type(value) is not getattr(numpy, "ndarray", None) or value.dtype.kind not in "biufc":
+        return None
+    return Array(_name(value.dtype), value.shape, value)
+
+
 def array_node(value: Any, walk: Callable[[object], Node]) -> Node | None:
     """The node for an array, or None if the value is none. `walk` converts elements that are no numbers."""
     try:

@@ -22,7 +22,7 @@ from typing import Any
 
 import msgspec
 
-from json_regress.values.arrays import array_node
+from json_regress.values.arrays import array_node, plain_array
 from json_regress.values.kinds import (
     BUILT_IN,
     Private,
@@ -67,6 +67,8 @@ def walk(
     """
     if type(value) is Tree:
         return value
+    if convert is None and (array := plain_array(value)) is not None:
+        return Tree(array, has_arrays=True, has_types=True)  # The commonest assert needs no walker.
     if max_entries is None and (text := plain_text(value)):
         return Tree(value, text)
     walker = _Walker(convert, max_entries)

@@ -65,7 +65,7 @@ def redacted(tmp_path):
             path.write_bytes((text if isinstance(text, str) else json.dumps(text)).encode())
             sources.append(Source.from_path(side, path))
         others = sources[::-1] if len(sources) == 2 else [None]
-        stored = [json_regress_redact(*both, rules) for both in zip(sources, others, strict=True)]
+        stored = [json_regress_redact(*both, None, rules) for both in zip(sources, others, strict=True)]
         return [
             (b"".join(each.chunks) if each else source.read_bytes()).decode()
             for each, source in zip(stored, sources, strict=True)

@@ -301,6 +301,23 @@ def test_an_update_takes_out_a_secret_whose_tuple_has_gained_names(tmp_path, bes
     assert baselines.check(named, **rules)
 
 
+@pytest.mark.parametrize(
+    ("one", "rules"),
+    [
+        (1, {"ignore_paths": ["$..token"]}),
+        (np.ones(2), {"ignore_paths": ["$..token"]}),
+        (np.ones(2), {"ignore": ["*token"]}),
+    ],
+)
+def test_an_update_stores_no_secret_whose_tuple_has_lost_its_names(tmp_path, one, rules):
+    baselines = Baselines(tmp_path / "baselines")
+    path = baselines.write(Login(one, SECRET), **rules)
+    report = baselines.check((one * 2, SECRET), update=True, **rules)
+    assert "hides a field by its name" in report.summary()
+    assert SECRET.encode() not in contents(path) + report.to_json().encode()
+    baselines.write(Login(one * 2, SECRET), **rules)
+
+
 def test_an_update_leaves_the_layout_of_a_baseline_that_has_no_secret(tmp_path):
     baselines = Baselines(tmp_path / "baselines")
     path = baselines.write([("a", "b")])

@@ -117,6 +117,7 @@ def test_a_tuple_in_an_omegaconf_config_is_a_list():
         "multidict:CIMultiDict",
         "starlette.datastructures:QueryParams",
         "urllib3:HTTPHeaderDict",
+        "werkzeug.datastructures:Headers",
         "werkzeug.datastructures:MultiDict",
     ],
 )

@@ -333,6 +333,7 @@ def test_a_float32_port_gets_no_more_room_against_a_16_bit_reference(net, dtype)
     reference = ported(net, dtype)
     port = ported(reference)
     assert faulty(reference, port, (X.to(dtype),)) == faulty(reference, net, (X.to(dtype),)) == []
+    assert faulty(ported(llama("eager"), dtype), llama("eager"), LEFT_PADDED) == []
     port.blocks[1].up.weight.data *= 1 + 1.3 * torch.finfo(dtype).eps
     assert faulty(reference, port, (X.to(dtype),)) == ["blocks.1.up"]
 
@@ -357,6 +358,26 @@ def test_a_port_that_fails_to_mask_does_not_widen_its_own_limit(reference_dtype,
     assert faulty(reference, port, inputs) == []
     port.leaking_rows = 3
     assert faulty(reference, port, inputs) == ["(output)"]
+
+
+@pytest.mark.parametrize("reference_dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_row_that_is_masked_whole_stays_finite(reference_dtype, dtype):
+    class Masked(nn.Module):
+        def forward(self, x):
+            return x.masked_fill(torch.arange(9)[:, None] < 2, torch.finfo(x.dtype).min)
+
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(32, 32), Masked(), nn.Softmax(-1)).to(reference_dtype).eval()
+    assert faulty(reference, ported(reference, dtype), (X.to(reference_dtype),)) == []
+
+
+def test_minus_infinity_in_the_output_is_no_lowest_number():
+    torch.manual_seed(0)
+    reference = Policy().eval()
+    port = ported(reference)
+    port.register_forward_hook(lambda _module, _args, scores: scores.masked_fill(scores < -1e38, -torch.inf))
+    assert faulty(reference, port, (X[0],)) == ["(output)"]
 
 
 def test_padding_that_outruns_a_sliding_window_may_differ():

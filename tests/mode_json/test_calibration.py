@@ -126,3 +126,11 @@ def test_rules_that_would_match_anything_are_refused(cli, tmp_path, expected, ac
     result = cli("calibrate", "e.json", "a.json", "--out", "new.json")
     assert result.code == 2 and "would match anything" in result.out + result.err
     assert not (tmp_path / "new.json").exists()
+
+
+@pytest.mark.parametrize(("rerun", "is_flagged"), [([0.4, 0.2], True), ([0.89, 0.11], False)])
+def test_a_tolerance_that_passes_zeros_is_flagged(cli, tmp_path, rerun, is_flagged):
+    for name, scores in (("e", [0.9, 0.1]), ("a", rerun)):
+        (tmp_path / f"{name}.json").write_text(json.dumps({"scores": scores}))
+    result = cli("calibrate", "e.json", "a.json", "--out", "new.json")
+    assert result.code == 0 and ("PASSES ZEROS" in result.out) == is_flagged

@@ -126,6 +126,8 @@ def test_files_that_are_compared_one_by_one_hide_an_ignored_partition(cli, tmp_p
                 pq.write_table(pa.table({"score": [score]}), folder / "part-0.parquet")
     if fault in ("stray file", "damaged"):
         (folder / "part-1.parquet.tmp").touch()
+        (folder.parent / f"token={SECRET}3").mkdir()
+        (folder.parent / f"token={SECRET}3/_SUCCESS").touch()
         (tmp_path / "e/sales/notes.txt").touch()
     outputs = "--report=out.json", "--html=out.html", "--junit=out.xml", "--repro=bundle.json"
     run = cli("compare", "e/sales" if fault == "no rows" else "e", "a", '--rule=ignore=["token"]', *outputs)
@@ -134,6 +136,16 @@ def test_files_that_are_compared_one_by_one_hide_an_ignored_partition(cli, tmp_p
     assert not any(
         SECRET in text for text in [run.out, run.err, *map(Path.read_text, tmp_path.glob("out.*"))]
     )
+
+
+def test_calibration_names_no_ignored_partition(cli, tmp_path):
+    for side, score in (("e", 1.5), ("a", 1.5001)):
+        (folder := tmp_path / side / f"token={SECRET}").mkdir(parents=True)
+        (folder / "part-0.csv").write_text(f"score\n{score}\n")
+        (tmp_path / side / "loss.json").write_text(str(score))
+    run = cli("calibrate", "e", "a", '--rule=ignore=["token"]', "--out", "rules.json")
+    assert run.code == 0 and SECRET not in run.out + run.err + (tmp_path / "rules.json").read_text()
+    assert cli("compare", "e", "a", "rules.json").code == 0
 
 
 def test_the_example_and_its_page(cli, tmp_path):

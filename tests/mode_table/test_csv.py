@@ -185,6 +185,13 @@ def test_stray_marks_in_an_ignored_tsv_column_hide_no_rows(tmp_path, position, l
     assert compare(tmp_path / "e.tsv", tmp_path / "a.tsv").status == "mismatch"
 
 
+def test_a_short_row_between_stray_marks_shows_no_ignored_cell(tmp_path):
+    for name, word in (("e.tsv", "foo"), ("a.tsv", "bar")):
+        (tmp_path / name).write_text(f'id\tnote\ttoken\n1\t"open\tsk-1\n9\t{word}\n2\tclose"\tsk-2\n')
+    report = compare(tmp_path / "e.tsv", tmp_path / "a.tsv", ignore=["token"])
+    assert report.status == "error" and "sk-1" not in report.to_json()
+
+
 def test_an_ignored_tsv_column_may_hold_quoted_lines(run):
     frame = pd.DataFrame({"id": [1, 2], "text": ["a\nb", "a\tb\nc\nd"], "n": [5, 6]})
     assert run(frame, frame.to_csv(sep="\t", index=False), "a.tsv", ignore=["text"])

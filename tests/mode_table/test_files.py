@@ -1,6 +1,7 @@
 """Parquet and Arrow files, partitioned folders, damage, and tables that are larger than memory."""
 
 import datetime
+import io
 import os
 import random
 import resource
@@ -392,6 +393,27 @@ def test_a_range_index_runs_over_the_partitions(tmp_path, ids):
     frame, _ = written("e", range(1, 5)), written("a", ids)
     assert compare(frame, tmp_path / "e", keys=["id"])
     assert compare(tmp_path / "e", tmp_path / "a")["first_difference"]["location"] == {"column": "id"}
+    for sides, rules in (
+        (("e", "a"), {"ignore_files": ["k=b"]}),
+        (("e/k=a", "a/k=a"), {}),
+        ([next((tmp_path / side / "k=a").iterdir()) for side in "ea"], {}),
+    ):
+        paths = [tmp_path / side for side in sides]
+        assert "write with index=True" in compare(*paths, **rules).summary()
+        assert compare(*paths, ignore=["id"], **rules)
+
+
+@pytest.mark.parametrize("partitions", [["k"], None])
+@pytest.mark.parametrize("size", [1, 4, 6, 12])
+def test_a_frame_that_was_written_in_chunks_has_the_default_index(tmp_path, partitions, size):
+    frame = pd.DataFrame({"id": range(12), "k": list("aaaabbabbaba")})
+    for start in range(0, 12, size):
+        path = tmp_path if partitions else tmp_path / f"part-{start}.parquet"
+        frame[start : start + size].to_parquet(path, partition_cols=partitions)
+    assert compare(frame[::-1].reset_index(drop=True), tmp_path, keys=["id"])
+    if partitions and size > 1:
+        kept = frame[frame.k == "a"].reset_index(drop=True)
+        assert compare(kept, tmp_path, keys=["id"], ignore_files=["k=b"])
 
 
 @pytest.mark.parametrize(
@@ -424,3 +446,27 @@ def test_a_partition_of_empty_text_is_not_null(tmp_path):
     ):
         assert compare(*pair).status == "mismatch"
     assert all(compare(tmp_path / "either.csv", tmp_path / name) for name in ("empty", "null"))
+
+
+@pytest.mark.parametrize("rows", [(50, 50), (50, 50, 50), (5, 5000), (5000, 5)])
+@pytest.mark.parametrize("mode", ["table", "sft"])
+@pytest.mark.parametrize(
+    ("suffix", "write"),
+    [
+        (".parquet", pq.write_table),
+        (".parquet", lambda table, file: pq.write_table(table, file, 20, write_page_index=True)),
+        (".parquet", lambda table, file: pl.from_arrow(table).write_parquet(file)),
+        (".arrow", lambda table, file: table.to_pandas().to_feather(file)),
+        (".arrow", lambda table, file: pl.from_arrow(table).write_ipc(file)),
+    ],
+)
+def test_tables_that_were_saved_into_one_file_are_refused(tmp_path, rows, mode, suffix, write):
+    saves = []
+    for count in rows:
+        ids = [[row, 1] for row in range(count)]
+        write(pa.table({"input_ids": ids, "labels": ids}), saved := io.BytesIO())
+        saves.append(saved.getvalue())
+    (path := tmp_path / f"table{suffix}").write_bytes(saves[0])
+    assert compare(path, path, mode=mode)
+    path.write_bytes(b"".join(saves))
+    assert "saved into it one after another" in compare(path, path, mode=mode).summary()

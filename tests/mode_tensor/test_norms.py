@@ -192,7 +192,7 @@ def test_an_optimizers_settings_are_exact_unless_an_override_names_them(match, v
     assert (compare(*sides, absolute=1e-4, overrides=overrides)["status"] == "match") == verdict
 
 
-@pytest.mark.parametrize("key", ["base_lrs", "_last_lr"])
+@pytest.mark.parametrize("key", ["base_lrs", "min_lrs", "max_lrs", "eta_min", "_last_lr"])
 @pytest.mark.parametrize("beside", [{}, {"w": np.ones(2)}], ids=["json", "tensor"])
 def test_a_schedulers_learning_rates_are_exact_too(key, beside):
     sides = ({"scheduler": {key: [lr]}, **beside} for lr in (1e-5, 5e-5))

@@ -2,9 +2,11 @@
 
 import configparser
 import copy
+import dataclasses
 import functools
 import pickle
-from collections import UserDict
+import types
+from collections import ChainMap, UserDict, defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -95,6 +97,41 @@ def test_a_mapping_that_wraps_its_items_is_those_items():
     tree = {"user": {"salary": 51234.5, "roles": ["a"]}}
     assert compare(Config(tree), tree)
     assert compare(Config(tree), Config({"user": {"salary": 1, "roles": ["a"]}}), ignore=["user.salary"])
+
+
+@dataclasses.dataclass
+class Frozen(Mapping):
+    data: Mapping
+
+    def __getitem__(self, key):
+        return self.data[key]
+
+    def __iter__(self):
+        return iter(self.data)
+
+    def __len__(self):
+        return len(self.data)
+
+
+@pytest.mark.parametrize("kind", [Frozen, Config])
+@pytest.mark.parametrize("container", [dict, ChainMap, UserDict, types.MappingProxyType])
+def test_any_mapping_may_hold_the_items_of_another(kind, container, baselines):
+    value = kind(container({"n": 1, "pin": 1234.5}))
+    assert compare(value, {"n": 1, "pin": 1234.5})
+    assert "1234" not in baselines.write(value, ignore_paths=["/pin"]).read_text()
+
+
+def test_only_the_keys_that_a_mapping_lists_are_read():
+    class Fields(Frozen):
+        def __getitem__(self, key):
+            return getattr(self.data, key)
+
+        def __iter__(self):
+            return iter(vars(self.data))
+
+    growing = Frozen(defaultdict(list, a=[1]))
+    assert compare(growing, {"a": [1]}) and list(growing) == ["a"]
+    assert compare(Fields(types.SimpleNamespace(a=1)), Fields(types.SimpleNamespace(a=1)))
 
 
 def test_a_mapping_that_keeps_more_than_its_items_is_refused():

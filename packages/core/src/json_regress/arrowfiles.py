@@ -8,6 +8,8 @@ since a mapped file that shrinks kills the process.
 """
 
 import contextlib
+import os
+import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +17,7 @@ import pyarrow as pa
 
 from json_regress.inputs import Snapshot
 
+_SEARCH_BYTES = 1 << 20
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -67,12 +70,15 @@ def checked_footer(native: Any, columns_of: Callable[[Any], list[str] | None] = 
     first read. None stands for all the columns.
     """
     file = parquet_file(native, pre_buffer=True)
-    native.close()
-    metadata = file.metadata
-    if metadata.num_row_groups:
-        columns = columns_of(file.schema_arrow)
-        with contextlib.suppress(pa.ArrowInvalid):
-            next(file.iter_batches(columns=columns, use_threads=False), None)
+    metadata, data_end = file.metadata, 0
+    with open(os.dup(native.fileno()), "rb") as stored:
+        native.close()
+        if metadata.num_row_groups:
+            columns = columns_of(file.schema_arrow)
+            with contextlib.suppress(pa.ArrowInvalid):
+                next(file.iter_batches(columns=columns, use_threads=False), None)
+            data_end = _end_of_columns(file, columns)
+        _refuse_appended(stored, b"PAR1", metadata.serialized_size + max(data_end, 0))
     row_counts = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
     if sum(row_counts) != metadata.num_rows or min(row_counts, default=0) < 0:
         raise OSError("its row counts disagree")
@@ -98,7 +104,56 @@ def arrow_reader(native: Any) -> Any:
     """pyarrow's reader for an Arrow file or stream, whichever this is. It has the `schema`."""
     is_file = native.read_at(6, 0) == b"ARROW1"
     native.seek(0)
-    return pa.ipc.open_file(native) if is_file else pa.ipc.open_stream(native)
+    if not is_file:
+        return pa.ipc.open_stream(native)
+    reader = pa.ipc.open_file(native)
+    length = int.from_bytes(native.read_at(4, native.size() - 10), "little")
+    data_end = _end_of_batches(native.read_at(length, native.size() - 10 - length))
+    _refuse_appended(native, b"ARROW1", length + max(data_end, 0))
+    return reader
+
+
+def _end_of_columns(file: Any, columns: list[str] | None) -> int:
+    """Where the last chunk of these columns of a Parquet file ends. Only theirs are safe to ask about."""
+    paths = file.reader.column_paths
+    leaves = [leaf for leaf, path in enumerate(paths) if columns is None or path[0] in columns]
+    if not leaves:
+        return 0
+    chunk = file.metadata.row_group(file.metadata.num_row_groups - 1).column(leaves[-1])
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return int(start + chunk.total_compressed_size)
+
+
+def _end_of_batches(footer: bytes) -> int:
+    """Where an Arrow file's last record batch ends. pyarrow does not say, but has checked this footer.
+
+    It is a flatbuffer: a table whose fourth field leads to a list of (offset, header size, body size).
+    """
+
+    def number(kind: str, at: int) -> int:
+        return int(struct.unpack_from(f"<{kind}", footer, at)[0])
+
+    table = number("I", 0)
+    fields = table - number("i", table)
+    if number("H", fields) < 12 or not (field := number("H", fields + 10)):
+        return 0
+    blocks = table + field + number("I", table + field)
+    count = number("I", blocks)
+    return sum(struct.unpack_from("<qi4xq", footer, blocks + 4 + 24 * (count - 1))) if count else 0
+
+
+def _refuse_appended(file: Any, magic: bytes, explained: int) -> None:
+    """Raise OSError if several files were saved one after another into this one.
+
+    The last footer would then be read with the first file's data, and the rest never. A file starts and ends
+    with its `magic`, so two of those meet where the last one starts. That one is at least as long as the
+    bytes which its footer has `explained`: if those are 900 of 1,000, only the first 100 need be searched.
+    """
+    unexplained = file.seek(0, os.SEEK_END) - explained
+    for start in range(0, unexplained, _SEARCH_BYTES):
+        file.seek(start)
+        if magic * 2 in file.read(min(_SEARCH_BYTES, unexplained - start) + 2 * len(magic)):
+            raise OSError("several files were saved into it one after another; save them as one table")
 
 
 def arrow_batches(native: Any) -> Iterator[Any]:

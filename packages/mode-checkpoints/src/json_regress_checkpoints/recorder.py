@@ -154,17 +154,18 @@ class Recorder:
             self._reserve_header(3 * (len(episode) + len(layer)) + _ENTRY_BYTES)
             position = Position(f"{episode}/{step}/{layer}", episode, step, layer, entry, module=module)
             self._order.admit(position)
-            followed = None
+            to_go_on_with = None
             if self._follower:
                 self._reserve_header(2 * len(layer) + _FOLLOWING_BYTES)
                 if followed := self._follower.pair(position, array):
-                    array = followed.masked_alike(followed.with_room_for_mask(array))
+                    to_go_on_with = followed.fitted_to(array)
+                    array = followed.masked_alike(followed.with_room_for_mask(array), layer)
                     at_padding = None if padding is None else padding.positions(array.shape)
                     self._follower.weigh(position, array, followed.values, at_padding)
             is_blank = self._follower is not None and not self._follower.needs_values(position)
             self._spool.add(position.id, array, is_blank=is_blank)
             self._positions.append(position)
-            return followed
+            return to_go_on_with
 
     def note_input(self, layer: str, checkpoint: int) -> None:
         """Say that an input layer holds the very tensor of an earlier checkpoint, by that one's index."""
@@ -254,7 +255,9 @@ class Recorder:
             return followed
         at_padding = None if padding is None else padding.positions(array.shape)
         own = self._spool.read(position.id)
-        follower.measure(position, own, followed.masked_alike(array), followed.values, at_padding)
+        follower.measure(
+            position, own, followed.masked_alike(array, position.layer), followed.values, at_padding
+        )
         if (settled := followed.with_ties_broken_alike(position.layer, own, array)) is not None:
             self._spool.replace(position.id, settled)
         return followed

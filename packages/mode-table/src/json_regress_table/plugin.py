@@ -80,11 +80,12 @@ def json_regress_stored_suffixes() -> list[str]:
 
 
 @hookimpl
-def json_regress_ignored_folders(source: Source, rules: "TableRules") -> list[str]:
+def json_regress_ignored_partitions(source: Source, rules: "TableRules") -> list[str]:
     from json_regress_table.formats.parquet import ignored_folders
     from json_regress_table.formats.reading import ignores_under
 
-    return ignored_folders(source.member + "/" * source.is_folder, ignores_under(rules, source.side))
+    folders = ignored_folders(source.member + "/" * source.is_folder, ignores_under(rules, source.side))
+    return [folder.partition("=")[0] for folder in folders]
 
 
 @hookimpl

@@ -18,6 +18,7 @@ from json_regress.config.modes import load_mode
 from json_regress.config.project import Project
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
+from json_regress.engine.moved_secrets import refuse_moved_in_update
 from json_regress.engine.other_files import naming_format
 from json_regress.engine.unapplied import without_ignored
 from json_regress.errors import Failure
@@ -125,6 +126,8 @@ class Regress:
         elif others:
             changes = _changes_since(_baseline(others[0]), actual, resolver)
         content = _redacted(content, resolver, scratch)
+        if comparison and comparison.report.status == "mismatch":
+            _refuse_storing_secrets(comparison, scratch / "trial")
         if content is not actual and path.exists():
             content = _with_line_endings_of(_baseline(path), content, scratch)
         report = self._write(_baseline(path), content, actual, resolver, changes)
@@ -329,6 +332,26 @@ def _redacted(file: Source, resolver: Resolver, scratch: Path, matching: Source 
     if stored is None:
         return file
     return Source("expected", file.name, _written(stored, resolution.mode, scratch / "redacted"))
+
+
+def _refuse_storing_secrets(mismatch: Comparison, scratch: Path) -> None:
+    """Raise `Failure` if the value has changed so that the rules miss what the baseline hides."""
+    baseline, actual, resolver = mismatch.expected, mismatch.actual, mismatch.resolver
+    plan = resolver.plan([actual])
+    if not plan.ignores_values:
+        return
+    (scratch / "old-names").mkdir(parents=True)
+    redacted = _redacted(actual, resolver, scratch)
+    refuse_moved_in_update(baseline, redacted, plan.whole)
+    # The baseline may hide a field of a named tuple, which the value now has in a plain one.
+    by_old_names = _redacted(redacted, resolver, scratch / "old-names", baseline)
+    matches = (Comparison(file, actual, resolver, Executor(1)).report for file in (redacted, by_old_names))
+    if by_old_names is not redacted and next(matches) and not next(matches):
+        cause = (
+            "it hides a field by its name, which the value no longer has, so an update would store that field"
+        )
+        advice = "ignore it by its index, or delete the baseline if it is no secret"
+        raise baseline.failure("invalid_rules", f"{cause}; {advice}")
 
 
 def _written(stored: Stored, mode: Plugin, stem: Path) -> Path:

@@ -8,7 +8,12 @@ from typing import Any
 from json_regress.config.plan import Plan, Resolution
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
-from json_regress.engine.pairing import indexes_of_ignored, pair_files
+from json_regress.engine.pairing import (
+    ignored_partitions,
+    indexes_of_ignored,
+    pair_files,
+    with_values_replaced,
+)
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, unchanged
@@ -37,6 +42,7 @@ def calibrate(pairs: list[Pair], resolver: Resolver, margin: float) -> Calibrati
         raise Failure("usage_error", f"mode '{groups[0][0].rules.mode}' does not offer calibration")
     rules = dict(plan.of_inputs.given if plan.of_inputs else plan.given)
     notes: list[str] = []
+    keys = ignored_partitions((file for _, files in groups for file, _ in files), plan)
     for (resolution, files), proposal in zip(groups, proposals, strict=True):
         if proposal is None:
             continue
@@ -53,8 +59,12 @@ def calibrate(pairs: list[Pair], resolver: Resolver, margin: float) -> Calibrati
             key: value for key, value in proposal.rules.items() if value != resolution.given.get(key)
         }:
             # At the top level, a tolerance that these files need would loosen every other mode too.
-            globs = ["./" + glob.escape(name) for name in names]
-            rules["files"] = [*rules.get("files", ()), {"match": globs, **fields}]
+            globs = (with_values_replaced(glob.escape(name), keys, lambda _: "*") for name in names)
+            rules["files"] = [
+                *rules.get("files", ()),
+                {"match": [f"./{each}" for each in dict.fromkeys(globs)], **fields},
+            ]
+            names = [with_values_replaced(name, keys, lambda _: "*") for name in names]
             label = names[0] if len(names) == 1 else f"{counted(len(names), 'file')} of mode {mode}"
             notes += [f"{label}: {note}" for note in proposal.notes]
     _check_all_match(pairs, rules)

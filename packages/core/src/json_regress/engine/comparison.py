@@ -8,7 +8,13 @@ from json_regress.config.plan import Plan, Resolution
 from json_regress.config.resolve import Resolver
 from json_regress.config.rules import MAX_FINDINGS
 from json_regress.engine.pair import compare_pair
-from json_regress.engine.pairing import FilePair, indexes_of_ignored, pair_files, with_ignored_folders_hidden
+from json_regress.engine.pairing import (
+    FilePair,
+    ignored_partitions,
+    indexes_of_ignored,
+    pair_files,
+    with_partitions_hidden,
+)
 from json_regress.errors import Failure, as_failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source
@@ -108,7 +114,7 @@ class Comparison:
         if indexes := indexes_of_ignored(pairs, plan):
             self.plan = plan = self.resolver.also_ignoring(indexes)
             pairs, ignored = pair_files(expected, actual, plan)
-        if renamed := with_ignored_folders_hidden(pairs, plan):
-            pairs, self.hides_folders = renamed, True
+        if keys := ignored_partitions((side for pair in pairs for side in pair.sides), plan):
+            pairs, self.hides_folders = with_partitions_hidden(pairs, keys), True
         self.files = {pair.name: pair for pair in pairs}
         return compare_directories(pairs, ignored, plan, executor)

@@ -13,6 +13,7 @@ may pair with one that holds its parts itself:
 import contextlib
 import os
 import posixpath
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -105,24 +106,25 @@ def indexes_of_ignored(pairs: list[FilePair], plan: Plan) -> list[str]:
     ]
 
 
-def with_ignored_folders_hidden(pairs: list[FilePair], plan: Plan) -> list[FilePair] | None:
-    """The pairs under names that spell no ignored value, or None if no name does.
+def ignored_partitions(files: Iterable[Source], plan: Plan) -> set[str]:
+    """The keys of the `key=value` folders above these files whose values the rules ignore."""
+    keys: set[str] = set()
+    for file in files if plan.ignores_values else ():
+        if "=" in file.member and (resolution := _resolution(file, None, plan)):
+            keys.update(
+                resolution.mode.call("ignored_partitions", list, source=file, rules=resolution.rules) or ()
+            )
+    return keys
 
-    With a table's column `user` ignored, `user=ann/0.csv` is reported as `user=<ignored 1>/0.csv`.
-    """
-    shown: dict[str, str] = {}
-    for pair in pairs if plan.ignores_values else ():
-        for side in pair.sides if "=" in pair.name else ():
-            if resolution := _resolution(side, None, plan):
-                for folder in (
-                    resolution.mode.call("ignored_folders", list, source=side, rules=resolution.rules) or ()
-                ):
-                    shown.setdefault(folder, f"{folder.partition('=')[0]}=<ignored {len(shown) + 1}>")
-    if not shown:
-        return None
+
+def with_partitions_hidden(pairs: list[FilePair], keys: set[str]) -> list[FilePair]:
+    """The pairs under names that spell no value of these keys: `user=<ignored 1>/0.csv`."""
+    numbers: dict[str, int] = {}
 
     def hidden(path: str) -> str:
-        return "/".join(shown.get(step, step) for step in path.replace(os.sep, "/").split("/"))
+        return with_values_replaced(
+            path, keys, lambda step: f"<ignored {numbers.setdefault(step, len(numbers) + 1)}>"
+        )
 
     def renamed(side: Source | None) -> Source | None:
         return side and msgspec.structs.replace(side, name=hidden(side.name))
@@ -131,6 +133,15 @@ def with_ignored_folders_hidden(pairs: list[FilePair], plan: Plan) -> list[FileP
         FilePair(hidden(pair.name), renamed(pair.expected), renamed(pair.actual), pair.parts, pair.size)
         for pair in pairs
     ]
+
+
+def with_values_replaced(path: str, keys: set[str], replacement: Callable[[str], str]) -> str:
+    """The path with another value in each `key=value` step that has one of these keys."""
+    steps = (step.partition("=") for step in path.replace(os.sep, "/").split("/"))
+    return "/".join(
+        key + sign + (replacement(key + sign + value) if sign and key in keys else value)
+        for key, sign, value in steps
+    )
 
 
 def _resolution(file: Source, other: Source | None, plan: Plan) -> Resolution | None:

@@ -56,7 +56,7 @@ def without_ignored(
             names.append(entry)
     # A mode may find a column by the header of one file, and pass over that column in both.
     sides = [source] if other is None else [source, other]
-    held = [name for name in names if any(_may_hold(side, last_word(name)) for side in sides)]
+    held = [name for name in names if any(may_hold(side, last_word(name)) for side in sides)]
     for name in held:
         if _without_names(source, other, [name]) is None:
             raise _may_hold_failure(source, name, cause)
@@ -95,7 +95,7 @@ def _redact(
 
 def _refuse(source: Source, entries: Iterable[str], cause: str) -> None:
     for entry in entries:
-        if _may_hold(source, last_word(entry)):
+        if may_hold(source, last_word(entry)):
             raise _may_hold_failure(source, entry, cause)
 
 
@@ -103,12 +103,13 @@ def _may_hold_failure(source: Source, entry: str, cause: str) -> Failure:
     return source.failure("invalid_rules", f"it may hold {entry!r}, which the rules ignore, but {cause}")
 
 
-def _may_hold(source: Source, word: str) -> bool:
+def may_hold(source: Source, word: str) -> bool:
+    """Whether the input may have a member of this name. It errs towards yes."""
     if source.in_memory:
         paths = (path for path, _, _ in values.descend(source.tree.root))
         return any(word in name for path in paths for name in values.names(path[-1:], fields=True))
     if source.is_folder:
-        return any(_may_hold(file, word) for file in list_folder(source).files.values())
+        return any(may_hold(file, word) for file in list_folder(source).files.values())
     # Without its zero bytes, a word in UTF-16 or UTF-32 reads as it does in UTF-8.
     sought = word.encode().lower()
     with open_expanded(source) if source.has_suffix(*COMPRESSED) else source.open() as file:

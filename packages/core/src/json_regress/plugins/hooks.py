@@ -193,14 +193,14 @@ class ModeHooks:
         leaves the process. It is asked for each input and for each of its parts. Return None if the
         rules ignore nothing in the file, and raise `Failure` if the ignored part cannot be taken out.
         `other` is the file on the other side as it came, or None for a baseline or a file with no partner.
-        `matching` is the stored value that a baseline still matches, or None. It may have names that the
-        baseline lacks, as when a plain tuple has become a named one.
+        `matching` is what a baseline is compared with during an update, or None. It may have names that
+        `source` lacks, as when a plain tuple has become a named one.
         Core compares the results again, and writes no bundle unless they give the same report.
         """
 
     @_hookspec
-    def json_regress_ignored_folders(self, source: Source, rules: Rules) -> list[str] | None:
-        """Name the `key=value` folders in `source.member` whose value the rules ignore.
+    def json_regress_ignored_partitions(self, source: Source, rules: Rules) -> list[str] | None:
+        """Give the key of each `key=value` folder in `source.member` whose value the rules ignore.
 
         It is asked for the files of a directory that lie in such folders. Reports then number those folders
         in place of their values, and no bundle is written.

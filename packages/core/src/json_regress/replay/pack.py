@@ -22,6 +22,7 @@ from json_regress.config.listing import is_listed, list_folder
 from json_regress.config.plan import Resolution
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
+from json_regress.engine.moved_secrets import refuse_moved_in_bundle
 from json_regress.engine.other_files import masked
 from json_regress.engine.unapplied import without_ignored
 from json_regress.errors import Failure
@@ -187,6 +188,8 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
             Stored("", masked(source, other)).write(copy)
             return msgspec.structs.replace(source, path=copy)
         stored = without_ignored(source, other, resolution)
+        if other is not None and comparison.plan.ignores_values:
+            refuse_moved_in_bundle(source, other, resolution)
         if stored is None:
             return source
         with resolution.mode.guard():

@@ -45,9 +45,15 @@ def members_of(mapping: Mapping[Any, object], fields: dict[str, object] | None) 
     if fields is None:
         beside = _beside_items(mapping, items)
     else:
-        beside = _unlike_items(fields, dict(items))
-        items = [*items, *((name, beside.pop(name)) for name in list(beside) if name not in mapping)]
+        by_key = dict(items)
+        beside = _without_storage(type(mapping), _unlike_items(fields, by_key), by_key)
+        items = [*items, *((name, beside.pop(name)) for name in list(beside) if name not in by_key)]
     return [*items, *attribute_members(beside, dict(items)).items()] if beside else items
+
+
+def is_mapping(value: object) -> bool:
+    """Werkzeug's headers are no `Mapping` to Python, since a key may repeat."""
+    return isinstance(value, Mapping) or _all_values_method(type(value)) is not None
 
 
 def attribute_members(beside: dict[str, object], items: Collection[object]) -> dict[str, object]:
@@ -74,7 +80,9 @@ def item_of(container: Any, key: object) -> object:
 def _items_of(mapping: Mapping[Any, object]) -> Items:
     """The class is asked, since in a mapping with dot access an item named `items` hides the method."""
     if all_values := _all_values_method(type(mapping)):
-        return [(key, _one_or_all(all_values(mapping, key))) for key in dict.fromkeys(mapping)]
+        return [
+            (key, _one_or_all(all_values(mapping, key))) for key in dict.fromkeys(type(mapping).keys(mapping))
+        ]
     if isinstance(mapping, dict):
         return list(type(mapping).items(mapping))
     return [(key, item_of(mapping, key)) for key in mapping]
@@ -108,14 +116,23 @@ def _beside_items(mapping: Mapping[Any, object], items: Items) -> dict[str, obje
     if not attributes:
         return {}
     by_key = dict(items)
-    beside: dict[str, object] = {}
-    for name, member in _unlike_items(attributes, by_key).items():
-        if not (isinstance(member, dict | list | tuple) and name in _names_that_give_items(kind)):
-            beside[name] = as_data(member)
-        elif member and not _holds_only(by_key, member):
+    beside = _without_storage(kind, _unlike_items(attributes, by_key), by_key)
+    return {name: as_data(member) for name, member in beside.items()}
+
+
+def _without_storage(
+    kind: type, attributes: dict[str, object], items: dict[Any, object]
+) -> dict[str, object]:
+    """The attributes or fields of a mapping, but for the containers that its items come from."""
+    kept: dict[str, object] = {}
+    for name, member in attributes.items():
+        held = member.value if type(member) is Private else member
+        if not (isinstance(held, Mapping | list | tuple) and name in _names_that_give_items(kind)):
+            kept[name] = member
+        elif len(held) and not _holds_only(items, held):
             # Comparing it would show the items a second time, under paths that no rule was written for.
-            beside[name] = Refused(f"a {kind.__name__} keeps more than its items here: pass dict() of it")
-    return beside
+            kept[name] = Refused(f"a {kind.__name__} keeps more than its items here: pass dict() of it")
+    return kept
 
 
 def _unlike_items(attributes: dict[str, object], items: dict[Any, object]) -> dict[str, object]:
@@ -149,12 +166,14 @@ def _holds_only(items: dict[Any, object], attribute: Collection[object]) -> bool
     """Whether an attribute has these items, or their keys, their values or pairs of them, and no more."""
     if len(attribute) != len(items):
         return False
-    if isinstance(attribute, dict) and _repeats(dict(dict.items(attribute)), items):
-        return True
+    if isinstance(attribute, Mapping):
+        by_key = dict(_items_of(attribute))
+        if _repeats(by_key, items):
+            return True
+        attribute = by_key.values()
     known = {id(part) for item in items.items() for part in item}
-    held = attribute.values() if isinstance(attribute, dict) else attribute
     return all(
-        id(each) in known or (type(each) is tuple and known.issuperset(map(id, each))) for each in held
+        id(each) in known or (type(each) is tuple and known.issuperset(map(id, each))) for each in attribute
     )
 
 

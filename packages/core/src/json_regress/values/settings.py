@@ -3,7 +3,7 @@
 At `absolute=1e-4`, a learning rate of 1e-5 would match 5e-5, and so would any two epsilons.
 """
 
-OPTIMIZER_SETTINGS = ("param_groups", "base_lrs", "_last_lr")
+OPTIMIZER_SETTINGS = ("param_groups", "base_lrs", "min_lrs", "max_lrs", "eta_min", "_last_lr")
 """Where torch keeps an optimizer's settings and a scheduler's learning rates. All below them is exact."""
 
 SMALL_SETTINGS = ("lr", "learning_rate", "weight_decay", "eps", "epsilon")

@@ -15,7 +15,7 @@ checked many members at a time, so that a large one costs little.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -31,7 +31,7 @@ from json_regress.values.kinds import (
     record_fields,
     zone_name,
 )
-from json_regress.values.mappings import item_of, members_of
+from json_regress.values.mappings import is_mapping, item_of, members_of
 from json_regress.values.paths import MAX_DEPTH, Key
 from json_regress.values.texts import digest
 from json_regress.values.tree import Array, Node, Refused, Tree, Typed, descend
@@ -158,7 +158,7 @@ class _Walker:
             if not hasattr(type(value), "__array__"):
                 self._not_arrays.add(type(value))
         fields = record_fields(value)
-        if isinstance(value, Mapping):
+        if is_mapping(value):
             return self._container(value, self._members, members_of(value, fields))
         if fields is not None:
             return self._record(value, fields)

@@ -45,15 +45,29 @@ class Followed(NamedTuple):
     """Its index in the port's recording."""
 
     @np.errstate(all="ignore")
-    def masked_alike(self, own: Array) -> Array:
+    def masked_alike(self, own: Array, layer: str) -> Array:
         """`own`, with the port's number wherever both hold an additive mask.
 
         Models fill a mask with the lowest number of their dtype: -65504 in float16, -3.4e38 in float32.
+        Inside the model, minus infinity does as well. Not so in its result: 0 times infinity is NaN.
         """
         port = self.values
         if not {label_of(own.dtype), label_of(port.dtype)} <= PRECISIONS.keys() or not holds_mask_fill(port):
             return own
-        return np.where(is_mask_fill(own) & is_mask_fill(port), port.astype(own.dtype), own)
+        masked = is_mask_fill(own) & is_mask_fill(port)
+        if layer.startswith((OUTPUT, END_TO_END)) and lowest(port.dtype) < lowest(np.dtype(np.float16)):
+            masked &= np.isfinite(own) == np.isfinite(port)  # Float16 may overflow when a score is added.
+        return np.where(masked, port.astype(own.dtype), own)
+
+    def fitted_to(self, own: Array) -> "Followed":
+        """With the lowest number of `own`'s dtype for a mask fill that would overflow in it."""
+        port = self.values
+        if not {label_of(own.dtype), label_of(port.dtype)} <= PRECISIONS.keys():
+            return self
+        if lowest(own.dtype) <= lowest(port.dtype) or not holds_mask_fill(port):
+            return self
+        wide = widen(port, np.dtype(np.float64 if port.itemsize == 8 else np.float32))
+        return self._replace(values=np.where(is_mask_fill(port) & np.isfinite(port), lowest(own.dtype), wide))
 
     def with_room_for_mask(self, own: Array) -> Array:
         """`own` in a wider dtype, if the port fills a mask with a number that its own cannot hold."""
@@ -122,9 +136,10 @@ class Follower:
             raise ValueError(f"the port cannot be followed: {failure}") from None
 
     def set_reference_dtypes(self, dtypes: list[str]) -> None:
-        """A 16-bit reference errs far more than a float32 port, and that error gets only a 16-bit margin."""
-        if self.dtype not in HALF_PRECISION:
-            self._rounding = next((dtype for dtype in HALF_PRECISION if dtype in dtypes), self.dtype)
+        """Against a more precise port, the error is that of a 16-bit reference, and gets its limits."""
+        self._rounding = next(
+            (dtype for dtype in HALF_PRECISION if dtype in (*dtypes, self.dtype)), self.dtype
+        )
 
     def find(self, place: Place, own: object) -> Found | None:
         """The port's checkpoint for a value of the reference."""
@@ -187,7 +202,7 @@ class Follower:
             # `measure` may yet take it whole, or find a gain that the yardstick does not have.
             if not outcome.code and (outcome.relative_l2 or 0.0) <= least:
                 may_have_gain = outcome.max_absolute_error and not is_end_to_end
-                if not (may_have_gain and has_wrong_gain(own, own, port, padding, self.dtype)):
+                if not (may_have_gain and has_wrong_gain(own, own, port, padding, self._rounding)):
                     self.settled[position.id] = outcome
                     return
         self._doubts.add((position.episode_id, position.step, is_end_to_end))
@@ -247,7 +262,11 @@ class Follower:
         if not is_floating(label_of(own.dtype)):
             return 0.0
         is_end_to_end = position.layer.startswith(END_TO_END)
-        return min(limit_for(error, dtype, own, is_end_to_end) for dtype in {self.dtype, self._rounding})
+        limit = limit_for(error, self._rounding, own, is_end_to_end)
+        if self._rounding != self.dtype and self._rounding in str(self.port.metadata["dtype"]).split("+"):
+            # Both sides mix the two dtypes, so a layer that rounds on neither keeps its precise limit.
+            return min(limit, limit_for(error, self.dtype, own, is_end_to_end))
+        return limit
 
     def _read(self, found: Found) -> Followed:
         return Followed(values_of(found.tensor, self._files), found.indices[0])

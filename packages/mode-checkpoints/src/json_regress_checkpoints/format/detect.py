@@ -42,14 +42,17 @@ def is_json_recording(source: Source) -> bool:
 
 def arrays_in(value: object) -> dict[int, object]:
     """The arrays that a recording in memory has in place of JSON tensors, by checkpoint index."""
-    checkpoints = (
-        item_of(value, "checkpoints") if isinstance(value, Mapping) and "checkpoints" in value else None
-    )
-    return {
-        index: checkpoint["tensor"]
-        for index, checkpoint in enumerate(checkpoints if isinstance(checkpoints, list | tuple) else ())
-        if isinstance(checkpoint, Mapping) and is_array(checkpoint.get("tensor"))
-    }
+    checkpoints = _item(value, "checkpoints")
+    tensors = [_item(each, "tensor") for each in checkpoints] if isinstance(checkpoints, list | tuple) else []
+    return {index: tensor for index, tensor in enumerate(tensors) if is_array(tensor)}
+
+
+def _item(value: object, key: str) -> object:
+    """Any value is asked. Looking up a key that a mapping does not list may raise, or make a new item."""
+    if isinstance(value, dict):
+        return dict.get(value, key)
+    is_listed = isinstance(value, Mapping) and any(type(each) is str and each == key for each in value)
+    return item_of(value, key) if is_listed else None
 
 
 def _members(text: bytes | msgspec.Raw | None) -> dict[str, msgspec.Raw]:

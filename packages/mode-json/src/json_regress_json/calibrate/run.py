@@ -124,6 +124,8 @@ def _note(proposal: Proposal) -> str:
     )
     if field == "tolerances":
         effect = " ".join(f"{name} {limit:g}" for name, limit in settings.items())
+        if settings.get("absolute", 0) >= max(map(abs, proposal.variation.expected), default=0) > 0:
+            effect += ", which PASSES ZEROS too, so check that these values do not matter"
     elif field == "matchers":
         effect = f"any {settings['type']}"
         if "pattern" in settings:

@@ -205,7 +205,8 @@ def may_hold_rows(table: Any, position: int, header: Header) -> bool:
     cells = table.column(position)
     for cell in cells.filter(pc.match_substring_regex(cells, r"(?s)\t.*[\r\n]|[\r\n].*\t")).to_pylist():
         row = "\t" * position + f'"{cell}"' + "\t" * (last - position)
-        if all(line.count("\t") == last for line in re.split(r"[\r\n]+", row)):
+        lines = re.split(r"[\r\n]+", row)
+        if lines[0].count("\t") == lines[-1].count("\t") == last:
             return True
     return False
 

@@ -2,10 +2,11 @@
 
 import collections
 import contextlib
+import itertools
 import json
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -208,6 +209,7 @@ def _same_chunk(expected: _Chunk, actual: _Chunk) -> bool:
 
 def read_file(source: Source, ignores: Ignores) -> Table:
     (file,) = _in_a_unit_that_fits([File(source, {})], ignores)
+    refuse_lost_index(source, file.schema, file.counts, ignores)
     return Table(source, file.columns(ignores), file.row_groups(_Readers()))
 
 
@@ -254,15 +256,28 @@ def _int96_times(file: File, ignores: Ignores) -> Iterator[Cells]:
 
 def range_index(schema: Any, rows: int) -> dict[str, range]:
     """pandas stores a `RangeIndex` as three numbers in the metadata. Any but the default one is a column."""
+    name, counts = _stated_index(schema)
+    # Like pandas, pass over an index of another length. It was left behind when the table was cut.
+    return {name: counts} if name and len(counts) == rows and (name, counts) != (INDEX, range(rows)) else {}
+
+
+def _stated_index(schema: Any) -> tuple[str | None, range]:
     try:
         (index,) = json.loads(schema.metadata[b"pandas"])["index_columns"]
         name, counts = index["name"], range(index["start"], index["stop"], index["step"])
     except (TypeError, KeyError, ValueError):
-        return {}
-    # Like pandas, pass over an index of another length. It was left behind when the table was cut.
-    if len(counts) != rows or (name is None and counts == range(rows)):
-        return {}
-    return {INDEX if name is None or str(name) in schema.names else str(name): counts}
+        return None, range(0)
+    return INDEX if name is None or str(name) in schema.names else str(name), counts
+
+
+def refuse_lost_index(source: Source, schema: Any, found: Collection[str], ignores: Ignores) -> None:
+    """An index with a name is data, such as ids that happen to be consecutive, so it is not passed over."""
+    name, counts = _stated_index(schema)
+    if name and name != INDEX and name not in found and not ignores(name):
+        cause = (
+            f"pandas stored the index {name!r} only as a range, and not all its {len(counts):,} rows are here"
+        )
+        raise source.failure("invalid_input", f"{cause}; write with index=True, or `ignore` it", column=name)
 
 
 def partitions_of(relative: str) -> dict[str, str | None]:
@@ -299,6 +314,8 @@ def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
         files.append(File(part, partitions))
     files = _in_a_unit_that_fits(files, ignores)
     _share_out_indexes(files)
+    for file in files:
+        refuse_lost_index(file.snapshot.source, file.schema, file.counts, ignores)
     if any(INDEX in file.counts for file in files):
         for file in files:
             file.counts.setdefault(INDEX, range(file.metadata.num_rows))
@@ -318,17 +335,28 @@ def _share_out_indexes(files: list[File]) -> None:
     """Under `partition_cols`, each part states the `RangeIndex` of the whole frame.
 
     pandas reads it back over the rows in the order of the parts, and so does this: of the ids 101 to 104,
-    the first part of two rows gets 101 and 102.
+    the first part of two rows gets 101 and 102. Without a name, the ranges of a frame that was written in
+    chunks, 0 to 5 and 6 to 11, are together the default index, which is no column.
     """
-    by_frame = collections.defaultdict(list)
+    frames = collections.defaultdict(list)
     for file in files:
-        if not file.counts:
-            by_frame[(file.schema.metadata or {}).get(b"pandas")].append(file)
-    for parts in by_frame.values():
-        rows = sum(part.metadata.num_rows for part in parts)
-        for name, counts in range_index(parts[0].schema, rows).items():
-            for part in parts:
-                part.counts[name], counts = counts[: part.metadata.num_rows], counts[part.metadata.num_rows :]
+        frames[_stated_index(file.schema)].append(file)
+    for (name, counts), parts in frames.items():
+        rows = [part.metadata.num_rows for part in parts]
+        if name and sum(rows) == len(counts):
+            for part, end, size in zip(parts, itertools.accumulate(rows), rows, strict=True):
+                part.counts = {name: counts[end - size : end]}
+    unnamed = sorted((counts for name, counts in frames if name == INDEX), key=lambda counts: counts.start)
+    is_default = [counts.start for counts in unnamed] == [0, *itertools.accumulate(map(len, unnamed))][:-1]
+    is_default = is_default and all(counts.step == 1 for counts in unnamed)
+    is_cut = any(
+        name == INDEX and not part.counts and part.metadata.num_rows != len(counts)
+        for (name, counts), parts in frames.items()
+        for part in parts
+    )
+    if is_default or is_cut:
+        for file in files:
+            file.counts.pop(INDEX, None)
 
 
 def _check_partition(group: RowGroup, name: str, kind: Type) -> None:

@@ -118,4 +118,5 @@ def _read_arrow(source: Source, ignores: Ignores, spool: Spool) -> Table:
             done += len(batch)
     for name, counts in parquet.range_index(schema, done).items():
         columns.setdefault(name, Column(name, pa.int64(), is_ignored=ignores(name), counts=counts))
+    parquet.refuse_lost_index(source, schema, columns, ignores)
     return Table(source, columns, chunks)

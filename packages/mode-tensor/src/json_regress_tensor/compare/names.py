@@ -163,6 +163,8 @@ class Names:
         self._has_rows = rules.has_rows
         self._ignored = _Patterns(rules.ignore)
         self._paths = _paths(rules.ignore_paths, rules.has_rows) if rules.ignore_paths else None
+        in_metadata = (entry for entry in (*rules.ignore, *rules.ignore_paths) if "metadata" in entry)
+        self._secret_keys = {re.split(r"[./]", entry)[-1] for entry in in_metadata}
         self._default = rules.tolerances()
         self._overrides = {override.match: override.tolerances() for override in rules.overrides}
         self._overridden = _Patterns(self._overrides)
@@ -211,8 +213,17 @@ class Names:
             ]
         if isinstance(value, dict):
             kept = (key for key in value if not self.ignores(f"{name}.{key}"))
-            return {key: self.without_ignored(f"{name}.{key}", value[key]) for key in kept}
+            return {
+                key: self._unless_moved(key, self.without_ignored(f"{name}.{key}", value[key]))
+                for key in kept
+            }
         return value
+
+    def _unless_moved(self, key: str, member: object) -> object:
+        """A member of metadata with an ignored member's name may be that secret, so it becomes a digest."""
+        if key not in self._secret_keys or str(member).startswith("<ignored text "):
+            return member
+        return hidden_text(repr(member))
 
     def showable(self, name: str, value: Any) -> Any:
         """The leaf of this name, or a placeholder for it if it is JSON text of which a part is ignored."""

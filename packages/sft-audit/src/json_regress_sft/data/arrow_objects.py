@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from json_regress.arrowfiles import arrow_batches, arrow_reader, opened, parquet_file
+from json_regress.arrowfiles import arrow_batches, arrow_reader, checked_footer, opened, parquet_file
 from json_regress.executor import batched
 from json_regress.inputs import Snapshot
 from json_regress_sft.data.arrow_rows import is_list
@@ -61,12 +61,9 @@ def _pieces(snapshot: Snapshot, kind: str, shard: int, piece_bytes: int) -> list
         if kind == "arrow":
             groups = [(batch.num_rows, batch.nbytes) for batch in arrow_batches(native)]
         else:
-            metadata = parquet_file(native).metadata
+            metadata = checked_footer(native, _wanted).metadata
             entries = map(metadata.row_group, range(metadata.num_row_groups))
             groups = [(entry.num_rows, entry.total_byte_size) for entry in entries]
-            if sum(count for count, _ in groups) != metadata.num_rows:
-                cause = "the Parquet file is damaged: its row counts disagree"
-                raise snapshot.source.failure("invalid_input", cause)
     firsts = [0, *itertools.accumulate(count for count, _ in groups)]
     # Arrow's batches can be reached only by reading those before them, so the whole file is one run.
     run_bytes = snapshot.size + 1 if kind == "arrow" else piece_bytes

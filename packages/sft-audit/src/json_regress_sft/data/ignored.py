@@ -13,13 +13,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from json_regress.plugin import Failure
-from json_regress.values import Segment, parse_path
+from json_regress.values import Segment, hidden_text, parse_path, paths_in_text
 
 Steps = tuple[str | None, ...]
 """The keys that lead from a row to a part of it. None stands for any element of a list."""
 _ROOTS: tuple[Steps, ...] = ((), (None,), ("samples", None))
 """What may lead to a row: nothing, the list of rows, or a document's."""
 _CONTAINERS = frozenset((dict, list, tuple))
+_MAY_HOLD_MEMBERS = _CONTAINERS | {str}
 
 
 class Ignored(NamedTuple):
@@ -37,17 +38,24 @@ class Ignored(NamedTuple):
         if type(value) is dict:
             kept = (key for key in value if not self.selects(*steps, key))
             return {key: self.taken_out_of(value[key], *steps, key) for key in kept}
+        if type(value) is str:
+            return self._showable(value, steps)
         if type(value) not in _CONTAINERS:
             return value
         if self.selects(*steps, None):
             return [None] * len(value)
-        if _CONTAINERS.isdisjoint(map(type, value)):
+        if _MAY_HOLD_MEMBERS.isdisjoint(map(type, value)):
             return value
         if all(map(_is_entry, value)):
             # Arrow gives a map as the list of its entries.
             entries = (entry for entry in value if not self.selects(*steps, entry[0]))
             return [(key, self.taken_out_of(member, *steps, key)) for key, member in entries]
         return [self.taken_out_of(element, *steps, None) for element in value]
+
+    def _showable(self, text: str, steps: Steps) -> str:
+        """Text that holds JSON with an ignored member, as a tool call's arguments may, becomes a digest."""
+        inside = ((step if isinstance(step, str) else None for step in path) for path in paths_in_text(text))
+        return hidden_text(text) if any(self.selects(*steps, *path) for path in inside) else text
 
 
 def _is_entry(value: Any) -> bool:

@@ -102,7 +102,8 @@ def _table(file: Source, kind: str, ignored: Ignored) -> Iterator[bytes]:
 
     def cleared(batch: Any, field: Any) -> Any:
         column = batch.column(field.name)
-        if field.name in ARRAYS or not pa.types.is_nested(field.type):
+        may_hold_members = pa.types.is_nested(field.type) or "string" in str(field.type)
+        if field.name in ARRAYS or not may_hold_members:
             return column
         return pa.array([ignored.taken_out_of(cell, field.name) for cell in column.to_pylist()], field.type)
 

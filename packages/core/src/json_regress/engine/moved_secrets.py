@@ -24,7 +24,7 @@ _HIDE_BY_NAME = ("json", "values")
 
 
 def refuse_moved_in_update(baseline: Source, content: Source, resolution: Resolution) -> None:
-    """Raise `Failure` if the redacted `content` has fewer placeholders than the baseline, and a new namesake."""
+    """Raise `Failure` if the redacted `content` has lost a placeholder and gained a namesake."""
     before, after = (file.read_bytes().count(REDACTED.encode()) for file in (baseline, content))
     # A table has no placeholders: it is stored without its ignored columns.
     if after >= before and resolution.rules.mode != "table":

@@ -53,7 +53,8 @@ def members_of(mapping: Mapping[Any, object], fields: dict[str, object] | None) 
 
 def is_mapping(value: object) -> bool:
     """Werkzeug's headers are no `Mapping` to Python, since a key may repeat."""
-    return isinstance(value, Mapping) or _all_values_method(type(value)) is not None
+    kind: type = type(value)
+    return isinstance(value, Mapping) or _all_values_method(kind) is not None
 
 
 def attribute_members(beside: dict[str, object], items: Collection[object]) -> dict[str, object]:

@@ -50,9 +50,41 @@ def test_an_update_stores_a_namesake_while_the_ignored_member_is_still_there(tmp
     assert json.loads(path.read_text()) == {"id": "<ignored>", "owner": {"id": 3}}
 
 
+def tensor(number):
+    return {"shape": [], "dtype": "int64", "data": [number]}
+
+
+def as_trajectory(members):
+    seen = {"x": tensor(0), **{key: {"token": tensor(2)} if key == "auth" else tensor(1) for key in members}}
+    step = {"episode_id": "e", "step": 0, "reward": 0, "terminated": True, "truncated": False}
+    return [step | {"observation": seen, "action": tensor(0), "next_observation": {"x": tensor(0)}}]
+
+
+@pytest.mark.parametrize("is_gone", [True, False])
+@pytest.mark.parametrize(
+    ("form", "rules"),
+    [
+        (lambda members: pa.Table.from_pylist([{"n": 1, **members}]), {"ignore": ["token"]}),
+        (
+            lambda members: [{"input_ids": [1], "labels": [1], **members}],
+            {"mode": "sft", "ignore": ["token"]},
+        ),
+        (as_trajectory, {"mode": "trajectory", "ignore": ["observation/token"]}),
+    ],
+)
+def test_an_update_is_refused_only_if_the_ignored_member_is_gone(tmp_path, form, rules, is_gone):
+    baselines = Baselines(tmp_path / "baselines")
+    baselines.write(form({"token": SECRET}), **rules)
+    members = {"auth": {"token": "other"}} | ({} if is_gone else {"token": SECRET})
+    assert not baselines.check(form(members), repro=tmp_path / "bundles", **rules)
+    assert not (is_gone and any((tmp_path / "bundles").iterdir()))
+    report = baselines.check(form(members), update=True, **rules)
+    assert "in a new place" in report.summary() if is_gone else report
+
+
 @pytest.mark.parametrize("has_moved", [True, False])
 def test_no_bundle_of_a_table_holds_it(cli, tmp_path, has_moved):
-    actual = MOVES[2] if has_moved else {"user": USER | {"n": 2}}
+    actual = MOVES[2] if has_moved else {"user": USER | {"n": 2}, "page": {"token": "next"}}
     for name, row in (("e", {"user": USER}), ("a", actual)):
         pq.write_table(pa.Table.from_pylist([row]), tmp_path / f"{name}.parquet")
     run = cli("compare", "e.parquet", "a.parquet", '--rule=ignore=["user.token"]', "--repro=bundle.json")

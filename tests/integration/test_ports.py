@@ -338,22 +338,60 @@ def test_a_float32_port_gets_no_more_room_against_a_16_bit_reference(net, dtype)
     assert faulty(reference, port, (X.to(dtype),)) == ["blocks.1.up"]
 
 
+def test_a_reference_under_autocast_gives_its_layers_16_bit_limits(net):
+    class Autocast(Net):
+        forward = torch.autocast("cpu", torch.bfloat16)(Net.forward)
+
+    reference, port = Autocast().eval(), ported(net)
+    reference.load_state_dict(net.state_dict())
+    assert faulty(reference, port) == []
+    port.blocks[1].up.weight.data *= 1.015
+    assert faulty(reference, port) == ["blocks.1.up"]
+
+
+def test_one_16_bit_module_of_the_reference_leaves_the_others_precise(net):
+    class Widen(nn.Module):
+        def forward(self, x):
+            return x.float()
+
+    reference = nn.Sequential(nn.Embedding(100, 32).bfloat16(), Widen(), net).eval()
+    port = ported(reference)
+    assert faulty(reference, port, (IDS,)) == []
+    port[2].blocks[1].up.weight.data *= 1.0001
+    assert faulty(reference, port, (IDS,)) == ["2.blocks.1.up"]
+
+
+def test_an_output_field_that_the_port_has_cleared_is_a_fault(net):
+    def finish(logits, clears=False):
+        output = transformers.modeling_outputs.CausalLMOutput(loss=logits.mean(), logits=logits)
+        if clears:
+            output.loss = None
+        return output
+
+    net.finish, port = finish, ported(net)
+    port.finish = lambda logits: finish(logits, clears=True)
+    assert compare_models(net, port, X).status == "mismatch"
+
+
 class Policy(nn.Module):
     def __init__(self):
         super().__init__()
-        self.scores, self.leaking_rows = nn.Linear(32, 16), 0
+        self.scores, self.leaking_rows, self.widens = nn.Linear(32, 16), 0, False
 
     def forward(self, x):
         scores = self.scores(x)
         is_illegal = (torch.arange(16) == 3) & (torch.arange(len(x))[:, None] >= self.leaking_rows)
-        return scores.masked_fill(is_illegal, torch.finfo(scores.dtype).min)
+        masked = scores.masked_fill(is_illegal, torch.finfo(scores.dtype).min)
+        return masked.float() if self.widens else masked
 
 
 @pytest.mark.parametrize("reference_dtype", DTYPES)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_port_that_fails_to_mask_does_not_widen_its_own_limit(reference_dtype, dtype):
+@pytest.mark.parametrize("widens", [False, True])
+def test_a_port_that_fails_to_mask_does_not_widen_its_own_limit(reference_dtype, dtype, widens):
     torch.manual_seed(0)
     reference, inputs = Policy().to(reference_dtype).eval(), (torch.randn(1024, 32).to(reference_dtype),)
+    reference.widens = widens
     port = ported(reference, dtype)
     assert faulty(reference, port, inputs) == []
     port.leaking_rows = 3

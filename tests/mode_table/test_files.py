@@ -416,6 +416,16 @@ def test_a_frame_that_was_written_in_chunks_has_the_default_index(tmp_path, part
         assert compare(kept, tmp_path, keys=["id"], ignore_files=["k=b"])
 
 
+@pytest.mark.parametrize("partitions", [["day"], None])
+def test_frames_that_each_have_the_default_index_are_a_table_without_one(tmp_path, partitions):
+    days = [pd.DataFrame({"day": day, "id": ids}) for day, ids in (("a", [1, 2, 3]), ("b", [4, 5, 6, 7]))]
+    for number, frame in enumerate(days):
+        frame.to_parquet(
+            tmp_path if partitions else tmp_path / f"part-{number}.parquet", partition_cols=partitions
+        )
+    assert compare(pd.concat(days, ignore_index=True), tmp_path)
+
+
 @pytest.mark.parametrize(
     ("names", "are_parts"),
     [

@@ -85,8 +85,6 @@ class Recorder:
             follow = Follower.open(follow, rules)
         if follow is not None and FLOAT32_BUFFERS in follow.port.metadata:
             self.metadata[FLOAT32_BUFFERS] = follow.port.metadata[FLOAT32_BUFFERS]
-        if follow is not None:
-            follow.set_reference_dtypes(str(self.metadata["dtype"]).split("+"))
         self._follower = follow
         self._is_yardstick = False
         self._positions: list[Position] = []

@@ -127,7 +127,7 @@ class Regress:
             changes = _changes_since(_baseline(others[0]), actual, resolver)
         content = _redacted(content, resolver, scratch)
         if comparison and comparison.report.status == "mismatch":
-            _refuse_storing_secrets(comparison, scratch / "trial")
+            _refuse_storing_secrets(comparison, given, scratch / "trial")
         if content is not actual and path.exists():
             content = _with_line_endings_of(_baseline(path), content, scratch)
         report = self._write(_baseline(path), content, actual, resolver, changes)
@@ -334,7 +334,7 @@ def _redacted(file: Source, resolver: Resolver, scratch: Path, matching: Source 
     return Source("expected", file.name, _written(stored, resolution.mode, scratch / "redacted"))
 
 
-def _refuse_storing_secrets(mismatch: Comparison, scratch: Path) -> None:
+def _refuse_storing_secrets(mismatch: Comparison, given: Source, scratch: Path) -> None:
     """Raise `Failure` if the value has changed so that the rules miss what the baseline hides."""
     baseline, actual, resolver = mismatch.expected, mismatch.actual, mismatch.resolver
     plan = resolver.plan([actual])
@@ -342,7 +342,7 @@ def _refuse_storing_secrets(mismatch: Comparison, scratch: Path) -> None:
         return
     (scratch / "old-names").mkdir(parents=True)
     redacted = _redacted(actual, resolver, scratch)
-    refuse_moved_in_update(baseline, redacted, plan.whole)
+    refuse_moved_in_update(baseline, [given, actual], redacted, plan.whole)
     # The baseline may hide a field of a named tuple, which the value now has in a plain one.
     by_old_names = _redacted(redacted, resolver, scratch / "old-names", baseline)
     matches = (Comparison(file, actual, resolver, Executor(1)).report for file in (redacted, by_old_names))

@@ -62,7 +62,10 @@ def attribute_members(beside: dict[str, object], items: Collection[object]) -> d
     members: dict[str, object] = {
         name: {"(attribute)": Private(member)} for name, member in beside.items() if name not in items
     }
-    if shadowed := {name: member for name, member in beside.items() if name in items}:
+    # After `output.loss = None`, a `ModelOutput` still has the item. A recording would pass over a None.
+    if shadowed := {
+        name: "None" if member is None else member for name, member in beside.items() if name in items
+    }:
         members["(attributes)"] = Private(shadowed)
     return members
 
@@ -127,8 +130,10 @@ def _without_storage(
     """The attributes or fields of a mapping, but for the containers that its items come from."""
     kept: dict[str, object] = {}
     for name, member in attributes.items():
-        held = member.value if type(member) is Private else member
-        if not (isinstance(held, Mapping | list | tuple) and name in _names_that_give_items(kind)):
+        held: Any = member.value if type(member) is Private else member
+        if not (
+            (is_mapping(held) or isinstance(held, list | tuple)) and name in _names_that_give_items(kind)
+        ):
             kept[name] = member
         elif len(held) and not _holds_only(items, held):
             # Comparing it would show the items a second time, under paths that no rule was written for.
@@ -163,15 +168,15 @@ def _names_that_give_items(kind: type) -> set[str]:
     return found
 
 
-def _holds_only(items: dict[Any, object], attribute: Collection[object]) -> bool:
+def _holds_only(items: dict[Any, object], attribute: Any) -> bool:
     """Whether an attribute has these items, or their keys, their values or pairs of them, and no more."""
-    if len(attribute) != len(items):
-        return False
-    if isinstance(attribute, Mapping):
+    if is_mapping(attribute):
         by_key = dict(_items_of(attribute))
         if _repeats(by_key, items):
             return True
         attribute = by_key.values()
+    if len(attribute) != len(items):
+        return False
     known = {id(part) for item in items.items() for part in item}
     return all(
         id(each) in known or (type(each) is tuple and known.issuperset(map(id, each))) for each in attribute

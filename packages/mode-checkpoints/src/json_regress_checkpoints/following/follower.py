@@ -1,6 +1,7 @@
 """What a recorder needs to follow a port: the port's value at each place, and each checkpoint's limit."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -112,8 +113,9 @@ class Follower:
     ) -> None:
         self.port = port
         self.dtype = port_dtype(port)
-        self._rounding = self.dtype
-        """The dtype whose rounding makes the honest error."""
+        self.half_precision_modules: dict[str, str] = {}
+        """The reference's modules that hold a 16-bit weight or buffer, each with that dtype."""
+        self._roundings: dict[Place, list[str]] = {}
         self.settled: dict[str, Outcome] = {}
         """By id, the checkpoints that have passed already. The comparison must be given these."""
         # The comparison judges otherwise under the user's tolerances, the port's padding, or from JSON.
@@ -134,12 +136,6 @@ class Follower:
             return cls(read_recording(Source.from_path("actual", os.fspath(path))), read_rules(rules, {}))
         except Failure as failure:
             raise ValueError(f"the port cannot be followed: {failure}") from None
-
-    def set_reference_dtypes(self, dtypes: list[str]) -> None:
-        """Against a more precise port, the error is that of a 16-bit reference, and gets its limits."""
-        self._rounding = next(
-            (dtype for dtype in HALF_PRECISION if dtype in (*dtypes, self.dtype)), self.dtype
-        )
 
     def find(self, place: Place, own: object) -> Found | None:
         """The port's checkpoint for a value of the reference."""
@@ -186,6 +182,9 @@ class Follower:
                 position.limit = 0.0  # A checkpoint with a limit needs a partner.
             return None
         position.partner = found.partner
+        self._roundings[position.place] = self._roundings_of(
+            position, label_of(own.dtype), found.tensor.dtype
+        )
         position.limit = self._limit(position, own, 0.0)
         if found.tensor.shape != own.shape or is_floating(found.tensor.dtype) != is_floating(
             label_of(own.dtype)
@@ -202,7 +201,10 @@ class Follower:
             # `measure` may yet take it whole, or find a gain that the yardstick does not have.
             if not outcome.code and (outcome.relative_l2 or 0.0) <= least:
                 may_have_gain = outcome.max_absolute_error and not is_end_to_end
-                if not (may_have_gain and has_wrong_gain(own, own, port, padding, self._rounding)):
+                if not (
+                    may_have_gain
+                    and has_wrong_gain(own, own, port, padding, self._roundings[position.place][0])
+                ):
                     self.settled[position.id] = outcome
                     return
         self._doubts.add((position.episode_id, position.step, is_end_to_end))
@@ -252,7 +254,7 @@ class Follower:
         if position.limit >= TOO_WIDE and not outcome_of(own, port, padding, least).code:
             position.limit = least  # The port survives where the yardstick does not.
         is_own_error = not position.layer.startswith(END_TO_END)
-        if is_own_error and has_wrong_gain(own, yardstick, port, padding, self._rounding):
+        if is_own_error and has_wrong_gain(own, yardstick, port, padding, self._roundings[position.place][0]):
             position.limit = min(error, position.limit)  # The margin is for noise, and this is none.
 
     def close(self) -> None:
@@ -262,11 +264,19 @@ class Follower:
         if not is_floating(label_of(own.dtype)):
             return 0.0
         is_end_to_end = position.layer.startswith(END_TO_END)
-        limit = limit_for(error, self._rounding, own, is_end_to_end)
-        if self._rounding != self.dtype and self._rounding in str(self.port.metadata["dtype"]).split("+"):
-            # Both sides mix the two dtypes, so a layer that rounds on neither keeps its precise limit.
-            return min(limit, limit_for(error, self.dtype, own, is_end_to_end))
-        return limit
+        return min(limit_for(error, dtype, own, is_end_to_end) for dtype in self._roundings[position.place])
+
+    def _roundings_of(self, position: Position, own_dtype: str, partner_dtype: str) -> list[str]:
+        """The dtypes whose limits a layer must meet, the least precise first: mostly the port's alone.
+
+        Where the reference computes in 16 bits and the port is more precise, the error is the reference's.
+        Where both mix the two, a layer that rounds on neither side keeps its precise limit.
+        """
+        module = position.module or re.split("[:#]", position.layer.replace(END_TO_END, OUTPUT))[0]
+        used = own_dtype, self.half_precision_modules.get(module), self.dtype
+        coarsest = next((dtype for dtype in HALF_PRECISION if dtype in used), self.dtype)
+        is_the_ports_too = coarsest in (partner_dtype, *str(self.port.metadata["dtype"]).split("+"))
+        return [coarsest, self.dtype] if is_the_ports_too else [coarsest]
 
     def _read(self, found: Found) -> Followed:
         return Followed(values_of(found.tensor, self._files), found.indices[0])

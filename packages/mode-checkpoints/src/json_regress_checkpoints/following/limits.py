@@ -46,6 +46,7 @@ _END_TO_END_MARGIN = 2
 """On top of the layers' margin, since two free runs part at random."""
 _END_TO_END_MOST = 0.4
 _MOST_BY_CHANCE = 30
+_FLOAT16_FILL = -65504.0
 _DYING = 0.125
 """A row is dying if its norm is less than this share of the median."""
 _GLANCE = 64
@@ -100,14 +101,19 @@ def honest_error(expected: Array, yardstick: Array, padding: Array | None) -> fl
 
 @np.errstate(all="ignore")
 def is_mask_fill(values: Array) -> Array:
-    """Where the values are about the lowest of their dtype: -65504 in float16, -3.4e38 in float32."""
-    return values <= _half_of_lowest(values)
+    """Where the values are about the lowest of their dtype: -65504 in float16, -3.4e38 in float32.
+
+    A model may mask in float16 and then widen, so that exact number counts in any dtype that can hold it.
+    """
+    is_fill: Array = values <= _half_of_lowest(values)
+    return is_fill | (values == _FLOAT16_FILL) if values.itemsize > 2 else is_fill
 
 
 def holds_mask_fill(values: Array) -> bool:
     # As unsigned integers, negative numbers come last and rise with their size. That is far quicker to scan.
     bits = f"u{values.itemsize}"
-    return bool(values.size and values.view(bits).max() >= _half_of_lowest(values).view(bits))
+    least = np.array(_FLOAT16_FILL, values.dtype) if values.itemsize > 2 else _half_of_lowest(values)
+    return bool(values.size and values.view(bits).max() >= least.view(bits))
 
 
 def _half_of_lowest(values: Array) -> Array:

@@ -77,6 +77,18 @@ def compute_dtype(model: "torch.nn.Module", arguments: object) -> "torch.dtype":
     return torch.float32
 
 
+def half_precision_modules(model: "torch.nn.Module") -> dict[str, str]:
+    """Each module that has a 16-bit weight or buffer anywhere inside it, and the least precise such dtype."""
+    found = {}
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    for dtype in ("float16", "bfloat16"):
+        for name, tensor in tensors:
+            if tensor.dtype == getattr(torch, dtype):
+                steps = name.split(".")
+                found |= {".".join(steps[:depth]) or OUTPUT: dtype for depth in range(len(steps))}
+    return found
+
+
 def float32_buffers(model: "torch.nn.Module") -> list[str]:
     """Their own names, without their modules', which a wrapper would change."""
     if compute_dtype(model, ()).itemsize > 2:

@@ -22,6 +22,7 @@ from json_regress_checkpoints.torch.models import (
     choose_modules,
     describe,
     float32_buffers,
+    half_precision_modules,
     identities,
     refuse_compiled,
     refuse_training,
@@ -113,6 +114,7 @@ def recording(
         if follower is None:
             capture = Capture(model, recorder, options)
         else:
+            follower.half_precision_modules = half_precision_modules(model)
             capture = FollowingCapture(model, recorder, options, follower)
         is_for_following = options.module_inputs or follower is not None
         with (

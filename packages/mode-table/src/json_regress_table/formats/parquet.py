@@ -275,7 +275,7 @@ def refuse_lost_index(source: Source, schema: Any, found: Collection[str], ignor
     name, counts = _stated_index(schema)
     if name and name != INDEX and name not in found and not ignores(name):
         cause = (
-            f"pandas stored the index {name!r} only as a range, and not all its {len(counts):,} rows are here"
+            f"pandas stored the index {name!r} only as a range, whose {len(counts):,} rows are not those here"
         )
         raise source.failure("invalid_input", f"{cause}; write with index=True, or `ignore` it", column=name)
 
@@ -336,7 +336,8 @@ def _share_out_indexes(files: list[File]) -> None:
 
     pandas reads it back over the rows in the order of the parts, and so does this: of the ids 101 to 104,
     the first part of two rows gets 101 and 102. Without a name, the ranges of a frame that was written in
-    chunks, 0 to 5 and 6 to 11, are together the default index, which is no column.
+    chunks, 0 to 5 and 6 to 11, are together the default index, which is no column. So are ranges that each
+    start at 0.
     """
     frames = collections.defaultdict(list)
     for file in files:
@@ -347,8 +348,9 @@ def _share_out_indexes(files: list[File]) -> None:
             for part, end, size in zip(parts, itertools.accumulate(rows), rows, strict=True):
                 part.counts = {name: counts[end - size : end]}
     unnamed = sorted((counts for name, counts in frames if name == INDEX), key=lambda counts: counts.start)
-    is_default = [counts.start for counts in unnamed] == [0, *itertools.accumulate(map(len, unnamed))][:-1]
-    is_default = is_default and all(counts.step == 1 for counts in unnamed)
+    starts = [counts.start for counts in unnamed]
+    are_chunks = starts == [0, *itertools.accumulate(map(len, unnamed))][:-1]
+    is_default = (are_chunks or not any(starts)) and all(counts.step == 1 for counts in unnamed)
     is_cut = any(
         name == INDEX and not part.counts and part.metadata.num_rows != len(counts)
         for (name, counts), parts in frames.items()

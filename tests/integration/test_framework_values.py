@@ -1,7 +1,9 @@
 """Values of torch, transformers and JAX among other data."""
 
+import collections
 import datetime
 import pkgutil
+import types
 
 import jax
 import jax.numpy as jnp
@@ -130,3 +132,15 @@ def test_every_value_of_a_repeated_key_is_compared(name):
         assert (
             compare(expected, kind([("date", "Mon"), *(("tag", tag) for tag in tags)])).status == "mismatch"
         )
+
+
+@pytest.mark.parametrize("view", [collections.ChainMap, types.MappingProxyType])
+@pytest.mark.parametrize(
+    "name", ["multidict:MultiDict", "werkzeug.datastructures:Headers", "werkzeug.datastructures:MultiDict"]
+)
+def test_a_view_that_would_lose_a_repeated_value_is_refused(view, name):
+    expected, actual = (
+        view(pkgutil.resolve_name(name)([("tag", "x"), ("tag", last)])) for last in ("sk-1", "sk-2")
+    )
+    report = compare(expected, actual)
+    assert "one value of each key" in report.summary() and "sk-1" not in report.to_json()

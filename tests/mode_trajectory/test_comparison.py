@@ -318,3 +318,12 @@ def test_calibration_sets_a_limit_for_each_field(cli, tmp_path):
         {"match": "reward", "absolute": 0},
     ]
     assert "2 pairs; 0 would raise a false alarm" in run.out
+
+
+@pytest.mark.parametrize(("fields", "status"), [(100, "match"), (2000, "error")])
+def test_one_long_key_above_many_fields_is_refused(fields, status):
+    zero = {"shape": [], "dtype": "int64", "data": [0]}
+    step = {"episode_id": "e", "step": 0, "reward": 0, "terminated": True, "truncated": False, "action": zero}
+    steps = [step | {"observation": {"k" * 20_000: [zero] * fields}, "next_observation": zero}]
+    report = json_regress.compare(steps, steps, mode="trajectory")
+    assert report.status == status and ("20,000,000 characters" in report.summary()) == (status == "error")

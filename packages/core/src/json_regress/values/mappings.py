@@ -7,8 +7,10 @@ An attribute lies under its own name, where a rule can reach it, but it must not
 """
 
 import functools
+import gc
 import inspect
 import sys
+import types
 from collections import ChainMap, UserDict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -41,6 +43,9 @@ def members_of(mapping: Mapping[Any, object], fields: dict[str, object] | None) 
 
     A `ModelOutput` of transformers repeats each field as an item unless it is `None`.
     """
+    if any(map(_hides_values, _behind(mapping))):
+        cause = f"a {type(mapping).__name__} shows one value of each key of a form or of headers: pass those"
+        return [("(items)", Refused(cause))]
     items = _items_of(mapping)
     if fields is None:
         beside = _beside_items(mapping, items)
@@ -79,6 +84,21 @@ def item_of(container: Any, key: object) -> object:
         return container[key]
     except Exception as error:
         return Refused(f"reading this item of a {type(container).__name__} raised {type(error).__name__}")
+
+
+def _behind(view: object) -> list[object]:
+    """The mappings that one of the standard library's views reads from."""
+    if type(view) is types.MappingProxyType:
+        return gc.get_referents(view)  # It has no attribute for that.
+    return list(view.maps) if isinstance(view, ChainMap) else []
+
+
+def _hides_values(mapping: Any) -> bool:
+    """Whether a view of this mapping would lose a value, or take a pair of key and value for a key."""
+    kind: type = type(mapping)
+    if all_values := _all_values_method(kind):
+        return not isinstance(mapping, Mapping) or any(len(all_values(mapping, key)) > 1 for key in mapping)
+    return any(map(_hides_values, _behind(mapping)))
 
 
 def _items_of(mapping: Mapping[Any, object]) -> Items:

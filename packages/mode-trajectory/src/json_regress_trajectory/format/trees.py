@@ -40,6 +40,8 @@ _container = msgspec.json.Decoder(dict[str, Raw] | list[Raw]).decode
 _nests_objects = re.compile(rb"[\[\s]*\{").match
 # The array of steps, the step, the tensor and its data take four levels.
 _MAX_BRANCH_DEPTH = MAX_DEPTH - 4
+# Each field is known by its whole path, so one long key above many fields would be copied for each.
+_LONG_PATH, _MAX_LONG_PATHS = 1000, 20_000_000
 
 
 class Branch(msgspec.Struct, frozen=True, cache_hash=True):
@@ -169,6 +171,7 @@ class _Splitter:
     def __init__(self, size: int) -> None:
         self.members = np.zeros(size, np.int64)
         self.layouts = Numbering()
+        self._long_paths = 0
         self._by_number: list[Layout] = []
         # Runs of tensors, and the value to which each tensor belongs.
         self.columns = [parse_tensors([])]
@@ -229,6 +232,11 @@ class _Splitter:
             raise BadTree(int(owners[0]), path, f"tensors nest more than {_MAX_BRANCH_DEPTH} deep", True)
         is_array = isinstance(values[0], list)
         keys = range(len(values[0])) if is_array else sorted(values[0], key=natural_order)
+        if len(path) > _LONG_PATH:
+            self._long_paths += len(path) * len(keys)
+            if self._long_paths > _MAX_LONG_PATHS:
+                cause = f"the paths of the fields below it come to over {_MAX_LONG_PATHS:,} characters"
+                raise BadTree(int(owners[0]), path[:_LONG_PATH], cause, True)
         if not is_array:
             self.members[owners] += len(keys)
         columns = [

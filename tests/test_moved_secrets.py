@@ -50,6 +50,20 @@ def test_an_update_stores_a_namesake_while_the_ignored_member_is_still_there(tmp
     assert json.loads(path.read_text()) == {"id": "<ignored>", "owner": {"id": 3}}
 
 
+@pytest.mark.parametrize("is_gone", [True, False])
+@pytest.mark.parametrize(
+    ("suffix", "save"), [(".safetensors", save_file), (".npz", lambda arrays, path: np.savez(path, **arrays))]
+)
+def test_an_update_does_not_copy_it_from_a_tensor_file(tmp_path, suffix, save, is_gone):
+    baselines, path = Baselines(tmp_path / "baselines"), tmp_path / f"model{suffix}"
+    before = {"w": np.ones(2), "user.token": np.arange(3)}
+    save(before, path)
+    baselines.write(path, ignore=["user.token"])
+    save(({"w": np.ones(2)} if is_gone else before) | {"account.token": np.arange(3)}, path)
+    report = baselines.check(path, update=True, ignore=["user.token"])
+    assert "in a new place" in report.summary() if is_gone else report
+
+
 def tensor(number):
     return {"shape": [], "dtype": "int64", "data": [number]}
 

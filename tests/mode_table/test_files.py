@@ -426,6 +426,15 @@ def test_frames_that_each_have_the_default_index_are_a_table_without_one(tmp_pat
     assert compare(pd.concat(days, ignore_index=True), tmp_path)
 
 
+@pytest.mark.parametrize("dropped", [1, 5, 9])
+def test_chunks_keep_their_index_if_only_one_of_them_stores_it(tmp_path, dropped):
+    frame = pd.DataFrame({"x": range(12)})
+    for start in range(0, 12, 4):
+        chunk = frame[start : start + 4]
+        chunk[chunk.x != dropped].to_parquet(tmp_path / f"part-{start}.parquet")
+    assert compare(frame[frame.x != dropped], tmp_path)
+
+
 @pytest.mark.parametrize(
     ("names", "are_parts"),
     [

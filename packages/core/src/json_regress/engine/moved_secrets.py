@@ -36,8 +36,9 @@ def refuse_moved_in_update(
     `value` has it as it was given and as it was stored, since either step may take the ignored part out.
     """
     names = _namesakes(redacted, None, resolution) - _namesakes(baseline, None, resolution)
-    # Most baselines show what was ignored in them. A table or a dataset is stored without it.
-    if names and resolution.rules.mode in (*_HIDE_BY_NAME, "tensor"):
+    # JSON and stored values show what was ignored in them. Other baselines are stored without it.
+    mode = resolution.rules.mode
+    if names and (mode in _HIDE_BY_NAME or (mode == "tensor" and value[0].in_memory)):
         before, after = (file.read_bytes().count(REDACTED.encode()) for file in (baseline, redacted))
         names = names if after < before else set()
     else:

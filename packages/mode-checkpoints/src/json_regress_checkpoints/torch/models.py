@@ -79,7 +79,7 @@ def compute_dtype(model: "torch.nn.Module", arguments: object) -> "torch.dtype":
 
 def half_precision_modules(model: "torch.nn.Module") -> dict[str, str]:
     """Each module that has a 16-bit weight or buffer anywhere inside it, and the least precise such dtype."""
-    found = {}
+    found: dict[str, str] = {}
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     for dtype in ("float16", "bfloat16"):
         for name, tensor in tensors:

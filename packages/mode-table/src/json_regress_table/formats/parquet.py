@@ -316,7 +316,7 @@ def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
     _share_out_indexes(files)
     for file in files:
         refuse_lost_index(file.snapshot.source, file.schema, file.counts, ignores)
-    if any(INDEX in file.counts for file in files):
+    if any(INDEX in file.counts or INDEX in file.leaves for file in files):
         for file in files:
             file.counts.setdefault(INDEX, range(file.metadata.num_rows))
     columns = files[0].columns(ignores)
@@ -356,7 +356,7 @@ def _share_out_indexes(files: list[File]) -> None:
         for (name, counts), parts in frames.items()
         for part in parts
     )
-    if is_default or is_cut:
+    if (is_default or is_cut) and not any(INDEX in file.leaves for file in files):
         for file in files:
             file.counts.pop(INDEX, None)
 

@@ -236,7 +236,7 @@ class _Splitter:
             self._long_paths += len(path) * len(keys)
             if self._long_paths > _MAX_LONG_PATHS:
                 cause = f"the paths of the fields below it come to over {_MAX_LONG_PATHS:,} characters"
-                raise BadTree(int(owners[0]), path[:_LONG_PATH], cause, True)
+                raise BadTree(int(owners[0]), f"{path[:60]}...", cause, True)
         if not is_array:
             self.members[owners] += len(keys)
         columns = [

@@ -85,6 +85,12 @@ def checked_footer(native: Any, columns_of: Callable[[Any], list[str] | None] = 
     return file
 
 
+def chunk_start(entry: Any) -> int:
+    """Where the column chunk of this entry of a Parquet footer starts: at its dictionary, if it has one."""
+    dictionary, data = entry.dictionary_page_offset or 0, entry.data_page_offset
+    return int(dictionary if 0 < dictionary < data else data)
+
+
 def codec_of(closed: Any, group: int, leaf: int) -> str | None:
     """The compression of a column chunk, or None if the footer's entry for it is damaged.
 
@@ -120,8 +126,7 @@ def _end_of_columns(file: Any, columns: list[str] | None) -> int:
     if not leaves:
         return 0
     chunk = file.metadata.row_group(file.metadata.num_row_groups - 1).column(leaves[-1])
-    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
-    return int(start + chunk.total_compressed_size)
+    return chunk_start(chunk) + int(chunk.total_compressed_size)
 
 
 def _end_of_batches(footer: bytes) -> int:

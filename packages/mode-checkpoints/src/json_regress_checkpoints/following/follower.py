@@ -62,23 +62,21 @@ class Followed(NamedTuple):
 
     def fitted_to(self, own: Array) -> "Followed":
         """With the lowest number of `own`'s dtype for a mask fill that would overflow in it."""
-        port = self.values
-        if not {label_of(own.dtype), label_of(port.dtype)} <= PRECISIONS.keys():
-            return self
-        if lowest(own.dtype) <= lowest(port.dtype) or not holds_mask_fill(port):
-            return self
-        wide = widen(port, np.dtype(np.float64 if port.itemsize == 8 else np.float32))
-        return self._replace(values=np.where(is_mask_fill(port) & np.isfinite(port), lowest(own.dtype), wide))
+        return self._replace(values=self._refilled(self.values, own, lowest_of=own))
 
     def with_room_for_mask(self, own: Array) -> Array:
         """`own` in a wider dtype, if the port fills a mask with a number that its own cannot hold."""
+        return self._refilled(own, own, lowest_of=self.values)
+
+    def _refilled(self, values: Array, own: Array, lowest_of: Array) -> Array:
+        """Either side's `values` with the other's mask fill, if the port's dtype has the wider range."""
         port = self.values
         if not {label_of(own.dtype), label_of(port.dtype)} <= PRECISIONS.keys():
-            return own
-        if lowest(own.dtype) <= lowest(port.dtype) or not holds_mask_fill(own):
-            return own
-        wide = np.dtype(np.float64 if port.itemsize == 8 else np.float32)
-        return np.where(is_mask_fill(own) & np.isfinite(own), lowest(port.dtype), widen(own, wide))
+            return values
+        if lowest(own.dtype) <= lowest(port.dtype) or not holds_mask_fill(values):
+            return values
+        wide = widen(values, np.dtype(np.float64 if port.itemsize == 8 else np.float32))
+        return np.where(is_mask_fill(values) & np.isfinite(values), lowest(lowest_of.dtype), wide)
 
     def with_ties_broken_alike(self, layer: str, own: Array, yardstick: Array) -> Array | None:
         """`own`, with the port's whole number wherever the yardstick has it too. None if that is nowhere.

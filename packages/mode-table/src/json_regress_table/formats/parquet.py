@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from json_regress.arrowfiles import blaming, checked_footer, codec_of, opened, parquet_file
+from json_regress.arrowfiles import blaming, checked_footer, chunk_start, codec_of, opened, parquet_file
 from json_regress.inputs import Snapshot
 from json_regress.ordering import natural_order
 from json_regress.plugin import Source
@@ -182,8 +182,7 @@ class _Chunk:
     def __init__(self, reader: _Reader, group: int, leaf: int) -> None:
         metadata = reader.file.metadata
         entry = metadata.row_group(group).column(leaf)
-        dictionary, data = entry.dictionary_page_offset or 0, entry.data_page_offset
-        self.start: int = dictionary if 0 < dictionary < data else data
+        self.start = chunk_start(entry)
         self.size: int = entry.total_compressed_size
         self.native = reader.native
         self.codec = reader.codec(group, leaf)

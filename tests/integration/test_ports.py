@@ -410,11 +410,12 @@ def test_a_row_that_is_masked_whole_stays_finite(reference_dtype, dtype):
     assert faulty(reference, ported(reference, dtype), (X.to(reference_dtype),)) == []
 
 
-def test_minus_infinity_in_the_output_is_no_lowest_number():
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_minus_infinity_in_the_output_is_no_lowest_number(dtype):
     torch.manual_seed(0)
     reference = Policy().eval()
-    port = ported(reference)
-    port.register_forward_hook(lambda _module, _args, scores: scores.masked_fill(scores < -1e38, -torch.inf))
+    port = ported(reference, dtype)
+    port.register_forward_hook(lambda _module, _args, scores: scores.masked_fill(scores < -6e4, -torch.inf))
     assert faulty(reference, port, (X[0],)) == ["(output)"]
 
 

@@ -56,8 +56,8 @@ class Followed(NamedTuple):
         if not {label_of(own.dtype), label_of(port.dtype)} <= PRECISIONS.keys() or not holds_mask_fill(port):
             return own
         masked = is_mask_fill(own) & is_mask_fill(port)
-        if layer.startswith((OUTPUT, END_TO_END)) and lowest(port.dtype) < lowest(np.dtype(np.float16)):
-            masked &= np.isfinite(own) == np.isfinite(port)  # Float16 may overflow when a score is added.
+        if layer.startswith((OUTPUT, END_TO_END)):
+            masked &= np.isfinite(own) == np.isfinite(port)
         return np.where(masked, port.astype(own.dtype), own)
 
     def fitted_to(self, own: Array) -> "Followed":

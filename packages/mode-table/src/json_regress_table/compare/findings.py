@@ -21,6 +21,8 @@ _ELEMENTS_SHOWN = 8
 
 class Location(msgspec.Struct):
     column: str | UnsetType = UNSET
+    metadata: str | UnsetType = UNSET
+    """The name of a key, as in `__metadata__.unit`."""
 
 
 class Cell(msgspec.Struct):
@@ -80,6 +82,13 @@ class LoneRows(msgspec.Struct):
     count: int
     samples: list[LoneRow]
     samples_truncated: bool
+
+
+class MetadataMismatch(msgspec.Struct):
+    """The two values of a key, as JSON unless they are text. A side that lacks the key is left out."""
+
+    expected: str | UnsetType = UNSET
+    actual: str | UnsetType = UNSET
 
 
 class Statistics(msgspec.Struct, kw_only=True):

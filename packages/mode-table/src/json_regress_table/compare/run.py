@@ -23,6 +23,7 @@ from json_regress_table.compare.findings import (
     shown,
 )
 from json_regress_table.compare.in_order import Lone, Outcome, check_skipped, compare_in_order, threads_for
+from json_regress_table.compare.metadata import differing_keys
 from json_regress_table.compare.shuffled import compare_shuffled
 from json_regress_table.formats.reading import read_both
 from json_regress_table.model.table import Spool, Table
@@ -63,7 +64,7 @@ def _compared(
 def compare(
     expected: Source, actual: Source, rules: TableRules, findings: Findings, executor: Executor
 ) -> Statistics:
-    """Add the findings: columns that cannot be compared, rows on one side only, and columns that differ."""
+    """Add the findings: columns that cannot be compared, lone rows, and columns and metadata that differ."""
     with _compared((expected, actual), rules, Tally(rules.max_samples), executor) as compared:
         columns, outcome = compared.columns, compared.outcome
         for name, (code, dtypes) in columns.problems.items():
@@ -87,6 +88,8 @@ def compare(
         for name, details in listed.items():
             findings.add("column_mismatch", Location(name), details)
         findings.count(len(differing) - len(listed), "column_mismatch")
+        for name, values in differing_keys(compared.expected, compared.actual, columns, rules):
+            findings.add("metadata_mismatch", Location(metadata=name), values)
         if not findings.total:
             check_skipped(compared.expected, outcome.skipped, executor)
         statistics = _statistics(compared, len(columns.problems.keys() | {pair.name for pair in differing}))

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from json_regress.plugin import Failure, Source
 from json_regress_table.formats.signs import library_of
+from json_regress_table.model import metadata
 from json_regress_table.model.table import Held, Ignores, Table, columns_of
 
 _KINDS: dict[Any, str] = {
@@ -34,7 +35,9 @@ def read_frame(source: Source, ignores: Ignores) -> Table:
         raise source.failure("invalid_input", cause)
     if library == "pyarrow":
         fields, arrays = list(value.schema), value.columns
+        stated = metadata.of_schema(value.schema)
     else:
+        stated = metadata.of_frame(source, ignores) if library == "pandas" else None
         if hasattr(type(value), "collect"):
             value = _collected(source)
         series = _pandas_columns(value) if library == "pandas" else ((each.name, each) for each in value)
@@ -45,7 +48,7 @@ def read_frame(source: Source, ignores: Ignores) -> Table:
     columns = columns_of(source, fields, ignores)
     chunks = (array.chunks if isinstance(array, pa.ChunkedArray) else [array] for array in arrays)
     held = Held(len(value), {name: pieces.copy for name, pieces in zip(columns, chunks, strict=True)})
-    return Table(source, columns, [held])
+    return Table(source, columns, [held], metadata=stated)
 
 
 def _collected(source: Source) -> Any:

@@ -21,6 +21,7 @@ from json_regress.ordering import natural_order
 from json_regress.plugin import Source
 from json_regress_table.formats.signs import part_files
 from json_regress_table.model.arrays import TEXT, Cells, in_step, numbers_of, repeated
+from json_regress_table.model.metadata import Metadata, of_parts, of_schema
 from json_regress_table.model.table import (
     BATCH_ROWS,
     INDEX,
@@ -107,6 +108,9 @@ class File:
         for name in self.partitions:
             columns.setdefault(name, Column(name, TEXT, is_ignored=ignores(name), is_untyped=True))
         return columns
+
+    def key_values(self) -> Metadata:
+        return of_schema(self.schema, self.metadata.metadata)
 
     def row_groups(self, readers: _Readers) -> list["RowGroup"]:
         counts = (self.metadata.row_group(index).num_rows for index in range(self.metadata.num_row_groups))
@@ -209,7 +213,7 @@ def _same_chunk(expected: _Chunk, actual: _Chunk) -> bool:
 def read_file(source: Source, ignores: Ignores) -> Table:
     (file,) = _in_a_unit_that_fits([File(source, {})], ignores)
     refuse_lost_index(source, file.schema, file.counts, ignores)
-    return Table(source, file.columns(ignores), file.row_groups(_Readers()))
+    return Table(source, file.columns(ignores), file.row_groups(_Readers()), metadata=file.key_values())
 
 
 def _in_a_unit_that_fits(files: list[File], ignores: Ignores) -> list[File]:
@@ -327,7 +331,8 @@ def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
         for name in group.file.partitions:
             if not columns[name].is_ignored and not columns[name].is_untyped:
                 _check_partition(group, name, columns[name].type)
-    return Table(folder, columns, groups, ignored_parts=len(parts) - len(paths))
+    metadata = of_parts([(file.metadata.num_rows, file.key_values()) for file in files])
+    return Table(folder, columns, groups, ignored_parts=len(parts) - len(paths), metadata=metadata)
 
 
 def _share_out_indexes(files: list[File]) -> None:

@@ -9,6 +9,7 @@ from json_regress.inputs import Snapshot
 from json_regress.plugin import Failure, Source
 from json_regress_table.formats import parquet, signs
 from json_regress_table.formats.frames import read_frame
+from json_regress_table.model import metadata
 from json_regress_table.model.arrays import TEXT, Cells
 from json_regress_table.model.table import Column, Ignores, Spool, Table, columns_of
 from json_regress_table.model.types import convert, leaves
@@ -22,6 +23,7 @@ def read_table(source: Source, rules: TableRules, ignores: Ignores, spool: Spool
     """Open a file, a folder or a value. The values of the columns that are ignored are not kept."""
     table = _open(source, rules, ignores, spool)
     if rules.ignores_values:
+        table.metadata = metadata.without_ignored(table.metadata, Names(rules), ignores)
         for name, column in table.columns.items():
             if any(leaf.endswith(".key") and kind == TEXT for leaf, kind in leaves(column.type, name)):
                 for cells in table.read(name):
@@ -119,4 +121,4 @@ def _read_arrow(source: Source, ignores: Ignores, spool: Spool) -> Table:
     for name, counts in parquet.range_index(schema, done).items():
         columns.setdefault(name, Column(name, pa.int64(), is_ignored=ignores(name), counts=counts))
     parquet.refuse_lost_index(source, schema, columns, ignores)
-    return Table(source, columns, chunks)
+    return Table(source, columns, chunks, metadata=metadata.of_schema(schema))

@@ -5,7 +5,6 @@ An ignored column keeps its name, so that a replay counts it as before. It holds
 
 import csv
 import io
-import re
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +19,7 @@ from json_regress.plugin import Failure, Source, Stored
 from json_regress_table.formats import signs
 from json_regress_table.formats.parquet import File, partitions_of
 from json_regress_table.formats.reading import format_of, ignores_under, read_table
+from json_regress_table.model import metadata
 from json_regress_table.model.arrays import TEXT, Cells, in_step, joined
 from json_regress_table.model.table import BATCH_ROWS, Ignores, Spool, Table
 from json_regress_table.model.types import EXTENSIONS_KEY, convert, leaves
@@ -27,7 +27,6 @@ from json_regress_table.rules import TableRules
 from json_regress_tensor.api import Names
 
 _SPOOL_BYTES = 32 << 20
-_WORD = re.compile(r"[\w.-]+")
 
 
 def store(value: Source, rules: TableRules) -> Stored:
@@ -55,7 +54,7 @@ def redact(file: Source, other: Source | None, rules: TableRules) -> Stored | No
     if rules.ignores_values:
         _refuse_ignored_in_text(table, Names(rules))
     names = (leaf for name, column in table.columns.items() for leaf, _ in leaves(column.type, name))
-    if not any(map(ignores, names)) and not _has_ignored_metadata(file, ignores):
+    if not any(map(ignores, names)) and not _has_ignored_metadata(file, table, ignores):
         spool.close()
         return None
     suffix = format_of(file)
@@ -105,22 +104,22 @@ def _refuse_ignored_in_text(table: Table, names: Names) -> None:
                 search(convert(cells, column.type), name)
 
 
-def _has_ignored_metadata(file: Source, ignores: Ignores) -> bool:
-    """Whether any word of the metadata is an ignored name. It is never compared, so a copy drops it all."""
+def _has_ignored_metadata(file: Source, table: Table, ignores: Ignores) -> bool:
+    """Whether the rules changed the table's metadata, or the writer's own keys mention an ignored name."""
     kind = format_of(file)
     if kind == ".csv":
         return False
     with opened(Snapshot(file), kind, lambda: 0) as native:
         if kind == ".parquet":
-            footer = pyarrow.parquet.read_metadata(native)
-            schema, metadata = footer.schema.to_arrow_schema(), footer.metadata
+            stored = pyarrow.parquet.read_metadata(native)
+            schema, footer = stored.schema.to_arrow_schema(), stored.metadata
         else:
-            schema, metadata = arrow_reader(native).schema, None
-    sections = [metadata, schema.metadata, *(field.metadata for field in schema)]
+            schema, footer = arrow_reader(native).schema, None
+    if ignores(metadata.PREFIX) or metadata.of_schema(schema, footer) != table.metadata:
+        return True
+    sections = [footer, schema.metadata, *(field.metadata for field in schema)]
     texts = (text for section in sections for pair in (section or {}).items() for text in pair)
-    # Values count too, since pandas and others keep whole objects there as JSON.
-    words = {word for text in texts for word in _WORD.findall(text.decode(errors="replace"))}
-    return any(ignores(word) or ignores(f"__metadata__.{word}") for word in words) or ignores("__metadata__")
+    return metadata.mentions_ignored(b" ".join(texts).decode(errors="replace"), ignores)
 
 
 def _ignores_in(file: Source, other: Source | None, rules: TableRules) -> Ignores:
@@ -154,14 +153,13 @@ def _batches(table: Table) -> Iterator[list[Any]]:
 
 
 def _binary(table: Table, suffix: str, as_int96: bool = False) -> Iterator[bytes]:
-    schema = pa.schema(
-        pa.field(
-            name,
-            pa.null() if column.is_ignored else column.type,
-            metadata={EXTENSIONS_KEY: column.extensions} if column.extensions else None,
-        )
-        for name, column in table.columns.items()
-    )
+    keys = metadata.to_write(table.metadata)
+    fields = []
+    for name, column in table.columns.items():
+        extensions = {EXTENSIONS_KEY: column.extensions} if column.extensions else {}
+        kind = pa.null() if column.is_ignored else column.type
+        fields.append(pa.field(name, kind, metadata={**keys.get(name, {}), **extensions} or None))
+    schema = pa.schema(fields, keys[None] or None)
     with tempfile.TemporaryFile() as file:
         try:
             if suffix == ".parquet":

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from json_regress.plugin import Source
 from json_regress_table.model.arrays import Cells, from_numpy
+from json_regress_table.model.metadata import Metadata
 from json_regress_table.model.types import Type, Unsupported, extensions_of, plain_type
 
 INDEX = "__index_level_0__"
@@ -57,9 +58,11 @@ class Table:
         chunks: Iterable[Chunk],
         empty_rows: int = 0,
         ignored_parts: int = 0,
+        metadata: Metadata | None = None,
     ) -> None:
         self.source = source
         self.columns = columns
+        self.metadata = metadata or Metadata()
         self.chunks = [chunk for chunk in chunks if chunk.rows]
         self.starts = [0, *itertools.accumulate(chunk.rows for chunk in self.chunks)]
         self.rows = self.starts[-1]

@@ -13,11 +13,13 @@ from json_regress_table.compare.findings import (
     Dtypes,
     LoneRow,
     LoneRows,
+    MetadataMismatch,
     Sample,
     Statistics,
     described,
     written,
 )
+from json_regress_table.model.metadata import PREFIX
 from json_regress_table.model.table import INDEX
 from json_regress_tensor.api import Tolerances, figure, format_distinct, upwards, where_to_set
 
@@ -62,6 +64,8 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
     parts = []
     if differing := statistics.differing_columns:
         parts.append(f"{differing:,} of {columns} {'differs' if differing == 1 else 'differ'}{ignored}")
+    if any(finding["code"] == "metadata_mismatch" for finding in report["findings"]):
+        parts.append("the metadata differs")
     if statistics.paired_rows == statistics.expected_rows == statistics.actual_rows:
         parts.append(counted(statistics.paired_rows, "row"))
     else:
@@ -89,6 +93,8 @@ def _skipped(statistics: Statistics) -> Iterator[str]:
 def subject(finding: dict[str, Any]) -> str:
     if finding["code"] in LONE_CODES:
         return counted(finding["details"]["count"], "row")
+    if finding["code"] == "metadata_mismatch":
+        return str(finding["location"]["metadata"])
     name = finding["location"]["column"]
     return "the pandas index" if name == INDEX else f"column {name or written(name)}"
 
@@ -104,6 +110,13 @@ def in_one_line(finding: dict[str, Any]) -> str:
         outside = f"outside {' and '.join(sorted(allowed))}" if allowed else "not equal"
         worst = f", worst error {error_of(mismatch.worst, mismatch)}" if mismatch.worst else ""
         return f"{mismatch.mismatched:,} of {counted(mismatch.total, 'row')} {outside}{worst}"
+    if code == "metadata_mismatch":
+        values = msgspec.convert(finding["details"], MetadataMismatch)
+        if values.expected is msgspec.UNSET:
+            return f"only in actual, {written(values.actual)}"
+        if values.actual is msgspec.UNSET:
+            return f"missing from actual, {written(values.expected)}"
+        return f"expected {written(values.expected)}, actual {written(values.actual)}"
     dtypes = msgspec.convert(finding["details"], Dtypes)
     if code == "missing_column":
         return f"missing from actual, {dtypes.expected_dtype}"
@@ -199,6 +212,8 @@ def _advice(report: dict[str, Any], statistics: Statistics) -> Iterator[str]:
         yield "to compare the values across dtypes, add --rule allow_dtype_change=true"
     if any(finding["location"].get("column") == INDEX for finding in findings):
         yield f'to leave the index out, add "ignore": ["{INDEX}"]'
+    if "metadata_mismatch" in codes:
+        yield f'to leave a key out, add its name to "ignore"; for all of them, "ignore": ["{PREFIX}"]'
     mismatches = [finding["details"] for finding in findings if finding["code"] == "column_mismatch"]
     is_tolerant = rules.get("absolute") or rules.get("relative")
     if is_tolerant and any(each["worst"] and not each["allowed"] for each in mismatches):

@@ -1,0 +1,218 @@
+"""What a table says about itself beside its cells, such as a unit, in a form that can be compared and stored.
+
+Inputs differ in what they can hold, so there are three sections. One is compared if both sides have it.
+
+    section   is in                                  example of a name
+    keys      Parquet, Arrow and pyarrow tables      __metadata__.source, __metadata__.distance.unit
+    attrs     those, and pandas frames               __metadata__.attrs.unit
+    labels    what Hugging Face's `datasets` wrote   __metadata__.sentiment.names
+"""
+
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from json_regress import values
+from json_regress.plugin import Source
+from json_regress_tensor.api import Names
+
+PREFIX = "__metadata__"
+_ATTRS_KEY = "PANDAS_ATTRS"
+_LABELS_KEY = "json_regress.labels"
+_BOOKKEEPING = re.compile(
+    r"(ARROW|PARQUET):.*|(_PL_|POLARS).*|pl|pandas|PANDAS_ATTRS|huggingface|r|content_defined_chunking"
+    r"|(json_regress|org\.apache\.spark|com\.databricks|parquet|avro|thrift|iceberg|drill)[.-].*"
+    r"|writer\.(model\.name|time\.zone|date\.proleptic|zone\.conversion\.legacy)|original\.created\.by"
+)
+"""The keys in which a writer describes itself, or the types of the columns, which are compared anyway."""
+_WORD = re.compile(r"(?:\\[nrt])*([\w.-]+)")
+"""A word, after any line break that JSON has escaped."""
+
+
+class Key(NamedTuple):
+    section: Literal["keys", "attrs", "labels"]
+    column: str | None
+    """None for a key of the whole table."""
+    key: str
+
+    @property
+    def parent(self) -> str:
+        if self.section == "attrs":
+            return f"{PREFIX}.attrs"
+        return PREFIX if self.column is None else f"{PREFIX}.{self.column}"
+
+    @property
+    def name(self) -> str:
+        """What findings and rules call it."""
+        return f"{self.parent}.{self.key}"
+
+
+class Metadata(NamedTuple):
+    sections: frozenset[str] = frozenset()
+    entries: Mapping[Key, object] = {}
+    """JSON values."""
+
+
+def of_schema(schema: Any, footer: Mapping[bytes, bytes] | None = None) -> Metadata:
+    """The metadata of an Arrow schema. polars and DuckDB put keys only in a Parquet file's `footer`."""
+    texts = _decoded(schema.metadata) | _decoded(footer)
+    entries: dict[Key, object] = {Key("keys", None, key): text for key, text in _stated(texts)}
+    for field in schema:
+        entries |= {Key("keys", field.name, key): text for key, text in _keys_of(field)}
+    for key in filter(texts.__contains__, ("pandas", _ATTRS_KEY, "huggingface", _LABELS_KEY)):
+        try:
+            entries |= _within(key, json.loads(texts[key]))
+        except (ValueError, AttributeError, RecursionError):
+            # It is not what that library writes, so it is a key like any other.
+            entries[Key("keys", None, key)] = texts[key]
+    has_labels = "huggingface" in texts or _LABELS_KEY in texts
+    return Metadata(frozenset(["keys", "attrs", "labels"] if has_labels else ["keys", "attrs"]), entries)
+
+
+def _within(key: str, stored: Any) -> dict[Key, object]:
+    """The `attrs` or the labels in the JSON that a library keeps under one key."""
+    if key in ("pandas", _ATTRS_KEY):
+        attrs = stored.get("attributes", {}) if key == "pandas" else stored
+        return {Key("attrs", None, name): value for name, value in attrs.items()}
+    if key == "huggingface":
+        features = stored.get("info", {}).get("features", {})
+        stored = {column: dict(_class_names(feature)) for column, feature in features.items()}
+    return {Key("labels", column, at): names for column, each in stored.items() for at, names in each.items()}
+
+
+def _decoded(pairs: Mapping[bytes, bytes] | None) -> dict[str, str]:
+    return {
+        key.decode(errors="backslashreplace"): text.decode(errors="backslashreplace")
+        for key, text in (pairs or {}).items()
+    }
+
+
+def _stated(texts: dict[str, str]) -> Iterator[tuple[str, str]]:
+    return ((key, text) for key, text in texts.items() if not _BOOKKEEPING.fullmatch(key))
+
+
+def _keys_of(field: Any) -> Iterator[tuple[str, str]]:
+    """The keys of a column. Those of a struct's field start with its name, as in `x.unit`."""
+    if field.metadata:
+        yield from _stated(_decoded(field.metadata))
+    kind = field.type
+    for child in map(kind.field, range(kind.num_fields)) if kind.num_fields else ():
+        # Writers name the elements of a list as they like, so only a struct's names count.
+        start = f"{child.name}." if hasattr(kind, "names") else ""
+        yield from ((start + key, text) for key, text in _keys_of(child))
+
+
+def _class_names(feature: object) -> Iterator[tuple[str, object]]:
+    """What the integers of each `ClassLabel` stand for. The rest of a feature restates the column's type."""
+    if isinstance(feature, list):
+        for element in feature:
+            yield from _class_names(element)
+    elif isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+        yield "names", feature.get("names")
+    elif isinstance(feature, dict) and isinstance(feature.get("_type"), str):
+        yield from _class_names(feature.get("feature"))
+    elif isinstance(feature, dict):
+        for field, inner in feature.items():
+            yield from ((f"{field}.{key}", names) for key, names in _class_names(inner))
+
+
+def of_frame(source: Source, ignores: Callable[[str], bool]) -> Metadata:
+    """The `attrs` of a pandas frame, as `to_parquet` would store them."""
+    attrs = source.value.attrs
+    kept = {name: attrs[name] for name in attrs if not _is_ignored(Key("attrs", None, str(name)), ignores)}
+    root = values.walk(kept).root
+    if isinstance(root, values.Refused):
+        raise source.failure("invalid_input", f"{PREFIX}.attrs: {root.cause}")
+    entries = {}
+    for name, node in root.items():
+        key = Key("attrs", None, str(name))
+        try:
+            entries[key] = json.loads(json.dumps(node, default=_as_json))
+        except TypeError as error:
+            raise source.failure("invalid_input", f"{key.name}: {error}, or `ignore` it") from None
+    return Metadata(frozenset(["attrs"]), entries)
+
+
+def _as_json(node: Any) -> object:
+    if isinstance(node, values.Refused):
+        raise TypeError(node.cause)
+    if isinstance(node, values.Array):
+        return node.data.tolist()
+    if isinstance(node, values.Typed):
+        return dict(zip(node.fields, node.value, strict=True)) if node.fields else node.value
+    return str(node)
+
+
+def of_parts(parts: Sequence[tuple[int, Metadata]]) -> Metadata:
+    """One table's metadata from the rows and the metadata of each part.
+
+    If the parts disagree, the key says which rows have which value: `{"row 1": "m", "row 101": "km"}`.
+    """
+    parts = [part for part in parts if part[0]] or parts[:1]
+    starts = list(itertools.accumulate((rows for rows, _ in parts), initial=1))
+    entries = {}
+    for key in dict.fromkeys(key for _, metadata in parts for key in metadata.entries):
+        found = zip(starts, (metadata.entries.get(key) for _, metadata in parts), strict=False)
+        runs = [next(run) for _, run in itertools.groupby(found, lambda pair: text_of(pair[1]))]
+        entries[key] = runs[0][1] if len(runs) == 1 else {f"row {row}": value for row, value in runs}
+    return Metadata(frozenset().union(*(metadata.sections for _, metadata in parts)), entries)
+
+
+def text_of(value: object) -> str:
+    """Two values are equal if this text is. Python's own test would take `true` for 1."""
+    return json.dumps(value, sort_keys=True, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
+def without_ignored(metadata: Metadata, names: Names, ignores: Callable[[str], bool]) -> Metadata:
+    """The metadata without the keys that the rules ignore, and without those of ignored columns.
+
+    What mentions an ignored name may hold a value of it, as statistics by column do. It becomes a digest,
+    so it is still compared, but neither shown nor stored.
+    """
+    entries = {}
+    for key, value in metadata.entries.items():
+        renamed = key if key.column is None else key._replace(column=names.renamed(key.column))
+        if _is_ignored(key, ignores) or _is_ignored(renamed, names.ignores):
+            continue
+        rest: Any = names.without_ignored(key.parent, {key.key: value})
+        value = rest[key.key]
+        is_hidden = isinstance(value, str) and value.startswith("<ignored text ")
+        if not is_hidden and mentions_ignored(text_of({key.key: value}), names.ignores):
+            value = values.hidden_text(text_of(value))
+        entries[key] = value
+    return Metadata(metadata.sections, entries)
+
+
+def _is_ignored(key: Key, ignores: Callable[[str], bool]) -> bool:
+    owners = [PREFIX, key.parent, key.name]
+    if key.column is not None:
+        fields = key.key.split(".")[:-1]
+        owners += itertools.accumulate(fields, "{}.{}".format, initial=key.column)
+    return any(map(ignores, owners))
+
+
+def mentions_ignored(text: str, ignores: Callable[[str], bool]) -> bool:
+    """Whether a word of the text, or a key if it is JSON, is an ignored name."""
+    words = {*_WORD.findall(text), *(str(path[-1]) for path in values.paths_in_text(text))}
+    return any(ignores(word) or ignores(f"{PREFIX}.{word}") for word in words)
+
+
+def to_write(metadata: Metadata) -> dict[str | None, dict[str, str]]:
+    """The keys that give a file this metadata: by column, and under None those of the schema."""
+    written: dict[str | None, dict[str, str]] = {None: {}}
+    attrs: dict[str, object] = {}
+    labels: dict[str | None, dict[str, object]] = {}
+    for key, value in sorted(metadata.entries.items(), key=lambda entry: entry[0].name):
+        if key.section == "attrs":
+            attrs[key.key] = value
+        elif key.section == "labels":
+            labels.setdefault(key.column, {})[key.key] = value
+        else:
+            written.setdefault(key.column, {})[key.key] = str(value)
+    if attrs:
+        written[None][_ATTRS_KEY] = json.dumps(attrs, sort_keys=True)
+    if "labels" in metadata.sections:
+        written[None][_LABELS_KEY] = json.dumps(labels)
+    return written

@@ -1,0 +1,196 @@
+"""A table's metadata is compared, stored and kept secret like its cells."""
+
+import collections
+import datetime
+import json
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+
+from json_regress import compare, compare_files
+from tests.mode_table.test_commands import SECRET, assert_kept_secret
+
+CELLS = {"id": [1, 2], "distance": [1.5, 2.5]}
+
+
+def with_attrs(**attrs):
+    frame = pd.DataFrame(CELLS)
+    frame.attrs = attrs
+    return frame
+
+
+def with_keys(**keys):
+    return pa.table(CELLS).replace_schema_metadata(keys)
+
+
+def with_column_keys(column="distance", **keys):
+    schema = pa.schema([("id", pa.int64()), pa.field(column, pa.float64(), metadata=keys)])
+    return pa.table(list(CELLS.values()), schema=schema)
+
+
+def with_field_keys(**keys):
+    point = pa.struct([pa.field("x", pa.float64(), metadata=keys)])
+    return pa.table({"id": [1], "path": pa.array([[{"x": 1.5}]], pa.list_(point))})
+
+
+def with_labels(*names, fingerprint="0"):
+    features = {"id": {"_type": "ClassLabel", "names": names}, "distance": {"_type": "Value"}}
+    return with_keys(huggingface=json.dumps({"info": {"features": features}, "fingerprint": fingerprint}))
+
+
+WRITERS = {
+    "pyarrow": ("unit", lambda unit, path: pq.write_table(with_keys(unit=unit), path)),
+    "polars": ("unit", lambda unit, path: pl.DataFrame(CELLS).write_parquet(path, metadata={"unit": unit})),
+    "feather": ("unit", lambda unit, path: pyarrow.feather.write_feather(with_keys(unit=unit), path)),
+    "folder": ("unit", lambda unit, path: pq.write_to_dataset(with_keys(unit=unit), path, ["id"])),
+    "column": ("distance.unit", lambda unit, path: pq.write_table(with_column_keys(unit=unit), path)),
+    "field": ("path.x.unit", lambda unit, path: pq.write_table(with_field_keys(unit=unit), path)),
+    "pandas": ("attrs.unit", lambda unit, path: with_attrs(unit=unit).to_parquet(path)),
+    "labels": ("id.names", lambda unit, path: pq.write_table(with_labels(unit, "other"), path)),
+}
+
+
+def names(result):
+    return [finding["location"]["metadata"] for finding in result["findings"]]
+
+
+def write(tmp_path, writer, *units):
+    paths = [tmp_path / f"{side}.{'feather' if writer == 'feather' else 'parquet'}" for side in "eas"]
+    for unit, path in zip(units, paths, strict=False):
+        WRITERS[writer][1](unit, path)
+    return paths[: len(units)]
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_another_unit_is_a_mismatch(tmp_path, writer):
+    name = f"__metadata__.{WRITERS[writer][0]}"
+    metres, kilometres, same = write(tmp_path, writer, "m", "km", "m")
+    assert names(compare_files(metres, kilometres)) == [name]
+    assert compare_files(metres, same)
+    for entry in (name, "__metadata__"):
+        assert compare_files(metres, kilometres, ignore=[entry])
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_bundle_keeps_the_keys_that_are_compared(cli, tmp_path, writer):
+    paths = write(tmp_path, writer, "m", "km")
+    ignored = "distance" if writer in ("folder", "labels") else "id"
+    assert_kept_secret(cli, tmp_path, *paths, f'--rule=ignore=["{ignored}"]')
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_an_ignored_key_reaches_no_output(cli, tmp_path, writer):
+    (expected,) = write(tmp_path, writer, SECRET)
+    pq.write_table(pa.table({"other": [1]}), tmp_path / "a.parquet")
+    rule = f'--rule=ignore=["__metadata__.{WRITERS[writer][0]}"]'
+    assert_kept_secret(cli, tmp_path, expected, "a.parquet", rule)
+
+
+@pytest.mark.parametrize("rule", ['ignore_paths=["$..token"]', 'ignore=["token"]'])
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda secret: with_keys(token=secret, n=secret[-1]),
+        lambda secret: with_keys(run=json.dumps({"hub": {"token": secret}, "n": secret[-1]})),
+        lambda secret: with_keys(log=f"n={secret[-1]}\ntoken={secret}"),
+        lambda secret: pa.table(with_attrs(run=[{"token": secret}], n=secret[-1])),
+    ],
+)
+def test_nor_does_a_value_beside_an_ignored_name(cli, tmp_path, table, rule):
+    pq.write_table(table(SECRET + "1"), tmp_path / "e.parquet")
+    pq.write_table(table(SECRET + "2"), tmp_path / "a.parquet")
+    assert_kept_secret(cli, tmp_path, "e.parquet", "a.parquet", f"--rule={rule}")
+
+
+def test_a_member_of_a_key_can_be_ignored():
+    def run(**members):
+        return with_keys(run=json.dumps(members))
+
+    rules = {"ignore": ["__metadata__.run.started"]}
+    assert compare(run(started=1, seed=1), run(started=2, seed=1), **rules)
+    assert not compare(run(started=1, seed=1), run(started=2, seed=2), **rules)
+
+
+def test_a_key_on_one_side_is_a_mismatch_if_the_other_could_hold_it():
+    assert 'missing from actual, "m"' in compare(with_keys(unit="m"), with_keys()).summary()
+    assert 'only in actual, "m"' in compare(with_keys(), with_attrs(unit="m")).summary()
+    assert compare(with_keys(unit="m"), with_attrs())
+    assert compare(with_attrs(unit="m"), pl.DataFrame(CELLS))
+    assert compare(with_labels("cat", "dog"), with_keys())
+
+
+def test_the_bookkeeping_of_writers_does_not_count():
+    spark = {"org.apache.spark.version": "4.0.0", "writer.model.name": "avro", "iceberg.schema": "{}"}
+    assert compare(with_keys(**spark), pa.table(with_attrs()))
+    assert compare(with_column_keys(**{"PARQUET:field_id": "2"}), with_keys())
+    assert compare(with_labels("cat", "dog"), with_labels("cat", "dog", fingerprint="1"))
+    assert not compare(with_keys(pandas="[1]"), with_keys(pandas="[2]"))
+
+
+def test_the_keys_of_a_column_follow_its_new_name():
+    expected, rename = with_column_keys(unit="m"), {"length": "distance"}
+    assert compare(expected, with_column_keys("length", unit="m"), rename=rename)
+    actual = with_column_keys("length", unit="km")
+    assert names(compare(expected, actual, rename=rename)) == ["__metadata__.distance.unit"]
+    for entry in ("distance", "length", "__metadata__.distance.unit", "__metadata__.length.unit"):
+        assert compare(expected, actual, rename=rename, ignore=[entry])
+
+
+def test_parts_that_disagree_keep_their_rows(tmp_path):
+    for side, units in (("e", ["m", "km"]), ("a", ["km", "m"])):
+        (tmp_path / side).mkdir()
+        for number, unit in enumerate(units):
+            pq.write_table(with_keys(unit=unit), tmp_path / side / f"part-{number}.parquet")
+    (finding,) = compare_files(tmp_path / "e", tmp_path / "a")["findings"]
+    assert json.loads(finding["details"]["expected"]) == {"row 1": "m", "row 3": "km"}
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual"),
+    [
+        (1, True),
+        (1, "1"),
+        (float("nan"), None),
+        (np.int64(1), np.int64(2)),
+        (np.array([1, 2]), np.array([[1, 2]])),
+        (datetime.date(2026, 1, 1), datetime.date(2026, 1, 2)),
+        (collections.namedtuple("Size", "w h")(1, 2), collections.namedtuple("Size", "h w")(1, 2)),
+        ("\udc80", "\udc81"),
+    ],
+)
+def test_attrs_of_any_kind(expected, actual):
+    assert compare(with_attrs(value=expected), with_attrs(value=expected))
+    assert names(compare(with_attrs(value=expected), with_attrs(value=actual))) == [
+        "__metadata__.attrs.value"
+    ]
+
+
+def test_attrs_that_cannot_be_compared_are_refused_by_name():
+    frame = with_attrs(client=object())
+    assert "__metadata__.attrs.client: a value of type object" in compare(frame, frame).summary()
+    assert compare(frame, frame, ignore=["__metadata__.attrs.client"])
+
+
+@pytest.mark.parametrize("maker", ["with_attrs", "with_keys", "with_column_keys", "with_field_keys"])
+def test_a_baseline_keeps_them(pytester, monkeypatch, maker):
+    pytester.makepyfile(
+        f"""
+        import os
+        from tests.mode_table.test_metadata import SECRET, {maker}
+
+        def test_it(regress):
+            regress({maker}(unit=os.environ["UNIT"], token=SECRET), ignore_paths=["$..token"])
+        """
+    )
+    monkeypatch.setenv("UNIT", "m")
+    pytester.runpytest("--regress-update").assert_outcomes(passed=1)
+    (baseline,) = pytester.path.rglob("*.parquet")
+    assert SECRET not in pq.read_schema(baseline).to_string(truncate_metadata=False)
+    pytester.runpytest().assert_outcomes(passed=1)
+    monkeypatch.setenv("UNIT", "km")
+    pytester.runpytest().assert_outcomes(failed=1)

@@ -245,6 +245,13 @@ def test_a_change_of_the_templates_own_text_is_found(family, conversation, old, 
     assert {finding["sample_id"] for finding in report["findings"]} == {"row-2"}, report.summary()
 
 
+def test_an_eos_may_end_a_conversation_that_has_no_terminator(rows_of, tmp_path):
+    ids = rows_of("glm4moe", "small")["single"]["input_ids"]
+    ids = [*ids, transformers.AutoTokenizer.from_pretrained(tmp_path).eos_token_id]
+    report = audit([{"input_ids": ids, "labels": ids}], tokenizer=tmp_path, roles="all", unpacked=True)
+    assert report.status == "pass", report.summary()
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new"),
     [

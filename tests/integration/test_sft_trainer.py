@@ -330,6 +330,38 @@ def plain_trainer(make_trainer, tokenizer, tmp_path):
     return make
 
 
+@pytest.mark.parametrize("kind", [list, datasets.Dataset.from_list])
+@pytest.mark.parametrize("column", ["labels", "completion_mask", "assistant_masks"])
+def test_a_mask_that_the_collator_throws_away(column, kind, plain_trainer, tokenizer):
+    padding = copy.deepcopy(tokenizer)
+    padding.pad_token = "<|endoftext|>"
+    collator = transformers.DataCollatorForLanguageModeling(padding, mlm=False)
+    row = plain_trainer.rows[0]
+    mask = row["labels"] if column == "labels" else [int(label != -100) for label in row["labels"]]
+    trainer = plain_trainer(kind([{"input_ids": row["input_ids"], column: mask}]), collator)
+    assert "ROLE_POLICY_VIOLATION" in audit_trainer(trainer)["finding_counts"]
+    assert audit_trainer(trainer, roles="all").status == "pass"
+    trainer.add_callback(AuditCallback())
+    with pytest.raises(AuditFailed):
+        trainer.train()
+    whole = row["input_ids"] if column == "labels" else [1] * len(mask)
+    trainer = plain_trainer(kind([{"input_ids": row["input_ids"], column: whole}]), collator)
+    assert audit_trainer(trainer).status == "pass"
+
+
+@pytest.mark.parametrize("ends_with_eos", [False, True])
+def test_markers_that_are_not_in_the_vocabulary(ends_with_eos, plain_trainer, tokenizer):
+    base = copy.deepcopy(tokenizer)
+    base.chat_template = tokenizer.chat_template.replace("<|im_", "<|turn_")
+    base.pad_token = "<|endoftext|>"
+    ending = [base.eos_token_id] if ends_with_eos else []
+    rows = [{"input_ids": base.apply_chat_template(chat(1), return_dict=False) + ending}]
+    trainer = plain_trainer(rows, transformers.DataCollatorForLanguageModeling(base, mlm=False))
+    trainer.processing_class = base
+    report = audit_trainer(trainer)
+    assert list(report["finding_counts"]) == ([] if ends_with_eos else ["EOS_NOT_TRAINED"]), report.summary()
+
+
 def test_collated_rows_are_not_masked_again_by_their_seq_lengths(plain_trainer):
     ids = plain_trainer.rows[0]["input_ids"]
     row = {"input_ids": ids * 2, "labels": ids * 2, "seq_lengths": [len(ids)] * 2}

@@ -12,7 +12,7 @@ from json_regress_sft.checks.base import (
 from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
 from json_regress_sft.contract import ROLES, UNKNOWN, USER
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import Bools, Runs, changes
+from json_regress_sft.runs import NO_INTS, Bools, Runs, changes
 
 _ROLES = ", ".join(ROLES)
 _AFTER_TRUNCATION = "compute the intervals after truncation and padding, as token indices [start, end)"
@@ -78,6 +78,8 @@ class RolePolicy(Check):
             declared = tokens.whole(batch.spans.given)
             # Declared spans must cover the padding, but a template has no role for it.
             unknown -= batch.padding - declared
+            if plan.grammar and not plan.grammar.ends_answers:
+                unknown -= _eos_after_last_answers(batch, plan)
             if plan.grammar and allowed[USER] and not allowed[list(plan.grammar.inside_user)].all():
                 # The template's user turns may hold the text of a role that the policy excludes.
                 unknown |= supervised_in(spans.roles == USER) - declared
@@ -87,6 +89,13 @@ class RolePolicy(Check):
         if code is self.ROLE_PROVENANCE_MISSING and dataset.template_problem:
             return f"{code.message}: {dataset.template_problem}"
         return code.message
+
+
+def _eos_after_last_answers(batch: Batch, plan: Plan) -> Runs:
+    """Where the template writes no terminator, a trainer ends the conversation with the EOS."""
+    after = batch.turns.answers.ends if batch.turns else NO_INTS
+    after = after[np.isin(after + 1, batch.sources.ends) & ~np.isin(after, batch.sources.starts)]
+    return Runs.at(after[batch.tokens.ids[after] == plan.special_ids.eos])
 
 
 class Packing(Check):

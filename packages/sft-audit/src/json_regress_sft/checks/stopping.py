@@ -12,7 +12,7 @@ from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs, changes_next
 
 
 class EndOfText(Check):
-    """For sources with no turn, of which the template says nothing."""
+    """For sources with no turn, and for chats whose template has no token that could end them."""
 
     needs = EOS
     EOS_NOT_TRAINED = Code(
@@ -31,9 +31,10 @@ class EndOfText(Check):
             yield self.EOS_NOT_TRAINED, Hits.at(batch.tokens, ends[answered & ~_trains_eos(batch, plan)] - 1)
 
     def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
-        if not batch.is_text.any():
+        texts = batch.is_derived if _ends_turns_in_text(plan) else batch.is_text
+        if not texts.any():
             return {}
-        return {"texts": batch.is_text.sum(), "ended": (batch.is_text & _trains_eos(batch, plan)).sum()}
+        return {"texts": texts.sum(), "ended": (texts & _trains_eos(batch, plan)).sum()}
 
     def in_dataset(self, dataset: Overview) -> Found:
         # Long texts are cut as a matter of course, so there it is a fault only if none has an EOS.
@@ -43,13 +44,17 @@ class EndOfText(Check):
 
     def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:
         counts = dataset.counts_of(self)
-        if (endless := counts["texts"] - counts["ended"]) and self.EOS_NOT_TRAINED.name not in dataset.codes:
+        endless = counts["texts"] - counts["ended"]
+        if endless and counts["ended"] and self.EOS_NOT_TRAINED.name not in dataset.codes:
             yield "texts", f"{endless:,} of {counts['texts']:,} train no EOS, as when max_length cuts them"
 
     def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
-        return (
-            "no text trains an EOS, so the model does not learn to stop" if about_document else code.message
-        )
+        if not about_document:
+            return code.message
+        message = "no text trains an EOS, so the model does not learn to stop"
+        if _ends_turns_in_text(dataset.plan):
+            return f"{message}; the chat template's markers are ordinary text to this tokenizer"
+        return message
 
     def detail(self, code: Code, place: Place) -> str | None:
         eos = place.plan.special_ids.eos
@@ -63,6 +68,15 @@ class EndOfText(Check):
 def _plain(batch: Batch) -> Bools:
     chats = batch.conversations
     return batch.is_derived if chats is None else batch.is_derived & ~chats.is_chat
+
+
+def _ends_turns_in_text(plan: Plan) -> bool:
+    """Whether a trainer's model must stop under a template whose markers are all ordinary tokens.
+
+    ChatML is such a template on a base model, whose vocabulary lacks `<|im_end|>`.
+    """
+    grammar = plan.grammar
+    return bool(plan.trainer.stop_ids and grammar and grammar.text_markers and not grammar.ends_answers)
 
 
 def _trains_eos(batch: Batch, plan: Plan) -> Bools:

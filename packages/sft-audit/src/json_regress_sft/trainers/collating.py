@@ -49,6 +49,11 @@ def collated_rows(
         yield from _rows(batch)
 
 
+def given_rows(loading: Loading) -> Iterator[object]:
+    """The rows before any collator has seen them."""
+    return itertools.chain.from_iterable(batches(loading._replace(collator=list, workers=0), None))
+
+
 def batches(loading: Loading, model: Any) -> Iterator[Mapping[str, Any]]:
     from torch.utils.data import DataLoader, IterableDataset
 

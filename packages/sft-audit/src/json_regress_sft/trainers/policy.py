@@ -11,6 +11,7 @@ from json_regress_sft.trainers import models
 
 _WHOLE_TEXT_COLLATORS = ("DataCollatorForLanguageModeling", "DataCollatorWithFlattening")
 """transformers' collators that make the labels a copy of the ids."""
+_ANSWER_MASKS = (COMPLETION_MASK, "assistant_masks")
 
 
 class Loss(NamedTuple):
@@ -27,32 +28,36 @@ def is_trl(arguments: Any) -> bool:
 
 def read_loss(
     arguments: Any,
-    dataset: Any,
+    given_rows: Iterable[object],
     collator: Any,
     completion_only: bool | None,
     rows: Iterable[Mapping[str, Any]],
 ) -> Loss:
-    """Read the loss mode. `rows` are the first collated ones, read only if the settings mask nothing.
+    """Read the loss mode. The first rows, given and collated, are read only if the settings mask nothing.
 
-    The rows can only make the policy stricter: labels that were masked before the trainer got them show
-    that prompts are not meant to be trained.
+    The rows can only make the policy stricter: a mask that they came with shows that prompts are not meant
+    to be trained, even if the collator then throws it away.
     """
     if is_trl(arguments):
         if arguments.assistant_only_loss:
             return Loss(("assistant",), "the trainer has assistant_only_loss")
         if completion_only:
             return Loss(("assistant", "text"), "the trainer has completion_only_loss")
-        if arguments.completion_only_loss is None and COMPLETION_MASK in (
-            getattr(dataset, "column_names", None) or ()
-        ):
-            return Loss(
-                ("assistant",), "the rows have a completion_mask, which needs completion_only_loss=True"
-            )
     elif not copies_ids(collator):
         return Loss(("assistant",), "the trainer does not say which tokens it means to train")
-    if all(map(_starts_trained, rows)):
-        return Loss(("all",), "the trainer's loss is on the whole text")
-    return Loss(("assistant", "text"), "the labels mask the prompts")
+    given = [row for row in given_rows if isinstance(row, Mapping)]
+    masks = {name for row in given for name in _ANSWER_MASKS if not np.all(row.get(name, 1))}
+    if is_trl(arguments) and arguments.completion_only_loss is None and COMPLETION_MASK in masks:
+        return Loss(("assistant",), "the rows have a completion_mask, which needs completion_only_loss=True")
+    if not all(map(_starts_trained, rows)):
+        return Loss(("assistant", "text"), "the labels mask the prompts")
+    if not all(map(_starts_trained, given)):
+        return Loss(("assistant",), "the rows' labels mask the prompts, though the collator replaces them")
+    if masks and not is_trl(arguments):
+        return Loss(
+            ("assistant",), f"the rows have the column {min(masks)}, which this collator does not use"
+        )
+    return Loss(("all",), "the trainer's loss is on the whole text")
 
 
 def has_completions(arguments: Any, columns: Set[str]) -> bool:
@@ -86,10 +91,10 @@ def unwrapped(collator: Any) -> Any:
 
 def _starts_trained(row: Mapping[str, Any]) -> bool:
     """Whether the row's second token has a label. Its first is never predicted, so it may be masked."""
-    labels = np.asarray(row.get(LABELS, ()))
-    if MASK in row and len(row[MASK]) == len(labels):
-        labels = labels[np.asarray(row[MASK]) != 0]
-    return len(labels) < 2 or bool(labels[1] != IGNORE)
+    labels = np.atleast_1d(row.get(LABELS, ()))
+    if np.shape(row.get(MASK, ())) == labels.shape:
+        labels = labels[np.asarray(row.get(MASK, ())) != 0]
+    return labels.size < 2 or bool(labels.flat[1] != IGNORE)
 
 
 def is_wrapped(arguments: Any, packs: bool) -> bool:

@@ -21,6 +21,7 @@ from json_regress_sft.trainers.collating import (
     Loading,
     collated_rows,
     columns_of,
+    given_rows,
     loading_of,
     same_random_numbers,
 )
@@ -173,9 +174,16 @@ def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, Trai
         first_rows = itertools.islice(
             collated_rows(run.training, run.model, _batch_count(run)), _ROWS_TO_SEE_THE_LOSS
         )
-        loss = policy.read_loss(arguments, run.given_dataset, collator, run.completion_only, first_rows)
+        given = itertools.islice(
+            given_rows(run.training._replace(dataset=run.given_dataset)), _ROWS_TO_SEE_THE_LOSS
+        )
+        loss = policy.read_loss(arguments, given, collator, run.completion_only, first_rows)
         options = msgspec.structs.replace(options, roles=loss.roles)
         notes.append(f"the policy is {','.join(loss.roles)}, since {loss.reason}")
+        if loss.roles == ("all",) and run.packs and arguments.completion_only_loss is None:
+            notes.append(
+                "packing drops a completion_mask unseen: if the rows had one, set completion_only_loss"
+            )
     if is_trl and policy.may_hide_completions(arguments):
         notes.append(
             "packing has dropped the columns, so completion_only_loss=False says that plain texts are "

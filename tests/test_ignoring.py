@@ -81,7 +81,10 @@ def test_a_name_starts_at_each_record_beside_arrays_too():
     assert not compare({"user": expected[0]}, {"user": actual[0]}, ignore=["token"])
 
 
-@pytest.mark.parametrize("name", ["lr", "learning_rate", "eps", "rms_norm_eps", "critic_lr", "ddpm_epsilon"])
+@pytest.mark.parametrize(
+    "name",
+    ["lr", "learning_rate", "eps", "rms_norm_eps", "critic_lr", "ddpm_epsilon", "BASE_LR", "learningRate"],
+)
 def test_an_absolute_tolerance_does_not_reach_a_small_setting(tmp_path, name):
     for side, (setting, loss) in enumerate([(1e-5, 0.5), (1.001e-5, 0.50001)]):
         (tmp_path / str(side)).mkdir()

@@ -318,6 +318,33 @@ def test_an_update_stores_no_secret_whose_tuple_has_lost_its_names(tmp_path, one
     baselines.write(Login(one * 2, SECRET), **rules)
 
 
+@pytest.mark.parametrize("beside", [1, np.ones(2)], ids=["json", "values"])
+@pytest.mark.parametrize("form", [str, str.encode])
+@pytest.mark.parametrize("before", ["", '{"first": 1}\n'])
+def test_a_secret_in_json_lines_or_bytes(tmp_path, before, form, beside):
+    bodies = [form(before + json.dumps({"n": n, "token": SECRET})) for n in (1, 2)]
+    expected, actual = ({"reply": {"body": body}, "beside": beside} for body in bodies)
+    report = compare(expected, actual, ignore_paths=["$..token"])
+    assert report.status == "mismatch" and report.summary().count("<ignored text ") == 2
+    assert not Baselines(tmp_path / "baselines").check(actual, update=True, ignore_paths=["$..token"])
+    assert not list(tmp_path.rglob("*.*"))
+
+
+@pytest.mark.parametrize("mode", ["table", "sft"])
+@pytest.mark.parametrize(("column", "form"), [("id", str), ("body", str.encode)])
+def test_a_secret_in_the_json_of_an_id_or_a_binary_cell(tmp_path, mode, column, form):
+    for side in ("e", "a"):
+        cells = {
+            "input_ids": [[1, 2]],
+            "labels": [[-100, 2]],
+            column: [form(json.dumps({"token": SECRET + side}))],
+        }
+        pyarrow.parquet.write_table(pa.table(cells), tmp_path / f"{side}.parquet")
+    given_rules = rules(mode=mode, ignore_paths=["$..token"])
+    run = assert_kept_secret(tmp_path, "e.parquet", "a.parquet", given_rules, bundled=None)
+    assert SECRET.encode().hex() not in run.out
+
+
 def test_an_update_leaves_the_layout_of_a_baseline_that_has_no_secret(tmp_path):
     baselines = Baselines(tmp_path / "baselines")
     path = baselines.write([("a", "b")])

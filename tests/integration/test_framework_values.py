@@ -134,6 +134,21 @@ def test_every_value_of_a_repeated_key_is_compared(name):
         )
 
 
+@pytest.mark.parametrize(
+    ("name", "spelling"),
+    [("httpx2:Headers", "X-Api-Key"), ("requests.structures:CaseInsensitiveDict", "x-api-key")],
+)
+@pytest.mark.parametrize("rule", ["/headers/{}", "$..['{}']"])
+def test_a_header_that_a_rule_spells_in_another_case(tmp_path, name, spelling, rule):
+    expected, actual = ({"headers": pkgutil.resolve_name(name)({"X-Api-Key": f"sk-{n}"})} for n in (1, 2))
+    misspelt = {"ignore_paths": [rule.format(spelling)]}
+    update = Baselines(tmp_path / "baselines").check(actual, update=True, **misspelt)
+    for report in (compare(expected, actual, **misspelt), update):
+        assert "its headers spell that" in report.summary() and "sk-" not in report.to_json()
+    assert not list(tmp_path.rglob("*.*"))
+    assert compare(expected, actual, ignore_paths=[rule.format(*actual["headers"])])
+
+
 @pytest.mark.parametrize("view", [collections.ChainMap, types.MappingProxyType])
 @pytest.mark.parametrize(
     "name", ["multidict:MultiDict", "werkzeug.datastructures:Headers", "werkzeug.datastructures:MultiDict"]

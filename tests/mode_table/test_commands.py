@@ -84,6 +84,22 @@ def test_nor_does_an_ignored_field_or_the_partner_of_a_renamed_column(cli, tmp_p
     assert_kept_secret(cli, tmp_path, "e.parquet", "a.parquet", *rules)
 
 
+def test_nor_does_one_whose_header_has_spaces(cli, tmp_path):
+    for side in ("e", "a"):
+        (tmp_path / f"{side}.csv").write_text(f"id, token, side\n1, {SECRET}{side}, {side}\n")
+    assert_kept_secret(cli, tmp_path, "e.csv", "a.csv", '--rule=ignore=["token"]')
+
+
+@pytest.mark.parametrize("sides", [("headed.csv", "bare.csv"), ("bare.csv", "headed.parquet")])
+def test_nor_does_a_first_row_that_is_taken_for_the_header(cli, tmp_path, sides):
+    frame(1.0).to_csv(tmp_path / "headed.csv", index=False)
+    frame(1.0).to_parquet(tmp_path / "headed.parquet")
+    frame(1.0).to_csv(tmp_path / "bare.csv", index=False, header=False)
+    run = cli("compare", *sides, '--rule=ignore=["token"]', "--repro", "bundle.json")
+    assert (run.code, (tmp_path / "bundle.json").exists()) == (2, False)
+    assert "add the header" in run.out and SECRET not in run.out + run.err
+
+
 def test_an_ignored_partition_allows_no_bundle(cli, tmp_path):
     for side, score in (("e", 1.0), ("a", 2.0)):
         pq.write_to_dataset(pa.table(frame(score)), tmp_path / side, partition_cols=["token"])

@@ -20,7 +20,7 @@ from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
 from json_regress.engine.moved_secrets import refuse_moved_in_update
 from json_regress.engine.other_files import naming_format
-from json_regress.engine.unapplied import without_ignored
+from json_regress.engine.unapplied import refuse_misspelt_header, without_ignored
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import COMPRESSED, JSON_LINES, Source, open_expanded, scratch_folder
@@ -315,6 +315,7 @@ def _store(value: Source, resolver: Resolver, scratch: Path) -> Source:
     """Write the value as its baseline would be, so that both sides are read alike."""
     # The resolver keeps this plan, so the file that the value becomes does not pick another mode.
     resolution = resolver.plan([value]).whole
+    refuse_misspelt_header(value, resolution)
     plugin, rules = resolution.mode, resolution.rules
     stored = plugin.call("store", Stored, source=value, rules=rules)
     if stored is None:

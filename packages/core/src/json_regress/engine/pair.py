@@ -36,10 +36,11 @@ def compare_pair(
         # A part that is missing is for the mode to report, which knows what named it.
         with unchanged(expected, actual, *(part for part in parts if part.path and part.path.is_file())):
             statistics = run()
-    if resolution.unapplied and findings.total:
-        from json_regress.engine.unapplied import refuse_unapplied
+    if findings.total and (resolution.unapplied or expected.in_memory or actual.in_memory):
+        from json_regress.engine.unapplied import refuse_misspelt_header, refuse_unapplied
 
         for source in (expected, actual):
+            refuse_misspelt_header(source, resolution)
             refuse_unapplied(source, resolution)
     with mode.guard():
         return Result(findings, mode.name, resolution.given, to_plain(statistics or {}), resolution.doubt)

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 from json_regress import values
 from json_regress.config.checks import check_rules
-from json_regress.config.layers import is_ignore_rule, last_word, selectors
+from json_regress.config.layers import ignored_entries, is_ignore_rule, last_word, selectors
 from json_regress.config.listing import list_folder
 from json_regress.config.modes import Claims, load_mode
 from json_regress.config.plan import Resolution
@@ -31,6 +31,18 @@ def refuse_unapplied(source: Source, resolution: Resolution) -> None:
     """Raise `Failure` if the input may hold something that the rules ignore, and that its mode cannot."""
     advice = "name it in a rule of that mode, or move it to a `files` entry"
     _refuse(source, resolution.unapplied, f"mode '{resolution.rules.mode}' cannot leave that out; {advice}")
+
+
+def refuse_misspelt_header(source: Source, resolution: Resolution) -> None:
+    """`headers["Authorization"]` finds httpx's `authorization`, so users expect a rule to. It would not."""
+    if not source.in_memory or not (entries := ignored_entries(resolution.given)):
+        return
+    for name in sorted(source.tree.header_names):
+        ending = re.compile(rf"(?:^|[/.'\"])({re.escape(name)})(?:['\"]\])?$", re.IGNORECASE)
+        spellings = {found[1] for found in map(ending.search, entries) if found}
+        if spellings and name not in spellings:
+            cause = f"the rules ignore {min(spellings)!r}, but its headers spell that {name!r}"
+            raise source.failure("invalid_rules", f"{cause}; name it so in the rule")
 
 
 def without_ignored(

@@ -35,6 +35,8 @@ _ALL_VALUES = {
     "werkzeug": "getlist",
 }
 """By library, the method that gives every value of a key in headers or a form, where `items` gives one."""
+_CASELESS = ("Header", "CaseInsensitive", "CIMultiDict")
+"""Parts of the names that the HTTP libraries give to such classes."""
 _SCALARS = (str, bytes, int, float, bool)
 
 
@@ -60,6 +62,18 @@ def is_mapping(value: object) -> bool:
     """Werkzeug's headers are no `Mapping` to Python, since a key may repeat."""
     kind: type = type(value)
     return isinstance(value, Mapping) or _all_values_method(kind) is not None
+
+
+def header_names(mapping: Mapping[Any, object]) -> set[str]:
+    """The keys of a mapping that finds them in any case. Other mappings have none."""
+    if not _folds_case(type(mapping)):
+        return set()
+    return {key for key, _ in _items_of(mapping) if isinstance(key, str)}
+
+
+@functools.lru_cache(maxsize=256)
+def _folds_case(kind: type) -> bool:
+    return any(word in base.__name__ for base in kind.__mro__ for word in _CASELESS)
 
 
 def attribute_members(beside: dict[str, object], items: Collection[object]) -> dict[str, object]:

@@ -9,13 +9,15 @@ OPTIMIZER_SETTINGS = ("param_groups", "base_lrs", "min_lrs", "max_lrs", "eta_min
 SMALL_SETTINGS = ("lr", "learning_rate", "weight_decay", "eps", "epsilon")
 """The last words of numbers that are tiny by design. Only a relative tolerance fits those."""
 
-_ENDINGS = tuple(separator + word for separator in "_./-" for word in SMALL_SETTINGS)
+_SPELLINGS = {word.replace("_", joint) for word in SMALL_SETTINGS for joint in ("_", "-", "")}
+_ENDINGS = tuple(separator + word for separator in "_./-" for word in _SPELLINGS)
 
 
 def is_small_setting(name: str) -> bool:
-    """Whether a name is one of `SMALL_SETTINGS`, or ends in one as a word of its own.
+    """Whether a name is one of `SMALL_SETTINGS`, in any case, or ends in one as a word of its own.
 
     >>> is_small_setting("rms_norm_eps"), is_small_setting("train/lr"), is_small_setting("max_steps")
     (True, True, False)
     """
-    return name in SMALL_SETTINGS or name.endswith(_ENDINGS)
+    name = name.lower()
+    return name in _SPELLINGS or name.endswith(_ENDINGS)

@@ -5,14 +5,25 @@ Text is compared whole, so no rule can leave a part of it out. But with `$..toke
 which differs wherever the texts do.
 """
 
+import binascii
+import contextlib
 import json
+import re
 from collections.abc import Iterator
 
 from json_regress.values.paths import MAX_DEPTH, ValuePath
 
+_ENCODED_JSON = ("base64:e", "base64:W")
+"""How bytes start as text if their first is `{` or `[`."""
+_NEXT_DOCUMENT = re.compile(r'\s*(?=[{\["])')
+# Objects are kept as pairs, so that a repeated key hides nothing.
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=tuple, parse_int=float)
+
 
 def paths_in_text(text: str) -> Iterator[ValuePath]:
     """The path to each member of each object in JSON text. Other text has none.
+
+    JSON Lines count too, and so does the text that the walk makes of bytes, such as a response's body.
 
     >>> list(paths_in_text('[{"user": {"id": 1}}]'))
     [(0, 'user'), (0, 'user', 'id')]
@@ -21,13 +32,9 @@ def paths_in_text(text: str) -> Iterator[ValuePath]:
 
 
 def _paths_in(value: object, path: ValuePath) -> Iterator[ValuePath]:
-    if type(value) is str and '"' in value and value.lstrip().startswith(("{", "[", '"')):
-        try:
-            # Objects are kept as pairs, so that a repeated key hides nothing.
-            value = json.loads(value, strict=False, object_pairs_hook=tuple, parse_int=float)
-        except (ValueError, RecursionError):
-            return
-        yield from _paths_in(value, path)
+    if type(value) is str:
+        for document in _documents_in(value):
+            yield from _paths_in(document, path)
     elif type(value) is tuple and len(path) < MAX_DEPTH:
         for key, member in value:
             yield (*path, key)
@@ -35,6 +42,17 @@ def _paths_in(value: object, path: ValuePath) -> Iterator[ValuePath]:
     elif type(value) is list and len(path) < MAX_DEPTH:
         for index, element in enumerate(value):
             yield from _paths_in(element, (*path, index))
+
+
+def _documents_in(text: str) -> Iterator[object]:
+    """The JSON values with which the text starts, one after another."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if text.startswith(_ENCODED_JSON):
+            text = binascii.a2b_base64(text.removeprefix("base64:")).decode(errors="replace")
+        at = 0
+        while '"' in text and (start := _NEXT_DOCUMENT.match(text, at)):
+            document, at = _DECODER.raw_decode(text, start.end())
+            yield document
 
 
 def hidden_text(text: str) -> str:

@@ -65,6 +65,8 @@ class Tree(msgspec.Struct):
     """Whether it has an array or a `Typed` node, so that plain JSON would lose something."""
     has_fields: bool = False
     """Whether it has a named tuple."""
+    header_names: frozenset[str] = frozenset()
+    """The keys of its mappings that find a key in any case, as HTTP headers do."""
     has_other_leaves: bool = False
     """Whether it has more than arrays of numbers, numbers that fit a dtype, text and `None`."""
     has_refusals: bool = False

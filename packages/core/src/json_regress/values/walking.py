@@ -31,7 +31,7 @@ from json_regress.values.kinds import (
     record_fields,
     zone_name,
 )
-from json_regress.values.mappings import is_mapping, item_of, members_of
+from json_regress.values.mappings import header_names, is_mapping, item_of, members_of
 from json_regress.values.paths import MAX_DEPTH, Key
 from json_regress.values.texts import digest
 from json_regress.values.tree import Array, Node, Refused, Tree, Typed, descend
@@ -159,6 +159,8 @@ class _Walker:
                 self._not_arrays.add(type(value))
         fields = record_fields(value)
         if is_mapping(value):
+            if names := header_names(value):
+                self.tree.header_names |= names
             return self._container(value, self._members, members_of(value, fields))
         if fields is not None:
             return self._record(value, fields)

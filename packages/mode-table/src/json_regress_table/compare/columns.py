@@ -11,7 +11,7 @@ from json_regress.errors import suggestion
 from json_regress.plugin import Failure, UnusedRule
 from json_regress_table.compare.findings import Cell, Dtypes, Secrets
 from json_regress_table.compare.numbers import TextNumbers, canonical, first_unparsed, is_below_one, parse
-from json_regress_table.formats.reading import ignores_under
+from json_regress_table.formats.reading import ignores_under, refuse_lost_header
 from json_regress_table.model import types
 from json_regress_table.model.arrays import TEXT, Cells, repeated
 from json_regress_table.model.table import INDEX, Column, Ignores, Table
@@ -82,6 +82,8 @@ def pair_columns(expected: Table, actual: Table, rules: TableRules, threads: int
     """It also renames the columns of `actual`, and gives a default index to a table that needs one."""
     names = Names(rules)
     written_names = list(actual.columns)
+    refuse_lost_header(expected, actual, names)
+    refuse_lost_header(actual, expected, names)
     _rename(actual, names)
     for table, other in ((expected, actual), (actual, expected)):
         index = other.columns.get(INDEX)

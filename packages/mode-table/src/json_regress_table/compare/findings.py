@@ -141,7 +141,8 @@ def shown(cell: Cells, leaf: str, secrets: Secrets | None, start: int = 0) -> An
         return [shown(elements[at : at + 1], leaf, secrets) for at in first] + more
     if kind in (TEXT, pa.large_binary()):
         text = _text(cell)
-        if secrets and (placeholder := secrets.showable(text, leaf)) != text:
+        spelled = text if kind == TEXT else cell[0].as_py().decode(errors="surrogateescape")
+        if secrets and (placeholder := secrets.showable(spelled, leaf)) != spelled:
             return placeholder
         left_out = len(text) - start - _TEXT_SHOWN
         before = f"({start:,} characters)..." if start else ""

@@ -37,7 +37,7 @@ def read_frame(source: Source, ignores: Ignores) -> Table:
         fields, arrays = list(value.schema), value.columns
         stated = metadata.of_schema(value.schema)
     else:
-        stated = metadata.of_frame(source, ignores) if library == "pandas" else None
+        stated = metadata.of_frame(source, ignores) if library == "pandas" else metadata.Metadata()
         if hasattr(type(value), "collect"):
             value = _collected(source)
         series = _pandas_columns(value) if library == "pandas" else ((each.name, each) for each in value)

@@ -76,17 +76,31 @@ def read_both(expected: Source, actual: Source, rules: TableRules, spool: Spool,
 def ignores_under(rules: TableRules, side: str) -> Ignores:
     """Whether a column or a field is ignored. In `actual`, one that is renamed is if either name is."""
     names = Names(rules)
-    if side == "expected" or not (rules.rename and rules.ignores_values):
+    if not rules.ignores_values:
         return names.ignores
 
     def ignores(name: str) -> bool:
+        # A header that is written `id, token` has a space in its second name.
+        if names.ignores(name) or (name != name.strip() and names.ignores(name.strip())):
+            return True
+        if side == "expected" or not rules.rename:
+            return False
         # The name of a field starts with that of its column, which may hold dots itself.
         ends = [len(name), *(at for at, letter in enumerate(name) if letter == ".")]
-        return names.ignores(name) or any(
-            names.ignores(names.renamed(name[:end]) + name[end:]) for end in ends
-        )
+        return any(names.ignores(names.renamed(name[:end]) + name[end:]) for end in ends)
 
     return ignores
+
+
+def refuse_lost_header(table: Table, other: Table, names: Names) -> None:
+    """A first row of CSV that is taken for the header would be shown and stored, with its ignored cell."""
+    hidden = next((name for name, column in other.columns.items() if column.is_ignored), None)
+    if hidden is None or not all(column.is_untyped for column in table.columns.values()):
+        return
+    own, others = ({*side.columns, *map(names.renamed, side.columns)} for side in (table, other))
+    if own and own.isdisjoint(others):
+        cause = f"its first row names no column of the other side, so it may hold a value of {hidden!r}"
+        raise table.source.failure("invalid_input", f"{cause}; add the header, or a `rename`", line=1)
 
 
 def format_of(file: Source) -> Format:

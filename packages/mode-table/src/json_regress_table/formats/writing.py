@@ -18,7 +18,7 @@ from json_regress.inputs import Snapshot
 from json_regress.plugin import Failure, Source, Stored
 from json_regress_table.formats import signs
 from json_regress_table.formats.parquet import File, partitions_of
-from json_regress_table.formats.reading import format_of, ignores_under, read_table
+from json_regress_table.formats.reading import format_of, ignores_under, read_table, refuse_lost_header
 from json_regress_table.model import metadata
 from json_regress_table.model.arrays import TEXT, Cells, in_step, joined
 from json_regress_table.model.table import BATCH_ROWS, Ignores, Spool, Table
@@ -27,6 +27,7 @@ from json_regress_table.rules import TableRules
 from json_regress_tensor.api import Names
 
 _SPOOL_BYTES = 32 << 20
+_TEXTS = (TEXT, pa.large_binary())
 
 
 def store(value: Source, rules: TableRules) -> Stored:
@@ -55,7 +56,10 @@ def redact(file: Source, other: Source | None, rules: TableRules) -> Stored | No
         _refuse_ignored_in_text(table, Names(rules))
     names = (leaf for name, column in table.columns.items() for leaf, _ in leaves(column.type, name))
     if not any(map(ignores, names)) and not _has_ignored_metadata(file, table, ignores):
-        spool.close()
+        with spool:
+            if other is not None and format_of(file) == ".csv":
+                partner = read_table(other, rules, ignores_under(rules, other.side), spool)
+                refuse_lost_header(table, partner, Names(rules))
         return None
     suffix = format_of(file)
     is_tsv = file.has_text_suffix(".tsv")
@@ -89,8 +93,9 @@ def _refuse_ignored_in_text(table: Table, names: Names) -> None:
         elif pa.types.is_struct(cells.type):
             for field, values in zip(cells.type.names, cells.flatten(), strict=True):
                 search(values, f"{leaf}.{field}")
-        elif cells.type == TEXT and not names.ignores(leaf):
-            for text in cells.filter(pc.match_substring(cells, "{")).to_pylist():
+        elif cells.type in _TEXTS and not names.ignores(leaf):
+            for cell in cells.filter(pc.match_substring(cells, "{")).to_pylist():
+                text = cell if isinstance(cell, str) else cell.decode(errors="replace")
                 if any(names.showable(name, text) != text for name in {leaf, names.renamed(leaf)}):
                     cause = (
                         f"the text of {leaf!r} holds JSON of which the rules ignore a part, so it is not "
@@ -99,7 +104,7 @@ def _refuse_ignored_in_text(table: Table, names: Names) -> None:
                     raise table.source.failure("invalid_rules", cause, column=leaf)
 
     for name, column in table.columns.items():
-        if not column.is_ignored and any(kind == TEXT for _, kind in leaves(column.type, name)):
+        if not column.is_ignored and any(kind in _TEXTS for _, kind in leaves(column.type, name)):
             for cells in table.read(name):
                 search(convert(cells, column.type), name)
 
@@ -156,7 +161,7 @@ def _binary(table: Table, suffix: str, as_int96: bool = False) -> Iterator[bytes
     keys = metadata.to_write(table.metadata)
     fields = []
     for name, column in table.columns.items():
-        extensions = {EXTENSIONS_KEY: column.extensions} if column.extensions else {}
+        extensions = {EXTENSIONS_KEY.decode(): column.extensions} if column.extensions else {}
         kind = pa.null() if column.is_ignored else column.type
         fields.append(pa.field(name, kind, metadata={**keys.get(name, {}), **extensions} or None))
     schema = pa.schema(fields, keys[None] or None)

@@ -137,6 +137,8 @@ def _to_rows(batch: Any, needs: Needs) -> Rows:
         _intervals(name, columns[name]) if name in columns else NO_INTERVALS for name in INTERVALS
     )
     given_names = _names(columns[NAME]) if NAME in columns and not needs.ignored.selects(NAME) else None
+    if given_names and needs.ignored:
+        given_names = [needs.ignored.taken_out_of(name, NAME) for name in given_names]
     others = _others(batch.select(other_names(names, needs.ignored)), needs) if needs.others else ()
     return Rows(arrays, spans, segments, given_names, batch.num_rows, others=others)
 

@@ -20,7 +20,7 @@ Steps = tuple[str | None, ...]
 _ROOTS: tuple[Steps, ...] = ((), (None,), ("samples", None))
 """What may lead to a row: nothing, the list of rows, or a document's."""
 _CONTAINERS = frozenset((dict, list, tuple))
-_MAY_HOLD_MEMBERS = _CONTAINERS | {str}
+_MAY_HOLD_MEMBERS = _CONTAINERS | {str, bytes}
 
 
 class Ignored(NamedTuple):
@@ -35,11 +35,17 @@ class Ignored(NamedTuple):
 
     def taken_out_of(self, value: Any, *steps: str | None) -> Any:
         """The value at these steps, without its ignored members. An ignored element becomes None."""
+        if type(value) is dict and value.keys() == {"$bytes"}:
+            # This is how bytes are compared, so the key is no step of the user's.
+            return {"$bytes": self.taken_out_of(value["$bytes"], *steps)}
         if type(value) is dict:
             kept = (key for key in value if not self.selects(*steps, key))
             return {key: self.taken_out_of(value[key], *steps, key) for key in kept}
         if type(value) is str:
             return self._showable(value, steps)
+        if type(value) is bytes:
+            text = value.decode(errors="surrogateescape")
+            return self._showable(text, steps).encode(errors="surrogateescape")
         if type(value) not in _CONTAINERS:
             return value
         if self.selects(*steps, None):

@@ -154,6 +154,8 @@ def to_record(row: object, needs: Needs) -> Record:
     if needs.others and needs.ignored.selects(NAME):
         # An error about its value would show it.
         given.pop(NAME, None)
+    elif needs.ignored and NAME in given:
+        given[NAME] = needs.ignored.taken_out_of(given[NAME], NAME)
     record = {name: CONVERTERS[name](name, value) for name, value in given.items() if name in CONVERTERS}
     if IDS not in record:
         record[IDS] = _integers(IDS_ALIAS, given[IDS_ALIAS])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -102,7 +103,7 @@ def _table(file: Source, kind: str, ignored: Ignored) -> Iterator[bytes]:
 
     def cleared(batch: Any, field: Any) -> Any:
         column = batch.column(field.name)
-        may_hold_members = pa.types.is_nested(field.type) or "string" in str(field.type)
+        may_hold_members = pa.types.is_nested(field.type) or re.search("string|binary", str(field.type))
         if field.name in ARRAYS or not may_hold_members:
             return column
         return pa.array([ignored.taken_out_of(cell, field.name) for cell in column.to_pylist()], field.type)

@@ -138,6 +138,9 @@ def arrays_in_memory(folder: Path, scale: float) -> Iterator[Row]:
     )
 
 
+_DELETE = 'os.unlink("r.safetensors")'
+
+
 def array_recorder(folder: Path, scale: float) -> Iterator[Row]:
     setup = f"""
     import os, numpy as np, safetensors.numpy
@@ -148,18 +151,14 @@ def array_recorder(folder: Path, scale: float) -> Iterator[Row]:
     with Recorder("r.safetensors", **{METADATA}) as recorder:
         for index in range(count):
             recorder.add(str(index), values)
-    os.unlink("r.safetensors")
     """
     theirs = """
     safetensors.numpy.save_file({str(index): values.copy() for index in range(count)}, "r.safetensors")
-    with open("r.safetensors") as file:
-        os.fsync(file.fileno())
-    os.unlink("r.safetensors")
     """
     yield Row(
         "recording 250 MB of arrays, in process",
-        in_process("json-regress", setup, ours),
-        [in_process("copies, save_file and fsync", setup, theirs)],
+        in_process("json-regress", setup, ours, after=_DELETE),
+        [in_process("copies and save_file", setup, theirs, after=_DELETE)],
         max_mib=100,
     )
 
@@ -177,11 +176,11 @@ ids = torch.randint(50_000, ({batch}, 256), generator=torch.Generator().manual_s
 
 def real_model(folder: Path, scale: float) -> Iterator[Row]:
     setup = GPT.format(batch=max(1, round(scale)))
-    ours = 'with record(model, "r.safetensors"): model(ids)\nos.unlink("r.safetensors")'
+    ours = 'with record(model, "r.safetensors"): model(ids)'
     # The time of writing 200 MB varies threefold from one call to the next, so the median needs many.
     yield Row(
         "recording every layer of distilgpt2 on 256 tokens, in process",
-        in_process("json-regress", setup + "model = load('sdpa')", ours, repeat=21),
+        in_process("json-regress", setup + "model = load('sdpa')", ours, repeat=21, after=_DELETE),
         [in_process("the model alone", setup + "model = load('sdpa')", "model(ids)", repeat=21)],
         1 / 1.5,
     )

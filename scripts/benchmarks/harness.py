@@ -66,10 +66,16 @@ def script(name: str, code: str, creates: Sequence[str] = (), once: bool = False
     return Program(name, [sys.executable, "-c", textwrap.dedent(code)], creates=creates, once=once)
 
 
-def in_process(name: str, setup: str, timed: str, repeat: int = 3) -> Program:
-    """Time only `timed`, which asserts its own verdict: the median of `repeat` runs, after one to warm up."""
+def in_process(name: str, setup: str, timed: str, repeat: int = 3, after: str = "") -> Program:
+    """Time only `timed`, which asserts its own verdict: the median of `repeat` runs, after one to warm up.
+
+    `after` is a statement that tidies up after each run, and is not timed.
+    """
     code = _IN_PROCESS.format(
-        setup=textwrap.dedent(setup), timed=textwrap.indent(textwrap.dedent(timed), "    "), repeat=repeat
+        setup=textwrap.dedent(setup),
+        timed=textwrap.indent(textwrap.dedent(timed), "    "),
+        repeat=repeat,
+        after=after,
     )
     return Program(name, [sys.executable, "-c", code], once=True)
 
@@ -82,6 +88,7 @@ for _ in range({repeat} + 1):
     _start = _time.perf_counter()
 {timed}
     _seconds.append(_time.perf_counter() - _start)
+    {after}
 print("\\nin-process seconds:", _statistics.median(_seconds[1:]))
 """
 

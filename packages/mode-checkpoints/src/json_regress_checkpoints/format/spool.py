@@ -44,7 +44,7 @@ class Spool:
 
     def __init__(self, path: Path) -> None:
         self.is_durable = True
-        """Whether the file must survive a crash. One that is deleted at once need never reach the disk."""
+        """Whether the file is kept. One that is deleted at once need never reach the disk."""
         self._path = path
         self._files: dict[int, IO[bytes]] = {}
         self._entries: dict[int, list[tuple[str, str, tuple[int, ...]]]] = {}
@@ -68,7 +68,8 @@ class Spool:
             file.write(safetensors_data(array))
         self._entries[width].append((name, label_of(array.dtype), array.shape))
         if width == _ALIGNED and self.is_durable and end >= self._written_back + _WRITE_BACK_BYTES:
-            self._write_back(file, end)
+            self._write_back(file, self._written_back, end)
+            self._written_back = end
 
     def read(self, name: str) -> Array:
         """A tensor that was added, as a view of the file. No one else can shorten a nameless file."""
@@ -123,9 +124,8 @@ class Spool:
             with contextlib.suppress(OSError):
                 os.posix_fallocate(file.fileno(), start, self._room - start)
 
-    def _write_back(self, file: IO[bytes], end: int) -> None:
-        """Make Linux start on the disk now, beside the model, and not at the final fsync."""
-        start, self._written_back = self._written_back, end
+    def _write_back(self, file: IO[bytes], start: int, end: int) -> None:
+        """Make Linux start to write this range to the disk now, beside the model. It does not wait."""
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
 
@@ -133,12 +133,15 @@ class Spool:
         if not hasattr(os, "O_TMPFILE"):
             return False
         # A header is its length in 8 bytes and then JSON, which the format allows to end in spaces.
+        end = whole.tell()
         whole.seek(0)
         whole.write((_GAP - 8).to_bytes(8, "little") + header[8:].ljust(_GAP - 8))
         whole.flush()
         descriptor = whole.fileno()
         if self.is_durable:
-            os.fsync(descriptor)
+            # A recording replaces no file, so the caller need not wait until the disk has the last of it.
+            self._write_back(whole, self._written_back, end)
+            self._write_back(whole, 0, _GAP)
         try:
             # Python follows the link in /proc only if it is given a descriptor, which Linux then ignores.
             os.link(f"/proc/self/fd/{descriptor}", self._path, src_dir_fd=descriptor)

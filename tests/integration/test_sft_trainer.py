@@ -330,7 +330,7 @@ def plain_trainer(make_trainer, tokenizer, tmp_path):
     return make
 
 
-@pytest.mark.parametrize("kind", [list, datasets.Dataset.from_list])
+@pytest.mark.parametrize("kind", [list, lambda rows: datasets.Dataset.from_list(rows).with_format("torch")])
 @pytest.mark.parametrize("column", ["labels", "completion_mask", "assistant_masks"])
 def test_a_mask_that_the_collator_throws_away(column, kind, plain_trainer, tokenizer):
     padding = copy.deepcopy(tokenizer)
@@ -349,10 +349,21 @@ def test_a_mask_that_the_collator_throws_away(column, kind, plain_trainer, token
     assert audit_trainer(trainer).status == "pass"
 
 
+def test_a_mask_of_plain_text_that_the_collator_throws_away(plain_trainer, tokenizer):
+    ids = tokenizer("Question: 1 + 1? Answer: 2")["input_ids"]
+    rows = [{"input_ids": ids, "labels": [-100] * 4 + ids[4:]}]
+    report = audit_trainer(
+        plain_trainer(rows, transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False))
+    )
+    assert report.status == "fail" and "the collator replaces them" in report.summary()
+
+
+@pytest.mark.parametrize("start", ["", "{{ eos_token }}"], ids=["no BOS", "a BOS that is the EOS"])
 @pytest.mark.parametrize("ends_with_eos", [False, True])
-def test_markers_that_are_not_in_the_vocabulary(ends_with_eos, plain_trainer, tokenizer):
+def test_markers_that_are_not_in_the_vocabulary(ends_with_eos, start, plain_trainer, tokenizer):
     base = copy.deepcopy(tokenizer)
-    base.chat_template = tokenizer.chat_template.replace("<|im_", "<|turn_")
+    base.bos_token = base.eos_token
+    base.chat_template = start + tokenizer.chat_template.replace("<|im_", "<|turn_")
     base.pad_token = "<|endoftext|>"
     ending = [base.eos_token_id] if ends_with_eos else []
     rows = [{"input_ids": base.apply_chat_template(chat(1), return_dict=False) + ending}]
@@ -360,6 +371,8 @@ def test_markers_that_are_not_in_the_vocabulary(ends_with_eos, plain_trainer, to
     trainer.processing_class = base
     report = audit_trainer(trainer)
     assert list(report["finding_counts"]) == ([] if ends_with_eos else ["EOS_NOT_TRAINED"]), report.summary()
+    saved = [{**rows[0], "labels": rows[0]["input_ids"]}]
+    assert audit(saved, tokenizer=base, roles="all", unpacked=True).status == report.status
 
 
 def test_collated_rows_are_not_masked_again_by_their_seq_lengths(plain_trainer):

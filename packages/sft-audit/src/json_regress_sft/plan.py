@@ -42,6 +42,8 @@ class TrainerSetup:
     """A source with no turn is a text to be learned, and not a chat in another template."""
     has_completions: bool = False
     """Each such text is a prompt and its completion, even if the loss is on both."""
+    lost_mask: str | None = None
+    """If the rows mask their prompts and the trainer trains them all the same, the reason."""
     context_length: int | None = None
     stop_ids: frozenset[int] | None = None
     """The ids at which the model's generation config stops."""

@@ -60,6 +60,8 @@ def _no_template(dataset: "Overview") -> str:
         return "the tokenizer has no chat template"
     if dataset.found_no_answer:
         return "no row has an answer in the chat template's format"
+    if dataset.plan.grammar.text_markers:
+        return "the chat template ends answers with no token of this tokenizer"
     return "the chat template ends answers with no terminator"
 
 

@@ -85,7 +85,14 @@ class RolePolicy(Check):
                 unknown |= supervised_in(spans.roles == USER) - declared
         yield self.ROLE_PROVENANCE_MISSING, Hits.in_rows(tokens.per_row(unknown) > 0)
 
+    def in_dataset(self, dataset: Overview) -> Found:
+        # Plain text has no roles, but its mask has shown that the prompts are not meant to be trained.
+        if dataset.plan.trainer.lost_mask and self.ROLE_POLICY_VIOLATION.name not in dataset.codes:
+            yield self.ROLE_POLICY_VIOLATION, WHOLE_DOCUMENT
+
     def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
+        if code is self.ROLE_POLICY_VIOLATION and dataset.plan.trainer.lost_mask:
+            return f"the prompts are trained: {dataset.plan.trainer.lost_mask}"
         if code is self.ROLE_PROVENANCE_MISSING and dataset.template_problem:
             return f"{code.message}: {dataset.template_problem}"
         return code.message

@@ -71,12 +71,12 @@ def _plain(batch: Batch) -> Bools:
 
 
 def _ends_turns_in_text(plan: Plan) -> bool:
-    """Whether a trainer's model must stop under a template whose markers are all ordinary tokens.
+    """Whether the template's markers are all ordinary tokens, at none of which a model stops.
 
     ChatML is such a template on a base model, whose vocabulary lacks `<|im_end|>`.
     """
     grammar = plan.grammar
-    return bool(plan.trainer.stop_ids and grammar and grammar.text_markers and not grammar.ends_answers)
+    return bool(grammar and grammar.text_markers and not grammar.ends_answers)
 
 
 def _trains_eos(batch: Batch, plan: Plan) -> Bools:
@@ -84,7 +84,8 @@ def _trains_eos(batch: Batch, plan: Plan) -> Bools:
     tokens, (starts, ends, rows) = batch.tokens, batch.sources
     assert plan.special_ids.eos is not None
     stops = [plan.special_ids.eos, *plan.closers, *(plan.trainer.stop_ids or ())]
-    inside = Runs.where(np.isin(tokens.labels, stops)).first_from(starts) < np.minimum(
+    # A source's first token is never predicted, though as a BOS it may have the id of the EOS.
+    inside = Runs.where(np.isin(tokens.labels, stops)).first_from(starts + 1) < np.minimum(
         ends + 1, tokens.ends[rows]
     )
     trains: Bools = inside | (changes_next(rows) & np.isin(tokens.last_labels[rows], stops))

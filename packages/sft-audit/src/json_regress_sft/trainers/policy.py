@@ -19,6 +19,8 @@ class Loss(NamedTuple):
 
     roles: tuple[str, ...]
     reason: str
+    loses_mask: bool = False
+    """Whether the rows mask their prompts, and the trainer trains them all the same."""
 
 
 def is_trl(arguments: Any) -> bool:
@@ -46,16 +48,18 @@ def read_loss(
     elif not copies_ids(collator):
         return Loss(("assistant",), "the trainer does not say which tokens it means to train")
     given = [row for row in given_rows if isinstance(row, Mapping)]
-    masks = {name for row in given for name in _ANSWER_MASKS if not np.all(row.get(name, 1))}
-    if is_trl(arguments) and arguments.completion_only_loss is None and COMPLETION_MASK in masks:
-        return Loss(("assistant",), "the rows have a completion_mask, which needs completion_only_loss=True")
+    masks = {name for row in given for name in _ANSWER_MASKS if not np.asarray(row.get(name, 1)).all()}
     if not all(map(_starts_trained, rows)):
         return Loss(("assistant", "text"), "the labels mask the prompts")
     if not all(map(_starts_trained, given)):
-        return Loss(("assistant",), "the rows' labels mask the prompts, though the collator replaces them")
+        return Loss(("assistant",), "the rows' labels mask the prompts, but the collator replaces them", True)
+    if is_trl(arguments) and arguments.completion_only_loss is None and COMPLETION_MASK in masks:
+        return Loss(
+            ("assistant",), "the rows have a completion_mask, which needs completion_only_loss=True", True
+        )
     if masks and not is_trl(arguments):
         return Loss(
-            ("assistant",), f"the rows have the column {min(masks)}, which this collator does not use"
+            ("assistant",), f"the rows have the column {min(masks)}, which this collator does not use", True
         )
     return Loss(("all",), "the trainer's loss is on the whole text")
 
@@ -91,9 +95,10 @@ def unwrapped(collator: Any) -> Any:
 
 def _starts_trained(row: Mapping[str, Any]) -> bool:
     """Whether the row's second token has a label. Its first is never predicted, so it may be masked."""
-    labels = np.atleast_1d(row.get(LABELS, ()))
-    if np.shape(row.get(MASK, ())) == labels.shape:
-        labels = labels[np.asarray(row.get(MASK, ())) != 0]
+    labels = np.atleast_1d(np.asarray(row.get(LABELS, ())))
+    mask = np.asarray(row.get(MASK, ()))
+    if mask.shape == labels.shape:
+        labels = labels[mask != 0]
     return labels.size < 2 or bool(labels.flat[1] != IGNORE)
 
 

@@ -170,6 +170,7 @@ def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, Trai
         "unpacked": takes_text and (not run.packs or policy.is_wrapped(arguments, run.packs)),
     }
     options, notes = read_options({**defaults, **keywords}), []
+    lost_mask = None
     if options.roles is None:
         first_rows = itertools.islice(
             collated_rows(run.training, run.model, _batch_count(run)), _ROWS_TO_SEE_THE_LOSS
@@ -180,6 +181,7 @@ def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, Trai
         loss = policy.read_loss(arguments, given, collator, run.completion_only, first_rows)
         options = msgspec.structs.replace(options, roles=loss.roles)
         notes.append(f"the policy is {','.join(loss.roles)}, since {loss.reason}")
+        lost_mask = loss.reason if loss.loses_mask else None
         if loss.roles == ("all",) and run.packs and arguments.completion_only_loss is None:
             notes.append(
                 "packing drops a completion_mask unseen: if the rows had one, set completion_only_loss"
@@ -196,6 +198,7 @@ def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, Trai
     setup = TrainerSetup(
         takes_plain_text=takes_text and bool({"all", "text"} & set(options.roles or ())),
         has_completions=is_trl and policy.has_completions(arguments, columns_of(run.given_dataset)),
+        lost_mask=lost_mask,
         context_length=context,
         stop_ids=policy.stop_ids(run.model, tokenizer),
         dropped_rows=policy.dropped_rows(arguments, run.given_dataset),

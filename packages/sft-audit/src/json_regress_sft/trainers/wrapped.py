@@ -134,9 +134,18 @@ def _split(tokens: Ints, plan: Plan) -> list[Ints]:
     size = tokens.shape[1]
     batch = build_batch(next(read_objects([_as_row(tokens)], TRAINING, "collated row", size + 1)), plan)
     chats = batch.conversations
+    is_eos = tokens[0] == plan.special_ids.eos
+    after_eos = np.flatnonzero(is_eos[:-1] & ~is_eos[1:]) + 1
     if chats is None or batch.turns is None or not chats.is_chat.any():
-        is_eos = tokens[0] == plan.special_ids.eos
-        cuts = np.flatnonzero(is_eos[:-1] & ~is_eos[1:]) + 1
+        cuts = after_eos
+    elif (
+        plan.grammar
+        and not plan.grammar.ends_answers
+        and is_eos.any()
+        and plan.special_ids.bos != plan.special_ids.eos
+    ):
+        # With no terminator to write, the trainer has ended each conversation with the EOS.
+        cuts = after_eos
     elif len(chats.restarts):
         cuts = _with_preamble(tokens[0], chats.restarts)
     else:

@@ -84,9 +84,11 @@ def test_nor_does_an_ignored_field_or_the_partner_of_a_renamed_column(cli, tmp_p
     assert_kept_secret(cli, tmp_path, "e.parquet", "a.parquet", *rules)
 
 
-def test_nor_does_one_whose_header_has_spaces(cli, tmp_path):
+@pytest.mark.parametrize("header", ["id, token, side", '"id", "token", "side"', "# token,id,side"])
+def test_nor_does_one_whose_header_has_spaces(cli, tmp_path, header):
     for side in ("e", "a"):
-        (tmp_path / f"{side}.csv").write_text(f"id, token, side\n1, {SECRET}{side}, {side}\n")
+        row = f"{SECRET}{side},1" if header.startswith("#") else f"1, {SECRET}{side}"
+        (tmp_path / f"{side}.csv").write_text(f"{header}\n{row}, {side}\n")
     assert_kept_secret(cli, tmp_path, "e.csv", "a.csv", '--rule=ignore=["token"]')
 
 
@@ -98,6 +100,13 @@ def test_nor_does_a_first_row_that_is_taken_for_the_header(cli, tmp_path, sides)
     run = cli("compare", *sides, '--rule=ignore=["token"]', "--repro", "bundle.json")
     assert (run.code, (tmp_path / "bundle.json").exists()) == (2, False)
     assert "add the header" in run.out and SECRET not in run.out + run.err
+
+
+def test_nor_does_such_a_row_that_has_it_twice(cli, tmp_path):
+    (tmp_path / "e.csv").write_text("id,token,last_token\n1,a,b\n")
+    (tmp_path / "a.csv").write_text(f"1,{SECRET},{SECRET}\n")
+    run = cli("compare", "e.csv", "a.csv", '--rule=ignore=["*token"]')
+    assert "the name of column 2 is repeated, in column 3" in run.out and SECRET not in run.out
 
 
 def test_an_ignored_partition_allows_no_bundle(cli, tmp_path):

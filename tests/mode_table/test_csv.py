@@ -72,7 +72,7 @@ def test_a_file_as_people_save_it_equals_the_clean_one(run, name, content):
         ("id,price,\n1,2,secret\n", "line 1: column 3 has cells, but no name"),
         (CLEAN + '3,"a" b,"x,""y\n', "line 4: a quotation mark is never closed"),
         (CLEAN + '3,"a" secret\n', "line 4 has 2 cells, but the header has 3"),
-        ("id,id\n1,2\n", "the column name 'id' is repeated"),
+        ("id,id\n1,2\n", "is repeated, in column 2"),
         (CLEAN.encode("latin-1"), "line 3: the text is not valid UTF-8"),
         ("\n\n", "there is no header"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-6], "cut or damaged"),

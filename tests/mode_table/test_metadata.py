@@ -148,6 +148,27 @@ def test_parts_that_disagree_keep_their_rows(tmp_path):
             pq.write_table(with_keys(unit=unit), tmp_path / side / f"part-{number}.parquet")
     (finding,) = compare_files(tmp_path / "e", tmp_path / "a")["findings"]
     assert json.loads(finding["details"]["expected"]) == {"row 1": "m", "row 3": "km"}
+    assert "its parts disagree" in compare_files(tmp_path / "e", tmp_path / "e", unordered=True).summary()
+
+
+def test_parts_may_disagree_on_what_is_ignored_or_follows_from_their_rows(tmp_path):
+    for side, crs in (("e", "EPSG:4326"), ("a", "EPSG:4326"), ("other", "EPSG:3857")):
+        (tmp_path / side).mkdir()
+        for number in range(2):
+            geo = {"creator": side, "columns": {"distance": {"crs": crs, "bbox": [number, side]}}}
+            table = with_keys(run=json.dumps({"started": [side, number], "seed": 1}), geo=json.dumps(geo))
+            pq.write_table(table, tmp_path / side / f"part-{number}.parquet")
+    rules = {"ignore": ["__metadata__.run.started"], "unordered": True}
+    assert compare_files(tmp_path / "e", tmp_path / "a", **rules)
+    assert names(compare_files(tmp_path / "e", tmp_path / "other", **rules)) == [
+        "__metadata__.distance.geometry"
+    ]
+
+
+@pytest.mark.parametrize("glob", ["_*", "*data*", "*_at"])
+@pytest.mark.parametrize("key", ["trained_at", "r"])
+def test_a_glob_for_columns_leaves_no_key_out(glob, key):
+    assert names(compare(with_keys(**{key: "8"}), with_keys(**{key: "16"}), ignore=[glob]))
 
 
 @pytest.mark.parametrize(

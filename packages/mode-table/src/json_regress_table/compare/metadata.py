@@ -7,10 +7,9 @@ from msgspec import UNSET
 from json_regress_table.compare.columns import Columns
 from json_regress_table.compare.findings import MetadataMismatch, shown_pair
 from json_regress_table.model.arrays import repeated
-from json_regress_table.model.metadata import text_of
+from json_regress_table.model.metadata import is_ignored, names_of_keys, text_of
 from json_regress_table.model.table import Table
 from json_regress_table.rules import TableRules
-from json_regress_tensor.api import Names
 
 
 def differing_keys(
@@ -30,11 +29,14 @@ def differing_keys(
             continue
         if key.column is not None and rules.rename:
             before_rename = key._replace(column=actual.columns[key.column].stored_name)
-            if Names(rules).ignores(before_rename.name):
+            if is_ignored(before_rename, names_of_keys(rules)):
                 continue
         found = [side[key] for side in (expected_values, actual_values) if key in side]
         texts = list(map(text_of, found))
         if len(found) == 2 and texts[0] == texts[1]:
+            if key in expected.metadata.uneven and (rules.keys or rules.unordered):
+                cause = f"its parts disagree on {key.name}, which cannot follow rows that move; `ignore` it"
+                raise expected.source.failure("invalid_input", cause)
             continue
         if all(isinstance(value, str) for value in found):
             texts = [str(value).encode(errors="backslashreplace").decode() for value in found]

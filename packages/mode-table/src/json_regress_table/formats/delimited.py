@@ -129,9 +129,13 @@ class _File:
         start = self.lines.block(_HEADER_BYTES)
         self._header = csv_text.read_header(source, start, rules.delimiter)
         self.lines.unread(start[self._header.size :])
-        typed = columns_of(
-            source, [pa.field(name, TEXT) for name in self._header.names[: self._header.width]], ignores
-        )
+        names = self._header.names[: self._header.width]
+        if rules.ignores_values and len(set(names)) < len(names) and not any(map(ignores, names)):
+            # The name is not shown: if the header is lost, it may be an ignored value.
+            again = next(at for at, name in enumerate(names) if names.index(name) < at)
+            cause = f"the name of column {names.index(names[again]) + 1} is repeated, in column {again + 1}"
+            raise source.failure("invalid_input", cause, line=self._header.line)
+        typed = columns_of(source, [pa.field(name, TEXT) for name in names], ignores)
         self._columns = {name: msgspec.structs.replace(each, is_untyped=True) for name, each in typed.items()}
         self._source, self._spool = source, spool
         self.block_bytes = min(_BLOCK_BYTES * math.ceil(len(typed) / _COLUMNS_PER_BLOCK), _MAX_BLOCK_BYTES)

@@ -15,6 +15,7 @@ from json_regress.plugin import Failure, Source
 from json_regress_table.formats.signs import library_of
 from json_regress_table.model import metadata
 from json_regress_table.model.table import Held, Ignores, Table, columns_of
+from json_regress_table.rules import TableRules
 
 _KINDS: dict[Any, str] = {
     bool | np.bool_: "bools",
@@ -28,7 +29,7 @@ _KINDS: dict[Any, str] = {
 }
 
 
-def read_frame(source: Source, ignores: Ignores) -> Table:
+def read_frame(source: Source, rules: TableRules, ignores: Ignores) -> Table:
     value, library = source.value, library_of(source.value)
     if library is None:
         cause = f"a {type(value).__name__} is not a table: pass a pandas, polars or pyarrow one"
@@ -37,7 +38,7 @@ def read_frame(source: Source, ignores: Ignores) -> Table:
         fields, arrays = list(value.schema), value.columns
         stated = metadata.of_schema(value.schema)
     else:
-        stated = metadata.of_frame(source, ignores) if library == "pandas" else metadata.Metadata()
+        stated = metadata.of_frame(source, rules) if library == "pandas" else metadata.Metadata()
         if hasattr(type(value), "collect"):
             value = _collected(source)
         series = _pandas_columns(value) if library == "pandas" else ((each.name, each) for each in value)

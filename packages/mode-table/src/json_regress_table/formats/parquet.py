@@ -21,7 +21,7 @@ from json_regress.ordering import natural_order
 from json_regress.plugin import Source
 from json_regress_table.formats.signs import part_files
 from json_regress_table.model.arrays import TEXT, Cells, in_step, numbers_of, repeated
-from json_regress_table.model.metadata import Metadata, of_parts, of_schema
+from json_regress_table.model.metadata import Metadata, of_parts, of_schema, without_ignored
 from json_regress_table.model.table import (
     BATCH_ROWS,
     INDEX,
@@ -331,7 +331,9 @@ def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
         for name in group.file.partitions:
             if not columns[name].is_ignored and not columns[name].is_untyped:
                 _check_partition(group, name, columns[name].type)
-    metadata = of_parts([(file.metadata.num_rows, file.key_values()) for file in files])
+    metadata = of_parts(
+        [(file.metadata.num_rows, without_ignored(file.key_values(), rules, ignores)) for file in files]
+    )
     return Table(folder, columns, groups, ignored_parts=len(parts) - len(paths), metadata=metadata)
 
 

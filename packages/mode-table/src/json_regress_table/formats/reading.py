@@ -23,7 +23,7 @@ def read_table(source: Source, rules: TableRules, ignores: Ignores, spool: Spool
     """Open a file, a folder or a value. The values of the columns that are ignored are not kept."""
     table = _open(source, rules, ignores, spool)
     if rules.ignores_values:
-        table.metadata = metadata.without_ignored(table.metadata, Names(rules), ignores)
+        table.metadata = metadata.without_ignored(table.metadata, rules, ignores)
         for name, column in table.columns.items():
             if any(leaf.endswith(".key") and kind == TEXT for leaf, kind in leaves(column.type, name)):
                 for cells in table.read(name):
@@ -51,7 +51,7 @@ def _refuse_ignored_keys(cells: Cells, name: str, ignores: Ignores) -> None:
 
 def _open(source: Source, rules: TableRules, ignores: Ignores, spool: Spool) -> Table:
     if source.in_memory:
-        return read_frame(source, ignores)
+        return read_frame(source, rules, ignores)
     if source.is_folder:
         return parquet.read_folder(source, rules, ignores)
     match format_of(source):
@@ -80,8 +80,8 @@ def ignores_under(rules: TableRules, side: str) -> Ignores:
         return names.ignores
 
     def ignores(name: str) -> bool:
-        # A header that is written `id, token` has a space in its second name.
-        if names.ignores(name) or (name != name.strip() and names.ignores(name.strip())):
+        # Headers are also written `id, token`, `"id", "token"` and, by numpy, `# token,id`.
+        if any(map(names.ignores, {name, name.strip(' \t"#')})):
             return True
         if side == "expected" or not rules.rename:
             return False
@@ -98,8 +98,11 @@ def refuse_lost_header(table: Table, other: Table, names: Names) -> None:
     if hidden is None or not all(column.is_untyped for column in table.columns.values()):
         return
     own, others = ({*side.columns, *map(names.renamed, side.columns)} for side in (table, other))
-    if own and own.isdisjoint(others):
-        cause = f"its first row names no column of the other side, so it may hold a value of {hidden!r}"
+    # A cell may happen to spell a column's name, as the role `user` does.
+    shared = len(own & others)
+    is_as_wide = len(table.columns) == len(other.columns)
+    if own and hidden not in own and (not shared or (is_as_wide and 2 * shared < len(table.columns))):
+        cause = f"its first row is unlike the other side's header, so it may hold a value of {hidden!r}"
         raise table.source.failure("invalid_input", f"{cause}; add the header, or a `rename`", line=1)
 
 

@@ -55,7 +55,7 @@ def redact(file: Source, other: Source | None, rules: TableRules) -> Stored | No
     if rules.ignores_values:
         _refuse_ignored_in_text(table, Names(rules))
     names = (leaf for name, column in table.columns.items() for leaf, _ in leaves(column.type, name))
-    if not any(map(ignores, names)) and not _has_ignored_metadata(file, table, ignores):
+    if not any(map(ignores, names)) and not _has_ignored_metadata(file, table, rules):
         with spool:
             if other is not None and format_of(file) == ".csv":
                 partner = read_table(other, rules, ignores_under(rules, other.side), spool)
@@ -109,7 +109,7 @@ def _refuse_ignored_in_text(table: Table, names: Names) -> None:
                 search(convert(cells, column.type), name)
 
 
-def _has_ignored_metadata(file: Source, table: Table, ignores: Ignores) -> bool:
+def _has_ignored_metadata(file: Source, table: Table, rules: TableRules) -> bool:
     """Whether the rules changed the table's metadata, or the writer's own keys mention an ignored name."""
     kind = format_of(file)
     if kind == ".csv":
@@ -120,11 +120,11 @@ def _has_ignored_metadata(file: Source, table: Table, ignores: Ignores) -> bool:
             schema, footer = stored.schema.to_arrow_schema(), stored.metadata
         else:
             schema, footer = arrow_reader(native).schema, None
-    if ignores(metadata.PREFIX) or metadata.of_schema(schema, footer) != table.metadata:
+    if metadata.of_schema(schema, footer) != table.metadata:
         return True
     sections = [footer, schema.metadata, *(field.metadata for field in schema)]
     texts = (text for section in sections for pair in (section or {}).items() for text in pair)
-    return metadata.mentions_ignored(b" ".join(texts).decode(errors="replace"), ignores)
+    return metadata.mentions_ignored(b" ".join(texts).decode(errors="replace"), rules)
 
 
 def _ignores_in(file: Source, other: Source | None, rules: TableRules) -> Ignores:

@@ -14,19 +14,24 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from json_regress import values
 from json_regress.plugin import Source
+from json_regress_table.rules import TableRules
 from json_regress_tensor.api import Names
 
 PREFIX = "__metadata__"
 _ATTRS_KEY = "PANDAS_ATTRS"
 _LABELS_KEY = "json_regress.labels"
 _BOOKKEEPING = re.compile(
-    r"(ARROW|PARQUET):.*|(_PL_|POLARS).*|pl|pandas|PANDAS_ATTRS|huggingface|r|content_defined_chunking"
+    r"(ARROW|PARQUET):.*|(_PL_|POLARS).*|pl|pandas|PANDAS_ATTRS|huggingface|geo|content_defined_chunking"
     r"|(json_regress|org\.apache\.spark|com\.databricks|parquet|avro|thrift|iceberg|drill)[.-].*"
     r"|writer\.(model\.name|time\.zone|date\.proleptic|zone\.conversion\.legacy)|original\.created\.by"
 )
 """The keys in which a writer describes itself, or the types of the columns, which are compared anyway."""
+_GEO_SUMMARIES = ("bbox", "geometry_types", "covering")
+"""What GeoParquet works out from the rows of each part."""
 _WORD = re.compile(r"(?:\\[nrt])*([\w.-]+)")
 """A word, after any line break that JSON has escaped."""
 
@@ -53,6 +58,8 @@ class Metadata(NamedTuple):
     sections: frozenset[str] = frozenset()
     entries: Mapping[Key, object] = {}
     """JSON values."""
+    uneven: frozenset[Key] = frozenset()
+    """The keys on which the parts of a folder disagree."""
 
 
 def of_schema(schema: Any, footer: Mapping[bytes, bytes] | None = None) -> Metadata:
@@ -61,10 +68,10 @@ def of_schema(schema: Any, footer: Mapping[bytes, bytes] | None = None) -> Metad
     entries: dict[Key, object] = {Key("keys", None, key): text for key, text in _stated(texts)}
     for field in schema:
         entries |= {Key("keys", field.name, key): text for key, text in _keys_of(field)}
-    for key in filter(texts.__contains__, ("pandas", _ATTRS_KEY, "huggingface", _LABELS_KEY)):
+    for key in filter(texts.__contains__, ("pandas", _ATTRS_KEY, "huggingface", _LABELS_KEY, "geo")):
         try:
             entries |= _within(key, json.loads(texts[key]))
-        except (ValueError, AttributeError, RecursionError):
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             # It is not what that library writes, so it is a key like any other.
             entries[Key("keys", None, key)] = texts[key]
     has_labels = "huggingface" in texts or _LABELS_KEY in texts
@@ -72,7 +79,14 @@ def of_schema(schema: Any, footer: Mapping[bytes, bytes] | None = None) -> Metad
 
 
 def _within(key: str, stored: Any) -> dict[Key, object]:
-    """The `attrs` or the labels in the JSON that a library keeps under one key."""
+    """What is to be compared of the JSON that a library keeps under one key."""
+    if key == "geo":
+        return {
+            Key("keys", column, "geometry"): text_of(
+                {at: each[at] for at in each if at not in _GEO_SUMMARIES}
+            )
+            for column, each in stored["columns"].items()
+        }
     if key in ("pandas", _ATTRS_KEY):
         attrs = stored.get("attributes", {}) if key == "pandas" else stored
         return {Key("attrs", None, name): value for name, value in attrs.items()}
@@ -90,7 +104,12 @@ def _decoded(pairs: Mapping[bytes, bytes] | None) -> dict[str, str]:
 
 
 def _stated(texts: dict[str, str]) -> Iterator[tuple[str, str]]:
-    return ((key, text) for key, text in texts.items() if not _BOOKKEEPING.fullmatch(key))
+    return ((key, text) for key, text in texts.items() if not _is_bookkeeping(key, text))
+
+
+def _is_bookkeeping(key: str, text: str) -> bool:
+    # R's serialized attributes start so. Anyone else's `r` may be the rank of an adapter.
+    return bool(_BOOKKEEPING.fullmatch(key)) or (key == "r" and text.startswith("A\n"))
 
 
 def _keys_of(field: Any) -> Iterator[tuple[str, str]]:
@@ -118,10 +137,10 @@ def _class_names(feature: object) -> Iterator[tuple[str, object]]:
             yield from ((f"{field}.{key}", names) for key, names in _class_names(inner))
 
 
-def of_frame(source: Source, ignores: Callable[[str], bool]) -> Metadata:
+def of_frame(source: Source, rules: TableRules) -> Metadata:
     """The `attrs` of a pandas frame, as `to_parquet` would store them."""
-    attrs = source.value.attrs
-    kept = {name: attrs[name] for name in attrs if not _is_ignored(Key("attrs", None, str(name)), ignores)}
+    attrs, names = source.value.attrs, names_of_keys(rules)
+    kept = {name: attrs[name] for name in attrs if not is_ignored(Key("attrs", None, str(name)), names)}
     root = values.walk(kept).root
     if isinstance(root, values.Refused):
         raise source.failure("invalid_input", f"{PREFIX}.attrs: {root.cause}")
@@ -152,12 +171,17 @@ def of_parts(parts: Sequence[tuple[int, Metadata]]) -> Metadata:
     """
     parts = [part for part in parts if part[0]] or parts[:1]
     starts = list(itertools.accumulate((rows for rows, _ in parts), initial=1))
-    entries = {}
+    entries, uneven = {}, set()
     for key in dict.fromkeys(key for _, metadata in parts for key in metadata.entries):
         found = zip(starts, (metadata.entries.get(key) for _, metadata in parts), strict=False)
         runs = [next(run) for _, run in itertools.groupby(found, lambda pair: text_of(pair[1]))]
-        entries[key] = runs[0][1] if len(runs) == 1 else {f"row {row}": value for row, value in runs}
-    return Metadata(frozenset().union(*(metadata.sections for _, metadata in parts)), entries)
+        entries[key] = runs[0][1]
+        if len(runs) > 1:
+            entries[key] = {f"row {row}": value for row, value in runs}
+            uneven.add(key)
+    return Metadata(
+        frozenset().union(*(metadata.sections for _, metadata in parts)), entries, frozenset(uneven)
+    )
 
 
 def text_of(value: object) -> str:
@@ -165,38 +189,45 @@ def text_of(value: object) -> str:
     return json.dumps(value, sort_keys=True, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
-def without_ignored(metadata: Metadata, names: Names, ignores: Callable[[str], bool]) -> Metadata:
-    """The metadata without the keys that the rules ignore, and without those of ignored columns.
+def names_of_keys(rules: TableRules) -> Names:
+    """The rules without the globs that are meant for columns. `_*` must not leave out all the metadata."""
+    return Names(replace(rules, ignore=tuple(glob for glob in rules.ignore if PREFIX in glob)))
+
+
+def is_ignored(key: Key, names: Names) -> bool:
+    return any(map(names.ignores, (PREFIX, key.parent, key.name)))
+
+
+def without_ignored(metadata: Metadata, rules: TableRules, ignores: Callable[[str], bool]) -> Metadata:
+    """The metadata without the keys that the rules ignore, and without those of the columns that `ignores`.
 
     What mentions an ignored name may hold a value of it, as statistics by column do. It becomes a digest,
     so it is still compared, but neither shown nor stored.
     """
-    entries = {}
+    if not (rules.ignores_values and metadata.entries):
+        return metadata
+    names, entries = names_of_keys(rules), {}
     for key, value in metadata.entries.items():
-        renamed = key if key.column is None else key._replace(column=names.renamed(key.column))
-        if _is_ignored(key, ignores) or _is_ignored(renamed, names.ignores):
+        if is_ignored(key, names):
             continue
+        if key.column is not None:
+            owners = itertools.accumulate(key.key.split(".")[:-1], "{}.{}".format, initial=key.column)
+            if any(map(ignores, owners)) or is_ignored(key._replace(column=names.renamed(key.column)), names):
+                continue
         rest: Any = names.without_ignored(key.parent, {key.key: value})
         value = rest[key.key]
         is_hidden = isinstance(value, str) and value.startswith("<ignored text ")
-        if not is_hidden and mentions_ignored(text_of({key.key: value}), names.ignores):
+        if not is_hidden and mentions_ignored(text_of({key.key: value}), rules):
             value = values.hidden_text(text_of(value))
         entries[key] = value
-    return Metadata(metadata.sections, entries)
+    return metadata._replace(entries=entries)
 
 
-def _is_ignored(key: Key, ignores: Callable[[str], bool]) -> bool:
-    owners = [PREFIX, key.parent, key.name]
-    if key.column is not None:
-        fields = key.key.split(".")[:-1]
-        owners += itertools.accumulate(fields, "{}.{}".format, initial=key.column)
-    return any(map(ignores, owners))
-
-
-def mentions_ignored(text: str, ignores: Callable[[str], bool]) -> bool:
+def mentions_ignored(text: str, rules: TableRules) -> bool:
     """Whether a word of the text, or a key if it is JSON, is an ignored name."""
     words = {*_WORD.findall(text), *(str(path[-1]) for path in values.paths_in_text(text))}
-    return any(ignores(word) or ignores(f"{PREFIX}.{word}") for word in words)
+    columns, keys = Names(rules), names_of_keys(rules)
+    return any(columns.ignores(word) or keys.ignores(f"{PREFIX}.{word}") for word in words)
 
 
 def to_write(metadata: Metadata) -> dict[str | None, dict[str, str]]:

@@ -64,6 +64,12 @@ def test_many_patterns_cost_no_more_for_each_than_a_few(run, field, rule):
     assert found(report) == [("/k7/w", "value_mismatch")] and peak < 40
 
 
+def test_so_do_many_globs_that_start_with_a_star(run):
+    sides = [{f"k{n}": {"v": v, "w": v * (n == 7)} for n in range(1000)} for v in (1, 2)]
+    report, peak = peak_mib(lambda: run(*sides, ignore=[f"*k{n}.v" for n in range(1000)]))
+    assert found(report) == [("/k7/w", "value_mismatch")] and peak < 40
+
+
 @pytest.mark.parametrize("pattern", [r"(\w+ ?)+", r"(.|\w|[a-z ])+\?", r"(.*)(.*)(.*)(.*)(.*)(.*)\1\2\?"])
 @pytest.mark.parametrize("arrays", [[], [{"path": "", "match": "unordered"}]], ids=["by index", "unordered"])
 def test_a_pattern_that_backtracks_without_end_is_stopped_in_any_thread(run, monkeypatch, pattern, arrays):

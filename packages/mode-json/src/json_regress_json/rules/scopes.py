@@ -168,10 +168,7 @@ class Scope:
             branches = frozenset(each for each in branches if each.field in ("ignore_paths", "matchers"))
         self._branches = branches
         self._selecting = [branch.by_step for branch in branches if branch.by_step]
-        self._by_test: dict[str, list[tuple[Callable[[str], object], _Branch]]] = {}
-        for branch in branches:
-            for start, test, target in branch.by_test:
-                self._by_test.setdefault(start, []).append((test, target))
+        self._by_test = _tests_by_start(frozenset(branch for branch in branches if branch.by_test))
         self._start_lengths = set(map(len, self._by_test))
         self._elements = [branch.elements for branch in branches if branch.elements]
         self._looks_at_keys = bool(self._by_test or self._elements)
@@ -245,6 +242,16 @@ class Scope:
         return scope
 
 
+@functools.lru_cache(maxsize=16)
+def _tests_by_start(branches: frozenset[_Branch]) -> dict[str, list[tuple[Callable[[str], object], _Branch]]]:
+    """Scopes share this table, since thousands of them may each have the tests of thousands of globs."""
+    tests: dict[str, list[tuple[Callable[[str], object], _Branch]]] = {}
+    for branch in branches:
+        for start, test, target in branch.by_test:
+            tests.setdefault(start, []).append((test, target))
+    return tests
+
+
 @functools.lru_cache(maxsize=4)
 def root_scope(rules: JsonRules) -> Scope:
     """The scope of a document's root, from which `child` leads to all others."""
@@ -292,11 +299,17 @@ def refuse_ignoring_everything(rules: JsonRules) -> None:
 
 
 def _glob_trees(globs: Iterable[str]) -> list[_Branch]:
-    """The globs share one root, but for those that start with `*`, which a key leads back to their own."""
-    shared = _Branch("ignore_paths")
+    """The globs share two roots, since any key leads those that start with `*` back to theirs.
+
+    A root has only one wildcard, so a glob whose whole first step is `*` gets a root of its own.
+    """
+    anchored, floating = _Branch("ignore_paths"), _Branch("ignore_paths")
     roots = []
     for glob in globs:
-        roots.append(_Branch("ignore_paths") if glob.startswith("*") else shared)
+        if not glob.startswith("*"):
+            roots.append(anchored)
+        else:
+            roots.append(floating if glob.partition(".")[0].strip("*") else _Branch("ignore_paths"))
         _add_glob(roots[-1], glob)
     return list(dict.fromkeys(roots))
 

@@ -83,7 +83,17 @@ def test_a_name_starts_at_each_record_beside_arrays_too():
 
 @pytest.mark.parametrize(
     "name",
-    ["lr", "learning_rate", "eps", "rms_norm_eps", "critic_lr", "ddpm_epsilon", "BASE_LR", "learningRate"],
+    [
+        "lr",
+        "learning_rate",
+        "eps",
+        "rms_norm_eps",
+        "critic_lr",
+        "ddpm_epsilon",
+        "BASE_LR",
+        "learningRate",
+        "lr-AdamW",
+    ],
 )
 def test_an_absolute_tolerance_does_not_reach_a_small_setting(tmp_path, name):
     for side, (setting, loss) in enumerate([(1e-5, 0.5), (1.001e-5, 0.50001)]):
@@ -94,7 +104,7 @@ def test_an_absolute_tolerance_does_not_reach_a_small_setting(tmp_path, name):
     assert [finding["location"]["path"] for finding in report["findings"]] == [f"/text/{name}"]
     assert f"does not reach {name}" in report.summary()
     assert compare_files(*folders, absolute=1e-4, relative=1e-2)
-    assert compare_files(*folders, absolute=1e-4, tolerances=[{"path": f"$..{name}", "absolute": 1e-7}])
+    assert compare_files(*folders, absolute=1e-4, tolerances=[{"path": f"$..['{name}']", "absolute": 1e-7}])
 
     expected, actual = ({"w": np.ones(2), name: setting} for setting in (1e-5, 5e-5))
     assert f"does not reach {name}" in compare(expected, actual, absolute=1e-4).summary()

@@ -320,7 +320,7 @@ def test_an_update_stores_no_secret_whose_tuple_has_lost_its_names(tmp_path, one
 
 @pytest.mark.parametrize("beside", [1, np.ones(2)], ids=["json", "values"])
 @pytest.mark.parametrize("form", [str, str.encode])
-@pytest.mark.parametrize("before", ["", '{"first": 1}\n'])
+@pytest.mark.parametrize("before", ["", "\ufeff", '{"first": 1}\n', "event: start\ndata: {}\n\ndata: "])
 def test_a_secret_in_json_lines_or_bytes(tmp_path, before, form, beside):
     bodies = [form(before + json.dumps({"n": n, "token": SECRET})) for n in (1, 2)]
     expected, actual = ({"reply": {"body": body}, "beside": beside} for body in bodies)
@@ -343,6 +343,23 @@ def test_a_secret_in_the_json_of_an_id_or_a_binary_cell(tmp_path, mode, column, 
     given_rules = rules(mode=mode, ignore_paths=["$..token"])
     run = assert_kept_secret(tmp_path, "e.parquet", "a.parquet", given_rules, bundled=None)
     assert SECRET.encode().hex() not in run.out
+
+
+def test_an_update_stores_no_csv_that_has_lost_its_header(tmp_path):
+    baselines, file = Baselines(tmp_path / "baselines"), tmp_path / "out.csv"
+    file.write_text(f"user,token,role\nann,{SECRET},user\nbo,{SECRET},admin\n")
+    path = baselines.write(file, ignore=["token"])
+    file.write_text(file.read_text().partition("\n")[2])
+    report = baselines.check(file, update=True, ignore=["token"])
+    assert report.status == "error" and SECRET not in path.read_text() + report.to_json()
+
+
+def test_an_update_removes_no_file_if_several_could_be_the_old_baseline(tmp_path):
+    baselines = Baselines(tmp_path)
+    for suffix in (".npz", ".parquet"):
+        (tmp_path / f"test_value{suffix}").write_text("the user's")
+    assert baselines.check({"n": 1}, update=True)
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".npz", ".parquet"]
 
 
 def test_an_update_leaves_the_layout_of_a_baseline_that_has_no_secret(tmp_path):

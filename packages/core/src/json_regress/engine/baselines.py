@@ -29,6 +29,7 @@ from json_regress.outputs import replace_file, write_new
 from json_regress.plugins.hooks import MODES, Stored
 from json_regress.plugins.manager import Plugin
 from json_regress.replay.pack import can_bundle, pack
+from json_regress.reporting.findings import listed_findings
 from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
 from json_regress.terminal import counted, printable
@@ -128,12 +129,21 @@ class Regress:
         content = _redacted(content, resolver, scratch)
         if comparison and comparison.report.status == "mismatch":
             _refuse_storing_secrets(comparison, given, scratch / "trial")
+        elif comparison and _may_store_secrets(comparison):
+            _fail(
+                comparison.report,
+                [f"{shown_path(path)} was not written; delete it if the value may be stored"],
+            )
         if content is not actual and path.exists():
             content = _with_line_endings_of(_baseline(path), content, scratch)
         report = self._write(_baseline(path), content, actual, resolver, changes)
-        for other in others:
-            other.unlink()
-            self.changes.add(printable(f"removed {shown_path(other)}"))
+        if len(others) == 1:
+            others[0].unlink()
+            self.changes.add(printable(f"removed {shown_path(others[0])}"))
+        elif others:
+            # A check leaves only one baseline, so the rest are the user's, and nothing tells which.
+            kept = ", ".join(other.name for other in others)
+            self.changes.add(printable(f"kept {kept}: delete the old baseline if it is among them"))
         return report
 
     def _next_steps(self, failed: Comparison, stem: str) -> list[str]:
@@ -146,9 +156,9 @@ class Regress:
             steps.append(f"--all, --html and --report are options of json-regress replay{bundle}")
         if "--rule " in summary:
             steps.append("in a test, --rule NAME=VALUE is a keyword: regress(value, NAME=VALUE)")
-        if _with_itself(failed.actual, failed.resolver):
-            return [*steps, f"if the change is meant: {self.accept}"]
-        return [*steps, f"an update would refuse it: {_NO_MATCH_WITH_ITSELF}"]
+        if not _with_itself(failed.actual, failed.resolver):
+            return [*steps, f"an update would refuse it: {_NO_MATCH_WITH_ITSELF}"]
+        return steps if _may_store_secrets(failed) else [*steps, f"if the change is meant: {self.accept}"]
 
     def _take_out_ignored(self, match: Comparison, scratch: Path) -> None:
         """A baseline that still matches keeps its values, so that it cannot creep within its tolerance.
@@ -212,6 +222,13 @@ def baseline_suffixes() -> list[str]:
 def _with_itself(actual: Source, resolver: Resolver) -> Report:
     """A value that does not match itself, as one with a NaN may not, can be no baseline."""
     return Comparison(msgspec.structs.replace(actual, side="expected"), actual, resolver, Executor(1)).report
+
+
+def _may_store_secrets(failed: Comparison) -> bool:
+    """Whether the rules ignore something, and the value is refused, as CSV is that has lost its header."""
+    if failed.report.status != "error" or not (failed.plan and failed.plan.ignores_values):
+        return False
+    return any(error["location"].get("side") == "actual" for error in listed_findings(failed.report))
 
 
 def _why_no_baseline(own_report: Report, actual: Source) -> list[str]:

@@ -10,6 +10,7 @@ the column is then taken out of a stored file by a mode that has the hook and re
 
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 from json_regress import values
 from json_regress.config.checks import check_rules
@@ -37,11 +38,13 @@ def refuse_misspelt_header(source: Source, resolution: Resolution) -> None:
     """`headers["Authorization"]` finds httpx's `authorization`, so users expect a rule to. It would not."""
     if not source.in_memory or not (entries := ignored_entries(resolution.given)):
         return
+    last_steps = [re.split(r"[/.'\"]", entry.rstrip("'\"]"))[-1] for entry in entries]
     for name in sorted(source.tree.header_names):
-        ending = re.compile(rf"(?:^|[/.'\"])({re.escape(name)})(?:['\"]\])?$", re.IGNORECASE)
-        spellings = {found[1] for found in map(ending.search, entries) if found}
-        if spellings and name not in spellings:
-            cause = f"the rules ignore {min(spellings)!r}, but its headers spell that {name!r}"
+        spellings = [
+            step for step in last_steps if fnmatchcase(name.lower(), step.lower()) and step.strip("*")
+        ]
+        if spellings and not any(fnmatchcase(name, step) for step in spellings):
+            cause = f"the rules ignore {spellings[0]!r}, but its headers spell that {name!r}"
             raise source.failure("invalid_rules", f"{cause}; name it so in the rule")
 
 

@@ -6,11 +6,13 @@ At `absolute=1e-4`, a learning rate of 1e-5 would match 5e-5, and so would any t
 OPTIMIZER_SETTINGS = ("param_groups", "base_lrs", "min_lrs", "max_lrs", "eta_min", "_last_lr")
 """Where torch keeps an optimizer's settings and a scheduler's learning rates. All below them is exact."""
 
-SMALL_SETTINGS = ("lr", "learning_rate", "weight_decay", "eps", "epsilon")
+SMALL_SETTINGS = ("lr", "lrs", "learning_rate", "learning_rates", "weight_decay", "eps", "epsilon")
 """The last words of numbers that are tiny by design. Only a relative tolerance fits those."""
 
 _SPELLINGS = {word.replace("_", joint) for word in SMALL_SETTINGS for joint in ("_", "-", "")}
 _ENDINGS = tuple(separator + word for separator in "_./-" for word in _SPELLINGS)
+_LOGGED_RATES = ("lr-", "lr/")
+"""How trainers name the rate of each optimizer or group: `lr-AdamW`, `lr/pg0`."""
 
 
 def is_small_setting(name: str) -> bool:
@@ -20,4 +22,4 @@ def is_small_setting(name: str) -> bool:
     (True, True, False)
     """
     name = name.lower()
-    return name in _SPELLINGS or name.endswith(_ENDINGS)
+    return name in _SPELLINGS or name.endswith(_ENDINGS) or name.rpartition(".")[2].startswith(_LOGGED_RATES)

@@ -13,9 +13,8 @@ from collections.abc import Iterator
 
 from json_regress.values.paths import MAX_DEPTH, ValuePath
 
-_ENCODED_JSON = ("base64:e", "base64:W")
-"""How bytes start as text if their first is `{` or `[`."""
-_NEXT_DOCUMENT = re.compile(r'\s*(?=[{\["])')
+_NEXT_DOCUMENT = re.compile(r'(?:[\s\ufeff]|data:|(?:event|id|retry):.*)*+(?=[{\["])')
+"""What may come before one: space, a byte-order mark, and the fields of a server-sent event."""
 # Objects are kept as pairs, so that a repeated key hides nothing.
 _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=tuple, parse_int=float)
 
@@ -23,7 +22,7 @@ _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=tuple, parse_int=flo
 def paths_in_text(text: str) -> Iterator[ValuePath]:
     """The path to each member of each object in JSON text. Other text has none.
 
-    JSON Lines count too, and so does the text that the walk makes of bytes, such as a response's body.
+    JSON Lines and server-sent events count too, and so does the text that the walk makes of bytes.
 
     >>> list(paths_in_text('[{"user": {"id": 1}}]'))
     [(0, 'user'), (0, 'user', 'id')]
@@ -47,10 +46,12 @@ def _paths_in(value: object, path: ValuePath) -> Iterator[ValuePath]:
 def _documents_in(text: str) -> Iterator[object]:
     """The JSON values with which the text starts, one after another."""
     with contextlib.suppress(ValueError, RecursionError):
-        if text.startswith(_ENCODED_JSON):
+        if text.startswith("base64:"):
             text = binascii.a2b_base64(text.removeprefix("base64:")).decode(errors="replace")
+        if '"' not in text:
+            return
         at = 0
-        while '"' in text and (start := _NEXT_DOCUMENT.match(text, at)):
+        while start := _NEXT_DOCUMENT.match(text, at):
             document, at = _DECODER.raw_decode(text, start.end())
             yield document
 

@@ -1,6 +1,7 @@
 """The mode's lines of the text summary: the first findings, and the rules that would express an intent."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 import msgspec
@@ -48,9 +49,8 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
     statistics = msgspec.convert(report["statistics"], Statistics)
     groups = statistics.patterns or []
     advice = _advise(groups, statistics.moved or [], statistics.scrambled or [])
-    last_names = (
-        group.pattern.rpartition(".")[2].rstrip("[*]") for group in groups if group.type == "number"
-    )
+    numbers = (group.pattern.rstrip("[*]'\"") for group in groups if group.type == "number")
+    last_names = (re.split("[.'\"]", pattern)[-1] for pattern in numbers)
     tolerances = [report["rules"], *report["rules"].get("tolerances", ())]
     has_blanket = any(each.get("absolute") and each.get("path", "..*").endswith("..*") for each in tolerances)
     if has_blanket and (settings := sorted(filter(is_small_setting, last_names))):

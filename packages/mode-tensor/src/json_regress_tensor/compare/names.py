@@ -272,12 +272,15 @@ class Names:
         }
         return max(spelled, key=spelled.__getitem__, default=names[-1])
 
-    def tolerances(self, name: str, dtype: str, *, alone: bool = False) -> Tolerances:
+    def tolerances(
+        self, name: str, dtype: str, *, alone: bool = False, is_scalar: bool = False
+    ) -> Tolerances:
         """The tolerances for the tensor of this name and dtype label.
 
         A tolerance meant for activations must not pass a wrong token id or learning rate. So a tensor that
         is not floating, unless it is `alone` in its input, and an optimizer's `param_groups` stay exact
-        until an override names them. Until then, `absolute` does not reach a double such as `lr` or `eps`.
+        until an override names them. Until then, `absolute` does not reach a small setting such as `lr`,
+        if it is a double or a scalar. A float32 `eps` with axes may be the noise that a model predicts.
         """
         if self._paths:
             self._paths.refuse_part_of(name)
@@ -289,7 +292,7 @@ class Names:
                 pattern: rank for pattern, rank in matching.items() if _names_setting(pattern, setting)
             }
         tolerances, rank = self._closest(matching, name) if matching else (self._default, 0)
-        if not rank and dtype == "float64" and is_small_setting(name):
+        if not rank and (is_scalar or dtype == "float64") and is_small_setting(name):
             tolerances = replace(tolerances, absolute=0.0)
         if rank or (not setting and (alone or is_floating(dtype))):
             return tolerances

@@ -61,7 +61,12 @@ def pair_inputs(
         name: Pair(
             expected[name],
             actual[name],
-            names.tolerances(ruled_as.get(name, name), expected[name].dtype, alone=alone),
+            names.tolerances(
+                ruled_as.get(name, name),
+                expected[name].dtype,
+                alone=alone,
+                is_scalar=not expected[name].shape,
+            ),
         )
         for name in order
         if name in expected and name in actual

@@ -30,7 +30,7 @@ def judge(pairs: list[tuple[str, Node, Node]], rules: NamedRules, detailed: bool
         except ValueError as error:
             raise Failure("invalid_input", f"{name or 'the array'}: {error}") from None
         ruled_as = names.overridden_as(name)
-        tolerances = names.tolerances(ruled_as, expected.dtype, alone=not name)
+        tolerances = names.tolerances(ruled_as, expected.dtype, alone=not name, is_scalar=not expected.shape)
         tensor_pairs.append(Pair(expected, actual, tolerances))
     with Executor() as executor:
         outcomes = compare_pairs(tensor_pairs, rules, executor, detailed=len(pairs) if detailed else 0)

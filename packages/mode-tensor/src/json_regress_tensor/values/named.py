@@ -204,7 +204,7 @@ def collapsed(tensors: dict[str, Tensor], containers: set[str]) -> dict[str, Ten
 
 def showable(setting: Setting, names: Names, known_as: Iterable[str]) -> Setting:
     """The setting, or a placeholder if it is JSON text with an ignored part under one of these names."""
-    if not (setting.json.startswith(b'"') and b"{" in setting.json):
+    if not setting.json.startswith(b'"'):
         return setting
     text = shown = msgspec.json.decode(setting.json)
     for name in known_as:

@@ -250,6 +250,10 @@ def test_an_eos_may_end_a_conversation_that_has_no_terminator(rows_of, tmp_path)
     ids = [*ids, transformers.AutoTokenizer.from_pretrained(tmp_path).eos_token_id]
     report = audit([{"input_ids": ids, "labels": ids}], tokenizer=tmp_path, roles="all", unpacked=True)
     assert report.status == "pass", report.summary()
+    masked = [{"input_ids": ids, "labels": [*ids[:-1], X]}]
+    assert (
+        "EOS_NOT_TRAINED" in audit(masked, tokenizer=tmp_path, roles="all", unpacked=True)["finding_counts"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -373,6 +373,30 @@ def test_markers_that_are_not_in_the_vocabulary(ends_with_eos, start, plain_trai
     assert list(report["finding_counts"]) == ([] if ends_with_eos else ["EOS_NOT_TRAINED"]), report.summary()
     saved = [{**rows[0], "labels": rows[0]["input_ids"]}]
     assert audit(saved, tokenizer=base, roles="all", unpacked=True).status == report.status
+    assert "EOS_NOT_TRAINED" in audit([{"messages": chat(1)}], tokenizer=base)["finding_counts"]
+
+
+@pytest.mark.parametrize("ending", ["<|endoftext|>", ""])
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_wrapped_texts_whose_bos_is_the_eos(is_chat, ending, make_trainer, tokenizer):
+    base = copy.deepcopy(tokenizer)
+    base.bos_token = base.eos_token = "<|endoftext|>"
+    base.chat_template = "{{ bos_token }}" + tokenizer.chat_template
+    texts = [
+        base.apply_chat_template(chat(n), tokenize=False) if is_chat else f"{base.bos_token}It is {n} now."
+        for n in range(7)
+    ]
+    rows = datasets.Dataset.from_list([{"input_ids": base(text + ending)["input_ids"]} for text in texts])
+    trainer = make_trainer(
+        rows, assistant_only_loss=False, packing=True, packing_strategy="wrapped", max_length=32
+    )
+    trainer.processing_class = base
+    trainer.model.generation_config.eos_token_id = tokenizer.eos_token_id
+    report = audit_trainer(trainer)
+    assert report["sample_count"] == len(texts)
+    assert list(report["finding_counts"]) == ([] if ending or is_chat else ["EOS_NOT_TRAINED"]), (
+        report.summary()
+    )
 
 
 def test_collated_rows_are_not_masked_again_by_their_seq_lengths(plain_trainer):

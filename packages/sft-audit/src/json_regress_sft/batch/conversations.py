@@ -68,7 +68,9 @@ def read_conversations(
     bos, eos, _ = grammar.special_ids
     before = tokens.ids.take(at - 1, mode="clip")
     if grammar.opening == (bos,):
-        is_sure |= ~is_first & (np.roll(roles, 1) != UNKNOWN) & (tokens.ids[at] == bos) & (before != bos)
+        is_last_eos = (bos == eos) & (at + 1 == ends[sources])
+        is_bos = (tokens.ids[at] == bos) & (before != bos) & ~is_last_eos
+        is_sure |= ~is_first & (np.roll(roles, 1) != UNKNOWN) & is_bos
     if eos is not None and eos not in grammar.terminators:
         is_sure |= follows_answer & (before == eos) & (roles != UNKNOWN)
     restarts |= is_sure

@@ -78,7 +78,9 @@ class RolePolicy(Check):
             declared = tokens.whole(batch.spans.given)
             # Declared spans must cover the padding, but a template has no role for it.
             unknown -= batch.padding - declared
-            if plan.grammar and not plan.grammar.ends_answers:
+            if plan.grammar and (
+                not plan.grammar.ends_answers or plan.special_ids.bos == plan.special_ids.eos
+            ):
                 unknown -= _eos_after_last_answers(batch, plan)
             if plan.grammar and allowed[USER] and not allowed[list(plan.grammar.inside_user)].all():
                 # The template's user turns may hold the text of a role that the policy excludes.
@@ -99,7 +101,7 @@ class RolePolicy(Check):
 
 
 def _eos_after_last_answers(batch: Batch, plan: Plan) -> Runs:
-    """Where the template writes no terminator, a trainer ends the conversation with the EOS."""
+    """The EOS that a trainer adds. It gets no role if no terminator precedes it, or it looks like a BOS."""
     after = batch.turns.answers.ends if batch.turns else NO_INTS
     after = after[np.isin(after + 1, batch.sources.ends) & ~np.isin(after, batch.sources.starts)]
     return Runs.at(after[batch.tokens.ids[after] == plan.special_ids.eos])

@@ -15,6 +15,7 @@ class EndOfText(Check):
     """For sources with no turn, and for chats whose template has no token that could end them."""
 
     needs = EOS
+    on_raw = True
     EOS_NOT_TRAINED = Code(
         "warning",
         "an answer is trained but no EOS is, so the model does not learn to stop",
@@ -22,15 +23,23 @@ class EndOfText(Check):
     )
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
+        if plan.is_raw:
+            return
         starts, ends, _ = batch.sources
         first_labels = batch.tokens.supervised.first_from(starts)
         # A text that is trained whole may have its first token masked, but no more.
         has_prompt = (first_labels > starts + 1) | plan.trainer.has_completions
         answered = _plain(batch) & has_prompt & (first_labels < ends)
+        places = _masked_eos_after_answers(batch, plan)
         if answered.any():
-            yield self.EOS_NOT_TRAINED, Hits.at(batch.tokens, ends[answered & ~_trains_eos(batch, plan)] - 1)
+            places = np.union1d(places, ends[answered & ~_trains_eos(batch, plan)] - 1)
+        yield self.EOS_NOT_TRAINED, Hits.at(batch.tokens, places)
 
     def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
+        # Of raw data only chats are asked for an EOS, since their template decides what a trainer will see.
+        is_chat = plan.layout is not None and (plan.layout.form, plan.layout.sides) == ("messages", "none")
+        if plan.is_raw and not (is_chat and _ends_turns_in_text(plan)):
+            return {}
         texts = batch.is_derived if _ends_turns_in_text(plan) else batch.is_text
         if not texts.any():
             return {}
@@ -77,6 +86,18 @@ def _ends_turns_in_text(plan: Plan) -> bool:
     """
     grammar = plan.grammar
     return bool(grammar and grammar.text_markers and not grammar.ends_answers)
+
+
+def _masked_eos_after_answers(batch: Batch, plan: Plan) -> Ints:
+    """Under a template with no terminator, each EOS that was put after a trained answer, and has no label."""
+    if plan.grammar is None or plan.grammar.ends_answers or batch.turns is None:
+        return NO_INTS
+    tokens, answers = batch.tokens, batch.turns.answers
+    # An answer that has taken the next marker's label stops at that.
+    after = answers.ends[(answers.ends == answers.stops) & (answers.ends < len(tokens.ids))]
+    after = after[tokens.has_label[after - 1] & (tokens.row_of(after) == tokens.row_of(after - 1))]
+    after = after[batch.is_derived[batch.source_of(after - 1)] & ~tokens.unattended.holds(after)]
+    return after[(tokens.ids[after] == plan.special_ids.eos) & ~tokens.has_label[after]]
 
 
 def _trains_eos(batch: Batch, plan: Plan) -> Bools:

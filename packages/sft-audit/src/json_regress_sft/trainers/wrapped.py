@@ -134,18 +134,14 @@ def _split(tokens: Ints, plan: Plan) -> list[Ints]:
     size = tokens.shape[1]
     batch = build_batch(next(read_objects([_as_row(tokens)], TRAINING, "collated row", size + 1)), plan)
     chats = batch.conversations
-    is_eos = tokens[0] == plan.special_ids.eos
-    after_eos = np.flatnonzero(is_eos[:-1] & ~is_eos[1:]) + 1
-    if chats is None or batch.turns is None or not chats.is_chat.any():
-        cuts = after_eos
-    elif (
-        plan.grammar
-        and not plan.grammar.ends_answers
-        and is_eos.any()
-        and plan.special_ids.bos != plan.special_ids.eos
+    by_eos = _cuts_at_eos(tokens[0], plan)
+    if (
+        chats is None
+        or batch.turns is None
+        or not chats.is_chat.any()
+        or (len(by_eos) and _eos_divides(plan))
     ):
-        # With no terminator to write, the trainer has ended each conversation with the EOS.
-        cuts = after_eos
+        cuts = by_eos
     elif len(chats.restarts):
         cuts = _with_preamble(tokens[0], chats.restarts)
     else:
@@ -154,6 +150,27 @@ def _split(tokens: Ints, plan: Plan) -> list[Ints]:
         questions = batch.turns.starts[batch.turns.roles == USER]
         cuts = np.intersect1d(ends[ends < size], questions)[-1:]
     return [tokens[:, start:end] for start, end in itertools.pairwise([0, *cuts.tolist(), size])]
+
+
+def _cuts_at_eos(ids: Ints, plan: Plan) -> Ints:
+    """After each run of EOS tokens. If texts start with a BOS of that id, the run's last is that BOS."""
+    bos, eos, _ = plan.special_ids
+    is_eos = ids == eos
+    lasts = np.flatnonzero(is_eos[:-1] & ~is_eos[1:])
+    if bos != eos or not is_eos[0]:
+        return lasts + 1
+    lasts = lasts[1:]
+    # Where that id also ends each answer, only a second one can be a BOS.
+    return lasts[is_eos[lasts - 1]] if plan.grammar and eos in plan.grammar.terminators else lasts
+
+
+def _eos_divides(plan: Plan) -> bool:
+    """Whether the EOS shows where a conversation ends better than its turns do."""
+    bos, eos, _ = plan.special_ids
+    assert plan.grammar is not None
+    if eos in plan.grammar.terminators:
+        return bos == eos and plan.grammar.opening == (bos,)
+    return bos == eos or not plan.grammar.ends_answers
 
 
 def _with_preamble(ids: Ints, restarts: Ints) -> Ints:

@@ -320,7 +320,10 @@ def test_an_update_stores_no_secret_whose_tuple_has_lost_its_names(tmp_path, one
 
 @pytest.mark.parametrize("beside", [1, np.ones(2)], ids=["json", "values"])
 @pytest.mark.parametrize("form", [str, str.encode])
-@pytest.mark.parametrize("before", ["", "\ufeff", '{"first": 1}\n', "event: start\ndata: {}\n\ndata: "])
+@pytest.mark.parametrize(
+    "before",
+    ["", "\ufeff", '{"first": 1}\n', ": ping\n\nevent: start\ndata: {}\n\ndata: ", '{"cut": [', "```json\n"],
+)
 def test_a_secret_in_json_lines_or_bytes(tmp_path, before, form, beside):
     bodies = [form(before + json.dumps({"n": n, "token": SECRET})) for n in (1, 2)]
     expected, actual = ({"reply": {"body": body}, "beside": beside} for body in bodies)

@@ -147,6 +147,7 @@ def test_a_header_that_a_rule_spells_in_another_case(tmp_path, name, spelling, r
         assert "its headers spell that" in report.summary() and "sk-" not in report.to_json()
     assert not list(tmp_path.rglob("*.*"))
     assert compare(expected, actual, ignore_paths=[rule.format(*actual["headers"])])
+    assert compare(expected, actual, ignore_paths=[f"/body/{spelling}"]).status == "mismatch"
     assert "its headers spell that" in compare(expected, actual, ignore=[f"*{spelling[:5]}*"]).summary()
 
 

@@ -38,14 +38,21 @@ def refuse_misspelt_header(source: Source, resolution: Resolution) -> None:
     """`headers["Authorization"]` finds httpx's `authorization`, so users expect a rule to. It would not."""
     if not source.in_memory or not (entries := ignored_entries(resolution.given)):
         return
-    last_steps = [re.split(r"[/.'\"]", entry.rstrip("'\"]"))[-1] for entry in entries]
-    for name in sorted(source.tree.header_names):
-        spellings = [
-            step for step in last_steps if fnmatchcase(name.lower(), step.lower()) and step.strip("*")
-        ]
-        if spellings and not any(fnmatchcase(name, step) for step in spellings):
-            cause = f"the rules ignore {spellings[0]!r}, but its headers spell that {name!r}"
-            raise source.failure("invalid_rules", f"{cause}; name it so in the rule")
+    headers = source.tree.header_names
+    for path, _, _ in values.descend(source.tree.root) if headers else ():
+        if path and path[-1] in headers:
+            *above, name = values.names(path)
+            spellings = [spelling for entry in entries if (spelling := _spelling(entry, above, name))]
+            if spellings and not any(fnmatchcase(name, spelling) for spelling in spellings):
+                cause = f"the rules ignore {spellings[0]!r}, but its headers spell that {name!r}"
+                raise source.failure("invalid_rules", f"{cause}; name it so in the rule")
+
+
+def _spelling(entry: str, above: list[str], name: str) -> str | None:
+    """The last step of a path or a glob that, apart from case, may select `name` below these keys."""
+    *firsts, last = re.findall(r"[^$/.'\"\[\]]+", entry) or ["*"]
+    may_lead_there = all(step == "*" or any(fnmatchcase(key, step) for key in above) for step in firsts)
+    return last if may_lead_there and last.strip("*") and fnmatchcase(name.lower(), last.lower()) else None
 
 
 def without_ignored(

@@ -13,8 +13,10 @@ from collections.abc import Iterator
 
 from json_regress.values.paths import MAX_DEPTH, ValuePath
 
-_NEXT_DOCUMENT = re.compile(r'(?:[\s\ufeff]|data:|(?:event|id|retry):.*)*+(?=[{\["])')
-"""What may come before one: space, a byte-order mark, and the fields of a server-sent event."""
+_START = re.compile(r'[\s\ufeff]*(?:[{\["]|```json|(?:data|event|id|retry)?:)')
+"""How JSON starts, with or without a Markdown fence, or a stream of server-sent events."""
+_NEXT_DOCUMENT = re.compile(r'[\s\ufeff]*(?:data:\s*)?(?=[{\["])')
+_KEY = re.compile(r'"([^"\\]+)\\*"\s*:')
 # Objects are kept as pairs, so that a repeated key hides nothing.
 _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=tuple, parse_int=float)
 
@@ -22,7 +24,7 @@ _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=tuple, parse_int=flo
 def paths_in_text(text: str) -> Iterator[ValuePath]:
     """The path to each member of each object in JSON text. Other text has none.
 
-    JSON Lines and server-sent events count too, and so does the text that the walk makes of bytes.
+    JSON Lines, cut JSON and server-sent events count too, and so does the text that the walk makes of bytes.
 
     >>> list(paths_in_text('[{"user": {"id": 1}}]'))
     [(0, 'user'), (0, 'user', 'id')]
@@ -44,16 +46,21 @@ def _paths_in(value: object, path: ValuePath) -> Iterator[ValuePath]:
 
 
 def _documents_in(text: str) -> Iterator[object]:
-    """The JSON values with which the text starts, one after another."""
-    with contextlib.suppress(ValueError, RecursionError):
-        if text.startswith("base64:"):
+    """The JSON values with which the text starts, and then an object with all the keys of the rest.
+
+    The rest may be JSON that was cut, or the later events of a stream.
+    """
+    if text.startswith("base64:"):
+        with contextlib.suppress(ValueError):
             text = binascii.a2b_base64(text.removeprefix("base64:")).decode(errors="replace")
-        if '"' not in text:
-            return
-        at = 0
+    if '"' not in text or not _START.match(text):
+        return
+    at = 0
+    with contextlib.suppress(ValueError, RecursionError):
         while start := _NEXT_DOCUMENT.match(text, at):
             document, at = _DECODER.raw_decode(text, start.end())
             yield document
+    yield tuple((key, None) for key in dict.fromkeys(_KEY.findall(text, at)))
 
 
 def hidden_text(text: str) -> str:

@@ -95,7 +95,7 @@ def ignores_under(rules: TableRules, side: str) -> Ignores:
 def refuse_lost_header(table: Table, other: Table, names: Names) -> None:
     """A first row of CSV that is taken for the header would be shown and stored, with its ignored cell."""
     hidden = next((name for name, column in other.columns.items() if column.is_ignored), None)
-    if hidden is None or not all(column.is_untyped for column in table.columns.values()):
+    if hidden is None or not all(each.is_untyped and not each.is_ignored for each in table.columns.values()):
         return
     own, others = ({*side.columns, *map(names.renamed, side.columns)} for side in (table, other))
     # A cell may happen to spell a column's name, as the role `user` does.

@@ -14,6 +14,7 @@ import pytest
 
 from json_regress import compare, compare_files
 from tests.mode_table.test_commands import SECRET, assert_kept_secret
+from tests.values.conftest import Baselines
 
 CELLS = {"id": [1, 2], "distance": [1.5, 2.5]}
 
@@ -121,7 +122,56 @@ def test_a_key_on_one_side_is_a_mismatch_if_the_other_could_hold_it():
     assert 'only in actual, "m"' in compare(with_keys(), with_attrs(unit="m")).summary()
     assert compare(with_keys(unit="m"), with_attrs())
     assert compare(with_attrs(unit="m"), pl.DataFrame(CELLS))
-    assert compare(with_labels("cat", "dog"), with_keys())
+    assert names(compare(with_labels("cat", "dog"), with_keys())) == ["__metadata__.id.names"]
+
+
+def test_the_settings_of_any_feature():
+    def audio(rate, **more):
+        feature = {"_type": "List", "feature": {"_type": "Audio", "sampling_rate": rate, **more}}
+        return with_keys(huggingface=json.dumps({"info": {"features": {"id": feature}}}))
+
+    assert names(compare(audio(16000), audio(8000))) == ["__metadata__.id.sampling_rate"]
+    assert compare(audio(16000), audio(16000, decode=True, stream_index=None))
+
+
+def with_sizes(*order):
+    return pd.DataFrame(
+        {"id": [1, 1, 2], "size": pd.Categorical(["mid", "low", "high"], order, ordered=True)}
+    )
+
+
+def with_enum(*order):
+    return pl.DataFrame({"id": [1, 1, 2], "size": pl.Series(["mid", "low", "high"], dtype=pl.Enum(order))})
+
+
+SORTED = {
+    "pandas.parquet": lambda order, path: with_sizes(*order).to_parquet(path),
+    "pandas.feather": lambda order, path: with_sizes(*order).to_feather(path),
+    "folder.parquet": lambda order, path: with_sizes(*order).to_parquet(path, partition_cols=["id"]),
+    "polars.parquet": lambda order, path: with_enum(*order).write_parquet(path),
+    "polars.arrow": lambda order, path: with_enum(*order).write_ipc(path),
+}
+
+
+@pytest.mark.parametrize("name", SORTED)
+def test_the_order_of_categories_that_sort_by_it(cli, tmp_path, name):
+    with_sizes("low", "mid", "unused", "high").to_parquet(tmp_path / "e.parquet")
+    SORTED[name](["low", "mid", "high"], tmp_path / f"same-{name}")
+    SORTED[name](["high", "low", "mid"], tmp_path / name)
+    assert compare_files(tmp_path / "e.parquet", tmp_path / f"same-{name}")
+    assert names(compare_files(tmp_path / "e.parquet", tmp_path / name)) == ["__metadata__.size.categories"]
+    if "folder" not in name:
+        assert_kept_secret(cli, tmp_path, "e.parquet", name, '--rule=ignore=["id"]')
+
+
+def test_a_frame_and_its_baseline_keep_that_order(tmp_path):
+    frame, baselines = with_sizes("low", "mid", "high"), Baselines(tmp_path)
+    baselines.write(frame)
+    for other in (with_sizes("high", "low", "mid"), with_enum("high", "low", "mid")):
+        assert (
+            names(compare(frame, other)) == names(baselines.check(other)) == ["__metadata__.size.categories"]
+        )
+    assert compare(frame, frame.astype({"size": str}))
 
 
 def test_the_bookkeeping_of_writers_does_not_count():

@@ -25,13 +25,16 @@ def differing_keys(
         if key.column is None or key.column in paired
     }
     for key in sorted({*expected_values, *actual_values}, key=lambda key: (key.name, key.section)):
-        if key.section not in sections or not (key.column is None or key.column in columns.pairs):
+        found = [side[key] for side in (expected_values, actual_values) if key in side]
+        is_compared = len(found) == 2 if key.section == "order" else key.section in sections
+        if not is_compared or not (key.column is None or key.column in columns.pairs):
             continue
         if key.column is not None and rules.rename:
             before_rename = key._replace(column=actual.columns[key.column].stored_name)
             if is_ignored(before_rename, names_of_keys(rules)):
                 continue
-        found = [side[key] for side in (expected_values, actual_values) if key in side]
+        if key.section == "order":
+            found = _in_common(*found)
         texts = list(map(text_of, found))
         if len(found) == 2 and texts[0] == texts[1]:
             if key in expected.metadata.uneven and (rules.keys or rules.unordered):
@@ -47,3 +50,11 @@ def differing_keys(
                 shown[0] if key in expected_values else UNSET, shown[1] if key in actual_values else UNSET
             ),
         )
+
+
+def _in_common(expected: object, actual: object) -> list[object]:
+    """Each side's order of the categories that both have, since a writer may drop those that no row uses."""
+    if not (isinstance(expected, list) and isinstance(actual, list)):
+        return [expected, actual]
+    common = set(expected) & set(actual)
+    return [[name for name in side if name in common] for side in (expected, actual)]

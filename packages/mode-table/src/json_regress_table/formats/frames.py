@@ -48,7 +48,9 @@ def read_frame(source: Source, rules: TableRules, ignores: Ignores) -> Table:
             fields.append(pa.field(name, arrays[-1].type))
     columns = columns_of(source, fields, ignores)
     chunks = (array.chunks if isinstance(array, pa.ChunkedArray) else [array] for array in arrays)
-    held = Held(len(value), {name: pieces.copy for name, pieces in zip(columns, chunks, strict=True)})
+    pieces = dict(zip(columns, chunks, strict=True))
+    held = Held(len(value), {name: each.copy for name, each in pieces.items()})
+    stated = metadata.with_orders(stated, {name: each[0] for name, each in pieces.items() if each})
     return Table(source, columns, [held], metadata=stated)
 
 

@@ -21,7 +21,14 @@ from json_regress.ordering import natural_order
 from json_regress.plugin import Source
 from json_regress_table.formats.signs import part_files
 from json_regress_table.model.arrays import TEXT, Cells, in_step, numbers_of, repeated
-from json_regress_table.model.metadata import Metadata, of_parts, of_schema, without_ignored
+from json_regress_table.model.metadata import (
+    Metadata,
+    is_ordered,
+    of_parts,
+    of_schema,
+    with_orders,
+    without_ignored,
+)
 from json_regress_table.model.table import (
     BATCH_ROWS,
     INDEX,
@@ -110,7 +117,11 @@ class File:
         return columns
 
     def key_values(self) -> Metadata:
-        return of_schema(self.schema, self.metadata.metadata)
+        """The keys of the footer, and the order of categories, which only the first rows can show."""
+        ordered = [name for name, kind in self.types.items() if is_ordered(kind)]
+        groups = [group for group in self.row_groups(_Readers()) if group.rows] if ordered else []
+        cells = {name: next(group.read(name)) for name in ordered for group in groups[:1]}
+        return with_orders(of_schema(self.schema, self.metadata.metadata), cells)
 
     def row_groups(self, readers: _Readers) -> list["RowGroup"]:
         counts = (self.metadata.row_group(index).num_rows for index in range(self.metadata.num_row_groups))

@@ -120,7 +120,8 @@ def _has_ignored_metadata(file: Source, table: Table, rules: TableRules) -> bool
             schema, footer = stored.schema.to_arrow_schema(), stored.metadata
         else:
             schema, footer = arrow_reader(native).schema, None
-    if metadata.of_schema(schema, footer) != table.metadata:
+    stated = metadata.of_schema(schema, footer).entries
+    if any(table.metadata.entries.get(key, ...) != value for key, value in stated.items()):
         return True
     sections = [footer, schema.metadata, *(field.metadata for field in schema)]
     texts = (text for section in sections for pair in (section or {}).items() for text in pair)

@@ -1,11 +1,11 @@
 """What a table says about itself beside its cells, such as a unit, in a form that can be compared and stored.
 
-Inputs differ in what they can hold, so there are three sections. One is compared if both sides have it.
+Inputs differ in what they can hold, so there are sections. One is compared if both sides have it.
 
     section   is in                                  example of a name
     keys      Parquet, Arrow and pyarrow tables      __metadata__.source, __metadata__.distance.unit
     attrs     those, and pandas frames               __metadata__.attrs.unit
-    labels    what Hugging Face's `datasets` wrote   __metadata__.sentiment.names
+    order     a column of ordered categories         __metadata__.size.categories
 """
 
 import itertools
@@ -14,6 +14,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import pyarrow as pa
 from msgspec.structs import replace
 
 from json_regress import values
@@ -23,13 +24,15 @@ from json_regress_tensor.api import Names
 
 PREFIX = "__metadata__"
 _ATTRS_KEY = "PANDAS_ATTRS"
-_LABELS_KEY = "json_regress.labels"
+_ORDER_KEY = "json_regress.categories"
 _BOOKKEEPING = re.compile(
     r"(ARROW|PARQUET):.*|(_PL_|POLARS).*|pl|pandas|PANDAS_ATTRS|huggingface|geo|content_defined_chunking"
     r"|(json_regress|org\.apache\.spark|com\.databricks|parquet|avro|thrift|iceberg|drill)[.-].*"
     r"|writer\.(model\.name|time\.zone|date\.proleptic|zone\.conversion\.legacy)|original\.created\.by"
 )
 """The keys in which a writer describes itself, or the types of the columns, which are compared anyway."""
+_PLAIN_FEATURES = re.compile(r"Value|Sequence|List|LargeList|Array\dD")
+"""The features of Hugging Face's `datasets` that only restate a column's type."""
 _GEO_SUMMARIES = ("bbox", "geometry_types", "covering")
 """What GeoParquet works out from the rows of each part."""
 _WORD = re.compile(r"(?:\\[nrt])*([\w.-]+)")
@@ -37,7 +40,7 @@ _WORD = re.compile(r"(?:\\[nrt])*([\w.-]+)")
 
 
 class Key(NamedTuple):
-    section: Literal["keys", "attrs", "labels"]
+    section: Literal["keys", "attrs", "order"]
     column: str | None
     """None for a key of the whole table."""
     key: str
@@ -68,14 +71,13 @@ def of_schema(schema: Any, footer: Mapping[bytes, bytes] | None = None) -> Metad
     entries: dict[Key, object] = {Key("keys", None, key): text for key, text in _stated(texts)}
     for field in schema:
         entries |= {Key("keys", field.name, key): text for key, text in _keys_of(field)}
-    for key in filter(texts.__contains__, ("pandas", _ATTRS_KEY, "huggingface", _LABELS_KEY, "geo")):
+    for key in filter(texts.__contains__, ("pandas", _ATTRS_KEY, "huggingface", "geo", _ORDER_KEY)):
         try:
             entries |= _within(key, json.loads(texts[key]))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             # It is not what that library writes, so it is a key like any other.
             entries[Key("keys", None, key)] = texts[key]
-    has_labels = "huggingface" in texts or _LABELS_KEY in texts
-    return Metadata(frozenset(["keys", "attrs", "labels"] if has_labels else ["keys", "attrs"]), entries)
+    return Metadata(frozenset(["keys", "attrs"]), entries)
 
 
 def _within(key: str, stored: Any) -> dict[Key, object]:
@@ -90,10 +92,13 @@ def _within(key: str, stored: Any) -> dict[Key, object]:
     if key in ("pandas", _ATTRS_KEY):
         attrs = stored.get("attributes", {}) if key == "pandas" else stored
         return {Key("attrs", None, name): value for name, value in attrs.items()}
-    if key == "huggingface":
-        features = stored.get("info", {}).get("features", {})
-        stored = {column: dict(_class_names(feature)) for column, feature in features.items()}
-    return {Key("labels", column, at): names for column, each in stored.items() for at, names in each.items()}
+    if key == _ORDER_KEY:
+        return {Key("order", column, "categories"): names for column, names in stored.items()}
+    return {
+        Key("keys", column, at): value if isinstance(value, str) else text_of(value)
+        for column, feature in stored.get("info", {}).get("features", {}).items()
+        for at, value in _settings_of(feature)
+    }
 
 
 def _decoded(pairs: Mapping[bytes, bytes] | None) -> dict[str, str]:
@@ -123,18 +128,33 @@ def _keys_of(field: Any) -> Iterator[tuple[str, str]]:
         yield from ((start + key, text) for key, text in _keys_of(child))
 
 
-def _class_names(feature: object) -> Iterator[tuple[str, object]]:
-    """What the integers of each `ClassLabel` stand for. The rest of a feature restates the column's type."""
+def _settings_of(feature: object) -> Iterator[tuple[str, object]]:
+    """What a feature of `datasets` adds to a type: a `ClassLabel`'s names, or an `Audio`'s sampling rate."""
     if isinstance(feature, list):
         for element in feature:
-            yield from _class_names(element)
-    elif isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-        yield "names", feature.get("names")
-    elif isinstance(feature, dict) and isinstance(feature.get("_type"), str):
-        yield from _class_names(feature.get("feature"))
-    elif isinstance(feature, dict):
+            yield from _settings_of(element)
+    elif isinstance(feature, dict) and not isinstance(feature.get("_type"), str):
         for field, inner in feature.items():
-            yield from ((f"{field}.{key}", names) for key, names in _class_names(inner))
+            yield from ((f"{field}.{key}", value) for key, value in _settings_of(inner))
+    elif isinstance(feature, dict) and _PLAIN_FEATURES.fullmatch(feature["_type"]):
+        yield from _settings_of(feature.get("feature"))
+    elif isinstance(feature, dict):
+        unsaid = ("_type", "id") if "names" in feature else ("id", "decode")
+        yield from ((key, value) for key, value in feature.items() if key not in unsaid and value is not None)
+
+
+def is_ordered(kind: Any) -> bool:
+    return bool(pa.types.is_dictionary(kind) and kind.ordered)
+
+
+def with_orders(metadata: Metadata, columns: Mapping[str, Any]) -> Metadata:
+    """Add the order by which `max` and `<` go in each column of ordered categories, from some of its cells."""
+    orders = {
+        Key("order", name, "categories"): list(map(str, cells.dictionary.to_pylist()))
+        for name, cells in columns.items()
+        if is_ordered(cells.type)
+    }
+    return metadata._replace(entries={**metadata.entries, **orders})
 
 
 def of_frame(source: Source, rules: TableRules) -> Metadata:
@@ -176,7 +196,10 @@ def of_parts(parts: Sequence[tuple[int, Metadata]]) -> Metadata:
         found = zip(starts, (metadata.entries.get(key) for _, metadata in parts), strict=False)
         runs = [next(run) for _, run in itertools.groupby(found, lambda pair: text_of(pair[1]))]
         entries[key] = runs[0][1]
-        if len(runs) > 1:
+        if key.section == "order":
+            # A part may list only the categories that it uses.
+            entries[key] = max((value for _, value in runs), key=lambda value: len(text_of(value or [])))
+        elif len(runs) > 1:
             entries[key] = {f"row {row}": value for row, value in runs}
             uneven.add(key)
     return Metadata(
@@ -234,16 +257,16 @@ def to_write(metadata: Metadata) -> dict[str | None, dict[str, str]]:
     """The keys that give a file this metadata: by column, and under None those of the schema."""
     written: dict[str | None, dict[str, str]] = {None: {}}
     attrs: dict[str, object] = {}
-    labels: dict[str | None, dict[str, object]] = {}
+    orders: dict[str | None, object] = {}
     for key, value in sorted(metadata.entries.items(), key=lambda entry: entry[0].name):
         if key.section == "attrs":
             attrs[key.key] = value
-        elif key.section == "labels":
-            labels.setdefault(key.column, {})[key.key] = value
+        elif key.section == "order":
+            orders[key.column] = value
         else:
             written.setdefault(key.column, {})[key.key] = str(value)
     if attrs:
         written[None][_ATTRS_KEY] = json.dumps(attrs, sort_keys=True)
-    if "labels" in metadata.sections:
-        written[None][_LABELS_KEY] = json.dumps(labels)
+    if orders:
+        written[None][_ORDER_KEY] = json.dumps(orders)
     return written

@@ -322,7 +322,15 @@ def test_an_update_stores_no_secret_whose_tuple_has_lost_its_names(tmp_path, one
 @pytest.mark.parametrize("form", [str, str.encode])
 @pytest.mark.parametrize(
     "before",
-    ["", "\ufeff", '{"first": 1}\n', ": ping\n\nevent: start\ndata: {}\n\ndata: ", '{"cut": [', "```json\n"],
+    [
+        "",
+        "\ufeff",
+        '{"first": 1}\n',
+        ": ping\n\nevent: start\ndata: {}\n\ndata: ",
+        '{"cut": [',
+        "Sure: ```json\n",
+        "<tool_call>",
+    ],
 )
 def test_a_secret_in_json_lines_or_bytes(tmp_path, before, form, beside):
     bodies = [form(before + json.dumps({"n": n, "token": SECRET})) for n in (1, 2)]

@@ -13,18 +13,18 @@ from collections.abc import Iterator
 
 from json_regress.values.paths import MAX_DEPTH, ValuePath
 
-_START = re.compile(r'[\s\ufeff]*(?:[{\["]|```json|(?:data|event|id|retry)?:)')
-"""How JSON starts, with or without a Markdown fence, or a stream of server-sent events."""
 _NEXT_DOCUMENT = re.compile(r'[\s\ufeff]*(?:data:\s*)?(?=[{\["])')
-_KEY = re.compile(r'"([^"\\]+)\\*"\s*:')
+"""What may come before a value: space, a byte-order mark, or the start of a server-sent event."""
+_KEY = re.compile(r"""[{,](?:\s|\\+n|data:)*+\\*+["']([^"'\\]++)\\*+["']\s*+:""")
+"""A key as JSON or Python writes it, also inside a string, where its quotation marks are escaped."""
 # Objects are kept as pairs, so that a repeated key hides nothing.
 _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=tuple, parse_int=float)
 
 
 def paths_in_text(text: str) -> Iterator[ValuePath]:
-    """The path to each member of each object in JSON text. Other text has none.
+    """The path to each member of each object in JSON text or JSON Lines.
 
-    JSON Lines, cut JSON and server-sent events count too, and so does the text that the walk makes of bytes.
+    Of text that only holds JSON somewhere, each key counts as a member. Bytes count as their text.
 
     >>> list(paths_in_text('[{"user": {"id": 1}}]'))
     [(0, 'user'), (0, 'user', 'id')]
@@ -48,12 +48,12 @@ def _paths_in(value: object, path: ValuePath) -> Iterator[ValuePath]:
 def _documents_in(text: str) -> Iterator[object]:
     """The JSON values with which the text starts, and then an object with all the keys of the rest.
 
-    The rest may be JSON that was cut, or the later events of a stream.
+    The rest may be JSON that was cut, the later events of a stream, or an answer with a tool call in it.
     """
     if text.startswith("base64:"):
         with contextlib.suppress(ValueError):
             text = binascii.a2b_base64(text.removeprefix("base64:")).decode(errors="replace")
-    if '"' not in text or not _START.match(text):
+    if "{" not in text:
         return
     at = 0
     with contextlib.suppress(ValueError, RecursionError):

@@ -45,7 +45,7 @@ _TO_MEMBER = re.compile(rb'\s*[{,]\s*"(?:[^"\\]++|\\.)*+"\s*:\s*')
 _TO_ELEMENT = re.compile(rb"\s*[\[,]\s*")
 _TO_RECORD = re.compile(rb"\s*")
 # The end of a key in JSON text that is itself inside a string.
-_KEY_IN_TEXT = re.compile(rb'\\"\s*:|"base64:')
+_KEY_IN_TEXT = re.compile(rb"""(?:\\"|')\s*:|"base64:""")
 
 
 def redact(source: Source, other: Source | None, rules: JsonRules) -> Stored | None:

@@ -148,7 +148,7 @@ def is_ordered(kind: Any) -> bool:
 
 
 def with_orders(metadata: Metadata, columns: Mapping[str, Any]) -> Metadata:
-    """Add the order by which `max` and `<` go in each column of ordered categories, from some of its cells."""
+    """Add the order by which `max` and `<` go in each column of ordered categories, from some cells."""
     orders = {
         Key("order", name, "categories"): list(map(str, cells.dictionary.to_pylist()))
         for name, cells in columns.items()

@@ -97,7 +97,8 @@ def _masked_eos_after_answers(batch: Batch, plan: Plan) -> Ints:
     after = answers.ends[(answers.ends == answers.stops) & (answers.ends < len(tokens.ids))]
     after = after[tokens.has_label[after - 1] & (tokens.row_of(after) == tokens.row_of(after - 1))]
     after = after[batch.is_derived[batch.source_of(after - 1)] & ~tokens.unattended.holds(after)]
-    return after[(tokens.ids[after] == plan.special_ids.eos) & ~tokens.has_label[after]]
+    masked: Ints = after[(tokens.ids[after] == plan.special_ids.eos) & ~tokens.has_label[after]]
+    return masked
 
 
 def _trains_eos(batch: Batch, plan: Plan) -> Bools:

@@ -164,6 +164,16 @@ def test_the_order_of_categories_that_sort_by_it(cli, tmp_path, name):
         assert_kept_secret(cli, tmp_path, "e.parquet", name, '--rule=ignore=["id"]')
 
 
+def test_the_order_of_a_later_part_counts_and_that_of_plain_values_does_not(tmp_path):
+    frame = with_sizes("low", "mid", "high")
+    for side, last in (("e", frame), ("a", with_sizes("high", "mid", "low")), ("plain", frame)):
+        (tmp_path / side).mkdir()
+        frame.to_parquet(tmp_path / side / "part-0.parquet")
+        last.to_parquet(tmp_path / side / "part-1.parquet", use_dictionary=side != "plain")
+    assert names(compare_files(tmp_path / "e", tmp_path / "a")) == ["__metadata__.size.categories"]
+    assert compare_files(tmp_path / "e", tmp_path / "plain")
+
+
 def test_a_frame_and_its_baseline_keep_that_order(tmp_path):
     frame, baselines = with_sizes("low", "mid", "high"), Baselines(tmp_path)
     baselines.write(frame)

@@ -7,7 +7,7 @@ from msgspec import UNSET
 from json_regress_table.compare.columns import Columns
 from json_regress_table.compare.findings import MetadataMismatch, shown_pair
 from json_regress_table.model.arrays import repeated
-from json_regress_table.model.metadata import is_ignored, names_of_keys, text_of
+from json_regress_table.model.metadata import in_common, is_ignored, names_of_keys, text_of
 from json_regress_table.model.table import Table
 from json_regress_table.rules import TableRules
 
@@ -34,7 +34,7 @@ def differing_keys(
             if is_ignored(before_rename, names_of_keys(rules)):
                 continue
         if key.section == "order":
-            found = _in_common(*found)
+            found = in_common(*found)
         texts = list(map(text_of, found))
         if len(found) == 2 and texts[0] == texts[1]:
             if key in expected.metadata.uneven and (rules.keys or rules.unordered):
@@ -50,11 +50,3 @@ def differing_keys(
                 shown[0] if key in expected_values else UNSET, shown[1] if key in actual_values else UNSET
             ),
         )
-
-
-def _in_common(expected: object, actual: object) -> list[object]:
-    """Each side's order of the categories that both have, since a writer may drop those that no row uses."""
-    if not (isinstance(expected, list) and isinstance(actual, list)):
-        return [expected, actual]
-    common = set(expected) & set(actual)
-    return [[name for name in side if name in common] for side in (expected, actual)]

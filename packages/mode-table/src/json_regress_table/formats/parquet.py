@@ -120,7 +120,11 @@ class File:
         """The keys of the footer, and the order of categories, which only the first rows can show."""
         ordered = [name for name, kind in self.types.items() if is_ordered(kind)]
         groups = [group for group in self.row_groups(_Readers()) if group.rows] if ordered else []
-        cells = {name: next(group.read(name)) for name in ordered for group in groups[:1]}
+        cells = {}
+        for name, group in itertools.product(ordered, groups[:1]):
+            # Without a dictionary in the file, pyarrow would list the categories as it meets them.
+            if self.metadata.row_group(group.index).column(self.leaves[name][0]).has_dictionary_page:
+                cells[name] = next(group.read(name))
         return with_orders(of_schema(self.schema, self.metadata.metadata), cells)
 
     def row_groups(self, readers: _Readers) -> list["RowGroup"]:

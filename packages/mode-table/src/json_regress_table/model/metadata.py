@@ -10,6 +10,7 @@ Inputs differ in what they can hold, so there are sections. One is compared if b
 
 import itertools
 import json
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -33,6 +34,8 @@ _BOOKKEEPING = re.compile(
 """The keys in which a writer describes itself, or the types of the columns, which are compared anyway."""
 _PLAIN_FEATURES = re.compile(r"Value|Sequence|List|LargeList|Array\dD")
 """The features of Hugging Face's `datasets` that only restate a column's type."""
+_NO_SETTINGS = ("id", "decode", "num_classes", "languages", "num_languages")
+"""The members of a feature that are only a way to read it, or follow from its names or its fields."""
 _GEO_SUMMARIES = ("bbox", "geometry_types", "covering")
 """What GeoParquet works out from the rows of each part."""
 _WORD = re.compile(r"(?:\\[nrt])*([\w.-]+)")
@@ -139,7 +142,7 @@ def _settings_of(feature: object) -> Iterator[tuple[str, object]]:
     elif isinstance(feature, dict) and _PLAIN_FEATURES.fullmatch(feature["_type"]):
         yield from _settings_of(feature.get("feature"))
     elif isinstance(feature, dict):
-        unsaid = ("_type", "id") if "names" in feature else ("id", "decode")
+        unsaid = (*_NO_SETTINGS, "_type") if "names" in feature else _NO_SETTINGS
         yield from ((key, value) for key, value in feature.items() if key not in unsaid and value is not None)
 
 
@@ -155,6 +158,14 @@ def with_orders(metadata: Metadata, columns: Mapping[str, Any]) -> Metadata:
         if is_ordered(cells.type)
     }
     return metadata._replace(entries={**metadata.entries, **orders})
+
+
+def in_common(expected: object, actual: object) -> list[object]:
+    """Each side's order of the categories that both have, since a writer may drop those that no row uses."""
+    if not (isinstance(expected, list) and isinstance(actual, list)):
+        return [expected, actual]
+    common = set(expected) & set(actual)
+    return [[name for name in side if name in common] for side in (expected, actual)]
 
 
 def of_frame(source: Source, rules: TableRules) -> Metadata:
@@ -197,9 +208,12 @@ def of_parts(parts: Sequence[tuple[int, Metadata]]) -> Metadata:
         runs = [next(run) for _, run in itertools.groupby(found, lambda pair: text_of(pair[1]))]
         entries[key] = runs[0][1]
         if key.section == "order":
-            # A part may list only the categories that it uses.
-            entries[key] = max((value for _, value in runs), key=lambda value: len(text_of(value or [])))
-        elif len(runs) > 1:
+            # A part may list only the categories that it uses, or none.
+            orders = [order for _, order in runs if order]
+            entries[key] = longest = max(orders, key=lambda order: len(text_of(order)), default=[])
+            if all(operator.eq(*in_common(longest, order)) for order in orders):
+                continue
+        if len(runs) > 1:
             entries[key] = {f"row {row}": value for row, value in runs}
             uneven.add(key)
     return Metadata(

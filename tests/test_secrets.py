@@ -356,6 +356,18 @@ def test_a_secret_in_the_json_of_an_id_or_a_binary_cell(tmp_path, mode, column, 
     assert SECRET.encode().hex() not in run.out
 
 
+@pytest.mark.parametrize(
+    ("text", "path"),
+    [
+        ('INFO [1] {"auth": {"token": "%s"}} done', "$..auth.token"),
+        ("got {'n': 1, 'token': '%s'}", "$..token"),
+    ],
+)
+def test_a_secret_in_a_line_of_a_log(text, path):
+    report = compare({"log": text % SECRET}, {"log": text % SECRET.upper()}, ignore_paths=[path])
+    assert report.status == "mismatch" and SECRET not in report.to_json().lower()
+
+
 def test_an_update_stores_no_csv_that_has_lost_its_header(tmp_path):
     baselines, file = Baselines(tmp_path / "baselines"), tmp_path / "out.csv"
     file.write_text(f"user,token,role\nann,{SECRET},user\nbo,{SECRET},admin\n")

@@ -13,9 +13,10 @@ from collections.abc import Iterator
 
 from json_regress.values.paths import MAX_DEPTH, ValuePath
 
-_NEXT_DOCUMENT = re.compile(r'[\s\ufeff]*(?:data:\s*)?(?=[{\["])')
-"""What may come before a value: space, a byte-order mark, or the start of a server-sent event."""
-_KEY = re.compile(r"""[{,](?:\s|\\+n|data:)*+\\*+["']([^"'\\]++)\\*+["']\s*+:""")
+_NEXT_DOCUMENT = re.compile(r'\A[\s\ufeff]*+(?=["\[])|(?=\{\s*+"|\[\s*+\{)')
+_MOST_FAILURES = 64
+"""Each try that fails may have read all the text."""
+_KEY = re.compile(r"""[{,](?:\s|\\+n|data:)*+u?\\*+["']++([^"'\\]++)\\*+["']++\s*+:""")
 """A key as JSON or Python writes it, also inside a string, where its quotation marks are escaped."""
 # Objects are kept as pairs, so that a repeated key hides nothing.
 _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=tuple, parse_int=float)
@@ -24,7 +25,7 @@ _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=tuple, parse_int=flo
 def paths_in_text(text: str) -> Iterator[ValuePath]:
     """The path to each member of each object in JSON text or JSON Lines.
 
-    Of text that only holds JSON somewhere, each key counts as a member. Bytes count as their text.
+    JSON counts wherever it lies, as in a line of a log. Bytes count as their text.
 
     >>> list(paths_in_text('[{"user": {"id": 1}}]'))
     [(0, 'user'), (0, 'user', 'id')]
@@ -46,21 +47,27 @@ def _paths_in(value: object, path: ValuePath) -> Iterator[ValuePath]:
 
 
 def _documents_in(text: str) -> Iterator[object]:
-    """The JSON values with which the text starts, and then an object with all the keys of the rest.
+    """The JSON values in a text, and then an object with all the keys that lie outside them.
 
-    The rest may be JSON that was cut, the later events of a stream, or an answer with a tool call in it.
+    Those may be in JSON that was cut, or in a dict as Python prints it.
     """
     if text.startswith("base64:"):
         with contextlib.suppress(ValueError):
             text = binascii.a2b_base64(text.removeprefix("base64:")).decode(errors="replace")
     if "{" not in text:
         return
-    at = 0
-    with contextlib.suppress(ValueError, RecursionError):
-        while start := _NEXT_DOCUMENT.match(text, at):
+    outside, parsed_to, at, failures = [], 0, 0, 0
+    while failures < _MOST_FAILURES and (start := _NEXT_DOCUMENT.search(text, at)):
+        try:
             document, at = _DECODER.raw_decode(text, start.end())
-            yield document
-    yield tuple((key, None) for key in dict.fromkeys(_KEY.findall(text, at)))
+        except (ValueError, RecursionError):
+            at, failures = start.end() + 1, failures + 1
+            continue
+        outside.append(text[parsed_to : start.end()])
+        parsed_to = at
+        yield document
+    keys = _KEY.findall("".join([*outside, text[parsed_to:]]))
+    yield tuple((key, None) for key in dict.fromkeys(keys))
 
 
 def hidden_text(text: str) -> str:

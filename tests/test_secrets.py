@@ -19,6 +19,7 @@ from safetensors.numpy import save_file
 
 from json_regress import compare
 from json_regress.plugin import Claim, Rules, hookimpl, register_mode, unregister_mode
+from json_regress_checkpoints.recorder import Recorder
 from tests.conftest import run_cli
 from tests.core.support import rules, write
 from tests.values.conftest import Baselines
@@ -366,6 +367,17 @@ def test_a_secret_in_the_json_of_an_id_or_a_binary_cell(tmp_path, mode, column, 
 def test_a_secret_in_a_line_of_a_log(text, path):
     report = compare({"log": text % SECRET}, {"log": text % SECRET.upper()}, ignore_paths=[path])
     assert report.status == "mismatch" and SECRET not in report.to_json().lower()
+
+
+def test_a_named_tuple_in_the_metadata_of_a_recording_is_refused(tmp_path):
+    metadata = dict.fromkeys(("model_id", "generator", "backend", "dtype", "randomness"), "x")
+    metadata |= dict.fromkeys(("input_sha256", "weights_sha256"), "a" * 64) | {"hub": [Login("a", SECRET)]}
+    checkpoint = {"id": "0", "episode_id": "e", "step": 0, "layer": "out", "tensor": np.ones(1)}
+    recording = {"schema_version": 1, "metadata": metadata, "checkpoints": [checkpoint]}
+    report = compare(recording, recording, ignore_paths=["$..token"])
+    assert report.status == "error" and "_asdict()" in report.summary() and SECRET not in report.to_json()
+    with pytest.raises(ValueError, match="named tuple"):
+        Recorder(tmp_path / "run.safetensors", **metadata)
 
 
 def test_an_update_stores_no_csv_that_has_lost_its_header(tmp_path):

@@ -9,6 +9,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
 
+from json_regress import values
 from json_regress_checkpoints.format.layouts import Partner
 
 DIGESTS = ("input_sha256", "weights_sha256")
@@ -89,6 +90,12 @@ class Manifest(msgspec.Struct, Generic[Entry], forbid_unknown_fields=True, omit_
     def __post_init__(self) -> None:
         if self.schema_version != 1:
             raise ValueError(f"its schema_version is {self.schema_version:g}, and this release reads 1")
+
+
+def check_convertible(metadata: object) -> None:
+    """JSON would drop the names of a named tuple's fields, by which a rule finds a secret."""
+    if values.walk(metadata).has_fields:
+        raise ValueError("the metadata holds a named tuple, which would lose its names: pass its `_asdict()`")
 
 
 def check_metadata(metadata: Mapping[str, object]) -> None:

@@ -9,7 +9,14 @@ import numpy as np
 from json_regress.jsontext import check_json, check_unique_keys, nonfinite, parse_strict, paused_gc, read_data
 from json_regress.plugin import Executor, Failure, Source
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, arrays_in, is_safetensors
-from json_regress_checkpoints.format.manifest import Manifest, Mask, OrderChecker, Position, check_metadata
+from json_regress_checkpoints.format.manifest import (
+    Manifest,
+    Mask,
+    OrderChecker,
+    Position,
+    check_convertible,
+    check_metadata,
+)
 from json_regress_checkpoints.format.padding import Padding
 from json_regress_tensor.api import Array, ArrayTensor, Outcome, Tensor, as_array
 from json_regress_tensor.formats.json_tensors import (
@@ -154,6 +161,10 @@ def _decode(text: bytes, source: Source) -> tuple[Manifest[Any], list[msgspec.Ra
 def _read_value(source: Source) -> Recording:
     """A value is checked as its JSON would be, with a stand-in for each array."""
     value, arrays = source.value, arrays_in(source.value)
+    try:
+        check_convertible(value.get("metadata") if isinstance(value, dict) else None)
+    except ValueError as error:
+        raise _invalid(source, "/metadata", str(error)) from None
     if arrays:
         checkpoints = enumerate(value["checkpoints"])
         value = {

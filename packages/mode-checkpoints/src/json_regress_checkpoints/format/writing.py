@@ -7,7 +7,13 @@ import msgspec
 from json_regress.jsontext import encode_value
 from json_regress.plugin import Source, Stored
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, SUFFIX, arrays_in
-from json_regress_checkpoints.format.manifest import Manifest, Mask, Position, check_metadata
+from json_regress_checkpoints.format.manifest import (
+    Manifest,
+    Mask,
+    Position,
+    check_convertible,
+    check_metadata,
+)
 from json_regress_checkpoints.format.reading import read_recording
 from json_regress_tensor.api import as_array
 from json_regress_tensor.formats.safetensors import safetensors_file
@@ -18,6 +24,7 @@ def manifest_metadata(
 ) -> dict[str, str]:
     """The file's `__metadata__`. `positions` are in execution order."""
     check_metadata(metadata)
+    check_convertible(metadata)
     text = msgspec.Raw(encode_value(metadata, Source("metadata", "the metadata")))
     return {MANIFEST_KEY: msgspec.json.encode(Manifest(1, text, positions, masks, followed)).decode()}
 

@@ -163,6 +163,15 @@ def test_files_that_are_compared_one_by_one_hide_an_ignored_partition(cli, tmp_p
     )
 
 
+@pytest.mark.parametrize("rules", [[], ["--rule=mode=table"]])
+def test_a_folder_that_cannot_be_listed_hides_an_ignored_partition(cli, tmp_path, rules):
+    for side in ("e", "a"):
+        pq.write_to_dataset(pa.table({"token": [SECRET], "n": [1]}), tmp_path / side, ["token"])
+    (tmp_path / "a" / f"token={SECRET}" / "up").symlink_to("..")
+    run = cli("compare", "e", "a", '--rule=ignore=["token"]', *rules)
+    assert run.code == 2 and "a/token=*/up: is a link" in run.out and SECRET not in run.out + run.err
+
+
 def test_calibration_names_no_ignored_partition(cli, tmp_path):
     for side, score in (("e", 1.5), ("a", 1.5001)):
         (folder := tmp_path / side / f"token={SECRET}").mkdir(parents=True)

@@ -1,6 +1,7 @@
 """One whole comparison, from two sources and the user's rules to a report."""
 
 import os
+import re
 
 import msgspec
 
@@ -56,7 +57,9 @@ class Comparison:
                 with Blame(self.result.mode):
                     self.report.to_json()
         except Exception as error:
-            self.result = self.failed(self._naming_missing_baseline(as_failure(error)))
+            self.result = self.failed(
+                self._hiding_partitions(self._naming_missing_baseline(as_failure(error)))
+            )
             self.report = self._noting_project().to_report()
 
     def resolution_of(self, expected: Source | None, actual: Source | None) -> Resolution | None:
@@ -84,6 +87,17 @@ class Comparison:
         message = (
             f"{failure.message}. There is no baseline: to start one, copy an output that you trust there"
         )
+        return Failure(failure.code, message, failure.location, failure.details)
+
+    def _hiding_partitions(self, failure: Failure) -> Failure:
+        """A folder that cannot be listed fails before anyone knows which `key=value` above it is ignored."""
+        root = (self.expected if failure.location.get("side") == "expected" else self.actual).name
+        if not (self.plan and self.plan.ignores_values and failure.code == "io_error"):
+            return failure
+        if not failure.message.startswith(root):
+            return failure
+        below, colon, cause = failure.message.removeprefix(root).rpartition(": ")
+        message = root + re.sub(r"=[^/\\]*", "=*", below) + colon + cause
         return Failure(failure.code, message, failure.location, failure.details)
 
     def _noting_project(self) -> Result:

@@ -141,9 +141,10 @@ def shown(cell: Cells, leaf: str, secrets: Secrets | None, start: int = 0) -> An
         return [shown(elements[at : at + 1], leaf, secrets) for at in first] + more
     if kind in (TEXT, pa.large_binary()):
         text = _text(cell)
-        spelled = text if kind == TEXT else cell[0].as_py().decode(errors="surrogateescape")
-        if secrets and (placeholder := secrets.showable(spelled, leaf)) != spelled:
-            return placeholder
+        if secrets:
+            spelled = text if kind == TEXT else cell[0].as_py().decode(errors="surrogateescape")
+            if (placeholder := secrets.showable(spelled, leaf)) != spelled:
+                return placeholder
         left_out = len(text) - start - _TEXT_SHOWN
         before = f"({start:,} characters)..." if start else ""
         after = f"...({left_out:,} more characters)" if left_out > 0 else ""

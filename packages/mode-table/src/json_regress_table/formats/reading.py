@@ -129,16 +129,18 @@ def _read_arrow(source: Source, ignores: Ignores, spool: Spool) -> Table:
         schema = arrow_reader(native).schema
         columns = columns_of(source, schema, ignores)
         kept = {name: column.type for name, column in columns.items() if not column.is_ignored}
-        stated = metadata.of_schema(schema)
         ordered = [name for name in kept if metadata.is_ordered(schema.field(name).type)]
+        last_cells = {}
         for batch in arrow_batches(native):
             # pyarrow trusts the offsets in a file, and a damaged one would be followed out of bounds.
             batch.validate(full=True)
             cells = {name: convert(batch.column(name), kind) for name, kind in kept.items()}
             chunks.append(spool.hold(len(batch), cells))
-            stated = metadata.with_orders(stated, {name: batch.column(name) for name in ordered})
+            last_cells = {name: batch.column(name) for name in ordered}
             done += len(batch)
     for name, counts in parquet.range_index(schema, done).items():
         columns.setdefault(name, Column(name, pa.int64(), is_ignored=ignores(name), counts=counts))
     parquet.refuse_lost_index(source, schema, columns, ignores)
-    return Table(source, columns, chunks, metadata=stated)
+    return Table(
+        source, columns, chunks, metadata=metadata.with_orders(metadata.of_schema(schema), last_cells)
+    )

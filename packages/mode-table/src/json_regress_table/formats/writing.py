@@ -125,7 +125,8 @@ def _has_ignored_metadata(file: Source, table: Table, rules: TableRules) -> bool
         return True
     sections = [footer, schema.metadata, *(field.metadata for field in schema)]
     texts = (text for section in sections for pair in (section or {}).items() for text in pair)
-    return metadata.mentions_ignored(b" ".join(texts).decode(errors="replace"), rules)
+    text = b" ".join(texts).decode(errors="replace")
+    return metadata.mentions_ignored(text, Names(rules), metadata.names_of_keys(rules))
 
 
 def _ignores_in(file: Source, other: Source | None, rules: TableRules) -> Ignores:

@@ -243,7 +243,7 @@ def without_ignored(metadata: Metadata, rules: TableRules, ignores: Callable[[st
     """
     if not (rules.ignores_values and metadata.entries):
         return metadata
-    names, entries = names_of_keys(rules), {}
+    columns, names, entries = Names(rules), names_of_keys(rules), {}
     for key, value in metadata.entries.items():
         if is_ignored(key, names):
             continue
@@ -254,16 +254,15 @@ def without_ignored(metadata: Metadata, rules: TableRules, ignores: Callable[[st
         rest: Any = names.without_ignored(key.parent, {key.key: value})
         value = rest[key.key]
         is_hidden = isinstance(value, str) and value.startswith("<ignored text ")
-        if not is_hidden and mentions_ignored(text_of({key.key: value}), rules):
+        if not is_hidden and mentions_ignored(text_of({key.key: value}), columns, names):
             value = values.hidden_text(text_of(value))
         entries[key] = value
     return metadata._replace(entries=entries)
 
 
-def mentions_ignored(text: str, rules: TableRules) -> bool:
-    """Whether a word of the text, or a key if it is JSON, is an ignored name."""
+def mentions_ignored(text: str, columns: Names, keys: Names) -> bool:
+    """Whether a word of the text, or a key if it is JSON, is the name of an ignored column or key."""
     words = {*_WORD.findall(text), *(str(path[-1]) for path in values.paths_in_text(text))}
-    columns, keys = Names(rules), names_of_keys(rules)
     return any(columns.ignores(word) or keys.ignores(f"{PREFIX}.{word}") for word in words)
 
 

@@ -214,3 +214,11 @@ def test_one(regress, tmp_path):
     regress(tmp_path / "plot.png")
 """
     suite(tests, "--regress-update").stdout.fnmatch_lines(["*this is a PNG image*"])
+
+
+def test_an_update_names_the_copy_of_a_file_that_a_value_replaces(suite):
+    table = "import pathlib\ndef test_one(regress):\n    pathlib.Path('a.csv').write_text('x\\n1\\n')\n"
+    suite(table + "    regress(pathlib.Path('a.csv'))", "--regress-update")
+    result = suite("def test_one(regress):\n    regress(1)", "--regress-update")
+    result.stdout.fnmatch_lines(["kept test_one.csv: delete the old baseline if it is among them"])
+    assert sorted(suite.baselines()) == ["test_one.csv", "test_one.json"]

@@ -1,12 +1,9 @@
 """Checking a test's values against baseline files, and writing those on request."""
 
-import contextlib
 import dataclasses
-import hashlib
 import os
 import re
 import shlex
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,34 +11,36 @@ from typing import Any, NoReturn
 import msgspec
 
 from json_regress.api import GivenRules, RegressionError, resolver_from
-from json_regress.config.modes import load_mode
 from json_regress.config.project import Project
 from json_regress.config.resolve import Resolver
+from json_regress.engine.baseline_contents import (
+    changed_baseline,
+    given_file,
+    redacted,
+    refuse_storing_secrets,
+    stored_value,
+    suffix_of,
+    with_line_endings_of,
+)
+from json_regress.engine.baseline_names import baseline_suffixes, file_stem, is_data, shown_path
 from json_regress.engine.comparison import Comparison
-from json_regress.engine.moved_secrets import refuse_moved_in_update
 from json_regress.engine.other_files import naming_format
-from json_regress.engine.unapplied import refuse_misspelt_header, without_ignored
 from json_regress.errors import Failure
 from json_regress.executor import Executor
-from json_regress.inputs import COMPRESSED, JSON_LINES, Source, open_expanded, scratch_folder
-from json_regress.jsontext import nonfinite, read_data
+from json_regress.inputs import JSON_LINES, Source, scratch_folder
 from json_regress.outputs import replace_file, write_new
-from json_regress.plugins.hooks import MODES, Stored
-from json_regress.plugins.manager import Plugin
 from json_regress.replay.pack import can_bundle, pack
 from json_regress.reporting.findings import listed_findings
 from json_regress.reporting.report import Report
 from json_regress.reporting.result import failure_report
 from json_regress.terminal import counted, printable
 
-_MAX_NAME = 120
 _CHANGES_SHOWN = 12
 _NO_MATCH_WITH_ITSELF = "under these rules, the value does not match itself"
 _LISTING_OPTIONS = re.compile(r"--(all|html|report)\b")
 _HOW_TO_LIST_MORE = re.compile(
     r"--(all|html)( or --\w+)? (lists|shows|prints|names|has) (them|more|the rest).*"
 )
-_PLAIN_STEM = r"[a-z0-9_]+(\[[a-z0-9_.=+-]*\])?(@[a-z0-9_-]+)?"
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -84,7 +83,7 @@ class Regress:
             if name in self._names:
                 raise Failure("usage_error", "each value that one test checks needs a `name` of its own")
             self._names.add(name)
-            stem = _file_stem(self.test, name)
+            stem = file_stem(self.test, name)
             self.used.add(str(self.folder / stem))
             resolver = resolver_from(rules, overrides, self.project(), label=f"{self.folder.name}/{stem}")
             with scratch_folder() as scratch:
@@ -97,17 +96,18 @@ class Regress:
     def _check(self, value: object, resolver: Resolver, stem: str, scratch: Path) -> Report:
         __tracebackhide__ = True
         if isinstance(value, os.PathLike):
-            given = actual = _given_file(os.fspath(value), resolver, scratch)
+            given = actual = given_file(os.fspath(value), resolver, scratch)
         else:
             given = Source.from_value("actual", value)
-            actual = _store(given, resolver, scratch)
-        path = self.folder / (stem + _suffix(actual))
+            actual = stored_value(given, resolver, scratch)
+        path = self.folder / (stem + suffix_of(actual))
+        is_new = not path.exists()
         # A value of another kind was stored under another suffix. Left there, it would still pass.
-        others = [] if path.exists() else self._baselines_of(stem)
-        if path.exists():
-            comparison: Comparison | None = Comparison(_baseline(path), actual, resolver, Executor(1))
-        else:
+        others = self._baselines_of(stem) if is_new else []
+        if is_new:
             comparison = _with_other_format(others, given, actual, resolver)
+        else:
+            comparison = Comparison(_baseline(path), actual, resolver, Executor(1))
         if comparison and comparison.report:
             if self.update:
                 self._take_out_ignored(comparison, scratch)
@@ -123,28 +123,38 @@ class Regress:
         if comparison:
             changes = _changes_in(comparison.report)
             if comparison.expected.path == path:
-                content = _changed_baseline(comparison, scratch) or actual
+                content = changed_baseline(comparison, scratch) or actual
         elif others:
             changes = _changes_since(_baseline(others[0]), actual, resolver)
-        content = _redacted(content, resolver, scratch)
+        content = redacted(content, resolver, scratch)
         if comparison and comparison.report.status == "mismatch":
-            _refuse_storing_secrets(comparison, given, scratch / "trial")
+            refuse_storing_secrets(comparison, given, scratch / "trial")
         elif comparison and _may_store_secrets(comparison):
             _fail(
                 comparison.report,
                 [f"{shown_path(path)} was not written; delete it if the value may be stored"],
             )
-        if content is not actual and path.exists():
-            content = _with_line_endings_of(_baseline(path), content, scratch)
+        if content is not actual and not is_new:
+            content = with_line_endings_of(_baseline(path), content, scratch)
         report = self._write(_baseline(path), content, actual, resolver, changes)
+        if is_new:
+            self._remove_outdated(path, others)
+        return report
+
+    def _remove_outdated(self, written: Path, others: list[Path]) -> None:
+        """Remove the baseline in another format that `written` replaces, if it is sure which that is."""
         if len(others) == 1:
             others[0].unlink()
             self.changes.add(printable(f"removed {shown_path(others[0])}"))
-        elif others:
-            # A check leaves only one baseline, so the rest are the user's, and nothing tells which.
-            kept = ", ".join(other.name for other in others)
-            self.changes.add(printable(f"kept {kept}: delete the old baseline if it is among them"))
-        return report
+        # A check leaves only one baseline, so of several the rest are the user's. And a format in which no
+        # mode stores values may be the copy of a file that the test wrote, or an input that it reads.
+        stem = written.stem
+        paths = (self.folder / name for name in os.listdir(self.folder) if name.startswith(stem))
+        namesakes = (path for path in paths if path.stem == stem and path != written)
+        if kept := sorted(path.name for path in namesakes if path in others or is_data(path)):
+            self.changes.add(
+                printable(f"kept {', '.join(kept)}: delete the old baseline if it is among them")
+            )
 
     def _next_steps(self, failed: Comparison, stem: str) -> list[str]:
         """The lines that follow the summary of a failed check."""
@@ -167,13 +177,13 @@ class Regress:
         """
         __tracebackhide__ = True
         baseline = match.expected
-        redacted = _redacted(baseline, match.resolver, scratch, match.actual)
-        if redacted is baseline:
+        content = redacted(baseline, match.resolver, scratch, match.actual)
+        if content is baseline:
             return
-        redacted = _with_line_endings_of(baseline, redacted, scratch)
-        if redacted.read_bytes() != baseline.read_bytes():
+        content = with_line_endings_of(baseline, content, scratch)
+        if content.read_bytes() != baseline.read_bytes():
             changes = ["  took out what the rules ignore"]
-            self._write(baseline, redacted, match.actual, match.resolver, changes)
+            self._write(baseline, content, match.actual, match.resolver, changes)
 
     def _write(
         self, baseline: Source, content: Source, actual: Source, resolver: Resolver, changes: list[str]
@@ -210,15 +220,6 @@ class Regress:
         return [f"replay it: json-regress replay {shlex.quote(shown_path(path))}"]
 
 
-def baseline_suffixes() -> list[str]:
-    """The suffixes under which the installed modes store values."""
-    suffixes = {".json"}
-    for name in MODES.names():
-        with contextlib.suppress(Failure):
-            suffixes.update(load_mode(name).call("stored_suffixes", list) or ())
-    return sorted(suffixes)
-
-
 def _with_itself(actual: Source, resolver: Resolver) -> Report:
     """A value that does not match itself, as one with a NaN may not, can be no baseline."""
     return Comparison(msgspec.structs.replace(actual, side="expected"), actual, resolver, Executor(1)).report
@@ -253,52 +254,8 @@ def _changes_since(outdated: Source, actual: Source, resolver: Resolver) -> list
     return ["  the format changed, and the values still match"] if report else _changes_in(report)
 
 
-def _changed_baseline(mismatch: Comparison, scratch: Path) -> Source | None:
-    """The baseline with only the changes that the value needs, if the mode can make those."""
-    if mismatch.report.status != "mismatch":
-        return None
-    expected, actual = mismatch.expected, mismatch.actual
-    resolution = mismatch.resolver.plan([actual]).whole
-    stored = resolution.mode.call("update", Stored, expected=expected, actual=actual, rules=resolution.rules)
-    if stored is None or stored.suffix != _suffix(actual):
-        return None
-    changed = Source("expected", expected.name, _written(stored, resolution.mode, scratch / "changed"))
-    return changed if Comparison(changed, actual, mismatch.resolver, Executor(1)).report else None
-
-
-def _with_line_endings_of(baseline: Source, content: Source, scratch: Path) -> Source:
-    """Git may have checked a baseline out with CRLF. In JSON, a line ending is never part of a value."""
-    if not baseline.has_suffix(".json", *JSON_LINES) or b"\r\n" not in baseline.read_bytes():
-        return content
-    path = scratch / f"crlf{_suffix(content)}"
-    path.write_bytes(content.read_bytes().replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"))
-    return Source("expected", content.name, path)
-
-
 def _baseline(path: Path) -> Source:
     return Source("expected", shown_path(path), path)
-
-
-def _suffix(file: Source) -> str:
-    assert file.path is not None
-    return file.path.suffix
-
-
-def _given_file(path: str, resolver: Resolver, scratch: Path) -> Source:
-    """A file that the test wrote. A copy of it becomes the baseline."""
-    file = Source.from_path("actual", path)
-    if file.is_folder or resolver.plan([file]).whole.parts_of(file):
-        raise file.failure(
-            "usage_error", "a baseline is one file: check a folder or shards with compare_files"
-        )
-    file.head(1)  # so that a missing file is reported as that, and not as a missing baseline
-    if not file.has_suffix(*COMPRESSED):
-        return file
-    # The baseline is kept expanded, so that a change to it can be reviewed.
-    expanded = scratch / Path(path).stem
-    with open_expanded(file) as stream, expanded.open("xb") as copy:
-        shutil.copyfileobj(stream, copy)
-    return Source("actual", file.name, expanded)
 
 
 def _with_other_format(
@@ -326,81 +283,6 @@ def _with_other_format(
             if comparison.report.status != "error":
                 return comparison
     return None
-
-
-def _store(value: Source, resolver: Resolver, scratch: Path) -> Source:
-    """Write the value as its baseline would be, so that both sides are read alike."""
-    # The resolver keeps this plan, so the file that the value becomes does not pick another mode.
-    resolution = resolver.plan([value]).whole
-    refuse_misspelt_header(value, resolution)
-    plugin, rules = resolution.mode, resolution.rules
-    stored = plugin.call("store", Stored, source=value, rules=rules)
-    if stored is None:
-        stored = Stored(".json", [nonfinite.with_words(msgspec.json.format(read_data(value))), b"\n"])
-    path = _written(stored, plugin, scratch / "actual")
-    return Source("actual", path.name, path)
-
-
-def _redacted(file: Source, resolver: Resolver, scratch: Path, matching: Source | None = None) -> Source:
-    """The file with a placeholder for whatever the rules ignore, since a baseline gets committed."""
-    resolution = resolver.plan([file]).whole
-    # It will be read as the expected side, whichever side it comes from.
-    expected = msgspec.structs.replace(file, side="expected")
-    stored = without_ignored(expected, None, resolution, matching)
-    if stored is None:
-        return file
-    return Source("expected", file.name, _written(stored, resolution.mode, scratch / "redacted"))
-
-
-def _refuse_storing_secrets(mismatch: Comparison, given: Source, scratch: Path) -> None:
-    """Raise `Failure` if the value has changed so that the rules miss what the baseline hides."""
-    baseline, actual, resolver = mismatch.expected, mismatch.actual, mismatch.resolver
-    plan = resolver.plan([actual])
-    if not plan.ignores_values:
-        return
-    (scratch / "old-names").mkdir(parents=True)
-    redacted = _redacted(actual, resolver, scratch)
-    refuse_moved_in_update(baseline, [given, actual], redacted, plan.whole)
-    # The baseline may hide a field of a named tuple, which the value now has in a plain one.
-    by_old_names = _redacted(redacted, resolver, scratch / "old-names", baseline)
-    matches = (Comparison(file, actual, resolver, Executor(1)).report for file in (redacted, by_old_names))
-    if by_old_names is not redacted and next(matches) and not next(matches):
-        cause = (
-            "it hides a field by its name, which the value no longer has, so an update would store that field"
-        )
-        advice = "ignore it by its index, or delete the baseline if it is no secret"
-        raise baseline.failure("invalid_rules", f"{cause}; {advice}")
-
-
-def _written(stored: Stored, mode: Plugin, stem: Path) -> Path:
-    """Write what a mode has made to `stem` with its suffix. A fault in making the chunks is the mode's."""
-    path = stem.with_name(stem.name + stored.suffix)
-    with mode.guard():
-        stored.write(path)
-    return path
-
-
-def _file_stem(test: str, name: str | None) -> str:
-    """A name that any file system takes, and that no other check has, even where case is ignored."""
-    whole = test if name is None else f"{test}@{name}"
-    if re.fullmatch(_PLAIN_STEM, whole) and len(whole) <= _MAX_NAME:
-        return whole
-    digest = hashlib.sha256(ascii((test, name)).encode()).hexdigest()[:10]
-    return f"{safe_name(whole)}~{digest}"
-
-
-def is_baseline_stem(stem: str) -> bool:
-    """Whether the fixture could have chosen this name, unlike `test_sum.rules` or `test_sum copy`."""
-    return bool(re.fullmatch(rf"{_PLAIN_STEM}|.*~[0-9a-f]{{10}}", stem))
-
-
-def safe_name(name: str) -> str:
-    """How the baselines of a test with this name begin."""
-    return re.sub(r"[^A-Za-z0-9_.=+@\[\]-]+", "_", name)[:_MAX_NAME]
-
-
-def shown_path(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _fail(report: Report, steps: list[str]) -> NoReturn:

@@ -8,12 +8,8 @@ from typing import Any
 from json_regress.config.plan import Plan, Resolution
 from json_regress.config.resolve import Resolver
 from json_regress.engine.comparison import Comparison
-from json_regress.engine.pairing import (
-    ignored_partitions,
-    indexes_of_ignored,
-    pair_files,
-    with_values_replaced,
-)
+from json_regress.engine.pairing import indexes_of_ignored, pair_files
+from json_regress.engine.partitions import ignored_partitions, with_values_replaced
 from json_regress.errors import Failure
 from json_regress.executor import Executor
 from json_regress.inputs import Source, unchanged

@@ -1,7 +1,6 @@
 """One whole comparison, from two sources and the user's rules to a report."""
 
 import os
-import re
 
 import msgspec
 
@@ -9,12 +8,11 @@ from json_regress.config.plan import Plan, Resolution
 from json_regress.config.resolve import Resolver
 from json_regress.config.rules import MAX_FINDINGS
 from json_regress.engine.pair import compare_pair
-from json_regress.engine.pairing import (
-    FilePair,
+from json_regress.engine.pairing import FilePair, indexes_of_ignored, pair_files
+from json_regress.engine.partitions import (
     ignored_partitions,
-    indexes_of_ignored,
-    pair_files,
     with_partitions_hidden,
+    without_partition_values,
 )
 from json_regress.errors import Failure, as_failure
 from json_regress.executor import Executor
@@ -57,9 +55,10 @@ class Comparison:
                 with Blame(self.result.mode):
                     self.report.to_json()
         except Exception as error:
-            self.result = self.failed(
-                self._hiding_partitions(self._naming_missing_baseline(as_failure(error)))
-            )
+            failure = self._naming_missing_baseline(as_failure(error))
+            if self.plan and self.plan.ignores_values:
+                failure = without_partition_values(failure, expected, actual)
+            self.result = self.failed(failure)
             self.report = self._noting_project().to_report()
 
     def resolution_of(self, expected: Source | None, actual: Source | None) -> Resolution | None:
@@ -87,17 +86,6 @@ class Comparison:
         message = (
             f"{failure.message}. There is no baseline: to start one, copy an output that you trust there"
         )
-        return Failure(failure.code, message, failure.location, failure.details)
-
-    def _hiding_partitions(self, failure: Failure) -> Failure:
-        """A folder that cannot be listed fails before anyone knows which `key=value` above it is ignored."""
-        root = (self.expected if failure.location.get("side") == "expected" else self.actual).name
-        if not (self.plan and self.plan.ignores_values and failure.code == "io_error"):
-            return failure
-        if not failure.message.startswith(root):
-            return failure
-        below, colon, cause = failure.message.removeprefix(root).rpartition(": ")
-        message = root + re.sub(r"=[^/\\]*", "=*", below) + colon + cause
         return Failure(failure.code, message, failure.location, failure.details)
 
     def _noting_project(self) -> Result:

@@ -11,9 +11,7 @@ may pair with one that holds its parts itself:
 """
 
 import contextlib
-import os
 import posixpath
-from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -106,46 +104,8 @@ def indexes_of_ignored(pairs: list[FilePair], plan: Plan) -> list[str]:
     ]
 
 
-def ignored_partitions(files: Iterable[Source], plan: Plan) -> set[str]:
-    """The keys of the `key=value` folders above these files whose values the rules ignore."""
-    keys: set[str] = set()
-    for file in files if plan.ignores_values else ():
-        if "=" in file.member and (resolution := _resolution(file, None, plan)):
-            keys.update(
-                resolution.mode.call("ignored_partitions", list, source=file, rules=resolution.rules) or ()
-            )
-    return keys
-
-
-def with_partitions_hidden(pairs: list[FilePair], keys: set[str]) -> list[FilePair]:
-    """The pairs under names that spell no value of these keys: `user=<ignored 1>/0.csv`."""
-    numbers: dict[str, int] = {}
-
-    def hidden(path: str) -> str:
-        return with_values_replaced(
-            path, keys, lambda step: f"<ignored {numbers.setdefault(step, len(numbers) + 1)}>"
-        )
-
-    def renamed(side: Source | None) -> Source | None:
-        return side and msgspec.structs.replace(side, name=hidden(side.name))
-
-    return [
-        FilePair(hidden(pair.name), renamed(pair.expected), renamed(pair.actual), pair.parts, pair.size)
-        for pair in pairs
-    ]
-
-
-def with_values_replaced(path: str, keys: set[str], replacement: Callable[[str], str]) -> str:
-    """The path with another value in each `key=value` step that has one of these keys."""
-    steps = (step.partition("=") for step in path.replace(os.sep, "/").split("/"))
-    return "/".join(
-        key + sign + (replacement(key + sign + value) if sign and key in keys else value)
-        for key, sign, value in steps
-    )
-
-
-def _resolution(file: Source, other: Source | None, plan: Plan) -> Resolution | None:
-    # A file that cannot be placed fails in its turn.
+def resolution_if_any(file: Source, other: Source | None, plan: Plan) -> Resolution | None:
+    """As `plan.for_files`, but None for a file that cannot be placed, which fails when it is compared."""
     with contextlib.suppress(Failure):
         return plan.for_files(file, other)
     return None
@@ -158,7 +118,7 @@ def _parts_by_file(
     found = {}
     for name, file in files.items():
         if plan.might_have_parts(file):
-            resolution = _resolution(file, others.get(name), plan)
+            resolution = resolution_if_any(file, others.get(name), plan)
             if resolution and (parts := resolution.parts_of(file)):
                 found[name] = parts
     return found
@@ -178,12 +138,16 @@ def _in_one_file(
     """Each file with parts and no partner, with the other side's file that holds the same whole."""
     found: dict[str, str] = {}
     for name in parts:
-        if name not in files or name in others or not (resolution := _resolution(files[name], None, plan)):
+        if (
+            name not in files
+            or name in others
+            or not (resolution := resolution_if_any(files[name], None, plan))
+        ):
             continue
         if whole := resolution.mode.call("name_in_one_file", str, source=files[name]):
             whole = posixpath.join(posixpath.dirname(name), whole)
             is_free = whole in others and whole not in files and whole not in found
-            both = _resolution(files[name], others[whole], plan) if is_free else None
+            both = resolution_if_any(files[name], others[whole], plan) if is_free else None
             if both and both.mode is resolution.mode:
                 found[whole] = name
     return [(name, whole) for whole, name in found.items()]

@@ -23,10 +23,13 @@ from typing import Protocol
 
 import pytest
 
-from json_regress.config.plan import Plan
-from json_regress.engine.baselines import baseline_suffixes, is_baseline_stem, safe_name, shown_path
-from json_regress.errors import Failure
-from json_regress.inputs import Source
+from json_regress.engine.baseline_names import (
+    baseline_suffixes,
+    is_baseline_stem,
+    is_data,
+    safe_name,
+    shown_path,
+)
 from json_regress.terminal import counted, printable
 
 _FILES_NAMED = 20
@@ -111,21 +114,13 @@ def _unused_files(run: RunRecord, config: pytest.Config) -> tuple[list[Path], li
                 continue
             if not (path.is_file() and _is_named_as_a_test(path.stem, config)):
                 continue
-            if path.suffix not in suffixes and not _is_data(path):
+            if path.suffix not in suffixes and not is_data(path):
                 continue
             if name.startswith(open_scopes) and not name.startswith(of_collected_tests):
                 in_doubt.append(path)
             else:
                 unused.append(path)
     return sorted(unused), sorted(in_doubt)
-
-
-def _is_data(path: Path) -> bool:
-    """Whether a mode reads this file, as it does the fixture's copy of a CSV file. Notes are the user's."""
-    try:
-        return Plan({"schema_version": 1}).for_files(Source.from_path("expected", path), None) is not None
-    except Failure:
-        return False
 
 
 def _vouched_folders(run: RunRecord, config: pytest.Config) -> Iterator[Path]:

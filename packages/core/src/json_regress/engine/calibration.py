@@ -1,9 +1,18 @@
-"""Proposing rules from pairs that are known to be good. Modes propose; core checks the proposal."""
+"""Proposing rules from pairs that are known to be good. Modes propose; core checks the proposal.
+
+Each file of a directory is calibrated on its own runs, since one file's noise says nothing of another's:
+
+    file          /loss differs by    proposal
+    train.json    0.1                 {"match": ["./train.json"], "tolerances": [/loss 0.2]}
+    eval.json     nothing             none, so it stays exact
+"""
 
 import glob
 import math
 import os
 from typing import Any
+
+import msgspec
 
 from json_regress.config.plan import Plan, Resolution
 from json_regress.config.resolve import Resolver
@@ -19,6 +28,22 @@ from json_regress.terminal import counted
 Pair = tuple[Source, Source]
 
 
+class _Runs(msgspec.Struct):
+    """The pairs that are calibrated together: the files that the user named, or one file of directories."""
+
+    resolution: Resolution
+    pairs: list[Pair]
+
+
+class _Proposal(msgspec.Struct):
+    """The rule fields that some files need. Files that need the same ones share a proposal."""
+
+    mode: str
+    fields: dict[str, Any]
+    files: list[Source]
+    notes: list[str]
+
+
 def calibrate(pairs: list[Pair], resolver: Resolver, margin: float) -> Calibration:
     """Whole rules under which every pair matches, with the modes' notes on them.
 
@@ -32,74 +57,91 @@ def calibrate(pairs: list[Pair], resolver: Resolver, margin: float) -> Calibrati
     sources = [source for pair in pairs for source in pair]
     plan = resolver.plan(sources)
     with unchanged(*sources):
-        groups = _group_by_resolution(pairs, plan)
-        proposals = [_propose(resolution, files, margin) for resolution, files in groups]
-    if not any(proposals):
-        raise Failure("usage_error", f"mode '{groups[0][0].rules.mode}' does not offer calibration")
+        groups = _group_runs(pairs, plan)
+        calibrations = [_propose(runs, margin) for runs in groups]
+    if not any(calibrations):
+        raise Failure("usage_error", f"mode '{groups[0].resolution.rules.mode}' does not offer calibration")
+    proposals = _merge_alike(groups, calibrations)
     rules = dict(plan.of_inputs.given if plan.of_inputs else plan.given)
-    notes: list[str] = []
-    keys = ignored_partitions((file for _, files in groups for file, _ in files), plan)
-    for (resolution, files), proposal in zip(groups, proposals, strict=True):
-        if proposal is None:
-            continue
-        mode = resolution.rules.mode
-        names = list(
-            dict.fromkeys(
-                plan.known_as(file, file.member or os.path.basename(file.name)) for file, _ in files
-            )
-        )
-        if len(groups) == 1 and (plan.of_inputs or not plan.entries) and plan.named in (None, mode):
-            rules |= {"mode": mode} | proposal.rules
-            notes += proposal.notes
-        elif fields := {
-            key: value for key, value in proposal.rules.items() if value != resolution.given.get(key)
-        }:
-            # At the top level, a tolerance that these files need would loosen every other mode too.
-            globs = (with_values_replaced(glob.escape(name), keys, lambda _: "*") for name in names)
-            rules["files"] = [
-                *rules.get("files", ()),
-                {"match": [f"./{each}" for each in dict.fromkeys(globs)], **fields},
-            ]
-            names = [with_values_replaced(name, keys, lambda _: "*") for name in names]
-            label = names[0] if len(names) == 1 else f"{counted(len(names), 'file')} of mode {mode}"
-            notes += [f"{label}: {note}" for note in proposal.notes]
+    first = proposals[0]
+    is_for_all = len(proposals) == 1 and all(calibrations)
+    if is_for_all and (plan.of_inputs or not plan.entries) and plan.named in (None, first.mode):
+        rules |= {"mode": first.mode} | first.fields
+        notes = first.notes
+    else:
+        # At the top level, a tolerance that these files need would loosen every other file too.
+        entries, notes = _as_entries([proposal for proposal in proposals if proposal.fields], plan)
+        if entries:
+            rules["files"] = [*rules.get("files", ()), *entries]
     _check_all_match(pairs, rules)
     return Calibration(rules, notes)
 
 
-def _propose(resolution: Resolution, files: list[Pair], margin: float) -> Calibration | None:
-    if resolution.doubt:
-        raise resolution.doubt
-    proposal: Calibration | None = resolution.mode.call(
-        "calibrate", Calibration, pairs=files, rules=resolution.rules, margin=margin
-    )
-    return proposal
+def _group_runs(pairs: list[Pair], plan: Plan) -> list[_Runs]:
+    """Every pair of files that a mode reads, grouped by its path in a directory, its mode and its rules."""
+    by_name: dict[str, list[_Runs]] = {}
 
-
-def _group_by_resolution(pairs: list[Pair], plan: Plan) -> list[tuple[Resolution, list[Pair]]]:
-    """Every pair of files that a mode reads. Those with the same mode and rules are calibrated together."""
-    # Rules need not be hashable, so the groups are a list.
-    resolutions: list[Resolution] = []
-    groups: list[list[Pair]] = []
-
-    def add(resolution: Resolution, pair: Pair) -> None:
-        if resolution not in resolutions:
-            resolutions.append(resolution)
-            groups.append([])
-        groups[resolutions.index(resolution)].append(pair)
+    def add(name: str, resolution: Resolution, pair: Pair) -> None:
+        # Rules need not be hashable, so the groups of one name are a list.
+        for runs in by_name.setdefault(name, []):
+            if runs.resolution == resolution:
+                runs.pairs.append(pair)
+                return
+        by_name[name].append(_Runs(resolution, [pair]))
 
     for expected, actual in pairs:
         if resolution := plan.for_inputs(expected, actual):
-            add(resolution, (expected, actual))
+            add("", resolution, (expected, actual))
             continue
         files = pair_files(expected, actual, plan)[0]
         skipped = indexes_of_ignored(files, plan)
         for file in (file for file in files if file.name not in skipped):
             if file.expected and file.actual and (resolution := plan.for_files(file.expected, file.actual)):
-                add(resolution, (file.expected, file.actual))
-    if not groups:
+                add(plan.known_as(file.expected, file.name), resolution, (file.expected, file.actual))
+    if not by_name:
         raise Failure("invalid_input", "these directories share no file that a mode takes")
-    return list(zip(resolutions, groups, strict=True))
+    return [runs for groups in by_name.values() for runs in groups]
+
+
+def _propose(runs: _Runs, margin: float) -> Calibration | None:
+    if runs.resolution.doubt:
+        raise runs.resolution.doubt
+    proposal: Calibration | None = runs.resolution.mode.call(
+        "calibrate", Calibration, pairs=runs.pairs, rules=runs.resolution.rules, margin=margin
+    )
+    return proposal
+
+
+def _merge_alike(groups: list[_Runs], calibrations: list[Calibration | None]) -> list[_Proposal]:
+    """One proposal for each set of fields that is new to the rules, with the notes on its first file."""
+    proposals: dict[str, _Proposal] = {}
+    for runs, calibration in zip(groups, calibrations, strict=True):
+        if calibration is None:
+            continue
+        mode, given = runs.resolution.rules.mode, runs.resolution.given
+        fields = {key: value for key, value in calibration.rules.items() if value != given.get(key)}
+        proposal = proposals.setdefault(
+            repr((mode, fields)), _Proposal(mode, fields, [], [*calibration.notes])
+        )
+        proposal.files += [expected for expected, _ in runs.pairs]
+    return list(proposals.values())
+
+
+def _as_entries(proposals: list[_Proposal], plan: Plan) -> tuple[list[dict[str, Any]], list[str]]:
+    """A `files` entry for each proposal, and the notes, each after the files that it is about."""
+    keys = ignored_partitions((file for proposal in proposals for file in proposal.files), plan)
+    entries = []
+    notes = []
+    for proposal in proposals:
+        paths = (plan.known_as(file, file.member or os.path.basename(file.name)) for file in proposal.files)
+        names = list(dict.fromkeys(paths))
+        globs = (with_values_replaced(glob.escape(name), keys, lambda _: "*") for name in names)
+        entries.append({"match": [f"./{each}" for each in dict.fromkeys(globs)], **proposal.fields})
+        label = with_values_replaced(names[0], keys, lambda _: "*")
+        if len(names) > 1:
+            label += f" and {counted(len(names) - 1, 'more file')}"
+        notes += [f"{label}: {note}" for note in proposal.notes]
+    return entries, notes
 
 
 def _check_all_match(pairs: list[Pair], rules: dict[str, Any]) -> None:

@@ -337,3 +337,39 @@ def test_no_baseline_holds_what_a_mode_ignores_and_cannot_take_out(pytester):
     stored = {path.name: "sk-2" in path.read_text() for path in pytester.path.glob("__regress__/*/*")}
     assert stored == {"test_table[password].csv": False, "test_table[size].csv": True}
     pytester.runpytest_subprocess("-k", "not old").assert_outcomes(passed=2)
+
+
+def test_pruning_keeps_whatever_a_check_read(suite, pytester):
+    folder = pytester.path / "__regress__"
+    write(folder, {"test_b/test_old.json": "0", "test_b/test_rules.json": {"schema_version": 1}})
+    (folder / "test_b/test_b.json").unlink()
+    (folder / "test_b/test_b.json").symlink_to("test_old.json")
+    (folder / "test_twin").symlink_to("test_b")
+    twin = "def test_own(regress):\n    regress(5, '__regress__/test_b/test_rules.json')\n"
+    write(pytester.path, {"test_twin.py": twin})
+    suite("--regress-update")
+    assert suite("--regress-prune") == ORPHANS
+    assert suite() == set() and suite.result.ret == 0
+
+
+@pytest.mark.parametrize(
+    ("mark", "is_updated"),
+    [("xfail", False), ("xfail(True, reason='', strict=True)", False), ("xfail(False, reason='')", True)],
+)
+def test_a_value_that_is_known_to_be_wrong_does_not_become_the_baseline(suite, pytester, mark, is_updated):
+    source = f"import pytest\n@pytest.mark.{mark}\ndef test_b(regress):\n    regress(100)\n"
+    write(pytester.path, {"test_b.py": source})
+    baseline = pytester.path / "__regress__/test_b/test_b.json"
+    suite("--regress-update")
+    assert baseline.read_text() == ("100\n" if is_updated else "0\n")
+    assert ("not updated: test_b.py::test_b" in suite.result.stdout.str()) != is_updated
+    suite("--regress-update", "--runxfail")
+    assert baseline.read_text() == "100\n"
+
+
+def test_an_update_says_what_changed_since_the_copy_of_a_file(suite, pytester):
+    write(pytester.path, {"__regress__/test_b/test_t.csv": "acc\n0.9\n"})
+    source = "import pyarrow\ndef test_t(regress):\n    regress(pyarrow.table({'acc': [0.1]}))\n"
+    write(pytester.path, {"test_b.py": source})
+    suite("--regress-update")
+    suite.result.stdout.fnmatch_lines(["created *test_t.parquet", "*0.9*0.1*", "kept test_t.csv*"])

@@ -37,6 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def regress(request: pytest.FixtureRequest) -> "Regress":
     """Check a value against a baseline file beside the test: `regress(value, rules=None, name=None)`."""
     from json_regress.engine.baselines import Regress
+    from json_regress.terminal import printable
 
     config, node = request.config, request.node
     run = config.pluginmanager.get_plugin(_PLUGIN_NAME)
@@ -46,16 +47,38 @@ def regress(request: pytest.FixtureRequest) -> "Regress":
     module, start = request.path, config.invocation_params.dir
     node_id = f"{module.relative_to(start) if module.is_relative_to(start) else module}::"
     node_id += node.nodeid.partition("::")[2]
+    update = config.getoption("--regress-update")
+    options = (
+        "--regress-update --regress-no-config"
+        if config.getoption("--regress-no-config")
+        else "--regress-update"
+    )
+    if _is_expected_to_fail(node) and not config.getoption("runxfail", False):
+        # Its value is known to be wrong, and would replace the baseline that says what is right.
+        if update:
+            run.changes.add(
+                printable(f"not updated: {node_id} is expected to fail; to accept it, add --runxfail")
+            )
+        update, options = False, f"{options} --runxfail"
     return Regress(
         folder=request.path.parent / FOLDER / request.path.stem,
         test=_qualified(node, node.name),
-        update=config.getoption("--regress-update"),
+        update=update,
         repro=config.invocation_params.dir / repro if repro else None,
-        accept=f"pytest --regress-update {shlex.quote(node_id)}",
+        accept=f"pytest {options} {shlex.quote(node_id)}",
         used=run.used,
         changes=run.changes,
         project=lambda: _project(config),
     )
+
+
+def _is_expected_to_fail(item: pytest.Item) -> bool:
+    """Whether an `xfail` mark may hold. A condition that is given as text counts as true."""
+    for mark in item.iter_markers("xfail"):
+        conditions = [mark.kwargs["condition"]] if "condition" in mark.kwargs else mark.args
+        if not conditions or any(conditions):
+            return True
+    return False
 
 
 def _project(config: pytest.Config) -> "Project | None":

@@ -53,7 +53,8 @@ class Regress:
         update: Whether to write baselines that are missing or differ.
         repro: The folder for failure bundles, if any.
         accept: The command that updates this test's baselines.
-        used: Gains the path, less its suffix, of each baseline that the test asks for.
+        used: Gains the path, less its suffix, of each baseline that the test asks for, and of each file that
+            a check reads.
         changes: Gains a note of each file that is written or removed, in lines that are safe to print.
         project: Gives the rules of the project file, if it has any.
     """
@@ -85,6 +86,10 @@ class Regress:
             self._names.add(name)
             stem = file_stem(self.test, name)
             self.used.add(str(self.folder / stem))
+            if isinstance(rules, str | os.PathLike):
+                self._note_read(rules)
+            if isinstance(value, os.PathLike):
+                self._note_read(value)
             resolver = resolver_from(rules, overrides, self.project(), label=f"{self.folder.name}/{stem}")
             with scratch_folder() as scratch:
                 return self._check(value, resolver, stem, scratch)
@@ -92,6 +97,11 @@ class Regress:
             file = Source.from_path("actual", os.fspath(value)) if isinstance(value, os.PathLike) else None
             report = failure_report(naming_format(failure, file, file) if file else failure)
         _fail(report, [])
+
+    def _note_read(self, file: str | os.PathLike[str]) -> None:
+        """Keep a file from being pruned. It may be a link, and then what it leads to must stay as well."""
+        for path in (os.path.abspath(file), os.path.realpath(file)):
+            self.used.add(os.path.splitext(path)[0])
 
     def _check(self, value: object, resolver: Resolver, stem: str, scratch: Path) -> Report:
         __tracebackhide__ = True
@@ -108,6 +118,8 @@ class Regress:
             comparison = _with_other_format(others, given, actual, resolver)
         else:
             comparison = Comparison(_baseline(path), actual, resolver, Executor(1))
+        if comparison:
+            self._note_read(comparison.expected.path or path)
         if comparison and comparison.report:
             if self.update:
                 self._take_out_ignored(comparison, scratch)
@@ -124,8 +136,8 @@ class Regress:
             changes = _changes_in(comparison.report)
             if comparison.expected.path == path:
                 content = changed_baseline(comparison, scratch) or actual
-        elif others:
-            changes = _changes_since(_baseline(others[0]), actual, resolver)
+        elif outdated := others or self._data_beside(path):
+            changes = _changes_since(_baseline(outdated[0]), actual, resolver)
         content = redacted(content, resolver, scratch)
         if comparison and comparison.report.status == "mismatch":
             refuse_storing_secrets(comparison, given, scratch / "trial")
@@ -148,13 +160,16 @@ class Regress:
             self.changes.add(printable(f"removed {shown_path(others[0])}"))
         # A check leaves only one baseline, so of several the rest are the user's. And a format in which no
         # mode stores values may be the copy of a file that the test wrote, or an input that it reads.
-        stem = written.stem
-        paths = (self.folder / name for name in os.listdir(self.folder) if name.startswith(stem))
-        namesakes = (path for path in paths if path.stem == stem and path != written)
-        if kept := sorted(path.name for path in namesakes if path in others or is_data(path)):
-            self.changes.add(
-                printable(f"kept {', '.join(kept)}: delete the old baseline if it is among them")
-            )
+        kept = sorted({*self._data_beside(written), *(path for path in others if path.exists())})
+        if names := ", ".join(path.name for path in kept):
+            self.changes.add(printable(f"kept {names}: delete the old baseline if it is among them"))
+
+    def _data_beside(self, baseline: Path) -> list[Path]:
+        """The files that a mode reads, and that have the baseline's name with another suffix."""
+        stem = baseline.stem
+        names = sorted(os.listdir(self.folder)) if self.folder.is_dir() else []
+        paths = (self.folder / name for name in names if name.startswith(stem))
+        return [path for path in paths if path.stem == stem and path != baseline and is_data(path)]
 
     def _next_steps(self, failed: Comparison, stem: str) -> list[str]:
         """The lines that follow the summary of a failed check."""

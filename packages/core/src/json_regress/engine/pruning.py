@@ -110,7 +110,8 @@ def _unused_files(run: RunRecord, config: pytest.Config) -> tuple[list[Path], li
         open_scopes = tuple(safe_name(scope).lower() for scope in _open_scopes(source))
         for path in folder.iterdir():
             name = path.name.lower()
-            if str(path.with_suffix("")).lower() in used or name.startswith(may_be_used):
+            spellings = {str(each.with_suffix("")).lower() for each in (path, folder.resolve() / path.name)}
+            if spellings & used or name.startswith(may_be_used):
                 continue
             if not (path.is_file() and _is_named_as_a_test(path.stem, config)):
                 continue

@@ -218,3 +218,13 @@ def test_a_message_deep_inside_the_users_own_value_can_drift(cli, tmp_path, repl
     recorded = json.loads((tmp_path / "nested.json").read_text())
     recorded["expected_text"] = recorded["expected_text"].replace("old", "new")
     assert error_of(replay(recorded))[0] == "replay_drift"
+
+
+@pytest.mark.parametrize("name", ["p.ndjson", "moved/p.jsonl"])
+def test_a_file_that_has_left_the_glob_of_its_entry_brings_no_secret(cli, tmp_path, name):
+    entry = {"match": "./p.jsonl", "ignore": ["token"]}
+    files = {"e/p.jsonl": {"token": "sk-1"}, f"a/{name}": {"token": "sk-2"}}
+    write(tmp_path, files | {"rules.json": {"schema_version": 1, "files": [entry]}})
+    assert cli("compare", "e", "a", "rules.json", "--repro", "failure.json").code == 1
+    assert "sk-" not in (tmp_path / "failure.json").read_text()
+    assert cli("replay", "failure.json").code == 1

@@ -248,3 +248,18 @@ def test_a_file_that_outweighs_the_rest_keeps_its_place_among_them(cli, tmp_path
     write(tmp_path / "e", {"a.json": 1, "b.json": ["x" * 500_000], "c.json": [1]})
     write(tmp_path / "a", {"a.json": 1, "b.json": ["x" * 500_000], "c.json": []})
     assert places(cli("compare", "e", "a", "--jobs", 2, "--format", "json").json) == [("c.json", "missing")]
+
+
+def test_an_entry_can_have_a_file_compared_as_bytes_that_a_mode_would_refuse(cli, tmp_path):
+    entry = {"match": "events.json", "mode": "bytes"}
+    files = {"e/events.json": "1\n2\n", "a/events.json": "1\n2\n", "b/events.json": "1\n3\n"}
+    write(tmp_path, files | {"rules.json": {"schema_version": 1, "files": [entry]}})
+    assert cli("compare", "e", "a").code == 2
+    assert cli("compare", "e", "a", "rules.json").code == 0
+    run = cli("compare", "e", "b", "rules.json", "--repro", "failure.json")
+    assert run.code == 1 and "differs from line 2" in run.out
+    assert cli("replay", "failure.json").code == 1
+    alone = cli("compare", "e/events.json", "a/events.json", "rules.json")
+    assert alone.code == 2 and "only in a directory" in alone.out
+    write(tmp_path, {"rules.json": {"schema_version": 1, "files": [entry | {"absolute": 1}]}})
+    assert "`absolute` cannot apply" in cli("compare", "e", "a", "rules.json").out

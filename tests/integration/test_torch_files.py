@@ -263,6 +263,13 @@ def test_training_arguments_are_bytes_in_a_directory_and_refused_alone(tmp_path)
     )
 
 
+def test_training_arguments_are_masked_in_a_bundle_that_still_replays(cli, tmp_path):
+    checkpoint(tmp_path / "e", 1.0), checkpoint(tmp_path / "a", 1.5)
+    run = cli("compare", "e", "a", "--rule", 'ignore_paths=["$..token"]', "--repro", "failure.json")
+    assert run.code == 1 and "replay it" in run.out
+    assert cli("replay", "failure.json").code == 1
+
+
 def test_torch_is_not_imported(file):
     path = file(saved(torch.ones(1)))
     code = "import sys; sys.modules['torch'] = None; import json_regress; "

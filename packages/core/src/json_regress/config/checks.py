@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from json_regress.config.layers import Fields, top_level
-from json_regress.config.modes import load_mode, rules_type
+from json_regress.config.modes import load_mode, means_bytes, rules_type
 from json_regress.config.rules import ExactTolerance, Rules
 from json_regress.errors import Failure, suggestion
 from json_regress.inputs import Source
@@ -123,7 +123,10 @@ def check_entries(given: Fields, name: str) -> None:
                 "invalid_rules", f"{place}: `{misplaced[0]}` goes at the top level, not in an entry"
             )
         fields = {"schema_version": 1} | {field: value for field, value in entry.items() if field != "match"}
-        if "mode" in fields:
+        if means_bytes(fields.get("mode")):
+            if others := sorted(entry.keys() - {"match", "mode"}):
+                raise Failure("invalid_rules", f"{place}: `{others[0]}` cannot apply to a file's bytes")
+        elif "mode" in fields:
             check_rules(fields, load_mode(mode_named(fields)), place)
         else:
             _check_for_some_mode(fields, place)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from json_regress.config.rules import Rules
+from json_regress.config.rules import BYTES, Rules
 from json_regress.errors import Failure, suggestion
 from json_regress.inputs import Source
 from json_regress.plugins.hooks import MODES, Claim
@@ -31,6 +31,11 @@ def register_mode(name: str, implementations: object) -> None:
 def unregister_mode(name: str) -> None:
     """Take out the mode that `register_mode` added under `name`, as at the end of a fixture."""
     MODES.unregister(name)
+
+
+def means_bytes(name: object) -> bool:
+    """Whether this `mode` of a `files` entry asks for no mode. A plugin may have taken the name."""
+    return name == BYTES and BYTES not in MODES
 
 
 def load_mode(name: str) -> Plugin:

@@ -5,7 +5,7 @@
 
 A file of a directory gets the first of these:
 
-1. The mode that a matching `files` entry names.
+1. The mode that a matching `files` entry names, or none if that is `bytes`.
 2. The mode that the rules name, if it takes the file.
 3. The mode with the highest claim, among those that take it.
 4. None, and is compared byte for byte.
@@ -35,7 +35,7 @@ from json_regress.config.checks import (
 )
 from json_regress.config.layers import Fields
 from json_regress.config.listing import data_inside, is_listed, matches_any
-from json_regress.config.modes import Claims, Pair, load_mode
+from json_regress.config.modes import Claims, Pair, load_mode, means_bytes
 from json_regress.config.rules import MAX_FINDINGS, Rules
 from json_regress.errors import Failure
 from json_regress.inputs import Source, fingerprint
@@ -161,6 +161,8 @@ class Plan:
 
     def _for_sides(self, sides: list[Source], entries: tuple[int, ...]) -> Resolution | None:
         by_entry = self._mode_of(entries)
+        if means_bytes(by_entry):
+            return None
         if named := by_entry or self.named:
             resolution = self.resolution(named, entries)
             if (by_entry and not sides[0].is_folder) or any(map(resolution.takes, sides)):
@@ -266,6 +268,11 @@ class Plan:
     ) -> tuple[str | None, Failure | None]:
         """The mode of the inputs that the user named, and any doubt about it. Directories have none."""
         folders = [source for source in inputs if source.is_folder]
+        if means_bytes(self._mode_of(entries)):
+            if folders:
+                return None, None
+            cause = "a `files` entry has it compared byte for byte, which is done only in a directory"
+            raise inputs[0].failure("invalid_rules", cause)
         if named := self._mode_of(entries) or self.named:
             if folders and not all(map(self.resolution(named, entries).takes, folders)):
                 return None, None

@@ -13,6 +13,9 @@ from json_regress.inputs import Source
 MAX_FINDINGS = 100
 """How many a report lists, unless the rules say otherwise."""
 
+BYTES = "bytes"
+"""What a `files` entry gives as its `mode` so that none runs, and that of a report in which none did."""
+
 Bound = Annotated[int, msgspec.Meta(ge=0, le=1000)]
 """How many of something a report shows."""
 

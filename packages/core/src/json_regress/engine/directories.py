@@ -14,6 +14,7 @@ import msgspec
 from json_regress.config.layers import globs_of, selectors, stricter_rules
 from json_regress.config.listing import data_inside
 from json_regress.config.plan import Plan, reaches
+from json_regress.config.rules import BYTES
 from json_regress.engine.other_files import compare_bytes, describe_format
 from json_regress.engine.pair import compare_pair
 from json_regress.engine.pairing import FilePair
@@ -24,7 +25,7 @@ from json_regress.progress import progress
 from json_regress.reporting.findings import Findings, UnusedRule, listed_statistic, to_plain
 from json_regress.reporting.result import Result, Status
 from json_regress.reporting.shares import FINDING_GROUPS
-from json_regress.reporting.summary import BYTES, MIXED_MODES, UNUSED_RULES
+from json_regress.reporting.summary import MIXED_MODES, UNUSED_RULES
 
 MAX_FILES_DESCRIBED = 10
 _FILES_KEPT_WHOLE = 200

@@ -8,11 +8,11 @@ from typing import BinaryIO
 import msgspec
 
 from json_regress.config.plan import Plan
+from json_regress.config.rules import BYTES
 from json_regress.errors import Failure
 from json_regress.inputs import COMPRESSED, Source, open_expanded, unchanged
 from json_regress.reporting.findings import Findings
 from json_regress.reporting.result import Result
-from json_regress.reporting.summary import BYTES
 
 _CHUNK = 1 << 18
 _LINES_SHOWN = 3
@@ -33,7 +33,8 @@ _BY_START = {
     rb"ARROW1": "Arrow",
     rb"\x93NUMPY": "a numpy array",
     rb"SQLite format 3": "an SQLite database",
-    rb"\x80[\x02-\x05]|PK\x03\x04.*?/data\.pkl": _PICKLE,
+    # A masked copy keeps its signature. With all of `data.pkl`, a replay would try to read it as weights.
+    rb"\x80[\x02-\x05]|PK\x03\x04.*?/data\.pk": _PICKLE,
     rb"PK\x03\x04": "a zip archive",
 }
 _BY_SUFFIX = {

@@ -18,6 +18,7 @@ from typing import Any
 import msgspec
 
 from json_regress import __version__, canonical
+from json_regress.config.layers import ignores_values
 from json_regress.config.listing import is_listed, list_folder
 from json_regress.config.plan import Resolution
 from json_regress.config.resolve import Resolver
@@ -175,13 +176,17 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
     """Replace each input that holds something ignored with a copy in `scratch` that does not."""
     copies = (scratch / str(number) for number in itertools.count())
 
-    def redacted(source: Source, other: Source | None, resolution: Resolution | None) -> Source:
+    def emptied(source: Source) -> Source:
         copy = next(copies)
+        copy.touch()
+        return msgspec.structs.replace(source, path=copy)
+
+    def redacted(source: Source, other: Source | None, resolution: Resolution | None) -> Source:
         if comparison.plan is None:
             # Rules with a mistake in them may still name secrets. They fail before any data is read, so
             # the replay needs none.
-            copy.touch()
-            return msgspec.structs.replace(source, path=copy)
+            return emptied(source)
+        copy = next(copies)
         if resolution is None:
             if not comparison.plan.ignores_values:
                 return source
@@ -201,14 +206,16 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
         None if comparison.by_file else comparison.resolution_of(comparison.expected, comparison.actual)
     )
     try:
-        of_files = _resolve_files(comparison)
+        of_files, moved = _resolve_files(comparison), _may_have_left_their_entry(comparison)
         for side, other_side in itertools.permutations(SIDES):
             if side in whole:
                 contents.whole[side] = redacted(whole[side], whole.get(other_side), of_inputs)
             for kind in ("files", "parts"):
                 partners = listed.get(f"{other_side}_{kind}", {})
                 for name, source in listed.get(f"{side}_{kind}", {}).items():
-                    if source:
+                    if source and moved.intersection([name, *map(str, PurePosixPath(name).parents)]):
+                        contents.listed[f"{side}_{kind}"][name] = emptied(source)
+                    elif source:
                         resolution = of_inputs or _enclosing(of_files, name)
                         contents.listed[f"{side}_{kind}"][name] = redacted(
                             source, partners.get(name), resolution
@@ -216,6 +223,21 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
     except Failure as failure:
         message = f"what the rules ignore cannot be taken out of an input: {failure.message}"
         raise NoBundle("io_error", message) from failure
+
+
+def _may_have_left_their_entry(comparison: Comparison) -> set[str]:
+    """The data on one side only, if a `files` entry ignores values.
+
+    A renamed file is outside the glob of its entry, and still has its secrets. A replay needs only its name.
+    """
+    if comparison.plan is None or not any(map(ignores_values, comparison.plan.entries)):
+        return set()
+    names = set()
+    for pair in comparison.files.values():
+        if len(pair.sides) == 1:
+            # An index stays, since only it says that its shards are not files of their own.
+            names.update([name for name, _ in pair.parts] or [pair.sides[0].member])
+    return names
 
 
 def _resolve_files(comparison: Comparison) -> dict[str, Resolution]:

@@ -16,8 +16,6 @@ NO_MODE = "unknown"
 """The `mode` of a report whose run failed before one was found."""
 MIXED_MODES = "mixed"
 """The `mode` of a report on directories in which several ran."""
-BYTES = "bytes"
-"""The `mode` of a report on directories in which none ran."""
 UNUSED_RULES = "unused_rules"
 """The statistic in which a mode lists the entries of its rules that selected nothing."""
 MAX_LINES = 120

@@ -1,5 +1,6 @@
 """An update keeps what still matches, in a value whose parts have types."""
 
+import json
 from collections import namedtuple
 
 import numpy as np
@@ -27,6 +28,14 @@ def test_only_the_change_is_written_and_every_type_stays(baselines, make, rules)
     path.unlink()
     baselines.write(make(0.5, 1), **rules)
     assert baselines.write(make(0.53, 2), **rules).read_text() == wanted
+
+
+@pytest.mark.parametrize("meta", [None, {}, {"run": "text"}, {"run": []}, {"run": {}}])
+def test_an_update_drops_a_matched_value_whose_container_is_gone(baselines, meta):
+    matchers = [{"path": "/meta", "type": ["object", "null"]}, {"path": "/meta/run/id", "type": "string"}]
+    baselines.write({"meta": {"run": {"id": "a"}}, "loss": 0.5}, matchers=matchers, absolute=0.1)
+    path = baselines.write({"meta": meta, "loss": 0.53}, matchers=matchers, absolute=0.1)
+    assert json.loads(path.read_text()) == {"meta": meta, "loss": 0.5}
 
 
 def test_a_tuple_whose_fields_change_takes_the_new_ones(baselines):

@@ -95,27 +95,34 @@ def update(expected: Source, actual: Source, rules: JsonRules) -> Stored:
 
 
 def _apply(edit: _Edit, expected_text: str, actual_text: str) -> str:
+    """The new text of one node of the baseline, given its old text and that of its partner."""
     if edit.is_replaced:
         return actual_text
     if not (edit.below or edit.removed or edit.added):
         # The root has no edit if only a dtype has changed, and it may be no container.
         return expected_text
+    # Inside a matcher, a missing value is reported at its own path even if actual lacks the containers
+    # around it, or has something else in their place.
+    if expected_text[0] != actual_text[0]:
+        return actual_text
     expected, actual = _cut(expected_text), _cut(actual_text)
-    kept: list[tuple[Step, str]] = []
+    kept: list[str] = []
     for step, (key, value) in expected.members.items():
-        if below := edit.below.get(step):
+        below = edit.below.get(step)
+        if step in edit.removed or (below and below.actual_step not in actual.members):
+            continue
+        if below:
             value = _apply(below, value, actual.members[below.actual_step][1])
-        if step not in edit.removed:
-            kept.append((step, key + value))
+        kept.append(key + value)
     # A new member goes where ACTUAL has it.
     for position, (step, (key, value)) in enumerate(actual.members.items()):
         if step in edit.added:
-            kept.insert(position, (step, key + value))
+            kept.insert(position, key + value)
     if not kept:
         return expected_text[0] + expected_text[-1]
     frame = expected if expected.members else actual
     separator = expected.separator or actual.separator or "," + frame.opening[1:]
-    return frame.opening + separator.join(text for _, text in kept) + frame.closing
+    return frame.opening + separator.join(kept) + frame.closing
 
 
 def _cut(text: str) -> _Container:

@@ -114,7 +114,8 @@ def test_any_pair_matches_under_its_own_proposal(run, case):
         try:
             rules = json_regress_calibrate([pair], JsonRules(schema_version=1, mode="json"), 2).rules
         except Failure as failure:
-            assert "would match anything" in failure.message and type(sides[0]) is list
+            passes_any_array = "would match anything" in failure.message and type(sides[0]) is list
+            assert passes_any_array or "would pass zeros" in failure.message
             return
         assert found(run(*map(json.dumps, sides), **rules)) == []
 
@@ -128,9 +129,44 @@ def test_rules_that_would_match_anything_are_refused(cli, tmp_path, expected, ac
     assert not (tmp_path / "new.json").exists()
 
 
-@pytest.mark.parametrize(("rerun", "is_flagged"), [([0.4, 0.2], True), ([0.89, 0.11], False)])
-def test_a_tolerance_that_passes_zeros_is_flagged(cli, tmp_path, rerun, is_flagged):
-    for name, scores in (("e", [0.9, 0.1]), ("a", rerun)):
-        (tmp_path / f"{name}.json").write_text(json.dumps({"scores": scores}))
-    result = cli("calibrate", "e.json", "a.json", "--out", "new.json")
-    assert result.code == 0 and ("PASSES ZEROS" in result.out) == is_flagged
+@pytest.mark.parametrize(
+    ("sides", "named"),
+    [
+        ([{"scores": [0.9, 0.1]}, {"scores": [0.4, 0.2]}], "$.scores[*]"),
+        ([{"ms": 12, "wait": 5, "loss": 0.5}, {"ms": 31, "wait": 11, "loss": 0.501}], "$.ms, $.wait"),
+        ([{"x": 1.0}, {"x": -1e308}], "$.x"),
+        ([{"x": 100.0}, {"x": 101.0}, {"x": 0.0}, {"x": 0.1}, {"x": 0.5}, {"x": 0.5}], "$.x"),
+    ],
+)
+def test_a_tolerance_that_would_pass_zeros_is_refused(cli, tmp_path, sides, named):
+    for number, value in enumerate(sides):
+        (tmp_path / f"{number}.json").write_text(json.dumps(value))
+    result = cli("calibrate", *(f"{number}.json" for number in range(len(sides))), "--out", "new.json")
+    assert result.code == 2 and f"any tolerance for {named} would pass zeros" in result.out + result.err
+    assert not (tmp_path / "new.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("expected", "rerun", "tolerances"),
+    [
+        ({"x": 1.0}, {"x": 1.6}, [{"path": "$.x", "relative": 0.76}]),
+        ({"x": 0.0}, {"x": 1e-9}, [{"path": "$.x", "absolute": 2.1e-9}]),
+        ({"x": [5.0, 1e-9]}, {"x": [5.0, -1e-9]}, [{"path": "$.x[*]", "absolute": 4.1e-9}]),
+    ],
+)
+def test_a_tolerance_is_proposed_if_either_kind_fails_a_wrong_run_of_zeros(
+    calibrate, expected, rerun, tolerances
+):
+    assert calibrate(expected, rerun) == {"tolerances": tolerances}
+
+
+def test_a_small_number_does_not_share_the_tolerance_of_a_large_one(calibrate, run):
+    expected = {"small": 0.001, "large": 5.0}
+    rules = calibrate(expected, {"small": 0.0011, "large": 5.005})
+    assert found(run(expected, expected | {"small": 0.0}, **rules)) == [("/small", "outside_tolerance")]
+
+
+@pytest.mark.parametrize("base", [{"absolute": 0.01}, {"tolerances": [{"path": "$.v[*]", "absolute": 0.01}]}])
+def test_a_widened_tolerance_keeps_its_other_limit(calibrate, base):
+    rules = calibrate({"v": [1e-9, 10.0, 1000.0]}, {"v": [2e-9, 10.05, 1005.0]}, base=base)
+    assert rules == {"tolerances": [{"path": "$.v[*]", "absolute": 0.01, "relative": 0.01}]}

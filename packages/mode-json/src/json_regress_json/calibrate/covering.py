@@ -1,6 +1,14 @@
-"""The tightest rule that covers a variation."""
+"""The tightest rule that covers a variation.
 
-import math
+With a margin of 2:
+
+    expected        a rerun         the rule
+    10.0            10.25           a tolerance of absolute 0.51
+    "2026-03-01"    "2026-03-02"    a matcher for a string that is a date
+    7               "7"             none but ignoring it
+    12              31              none: absolute 39 would pass a 0 too, so calibration fails
+"""
+
 import re
 from typing import Any, NamedTuple
 
@@ -25,20 +33,26 @@ class ProposedRule(NamedTuple):
     """A rule without its path."""
 
     field: str
-    """`tolerances`, `matchers` or `ignore_paths`."""
+    """The list of rules that it goes into: `tolerances`, `matchers` or `ignore_paths`."""
     settings: dict[str, Any]
 
 
 IGNORE = ProposedRule("ignore_paths", {})
+TOO_NOISY = ProposedRule("too_noisy", {})
+"""In place of a tolerance so wide that it would pass zeros. It is never written."""
 
 
-def covering_rule(variation: Variation, covered: list[Any], margin: float) -> ProposedRule:
-    """`covered` is every value of expected that the rule would apply to, varying or not."""
+def covering_rule(variation: Variation, covered: list[Any], size: float, margin: float) -> ProposedRule:
+    """The rule that lets the variation pass, with `margin` to spare.
+
+    `covered` is every value of expected that the rule would apply to, varying or not. `size` is the least
+    absolute tolerance at which zeros would pass in their place.
+    """
     values = variation.expected + variation.actual
     if variation.codes <= VALUE_CODES:
         are_numbers = set(map(type_name, values)) == {"number"}
         if are_numbers and ("outside_tolerance" in variation.codes or not _are_clocks_or_ids(variation)):
-            return ProposedRule("tolerances", _tolerance(variation, margin))
+            return _tolerance(variation, size, margin)
     elif variation.codes != {"resized"}:
         return IGNORE  # no other rule lets a member come and go, or change its type
     kind, *others = set(map(type_name, values + covered))
@@ -58,15 +72,18 @@ def _are_clocks_or_ids(variation: Variation) -> bool:
     )
 
 
-def _tolerance(variation: Variation, margin: float) -> dict[str, float]:
-    """Absolute or relative, whichever gives away less over the values that were seen."""
+def _tolerance(variation: Variation, size: float, margin: float) -> ProposedRule:
+    """Absolute or relative, whichever gives away less over the values that were seen, and fails zeros."""
     pairs = [(float(x), float(y)) for x, y in zip(variation.expected, variation.actual, strict=True)]
-    sizes = [max(abs(x), abs(y)) for x, y in pairs]
-    errors = [abs(x - y) + size * ROUNDING for (x, y), size in zip(pairs, sizes, strict=True)]
+    scales = [max(abs(x), abs(y)) for x, y in pairs]
+    errors = [abs(x - y) + scale * ROUNDING for (x, y), scale in zip(pairs, scales, strict=True)]
     absolute = margin * max(errors)
-    relative = margin * max(error / size for error, size in zip(errors, sizes, strict=True))
-    if not math.isfinite(absolute * 2):
-        return {"relative": 2.0}
-    if relative < 1 and relative * sum(sizes) < 0.9 * absolute * len(sizes):
-        return {"relative": round_up(relative)}
-    return {"absolute": round_up(absolute)}
+    relative = margin * max(error / scale for error, scale in zip(errors, scales, strict=True))
+    is_relative_tighter = relative * sum(scales) < 0.9 * absolute * len(scales)
+    absolute, relative = round_up(absolute), round_up(relative)
+    # Zeros have a relative error of 1, and an absolute error of the values' own size.
+    if relative < 1 and (is_relative_tighter or absolute >= size):
+        return ProposedRule("tolerances", {"relative": relative})
+    if absolute < size:
+        return ProposedRule("tolerances", {"absolute": absolute})
+    return TOO_NOISY

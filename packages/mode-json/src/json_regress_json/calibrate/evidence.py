@@ -12,7 +12,7 @@ from json_regress_json.compare import raw
 from json_regress_json.compare.batch import Pairs
 from json_regress_json.compare.children import Elements
 from json_regress_json.compare.walk import Observer
-from json_regress_json.rules import ArrayRule
+from json_regress_json.rules import ArrayRule, ToleranceRule
 
 VALUE_CODES = {"value_mismatch", "outside_tolerance"}
 _SAMPLED_ARRAYS = 100
@@ -29,6 +29,8 @@ class Variation:
     places: set[Place] = field(default_factory=set)
     expected: list[Any] = field(default_factory=list)
     actual: list[Any] = field(default_factory=list)
+    exceeded: ToleranceRule | None = None
+    """The tolerance of the base rules that the numbers are outside of, if they have one."""
 
     @classmethod
     def of_all(cls, variations: Iterable["Variation"]) -> "Variation":
@@ -62,6 +64,8 @@ class Evidence(Observer):
             code = "non_finite"
         variation = self.variations.setdefault(path, Variation())
         variation.codes.add(code)
+        if code == "outside_tolerance":
+            variation.exceeded = pairs.scope.tolerances[0]
         variation.places.update(_places(pairs, range(len(pairs))))
         if code in VALUE_CODES:
             variation.expected += raw.decode(raw.encode(pairs.expected))

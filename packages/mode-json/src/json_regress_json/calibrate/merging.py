@@ -1,14 +1,15 @@
 """Merging proposed rules into the fewest patterns that reach no node beyond those they reached before.
 
 If `$.train.loss` and `$.eval.loss` each get a tolerance, `$.*.loss` is tried in their place. It is kept if
-it selects just as many nodes of the expected documents as the two did, and their tolerances are of a size.
+it selects just as many nodes of the expected documents as the two did, and their tolerances are similar.
 With a steady `$.target.loss` beside them it would select one more, so the two would stay apart.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from json_regress_json.calibrate.covering import IGNORE, ProposedRule, covering_rule
+from json_regress_json.calibrate.covering import IGNORE, TOO_NOISY, ProposedRule, covering_rule
 from json_regress_json.calibrate.evidence import VALUE_CODES, Variation, pointer_to
 from json_regress_json.rules.paths import Segment, format_pattern, parse_path
 
@@ -27,6 +28,8 @@ class Proposal(NamedTuple):
     variation: Variation
     reach: int
     """How many nodes of the expected documents the path selects."""
+    size: float
+    """The least absolute tolerance at which one of those documents would match zeros at the path."""
 
 
 class RuleMerger:
@@ -56,14 +59,24 @@ class RuleMerger:
                     by_path[merged.path] = merged
         return [by_path[path] for path in sorted(by_path)]
 
-    def _propose(self, path: str, variation: Variation) -> Proposal:
-        covered = _select(self._documents, parse_path(path))
-        return Proposal(path, covering_rule(variation, covered, self._margin), variation, len(covered))
+    def _propose(self, path: str, variation: Variation, size: float = math.inf) -> Proposal:
+        """An absolute tolerance stays below `size`, and below the size of the numbers at the path."""
+        segments = parse_path(path)
+        covered = []
+        for document in self._documents:
+            selected = _select([document], segments)
+            covered += selected
+            # Where expected has only zeros, zeros are right.
+            if largest := max((abs(value) for value in selected if type(value) in (int, float)), default=0):
+                size = min(size, largest)
+        rule = covering_rule(variation, covered, size, self._margin)
+        return Proposal(path, rule, variation, len(covered), size)
 
     def _narrowed(self, path: str, variation: Variation) -> list[Proposal]:
         """A matcher gives up a value altogether, so it should not reach the steady neighbours of one."""
         proposal = self._propose(path, variation)
-        if proposal.rule.field == "tolerances" or variation.codes != {"value_mismatch"}:
+        is_numeric = proposal.rule.field == "tolerances" or proposal.rule == TOO_NOISY
+        if is_numeric or variation.codes != {"value_mismatch"}:
             return [proposal]
         varying = len(variation.places) * len(self._documents)
         if 2 * varying > proposal.reach and proposal.rule != IGNORE:
@@ -79,7 +92,10 @@ class RuleMerger:
 
     def _merged(self, path: str, parts: list[Proposal]) -> Proposal | None:
         """One proposal in place of the parts, unless it would give away more than they do."""
-        merged = self._propose(path, Variation.of_all(part.variation for part in parts))
+        if any(part.rule == TOO_NOISY for part in parts):
+            return None
+        variation = Variation.of_all(part.variation for part in parts)
+        merged = self._propose(path, variation, min(part.size for part in parts))
         if merged.reach != sum(part.reach for part in parts):
             return None
         if merged.rule == IGNORE and parse_path(path) == (Segment(),):
@@ -88,8 +104,8 @@ class RuleMerger:
             return merged if all(part.rule == merged.rule for part in parts) else None
         if any(part.rule.field != "tolerances" for part in parts):
             return None
-        sizes = [size for each in (merged, *parts) for size in each.rule.settings.values()]
-        return merged if max(sizes) <= _SIMILAR * min(sizes) else None
+        limits = [limit for each in (merged, *parts) for limit in each.rule.settings.values()]
+        return merged if max(limits) <= _SIMILAR * min(limits) else None
 
 
 def _untried_merges(

@@ -7,6 +7,7 @@ import msgspec
 from json_regress.jsontext import nonfinite
 from json_regress.plugin import Calibration, Failure, Source
 from json_regress.terminal import counted
+from json_regress_json.calibrate.covering import TOO_NOISY
 from json_regress_json.calibrate.evidence import Evidence
 from json_regress_json.calibrate.merging import Proposal, RuleMerger
 from json_regress_json.compare import raw
@@ -18,12 +19,13 @@ from json_regress_json.rules.scopes import root_scope
 Rerun = tuple[tuple[Source, Source], tuple[Document, Document]]
 
 _EVERYTHING = ("", "$", "$[*]")
+_PATHS_SHOWN = 5
 _CAUSES = {
     "missing": "is not always there",
     "unexpected": "is not always there",
     "type_mismatch": "changes type",
     "non_finite": "is not always a finite number",
-    "resized": "changes length",
+    "resized": "gains or loses elements",
 }
 
 
@@ -37,16 +39,31 @@ def calibrate(pairs: list[tuple[Source, Source]], rules: JsonRules, margin: floa
         arrays, evidence = _resolve_order(reruns, rules)
         documents = [raw.decode(nonfinite.with_stand_ins(expected.text)) for _, (expected, _) in reruns]
         proposals = RuleMerger(documents, margin).merge(evidence.variations)
+    _refuse_useless_rules(proposals)
+    notes = [f"{rule.path}: the order varies" for rule in arrays] + list(map(_note, proposals))
+    seen = f"from {counted(len(pairs), 'pair')}"
+    lines = [f"{seen}:", *notes] if notes else [f"{seen}: nothing varies"]
+    return Calibration(_changed_fields(rules, arrays, proposals), lines)
+
+
+def _refuse_useless_rules(proposals: list[Proposal]) -> None:
+    """Raise `Failure` if the reruns can be covered only by rules that would pass a broken run too."""
     if any(map(_passes_anything, proposals)):
         message = (
             "the root has another type or length in a rerun, or its elements another type, so the only rules "
             "that cover it would match anything"
         )
         raise Failure("invalid_input", message, {"path": ""})
-    notes = [f"{rule.path}: the order varies" for rule in arrays] + list(map(_note, proposals))
-    seen = f"from {counted(len(pairs), 'pair')}"
-    lines = [f"{seen}:", *notes] if notes else [f"{seen}: nothing varies"]
-    return Calibration(_changed_fields(rules, arrays, proposals), lines)
+    if paths := [proposal.path for proposal in proposals if proposal.rule == TOO_NOISY]:
+        listed = ", ".join(path or "the root" for path in paths[:_PATHS_SHOWN])
+        if len(paths) > _PATHS_SHOWN:
+            listed += f" and {len(paths) - _PATHS_SHOWN:,} more"
+        message = (
+            f"any tolerance for {listed} would pass zeros too, because the good pairs differ by about as "
+            "much as the values' size; check the pairs, or give each such path a matcher, a tolerance or "
+            "an entry of `ignore_paths` in the base rules"
+        )
+        raise Failure("invalid_input", message, details={"paths": paths})
 
 
 def _passes_anything(proposal: Proposal) -> bool:
@@ -65,14 +82,16 @@ def _changed_fields(
         fields["arrays"] = list(map(_as_written, (*base.arrays, *arrays)))
     widened = {proposal.path for proposal in proposals if proposal.rule.field == "tolerances"}
     kept = tuple(rule for rule in base.tolerances if rule.path not in widened)
-    directions = {rule.path: rule.better for rule in base.tolerances if rule.better}
+    entries = {rule.path: rule for rule in base.tolerances}
     base = msgspec.structs.replace(base, tolerances=kept)
     for proposal in proposals:
         field, settings = proposal.rule
         if field not in fields:
             fields[field] = list(map(_as_written, getattr(base, field)))
-        if field == "tolerances" and proposal.path in directions:
-            settings = {**settings, "better": directions[proposal.path]}
+        replaced = entries.get(proposal.path, proposal.variation.exceeded)
+        if field == "tolerances" and replaced:
+            # The numbers that passed so far may rely on its other limit, or on its `better`.
+            settings = _as_written(msgspec.structs.replace(replaced, path=proposal.path)) | settings
         fields[field].append({"path": proposal.path, **settings} if settings else proposal.path)
     return fields
 
@@ -104,7 +123,7 @@ def _observe(reruns: list[Rerun], rules: JsonRules) -> Evidence:
     return evidence
 
 
-def _as_written(rule: str | msgspec.Struct) -> object:
+def _as_written(rule: str | msgspec.Struct) -> Any:
     if isinstance(rule, str):
         return rule
     members = msgspec.structs.asdict(rule).items()
@@ -124,8 +143,6 @@ def _note(proposal: Proposal) -> str:
     )
     if field == "tolerances":
         effect = " ".join(f"{name} {limit:g}" for name, limit in settings.items())
-        if settings.get("absolute", 0) >= max(map(abs, proposal.variation.expected), default=0) > 0:
-            effect += ", which PASSES ZEROS too, so check that these values do not matter"
     elif field == "matchers":
         effect = f"any {settings['type']}"
         if "pattern" in settings:

@@ -46,16 +46,16 @@ def json_regress_compare(
     if rules.ignores_values and not findings.total:
         from json_regress_json.rules import JsonRules
         from json_regress_json.rules.scopes import refuse_ignoring_everything
-        from json_regress_json.values.kernel import share_of
+        from json_regress_json.values.kernel import restricted_to
 
-        refuse_ignoring_everything(rules if type(rules) is JsonRules else share_of(rules, JsonRules))
+        refuse_ignoring_everything(rules if type(rules) is JsonRules else restricted_to(rules, JsonRules))
     return statistics
 
 
 def _compare(
     expected: Source, actual: Source, rules: "JsonRules", findings: Findings, executor: Executor
 ) -> "Statistics":
-    expected, actual = _excused(expected, rules), _excused(actual, rules)
+    expected, actual = _without_ignored_refusals(expected, rules), _without_ignored_refusals(actual, rules)
     both_have_scalars = all(side.in_memory and side.tree.has_scalars for side in (expected, actual))
     if rules.mode == "values" or both_have_scalars or has_types(expected) or has_types(actual):
         from json_regress_json.values.compare import compare_values
@@ -101,7 +101,7 @@ def json_regress_store(source: Source, rules: "JsonRules") -> Stored | None:
         return None
     from json_regress_json.values.stored import store
 
-    return store(_excused(source, rules), rules)
+    return store(_without_ignored_refusals(source, rules), rules)
 
 
 @hookimpl
@@ -130,9 +130,9 @@ def json_regress_redact(
     return redact(source, other, rules)
 
 
-def _excused(source: Source, rules: "JsonRules") -> Source:
+def _without_ignored_refusals(source: Source, rules: "JsonRules") -> Source:
     if not (rules.ignores_values and source.in_memory and source.tree.has_refusals):
         return source
-    from json_regress_json.values.excused import excused
+    from json_regress_json.values.ignored import without_ignored_refusals
 
-    return excused(source, rules)
+    return without_ignored_refusals(source, rules)

@@ -33,19 +33,19 @@ def align(expected: list[Raw], actual: list[Raw], scope: Scope, context: Context
     by_index = list(zip_longest(range(len(expected)), range(len(actual))))
     if scope.ignored_indices:
         return by_index  # moving a gap onto an ignored index would hide it
-    printer = Fingerprinter(scope.child(), expected, context)
-    expected_print = functools.cache(lambda i: printer.of_expected(expected[i]))
-    actual_print = functools.cache(lambda j: printer.of_actual(actual[j]))
+    fingerprinter = Fingerprinter(scope.child(), expected, context)
+    expected_fingerprint = functools.cache(lambda i: fingerprinter.of_expected(expected[i]))
+    actual_fingerprint = functools.cache(lambda j: fingerprinter.of_actual(actual[j]))
 
     def alike(i: int, j: int) -> bool:
         if expected[i] == actual[j] or (i == j and scope.singles_out(i)):
             return True
-        return expected_print(i).fits(actual_print(j))
+        return expected_fingerprint(i).fits(actual_fingerprint(j))
 
     anchors = _longest_common(len(expected), len(actual), alike)
     if anchors is None:
-        expected_shapes = [expected_print(i).shape for i in range(len(expected))]
-        anchors = _unique_in_order(expected_shapes, [actual_print(j).shape for j in range(len(actual))])
+        expected_shapes = [expected_fingerprint(i).shape for i in range(len(expected))]
+        anchors = _unique_in_order(expected_shapes, [actual_fingerprint(j).shape for j in range(len(actual))])
     pairing = _fill_gaps(anchors, expected, actual)
     edits = len(pairing) - len(anchors)
     if len(expected) == len(actual):

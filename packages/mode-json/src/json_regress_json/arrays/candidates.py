@@ -58,17 +58,17 @@ class Candidates:
     ) -> None:
         self._actual = actual
         self._context = context
-        self._printer = Fingerprinter(scope, expected, context)
-        self._prints = {i: self._printer.of_expected(expected[i]) for i in indices}
+        self._fingerprinter = Fingerprinter(scope, expected, context)
+        self._fingerprints = {i: self._fingerprinter.of_expected(expected[i]) for i in indices}
         self._located: dict[int, tuple[Fingerprint, Cell]] = {}
 
         by_shape: dict[bytes, list[Fingerprint]] = {}
-        for fingerprint in self._prints.values():
+        for fingerprint in self._fingerprints.values():
             by_shape.setdefault(fingerprint.shape, []).append(fingerprint)
         self._stretches = {
             shape: _stretches(group) for shape, group in by_shape.items() if len(group) > _SMALL_GROUP
         }
-        self._cells = {i: self._cell(fingerprint) for i, fingerprint in self._prints.items()}
+        self._cells = {i: self._cell(fingerprint) for i, fingerprint in self._fingerprints.items()}
         by_cell: dict[Cell, list[int]] = {}
         for i, cell in self._cells.items():
             by_cell.setdefault(cell, []).append(i)
@@ -115,7 +115,7 @@ class Candidates:
             _, low, high = fingerprint.numbers[place]
 
             def number(i: int) -> float:
-                return self._prints[i].numbers[place].value
+                return self._fingerprints[i].numbers[place].value
 
             start = bisect_left(self._order, low, start, end, key=number)
             end = bisect_right(self._order, high, start, end, key=number)
@@ -123,12 +123,12 @@ class Candidates:
             i = self._order[start]
             start += 1
             self._context.spend(4 + len(fingerprint.numbers))
-            if not fingerprint.numbers or fingerprint.fits(self._prints[i]):
+            if not fingerprint.numbers or fingerprint.fits(self._fingerprints[i]):
                 yield i
 
     def _locate(self, j: int) -> tuple[Fingerprint, Cell]:
         if j not in self._located:
-            fingerprint = self._printer.of_actual(self._actual[j])
+            fingerprint = self._fingerprinter.of_actual(self._actual[j])
             self._located[j] = fingerprint, self._cell(fingerprint)
         return self._located[j]
 
@@ -143,16 +143,16 @@ class Candidates:
 
         def windows(place: str) -> int:
             count, covered_to = 0, float("-inf")
-            for value, _, high in sorted(self._prints[i].numbers[place] for i in group):
+            for value, _, high in sorted(self._fingerprints[i].numbers[place] for i in group):
                 if value > covered_to:
                     count, covered_to = count + 1, high
             return count
 
-        places = sorted(self._prints[group[0]].numbers)
+        places = sorted(self._fingerprints[group[0]].numbers)
         if not places:
             return None
         place = max(places, key=windows) if len(places) > 1 else places[0]
-        group.sort(key=lambda i: self._prints[i].numbers[place].value)
+        group.sort(key=lambda i: self._fingerprints[i].numbers[place].value)
         return place
 
 

@@ -15,7 +15,7 @@ Throughout, `i` is an index in expected, and `j` one in actual.
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from itertools import chain, islice
+from itertools import chain
 
 from msgspec import Raw
 
@@ -151,16 +151,17 @@ class UnorderedPairing:
         if len(free) <= _SAMPLES:
             return len(free) == 1  # for so few, a sample costs as much as fingerprints of them all
         sample = list(zip(free, unpaired, strict=True))[:: len(free) // _SAMPLES]
-        printer = Fingerprinter(self._scope, [self._expected[i] for i, _ in sample], self._context)
+        fingerprinter = Fingerprinter(self._scope, [self._expected[i] for i, _ in sample], self._context)
         return all(
-            printer.of_expected(self._expected[i]).fits(printer.of_actual(self._actual[j])) for i, j in sample
+            fingerprinter.of_expected(self._expected[i]).fits(fingerprinter.of_actual(self._actual[j]))
+            for i, j in sample
         )
 
     def _guess_by_fingerprint(self, free: list[int], unpaired: list[int]) -> list[Pair]:
         candidates = self._candidates(free)
         guesses = []
         for j in sorted(unpaired, key=candidates.rank):
-            for i in islice(candidates.near(j), 1):
+            if (i := next(candidates.near(j), None)) is not None:
                 candidates.take(i)
                 guesses.append((i, j))
         return guesses

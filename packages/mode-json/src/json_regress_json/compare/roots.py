@@ -45,10 +45,9 @@ def walk_documents(
     if watched <= used_paths:
         return set()
     search = Search(watched - used_paths, leaves)
-    for document in (
-        documents[:1] if search.unfound and documents[EXPECTED] == documents[ACTUAL] else documents
-    ):
-        search.in_document(raw.trimmed(document.text))
+    search.in_document(raw.trimmed(documents[EXPECTED].text))
+    if search.unfound and documents[EXPECTED] != documents[ACTUAL]:
+        search.in_document(raw.trimmed(documents[ACTUAL].text))
     return search.unfound
 
 

@@ -36,8 +36,11 @@ class Groups:
             self._moved.setdefault(pattern, how)
 
     def note_scrambled(self, array: Scrambled) -> None:
+        """The first note of a pattern that names a key is kept."""
         known = self.scrambled.get(array.pattern)
-        if known.key is None if known else len(self.scrambled) < _SHOWN_GROUPS:
+        if known and known.key is not None:
+            return
+        if known or len(self.scrambled) < _SHOWN_GROUPS:
             self.scrambled[array.pattern] = array
 
     def merge(self, other: "Groups") -> None:
@@ -201,13 +204,13 @@ def end_alike(expected: list[Raw], actual: list[Raw], scope: Scope) -> bool:
     """Whether two arrays have an element in common near their ends, as after an insertion or a removal."""
     # The same bytes in another order are most likely the same members in another order. But the bytes of
     # an ignored value must not count, or a bundle with placeholders would get other advice.
-    essence: Callable[[Raw], object] = raw.canonical if scope.ignored_keys else _sorted_bytes
+    normalised: Callable[[Raw], object] = raw.canonical if scope.ignored_keys else _sorted_bytes
     ends = zip(reversed(expected), reversed(actual), strict=False)
     for expected_end, actual_end in islice(ends, _SAMPLED_ELEMENTS):
         if expected_end is LEFT_OUT:
             return False
         is_small = len(expected_end) + len(actual_end) < SLICE_BYTES
-        if expected_end == actual_end or (is_small and essence(expected_end) == essence(actual_end)):
+        if expected_end == actual_end or (is_small and normalised(expected_end) == normalised(actual_end)):
             return True
     return False
 

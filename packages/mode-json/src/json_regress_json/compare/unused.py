@@ -58,7 +58,7 @@ class Search:
 
     def _in_values(self, values: list[Raw], scope: Scope) -> None:
         self.unfound -= scope.paths
-        if not (self.unfound and scope.goes_on):
+        if not (self.unfound and scope.continues_below):
             return
         values = list(map(self._leaves.opened, values)) if self._leaves.mark else values
         # Below a wildcard everything would be opened, so it pays to look for the key first.

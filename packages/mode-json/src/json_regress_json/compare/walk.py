@@ -17,7 +17,7 @@ All the pairs of a batch are under one `Scope`, so rules are looked up once for 
 
 from collections.abc import Iterable
 from itertools import compress
-from operator import eq, gt, ne, not_
+from operator import eq, ne, not_
 from typing import Any
 
 from msgspec import Raw
@@ -166,11 +166,12 @@ class Walk:
         if not nonfinite.has_stand_in(raw.encode([changed.expected, changed.actual])):
             return changed
         sides = list(zip(changed.expected, changed.actual, strict=True))
-        chosen = [any(map(raw.non_finite, both)) for both in sides]
+        are_non_finite = [any(map(raw.non_finite, both)) for both in sides]
         are_numbers = [all(map(raw.is_number, both)) for both in sides]
         self._report("value_mismatch", changed.where(are_numbers))
-        self._report("type_mismatch", changed.where(list(map(gt, chosen, are_numbers))))
-        return changed.where(list(map(not_, chosen)))
+        face_other_types = [are_non_finite[at] and not are_numbers[at] for at in range(len(sides))]
+        self._report("type_mismatch", changed.where(face_other_types))
+        return changed.where(list(map(not_, are_non_finite)))
 
     def _numbers(self, pairs: Pairs) -> None:
         self._check(pairs)

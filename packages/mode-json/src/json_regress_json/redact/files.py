@@ -259,15 +259,19 @@ def _redact_one_of_two(source: Source, other: Source, rules: JsonRules) -> list[
     placeholders = _NumberedPlaceholders()
     with locating_faults(sources, rules):
         walk_documents(sources, read_both(sources), scope, observer)
-        # The numbers run on from expected into actual, so actual's depend on expected's.
-        for side in (EXPECTED, ACTUAL) if source.side == "actual" else (EXPECTED,):
-            file = _File(sources[side], is_lines(sources[side], sources[1 - side]))
-            hidden = file.hidden(scope, observer.notes[side])
-            replacements = [(each, placeholders.replacing(each)) for each in hidden]
+        if source.side == "actual":
+            # The numbers run on from expected into actual, so expected's are given out first.
+            for each in _File(other, is_lines(other, source)).hidden(scope, observer.notes[EXPECTED]):
+                placeholders.replacing(each)
+        file = _File(source, is_lines(source, other))
+        notes = observer.notes[ACTUAL if source.side == "actual" else EXPECTED]
+        replacements = [(each, placeholders.replacing(each)) for each in file.hidden(scope, notes)]
     return file.replace(replacements)
 
 
 class _NoteTaker(Observer):
+    """The walk's observer in a redaction. It notes, for each side, what a report would hide."""
+
     def __init__(self, secrets: Secrets) -> None:
         self.notes = _Notes(), _Notes()
         self._secrets = secrets
@@ -296,7 +300,9 @@ class _NoteTaker(Observer):
 
     def paired(self, arrays: Pairs, pairings: dict[int, Pairing]) -> None:
         indices = set(arrays.scope.indices)
-        for position, pairing in pairings.items() if indices else ():
+        if not indices:
+            return
+        for position, pairing in pairings.items():
             notes = self.notes[ACTUAL].at(arrays.steps_to(position, ACTUAL))
             for i, j in pairing:
                 if i is not None and j is not None and (i in indices or j in indices):
@@ -304,6 +310,8 @@ class _NoteTaker(Observer):
 
 
 class _NumberedPlaceholders:
+    """Gives out `<ignored 1>`, `<ignored 2>` and so on, with one number for equal values."""
+
     def __init__(self) -> None:
         self._numbers: dict[bytes, int] = {}
 

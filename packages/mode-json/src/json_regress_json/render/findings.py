@@ -28,7 +28,7 @@ class Described(NamedTuple):
     """For texts, the lines of `diff_lines`, if the two values do not show all that differs."""
 
 
-def share_out(report: dict[str, Any], most: int | None) -> list[Share]:
+def shares_by_pattern(report: dict[str, Any], most: int | None) -> list[Share]:
     """Give each pattern and code its share of `most` findings."""
     statistics = report["statistics"]
     known = [(group["code"], group["place"]) for group in statistics.get("finding_groups", ())]

@@ -11,7 +11,7 @@ from json_regress.terminal import counted
 from json_regress.values import is_small_setting
 from json_regress_json.compare.findings import Group, MovedArray, Scrambled, Statistics
 from json_regress_json.compare.numbers import round_up
-from json_regress_json.render.findings import describe, in_natural_order, share_out, summary_line
+from json_regress_json.render.findings import describe, in_natural_order, shares_by_pattern, summary_line
 from json_regress_json.rules.paths import format_pattern, parse_path
 
 _FINDINGS_SHOWN = 10
@@ -19,7 +19,7 @@ _FINDINGS_SHOWN_WITH_ADVICE = 5
 _ADVICE_SHOWN = 5
 _DIFF_LINES_SHOWN = 8
 _VALUE_WIDTH = 60
-# Fewer findings than this at one pattern are separate changes, not a habit of the data.
+# Fewer findings than this at one pattern are separate changes, and get no advice.
 _MANY = 3
 # Numbers further apart than this are not noise.
 _NOISE = 0.01
@@ -48,32 +48,39 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
         return Summary("no differences")
     statistics = msgspec.convert(report["statistics"], Statistics)
     groups = statistics.patterns or []
-    advice = _advise(groups, statistics.moved or [], statistics.scrambled or [])
-    numbers = (group.pattern.rstrip("[*]'\"") for group in groups if group.type == "number")
-    last_names = (re.split("[.'\"]", pattern)[-1] for pattern in numbers)
-    tolerances = [report["rules"], *report["rules"].get("tolerances", ())]
-    has_blanket = any(each.get("absolute") and each.get("path", "..*").endswith("..*") for each in tolerances)
-    if has_blanket and (settings := sorted(filter(is_small_setting, last_names))):
-        advice.insert(0, _Advice(f'"absolute" does not reach {settings[0]}: name it in "tolerances"'))
+    advice = _for_spared_setting(groups, report["rules"])
+    advice += _advise(groups, statistics.moved or [], statistics.scrambled or [])
     count = _FINDINGS_SHOWN
     if advice and total > _FINDINGS_SHOWN:
         count = min(max(_FINDINGS_SHOWN_WITH_ADVICE, len(groups)), _FINDINGS_SHOWN)
-    dealt = share_out(report, None if in_full else count)
+    shares = shares_by_pattern(report, None if in_full else count)
     lines = []
-    for finding in in_natural_order(finding for share in dealt for finding in share.findings):
+    for finding in in_natural_order(finding for share in shares for finding in share.findings):
         described = describe(finding, _VALUE_WIDTH)
         lines.append(summary_line(finding, groups, described))
         diff = described.diff if in_full else described.diff[:_DIFF_LINES_SHOWN]
         lines += [f"    {line}" for line in diff]
         if more := len(described.diff) - len(diff):
             lines.append(f"    and {counted(more, 'more line')}: --all or --html shows them")
-    lines += left_out_lines(report, dealt, in_full)
+    lines += left_out_lines(report, shares, in_full)
     for each in advice if in_full else advice[:_ADVICE_SHOWN]:
         lines += each.lines()
     return Summary(counted(total, "difference"), lines)
 
 
+def _for_spared_setting(groups: list[Group], rules: dict[str, Any]) -> list[_Advice]:
+    """Say why a setting such as `lr` differs, though the rules have an `absolute` for every number."""
+    entries = [entry for entry in rules.get("tolerances", ()) if entry["path"].endswith("..*")]
+    if not any(each.get("absolute") for each in (rules, *entries)):
+        return []
+    numbers = (group.pattern.rstrip("[*]'\"") for group in groups if group.type == "number")
+    last_names = (re.split("[.'\"]", pattern)[-1] for pattern in numbers)
+    setting = min(filter(is_small_setting, last_names), default=None)
+    return [_Advice(f'"absolute" does not reach {setting}: name it in "tolerances"')] if setting else []
+
+
 def _advise(groups: list[Group], moved: list[MovedArray], scrambled: list[Scrambled]) -> list[_Advice]:
+    """Arrays whose elements have moved come first, since they explain the groups inside them."""
     advice = []
     shifted = {array.pattern for array in moved if array.elements == "shifted"}
     for records in scrambled:
@@ -97,8 +104,8 @@ def _advise(groups: list[Group], moved: list[MovedArray], scrambled: list[Scramb
     advice += [_for_container(path, groups) for path in containers if path is not None]
     if any(group.are_exact_integers for group in groups):
         advice.append(_Advice('integers stay exact unless an entry of "tolerances" names their path'))
-    habits = (group for group in groups if group.count >= _MANY and group.container_tolerance is None)
-    return advice + list(map(_for_group, habits))
+    recurring = (group for group in groups if group.count >= _MANY and group.container_tolerance is None)
+    return advice + list(map(_for_group, recurring))
 
 
 def _for_container(path: str, groups: list[Group]) -> _Advice:

@@ -86,25 +86,25 @@ class MatcherRule(Strict, frozen=True, kw_only=True):
             raise ValueError(
                 f"the pattern {self.pattern!r} is wrong at position {position}: {cause}"
             ) from None
-        if "{" in self.pattern and _written_out(_PARSER.parse(self.pattern)) > MAX_PATTERN_PARTS:
+        if "{" in self.pattern and _expanded_size(_PARSER.parse(self.pattern)) > MAX_PATTERN_PARTS:
             raise ValueError(
                 f"the counted repeats of the pattern {self.pattern!r} come to more than "
                 f"{MAX_PATTERN_PARTS:,} parts, each of which takes memory; use * or + for some"
             )
 
 
-def _written_out(parsed: object) -> int:
+def _expanded_size(parsed: object) -> int:
     """About how many parts a parsed pattern has once `(ab){3}` is `ababab`, as `regex` compiles it."""
     if not isinstance(parsed, tuple | list | _PARSER.SubPattern):
         return 0
     if isinstance(parsed, _PARSER.SubPattern):
         return sum(
-            max(arguments[0], 1) * _written_out(arguments[2])
+            max(arguments[0], 1) * _expanded_size(arguments[2])
             if str(operator).endswith("_REPEAT")
-            else 1 + _written_out(arguments)
+            else 1 + _expanded_size(arguments)
             for operator, arguments in parsed
         )
-    return sum(map(_written_out, parsed))
+    return sum(map(_expanded_size, parsed))
 
 
 class JsonRules(Rules, frozen=True, kw_only=True):

@@ -30,11 +30,14 @@ from json_regress_json.rules.paths import Segment, Step, is_pattern, parse_path
 Field = Literal["ignore_paths", "tolerances", "arrays", "allow_extra", "matchers"]
 FIELDS: tuple[Field, ...] = ("ignore_paths", "tolerances", "arrays", "allow_extra", "matchers")
 
-Rank = tuple[bool, float]
+Rank = tuple[bool, int]
 """A pointer beats a pattern, and then more literal segments beat fewer."""
 
-# An override of mode `values` ranks below every entry, and above the top level.
-_OVERRIDE_RANK = (False, -0.5)
+# The lowest rank of an entry is (False, 0). Below it come an override of mode `values`, the top-level
+# tolerance, and the paths that only mark a node and have no rule.
+_OVERRIDE_RANK = (False, -1)
+_TOP_LEVEL_RANK = (False, -2)
+_NO_RANK = (False, -3)
 
 KeyHints = set[str | None]
 """Keys of which one must occur in a value for certain rules to apply in it. None stands for any value."""
@@ -65,6 +68,7 @@ class _Branch:
         self.elements: _Branch | None = None
         """For each element of an array, and for no member of an object."""
         self.indices: list[int] = []
+        """Those of `by_step` that are indices of an array."""
         self.has_index_below = False
         self.hints: KeyHints = set()
         self._by_selector: dict[tuple[str | None, int | None], _Branch] = {}
@@ -83,7 +87,7 @@ class _Branch:
         branch.rules.append((rank, rule))
         return branch
 
-    def lead(self, glob: str, target: "_Branch") -> None:
+    def add_glob_step(self, glob: str, target: "_Branch") -> None:
         """Let each step that matches the glob reach `target`."""
         if glob and not glob.strip("*"):
             if target is self:
@@ -99,7 +103,7 @@ class _Branch:
                 self.indices.append(int(glob))
 
     @property
-    def goes_on(self) -> bool:
+    def continues_below(self) -> bool:
         return bool(self.by_step or self.wildcard or self.descent or self.by_test or self.elements)
 
     def _note(self, rest: tuple[Segment, ...], rule: Any) -> None:
@@ -127,7 +131,7 @@ class _Branch:
 
 
 class Scope:
-    """The rules at a node. Where a setting is a tuple, two or more in it are a tie."""
+    """The rules at a node. If `tolerances`, `arrays` or `matchers` has two or more, they tie."""
 
     def __init__(self, branches: frozenset[_Branch], waived: bool, known: dict[object, "Scope"]) -> None:
         """`known` holds the scopes of these rules that have been built, so that each is built once."""
@@ -136,7 +140,8 @@ class Scope:
         fields_here = {branch.field for branch in branches if branch.rules}
         self.paths = {path_of(rule) for branch in branches for _, rule in branch.rules if _is_entry(rule)}
         """Of the entries that select the node, whether or not they win."""
-        self.goes_on = any(branch.goes_on for branch in branches)
+        self.continues_below = any(branch.continues_below for branch in branches)
+        """Whether some path may select a node inside this one."""
         self.ignored = "ignore_paths" in fields_here
         self.allow_extra = "allow_extra" in fields_here
         self.tolerances: tuple[ToleranceRule, ...] = _winners(branches, "tolerances")
@@ -154,15 +159,18 @@ class Scope:
         self.waived = waived
         """Whether it lies under a matcher, where nothing counts but other matchers."""
         self.skipped = self.ignored or (waived and "matchers" not in self.fields)
-        self.matchers_below = any(branch.field == "matchers" and branch.goes_on for branch in branches)
+        self.matchers_below = any(
+            branch.field == "matchers" and branch.continues_below for branch in branches
+        )
         self.fields_with_indices = {branch.field for branch in branches if branch.has_index_below}
         """The kinds of rule that may single out an element below by its index."""
         lets_values_change = not self.fields.isdisjoint(("tolerances", "allow_extra", "matchers"))
         self.loose = lets_values_change or bool(self.fields_with_indices)
         """Whether two values that match a third might not match each other."""
         self.demands = _hints(branches, ("matchers", "arrays"))
-        """For the rules that even equal values can break: matchers, and pairing by key."""
+        """The `KeyHints` of the rules that even equal values can break: matchers, and pairing by key."""
         self.ignored_keys = _hints(branches, ("ignore_paths",))
+        """The same hints for the rules that ignore. It is empty if nothing here or below is ignored."""
 
         if self.matchers:
             branches = frozenset(each for each in branches if each.field in ("ignore_paths", "matchers"))
@@ -324,7 +332,9 @@ def _add_glob(root: _Branch, glob: str) -> None:
     end = _Branch("ignore_paths")
     end.rules.append(((False, 0), None))
     end.hints.add(None)
-    starts = {0, *(at + (piece == ".") for at, piece in enumerate(pieces) if piece[0] in ".*")}
+    after_dots = [at + 1 for at, piece in enumerate(pieces) if piece == "."]
+    at_stars = [at for at, piece in enumerate(pieces) if piece[0] == "*"]
+    starts = {0, *after_dots, *at_stars}
     branches = {start: _Branch("ignore_paths") if start else root for start in starts}
     for start, branch in branches.items():
         branch.hints.add(None)
@@ -337,20 +347,20 @@ def _add_glob(root: _Branch, glob: str) -> None:
             elif pieces[at][0] == "*":
                 ways.append((pieces[start : at + 1], branches[at]))
         for taken, target in ways:
-            branch.lead("".join(taken), target)
+            branch.add_glob_step("".join(taken), target)
 
 
 def _top_level_tolerance(rules: JsonRules) -> _Branch:
-    """It selects every node, and ranks below every entry."""
+    """A tree that gives every node the top-level `absolute` and `relative`, unless an entry outranks it."""
     tree = _Branch("tolerances")
     for path in ("$", "$..*"):
         rule = TopLevelTolerance(path="$..*", absolute=rules.absolute, relative=rules.relative)
-        tree.add(parse_path(path), (False, -3), rule)
+        tree.add(parse_path(path), _TOP_LEVEL_RANK, rule)
     return tree
 
 
 def _is_blanket(rule: ToleranceRule) -> bool:
-    """Whether it is for all that lies below some node, as `$..*` is, and names no training setting."""
+    """Whether the rule is for all that lies below some node, as `$..*` is, and names no training setting."""
     if not rule.path.endswith(("*", "]")):
         return False
     segments = parse_path(rule.path)
@@ -360,13 +370,17 @@ def _is_blanket(rule: ToleranceRule) -> bool:
 
 
 def _settings(small: bool) -> _Branch:
-    """It marks an optimizer's settings, and on request the `small` ones, which takes a test of each key."""
+    """A tree that marks the training settings, which a blanket tolerance spares.
+
+    Only an absolute tolerance endangers the `small` ones, such as `lr`. Finding them takes a test of each
+    key, so they are marked only on request.
+    """
     tree = _Branch("tolerances")
     for name in OPTIMIZER_SETTINGS:
-        tree.add(parse_path(f"$..{name}..*"), (False, -4), None).setting = "optimizer"
+        tree.add(parse_path(f"$..{name}..*"), _NO_RANK, None).setting = "optimizer"
     if small:
         branch = _Branch("tolerances")
-        branch.add((), (False, -4), None).setting = "small"
+        branch.add((), _NO_RANK, None).setting = "small"
         # A scheduler gives its rates as a list, and so does a log.
         branch.elements = branch
         assert tree.descent is not None
@@ -386,14 +400,14 @@ def _for_setting(winners: tuple[ToleranceRule, ...], is_exact: bool) -> tuple[To
 
 
 def _caps(rules: JsonRules) -> _Branch:
-    """It selects what lies inside the node of each entry, and wins nowhere.
+    """A tree that marks the nodes inside each entry's container with that entry, as their upper limit.
 
     An entry for `/scores` gives the numbers in that array no tolerance. But whoever wrote it does not want
     them to pass under a wider one.
     """
     tree = _Branch("tolerances")
     for rule in filter(_is_entry, rules.tolerances):
-        tree.add((*parse_path(rule.path), Segment(descends=True)), (False, -4), None).caps.append(rule)
+        tree.add((*parse_path(rule.path), Segment(descends=True)), _NO_RANK, None).caps.append(rule)
     return tree
 
 
@@ -435,14 +449,14 @@ def _hints(branches: Iterable[_Branch], fields: tuple[Field, ...]) -> KeyHints:
 
 
 def _winners(branches: Iterable[_Branch], field: Field) -> tuple[Any, ...]:
-    """One rule for each different setting among those of the highest rank, whatever their order."""
+    """One rule for each different effect among those of the highest rank, whatever their order."""
     rivals = [ranked for branch in branches if branch.field == field for ranked in branch.rules]
     best = max((rank for rank, _ in rivals), default=None)
     rules = sorted((rule for rank, rule in rivals if rank == best and rule), key=lambda rule: rule.path)
-    return tuple({_setting(rule): rule for rule in rules}.values())
+    return tuple({_without_path(rule): rule for rule in rules}.values())
 
 
-def _setting(rule: msgspec.Struct) -> tuple[object, ...]:
+def _without_path(rule: msgspec.Struct) -> tuple[object, ...]:
     """What a rule says, apart from where. The order of `keys` does not matter."""
     _path, *values = msgspec.structs.astuple(rule)
     return tuple(frozenset(value) if isinstance(value, tuple) else value for value in values)

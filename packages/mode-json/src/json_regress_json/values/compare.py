@@ -26,8 +26,8 @@ from json_regress_json.rules import JsonRules, TopLevelTolerance
 from json_regress_json.rules.paths import Segment, format_pattern
 from json_regress_json.rules.scopes import root_scope
 from json_regress_json.values.agreeing import without_agreeing_types
-from json_regress_json.values.excused import without_ignored_fields
-from json_regress_json.values.kernel import Kernel, share_of
+from json_regress_json.values.ignored import without_ignored_fields
+from json_regress_json.values.kernel import Kernel, restricted_to
 from json_regress_json.values.sides import has_types, plain_tree, read_tree
 from json_regress_json.values.tokens import Tokens, has_tolerance_limit, reaches_inside
 
@@ -60,16 +60,16 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
         return encode_node(root, source, non_finite=True)
 
     sides = list(zip(trees, sources, strict=True))
-    json_rules = share_of(rules, JsonRules)
+    json_rules = restricted_to(rules, JsonRules)
     unused = []
     if both_have_types or (kernel and (kernel.has_names or kernel.has_overrides)):
         roots = [tree.root if tree else plain_tree(file_text(source), source) for tree, source in sides]
         if kernel:
             unused = kernel.unused_names(*roots)
-        if kernel and kernel.has_names:
-            roots = list(kernel.apply_names(*roots))
-        if kernel and kernel.has_overrides:
-            json_rules = _with_overrides(json_rules, roots[0], roots[1], kernel)
+            if kernel.has_names:
+                roots = list(kernel.apply_names(*roots))
+            if kernel.has_overrides:
+                json_rules = _with_overrides(json_rules, roots[0], roots[1], kernel)
         texts = list(map(text_of, without_agreeing_types(*roots), sources))
     else:
         texts = [(tree.text or text_of(tree.root, side)) if tree else file_text(side) for tree, side in sides]
@@ -122,7 +122,7 @@ def _with_overrides(rules: JsonRules, expected: Node, actual: Node, kernel: Kern
                 or has_tolerance_limit(scope.follow(path), axes)
             )
         else:
-            axes = int(isinstance(leaf, list | tuple))
+            axes = 1 if isinstance(leaf, list | tuple) else 0
             is_compared = values.number_dtype(leaf) in ("float64", "int64") or type(leaf) is Decimal
         if not is_compared:
             continue

@@ -16,53 +16,53 @@ from json_regress.values import Node, Tree
 from json_regress_json.rules import JsonRules
 
 _Rules = TypeVar("_Rules", bound=Rules)
-_answer = hookspec(firstresult=True)
+_first_result = hookspec(firstresult=True)
 
 
 class ArrayHooks:
     """Private to the built-in modes. `rules` is always of the type that the first hook returns."""
 
-    @_answer
+    @_first_result
     def json_regress_array_rules(self) -> type[Rules] | None:
         """The rules for arrays."""
 
-    @_answer
+    @_first_result
     def json_regress_judge_arrays(
         self, pairs: list[tuple[str, Node, Node]], rules: Rules, detailed: bool
     ) -> list[tuple[str | None, Any]] | None:
         """For each (dotted name, expected, actual), a finding's code or None, and details if `detailed`."""
 
-    @_answer
+    @_first_result
     def json_regress_overridden(
         self, names: list[str], rules: Rules
     ) -> dict[str, tuple[float, float]] | None:
         """The absolute and relative tolerance of floats under those of the names that an override selects."""
 
-    @_answer
+    @_first_result
     def json_regress_unused_names(
         self, expected: Node, actual: Node, rules: Rules
     ) -> list[UnusedRule] | None:
         """The overrides and renames that select no leaf of the two trees."""
 
-    @_answer
+    @_first_result
     def json_regress_describe_arrays(self, code: str, details: dict[str, Any]) -> str | None:
         """A line about such a finding."""
 
-    @_answer
+    @_first_result
     def json_regress_apply_names(
         self, expected: Node, actual: Node, rules: Rules
     ) -> tuple[Node, Node] | None:
         """The two trees as `ignore` and `rename` leave them."""
 
-    @_answer
+    @_first_result
     def json_regress_hide_names(self, root: Node, rules: Rules) -> tuple[Node] | None:
         """The tree with a placeholder for what `ignore` names."""
 
-    @_answer
+    @_first_result
     def json_regress_write_arrays(self, root: Node, source: Source) -> Stored | None:
         """A safetensors file of the whole tree."""
 
-    @_answer
+    @_first_result
     def json_regress_read_arrays(self, source: Source) -> Tree | None:
         """The tree in such a file. None if the file holds only named tensors."""
 
@@ -75,8 +75,8 @@ def load_kernel() -> Plugin | None:
     return _KERNELS.load("tensor") if "tensor" in _KERNELS.names() else None
 
 
-def share_of(rules: Rules, kind: type[_Rules]) -> _Rules:
-    """The rules that `kind` has fields for. A rule that both modes have applies in both."""
+def restricted_to(rules: Rules, kind: type[_Rules]) -> _Rules:
+    """The part of the rules that `kind` has fields for. A rule that both modes have applies in both."""
     shared = {
         name: getattr(rules, name) for name in kind.__struct_fields__ if name in rules.__struct_fields__
     }
@@ -96,12 +96,13 @@ class Kernel:
     def __init__(self, plugin: Plugin, rules: Rules) -> None:
         self._plugin = plugin
         kind = plugin.call("array_rules", type)
-        self._rules = share_of(rules, kind)
-        defaults = share_of(share_of(rules, Rules), kind)
+        self._rules = restricted_to(rules, kind)
+        defaults = restricted_to(restricted_to(rules, Rules), kind)
         given = {
             name for name in kind.__struct_fields__ if getattr(self._rules, name) != getattr(defaults, name)
         }
         self.has_names = bool(given & {"ignore", "rename"})
+        """Whether a rule drops or renames parts of a tree, by their dotted names."""
         self.has_overrides = "overrides" in given
         self.allows_dtype_change = "allow_dtype_change" in given
         self.has_equal_nan = "equal_nan" in given
@@ -136,8 +137,6 @@ class Kernel:
         )
 
     def hide_names(self, root: Node) -> Node:
-        return (
-            self._plugin.call("hide_names", tuple, root=root, rules=self._rules)[0]
-            if self.has_names
-            else root
-        )
+        if not self.has_names:
+            return root
+        return self._plugin.call("hide_names", tuple, root=root, rules=self._rules)[0]

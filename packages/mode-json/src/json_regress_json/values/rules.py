@@ -6,7 +6,7 @@ import msgspec
 
 from json_regress.plugin import Failure
 from json_regress_json.rules import JsonRules
-from json_regress_json.values.kernel import load_kernel, share_of
+from json_regress_json.values.kernel import load_kernel, restricted_to
 
 _kernel = load_kernel()
 if _kernel is None:
@@ -15,9 +15,9 @@ _ArrayRules = _kernel.call("array_rules", type)
 
 
 def _check(rules: JsonRules) -> None:
-    """Making each mode's share of the rules runs that mode's checks."""
-    share_of(rules, JsonRules)
-    share_of(rules, _ArrayRules)
+    """Building each mode's own rules from these runs that mode's checks."""
+    restricted_to(rules, JsonRules)
+    restricted_to(rules, _ArrayRules)
 
 
 def _default(field: msgspec.structs.FieldInfo) -> object:

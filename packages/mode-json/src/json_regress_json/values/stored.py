@@ -19,8 +19,8 @@ from json_regress_json.redact.files import redact as redact_json
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import Scope, root_scope
 from json_regress_json.update import update as update_json
-from json_regress_json.values.excused import without_ignored_fields
-from json_regress_json.values.kernel import Kernel, load_kernel, share_of
+from json_regress_json.values.ignored import without_ignored_fields
+from json_regress_json.values.kernel import Kernel, load_kernel, restricted_to
 from json_regress_json.values.sides import has_types, needs_document, plain_tree, read_tree
 from json_regress_json.values.tokens import reaches_inside
 
@@ -85,7 +85,7 @@ def update(expected: Source, actual: Source, rules: JsonRules) -> Stored | None:
         return values.with_children(node, lambda step, member: typed(member, (*path, step)))
 
     plain_expected = Source(expected.side, expected.name, None, plain(trees[0].root, ()))
-    types.clear()
+    types.clear()  # only those of actual are wanted
     plain_actual = Source(actual.side, actual.name, None, plain(trees[1].root, ()))
     if any(len(found) > 1 for found in types.values()):
         return None
@@ -102,7 +102,7 @@ def redact(source: Source, other: Source | None, matching: Source | None, rules:
     """
     if not rules.ignores_values:
         return None
-    json_rules = share_of(rules, JsonRules)
+    json_rules = restricted_to(rules, JsonRules)
     scope = root_scope(json_rules)
     as_read = [_read(side) for side in (source, other, matching) if side]
     trees, _ = without_ignored_fields(as_read, rules)

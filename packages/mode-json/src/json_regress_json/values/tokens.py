@@ -66,6 +66,8 @@ class _Token(NamedTuple):
 
 
 class Tokens(Leaves):
+    """Gives out a token for each part that JSON cannot hold, and answers the walk's questions about them."""
+
     def __init__(self, kernel: Kernel | None, faces_lists: bool) -> None:
         """`faces_lists` says that one side has no arrays, and may hold those of the other as lists."""
         self._faces_lists = faces_lists
@@ -120,12 +122,10 @@ class Tokens(Leaves):
         return Raw(raw.encode(_without_grids(raw.decode_keeping_numbers(text))))
 
     def opened(self, value: Raw) -> Raw:
+        if memoryview(value)[: len(self.mark)] != self.mark:
+            return value
         try:
-            return (
-                self._against_plain(bytes(value))
-                if memoryview(value)[: len(self.mark)] == self.mark
-                else value
-            )
+            return self._against_plain(bytes(value))
         except Failure:
             return value
 
@@ -182,6 +182,7 @@ class Tokens(Leaves):
         return dtypes[0] != dtypes[1]
 
     def _against_plain(self, text: bytes) -> Raw:
+        """The text to compare with a side that has no token. A masked array's is its plain JSON."""
         token = self._find(text)
         if token and isinstance(token.node, Typed) and token.node.is_masked:
             return Raw(token.as_json())
@@ -214,6 +215,7 @@ class Tokens(Leaves):
     def _after_kernel(
         self, texts: tuple[bytes, bytes], pair: tuple[str, Node, Node], code: str | None, scope: Scope
     ) -> Judged:
+        """Given the kernel's `code` for a pair, report it, pass it, or open it for the JSON rules."""
         assert self._kernel is not None
         token = self._find(texts[0]) or self._find(texts[1])
         assert token is not None

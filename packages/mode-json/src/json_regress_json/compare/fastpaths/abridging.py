@@ -187,7 +187,7 @@ def _record_count(piece: bytes, source: Source) -> int:
             jsontext.check_line_limits(_as_lines(elements), source, depth=_MAX_WRAPPERS)
     except (DecodeError, RecursionError, Failure):
         return -1
-    return len(elements) - 1 or -1
+    return len(elements) - 1 if len(elements) > 1 else -1
 
 
 def _marked(source: Source, side: Side, marks: dict[_Piece, bytes]) -> bytes:

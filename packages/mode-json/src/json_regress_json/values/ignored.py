@@ -16,12 +16,10 @@ from json_regress.values import Field, Node, Refused, Step, Tree, ValuePath
 from json_regress_json.redact.shown import Secrets
 from json_regress_json.rules import JsonRules
 from json_regress_json.rules.scopes import Scope, root_scope
-from json_regress_json.values.kernel import share_of
-
-Place = tuple[str | None, ...]
+from json_regress_json.values.kernel import restricted_to
 
 
-def excused(source: Source, rules: JsonRules) -> Source:
+def without_ignored_refusals(source: Source, rules: JsonRules) -> Source:
     """The value in memory, with a placeholder for each ignored part that JSON cannot hold."""
     tree = source.tree
     root = _with_placeholders(tree.root, _scope(rules))
@@ -43,6 +41,7 @@ def without_ignored_fields(trees: list[Tree], rules: JsonRules) -> tuple[list[Tr
     def visit(
         node: Node, by_index: Scope, scopes: set[Scope], path: ValuePath, hidden: set[ValuePath]
     ) -> None:
+        """`by_index` is the scope in the JSON text, and `scopes` are those with fields named either way."""
         if by_index.ignored:
             return
         if any(scope.ignored for scope in scopes):
@@ -97,14 +96,14 @@ def _moved_secrets(tree: Tree, other: Tree, rules: JsonRules) -> list[ValuePath]
 
     A finding would show such a field inside its parent, by which time its name is lost.
     """
-    secrets = Secrets(share_of(rules, JsonRules))
+    secrets = Secrets(restricted_to(rules, JsonRules))
     named = [
         path
         for path in _paths(tree.root, ())
         if isinstance(path[-1], Field) and secrets.by_name([path[-1].name]).ignored
     ]
-    places = set(map(place_of, _paths(other.root, ()))) if named else set()
-    return [path for path in named if place_of(path) not in places]
+    places = set(map(_without_indices, _paths(other.root, ()))) if named else set()
+    return [path for path in named if _without_indices(path) not in places]
 
 
 def _paths(node: Node, path: ValuePath) -> Iterator[ValuePath]:
@@ -113,14 +112,14 @@ def _paths(node: Node, path: ValuePath) -> Iterator[ValuePath]:
         yield from _paths(member, (*path, step))
 
 
-def place_of(path: ValuePath) -> Place:
+def _without_indices(path: ValuePath) -> tuple[str | None, ...]:
     """A path without its indices, since a rule may pair any element of a list with any other."""
     return tuple(step if isinstance(step, str) else None for step in path)
 
 
 def _scope(rules: JsonRules) -> Scope:
     """No array is opened here, so the names of mode `values` mean what they do in JSON."""
-    return root_scope(replace(share_of(rules, JsonRules), mode="json"))
+    return root_scope(replace(restricted_to(rules, JsonRules), mode="json"))
 
 
 def _with_placeholders(node: Node, scope: Scope) -> Node:

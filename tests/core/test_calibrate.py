@@ -52,3 +52,9 @@ def test_files_that_need_the_same_rules_share_an_entry(cli, tmp_path):
     run = cli("calibrate", "e", "a", "--out", "new.json")
     (entry,) = json.loads((tmp_path / "new.json").read_text())["files"]
     assert entry["match"] == ["./1.json", "./2.json"] and "1.json and 1 more file: " in run.out
+
+
+def test_a_refusal_names_the_file(cli, tmp_path):
+    write(tmp_path, {"e/run/times.json": {"ms": 12}, "a/run/times.json": {"ms": 31}})
+    run = cli("calibrate", "e", "a", "--out", "new.json")
+    assert run.code == 2 and "run/times.json: any tolerance for $.ms would pass zeros" in run.out

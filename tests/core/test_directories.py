@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import shutil
@@ -263,3 +264,20 @@ def test_an_entry_can_have_a_file_compared_as_bytes_that_a_mode_would_refuse(cli
     assert alone.code == 2 and "only in a directory" in alone.out
     write(tmp_path, {"rules.json": {"schema_version": 1, "files": [entry | {"absolute": 1}]}})
     assert "`absolute` cannot apply" in cli("compare", "e", "a", "rules.json").out
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".jsonl.gz"])
+@pytest.mark.parametrize("match", [None, "unordered", "aligned", "key"])
+def test_json_lines_may_have_no_record_in_a_directory(tmp_path, suffix, match):
+    name, pack = f"errors{suffix}", gzip.compress if suffix.endswith(".gz") else bytes
+    contents = {"none": b"", "blank": b"\n", "one": b'{"id": 1}\n'}
+    write(tmp_path, {f"{folder}/{name}": pack(content) for folder, content in contents.items()})
+    arrays = [{"path": "", "match": match, **({"keys": ["id"]} if match == "key" else {})}] if match else []
+
+    def codes(expected, actual):
+        report = compare_files(tmp_path / expected, tmp_path / actual, arrays=arrays)
+        return [finding["code"] for finding in report["findings"]]
+
+    assert codes("none", "blank") == []
+    assert (codes("none", "one"), codes("one", "none")) == (["unexpected"], ["missing"])
+    assert codes(f"none/{name}", f"none/{name}") == ["invalid_json"]

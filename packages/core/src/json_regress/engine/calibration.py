@@ -58,7 +58,7 @@ def calibrate(pairs: list[Pair], resolver: Resolver, margin: float) -> Calibrati
     plan = resolver.plan(sources)
     with unchanged(*sources):
         groups = _group_runs(pairs, plan)
-        calibrations = [_propose(runs, margin) for runs in groups]
+        calibrations = [_propose(runs, plan, margin) for runs in groups]
     if not any(calibrations):
         raise Failure("usage_error", f"mode '{groups[0].resolution.rules.mode}' does not offer calibration")
     proposals = _merge_alike(groups, calibrations)
@@ -103,12 +103,19 @@ def _group_runs(pairs: list[Pair], plan: Plan) -> list[_Runs]:
     return [runs for groups in by_name.values() for runs in groups]
 
 
-def _propose(runs: _Runs, margin: float) -> Calibration | None:
-    if runs.resolution.doubt:
-        raise runs.resolution.doubt
-    proposal: Calibration | None = runs.resolution.mode.call(
-        "calibrate", Calibration, pairs=runs.pairs, rules=runs.resolution.rules, margin=margin
-    )
+def _propose(runs: _Runs, plan: Plan, margin: float) -> Calibration | None:
+    resolution, file = runs.resolution, runs.pairs[0][0]
+    if resolution.doubt:
+        raise resolution.doubt
+    try:
+        proposal: Calibration | None = resolution.mode.call(
+            "calibrate", Calibration, pairs=runs.pairs, rules=resolution.rules, margin=margin
+        )
+    except Failure as failure:
+        if not file.member or "side" in failure.location:
+            raise
+        name = with_values_replaced(file.member, ignored_partitions([file], plan), lambda _: "*")
+        raise Failure(failure.code, f"{name}: {failure.message}", failure.location, failure.details) from None
     return proposal
 
 

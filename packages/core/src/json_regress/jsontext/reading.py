@@ -125,10 +125,10 @@ class LineBatch(NamedTuple):
         return [numbers[index] for index in kept], [lines[index] for index in kept]
 
 
-def read_lines(source: Source, batch_bytes: int = 1 << 20) -> Iterator[LineBatch]:
+def read_lines(source: Source, batch_bytes: int = 1 << 20, may_be_empty: bool = False) -> Iterator[LineBatch]:
     """Stream a file in any JSON encoding, with any line ending, about `batch_bytes` at a time.
 
-    Every batch has a record. A file with none is `invalid_json`.
+    Every batch has a record. A file with none is `invalid_json`, unless it `may_be_empty`.
 
         for batch in read_lines(source):
             check_lines(batch, source)
@@ -145,7 +145,7 @@ def read_lines(source: Source, batch_bytes: int = 1 << 20) -> Iterator[LineBatch
                 line += text.count(b"\n")
         except LineTooLong as error:
             raise error.failure(source, line) from None
-    if not found_record:
+    if not (found_record or may_be_empty):
         raise source.failure("invalid_json", "line 1, column 1: the file has no record", line=1, column=1)
 
 

@@ -39,6 +39,15 @@ def is_lines(source: Source, other: Source) -> bool:
     return other.has_text_suffix(*JSON_LINES) and source.path is not None and not source.path.suffix
 
 
+def may_be_empty(lines: Source) -> bool:
+    """Whether JSON Lines may have no record.
+
+    Among a pipeline's files, an empty `errors.jsonl` is usual. An empty input that the user names is more
+    likely what a failed command left.
+    """
+    return bool(lines.member)
+
+
 def read_document(source: Source, as_lines: bool) -> Document:
     """JSON Lines is read as an array of its records. NaN and infinity have stand-ins."""
     if not as_lines:
@@ -54,7 +63,7 @@ def read_document(source: Source, as_lines: bool) -> Document:
 
 def checked_lines(source: Source) -> Iterator[jsontext.LineBatch]:
     """The batches of a file of JSON Lines, with stand-ins for NaN and infinity."""
-    for batch in jsontext.read_lines(source):
+    for batch in jsontext.read_lines(source, may_be_empty=may_be_empty(source)):
         try:
             jsontext.check_lines(batch, source)
         except Failure:

@@ -14,7 +14,7 @@ from json_regress.progress import progress
 from json_regress_json.compare import children
 from json_regress_json.compare.batch import ACTUAL, EXPECTED
 from json_regress_json.compare.context import Context
-from json_regress_json.compare.inputs import deep_recursion
+from json_regress_json.compare.inputs import deep_recursion, may_be_empty
 from json_regress_json.compare.leaves import NO_LEAVES
 from json_regress_json.compare.outcome import LineNumbers, Outcome, merged, outcome_of
 from json_regress_json.compare.statistics import end_alike
@@ -77,7 +77,7 @@ class _Reader:
                 self.waiting += lines.records
                 self.last_record = lines.records[-1]
                 return
-        if not self.last_record:
+        if not (self.last_record or may_be_empty(self._source)):
             raise no_record(self._source)
 
     def take(self, count: int) -> tuple[list[bytes], Sequence[int]]:
@@ -109,7 +109,7 @@ def compare_in_order(
         expected, actual = map(_Reader, sources, (expected_blocks, actual_blocks))
         outcome = merged(executor.map(task, _parts(expected, actual, size), size), rules, room)
     # No part sees the ends of both files, if their lengths differ.
-    if expected.taken != actual.taken:
+    if expected.taken and actual.taken and expected.taken != actual.taken:
         ends = values_of(expected.last_record), values_of(actual.last_record)
         if end_alike(*ends, root_scope(rules)):
             outcome.groups.note_moved("$", "shifted")

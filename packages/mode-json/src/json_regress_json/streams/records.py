@@ -35,7 +35,7 @@ from json_regress.plugin import Executor, Source
 from json_regress.progress import Progress
 from json_regress_json.arrays.candidates import StoredElements
 from json_regress_json.compare import raw
-from json_regress_json.compare.inputs import allowing_non_finite, compact, deep_recursion
+from json_regress_json.compare.inputs import allowing_non_finite, compact, deep_recursion, may_be_empty
 from json_regress_json.streams import blocks
 from json_regress_json.streams.blocks import Block, lines_of, no_record, ranges_of, read_block
 from json_regress_json.streams.joining import Keys, partitioned
@@ -187,7 +187,7 @@ def indexed(
         for block in executor.map(task, all_blocks, source.size()):
             records.add(block)
             bar.advance(block.size)
-        if not records:
+        if not (records or may_be_empty(source)):
             raise no_record(source)
         yield records
 

@@ -369,8 +369,34 @@ def test_a_row_of_nulls_is_a_row_on_request(run, at, rules):
 def test_the_empty_rows_of_a_spreadsheet_are_skipped_and_counted(run):
     report = run(CLEAN, CLEAN + ",,\n,,\n")
     assert report and "skipped 2 rows of empty cells in actual" in report.summary()
-    assert run(CLEAN, CLEAN.replace("\n", "\n,,\n"), keys=["id"])
     assert not run("c\n1\n2\n", "c\n1\n\n2\n")
+
+
+@pytest.mark.parametrize("rules", [{}, {"keys": ["id"]}, {"unordered": True}])
+@pytest.mark.parametrize(("line", "count"), [("\n2", 1), ("\n", 2)])
+def test_empty_rows_between_others_are_skipped_only_on_request(run, rules, line, count):
+    gaps = CLEAN.replace(line, "\n,," + line)
+    report = run(CLEAN, gaps, **rules)
+    assert report.status == ("error" if "keys" in rules and count == 2 else "mismatch")
+    assert "skip_empty_rows=true" in report.summary()
+    assert run(CLEAN, gaps, skip_empty_rows=True, **rules)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from([None, None, "a"]), max_size=12), st.integers(1, 12), st.integers(1, 30))
+def test_only_trailing_empty_rows_are_skipped_wherever_the_blocks_end(run, cells, block_bytes, piece_bytes):
+    text = pd.DataFrame({"x": cells, "y": cells}).to_csv(index=False)
+    rest = cells.copy()
+    while rest and rest[-1] is None:
+        rest.pop()
+    table = pa.table({name: pa.array(rest, "string") for name in "xy"})
+    with mock.patch.multiple(delimited, _BLOCK_BYTES=block_bytes, _PIECE_BYTES=piece_bytes):
+        report = run(text, table)
+        assert report, report.summary()
+        assert run(text, text)["statistics"]["paired_rows"] == len(rest)
+        assert bool(run(text, text.replace("\n,\n", "\n"))) == (None not in rest)
+    assert report["statistics"].get("empty_rows", {}).get("expected", 0) == len(cells) - len(rest)
+    assert report["statistics"].get("null_rows", {}).get("expected", 0) == rest.count(None)
 
 
 NEARLY_NUMBERS = st.text("-0.19e+/:é", max_size=5) | st.sampled_from(

@@ -40,8 +40,8 @@ def json_regress_compare(
 
 @hookimpl
 def json_regress_volatile_fields() -> list[str]:
-    # A file that is written again without its ignored columns has no empty rows left to skip.
-    return ["relative_l2", "empty_rows"]
+    # A file that is written again without its ignored columns has no empty rows left.
+    return ["relative_l2", "empty_rows", "null_rows"]
 
 
 @hookimpl

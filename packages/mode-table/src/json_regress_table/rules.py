@@ -14,7 +14,7 @@ class TableRules(NamedRules, frozen=True, kw_only=True):
     unordered: bool = False
     text_columns: tuple[str, ...] = ()
     delimiter: Literal[",", ";", "\t", "|"] | None = None
-    skip_empty_rows: bool = True
+    skip_empty_rows: bool | Literal["trailing"] = "trailing"
     memory_mb: Annotated[int, msgspec.Meta(ge=1)] = 1024
     equal_nan: bool = True
 

@@ -105,6 +105,8 @@ class Statistics(msgspec.Struct, kw_only=True):
     respelled_cells: int
     empty_rows: dict[str, int] | UnsetType = UNSET
     """By side, the rows of a CSV file that were skipped as empty. Given if there are any."""
+    null_rows: dict[str, int] | UnsetType = UNSET
+    """By side, the empty rows that were kept since other rows follow them. Given if there are any."""
     ignored_parts: dict[str, int] | UnsetType = UNSET
     """By side, the files of a partitioned folder that `ignore_files` lists. Given if there are any."""
     suggested_rename: dict[str, str] | UnsetType = UNSET

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 
 from json_regress.plugin import Calibration, Executor, Findings, Source
 from json_regress_table.compare.cells import Tally
@@ -145,8 +145,6 @@ def _statistics(compared: _Compared, differing: int) -> Statistics:
     tallies = outcome.tallies.values()
     errors = [error for tally in tallies for (_, dtype), error in tally.errors.items() if dtype == "float64"]
     kept = ([name for name in columns.names if name in table.columns] for table in (expected, actual))
-    empty_rows = {"expected": expected.empty_rows, "actual": actual.empty_rows}
-    ignored_parts = {"expected": expected.ignored_parts, "actual": actual.ignored_parts}
     return Statistics(
         expected_rows=expected.rows,
         actual_rows=actual.rows,
@@ -157,11 +155,16 @@ def _statistics(compared: _Compared, differing: int) -> Statistics:
         ignored_columns=columns.ignored,
         max_absolute_error=spell(max((error.absolute for error in errors), default=0.0)),
         respelled_cells=sum(tally.respelled for tally in tallies),
-        empty_rows=empty_rows if any(empty_rows.values()) else UNSET,
-        ignored_parts=ignored_parts if any(ignored_parts.values()) else UNSET,
+        empty_rows=_by_side(expected.empty_rows, actual.empty_rows),
+        null_rows=_by_side(expected.null_rows, actual.null_rows),
+        ignored_parts=_by_side(expected.ignored_parts, actual.ignored_parts),
         suggested_rename=(suggest_rename(*kept) if columns.problems else None) or UNSET,
         unused_rules=columns.unused_rules or UNSET,
     )
+
+
+def _by_side(expected: int, actual: int) -> dict[str, int] | UnsetType:
+    return {"expected": expected, "actual": actual} if expected or actual else UNSET
 
 
 def calibrate(pairs: list[tuple[Source, Source]], rules: TableRules, margin: float) -> Calibration:

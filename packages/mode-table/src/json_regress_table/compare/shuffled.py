@@ -177,6 +177,8 @@ class _Shuffled:
         )
         cause = f"the key {described(key)} is repeated, in rows {first:,} and {second:,}"
         advice = "add a column to `keys`, or use `unordered`"
+        if side.table.null_rows and all(value is None for value in key.values()):
+            advice = "skip_empty_rows=true leaves out the rows of empty cells"
         return side.table.source.failure("invalid_input", f"{cause}; {advice}", row=second)
 
     def _partners_as_multiset(self, expected: Table, actual: Table, limits: _Limits) -> Array:

@@ -21,6 +21,8 @@ import pyarrow.csv
 
 from json_regress.plugin import Failure, Source
 from json_regress.terminal import counted
+from json_regress_table.model.arrays import joined, mask_of
+from json_regress_tensor.api import Array
 
 _DELIMITERS = ",;\t|"
 _MARK_BESIDE_DELIMITER = re.compile(f'"[{_DELIMITERS}]|[{_DELIMITERS}]"')
@@ -184,11 +186,16 @@ def _is_well_quoted(block: bytes, delimiter: str) -> bool:
     return not np.concatenate(beside).tobytes().translate(None, b'"\r\n' + delimiter.encode())
 
 
-def without_empty_rows(table: Any) -> Any:
-    """A spreadsheet saves an empty row as its delimiters alone, and pandas a row of nulls likewise."""
+def empty_rows(table: Any) -> Array | None:
+    """A mask of the rows whose cells are all empty, or None if there are none.
+
+    In a table of one column, an empty line is a null cell and no such row.
+    """
     if table.num_columns == 1 or not all(column.null_count for column in table.columns):
-        return table
-    return table.filter(functools.reduce(pc.or_, (column.is_valid() for column in table.columns)))
+        return None
+    is_empty = functools.reduce(pc.and_, (column.is_null() for column in table.columns))
+    mask = mask_of(joined(is_empty.chunks, pa.bool_()))
+    return mask if mask.any() else None
 
 
 def may_hold_rows(table: Any, position: int, header: Header) -> bool:

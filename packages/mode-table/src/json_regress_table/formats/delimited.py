@@ -26,7 +26,7 @@ from json_regress.executor import batched, keep_scratch_memory
 from json_regress.inputs import open_text
 from json_regress.plugin import Source
 from json_regress_table.formats import csv_text
-from json_regress_table.model.arrays import TEXT, Cells, joined
+from json_regress_table.model.arrays import TEXT, Cells, from_numpy, joined
 from json_regress_table.model.table import Held, Ignores, Spool, Table, columns_of
 from json_regress_table.rules import TableRules
 
@@ -53,7 +53,10 @@ class _Block(NamedTuple):
     cells: Any = None
     unnamed_column: int | None = None
     """The first column past the header's last name that is not empty."""
-    empty_rows: int = 0
+    skipped_rows: int = 0
+    """The rows of empty cells that `chunk` leaves out. Under `trailing`, those are the ones at its end."""
+    null_rows: int = 0
+    """The rows of empty cells that `chunk` has."""
     hiding_column: str | None = None
     """If any column is ignored, one in which stray quotation marks may have made one cell of several rows."""
 
@@ -139,8 +142,8 @@ class _File:
         self._columns = {name: msgspec.structs.replace(each, is_untyped=True) for name, each in typed.items()}
         self._source, self._spool = source, spool
         self.block_bytes = min(_BLOCK_BYTES * math.ceil(len(typed) / _COLUMNS_PER_BLOCK), _MAX_BLOCK_BYTES)
-        self._skips_empty_rows = rules.skip_empty_rows
-        self._empty_rows = 0
+        self._skip_empty_rows = rules.skip_empty_rows
+        self._skipped_rows = self._null_rows = 0
         self._chunks: list[Held] = []
         self._lines_added = self._header.line
         self._open: list[bytes] = []
@@ -157,9 +160,7 @@ class _File:
         table, ragged = csv_text.parse(text, self._header)
         if table is None:
             return _Block(text)
-        rows = len(table)
-        if self._skips_empty_rows:
-            table = csv_text.without_empty_rows(table)
+        table, skipped, nulls = self._without_skipped_rows(table)
         kept = {name: at for at, (name, column) in enumerate(self._columns.items()) if not column.is_ignored}
         cells = {name: joined(table.column(at).chunks, pa.string()) for name, at in kept.items()}
         unnamed = range(len(self._columns), table.num_columns)
@@ -173,7 +174,24 @@ class _File:
         # Such a cell would hide compared cells if its own column is ignored, and else show ignored ones.
         at_risk = enumerate(self._columns) if len(kept) < len(self._columns) and b'"' in text else ()
         hiding = next((name for at, name in at_risk if csv_text.may_hold_rows(table, at, self._header)), None)
-        return _Block(text, csv_text.line_ends(text), chunk, ragged, cells, stray, rows - len(table), hiding)
+        return _Block(text, csv_text.line_ends(text), chunk, ragged, cells, stray, skipped, nulls, hiding)
+
+    def _without_skipped_rows(self, table: Any) -> tuple[Any, int, int]:
+        """The rest of a block's rows; how many were skipped; and how many of the rest are empty.
+
+        `,,` is how pandas writes a row of nulls, and how a spreadsheet saves the unused rows below a table.
+        Only at the end of a file can it be either, so by default it is skipped only there.
+        """
+        is_empty = csv_text.empty_rows(table) if self._skip_empty_rows else None
+        if is_empty is None:
+            return table, 0, 0
+        if self._skip_empty_rows == "trailing":
+            filled = np.flatnonzero(~is_empty)
+            rest = table.slice(0, filled[-1] + 1 if len(filled) else 0)
+        else:
+            rest = table.filter(from_numpy(~is_empty))
+        skipped = len(table) - len(rest)
+        return rest, skipped, int(is_empty.sum()) - skipped
 
     def add(self, block: _Block, is_last: bool = False) -> None:
         if self._open:
@@ -202,9 +220,16 @@ class _File:
             )
             raise self._source.failure("invalid_input", cause, column=block.hiding_column)
         elif block.chunk:
+            if self._skipped_rows and block.chunk.rows and self._skip_empty_rows == "trailing":
+                # The empty rows at the end of the blocks so far were not the last of the file after all.
+                nulls = self._spool.put(pa.nulls(self._skipped_rows, pa.string()))
+                self._chunks.append(Held(self._skipped_rows, dict.fromkeys(block.chunk.cells, nulls)))
+                self._null_rows += self._skipped_rows
+                self._skipped_rows = 0
             self._chunks.append(block.chunk)
             self._lines_added += block.lines
-            self._empty_rows += block.empty_rows
+            self._skipped_rows += block.skipped_rows
+            self._null_rows += block.null_rows
 
     def table(self) -> Table:
         self.add(_Block(b""), is_last=True)
@@ -214,7 +239,7 @@ class _File:
             blocks = self._chunks[start : start + count]
             cells = {name: _Pieces(tuple(block.cells[name] for block in blocks)) for name in blocks[0].cells}
             chunks.append(Held(sum(block.rows for block in blocks), dict(cells)))
-        return Table(self._source, self._columns, chunks, self._empty_rows)
+        return Table(self._source, self._columns, chunks, self._skipped_rows, self._null_rows)
 
 
 def read_delimited(

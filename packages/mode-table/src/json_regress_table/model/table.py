@@ -57,6 +57,7 @@ class Table:
         columns: dict[str, Column],
         chunks: Iterable[Chunk],
         empty_rows: int = 0,
+        null_rows: int = 0,
         ignored_parts: int = 0,
         metadata: Metadata | None = None,
     ) -> None:
@@ -68,6 +69,8 @@ class Table:
         self.rows = self.starts[-1]
         self.empty_rows = empty_rows
         """How many rows of a CSV file were skipped, since they have only empty cells."""
+        self.null_rows = null_rows
+        """How many such rows were kept, since other rows follow them."""
         self.ignored_parts = ignored_parts
         """How many files of a partitioned folder `ignore_files` left out."""
 

@@ -204,6 +204,10 @@ def _where_to_set(column: str, mismatch: ColumnMismatch) -> str:
 def _advice(report: dict[str, Any], statistics: Statistics) -> Iterator[str]:
     rules, findings = report["rules"], report["findings"]
     codes = {finding["code"] for finding in findings}
+    for side, count in (statistics.null_rows or {}).items():
+        if count and codes & LONE_CODES.keys():
+            kept = f"{side} has {counted(count, 'row')} of empty cells between other rows"
+            yield f"{kept}; skip_empty_rows=true leaves such rows out"
     if statistics.suggested_rename:
         yield f'if only the names changed, pair them: "rename": {written(statistics.suggested_rename)}'
     elif {"missing_column", "unexpected_column"} <= codes:

@@ -81,10 +81,10 @@ def json_regress_stored_suffixes() -> list[str]:
 
 @hookimpl
 def json_regress_ignored_partitions(source: Source, rules: "TableRules") -> list[str]:
-    from json_regress_table.formats.parquet import ignored_folders
-    from json_regress_table.formats.reading import ignores_under
+    from json_regress_table.formats.ignoring import ignored_folders, ignores_under
 
-    folders = ignored_folders(source.member + "/" * source.is_folder, ignores_under(rules, source.side))
+    path = f"{source.member}/" if source.is_folder else source.member
+    folders = ignored_folders(path, ignores_under(rules, source.side))
     return [folder.partition("=")[0] for folder in folders]
 
 

@@ -11,7 +11,7 @@ from json_regress.errors import suggestion
 from json_regress.plugin import Failure, UnusedRule
 from json_regress_table.compare.findings import Cell, Dtypes, Secrets
 from json_regress_table.compare.numbers import TextNumbers, canonical, first_unparsed, is_below_one, parse
-from json_regress_table.formats.reading import ignores_under, refuse_lost_header
+from json_regress_table.formats.ignoring import ignores_under, refuse_lost_header
 from json_regress_table.model import types
 from json_regress_table.model.arrays import TEXT, Cells, repeated
 from json_regress_table.model.table import INDEX, Column, Ignores, Table
@@ -88,7 +88,7 @@ def pair_columns(expected: Table, actual: Table, rules: TableRules, threads: int
     for table, other in ((expected, actual), (actual, expected)):
         index = other.columns.get(INDEX)
         if index and index.type == pa.int64() and INDEX not in table.columns:
-            table.columns[INDEX] = Column(INDEX, pa.int64(), counts=range(table.rows))
+            table.columns[INDEX] = Column(INDEX, pa.int64(), range_index=range(table.rows))
     every = [*expected.columns.items(), *actual.columns.items()]
     ignored = {name for name, column in every if column.is_ignored}
     kept = [name for name in dict(every) if name not in ignored]

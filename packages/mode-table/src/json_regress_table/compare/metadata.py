@@ -6,8 +6,9 @@ from msgspec import UNSET
 
 from json_regress_table.compare.columns import Columns
 from json_regress_table.compare.findings import MetadataMismatch, shown_pair
+from json_regress_table.formats.ignoring import is_ignored, names_of_keys
 from json_regress_table.model.arrays import repeated
-from json_regress_table.model.metadata import in_common, is_ignored, names_of_keys, text_of
+from json_regress_table.model.metadata import in_common, json_text
 from json_regress_table.model.table import Table
 from json_regress_table.rules import TableRules
 
@@ -35,7 +36,7 @@ def differing_keys(
                 continue
         if key.section == "order":
             found = in_common(*found)
-        texts = list(map(text_of, found))
+        texts = list(map(json_text, found))
         if len(found) == 2 and texts[0] == texts[1]:
             if key in expected.metadata.uneven and (rules.keys or rules.unordered):
                 cause = f"its parts disagree on {key.name}, which cannot follow rows that move; `ignore` it"

@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from json_regress.plugin import Failure, Source
+from json_regress_table.formats import metadata
 from json_regress_table.formats.signs import library_of
-from json_regress_table.model import metadata
+from json_regress_table.model.metadata import Metadata
 from json_regress_table.model.table import Held, Ignores, Table, columns_of
 from json_regress_table.rules import TableRules
 
@@ -38,7 +39,7 @@ def read_frame(source: Source, rules: TableRules, ignores: Ignores) -> Table:
         fields, arrays = list(value.schema), value.columns
         stated = metadata.of_schema(value.schema)
     else:
-        stated = metadata.of_frame(source, rules) if library == "pandas" else metadata.Metadata()
+        stated = metadata.of_frame(source, rules) if library == "pandas" else Metadata()
         if hasattr(type(value), "collect"):
             value = _collected(source)
         series = _pandas_columns(value) if library == "pandas" else ((each.name, each) for each in value)

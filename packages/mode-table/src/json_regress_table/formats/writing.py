@@ -16,10 +16,16 @@ import pyarrow.parquet
 from json_regress.arrowfiles import arrow_reader, opened
 from json_regress.inputs import Snapshot
 from json_regress.plugin import Failure, Source, Stored
-from json_regress_table.formats import signs
-from json_regress_table.formats.parquet import File, partitions_of
-from json_regress_table.formats.reading import format_of, ignores_under, read_table, refuse_lost_header
-from json_regress_table.model import metadata
+from json_regress_table.formats import metadata, signs
+from json_regress_table.formats.folders import partitions_of
+from json_regress_table.formats.ignoring import (
+    ignores_under,
+    mentions_ignored,
+    names_of_keys,
+    refuse_lost_header,
+)
+from json_regress_table.formats.parquet import File
+from json_regress_table.formats.reading import format_of, read_table
 from json_regress_table.model.arrays import TEXT, Cells, in_step, joined
 from json_regress_table.model.table import BATCH_ROWS, Ignores, Spool, Table
 from json_regress_table.model.types import EXTENSIONS_KEY, convert, leaves
@@ -126,7 +132,7 @@ def _has_ignored_metadata(file: Source, table: Table, rules: TableRules) -> bool
     sections = [footer, schema.metadata, *(field.metadata for field in schema)]
     texts = (text for section in sections for pair in (section or {}).items() for text in pair)
     text = b" ".join(texts).decode(errors="replace")
-    return metadata.mentions_ignored(text, Names(rules), metadata.names_of_keys(rules))
+    return mentions_ignored(text, Names(rules), names_of_keys(rules))
 
 
 def _ignores_in(file: Source, other: Source | None, rules: TableRules) -> Ignores:

@@ -6,40 +6,17 @@ Inputs differ in what they can hold, so there are sections. One is compared if b
     keys      Parquet, Arrow and pyarrow tables      __metadata__.source, __metadata__.distance.unit
     attrs     those, and pandas frames               __metadata__.attrs.unit
     order     a column of ordered categories         __metadata__.size.categories
+
+`formats/metadata.py` reads and writes it, and `formats/ignoring.py` takes out what the rules ignore.
 """
 
 import itertools
 import json
 import operator
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
-
-import pyarrow as pa
-from msgspec.structs import replace
-
-from json_regress import values
-from json_regress.plugin import Source
-from json_regress_table.rules import TableRules
-from json_regress_tensor.api import Names
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 PREFIX = "__metadata__"
-_ATTRS_KEY = "PANDAS_ATTRS"
-_ORDER_KEY = "json_regress.categories"
-_BOOKKEEPING = re.compile(
-    r"(ARROW|PARQUET):.*|(_PL_|POLARS).*|pl|pandas|PANDAS_ATTRS|huggingface|geo|content_defined_chunking"
-    r"|(json_regress|org\.apache\.spark|com\.databricks|parquet|avro|thrift|iceberg|drill)[.-].*"
-    r"|writer\.(model\.name|time\.zone|date\.proleptic|zone\.conversion\.legacy)|original\.created\.by"
-)
-"""The keys in which a writer describes itself, or the types of the columns, which are compared anyway."""
-_PLAIN_FEATURES = re.compile(r"Value|Sequence|List|LargeList|Array\dD")
-"""The features of Hugging Face's `datasets` that only restate a column's type."""
-_NO_SETTINGS = ("id", "decode", "num_classes", "languages", "num_languages")
-"""The members of a feature that are only a way to read it, or follow from its names or its fields."""
-_GEO_SUMMARIES = ("bbox", "geometry_types", "covering")
-"""What GeoParquet works out from the rows of each part."""
-_WORD = re.compile(r"(?:\\[nrt])*([\w.-]+)")
-"""A word, after any line break that JSON has escaped."""
 
 
 class Key(NamedTuple):
@@ -68,131 +45,12 @@ class Metadata(NamedTuple):
     """The keys on which the parts of a folder disagree."""
 
 
-def of_schema(schema: Any, footer: Mapping[bytes, bytes] | None = None) -> Metadata:
-    """The metadata of an Arrow schema. polars and DuckDB put keys only in a Parquet file's `footer`."""
-    texts = _decoded(schema.metadata) | _decoded(footer)
-    entries: dict[Key, object] = {Key("keys", None, key): text for key, text in _stated(texts)}
-    for field in schema:
-        entries |= {Key("keys", field.name, key): text for key, text in _keys_of(field)}
-    for key in filter(texts.__contains__, ("pandas", _ATTRS_KEY, "huggingface", "geo", _ORDER_KEY)):
-        try:
-            entries |= _within(key, json.loads(texts[key]))
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            # It is not what that library writes, so it is a key like any other.
-            entries[Key("keys", None, key)] = texts[key]
-    return Metadata(frozenset(["keys", "attrs"]), entries)
-
-
-def _within(key: str, stored: Any) -> dict[Key, object]:
-    """What is to be compared of the JSON that a library keeps under one key."""
-    if key == "geo":
-        return {
-            Key("keys", column, "geometry"): text_of(
-                {at: each[at] for at in each if at not in _GEO_SUMMARIES}
-            )
-            for column, each in stored["columns"].items()
-        }
-    if key in ("pandas", _ATTRS_KEY):
-        attrs = stored.get("attributes", {}) if key == "pandas" else stored
-        return {Key("attrs", None, name): value for name, value in attrs.items()}
-    if key == _ORDER_KEY:
-        return {Key("order", column, "categories"): names for column, names in stored.items()}
-    return {
-        Key("keys", column, at): value if isinstance(value, str) else text_of(value)
-        for column, feature in stored.get("info", {}).get("features", {}).items()
-        for at, value in _settings_of(feature)
-    }
-
-
-def _decoded(pairs: Mapping[bytes, bytes] | None) -> dict[str, str]:
-    return {
-        key.decode(errors="backslashreplace"): text.decode(errors="backslashreplace")
-        for key, text in (pairs or {}).items()
-    }
-
-
-def _stated(texts: dict[str, str]) -> Iterator[tuple[str, str]]:
-    return ((key, text) for key, text in texts.items() if not _is_bookkeeping(key, text))
-
-
-def _is_bookkeeping(key: str, text: str) -> bool:
-    # R's serialized attributes start so. Anyone else's `r` may be the rank of an adapter.
-    return bool(_BOOKKEEPING.fullmatch(key)) or (key == "r" and text.startswith("A\n"))
-
-
-def _keys_of(field: Any) -> Iterator[tuple[str, str]]:
-    """The keys of a column. Those of a struct's field start with its name, as in `x.unit`."""
-    if field.metadata:
-        yield from _stated(_decoded(field.metadata))
-    kind = field.type
-    for child in map(kind.field, range(kind.num_fields)) if kind.num_fields else ():
-        # Writers name the elements of a list as they like, so only a struct's names count.
-        start = f"{child.name}." if hasattr(kind, "names") else ""
-        yield from ((start + key, text) for key, text in _keys_of(child))
-
-
-def _settings_of(feature: object) -> Iterator[tuple[str, object]]:
-    """What a feature of `datasets` adds to a type: a `ClassLabel`'s names, or an `Audio`'s sampling rate."""
-    if isinstance(feature, list):
-        for element in feature:
-            yield from _settings_of(element)
-    elif isinstance(feature, dict) and not isinstance(feature.get("_type"), str):
-        for field, inner in feature.items():
-            yield from ((f"{field}.{key}", value) for key, value in _settings_of(inner))
-    elif isinstance(feature, dict) and _PLAIN_FEATURES.fullmatch(feature["_type"]):
-        yield from _settings_of(feature.get("feature"))
-    elif isinstance(feature, dict):
-        unsaid = (*_NO_SETTINGS, "_type") if "names" in feature else _NO_SETTINGS
-        yield from ((key, value) for key, value in feature.items() if key not in unsaid and value is not None)
-
-
-def is_ordered(kind: Any) -> bool:
-    return bool(pa.types.is_dictionary(kind) and kind.ordered)
-
-
-def with_orders(metadata: Metadata, columns: Mapping[str, Any]) -> Metadata:
-    """Add the order by which `max` and `<` go in each column of ordered categories, from some cells."""
-    orders = {
-        Key("order", name, "categories"): list(map(str, cells.dictionary.to_pylist()))
-        for name, cells in columns.items()
-        if is_ordered(cells.type)
-    }
-    return metadata._replace(entries={**metadata.entries, **orders})
-
-
 def in_common(expected: object, actual: object) -> list[object]:
     """Each side's order of the categories that both have, since a writer may drop those that no row uses."""
     if not (isinstance(expected, list) and isinstance(actual, list)):
         return [expected, actual]
     common = set(expected) & set(actual)
     return [[name for name in side if name in common] for side in (expected, actual)]
-
-
-def of_frame(source: Source, rules: TableRules) -> Metadata:
-    """The `attrs` of a pandas frame, as `to_parquet` would store them."""
-    attrs, names = source.value.attrs, names_of_keys(rules)
-    kept = {name: attrs[name] for name in attrs if not is_ignored(Key("attrs", None, str(name)), names)}
-    root = values.walk(kept).root
-    if isinstance(root, values.Refused):
-        raise source.failure("invalid_input", f"{PREFIX}.attrs: {root.cause}")
-    entries = {}
-    for name, node in root.items():
-        key = Key("attrs", None, str(name))
-        try:
-            entries[key] = json.loads(json.dumps(node, default=_as_json))
-        except TypeError as error:
-            raise source.failure("invalid_input", f"{key.name}: {error}, or `ignore` it") from None
-    return Metadata(frozenset(["attrs"]), entries)
-
-
-def _as_json(node: Any) -> object:
-    if isinstance(node, values.Refused):
-        raise TypeError(node.cause)
-    if isinstance(node, values.Array):
-        return node.data.tolist()
-    if isinstance(node, values.Typed):
-        return dict(zip(node.fields, node.value, strict=True)) if node.fields else node.value
-    return str(node)
 
 
 def of_parts(parts: Sequence[tuple[int, Metadata]]) -> Metadata:
@@ -205,12 +63,12 @@ def of_parts(parts: Sequence[tuple[int, Metadata]]) -> Metadata:
     entries, uneven = {}, set()
     for key in dict.fromkeys(key for _, metadata in parts for key in metadata.entries):
         found = zip(starts, (metadata.entries.get(key) for _, metadata in parts), strict=False)
-        runs = [next(run) for _, run in itertools.groupby(found, lambda pair: text_of(pair[1]))]
+        runs = [next(run) for _, run in itertools.groupby(found, lambda pair: json_text(pair[1]))]
         entries[key] = runs[0][1]
         if key.section == "order":
             # A part may list only the categories that it uses, or none.
             orders = [order for _, order in runs if order]
-            entries[key] = longest = max(orders, key=lambda order: len(text_of(order)), default=[])
+            entries[key] = longest = max(orders, key=lambda order: len(json_text(order)), default=[])
             if all(operator.eq(*in_common(longest, order)) for order in orders):
                 continue
         if len(runs) > 1:
@@ -221,65 +79,6 @@ def of_parts(parts: Sequence[tuple[int, Metadata]]) -> Metadata:
     )
 
 
-def text_of(value: object) -> str:
+def json_text(value: object) -> str:
     """Two values are equal if this text is. Python's own test would take `true` for 1."""
     return json.dumps(value, sort_keys=True, ensure_ascii=False).encode(errors="backslashreplace").decode()
-
-
-def names_of_keys(rules: TableRules) -> Names:
-    """The rules without the globs that are meant for columns. `_*` must not leave out all the metadata."""
-    return Names(replace(rules, ignore=tuple(glob for glob in rules.ignore if PREFIX in glob)))
-
-
-def is_ignored(key: Key, names: Names) -> bool:
-    return any(map(names.ignores, (PREFIX, key.parent, key.name)))
-
-
-def without_ignored(metadata: Metadata, rules: TableRules, ignores: Callable[[str], bool]) -> Metadata:
-    """The metadata without the keys that the rules ignore, and without those of the columns that `ignores`.
-
-    What mentions an ignored name may hold a value of it, as statistics by column do. It becomes a digest,
-    so it is still compared, but neither shown nor stored.
-    """
-    if not (rules.ignores_values and metadata.entries):
-        return metadata
-    columns, names, entries = Names(rules), names_of_keys(rules), {}
-    for key, value in metadata.entries.items():
-        if is_ignored(key, names):
-            continue
-        if key.column is not None:
-            owners = itertools.accumulate(key.key.split(".")[:-1], "{}.{}".format, initial=key.column)
-            if any(map(ignores, owners)) or is_ignored(key._replace(column=names.renamed(key.column)), names):
-                continue
-        rest: Any = names.without_ignored(key.parent, {key.key: value})
-        value = rest[key.key]
-        is_hidden = isinstance(value, str) and value.startswith("<ignored text ")
-        if not is_hidden and mentions_ignored(text_of({key.key: value}), columns, names):
-            value = values.hidden_text(text_of(value))
-        entries[key] = value
-    return metadata._replace(entries=entries)
-
-
-def mentions_ignored(text: str, columns: Names, keys: Names) -> bool:
-    """Whether a word of the text, or a key if it is JSON, is the name of an ignored column or key."""
-    words = {*_WORD.findall(text), *(str(path[-1]) for path in values.paths_in_text(text))}
-    return any(columns.ignores(word) or keys.ignores(f"{PREFIX}.{word}") for word in words)
-
-
-def to_write(metadata: Metadata) -> dict[str | None, dict[str, str]]:
-    """The keys that give a file this metadata: by column, and under None those of the schema."""
-    written: dict[str | None, dict[str, str]] = {None: {}}
-    attrs: dict[str, object] = {}
-    orders: dict[str | None, object] = {}
-    for key, value in sorted(metadata.entries.items(), key=lambda entry: entry[0].name):
-        if key.section == "attrs":
-            attrs[key.key] = value
-        elif key.section == "order":
-            orders[key.column] = value
-        else:
-            written.setdefault(key.column, {})[key.key] = str(value)
-    if attrs:
-        written[None][_ATTRS_KEY] = json.dumps(attrs, sort_keys=True)
-    if orders:
-        written[None][_ORDER_KEY] = json.dumps(orders)
-    return written

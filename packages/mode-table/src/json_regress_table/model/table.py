@@ -31,7 +31,7 @@ class Column(msgspec.Struct, frozen=True):
     is_ignored: bool = False
     is_untyped: bool = False
     """Whether it is text that may stand for any type: a column of CSV, or the name of a partition."""
-    counts: range | None = None
+    range_index: range | None = None
     """Its values, if it is a pandas `RangeIndex`, which no chunk holds."""
 
 
@@ -81,8 +81,8 @@ class Table:
         """The cells of a column as they are stored, in all the rows or in some."""
         rows = range(self.rows) if rows is None else rows
         column = self.columns[name]
-        if column.counts is not None:
-            yield from counting(column.counts[rows.start : rows.stop])
+        if column.range_index is not None:
+            yield from counting(column.range_index[rows.start : rows.stop])
             return
         for index in range(self.chunk_at(rows.start), self.chunk_at(rows.stop - 1) + 1) if rows else ():
             start = self.starts[index]
@@ -113,7 +113,7 @@ def same_cells(expected: Table, actual: Table, name: str, span: range) -> bool:
     for table in (expected, actual):
         chunks.append(table.chunks[table.chunk_at(span.start)])
         names.append(table.columns[name].stored_name)
-        if chunks[-1].rows != len(span) or table.columns[name].counts is not None:
+        if chunks[-1].rows != len(span) or table.columns[name].range_index is not None:
             return False
     return chunks[0].has_same_bytes(names[0], chunks[1], names[1])
 

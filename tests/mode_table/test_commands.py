@@ -99,7 +99,7 @@ def test_nor_does_a_first_row_that_is_taken_for_the_header(cli, tmp_path, sides)
     frame(1.0).to_csv(tmp_path / "bare.csv", index=False, header=False)
     run = cli("compare", *sides, '--rule=ignore=["token"]', "--repro", "bundle.json")
     assert (run.code, (tmp_path / "bundle.json").exists()) == (2, False)
-    assert "add the header" in run.out and SECRET not in run.out + run.err
+    assert "add the header if it is lost" in run.out and SECRET not in run.out + run.err
 
 
 def test_nor_does_such_a_row_that_has_it_twice(cli, tmp_path):

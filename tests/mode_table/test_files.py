@@ -489,3 +489,14 @@ def test_tables_that_were_saved_into_one_file_are_refused(tmp_path, rows, mode, 
     assert compare(path, path, mode=mode)
     path.write_bytes(b"".join(saves))
     assert "saved into it one after another" in compare(path, path, mode=mode).summary()
+
+
+@pytest.mark.parametrize("rules", [{}, {"keys": ["month"]}, {"unordered": True}])
+def test_a_partition_with_leading_zeros_is_an_integer_on_request(tmp_path, rules):
+    pq.write_to_dataset(pa.table({"month": ["01", "10", None], "x": [1, 2, 3]}), tmp_path, ["month"])
+    table, other = (pa.table({"month": [first, 10, None], "x": [1, 2, 3]}) for first in (1, 2))
+    report = compare(tmp_path, table, **rules)
+    assert [finding["code"] for finding in report["findings"]] == ["dtype_mismatch"]
+    assert "allow_dtype_change=true" in report.summary()
+    assert compare(tmp_path, table, allow_dtype_change=True, **rules)
+    assert compare(other, tmp_path, allow_dtype_change=True, **rules).status == "mismatch"

@@ -275,3 +275,78 @@ def test_a_baseline_keeps_them(pytester, monkeypatch, maker):
     pytester.runpytest().assert_outcomes(passed=1)
     monkeypatch.setenv("UNIT", "km")
     pytester.runpytest().assert_outcomes(failed=1)
+
+
+def nested_sizes(*order):
+    """The first rows hold no category, so that a reader's first batch need not show their order."""
+    size = pl.Series([None] * 300 + ["low", "high"], dtype=pl.Enum(order))
+    frame = pl.DataFrame({"id": range(302), "size": size})
+    return frame.select("id", box=pl.struct("id", "size"), sizes=pl.concat_list("size").list.drop_nulls())
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda frame, path: frame.write_parquet(path, row_group_size=100),
+        lambda frame, path: pq.write_table(frame.to_arrow(), path, row_group_size=100),
+        lambda frame, path: pq.write_table(
+            frame.to_arrow(), path, use_dictionary=["box.size", "sizes.list.element"]
+        ),
+        lambda frame, path: frame.write_ipc(path),
+    ],
+)
+def test_the_order_of_categories_in_a_struct_or_a_list(tmp_path, write):
+    frame, other = nested_sizes("low", "high"), nested_sizes("high", "low")
+    wanted = ["__metadata__.box.size.categories", "__metadata__.sizes.categories"]
+    write(frame, path := tmp_path / "table")
+    assert compare(frame, path)
+    assert names(compare(frame, other)) == names(compare(other, path)) == wanted
+    assert names(compare(other, path, ignore=["box.size"])) == wanted[1:]
+    (baselines := Baselines(tmp_path / "baselines")).write(frame)
+    assert names(baselines.check(other)) == wanted
+
+
+def test_a_field_that_is_stored_without_its_dictionary_has_no_order(tmp_path):
+    frame = nested_sizes("high", "low")
+    pq.write_table(frame.to_arrow(), tmp_path / "a.parquet", use_dictionary=["box.id"])
+    assert compare(frame, tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_the_labels_that_spark_notes_on_a_column(tmp_path, is_nested):
+    def indexed(*labels, comment=""):
+        notes = {"ml_attr": {"type": "nominal", "vals": labels}, "comment": comment}
+        field = {"name": "id", "type": "long", "metadata": notes}
+        if is_nested:
+            kind = {"type": "array", "elementType": {"type": "struct", "fields": [field]}}
+            field = {"name": "rows", "type": kind, "metadata": {}}
+        table = pa.table({"rows": [[{"id": 1}]]} if is_nested else CELLS)
+        schema = json.dumps({"type": "struct", "fields": [field]})
+        return table.replace_schema_metadata({"org.apache.spark.sql.parquet.row.metadata": schema})
+
+    wanted = ["__metadata__.rows.id.ml_attr" if is_nested else "__metadata__.id.ml_attr"]
+    assert compare(indexed("cat", "dog"), indexed("cat", "dog", comment="new"))
+    assert names(compare(indexed("cat", "dog"), indexed("dog", "cat"))) == wanted
+    (baselines := Baselines(tmp_path)).write(indexed("cat", "dog"))
+    assert names(baselines.check(indexed("dog", "cat"))) == wanted
+    hidden = compare(indexed(SECRET, "dog"), indexed("dog", SECRET), ignore=["token"])
+    assert names(hidden) == wanted and SECRET not in hidden.to_json()
+    path = Baselines(tmp_path / "hidden").write(indexed(SECRET), ignore=["token"])
+    assert SECRET not in pq.read_schema(path).to_string(truncate_metadata=False)
+
+
+def test_a_copy_of_a_geopandas_file_is_compared_by_its_geo_key():
+    def points(key_crs, type_crs=None):
+        extension = {
+            "ARROW:extension:name": "geoarrow.wkb",
+            "ARROW:extension:metadata": f'{{"crs": "{type_crs}"}}',
+        }
+        field = pa.field("at", pa.binary(), metadata=extension if type_crs else None)
+        keys = {"geo": json.dumps({"columns": {"at": {"crs": key_crs}}})} if key_crs else None
+        return pa.table([[b"point"]], schema=pa.schema([field], keys))
+
+    original = points("EPSG:4326", "EPSG:4326")
+    assert compare(original, points("EPSG:4326")) and compare(points("EPSG:4326"), original)
+    assert names(compare(original, points("EPSG:3857"))) == ["__metadata__.at.geometry"]
+    for other in (points(None), points("EPSG:4326", "EPSG:3857")):
+        assert compare(original, other)["first_difference"]["code"] == "dtype_mismatch"

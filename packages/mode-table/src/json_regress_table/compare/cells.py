@@ -217,8 +217,9 @@ class _Batch:
         for length in np.unique(lengths[is_whole & (lengths > 0)]):
             chosen = is_whole & (lengths == length)
             group = values.where(chosen)
-            matrices = (numbers_of(lists.flatten()).reshape(-1, length) for lists in group[:2])
-            measures = measure_rows(next(matrices), next(matrices), Task(tolerances, equal_nan=True))
+            expected = numbers_of(group.expected.flatten()).reshape(-1, length)
+            actual = numbers_of(group.actual.flatten()).reshape(-1, length)
+            measures = measure_rows(expected, actual, Task(tolerances, equal_nan=True))
             passed[chosen] = measures.passed(tolerances)
             self._tally.note_error((values.name, "float64"), WorstError(float(measures.max_error.max())))
             worst = measures.relative_l2[~passed[chosen]].max(initial=0)
@@ -228,13 +229,15 @@ class _Batch:
     def _written_numbers(self, values: _Values, numbers: TextNumbers) -> None:
         """Numbers whose texts differ. Doubles decide, unless they have lost the digits that matter."""
         tolerances, is_whole = numbers.tolerances(), numbers.dtype() == "int64"
-        expected, actual = (numbers_of(cells.cast(pa.float64())) for cells in values[:2])
+        expected = numbers_of(values.expected.cast(pa.float64()))
+        actual = numbers_of(values.actual.cast(pa.float64()))
         is_close = expected == actual
         if is_whole:
             is_close |= np.maximum(np.abs(expected), np.abs(actual)) >= _EXACT_DOUBLES
         if not is_close.all():
-            apart = (each[~is_close].astype(numbers.dtype()) for each in (expected, actual))
-            self._judge(values.where(~is_close), next(apart), next(apart), tolerances)
+            is_apart, dtype = ~is_close, numbers.dtype()
+            expected, actual = expected[is_apart].astype(dtype), actual[is_apart].astype(dtype)
+            self._judge(values.where(is_apart), expected, actual, tolerances)
         if not is_close.any():
             return
         close = values.where(is_close)
@@ -244,9 +247,8 @@ class _Batch:
 
     def _long_numbers(self, values: _Values, tolerances: Tolerances) -> None:
         """Each pair as two integers, in units of the last digit that either has."""
-        pairs = [
-            (Decimal(e), Decimal(a)) for e, a in zip(*(each.to_pylist() for each in values[:2]), strict=True)
-        ]
+        texts = zip(values.expected.to_pylist(), values.actual.to_pylist(), strict=True)
+        pairs = [(Decimal(expected), Decimal(actual)) for expected, actual in texts]
         by_exponent = defaultdict(list)
         for index, pair in enumerate(pairs):
             by_exponent[min(int(number.as_tuple().exponent) for number in pair)].append(index)

@@ -1,5 +1,6 @@
-"""Pairing the columns of two tables by name, and settling the type and tolerances of each pair."""
+"""Pairing the columns of two tables by name, and choosing the type and tolerances of each pair."""
 
+import re
 from collections.abc import Iterator
 
 import msgspec
@@ -14,6 +15,7 @@ from json_regress_table.compare.numbers import TextNumbers, canonical, first_unp
 from json_regress_table.formats.ignoring import ignores_under, refuse_lost_header
 from json_regress_table.model import types
 from json_regress_table.model.arrays import TEXT, Cells, repeated
+from json_regress_table.model.metadata import Key
 from json_regress_table.model.table import INDEX, Column, Ignores, Table
 from json_regress_table.rules import TableRules
 from json_regress_tensor.api import Names, Tolerances
@@ -32,15 +34,18 @@ class ColumnPair(msgspec.Struct, frozen=True):
     """Set if it is untyped on both sides, and may be numeric."""
     blank_is_null: bool = False
     """Set if one side is CSV, which has one way to write both."""
+    is_zero_padded: bool = False
+    """Set if one side is a partition such as `month=01`, which is read as the other side's integers."""
     secrets: Secrets | None = None
     """Set if the rules ignore values."""
 
     def read(self, table: Table, rows: range | None = None) -> Iterator[Cells]:
         """One side's cells, in the type in which they are compared."""
         is_untyped = table.columns[self.name].is_untyped
+        is_parsed = is_untyped and not self.is_zero_padded
         for cells in table.read(self.name, rows):
             try:
-                cells = parse(cells, self.type) if is_untyped else types.convert(cells, self.type)
+                cells = parse(cells, self.type) if is_parsed else types.convert(cells, self.type)
             except pa.ArrowException as error:
                 if isinstance(error, MemoryError):
                     raise
@@ -147,10 +152,14 @@ def _check_keys(expected: Table, actual: Table, rules: TableRules, ignored: set[
                 raise table.source.failure("invalid_input", cause, column=key)
 
 
-def _dtype(column: Column) -> str:
-    if column.is_untyped:
-        return "text"
-    return types.label(column.type) + (f" ({column.extensions})" if column.extensions else "")
+def _is_zero_padded_partition(table: Table, name: str) -> bool:
+    """Whether a column of text is from the names of folders, which are all digits, some as in `01`."""
+    if not table.source.is_folder:
+        return False
+    # All the rows of a chunk lie in one folder.
+    firsts = (next(table.read(name, range(start, start + 1))) for start in table.starts[:-1])
+    texts = {cells[0].as_py() for cells in firsts} - {None}
+    return all(re.fullmatch("[0-9]+", text) for text in texts) and any(re.match("0.", text) for text in texts)
 
 
 class _Pairer:
@@ -169,11 +178,11 @@ class _Pairer:
         expected, actual = (table.columns.get(name) for table in self._tables)
         if expected is None:
             assert actual is not None
-            self.problems[name] = "unexpected_column", Dtypes(actual_dtype=_dtype(actual))
+            self.problems[name] = "unexpected_column", Dtypes(actual_dtype=actual.dtype)
         elif actual is None:
-            self.problems[name] = "missing_column", Dtypes(expected_dtype=_dtype(expected))
+            self.problems[name] = "missing_column", Dtypes(expected_dtype=expected.dtype)
         else:
-            dtypes = Dtypes(expected_dtype=_dtype(expected), actual_dtype=_dtype(actual))
+            dtypes = Dtypes(expected_dtype=expected.dtype, actual_dtype=actual.dtype)
             if expected.is_untyped and actual.is_untyped:
                 self._add_untyped(name, dtypes)
             elif expected.is_untyped:
@@ -202,6 +211,13 @@ class _Pairer:
     def _add_half_typed(self, name: str, dtypes: Dtypes, untyped: Table, typed: Column) -> None:
         """Text is read as the type of the other side."""
         kind = typed.type
+        is_integer = pa.types.is_integer(kind) and not typed.extensions and not self._is_text(name)
+        if is_integer and _is_zero_padded_partition(untyped, name):
+            # `month=01` may be a number, or a code whose zero was lost. Only the user knows which.
+            if self._accepts_dtype_change(name, dtypes):
+                tolerances = self._tolerances(name, kind, kind)
+                self.pairs[name] = ColumnPair(name, kind, dtypes, tolerances, is_zero_padded=True)
+            return
         is_integer_key = name in self._rules.keys and pa.types.is_integer(kind)
         if (
             kind in (TEXT, pa.null())
@@ -227,13 +243,34 @@ class _Pairer:
             return self._ignores[0](field) or self._ignores[1](actual.stored_name + field.removeprefix(name))
 
         both = [types.without_ignored(column.type, name, ignores) for column in (expected, actual)]
-        kind = types.common_type(*both) if expected.extensions == actual.extensions else None
-        if kind is None or (both[0] != both[1] and not self._rules.allow_dtype_change):
-            self.problems[name] = "dtype_mismatch", replace(dtypes, convertible=kind is not None)
-            # A key still pairs the rows, so that the other columns can be compared.
-            if kind is None or name not in self._rules.keys:
-                return
-        self.pairs[name] = ColumnPair(name, kind, dtypes, self._tolerances(name, kind, *both))
+        kind = types.common_type(*both) if self._have_same_extensions(expected, actual) else None
+        if kind is None:
+            self.problems[name] = "dtype_mismatch", replace(dtypes, convertible=False)
+        elif both[0] == both[1] or self._accepts_dtype_change(name, dtypes):
+            self.pairs[name] = ColumnPair(name, kind, dtypes, self._tolerances(name, kind, *both))
+
+    def _accepts_dtype_change(self, name: str, dtypes: Dtypes) -> bool:
+        """Whether to pair a column whose types differ but convert. Unless allowed, it adds the finding."""
+        if self._rules.allow_dtype_change:
+            return True
+        self.problems[name] = "dtype_mismatch", replace(dtypes, convertible=True)
+        # A key still pairs the rows, so that the other columns can be compared.
+        return name in self._rules.keys
+
+    def _have_same_extensions(self, expected: Column, actual: Column) -> bool:
+        """geopandas repeats GeoParquet's `geo` key as an extension type, and DuckDB writes only the key.
+
+        That key is compared as metadata, so where both sides have it, one may lack the extension.
+        """
+        if expected.extensions and actual.extensions:
+            return expected.extensions == actual.extensions
+        extension = expected.extensions or actual.extensions
+        if not extension.startswith("geoarrow.wkb"):
+            return not extension
+        return all(
+            Key("keys", column.stored_name, "geometry") in table.metadata.entries
+            for table, column in zip(self._tables, (expected, actual), strict=True)
+        )
 
     def _tolerances(self, name: str, kind: types.Type, *sides: types.Type) -> dict[str, Tolerances]:
         """A leaf is floating if no side has integers there. An override of a struct reaches its fields."""

@@ -38,6 +38,9 @@ class Lone(NamedTuple):
     total: int = 0
     first: tuple[int, ...] = ()
 
+    def merged(self, other: "Lone", max_samples: int) -> "Lone":
+        return Lone(self.total + other.total, tuple(sorted(self.first + other.first)[:max_samples]))
+
 
 class Piece(NamedTuple):
     """Some rows of one column."""
@@ -65,10 +68,8 @@ class Outcome(msgspec.Struct):
             self.tally(name).add(tally)
         self.paired += other.paired
         self.skipped += other.skipped
-        self.missing, self.unexpected = (
-            Lone(mine.total + more.total, tuple(sorted(mine.first + more.first)[: self.blank.max_samples]))
-            for mine, more in ((self.missing, other.missing), (self.unexpected, other.unexpected))
-        )
+        self.missing = self.missing.merged(other.missing, self.blank.max_samples)
+        self.unexpected = self.unexpected.merged(other.unexpected, self.blank.max_samples)
 
 
 def threads_for(cells: int, executor: Executor) -> int:
@@ -80,9 +81,12 @@ def compare_in_order(
 ) -> Outcome:
     """Compare the first row with the first, and so on. The rows by which one table is longer are lone."""
     paired = min(expected.rows, actual.rows)
-    missing, unexpected = (range(paired, table.rows) for table in (expected, actual))
-    lone = (Lone(len(rows), tuple(rows[: blank.max_samples])) for rows in (missing, unexpected))
-    outcome = Outcome(blank, {}, paired, next(lone), next(lone))
+
+    def lone(table: Table) -> Lone:
+        rows = range(paired, table.rows)
+        return Lone(len(rows), tuple(rows[: blank.max_samples]))
+
+    outcome = Outcome(blank, paired=paired, missing=lone(expected), unexpected=lone(actual))
     pieces = [Piece(pair, span) for span in common_spans(expected, actual) for pair in pairs]
     tables, cells = (expected, actual), paired * len(pairs)
     if _has_workers(tables, executor):

@@ -170,9 +170,12 @@ def _requoted(block: bytes, delimiter: str, keeps_marks: bool = False) -> bytes:
         return cell[0] if cell.lastgroup == "quoted" else b'"' + cell[0].replace(b'"', b'""') + b'"'
 
     escaped = re.escape(delimiter.encode())
+    # `within` is a byte that does not end a cell. After a mark that opens a cell, `quoted` is the rest if the
+    # closing mark ends the cell, and `text` is the rest otherwise.
     within = rb"[^%b\r\n]" % escaped
     quoted = rb'[^"]*+(?:""[^"]*+)*+(?:"(?!%b)|\Z)' % within
     if keeps_marks:
+        # A cell that would need no marks, such as `"Hello"`, does not count as quoted.
         quoted = rb'(?![^"%b\r\n]++"(?!"))%b' % (escaped, quoted)
     text = rb'(?:[^"\r\n]*+(?:""[^"\r\n]*+)*+")?%b*' % within
     return re.sub(rb'"(?<!%b")(?:(?P<quoted>%b)|%b)' % (within, quoted, text), whole, block)

@@ -51,6 +51,7 @@ class _Block(NamedTuple):
     """None if they end inside a quoted cell, or are not UTF-8."""
     ragged: Sequence[Any] = ()
     cells: Any = None
+    """Its columns by name, with which the other file's block is compared."""
     unnamed_column: int | None = None
     """The first column past the header's last name that is not empty."""
     skipped_rows: int = 0
@@ -91,7 +92,8 @@ class _Lines:
         data = self._read(len(other))
         if data == other and other.endswith(b"\n"):
             return other
-        # As many bytes are mostly within a few lines of as many lines, so only their end is searched.
+        # `data` usually has only a few lines too many or too few. So the cut is sought in its last eighth,
+        # or in as much again after it.
         surplus, near = csv_text.line_ends(data) - csv_text.line_ends(other), len(other) // 8
         start = max(len(data) - near, 0) if surplus >= 0 else len(data)
         tail = data[start:] if surplus >= 0 else self._read(near)

@@ -24,7 +24,7 @@ from json_regress_table.formats.signs import part_files
 from json_regress_table.model.arrays import TEXT, Cells, repeated
 from json_regress_table.model.metadata import of_parts
 from json_regress_table.model.table import INDEX, Column, Ignores, Table
-from json_regress_table.model.types import Type, convert, label
+from json_regress_table.model.types import Type, convert
 from json_regress_table.rules import TableRules
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -67,9 +67,8 @@ def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
         for name in group.file.partitions:
             if not columns[name].is_ignored and not columns[name].is_untyped:
                 _check_partition(group, name, columns[name].type)
-    metadata = of_parts(
-        [(file.footer.num_rows, without_ignored_keys(file.read_metadata(), rules, ignores)) for file in files]
-    )
+    by_part = [without_ignored_keys(file.read_metadata(ignores), rules, ignores) for file in files]
+    metadata = of_parts([(file.footer.num_rows, each) for file, each in zip(files, by_part, strict=True)])
     return Table(folder, columns, groups, ignored_parts=len(parts) - len(paths), metadata=metadata)
 
 
@@ -158,7 +157,7 @@ def _united(
         if before and now and pa.null() in (before.type, now.type):
             columns[name] = now if before.type == pa.null() else before
             continue
-        here, there = (label(column.type) if column else "absent" for column in (now, before))
+        here, there = (column.dtype if column else "absent" for column in (now, before))
         cause = f"column {name!r} is {here} here, but {there} in {first}, which is part of the same table"
         raise source.failure("invalid_input", cause, column=name)
     return columns

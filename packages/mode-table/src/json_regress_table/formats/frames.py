@@ -51,7 +51,9 @@ def read_frame(source: Source, rules: TableRules, ignores: Ignores) -> Table:
     chunks = (array.chunks if isinstance(array, pa.ChunkedArray) else [array] for array in arrays)
     pieces = dict(zip(columns, chunks, strict=True))
     held = Held(len(value), {name: each.copy for name, each in pieces.items()})
-    stated = metadata.with_orders(stated, {name: each[0] for name, each in pieces.items() if each})
+    for field in fields:
+        if metadata.has_order(field.type):
+            stated = stated.with_entries(metadata.category_orders(field.name, pieces[field.name]))
     return Table(source, columns, [held], metadata=stated)
 
 

@@ -54,8 +54,12 @@ def refuse_lost_header(table: Table, other: Table, names: Names) -> None:
     shared = len(own & others)
     is_as_wide = len(table.columns) == len(other.columns)
     if own and hidden not in own and (not shared or (is_as_wide and 2 * shared < len(table.columns))):
-        cause = f"its first row is unlike the other side's header, so it may hold a value of {hidden!r}"
-        raise table.source.failure("invalid_input", f"{cause}; add the header, or a `rename`", line=1)
+        cause = (
+            f"its first row lacks the ignored column {hidden!r} and most other names of the other side, "
+            "so it is not shown: it may be a row of values"
+        )
+        advice = "add the header if it is lost, or a `rename` if the columns have changed"
+        raise table.source.failure("invalid_input", f"{cause}; {advice}", line=1)
 
 
 def refuse_ignored_map_keys(table: Table, ignores: Ignores) -> None:
@@ -119,7 +123,9 @@ def without_ignored_keys(metadata: Metadata, rules: TableRules, ignores: Ignores
         rest: Any = names.without_ignored(key.parent, {key.key: value})
         value = rest[key.key]
         is_hidden = isinstance(value, str) and value.startswith("<ignored text ")
-        if not is_hidden and mentions_ignored(json_text({key.key: value}), columns, names):
+        # Spark's labels are the values of another column, which they do not name, and which may be ignored.
+        has_labels = key.key.rpartition(".")[2] == "ml_attr"
+        if not is_hidden and (has_labels or mentions_ignored(json_text({key.key: value}), columns, names)):
             value = values.hidden_text(json_text(value))
         entries[key] = value
     return metadata._replace(entries=entries)

@@ -10,7 +10,7 @@ something about the data:
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -18,11 +18,16 @@ import pyarrow as pa
 from json_regress import values
 from json_regress.plugin import Source
 from json_regress_table.formats.ignoring import is_ignored, names_of_keys
+from json_regress_table.model.arrays import Cells
 from json_regress_table.model.metadata import PREFIX, Key, Metadata, json_text
 from json_regress_table.rules import TableRules
 
 _ATTRS_KEY = "PANDAS_ATTRS"
 _ORDER_KEY = "json_regress.categories"
+_FIELD_ORDER_KEY = "json_regress.field_categories"
+"""The files that this package writes hold plain values, so these keys keep the order of categories."""
+_SPARK_KEY = "org.apache.spark.sql.parquet.row.metadata"
+_JSON_KEYS = ("pandas", _ATTRS_KEY, "huggingface", "geo", _SPARK_KEY, _ORDER_KEY, _FIELD_ORDER_KEY)
 _BOOKKEEPING = re.compile(
     r"(ARROW|PARQUET):.*|(_PL_|POLARS).*|pl|pandas|PANDAS_ATTRS|huggingface|geo|content_defined_chunking"
     r"|(json_regress|org\.apache\.spark|com\.databricks|parquet|avro|thrift|iceberg|drill)[.-].*"
@@ -43,7 +48,9 @@ def of_schema(schema: Any, footer: Mapping[bytes, bytes] | None = None) -> Metad
     entries: dict[Key, object] = {Key("keys", None, key): text for key, text in _stated(texts)}
     for field in schema:
         entries |= {Key("keys", field.name, key): text for key, text in _keys_of(field)}
-    for key in filter(texts.__contains__, ("pandas", _ATTRS_KEY, "huggingface", "geo", _ORDER_KEY)):
+    for key in _JSON_KEYS:
+        if key not in texts:
+            continue
         try:
             entries |= _within(key, json.loads(texts[key]))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -66,6 +73,14 @@ def _within(key: str, stored: Any) -> dict[Key, object]:
         return {Key("attrs", None, name): value for name, value in attrs.items()}
     if key == _ORDER_KEY:
         return {Key("order", column, "categories"): names for column, names in stored.items()}
+    if key == _FIELD_ORDER_KEY:
+        return {Key("order", column, at): names for column, at, names in stored}
+    if key == _SPARK_KEY:
+        return {
+            Key("keys", field["name"], at): json_text(value)
+            for field in stored["fields"]
+            for at, value in _ml_attributes(field)
+        }
     return {
         Key("keys", column, at): value if isinstance(value, str) else json_text(value)
         for column, feature in stored.get("info", {}).get("features", {}).items()
@@ -94,10 +109,23 @@ def _keys_of(field: Any) -> Iterator[tuple[str, str]]:
     if field.metadata:
         yield from _stated(_decoded(field.metadata))
     kind = field.type
-    for child in map(kind.field, range(kind.num_fields)) if kind.num_fields else ():
+    for index in range(kind.num_fields):
+        child = kind.field(index)
         # Writers name the elements of a list as they like, so only a struct's names count.
         start = f"{child.name}." if hasattr(kind, "names") else ""
         yield from ((start + key, text) for key, text in _keys_of(child))
+
+
+def _ml_attributes(field: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    """What Spark ML notes on a field: the labels that its indices stand for, or the names of its features."""
+    if "ml_attr" in field.get("metadata", {}):
+        yield "ml_attr", field["metadata"]["ml_attr"]
+    kind = field["type"]
+    while isinstance(kind, dict) and "elementType" in kind:
+        kind = kind["elementType"]
+    if isinstance(kind, dict):
+        for child in kind.get("fields", ()):
+            yield from ((f"{child['name']}.{key}", value) for key, value in _ml_attributes(child))
 
 
 def _settings_of(feature: object) -> Iterator[tuple[str, object]]:
@@ -115,18 +143,49 @@ def _settings_of(feature: object) -> Iterator[tuple[str, object]]:
         yield from ((key, value) for key, value in feature.items() if key not in unsaid and value is not None)
 
 
-def is_ordered(kind: Any) -> bool:
-    return bool(pa.types.is_dictionary(kind) and kind.ordered)
+def has_order(kind: Any) -> bool:
+    """Whether a type is that of ordered categories, or holds some in a struct or a list."""
+    if pa.types.is_dictionary(kind):
+        return bool(kind.ordered)
+    if isinstance(kind, pa.BaseExtensionType):
+        return has_order(kind.storage_type)
+    return any(has_order(kind.field(index).type) for index in range(kind.num_fields))
 
 
-def with_orders(metadata: Metadata, columns: Mapping[str, Any]) -> Metadata:
-    """Add the order by which `max` and `<` go in each column of ordered categories, from some cells."""
-    orders = {
-        Key("order", name, "categories"): list(map(str, cells.dictionary.to_pylist()))
-        for name, cells in columns.items()
-        if is_ordered(cells.type)
-    }
-    return metadata._replace(entries={**metadata.entries, **orders})
+def category_orders(
+    column: str, batches: Iterable[Cells], unlisted: Collection[int] = ()
+) -> dict[Key, object]:
+    """The order by which `max` and `<` go in a column, or in its fields, from the first batches that show it.
+
+    `unlisted` has the positions of the leaves whose dictionaries were not stored, and so have no order.
+    """
+    orders: dict[Key, object] = {}
+    for cells in batches:
+        dictionaries = {
+            Key("order", column, f"{path}categories"): leaf.dictionary
+            for position, (path, leaf) in enumerate(_stored_leaves(cells, ""))
+            if pa.types.is_dictionary(leaf.type) and leaf.type.ordered and position not in unlisted
+        }
+        for key, dictionary in dictionaries.items():
+            if len(dictionary) and key not in orders:
+                orders[key] = [str(category) for category in dictionary.to_pylist()]
+        if len(orders) == len(dictionaries):
+            break
+    return orders
+
+
+def _stored_leaves(cells: Cells, path: str) -> Iterator[tuple[str, Cells]]:
+    """The innermost arrays, in the order of Parquet's columns, each with its path: `point.x.` for a field."""
+    if isinstance(cells.type, pa.BaseExtensionType):
+        yield from _stored_leaves(cells.storage, path)
+    elif pa.types.is_struct(cells.type):
+        for index, name in enumerate(cells.type.names):
+            yield from _stored_leaves(cells.field(index), f"{path}{name}.")
+    elif cells.type.num_fields:
+        # Unlike `flatten`, this keeps the dictionary of lists that are all empty.
+        yield from _stored_leaves(cells.values, path)
+    else:
+        yield path, cells
 
 
 def of_frame(source: Source, rules: TableRules) -> Metadata:
@@ -161,15 +220,20 @@ def to_write(metadata: Metadata) -> dict[str | None, dict[str, str]]:
     written: dict[str | None, dict[str, str]] = {None: {}}
     attrs: dict[str, object] = {}
     orders: dict[str | None, object] = {}
+    field_orders = []
     for key, value in sorted(metadata.entries.items(), key=lambda entry: entry[0].name):
         if key.section == "attrs":
             attrs[key.key] = value
-        elif key.section == "order":
+        elif key.section == "order" and key.key == "categories":
             orders[key.column] = value
+        elif key.section == "order":
+            field_orders.append([key.column, key.key, value])
         else:
             written.setdefault(key.column, {})[key.key] = str(value)
     if attrs:
         written[None][_ATTRS_KEY] = json.dumps(attrs, sort_keys=True)
     if orders:
         written[None][_ORDER_KEY] = json.dumps(orders)
+    if field_orders:
+        written[None][_FIELD_ORDER_KEY] = json.dumps(field_orders)
     return written

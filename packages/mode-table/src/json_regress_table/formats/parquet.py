@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +13,7 @@ import pyarrow as pa
 from json_regress.arrowfiles import blaming, checked_footer, chunk_start, codec_of, opened, parquet_file
 from json_regress.inputs import Snapshot
 from json_regress.plugin import Source
-from json_regress_table.formats.metadata import is_ordered, of_schema, with_orders
+from json_regress_table.formats.metadata import category_orders, has_order, of_schema
 from json_regress_table.formats.pandas_index import index_column, refuse_lost_index, stated_index
 from json_regress_table.model.arrays import TEXT, Cells, in_step, numbers_of, repeated
 from json_regress_table.model.metadata import Metadata
@@ -27,7 +26,7 @@ from json_regress_table.model.table import (
     columns_of,
     counting,
 )
-from json_regress_table.model.types import convert
+from json_regress_table.model.types import convert, leaf_cells
 
 _BLOCK = 1 << 18
 _TRIAL_ROWS = 256
@@ -104,16 +103,20 @@ class File:
             columns.setdefault(name, Column(name, TEXT, is_ignored=ignores(name), is_untyped=True))
         return columns
 
-    def read_metadata(self) -> Metadata:
-        """The keys of the footer, and the order of categories, which only the first rows can show."""
-        ordered = [name for name, kind in self.types.items() if is_ordered(kind)]
-        groups = [group for group in self.row_groups(Readers()) if group.rows] if ordered else []
-        cells = {}
-        for name, group in itertools.product(ordered, groups[:1]):
-            # Without a dictionary in the file, pyarrow would list the categories as it meets them.
-            if self.footer.row_group(group.index).column(self.leaves[name][0]).has_dictionary_page:
-                cells[name] = next(group.read(name))
-        return with_orders(of_schema(self.schema, self.footer.metadata), cells)
+    def read_metadata(self, ignores: Ignores) -> Metadata:
+        """The keys of the footer, and the order of categories, which only the rows can show."""
+        metadata = of_schema(self.schema, self.footer.metadata)
+        for name, kind in self.types.items():
+            if has_order(kind) and not ignores(name):
+                # Without a dictionary in the file, pyarrow would list the categories as it meets them.
+                unlisted = [at for at, leaf in enumerate(self.leaves[name]) if not self._has_dictionary(leaf)]
+                batches = (cells for group in self.row_groups(Readers()) for cells in group.read(name))
+                metadata = metadata.with_entries(category_orders(name, batches, unlisted))
+        return metadata
+
+    def _has_dictionary(self, leaf: int) -> bool:
+        groups = map(self.footer.row_group, range(self.footer.num_row_groups))
+        return any(group.num_rows and group.column(leaf).has_dictionary_page for group in groups)
 
     def row_groups(self, readers: Readers) -> list["RowGroup"]:
         counts = (self.footer.row_group(index).num_rows for index in range(self.footer.num_row_groups))
@@ -172,13 +175,9 @@ class RowGroup(msgspec.Struct, frozen=True):
             return False
         try:
             with self.readers.borrow(self.file) as reader, other.readers.borrow(other.file) as other_reader:
-                return all(
-                    _same_chunk(
-                        _ColumnChunk(reader, self.index, leaf),
-                        _ColumnChunk(other_reader, other.index, other_leaf),
-                    )
-                    for leaf, other_leaf in zip(leaves, other_leaves, strict=True)
-                )
+                chunks = (_ColumnChunk(reader, self.index, leaf) for leaf in leaves)
+                other_chunks = (_ColumnChunk(other_reader, other.index, leaf) for leaf in other_leaves)
+                return all(map(_same_chunk, chunks, other_chunks))
         except (OSError, UnicodeError, pa.ArrowException):
             # Decoding the column then says what is wrong, and where.
             return False
@@ -217,7 +216,9 @@ def _same_chunk(expected: _ColumnChunk, actual: _ColumnChunk) -> bool:
 def read_file(source: Source, ignores: Ignores) -> Table:
     (file,) = with_fitting_int96_unit([File(source, {})], ignores)
     refuse_lost_index(source, file.stated_index, file.index_column, ignores)
-    return Table(source, file.columns(ignores), file.row_groups(Readers()), metadata=file.read_metadata())
+    return Table(
+        source, file.columns(ignores), file.row_groups(Readers()), metadata=file.read_metadata(ignores)
+    )
 
 
 def with_fitting_int96_unit(files: list[File], ignores: Ignores) -> list[File]:
@@ -243,19 +244,11 @@ def with_fitting_int96_unit(files: list[File], ignores: Ignores) -> list[File]:
 
 def _int96_times(file: File, ignores: Ignores) -> Iterator[Cells]:
     """The timestamps in the columns that use INT96, without the nulls."""
-
-    def within(cells: Cells) -> Iterator[Cells]:
-        if pa.types.is_large_list(cells.type):
-            yield from within(cells.flatten())
-        elif pa.types.is_struct(cells.type):
-            for field in cells.flatten():
-                yield from within(field)
-        elif pa.types.is_timestamp(cells.type):
-            yield cells.drop_null()
-
     groups = file.row_groups(Readers())
     for name, column in file.columns(ignores).items():
         if name in file.int96_columns and not column.is_ignored:
             for group in groups:
                 for cells in group.read(name):
-                    yield from within(convert(cells, column.type))
+                    for _, leaf in leaf_cells(convert(cells, column.type), name):
+                        if pa.types.is_timestamp(leaf.type):
+                            yield leaf.drop_null()

@@ -78,7 +78,7 @@ def _read_arrow(source: Source, ignores: Ignores, spool: Spool) -> Table:
         schema = arrow_reader(native).schema
         columns = columns_of(source, schema, ignores)
         kept = {name: column.type for name, column in columns.items() if not column.is_ignored}
-        ordered = [name for name in kept if metadata.is_ordered(schema.field(name).type)]
+        ordered = [name for name in kept if metadata.has_order(schema.field(name).type)]
         last_cells = {}
         for batch in arrow_batches(native):
             # pyarrow trusts the offsets in a file, and a damaged one would be followed out of bounds.
@@ -91,6 +91,8 @@ def _read_arrow(source: Source, ignores: Ignores, spool: Spool) -> Table:
     for name, ids in index_column(index, done).items():
         columns.setdefault(name, Column(name, pa.int64(), is_ignored=ignores(name), range_index=ids))
     refuse_lost_index(source, index, columns, ignores)
-    return Table(
-        source, columns, chunks, metadata=metadata.with_orders(metadata.of_schema(schema), last_cells)
-    )
+    stated = metadata.of_schema(schema)
+    # A stream may add to a dictionary with each batch, so the last has all the categories.
+    for name, last in last_cells.items():
+        stated = stated.with_entries(metadata.category_orders(name, [last]))
+    return Table(source, columns, chunks, metadata=stated)

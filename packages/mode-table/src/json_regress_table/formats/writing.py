@@ -28,7 +28,7 @@ from json_regress_table.formats.parquet import File
 from json_regress_table.formats.reading import format_of, read_table
 from json_regress_table.model.arrays import TEXT, Cells, in_step, joined
 from json_regress_table.model.table import BATCH_ROWS, Ignores, Spool, Table
-from json_regress_table.model.types import EXTENSIONS_KEY, convert, leaves
+from json_regress_table.model.types import EXTENSIONS_KEY, convert, leaf_cells, leaves
 from json_regress_table.rules import TableRules
 from json_regress_tensor.api import Names
 
@@ -94,12 +94,7 @@ def _refuse_ignored_in_text(table: Table, names: Names) -> None:
     """A cell that holds JSON is compared whole, so a copy without a part of it would not match the table."""
 
     def search(cells: Cells, leaf: str) -> None:
-        if pa.types.is_large_list(cells.type):
-            search(cells.flatten(), leaf)
-        elif pa.types.is_struct(cells.type):
-            for field, values in zip(cells.type.names, cells.flatten(), strict=True):
-                search(values, f"{leaf}.{field}")
-        elif cells.type in _TEXTS and not names.ignores(leaf):
+        if cells.type in _TEXTS and not names.ignores(leaf):
             for cell in cells.filter(pc.match_substring(cells, "{")).to_pylist():
                 text = cell if isinstance(cell, str) else cell.decode(errors="replace")
                 if any(names.showable(name, text) != text for name in {leaf, names.renamed(leaf)}):
@@ -112,7 +107,8 @@ def _refuse_ignored_in_text(table: Table, names: Names) -> None:
     for name, column in table.columns.items():
         if not column.is_ignored and any(kind in _TEXTS for _, kind in leaves(column.type, name)):
             for cells in table.read(name):
-                search(convert(cells, column.type), name)
+                for leaf, values in leaf_cells(convert(cells, column.type), name):
+                    search(values, leaf)
 
 
 def _has_ignored_metadata(file: Source, table: Table, rules: TableRules) -> bool:

@@ -5,7 +5,7 @@ Inputs differ in what they can hold, so there are sections. One is compared if b
     section   is in                                  example of a name
     keys      Parquet, Arrow and pyarrow tables      __metadata__.source, __metadata__.distance.unit
     attrs     those, and pandas frames               __metadata__.attrs.unit
-    order     a column of ordered categories         __metadata__.size.categories
+    order     ordered categories, in any input       __metadata__.size.categories
 
 `formats/metadata.py` reads and writes it, and `formats/ignoring.py` takes out what the rules ignore.
 """
@@ -43,6 +43,9 @@ class Metadata(NamedTuple):
     """JSON values."""
     uneven: frozenset[Key] = frozenset()
     """The keys on which the parts of a folder disagree."""
+
+    def with_entries(self, more: Mapping[Key, object]) -> "Metadata":
+        return self._replace(entries={**self.entries, **more}) if more else self
 
 
 def in_common(expected: object, actual: object) -> list[object]:

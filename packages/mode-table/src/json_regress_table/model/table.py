@@ -14,7 +14,7 @@ import pyarrow as pa
 from json_regress.plugin import Source
 from json_regress_table.model.arrays import Cells, from_numpy
 from json_regress_table.model.metadata import Metadata
-from json_regress_table.model.types import Type, Unsupported, extensions_of, plain_type
+from json_regress_table.model.types import Type, Unsupported, extensions_of, label, plain_type
 
 INDEX = "__index_level_0__"
 """What pyarrow, and so every Parquet file, calls a pandas index that has no name."""
@@ -33,6 +33,13 @@ class Column(msgspec.Struct, frozen=True):
     """Whether it is text that may stand for any type: a column of CSV, or the name of a partition."""
     range_index: range | None = None
     """Its values, if it is a pandas `RangeIndex`, which no chunk holds."""
+
+    @property
+    def dtype(self) -> str:
+        """Its type as findings and messages name it."""
+        if self.is_untyped:
+            return "text"
+        return label(self.type) + (f" ({self.extensions})" if self.extensions else "")
 
 
 class Chunk(Protocol):

@@ -142,6 +142,17 @@ def leaves(kind: Type, name: str) -> Iterator[tuple[str, Type]]:
         yield name, kind
 
 
+def leaf_cells(cells: Cells, name: str) -> Iterator[tuple[str, Cells]]:
+    """The name and the values of each of the `leaves`, for cells of a plain type."""
+    if types.is_large_list(cells.type):
+        yield from leaf_cells(cells.flatten(), name)
+    elif types.is_struct(cells.type):
+        for field, inner in zip(cells.type.names, cells.flatten(), strict=True):
+            yield from leaf_cells(inner, f"{name}.{field}")
+    else:
+        yield name, cells
+
+
 def is_number(kind: Type) -> bool:
     return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind))
 

@@ -35,19 +35,14 @@ LONE_CODES = {"missing_rows": "missing from actual", "unexpected_rows": "only in
 def summarise(report: dict[str, Any], in_full: bool) -> Summary:
     statistics = msgspec.convert(report["statistics"], Statistics)
     ignored = f", {statistics.ignored_columns:,} ignored" if statistics.ignored_columns else ""
-    columns, notes = (
-        counted(statistics.columns, "column"),
-        [*_respelled(statistics), *_skipped(statistics)],
-    )
+    columns = counted(statistics.columns, "column")
+    notes = [*_respelled(statistics), *_skipped(statistics)]
     if not report["findings_total"]:
-        largest = (
-            f", largest error {figure(statistics.max_absolute_error)}"
-            if statistics.max_absolute_error
-            else ""
-        )
+        error = statistics.max_absolute_error
+        largest = f", largest error {figure(error)}" if error else ""
         return Summary(f"{counted(statistics.paired_rows, 'row')}, {columns}{ignored}{largest}", notes)
-    dealt = shares(report, None if in_full else _FINDINGS_SHOWN)
-    findings = [finding for share in dealt for finding in share.findings]
+    groups = shares(report, None if in_full else _FINDINGS_SHOWN)
+    findings = [finding for share in groups for finding in share.findings]
     lines, with_samples, is_cut = [], 0, False
     for finding in findings:
         lines.append(f"{subject(finding)}: {in_one_line(finding)}")
@@ -56,9 +51,10 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
             shown = _SAMPLES_SHOWN if with_samples <= _FINDINGS_IN_FULL else 0
             if in_full:
                 shown = max(len(finding["details"]["samples"]), 1)
-            lines += ("  " + line for line in _details(finding, shown)) if shown else ()
+            if shown:
+                lines += ["  " + line for line in _details(finding, shown)]
             is_cut |= finding["details"].get("mismatched", finding["details"].get("count")) > shown
-    lines += left_out_lines(report, dealt, in_full)
+    lines += left_out_lines(report, groups, in_full)
     if is_cut:
         lines.append("--all or --html lists more rows, up to the rule max_samples")
     parts = []

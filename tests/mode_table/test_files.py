@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from json_regress import compare
+from json_regress import compare, compare_files
 from tests.conftest import COMMAND
 
 TABLE = pa.table(
@@ -500,3 +500,23 @@ def test_a_partition_with_leading_zeros_is_an_integer_on_request(tmp_path, rules
     assert "allow_dtype_change=true" in report.summary()
     assert compare(tmp_path, table, allow_dtype_change=True, **rules)
     assert compare(other, tmp_path, allow_dtype_change=True, **rules).status == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("names", "is_one_table"),
+    [
+        (["test", "train"], False),
+        (["test-00000-of-00001", "train-00000-of-00001"], False),
+        (["part-0", "test"], False),
+        (["chunk_1", "chunk_2"], True),
+        (["part-0", f"{'ab' * 16}-0"], True),
+        (["00000-0-fade1b2c-aaaa-4bbb.snappy", "00001-0-0c9e77d1-12ef-4a0b.snappy"], True),
+    ],
+)
+def test_rows_may_move_only_between_the_parts_of_one_table(tmp_path, names, is_one_table):
+    for side, split in (("e", 2), ("a", 4)):
+        (folder := tmp_path / side / "data/fold=0").mkdir(parents=True)
+        for name, ids in zip(names, (range(split), range(split, 5)), strict=True):
+            pq.write_table(pa.table({"id": ids}), folder / f"{name}.parquet")
+    report = compare_files(tmp_path / "e", tmp_path / "a", keys=["id"])
+    assert report.status == ("match" if is_one_table else "mismatch")

@@ -258,6 +258,8 @@ def _why_no_baseline(own_report: Report, actual: Source) -> list[str]:
 def _changes_in(report: Report) -> list[str]:
     """A summary's lines for the note of an update, after which only the diff can show the rest."""
     lines = report.summary().splitlines()[1:]
+    if report.status == "error":
+        lines.insert(0, "  review the whole of it, since comparing it with the old baseline gave this error:")
     return [_HOW_TO_LIST_MORE.sub("see the file's diff", line) for line in lines]
 
 

@@ -22,6 +22,7 @@ _PART = r"(part[-._]?\d.*|[0-9a-f]{32}-\d+)\.parquet"
 _COUNTED = r"(data_\d+|0\d+)\.parquet"
 _FIRST = r"(data_0|00+)\.parquet"
 _MARKER = r"_SUCCESS|_metadata|_common_metadata|_(started|committed)_\d+|\..*\.crc|\.DS_Store"
+_HEXADECIMAL_ID = r"[0-9a-f]{4,}"
 _MAX_DEPTH = 16
 Ignored = Callable[[Source, str], bool]
 """Whether the rules leave out the file that has this relative path in this folder."""
@@ -49,12 +50,20 @@ def is_marker(name: str) -> bool:
     return re.fullmatch(_MARKER, name) is not None
 
 
+def _without_numbers(name: str) -> str:
+    """What the name of a file says beside a writer's counters and ids: `train` for `train-00001.parquet`."""
+    if re.fullmatch(_PART, name):
+        return ""
+    words = re.split(r"[\W_]+", name.rpartition(".")[0])
+    return "".join(word.strip("0123456789") for word in words if not re.fullmatch(_HEXADECIMAL_ID, word))
+
+
 def part_files(folder: Source, is_ignored: Ignored) -> list[str]:
     """The relative paths of the files of a folder that is one table. For any other folder, none.
 
     `year=2026/a.parquet` and `part-0.parquet` are parts of a table, and so is every Parquet file in a folder
-    called `sales.parquet`. `train.parquet` beside `test.parquet` is not. Nor is a folder that holds anything
-    else that is not ignored, since that would go uncompared.
+    called `sales.parquet`. `train.parquet` beside `test.parquet` is not, even in `fold=0`. Nor is a folder
+    that holds anything else that is not ignored, since that would go uncompared.
     """
     assert folder.path is not None
     parts: list[str] = []
@@ -67,6 +76,7 @@ def part_files(folder: Source, is_ignored: Ignored) -> list[str]:
         return any(re.fullmatch(_FIRST, name) for name in os.listdir(str(folder.path)))
 
     def holds_only_parts(path: str, prefix: str, any_name: bool) -> bool:
+        kinds = set()
         with os.scandir(path) as entries:
             for entry in entries:
                 relative = prefix + entry.name
@@ -75,12 +85,14 @@ def part_files(folder: Source, is_ignored: Ignored) -> list[str]:
                     belongs = is_partition and holds_only_parts(entry.path, f"{relative}/", True)
                 elif entry.name.endswith(PARQUET) and (any_name or is_part(entry.name)):
                     parts.append(relative)
+                    if prefix and not is_ignored(folder, relative):
+                        kinds.add(_without_numbers(entry.name))
                     belongs = True
                 else:
                     belongs = is_marker(entry.name)
                 if not (belongs or is_ignored(folder, relative)):
                     return False
-        return True
+        return len(kinds) < 2 or folder.has_suffix(*PARQUET)
 
     try:
         return parts if holds_only_parts(str(folder.path), "", folder.has_suffix(*PARQUET)) else []

@@ -3,6 +3,7 @@
 import copy
 import random
 import tracemalloc
+from types import MappingProxyType
 
 import numpy as np
 import peft
@@ -419,19 +420,51 @@ def test_minus_infinity_in_the_output_is_no_lowest_number(dtype):
     assert faulty(reference, port, (X[0],)) == ["(output)"]
 
 
-def test_padding_that_outruns_a_sliding_window_may_differ():
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_padding_that_outruns_a_sliding_window_may_differ(tokens):
     def model(attention):
         torch.manual_seed(0)
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
         config = transformers.MistralConfig(vocab_size=100, sliding_window=4, num_key_value_heads=2, **sizes)
         return transformers.AutoModel.from_config(config, attn_implementation=attention).eval()
 
-    mask = (torch.arange(12) < torch.tensor([[12], [3]])).long()
+    mask = (torch.arange(12) < torch.tensor([[12], [tokens]])).long()
     inputs = {"input_ids": IDS, "attention_mask": mask, "use_cache": False}
     port = model("sdpa")
     assert faulty(model("eager"), port, inputs) == []
     port.layers[1].self_attn.scaling *= 1.05
     assert faulty(model("eager"), port, inputs) == ["layers.1.self_attn"]
+
+
+def test_a_fault_at_the_only_token_of_a_row_is_found():
+    reference, port = llama("eager"), llama("sdpa")
+    inputs = {"input_ids": IDS, "attention_mask": (torch.arange(12) < torch.tensor([[12], [1]])).long()}
+    assert faulty(reference, port, inputs) == []
+
+    def spoil(_module, _args, output):
+        output[0][1, 0] *= 1.01
+
+    port.model.layers[1].self_attn.register_forward_hook(spoil)
+    assert faulty(reference, port, inputs) == ["model.layers.1.self_attn"]
+
+
+def test_a_model_may_take_and_return_read_only_mappings(net):
+    class Wrapped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = net
+
+        def forward(self, batch, attention_mask):
+            return (self.net(batch["x"]),)
+
+    net.finish = lambda logits: MappingProxyType({"inner": MappingProxyType({"logits": logits})})
+    reference = Wrapped().eval()
+    port, mask = ported(reference, torch.bfloat16), (torch.arange(9) < torch.tensor([[9], [4]])).long()
+    inputs = {"batch": MappingProxyType({"x": X}), "attention_mask": mask}
+    assert compare_models(reference, port, inputs)["statistics"]["padded_checkpoints"] > 0
+    assert faulty(reference, port, inputs) == []
+    port.net.head.weight.data *= 1.03
+    assert faulty(reference, port, inputs) == ["net.head"]
 
 
 def test_a_port_that_pairs_almost_nothing_does_not_match(net):

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 import random
 import re
 import sys
@@ -14,6 +13,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
+
+from json_regress_checkpoints.torch.values import deep_copy
 
 _CONTAINERS = (list, dict, set, collections.OrderedDict)
 _IN_PLACE = re.compile(r"[^_]_$|^__(i|set)")
@@ -144,7 +145,7 @@ def copied(
 ) -> Any:
     """A deep copy of arguments, caches too. Its tensors go to `device`, and are cast as `dtypes` says."""
     with _Copying(dtypes or {}, device):
-        return copy.deepcopy(value)
+        return deep_copy(value, {})
 
 
 class _Copying(TorchFunctionMode):  # type: ignore[misc]

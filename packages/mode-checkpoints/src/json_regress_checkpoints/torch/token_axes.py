@@ -24,7 +24,8 @@ An axis holds the tokens if it passes four tests. An output that fails one is co
     1 0 0 0         . x x x                . . . x     two real tokens would be left out
 
    One position in a row may fail this test, and is then compared. Under a sliding window, one padded query
-   sees a single real token, and gets that token's value whatever it holds itself.
+   sees a single real token, and gets that token's value whatever it holds itself. In a row that has only
+   one token, every query whose window reaches it does so, and any number may fail.
 """
 
 import contextlib
@@ -259,8 +260,11 @@ def _proven_padding(as_given: _Sketch | None, changed: _Sketch | None) -> Array 
         # If a real token has this value too, then the value does not show where the padding went.
         distance = _errors(as_given.values, blank)
         holds_padding |= distance < _AGREEMENT * distance[~is_padding].min()
-    unproven = is_padding & ~holds_padding
-    return is_padding & holds_padding if unproven.sum(axis=1).max() <= 1 else None
+    unproven = (is_padding & ~holds_padding).sum(axis=1)
+    has_several_tokens = (~is_padding).sum(axis=1) > 1
+    if (unproven[has_several_tokens] > 1).any():
+        return None
+    return is_padding & holds_padding
 
 
 def _with_other_padding(tensor: "torch.Tensor", is_padding: Array) -> "torch.Tensor":

@@ -10,6 +10,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -170,6 +171,8 @@ class Trials:
                 for key, member in value.items():
                     mapping[key] = resized(key, member)
                 return mapping
+            if isinstance(value, MappingProxyType):
+                return MappingProxyType(resized(name, dict(value)))
             if type(value) in (list, tuple):
                 return type(value)(resized(name, member) for member in value)
             return copy.deepcopy(value)

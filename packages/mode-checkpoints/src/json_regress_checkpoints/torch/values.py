@@ -5,11 +5,13 @@ which is recorded as       head:logits, head:extra:1
 """
 
 import collections
+import contextlib
 import copy
 import fnmatch
 import inspect
 import warnings
 from collections.abc import Iterator
+from types import MappingProxyType
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -111,7 +113,25 @@ def with_tensors_replaced(value: Any, replacements: "dict[int, torch.Tensor]") -
         return replacements[id(value)]
     # `deepcopy` takes what this holds for an object in place of copying it, so a cache stays the same one.
     leaves = (leaf.value if isinstance(leaf, Refused) else leaf for _, leaf in named_leaves(value, ""))
-    return copy.deepcopy(value, {id(leaf): leaf for leaf in leaves} | replacements)
+    return deep_copy(value, {id(leaf): leaf for leaf in leaves} | replacements)
+
+
+def deep_copy(value: Any, ready: dict[int, Any]) -> Any:
+    """As `copy.deepcopy` with the memo `ready`, but it can also copy a `MappingProxyType`."""
+    with contextlib.suppress(TypeError):  # Few values have one, so they are looked for only after this.
+        return copy.deepcopy(value, dict(ready))
+    proxies = []
+
+    def note_proxy(part: object) -> object:
+        if isinstance(part, MappingProxyType):
+            proxies.append(part)
+        return _opened(part)
+
+    walk(value, convert=note_proxy)
+    memo = dict(ready)
+    for proxy in reversed(proxies):  # One that lies within another must be ready first.
+        memo[id(proxy)] = MappingProxyType(copy.deepcopy(dict(proxy), memo))
+    return copy.deepcopy(value, memo)
 
 
 def is_transformers_cache(value: object) -> bool:

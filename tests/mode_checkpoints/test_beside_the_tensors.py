@@ -1,14 +1,18 @@
 """What a file says beside its tensors is compared, and what the rules ignore stays out of stored files."""
 
 import base64
+import collections
 import contextlib
+import dataclasses
 import json
+import types
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.mode_checkpoints.helpers import bundle, checkpoint, compare, found, write
+from json_regress_checkpoints.recorder import Recorder
+from tests.mode_checkpoints.helpers import METADATA, bundle, checkpoint, compare, error, found, write
 
 SECRET = "sk-0123456789abcdef"
 SECRET_NUMBER = 7306916068917079330
@@ -117,3 +121,55 @@ def test_ignored_members_and_file_metadata_reach_no_bundle(cli, tmp_path):
     rule = 'ignore=["a/key", "__metadata__.key"]'
     assert cli("compare", text, binary, "--rule", rule, "--repro", "failure.json").code == 1
     assert SECRET.encode() not in everything_in(tmp_path / "failure.json")
+
+
+def test_an_ignored_part_of_json_text_in_file_metadata_is_neither_shown_nor_stored(cli, tmp_path):
+    expected, same, changed = (
+        saved(
+            tmp_path / f"{index}.safetensors", config=json.dumps({"token": f"{SECRET}{index}", "rank": rank})
+        )
+        for index, rank in enumerate((8, 8, 64))
+    )
+    assert compare(expected, same, ignore=["__metadata__.config.token"])["status"] == "match"
+    done = cli("compare", expected, changed, "--rule", 'ignore_paths=["$..token"]', "--repro", "failure.json")
+    assert done.code == 1 and "64" in done.out and SECRET not in done.out
+    assert SECRET.encode() not in everything_in(tmp_path / "failure.json")
+    replayed = cli("replay", "failure.json", "--format", "json")
+    assert json.loads(replayed.out)["first_difference"]["location"]["path"] == "/__metadata__/config"
+
+
+@pytest.mark.parametrize("prefixes", [("", "_orig_mod."), ("base_model.model.", "")])
+def test_a_layer_is_ignored_through_a_wrapper(cli, tmp_path, prefixes):
+    paths = []
+    for value, prefix in enumerate(prefixes):
+        prompt = checkpoint(f"{prefix}prompt", [SECRET_NUMBER], dtype="int64")
+        paths.append(
+            write(tmp_path / f"{value}.safetensors", bundle(prompt, checkpoint(f"{prefix}a", [value])))
+        )
+    report = compare(*paths, ignore=["prompt"], absolute=1)
+    assert (report["status"], report["statistics"]["ignored_checkpoints"]) == ("match", 1)
+    assert cli("compare", *paths, "--rule", 'ignore=["prompt"]', "--repro", "failure.json").code == 1
+    assert SECRET_NUMBER.to_bytes(8, "little") not in everything_in(tmp_path / "failure.json")
+
+
+@pytest.mark.parametrize(
+    "holder", [dict, lambda **run: types.MappingProxyType(run), dataclasses.make_dataclass("Run", bundle())]
+)
+@pytest.mark.parametrize(
+    ("value", "advice"),
+    [
+        (np.ones(2, np.float32), "tolist()"),
+        (collections.namedtuple("Login", "user token")("ann", SECRET), "_asdict()"),
+    ],
+)
+def test_metadata_that_json_would_lose_a_part_of_is_refused(holder, value, advice):
+    run = holder(**bundle(checkpoint("a"), extra={"nested": [value]}))
+    code, message = error(compare(run, run))
+    assert code == "invalid_input" and advice in message and SECRET not in message
+
+
+def test_the_recorder_refuses_an_array_as_metadata_and_takes_a_numpy_number(tmp_path):
+    with pytest.raises(ValueError, match="would lose its dtype"):
+        Recorder(tmp_path / "run.safetensors", **METADATA, mean=np.ones(2, np.float32))
+    recording = write(tmp_path / "run.safetensors", bundle(checkpoint("a"), seed=np.int64(7)))
+    assert compare(recording, bundle(checkpoint("a"), seed=7))["status"] == "match"

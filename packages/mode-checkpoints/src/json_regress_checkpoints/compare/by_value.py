@@ -25,6 +25,7 @@ from json_regress_checkpoints.compare.samples import CLOSE, distances, layouts, 
 from json_regress_checkpoints.format.layouts import Partner, values_of
 from json_regress_checkpoints.format.manifest import END_TO_END, Place
 from json_regress_checkpoints.format.reading import Recording
+from json_regress_checkpoints.format.redaction import is_ignored
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import Array, Names
 from json_regress_tensor.model.files import OpenFiles
@@ -68,8 +69,8 @@ def _steps(recording: Recording, names: Names, renames: bool) -> dict[tuple[str,
     steps: dict[tuple[str, int], dict[str, int]] = defaultdict(dict)
     for index, position in enumerate(recording.positions):
         layer = position.layer
-        is_ignored = names.ignores(layer) or (renames and names.ignores(names.renamed(layer)))
-        if not (is_ignored or is_input(layer) or layer.startswith(END_TO_END)):
+        renamed = names.renamed(layer) if renames else layer
+        if not (is_ignored(names, layer, renamed) or is_input(layer) or layer.startswith(END_TO_END)):
             steps[position.episode_id, position.step][layer] = index
     return steps
 

@@ -10,8 +10,8 @@ from json_regress.plugin import Failure, Findings
 from json_regress_checkpoints.compare.findings import Location, MetadataLocation, Values
 from json_regress_checkpoints.format.manifest import ARGUMENTS, IDENTITIES
 from json_regress_checkpoints.format.reading import Recording
-from json_regress_checkpoints.format.redaction import compared_metadata
-from json_regress_checkpoints.rules import CheckpointRules, member_name, metadata_name
+from json_regress_checkpoints.format.redaction import compared_file_metadata, compared_metadata, is_ignored
+from json_regress_checkpoints.rules import CheckpointRules, member_name
 from json_regress_tensor.api import Names
 
 _BOOKKEEPING = ("format", "total_size")
@@ -50,19 +50,23 @@ def other_differences(
     expected: Recording, actual: Recording, partners: dict[int, int], names: Names
 ) -> Iterator[tuple[Location | MetadataLocation, Values]]:
     """Members beside a JSON tensor's own, and the rest of `__metadata__` if both sides are safetensors."""
-    for index, partner in partners.items() if expected.other_members or actual.other_members else ():
-        position = expected.positions[index]
-        sides = expected.other_members.get(index, {}), actual.other_members.get(partner, {})
-        for member, text in (*sides[0].items(), *sides[1].items()):
-            names.refuse_within(member_name(position.layer, member), text)
-        for member in differing_keys(*sides):
-            if not names.ignores(member_name(position.layer, member)):
-                location = Location.of(index, position, f"/{escape_key(member)}")
-                yield location, Values.of(*(side.get(member) for side in sides))
+    if expected.other_members or actual.other_members:
+        for index, partner in partners.items():
+            position = expected.positions[index]
+            sides = expected.other_members.get(index, {}), actual.other_members.get(partner, {})
+            for member, text in (*sides[0].items(), *sides[1].items()):
+                names.refuse_within(member_name(position.layer, member), text)
+            for member in differing_keys(*sides):
+                if not is_ignored(names, member_name(position.layer, member)):
+                    location = Location.of(index, position, f"/{escape_key(member)}")
+                    yield location, Values.of(*(side.get(member) for side in sides))
     if expected.file_metadata is not None and actual.file_metadata is not None:
-        for key in differing_keys(expected.file_metadata, actual.file_metadata):
-            if key not in _BOOKKEEPING and not names.ignores(metadata_name(key)):
-                details = Values.of(_text(expected.file_metadata, key), _text(actual.file_metadata, key))
+        files = [
+            compared_file_metadata(side, names) for side in (expected.file_metadata, actual.file_metadata)
+        ]
+        for key in differing_keys(*files):
+            if key not in _BOOKKEEPING:
+                details = Values.of(*(_text(side, key) for side in files))
                 yield MetadataLocation(f"/__metadata__/{escape_key(key)}"), details
 
 

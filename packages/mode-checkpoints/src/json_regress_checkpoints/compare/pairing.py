@@ -30,8 +30,9 @@ from json_regress_checkpoints.compare.findings import (
     Unexpected,
 )
 from json_regress_checkpoints.compare.partners import Found, Partners, is_from_graph, is_input, is_output
-from json_regress_checkpoints.format.manifest import END_TO_END, GRAD_NORM, OUTPUT, Position
+from json_regress_checkpoints.format.manifest import END_TO_END, GRAD_NORM, OUTPUT, Position, without_wrappers
 from json_regress_checkpoints.format.reading import Recording
+from json_regress_checkpoints.format.redaction import is_ignored
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import Names
 
@@ -59,7 +60,8 @@ class Pairing:
         self._rules = rules
         self._expected, expected_ignored = _split(expected, names, renames=False)
         self._actual, actual_ignored = _split(actual, names, renames=True)
-        self.ignored = len({position.place for position in (*expected_ignored, *actual_ignored)})
+        ignored = (*expected_ignored, *actual_ignored)
+        self.ignored = len({(each.episode_id, each.step, without_wrappers(each.layer)) for each in ignored})
         """How many checkpoints were left out, counting a place that is on both sides once."""
         if not self._expected and not self._actual:
             if self.ignored:
@@ -207,7 +209,7 @@ def _split(recording: Recording, names: Names, renames: bool) -> tuple[_Kept, li
     """The positions that are kept and those that are ignored, by either their old or their new name."""
     layers = {position.layer for position in recording.positions}
     new_names = {layer: names.renamed(layer) if renames else layer for layer in layers}
-    left_out = {layer for layer, new in new_names.items() if names.ignores(layer) or names.ignores(new)}
+    left_out = {layer for layer, new in new_names.items() if is_ignored(names, layer, new)}
     kept, ignored = {}, []
     for index, given in enumerate(recording.positions):
         layer = new_names[given.layer]

@@ -20,15 +20,13 @@ import numpy as np
 
 from json_regress_checkpoints.compare.samples import CLOSE, distances, sample
 from json_regress_checkpoints.format.layouts import Partner, laid_out, values_of
-from json_regress_checkpoints.format.manifest import INPUT, OUTPUT, WITH_NORM, Place
+from json_regress_checkpoints.format.manifest import INPUT, OUTPUT, WITH_NORM, Place, without_wrappers
 from json_regress_checkpoints.format.reading import Recording
+from json_regress_checkpoints.format.redaction import is_ignored
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import Array, Names, Tensor, as_array
 from json_regress_tensor.model.files import OpenFiles
 
-_WRAPPERS = re.compile(
-    r"^(?:module\.|_orig_mod\.)*base_model\.model\.|(?<![^.])_(?:orig_mod|(?:fsdp|checkpoint)_wrapped_module)\."
-)
 _CACHE_PART = re.compile("key|value")
 
 
@@ -104,9 +102,9 @@ class Partners:
             step = position.episode_id, position.step
             for written in (position.layer, *position.feeds):
                 renamed = self._names.renamed(written)
-                if self._names.ignores(written) or self._names.ignores(renamed):
+                if is_ignored(self._names, written, renamed):
                     continue
-                layer = _WRAPPERS.sub("", renamed)
+                layer = without_wrappers(renamed)
                 self._as_written[*step, written] = index
                 # A wrapper ends after the module inside it, and it is the wrapper's result that is used.
                 self._by_name[*step, layer] = index
@@ -136,7 +134,7 @@ class Partners:
             return None
         if named is None:
             index = self._folds.norms.get(place)
-            return None if index is None or self._names.ignores(layer) else self._take(index, layer)
+            return None if index is None or is_ignored(self._names, layer) else self._take(index, layer)
         call = episode, step, _call(named[2])
         is_first_leaf = call not in self._asked_calls
         if not is_input(layer):
@@ -163,7 +161,7 @@ class Partners:
     def find_by_name(self, place: Place) -> Found | None:
         """The layer of the same name, but for the wrappers that libraries are known to add."""
         episode, step, layer = place
-        index = self._by_name.get((episode, step, _WRAPPERS.sub("", layer)))
+        index = self._by_name.get((episode, step, without_wrappers(layer)))
         return None if index is None else self._take(index, layer)
 
     def at(self, place: Place, partner: Partner | None) -> Found | None:
@@ -182,9 +180,9 @@ class Partners:
     def _named(self, place: Place) -> Place | None:
         """The place as the actual side would spell it, if it has that module at all."""
         episode, step, layer = place
-        if self._names.ignores(layer):
+        if is_ignored(self._names, layer):
             return None
-        layer = _WRAPPERS.sub("", layer)
+        layer = without_wrappers(layer)
         for prefix in [""] if layer.startswith(OUTPUT) else self._prefixes:
             named = episode, step, prefix + layer
             if named in self._by_name or (episode, step, _call(named[2])) in self._by_call:

@@ -37,6 +37,9 @@ FLOAT32_BUFFERS = "float32_buffers"
 """The metadata field that lists the buffers which a 16-bit port keeps in float32, as its yardstick does."""
 IDENTITIES = "identities"
 """The metadata field that lists a port's `nn.Identity` modules, which fusing leaves where others were."""
+_WRAPPERS = re.compile(
+    r"^(?:module\.|_orig_mod\.)*base_model\.model\.|(?<![^.])_(?:orig_mod|(?:fsdp|checkpoint)_wrapped_module)\."
+)
 
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 Place = tuple[str, int, str]
@@ -92,10 +95,28 @@ class Manifest(msgspec.Struct, Generic[Entry], forbid_unknown_fields=True, omit_
             raise ValueError(f"its schema_version is {self.schema_version:g}, and this release reads 1")
 
 
+def without_wrappers(layer: str) -> str:
+    """A layer's name without what `torch.compile`, PEFT, FSDP and activation checkpointing add to it.
+
+    >>> without_wrappers("_orig_mod.h.0._checkpoint_wrapped_module.mlp")
+    'h.0.mlp'
+    """
+    return _WRAPPERS.sub("", layer)
+
+
 def check_convertible(metadata: object) -> None:
-    """JSON would drop the names of a named tuple's fields, by which a rule finds a secret."""
-    if values.walk(metadata).has_fields:
+    """Raise ValueError if the metadata, as JSON, would lose what a comparison or a rule needs.
+
+    An array would lose its dtype. A named tuple would lose its field names, by which a rule finds a secret.
+    """
+    tree = values.walk(metadata)
+    if tree.has_fields:
         raise ValueError("the metadata holds a named tuple, which would lose its names: pass its `_asdict()`")
+    if tree.has_arrays:
+        raise ValueError(
+            "the metadata holds an array, which would lose its dtype: pass its `tolist()` or its `digest`, "
+            "or record it as a layer"
+        )
 
 
 def check_metadata(metadata: Mapping[str, object]) -> None:

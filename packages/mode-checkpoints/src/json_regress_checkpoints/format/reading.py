@@ -8,6 +8,7 @@ import numpy as np
 
 from json_regress.jsontext import check_json, check_unique_keys, nonfinite, parse_strict, paused_gc, read_data
 from json_regress.plugin import Executor, Failure, Source
+from json_regress.values import walk
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, arrays_in, is_safetensors
 from json_regress_checkpoints.format.manifest import (
     Manifest,
@@ -162,7 +163,7 @@ def _read_value(source: Source) -> Recording:
     """A value is checked as its JSON would be, with a stand-in for each array."""
     value, arrays = source.value, arrays_in(source.value)
     try:
-        check_convertible(value.get("metadata") if isinstance(value, dict) else None)
+        check_convertible(_metadata_in(value))
     except ValueError as error:
         raise _invalid(source, "/metadata", str(error)) from None
     if arrays:
@@ -179,6 +180,14 @@ def _read_value(source: Source) -> Recording:
         except ValueError as error:
             raise _invalid(source, f"/checkpoints/{index}/tensor", str(error)) from None
     return msgspec.structs.replace(recording, source=source, tensors=tensors)
+
+
+def _metadata_in(value: object) -> object:
+    """The member `metadata` of a recording in memory, which may be any mapping or a dataclass."""
+    if type(value) is dict:
+        return value.get("metadata")
+    root = walk(value).root
+    return root.get("metadata") if isinstance(root, dict) else None
 
 
 def _read_safetensors(source: Source) -> Recording:

@@ -10,7 +10,7 @@ from json_regress.canonical import dumps_line
 from json_regress.jsontext import nonfinite, read_data
 from json_regress.plugin import Source, Stored
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, SUFFIX
-from json_regress_checkpoints.format.manifest import REQUIRED_METADATA
+from json_regress_checkpoints.format.manifest import REQUIRED_METADATA, without_wrappers
 from json_regress_checkpoints.format.reading import Recording, read_recording
 from json_regress_checkpoints.rules import CheckpointRules, member_name, metadata_name
 from json_regress_tensor.api import Names
@@ -21,6 +21,23 @@ _Members = dict[str, msgspec.Raw]
 _HIDDEN = "(ignored)"
 _HIDDEN_JSON = msgspec.Raw(msgspec.json.encode(_HIDDEN))
 _EMPTY_TENSOR = msgspec.Raw(b'{"shape":[0],"dtype":"uint8","data":[]}')
+
+
+def is_ignored(names: Names, *spellings: str) -> bool:
+    """Whether the rules ignore a layer, given its name as it was recorded and any that `rename` gives it.
+
+    Layers pair through wrappers, so ignoring `h.0` must leave out `_orig_mod.h.0` too.
+    """
+    return any(map(names.ignores, {*spellings, without_wrappers(spellings[-1])}))
+
+
+def compared_file_metadata(file_metadata: dict[str, str], names: Names) -> dict[str, str]:
+    """A safetensors file's `__metadata__` less what is ignored, which may be a part of a member's JSON."""
+    return {
+        key: str(names.without_ignored(metadata_name(key), text))
+        for key, text in file_metadata.items()
+        if not names.ignores(metadata_name(key))
+    }
 
 
 def compared_metadata(recording: Recording, names: Names) -> dict[str, object]:
@@ -44,12 +61,13 @@ def redact(source: Source, rules: CheckpointRules) -> Stored | None:
         (position.layer, position.layer if source.side == "expected" else names.renamed(position.layer))
         for position in recording.positions
     ]
-    ignored = [index for index, both in enumerate(layers) if any(map(names.ignores, both))]
+    ignored = [index for index, both in enumerate(layers) if is_ignored(names, *both)]
     members = [
         (index, member)
         for index, beside in recording.other_members.items()
         for member, text in beside.items()
-        if names.ignores(name := member_name(layers[index][1], member)) or names.ignores_within(name, text)
+        if is_ignored(names, name := member_name(layers[index][1], member))
+        or names.ignores_within(name, text)
     ]
     kept = compared_metadata(recording, names) | dict.fromkeys(keys, _HIDDEN)
     changed = {
@@ -57,14 +75,15 @@ def redact(source: Source, rules: CheckpointRules) -> Stored | None:
         for key, value in recording.metadata.items()
         if kept.get(key, _HIDDEN) != value
     }
-    file_keys = [key for key in recording.file_metadata or () if names.ignores(metadata_name(key))]
-    if not (ignored or members or changed or file_keys):
+    file_metadata = recording.file_metadata or {}
+    kept_file_metadata = compared_file_metadata(file_metadata, names)
+    if not (ignored or members or changed) and kept_file_metadata == file_metadata:
         return None
     if recording.file_metadata is None:
         return Stored(".json", [_redacted(read_data(source), changed, ignored, members), b"\n"])
     tensors, metadata = read_safetensors(source)
     tensors |= {recording.positions[index].id: PLACEHOLDER for index in ignored}
-    metadata |= dict.fromkeys(file_keys, _HIDDEN)
+    metadata |= dict.fromkeys(file_metadata, _HIDDEN) | kept_file_metadata
     metadata[MANIFEST_KEY] = _redacted(
         metadata[MANIFEST_KEY].encode(), changed, ignored, [], indent=-1
     ).decode()

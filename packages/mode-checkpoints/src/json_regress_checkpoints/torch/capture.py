@@ -1,4 +1,19 @@
-"""The hooks that pass each module's output to a recorder, and that make each call of the model a step."""
+"""The hooks that pass each module's output to a recorder, and that make each call of the model a step.
+
+For a model whose `predict` calls it once, and which has one module `fc`:
+
+    the user's code      hook           recorded, in step 0
+    model.predict(x)
+      model(x)           _begin_step
+        fc(x)            _add_input     fc:(input), with `module_inputs`
+        fc returns       _add_output    fc
+      model returns      _add_output    (output)
+                         _end_step
+    predict returns      add_result     (output):predict
+
+Torch's hooks miss two things. For a call such as `model.forward(x)`, see `Capture._hook_entries`, and for
+the results of methods, `results`.
+"""
 
 import collections
 import contextlib
@@ -6,7 +21,7 @@ import fnmatch
 import functools
 import inspect
 import warnings
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -21,16 +36,7 @@ from json_regress_checkpoints.format.padding import Padding
 from json_regress_checkpoints.recorder import Recorder
 from json_regress_checkpoints.torch.caches import cached_tensors, cached_tokens, owes_cache
 from json_regress_checkpoints.torch.masks import Masks
-from json_regress_checkpoints.torch.methods import (
-    call_again,
-    generated,
-    has_own_call,
-    hooked_async_generator,
-    hooked_call,
-    hooked_entries,
-    hooked_generator,
-    hooked_methods,
-)
+from json_regress_checkpoints.torch.methods import call_again, generated, hooked_entries
 from json_regress_checkpoints.torch.models import (
     compiled_parts,
     epsilon_of,
@@ -38,6 +44,7 @@ from json_regress_checkpoints.torch.models import (
     names_around,
     wrapped_models,
 )
+from json_regress_checkpoints.torch.results import MethodResults
 from json_regress_checkpoints.torch.state import uncompiled
 from json_regress_checkpoints.torch.token_axes import TokenAxes, find_token_axes
 from json_regress_checkpoints.torch.trials import Call, TrialFailed
@@ -47,7 +54,6 @@ from json_regress_checkpoints.torch.values import (
     as_arrays,
     first_floating,
     named_arguments,
-    named_leaves,
 )
 
 _Layers = Iterator[tuple[str, Any]]
@@ -80,6 +86,36 @@ class _Entry(NamedTuple):
     layers: list[str]
 
 
+class InputDigests:
+    """The digests of the arguments of each episode's first call, for the metadata."""
+
+    def __init__(self, masks: Masks | None) -> None:
+        self.by_episode: dict[str, str] = {}
+        self._by_argument: dict[str, list[str]] = collections.defaultdict(list)
+        self._mask = masks.tensor if masks else None
+
+    def add(
+        self, episode: str, module: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        if self._mask is not None and "attention_mask" in kwargs:
+            # With a static cache the call has another form of it, which depends on the kernel.
+            kwargs = kwargs | {"attention_mask": self._mask}
+        self.by_episode[episode] = digest(*arrays((args, kwargs)))
+        for name, values in named_arguments(module, args, kwargs):
+            self._by_argument[name].append(digest(values))
+
+    def metadata(self) -> dict[str, object]:
+        metadata: dict[str, object] = {"input_sha256": self._in_sequence(list(self.by_episode.values()))}
+        if len(self._by_argument) > 1:
+            metadata[ARGUMENTS] = {name: self._in_sequence(each) for name, each in self._by_argument.items()}
+        return metadata
+
+    @staticmethod
+    def _in_sequence(digests: list[str]) -> str:
+        """One digest for several. Unlike in `digest`, their order counts."""
+        return digests[0] if len(digests) == 1 else digest(list("".join(digests).encode()))
+
+
 class Capture:
     """Hooks on one model, which leave its own values alone.
 
@@ -88,10 +124,18 @@ class Capture:
 
     def __init__(self, model: "torch.nn.Module", recorder: Recorder, options: Options) -> None:
         self.unfinished_calls = 0
-        self.heard: set[str] = set()
+        self.recorded_modules: set[str] = set()
         """The names of the modules that have returned something to record."""
         self.has_recorded_output = False
         self._model = model
+        self._recorder = recorder
+        self._modules = options.modules
+        self._skip = options.skip
+        self._masks = options.masks
+        self._module_inputs = options.module_inputs
+        self._compiled_parts = compiled_parts(model)
+        self._results = MethodResults(self, model, recorder, bool(self._compiled_parts))
+        self._inputs: InputDigests | None = None
         self._output_layers = {
             inner: [name for name in names_around(model, inner) if name in options.modules]
             for inner in (model, *wrapped_models(model))
@@ -99,37 +143,27 @@ class Capture:
         """What an inner model returns counts as the output of each wrapper that its call passed by."""
         self._has_hooks = not is_compiled_in_place(model)
         """Whether the model itself can take hooks."""
-        self._compiled_parts = compiled_parts(model)
-        self._hashes_inputs = False
         self._entries = contextlib.ExitStack()
         """Takes off what `_hook_entries` put on."""
-        self._listeners = contextlib.ExitStack()
-        """Takes off what `_listening` put on."""
-        self._running_methods = 0
+        self._is_attached = False
+        self._is_paused = False
+        """Whether the model is running for the recorder's own ends, so that the hooks must do nothing."""
+
+        # The rest is about the present call of the model.
         self._entry: _Entry | None = None
-        """How the present step began, unless it was with the model's hooks."""
-        self._modules = options.modules
-        self._recorder = recorder
-        self._skip = options.skip
-        self._masks = options.masks
+        """How it began, unless that was with the model's hooks."""
         self._token_axes: TokenAxes | None = None
         self._last_token_axes: TokenAxes | None = None
-        self._module_inputs = options.module_inputs
-        self._calls = 0
-        """How often the model or any of its modules has run, which tells whether a method ran them."""
-        self._has_own_call = has_own_call(model)
-        self._output: list[tuple[str, str]] | None = None
-        """What the present call's `forward` returned, if the model has a `__call__` of its own."""
-        self._in_trial = False
-        self._in_method = False
-        self._is_attached = False
+        """Those of the call that has ended, for a cache that a method goes on to return."""
         self._use_cache: object = None
-        """That argument of the present call."""
         self._cached_tokens: list[int] = []
-        self._input_digests: dict[str, str] = {}
-        self._argument_digests: dict[str, list[str]] = collections.defaultdict(list)
         self._step = (recorder.episode_id, recorder.step)
         self._forget_step()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the model is running, so that a method which is called now is only a part of it."""
+        return self._is_paused or self.unfinished_calls > 0
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -138,17 +172,17 @@ class Capture:
         )
 
     @contextlib.contextmanager
-    def attached(self, hashes_inputs: bool) -> Iterator[None]:
-        """Keep the hooks on the model for the length of the block."""
-        model, self._hashes_inputs = self._model, hashes_inputs
-        add, enter = uncompiled(self._add), uncompiled(self._enter)
+    def attached(self, inputs: InputDigests | None) -> Iterator[None]:
+        """Keep the hooks on the model for the length of the block. `inputs` gets the calls' arguments."""
+        model, self._inputs = self._model, inputs
+        add_input, add_output = uncompiled(self._add_input), uncompiled(self._add_output)
         hookable = set(model.modules()) - self._compiled_parts
         if not self._has_hooks:
             hookable.remove(model)
         with contextlib.ExitStack() as hooks:
-            if hashes_inputs:
+            if inputs is not None:
                 # On every module, since `generate` and `encode` may start with any of them.
-                note = functools.partial(self._if_first_call, uncompiled(self._note_inputs))
+                note = functools.partial(self._if_first_call, uncompiled(inputs.add))
                 for module in hookable:
                     hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
             if self._has_hooks:
@@ -157,127 +191,53 @@ class Capture:
                 hooks.enter_context(_before_other_hooks(model, uncompiled(self._before_call)))
             for name, module in self._modules.items():
                 if self._module_inputs and name != OUTPUT:
-                    hooks.enter_context(
-                        _before_other_hooks(module, functools.partial(self._hook, enter, name))
-                    )
+                    before = functools.partial(self._hook, add_input, name)
+                    hooks.enter_context(_before_other_hooks(module, before))
                 if self._has_hooks or name != OUTPUT:
-                    hooks.enter_context(
-                        module.register_forward_hook(functools.partial(self._hook, add, name))
-                    )
+                    after = functools.partial(self._hook, add_output, name)
+                    hooks.enter_context(module.register_forward_hook(after))
             if self._has_hooks:
                 hooks.enter_context(model.register_forward_hook(uncompiled(self._end_step)))
             if OUTPUT in self._modules:
-                hooks.enter_context(hooked_methods(model, self._call_method))
-                if self._has_own_call:
-                    hooks.enter_context(hooked_call(model, self._note_call))
-                for module in hookable.difference(self._modules.values()):
-                    hooks.enter_context(module.register_forward_hook(self._count_call))
+                hooks.enter_context(self._results.attached(hookable.difference(self._modules.values())))
             hooks.enter_context(self._entries)
-            hooks.enter_context(self._listeners)
             self._hook_entries()
             self._is_attached = True
             try:
                 yield
             finally:
-                self._is_attached = False  # A generator may outlive the block.
+                self._is_attached = False  # The caller may have kept the hooked `forward`.
 
     def _hook(self, hook: Callable[..., Any], *args: Any) -> Any:
         """Through this method a copy of any hooked module reaches `__reduce__`, and is refused."""
         return hook(*args)
 
-    def input_metadata(self) -> dict[str, object]:
-        metadata: dict[str, object] = {"input_sha256": _in_sequence(list(self._input_digests.values()))}
-        if len(self._argument_digests) > 1:
-            metadata[ARGUMENTS] = {name: _in_sequence(each) for name, each in self._argument_digests.items()}
-        return metadata
+    def begin_method(self) -> None:
+        """Forget the cache and the padding of an earlier call, which say nothing of this method's result."""
+        self._cached_tokens, self._last_token_axes = [], None
 
-    def _call_method(self, name: str, call: Callable[[], Any], is_compiled: bool) -> Any:
-        """Record the result of a method that ran the model or its modules, or all that it then yields."""
-        calls_before, checkpoints_before = self._calls, self._recorder.checkpoints
+    def add_result(self, method: str, result: object, *, has_own_step: bool, is_item: bool = False) -> None:
+        """Record what a method returned, or with `is_item`, what it yielded or came to when awaited.
 
-        def note(result: Any, results_of: Callable[[str, object], _Layers] = self._returned) -> Any:
-            is_to_come = (
-                inspect.isgenerator(result) or inspect.iscoroutine(result) or inspect.isasyncgen(result)
-            )
-            # Code that was compiled earlier skips our hooks, so it is taken to have run the model.
-            has_run = (is_compiled or self._calls > calls_before) and self._is_attached
-            if has_run and result is not self._model and not is_to_come:
-                self._add_result(results_of(name, result), self._recorder.checkpoints > checkpoints_before)
-            return result
-
-        def heard(part: Callable[[], Any], results_of: Callable[[str, object], _Layers]) -> Any:
-            if self._in_method or self._in_trial or self.unfinished_calls:
-                return part()
-            self._in_method = True
-            self._cached_tokens, self._last_token_axes = [], None  # Those were of an earlier call.
-            try:
-                with contextlib.nullcontext() if is_compiled else self._listening():
-                    result = part()
-            finally:
-                self._in_method = False
-            return note(result, results_of)
-
-        async def awaited(part: Awaitable[Any]) -> Any:
-            # Other tasks run while it waits, so a method that they call is not taken to be within it.
-            with self._listening():
-                result = await part
-            return note(result)
-
-        result = heard(call, self._generated if name == "generate" else self._returned)
-        if inspect.isgenerator(result):
-            return hooked_generator(result, lambda resume: heard(resume, self._returned))
-        if inspect.iscoroutine(result):
-            return awaited(result)
-        if inspect.isasyncgen(result):
-            return hooked_async_generator(result, awaited)
-        return result
-
-    @contextlib.contextmanager
-    def _listening(self) -> Iterator[None]:
-        """Count the first call of any module in the block, if some are compiled and so have no hooks.
-
-        A method may call those directly. The listeners go at that call, before compiled code can meet them.
+        If the method `has_own_step`, the result goes into the last step that it recorded.
         """
-        if self._compiled_parts and self._is_attached:
-            for module in self._model.modules():
-                self._listeners.enter_context(hooked_entries(module, self._first_call))
-        self._running_methods += 1
-        try:
-            yield
-        finally:
-            self._running_methods -= 1
-            if not self._running_methods:
-                self._listeners.close()
-
-    def _first_call(self, _module: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._count_call()
-        if not torch.compiler.is_compiling():
-            self._listeners.close()
-        return function(*args, **kwargs)
-
-    def _add_result(self, layers: _Layers, has_own_step: bool) -> None:
-        """A method's result goes into the last step that the method recorded, if there is one."""
+        if method == "__call__":
+            layers = self._outputs_of(f"{OUTPUT}:__call__", result)
+        elif method == "generate" and not is_item:
+            layers = self._generated(result)
+        else:
+            layers = self._returned(method, result)
         recorder = self._recorder
         now = recorder.episode_id, recorder.step
         if has_own_step:
             recorder.episode_id, recorder.step = recorder.last_step
         for layer, values in layers:
-            self.heard.add(OUTPUT)
+            self.recorded_modules.add(OUTPUT)
             axes = self._last_token_axes if layer.startswith(f"{END_TO_END}:cache:") else None
             recorder.add_with_padding(layer, values, axes.padding(layer, np.shape(values)) if axes else None)
         recorder.episode_id, recorder.step = now
 
-    def _note_call(self, result: object) -> None:
-        """Record what the model's own `__call__` returned, unless it only passed on the step's output."""
-        if not (self._in_trial or self.unfinished_calls) and _contents(result) != self._output:
-            layers = self._outputs_of(f"{OUTPUT}:__call__", result)
-            self._add_result(layers, has_own_step=self._output is not None and self._recorder.checkpoints > 0)
-        self._output = None
-
-    def _count_call(self, *_: object) -> None:
-        self._calls += 1
-
-    def _generated(self, _method: str, result: object) -> _Layers:
+    def _generated(self, result: object) -> _Layers:
         # What is named "end to end" may be on one side only, so `generate` still matches a decoding loop.
         for name, part in generated(result):
             yield from self._outputs_of(f"{END_TO_END}:{name}", part)
@@ -292,7 +252,7 @@ class Capture:
             yield from as_arrays(layer, tensor, self._skip)
 
     def _hook_entries(self) -> None:
-        """Make a step of each way to run the model that its hooks do not hear.
+        """Make a step of each way to run the model that its hooks miss.
 
         Those are `model.forward(x)`, any call after `model.compile()`, and a call of the model inside a
         wrapper, as PEFT's `generate` makes. A step takes these off, so its compiled code never meets them.
@@ -320,8 +280,8 @@ class Capture:
         kwargs: dict[str, Any],
     ) -> None:
         self._entry = _Entry(function, self._output_layers[module])
-        if self._hashes_inputs:
-            self._if_first_call(self._note_inputs, module, args, kwargs)
+        if self._inputs is not None:
+            self._if_first_call(self._inputs.add, module, args, kwargs)
         self._before_call(module, args, kwargs)
         self._begin_step(module, args, kwargs)
 
@@ -331,31 +291,23 @@ class Capture:
             return call_again(self._model, args, kwargs)
         output = self._entry.function(*args, **kwargs)
         for name in self._entry.layers:
-            output = uncompiled(self._add)(name, None, args, output)
+            output = uncompiled(self._add_output)(name, None, args, output)
         return output
 
     def _if_first_call(self, hook: Callable[..., None], *args: Any) -> None:
         """Only an episode's first call is digested. Later ones may be fed the outputs under comparison."""
-        if self._recorder.episode_id not in self._input_digests:
-            hook(*args)
-
-    def _note_inputs(self, module: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._masks and self._masks.tensor is not None and "attention_mask" in kwargs:
-            # With a static cache the call has another form of it, which depends on the kernel.
-            kwargs = kwargs | {"attention_mask": self._masks.tensor}
-        self._input_digests[self._recorder.episode_id] = digest(*arrays((args, kwargs)))
-        for name, values in named_arguments(module, args, kwargs):
-            self._argument_digests[name].append(digest(values))
+        episode = self._recorder.episode_id
+        if self._inputs is not None and episode not in self._inputs.by_episode:
+            hook(episode, *args)
 
     def _before_call(self, _model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For a subclass: the model's arguments, before any other hook has seen them."""
 
     def _begin_step(self, model: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._in_trial:
+        if self._is_paused:
             return
         self.unfinished_calls += 1
-        self._count_call()
-        self._listeners.close()
+        self._results.begin_step()
         self._entries.close()
         self._cached_tokens = cached_tokens((*args, *kwargs.values()))
         self._use_cache = kwargs.get("use_cache")
@@ -363,8 +315,8 @@ class Capture:
             self._token_axes = self._find_token_axes(self._masks, model.forward, args, kwargs)
 
     def _end_step(self, _model: object, _args: object, output: object) -> None:
-        if not self._in_trial:
-            self._output = _contents(output) if self._has_own_call else None
+        if not self._is_paused:
+            self._results.end_step(output)
             self.unfinished_calls -= 1
             self._last_token_axes, self._token_axes = self._token_axes, None
             self._recorder.next_step()
@@ -379,14 +331,14 @@ class Capture:
         if is_padding is None:
             return None
         # A `forward` that was patched with a closure leads from the trial's copy back into this model.
-        self._in_trial = True
+        self._is_paused = True
         try:
             return find_token_axes(self._model, forward, self._modules, call, is_padding, masks.name)
         except TrialFailed as failure:
             warnings.warn(f"padding will be compared too, as no token axis is known: {failure}", stacklevel=2)
             return None
         finally:
-            self._in_trial = False
+            self._is_paused = False
 
     def _forget_step(self) -> None:
         self._names, self._input_names = LayerNames(), LayerNames()
@@ -397,10 +349,10 @@ class Capture:
             self._step = step
             self._forget_step()
 
-    def _enter(
+    def _add_input(
         self, name: str, module: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self._in_trial or (found := self._input_of(name, args, kwargs)) is None:
+        if self._is_paused or (found := self._input_of(name, args, kwargs)) is None:
             return
         layer, tensor = found
         self._add_epsilon(layer, module)
@@ -427,12 +379,13 @@ class Capture:
             return None
         return layer, tensor
 
-    def _add(self, name: str, _module: object, _args: object, output: object) -> Any:
+    def _add_output(self, name: str, _module: object, _args: object, output: object) -> Any:
         """Write the values now, before an in-place operation can change them."""
-        if not self._in_trial:
+        if not self._is_paused:
             for layer, values in self._outputs_of(name, output):
                 self._record(name, layer, values)
-            if name == OUTPUT and not self._in_method:  # A method's next step shows a fault in its cache.
+            # Within a method, its next step shows a fault in the cache.
+            if name == OUTPUT and not self._results.in_method:
                 self._add_cache(output)
         return output
 
@@ -448,12 +401,12 @@ class Capture:
 
     def _outputs_of(self, name: str, output: object) -> _Layers:
         self._notice_new_step()
-        self._count_call()
+        self._results.count_call()
         # What is no array may be passed over only if a fault in it would show in the model's own output.
         output_follows = name != OUTPUT and OUTPUT in self._modules and self.unfinished_calls > 0
         for layer, leaf in self._names.of(name, output):
             if is_array(leaf) or not output_follows:
-                self.heard.add(name)
+                self.recorded_modules.add(name)
                 for part, values in as_arrays(layer, leaf, self._skip):
                     if name == OUTPUT and 0 not in np.shape(values):
                         self.has_recorded_output = True
@@ -476,15 +429,6 @@ class Capture:
         """None if the tensor is new, or was changed in place since it was recorded."""
         origin: Origin | None = self._origins.get(tensor)
         return origin if origin is not None and origin.version == tensor._version else None
-
-
-def _contents(value: object) -> list[tuple[str, str]]:
-    """A form in which two results are equal if the same would be recorded of them."""
-    return [(name, digest(leaf) if is_array(leaf) else repr(leaf)) for name, leaf in named_leaves(value, "")]
-
-
-def _in_sequence(digests: list[str]) -> str:
-    return digests[0] if len(digests) == 1 else digest(list("".join(digests).encode()))
 
 
 def _before_other_hooks(module: "torch.nn.Module", hook: Callable[..., Any]) -> Any:

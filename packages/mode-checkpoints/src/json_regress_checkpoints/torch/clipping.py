@@ -1,22 +1,24 @@
 """Notes the norm of the gradients before they are clipped, since clipping hides a wrong scale of the loss.
 
 The norm that backward leaves is too early: a `GradScaler` has yet to take out its scale, and a loop may yet
-divide by its number of batches. But no code can clip gradients without looking at their values. So the norm
-is taken at the first look, and is recorded if the gradients change after that:
+divide by its number of batches. But no code can clip gradients without reading their values. So the norm is
+taken at the first read, and is recorded if the gradients change after that:
 
     the loop                    the gradients' norm
     loss.backward()             4096
     scaler.unscale_(optimizer)  8       linear, so a wrong scale would still show
     grad /= 4                   2       linear
-    norm = grad.norm()          2       the first look
-    grad *= 1 / norm            1       a change after the look, so `(grad norm)` is 2
+    norm = grad.norm()          2       the first read
+    grad *= 1 / norm            1       a change after the read, so `(grad norm)` is 2
 
-To hear of these calls, each gradient has the class `_Watched` from the end of backward until the step. Its
-memory and its values stay as they are, and the model's own code never meets that class.
+To intercept these calls, each gradient has the class `_Watched` from the end of backward until the step. Its
+memory and its values stay as they are, and the model's own code never meets that class. Two cases need more:
 
-Compiled code, and code that works on a buffer of which the gradients are views, makes no call that is heard.
-So the norm is also taken after backward and after unscaling. It is recorded if the gradients have changed by
-the step, though the loop was not heard to compute with them.
+- A loop logs the norm, and only then unscales or divides by a count. That is no clipping, so the read is
+  outdated, and the norm is taken again at the next call.
+- Compiled code, and code that works on a buffer of which the gradients are views, makes no call that can be
+  intercepted. So the norm is also taken after backward and after unscaling. It is recorded if the gradients
+  have changed by the step, though no call was seen to compute with them.
 """
 
 import contextlib
@@ -29,18 +31,19 @@ import torch
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils.weak import WeakIdKeyDictionary
 
-_DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv", "idiv"}
+# Torch's functions, by their names without `foreach_` and without underscores at the ends.
 _UNSCALE = "amp_foreach_non_finite_check_and_unscale"
-_HANDLES = {"get", "set", "detach"}
-_LINEAR = {
-    *(*_HANDLES, "clone", "contiguous", "to", "cpu", "float", "coalesce", "values", "copy", "zero"),
-    *("view", "view_as", "reshape", "flatten", "cat", "split", "getitem"),
-    *("flatten_dense_tensors", "unflatten_dense_tensors", "all_reduce"),
-    *("add", "iadd", "mul", "imul", "rmul", *_DIVISIONS, _UNSCALE),
-}
-"""Calls that only move, add or scale gradients. One that is missing here counts as a look, which is safe."""
-_ABOUT_FORM = {"size", "dim", "numel", "is_floating_point", "is_complex", "isfinite", "isnan", "isinf"}
-"""Calls that learn nothing of a gradient's scale."""
+_DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv", "idiv"}
+_ARITHMETIC = {"add", "iadd", "mul", "imul", "rmul", "zero", "all_reduce", _UNSCALE} | _DIVISIONS
+_COPIES = {"clone", "contiguous", "to", "cpu", "float", "coalesce", "values", "copy"}
+_RESHAPES = {"view", "view_as", "reshape", "flatten", "cat", "split", "getitem"}
+_BUCKETS = {"flatten_dense_tensors", "unflatten_dense_tensors"}
+_ACCESSORS = {"get", "set", "detach"}
+"""These only hand out the same values, as `grad.data` does."""
+_LINEAR = _ARITHMETIC | _COPIES | _RESHAPES | _BUCKETS | _ACCESSORS
+"""Calls that only move, add or scale gradients. One that is missing here counts as a read, which is safe."""
+_SCALE_BLIND = {"size", "dim", "numel", "is_floating_point", "is_complex", "isfinite", "isnan", "isinf"}
+"""Calls that learn nothing of a gradient's scale, and so are no read."""
 
 _Norms = dict[int, "torch.Tensor"]
 """The norm of each gradient, by the id of its parameter."""
@@ -61,24 +64,26 @@ class ClippedNorm:
         self._returned: dict[int, weakref.ref[torch.Tensor]] = {}
         """By the id of its parameter, a gradient that `torch.autograd.grad` returned and did not store."""
         self._has_new_gradients = False
-        self._at_rest: _Norms | None = None
-        """The norms that backward or unscaling left, until a call is heard that may change them."""
-        self._at_look: _Norms | None = None
-        """The norms when the loop first looked."""
-        self._is_outdated = False
-        """Whether the gradients were divided after that look, and nothing else has been done to them."""
+        """Whether a backward pass is under way whose norms are yet to be taken."""
+        self._after_backward: _Norms | None = None
+        """The norms that backward or unscaling left, until a call is seen that may change them."""
+        self._at_read: _Norms | None = None
+        """The norms when the loop first read the gradients."""
+        self._is_read_outdated = False
+        """Whether the gradients were divided after that read, and nothing else has been done to them."""
         self._is_clipped = False
+        """Whether they are known to have changed after that read. No later division outdates it then."""
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
+    def attached(self) -> Iterator[None]:
         """Keep the hooks on the parameters for the length of the block."""
         with contextlib.ExitStack() as hooks:
             hooks.callback(self.take)
             for parameter in self._parameters:
                 is_trained = parameter.requires_grad
                 parameter.requires_grad_()  # A frozen one takes no hook, and may be thawed later.
-                hooks.enter_context(parameter.register_hook(functools.partial(self._computed, parameter)))
-                hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._accumulated))
+                hooks.enter_context(parameter.register_hook(functools.partial(self._on_computed, parameter)))
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._on_accumulated))
                 parameter.requires_grad_(is_trained)
             yield
 
@@ -89,8 +94,8 @@ class ClippedNorm:
             if not watchers:
                 tensor.__class__ = torch.Tensor
                 del _watchers[tensor]
-        norms = self._at_look if self._has_changed() else self._if_changed(self._at_rest)
-        self._forget_look()
+        norms = self._at_read if self._has_changed_since_read() else self._if_changed(self._after_backward)
+        self._reset()
         self._returned.clear()
         if norms is None:
             return None
@@ -98,53 +103,60 @@ class ClippedNorm:
 
     def before_call(self, name: str, operands: list[object]) -> None:
         """A watched tensor is about to be among the operands of a function of this name."""
-        if name in _LINEAR and name not in _HANDLES:
-            self._at_rest = None
-        if self._at_look is None:
-            self._at_look = None if name in _LINEAR else self._norms()
+        if name in _LINEAR and name not in _ACCESSORS:
+            self._after_backward = None
+        if self._at_read is None:
+            if name not in _LINEAR:
+                self._at_read = self._norms()
         elif name == _UNSCALE or (name in _DIVISIONS and _is_count(operands[-1])):
-            # Neither divisor is made from what the loop saw. The norm that counts is the one after this.
-            self._is_outdated = self._is_outdated or not self._has_changed()
-        elif self._is_outdated and name not in _HANDLES:
-            self._at_look, self._is_outdated = self._norms(), False
+            # Neither divisor is made from what the loop read. The norm that counts is the one after this.
+            if not self._has_changed_since_read():
+                self._is_read_outdated = True
+        elif self._is_read_outdated and name not in _ACCESSORS:
+            self._at_read, self._is_read_outdated = self._norms(), False
 
     def after_call(self, name: str) -> None:
         if name == _UNSCALE:
-            self._at_rest = self._norms()
+            self._after_backward = self._norms()
 
-    def _computed(self, parameter: "torch.Tensor", gradient: "torch.Tensor | None") -> None:
+    def _on_computed(self, parameter: "torch.Tensor", gradient: "torch.Tensor | None") -> None:
+        """Backward has a parameter's gradient. If `torch.autograd.grad` asked for it, it is not stored."""
         if torch.compiler.is_compiling() or gradient is None:  # Compiled autograd takes no callbacks.
             return
         returned = self._returned[id(parameter)] = weakref.ref(gradient)
-        _after_backward(lambda: _watch([parameter.grad, returned()], {self}))
+        _when_backward_ends(lambda: _watch([parameter.grad, returned()], {self}))
         if parameter.grad is None:  # Otherwise `torch.autograd.grad` leaves the older gradient in place.
-            _after_backward(self._note_rest)
             self._has_new_gradients = True
+            _when_backward_ends(self._on_backward_end)
 
-    def _accumulated(self, _parameter: object) -> None:
+    def _on_accumulated(self, _parameter: object) -> None:
+        """Backward has added to a parameter's `grad`, so whatever the loop read before is void."""
         if torch.compiler.is_compiling():
             return
-        self._forget_look()
-        _after_backward(self._note_rest)
+        self._reset()
         self._has_new_gradients = True
+        _when_backward_ends(self._on_backward_end)
 
-    def _note_rest(self) -> None:
+    def _on_backward_end(self) -> None:
         # Reentrant checkpointing runs a backward pass within another, which may yet change the gradients.
         if self._has_new_gradients and torch._C._current_autograd_node() is None:
-            self._at_rest, self._has_new_gradients = self._norms(), False
+            self._after_backward, self._has_new_gradients = self._norms(), False
 
-    def _forget_look(self) -> None:
-        self._at_rest, self._at_look, self._is_outdated, self._is_clipped = None, None, False, False
+    def _reset(self) -> None:
+        self._after_backward = self._at_read = None
+        self._is_read_outdated = self._is_clipped = False
 
-    def _has_changed(self) -> bool:
-        if not (self._is_clipped or self._is_outdated):
-            self._is_clipped = self._if_changed(self._at_look) is not None
+    def _has_changed_since_read(self) -> bool:
+        if not (self._is_clipped or self._is_read_outdated):
+            self._is_clipped = self._if_changed(self._at_read) is not None
         return self._is_clipped
 
     def _if_changed(self, earlier: _Norms | None) -> _Norms | None:
         """Earlier norms, unless they still hold. A gradient that was dropped since then takes no part."""
-        now = self._norms() if earlier else {}
-        then = {key: norm for key, norm in (earlier or {}).items() if key in now}
+        if not earlier:
+            return None
+        now = self._norms()
+        then = {key: norm for key, norm in earlier.items() if key in now}
         return then if any(then[key].nan_to_num() != now[key].nan_to_num() for key in then) else None
 
     def _norms(self) -> _Norms:
@@ -162,6 +174,8 @@ class ClippedNorm:
 
 
 class _Watched(torch.Tensor):  # type: ignore[misc]
+    """A tensor that tells its watchers of each call. The result of a linear call is watched too."""
+
     @classmethod
     def __torch_function__(
         cls, function: Callable[..., Any], _types: object, args: Any = (), kwargs: Any = None
@@ -173,7 +187,7 @@ class _Watched(torch.Tensor):  # type: ignore[misc]
         operands = list(_flattened([args, list((kwargs or {}).values())]))
         with _unwatched(operands) as watched:
             watchers = {watcher for tensor in watched for watcher in _watchers.get(tensor, ())}
-            if name not in _ABOUT_FORM:
+            if name not in _SCALE_BLIND:
                 for watcher in watchers:
                     watcher.before_call(name, operands)
             result = function(*args, **(kwargs or {}))
@@ -193,7 +207,7 @@ def held_by(optimizer: "torch.optim.Optimizer") -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
-def _after_backward(callback: Callable[[], None]) -> None:
+def _when_backward_ends(callback: Callable[[], None]) -> None:
     """Queued twice, it comes after the callback in which `DistributedDataParallel` averages the gradients."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
     queue(lambda: queue(callback))
@@ -228,6 +242,7 @@ def _flattened(value: object) -> Iterator[object]:
 
 
 def _is_count(value: object) -> bool:
+    """Whether it is a whole number, as a count of batches or tokens is and a norm is not."""
     if isinstance(value, torch.Tensor):
         return not (value.is_floating_point() or value.is_complex())
     return isinstance(value, int)

@@ -62,7 +62,7 @@ class FollowingCapture(Capture):
         self._start: tuple[State, Any]
 
     def _before_call(self, _model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not (self._is_rerun or self._in_trial):
+        if not (self._is_rerun or self._is_paused):
             self._start = State(self._model), copied((args, kwargs))
             self._running = []
 
@@ -71,7 +71,7 @@ class FollowingCapture(Capture):
             super()._begin_step(model, args, kwargs)
 
     def _end_step(self, model: object, args: object, output: object) -> None:
-        if self._is_rerun or self._in_trial:
+        if self._is_rerun or self._is_paused:
             return
         self._is_rerun = True
         try:
@@ -115,11 +115,11 @@ class FollowingCapture(Capture):
 
     def _run_freely(self, arguments: Any) -> None:
         args, kwargs = arguments
-        self._in_trial = True
+        self._is_paused = True
         try:
             output = self._call_model(args, kwargs)
         finally:
-            self._in_trial = False
+            self._is_paused = False
         for layer, leaf in named_leaves(output, END_TO_END):
             as_output = layer.replace(END_TO_END, OUTPUT, 1)
             if not isinstance(leaf, torch.Tensor) or not self._follower.is_paired((*self._step, as_output)):
@@ -128,7 +128,7 @@ class FollowingCapture(Capture):
             # as the output already, unless the port has others end to end.
             if leaf.is_floating_point() or self._follower.has_end_to_end((*self._step, layer)):
                 self._recorder.add_with_padding(layer, leaf, self._padding(as_output, leaf))
-        if self._in_method:
+        if self._results.in_method:
             return  # The cache is then the method's own, and the port has not recorded it.
         # A port could return the right logits and a wrong cache, which only its next call would show.
         cache = {(*self._step, layer): tensor for layer, tensor in cached_tensors(output)}
@@ -154,10 +154,10 @@ class FollowingCapture(Capture):
             return frozenset()
         return frozenset(name for name, _ in self._model.named_buffers() if name.rpartition(".")[2] in kept)
 
-    def _enter(
+    def _add_input(
         self, name: str, entered: "torch.nn.Module", args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self._in_trial:
+        if self._is_paused:
             return None
         caller = self._running[-1].name if self._running else OUTPUT
         self._running.append(_Running(name))
@@ -183,8 +183,8 @@ class FollowingCapture(Capture):
         args = tuple(stand_in if value is given else value for value in args)
         return args, {key: stand_in if value is given else value for key, value in kwargs.items()}
 
-    def _add(self, name: str, _module: object, _args: object, output: object) -> Any:
-        if self._in_trial:
+    def _add_output(self, name: str, _module: object, _args: object, output: object) -> Any:
+        if self._is_paused:
             return output
         replacements = {}
         for layer, values in self._outputs_of(name, output):

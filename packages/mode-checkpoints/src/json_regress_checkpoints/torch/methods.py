@@ -1,4 +1,4 @@
-"""Hears what a model's other methods return, such as `predict` or `encode`, since torch hooks none."""
+"""Puts hooks on a model's other methods, such as `predict` or `encode`, since torch has none for them."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ _outlived: "weakref.WeakKeyDictionary[Callable[..., Any], object]" = weakref.Wea
 def hooked_methods(
     model: "torch.nn.Module", around: Callable[[str, Callable[[], Any], bool], Any]
 ) -> Iterator[None]:
-    """A block in which each such call goes through `around`.
+    """A block in which each call of one of the model's methods goes through `around`.
 
     That gets the method's name, a function that makes the call, and whether the method is compiled.
     """

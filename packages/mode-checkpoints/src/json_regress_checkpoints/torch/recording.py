@@ -15,7 +15,7 @@ from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.following.follower import Follower
 from json_regress_checkpoints.format.manifest import FLOAT32_BUFFERS, IDENTITIES, OUTPUT
 from json_regress_checkpoints.recorder import Recorder
-from json_regress_checkpoints.torch.capture import Capture, Options
+from json_regress_checkpoints.torch.capture import Capture, InputDigests, Options
 from json_regress_checkpoints.torch.following import FollowingCapture
 from json_regress_checkpoints.torch.masks import Masks
 from json_regress_checkpoints.torch.models import (
@@ -86,9 +86,9 @@ def record(
         if capture.unfinished_calls:
             return  # That is an error, which says more than a warning.
         for glob in globs:
-            if not any(fnmatch.fnmatchcase(name, glob) for name in capture.heard):
+            if not any(fnmatch.fnmatchcase(name, glob) for name in capture.recorded_modules):
                 warnings.warn(f"no module that matches {glob!r} ran and returned a tensor", stacklevel=3)
-        if OUTPUT in modules and OUTPUT not in capture.heard and OUTPUT not in globs:
+        if OUTPUT in modules and OUTPUT not in capture.recorded_modules and OUTPUT not in globs:
             warnings.warn("the model itself returned nothing, so only its modules are recorded", stacklevel=3)
 
 
@@ -100,7 +100,7 @@ def recording(
     follower = options.follower
     if options.is_temporary:  # Hashing the weights is slow, and nobody would read the digest.
         metadata = {"weights_sha256": digest(), "input_sha256": digest()} | metadata
-    hashes_inputs = "input_sha256" not in metadata
+    inputs = None if "input_sha256" in metadata else InputDigests(options.masks)
     worked_out: dict[str, Any] = {"input_sha256": digest(), **describe(model)}
     if "weights_sha256" not in metadata:
         worked_out["weights_sha256"] = weights_digest(model)
@@ -118,14 +118,14 @@ def recording(
             capture = FollowingCapture(model, recorder, options, follower)
         is_for_following = options.module_inputs or follower is not None
         with (
-            capture.attached(hashes_inputs),
+            capture.attached(inputs),
             without_nested_tensors() if is_for_following else contextlib.nullcontext(),
         ):
             yield recorder, capture
             if capture.unfinished_calls:
                 raise RuntimeError(f"a call of the model did not finish, so {path} is not written")
-        if hashes_inputs:
-            recorder.metadata |= capture.input_metadata()
+        if inputs is not None:
+            recorder.metadata |= inputs.metadata()
 
 
 def as_globs(globs: str | Iterable[str]) -> list[str]:

@@ -68,7 +68,7 @@ def record_training(
             # In a compiled step the hooks would be compiled too, and use up its allowance of recompilations.
             optimizer.register_step_pre_hook(torch.compiler.disable(hooks.before)),
             optimizer.register_step_post_hook(torch.compiler.disable(hooks.after)),
-            hooks.clipped.listening(),
+            hooks.clipped.attached(),
         ):
             yield recorder
         if hooks.unfinished_steps:
@@ -81,9 +81,9 @@ def _choose_parameters(
     model: "torch.nn.Module", optimizer: "torch.optim.Optimizer", globs: list[str]
 ) -> "dict[str, torch.nn.Parameter]":
     named = {name.replace("_orig_mod.", ""): parameter for name, parameter in model.named_parameters()}
-    if strangers := held_by(optimizer) - set(map(id, named.values())):
+    if foreign := held_by(optimizer) - set(map(id, named.values())):
         raise ValueError(
-            f"{len(strangers)} of the optimizer's parameters are not the model's, and would go unrecorded: "
+            f"{len(foreign)} of the optimizer's parameters are not the model's, and would go unrecorded: "
             "pass a module that holds them all, such as a torch.nn.ModuleDict"
         )
     for glob in globs:

@@ -435,17 +435,12 @@ def test_padding_that_outruns_a_sliding_window_may_differ(tokens):
     port.layers[1].self_attn.scaling *= 1.05
     assert faulty(model("eager"), port, inputs) == ["layers.1.self_attn"]
 
+    def spoil_first_token(_module, args):
+        args[0][1, 0] *= 1.01
 
-def test_a_fault_at_the_only_token_of_a_row_is_found():
-    reference, port = llama("eager"), llama("sdpa")
-    inputs = {"input_ids": IDS, "attention_mask": (torch.arange(12) < torch.tensor([[12], [1]])).long()}
-    assert faulty(reference, port, inputs) == []
-
-    def spoil(_module, _args, output):
-        output[0][1, 0] *= 1.01
-
-    port.model.layers[1].self_attn.register_forward_hook(spoil)
-    assert faulty(reference, port, inputs) == ["model.layers.1.self_attn"]
+    port = model("sdpa")
+    port.layers[0].self_attn.o_proj.register_forward_pre_hook(spoil_first_token)
+    assert faulty(model("eager"), port, inputs) == ["layers.0.self_attn.o_proj"]
 
 
 def test_a_model_may_take_and_return_read_only_mappings(net):

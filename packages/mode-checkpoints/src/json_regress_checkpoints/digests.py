@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import xxhash
@@ -37,7 +38,11 @@ def digest(*arrays: object) -> str:
     distinct = {id(value): value for value in arrays}  # Tied weights can be a third of a model.
     # Hashing releases the interpreter lock. Few threads keep few copies off a device at once.
     with ThreadPoolExecutor(min(usable_cores(), 4)) as threads:
-        parts = (threads.map if len(distinct) > _FEW else map)(_digest_one, distinct.values())
+        parts: Iterator[bytes]
+        if len(distinct) > _FEW:
+            parts = threads.map(_digest_one, distinct.values())
+        else:
+            parts = map(_digest_one, distinct.values())
         by_identity = dict(zip(distinct, parts, strict=True))
     return hashlib.sha256(b"".join(sorted(by_identity[id(value)] for value in arrays))).hexdigest()
 

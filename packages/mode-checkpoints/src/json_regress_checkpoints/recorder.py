@@ -159,7 +159,7 @@ class Recorder:
                     to_go_on_with = followed.fitted_to(array)
                     array = followed.masked_alike(followed.with_room_for_mask(array), layer)
                     at_padding = None if padding is None else padding.positions(array.shape)
-                    self._follower.weigh(position, array, followed.values, at_padding)
+                    self._follower.judge_early(position, array, followed.values, at_padding)
             is_blank = self._follower is not None and not self._follower.needs_values(position)
             self._spool.add(position.id, array, is_blank=is_blank)
             self._positions.append(position)
@@ -245,19 +245,20 @@ class Recorder:
     def _measure(
         self, follower: "Follower", place: Place, array: Array, padding: Padding | None
     ) -> "Followed | None":
+        """Within `yardstick`, set the limit of the checkpoint at this place from the yardstick's `array`."""
         paired = follower.paired(place)
         if paired is None or paired[1].values.shape != array.shape:
             return None
         position, followed = paired
-        if position.id in follower.settled:
+        if position.id in follower.passed:
             return followed
         at_padding = None if padding is None else padding.positions(array.shape)
-        own = self._spool.read(position.id)
+        expected = self._spool.read(position.id)
         follower.measure(
-            position, own, followed.masked_alike(array, position.layer), followed.values, at_padding
+            position, expected, followed.masked_alike(array, position.layer), followed.values, at_padding
         )
-        if (settled := followed.with_ties_broken_alike(position.layer, own, array)) is not None:
-            self._spool.replace(position.id, settled)
+        if (tie_broken := followed.with_ties_broken_alike(position.layer, expected, array)) is not None:
+            self._spool.replace(position.id, tie_broken)
         return followed
 
     def _padding_entry(self, padding: Padding, shape: tuple[int, ...]) -> PaddingEntry | None:

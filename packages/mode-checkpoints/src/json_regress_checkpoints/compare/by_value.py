@@ -12,14 +12,14 @@ the same name, by analogy with another block, and by its position between two pa
 compared in full, so a wrong one gives a finding and never a match.
 """
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
+from json_regress_checkpoints.compare.analogies import Analogies
 from json_regress_checkpoints.compare.partners import is_input, is_output
 from json_regress_checkpoints.compare.samples import CLOSE, distances, layouts, sample
 from json_regress_checkpoints.format.layouts import Partner, values_of
@@ -36,11 +36,10 @@ _AS_CLOSE = 1.5
 _JUMP = 5
 _ROUNDING = 0.02
 """A distance that grows `_JUMP` times from one pair to the next, and beyond this, has a fault between."""
-_NUMBER = re.compile(r"\d+")
 
 
 def pair_by_value(
-    expected: Recording, actual: Recording, rules: CheckpointRules | None = None, *, every_gap: bool = False
+    expected: Recording, actual: Recording, rules: CheckpointRules, *, every_gap: bool = False
 ) -> dict[Place, Partner]:
     """Where the values of each expected checkpoint lie in the actual recording, within the same step.
 
@@ -54,7 +53,7 @@ def pair_by_value(
     Returns:
         A partner for each place that has one.
     """
-    names = Names(rules or CheckpointRules(schema_version=1, mode="checkpoints"))
+    names = Names(rules)
     actual_steps = _steps(actual, names, renames=True)
     partners: dict[Place, Partner] = {}
     for step, layers in _steps(expected, names, renames=False).items():
@@ -98,33 +97,46 @@ class _Step:
         """The same for layers that hand one tensor on, such as a projection and the dropout after it."""
         return self.shapes[layer], self.samples[layer].tobytes()
 
+    def distinct(self, layers: list[str], paired: Iterable[str]) -> list[str]:
+        """The layers that do not merely hand on the values of an earlier or a paired one."""
+        seen = set(map(self.content, paired))
+        distinct = []
+        for layer in layers:
+            if self.content(layer) not in seen:
+                seen.add(self.content(layer))
+                distinct.append(layer)
+        return distinct
 
-class _Candidates:
-    """Every way in which some layers could hold a tensor of one shape, and the sample that each gives."""
-
-    def __init__(self) -> None:
-        self.partners: list[Partner] = []
-        self.samples: list[Array] = []
+    def outputs(self, count: int) -> list[str]:
+        """What the model returned. If this side does not say, it is the last `count` layers."""
+        return [layer for layer in self.shapes if is_output(layer)] or list(self.shapes)[-count:]
 
 
-def _distances(
-    wanted: _Step, layers: list[str], source: _Step, within: list[str]
-) -> dict[str, tuple[list[Partner], Array]]:
-    """For each of `layers`, its candidates `within` the other side, and how far it is from each."""
-    by_shape = {wanted.shapes[layer]: _Candidates() for layer in layers}
-    for layer in within:
-        values = source.read(layer)
-        for shape, candidates in by_shape.items():
+class _Candidates(NamedTuple):
+    """Every way in which the other side could hold one layer, and the layer's distance from each."""
+
+    partners: list[Partner]
+    distances: Array
+
+
+def _candidates(wanted: _Step, layers: list[str], source: _Step, within: list[str]) -> dict[str, _Candidates]:
+    """For each of the wanted `layers` that has any, its candidates `within` the layers of the other side."""
+    # Layers of one shape have the same candidates, so each layout is sampled once for them all.
+    shapes = dict.fromkeys(wanted.shapes[layer] for layer in layers)
+    partners: dict[Shape, list[Partner]] = defaultdict(list)
+    samples: dict[Shape, list[Array]] = defaultdict(list)
+    for name in within:
+        values = source.read(name)
+        for shape in shapes:
             for layout in layouts(values.shape, shape):
-                candidates.partners.append(replace(layout, layers=(layer,)))
-                candidates.samples.append(sample(values, layout))
-    matrices = {shape: np.array(candidates.samples) for shape, candidates in by_shape.items()}
+                partners[shape].append(replace(layout, layers=(name,)))
+                samples[shape].append(sample(values, layout))
+    matrices = {shape: np.array(rows) for shape, rows in samples.items()}
     found = {}
     for layer in layers:
-        shape = wanted.shapes[layer]
-        if by_shape[shape].partners:
+        if (shape := wanted.shapes[layer]) in matrices:
             apart = distances(wanted.samples[layer], matrices[shape], wanted.padding(layer))
-            found[layer] = by_shape[shape].partners, apart
+            found[layer] = _Candidates(partners[shape], apart)
     return found
 
 
@@ -139,14 +151,16 @@ class _Search:
         self._distance: dict[str, float] = {}
         """Of the pairs that were found by value."""
         self._taken: dict[str, list[Partner]] = defaultdict(list)
+        """By actual layer, the parts of it that have an inner layer for their partner."""
+        self._outputs = expected.outputs(1)
+        self._inner = [layer for layer in expected.shapes if layer not in self._outputs]
         for layer in expected.shapes:
             expected.read(layer)
-        self._candidates = _distances(expected, list(expected.shapes), actual, list(actual.shapes))
+        self._candidates = _candidates(expected, list(expected.shapes), actual, list(actual.shapes))
 
     def run(self, every_gap: bool) -> dict[str, Partner]:
-        outputs, actual_outputs = self._outputs()
-        self._pair_outputs(outputs, actual_outputs)
-        self._inner = [layer for layer in self._expected.shapes if layer not in outputs]
+        """Each way to pair gets only the layers that the surer ways before it have left over."""
+        self._pair_outputs(self._outputs, self._actual.outputs(len(self._outputs)))
         self._pair_closest()
         self._pair_joined()
         self._pair_by_name()
@@ -154,14 +168,6 @@ class _Search:
         self._pair_by_position(every_gap)
         self._pair_repeats()
         return self._pairs
-
-    def _outputs(self) -> tuple[list[str], list[str]]:
-        """What each side returned. If a side does not say, it is what that side recorded last."""
-        expected, actual = (
-            [layer for layer in side.shapes if is_output(layer)] for side in (self._expected, self._actual)
-        )
-        expected = expected or list(self._expected.shapes)[-1:]
-        return expected, actual or list(self._actual.shapes)[-len(expected) :]
 
     def _pair_outputs(self, outputs: list[str], actual_outputs: list[str]) -> None:
         """Only with each other, or a result that was spoilt after the last layer would go unseen.
@@ -203,22 +209,17 @@ class _Search:
             nearest[shape] = np.minimum(nearest.get(shape, apart), apart)
         options = []
         for order, layer in enumerate(self._inner):
-            if layer in self._candidates:
-                partners, apart = self._candidates[layer]
-                limit = np.minimum(
-                    _AS_CLOSE * nearest[self._expected.shapes[layer]], min(CLOSE, _AS_CLOSE * apart.min())
-                )
-                for index in np.flatnonzero(apart <= limit).tolist():
-                    # Among equals, such as a module and its last child, the same name is best.
-                    partner = partners[index]
-                    rank = (
-                        float(apart[index]),
-                        partner.span is not None,
-                        partner.layers[0] != layer,
-                        order,
-                        index,
-                    )
-                    options.append((rank, layer, partner))
+            if layer not in self._candidates:
+                continue
+            partners, apart = self._candidates[layer]
+            own_limit = min(CLOSE, _AS_CLOSE * apart.min())
+            limits = np.minimum(own_limit, _AS_CLOSE * nearest[self._expected.shapes[layer]])
+            for index in np.flatnonzero(apart <= limits).tolist():
+                # Among equals, such as a module and its last child, a whole layer of the same name is best.
+                partner = partners[index]
+                is_slice, has_other_name = partner.span is not None, partner.layers[0] != layer
+                rank = float(apart[index]), is_slice, has_other_name, order, index
+                options.append((rank, layer, partner))
         for (distance, *_), layer, partner in sorted(options, key=lambda option: option[0]):
             if layer not in self._pairs and self._is_free(partner):
                 self._add(layer, partner)
@@ -229,14 +230,15 @@ class _Search:
         lone, parts = self._lone_expected(), self._lone_actual()
         if not lone or len(parts) < 2:
             return
+        # For each fused layer and axis, the part that starts at each offset, and where that part ends.
         spans: dict[tuple[str, int], dict[int, tuple[int, str]]] = defaultdict(dict)
-        for part, (partners, apart) in _distances(self._actual, parts, self._expected, lone).items():
+        for part, (partners, apart) in _candidates(self._actual, parts, self._expected, lone).items():
             where = partners[apart.argmin()]
-            is_plain_slice = where.axes is None and len(self._actual.shapes[part]) == len(
-                self._expected.shapes[where.layers[0]]
-            )
-            if apart.min() <= CLOSE and where.span and is_plain_slice:
-                spans[where.layers[0], where.axis].setdefault(where.span[0], (where.span[1], part))
+            fused = where.layers[0]
+            has_same_rank = len(self._actual.shapes[part]) == len(self._expected.shapes[fused])
+            if apart.min() <= CLOSE and where.span and where.axes is None and has_same_rank:
+                start, end = where.span
+                spans[fused, where.axis].setdefault(start, (end, part))
         for (layer, axis), by_start in spans.items():
             end, joined = 0, []
             while end in by_start:
@@ -253,37 +255,18 @@ class _Search:
                 self._add(layer, self._guess(layer, renamed[layer], "name") or Partner((renamed[layer],)))
 
     def _pair_by_analogy(self) -> None:
-        """If `layer.0.key` is in `blocks.0.qkv`, then `layer.1.key` is in `blocks.1.qkv`, and lies alike."""
-        patterns: dict[str, Counter[Partner]] = defaultdict(Counter)
-        for layer, partner in self._pairs.items():
-            for pattern, number in _patterns(layer):
-                for index in range(len(_NUMBER.findall(partner.layers[0]))):
-                    others = [
-                        dict(enumerate(_patterns(name))).get(index, ("", "")) for name in partner.layers
-                    ]
-                    if all(other_number == number for _, other_number in others):
-                        patterns[pattern][
-                            replace(partner, layers=tuple(other for other, _ in others), by="analogy")
-                        ] += 1
+        analogies = Analogies(self._pairs)
         for layer in self._lone_expected():
-            votes = Counter[Partner]()
-            for pattern, number in _patterns(layer):
-                for partner, count in patterns[pattern].items():
-                    names = tuple(name.replace("\0", number) for name in partner.layers)
-                    shape = None if partner.shape is None else self._expected.shapes[layer]
-                    votes[replace(partner, layers=names, shape=shape)] += count
-            for partner, _ in votes.most_common():
+            for partner in analogies.suggest(layer, self._expected.shapes[layer]):
                 if self._fits(layer, partner) and self._is_free(partner):
                     self._add(layer, partner)
                     break
 
     def _pair_by_position(self, every_gap: bool) -> None:
         """Layers that both sides have left over between the same two pairs are likely to be one layer."""
-        lone_actual = self._distinct(self._actual, self._lone_actual(), list(self._taken))
+        lone_actual = self._actual.distinct(self._lone_actual(), self._taken)
         for gap, after, before, is_suspect in self._gaps():
-            lone = self._distinct(
-                self._expected, gap, [layer for layer in self._pairs if layer in self._distance]
-            )
+            lone = self._expected.distinct(gap, self._distance)
             others = [
                 layer
                 for layer in lone_actual
@@ -322,10 +305,8 @@ class _Search:
             if layer not in self._pairs:
                 gap.append(layer)
                 continue
-            index, distance = (
-                self._actual.indices[self._pairs[layer].layers[-1]],
-                self._distance.get(layer, 1.0),
-            )
+            index = self._actual.indices[self._pairs[layer].layers[-1]]
+            distance = self._distance.get(layer, 1.0)
             if gap:
                 # The last layer of a side that marks no outputs is paired as one, and may be in this gap too.
                 yield gap, after, index + 1, distance > max(_JUMP * level, _ROUNDING)
@@ -340,19 +321,16 @@ class _Search:
 
     def _guess(self, layer: str, other: str, by: Literal["name", "position"]) -> Partner | None:
         """All of `other` as this layer, in the layout that the other pairs have most."""
-        whole = [
-            layout
-            for layout in layouts(self._actual.shapes[other], self._expected.shapes[layer])
-            if not layout.span
-        ]
-        rank = len(self._actual.shapes[other])
-        usual = (
-            Counter(p.axes for p in self._pairs.values() if len(self._actual.shapes[p.layers[0]]) == rank)
-            if len(whole) > 1
-            else Counter()
-        )
-        best = max(whole, key=lambda layout: usual[layout.axes], default=None)
-        return best and replace(best, layers=(other,), by=by)
+        shape = self._actual.shapes[other]
+        whole = [layout for layout in layouts(shape, self._expected.shapes[layer]) if not layout.span]
+        if len(whole) > 1:
+            usual = Counter(
+                partner.axes
+                for partner in self._pairs.values()
+                if len(self._actual.shapes[partner.layers[0]]) == len(shape)
+            )
+            whole.sort(key=lambda layout: -usual[layout.axes])
+        return replace(whole[0], layers=(other,), by=by) if whole else None
 
     def _options(self, layer: str) -> Iterator[tuple[float, Partner]]:
         if layer in self._candidates:
@@ -364,17 +342,6 @@ class _Search:
 
     def _lone_actual(self) -> list[str]:
         return [layer for layer in self._actual.shapes if layer not in self._taken and not is_output(layer)]
-
-    @staticmethod
-    def _distinct(side: _Step, layers: list[str], paired: list[str]) -> list[str]:
-        """The layers that do not merely hand on the values of an earlier or a paired one."""
-        seen = set(map(side.content, paired))
-        distinct = []
-        for layer in layers:
-            if side.content(layer) not in seen:
-                seen.add(side.content(layer))
-                distinct.append(layer)
-        return distinct
 
     def _fits(self, layer: str, partner: Partner) -> bool:
         if not all(name in self._actual.shapes for name in partner.layers):
@@ -397,9 +364,3 @@ class _Search:
         self._pairs[layer] = partner
         for name in partner.layers:
             self._taken[name].append(partner)
-
-
-def _patterns(name: str) -> Iterator[tuple[str, str]]:
-    """For each number in a name, the name with a NUL in its place, and the number."""
-    for number in _NUMBER.finditer(name):
-        yield f"{name[: number.start()]}\0{name[number.end() :]}", number[0]

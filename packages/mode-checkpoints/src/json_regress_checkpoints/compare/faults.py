@@ -26,7 +26,7 @@ _CARRIED = Tolerances(row_relative_l2=float("inf"))
 _CALL_AND_LEAF = re.compile(r"(#\d+)?(:.*)?$", re.DOTALL)
 
 
-class Limits:
+class CheckpointTolerances:
     """The tolerances of each checkpoint: those that the rules give it, or else the limit that it carries."""
 
     def __init__(self, rules: CheckpointRules, followed: bool) -> None:

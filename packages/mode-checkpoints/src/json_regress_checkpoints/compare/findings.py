@@ -13,13 +13,15 @@ Figure = int | float | str
 """An error as a report spells it: a number, or `"Infinity"`."""
 
 
-class Place(msgspec.Struct, frozen=True):
+class ReportedPlace(msgspec.Struct, frozen=True):
+    """A `Place` as a report has it."""
+
     episode_id: str
     step: int
     layer: str
 
 
-class Location(Place, frozen=True):
+class Location(ReportedPlace, frozen=True):
     """A checkpoint, with a JSON pointer to its tensor."""
 
     path: str
@@ -67,8 +69,8 @@ class OutOfOrder(msgspec.Struct, frozen=True):
 class Moved(msgspec.Struct, frozen=True):
     """The details of `checkpoint_location_mismatch`."""
 
-    expected: Place
-    actual: Place
+    expected: ReportedPlace
+    actual: ReportedPlace
     actual_index: int
 
 
@@ -100,7 +102,7 @@ class WorstRow(msgspec.Struct, frozen=True):
     """The row of the batch, if it has several."""
 
 
-class Fault(Place, frozen=True):
+class Fault(ReportedPlace, frozen=True):
     """A faulty module, and the worst of its checkpoints."""
 
     module: str

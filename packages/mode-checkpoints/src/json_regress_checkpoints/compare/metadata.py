@@ -18,7 +18,7 @@ _BOOKKEEPING = ("format", "total_size")
 """What libraries put in `__metadata__` about the file itself."""
 
 
-def check_metadata(
+def compare_metadata(
     expected: Recording, actual: Recording, rules: CheckpointRules, findings: Findings
 ) -> None:
     """The second stage: whether two recordings are runs of the same model on the same input."""
@@ -40,10 +40,13 @@ def _has_swapped_arguments(expected: Recording, actual: Recording, variable: tup
     """Whether the same inputs went to other parameters. A port may name its own otherwise, or not at all."""
     if "input_sha256" in variable or expected.metadata["input_sha256"] != actual.metadata["input_sha256"]:
         return False
-    first, second = (side.metadata.get(ARGUMENTS, {}) for side in (expected, actual))
-    if not (isinstance(first, dict) and isinstance(second, dict)):
+    expected_digests, actual_digests = (side.metadata.get(ARGUMENTS, {}) for side in (expected, actual))
+    if not (isinstance(expected_digests, dict) and isinstance(actual_digests, dict)):
         return True
-    return any(first[name] != second[name] for name in first.keys() & second.keys())
+    return any(
+        expected_digests[name] != actual_digests[name]
+        for name in expected_digests.keys() & actual_digests.keys()
+    )
 
 
 def other_differences(

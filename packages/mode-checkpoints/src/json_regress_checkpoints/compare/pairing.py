@@ -25,7 +25,7 @@ from json_regress_checkpoints.compare.findings import (
     Missing,
     Moved,
     OutOfOrder,
-    Place,
+    ReportedPlace,
     TooFewPairs,
     Unexpected,
 )
@@ -58,8 +58,8 @@ class Pairing:
     def __init__(self, expected: Recording, actual: Recording, rules: CheckpointRules, names: Names) -> None:
         self._recordings = expected, actual
         self._rules = rules
-        self._expected, expected_ignored = _split(expected, names, renames=False)
-        self._actual, actual_ignored = _split(actual, names, renames=True)
+        self._expected, expected_ignored = _kept_and_ignored(expected, names, renames=False)
+        self._actual, actual_ignored = _kept_and_ignored(actual, names, renames=True)
         ignored = (*expected_ignored, *actual_ignored)
         self.ignored = len({(each.episode_id, each.step, without_wrappers(each.layer)) for each in ignored})
         """How many checkpoints were left out, counting a place that is on both sides once."""
@@ -72,7 +72,7 @@ class Pairing:
                 "invalid_input", "neither side holds a checkpoint: nothing to compare"
             )
 
-        self._by_id = {} if self._goes_by_place() else _partners(self._expected, self._actual, actual)
+        self._by_id = {} if self._goes_by_place() else _pair_by_id(self._expected, self._actual, actual)
         self.found = self._find_others()
         """The pairs that were not made by id, by expected index."""
         by_place = {index: found.indices[0] for index, found in self.found.items()}
@@ -126,7 +126,7 @@ class Pairing:
             if partner != next(in_order):
                 yield Disagreement("checkpoint_order_mismatch", index, position, OutOfOrder(index, partner))
             if position.place != actual[partner].place:
-                moved = Moved(Place(*position.place), Place(*actual[partner].place), partner)
+                moved = Moved(ReportedPlace(*position.place), ReportedPlace(*actual[partner].place), partner)
                 yield Disagreement("checkpoint_location_mismatch", index, position, moved)
         for index in unexpected:
             details = Unexpected(index, actual[index].layer in shared)
@@ -205,7 +205,7 @@ def _is_auxiliary(layer: str) -> bool:
     return is_input(layer) or layer.startswith(END_TO_END) or ":~" in layer
 
 
-def _split(recording: Recording, names: Names, renames: bool) -> tuple[_Kept, list[Position]]:
+def _kept_and_ignored(recording: Recording, names: Names, renames: bool) -> tuple[_Kept, list[Position]]:
     """The positions that are kept and those that are ignored, by either their old or their new name."""
     layers = {position.layer for position in recording.positions}
     new_names = {layer: names.renamed(layer) if renames else layer for layer in layers}
@@ -232,7 +232,7 @@ def _refuse_twice_named(kept: _Kept, recording: Recording) -> None:
         places.add(position.place)
 
 
-def _partners(expected: _Kept, actual: _Kept, recording: Recording) -> dict[int, int]:
+def _pair_by_id(expected: _Kept, actual: _Kept, recording: Recording) -> dict[int, int]:
     """`recording` is the actual one, which still has the old names."""
     by_id, by_place = {}, {}
     for index, position in actual.items():

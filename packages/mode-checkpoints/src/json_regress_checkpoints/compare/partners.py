@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from json_regress_checkpoints.compare.samples import CLOSE, distances, sample
-from json_regress_checkpoints.format.layouts import Partner, laid_out, values_of
+from json_regress_checkpoints.format.layouts import Partner, arranged_tensor, values_of
 from json_regress_checkpoints.format.manifest import INPUT, OUTPUT, WITH_NORM, Place, without_wrappers
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_checkpoints.format.redaction import is_ignored
@@ -77,22 +77,24 @@ class Partners:
         taken: The indices of actual checkpoints that have their partners already.
 
     Example:
-        found = Partners(port).find(("main", 0, "h.0.attn:0"), own_values)
+        found = Partners(port, rules).find(("main", 0, "h.0.attn:0"), reference_values)
     """
 
     def __init__(
         self,
         actual: Recording,
-        rules: CheckpointRules | None = None,
+        rules: CheckpointRules,
         known: dict[Place, Partner] | None = None,
         taken: Iterable[int] = (),
     ) -> None:
         self._actual = actual
         self._known = known
-        self._names = Names(rules or CheckpointRules(schema_version=1, mode="checkpoints"))
+        self._names = Names(rules)
         self._as_written: dict[Place, int] = {}
         self._by_name: dict[Place, int] = {}
+        """Both give a checkpoint's index: by its recorded name, and by that renamed and without wrappers."""
         self._by_call: dict[Place, list[int]] = defaultdict(list)
+        """The indices of all that each call of a module returned."""
         self._taken = set(taken)
         self._asked_calls: set[Place] = set()
         self._lacking: list[str] = []
@@ -116,21 +118,23 @@ class Partners:
         if not all(is_output(actual.positions[index].layer) for index in self._taken):
             self._prefixes = [""]  # Some inner layer pairs as it is, so nothing wraps the model.
 
-    def find(self, place: Place, own: object) -> Found | None:
-        """The actual values for an expected layer, whose `own` values decide among a module's outputs."""
-        found = self._find(place, own)
-        if found is not None and not is_input(place[2]):
+    def find(self, place: Place, expected: object) -> Found | None:
+        """The actual values for a layer. Its `expected` values decide among a module's outputs."""
+        found = self._find(place, expected)
+        if is_input(layer := place[2]):
+            return found
+        if found is None:
+            self._lacking.append(_call(layer))
+        else:
             self._lacking.clear()
-        elif not is_input(place[2]):
-            self._lacking.append(_call(place[2]))
         return found
 
-    def _find(self, place: Place, own: object) -> Found | None:
+    def _find(self, place: Place, expected: object) -> Found | None:
         episode, step, layer = place
         if self._known is not None and not is_input(layer):
             return self.at(place, self._known[place]) if place in self._known else None
         named = self._named(place)
-        if self._folds.convolutions and self._folds.comes_before_norm(place, named, own):
+        if self._folds.convolutions and self._folds.comes_before_norm(place, named, expected):
             return None
         if named is None:
             index = self._folds.norms.get(place)
@@ -142,21 +146,23 @@ class Partners:
         if named in self._by_name and not is_from_graph(self._actual):
             return self._take(self._by_name[named], layer)
         if is_input(layer):
-            return self._entering(named, layer, own)
-        return self._among_outputs(named, layer, own, is_first_leaf)
+            return self._entering(named, layer, expected)
+        return self._among_outputs(named, layer, expected, is_first_leaf)
 
-    def _entering(self, named: Place, layer: str, own: object) -> Found | None:
+    def _entering(self, named: Place, layer: str, expected: object) -> Found | None:
         """The value that enters a module in a graph, if it is plainly the argument that the module took.
 
         An optimizer moves operations from one module into the next, so it may be something else. It counts
-        if it is close to `own`, or if the graph lacks the whole block that `own` came from.
+        if it is close to `expected`, or if the graph lacks the whole block that `expected` came from.
         """
         index = self._by_name.get(named)
-        if index is None or self._actual.tensors[index].shape != _shape_of(own):
+        if index is None or self._actual.tensors[index].shape != _shape_of(expected):
             return None
         *earlier, last = self._lacking or [""]
         lacks_block = any(module.startswith(f"{last}.") for module in earlier)
-        return self._take(index, layer) if lacks_block or self._closest(own, [index]) is not None else None
+        if lacks_block or self._closest(expected, [index]) is not None:
+            return self._take(index, layer)
+        return None
 
     def find_by_name(self, place: Place) -> Found | None:
         """The layer of the same name, but for the wrappers that libraries are known to add."""
@@ -175,7 +181,7 @@ class Partners:
         if not partner.fits([tensor.shape for tensor in tensors]):
             return None
         is_plain = partner == Partner((layer,))
-        return Found(None if is_plain else partner, laid_out(tensors, partner), tuple(indices))
+        return Found(None if is_plain else partner, arranged_tensor(tensors, partner), tuple(indices))
 
     def _named(self, place: Place) -> Place | None:
         """The place as the actual side would spell it, if it has that module at all."""
@@ -191,11 +197,11 @@ class Partners:
                 return named
         return None
 
-    def _among_outputs(self, named: Place, layer: str, own: object, is_first_leaf: bool) -> Found | None:
-        """The output of the same call that is close to `own`, or else the one that stands where it does."""
+    def _among_outputs(self, named: Place, layer: str, expected: object, is_first_leaf: bool) -> Found | None:
+        """The output of the same call that is close to `expected`, or else the one in the same position."""
         episode, step, name = named
         tensors, positions = self._actual.tensors, self._actual.positions
-        shape = _shape_of(own)
+        shape = _shape_of(expected)
         free = [index for index in self._by_call[episode, step, _call(name)] if index not in self._taken]
         same_shape = [index for index in free if tensors[index].shape == shape]
         # An exporter merges a module's last reshape with the next one, which leaves the values in order.
@@ -214,25 +220,25 @@ class Partners:
 
         # The model's outputs go by name or by order. By value, a port that swapped two would match.
         if candidates and candidates != [likely] and not (is_output(layer) and likely is not None):
-            closest = self._closest(own, candidates)
+            closest = self._closest(expected, candidates)
             likely = likely if closest is None else closest
         if likely is None:
             return None
         is_reshaped = likely in candidates and likely not in same_shape and not is_output(layer)
         return self._take(likely, layer, shape if is_reshaped else None)
 
-    def _closest(self, own: object, candidates: list[int]) -> int | None:
+    def _closest(self, expected: object, candidates: list[int]) -> int | None:
         if not self._actual.tensors[candidates[0]].size:
             return None
         others = [_sample_of(self._actual.tensors[index]) for index in candidates]
-        apart = distances(_sample_of(own), np.array(others))
+        apart = distances(_sample_of(expected), np.array(others))
         return candidates[apart.argmin()] if apart.min() <= CLOSE else None
 
     def _take(self, index: int, layer: str, shape: tuple[int, ...] | None = None) -> Found:
         if not is_input(layer):
             self._taken.add(index)
         partner = Partner((self._actual.positions[index].layer,), shape)
-        tensor = laid_out([self._actual.tensors[index]], partner)
+        tensor = arranged_tensor([self._actual.tensors[index]], partner)
         return Found(None if partner == Partner((layer,)) else partner, tensor, (index,))
 
 
@@ -249,10 +255,10 @@ class _Folds:
         """Both give the index of the actual checkpoint that holds the result of the two together."""
         self._by_output: dict[bytes, int] = {}
 
-    def comes_before_norm(self, place: Place, named: Place | None, own: object) -> bool:
+    def comes_before_norm(self, place: Place, named: Place | None, expected: object) -> bool:
         """Note an expected layer. True if it holds a convolution's bare output, which the graph lacks."""
         episode, step, layer = place
-        values = _sample_of(own).tobytes()
+        values = _sample_of(expected).tobytes()
         if named in self.convolutions:
             self._by_output[values] = self.convolutions[named]
         if is_output(layer) or values not in self._by_output:
@@ -262,13 +268,13 @@ class _Folds:
         return True
 
 
-def _shape_of(own: object) -> tuple[int, ...]:
-    return own.shape if isinstance(own, Tensor) else tuple(np.shape(own))  # type: ignore[call-overload]
+def _shape_of(expected: object) -> tuple[int, ...]:
+    return expected.shape if isinstance(expected, Tensor) else tuple(np.shape(expected))  # type: ignore[call-overload]
 
 
-def _sample_of(own: object) -> Array:
+def _sample_of(expected: object) -> Array:
     with OpenFiles() as files:
-        values = values_of(own, files) if isinstance(own, Tensor) else as_array(own)
+        values = values_of(expected, files) if isinstance(expected, Tensor) else as_array(expected)
         return sample(values)
 
 

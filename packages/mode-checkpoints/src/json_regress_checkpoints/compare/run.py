@@ -13,7 +13,7 @@ from msgspec import UNSET
 
 from json_regress.jsontext import paused_gc
 from json_regress.plugin import Executor, Findings, Source
-from json_regress_checkpoints.compare.faults import Limits, add_faults, is_too_wide, worst_row
+from json_regress_checkpoints.compare.faults import CheckpointTolerances, add_faults, is_too_wide, worst_row
 from json_regress_checkpoints.compare.findings import (
     Location,
     MetadataLocation,
@@ -23,7 +23,7 @@ from json_regress_checkpoints.compare.findings import (
     TooWide,
 )
 from json_regress_checkpoints.compare.layers import Compared, add_layer_statistics
-from json_regress_checkpoints.compare.metadata import check_metadata, other_differences
+from json_regress_checkpoints.compare.metadata import compare_metadata, other_differences
 from json_regress_checkpoints.compare.padding import without_padding
 from json_regress_checkpoints.compare.pairing import Pairing
 from json_regress_checkpoints.compare.partners import is_input
@@ -78,7 +78,7 @@ def run_stages(
         # A port comes from elsewhere. Other weights or inputs show as faulty layers, which says more.
         expected = msgspec.structs.replace(expected, file_metadata=None)
     else:
-        check_metadata(expected, actual, rules, findings)
+        compare_metadata(expected, actual, rules, findings)
     if findings.total:
         return Result(statistics, [])
 
@@ -161,14 +161,14 @@ class _Run:
         row_norms = (
             row_norms or self.expected.followed or any(pair.tolerances.row_relative_l2 for pair in pairs)
         )
-        positions, settled = [self.expected.positions[index] for index in partners], self.expected.settled
-        unsettled = [pair for pair, at in zip(pairs, positions, strict=True) if at.id not in settled]
+        positions, passed = [self.expected.positions[index] for index in partners], self.expected.passed
+        unjudged = [pair for pair, at in zip(pairs, positions, strict=True) if at.id not in passed]
         measured = iter(
             compare_pairs(
-                unsettled, self._rules, executor, detailed=findings.room, norms=True, row_norms=row_norms
+                unjudged, self._rules, executor, detailed=findings.room, norms=True, row_norms=row_norms
             )
         )
-        outcomes = (settled.get(position.id) or next(measured) for position in positions)
+        outcomes = (passed.get(position.id) or next(measured) for position in positions)
         compared = list(map(Compared, positions, pairs, outcomes, left_out))
         for (index, partner), one in zip(partners.items(), compared, strict=True):
             if self._aligned:
@@ -203,7 +203,8 @@ class _Run:
 
     def _tensor_pairs(self) -> tuple[list[Pair], list[int]]:
         """Each pair under its layer's tolerances, and how many of its values lie at padding."""
-        expected, actual, limits = self.expected, self.actual, Limits(self._rules, self.expected.followed)
+        expected, actual = self.expected, self.actual
+        tolerances = CheckpointTolerances(self._rules, expected.followed)
         pairs, left_out = [], []
         for index, partner in self.pairing.partners.items():
             found = self.pairing.found.get(index)
@@ -216,7 +217,7 @@ class _Run:
                     padding = None, None  # A port with a wrong mask must not excuse its own values.
                 unpadded = without_padding(*tensors, *padding)
                 tensors, at_padding = unpadded[:2], unpadded.left_out
-            pairs.append(Pair(*tensors, limits.of(expected.positions[index], tensors[0].dtype)))
+            pairs.append(Pair(*tensors, tolerances.of(expected.positions[index], tensors[0].dtype)))
             left_out.append(at_padding)
         return pairs, left_out
 

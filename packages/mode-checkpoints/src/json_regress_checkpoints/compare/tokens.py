@@ -62,7 +62,7 @@ class Aligned(NamedTuple):
 
 def align_tokens(expected: Recording, actual: Recording, names: Names) -> Aligned:
     """Both recordings with the same steps. Raises a `Failure` unless one has one step in each episode."""
-    sides = _episodes(expected, None), _episodes(actual, names)
+    sides = expected_episodes, actual_episodes = _episodes(expected, None), _episodes(actual, names)
     is_single = [all(len(steps) == 1 for steps in episodes.values()) for episodes in sides]
     if is_single[0] == is_single[1]:
         cause = "both have one step" if is_single[0] else "both have several"
@@ -70,15 +70,14 @@ def align_tokens(expected: Recording, actual: Recording, names: Names) -> Aligne
             "invalid_rules",
             f"align: 'tokens' needs one forward pass on one side and its steps on the other, but {cause}",
         )
-    if is_single[0]:
+    is_expected_cut = is_single[0]
+    if is_expected_cut:
         cutter = _Cutter(expected, actual)
-        return Aligned(
-            cutter.cut(*sides), actual, True, cutter.cuts, cutter.full_tokens, cutter.decoded_tokens
-        )
-    cutter = _Cutter(actual, expected)
-    return Aligned(
-        expected, cutter.cut(*sides[::-1]), False, cutter.cuts, cutter.full_tokens, cutter.decoded_tokens
-    )
+        expected = cutter.cut(expected_episodes, actual_episodes)
+    else:
+        cutter = _Cutter(actual, expected)
+        actual = cutter.cut(actual_episodes, expected_episodes)
+    return Aligned(expected, actual, is_expected_cut, cutter.cuts, cutter.full_tokens, cutter.decoded_tokens)
 
 
 def _episodes(recording: Recording, names: Names | None) -> dict[str, _Steps]:

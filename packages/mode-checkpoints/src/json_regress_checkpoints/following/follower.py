@@ -17,6 +17,7 @@ from json_regress_checkpoints.following.limits import (
     HALF_PRECISION,
     PRECISIONS,
     has_dying_rows,
+    have_known_precision,
     holds_mask_fill,
     honest_error,
     is_mask_fill,
@@ -35,6 +36,7 @@ from json_regress_tensor.model.dtypes import is_floating, label_of, widen
 from json_regress_tensor.model.files import OpenFiles
 
 _MOST_TIES = 0.25
+"""The largest share of a layer's whole numbers that may be put down to near ties."""
 
 
 class Followed(NamedTuple):
@@ -46,50 +48,50 @@ class Followed(NamedTuple):
     """Its index in the port's recording."""
 
     @np.errstate(all="ignore")
-    def masked_alike(self, own: Array, layer: str) -> Array:
-        """`own`, with the port's number wherever both hold an additive mask.
+    def masked_alike(self, expected: Array, layer: str) -> Array:
+        """`expected`, with the port's number wherever both hold an additive mask.
 
         Models fill a mask with the lowest number of their dtype: -65504 in float16, -3.4e38 in float32.
         Inside the model, minus infinity does as well. Not so in its result: 0 times infinity is NaN.
         """
-        port = self.values
-        if not {label_of(own.dtype), label_of(port.dtype)} <= PRECISIONS.keys() or not holds_mask_fill(port):
-            return own
-        masked = is_mask_fill(own) & is_mask_fill(port)
+        actual = self.values
+        if not have_known_precision(expected, actual) or not holds_mask_fill(actual):
+            return expected
+        masked = is_mask_fill(expected) & is_mask_fill(actual)
         if layer.startswith((OUTPUT, END_TO_END)):
-            masked &= np.isfinite(own) == np.isfinite(port)
-        return np.where(masked, port.astype(own.dtype), own)
+            masked &= np.isfinite(expected) == np.isfinite(actual)
+        return np.where(masked, actual.astype(expected.dtype), expected)
 
-    def fitted_to(self, own: Array) -> "Followed":
-        """With the lowest number of `own`'s dtype for a mask fill that would overflow in it."""
-        return self._replace(values=self._refilled(self.values, own, lowest_of=own))
+    def fitted_to(self, expected: Array) -> "Followed":
+        """With the lowest number of `expected`'s dtype for a mask fill that would overflow in it."""
+        return self._replace(values=self._refilled(self.values, expected, lowest_of=expected))
 
-    def with_room_for_mask(self, own: Array) -> Array:
-        """`own` in a wider dtype, if the port fills a mask with a number that its own cannot hold."""
-        return self._refilled(own, own, lowest_of=self.values)
+    def with_room_for_mask(self, expected: Array) -> Array:
+        """`expected` in a wider dtype, if its dtype cannot hold the number that fills the port's mask."""
+        return self._refilled(expected, expected, lowest_of=self.values)
 
-    def _refilled(self, values: Array, own: Array, lowest_of: Array) -> Array:
+    def _refilled(self, values: Array, expected: Array, lowest_of: Array) -> Array:
         """Either side's `values` with the other's mask fill, if the port's dtype has the wider range."""
-        port = self.values
-        if not {label_of(own.dtype), label_of(port.dtype)} <= PRECISIONS.keys():
+        actual = self.values
+        if not have_known_precision(expected, actual):
             return values
-        if lowest(own.dtype) <= lowest(port.dtype) or not holds_mask_fill(values):
+        if lowest(expected.dtype) <= lowest(actual.dtype) or not holds_mask_fill(values):
             return values
-        wide = widen(values, np.dtype(np.float64 if port.itemsize == 8 else np.float32))
+        wide = widen(values, np.dtype(np.float64 if actual.itemsize == 8 else np.float32))
         return np.where(is_mask_fill(values) & np.isfinite(values), lowest(lowest_of.dtype), wide)
 
-    def with_ties_broken_alike(self, layer: str, own: Array, yardstick: Array) -> Array | None:
-        """`own`, with the port's whole number wherever the yardstick has it too. None if that is nowhere.
+    def with_ties_broken_alike(self, layer: str, expected: Array, yardstick: Array) -> Array | None:
+        """`expected`, with the port's whole number wherever the yardstick has it too. None if nowhere.
 
         A router's choice between two experts whose scores are nearly equal depends on the dtype. The
         model's own result is never excused so, and nor is a layer that the dtype changes throughout.
         """
-        if own.dtype.kind not in "iub" or layer.startswith((OUTPUT, END_TO_END)):
+        if expected.dtype.kind not in "iub" or layer.startswith((OUTPUT, END_TO_END)):
             return None
-        is_tie = (own != yardstick) & (yardstick == self.values)
-        if not 0 < is_tie.sum() <= _MOST_TIES * own.size:
+        is_tie = (expected != yardstick) & (yardstick == self.values)
+        if not 0 < is_tie.sum() <= _MOST_TIES * expected.size:
             return None
-        return np.where(is_tie, yardstick, own)
+        return np.where(is_tie, yardstick, expected)
 
 
 class Follower:
@@ -97,8 +99,8 @@ class Follower:
 
     `known` holds the pairs that names cannot give, such as those found by value.
 
-    With `settles`, for a recording that is not kept, each checkpoint is judged as it is made. One that is
-    within its least limit has passed, since a yardstick could only widen that, and is not written.
+    With `judges_early`, for a recording that is not kept, each checkpoint is judged as it is made. One that
+    is within its least limit has passed, since a yardstick could only widen that, and is not written.
     """
 
     def __init__(
@@ -107,24 +109,28 @@ class Follower:
         rules: CheckpointRules,
         known: dict[Place, Partner] | None = None,
         *,
-        settles: bool = False,
+        judges_early: bool = False,
     ) -> None:
         self.port = port
         self.dtype = port_dtype(port)
         self.half_precision_modules: dict[str, str] = {}
         """The reference's modules that hold a 16-bit weight or buffer, each with that dtype."""
         self._roundings: dict[Place, list[str]] = {}
-        self.settled: dict[str, Outcome] = {}
+        """What `_roundings_of` gave for each paired checkpoint."""
+        self.passed: dict[str, Outcome] = {}
         """By id, the checkpoints that have passed already. The comparison must be given these."""
         # The comparison judges otherwise under the user's tolerances, the port's padding, or from JSON.
         has_own_rules = rules.tolerances().stated() or rules.overrides or rules.align != "steps"
-        self._settles = settles and not (has_own_rules or port.masks or port.file_metadata is None)
-        self._doubts: set[tuple[str, int, bool]] = set()
+        self._judges_early = judges_early and not (has_own_rules or port.masks or port.file_metadata is None)
+        self._needing_yardstick: set[tuple[str, int, bool]] = set()
+        """The episode and step of each checkpoint that has not passed, and whether it is end to end."""
         self._names = Names(rules)
         self._partners = Partners(port, rules, known)
         self._paired: dict[Place, tuple[Position, Found]] = {}
         self._caches: dict[Place, Partner] = {}
+        """The port's output for each tensor of the reference's cache, where `find_cache` chose one."""
         self._owed: set[Place] = set()
+        """The tensors of a cache that the port must have."""
         self._files = OpenFiles()
 
     @classmethod
@@ -135,16 +141,19 @@ class Follower:
         except Failure as failure:
             raise ValueError(f"the port cannot be followed: {failure}") from None
 
-    def find(self, place: Place, own: object) -> Found | None:
+    def find(self, place: Place, expected: object) -> Found | None:
         """The port's checkpoint for a value of the reference."""
         episode, step, layer = place
         if place in self._paired:
             return self._paired[place][1]
         if not layer.startswith(END_TO_END):
-            return self._partners.find(place, own)
+            return self._partners.find(place, expected)
         output = self._paired.get((episode, step, layer.replace(END_TO_END, OUTPUT, 1)))
-        partner = self._caches.get(place) or (output and (output[1].partner or Partner((output[0].layer,))))
-        if not partner:
+        partner = self._caches.get(place)
+        if partner is None and output is not None:
+            position, found = output
+            partner = found.partner or Partner((position.layer,))
+        if partner is None:
             return self._partners.find_by_name(place)
         # The port's output is end to end as it is, unless it was recorded apart from its layers.
         apart = tuple(name.replace(OUTPUT, END_TO_END, 1) for name in partner.layers)
@@ -172,48 +181,44 @@ class Follower:
         for place, layer in zip(places, in_cache_order(left_over), strict=False):
             self._caches[place] = Partner((layer,))
 
-    def pair(self, position: Position, own: Array) -> Followed | None:
+    def pair(self, position: Position, expected: Array) -> Followed | None:
         """Give a new position its partner and its least limit. Returns what to go on with, if anything."""
-        found = self.find(position.place, own)
+        found = self.find(position.place, expected)
         if found is None:
             if position.place in self._owed:
                 position.limit = 0.0  # A checkpoint with a limit needs a partner.
             return None
         position.partner = found.partner
-        self._roundings[position.place] = self._roundings_of(
-            position, label_of(own.dtype), found.tensor.dtype
-        )
-        position.limit = self._limit(position, own, 0.0)
-        if found.tensor.shape != own.shape or is_floating(found.tensor.dtype) != is_floating(
-            label_of(own.dtype)
-        ):
+        dtype, tensor = label_of(expected.dtype), found.tensor
+        self._roundings[position.place] = self._roundings_of(position, dtype, tensor.dtype)
+        position.limit = self._limit(position, expected, 0.0)
+        if tensor.shape != expected.shape or is_floating(tensor.dtype) != is_floating(dtype):
             return None  # The comparison reports it.
         self._paired[position.place] = position, found
         return self._read(found)
 
-    def weigh(self, position: Position, own: Array, port: Array, padding: Array | None) -> None:
-        """Settle a checkpoint that `pair` has just paired, or else note that its step needs a yardstick."""
+    def judge_early(self, position: Position, expected: Array, actual: Array, padding: Array | None) -> None:
+        """Pass a checkpoint that `pair` has just paired, or else note that its step needs a yardstick."""
         is_end_to_end, least = position.layer.startswith(END_TO_END), position.limit or 0.0
-        if self._settles:
-            outcome = outcome_of(own, port, padding, least)
-            # `measure` may yet take it whole, or find a gain that the yardstick does not have.
-            if not outcome.code and (outcome.relative_l2 or 0.0) <= least:
-                may_have_gain = outcome.max_absolute_error and not is_end_to_end
-                if not (
-                    may_have_gain
-                    and has_wrong_gain(own, own, port, padding, self._roundings[position.place][0])
-                ):
-                    self.settled[position.id] = outcome
-                    return
-        self._doubts.add((position.episode_id, position.step, is_end_to_end))
+        if self._judges_early:
+            outcome = outcome_of(expected, actual, padding, least)
+            # `measure` may yet judge it whole, or find a gain that the yardstick does not have.
+            passes = not outcome.code and (outcome.relative_l2 or 0.0) <= least
+            if passes and outcome.max_absolute_error and not is_end_to_end:
+                coarsest = self._roundings[position.place][0]
+                passes = not has_wrong_gain(expected, expected, actual, padding, coarsest)
+            if passes:
+                self.passed[position.id] = outcome
+                return
+        self._needing_yardstick.add((position.episode_id, position.step, is_end_to_end))
 
     def needs_values(self, position: Position) -> bool:
-        """Whether a checkpoint must be written: one that is settled or has no partner is never read."""
-        return not self._settles or (position.limit is not None and position.id not in self.settled)
+        """Whether a checkpoint must be written: one that has passed or has no partner is never read."""
+        return not self._judges_early or (position.limit is not None and position.id not in self.passed)
 
     def needs_yardstick(self, episode: str, step: int, *, end_to_end: bool) -> bool:
-        """Whether a step has a checkpoint that is not settled: among its layers, or end to end."""
-        return (episode, step, end_to_end) in self._doubts
+        """Whether a step has a checkpoint that has not passed yet: among its layers, or end to end."""
+        return (episode, step, end_to_end) in self._needing_yardstick
 
     def has_end_to_end(self, place: Place) -> bool:
         """Whether the port has this output apart from its layers, as one that is compiled whole does."""
@@ -230,50 +235,54 @@ class Follower:
         return position, self._read(found)
 
     def measure(
-        self, position: Position, own: Array, yardstick: Array, port: Array, padding: Array | None
+        self, position: Position, expected: Array, yardstick: Array, actual: Array, padding: Array | None
     ) -> None:
         """Set a position's limit from the error between the reference's value and the yardstick's."""
-        error = honest_error(own, yardstick, padding)
-        if error and padding is None and has_dying_rows(own):
+        error = honest_error(expected, yardstick, padding)
+        if error and padding is None and has_dying_rows(expected):
             position.whole = True
-            own, yardstick, port = (values.reshape(1, -1) for values in (own, yardstick, port))
-            error = honest_error(own, yardstick, None)
+            expected, yardstick, actual = (values.reshape(1, -1) for values in (expected, yardstick, actual))
+            error = honest_error(expected, yardstick, None)
         share = 1.0
         if self.dtype == "float64" and label_of(yardstick.dtype) == "float32":
             # No dtype is more precise, so float32 stood in, and only a share of its error counts.
             share = PRECISIONS["float64"].epsilon / PRECISIONS["float32"].epsilon
         error *= share
-        least, position.limit = position.limit or 0.0, self._limit(position, own, error)
-        if position.limit > least and (scaled := scaled_down(own, yardstick, port)):
-            small_own, small_yardstick, small_port = scaled
-            limit = self._limit(position, own, share * honest_error(small_own, small_yardstick, padding))
-            if outcome_of(small_own, small_port, padding, limit).code:
+        least, position.limit = position.limit or 0.0, self._limit(position, expected, error)
+        if position.limit > least and (scaled := scaled_down(expected, yardstick, actual)):
+            small_expected, small_yardstick, small_actual = scaled
+            small_error = share * honest_error(small_expected, small_yardstick, padding)
+            limit = self._limit(position, expected, small_error)
+            if outcome_of(small_expected, small_actual, padding, limit).code:
                 position.limit = min(limit, position.limit)
-        if position.limit >= TOO_WIDE and not outcome_of(own, port, padding, least).code:
+        if position.limit >= TOO_WIDE and not outcome_of(expected, actual, padding, least).code:
             position.limit = least  # The port survives where the yardstick does not.
         is_own_error = not position.layer.startswith(END_TO_END)
-        if is_own_error and has_wrong_gain(own, yardstick, port, padding, self._roundings[position.place][0]):
+        coarsest = self._roundings[position.place][0]
+        if is_own_error and has_wrong_gain(expected, yardstick, actual, padding, coarsest):
             position.limit = min(error, position.limit)  # The margin is for noise, and this is none.
 
     def close(self) -> None:
         self._files.__exit__()
 
-    def _limit(self, position: Position, own: Array, error: float) -> float:
-        if not is_floating(label_of(own.dtype)):
+    def _limit(self, position: Position, expected: Array, error: float) -> float:
+        if not is_floating(label_of(expected.dtype)):
             return 0.0
         is_end_to_end = position.layer.startswith(END_TO_END)
-        return min(limit_for(error, dtype, own, is_end_to_end) for dtype in self._roundings[position.place])
+        return min(
+            limit_for(error, dtype, expected, is_end_to_end) for dtype in self._roundings[position.place]
+        )
 
-    def _roundings_of(self, position: Position, own_dtype: str, partner_dtype: str) -> list[str]:
+    def _roundings_of(self, position: Position, expected_dtype: str, actual_dtype: str) -> list[str]:
         """The dtypes whose limits a layer must meet, the least precise first: mostly the port's alone.
 
         Where the reference computes in 16 bits and the port is more precise, the error is the reference's.
         Where both mix the two, a layer that rounds on neither side keeps its precise limit.
         """
         module = position.module or re.split("[:#]", position.layer.replace(END_TO_END, OUTPUT))[0]
-        used = own_dtype, self.half_precision_modules.get(module), self.dtype
+        used = expected_dtype, self.half_precision_modules.get(module), self.dtype
         coarsest = next((dtype for dtype in HALF_PRECISION if dtype in used), self.dtype)
-        is_the_ports_too = coarsest in (partner_dtype, *str(self.port.metadata["dtype"]).split("+"))
+        is_the_ports_too = coarsest in (actual_dtype, *str(self.port.metadata["dtype"]).split("+"))
         return [coarsest, self.dtype] if is_the_ports_too else [coarsest]
 
     def _read(self, found: Found) -> Followed:

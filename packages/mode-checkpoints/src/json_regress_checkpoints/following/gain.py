@@ -12,7 +12,7 @@ Each pair of rows gives one estimate of the gain, and their spread shows how muc
 
 import numpy as np
 
-from json_regress_checkpoints.following.limits import HALF_PRECISION, PRECISIONS
+from json_regress_checkpoints.following.limits import HALF_PRECISION, PRECISIONS, have_known_precision
 from json_regress_tensor.api import Array
 from json_regress_tensor.model.dtypes import widen
 
@@ -24,40 +24,41 @@ _HONEST_GAIN = 0.75
 
 
 @np.errstate(all="ignore")
-def has_wrong_gain(own: Array, yardstick: Array, port: Array, padding: Array | None, dtype: str) -> bool:
+def has_wrong_gain(
+    expected: Array, yardstick: Array, actual: Array, padding: Array | None, dtype: str
+) -> bool:
     """Whether the port's values vary more, or less, than the reference's, beyond all doubt.
 
-    With `own` for the yardstick, it says whether a yardstick could make it true.
+    With `expected` for the yardstick, it says whether a yardstick could make it true.
     """
-    if dtype not in HALF_PRECISION or own.ndim < 2 or not own.size:
+    if dtype not in HALF_PRECISION or expected.ndim < 2 or not expected.size:
         return False
-    if not {values.dtype.name for values in (own, yardstick, port)} <= PRECISIONS.keys():
+    if not have_known_precision(expected, yardstick, actual):
         return False
-    rows = np.arange(own.size // own.shape[-1])
+    rows = np.arange(expected.size // expected.shape[-1])
     if padding is not None:
-        rows = rows[~np.broadcast_to(padding.any(-1), own.shape[:-1]).reshape(-1)]
+        rows = rows[~np.broadcast_to(padding.any(-1), expected.shape[:-1]).reshape(-1)]
     pairs = min(len(rows) // 2, _MOST_PAIRS)
     if pairs < _LEAST_PAIRS:
         return False
-    chosen = np.unravel_index(rows[np.arange(2 * pairs) * len(rows) // (2 * pairs)], own.shape[:-1])
+    chosen = np.unravel_index(rows[np.arange(2 * pairs) * len(rows) // (2 * pairs)], expected.shape[:-1])
 
     def differences(values: Array) -> Array:
         taken = widen(values[..., :_MOST_COLUMNS][chosen], np.dtype(np.float32))
         return taken[:pairs] - taken[pairs:]
 
-    expected = differences(own)
-    gains = _gains(expected, differences(port))
+    expected_differences = differences(expected)
+    gains = _gains(expected_differences, differences(actual))
     if len(gains) < _LEAST_PAIRS:
         return False
     doubt = _STANDARD_ERRORS * gains.std(ddof=1) / np.sqrt(len(gains))
     excess = abs(gains.mean()) - doubt - _HONEST_GAIN * PRECISIONS[dtype].epsilon
     # Rounding has a gain of its own where it flattens a variation that is smaller than its step.
-    return bool(excess > 0 and excess > 2 * abs(_gains(expected, differences(yardstick)).mean()))
+    return bool(excess > 0 and excess > 2 * abs(_gains(expected_differences, differences(yardstick)).mean()))
 
 
 def _gains(expected: Array, actual: Array) -> Array:
     """The least-squares slope of each row, less 1. A row of zeros has none."""
-    gains: Array = np.einsum("ij,ij->i", actual - expected, expected) / np.einsum(
-        "ij,ij->i", expected, expected
-    )
+    squares = np.einsum("ij,ij->i", expected, expected)
+    gains: Array = np.einsum("ij,ij->i", actual - expected, expected) / squares
     return gains[np.isfinite(gains)]

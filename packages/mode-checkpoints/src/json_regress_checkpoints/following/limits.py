@@ -18,7 +18,7 @@ from json_regress_checkpoints.format.manifest import EPSILON
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_tensor.api import Array, ArrayTensor, Outcome, Pair, Tolerances, compare_pairs
 from json_regress_tensor.kernel.norms import HUGE, holds_huge
-from json_regress_tensor.model.dtypes import widen
+from json_regress_tensor.model.dtypes import label_of, widen
 from json_regress_tensor.model.tensors import BLOCK
 from json_regress_tensor.rules import NamedRules
 
@@ -52,6 +52,11 @@ _DYING = 0.125
 _GLANCE = 64
 """So many values settle for nearly every layer that no ReLU made it."""
 _RULES = NamedRules(schema_version=1, mode="checkpoints", allow_dtype_change=True)
+
+
+def have_known_precision(*arrays: Array) -> bool:
+    """Whether each has one of the floating dtypes that a port may compute in."""
+    return all(label_of(array.dtype) in PRECISIONS for array in arrays)
 
 
 def port_dtype(port: Recording) -> str:
@@ -90,7 +95,7 @@ def honest_error(expected: Array, yardstick: Array, padding: Array | None) -> fl
     Each fills a mask with the lowest number of its dtype, which is no error. If it counted, a port that
     fails to mask would widen its own limit.
     """
-    if {expected.dtype.name, yardstick.dtype.name} <= PRECISIONS.keys() and holds_mask_fill(expected):
+    if have_known_precision(expected, yardstick) and holds_mask_fill(expected):
         masked = is_mask_fill(expected) & is_mask_fill(yardstick)
         expected, yardstick = (
             np.where(masked, np.zeros((), run.dtype), run) for run in (expected, yardstick)
@@ -131,7 +136,7 @@ def has_dying_rows(values: Array) -> bool:
     Such a row keeps the rounding error of the larger values that went in. Its relative error is anything
     up to 1, by chance, so the layer must be measured whole.
     """
-    if values.ndim < 2 or not values.size or values.dtype.name not in PRECISIONS:
+    if values.ndim < 2 or not values.size or not have_known_precision(values):
         return False
     if values.flat[:_GLANCE].min() < 0 or values.min() != 0:
         return False
@@ -141,19 +146,19 @@ def has_dying_rows(values: Array) -> bool:
 
 
 @np.errstate(all="ignore")
-def scaled_down(own: Array, *others: Array) -> list[Array] | None:
-    """These in a unit in which `own` has no huge value, if most of its values, zeros apart, are huge.
+def scaled_down(expected: Array, *others: Array) -> list[Array] | None:
+    """These in a unit in which `expected` has no huge value, if most of its values, zeros apart, are huge.
 
     The norms judge ordinary values apart from huge ones. Where all are near 1e5, the odd one near zero is
     taken for ordinary, and its relative error is anything up to 1. That must not widen the limit of the rest.
     """
-    if not own.size or not {values.dtype.name for values in (own, *others)} <= PRECISIONS.keys():
+    if not expected.size or not have_known_precision(expected, *others):
         return None
-    sizes = np.abs(widen(own, np.dtype(np.float32)) if own.itemsize < 4 else own)
+    sizes = np.abs(widen(expected, np.dtype(np.float32)) if expected.itemsize < 4 else expected)
     if not holds_huge(sizes) or 2 * np.count_nonzero(sizes >= HUGE) <= np.count_nonzero(sizes):
         return None
     exponent = np.frexp(sizes.max(where=np.isfinite(sizes), initial=0))[1]
-    return [np.ldexp(widen(values, np.dtype(np.float64)), -exponent) for values in (own, *others)]
+    return [np.ldexp(widen(values, np.dtype(np.float64)), -exponent) for values in (expected, *others)]
 
 
 def limit_for(error: float, dtype: str, values: Array, end_to_end: bool) -> float:
@@ -179,7 +184,7 @@ def _deciding_values(values: Array) -> float:
     thousand ordinary rows, so the layer's error is as erratic as that of a single value. This is Kish's
     effective sample size, where each value that is not zero weighs the inverse of its row's sum of squares.
     """
-    if not (values.ndim and values.size and values.dtype.name in PRECISIONS):
+    if not (values.ndim and values.size and have_known_precision(values)):
         return values.size
     rows = values.reshape(-1, values.shape[-1])
     sums, counts, step = [], [], max(BLOCK // rows.shape[1], 1)

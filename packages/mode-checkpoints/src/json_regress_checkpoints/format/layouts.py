@@ -77,7 +77,7 @@ class Partner(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
         return ", ".join(steps)
 
 
-def laid_out(tensors: Sequence[Tensor], partner: Partner) -> Tensor:
+def arranged_tensor(tensors: Sequence[Tensor], partner: Partner) -> Tensor:
     """The tensors of `partner.layers` as one tensor in the expected layout. They must fit."""
     if partner.shape is None:
         return tensors[0]

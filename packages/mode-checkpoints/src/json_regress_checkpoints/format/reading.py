@@ -66,7 +66,7 @@ class Recording(msgspec.Struct, frozen=True):
     """The `__metadata__` of a safetensors file, without the manifest. None for any other form."""
     followed: bool = False
     """Whether this is a reference that followed a port, and so carries its own limits."""
-    settled: dict[str, Outcome] = {}
+    passed: dict[str, Outcome] = {}
     """By id, the checkpoints that passed while they were recorded. No file holds this, so a recording that
     has it is given to the comparison as a value."""
 
@@ -85,8 +85,8 @@ def read_both(expected: Source, actual: Source, executor: Executor) -> tuple[Rec
     """Two JSON files are parsed side by side. Of a safetensors file only the header is read here."""
     if any(source.in_memory or is_safetensors(source) for source in (expected, actual)):
         return read_recording(expected), read_recording(actual)
-    first, second = executor.map(read_recording, (expected, actual), expected.size() + actual.size())
-    return first, second
+    recordings = list(executor.map(read_recording, (expected, actual), expected.size() + actual.size()))
+    return recordings[0], recordings[1]
 
 
 def read_recording(source: Source) -> Recording:
@@ -138,9 +138,10 @@ def _read_text(text: bytes, source: Source) -> Recording:
         )
         for c in manifest.checkpoints
     ]
-    for index, position in enumerate(positions if nonfinite.has_stand_in(text) else ()):
-        if any(map(nonfinite.is_stand_in, (position.id, position.episode_id, position.layer))):
-            raise _invalid(source, f"/checkpoints/{index}", "id, episode_id and layer must be strings")
+    if nonfinite.has_stand_in(text):  # A bare NaN or Infinity was read as a string that stands for it.
+        for index, position in enumerate(positions):
+            if any(map(nonfinite.is_stand_in, (position.id, position.episode_id, position.layer))):
+                raise _invalid(source, f"/checkpoints/{index}", "id, episode_id and layer must be strings")
     beside = {index: found for index, tensor in enumerate(members) if (found := other_members(tensor))}
     masks = _masks(manifest.masks, source)
     return Recording(source, metadata, positions, column, masks, beside, followed=manifest.followed)

@@ -40,12 +40,15 @@ class ModuleCall(NamedTuple):
 
 
 class _OpenCall:
+    """A call of a module, while its nodes are being collected."""
+
     def __init__(self, module: str) -> None:
         self.module = module
         self.nodes: list[int] = []
         self.first_use: tuple[object, ...] | None = None
         """The module, operation and weights of its first node that has any."""
         self.is_doubtful = False
+        """Whether it may be two calls in a row, which cannot be told apart."""
         self.has_absorbed_norm = False
         self.is_folded_norm = False
 

@@ -18,7 +18,7 @@ from json_regress_checkpoints.compare.findings import (
     Location,
     Moved,
     OutOfOrder,
-    Place,
+    ReportedPlace,
     Statistics,
     TooFewPairs,
     Values,
@@ -164,10 +164,10 @@ def _of_values(report: Fields, statistics: Statistics, ignored: str, in_full: bo
 
 def _listed(report: Fields, in_full: bool, codes: Collection[str] | None = None) -> list[str]:
     """The findings that have one of the codes, or any, with a share for each code."""
-    dealt = shares(report, None if in_full else _FINDINGS_SHOWN, codes=codes)
-    lines = [f"{where(finding)}: {what(finding)}" for share in dealt for finding in share.findings]
-    total = None if codes is None else sum(share.total for share in dealt)
-    return lines + left_out_lines(report, dealt, in_full, total)
+    by_code = shares(report, None if in_full else _FINDINGS_SHOWN, codes=codes)
+    lines = [f"{where(finding)}: {what(finding)}" for share in by_code for finding in share.findings]
+    total = None if codes is None else sum(share.total for share in by_code)
+    return lines + left_out_lines(report, by_code, in_full, total)
 
 
 def _pairing_notes(statistics: Statistics) -> list[str]:
@@ -189,7 +189,7 @@ def _pairing_notes(statistics: Statistics) -> list[str]:
     return lines
 
 
-def _place(place: Place, with_episode: bool = True) -> str:
+def _place(place: ReportedPlace, with_episode: bool = True) -> str:
     episode = f"episode {place.episode_id}, " if with_episode else ""
     has_token = isinstance(place, Location) and place.token is not msgspec.UNSET
     token = f", token {place.token}" if has_token else ""  # type: ignore[attr-defined]
@@ -227,13 +227,12 @@ def _structure_advice(findings: list[Fields], rules: Fields, statistics: Statist
         lines.append('to pair layers by their values, whatever their names and layouts: "pairing": "values"')
     else:
         lines += _ignore_advice(lone)
-    if rules.get("unpaired") == "allow" or statistics.faulty_layers is not msgspec.UNSET:
-        return (
-            [*lines, "what the model itself returns must always pair"]
-            if rules.get("unpaired") != "report"
-            else lines
-        )
-    if not statistics.compared_checkpoints and rules.get("unpaired") != "report":
+    unpaired = rules.get("unpaired")
+    if unpaired == "allow" or statistics.faulty_layers is not msgspec.UNSET:
+        if unpaired != "report":
+            lines.append("what the model itself returns must always pair")
+        return lines
+    if not statistics.compared_checkpoints and unpaired != "report":
         lines.append('to compare the layers that do pair, and still fail: "unpaired": "report"')
     return [*lines, 'to let inner layers be on one side only: "unpaired": "allow"']
 

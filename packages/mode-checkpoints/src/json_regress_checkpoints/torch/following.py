@@ -8,7 +8,7 @@ Each call of the model runs up to four times, from the same state and the same a
     4. following nothing, in the yardstick's dtype   its limit
 
 The last two catch what following hides: errors that are each within their limit, and add up.
-Runs 2 and 4 can only widen a limit, so they are left out if the follower has settled every checkpoint.
+Runs 2 and 4 can only widen a limit, so they are left out if every checkpoint has passed already.
 
 A module's input is followed as well as its output. In `o_proj(softmax(q @ k * scale) @ v)` a wrong scale
 shows in the input of `o_proj`, and so is put down to the attention module that computed that input.

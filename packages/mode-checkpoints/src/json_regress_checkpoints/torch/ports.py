@@ -116,9 +116,9 @@ def compare_models(
             known = None
             if checked.pairing == "values":
                 known = run.pair_by_value(reference, recorded, checked, Path(scratch))
-            follower = Follower(recorded, checked, known, settles=save is None)
+            follower = Follower(recorded, checked, known, judges_early=save is None)
             run.record_reference(reference, expected, follower)
-            followed = replace(_read(expected, "expected"), settled=follower.settled)
+            followed = replace(_read(expected, "expected"), passed=follower.passed)
         except Failure as failure:
             return failure_report(failure)
         return compare(followed, actual, rules, jobs=jobs, **{"mode": "checkpoints", **overrides})
@@ -138,7 +138,7 @@ class _Arguments(NamedTuple):
         """A graph whose inputs have made-up names takes them in the order of the model's parameters."""
         parameters = inspect.signature(model.forward).parameters
         first = {name: self.kwargs[name] for name in parameters if name in self.kwargs}
-        return self.args or first | self.kwargs
+        return self.args if self.args else first | self.kwargs
 
 
 class _Run(NamedTuple):

@@ -264,7 +264,8 @@ def _proven_padding(as_given: _Sketch | None, changed: _Sketch | None) -> Array 
     has_several_tokens = (~is_padding).sum(axis=1) > 1
     if (unproven[has_several_tokens] > 1).any():
         return None
-    return is_padding & holds_padding
+    proven: Array = is_padding & holds_padding
+    return proven
 
 
 def _with_other_padding(tensor: "torch.Tensor", is_padding: Array) -> "torch.Tensor":

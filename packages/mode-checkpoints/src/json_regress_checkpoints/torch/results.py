@@ -10,7 +10,7 @@ To tell that a method ran the model, every call of a module is counted.
 import contextlib
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -27,15 +27,23 @@ from json_regress_checkpoints.torch.methods import (
 )
 from json_regress_checkpoints.torch.values import named_leaves
 
-if TYPE_CHECKING:
-    from json_regress_checkpoints.torch.capture import Capture
+
+class _Capture(Protocol):
+    """The part of `capture.Capture` that is used here."""
+
+    @property
+    def is_busy(self) -> bool: ...
+    def begin_method(self) -> None: ...
+    def add_result(
+        self, method: str, result: object, *, has_own_step: bool, is_item: bool = False
+    ) -> None: ...
 
 
 class MethodResults:
     """Hands the results of a model's methods to its `Capture`, which says when each step begins and ends."""
 
     def __init__(
-        self, capture: "Capture", model: "torch.nn.Module", recorder: Recorder, has_compiled_parts: bool
+        self, capture: _Capture, model: "torch.nn.Module", recorder: Recorder, has_compiled_parts: bool
     ) -> None:
         self._capture = capture  # It comes first, so that a copy of a hooked module is refused at once.
         self._model = model

@@ -173,6 +173,18 @@ def test_every_sparse_layout_gives_its_dense_values(file, zipped):
         assert compare(file(saved(sparse, zipped)), sparse.to_dense())["status"] == "match", sparse
 
 
+def test_sparse_tensors_with_a_library_flag_each_keep_their_own_values(file):
+    def flagged(*numbers):
+        tensors = [torch.sparse_coo_tensor([[0]], [number], (2,)) for number in numbers]
+        for tensor in tensors:
+            tensor._is_hf_initialized = True
+        return saved(tensors)
+
+    report = compare_files(file(flagged(*[1.0] * 6), "e.pt"), file(flagged(*[1.0] * 4, 2.0, 2.0)))
+
+    assert found(report) == [("numeric_mismatch", "4"), ("numeric_mismatch", "5")]
+
+
 def test_a_large_sparse_tensor_is_not_made_dense(file):
     def sparse(last, side=20_000):
         return saved(torch.sparse_coo_tensor([[0, 19_999], [5, 19_998]], [1.0, last], (side, side)))

@@ -83,8 +83,9 @@ class Rebuilder:
         self._is_big_endian = is_big_endian
         self._room = file_size + MAX_EXPANDED_VALUES
         self._file_size = file_size
-        # A pickle can use one list a million times. It is rebuilt once, and stays shared.
-        self._rebuilt: dict[int, Any] = {}
+        # A pickle can use one list a million times. It is rebuilt once, and stays shared. The original
+        # is kept beside the result, since Python would give the id of a freed object to another.
+        self._rebuilt: dict[int, tuple[Any, Any]] = {}
         self._calls: dict[str, Callable[[Call], Any]] = {
             "torch._utils._rebuild_tensor": self._tensor,
             "torch._utils._rebuild_tensor_v2": self._tensor,
@@ -125,8 +126,8 @@ class Rebuilder:
         if value is None or type(value) in (bool, int, float, str, bytes, bytearray):
             return value
         if id(value) not in self._rebuilt:
-            self._rebuilt[id(value)] = self._rebuild(value)
-        return self._rebuilt[id(value)]
+            self._rebuilt[id(value)] = value, self._rebuild(value)
+        return self._rebuilt[id(value)][1]
 
     def _rebuild(self, value: Any) -> Any:
         if isinstance(value, dict):

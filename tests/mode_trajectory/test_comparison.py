@@ -327,3 +327,19 @@ def test_one_long_key_above_many_fields_is_refused(fields, status):
     steps = [step | {"observation": {"k" * 20_000: [zero] * fields}, "next_observation": zero}]
     report = json_regress.compare(steps, steps, mode="trajectory")
     assert report.status == status and ("20,000,000 characters" in report.summary()) == (status == "error")
+
+
+@pytest.mark.parametrize(("limit", "status"), [(0.31, "mismatch"), (0.32, "match")])
+def test_an_override_of_row_relative_l2_judges_each_row(limit, status):
+    def rows(last):
+        return episode("a", 2, lambda _: tensor(500, 500, 1, last) | {"shape": [2, 2]})
+
+    report = compare(rows(1), rows(2), overrides=[{"match": "*observation", "row_relative_l2": limit}])
+
+    assert report["status"] == status  # The rows' errors are 0 and sqrt(1 / 5).
+
+
+def test_absolute_does_not_reach_a_learning_rate_with_no_axes():
+    expected, actual = ([episode("a", 1)[0] | {"action": {"lr": np.float32(lr)}}] for lr in (1e-5, 5e-5))
+
+    assert found(compare(expected, actual, absolute=1e-3)) == [("numeric_mismatch", "/0/action/lr")]

@@ -235,12 +235,13 @@ class Comparison:
             code = "dtype_mismatch" if actual.layout[0] == shape else "shape_mismatch"
             self._add(Difference(slots, code, path, nodes))
         else:
-            task = Task(self.names.tolerances(path, label), self._equal_nan)
+            tolerances = self.names.tolerances(path, label, is_scalar=not shape)
+            task = Task(tolerances, self._equal_nan, row_length=shape[-1] if shape else 0)
             measures = measure_tensors(
                 self.expected.trees.column, expected_tensors, self.actual.trees.column, actual_tensors, task
             )
             failed = self._judge(slots, path, label, task, measures, expected_tensors)
-            self._add(Difference(slots[failed], "numeric_mismatch", path, nodes, task.tolerances))
+            self._add(Difference(slots[failed], "numeric_mismatch", path, nodes, tolerances))
         if self.expected.trees.other_members or self.actual.trees.other_members:
             self._compare_other_members(slots, expected_tensors, actual_tensors, path, nodes)
 

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import json_regress
 from tests.mode_tensor.support import compare, found, refusal
 
 ONE, TWO = np.ones(2), np.full(2, 2.0)
@@ -157,3 +158,22 @@ def test_rename_applies_to_the_actual_side_all_at_once():
 )
 def test_bad_rules_are_named(rules, named):
     assert named in refusal(compare(ONE, ONE, **rules), "invalid_rules")
+
+
+def test_an_optimizers_settings_stay_exact_under_a_pointer():
+    sides = [{"w": ONE, "param_groups": [{"momentum": momentum}]} for momentum in (0.9, 0.9001)]
+    rules = {"mode": "tensor", "pointer": "/param_groups", "absolute": 1e-3}
+
+    report = json_regress.compare(*sides, **rules)
+
+    assert found(report.to_dict()) == [("numeric_mismatch", "0.momentum")]
+    assert "in an override that names it" in report.summary()
+    assert json_regress.compare(*sides, **rules, overrides=[{"match": "*.momentum", "absolute": 1e-3}])
+
+
+@pytest.mark.parametrize("rules", [{"ignore": ["model.token"]}, {"ignore_paths": ["/model/token"]}])
+def test_an_ignore_rule_that_starts_above_the_pointer_is_refused(rules):
+    sides = [{"model": {"w": ONE, "token": token}} for token in ("first", "second")]
+
+    assert "ignore 'token' instead" in refusal(compare(*sides, pointer="/model", **rules), "invalid_rules")
+    assert compare(*sides, pointer="/model", ignore=["token"])["status"] == "match"

@@ -24,6 +24,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from json_regress.jsontext import pointer_steps
 from json_regress.plugin import Failure, UnusedRule
 from json_regress.values import (
     OPTIMIZER_SETTINGS,
@@ -36,7 +37,7 @@ from json_regress.values import (
 )
 from json_regress_tensor.compare.renaming import Renamer
 from json_regress_tensor.model.dtypes import is_floating
-from json_regress_tensor.rules import NamedRules, NumericRules, Tolerances
+from json_regress_tensor.rules import NamedRules, NumericRules, TensorRules, Tolerances
 
 _EXACT = Tolerances()
 _CHARACTER_CLASS = re.compile(r"\[(!?+\]?+[^\]]*)\]")
@@ -65,6 +66,9 @@ class _Patterns:
 
     def selects(self, name: str) -> bool:
         return name in self._by_name or self._any_glob.match(name) is not None
+
+    def has_exactly(self, name: str) -> bool:
+        return name in self._by_name
 
     def unused(self, names: Collection[str]) -> list[str]:
         """The entries that select none of the names."""
@@ -159,6 +163,7 @@ class Names:
 
     def __init__(self, rules: NumericRules) -> None:
         self._renamer = Renamer(rules.rename if isinstance(rules, NamedRules) else {})
+        self._pointer = rules.pointer if isinstance(rules, TensorRules) else ""
         self._ignores_values = rules.ignores_values
         self._has_rows = rules.has_rows
         self._ignored = _Patterns(rules.ignore)
@@ -173,6 +178,10 @@ class Names:
         """The name in `expected` with which a name in `actual` pairs."""
         return self._renamer.renamed(actual_name)
 
+    def known_as(self, name: str, is_actual: bool) -> set[str]:
+        """The names by which `ignore` knows a value: as it was written and, in `actual`, as it is renamed."""
+        return {name, self.renamed(name)} if is_actual else {name}
+
     def unused(self, names: Collection[str], actual_names: Collection[str] = ()) -> list[UnusedRule]:
         """The overrides and renames that selected nothing, for the statistics' `unused_rules`.
 
@@ -185,7 +194,22 @@ class Names:
         return unused + [UnusedRule("rename", entry) for entry in self._renamer.unused(actual_names)]
 
     def ignores(self, name: str) -> bool:
-        return self._ignored.selects(name) or (self._paths is not None and self._paths.selects(name))
+        """Whether `ignore` or `ignore_paths` leaves this name out."""
+        if self._ignored.selects(name) or (self._paths is not None and self._paths.selects(name)):
+            return True
+        if self._pointer and self._ignores_values:
+            self._refuse_entry_from_root(name)
+        return False
+
+    def _refuse_entry_from_root(self, name: str) -> None:
+        """Under the pointer `/model`, the path `/model/token` would miss `token`, and let it be shown."""
+        full_name = name_from_root(self._pointer, name)
+        if self._ignored.has_exactly(full_name) or (self._paths and self._paths.selects(full_name)):
+            raise Failure(
+                "invalid_rules",
+                f"the rules ignore {full_name!r}, but names start below the pointer {self._pointer!r}; "
+                f"ignore {name!r} instead",
+            )
 
     def refuse_wildcard_path(self, name: str) -> None:
         """For an ignored array. `$..weight` may be written for JSON, and would leave a model uncompared."""
@@ -284,12 +308,17 @@ class Names:
         """
         if self._paths:
             self._paths.refuse_part_of(name)
+        full_name = name_from_root(self._pointer, name) if self._pointer else name
+        setting = None
         # Looking for the words is much quicker than the search.
-        setting = any(map(name.__contains__, OPTIMIZER_SETTINGS)) and OPTIMIZER_SETTING.search(name)
+        if any(map(full_name.__contains__, OPTIMIZER_SETTINGS)):
+            setting = OPTIMIZER_SETTING.search(full_name)
         matching = self._overridden.matching(name) if self._overrides else {}
         if setting:
             matching = {
-                pattern: rank for pattern, rank in matching.items() if _names_setting(pattern, setting)
+                pattern: rank
+                for pattern, rank in matching.items()
+                if pattern == name or _names_setting(pattern, setting)
             }
         tolerances, rank = self._closest(matching, name) if matching else (self._default, 0)
         if not rank and (is_scalar or dtype == "float64") and is_small_setting(name):
@@ -309,6 +338,15 @@ class Names:
                     "make one longer, or add the exact name",
                 )
         return self._overrides[first], best
+
+
+def name_from_root(pointer: str, name: str) -> str:
+    """The name that a value below the pointer has in the whole input. A lone tensor still has none.
+
+    >>> name_from_root("/optimizer/param_groups", "0.lr")
+    'optimizer.param_groups.0.lr'
+    """
+    return ".".join([*pointer_steps(pointer), name]) if name else ""
 
 
 def with_lists_around(name: str) -> list[str]:

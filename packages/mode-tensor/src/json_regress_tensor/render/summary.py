@@ -13,7 +13,7 @@ from json_regress.plugin import Summary, left_out_lines, listed_findings, shares
 from json_regress.terminal import counted
 from json_regress.values import is_small_setting
 from json_regress_tensor.compare.findings import Attributes, Compared, FailedValue, Mismatch, Statistics
-from json_regress_tensor.compare.names import OPTIMIZER_SETTING, Names
+from json_regress_tensor.compare.names import OPTIMIZER_SETTING, Names, name_from_root
 from json_regress_tensor.model.dtypes import is_whole, may_stand_for
 from json_regress_tensor.rules import NumericRules, Tolerances
 
@@ -44,15 +44,20 @@ def _named(report: dict[str, Any], in_full: bool) -> Summary:
     lines = []
     for index, finding in enumerate(findings):
         name, code, details = finding["location"]["tensor"], finding["code"], finding["details"]
+        full_name = _full_name(finding)
         if (in_full or index < _FINDINGS_IN_FULL) and code == "numeric_mismatch":
             kind = msgspec.convert(details, Attributes).expected_kind
-            lines += [f"tensor {name}  {kind}", *describe(code, details, in_full, name)]
+            lines += [f"tensor {name}  {kind}", *describe(code, details, in_full, full_name)]
         else:
-            remarks = filter(None, [one_line(code, details), what_would_pass(code, details, name)])
+            remarks = filter(None, [one_line(code, details), what_would_pass(code, details, full_name)])
             lines.append(f"tensor {name}: {'; '.join(remarks)}")
     lines += left_out_lines(report, dealt, in_full)
     differ = "differs" if total == 1 else "differ"
     return Summary(f"{total:,} of {tensors} {differ}{ignored}", [*lines, *_advice(report)])
+
+
+def _full_name(finding: dict[str, Any]) -> str:
+    return name_from_root(finding["location"]["path"], finding["location"]["tensor"])
 
 
 def _advice(report: dict[str, Any]) -> Iterator[str]:
@@ -69,7 +74,7 @@ def _advice(report: dict[str, Any]) -> Iterator[str]:
     if is_tolerant and any(is_whole(finding["details"]["expected_dtype"]) for finding in exact):
         yield "integer and bool tensors stay exact unless an override names them"
     if (is_tolerant or report["rules"].get("overrides")) and any(
-        OPTIMIZER_SETTING.search(finding["location"]["tensor"]) for finding in exact
+        OPTIMIZER_SETTING.search(_full_name(finding)) for finding in exact
     ):
         yield "an optimizer's param_groups and learning rates stay exact unless an override names them"
     elif report["rules"].get("absolute"):

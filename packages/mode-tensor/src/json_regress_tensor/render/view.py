@@ -8,6 +8,7 @@ import msgspec
 from json_regress.blocks import MAX_ROWS, Block, Facts, Panels, Row, Table, Text
 from json_regress.plugin import Source, left_out_note, shares
 from json_regress_tensor.compare.findings import Mismatch
+from json_regress_tensor.compare.names import name_from_root
 from json_regress_tensor.compare.pairing import Pairing, pair_inputs
 from json_regress_tensor.render.charts import tensor_charts, titled
 from json_regress_tensor.render.summary import (
@@ -40,7 +41,7 @@ def view(expected: Source, actual: Source, rules: TensorRules, report: dict[str,
             cells = [
                 name or "(the tensor)",
                 one_line(share.code, details),
-                what_would_pass(share.code, details, name),
+                what_would_pass(share.code, details, name_from_root(rules.pointer, name)),
             ]
             rows.append(Row(cells, share.heading))
             if share.code == "numeric_mismatch":
@@ -62,11 +63,11 @@ def _panels(
         charts: list[Block] = [Text([f"The charts of this tensor are left out. {_TO_SEE_OTHERS}"])]
         if index < _TENSORS_SURELY_CHARTED or values <= _VALUES_CHARTED:
             charts = tensor_charts(pairing.pairs[name], rules, name)
-        yield name, [_facts(name, mismatch), *charts, _samples(name, mismatch)]
+        yield name, [_facts(name, mismatch, rules.pointer), *charts, _samples(name, mismatch)]
 
 
-def _facts(name: str, mismatch: Mismatch) -> Facts:
-    where = where_to_set(name, str(mismatch.expected_dtype))
+def _facts(name: str, mismatch: Mismatch, pointer: str) -> Facts:
+    where = where_to_set(name_from_root(pointer, name), str(mismatch.expected_dtype))
     items = [
         ("Mismatched", f"{mismatch.mismatched:,} of {mismatch.total:,}"),
         ("Allowed", str(Tolerances(**mismatch.allowed))),

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.mode_tensor.support import tensor
+from tests.mode_tensor.test_memory_values import store
 
 SECRET = "sk-0123456789abcdef"
 SECRET_ARRAY = np.frombuffer(SECRET.encode(), np.uint8)
@@ -77,6 +78,15 @@ def test_a_tensor_that_is_ignored_under_its_new_name_reaches_no_bundle(cli, tmp_
         save_file({"w": np.full(2, value), name: SECRET_ARRAY}, tmp_path / side / "t.safetensors")
 
     check_bundle(cli, tmp_path, "t.safetensors", ignore=["key"], rename={"old": "key"})
+
+
+@pytest.mark.parametrize("mode", ["tensor", "values"])
+def test_a_part_of_a_stored_value_that_is_ignored_under_its_new_name_reaches_no_bundle(cli, tmp_path, mode):
+    for side, name, value in (("e", "key", 1.0), ("a", "old", 2.0)):
+        (tmp_path / side).mkdir()
+        store(tmp_path / side, "t", {"w": np.full(2, value), name: SECRET_ARRAY})
+
+    check_bundle(cli, tmp_path, "t.safetensors", mode=mode, ignore=["key"], rename={"old": "key"})
 
 
 def test_what_lies_outside_the_pointer_reaches_no_bundle(cli, tmp_path):

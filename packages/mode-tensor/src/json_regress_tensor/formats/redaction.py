@@ -5,7 +5,7 @@ metadata `token` a placeholder. Both keep their names, so the new file gives the
 pointer, only what it leads to is kept.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from json_regress.jsontext import REDACTED
 from json_regress.plugin import Source, Stored
@@ -30,35 +30,36 @@ def redact(source: Source, matching: Source | None, rules: TensorRules) -> Store
     assert source.path is not None
     if stored := redact_value(source, matching, rules):
         return stored
-    names = Names(rules)
-
-    def is_ignored(name: str) -> bool:
-        return names.ignores(name) or (source.side == "actual" and names.ignores(names.renamed(name)))
-
     try:
         if installed := format_of(source):
-            chunks = _redact_file(source, installed, rules, is_ignored)
+            chunks = _redact_file(source, installed, rules)
         else:
-            chunks = _redact_json(source, rules, is_ignored)
+            chunks = _redact_json(source, rules)
     except ValueError as error:
         raise source.failure("invalid_input", f"what the rules ignore cannot be taken out: {error}") from None
     return None if chunks is None else Stored(source.path.suffix, chunks)
 
 
-def _redact_file(
-    source: Source, installed: InstalledFormat, rules: TensorRules, is_ignored: Callable[[str], bool]
-) -> Chunks | None:
+def _is_ignored(name: str, names: Names, source: Source) -> bool:
+    return any(map(names.ignores, names.known_as(name, source.side == "actual")))
+
+
+def _redact_file(source: Source, installed: InstalledFormat, rules: TensorRules) -> Chunks | None:
     contents, steps = read_file(source, installed, rules.pointer_steps())
     is_lone = isinstance(contents.tensors, Tensor)
     tensors = {"": contents.tensors} if is_lone else contents.tensors
     tensors = collapsed(tensors, ignored_containers([tensors], rules))
-    kept = {name: PLACEHOLDER if is_ignored(name) else tensor for name, tensor in tensors.items()}
     names = Names(rules)
-    kept |= {name: showable(each, names, [name]) for name, each in kept.items() if type(each) is Setting}
+    kept = dict(tensors)
+    for name, tensor in tensors.items():
+        if _is_ignored(name, names, source):
+            kept[name] = PLACEHOLDER
+        elif type(tensor) is Setting:
+            kept[name] = showable(tensor, names, names.known_as(name, source.side == "actual"))
     metadata = {section: dict(entries) for section, entries in contents.metadata.items()}
     for section, entries in metadata.items():
         for key in entries:
-            if is_ignored(section) or is_ignored(f"{section}.{key}"):
+            if _is_ignored(section, names, source) or _is_ignored(f"{section}.{key}", names, source):
                 entries[key] = REDACTED
             else:
                 entries[key] = names.without_ignored(f"{section}.{key}", entries[key])
@@ -75,14 +76,16 @@ def _redact_file(
     return installed.format.write(source, TensorFile(kept[""] if is_lone else kept, metadata), steps)
 
 
-def _redact_json(source: Source, rules: TensorRules, is_ignored: Callable[[str], bool]) -> Chunks | None:
+def _redact_json(source: Source, rules: TensorRules) -> Chunks | None:
     if source.member and not holds_tensor(source, rules):
         return None
     _, other_members = read_json_tensor(source, rules)
-    if is_ignored(source.member if other_members else ""):
-        raise ValueError("the whole tensor is ignored; in a directory, name its file in `ignore_files`")
     names = Names(rules)
+    if _is_ignored(source.member if other_members else "", names, source):
+        raise ValueError("the whole tensor is ignored; in a directory, name its file in `ignore_files`")
     hidden = [
-        name for name, text in other_members.items() if is_ignored(name) or names.ignores_within(name, text)
+        name
+        for name, text in other_members.items()
+        if _is_ignored(name, names, source) or names.ignores_within(name, text)
     ]
     return [rewrite_json_tensor(source, rules, hidden)] if hidden or rules.pointer else None

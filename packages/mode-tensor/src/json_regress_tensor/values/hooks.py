@@ -61,7 +61,8 @@ def json_regress_hide_names(root: Node, rules: NamedRules) -> tuple[Node]:
     from json_regress_tensor.compare.names import Names
     from json_regress_tensor.values.stored import with_placeholders
 
-    return (with_placeholders(root, Names(rules)),)
+    # The tree may be of either side, and `actual` has the more to hide.
+    return (with_placeholders(root, Names(rules), is_actual=True),)
 
 
 @hookimpl

@@ -47,7 +47,7 @@ def store(source: Source, rules: TensorRules) -> Stored | None:
             return _npy(as_array(root.data))
     except (ValueError, OverflowError) as error:
         raise source.failure("invalid_input", str(error)) from None
-    return write_tree(with_placeholders(root, Names(rules)), source)
+    return write_tree(with_placeholders(root, Names(rules), is_actual=True), source)
 
 
 def _npy(array: dtypes.Array) -> Stored:
@@ -58,13 +58,18 @@ def _npy(array: dtypes.Array) -> Stored:
     return Stored(".npy", [stream.getvalue()])
 
 
-def with_placeholders(node: Node, names: Names, path: ValuePath = ()) -> Node:
-    """The tree with a placeholder for each part that `ignore` names."""
-    if path and names.ignores(values.dotted(path)):
+def with_placeholders(node: Node, names: Names, is_actual: bool, path: ValuePath = ()) -> Node:
+    """The tree with a placeholder for each part that `ignore` names, before or after `rename`."""
+    known_as = names.known_as(values.dotted(path), is_actual)
+    if path and any(map(names.ignores, known_as)):
         return REDACTED
     if values.is_leaf(node):
-        return names.showable(values.dotted(path), node)
-    return values.with_children(node, lambda step, member: with_placeholders(member, names, (*path, step)))
+        for name in known_as:
+            node = names.showable(name, node)
+        return node
+    return values.with_children(
+        node, lambda step, member: with_placeholders(member, names, is_actual, (*path, step))
+    )
 
 
 def write_tree(root: Node, source: Source) -> Stored:
@@ -101,7 +106,7 @@ def redact_value(source: Source, matching: Source | None, rules: TensorRules) ->
         return None
     named = read_tree(matching) if matching and matching.has_suffix(".safetensors") else None
     root = without_ignored_fields([each.root for each in (tree, named) if each], rules)[0]
-    return write_tree(with_placeholders(root, Names(rules)), source)
+    return write_tree(with_placeholders(root, Names(rules), source.side == "actual"), source)
 
 
 def read_tree(source: Source) -> Tree | None:

@@ -210,3 +210,13 @@ def test_long_files_read_on_two_cores_give_the_report_of_one(tmp_path, cli, last
     )
     assert one == two
     assert two["status"] == status
+
+
+def test_the_members_beside_an_ignored_tensor_are_not_enough_for_a_match(tmp_path):
+    for side, value in (("e", 1.0), ("a", 2.0)):
+        (tmp_path / side).mkdir()
+        (tmp_path / side / "tokens.json").write_text(json.dumps(tensor([value]) | {"scale": 2}))
+
+    report = compare_files(tmp_path / "e", tmp_path / "a", ignore=["token*"])
+
+    assert "`ignore_files`" in refusal(report, "invalid_rules")

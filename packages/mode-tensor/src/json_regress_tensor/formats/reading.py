@@ -7,7 +7,7 @@ import msgspec
 
 from json_regress import canonical
 from json_regress.executor import all_hold, can_fork
-from json_regress.plugin import Source
+from json_regress.plugin import Failure, Source
 from json_regress.values import DOCUMENT_KEY
 from json_regress_tensor.compare.names import Names
 from json_regress_tensor.formats import TensorFile, builtin
@@ -16,7 +16,14 @@ from json_regress_tensor.formats.registry import InstalledFormat, format_of
 from json_regress_tensor.formats.safetensors import METADATA
 from json_regress_tensor.model.tensors import Setting, Tensor
 from json_regress_tensor.rules import TensorRules
-from json_regress_tensor.values.named import NestedTensors, at_pointer, read_value, reconcile, tensors_of
+from json_regress_tensor.values.named import (
+    LONE_NAME,
+    NestedTensors,
+    at_pointer,
+    read_value,
+    reconcile,
+    tensors_of,
+)
 from json_regress_tensor.values.stored import holds_tensors, tree_of
 
 Tensors = Tensor | dict[str, Tensor]
@@ -62,7 +69,7 @@ def read_pair(expected: Source, actual: Source, rules: TensorRules, cores: int) 
         other_members = []
     tensors: list[Tensors]
     if any(settings):
-        tensors = [_with_settings(side, texts) for side, texts in zip(sides, settings, strict=True)]
+        tensors = [_with_settings(side, texts, rules) for side, texts in zip(sides, settings, strict=True)]
     else:
         tensors = list(reconcile(sides[0].contents.tensors, sides[1].contents.tensors, rules))
     is_sharded = any(side.is_sharded for side in sides)
@@ -143,10 +150,19 @@ def _metadata_texts(contents: TensorFile, sections: Collection[str], names: Name
     }
 
 
-def _with_settings(side: _Side, settings: Mapping[str, str]) -> dict[str, Tensor]:
+def _with_settings(side: _Side, settings: Mapping[str, str], rules: TensorRules) -> dict[str, Tensor]:
     """The side's tensors beside these JSON texts. A lone tensor gets the name that overrides know it by."""
     found = side.contents.tensors
-    tensors = {side.source.member or "tensor": found} if isinstance(found, Tensor) else dict(found)
+    if isinstance(found, Tensor):
+        name = side.source.member or LONE_NAME
+        if Names(rules).ignores(name):
+            raise Failure(
+                "invalid_rules",
+                f"ignore: the tensor {name!r} is left out, so only the members beside it would be compared; "
+                "to leave out a file of a directory, use `ignore_files`",
+            )
+        found = {name: found}
+    tensors = dict(found)
     for name, text in settings.items():
         if name in tensors:
             raise side.source.failure("invalid_input", f"two entries are both named {name!r}", tensor=name)

@@ -2,8 +2,8 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -25,6 +25,9 @@ from json_regress_tensor.rules import NamedRules, NumericRules, Tolerances
 SMALL = 1 << 13
 """Tensors of up to this many values share a call of the kernel."""
 _WORKER_VALUES = 1 << 26
+"""About how many values a worker is given at a time."""
+
+_Result = TypeVar("_Result")
 
 
 class Pair(msgspec.Struct, frozen=True, gc=False):
@@ -121,13 +124,16 @@ def finding_details(pair: Pair, rules: NumericRules) -> findings.Attributes:
     return comparer.explain([pair], 1, Progress("", 0))[0]
 
 
-def _run(work: Any, pairs: Sequence[Pair], executor: Executor, distribute: bool) -> list[Any]:
+_Pass = Callable[[Sequence[Pair], int, Progress], list[_Result]]
+"""Given pairs, a number of threads and a progress bar, it gives a result for each pair."""
+
+
+def _run(work: _Pass[_Result], pairs: Sequence[Pair], executor: Executor, distribute: bool) -> list[_Result]:
     total = sum(pair.expected.size for pair in pairs)
     with progress("comparing tensors", total) as bar:
         if not distribute:
-            results: list[Any] = work(pairs, executor.threads, bar)
-            return results
-        results = []
+            return work(pairs, executor.threads, bar)
+        results: list[_Result] = []
         groups = batched(pairs, _WORKER_VALUES, lambda pair: pair.expected.size + SMALL)
         for group in executor.map(functools.partial(_in_worker, work), groups, size=8 * total):
             bar.advance(sum(pair.expected.size for pair in pairs[len(results) : len(results) + len(group)]))
@@ -135,7 +141,7 @@ def _run(work: Any, pairs: Sequence[Pair], executor: Executor, distribute: bool)
         return results
 
 
-def _in_worker(work: Any, pairs: Sequence[Pair]) -> Any:
+def _in_worker(work: _Pass[_Result], pairs: Sequence[Pair]) -> list[_Result]:
     return work(pairs, 1, Progress("", 0))
 
 
@@ -166,13 +172,13 @@ class _Comparer(msgspec.Struct, frozen=True):
             if pair.expected.size > SMALL:
                 large.append(index)
             else:
-                alike[pair.expected.shape, pair.expected.dtype, pair.actual.dtype, pair.tolerances].append(
-                    index
-                )
+                kind = pair.expected.shape, pair.expected.dtype, pair.actual.dtype, pair.tolerances
+                alike[kind].append(index)
         with OpenFiles() as files:
             for indices in alike.values():
                 size, task = pairs[indices[0]].expected.size, self._task(pairs[indices[0]])
-                for start in range(0, len(indices), step := BLOCK // max(size, 32)):
+                step = BLOCK // max(size, 32)
+                for start in range(0, len(indices), step):
                     batch = indices[start : start + step]
                     expected, actual = zip(*(pairs[index].comparable() for index in batch), strict=True)
                     measures = measure_rows(_stacked(expected, files), _stacked(actual, files), task)
@@ -182,6 +188,7 @@ class _Comparer(msgspec.Struct, frozen=True):
         for index, scan in self._scans(pairs, large, threads, bar):
             measures = scan.measures()
             if scan.is_doubtful(measures):
+                # A scan that may keep samples, even none, does without the screen and its estimates.
                 (scan,) = scan_all([(*pairs[index].comparable(), scan.task)], 0, threads, Progress("", 0))
                 measures = scan.measures()
             (outcomes[index],) = _outcomes(measures, scan.task)

@@ -85,10 +85,10 @@ def calibrate_names(runs: Sequence[Run], usual: Field, rules: NumericRules, marg
         f"set {field} for {counted(count, 'name')}, at {margin:g} times the worst error seen"
         for field, count in (Counter(fields.values()) or {usual: 0}).items()
     ]
-    if still := sum(not any(seen.values()) for seen in errors.values()):
-        notes.append(f"{still:,} of them never differed, and must stay exact")
+    if unchanged := sum(not any(seen.values()) for seen in errors.values()):
+        notes.append(f"{unchanged:,} of them never differed, and must stay exact")
     return Calibration(
-        {"overrides": [*kept, *proposed.values()]}, [*notes, *_trust(errors, len(runs), margin)]
+        {"overrides": [*kept, *proposed.values()]}, [*notes, *_leave_one_out(errors, len(runs), margin)]
     )
 
 
@@ -96,7 +96,7 @@ def calibrate_lone(seen: Sequence[WorstError], margin: float) -> Calibration:
     fields, errors = _by_name([{"": error} for error in seen], "absolute", margin)
     note = f"set {fields['']} at {margin:g} times the worst error seen"
     limit = _limit(max(errors[""].values()), margin)
-    return Calibration({fields[""]: limit}, [note, *_trust(errors, len(seen), margin)])
+    return Calibration({fields[""]: limit}, [note, *_leave_one_out(errors, len(seen), margin)])
 
 
 def _by_name(
@@ -145,7 +145,7 @@ def _limit(error: float, margin: float) -> float:
     return sys.float_info.max if above is None else min(margin * above, sys.float_info.max)
 
 
-def _trust(errors: dict[str, dict[int, float]], pairs: int, margin: float) -> list[str]:
+def _leave_one_out(errors: dict[str, dict[int, float]], pairs: int, margin: float) -> list[str]:
     """How many pairs would fail under limits that were set from the others alone."""
     failing = set()
     for seen in errors.values():

@@ -20,6 +20,8 @@ LONE = ""
 
 
 class Pairing(NamedTuple):
+    """The tensors of both sides by their names after `rename`. A lone tensor is named `LONE`."""
+
     is_lone: bool
     names: list[str]
     """Of both sides, in natural order, without the ignored ones."""
@@ -43,8 +45,8 @@ def pair_inputs(
         raise lone.failure("invalid_input", f"it is a lone tensor, but {several.name} holds named tensors")
     names = Names(rules)
     ignored: set[str] = set()
-    expected = kept_tensors(expected, names, ignored, expected_source)
-    actual = kept_tensors(actual, names, ignored, actual_source)
+    expected = _kept_tensors(expected, names, ignored, expected_source)
+    actual = _kept_tensors(actual, names, ignored, actual_source)
     if _has_tensor(ignored) and not _has_tensor([*expected, *actual]):
         raise Failure("invalid_rules", "ignore: every tensor is left out, so nothing would be compared")
     if not expected and not actual:
@@ -57,20 +59,14 @@ def pair_inputs(
     alone = is_lone and not file
     is_nested = bool(rules.overrides) and inputs.is_nested and not is_lone
     ruled_as = {name: names.overridden_as(name) for name in order} if is_nested else {LONE: file}
-    pairs = {
-        name: Pair(
-            expected[name],
-            actual[name],
-            names.tolerances(
-                ruled_as.get(name, name),
-                expected[name].dtype,
-                alone=alone,
-                is_scalar=not expected[name].shape,
-            ),
-        )
-        for name in order
-        if name in expected and name in actual
-    }
+    pairs = {}
+    for name in order:
+        if name in expected and name in actual:
+            tensor = expected[name]
+            tolerances = names.tolerances(
+                ruled_as.get(name, name), tensor.dtype, alone=alone, is_scalar=not tensor.shape
+            )
+            pairs[name] = Pair(tensor, actual[name], tolerances)
     written_names = () if isinstance(inputs.actual, Tensor) else inputs.actual
     known = [name or file for name in (*order, *ignored)]
     if is_nested:
@@ -81,7 +77,7 @@ def pair_inputs(
     return Pairing(is_lone, order, expected, actual, pairs, len(ignored), inputs, unused)
 
 
-def kept_tensors(
+def _kept_tensors(
     found: Tensor | dict[str, Tensor], names: Names, ignored: set[str], source: Source
 ) -> dict[str, Tensor]:
     """One side's tensors under their new names. Those left out are added to `ignored`."""

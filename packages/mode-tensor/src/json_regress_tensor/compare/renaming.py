@@ -12,15 +12,13 @@ A name is renamed once: by its exact entry, or else by the pattern that spells o
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from itertools import takewhile
-from operator import eq
 
 from json_regress.ordering import natural_order
 from json_regress.plugin import Failure
 from json_regress_tensor.rules import is_rename_pattern
 
-# Each of so many unpaired names of actual suggests entries, from so many names of expected that resemble it.
 _SAMPLES = 3
+"""A suggestion tries this many unpaired names of actual, each against this many similar ones of expected."""
 _SEPARATED = re.compile(r"[^./:]+|[./:]")
 
 
@@ -76,7 +74,7 @@ class Renamer:
 
 
 def _expression(pattern: str) -> re.Pattern[str]:
-    """Each star but the last takes the least text for good, as trying more could take exponential time."""
+    """Only the last star may backtrack, since letting all of them do so could take exponential time."""
     first, *middle, last = map(re.escape, pattern.split("*"))
     return re.compile(first + "".join(f"(?>(.*?){part})" for part in middle) + f"(.*){last}", re.DOTALL)
 
@@ -123,10 +121,14 @@ def _candidates(missing: set[str], unexpected: set[str]) -> Iterator[tuple[str, 
                 yield key, value
 
 
-def _shared_ends(first: list[str], second: list[str]) -> tuple[int, int]:
+def _shared_ends(actual: list[str], expected: list[str]) -> tuple[int, int]:
     """How many parts two names share at their starts, and how many more at their ends."""
-    end = sum(takewhile(bool, map(eq, reversed(first), reversed(second))))
-    start = sum(takewhile(bool, map(eq, first[: len(first) - end], second[: len(second) - end])))
+    most = min(len(actual), len(expected))
+    start = end = 0
+    while end < most and actual[-1 - end] == expected[-1 - end]:
+        end += 1
+    while start + end < most and actual[start] == expected[start]:
+        start += 1
     return start, end
 
 

@@ -39,9 +39,9 @@ def compare(
     expected: Source, actual: Source, rules: TensorRules, findings: Findings, executor: Executor
 ) -> Attributes | Statistics:
     """Add a finding for each tensor that differs, in the order of the names, and give the statistics."""
-    return _small_match(expected, actual, rules) or _compare_named(
-        expected, actual, rules, findings, executor
-    )
+    if statistics := _small_match(expected, actual, rules):
+        return statistics
+    return _compare_in_full(expected, actual, rules, findings, executor)
 
 
 @np.errstate(all="ignore")
@@ -73,7 +73,7 @@ def _small_match(expected: Source, actual: Source, rules: TensorRules) -> Attrib
 
 
 @paused_gc()
-def _compare_named(
+def _compare_in_full(
     expected: Source, actual: Source, rules: TensorRules, findings: Findings, executor: Executor
 ) -> Attributes | Statistics:
     pairing = pair_inputs(expected, actual, rules, executor.threads)
@@ -84,8 +84,10 @@ def _compare_named(
     outcome_of = dict(zip(pairing.pairs, outcomes, strict=True))
     for name in pairing.names:
         outcome = outcome_of.get(name)
-        lone_code = "missing_tensor" if name in pairing.expected else "unexpected_tensor"
-        code = outcome.code if outcome else lone_code
+        if outcome:
+            code = outcome.code
+        else:
+            code = "missing_tensor" if name in pairing.expected else "unexpected_tensor"
         if not code:
             continue
         if not findings.wants(code):

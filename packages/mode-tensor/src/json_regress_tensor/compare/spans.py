@@ -1,6 +1,12 @@
 """Scanning large tensors, on several threads or on their GPU.
 
-The cuts depend on the tensors alone, so results do too.
+A large tensor is cut into *spans*, and spans are grouped into *turns*, each of which is one thread's task.
+With spans of 4 values, tensors of 10, 1 and 1 values give the turns
+
+    [a 0:4]   [a 4:8]   [a 8:10, b 0:1, c 0:1]
+
+and the scans of `a` are then merged in order. The cuts depend on the tensors alone, so the results are the
+same on any number of threads.
 """
 
 import functools
@@ -20,6 +26,7 @@ from json_regress_tensor.model.tensors import SPAN, Tensor
 
 _MANY_VALUES = 1 << 21
 _TURNS = 4
+"""A tensor's spans grow longer only while it still fills about this many turns."""
 _LONGEST_TURN = 4
 """In spans."""
 

@@ -14,6 +14,9 @@ from json_regress.plugin import Source
 MAX_HEADER_BYTES = 100_000_000
 """The limit of the safetensors format."""
 
+Chunks = Iterable[bytes | memoryview]
+"""A file's bytes, in pieces."""
+
 
 class TensorFile(msgspec.Struct, frozen=True):
     """All that a file holds."""
@@ -59,7 +62,7 @@ class TensorFormat:
         """The other files that this one stands for, as `source.sibling` takes them."""
         return []
 
-    def write(self, source: Source, contents: TensorFile, steps: list[str]) -> Iterable[bytes | memoryview]:
+    def write(self, source: Source, contents: TensorFile, steps: list[str]) -> Chunks:
         """Give `source` again with these contents, from which the ignored values have been taken out.
 
         The tensors are `Tensor`s, and `steps` is the pointer under which `read` must give them back.

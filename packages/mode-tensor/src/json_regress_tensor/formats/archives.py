@@ -27,6 +27,7 @@ _KEPT_BYTES = 1024
 _HEADER = struct.Struct("<4s22xHH")
 """What precedes a member's data: a signature, and the lengths of the name and the extra field after it."""
 _END_RECORD_BYTES = 22
+_IS_ENCRYPTED = 1 << 0
 _HAS_DESCRIPTOR = 1 << 3
 _DESCRIPTOR_BYTES = (12, 16, 20, 24)
 """A writer that cannot seek puts a member's checksum and sizes after its data, in one of these lengths."""
@@ -110,7 +111,7 @@ def write_archive(members: Iterable[tuple[str, Iterable[bytes | memoryview]]]) -
 
 def _fault(info: zipfile.ZipInfo, room: int) -> str | None:
     is_stored = info.compress_type == zipfile.ZIP_STORED
-    if info.flag_bits & 1:
+    if info.flag_bits & _IS_ENCRYPTED:
         return "is encrypted"
     if not is_stored and info.compress_type != zipfile.ZIP_DEFLATED:
         return "is compressed by a method other than deflate"

@@ -3,12 +3,8 @@
 Each imports its reader only when a file is read, so that choosing a mode costs no numpy.
 """
 
-from collections.abc import Iterable
-
 from json_regress.plugin import Source, hookimpl
-from json_regress_tensor.formats import TensorFile, TensorFormat, shards, signs, starts_as_safetensors
-
-Chunks = Iterable[bytes | memoryview]
+from json_regress_tensor.formats import Chunks, TensorFile, TensorFormat, shards, signs, starts_as_safetensors
 
 
 class Npy(TensorFormat):

@@ -14,7 +14,7 @@ from json_regress_tensor.formats import TensorFile, builtin
 from json_regress_tensor.formats.json_document import read_json_tensor
 from json_regress_tensor.formats.registry import InstalledFormat, format_of
 from json_regress_tensor.formats.safetensors import METADATA
-from json_regress_tensor.model.tensors import Setting, Tensor
+from json_regress_tensor.model.tensors import Setting, Tensor, Tensors
 from json_regress_tensor.rules import TensorRules
 from json_regress_tensor.values.named import (
     LONE_NAME,
@@ -26,8 +26,6 @@ from json_regress_tensor.values.named import (
 )
 from json_regress_tensor.values.stored import holds_tensors, tree_of
 
-Tensors = Tensor | dict[str, Tensor]
-"""A lone tensor, or several by name."""
 _WORTH_FORKING = 4 << 20
 
 
@@ -48,9 +46,9 @@ class Inputs(msgspec.Struct, frozen=True):
 
 class _Side(msgspec.Struct, frozen=True):
     source: Source
-    is_sharded: bool
     contents: TensorFile
     follows_pointer: bool
+    is_sharded: bool = False
     other_members: Mapping[str, str] = {}
 
 
@@ -60,11 +58,11 @@ def read_pair(expected: Source, actual: Source, rules: TensorRules, cores: int) 
     other_members = sorted({*sides[0].other_members, *sides[1].other_members})
     sections = sides[0].contents.metadata.keys() & sides[1].contents.metadata.keys()
     settings = [_metadata_texts(side.contents, sections, Names(rules)) if sections else {} for side in sides]
+    # Nobody asked for just the tensor of a file in a directory, so all of the file counts.
     if expected.member or rules.other_members == "compare":
         for side in sides:
             for name, text in side.other_members.items():
                 Names(rules).refuse_within(name, text)
-        # Nobody asked for just the tensor of a file in a directory, so all of the file counts.
         settings = [{**texts, **side.other_members} for texts, side in zip(settings, sides, strict=True)]
         other_members = []
     tensors: list[Tensors]
@@ -131,14 +129,17 @@ def _read_side(source: Source, rules: TensorRules) -> _Side:
     if source.in_memory:
         if holds_tensors(source):
             root = at_pointer(source.tree.root, rules.pointer_steps(), source)
-            return _Side(source, False, TensorFile(tensors_of(root, source)), root is not source.tree.root)
+            return _Side(
+                source, TensorFile(tensors_of(root, source)), follows_pointer=root is not source.tree.root
+            )
         if isinstance(source.value, list | tuple) and not rules.pointer_steps():
             raise source.failure("invalid_input", "this list has no single dtype: wrap it in numpy.asarray")
     elif installed := format_of(source):
         contents, steps = read_file(source, installed, rules.pointer_steps())
-        return _Side(source, isinstance(installed.format, builtin.ShardIndex), contents, bool(steps))
+        is_sharded = isinstance(installed.format, builtin.ShardIndex)
+        return _Side(source, contents, follows_pointer=bool(steps), is_sharded=is_sharded)
     tensor, other_members = read_json_tensor(source, rules)
-    return _Side(source, False, TensorFile(tensor), True, other_members)
+    return _Side(source, TensorFile(tensor), follows_pointer=True, other_members=other_members)
 
 
 def _metadata_texts(contents: TensorFile, sections: Collection[str], names: Names) -> dict[str, str]:

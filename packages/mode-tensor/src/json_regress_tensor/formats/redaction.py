@@ -5,12 +5,10 @@ metadata `token` a placeholder. Both keep their names, so the new file gives the
 pointer, only what it leads to is kept.
 """
 
-from collections.abc import Iterable
-
 from json_regress.jsontext import REDACTED
 from json_regress.plugin import Source, Stored
 from json_regress_tensor.compare.names import Names
-from json_regress_tensor.formats import TensorFile
+from json_regress_tensor.formats import Chunks, TensorFile
 from json_regress_tensor.formats.json_document import holds_tensor, read_json_tensor, rewrite_json_tensor
 from json_regress_tensor.formats.reading import read_file
 from json_regress_tensor.formats.registry import InstalledFormat, format_of
@@ -21,8 +19,6 @@ from json_regress_tensor.values.stored import redact_value
 
 MAX_REDACTED_VALUES = 1 << 30
 """No bundle holds more, and a small file of sparse or repeated values must not be written out first."""
-
-Chunks = Iterable[bytes | memoryview]
 
 
 def redact(source: Source, matching: Source | None, rules: TensorRules) -> Stored | None:

@@ -95,7 +95,8 @@ def read_contents(source: Source) -> TensorFile:
         raise source.failure(
             "invalid_input", f"its metadata {SETTINGS_KEY!r} is malformed: {error}"
         ) from None
-    for name in sorted(settings.keys() & tensors.keys()):
+    if clashes := settings.keys() & tensors.keys():
+        name = min(clashes)
         raise source.failure("invalid_input", f"two entries are both named {name!r}", tensor=name)
     tensors |= {name: Setting(value) for name, value in settings.items()}
     compared = {key: value for key, value in metadata.items() if key not in _BOOKKEEPING}

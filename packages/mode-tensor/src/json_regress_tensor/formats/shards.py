@@ -132,8 +132,8 @@ def read_index(source: Source) -> Index:
     weight_map = document.pop("weight_map")
     if isinstance(document.get("metadata"), dict):
         inner = document.pop("metadata")
-        for key in sorted(inner.keys() & document.keys()):
-            raise source.failure("invalid_input", f"{key!r} is both in its metadata and beside it")
+        if clashes := inner.keys() & document.keys():
+            raise source.failure("invalid_input", f"{min(clashes)!r} is both in its metadata and beside it")
         document |= {key: value for key, value in inner.items() if key not in _BOOKKEEPING}
     return Index(weight_map, document)
 

@@ -142,8 +142,8 @@ def _load_archive(archive: Archive, file: PlainFile) -> _Loaded:
         if info is None or info.file_size != length:
             raise source.failure("invalid_input", f"the storage {key!r} is missing, or has the wrong size")
         loaded.storages[key] = StorageBytes(label, *_place_of(archive, file, info), length)
-    for name in sorted(unread.keys() - _BOOKKEEPING):
-        raise source.failure("invalid_input", f"the saved value does not use the member {name!r}")
+    if unused := unread.keys() - _BOOKKEEPING:
+        raise source.failure("invalid_input", f"the saved value does not use the member {min(unused)!r}")
     if "byteorder" in unread:
         byte_order = _member_bytes(archive, file, unread["byteorder"])
         if byte_order not in (b"little", b"big"):

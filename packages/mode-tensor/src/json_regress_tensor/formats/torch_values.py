@@ -81,7 +81,7 @@ class Rebuilder:
         """Whether some entry is `Unreadable`."""
         self._storages = storages
         self._is_big_endian = is_big_endian
-        self._room = file_size + MAX_EXPANDED_VALUES
+        self._values_left = file_size + MAX_EXPANDED_VALUES
         self._file_size = file_size
         # A pickle can use one list a million times. It is rebuilt once, and stays shared. The original
         # is kept beside the result, since Python would give the id of a freed object to another.
@@ -195,7 +195,7 @@ class Rebuilder:
             element = element.newbyteorder()
         if 0 not in shape and (first + extent(shape, strides)) * element.itemsize > place.length:
             raise ValueError("a tensor lies outside its storage")
-        self._spend(shape)
+        self._count_values(shape)
         offset = place.offset + first * element.itemsize
         if 0 in shape:
             return StoredTensor(shape, element, place.storage, place.offset)
@@ -245,7 +245,7 @@ class Rebuilder:
             tensor = SparseTensor.from_coordinates(shape, coordinates, stored)
         except ValueError as error:
             return self._refuse(str(error))
-        self._spend(shape)
+        self._count_values(shape)
         return tensor
 
     def _load(self, tensor: Tensor) -> Array:
@@ -263,9 +263,9 @@ class Rebuilder:
             raise ValueError("a tensor has an impossible shape")
         return counts
 
-    def _spend(self, shape: Shape) -> None:
-        self._room -= math.prod(shape)
-        if self._room < 0:
+    def _count_values(self, shape: Shape) -> None:
+        self._values_left -= math.prod(shape)
+        if self._values_left < 0:
             raise ValueError("its tensors expand to far more values than the file holds")
 
     def _numpy_array(self, call: Call) -> Any:

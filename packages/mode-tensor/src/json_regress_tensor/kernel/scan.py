@@ -1,4 +1,11 @@
-"""One pass over a stretch of a large pair of tensors, and the merging of such passes."""
+"""One pass over a stretch of a large pair of tensors, and the merging of such passes.
+
+Under `absolute=0.1`, take the stretches [1, 2] against [1, 2.5], and then [3, 4] against [4, 4]. Their scans
+each count one failure, with the largest errors 0.5 and 1. `extend` merges them into two failures and 1.
+
+The verdict needs no more than that, so the first pass goes through the screen. Only a tensor that the
+report lists is scanned again with `max_samples`, which tests every value and keeps the first failures.
+"""
 
 import cmath
 import itertools

@@ -9,7 +9,11 @@ from json_regress_tensor.model.dtypes import Array
 
 
 class Numbering(dict[Any, int]):
-    """Numbers keys from zero as they first appear. Iterating gives the keys in that order."""
+    """Numbers keys from zero as they first appear. Iterating gives the keys in that order.
+
+    >>> Numbering().of(["b", "a", "b"]).tolist()
+    [0, 1, 0]
+    """
 
     def __missing__(self, key: Any) -> int:
         return self.setdefault(key, len(self))

@@ -57,6 +57,10 @@ class Tensor:
             yield self.read(first, min(first + LONG_BLOCK, stop), files)
 
 
+Tensors = Tensor | dict[str, Tensor]
+"""A lone tensor, or several by name."""
+
+
 class ArrayTensor(Tensor):
     """An array in memory, with any strides."""
 
@@ -154,7 +158,8 @@ class FortranTensor(StoredTensor):
             for index, column in enumerate(columns):
                 column[:] = super().read(index * height + top, index * height + bottom, files)
         else:
-            for index in range(0, len(columns), step := BLOCK // height):
+            step = BLOCK // height
+            for index in range(0, len(columns), step):
                 whole = super().read(index * height, min((index + step) * height, self.size), files)
                 columns[index : index + step] = whole.reshape(-1, height)[:, top:bottom]
         return columns.reshape(*self.shape[:0:-1], bottom - top).T

@@ -79,7 +79,7 @@ def _advice(report: dict[str, Any]) -> Iterator[str]:
         yield "an optimizer's param_groups and learning rates stay exact unless an override names them"
     elif report["rules"].get("absolute"):
         last_names = (finding["location"]["tensor"].rpartition(".")[2] for finding in exact)
-        for name in sorted(filter(is_small_setting, last_names))[:1]:
+        if name := min(filter(is_small_setting, last_names), default=None):
             yield f"absolute does not reach {name} unless an override names it"
 
 
@@ -109,7 +109,7 @@ def describe(code: str, details: dict[str, Any], in_full: bool = False, name: st
     if mismatch.allowed and mismatch.allowed.keys() <= set(_NORMS):
         # Under a norm alone the first samples are any values that are not equal, and mostly noise.
         samples = []
-    lines = [_share(mismatch), *(_sample(sample, mismatch) for sample in samples)]
+    lines = [_what_fails(mismatch), *(_sample(sample, mismatch) for sample in samples)]
     if mismatch.worst not in samples:
         lines.append("worst " + _sample(mismatch.worst, mismatch))
     if mismatch.passing_relative is None:
@@ -129,9 +129,10 @@ def passing_tolerances(mismatch: Mismatch) -> dict[str, str]:
     if mismatch.passing_relative is None or mismatch.expected_dtype == "bool":
         return {}
     passing = {"absolute": mismatch.passing_absolute, "relative": mismatch.passing_relative}
-    for name in filter(mismatch.allowed.__contains__, _NORMS):
-        # A report has a norm to six digits, which may be a little below the norm itself.
-        passing[name] = (norm := getattr(mismatch, name)) and float(norm) * (1 + 1e-5)
+    for name in _NORMS:
+        if name in mismatch.allowed and (norm := getattr(mismatch, name)):
+            # A report has a norm to six digits, which may be a little below the norm itself.
+            passing[name] = float(norm) * (1 + 1e-5)
     return {name: upwards(value) for name, value in passing.items() if value}
 
 
@@ -146,8 +147,10 @@ def what_would_pass(code: str, details: dict[str, Any], name: str | None = None)
 
 
 def _would_pass(tolerances: dict[str, str], mismatch: Mismatch, name: str | None) -> str:
+    if not tolerances:
+        return ""
     ways = " or ".join(f"{rule} {value}" for rule, value in tolerances.items())
-    return ways and f"would pass at {ways}{where_to_set(name, str(mismatch.expected_dtype))}"
+    return f"would pass at {ways}{where_to_set(name, str(mismatch.expected_dtype))}"
 
 
 def where_to_set(name: str | None, dtype: str) -> str:
@@ -157,11 +160,9 @@ def where_to_set(name: str | None, dtype: str) -> str:
     """
     if _UNDER_A_TOLERANCE.tolerances(name or "", dtype).absolute:
         return ""
-    return (
-        " (within a directory, in an override for its file)"
-        if name == ""
-        else " in an override that names it"
-    )
+    if name == "":
+        return " (within a directory, in an override for its file)"
+    return " in an override that names it"
 
 
 def one_line(code: str, details: dict[str, Any]) -> str:
@@ -169,8 +170,8 @@ def one_line(code: str, details: dict[str, Any]) -> str:
     if code == "numeric_mismatch":
         mismatch = msgspec.convert(details, Mismatch)
         if mismatch.passing_relative is None:
-            return f"{_share(mismatch)}, with a NaN or an infinity"
-        return f"{_share(mismatch)}, worst error {figure(mismatch.worst.absolute_error)}"
+            return f"{_what_fails(mismatch)}, with a NaN or an infinity"
+        return f"{_what_fails(mismatch)}, worst error {figure(mismatch.worst.absolute_error)}"
     sides = msgspec.convert(details, Attributes)
     if code == "missing_tensor":
         return f"missing from actual, {sides.expected_kind}"
@@ -202,7 +203,8 @@ def format_distinct(expected: Any, actual: Any, fewest: int = 6) -> tuple[str, s
     return figure(expected, 17), figure(actual, 17)
 
 
-def _share(mismatch: Mismatch) -> str:
+def _what_fails(mismatch: Mismatch) -> str:
+    """Such as `1 of 8 values outside absolute 0.0001`, after any norm that is over its limit."""
     allowed = Tolerances(**mismatch.allowed)
     share = f"{mismatch.mismatched:,} of {counted(mismatch.total, 'value')}"
     each = Tolerances(allowed.absolute, allowed.relative)
@@ -222,5 +224,5 @@ def _sample(sample: FailedValue, mismatch: Mismatch) -> str:
 
 
 def upwards(value: float) -> str:
-    """Rounded up, so that the tolerance passes as it is printed."""
+    """Rounded up, so that the tolerance passes as it is printed: `upwards(0.1231)` is `0.124`."""
     return f"{float(Context(3, ROUND_CEILING).create_decimal(str(value))):g}"

@@ -31,7 +31,8 @@ def view(expected: Source, actual: Source, rules: TensorRules, report: dict[str,
     pairing = pair_inputs(expected, actual, rules)
     if not report["findings_total"]:
         name = max(pairing.pairs, key=lambda name: pairing.pairs[name].expected.size)
-        return tensor_charts(pairing.pairs[name], rules, name and f"{name}, the largest tensor", passed=True)
+        title = f"{name}, the largest tensor" if name else ""
+        return tensor_charts(pairing.pairs[name], rules, title, passed=True)
     dealt = shares(report, MAX_ROWS)
     rows = []
     mismatches = {}

@@ -18,7 +18,7 @@ from json_regress.plugin import Source
 from json_regress.values import Array, Node, Refused, Typed, ValuePath
 from json_regress_tensor.compare.names import Names
 from json_regress_tensor.model.dtypes import is_numpy_own
-from json_regress_tensor.model.tensors import ArrayTensor, Setting, Tensor, Unreadable
+from json_regress_tensor.model.tensors import ArrayTensor, Setting, Tensor, Tensors, Unreadable
 from json_regress_tensor.rules import NumericRules
 from json_regress_tensor.values.arrays import as_tensor
 
@@ -26,8 +26,6 @@ MAX_ENTRIES = 2_000_000
 """In a value from a file, beyond one for each byte of it: a small pickle can repeat a list without end."""
 LONE_NAME = "tensor"
 """The name of a lone array in a baseline, if npy cannot hold its dtype."""
-
-Found = Tensor | dict[str, Tensor]
 
 
 class NestedTensors(dict[str, Tensor]):
@@ -37,12 +35,14 @@ class NestedTensors(dict[str, Tensor]):
         self.root = root
         self.source = source
         self.has_structure = has_structure
+        """Whether its paths must agree with the other side's, and not only its names."""
         self.paths: dict[str, ValuePath] = {}
         self.types: dict[str, Array | Typed] = {}
+        """The nodes that state a type, such as an array or a named tuple, whether leaves or not."""
         self.containers: list[str] = []
 
 
-def read_value(value: object, steps: Sequence[str], source: Source) -> Found:
+def read_value(value: object, steps: Sequence[str], source: Source) -> Tensors:
     """The tensors in what a file was decoded to. Its arrays may be `Tensor` objects already."""
     try:
         tree = values.walk(value, convert=_tensor_as_node, max_entries=MAX_ENTRIES + source.size())
@@ -58,7 +58,9 @@ def _tensor_as_node(part: object) -> object:
 
 def at_pointer(node: Node, steps: Sequence[str], source: Source) -> Node:
     """The part that a pointer's steps lead to. A lone array is itself."""
-    for step in () if type(node) is Array else steps:
+    if type(node) is Array:
+        return node
+    for step in steps:
         members = {values.dotted([key]): member for key, member in values.children(node) or ()}
         if step not in members:
             raise source.failure("invalid_input", f"the pointer leads nowhere: there is no {step!r}")
@@ -66,7 +68,7 @@ def at_pointer(node: Node, steps: Sequence[str], source: Source) -> Node:
     return node
 
 
-def tensors_of(root: Node, source: Source, has_structure: bool = True) -> Found:
+def tensors_of(root: Node, source: Source, has_structure: bool = True) -> Tensors:
     """A lone tensor if the root is a leaf, and otherwise the leaves by name."""
     if values.children(root) is None or values.number_dtype(root):
         return tensor_of(root)
@@ -107,7 +109,7 @@ def tensor_of(leaf: Node) -> Tensor:
         return Unreadable(str(error))
 
 
-def reconcile(expected: Found, actual: Found, rules: NumericRules) -> tuple[Found, Found]:
+def reconcile(expected: Tensors, actual: Tensors, rules: NumericRules) -> tuple[Tensors, Tensors]:
     """Prepare two sides for pairing by name, if either came from a nested value.
 
     Where the two have different paths or types under one name, each gets a setting that spells its own:
@@ -178,8 +180,11 @@ def _mark_differences(expected: NestedTensors, actual: NestedTensors) -> None:
             expected[name], actual[name] = (Setting(values.type_label(node)) for node in nodes)
 
 
-def _against_lone(lone: Tensor, named: dict[str, Tensor]) -> tuple[Found, Found]:
-    """Some named sides stand for one thing, and can be compared with a lone tensor after all."""
+def _against_lone(lone: Tensor, named: dict[str, Tensor]) -> tuple[Tensors, Tensors]:
+    """Some named sides stand for one thing, and can be compared with a lone tensor after all.
+
+    Those are the baseline of a lone bfloat16 array, and a root with a type, such as an array of text.
+    """
     is_flat_file = not isinstance(named, NestedTensors)
     if is_flat_file and named.keys() == {LONE_NAME} and not is_numpy_own(named[LONE_NAME].dtype):
         return lone, named[LONE_NAME]
@@ -188,7 +193,9 @@ def _against_lone(lone: Tensor, named: dict[str, Tensor]) -> tuple[Found, Found]
     root = named.types[""]
     if isinstance(root, Typed) and root.shape is not None:
         return Setting(f"{lone.dtype} {list(lone.shape)}"), Setting(values.type_label(root))
-    return lone, named[""] if named.paths == {"": ()} else named
+    if named.paths == {"": ()}:
+        return lone, named[""]
+    return lone, named
 
 
 def collapsed(tensors: dict[str, Tensor], containers: set[str]) -> dict[str, Tensor]:

@@ -15,7 +15,12 @@ from json_regress.jsontext import REDACTED
 from json_regress.plugin import Source, Stored
 from json_regress.values import Array, Node, Tree, ValuePath
 from json_regress_tensor.compare.names import Names
-from json_regress_tensor.formats.safetensors import SAFETENSORS_DTYPES, read_safetensors, safetensors_file
+from json_regress_tensor.formats.safetensors import (
+    METADATA,
+    SAFETENSORS_DTYPES,
+    read_safetensors,
+    safetensors_file,
+)
 from json_regress_tensor.model import dtypes
 from json_regress_tensor.model.files import OpenFiles
 from json_regress_tensor.model.tensors import Tensor
@@ -47,7 +52,7 @@ def store(source: Source, rules: TensorRules) -> Stored | None:
             return _npy(as_array(root.data))
     except (ValueError, OverflowError) as error:
         raise source.failure("invalid_input", str(error)) from None
-    return write_tree(with_placeholders(root, Names(rules), is_actual=True), source)
+    return write_tree(with_placeholders(root, Names(rules), source.side == "actual"), source)
 
 
 def _npy(array: dtypes.Array) -> Stored:
@@ -76,13 +81,13 @@ def write_tree(root: Node, source: Source) -> Stored:
     """The safetensors file of a tree. The same tree always gives the same bytes."""
     arrays: dict[str, dtypes.Array] = {}
 
-    def put_away(path: ValuePath, node: Array) -> str:
+    def add_array(path: ValuePath, node: Array) -> str:
         try:
             array = as_array(node.data)
         except ValueError as error:
             raise values.Unwritable(str(error), path) from None
         name = values.dotted(path) if path else LONE_NAME
-        while name in arrays or name == "__metadata__":
+        while name in arrays or name == METADATA:
             name += "'"
         if node.dtype not in SAFETENSORS_DTYPES.values():
             native = np.ascontiguousarray(array, dtypes.dtype_of(node.dtype))
@@ -91,7 +96,7 @@ def write_tree(root: Node, source: Source) -> Stored:
         return f"{node.dtype}:{name}"
 
     try:
-        metadata = {values.DOCUMENT_KEY: values.write_document(root, put_away).decode()}
+        metadata = {values.DOCUMENT_KEY: values.write_document(root, add_array).decode()}
         return Stored(".safetensors", safetensors_file(dict(sorted(arrays.items())), metadata))
     except values.Unwritable as error:
         raise source.failure("invalid_input", str(error), path=error.path) from None

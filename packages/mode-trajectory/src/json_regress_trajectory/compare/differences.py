@@ -161,7 +161,7 @@ class Comparison:
             self._compare_rewards(slots, expected, actual)
         elif field == "episode_id":
             rows, actual_rows = self.slots.expected[slots], self.slots.actual[slots]
-            differs = other_episode(self.expected, rows, self.actual, actual_rows)
+            differs = episodes_differ(self.expected, rows, self.actual, actual_rows)
             self._add(Difference(slots[differs], "value_mismatch", field))
         elif field == CUT:
             self._compare_cuts(slots, expected, actual)
@@ -186,6 +186,7 @@ class Comparison:
         task = Task(tolerances, self._equal_nan)
         measures = measure_rows(expected[:, None], actual[:, None], task)
         failed = self._judge(slots, "reward", "float64", task, measures)
+        # A reward with more digits than a double keeps is judged again, as it was written.
         is_long = np.isin(self.slots.expected[slots], list(self.expected.long_rewards))
         is_long |= np.isin(self.slots.actual[slots], list(self.actual.long_rewards))
         is_long &= np.isfinite(expected) & np.isfinite(actual)
@@ -299,7 +300,7 @@ class Comparison:
             self.differences.append(difference)
 
 
-def other_episode(expected: Steps, rows: Array, actual: Steps, actual_rows: Array) -> Array:
+def episodes_differ(expected: Steps, rows: Array, actual: Steps, actual_rows: Array) -> Array:
     """Which pairs of rows have different episode ids."""
     # Each batch numbers its episodes itself. An id that only ACTUAL has gets a new number.
     numbers = Numbering(zip(expected.episode_ids, itertools.count()))

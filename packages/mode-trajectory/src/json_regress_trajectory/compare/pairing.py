@@ -23,7 +23,7 @@ import numpy as np
 from json_regress.plugin import Executor, Failure, Source
 from json_regress_tensor.api import Array, Names
 from json_regress_tensor.model.numbering import Numbering
-from json_regress_trajectory.compare.differences import ABSENT, Comparison, Slots, other_episode
+from json_regress_trajectory.compare.differences import ABSENT, Comparison, Slots, episodes_differ
 from json_regress_trajectory.format.reading import Trajectory, open_trajectories, read_to_end
 from json_regress_trajectory.format.steps import Steps
 from json_regress_trajectory.rules import TrajectoryRules
@@ -66,14 +66,14 @@ def compare_windows(
     is_shift_hidden = names.ignores("step") and names.ignores("episode_id")
     if rules.align == "episode" or (rules.align == "auto" and not is_shift_hidden):
         collector = new_collector()
-        first_lone = math.inf
+        first_unpaired = math.inf
         for window in _windows(expected, actual, _episode_keys):
             if _pairs_other_episodes(window):
                 break
             collector.add(Comparison(*window, names, rules.equal_nan))
-            first_lone = min(first_lone, _first_lone_episode(window))
+            first_unpaired = min(first_unpaired, _first_unpaired_episode(window))
         else:
-            is_shifted = first_lone < min(len(expected.episodes), len(actual.episodes))
+            is_shifted = first_unpaired < min(len(expected.episodes), len(actual.episodes))
             return Compared(collector, expected, actual, rules.align == "episode" or is_shifted)
     collector, by_episode = new_collector(), rules.align == "episode"
     for window in [_whole(expected, actual)] if by_episode else _windows(expected, actual, _row_keys):
@@ -158,10 +158,10 @@ def _slots(*sides: tuple[Array, int]) -> Slots:
 def _pairs_other_episodes(window: _Window) -> bool:
     expected, actual, slots = window
     paired = slots.paired()
-    return bool(other_episode(expected, slots.expected[paired], actual, slots.actual[paired]).any())
+    return bool(episodes_differ(expected, slots.expected[paired], actual, slots.actual[paired]).any())
 
 
-def _first_lone_episode(window: _Window) -> float:
+def _first_unpaired_episode(window: _Window) -> float:
     """The number of the first episode that has a row with no partner, or else infinity."""
     expected, actual, slots = window
     found: list[float] = []

@@ -70,10 +70,10 @@ def _faults(steps: Steps, before: Steps | None, episodes: Array) -> Iterator[tup
     yield is_first & (step != 0), "starts an episode, which only step 0 may do"
     yield ~is_first & (step != step_before + 1), "is not one more than the step before it"
     cause = "has an observation that is not exactly the next_observation before it"
-    yield _jumps(steps, before, ~is_first), cause
+    yield _discontinuities(steps, before, ~is_first), cause
 
 
-def _jumps(steps: Steps, before: Steps | None, continues: Array) -> Array:
+def _discontinuities(steps: Steps, before: Steps | None, continues: Array) -> Array:
     """Which rows continue an episode from another state than the one that it had reached."""
     observation, reached = steps.columns["observation"], steps.columns["next_observation"]
     jumps = np.zeros(len(steps), bool)

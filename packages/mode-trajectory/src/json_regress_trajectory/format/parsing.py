@@ -48,6 +48,7 @@ class _Step(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     terminated: bool
     truncated: bool
     cut: bool = UNSTATED  # type: ignore[assignment]
+    """The default is a number, so that a whole column becomes an array in one call."""
 
 
 _step = msgspec.json.Decoder(_Step).decode
@@ -111,7 +112,11 @@ def _columns_of_lines(batch: LineBatch) -> tuple[Steps, int]:
 
 
 def _check_unread(text: bytes, members_read: int, source: Source, first_line: int) -> None:
-    """What was decoded has been checked. Any other member is an extra one of a tensor, or a repeat."""
+    """Check the whole text only if it has more object members than were decoded, which is rare.
+
+    Such a member is a repeated key, or lies beside a tensor's data. Each member has a colon, so counting
+    colons usually settles it.
+    """
     if text.count(b":") != members_read and count_members(text) != members_read:
         check_limits(text, source, first_line)
         check_unique_keys(text, source, first_line)

@@ -59,7 +59,7 @@ Layout = Kind | Branch
 class BadTree(Exception):
     """The value at `index` has something wrong at `path` within it."""
 
-    def __init__(self, index: int, path: str, cause: str, is_tensor: bool) -> None:
+    def __init__(self, index: int, path: str, cause: str, *, is_tensor: bool) -> None:
         self.index = index
         self.path = path
         self.cause = cause
@@ -170,6 +170,7 @@ class _Splitter:
 
     def __init__(self, size: int) -> None:
         self.members = np.zeros(size, np.int64)
+        """For each value, how many members its objects have, apart from those of its tensors."""
         self.layouts = Numbering()
         self._long_paths = 0
         self._by_number: list[Layout] = []
@@ -190,7 +191,7 @@ class _Splitter:
         try:
             column = parse_tensors(tensors)
         except BadTensor as bad:
-            raise BadTree(int(owners[bad.index]), path, bad.cause, True) from None
+            raise BadTree(int(owners[bad.index]), path, bad.cause, is_tensor=True) from None
         self.columns.append(column)
         self.owners.append(owners)
         return self._number(column.kinds, column.kind_of)
@@ -220,7 +221,7 @@ class _Splitter:
                 except (TypeError, ValueError, RecursionError):
                     # The caller then checks the text, which names the number or the nesting at fault.
                     raise BadTree(
-                        int(owners[index]), path, "a member is past a limit of JSON", True
+                        int(owners[index]), path, "a member is past a limit of JSON", is_tensor=True
                     ) from None
                 if members:
                     self.other_members[tensor] = members
@@ -229,14 +230,16 @@ class _Splitter:
     def _branches(self, values: list[Any], owners: Array, path: str, depth: int) -> Array:
         """For objects that have the same keys, or arrays of one length."""
         if depth > _MAX_BRANCH_DEPTH:
-            raise BadTree(int(owners[0]), path, f"tensors nest more than {_MAX_BRANCH_DEPTH} deep", True)
+            raise BadTree(
+                int(owners[0]), path, f"tensors nest more than {_MAX_BRANCH_DEPTH} deep", is_tensor=True
+            )
         is_array = isinstance(values[0], list)
         keys = range(len(values[0])) if is_array else sorted(values[0], key=natural_order)
         if len(path) > _LONG_PATH:
             self._long_paths += len(path) * len(keys)
             if self._long_paths > _MAX_LONG_PATHS:
                 cause = f"the paths of the fields below it come to over {_MAX_LONG_PATHS:,} characters"
-                raise BadTree(int(owners[0]), f"{path[:60]}...", cause, True)
+                raise BadTree(int(owners[0]), f"{path[:60]}...", cause, is_tensor=True)
         if not is_array:
             self.members[owners] += len(keys)
         columns = [
@@ -266,14 +269,14 @@ def _open_all(texts: list[Raw], owners: Array, path: str) -> list[Any]:
         opened.extend(map(_container, texts))
     except msgspec.ValidationError:
         cause = 'expected a tensor, such as {"shape": [], "dtype": "int64", "data": [1]}'
-        raise BadTree(int(owners[len(opened)]), path, cause, False) from None
+        raise BadTree(int(owners[len(opened)]), path, cause, is_tensor=False) from None
     for index, value in enumerate(opened):
         if type(value) is dict and ("data" in value or "dtype" in value) and _is_meant_as_tensor(value):
             try:
                 opened[index] = _tensor(texts[index])
             except msgspec.ValidationError as error:
                 cause = f"it is not a tensor of shape, dtype and data: {error}"
-                raise BadTree(int(owners[index]), path, cause, True) from None
+                raise BadTree(int(owners[index]), path, cause, is_tensor=True) from None
     return opened
 
 

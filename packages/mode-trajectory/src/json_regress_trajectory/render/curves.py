@@ -49,6 +49,7 @@ class Curves:
         """The `absolute` of each field path."""
         self.ignores_reward = False
         self._early: set[str] = set()
+        """The first episodes of the expected side, which fill the page if too few diverge."""
         self._ended: dict[str, int] = {}
         """For the episodes in doubt, on how many sides each has ended."""
 

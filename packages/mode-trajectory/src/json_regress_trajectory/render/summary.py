@@ -22,7 +22,7 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
         return Summary(f"{steps} in {episodes}{ignored}, largest error {largest}", _one_sided(statistics))
     location = first["location"]
     before = f"; the {location['row']:,} before it match" if location["row"] > 1 and location["field"] else ""
-    lines = [f"first at {describe_place(location)} (row {location['row']}{before})"]
+    lines = [f"first at {_place(location)} (row {location['row']}{before})"]
     if first["code"] in TENSOR_CODES:
         lines += describe(first["code"], first["details"], in_full)
     else:
@@ -33,7 +33,7 @@ def summarise(report: dict[str, Any], in_full: bool) -> Summary:
             f"expected {counted(statistics['expected_steps'], 'step')}, actual {statistics['actual_steps']:,}"
         )
     if others := statistics["first_divergences"][1 : None if in_full else 1 + _SHOWN]:
-        lines += ["other episodes first differ at", *(f"  {describe_place(other)}" for other in others)]
+        lines += ["other episodes first differ at", *(f"  {_place(other)}" for other in others)]
         if more := statistics["diverged_episodes"] - 1 - len(others):
             lines.append(f"  and {more:,} more, which --html lists")
     if _is_shifted(report):
@@ -53,28 +53,28 @@ def _one_sided(statistics: dict[str, Any]) -> list[str]:
     ]
 
 
-def share_out(report: dict[str, Any], most: int | None) -> list[Share]:
+def shares_by_field(report: dict[str, Any], most: int | None) -> list[Share]:
     """Give each field and code its share of `most` findings."""
     return shares(report, most, lambda finding: finding["location"]["field"])
 
 
 def _other_findings(report: dict[str, Any], in_full: bool) -> list[str]:
     """Where each other field first differs, or `in_full` every finding after the first."""
-    dealt = share_out(report, None)
+    dealt = shares_by_field(report, None)
     if not in_full:
-        dealt = share_out(report, min(len(dealt), 1 + _SHOWN))
+        dealt = shares_by_field(report, min(len(dealt), 1 + _SHOWN))
     _, *others = (finding for share in dealt for finding in share.findings)
     lines = []
     for finding in others:
         location = finding["location"]
         is_same_step = _step(location) == _step(report["first_difference"]["location"])
         lines.append(
-            f"also {location['field'] if is_same_step else describe_place(location)}: {in_one_line(finding)}"
+            f"also {location['field'] if is_same_step else _place(location)}: {in_one_line(finding)}"
         )
     return lines + left_out_lines(report, dealt, in_full)
 
 
-def describe_place(location: dict[str, Any]) -> str:
+def _place(location: dict[str, Any]) -> str:
     field = f", {location['field']}" if location["field"] else ""
     return f"episode {location['episode_id']}, step {location['step']}{field}"
 

@@ -10,7 +10,7 @@ from json_regress.terminal import counted
 from json_regress_tensor.api import Array, figure, format_distinct, spell, what_would_pass
 from json_regress_trajectory.compare.pairing import compare_windows
 from json_regress_trajectory.render.curves import NOT_MEASURED, Curves
-from json_regress_trajectory.render.summary import in_one_line, share_out
+from json_regress_trajectory.render.summary import in_one_line, shares_by_field
 from json_regress_trajectory.rules import TrajectoryRules
 
 _FIELDS_CHARTED = 6
@@ -95,7 +95,7 @@ def _errors(curves: Curves, episode: str, marker: tuple[int, str] | None) -> Lin
 
 def _findings(report: dict[str, Any]) -> Table:
     rows = []
-    for share in share_out(report, MAX_ROWS):
+    for share in shares_by_field(report, MAX_ROWS):
         for finding in share.findings:
             location = finding["location"]
             passing = what_would_pass(share.code, finding["details"])

@@ -508,9 +508,9 @@ def test_a_partition_with_leading_zeros_is_an_integer_on_request(tmp_path, rules
         (["test", "train"], False),
         (["test-00000-of-00001", "train-00000-of-00001"], False),
         (["part-0", "test"], False),
-        (["chunk_1", "chunk_2"], True),
+        (["top1", "top5"], False),
         (["part-0", f"{'ab' * 16}-0"], True),
-        (["00000-0-fade1b2c-aaaa-4bbb.snappy", "00001-0-0c9e77d1-12ef-4a0b.snappy"], True),
+        (["data_0", "3f0e1b2c-aaaa-4bbb-8c1d-0123456789ab"], True),
     ],
 )
 def test_rows_may_move_only_between_the_parts_of_one_table(tmp_path, names, is_one_table):

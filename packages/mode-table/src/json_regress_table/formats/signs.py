@@ -1,6 +1,5 @@
 """Which inputs are tables. Every run without rules asks, so nothing heavy is imported here."""
 
-import functools
 import os
 import re
 import sys
@@ -21,8 +20,9 @@ _PART = r"(part[-._]?\d.*|[0-9a-f]{32}-\d+)\.parquet"
 # These count from 0. Without the first, `data_2026.parquet` and `07.parquet` are a year and a month.
 _COUNTED = r"(data_\d+|0\d+)\.parquet"
 _FIRST = r"(data_0|00+)\.parquet"
+# A write that appends to a partition puts a UUID into its names, so as to replace no file.
+_RANDOM_ID = r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
 _MARKER = r"_SUCCESS|_metadata|_common_metadata|_(started|committed)_\d+|\..*\.crc|\.DS_Store"
-_HEXADECIMAL_ID = r"[0-9a-f]{4,}"
 _MAX_DEPTH = 16
 Ignored = Callable[[Source, str], bool]
 """Whether the rules leave out the file that has this relative path in this folder."""
@@ -50,12 +50,10 @@ def is_marker(name: str) -> bool:
     return re.fullmatch(_MARKER, name) is not None
 
 
-def _without_numbers(name: str) -> str:
-    """What the name of a file says beside a writer's counters and ids: `train` for `train-00001.parquet`."""
-    if re.fullmatch(_PART, name):
-        return ""
-    words = re.split(r"[\W_]+", name.rpartition(".")[0])
-    return "".join(word.strip("0123456789") for word in words if not re.fullmatch(_HEXADECIMAL_ID, word))
+def _is_named_as_part(name: str, names_beside: list[str], is_partition: bool) -> bool:
+    if re.fullmatch(_PART, name) or (is_partition and re.search(_RANDOM_ID, name)):
+        return True
+    return bool(re.fullmatch(_COUNTED, name)) and any(re.fullmatch(_FIRST, each) for each in names_beside)
 
 
 def part_files(folder: Source, is_ignored: Ignored) -> list[str]:
@@ -68,34 +66,29 @@ def part_files(folder: Source, is_ignored: Ignored) -> list[str]:
     assert folder.path is not None
     parts: list[str] = []
 
-    def is_part(name: str) -> bool:
-        return bool(re.fullmatch(_PART, name) or (re.fullmatch(_COUNTED, name) and has_first_part()))
-
-    @functools.cache
-    def has_first_part() -> bool:
-        return any(re.fullmatch(_FIRST, name) for name in os.listdir(str(folder.path)))
-
-    def holds_only_parts(path: str, prefix: str, any_name: bool) -> bool:
-        kinds = set()
-        with os.scandir(path) as entries:
-            for entry in entries:
-                relative = prefix + entry.name
-                if entry.is_dir():
-                    is_partition = "=" in entry.name[1:] and prefix.count("/") < _MAX_DEPTH
-                    belongs = is_partition and holds_only_parts(entry.path, f"{relative}/", True)
-                elif entry.name.endswith(PARQUET) and (any_name or is_part(entry.name)):
-                    parts.append(relative)
-                    if prefix and not is_ignored(folder, relative):
-                        kinds.add(_without_numbers(entry.name))
-                    belongs = True
-                else:
-                    belongs = is_marker(entry.name)
-                if not (belongs or is_ignored(folder, relative)):
-                    return False
-        return len(kinds) < 2 or folder.has_suffix(*PARQUET)
+    def holds_only_parts(path: str, prefix: str) -> bool:
+        entries = sorted(os.scandir(path), key=lambda entry: entry.name)
+        names = [entry.name for entry in entries if entry.name.endswith(PARQUET) and not entry.is_dir()]
+        # A row cannot move unseen to or from a file that is alone in its partition, whatever its name.
+        any_name = folder.has_suffix(*PARQUET) or (bool(prefix) and len(names) == 1)
+        for entry in entries:
+            relative = prefix + entry.name
+            if entry.is_dir():
+                is_partition = "=" in entry.name[1:] and prefix.count("/") < _MAX_DEPTH
+                belongs = is_partition and holds_only_parts(entry.path, f"{relative}/")
+            elif entry.name.endswith(PARQUET) and (
+                any_name or _is_named_as_part(entry.name, names, bool(prefix))
+            ):
+                parts.append(relative)
+                belongs = True
+            else:
+                belongs = is_marker(entry.name)
+            if not (belongs or is_ignored(folder, relative)):
+                return False
+        return True
 
     try:
-        return parts if holds_only_parts(str(folder.path), "", folder.has_suffix(*PARQUET)) else []
+        return parts if holds_only_parts(str(folder.path), "") else []
     except OSError:
         # The comparison of it as a directory says what cannot be read.
         return []

@@ -420,3 +420,15 @@ def test_the_first_cell_that_is_no_number_is_found_among_many_blocks(run):
         changed[90_000] = changed[130_000] = "n/a"
         (finding,) = run(lines(*cells), lines(*changed), jobs=2)["findings"]
     assert finding["details"]["stray"] == {"side": "actual", "row": 90_001}
+
+
+def test_a_frame_that_ends_in_a_row_of_nulls_matches_its_own_csv(tmp_path):
+    frame = pd.DataFrame({"a": [1.5, None], "b": [2.5, None]})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    assert compare(frame, tmp_path / "a.csv") and compare(tmp_path / "a.csv", frame)
+    assert not compare(frame.fillna(0), tmp_path / "a.csv")
+
+
+def test_the_empty_rows_of_one_column_are_skipped_only_on_request(run):
+    assert not run("y\n1\n", 'y\n1\n""\n')
+    assert run("y\n1\n2\n", 'y\n1\n""\n2\n\n', skip_empty_rows=True)

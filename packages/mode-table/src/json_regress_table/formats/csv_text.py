@@ -190,11 +190,8 @@ def _is_well_quoted(block: bytes, delimiter: str) -> bool:
 
 
 def empty_rows(table: Any) -> Array | None:
-    """A mask of the rows whose cells are all empty, or None if there are none.
-
-    In a table of one column, an empty line is a null cell and no such row.
-    """
-    if table.num_columns == 1 or not all(column.null_count for column in table.columns):
+    """A mask of the rows whose cells are all empty, or None if there are none."""
+    if not all(column.null_count for column in table.columns):
         return None
     is_empty = functools.reduce(pc.and_, (column.is_null() for column in table.columns))
     mask = mask_of(joined(is_empty.chunks, pa.bool_()))

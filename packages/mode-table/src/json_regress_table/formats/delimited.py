@@ -182,8 +182,11 @@ class _File:
         """The rest of a block's rows; how many were skipped; and how many of the rest are empty.
 
         `,,` is how pandas writes a row of nulls, and how a spreadsheet saves the unused rows below a table.
-        Only at the end of a file can it be either, so by default it is skipped only there.
+        Only at the end of a file can it be either, so by default it is skipped only there. A table of one
+        column has no delimiters to leave behind, and its empty lines are null cells.
         """
+        if self._skip_empty_rows == "trailing" and table.num_columns == 1:
+            return table, 0, 0
         is_empty = csv_text.empty_rows(table) if self._skip_empty_rows else None
         if is_empty is None:
             return table, 0, 0

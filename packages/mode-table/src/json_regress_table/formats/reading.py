@@ -3,6 +3,7 @@
 from typing import Literal
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from json_regress.arrowfiles import arrow_batches, arrow_reader, opened
 from json_regress.inputs import Snapshot
@@ -47,6 +48,18 @@ def _read_value_or_file(source: Source, rules: TableRules, ignores: Ignores, spo
 
 
 def read_both(expected: Source, actual: Source, rules: TableRules, spool: Spool, threads: int) -> list[Table]:
+    """The two tables. The empty rows that end a CSV file are rows of nulls if the other side has as many."""
+    tables = _read_sides(expected, actual, rules, spool, threads)
+    lengths = {table.rows for table in tables}
+    lengths_with_empty = {table.rows + table.empty_rows for table in tables}
+    if rules.skip_empty_rows == "trailing" and len(lengths_with_empty) < len(lengths):
+        return _read_sides(expected, actual, replace(rules, skip_empty_rows=False), spool, threads)
+    return tables
+
+
+def _read_sides(
+    expected: Source, actual: Source, rules: TableRules, spool: Spool, threads: int
+) -> list[Table]:
     sides = [(expected, ignores_under(rules, "expected")), (actual, ignores_under(rules, "actual"))]
     if any(source.in_memory or source.is_folder or format_of(source) != ".csv" for source, _ in sides):
         return [read_table(source, rules, ignores, spool) for source, ignores in sides]

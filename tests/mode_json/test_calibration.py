@@ -170,3 +170,10 @@ def test_a_small_number_does_not_share_the_tolerance_of_a_large_one(calibrate, r
 def test_a_widened_tolerance_keeps_its_other_limit(calibrate, base):
     rules = calibrate({"v": [1e-9, 10.0, 1000.0]}, {"v": [2e-9, 10.05, 1005.0]}, base=base)
     assert rules == {"tolerances": [{"path": "$.v[*]", "absolute": 0.01, "relative": 0.01}]}
+
+
+def test_a_run_times_tolerance_does_not_reach_the_steady_metrics_beside_it(cli, tmp_path):
+    for name, numbers in {"e": [0.91, 120.5], "rerun": [0.91, 131.2], "broken": [0.0, 120.5]}.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps([{"value": number} for number in numbers]))
+    assert cli("calibrate", "e.json", "rerun.json", "--out", "new.json").code == 0
+    assert cli("compare", "e.json", "broken.json", "new.json").code == 1

@@ -73,11 +73,17 @@ class RuleMerger:
         return Proposal(path, rule, variation, len(covered), size)
 
     def _narrowed(self, path: str, variation: Variation) -> list[Proposal]:
-        """A matcher gives up a value altogether, so it should not reach the steady neighbours of one."""
+        """A rule that gives up a value altogether should not reach the steady neighbours of one.
+
+        A matcher does that. So does the tolerance of a run time, 20, for the accuracy beside it, 0.9.
+        """
         proposal = self._propose(path, variation)
-        is_numeric = proposal.rule.field == "tolerances" or proposal.rule == TOO_NOISY
-        if is_numeric or variation.codes != {"value_mismatch"}:
+        if variation.codes != {"value_mismatch"} or proposal.rule == TOO_NOISY:
             return [proposal]
+        if proposal.rule.field == "tolerances":
+            if len(variation.places) > _FEW_PATHS or not self._gives_up_steady_numbers(proposal):
+                return [proposal]
+            return [self._propose(place, variation) for place in sorted(map(pointer_to, variation.places))]
         varying = len(variation.places) * len(self._documents)
         if 2 * varying > proposal.reach and proposal.rule != IGNORE:
             return [proposal]
@@ -89,6 +95,14 @@ class RuleMerger:
         if path.endswith("[*]") and len(positions) <= min(_FEW_POSITIONS, len(variation.places) // 2):
             return [self._propose(f"{path[:-3]}[{position}]", variation) for position in positions]
         return [proposal]
+
+    def _gives_up_steady_numbers(self, tolerance: Proposal) -> bool:
+        """Whether it would let a number at its path that never varied fall to zero."""
+        absolute = tolerance.rule.settings.get("absolute", 0)
+        selected = _select(self._documents, parse_path(tolerance.path))
+        numbers = {value for value in selected if type(value) in (int, float)}
+        steady = numbers.difference(tolerance.variation.expected)
+        return any(0 < abs(number) <= absolute for number in steady)
 
     def _merged(self, path: str, parts: list[Proposal]) -> Proposal | None:
         """One proposal in place of the parts, unless it would give away more than they do."""

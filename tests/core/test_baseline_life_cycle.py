@@ -362,7 +362,7 @@ def test_a_value_that_is_known_to_be_wrong_does_not_become_the_baseline(suite, p
     baseline = pytester.path / "__regress__/test_b/test_b.json"
     suite("--regress-update")
     assert baseline.read_text() == ("100\n" if is_updated else "0\n")
-    assert ("not updated: test_b.py::test_b" in suite.result.stdout.str()) != is_updated
+    assert ("test_b.py::test_b --runxfail" in suite.result.stdout.str()) != is_updated
     suite("--regress-update", "--runxfail")
     assert baseline.read_text() == "100\n"
 
@@ -373,3 +373,28 @@ def test_an_update_says_what_changed_since_the_copy_of_a_file(suite, pytester):
     write(pytester.path, {"test_b.py": source})
     suite("--regress-update")
     suite.result.stdout.fnmatch_lines(["created *test_t.parquet", "*0.9*0.1*", "kept test_t.csv*"])
+    assert suite("--regress-prune") == ORPHANS | {"test_b/test_t.csv", "test_b/test_b.json"}
+
+
+def test_a_mark_that_a_test_adds_as_it_runs_keeps_the_baseline_too(suite, pytester):
+    source = "def test_b(regress, request):\n    request.applymarker('xfail')\n    regress(100)\n"
+    write(pytester.path, {"test_b.py": source})
+    suite("--regress-update")
+    assert (pytester.path / "__regress__/test_b/test_b.json").read_text() == "0\n"
+
+
+def test_an_update_keeps_the_rules_file_that_has_the_baselines_name(suite, pytester):
+    source = (
+        "import numpy\ndef test_b(regress):\n    regress(numpy.ones(2), '__regress__/test_b/test_b.json')\n"
+    )
+    write(pytester.path, {"test_b.py": source, "__regress__/test_b/test_b.json": {"schema_version": 1}})
+    assert suite("--regress-update") == set() and suite.result.ret == 0
+
+
+def test_pruning_keeps_the_rules_and_the_linked_baseline_of_a_skipped_test(suite, pytester):
+    folder = pytester.path / "__regress__/test_b"
+    write(folder, {"test_rules.json": {"schema_version": 1, "absolute": 1}, "test_shared.json": "0"})
+    (folder / "test_b.json").unlink()
+    (folder / "test_b.json").symlink_to("test_shared.json")
+    write(pytester.path, {"test_b.py": "import pytest\ndef test_b(regress):\n    pytest.skip()\n"})
+    assert suite("--regress-prune") == ORPHANS

@@ -281,3 +281,5 @@ def test_json_lines_may_have_no_record_in_a_directory(tmp_path, suffix, match):
     assert codes("none", "blank") == []
     assert (codes("none", "one"), codes("one", "none")) == (["unexpected"], ["missing"])
     assert codes(f"none/{name}", f"none/{name}") == ["invalid_json"]
+    write(tmp_path, {f"cut/{name}": b""})
+    assert codes("none", "cut") == (["invalid_json"] if suffix.endswith(".gz") else [])

@@ -37,7 +37,6 @@ def pytest_configure(config: pytest.Config) -> None:
 def regress(request: pytest.FixtureRequest) -> "Regress":
     """Check a value against a baseline file beside the test: `regress(value, rules=None, name=None)`."""
     from json_regress.engine.baselines import Regress
-    from json_regress.terminal import printable
 
     config, node = request.config, request.node
     run = config.pluginmanager.get_plugin(_PLUGIN_NAME)
@@ -47,32 +46,21 @@ def regress(request: pytest.FixtureRequest) -> "Regress":
     module, start = request.path, config.invocation_params.dir
     node_id = f"{module.relative_to(start) if module.is_relative_to(start) else module}::"
     node_id += node.nodeid.partition("::")[2]
-    update = config.getoption("--regress-update")
-    options = (
-        "--regress-update --regress-no-config"
-        if config.getoption("--regress-no-config")
-        else "--regress-update"
-    )
-    if _is_expected_to_fail(node) and not config.getoption("runxfail", False):
-        # Its value is known to be wrong, and would replace the baseline that says what is right.
-        if update:
-            run.changes.add(
-                printable(f"not updated: {node_id} is expected to fail; to accept it, add --runxfail")
-            )
-        update, options = False, f"{options} --runxfail"
+    no_config = " --regress-no-config" if config.getoption("--regress-no-config") else ""
     return Regress(
         folder=request.path.parent / FOLDER / request.path.stem,
         test=_qualified(node, node.name),
-        update=update,
+        update=config.getoption("--regress-update"),
         repro=config.invocation_params.dir / repro if repro else None,
-        accept=f"pytest {options} {shlex.quote(node_id)}",
+        accept=f"pytest --regress-update{no_config} {shlex.quote(node_id)}",
         used=run.used,
         changes=run.changes,
         project=lambda: _project(config),
+        is_expected_to_fail=lambda: not config.getoption("runxfail", False) and _has_xfail_mark(node),
     )
 
 
-def _is_expected_to_fail(item: pytest.Item) -> bool:
+def _has_xfail_mark(item: pytest.Item) -> bool:
     """Whether an `xfail` mark may hold. A condition that is given as text counts as true."""
     for mark in item.iter_markers("xfail"):
         conditions = [mark.kwargs["condition"]] if "condition" in mark.kwargs else mark.args

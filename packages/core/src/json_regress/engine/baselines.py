@@ -53,10 +53,12 @@ class Regress:
         update: Whether to write baselines that are missing or differ.
         repro: The folder for failure bundles, if any.
         accept: The command that updates this test's baselines.
-        used: Gains the path, less its suffix, of each baseline that the test asks for, and of each file that
-            a check reads.
+        used: Gains the path of each file that a check reads or writes. For a check that fails, it gains the
+            baseline's path less its suffix, which may not be known.
         changes: Gains a note of each file that is written or removed, in lines that are safe to print.
         project: Gives the rules of the project file, if it has any.
+        is_expected_to_fail: Says whether the test has an `xfail` mark by now. Its value is then known to be
+            wrong, and must not replace the baseline that says what is right.
     """
 
     folder: Path
@@ -67,6 +69,7 @@ class Regress:
     used: set[str] = dataclasses.field(default_factory=set)
     changes: set[str] = dataclasses.field(default_factory=set)
     project: Callable[[], Project | None] = lambda: None
+    is_expected_to_fail: Callable[[], bool] = lambda: False
     _names: set[str | None] = dataclasses.field(default_factory=set, init=False)
 
     def __call__(
@@ -80,28 +83,34 @@ class Regress:
         A test that checks several values gives each a `name`.
         """
         __tracebackhide__ = True
+        if self.is_expected_to_fail() and not self.accept.endswith(" --runxfail"):
+            self.accept += " --runxfail"
+            if self.update:
+                self.changes.add(printable(f"not updated, since it is expected to fail: {self.accept}"))
+            self.update = False
+        stem = file_stem(self.test, name)
+        self.used.add(str(self.folder / stem))
         try:
             if name in self._names:
                 raise Failure("usage_error", "each value that one test checks needs a `name` of its own")
             self._names.add(name)
-            stem = file_stem(self.test, name)
-            self.used.add(str(self.folder / stem))
             if isinstance(rules, str | os.PathLike):
-                self._note_read(rules)
+                self._note_used(rules)
             if isinstance(value, os.PathLike):
-                self._note_read(value)
+                self._note_used(value)
             resolver = resolver_from(rules, overrides, self.project(), label=f"{self.folder.name}/{stem}")
             with scratch_folder() as scratch:
-                return self._check(value, resolver, stem, scratch)
+                report = self._check(value, resolver, stem, scratch)
+            self.used.discard(str(self.folder / stem))
+            return report
         except Failure as failure:
             file = Source.from_path("actual", os.fspath(value)) if isinstance(value, os.PathLike) else None
             report = failure_report(naming_format(failure, file, file) if file else failure)
         _fail(report, [])
 
-    def _note_read(self, file: str | os.PathLike[str]) -> None:
-        """Keep a file from being pruned. It may be a link, and then what it leads to must stay as well."""
-        for path in (os.path.abspath(file), os.path.realpath(file)):
-            self.used.add(os.path.splitext(path)[0])
+    def _note_used(self, file: str | os.PathLike[str]) -> None:
+        """Keep a file from being removed. If it is a link, what it leads to must stay as well."""
+        self.used.update([os.path.abspath(file), os.path.realpath(file)])
 
     def _check(self, value: object, resolver: Resolver, stem: str, scratch: Path) -> Report:
         __tracebackhide__ = True
@@ -118,9 +127,10 @@ class Regress:
             comparison = _with_other_format(others, given, actual, resolver)
         else:
             comparison = Comparison(_baseline(path), actual, resolver, Executor(1))
-        if comparison:
-            self._note_read(comparison.expected.path or path)
+        self._note_used(path)
         if comparison and comparison.report:
+            assert comparison.expected.path is not None
+            self._note_used(comparison.expected.path)
             if self.update:
                 self._take_out_ignored(comparison, scratch)
             return comparison.report
@@ -165,11 +175,11 @@ class Regress:
             self.changes.add(printable(f"kept {names}: delete the old baseline if it is among them"))
 
     def _data_beside(self, baseline: Path) -> list[Path]:
-        """The files that a mode reads, and that have the baseline's name with another suffix."""
+        """The files with the baseline's name and another suffix that a mode can read, and no check does."""
         stem = baseline.stem
         names = sorted(os.listdir(self.folder)) if self.folder.is_dir() else []
         paths = (self.folder / name for name in names if name.startswith(stem))
-        return [path for path in paths if path.stem == stem and path != baseline and is_data(path)]
+        return [path for path in paths if path.stem == stem and str(path) not in self.used and is_data(path)]
 
     def _next_steps(self, failed: Comparison, stem: str) -> list[str]:
         """The lines that follow the summary of a failed check."""
@@ -221,7 +231,7 @@ class Regress:
     def _baselines_of(self, stem: str) -> list[Path]:
         """The files that this check may have written. Notes and backups beside them are the user's."""
         paths = (self.folder / (stem + suffix) for suffix in baseline_suffixes())
-        return [path for path in paths if path.is_file()]
+        return [path for path in paths if path.is_file() and str(path) not in self.used]
 
     def _leave_bundle(self, comparison: Comparison, stem: str) -> list[str]:
         if self.repro is None or not can_bundle(comparison):

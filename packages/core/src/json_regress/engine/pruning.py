@@ -16,6 +16,7 @@ called unused only if every test that could own it ran to its end. Say `test_a.p
 import ast
 import contextlib
 import fnmatch
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ from typing import Protocol
 
 import pytest
 
+from json_regress.config.checks import check_shared, read_rules, without_remarks
 from json_regress.engine.baseline_names import (
     baseline_suffixes,
     is_baseline_stem,
@@ -30,6 +32,8 @@ from json_regress.engine.baseline_names import (
     safe_name,
     shown_path,
 )
+from json_regress.errors import Failure
+from json_regress.inputs import Source
 from json_regress.terminal import counted, printable
 
 _FILES_NAMED = 20
@@ -96,7 +100,10 @@ def _unused_files(run: RunRecord, config: pytest.Config) -> tuple[list[Path], li
     for module, name in run.left_out:
         unfinished[module].update(_starts(name))
     # Case is folded, since some file systems find a file under either spelling.
-    used = {stem.lower() for stem in run.used}
+    used = {path.lower() for path in run.used}
+    # A test that did not run may need what a link leads to.
+    links = (path for folder in run.folders for path in Path(folder).glob("*/*") if path.is_symlink())
+    used.update(os.path.realpath(link).lower() for link in links)
     suffixes = baseline_suffixes()
     unused: list[Path] = []
     in_doubt: list[Path] = []
@@ -110,12 +117,12 @@ def _unused_files(run: RunRecord, config: pytest.Config) -> tuple[list[Path], li
         open_scopes = tuple(safe_name(scope).lower() for scope in _open_scopes(source))
         for path in folder.iterdir():
             name = path.name.lower()
-            spellings = {str(each.with_suffix("")).lower() for each in (path, folder.resolve() / path.name)}
-            if spellings & used or name.startswith(may_be_used):
+            spellings = (path, path.with_suffix(""), folder.resolve() / path.name)
+            if any(str(each).lower() in used for each in spellings) or name.startswith(may_be_used):
                 continue
             if not (path.is_file() and _is_named_as_a_test(path.stem, config)):
                 continue
-            if path.suffix not in suffixes and not is_data(path):
+            if (path.suffix not in suffixes and not is_data(path)) or _may_be_rules(path):
                 continue
             if name.startswith(open_scopes) and not name.startswith(of_collected_tests):
                 in_doubt.append(path)
@@ -124,15 +131,26 @@ def _unused_files(run: RunRecord, config: pytest.Config) -> tuple[list[Path], li
     return sorted(unused), sorted(in_doubt)
 
 
+def _may_be_rules(path: Path) -> bool:
+    """Whether this is a valid rules file, which a test that did not run may name."""
+    try:
+        given = without_remarks(read_rules(Source.from_path("rules", path)))
+        check_shared(given, path.name)
+    except Failure:
+        return False
+    return True
+
+
 def _vouched_folders(run: RunRecord, config: pytest.Config) -> Iterator[Path]:
     """The folder of each module that was collected whole, or that is gone from a tested directory."""
     asked_for = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
     for parent in map(Path, run.folders):
         is_tested = any(parent.parent.resolve().is_relative_to(path) for path in asked_for)
         stems = {path.stem for path in parent.parent.iterdir() if not path.is_dir()}
+        linked = {os.path.realpath(folder) for folder in parent.iterdir() if folder.is_symlink()}
         for folder in parent.iterdir():
             # A linked folder may hold the baselines of other tests too.
-            if not folder.is_dir() or folder.is_symlink() or parent.is_symlink():
+            if not folder.is_dir() or os.path.realpath(folder) in linked or parent.is_symlink():
                 continue
             module = str(_module_of(folder))
             is_gone = is_tested and folder.name not in stems

@@ -18,7 +18,6 @@ from typing import Any
 import msgspec
 
 from json_regress import __version__, canonical
-from json_regress.config.layers import ignores_values
 from json_regress.config.listing import is_listed, list_folder
 from json_regress.config.plan import Resolution
 from json_regress.config.resolve import Resolver
@@ -206,14 +205,14 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
         None if comparison.by_file else comparison.resolution_of(comparison.expected, comparison.actual)
     )
     try:
-        of_files, moved = _resolve_files(comparison), _may_have_left_their_entry(comparison)
+        of_files, unpaired = _resolve_files(comparison), _unpaired_data(comparison)
         for side, other_side in itertools.permutations(SIDES):
             if side in whole:
                 contents.whole[side] = redacted(whole[side], whole.get(other_side), of_inputs)
             for kind in ("files", "parts"):
                 partners = listed.get(f"{other_side}_{kind}", {})
                 for name, source in listed.get(f"{side}_{kind}", {}).items():
-                    if source and moved.intersection([name, *map(str, PurePosixPath(name).parents)]):
+                    if source and unpaired.intersection([name, *map(str, PurePosixPath(name).parents)]):
                         contents.listed[f"{side}_{kind}"][name] = emptied(source)
                     elif source:
                         resolution = of_inputs or _enclosing(of_files, name)
@@ -225,12 +224,12 @@ def _take_out_ignored(contents: _Contents, comparison: Comparison, scratch: Path
         raise NoBundle("io_error", message) from failure
 
 
-def _may_have_left_their_entry(comparison: Comparison) -> set[str]:
-    """The data on one side only, if a `files` entry ignores values.
+def _unpaired_data(comparison: Comparison) -> set[str]:
+    """The data on one side only, if the rules ignore values. A replay needs only its name.
 
-    A renamed file is outside the glob of its entry, and still has its secrets. A replay needs only its name.
+    A renamed file may have left the glob of its entry, and it has no partner to show that a secret has moved.
     """
-    if comparison.plan is None or not any(map(ignores_values, comparison.plan.entries)):
+    if comparison.plan is None or not comparison.plan.ignores_values:
         return set()
     names = set()
     for pair in comparison.files.values():

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from json_regress import jsontext
+from json_regress.inputs import COMPRESSED
 from json_regress.plugin import JSON_LINES, Failure, Source
 from json_regress_json.compare.raw import RepeatedKey
 from json_regress_json.rules import JsonRules
@@ -43,9 +44,9 @@ def may_be_empty(lines: Source) -> bool:
     """Whether JSON Lines may have no record.
 
     Among a pipeline's files, an empty `errors.jsonl` is usual. An empty input that the user names is more
-    likely what a failed command left.
+    likely what a failed command left. So is an archive of no bytes, since even an empty one has a header.
     """
-    return bool(lines.member)
+    return bool(lines.member) and not (lines.has_suffix(*COMPRESSED) and lines.size() == 0)
 
 
 def read_document(source: Source, as_lines: bool) -> Document:

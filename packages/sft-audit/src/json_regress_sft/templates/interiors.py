@@ -123,9 +123,13 @@ class NeverFollowed:
         stops = messages.stops[owners]
         own = self.space.match(messages.ids, at + 1, stops).which >= 0
         broken = []
-        for start, stop in zip((at[own] + 1).tolist(), stops[own].tolist(), strict=True):
-            texts = (id for id in messages.ids[start:stop] if self.space.spellings.token(id).strip())
-            if (next(texts, None) in messages.tags) == self.before_tag:
+        for start, owner in zip((at[own] + 1).tolist(), owners[own].tolist(), strict=True):
+            rest = messages.ids[start : messages.stops[owner]]
+            following = next((id for id in rest if self.space.spellings.token(id).strip()), None)
+            if following is None and not messages.is_whole[owner]:
+                # The source was cut in the white space, so either a tag or text may have followed.
+                continue
+            if (following in messages.tags) == self.before_tag:
                 broken.append(start)
         return np.array(broken, np.int64)
 

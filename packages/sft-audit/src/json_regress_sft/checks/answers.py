@@ -219,9 +219,10 @@ def _gaps(batch: Batch, plan: Plan) -> tuple[Runs, Runs]:
     is_last = np.isin(gaps.ends, stops)
     # A block after which nothing more is trained leaves the answer untrained.
     blocks = whole_blocks(tokens.ids, Runs(gaps.starts[~is_last], gaps.ends[~is_last]), grammar)
-    if not grammar.ends_answers:
-        # Without a terminator, the white space before the next turn is the template's.
-        is_spared = is_last & (past_spaces(tokens.ids, gaps.starts, gaps.ends, grammar) >= gaps.ends)
+    if not grammar.ends_answers or grammar.text_markers:
+        # Where an answer has no terminator, the white space before the next turn is the template's.
+        is_spared = np.isin(gaps.ends, stops[~answers.closed[judged]])
+        is_spared &= past_spaces(tokens.ids, gaps.starts, gaps.ends, grammar) >= gaps.ends
         gaps = Runs(gaps.starts[~is_spared], gaps.ends[~is_spared])
     gaps -= blocks
     if tokens.ids.min() < 0:

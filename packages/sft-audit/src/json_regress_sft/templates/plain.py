@@ -26,6 +26,9 @@ def plain_grammar(probes: Sequence[Probe], tokenizer: Tokenizer) -> Grammar:
     terminators = frozenset(ids[0] for ids in ends if ids and ends[0])
     dividers = [spellings.token(id) for id in (*terminators, bos) if id is not None]
     asked = next((_between(probe, tokenizer, -1) for probe in probes if probe.kind == "asked"), "")
+    for id in terminators:
+        # A template may write its EOS only where the conversation ends, and so not before the next header.
+        asked = asked.partition(spellings.token(id))[0] or asked
 
     def header(gap: str) -> str:
         for divider in dividers:

@@ -14,7 +14,7 @@ import tokenizers
 import transformers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from json_regress_sft import Failure, audit
+from json_regress_sft import Failure, audit, audit_trainer
 from tests.integration.chat_templates import (
     CONVERSATIONS,
     PERU,
@@ -107,7 +107,9 @@ REAL = [
 @pytest.mark.parametrize(("name", "vocabulary_name"), [*((name, "small") for name in TRL_TEMPLATES), *REAL])
 def test_what_transformers_renders_passes_with_no_flag(name, vocabulary_name, rows_of, tmp_path):
     report = audit(list(rows_of(name, vocabulary_name).values()), tokenizer=tmp_path)
-    assert report.status == "pass", report.summary()
+    # GLM's own templates write nothing after the last answer, so their rows do not teach it to stop.
+    never_stops = name.startswith("glm") and not name.endswith("_training")
+    assert list(report["finding_counts"]) == (["EOS_NOT_TRAINED"] if never_stops else []), report.summary()
     assert report["layout"]["role_coverage"] == 1
 
 
@@ -500,3 +502,19 @@ def test_a_result_right_after_its_call_passes_only_if_masked(family, plain, toke
     ]
     found = _codes(tokenizer_of(family, plain), *_answers(*masked, *trained, *code))
     assert found == [[]] * 9 + [["TOOL_RESULT_TRAINED"]] * 9 + [[]] * 2
+
+
+def test_a_lost_mask_on_plain_text_does_not_ask_for_roles(rows_of, tmp_path):
+    rows_of("qwen2_5", "small")
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    ids = tokenizer("Question: 1 + 1? Answer: 2</s>")["input_ids"]
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    trainer = transformers.Trainer(
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)),
+        transformers.TrainingArguments(str(tmp_path / "out"), use_cpu=True, report_to=[]),
+        transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        [{"input_ids": ids, "labels": [X] * 4 + ids[4:]}],
+    )
+    report = audit_trainer(trainer)
+    assert report["finding_counts"].keys() == {"FIRST_TOKEN_NOT_PREDICTED", "ROLE_POLICY_VIOLATION"}
+    assert "use a collator that keeps the mask" in report.summary()

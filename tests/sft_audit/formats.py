@@ -197,6 +197,11 @@ class Chats:
             ids, labels, roles = ids + own, labels + [X] * masked + own[masked:], roles + [role] * len(own)
         return {"input_ids": ids, "labels": labels}, roles
 
+    def stopped(self, row):
+        """The row, with a trained EOS after it if the format ends answers with nothing."""
+        eos = [] if self.format.turn("assistant", "")[2] else self.encode(self.format.eos)
+        return {name: values + eos for name, values in row.items()}
+
     def _chat_as_one_text(self, turns):
         """Tokens reach across the edges of plain-text turns. Each has the role of its last character."""
         text, owners = "", []

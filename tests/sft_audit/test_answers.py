@@ -17,7 +17,7 @@ def check(chats, text, code, **more):
     row = chats.marked(text.replace("^", "")) | more
     wanted = [(code, len(chats.marked(text.partition("^")[0])["labels"]))] if code else []
     # Healthy neighbours show that nothing reaches from one row into the next.
-    healthy, _ = chats.chat(("user", "Hi"), ("assistant", "Lima"))
+    healthy = chats.stopped(chats.chat(("user", "Hi"), ("assistant", "Lima"))[0])
     report = audit([healthy, row, healthy], tokenizer=chats.folder, unpacked=True)
     assert found(report) == wanted
     assert {finding["sample_id"] for finding in report["findings"]} <= {"row-2"}
@@ -108,7 +108,7 @@ def test_pads_in_a_plain_corpus(tmp_path):
         ("mistral", "<s>[INST]Hi[/INST]^Lima«.</s>»", "ANSWER_START_MASKED"),
         ("mistral", "<s>[INST]Hi[/INST]«^</s>»", "EMPTY_ANSWER"),
         ("mistral", "<s>[INST]Hi[/INST]«^Lima»", "ANSWER_TRUNCATED"),
-        ("unterminated", "<sop><|user|>Hi<|assistant|>«Lima<|user|>»Hi<|assistant|>«Lima»", None),
+        ("unterminated", "<sop><|user|>Hi<|assistant|>«Lima<|user|>»Hi<|assistant|>«Lima<eos>»", None),
     ],
 )
 def test_other_formats(name, text, code, tmp_path):

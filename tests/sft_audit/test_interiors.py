@@ -66,7 +66,6 @@ def audit_text(folder, name, *texts):
         ("channels", CHANNELS("Hi^<|channel|>", "Lima<|return|>"), MISMATCH, 'only "<|end|>"'),
         ("channels", CHANNELS("Hi", "Lima^<|message|>.<|return|>"), MISMATCH, 'next tag after "<|message|>"'),
         ("channels", CHANNELS("Hi", "Lima^<|end|>"), "WRONG_TERMINATOR", 'writes "<|return|>"'),
-        ("stops at user", GLM("\nHi", "^Lima"), MISMATCH, "stops the model"),
         ("stops at user", GLM("^Hi", "Lima<|user|>"), MISMATCH, 'writes "\n"'),
         ("trailer", PHI("Hi^<eos>", "Lima"), MISMATCH, 'only "<|end|>"'),
         ("trailer", PHI("Hi", "Lima^<eos>."), MISMATCH, 'only "<|end|>"'),
@@ -120,6 +119,18 @@ def test_a_result_after_an_answer_that_calls_nothing(answer, codes, tmp_path):
     chats = Chats(tmp_path, FORMATS["llama"])
     row, _ = chats.chat(("user", "Hi"), ("assistant", answer), ("tool", "4"), ("assistant", "Lima"))
     assert list(audit([row], tokenizer=tmp_path)["finding_counts"]) == codes
+
+
+def test_a_last_answer_without_the_marker_that_the_template_ends_it_with(tmp_path):
+    report, at = audit_text(tmp_path, "stops at user", GLM("\nHi", "^Lima"))
+    assert found(report) == [("EOS_NOT_TRAINED", at), (MISMATCH, at)]
+    assert "stops the model" in report["examples"][MISMATCH][0]["detail"]
+
+
+def test_a_row_that_is_cut_in_empty_reasoning_is_only_truncated(tmp_path):
+    whole = CHATML("Hi", "<think>\n\n</think>\n\nLima")
+    report, _ = audit_text(tmp_path, "reasons", whole.partition("</think>")[0])
+    assert list(report["finding_counts"]) == ["ANSWER_TRUNCATED"]
 
 
 def test_conversations_in_one_row_are_not_called_a_second_template(tmp_path):

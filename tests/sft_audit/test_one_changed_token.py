@@ -61,6 +61,8 @@ def test_no_change_of_one_token_passes(name, texts, tmp_path):
     chats = Chats(tmp_path, ALL_FORMATS[name])
     turns = [turn for question, answer in texts for turn in (("user", question), ("assistant", answer))]
     tokens = marked_tokens(chats, turns)
+    if name == "unterminated":
+        tokens += [(id, id, False) for id in chats.encode(chats.format.eos)]
     added = {id for id, _, is_structural in tokens if is_structural and chats.is_added(id)}
     others = [(id, True) for id in sorted(added)] + [
         (chats.encode(text)[0], False) for text in ("\n", " ", "x")

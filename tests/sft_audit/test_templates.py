@@ -41,15 +41,16 @@ def test_every_token_gets_its_role(name, model, tmp_path):
     chats = Chats(tmp_path, FORMATS[name], model=model)
     row, roles = chats.chat(*TURNS[name == "gemma" :])
     assert roles_of(chats, row) == roles
-    report = audit([row, row], tokenizer=tmp_path, unpacked=name == "chatml")
+    report = audit([chats.stopped(row)] * 2, tokenizer=tmp_path, unpacked=name == "chatml")
     # The vocabulary of a few words has no token for most of what the answers say.
     unknown = [
         at for at, id in enumerate(row["labels"]) if model == "words" and id == chats.encode("<unk>")[0]
     ]
     specials = [("SPECIAL_TOKEN_IN_ANSWER", at) for at in unknown]
-    assert (found(report), report["layout"]["role_coverage"]) == (specials * 2, 1)
+    assert found(report) == specials * 2
+    assert audit([row], tokenizer=tmp_path)["layout"]["role_coverage"] == 1
 
-    leaky = row | {"labels": [X, *row["input_ids"][1:]]}
+    leaky = chats.stopped(row | {"labels": [X, *row["input_ids"][1:]]})
     report = audit([leaky], tokenizer=tmp_path, roles="assistant,tool", unpacked=True)
     excluded = [
         ("ROLE_POLICY_VIOLATION", at) for at, role in enumerate(roles) if at and role in ("system", "user")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from json_regress import compare
 from json_regress_sft import Failure, audit
 from json_regress_sft.checks import CODES
-from tests.sft_audit.formats import FORMATS, Chats
+from tests.sft_audit.formats import FORMATS, Chats, Format
 from tests.sft_audit.helpers import X, document, found, sample, save, spans
 
 END = "<|im_end|>"
@@ -144,8 +144,37 @@ def test_a_masked_stretch_holds_nothing_but_blocks(chats, answer, is_healthy):
 def test_white_space_that_starts_an_answer_needs_its_label(space, tmp_path):
     chats = Chats(tmp_path, FORMATS["unterminated"])
     ask = "<sop><|user|>Hi<|assistant|>"
-    assert codes(chats, f"{ask}«Lima»", f"{ask}«{space}Lima»") == []
-    assert codes(chats, f"{ask}«Lima»", f"{ask}{space}«Lima»") == ["ANSWER_START_MASKED"]
+    assert codes(chats, f"{ask}«Lima<eos>»", f"{ask}«{space}Lima<eos>»") == []
+    assert codes(chats, f"{ask}«Lima<eos>»", f"{ask}{space}«Lima<eos>»") == ["ANSWER_START_MASKED"]
+
+
+@pytest.mark.parametrize("pad", ["<pad>", "<eos>"])
+def test_a_last_answer_that_has_no_terminator_must_train_a_token_to_stop_at(pad, tmp_path):
+    chats = Chats(tmp_path, FORMATS["unterminated"], pad)
+    ask = "<sop><|user|>Hi<|assistant|>"
+    rows = [
+        chats.marked(ask + text)
+        for text in ("«Lima<eos>»", "«Lima<|user|>»", "«Lima»", "«Lima»<eos>", f"«Lima»{pad * 2}")
+    ]
+    last = len(rows[2]["labels"]) - 1
+    findings = audit(rows, tokenizer=tmp_path)["findings"]
+    assert [(each["sample_id"], each["code"], each["token_index"]) for each in findings] == [
+        ("row-3", "EOS_NOT_TRAINED", last),
+        ("row-4", "EOS_NOT_TRAINED", last + 1),
+        ("row-5", "EOS_NOT_TRAINED", last + (pad == "<eos>")),
+    ]
+    shifted = {"input_ids": rows[2]["input_ids"], "labels": rows[1]["labels"][1:]}
+    assert codes(chats, shifted, contract="causal-lm-shifted-v1") == []
+
+
+def test_a_template_of_ordinary_text_that_writes_an_eos_only_at_the_end(tmp_path):
+    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    chats = Chats(tmp_path, Format(turns + "{{ eos_token }}", "", None))
+    last = f"{ASK}«Lima.{END}\n<eos>»"
+    assert codes(chats, last, SYSTEM + last, TRAINED + last) == []
+    assert codes(chats, f"{ASK}«Lima.{END}\n»") == ["ANSWER_TRUNCATED"]
+    assert codes(chats, f"{ASK}«Lima.{END}\n»<eos>") == ["END_OF_TURN_NOT_SUPERVISED"]
+    assert codes(chats, f"{ASK}«Lima.»{END}\n{last}") == ["ANSWER_TOKENS_MASKED"]
 
 
 WORDS = st.lists(st.sampled_from(["Lima", "is", "7", "big.", "x\n y", "(ok)"]), min_size=1, max_size=5)
@@ -159,7 +188,7 @@ def test_masking_any_one_token_of_an_answer_is_never_a_pass(name, tmp_path):
     @given(st.lists(WORDS.map(" ".join), min_size=1, max_size=3))
     def check(answers):
         turns = [turn for text in answers for turn in (("user", "Hi"), ("assistant", f"Lima {text}"))]
-        row, _ = chats.chat(*turns)
+        row = chats.stopped(chats.chat(*turns)[0])
         assert codes(chats, row) == []
         places = [
             at for at, label in enumerate(row["labels"]) if label != X and not _is_template(chats, row, at)

@@ -10,9 +10,10 @@ from json_regress_sft.checks.base import (
     Overview,
 )
 from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
+from json_regress_sft.checks.stopping import is_followed_by_eos
 from json_regress_sft.contract import ROLES, UNKNOWN, USER
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import NO_INTS, Bools, Runs, changes
+from json_regress_sft.runs import NO_RUNS, Bools, Runs, changes
 
 _ROLES = ", ".join(ROLES)
 _AFTER_TRUNCATION = "compute the intervals after truncation and padding, as token indices [start, end)"
@@ -51,7 +52,8 @@ class RolePolicy(Check):
     ROLE_POLICY_VIOLATION = Code(
         "error",
         "the token is supervised in a role that the policy excludes",
-        fix="mask it (TRL: assistant_only_loss=True); if it is meant to be trained, widen --roles",
+        fix="mask it, and use a collator that keeps the mask (TRL: assistant_only_loss=True, or "
+        "completion_only_loss=True for prompts and completions); if it is meant to be trained, widen --roles",
     )
     ROLE_PROVENANCE_MISSING = Code(
         "unknown",
@@ -73,19 +75,21 @@ class RolePolicy(Check):
         yield self.ROLE_POLICY_VIOLATION, Hits.on(tokens, supervised_in(~allowed[spans.roles]))
         if not plan.needs_roles:
             return
-        unknown = batch.roleless
-        if plan.grammar or plan.trainer.takes_plain_text:
+        unknown, grammar = batch.roleless, plan.grammar
+        if grammar or plan.trainer.takes_plain_text:
             declared = tokens.whole(batch.spans.given)
             # Declared spans must cover the padding, but a template has no role for it.
             unknown -= batch.padding - declared
-            if plan.grammar and (
-                not plan.grammar.ends_answers or plan.special_ids.bos == plan.special_ids.eos
-            ):
+            if grammar and (not grammar.ends_answers or plan.special_ids.bos == plan.special_ids.eos):
                 unknown -= _eos_after_last_answers(batch, plan)
-            if plan.grammar and allowed[USER] and not allowed[list(plan.grammar.inside_user)].all():
+            if grammar and allowed[USER] and not allowed[list(grammar.inside_user)].all():
                 # The template's user turns may hold the text of a role that the policy excludes.
                 unknown |= supervised_in(spans.roles == USER) - declared
-        yield self.ROLE_PROVENANCE_MISSING, Hits.in_rows(tokens.per_row(unknown) > 0)
+        lacks_role = tokens.per_row(unknown) > 0
+        if plan.trainer.lost_mask:
+            # Plain text needs no roles here: the lost mask is an error by itself, which `in_dataset` reports.
+            lacks_role &= tokens.per_row(Runs.cover(spans.starts, spans.ends)) > 0
+        yield self.ROLE_PROVENANCE_MISSING, Hits.in_rows(lacks_role)
 
     def in_dataset(self, dataset: Overview) -> Found:
         # Plain text has no roles, but its mask has shown that the prompts are not meant to be trained.
@@ -102,9 +106,11 @@ class RolePolicy(Check):
 
 def _eos_after_last_answers(batch: Batch, plan: Plan) -> Runs:
     """The EOS that a trainer adds. It gets no role if no terminator precedes it, or it looks like a BOS."""
-    after = batch.turns.answers.ends if batch.turns else NO_INTS
-    after = after[np.isin(after + 1, batch.sources.ends) & ~np.isin(after, batch.sources.starts)]
-    return Runs.at(after[batch.tokens.ids[after] == plan.special_ids.eos])
+    if batch.turns is None or batch.conversations is None:
+        return NO_RUNS
+    answers = batch.turns.answers
+    is_last_token = answers.ends + 1 == batch.sources.ends[batch.conversations.answer_sources]
+    return Runs.at(answers.ends[is_last_token & is_followed_by_eos(batch, plan, answers)])
 
 
 class Packing(Check):

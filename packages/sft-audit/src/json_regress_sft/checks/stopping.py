@@ -7,12 +7,15 @@ import numpy as np
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks.base import EOS, Check, Code, Found, Overview, Place
 from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
+from json_regress_sft.contract import ASSISTANT
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs, changes_next
+from json_regress_sft.templates.grammar import Grammar
+from json_regress_sft.templates.scan import Answers
 
 
 class EndOfText(Check):
-    """For sources with no turn, and for chats whose template has no token that could end them."""
+    """For sources with no turn, and for chats whose template ends answers with no terminator."""
 
     needs = EOS
     on_raw = True
@@ -30,7 +33,7 @@ class EndOfText(Check):
         # A text that is trained whole may have its first token masked, but no more.
         has_prompt = (first_labels > starts + 1) | plan.trainer.has_completions
         answered = _plain(batch) & has_prompt & (first_labels < ends)
-        places = _masked_eos_after_answers(batch, plan)
+        places = _unstopped_answers(batch, plan)
         if answered.any():
             places = np.union1d(places, ends[answered & ~_trains_eos(batch, plan)] - 1)
         yield self.EOS_NOT_TRAINED, Hits.at(batch.tokens, places)
@@ -58,9 +61,9 @@ class EndOfText(Check):
             yield "texts", f"{endless:,} of {counts['texts']:,} train no EOS, as when max_length cuts them"
 
     def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
-        if not about_document:
-            return code.message
-        message = "no text trains an EOS, so the model does not learn to stop"
+        message = code.message
+        if about_document:
+            message = "no text trains an EOS, so the model does not learn to stop"
         if _ends_turns_in_text(dataset.plan):
             return f"{message}; the chat template's markers are ordinary text to this tokenizer"
         return message
@@ -88,29 +91,74 @@ def _ends_turns_in_text(plan: Plan) -> bool:
     return bool(grammar and grammar.text_markers and not grammar.ends_answers)
 
 
-def _masked_eos_after_answers(batch: Batch, plan: Plan) -> Ints:
-    """Under a template with no terminator, each EOS that was put after a trained answer, and has no label."""
-    if plan.grammar is None or plan.grammar.ends_answers or batch.turns is None:
+def is_followed_by_eos(batch: Batch, plan: Plan, answers: Answers) -> Bools:
+    """For each answer: the next token of its row is the EOS, as when a trainer adds one."""
+    tokens = batch.tokens
+    is_in_row = answers.ends < tokens.ends[tokens.row_of(answers.starts)]
+    followed: Bools = is_in_row & (tokens.ids.take(answers.ends, mode="clip") == plan.special_ids.eos)
+    return followed
+
+
+def _unstopped_answers(batch: Batch, plan: Plan) -> Ints:
+    """Under a template with no terminator: where a trained answer lacks the token at which to stop.
+
+    Such a model stops by writing the next turn's marker, or an EOS. With «» around the labels:
+
+        <|assistant|>«Lima<|user|>»    it learns to stop
+        <|assistant|>«Lima<eos>»       it learns to stop
+        <|assistant|>«Lima»<eos>       a finding at the masked EOS
+        <|assistant|>«Lima»            a finding at the source's last token
+    """
+    chats, tokens = batch.conversations, batch.tokens
+    if plan.grammar is None or plan.grammar.ends_answers or batch.turns is None or chats is None:
         return NO_INTS
-    tokens, answers = batch.tokens, batch.turns.answers
+    answers, sources = batch.turns.answers, chats.answer_sources
     # An answer that has taken the next marker's label stops at that.
-    after = answers.ends[(answers.ends == answers.stops) & (answers.ends < len(tokens.ids))]
-    after = after[tokens.has_label[after - 1] & (tokens.row_of(after) == tokens.row_of(after - 1))]
-    after = after[batch.is_derived[batch.source_of(after - 1)] & ~tokens.unattended.holds(after)]
-    masked: Ints = after[(tokens.ids[after] == plan.special_ids.eos) & ~tokens.has_label[after]]
-    return masked
+    judged = (answers.ends == answers.stops) & batch.is_derived[sources]
+    has_masked_eos = judged & is_followed_by_eos(batch, plan, answers) & tokens.has_label[answers.ends - 1]
+    has_masked_eos &= ~tokens.supervised.holds(answers.ends) & ~tokens.unattended.holds(answers.ends)
+    masked_eos: Ints = answers.ends[has_masked_eos]
+    if plan.layout is not None:
+        # Preference data teaches which answer is better, and a reward model never generates.
+        return masked_eos
+    is_last = answers.ends >= batch.sources.ends[sources]
+    lasts = np.flatnonzero(judged & is_last & chats.is_trained & chats.is_begun & ~has_masked_eos)
+    last_tokens = answers.ends[lasts] - 1
+    stop_ids = [*_eos_ids(plan), *_turn_starts(plan.grammar)]
+    return np.append(masked_eos, last_tokens[~_trains_one_of(stop_ids, batch, sources[lasts], last_tokens)])
+
+
+def _turn_starts(grammar: Grammar) -> set[int]:
+    """The added tokens with which a model hands over to another role.
+
+    GLM writes one `<|observation|>` before all the results of a call. So that token is no marker of a turn,
+    but a control token at the end of the answer.
+    """
+    form, mentions = grammar.interior.forms.get(ASSISTANT), grammar.interior.mentions
+    control = set(form.tags if form else ()) - (mentions.tags if mentions else set())
+    return control | {marker.ids[0] for marker in grammar.markers}
+
+
+def _eos_ids(plan: Plan) -> list[int]:
+    """The EOS, and the other ids that stop the model."""
+    assert plan.special_ids.eos is not None
+    return [plan.special_ids.eos, *plan.closers, *(plan.trainer.stop_ids or ())]
 
 
 def _trains_eos(batch: Batch, plan: Plan) -> Bools:
     """For each source: an id that stops the model has a label in it, or right after it."""
-    tokens, (starts, ends, rows) = batch.tokens, batch.sources
-    assert plan.special_ids.eos is not None
-    stops = [plan.special_ids.eos, *plan.closers, *(plan.trainer.stop_ids or ())]
+    starts = batch.sources.starts
     # A source's first token is never predicted, though as a BOS it may have the id of the EOS.
-    inside = Runs.where(np.isin(tokens.labels, stops)).first_from(starts + 1) < np.minimum(
-        ends + 1, tokens.ends[rows]
-    )
-    trains: Bools = inside | (changes_next(rows) & np.isin(tokens.last_labels[rows], stops))
+    return _trains_one_of(_eos_ids(plan), batch, np.arange(len(starts)), starts + 1)
+
+
+def _trains_one_of(ids: list[int], batch: Batch, sources: Ints, starts: Ints) -> Bools:
+    """For each of these sources: one of the ids is a label from `starts` on, up to the token after it."""
+    tokens, rows = batch.tokens, batch.sources.rows[sources]
+    limits = np.minimum(batch.sources.ends[sources] + 1, tokens.ends[rows])
+    trains: Bools = Runs.where(np.isin(tokens.labels, ids)).first_from(starts) < limits
+    # Under the shifted contract, the token after a row may be only in its labels.
+    trains |= changes_next(batch.sources.rows)[sources] & np.isin(tokens.last_labels[rows], ids)
     return trains
 
 
@@ -138,9 +186,8 @@ class StopTokens(Check):
         tokens, (chosen, sources) = batch.tokens, last_answers(batch)
         terminators = batch.turns.answers.stops[chosen]
         # A trained EOS after the terminator stops the model as well.
-        limits = np.minimum(batch.sources.ends[sources] + 1, tokens.ends[batch.sources.rows[sources]])
         stop_ids = list(plan.trainer.stop_ids)
-        stops = Runs.where(np.isin(tokens.labels, stop_ids)).first_from(terminators) < limits
+        stops = _trains_one_of(stop_ids, batch, sources, terminators)
         stops |= np.isin(tokens.ids[terminators], stop_ids)
         yield self.TERMINATOR_DOES_NOT_STOP, Hits.at(tokens, terminators[~stops])
 

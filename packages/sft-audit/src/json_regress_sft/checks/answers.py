@@ -20,8 +20,9 @@ from json_regress_sft.contract import ASSISTANT, IMAGE_PLACEHOLDER, ROLES, TOOL
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_INTS, NO_RUNS, Ints, Runs
 from json_regress_sft.templates.blocks import whole_blocks
+from json_regress_sft.templates.grammar import past_spaces
 from json_regress_sft.templates.mentions import RESULT_OPENING, opens_result
-from json_regress_sft.templates.scan import content_starts, past_spaces
+from json_regress_sft.templates.scan import content_starts
 
 
 class AnswerEnds(Check):

@@ -11,10 +11,10 @@ from json_regress_sft.contract import ASSISTANT, UNKNOWN, USER
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_INTS, Bools, Ints, changes
 from json_regress_sft.templates.compare import Structure
-from json_regress_sft.templates.grammar import BOS, LEAD, SPACE, TERMINATOR, Grammar, Joints
+from json_regress_sft.templates.grammar import BOS, LEAD, SPACE, TERMINATOR, Grammar, Joints, past_spaces
 from json_regress_sft.templates.interiors import Interiors, Rule
 from json_regress_sft.templates.literals import DIFFERS
-from json_regress_sft.templates.scan import content_starts, past_spaces
+from json_regress_sft.templates.scan import content_starts
 
 
 class Reading:

@@ -19,9 +19,9 @@ import re
 import numpy as np
 
 from json_regress_sft.runs import NO_RUNS, Ints, Runs
-from json_regress_sft.templates.grammar import SPACE, Grammar
+from json_regress_sft.templates.grammar import SPACE, Grammar, past_spaces
 from json_regress_sft.templates.literals import Literals, Spellings
-from json_regress_sft.templates.scan import past_separators, past_spaces
+from json_regress_sft.templates.scan import past_separators
 
 _OPENINGS, _CLOSINGS = zip(
     ("<think>", "</think>"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from json_regress_sft.runs import Ints
+from json_regress_sft.runs import Bools, Ints, expand, offsets_of
 from json_regress_sft.templates.forms import Form
 from json_regress_sft.templates.interiors import Rule
 from json_regress_sft.templates.literals import Literals, Spellings
@@ -17,7 +17,18 @@ from json_regress_sft.templates.written_json import Definitions
 
 Ids = tuple[int, ...]
 
-SPACE, FILLER, LEAD, TERMINATOR, BOS, NOT_IN_ANSWERS, NOT_IN_RESULTS = (1 << bit for bit in range(7))
+# The *traits* of an id, as bits. Every trait from LEAD on makes its token an event of the scan.
+SPACE = 1
+FILLER = 2
+"""It may stand between two turns, as white space, padding or an EOS does."""
+LEAD = 4
+"""It is the first id of a marker."""
+TERMINATOR = 8
+BOS = 16
+NOT_IN_ANSWERS = 32
+NOT_IN_RESULTS = 64
+_MAX_FILLER = 64
+"""More tokens than this between two turns are not white space."""
 
 
 class SpecialIds(NamedTuple):
@@ -160,7 +171,7 @@ class Grammar:
     interior: InteriorRules = field(default_factory=InteriorRules)
 
     def traits(self, ids: Ints) -> Ints:
-        """For each id, the flags at the top of this module that apply to it."""
+        """For each id, the sum of the traits that it has."""
         traits = self._table.take(ids, mode="clip")
         traits[ids < 0] = 0
         return traits
@@ -189,3 +200,23 @@ class Grammar:
         for flag, ids in known.items():
             table[ids] |= flag
         return table
+
+
+def past_spaces(ids: Ints, starts: Ints, limits: Ints, grammar: Grammar, most: int = _MAX_FILLER) -> Ints:
+    """Move each start past its white-space tokens, but not past its limit."""
+    starts = starts.copy()
+    for _ in range(most):
+        space = (starts < limits) & (grammar.traits(ids.take(starts, mode="clip")) & SPACE != 0)
+        if not space.any():
+            break
+        starts += space
+    return starts
+
+
+def all_filler(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> Bools:
+    """Which of the intervals `[starts, ends)` hold only what may stand between two turns."""
+    short = ends - starts <= _MAX_FILLER
+    ends = np.where(short, ends, starts)
+    others = offsets_of(grammar.traits(ids[expand(starts, ends)]) & FILLER == 0)
+    result: Bools = short & (np.diff(others[offsets_of(ends - starts)]) == 0)
+    return result

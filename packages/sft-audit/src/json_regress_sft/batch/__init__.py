@@ -56,6 +56,8 @@ class PackedSequences(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
+    """Some rows, with all that the checks know of them. *Derived* evidence is what no row declared."""
+
     rows: Rows
     tokens: Tokens
     spans: Declared
@@ -109,15 +111,18 @@ class Batch:
 
     @cached_property
     def padding(self) -> Runs:
+        """The tokens that the mask, the boundary columns or their pad id show to be padding."""
         return self.tokens.unattended | self.boundaries.padding | Runs.cover(*self.pad_runs)
 
     @cached_property
     def invalid_mask(self) -> Runs:
+        """Where the mask is neither 0 nor 1, in rows in which it does not number the sources."""
         numbered = self.boundaries.given.get(MASK)
         return self.tokens.odd_mask - (NO_RUNS if numbered is None else self.tokens.whole(numbered))
 
     @cached_property
     def has_derived_sources(self) -> Bools:
+        """For each row: it declares no segments, and its sources are known all the same."""
         given = np.any([self.single, *self.boundaries.given.values()], axis=0)
         derived: Bools = given & ~self.boundaries.broken & ~self.segments.given
         return derived
@@ -179,6 +184,7 @@ def _role_number(name: str) -> int:
 
 
 def build_batch(rows: Rows, plan: Plan) -> Batch:
+    """Align the labels, cut the rows into sources, and find the turns of each."""
     tokens = align_labels(rows, plan)
     columns = read_columns(rows, tokens)
     if "seq_lengths" in columns:
@@ -191,15 +197,14 @@ def build_batch(rows: Rows, plan: Plan) -> Batch:
     spans = _declared(rows.spans, tokens, named=False)
     segments = _declared(rows.segments, tokens, named=True)
     derived_starts = boundaries.starts[~segments.given[tokens.row_of(boundaries.starts)]]
-    sources = _cut(tokens, np.append(derived_starts, segments.valid.starts), boundaries.padding)
+    sources = _cut_into_sources(tokens, np.append(derived_starts, segments.valid.starts), boundaries.padding)
     outer_starts = sources.starts
     sources = sources._replace(starts=_text_starts(tokens, sources, plan))
     turns, text_ends = _scan(tokens, sources, plan)
 
     pad_runs = np.append(outer_starts, text_ends), np.append(sources.starts, sources.ends)
-    sources = PackedSequences(
-        *(part[sources.starts < text_ends] for part in sources._replace(ends=text_ends))
-    )
+    has_text = sources.starts < text_ends
+    sources = PackedSequences(sources.starts[has_text], text_ends[has_text], sources.rows[has_text])
 
     single = np.full(len(rows), plan.options.unpacked)
     is_text = plan.trainer.takes_plain_text & ~spans.given[sources.rows]
@@ -238,7 +243,7 @@ def _declared(intervals: Intervals, tokens: Tokens, named: bool) -> Declared:
     return Declared(flags(len(tokens.audited), intervals.rows), placed, intervals.rows[~sound])
 
 
-def _cut(tokens: Tokens, cuts: Ints, end_padding: Runs) -> PackedSequences:
+def _cut_into_sources(tokens: Tokens, cuts: Ints, end_padding: Runs) -> PackedSequences:
     edges = np.sort(np.append(tokens.offsets, cuts), kind="stable")
     edges = edges[changes(edges)]
     padding = tokens.unattended | end_padding
@@ -253,9 +258,8 @@ def _text_starts(tokens: Tokens, sources: PackedSequences, plan: Plan) -> Ints:
     if plan.grammar is None or pad in (None, plan.special_ids.bos) or not (tokens.ids[starts] == pad).any():
         return starts
     after = Runs.where(tokens.ids == pad).skip(starts)
-    return np.where(
-        (after < sources.ends) & (after - starts > (pad in plan.grammar.terminators)), after, starts
-    )
+    least = 2 if pad in plan.grammar.terminators else 1
+    return np.where((after < sources.ends) & (after - starts >= least), after, starts)
 
 
 def _scan(tokens: Tokens, sources: PackedSequences, plan: Plan) -> tuple[Turns | None, Ints]:
@@ -273,4 +277,7 @@ def _scan(tokens: Tokens, sources: PackedSequences, plan: Plan) -> tuple[Turns |
     if grammar is None or not len(ends):
         return None, ends + may_close
     turns = scan(tokens.ids, tokens.labels, sources.starts, ends + may_close, grammar)
-    return turns, ends + (may_close & np.isin(ends, turns.terminators)) if may_close.any() else ends
+    if may_close.any():
+        # The first of the pad ids is part of the text if it closes a turn.
+        ends = np.where(may_close & np.isin(ends, turns.terminators), ends + 1, ends)
+    return turns, ends

@@ -54,6 +54,7 @@ class Boundaries:
 
 
 def read_columns(rows: Rows, tokens: Tokens) -> dict[str, ColumnReading]:
+    """What each boundary column says, by its name."""
     columns = {name: rows.arrays[name].only(tokens.audited) for name in BOUNDARIES if name in rows.arrays}
     if columns.keys() >= {"cu_seq_lens_q", "position_ids"}:
         totals = columns["cu_seq_lens_q"]
@@ -103,7 +104,7 @@ def _from_lengths(column: Ragged, tokens: Tokens) -> ColumnReading:
 
 
 def _from_totals(column: Ragged, tokens: Tokens) -> ColumnReading:
-    """Running totals from 0 are the lengths' sums."""
+    """A column of running totals, which must start at 0. Their differences are the lengths."""
     totals = np.clip(column.values.astype(np.int64), -1, len(tokens.ids) + 1)
     lengths = np.diff(totals, prepend=0)
     firsts = column.offsets[:-1][column.lengths > 0]
@@ -148,7 +149,8 @@ def resolve_boundaries(
         mask = _without_padding(_from_mask(rows, tokens, numbered), tokens, padding)
         if not mask_segments:
             positions = columns["position_ids"]
-            agreed = mask.sound & positions.sound & ~_agreement(tokens, [mask, positions])[1]
+            _, disagree = _agreement(tokens, [mask, positions])
+            agreed = mask.sound & positions.sound & ~disagree
             mask = ColumnReading(agreed, agreed, mask.starts[agreed[tokens.row_of(mask.starts)]], mask.ends)
         columns[MASK] = mask
     starts, broken = _agreement(tokens, list(columns.values()))

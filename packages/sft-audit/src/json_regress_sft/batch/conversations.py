@@ -57,9 +57,10 @@ def read_conversations(
 
     first_roles = by_source(roles, is_first, UNKNOWN)
     follows_answer = ~is_first & (np.roll(roles, 1) == ASSISTANT)
-    # Mistral itself puts the list of tools before the last question.
-    is_usual = grammar.joints is not None and (ASSISTANT, SYSTEM) in grammar.joints.successions
-    restarts = follows_answer & (roles == SYSTEM) & (not is_usual)
+    restarts = follows_answer & (roles == SYSTEM)
+    if grammar.joints is not None and (ASSISTANT, SYSTEM) in grammar.joints.successions:
+        # Mistral itself puts the list of tools before the last question.
+        restarts[:] = False
     # A second system prompt of the first one's length is taken for the same prompt again.
     lengths = turns.ends[filled] - at
     is_sure = (

@@ -99,6 +99,7 @@ class Tokens:
 
 
 def align_labels(rows: Rows, plan: Plan) -> Tokens:
+    """The tokens of the rows that can be audited, each with its own label under either contract."""
     ids = rows.arrays[IDS]
     labels, uneven = _labels(rows, plan.options.loss_mask)
     mask = rows.arrays.get(MASK)

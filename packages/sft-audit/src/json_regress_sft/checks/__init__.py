@@ -80,21 +80,25 @@ _OF_DERIVED_ROLES = {
 
 
 def check_batch(batch: Batch, plan: Plan) -> dict[str, Hits]:
+    """The findings that one batch shows, by the name of their code."""
     found = (each for check in running(plan) for each in check.in_batch(batch, plan))
     return {code.name: hits for code, hits in found if hits}
 
 
 def take_notes(batch: Batch, plan: Plan) -> dict[str, Any]:
+    """What each check keeps of a batch for `check_dataset`, by the check's name."""
     notes = {check.name: check.note(batch, plan) for check in running(plan)}
     return {name: note for name, note in notes.items() if note is not None}
 
 
 def check_dataset(overview: Overview) -> dict[str, Hits]:
+    """The findings that only all the batches together show, by the name of their code."""
     found = (each for check in running(overview.plan) for each in check.in_dataset(overview))
     return {code.name: hits for code, hits in found if hits}
 
 
 def running(plan: Plan) -> list[Check]:
+    """The checks that have their evidence under this plan."""
     return [check for check in CHECKS if check.can_run(plan) and (check.on_raw or not plan.is_raw)]
 
 

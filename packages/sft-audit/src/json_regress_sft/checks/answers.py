@@ -6,15 +6,7 @@ import numpy as np
 
 from json_regress.terminal import counted
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks.base import (
-    TEMPLATE,
-    TERMINATORS,
-    Check,
-    Code,
-    Found,
-    Overview,
-    Place,
-)
+from json_regress_sft.checks.base import TEMPLATE, TERMINATORS, Check, Code, Found, Overview, Place
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.contract import ASSISTANT, IMAGE_PLACEHOLDER, ROLES, TOOL
 from json_regress_sft.plan import Plan
@@ -44,14 +36,16 @@ class AnswerEnds(Check):
         endless = batch.conversations.is_trained & (terminator_is_masked | answers.unclosed)
         places = np.where(answers.unclosed, answers.stops - 1, answers.stops)
         if plan.grammar and (second := plan.grammar.interior.second_terminator) is not None:
-            # It must have its label wherever it stands, and a conversation's last answer must have it.
+            # Inkling ends a message with one token, and stops at a second. That one must have its label
+            # wherever it stands, and a conversation's last answer must have it.
             is_last = answers.ends >= batch.sources.ends[batch.conversations.answer_sources]
             is_there = (answers.stops + 1 < answers.ends) & (
                 tokens.ids.take(places + 1, mode="clip") == second
             )
             lacks = np.where(is_there, ~tokens.has_label.take(places + 1, mode="clip"), is_last)
             lacks &= batch.conversations.is_trained & answers.closed & ~endless
-            places, endless = places + (lacks & is_there), endless | lacks
+            places = np.where(lacks & is_there, places + 1, places)
+            endless |= lacks
         yield self.END_OF_TURN_NOT_SUPERVISED, Hits.at(tokens, places[endless])
 
         lasts = answers.stops[answers.truncated] - 1
@@ -103,6 +97,7 @@ class AnswerContent(Check):
             empty &= ~np.isin(answers.ends[trained], answers.starts)
         yield self.EMPTY_ANSWER, Hits.at(tokens, np.where(answers.closed[trained], stops, stops - 1)[empty])
 
+        # `contents` is now moved to the first token of each answer that must have a label.
         # A preamble whose labels start part-way through was meant as content.
         first_labels = tokens.supervised.first_from(bodies)
         partly = np.flatnonzero((bodies < first_labels) & (first_labels < contents))

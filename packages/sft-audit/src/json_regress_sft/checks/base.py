@@ -32,6 +32,7 @@ Severity = Literal["error", "warning", "unknown"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "unknown")
 """Training is surely wrong; it may be meant; the evidence to tell is missing."""
 _MAX_QUOTED = 16
+_MAX_QUOTED_CHARACTERS = 60
 
 
 class Evidence(NamedTuple):
@@ -153,6 +154,11 @@ class Place:
     def text(self, start: int, end: int) -> str:
         """The quoted text of the batch's positions `[start, end)`."""
         return self.quote(self.batch.tokens.ids[start:end])
+
+
+def quoted(text: str) -> str:
+    """A text of the template's in double quotes, cut short if it is long."""
+    return f'"{text[:_MAX_QUOTED_CHARACTERS]}..."' if len(text) > _MAX_QUOTED_CHARACTERS else f'"{text}"'
 
 
 class Check:

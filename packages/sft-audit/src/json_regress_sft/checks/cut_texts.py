@@ -33,17 +33,17 @@ _SENTENCE_END = re.compile(r"[^\W\d_][.?!]\s")
 class OpenAnswer(NamedTuple):
     """An answer that stops mid-sentence."""
 
-    lot: int
+    key: int
     """A hash of the answer. Those with the lowest are measured, wherever in the dataset they are."""
     sample: int
     terminator: int
     ids: Ints
 
 
-def drawn(answers: Sequence[OpenAnswer]) -> list[OpenAnswer]:
-    """The first answer of each of the lowest lots."""
-    by_lot = {answer.lot: answer for answer in reversed(answers)}
-    return [by_lot[lot] for lot in sorted(by_lot)[:MOST_ANSWERS]]
+def lowest_keyed(answers: Sequence[OpenAnswer]) -> list[OpenAnswer]:
+    """The first answer of each of the lowest keys."""
+    by_key = {answer.key: answer for answer in reversed(answers)}
+    return [by_key[key] for key in sorted(by_key)[:MOST_ANSWERS]]
 
 
 def cut_piles(

@@ -40,9 +40,13 @@ from json_regress_sft.checks.hits import Hits
 from json_regress_sft.checks.piles import (
     EXAMPLES,
     GOES_ON,
+    LENGTH,
     NEIGHBOURS,
+    PLACE,
+    PROMPT_AND_ENDING,
     SHORTEST_LIMIT,
     STANDS_OUT,
+    TAIL,
     VARIED,
     Pile,
     Piles,
@@ -57,12 +61,14 @@ from json_regress_sft.runs import Ints
 
 _CHANCE = 1e-4
 """Evidence that chance gives more often than this is no finding."""
+_CHANCE_OF_EACH = math.sqrt(_CHANCE)
+"""The same for the pile and for the endings, where each must speak for a cut by itself."""
 _CHANCE_AT_LIMIT = 0.01
 _SELDOM = 0.15
 """At a limit, the endings alone must be as unlikely as this."""
 _LEAST_ROUND_LIMIT = 64
 _SLOTS = 3
-"""In so many of them, an answer of a fixed format may differ from the others."""
+"""An answer of a fixed format may differ from the others in so many of its last tokens."""
 _SPREAD = 5
 """A broken letter leaves a text up to two tokens shorter or longer than it was cut."""
 
@@ -93,7 +99,7 @@ class CutAnswers(Check):
         piles: Piles | None = dataset.gathered.get(self.name)
         if piles is None:
             return
-        places = [each.examples[:, 1:3] for each in _lower_piles(piles, dataset.plan) if each.is_cut]
+        places = [each.examples[:, PLACE] for each in _lower_piles(piles, dataset.plan) if each.is_cut]
         if (pile := _cut_pile(piles, dataset)) is not None:
             longest = Hits.join(pile.terminators)
             places.append(np.column_stack([longest.rows, longest.starts]))
@@ -195,29 +201,37 @@ def _cut_pile(piles: Piles, dataset: Overview) -> Pile | None:
     if piles.is_of_answers and _is_cut_of_answers(piles.answers, dataset):
         return piles.answers
     pile = piles.conversations
-    of_pile, of_endings = _chances(pile, dataset)
+    pile_chance, endings_chance = _chances(pile, dataset)
     # Prompts that were shortened to fit make the same pile, but of short answers that end as others do.
     fills_pile = 2 * sum(pile.answer_lengths) > pile.length * len(pile.answer_lengths)
     fills_pile = fills_pile and _is_open_ended(pile, dataset)
-    if of_endings >= math.sqrt(_CHANCE) and not fills_pile and not _ends_unusually(pile, dataset):
+    if endings_chance >= _CHANCE_OF_EACH and not fills_pile and not _ends_unusually(pile, dataset):
         return None
     if _has_one_format(pile.tails):
         return None
-    if not piles.is_of_answers and len(pile.prompt_lengths) >= VARIED and of_pile * of_endings < _CHANCE:
+    if (
+        not piles.is_of_answers
+        and len(pile.prompt_lengths) >= VARIED
+        and pile_chance * endings_chance < _CHANCE
+    ):
         return pile
     is_at_limit = _is_at_limit(pile.length, dataset.plan.options.max_length)
-    return pile if is_at_limit and of_endings < _SELDOM and of_pile * of_endings < _CHANCE_AT_LIMIT else None
+    return (
+        pile
+        if is_at_limit and endings_chance < _SELDOM and pile_chance * endings_chance < _CHANCE_AT_LIMIT
+        else None
+    )
 
 
 def _is_cut_of_answers(pile: Pile, dataset: Overview) -> bool:
     """Healthy answers may well share one length, so more than the pile must speak for a cut."""
     if _has_one_format(pile.tails):
         return False
-    of_pile, of_endings = _chances(pile, dataset)
+    pile_chance, endings_chance = _chances(pile, dataset)
     if (
         len(set(pile.endings)) >= VARIED
-        and of_pile * of_endings < _CHANCE
-        and of_endings < math.sqrt(_CHANCE)
+        and pile_chance * endings_chance < _CHANCE
+        and endings_chance < _CHANCE_OF_EACH
     ):
         return True
     is_likely = _is_open_ended(pile, dataset) or bool(is_round(np.array(pile.length)))
@@ -248,7 +262,7 @@ def _ends_unusually(pile: Pile, dataset: Overview) -> bool:
     usual = Counter(ending for length, ending in pile.sample if length != pile.length)
     unusual = _count_unfinished([ending for ending in pile.endings if ending not in usual], dataset)
     share = (list(usual.values()).count(1) + 1) / (usual.total() + 2)
-    is_unlikely = chance_of_at_least(unusual, len(pile.endings), share) < math.sqrt(_CHANCE)
+    is_unlikely = chance_of_at_least(unusual, len(pile.endings), share) < _CHANCE_OF_EACH
     return not usual or (2 * unusual >= len(pile.endings) and is_unlikely)
 
 
@@ -266,19 +280,24 @@ def _lower_piles(piles: Piles, plan: Plan) -> Iterator[_LowerPile]:
         for length in tried[counts[tried] >= STANDS_OUT * highest].tolist():
             size, cut = int(counts[length]), int(unfinished[length])
             around = counts[length - reach(length) : length + reach(length) + 1]
-            of_pile = chance_of_at_least(size, int(around.sum()), 1 / len(around))
-            of_endings = chance_of_at_least(cut, size, (all_unfinished - cut + 1) / (total - size + 2))
+            pile_chance = chance_of_at_least(size, int(around.sum()), 1 / len(around))
+            endings_chance = chance_of_at_least(cut, size, (all_unfinished - cut + 1) / (total - size + 2))
             tries = 1 if _is_at_limit(length, plan.options.max_length) else len(tried)
             # Answers of a fixed format may well share one length, so the endings must speak as well.
-            is_cut = max(of_pile, of_endings) < math.sqrt(_CHANCE) and of_pile * of_endings * tries < _CHANCE
-            if is_cut or (of_pile * tries < _CHANCE and is_round(np.array(length))):
-                examples = np.concatenate([part[part[:, 0] == length] for part in parts])[:EXAMPLES]
-                is_varied = all(len(set(column)) >= VARIED for column in examples[:, 3:5].T.tolist())
-                if is_varied and not (what == "answers" and _has_one_format(examples[:, 5:].tolist())):
+            is_cut = (
+                max(pile_chance, endings_chance) < _CHANCE_OF_EACH
+                and pile_chance * endings_chance * tries < _CHANCE
+            )
+            if is_cut or (pile_chance * tries < _CHANCE and is_round(np.array(length))):
+                examples = np.concatenate([part[part[:, LENGTH] == length] for part in parts])[:EXAMPLES]
+                is_varied = all(
+                    len(set(column)) >= VARIED for column in examples[:, PROMPT_AND_ENDING].T.tolist()
+                )
+                if is_varied and not (what == "answers" and _has_one_format(examples[:, TAIL].tolist())):
                     words = f"{size:,} {what} have exactly {length:,} tokens"
-                    yield _LowerPile(
-                        f"{words}, and {cut:,} stop mid-sentence" if is_cut else words, examples, is_cut
-                    )
+                    if is_cut:
+                        words += f", and {cut:,} stop mid-sentence"
+                    yield _LowerPile(words, examples, is_cut)
 
 
 def _is_at_limit(length: int, max_length: int | None) -> bool:

@@ -1,12 +1,7 @@
 """Checks of the dataset as a whole, and of whether each sample can be audited at all."""
 
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks.base import (
-    Check,
-    Code,
-    Found,
-    Overview,
-)
+from json_regress_sft.checks.base import Check, Code, Found, Overview
 from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
 from json_regress_sft.contract import CONTRACTS, ROLES
 from json_regress_sft.data.rows import IDS

@@ -8,7 +8,7 @@ from json_regress_sft.checks.hits import Hits
 from json_regress_sft.contract import IGNORE
 from json_regress_sft.data.rows import ASSISTANT_MASK, COMPLETION_MASK, LABELS, LOSS_MASK, MASK
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import Ints, Runs, changes
+from json_regress_sft.runs import NO_INTS, Ints, Runs, changes
 
 
 class LossMasks(Check):
@@ -125,7 +125,7 @@ class Isolation(Check):
 def _not_cut(batch: Batch) -> Ints:
     """The starts of conversations at which the columns start no source."""
     if batch.conversations is None:
-        return batch.derived_starts[:0]
+        return NO_INTS
     restarts = batch.conversations.restarts
     rows = batch.tokens.row_of(restarts)
     # What may be a system message within a conversation is one, if the row is known to be cut rightly.
@@ -137,7 +137,7 @@ def _under_one_mask(batch: Batch) -> Ints:
     """The starts of later sources, in rows whose positions restart under a mask of ones."""
     given, sources = batch.boundaries.given, batch.sources
     if "position_ids" not in given or MASK not in batch.rows.arrays:
-        return sources.starts[:0]
+        return NO_INTS
     rows = given["position_ids"] & batch.rows.arrays[MASK].present
     if MASK in given:
         rows &= ~given[MASK]

@@ -17,7 +17,7 @@ from json_regress_sft.contract import SYSTEM, USER
 from json_regress_sft.data.layouts import HAS_MEDIA, UNKNOWN_PROMPT
 from json_regress_sft.data.rows import CHOSEN, DESIRABLE, NO_SIDE
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import Ints, Runs, shared_length
+from json_regress_sft.runs import NO_INTS, Ints, Runs, shared_length
 
 _PREFERENCE = np.dtype([("row", np.int64), ("better", DIGEST), ("worse", DIGEST)])
 """What a row prefers to what. A labelled completion is set against nothing, whose digest is all zeros."""
@@ -34,7 +34,7 @@ def _extents(batch: Batch) -> tuple[Ints, Ints]:
 def _chosen_rows(batch: Batch) -> Ints:
     """The first sample of each pair whose sides both have tokens."""
     sides, audited = batch.rows.sides, batch.tokens.audited
-    rows = np.flatnonzero(sides == CHOSEN) if sides is not None else np.empty(0, np.int64)
+    rows = np.flatnonzero(sides == CHOSEN) if sides is not None else NO_INTS
     whole: Ints = rows[audited[rows] & audited[rows + 1]]
     return whole
 

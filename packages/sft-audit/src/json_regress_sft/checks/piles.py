@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks.cut_texts import MOST_ANSWERS, OpenAnswer, drawn
+from json_regress_sft.checks.cut_texts import MOST_ANSWERS, OpenAnswer, lowest_keyed
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.checks.stopping import last_answers
 from json_regress_sft.plan import Plan
@@ -31,7 +31,7 @@ EXAMPLES = 20
 _ROUND = (32, 50)
 """A limit on answers is a multiple of one of these."""
 SHORTEST_LIMIT = 16
-_TAIL = SHORTEST_LIMIT
+_TAIL_TOKENS = SHORTEST_LIMIT
 """So many of an answer's last tokens show whether it has a fixed format."""
 _DIGITS = -1
 """In a tail, this stands for any token that ends in a digit."""
@@ -41,6 +41,9 @@ _PART = ord("\N{REPLACEMENT CHARACTER}")
 """What a token spells that has only some of a character's bytes."""
 GOES_ON = ",;:-([{=+/"
 """No sentence ends in one of these."""
+LENGTH, SAMPLE = 0, 1
+PLACE, PROMPT_AND_ENDING, TAIL = slice(1, 3), slice(3, 5), slice(5, None)
+"""The columns of `_Lengths.examples`."""
 NEIGHBOURS = 4
 STANDS_OUT = 2
 """The pile is at least so many times as high as each of its neighbours."""
@@ -145,7 +148,7 @@ def gather_piles(batch: Batch, plan: Plan) -> Piles | None:
 
 def merge_piles(earlier: Piles | None, later: Piles, samples_before: int) -> Piles:
     """The piles of two stretches of the dataset, of which `later` follows so many samples."""
-    conversations, answers = (_moved(pile, samples_before) for pile in later[:2])
+    conversations, answers = (_moved(pile, samples_before) for pile in (later.conversations, later.answers))
     if earlier is not None:
         conversations, answers = (
             _merged(earlier.conversations, conversations),
@@ -158,10 +161,11 @@ def merge_piles(earlier: Piles | None, later: Piles, samples_before: int) -> Pil
     open_answers = (earlier.open_answers if earlier else []) + [
         each._replace(sample=each.sample + samples_before) for each in later.open_answers
     ]
-    return Piles(conversations, answers, (by_conversation, by_answer), drawn(open_answers))
+    return Piles(conversations, answers, (by_conversation, by_answer), lowest_keyed(open_answers))
 
 
 def _pile(batch: Batch, lengths: Ints, own: Ints, stops: Ints, prompts: Ints, spellings: Spellings) -> Pile:
+    """The pile at the greatest of `lengths`. `own` and `prompts` are the lengths of answers and prompts."""
     length = int(lengths.max())
     longest = lengths == length
     endings = batch.tokens.ids[stops - 1]
@@ -182,7 +186,7 @@ def _pile(batch: Batch, lengths: Ints, own: Ints, stops: Ints, prompts: Ints, sp
 
 def _tails(batch: Batch, stops: Ints, spellings: Spellings) -> Ints:
     """The tokens before each of these terminators."""
-    ids = batch.tokens.ids.take(stops[:, None] + np.arange(-_TAIL, 0), mode="clip").astype(np.int64)
+    ids = batch.tokens.ids.take(stops[:, None] + np.arange(-_TAIL_TOKENS, 0), mode="clip").astype(np.int64)
     characters = spellings.last_character(ids)
     return np.where((characters >= ord("0")) & (characters <= ord("9")), _DIGITS, ids)
 
@@ -199,19 +203,20 @@ def _open_answers(batch: Batch, spellings: Spellings) -> list[OpenAnswer]:
     trails_off = (last == ord("…")) | ((last == ord(".")) & (spellings.character(endings, 1) == ord(".")))
     is_open = _is_unfinished(last) | trails_off | (last == _PART)
     starts, stops = starts[is_open], stops[is_open]
-    lots = stops - starts
+    # The key is a hash of the answer's length and four of its ids.
+    keys = stops - starts
     for at in (starts, (starts + stops) // 2, stops - 2, stops - 1):
-        lots = (lots + tokens.ids[at].astype(np.int64)) * _MIXER
-    # A part of a character may as well end an emoji, so those answers get the highest lots.
-    lots = (lots >> 2) + np.where(last[is_open] == _PART, 2**62, 0)
-    lots, first = (each[:MOST_ANSWERS] for each in np.unique(lots, return_index=True))
+        keys = (keys + tokens.ids[at].astype(np.int64)) * _MIXER
+    # A part of a character may as well end an emoji, so those answers get the highest keys.
+    keys = (keys >> 2) + np.where(last[is_open] == _PART, 2**62, 0)
+    keys, first = (each[:MOST_ANSWERS] for each in np.unique(keys, return_index=True))
     starts, stops = starts[first], stops[first]
     rows = tokens.row_of(stops)
-    places = np.column_stack([lots, rows, stops - tokens.starts[rows], starts, stops]).tolist()
+    places = np.column_stack([keys, rows, stops - tokens.starts[rows], starts, stops]).tolist()
     # An id that the tokenizer lacks has a finding of its own, and must not stop the decoding.
     return [
-        OpenAnswer(lot, row, index, tokens.ids[start:stop].clip(0, len(spellings)))
-        for lot, row, index, start, stop in places
+        OpenAnswer(key, row, index, tokens.ids[start:stop].clip(0, len(spellings)))
+        for key, row, index, start, stop in places
     ]
 
 
@@ -248,11 +253,11 @@ def _added(earlier: _Lengths, later: _Lengths, samples_before: int) -> _Lengths:
 
     examples = np.concatenate(later.examples) if later.examples else np.empty((0, 2), np.int64)
     unfinished = summed(earlier.unfinished, later.unfinished)
-    lengths = examples[:, 0]
+    lengths = examples[:, LENGTH]
     examples = examples[
         (unfinished[lengths] - later.unfinished[lengths] < EXAMPLES) & (lengths >= SHORTEST_LIMIT)
     ]
-    examples[:, 1] += samples_before
+    examples[:, SAMPLE] += samples_before
     parts = (*earlier.examples, examples) if len(examples) else earlier.examples
     return _Lengths(summed(earlier.counts, later.counts), unfinished, parts)
 

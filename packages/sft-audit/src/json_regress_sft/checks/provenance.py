@@ -3,12 +3,7 @@
 import numpy as np
 
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks.base import (
-    Check,
-    Code,
-    Found,
-    Overview,
-)
+from json_regress_sft.checks.base import Check, Code, Found, Overview
 from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
 from json_regress_sft.checks.stopping import is_followed_by_eos
 from json_regress_sft.contract import ROLES, UNKNOWN, USER

@@ -15,6 +15,7 @@ from json_regress_sft.templates.grammar import BOS, LEAD, SPACE, TERMINATOR, Gra
 from json_regress_sft.templates.interiors import Interiors, Rule
 from json_regress_sft.templates.literals import DIFFERS
 from json_regress_sft.templates.scan import content_starts
+from json_regress_sft.templates.wording import interiors_of
 
 
 class Reading:
@@ -24,7 +25,7 @@ class Reading:
         self.batch, self.structure, self.grammar, self.joints = batch, structure, grammar, joints
         self.ids, self.messages = batch.tokens.ids, structure.messages
         self.is_answer: Bools = self.messages.roles == ASSISTANT
-        self.goes_on: Bools = self.messages.stops < structure.limits
+        self.is_followed: Bools = self.messages.stops < structure.limits
         """Its source has more after its text."""
 
     @staticmethod
@@ -36,7 +37,9 @@ class Reading:
     @cached_property
     def stop_traits(self) -> Ints:
         """The traits of the token after its text."""
-        return np.where(self.goes_on, self.grammar.traits(self.ids.take(self.messages.stops, mode="clip")), 0)
+        return np.where(
+            self.is_followed, self.grammar.traits(self.ids.take(self.messages.stops, mode="clip")), 0
+        )
 
     @cached_property
     def is_closed(self) -> Bools:
@@ -56,10 +59,8 @@ class Reading:
 
     @cached_property
     def interiors(self) -> Interiors:
-        messages, is_whole = self.messages, self.goes_on | (not self.grammar.ends_answers)
-        columns = (messages.bodies, messages.stops, messages.roles, messages.sources, is_whole)
-        interior = self.grammar.interior
-        return Interiors(self.ids, *columns, interior.tags, self.is_closed, self.goes_on, interior.mentions)
+        tags = self.grammar.interior.tags
+        return interiors_of(self.ids, self.messages, self.is_followed, self.is_closed, tags, self.grammar)
 
     @cached_property
     def misplaced_tags(self) -> dict[int, str]:
@@ -100,7 +101,7 @@ class Reading:
     def has_no_text(self) -> Bools:
         """It is blank, or an unclosed answer with only what the template puts first."""
         stops, blank = self.messages.stops, self.is_blank.copy()
-        own = np.flatnonzero(self.is_answer & self.goes_on & ~self.is_closed)
+        own = np.flatnonzero(self.is_answer & self.is_followed & ~self.is_closed)
         starts = content_starts(self.ids, self.messages.bodies[own], stops[own], self.grammar)
         blank[own] |= past_spaces(self.ids, starts, stops[own], self.grammar) >= stops[own]
         return blank
@@ -109,7 +110,7 @@ class Reading:
     def meets_header(self) -> Bools:
         """A header or a BOS comes where its terminator would."""
         is_header = (self.next_starts == self.messages.stops) | (self.stop_traits & (LEAD | BOS) != 0)
-        meets: Bools = self.goes_on & ~self.is_closed & is_header
+        meets: Bools = self.is_followed & ~self.is_closed & is_header
         return meets
 
     @cached_property
@@ -138,14 +139,12 @@ class Reading:
         specials = list(self.joints.specials)
         # White space may follow the token, and so may the BOS of the next conversation.
         for _ in range(3):
-            is_between = (self.grammar.traits(self.ids[lasts]) & (SPACE | BOS) != 0) & (
-                lasts > self.messages.stops[own]
-            )
-            is_space = self.grammar.traits(self.ids[lasts]) & SPACE != 0
-            lasts = lasts - ((is_between | is_space) & (lasts > contents))
+            traits = self.grammar.traits(self.ids[lasts])
+            is_next_bos = (traits & BOS != 0) & (lasts > self.messages.stops[own])
+            lasts = np.where(((traits & SPACE != 0) | is_next_bos) & (lasts > contents), lasts - 1, lasts)
         # If the token is the pad token, it has been taken for padding.
         after = np.minimum(lasts + 1, len(self.ids) - 1)
-        is_pad = ~self.goes_on[own] & self.batch.padding.holds(lasts + 1) & tokens.has_label[after]
+        is_pad = ~self.is_followed[own] & self.batch.padding.holds(lasts + 1) & tokens.has_label[after]
         is_pad &= ~tokens.unattended.holds(after) & (tokens.row_of(after) == tokens.row_of(lasts))
         lasts = np.where(is_pad & ~np.isin(self.ids[lasts], specials), after, lasts)
         wrong = np.isin(self.ids[lasts], specials) & tokens.has_label[lasts] & (lasts >= contents)

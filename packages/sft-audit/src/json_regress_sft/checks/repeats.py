@@ -7,12 +7,7 @@ from numpy.typing import NDArray
 
 from json_regress_sft.batch import Batch
 from json_regress_sft.batch.digests import DIGEST, Digests, digest_slices
-from json_regress_sft.checks.base import (
-    Check,
-    Code,
-    Found,
-    Overview,
-)
+from json_regress_sft.checks.base import Check, Code, Found, Overview
 from json_regress_sft.checks.hits import NO_TOKEN, Hits
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import Ints, changes, changes_next

@@ -64,8 +64,8 @@ class TrailingSpace(Check):
         if (reading := Reading.of(batch, plan)) is None or reading.grammar.interior.adds_last_space:
             return {}
         spellings = reading.joints.spellings
-        lasts = reading.ids[reading.messages.stops[reading.goes_on] - 1]
-        is_answer = reading.is_answer[reading.goes_on]
+        lasts = reading.ids[reading.messages.stops[reading.is_followed] - 1]
+        is_answer = reading.is_answer[reading.is_followed]
         return {
             "turns": len(lasts),
             "spaced turns": int(spellings.ends_spaced(lasts).sum()),

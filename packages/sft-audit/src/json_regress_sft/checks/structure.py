@@ -1,4 +1,12 @@
-"""Checks that each conversation is what the chat template writes: its joints, and the order of its turns."""
+"""Checks that each conversation is what the chat template writes: its joints, and the order of its turns.
+
+One slip often breaks several rules. A header that is written twice empties an answer, leaves it without its
+terminator, and breaks the joint after it:
+
+    <|im_start|>assistant\\n<|im_start|>assistant\\nLima<|im_end|>        only HEADER_REPEATED
+
+So the codes that name a cause are found first. TEMPLATE_MISMATCH is for the messages that none of them names.
+"""
 
 import difflib
 import re
@@ -6,7 +14,7 @@ import re
 import numpy as np
 
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks.base import TEMPLATE, Check, Code, Found, Place
+from json_regress_sft.checks.base import TEMPLATE, Check, Code, Found, Place, quoted
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.checks.reading import Reading
 from json_regress_sft.contract import ASSISTANT, ROLES, SYSTEM, TOOL, UNKNOWN, USER
@@ -19,7 +27,6 @@ _RENDER = "build the rows with tokenizer.apply_chat_template, or pass the --chat
 _IN_ORDER = {(UNKNOWN, USER), (USER, ASSISTANT), (ASSISTANT, USER), (ASSISTANT, TOOL)}
 _IN_ORDER |= {(TOOL, role) for role in (USER, ASSISTANT, TOOL)}
 """The (role, next role) pairs that any template allows. UNKNOWN stands for the start."""
-_MAX_SHOWN = 60
 _SENTENCE_ENDS = ".!?\u3002"
 _PROSE = re.compile(rf"[^{{\[(<`:=]*\w[{_SENTENCE_ENDS}]")
 """The last sign follows a word, which that of the command `cd ..` does not."""
@@ -62,11 +69,12 @@ class TemplateStructure(Check):
         if (reading := Reading.of(batch, plan)) is None:
             return
         messages, first = reading.messages, reading.first_in_source
-        strays, intruders = _trained_strays(reading), _intruders(reading)
+        strays, leftovers = _trained_strays(reading), _leftovers_in_text(reading)
+        # `inner` has the faults inside a message, and `wrong_lasts` the last answers with a wrong terminator.
         tags = np.append(np.fromiter(reading.misplaced_tags, np.int64), _stray_results(reading))
         inner = np.concatenate([tags, reading.broken_at(reading.grammar.interior.rules), _odd_ends(reading)])
         wrong_lasts = reading.broken_at(reading.grammar.interior.endings)
-        if not (len(strays) or len(intruders) or len(inner) or len(wrong_lasts) or reading.has_odd_joint):
+        if not (len(strays) or len(leftovers) or len(inner) or len(wrong_lasts) or reading.has_odd_joint):
             return
         wrongly_ended, wrong_ends = reading.wrong_ends
         wrong_ends = np.union1d(wrong_ends, wrong_lasts)
@@ -85,7 +93,7 @@ class TemplateStructure(Check):
         inner = np.setdiff1d(inner, specials)
         inner = inner[~is_named[messages.starts.searchsorted(inner, "right") - 1]]
         joints = _mismatches(reading, is_named, lacks_preamble)
-        yield self.TEMPLATE_MISMATCH, first(np.concatenate([joints, intruders, inner]))
+        yield self.TEMPLATE_MISMATCH, first(np.concatenate([joints, leftovers, inner]))
 
     def detail(self, code: Code, place: Place) -> str | None:
         if (reading := Reading.of(place.batch, place.plan)) is None:
@@ -129,7 +137,7 @@ class TurnOrder(Check):
         if (reading := Reading.of(batch, plan)) is None:
             return
         messages, first = reading.messages, reading.first_in_source
-        is_empty = (messages.roles == USER) & reading.is_blank & reading.goes_on
+        is_empty = (messages.roles == USER) & reading.is_blank & reading.is_followed
         if is_empty.any() and TOOL in reading.grammar.inside_user:
             is_empty &= ~_may_be_result(reading)
         is_misplaced = _out_of_order(reading)
@@ -159,7 +167,7 @@ class TurnOrder(Check):
 def _trained_stops(reading: Reading) -> Ints:
     """The special tokens with a label at which the scan stopped the text of an answer."""
     ids, messages = reading.ids, reading.messages
-    at = messages.stops[reading.is_answer & reading.goes_on & ~reading.is_closed]
+    at = messages.stops[reading.is_answer & reading.is_followed & ~reading.is_closed]
     at = at[np.isin(ids[at], list(reading.joints.specials)) & ~np.isin(at, messages.starts)]
     if not reading.grammar.ends_answers:
         # With no terminator to write, a trainer may well end such an answer with the EOS.
@@ -173,7 +181,7 @@ def _trained_strays(reading: Reading) -> Ints:
     return reading.inside(at[reading.batch.tokens.has_label[at]], reading.is_answer)
 
 
-def _intruders(reading: Reading) -> Ints:
+def _leftovers_in_text(reading: Reading) -> Ints:
     """What the template would not leave in a message: part of a header, or white space that it strips."""
     structure, joints, turns = reading.structure, reading.joints, reading.batch.turns
     assert turns is not None
@@ -197,7 +205,7 @@ def _stray_results(reading: Reading) -> Ints:
     own = np.flatnonzero((messages.roles == TOOL) & (messages.bodies == messages.stops))
     # Such a model stops after a call by writing this marker, and a call ends in a tag.
     follows_call = reading.joints.spellings.is_added(reading.ids[messages.starts[own] - 1])
-    is_stray: Bools = reading.goes_on[own] | reading.structure.is_first[own] | ~follows_call
+    is_stray: Bools = reading.is_followed[own] | reading.structure.is_first[own] | ~follows_call
     return messages.starts[own[is_stray]]
 
 
@@ -310,12 +318,14 @@ def _is_prose(reading: Reading, answers: Ints) -> Bools:
 def _wanted_at(reading: Reading, at: int) -> str:
     """What the template writes from this token on, in the joint that is most like the row's."""
     structure, messages, joints = reading.structure, reading.messages, reading.joints
-    for index in np.flatnonzero(
-        structure.is_first & (structure.entries.which == DIFFERS) & (structure.entries.ends == at)
-    ):
+    in_head = structure.is_first & (structure.entries.which == DIFFERS) & (structure.entries.ends == at)
+    if in_head.any():
+        index = in_head.argmax()
         heads = joints.heads if messages.roles[index] == SYSTEM else joints.marked_heads
         return _rest_of_nearest(reading, heads, structure.origins[index], at, structure.limits[index])
-    for index in np.flatnonzero((structure.exits.which == DIFFERS) & (structure.exits.ends == at)):
+    in_joint = (structure.exits.which == DIFFERS) & (structure.exits.ends == at)
+    if in_joint.any():
+        index = in_joint.argmax()
         literals = joints.after[messages.roles[index]]
         return _rest_of_nearest(reading, literals, messages.stops[index], at, structure.limits[index])
     own = min(int(messages.stops.searchsorted(at)), len(messages.stops) - 1)
@@ -334,7 +344,7 @@ def _rest_of_nearest(reading: Reading, literals: Literals, start: int, at: int, 
     if not rests:
         return "nothing more"
     rest = max(rests, key=lambda rest: difflib.SequenceMatcher(None, rest, found[: len(rest) + 2]).ratio())
-    return f'"{rest[:_MAX_SHOWN]}..."' if len(rest) > _MAX_SHOWN else f'"{rest}"'
+    return quoted(rest)
 
 
 def _terminator_of_answers(reading: Reading) -> str:

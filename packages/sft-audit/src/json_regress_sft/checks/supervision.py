@@ -6,12 +6,7 @@ import numpy as np
 
 from json_regress.terminal import counted
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks.base import (
-    Check,
-    Code,
-    Found,
-    Overview,
-)
+from json_regress_sft.checks.base import Check, Code, Found, Overview
 from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
 from json_regress_sft.contract import IGNORE
 from json_regress_sft.data.rows import BASELINE

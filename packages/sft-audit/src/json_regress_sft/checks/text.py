@@ -9,7 +9,7 @@ from json_regress.executor import batched
 from json_regress.terminal import counted
 from json_regress_sft.batch import Batch
 from json_regress_sft.batch.digests import quick_hashes
-from json_regress_sft.checks.base import TEMPLATE, Check, Code, Found, Overview, Place
+from json_regress_sft.checks.base import TEMPLATE, TURNS, Check, Code, Found, Overview, Place
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_INTS, Ints, changes, offsets_of, shared_length
@@ -27,7 +27,7 @@ _HEADER_TOKENS = 3
 
 
 class SpelledMarkers(Check):
-    needs = TEMPLATE._replace(needs_an_answer=False)
+    needs = TURNS
     MARKER_AS_TEXT = Code(
         "warning",
         "one of the template's special tokens is spelled in ordinary tokens",

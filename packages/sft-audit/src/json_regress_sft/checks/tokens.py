@@ -1,14 +1,7 @@
 """Checks of the ids, the labels and the mask, token by token."""
 
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks.base import (
-    TOKENIZER,
-    VOCAB_SIZE,
-    Check,
-    Code,
-    Found,
-    Overview,
-)
+from json_regress_sft.checks.base import TOKENIZER, VOCAB_SIZE, Check, Code, Found, Overview
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.contract import IMAGE_PLACEHOLDER, UNSHIFTED
 from json_regress_sft.plan import Plan

@@ -3,13 +3,11 @@
 import numpy as np
 
 from json_regress_sft.batch import Batch
-from json_regress_sft.checks.base import TEMPLATE, Check, Code, Found, Overview, Place
-from json_regress_sft.checks.hits import Hits
+from json_regress_sft.checks.base import TEMPLATE, Check, Code, Found, Overview, Place, quoted
+from json_regress_sft.checks.hits import NO_HITS, Hits
 from json_regress_sft.checks.text import Retokenized, Sample
 from json_regress_sft.plan import Plan
 from json_regress_sft.templates.wording import changed_wording
-
-_MAX_SHOWN = 60
 
 
 class TemplateWording(Check):
@@ -39,15 +37,14 @@ class TemplateWording(Check):
             found = place.text(at, min(at + 4, sources.ends[own][0]))
             if not change.wanted:
                 return f"the text is {found}, where the template writes a tool's name or valid JSON"
-            wanted = change.wanted if len(change.wanted) <= _MAX_SHOWN else f"{change.wanted[:_MAX_SHOWN]}..."
-            return f'the text is {found}, where the template writes "{wanted}"'
+            return f"the text is {found}, where the template writes {quoted(change.wanted)}"
         return None
 
 
 def _changed(sample: Sample, plan: Plan) -> Hits:
     assert plan.grammar
-    changes = (
-        changed_wording(sample.ids, sample.starts, sample.ends, plan.grammar) if len(sample.keys) else ()
-    )
+    if not len(sample.keys):
+        return NO_HITS
+    changes = changed_wording(sample.ids, sample.starts, sample.ends, plan.grammar)
     found = [(sample.rows[at], sample.indices[at] + change.at - sample.starts[at]) for at, change in changes]
     return Hits.at_indices(*np.array(found, np.int64).reshape(-1, 2).T)

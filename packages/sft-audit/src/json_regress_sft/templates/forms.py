@@ -45,6 +45,8 @@ _WORD = re.compile(r"\w+")
 _NAME = re.compile(f'[^{_TAGS}"<>{{}}=\n]*')
 _VALUE = re.compile(r"""[-+.\w]+|"([^"\\]|\\.)*"|'([^'\\]|\\.)*'|[\[{(].*[\]})]""", re.DOTALL)
 """A number, a word such as `true`, a quoted text, a list or an object."""
+_AT_ALL, _AFTER_TEXT = 0, 1
+"""The last index of `Form._follows`."""
 _JSON = json.JSONDecoder(strict=False)
 
 
@@ -90,7 +92,7 @@ class Form:
 
     def ended(self, messages: Interiors) -> Bools:
         """Which messages are of this role, and end as it can. Any other end is a fault of its own."""
-        may_run_on = self._follows[:, 0].any()
+        may_run_on = self._follows[:, 0, _AT_ALL].any()
         ended: Bools = (messages.roles == self.role) & messages.is_whole & (messages.is_closed | may_run_on)
         return ended
 
@@ -179,16 +181,14 @@ class Form:
         places = np.append(at, messages.stops[own] - ~is_closed)
         befores = np.append(np.where(changes(owners), 0, np.roll(numbers, 1)), last_tags[own])
         afters = np.append(numbers, np.where(is_closed, self._numbers(messages.stop_ids[own]), 0))
-        wrong = ~self._follows[befores, afters, 0]
+        wrong = ~self._follows[befores, afters, _AT_ALL]
         found = dict(
             zip(places[wrong].tolist(), map(self._wanted_after, befores[wrong].tolist()), strict=True)
         )
 
         # Between some tags the template writes nothing, or only white space.
-        lasts = (
-            np.append(at, messages.stops[own])[~wrong & ~self._follows[befores, afters, 1] & (befores > 0)]
-            - 1
-        )
+        takes_no_text = ~wrong & ~self._follows[befores, afters, _AFTER_TEXT] & (befores > 0)
+        lasts = np.append(at, messages.stops[own])[takes_no_text] - 1
         ids = messages.ids[lasts]
         texts = lasts[~self.spellings.ends_spaced(ids) & ~np.isin(ids, self.tags)] if len(ids) else lasts
         return unpaired | dict.fromkeys(texts.tolist(), "no text between these tags") | found
@@ -209,7 +209,9 @@ class Form:
         def name(number: int) -> str:
             return f'"{self.shown(chr(_FIRST + number))}"' if number else "the turn's end"
 
-        wanted = " or ".join(map(name, np.flatnonzero(self._follows[number, :, 0]).tolist())) or "nothing"
+        wanted = (
+            " or ".join(map(name, np.flatnonzero(self._follows[number, :, _AT_ALL]).tolist())) or "nothing"
+        )
         place = f"next tag after {name(number)}" if number else "first tag of such a turn"
         return f"only {wanted} as the {place}"
 
@@ -233,7 +235,7 @@ class Form:
 
     @cached_property
     def _follows(self) -> Bools:
-        """By the numbers of two tags: whether the second may follow the first; and with text between."""
+        """By the numbers of two tags: whether the second may follow the first at all, and after text."""
         follows = np.zeros((len(self.tags) + 1, len(self.tags) + 1, 2), bool)
         pending, seen = [(START, 0)], set()
         while pending:

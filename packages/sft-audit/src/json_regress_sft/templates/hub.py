@@ -10,7 +10,6 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 _FILES = [
     "tokenizer.json",
@@ -23,7 +22,7 @@ _FILES = [
 ]
 
 
-def _fetch(name: str, revision: str | None, answer_seconds: float, download_seconds: float) -> dict[str, Any]:
+def _fetch(name: str, revision: str | None, answer_seconds: float, download_seconds: float) -> dict[str, str]:
     import huggingface_hub
 
     download = functools.partial(

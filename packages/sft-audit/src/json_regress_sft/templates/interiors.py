@@ -27,7 +27,9 @@ class Interiors:
 
     ids: Ints
     starts: Ints
+    """Where its marker ends."""
     stops: Ints
+    """Where its content ends."""
     roles: Ints
     sources: Ints
     is_whole: Bools
@@ -83,7 +85,8 @@ class Rule(Protocol):
     def wanted(self) -> str:
         """What the template writes in place of a token that breaks the rule."""
 
-    def broken_at(self, messages: Interiors) -> Ints: ...
+    def broken_at(self, messages: Interiors) -> Ints:
+        """The positions of the tokens that break the rule."""
 
 
 @dataclass(frozen=True)
@@ -235,7 +238,7 @@ class Ending:
     wanted: str
 
     def broken_at(self, messages: Interiors) -> Ints:
-        own = changes(messages.sources[::-1])[::-1] & (messages.roles == ASSISTANT) & messages.is_whole
+        own = changes_next(messages.sources) & (messages.roles == ASSISTANT) & messages.is_whole
         if self.first is not None:
             own &= messages.ids.take(messages.starts, mode="clip") == self.first
         stops = messages.stops[own]

@@ -27,7 +27,7 @@ from json_regress_sft.runs import offsets_of
 from json_regress_sft.templates.grammar import Grammar, Joints, MergedSystem
 from json_regress_sft.templates.literals import Literals
 from json_regress_sft.templates.mentions import RESULT_OPENING
-from json_regress_sft.templates.probes import CALL_DETAIL, SENTINEL, Probe
+from json_regress_sft.templates.probes import CALL_DETAIL, SENTINEL, Probe, end_to_end
 from json_regress_sft.templates.scan import scan
 from json_regress_sft.templates.tokenizer import Tokenizer
 
@@ -57,6 +57,7 @@ class _Turn(NamedTuple):
 
 
 def learn_joints(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer) -> Joints:
+    """Read the joints off the probes, of which the first is the plain conversation."""
     spellings = tokenizer.spellings
     chats = list(_read_turns(probes, grammar, tokenizer))
     headers: dict[int, set[str]] = defaultdict(set)
@@ -142,6 +143,7 @@ def _after_empty_system(chats: Sequence[Sequence[_Turn]], probes: Sequence[Probe
 
 
 def _heads(firsts: Iterable[_Turn], bos: str) -> set[str]:
+    """How a conversation may start, given the first turn of each probe."""
     heads = set(map(_joined, firsts))
     # Where the template writes no BOS, the tokenizer may add one.
     return heads | {
@@ -156,8 +158,7 @@ def _shows_order(probe: Probe) -> bool:
 
 def _read_turns(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer) -> Iterator[list[_Turn]]:
     """The turns of each probe, as the scan finds them."""
-    ids = np.concatenate([probe.ids for probe in probes])
-    offsets = offsets_of(np.array([len(probe.ids) for probe in probes]))
+    ids, offsets = end_to_end(probes)
     found = scan(ids, np.full(len(ids), IGNORE), offsets[:-1], offsets[1:], grammar).messages
     for index, probe in enumerate(probes):
         own = found.sources == index
@@ -241,10 +242,9 @@ def _joints(
         for next_role, texts in headers.items():
             befores = by_next.get(next_role) or by_next.get(USER) or set().union(*by_next.values())
             # An answer to a tool's result may have a marker of its own, as in DeepSeek V3.
-            markers = tuple(after_results) if after_results and (role, next_role) == (TOOL, ASSISTANT) else ""
-            joints[role] |= {
-                before + text for before in befores for text in texts if text.startswith(markers)
-            }
+            if after_results and (role, next_role) == (TOOL, ASSISTANT):
+                texts = {text for text in texts if text.startswith(tuple(after_results))}
+            joints[role] |= {before + text for before in befores for text in texts}
 
     for last in (chat[-1] for chat in chats if chat):
         tail, *varied = _VARIABLE.split(last.after)

@@ -1,4 +1,13 @@
-"""Reading the forms of turns off the probes."""
+"""Reading the forms of turns off the probes. `forms.py` explains slots, passages and steps.
+
+The probes' made-up words show which slot stands where, and the text between two of them is a passage:
+
+    <tool_call>\\n{"name": "  Fnqz  ", "arguments":   {"Keyaqz": 70707}  }\\n</tool_call><|im_end|>
+    passage                  name  passage           json               passage
+
+This answer gives three steps: from the start to `name`, from `name` to `json`, and from `json` to the end.
+A role's form is the steps of all its probes together, with a few more for what datasets write themselves.
+"""
 
 import dataclasses
 import re

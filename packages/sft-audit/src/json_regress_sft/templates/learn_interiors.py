@@ -1,4 +1,13 @@
-"""Proposing rules for the inside of messages, and keeping those that no probe breaks."""
+"""Proposing rules for the inside of messages, and keeping those that no probe breaks.
+
+Qwen3's probes have these answers, among others:
+
+    <think>\\nRrqz\\n</think>\\n\\nAaqz
+    <think>\\n\\n</think>\\n\\nAaqz
+
+One line break follows `<think>` in both, so `Followed` is proposed for it, and kept. That a second never
+leads on to text is kept too. That a second never leads on to a tag is dropped, since the empty block has one.
+"""
 
 import dataclasses
 import itertools
@@ -9,7 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
-from json_regress_sft.runs import changes, offsets_of
+from json_regress_sft.runs import changes_next
 from json_regress_sft.templates.forms import Form
 from json_regress_sft.templates.grammar import Grammar, Ids, InteriorRules
 from json_regress_sft.templates.interiors import (
@@ -31,7 +40,7 @@ from json_regress_sft.templates.learn_passages import (
     read_turns,
 )
 from json_regress_sft.templates.literals import Literals, Spellings, shared_start
-from json_regress_sft.templates.probes import Probe
+from json_regress_sft.templates.probes import Probe, end_to_end
 from json_regress_sft.templates.tokenizer import Tokenizer
 from json_regress_sft.templates.wording import broken_declaration, scan_interiors
 
@@ -61,9 +70,6 @@ def learn_interiors(
     if "spaced" in kinds and grammar.spaces:
         proposed += [Trimmed(role, tokenizer.spellings) for role in (USER, ASSISTANT)]
     is_plain = np.array(kinds) == "plain"
-    goes_on = (
-        messages.stops < offsets_of(np.array([len(probe.ids) for probe in probes]))[1:][messages.sources]
-    )
     turns = read_turns(messages, tokenizer.spellings)
     tag_names = list(map(tokenizer.spellings.token, messages.tags))
     outer_ends = frozenset() if grammar.defers_text else grammar.terminators
@@ -78,7 +84,7 @@ def learn_interiors(
         rules=tuple(rule for rule in proposed if not len(rule.broken_at(messages))),
         endings=tuple(_endings(messages, grammar, tokenizer)),
         second_terminator=_second_terminator(messages, grammar),
-        ends_last_answer=bool(goes_on[is_plain & (messages.roles == ASSISTANT)].all()),
+        ends_last_answer=bool(messages.is_followed[is_plain & (messages.roles == ASSISTANT)].all()),
         adds_last_space=bool(
             tokenizer.spellings.ends_spaced(messages.ids[messages.stops[is_plain] - 1]).any()
         ),
@@ -86,8 +92,7 @@ def learn_interiors(
 
 
 def _messages(probes: Sequence[Probe], grammar: Grammar, tokenizer: Tokenizer) -> Interiors:
-    ids = np.concatenate([probe.ids for probe in probes])
-    offsets = offsets_of(np.array([len(probe.ids) for probe in probes]))
+    ids, offsets = end_to_end(probes)
     markers = grammar.terminators | {marker.ids[0] for marker in grammar.markers}
     tags = tokenizer.added & {*ids.tolist(), *tokenizer.special_ids} | tokenizer.text_ends
     return scan_interiors(ids, offsets[:-1], offsets[1:], tags - markers, grammar)
@@ -180,7 +185,7 @@ def _second_terminator(messages: Interiors, grammar: Grammar) -> int | None:
 
 def _endings(messages: Interiors, grammar: Grammar, tokenizer: Tokenizer) -> Iterator[Ending]:
     """One rule for all last answers, and one for each added token that some start with."""
-    own = changes(messages.sources[::-1])[::-1] & (messages.roles == ASSISTANT) & messages.is_whole
+    own = changes_next(messages.sources) & (messages.roles == ASSISTANT) & messages.is_whole
     firsts, ends = (messages.ids.take(at[own], mode="clip") for at in (messages.starts, messages.stops))
     if not grammar.ends_answers or not own.any():
         return

@@ -1,4 +1,13 @@
-"""Reading off the probes what the template writes with no tag around it: its passages, and lists of tools."""
+"""Reading off the probes what the template writes with no tag around it: its passages, and lists of tools.
+
+A passage is a text that stands in the template's source, and that a probe's turn has whatever its system
+prompt. For Llama 3.1:
+
+    source   Cutting Knowledge Date: December 2023\\nToday Date: {{ date }}\\n\\n{{ system_message }}
+    probe    Cutting Knowledge Date: December 2023\\nToday Date: 26 Jul 2024\\n\\nSysqz
+
+The text before the date is a passage, and the date is not. `passages.py` looks for changes to such texts.
+"""
 
 import itertools
 import re

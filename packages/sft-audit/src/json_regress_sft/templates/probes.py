@@ -16,9 +16,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
+from json_regress_sft.runs import Ints, offsets_of
 from json_regress_sft.templates.grammar import Ids
-from json_regress_sft.templates.renderer import Renderer, TemplateStopped
+from json_regress_sft.templates.renderer import Renderer, Rendering, TemplateStopped
 from json_regress_sft.templates.tokenizer import Tokenizer
 from json_regress_sft.templates.written_json import AWKWARD_DESCRIPTION
 
@@ -37,11 +40,20 @@ class Part(NamedTuple):
 
 class Probe(NamedTuple):
     kind: str
-    """`plain`, `asked` (it ends with a user turn), `prompt` (and then the generation prompt), `call`
-    (it ends with a tool call), `result` (or with a tool's result), `reasoning`, `other`, or `variant`,
-    which shows what else the template may write and is not used to learn roles. `spaced` (its texts have
-    white space at both ends) and `interior` show only what may stand inside a message, and so does `form`,
-    whose parts are not located."""
+    """What the conversation is there to show.
+
+    plain       questions and answers
+    asked       it ends with a question
+    prompt      it ends with a question and the generation prompt
+    call        it ends with a tool call
+    result      it ends with a tool's result
+    reasoning   its answer has reasoning
+    other       any other conversation from which roles are learned
+    variant     what else the template may write between messages; no role is learned from it
+    spaced      its texts have white space at both ends; like the next two, it shows only a message's inside
+    interior    reasoning and white space, wherever the template might leave them as they are
+    form        the ways in which the parts of an answer follow one another; its parts are not located
+    """
     ids: Ids
     parts: list[Part]
 
@@ -51,7 +63,7 @@ class Probe(NamedTuple):
 
     def gaps(self, before: int, after: int) -> Iterator[Ids]:
         """What the template wrote between a text of one role and the next, of another."""
-        for first, second in zip(self.parts, self.parts[1:], strict=False):
+        for first, second in itertools.pairwise(self.parts):
             if (first.role, second.role) == (before, after):
                 yield self.ids[first.end : second.start]
 
@@ -77,8 +89,23 @@ def _say(role: str, text: str, **more: Any) -> dict[str, Any]:
     return {"role": role, "content": text, **more}
 
 
-def _tool_cases(name: str, lead: str, as_text: bool, has_tool_template: bool) -> Iterator[Case]:
-    """Templates differ on whether a call's arguments are an object or its text."""
+def _reasoning(text: str) -> dict[str, str]:
+    """An answer's reasoning, under each name that templates read it from."""
+    return dict.fromkeys(("reasoning_content", "reasoning", "thinking"), text)
+
+
+def _case_with_tools() -> dict[str, Any]:
+    """A question, a call, its result and an answer, with the definition of the tool."""
+    return next(case for _, case in _tool_cases("find") if "tools" in case)
+
+
+def _tool_cases(
+    name: str, lead: str = "", as_text: bool = False, has_tool_template: bool = False
+) -> Iterator[Case]:
+    """Conversations that call the tool `name`, whose results start with `lead`.
+
+    Templates differ on whether a call's arguments are an object or, with `as_text`, its JSON text.
+    """
     calls = [
         {
             "type": "function",
@@ -127,7 +154,7 @@ def _cases(has_tool_template: bool) -> Iterator[Case]:
         yield "plain", {"messages": chat[:4], **thinking}
     yield "other", {"messages": [system, *chat[:4]]}
     yield "other", {"messages": [system, chat[0]]}
-    reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "Rrqz")
+    reasoning = _reasoning("Rrqz")
     yield "reasoning", {"messages": [chat[0], _say("assistant", "Aaqz", **reasoning)]}
     for text in ("<think>\nRrqz\n</think>\n\nAaqz", "Aaqz\n<tool_call>\nKaqz\n</tool_call>"):
         yield "other", {"messages": [chat[0], _say("assistant", text)]}
@@ -135,10 +162,10 @@ def _cases(has_tool_template: bool) -> Iterator[Case]:
     for name, lead, as_text in (("find", "", False), ("look", "\n", False), ("seek", "{", True)):
         yield from _tool_cases(name, lead, as_text, has_tool_template)
     # Gemma 4 writes reasoning only before a call.
-    for kind, case in itertools.islice(_tool_cases("find", "", False, False), 2):
+    for kind, case in itertools.islice(_tool_cases("find"), 2):
         question, call, *rest = case["messages"]
         yield kind, {"messages": [question, call | reasoning, *rest]}
-    with_tools = next(case for _, case in _tool_cases("find", "", False, False) if "tools" in case)
+    with_tools = _case_with_tools()
     tools = with_tools["tools"]
     yield "other", with_tools | {"messages": with_tools["messages"] + chat[2:4]}
     yield "variant", {"messages": [system, *chat[:2]], "tools": tools}
@@ -156,9 +183,9 @@ def _cases(has_tool_template: bool) -> Iterator[Case]:
 
 def _interior_cases(chat: list[dict[str, Any]], system: dict[str, Any]) -> Iterator[Case]:
     """White space and reasoning in every place where the template might leave them as they are."""
-    reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "\nRrqz\n")
-    with_tool = next(case for _, case in _tool_cases("find", "", False, False) if "tools" in case)
-    for case in ({"messages": chat[:4]}, {"messages": [system, *chat[:4]]}, with_tool):
+    reasoning = _reasoning("\nRrqz\n")
+    with_tools = _case_with_tools()
+    for case in ({"messages": chat[:4]}, {"messages": [system, *chat[:4]]}, with_tools):
         spaced = [
             message | {"content": message["content"] and f"\n{message['content']}\n"}
             for message in case["messages"]
@@ -167,8 +194,8 @@ def _interior_cases(chat: list[dict[str, Any]], system: dict[str, Any]) -> Itera
         for last in range(2, len(spaced) + 1):
             if spaced[last - 1]["role"] == "assistant":
                 yield "interior", case | {"messages": [each | reasoning for each in spaced[:last]]}
-    question, call = with_tool["messages"][:2]
-    yield "interior", with_tool | {"messages": [question, call | reasoning | {"content": "\n"}]}
+    question, call = with_tools["messages"][:2]
+    yield "interior", with_tools | {"messages": [question, call | reasoning | {"content": "\n"}]}
     for text in ("<think>Rrqz</think>Aaqz", "[THINK]Rrqz[/THINK]Aaqz", "[THINK]\nRrqz\n[/THINK]\nAaqz"):
         yield "interior", {"messages": [chat[0], _say("assistant", text)] * 2}
 
@@ -177,7 +204,7 @@ def _form_cases(
     chat: list[dict[str, Any]], system: dict[str, Any], tools: list[Any], has_tool_template: bool
 ) -> Iterator[dict[str, Any]]:
     """Each way in which the parts of an answer can follow one another. `learn_forms` knows these words."""
-    reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "Rrqz")
+    reasoning = _reasoning("Rrqz")
     given = {"tools": tools} if has_tool_template else {}
 
     def step(*arguments: object, result: object = "Taqz", **more: Any) -> list[dict[str, Any]]:
@@ -230,12 +257,17 @@ def render(templates: Mapping[str, str], named_tokens: Mapping[str, str]) -> lis
     kinds, cases = zip(*_cases("tool_use" in templates), strict=True)
     shared = {"add_generation_prompt": False, "tools": None, "documents": None, **named_tokens}
     forms = [shared | form for case in cases for form in (case, _with_content_in_parts(case))]
-    *both, source = _run_sandbox(templates, [*forms, None])
+    # A fixed day keeps reports the same from one day to the next.
+    with Renderer(templates, datetime.datetime(2025, 1, 1), RENDER_SECONDS) as renderer:
+        try:
+            *both, source = renderer.render([*forms, None])
+        except TemplateStopped as stopped:
+            raise Unlearnable(str(stopped)) from None
     results = list(map(_better_form, both[::2], both[1::2]))
-    if "error" in results[0]:
-        raise Unlearnable(f"the chat template failed on a plain conversation: {results[0]['error']}")
-    texts = ((kind, result["text"]) for kind, result in zip(kinds, results, strict=True) if "text" in result)
-    literals = (("literal", text) for text in json.loads(source.get("text", "[]")))
+    if results[0].error is not None:
+        raise Unlearnable(f"the chat template failed on a plain conversation: {results[0].error}")
+    texts = ((kind, each.text) for kind, each in zip(kinds, results, strict=True) if each.error is None)
+    literals = (("literal", text) for text in json.loads(source.text or "[]"))
     return list(dict.fromkeys([*texts, *literals]))
 
 
@@ -248,25 +280,21 @@ def _with_content_in_parts(variables: dict[str, Any]) -> dict[str, Any]:
     return variables | {"messages": messages}
 
 
-def _better_form(as_text: dict[str, str], in_parts: dict[str, str]) -> dict[str, str]:
+def _better_form(as_text: Rendering, in_parts: Rendering) -> Rendering:
     """The rendering that kept more of the messages, or else the one from plain text."""
 
-    def kept(result: dict[str, str]) -> int:
-        return sum(word in result.get("text", "") for words in _SENTINELS.values() for word in words)
+    def kept(result: Rendering) -> int:
+        return sum(word in result.text for words in _SENTINELS.values() for word in words)
 
     # A template that wants text may print a list as it is, which no real conversation looks like.
-    printed_the_list = re.search(r"""type["']: ["']text""", in_parts.get("text", ""))
+    printed_the_list = re.search(r"""type["']: ["']text""", in_parts.text)
     return in_parts if kept(in_parts) > kept(as_text) and not printed_the_list else as_text
 
 
-def _run_sandbox(templates: Mapping[str, str], cases: list[dict[str, Any] | None]) -> list[dict[str, str]]:
-    # A fixed day keeps reports the same from one day to the next.
-    with Renderer(templates, datetime.datetime(2025, 1, 1), RENDER_SECONDS) as renderer:
-        try:
-            renderings = renderer.render(cases)
-        except TemplateStopped as stopped:
-            raise Unlearnable(str(stopped)) from None
-    return [{"text": text} if error is None else {"error": error} for text, error in renderings]
+def end_to_end(probes: Sequence[Probe]) -> tuple[Ints, Ints]:
+    """The ids of all the probes in one array, and the offsets at which they start and the last one ends."""
+    ids = np.concatenate([probe.ids for probe in probes])
+    return ids, offsets_of(np.array([len(probe.ids) for probe in probes]))
 
 
 def common_prefix(sequences: Sequence[Ids]) -> Ids:

@@ -50,6 +50,8 @@ class Settings:
 
 
 class Tokenizer:
+    """Encodes, decodes, and tells which ids are special. `loading.py` makes one."""
+
     def __init__(self, backend: Any, settings: Settings) -> None:
         """`backend` is a `tokenizers.Tokenizer` that this object may change."""
         self._uncompiled = backend
@@ -128,7 +130,7 @@ class Tokenizer:
         """For each list of ids, whether it is how its own text is encoded."""
         known = [ids if 0 <= min(ids) <= max(ids) < self.size else [] for ids in texts]
         again = self.encode_batch(list(map(self.decode, known)))
-        return [ours == theirs for ours, theirs in zip(texts, again, strict=True)]
+        return [actual == expected for actual, expected in zip(texts, again, strict=True)]
 
     def encoded_again(self, ids: list[int], after: int | None) -> list[int]:
         """How the text of these ordinary tokens is encoded after an added token, or else at the start.
@@ -141,7 +143,7 @@ class Tokenizer:
         context = [] if after is None else [after]
         lead = self.decode(context)
         text = self.decode(context + ids).removeprefix(lead)
-        if "\ufffd" in text:
+        if _BROKEN in text:
             return ids
         # SentencePiece may have put a space first, which it would now put there again.
         ways = [list(self.encode(lead + way))[len(context) :] for way in (text, text.removeprefix(" "))]

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from json_regress_sft.contract import ASSISTANT, IGNORE, SYSTEM, TOOL, USER
-from json_regress_sft.runs import Ints, flags
+from json_regress_sft.runs import Bools, Ints, flags
 from json_regress_sft.templates.forms import TAG, Form
 from json_regress_sft.templates.grammar import Grammar, Ids
 from json_regress_sft.templates.interiors import Interiors
-from json_regress_sft.templates.scan import scan
+from json_regress_sft.templates.scan import Messages, scan
 from json_regress_sft.templates.written_json import is_broken_declaration, is_dumped, read_value
 
 _WRITTEN_CALL = re.compile(
@@ -35,11 +35,33 @@ class Change(NamedTuple):
 def scan_interiors(ids: Ints, starts: Ints, ends: Ints, tags: frozenset[int], grammar: Grammar) -> Interiors:
     """The messages of the conversations `[starts, ends)`."""
     found = scan(ids, np.full(len(ids), IGNORE), starts, ends, grammar).messages
-    goes_on = found.stops < ends[found.sources]
-    is_closed = goes_on & np.isin(ids.take(found.stops, mode="clip"), list(grammar.terminators))
-    is_whole = goes_on | (not grammar.ends_answers)
-    columns = (found.bodies, found.stops, found.roles, found.sources, is_whole)
-    return Interiors(ids, *columns, tags, is_closed, goes_on, grammar.interior.mentions)
+    is_followed = found.stops < ends[found.sources]
+    is_closed = is_followed & np.isin(ids.take(found.stops, mode="clip"), list(grammar.terminators))
+    return interiors_of(ids, found, is_followed, is_closed, tags, grammar)
+
+
+def interiors_of(
+    ids: Ints,
+    messages: Messages,
+    is_followed: Bools,
+    is_closed: Bools,
+    tags: frozenset[int],
+    grammar: Grammar,
+) -> Interiors:
+    """Scanned messages, in the shape that the rules of `interiors.py` take."""
+    return Interiors(
+        ids=ids,
+        starts=messages.bodies,
+        stops=messages.stops,
+        roles=messages.roles,
+        sources=messages.sources,
+        # With no terminator, nothing shows that a message was cut.
+        is_whole=is_followed if grammar.ends_answers else np.ones_like(is_followed),
+        tags=tags,
+        is_closed=is_closed,
+        is_followed=is_followed,
+        mentions=grammar.interior.mentions,
+    )
 
 
 def changed_wording(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> Iterator[tuple[int, Change]]:
@@ -50,11 +72,14 @@ def changed_wording(ids: Ints, starts: Ints, ends: Ints, grammar: Grammar) -> It
     found = [at for form in interior.forms.values() for at in form.misplaced_tags(messages)]
     found += [at for rule in (*interior.rules, *interior.endings) for at in rule.broken_at(messages).tolist()]
     done = set((starts.searchsorted(found, "right") - 1).tolist())
+    # Reading is slow, so a turn is read only if it has a tag, or the template writes text in its role.
     roles = [role for role, passages in interior.passages.by_role.items() if passages]
     roles += [role for role, form in interior.forms.items() if form.has_calls]
     roles += [each.role for each in interior.definitions]
-    roles += [SYSTEM] if interior.passages.blocks or interior.declares else []
-    roles += [USER] if interior.system_block else []
+    if interior.passages.blocks or interior.declares:
+        roles.append(SYSTEM)
+    if interior.system_block:
+        roles.append(USER)
     tagged = [messages.find(role, *interior.tags)[1] for role in (USER, ASSISTANT)]
     is_read = flags(len(messages.roles), np.concatenate(tagged)) | np.isin(messages.roles, roles)
     is_read &= np.any([form.ended(messages) for form in interior.forms.values()], axis=0)
@@ -84,7 +109,10 @@ def _ids_of(messages: Interiors, index: int) -> Ids:
 def _change(
     role: int, ids: Ids, terminator: int | None, grammar: Grammar, systems: Sequence[str] | None = None
 ) -> Change | None:
-    """`systems` are the texts of the conversation's system turns, which can only clear a turn."""
+    """Where one turn first differs from the template's text, counted from the turn's first token.
+
+    `systems` are the texts of the conversation's system turns, which can only clear a turn.
+    """
     forms, passages = grammar.interior.forms, grammar.interior.passages
     if role in (ASSISTANT, TOOL) and (change := _out_of_form(forms[role], ids, terminator, grammar)):
         return change

@@ -67,6 +67,15 @@ def folder(tmp_path):
     return make
 
 
+@pytest.mark.parametrize("result", [[18, 21], ["mild", "dry"], [{"type": "text"}]])
+def test_a_tools_result_may_be_any_list(result, folder):
+    template = each_turn("{{ m.content }}{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}")
+    messages = list(CALLING["messages"])
+    messages[2] = say("tool", result, tool_call_id="call-1")
+    report = audit([{"messages": messages}], tokenizer=folder(template))
+    assert (report.status, by_row(report)) == ("pass", [])
+
+
 @pytest.mark.parametrize("kind", ["rows", "table", "jsonl", "parquet", "arrow"])
 @pytest.mark.parametrize("row", [HEALTHY, {"prompt": "Where?", "completion": " Lima."}])
 def test_a_length_limit_cannot_be_checked_beside_a_column_of_images(kind, row, folder, tmp_path):

@@ -236,12 +236,17 @@ def is_empty(message: Message) -> bool:
     content = message.get("content")
     if isinstance(content, str) and content and not content.isspace():
         return False
-    if isinstance(content, list) and any(
-        part.get("type") != "text" or part["text"].strip() for part in content
-    ):
+    if isinstance(content, list) and not all(map(_is_blank_text, content)):
         return False
     # Reasoning alone is no answer, but it may stand in a step of its own.
     return not _has_any(message, (*CALLS, "tool_responses", *(REASONING if content is None else ())))
+
+
+def _is_blank_text(part: object) -> bool:
+    """A tool's result may be a list of any values, so `part` need not be a well-formed part."""
+    if not (isinstance(part, dict) and part.get("type") == "text"):
+        return False
+    return isinstance(text := part.get("text"), str) and not text.strip()
 
 
 def _has_any(message: Message, keys: Collection[str]) -> bool:

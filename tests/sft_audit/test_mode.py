@@ -374,6 +374,30 @@ def test_a_secret_in_a_map_of_a_saved_dataset(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    "rules",
+    [{"ignore_paths": ["$.calls[*][*]"]}, {"ignore_paths": ["$.calls[*][1]"]}, {"ignore": ["calls.token"]}],
+)
+def test_a_rule_that_takes_the_entries_of_a_map_for_lists_is_refused(rules):
+    rows = [sample(calls=[["add", {"token": SECRET}]])]
+    report = json_regress.compare(rows, rows, mode="sft", **rules)
+    assert report.summary().startswith("ERROR  sft  invalid_rules")
+    assert SECRET not in report.to_json()
+
+
+def test_a_secret_in_either_text_of_a_pair(tmp_path):
+    text = json.dumps({"token": SECRET})
+    rows = [sample(history=[[text, text]])]
+    written = Baselines(tmp_path).write(rows, mode="sft", ignore_paths=["$..token"])
+    assert SECRET not in written.read_text()
+
+
+@pytest.mark.parametrize(("value", "status"), [(0.5, "match"), (0.1, "mismatch")])
+def test_a_cast_is_a_change_only_if_it_changes_a_value(value, status):
+    expected, actual = ([sample(weights=np.array([value], dtype))] for dtype in ("float64", "float32"))
+    assert outcome(actual, expected)[0] == status
+
+
 def test_ignored_ids_and_values_that_cannot_be_compared(tmp_path):
     actual = [sample("x", image=object(), meta={"image": object()}), sample("y")]
     expected = [sample("a", meta={}), sample("b")]

@@ -53,10 +53,27 @@ class Ignored(NamedTuple):
         if _MAY_HOLD_MEMBERS.isdisjoint(map(type, value)):
             return value
         if all(map(_is_entry, value)):
-            # Arrow gives a map as the list of its entries.
-            entries = (entry for entry in value if not self.selects(*steps, entry[0]))
-            return [(key, self.taken_out_of(member, *steps, key)) for key, member in entries]
+            return self._kept_entries(value, steps)
         return [self.taken_out_of(element, *steps, None) for element in value]
+
+    def _kept_entries(self, entries: Sequence[Any], steps: Steps) -> list[tuple[str, Any]]:
+        """Arrow gives a map as a list of (key, value), and a baseline stores it so.
+
+        Plain pairs, such as Alpaca's `history`, look the same. A rule that selects more of them as lists
+        than as a map is refused: to follow it could hide a change, and to pass it over could store a secret.
+        """
+        kept = [
+            (self._showable(key, (*steps, None, None)), self.taken_out_of(member, *steps, key))
+            for key, member in entries
+            if not self.selects(*steps, key)
+        ]
+        if any(self.taken_out_of(list(entry), *steps, None) != list(entry) for entry in kept):
+            raise Failure(
+                "invalid_rules",
+                f"the rules select inside the pairs of {_name(steps)!r}, which mode sft reads as the keys "
+                "and values of a map; ignore all of it, or write the path as $..NAME",
+            )
+        return kept
 
     def _showable(self, text: str, steps: Steps) -> str:
         """Text that holds JSON with an ignored member, as a tool call's arguments may, becomes a digest."""
@@ -68,9 +85,13 @@ def _is_entry(value: Any) -> bool:
     return type(value) in (list, tuple) and len(value) == 2 and type(value[0]) is str
 
 
+def _name(steps: Steps) -> str:
+    return ".".join(step for step in steps if step is not None)
+
+
 @functools.lru_cache(maxsize=4096)
 def _selects(ignored: Ignored, steps: Steps) -> bool:
-    name = ".".join(step for step in steps if step is not None)
+    name = _name(steps)
     if any(fnmatch.fnmatchcase(name, glob) for glob in ignored.names):
         return True
     for path in ignored.paths:

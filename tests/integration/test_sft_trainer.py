@@ -330,8 +330,15 @@ def plain_trainer(make_trainer, tokenizer, tmp_path):
     return make
 
 
-@pytest.mark.parametrize("kind", [list, lambda rows: datasets.Dataset.from_list(rows).with_format("torch")])
-@pytest.mark.parametrize("column", ["labels", "completion_mask", "assistant_masks"])
+ROW_KINDS = {
+    "list": list,
+    "torch": lambda rows: datasets.Dataset.from_list(rows).with_format("torch"),
+    "hidden by the format": lambda rows: datasets.Dataset.from_list(rows).with_format("torch", ["input_ids"]),
+}
+
+
+@pytest.mark.parametrize("kind", ROW_KINDS.values(), ids=ROW_KINDS)
+@pytest.mark.parametrize("column", ["labels", "completion_mask", "assistant_masks", "loss_mask"])
 def test_a_mask_that_the_collator_throws_away(column, kind, plain_trainer, tokenizer):
     padding = copy.deepcopy(tokenizer)
     padding.pad_token = "<|endoftext|>"
@@ -347,6 +354,39 @@ def test_a_mask_that_the_collator_throws_away(column, kind, plain_trainer, token
     whole = row["input_ids"] if column == "labels" else [1] * len(mask)
     trainer = plain_trainer(kind([{"input_ids": row["input_ids"], column: whole}]), collator)
     assert audit_trainer(trainer).status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("column", "is_hidden"), [("completion_mask", True), ("assistant_masks", False), ("loss_mask", False)]
+)
+def test_a_mask_that_trl_does_not_apply(column, is_hidden, plain_trainer, make_trainer):
+    def trainer(make_mask):
+        rows = datasets.Dataset.from_list(
+            [row | {"labels": row["input_ids"], column: make_mask(row)} for row in plain_trainer.rows]
+        )
+        return make_trainer(rows.with_format(None, ["input_ids", "labels"]) if is_hidden else rows, **WHOLE)
+
+    report = audit_trainer(trainer(lambda row: [int(label != -100) for label in row["labels"]]))
+    assert report.status == "fail" and column in report["examples"]["ROLE_POLICY_VIOLATION"][0]["message"]
+    assert audit_trainer(trainer(lambda row: [1] * len(row["labels"])))
+
+
+def test_a_null_mask_is_an_absent_one(plain_trainer, make_trainer):
+    rows = [{"input_ids": row["input_ids"], "completion_mask": None} for row in plain_trainer.rows]
+    assert audit_trainer(make_trainer(datasets.Dataset.from_list(rows), **WHOLE))
+
+
+def test_labels_that_mask_only_left_padding_need_a_stated_policy(plain_trainer, make_trainer, tokenizer):
+    ids, pads = plain_trainer.rows[0]["input_ids"], 60
+    row = {
+        "input_ids": [tokenizer.pad_token_id] * pads + ids,
+        "attention_mask": [0] * pads + [1] * len(ids),
+        "labels": [-100] * pads + ids,
+    }
+    trainer = make_trainer(datasets.Dataset.from_list([row]), **WHOLE)
+    report = audit_trainer(trainer)
+    assert report.status == "fail" and "mask only the padding on the left" in report.summary()
+    assert audit_trainer(trainer, roles="all")
 
 
 def test_a_mask_of_plain_text_that_the_collator_throws_away(plain_trainer, tokenizer):

@@ -11,7 +11,7 @@ import numpy as np
 
 from json_regress.plugin import Failure
 from json_regress_sft.data.records import CONVERTERS
-from json_regress_sft.data.rows import ARRAYS, IDS, LABELS, MASK
+from json_regress_sft.data.rows import ARRAYS, IDS, LABELS, LOSS_MASKS, MASK
 
 _TOTALS = "cu_seq_lens_q"
 _LENGTHS = "seq_lengths"
@@ -49,9 +49,18 @@ def collated_rows(
         yield from _rows(batch)
 
 
-def given_rows(loading: Loading) -> Iterator[object]:
-    """The rows before any collator has seen them."""
-    return itertools.chain.from_iterable(batches(loading._replace(collator=list, workers=0), None))
+def given_rows(loading: Loading, count: int) -> Iterator[object]:
+    """The first `count` rows before any collator has seen them.
+
+    A dataset's format or transform may hide its labels and masks, so those follow as rows of their own.
+    """
+    dataset = loading.dataset
+    shown = itertools.chain.from_iterable(batches(loading._replace(collator=list, workers=0), None))
+    yield from itertools.islice(shown, count)
+    if hasattr(dataset, "save_to_disk"):
+        stored = [name for name in (LABELS, MASK, *LOSS_MASKS) if name in dataset.column_names]
+        if stored:
+            yield from itertools.islice(dataset.with_format(None, columns=stored), count)
 
 
 def batches(loading: Loading, model: Any) -> Iterator[Mapping[str, Any]]:

@@ -1,17 +1,23 @@
-"""What a trainer's own settings say that the audit should expect, so that a healthy one needs no keyword."""
+"""What a trainer's own settings say that the audit should expect, so that a healthy one needs no keyword.
 
-from collections.abc import Iterable, Mapping, Set
+the trainer                                          the roles that may be trained
+SFTConfig(assistant_only_loss=True)                  assistant
+SFTConfig(), and rows of messages                    all
+SFTConfig(), and rows with a completion_mask         assistant; TRL ignores the mask, so this fails
+a collator that the audit does not know              assistant
+"""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from json_regress_sft.contract import IGNORE
-from json_regress_sft.data.rows import COMPLETION_MASK, LABELS, MASK
+from json_regress_sft.data.rows import ASSISTANT_MASK, COMPLETION_MASK, LABELS, LOSS_MASK, MASK
 from json_regress_sft.trainers import models
 
 _WHOLE_TEXT_COLLATORS = ("DataCollatorForLanguageModeling", "DataCollatorWithFlattening")
 """transformers' collators that make the labels a copy of the ids."""
-_ANSWER_MASKS = (COMPLETION_MASK, "assistant_masks")
 
 
 class Loss(NamedTuple):
@@ -33,9 +39,9 @@ def read_loss(
     given_rows: Iterable[object],
     collator: Any,
     completion_only: bool | None,
-    rows: Iterable[Mapping[str, Any]],
+    collated_rows: Iterable[Mapping[str, Any]],
 ) -> Loss:
-    """Read the loss mode. The first rows, given and collated, are read only if the settings mask nothing.
+    """Which tokens the trainer means to train. The rows are read only if its settings mask nothing.
 
     The rows can only make the policy stricter: a mask that they came with shows that prompts are not meant
     to be trained, even if the collator then throws it away.
@@ -47,21 +53,53 @@ def read_loss(
             return Loss(("assistant", "text"), "the trainer has completion_only_loss")
     elif not copies_ids(collator):
         return Loss(("assistant",), "the trainer does not say which tokens it means to train")
-    given = [row for row in given_rows if isinstance(row, Mapping)]
-    masks = {name for row in given for name in _ANSWER_MASKS if not np.asarray(row.get(name, 1)).all()}
-    if not all(map(_starts_trained, rows)):
-        return Loss(("assistant", "text"), "the labels mask the prompts")
-    if not all(map(_starts_trained, given)):
-        return Loss(("assistant",), "the rows' labels mask the prompts, but the collator replaces them", True)
-    if is_trl(arguments) and arguments.completion_only_loss is None and COMPLETION_MASK in masks:
-        return Loss(
-            ("assistant",), "the rows have a completion_mask, which needs completion_only_loss=True", True
-        )
-    if masks and not is_trl(arguments):
-        return Loss(
-            ("assistant",), f"the rows have the column {min(masks)}, which this collator does not use", True
-        )
+    given, collated = [row for row in given_rows if isinstance(row, Mapping)], list(collated_rows)
+    if any(map(_masks_prompt, collated)):
+        reason = "the labels mask the prompts"
+        if any(map(_is_left_padded, given)) and not any(map(_masks_prompt, given)):
+            # `labels[:prompt_length] = -100` on such a row gives the same labels as a loss on the whole text.
+            reason = (
+                "the labels mask only the padding on the left, where a mask that was meant for the prompts "
+                'would land too; if every token is meant to be trained, pass roles="all"'
+            )
+        return Loss(("assistant", "text"), reason)
+    if lost := _lost_mask(arguments, given, collated):
+        return Loss(("assistant",), lost, loses_mask=True)
     return Loss(("all",), "the trainer's loss is on the whole text")
+
+
+def _lost_mask(
+    arguments: Any, given: Sequence[Mapping[str, Any]], collated: Sequence[Mapping[str, Any]]
+) -> str | None:
+    """How the given rows mask their prompts, if they do. The collated labels are known not to."""
+    if any(map(_masks_prompt, given)):
+        return "the rows' labels mask the prompts, but the collator replaces them"
+    # A `loss_mask` also has zeros on padding. One that reaches the batches is left to the checks.
+    if any(_masks_prompt(row, LOSS_MASK) for row in given) and not any(LOSS_MASK in row for row in collated):
+        return f"the rows have the column {LOSS_MASK}, which this collator does not use"
+    for column in (ASSISTANT_MASK, COMPLETION_MASK):
+        if all(row.get(column) is None or np.asarray(row[column]).all() for row in given):
+            continue
+        if column == ASSISTANT_MASK or not is_trl(arguments):
+            return f"the rows have the column {column}, which this collator does not use"
+        if arguments.completion_only_loss is None:
+            return "the rows have a completion_mask, which needs completion_only_loss=True"
+    return None
+
+
+def _masks_prompt(row: Mapping[str, Any], column: str = LABELS) -> bool:
+    """Whether the column masks the row's second token. The first is never predicted, so it says nothing."""
+    values = np.atleast_1d(np.asarray(row.get(column, ())))
+    attention = np.asarray(row.get(MASK, ()))
+    if attention.shape == values.shape:
+        values = values[attention != 0]
+    masked = IGNORE if column == LABELS else 0
+    return values.size > 1 and bool(values.flat[1] == masked)
+
+
+def _is_left_padded(row: Mapping[str, Any]) -> bool:
+    attention = np.ravel(np.asarray(row.get(MASK, ())))
+    return attention.size > 0 and bool(attention[0] == 0)
 
 
 def has_completions(arguments: Any, columns: Set[str]) -> bool:
@@ -91,15 +129,6 @@ def copies_ids(collator: Any) -> bool:
 def unwrapped(collator: Any) -> Any:
     """The collator inside the wrapper with which transformers removes unused columns."""
     return getattr(collator, "data_collator", collator)
-
-
-def _starts_trained(row: Mapping[str, Any]) -> bool:
-    """Whether the row's second token has a label. Its first is never predicted, so it may be masked."""
-    labels = np.atleast_1d(np.asarray(row.get(LABELS, ())))
-    mask = np.asarray(row.get(MASK, ()))
-    if mask.shape == labels.shape:
-        labels = labels[mask != 0]
-    return labels.size < 2 or bool(labels.flat[1] != IGNORE)
 
 
 def is_wrapped(arguments: Any, packs: bool) -> bool:

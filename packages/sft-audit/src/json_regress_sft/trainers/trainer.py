@@ -175,9 +175,7 @@ def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, Trai
         first_rows = itertools.islice(
             collated_rows(run.training, run.model, _batch_count(run)), _ROWS_TO_SEE_THE_LOSS
         )
-        given = itertools.islice(
-            given_rows(run.training._replace(dataset=run.given_dataset)), _ROWS_TO_SEE_THE_LOSS
-        )
+        given = given_rows(run.training._replace(dataset=run.given_dataset), _ROWS_TO_SEE_THE_LOSS)
         loss = policy.read_loss(arguments, given, collator, run.completion_only, first_rows)
         options = msgspec.structs.replace(options, roles=loss.roles)
         notes.append(f"the policy is {','.join(loss.roles)}, since {loss.reason}")

@@ -100,7 +100,7 @@ def audit(
     from json_regress_sft.auditing import engine
 
     check_new(report, html)
-    with _working(data, given) as (sources, options), Executor(options.jobs, options.dask) as executor:
+    with _quiet_inputs(data, given) as (sources, options), Executor(options.jobs, options.dask) as executor:
         done = engine.run_audit(sources, options, plan.load_vocabulary(options), executor)
         result = api.audit_report(done, with_excerpts=format != "json")
 
@@ -137,7 +137,7 @@ def compare(
     check_new(report, html)
     title = f"{shown_name(before)} against {shown_name(after)}"
     with (
-        _working([before, after], given) as (sources, options),
+        _quiet_inputs([before, after], given) as (sources, options),
         Executor(options.jobs, options.dask) as executor,
     ):
         done = comparison.run_comparison({"BEFORE": sources[0], "AFTER": sources[1]}, options, executor)
@@ -171,12 +171,12 @@ def show(
     """
     from json_regress_sft.render import text, views
 
-    with _working(data, given) as (sources, options):
-        viewer = views.find(sources, options, sample_id)
-        sample = viewer.sample()
+    with _quiet_inputs(data, given) as (sources, options):
+        view = views.find(sources, options, sample_id)
+        sample = view.sample()
     if format == "json":
         tokens = [msgspec.structs.asdict(token) for token in sample.tokens]
-        shown = {"id": sample.id, "findings": viewer.sample_codes, "tokens": tokens}
+        shown = {"id": sample.id, "findings": view.sample_codes, "tokens": tokens}
         emit(canonical.dumps({"ok": True, "sample": shown}))
     else:
         emit(text.render(text.sample_lines(sample), use_colour()))
@@ -228,7 +228,7 @@ def serve(
 
 
 @contextlib.contextmanager
-def _working(paths: Sequence[str], given: Mapping[str, Any]) -> Iterator[tuple[list[Source], Options]]:
+def _quiet_inputs(paths: Sequence[str], given: Mapping[str, Any]) -> Iterator[tuple[list[Source], Options]]:
     """`_inputs`, with standard output kept clear meanwhile."""
     with output_to_stderr(), show_progress(), _inputs(paths, given) as opened:
         yield opened

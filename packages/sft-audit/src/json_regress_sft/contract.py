@@ -1,4 +1,10 @@
-"""The names and numbers that the contract fixes."""
+"""The constants of the audit: label contracts, roles and resource limits.
+
+A *contract* says how the labels line up with the ids. For the ids `7 8 9`:
+
+    causal-lm-unshifted-v1    labels -100 8 9     the model shifts them, as those of transformers do
+    causal-lm-shifted-v1      labels 8 9 -100     each label is the next token already
+"""
 
 from typing import NamedTuple
 
@@ -31,8 +37,16 @@ class ResourceLimits(NamedTuple):
 
 INTERACTIVE_TEXT_UNITS = 1 << 20
 LIMITS = {
-    "default": ResourceLimits(16 << 20, 1 << 20, 64 << 20),
-    "interactive": ResourceLimits(10_000, 10_000, 100_000, (200, 100_000), INTERACTIVE_TEXT_UNITS),
+    "default": ResourceLimits(
+        sample_tokens=16 << 20, sample_intervals=1 << 20, sample_interval_tokens=64 << 20
+    ),
+    "interactive": ResourceLimits(
+        sample_tokens=10_000,
+        sample_intervals=10_000,
+        sample_interval_tokens=100_000,
+        budget=(200, 100_000),
+        text_units=INTERACTIVE_TEXT_UNITS,
+    ),
 }
 MAX_DOCUMENT_BYTES = 2 << 30
 MAX_LINE_BYTES = 512 << 20

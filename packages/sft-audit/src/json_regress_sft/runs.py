@@ -108,10 +108,12 @@ class Runs:
         return len(self.starts) > 0
 
     def __or__(self, other: "Runs") -> "Runs":
-        return self._with(other, 1) if self and other else self or other
+        if not (self and other):
+            return self or other
+        return self._covered_with(other, times=1)
 
     def __and__(self, other: "Runs") -> "Runs":
-        return self._with(other, 2) if self and other else NO_RUNS
+        return self._covered_with(other, times=2) if self and other else NO_RUNS
 
     def __sub__(self, other: "Runs") -> "Runs":
         if not (self and other):
@@ -154,7 +156,7 @@ class Runs:
         cuts = cuts[changes(cuts) & self.holds(cuts) & self.holds(cuts - 1)]
         return np.sort(np.append(self.starts, cuts)), np.sort(np.append(self.ends, cuts))
 
-    def _with(self, other: "Runs", times: int) -> "Runs":
+    def _covered_with(self, other: "Runs", times: int) -> "Runs":
         return Runs.cover(np.append(self.starts, other.starts), np.append(self.ends, other.ends), times)
 
     def _reaching(self, positions: Ints) -> Ints:

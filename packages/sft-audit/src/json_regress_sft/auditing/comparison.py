@@ -1,4 +1,14 @@
-"""Two audits side by side: which samples changed, and which findings are new or resolved."""
+"""Two audits side by side: which samples changed, and which findings are new or resolved.
+
+Samples are paired by id, and a finding is known by its code, its sample and its token:
+
+    before    a: PADDING_SUPERVISED on tokens 5, 6    b: no finding
+    after     b: NO_SUPERVISION                       a: PADDING_SUPERVISED on tokens 6, 7
+    new       a, token 7, and b's finding             resolved: a, token 5
+
+Once both sides number their samples alike, each (sample, token) is one integer. The new findings of a
+code are then one set of `Runs` minus another.
+"""
 
 import heapq
 import itertools
@@ -12,7 +22,7 @@ import numpy as np
 
 from json_regress.plugin import Executor, Failure
 from json_regress_sft.auditing.engine import Audit, run_audit
-from json_regress_sft.auditing.index import Samples
+from json_regress_sft.auditing.index import ComparedSamples
 from json_regress_sft.auditing.report import describe, not_run_because, status_of
 from json_regress_sft.auditing.summary import MAX_SAMPLES, Finding
 from json_regress_sft.batch.digests import DIGEST, Digests
@@ -31,12 +41,12 @@ _STRIDE = 2 * max(limits.sample_tokens for limits in LIMITS.values())
 """Room for every token index of one sample, so that a (sample, token) is one number."""
 
 
-class Side:
+class AuditedVersion:
     """One audit, with what it kept of each sample joined up."""
 
     def __init__(self, label: str, audit: Audit) -> None:
         for code in ("UNSUPPORTED_CONTRACT", "RESOURCE_LIMIT", "INVALID_SAMPLE_ID"):
-            for example in audit.summary.examples.get(code, ()):
+            if example := audit.summary.first_examples.get(code):
                 found = describe(audit, example)
                 where = "" if example.sample == DOCUMENT else f" in sample {found['sample_id']!r:.100}"
                 message = f"{label} cannot be compared: {code}{where}: {found['message']}"
@@ -44,7 +54,7 @@ class Side:
         self.audit = audit
         self.status = status_of(list(audit.summary.topic("findings")), audit.plan.options.accept)
         records = zip(audit.index.firsts, audit.index.records, strict=False)
-        self._parts: list[tuple[int, Samples]] = [
+        self._parts: list[tuple[int, ComparedSamples]] = [
             (first, record.samples) for first, record in records if record.samples
         ]
         self.lengths = np.concatenate([NO_INTS, *(part.lengths for _, part in self._parts)])
@@ -73,7 +83,7 @@ class Side:
         bases = rows[kept] * _STRIDE + 1
         return Runs.cover(bases + hits.starts[kept], bases + hits.stops[kept])
 
-    def findings_not_in(self, other: "Side", ordinals_here: Ints) -> dict[str, Hits]:
+    def findings_not_in(self, other: "AuditedVersion", ordinals_here: Ints) -> dict[str, Hits]:
         """The findings that `other` lacks. `ordinals_here` has its samples' ordinals on this side."""
         extra = {}
         for code in self.audit.summary.topic("findings"):
@@ -97,8 +107,8 @@ def examples(hits: dict[str, Hits]) -> dict[str, Finding]:
 
 @dataclass(frozen=True)
 class Comparison:
-    before: Side
-    after: Side
+    before: AuditedVersion
+    after: AuditedVersion
     in_after: Ints
     """For each sample of `before`, its ordinal in `after`. It is negative if the sample is not there."""
     in_before: Ints
@@ -209,7 +219,7 @@ def run_comparison(
     if isinstance(options.overlap, Iterator):  # Both audits read it.
         options = msgspec.structs.replace(options, overlap=list(options.overlap))
     before, after = (
-        Side(label, run_audit(source, options, vocabulary, executor, keep))
+        AuditedVersion(label, run_audit(source, options, vocabulary, executor, keep))
         for label, source in sources.items()
     )
     for field, earlier, later in (

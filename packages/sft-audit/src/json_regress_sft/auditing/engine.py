@@ -35,6 +35,15 @@ _MAX_UNTRUSTED_VALUES = 1 << 24
 """Under a budget, a compressed block that says it holds more values than this is not expanded."""
 _TEMPLATE_BATCH_SCALE = 4
 """Checking a batch against a template takes thousands of numpy calls, so there larger batches pay."""
+_UNREADABLE = (
+    "LENGTH_MISMATCH",
+    "RESOURCE_LIMIT",
+    "SEGMENT_INVALID",
+    "MALFORMED_ROW",
+    "MIXED_FORMATS",
+    "TEMPLATE_REFUSED",
+)
+"""A row with one of these findings gives no sources, so an overlap with it would go unseen."""
 
 
 @dataclass
@@ -162,6 +171,7 @@ def _summaries(dataset: Dataset, plan: Plan, executor: Executor) -> Iterator[Sum
     size = sum(piece.size for piece in dataset.pieces)
     task = functools.partial(summarise, plan)
     if not dataset.files:
+        # Rows in memory would cost more to send to a worker than to audit.
         executor = Executor(1)
     with progress("auditing", size) as bar, unchanged(*dataset.files):
         parts = executor.map(task, dataset.pieces, size if len(dataset.pieces) > 1 else 0)
@@ -180,9 +190,8 @@ def _past_budget(dataset: Dataset, plan: Plan) -> Counter[str] | None:
         if piece.peak_values > _MAX_UNTRUSTED_VALUES:
             return seen
         for rows in piece.read(1):
-            for length, labels in zip(
-                rows.arrays[IDS].lengths, align_labels(rows, plan).label_counts, strict=True
-            ):
+            label_counts = align_labels(rows, plan).label_counts
+            for length, labels in zip(rows.arrays[IDS].lengths, label_counts, strict=True):
                 seen.update(samples=1, tokens=int(length), labels=int(labels))
                 if seen["samples"] > most_samples or seen["tokens"] > most_tokens:
                     return seen
@@ -201,15 +210,8 @@ def _read_evaluation(source: Any, vocabulary: Vocabulary, plan: Plan, executor: 
             raise Failure("invalid_input", "it exceeds the limit on samples or tokens")
     except Failure as failure:
         raise Failure(failure.code, f"the evaluation set: {failure.message}", failure.location) from None
-    for code in (
-        "LENGTH_MISMATCH",
-        "RESOURCE_LIMIT",
-        "SEGMENT_INVALID",
-        "MALFORMED_ROW",
-        "MIXED_FORMATS",
-        "TEMPLATE_REFUSED",
-    ):
-        for example in audit.summary.examples.get(code, ()):
+    for code in _UNREADABLE:
+        if example := audit.summary.first_examples.get(code):
             raise Failure("invalid_input", f"the evaluation set has {code} in {audit.name(example.sample)}")
     if not audit.summary.counts["total", "text"]:
         raise Failure("invalid_input", "the evaluation set has no tokens, so overlap cannot be checked")

@@ -34,7 +34,8 @@ def as_document(audit: Audit) -> dict[str, Any]:
     """The input as it was audited, in the contract's form. It has no samples if none was audited."""
     samples = []
     names = audit.index.names()
-    for piece in () if audit.over_budget else audit.dataset.pieces:
+    pieces = () if audit.over_budget else audit.dataset.pieces
+    for piece in pieces:
         for rows in piece.read(audit.plan.batch_tokens):
             batch = build_batch(rows, audit.plan)
             samples += [

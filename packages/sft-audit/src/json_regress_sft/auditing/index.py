@@ -24,7 +24,7 @@ from json_regress_sft.runs import Ints, changes
 
 
 @dataclass(frozen=True)
-class Samples:
+class ComparedSamples:
     """What a comparison needs of each sample."""
 
     lengths: Ints
@@ -44,7 +44,7 @@ class BatchRecord:
     given_names: bytes | None
     """Pickled, which is the most compact form that gives any text back exactly."""
     sides: Ints | None = None
-    samples: Samples | None = None
+    samples: ComparedSamples | None = None
     spooled: Spooled | None = None
     notes: dict[str, Any] = field(default_factory=dict)
     """By the name of the check that took them."""
@@ -80,7 +80,7 @@ def record_batch(shard: int, batch: Batch, hits: dict[str, Hits], plan: Plan) ->
         # An oversized row has no values to digest, and a dataset that has one is refused by any comparison.
         if plan.keep == "columns" and not batch.tokens.oversized.any():
             columns = digest_columns(batch.rows)
-        samples = Samples(batch.rows.arrays[IDS].lengths, batch.tokens.label_counts, hits, columns)
+        samples = ComparedSamples(batch.rows.arrays[IDS].lengths, batch.tokens.label_counts, hits, columns)
     spooled = spool(batch, hits, plan.spool) if plan.spool else None
     return BatchRecord.of_rows(
         shard, batch.rows, samples=samples, spooled=spooled, notes=take_notes(batch, plan)
@@ -99,20 +99,26 @@ class SampleIndex:
         for record in records:
             self._lines_before.append(lines[record.shard])
             lines[record.shard] += record.line_count
-        self._open: tuple[int, list[str]] = -1, []
+        self._last_read: tuple[int, list[str]] = -1, []
+        """The index of the record whose ids were last asked for, and those ids."""
+
+    def locate(self, ordinal: int) -> tuple[int, int]:
+        """The index of the sample's record, and its row in that batch."""
+        index = bisect.bisect_right(self.firsts, ordinal) - 1
+        return index, ordinal - self.firsts[index]
 
     def name(self, ordinal: int) -> str:
         """Quickest when called in order."""
-        index = bisect.bisect_right(self.firsts, ordinal) - 1
-        if self._open[0] != index:
-            self._open = index, self._names(index)
-        return self._open[1][ordinal - self.firsts[index]]
+        index, row = self.locate(ordinal)
+        if self._last_read[0] != index:
+            self._last_read = index, self._names(index)
+        return self._last_read[1][row]
 
     def side(self, ordinal: int) -> str | None:
         """In preference data, which side of its row the sample is."""
-        index = bisect.bisect_right(self.firsts, ordinal) - 1
+        index, row = self.locate(ordinal)
         sides = self.records[index].sides
-        return None if sides is None else SIDES[sides[ordinal - self.firsts[index]]]
+        return None if sides is None else SIDES[sides[row]]
 
     def names(self) -> Iterator[str]:
         return itertools.chain.from_iterable(map(self._names, range(len(self.records))))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from json_regress_sft.auditing.engine import Audit
-from json_regress_sft.auditing.summary import Finding, Sample
+from json_regress_sft.auditing.summary import Finding, SampleCounts
 from json_regress_sft.checks import CODES, not_run, running
 from json_regress_sft.checks.base import SEVERITIES
 from json_regress_sft.checks.conversations import remark_on
@@ -17,10 +17,9 @@ EXIT_CODES = {"pass": 0, "fail": 1, "review": 3}
 _ASSUMPTIONS = {
     ("ids", "generated"): "ids were generated from line or row numbers",
     ("labels", "assistant_masks"): "labels were built from assistant_masks, as TRL builds them",
-    (
-        "labels",
-        "completion_mask",
-    ): "labels were built from completion_mask, as under TRL's completion_only_loss",
+    ("labels", "completion_mask"): (
+        "labels were built from completion_mask, as under TRL's completion_only_loss"
+    ),
     ("labels", "loss_mask"): "a token is trained only where loss_mask is not 0",
     ("attention", "assumed"): "rows with no attention_mask attend to every token but their trailing pad ids",
     ("attention", "padded_by_boundaries"): "a last source that repeats one id, with no label, is padding",
@@ -66,10 +65,7 @@ def build_report(audit: Audit) -> dict[str, Any]:
         },
         "samples": [_sample(audit.name(ordinal), sample) for ordinal, sample in enumerate(listed)],
         "samples_truncated": summary.sample_count > len(listed),
-        "length_histogram": [
-            {"from": 1 << bits >> 1, "to": (1 << bits) - 1, "samples": count}
-            for bits, count in sorted((int(bits), count) for bits, count in summary.topic("length").items())
-        ],
+        "length_histogram": _histogram(summary.topic("length")),
         "layout": _layout(audit),
         "checks_not_run": list(not_run(audit.overview)),
         "not_run_because": not_run_because(audit),
@@ -103,14 +99,22 @@ def describe(audit: Audit, finding: Finding) -> dict[str, Any]:
     return described
 
 
-def _sample(name: str, sample: Sample) -> dict[str, Any]:
-    return {
+def _sample(name: str, sample: SampleCounts) -> dict[str, Any]:
+    fields = {
         "id": name,
         "tokens": sample.tokens,
         "supervised_tokens": sample.labels,
         "supervised_ratio": sample.labels / sample.tokens if sample.tokens else 0.0,
-        **({"prediction_targets": sample.targets} if sample.targets >= 0 else {}),
     }
+    if sample.targets >= 0:
+        fields["prediction_targets"] = sample.targets
+    return fields
+
+
+def _histogram(by_bits: dict[str, int]) -> list[dict[str, int]]:
+    """Lengths were counted by their number of bits: 3 bits are the lengths from 4 to 7."""
+    bins = sorted((2 ** int(bits), count) for bits, count in by_bits.items())
+    return [{"from": end // 2, "to": end - 1, "samples": count} for end, count in bins]
 
 
 def _layout(audit: Audit) -> dict[str, Any]:

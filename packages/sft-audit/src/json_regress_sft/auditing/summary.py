@@ -1,4 +1,12 @@
-"""The result of auditing some consecutive samples. Summaries merge, so the split never shows."""
+"""The result of auditing some consecutive samples. Summaries merge, so the split never shows.
+
+A worker numbers its samples from 0. Merging adds the counts, moves the later summary's findings past the
+earlier one's samples, and keeps only the first few of each list:
+
+    earlier    3 samples    NO_SUPERVISION in sample 1
+    later      2 samples    NO_SUPERVISION in sample 0
+    merged     5 samples    NO_SUPERVISION in samples 1 and 3
+"""
 
 import heapq
 import itertools
@@ -52,7 +60,7 @@ def first_runs(code: str, hits: Hits, base: int = 0) -> list[FindingRun]:
     return [FindingRun(Finding(row + base, start, RANK[code]), stop - start) for row, start, stop in runs]
 
 
-class Sample(NamedTuple):
+class SampleCounts(NamedTuple):
     tokens: int
     labels: int
     targets: int
@@ -63,11 +71,11 @@ class Sample(NamedTuple):
 class Summary:
     max_findings: int
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """Everything that adds up, by (topic, key)."""
+    """Everything that adds up, by (topic, key): `("total", "tokens")`, or `("findings", CODE)`."""
     findings: list[Finding] = field(default_factory=list)
     examples: dict[str, list[Finding]] = field(default_factory=dict)
     runs: dict[str, list[FindingRun]] = field(default_factory=dict)
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[SampleCounts] = field(default_factory=list)
     records: list[BatchRecord] = field(default_factory=list)
     gathered: dict[str, Any] = field(default_factory=dict)
     """By the name of the check that gathered it."""
@@ -97,9 +105,11 @@ class Summary:
         examples = [
             Finding(int(hits.rows[at]) + base, int(hits.starts[at]), rank) for at in firsts[:MAX_EXAMPLES]
         ]
-        self._keep(
-            code, examples, (Finding(row + base, token, rank) for row, token in hits.head(self.max_findings))
-        )
+        self._keep_examples(code, examples)
+        has_room = len(self.findings) < self.max_findings
+        if has_room or (self.findings and examples[0] < self.findings[-1]):
+            found = (Finding(row + base, token, rank) for row, token in hits.head(self.max_findings))
+            self.findings = list(itertools.islice(heapq.merge(self.findings, found), self.max_findings))
 
     def add(self, batch: Batch, hits: dict[str, Hits], record: BatchRecord, plan: Plan) -> None:
         """Append a batch."""
@@ -111,14 +121,16 @@ class Summary:
         lengths, labels = batch.rows.arrays[IDS].lengths, batch.tokens.label_counts
         targets = _count_targets(batch, hits)
         room = MAX_SAMPLES - len(self.samples)
-        self.samples += map(Sample, *(part[:room].tolist() for part in (lengths, labels, targets)))
+        self.samples += map(SampleCounts, *(part[:room].tolist() for part in (lengths, labels, targets)))
         totals = {"tokens": lengths, "labels": labels, "targets": targets, "uncounted": targets < 0}
         self.counts.update({("total", key): int(values.sum()) for key, values in totals.items()})
         self.counts["total", "samples"] += len(lengths)
         # Lengths are counted by their number of bits, which gives bins of 1, 2 to 3, 4 to 7 and so on.
         sizes = np.bincount(np.frexp(lengths)[1])
         self.counts.update({("length", str(bits)): count for bits, count in enumerate(sizes.tolist())})
-        self.counts.update({(topic, key): int(rows.sum()) for topic, key, rows in _readings(batch, plan)})
+        self.counts.update(
+            {(topic, key): int(rows.sum()) for topic, key, rows in _ways_of_reading(batch, plan)}
+        )
         self.counts.update(_by_role(batch))
         self.records.append(record)
 
@@ -131,7 +143,7 @@ class Summary:
 
         self.findings += itertools.islice(moved(later.findings), self.max_findings - len(self.findings))
         for code, examples in later.examples.items():
-            self._keep(code, list(moved(examples)), iter(()))
+            self._keep_examples(code, list(moved(examples)))
         for code, runs in later.runs.items():
             kept = self.runs.setdefault(code, [])
             for first, length in runs[: MAX_RUNS - len(kept)]:
@@ -146,10 +158,8 @@ class Summary:
         if later is not None:
             self.gathered[check.name] = check.merge(self.gathered.get(check.name), later, self.sample_count)
 
-    def _keep(self, code: str, examples: list[Finding], findings: Iterator[Finding]) -> None:
+    def _keep_examples(self, code: str, examples: list[Finding]) -> None:
         self.examples[code] = sorted(self.examples.get(code, []) + examples)[:MAX_EXAMPLES]
-        if len(self.findings) < self.max_findings or (self.findings and examples[0] < self.findings[-1]):
-            self.findings = list(itertools.islice(heapq.merge(self.findings, findings), self.max_findings))
 
 
 def _count_targets(batch: Batch, hits: dict[str, Hits]) -> Ints:
@@ -162,7 +172,7 @@ def _count_targets(batch: Batch, hits: dict[str, Hits]) -> Ints:
     return targets
 
 
-def _readings(batch: Batch, plan: Plan) -> Iterator[tuple[str, str, Bools]]:
+def _ways_of_reading(batch: Batch, plan: Plan) -> Iterator[tuple[str, str, Bools]]:
     """For each (topic, way), the rows that were read that way."""
     rows, audited, having = batch.rows, batch.tokens.audited, batch.rows.having
     named = np.array([name is not None for name in rows.names]) if rows.names else np.zeros(len(rows), bool)

@@ -158,19 +158,22 @@ def _restorer(kind: Any) -> Callable[[Any], Any]:
         return _parsed
     if pa.types.is_struct(kind):
         fields = [(field.name, _restorer(field.type)) for field in kind]
-        return lambda value: (
-            value
-            and {
+
+        def restore_struct(value: Any) -> Any:
+            if value is None:
+                return None
+            # A tool call's message has a null content in the first place.
+            return {
                 name: restore(value[name])
                 for name, restore in fields
-                # A tool call's message has a null content in the first place.
                 if value[name] is not None or name == "content"
             }
-        )
+
+        return restore_struct
     if is_list(kind):
         restore_item = _restorer(kind.value_type)
         if restore_item is not _unchanged:
-            return lambda value: value and list(map(restore_item, value))
+            return lambda value: None if value is None else list(map(restore_item, value))
     return _unchanged
 
 

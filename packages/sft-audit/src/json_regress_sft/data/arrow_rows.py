@@ -29,7 +29,7 @@ from json_regress_sft.data.rows import (
     Needs,
     Ragged,
     Rows,
-    lacking,
+    missing_column,
 )
 from json_regress_sft.runs import NO_INTS, Bools, Ints, offsets_of
 
@@ -53,7 +53,7 @@ class _BadValue(Exception):
 def columns_to_read(schema: Any, needs: Needs, refuse: Refuse) -> list[str]:
     """The schema's columns that are asked for. It refuses a schema that lacks one that is needed."""
     names = schema.names
-    if cause := lacking(needs, names):
+    if cause := missing_column(needs, names):
         raise refuse(cause)
     wanted = [name for name in names if name in CONVERTERS or (name == IDS_ALIAS and IDS not in names)]
     if needs.others:
@@ -78,6 +78,7 @@ def read_batches(
             except _BadValue as error:
                 raise refuse(f"row {done + error.row + 1}: {error.cause}") from None
             done += batch.num_rows
+        # The next batch is read into the memory that this frees.
         whole = batch = None
 
 
@@ -138,7 +139,7 @@ def _to_rows(batch: Any, needs: Needs) -> Rows:
     )
     given_names = _names(columns[NAME]) if NAME in columns and not needs.ignored.selects(NAME) else None
     if given_names and needs.ignored:
-        given_names = [needs.ignored.taken_out_of(name, NAME) for name in given_names]
+        given_names = [needs.ignored.redacted(name, NAME) for name in given_names]
     others = _others(batch.select(other_names(names, needs.ignored)), needs) if needs.others else ()
     return Rows(arrays, spans, segments, given_names, batch.num_rows, others=others)
 
@@ -149,10 +150,12 @@ def _others(batch: Any, needs: Needs) -> list[dict[str, bytes]]:
         # Python's times have no nanoseconds, and pyarrow drops them in silence.
         if "time64[ns]" in str(field.type):
             raise _BadValue(0, f"{field.name!r:.60} has times in nanoseconds: cast them to integers")
+    if not batch.num_columns:
+        return []
     texts: list[dict[str, bytes]] = []
     step = _OBJECT_BYTES * batch.num_rows // max(batch.nbytes, 1) + 1
     try:
-        for start in range(0, batch.num_rows if batch.num_columns else 0, step):
+        for start in range(0, batch.num_rows, step):
             for row in batch.slice(start, step).to_pylist():
                 texts.append(checked_others(row, needs))
     except BadRow as error:

@@ -13,9 +13,9 @@ from json_regress.jsontext import nonfinite
 from json_regress.plugin import Failure, Source
 from json_regress_sft.contract import MAX_DOCUMENT_BYTES
 from json_regress_sft.data.json_rows import BYTES_PER_TOKEN, RowDecoder, as_written, oversized_row
-from json_regress_sft.data.others import texts_of
+from json_regress_sft.data.others import field_texts
 from json_regress_sft.data.records import MAX_ROW_TOKENS, Record, gather, read_objects
-from json_regress_sft.data.rows import DOCUMENT, Needs, Piece, Rows
+from json_regress_sft.data.rows import DOCUMENT_SAMPLE, Needs, Piece, Rows
 
 _Sample = TypeVar("_Sample")
 _HINT = (
@@ -56,7 +56,9 @@ def from_file(source: Source, needs: Needs) -> tuple[Header, Piece]:
     if any(map(nonfinite.is_stand_in, (document.contract, *document.allowed_roles))):
         raise source.failure("invalid_input", "contract and allowed_roles must hold text, not a number")
     samples = as_written(document.samples, text)
-    piece = Piece(0, size, functools.partial(_read, source, samples, needs._replace(groups=DOCUMENT.groups)))
+    piece = Piece(
+        0, size, functools.partial(_read, source, samples, needs._replace(groups=DOCUMENT_SAMPLE.groups))
+    )
     further = {}
     if needs.others:
         members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
@@ -71,7 +73,7 @@ def from_value(value: Mapping[str, Any], needs: Needs) -> tuple[Header, Piece]:
         document = msgspec.convert(dict(value), _Document[Any])
     except msgspec.ValidationError as error:
         raise Failure("invalid_input", f"the document: {error}; rows go in a list") from None
-    needs = needs._replace(groups=DOCUMENT.groups)
+    needs = needs._replace(groups=DOCUMENT_SAMPLE.groups)
     piece = Piece(0, 0, functools.partial(read_objects, document.samples, needs, "sample"))
     further = {name: value[name] for name in value.keys() - _FIELDS} if needs.others else {}
     return _header(document, further, needs), piece
@@ -79,7 +81,7 @@ def from_value(value: Mapping[str, Any], needs: Needs) -> tuple[Header, Piece]:
 
 def _header(document: _Document[Any], further: Mapping[str, Any], needs: Needs) -> Header:
     try:
-        others = texts_of(further, needs.ignored)
+        others = field_texts(further, needs.ignored)
     except ValueError as error:
         raise Failure("invalid_input", f"a further field of the document: {error}") from None
     return Header(document.contract, document.allowed_roles, others)

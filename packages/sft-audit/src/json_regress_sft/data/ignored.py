@@ -33,14 +33,14 @@ class Ignored(NamedTuple):
     def selects(self, *steps: str | None) -> bool:
         return bool(self) and _selects(self, steps)
 
-    def taken_out_of(self, value: Any, *steps: str | None) -> Any:
+    def redacted(self, value: Any, *steps: str | None) -> Any:
         """The value at these steps, without its ignored members. An ignored element becomes None."""
         if type(value) is dict and value.keys() == {"$bytes"}:
             # This is how bytes are compared, so the key is no step of the user's.
-            return {"$bytes": self.taken_out_of(value["$bytes"], *steps)}
+            return {"$bytes": self.redacted(value["$bytes"], *steps)}
         if type(value) is dict:
             kept = (key for key in value if not self.selects(*steps, key))
-            return {key: self.taken_out_of(value[key], *steps, key) for key in kept}
+            return {key: self.redacted(value[key], *steps, key) for key in kept}
         if type(value) is str:
             return self._showable(value, steps)
         if type(value) is bytes:
@@ -54,7 +54,7 @@ class Ignored(NamedTuple):
             return value
         if all(map(_is_entry, value)):
             return self._kept_entries(value, steps)
-        return [self.taken_out_of(element, *steps, None) for element in value]
+        return [self.redacted(element, *steps, None) for element in value]
 
     def _kept_entries(self, entries: Sequence[Any], steps: Steps) -> list[tuple[str, Any]]:
         """Arrow gives a map as a list of (key, value), and a baseline stores it so.
@@ -63,11 +63,11 @@ class Ignored(NamedTuple):
         than as a map is refused: to follow it could hide a change, and to pass it over could store a secret.
         """
         kept = [
-            (self._showable(key, (*steps, None, None)), self.taken_out_of(member, *steps, key))
+            (self._showable(key, (*steps, None, None)), self.redacted(member, *steps, key))
             for key, member in entries
             if not self.selects(*steps, key)
         ]
-        if any(self.taken_out_of(list(entry), *steps, None) != list(entry) for entry in kept):
+        if any(self.redacted(list(entry), *steps, None) != list(entry) for entry in kept):
             raise Failure(
                 "invalid_rules",
                 f"the rules select inside the pairs of {_name(steps)!r}, which mode sft reads as the keys "

@@ -8,14 +8,14 @@ one, it is judged once, like any row, and each column's lists are parsed togethe
     columns    [[7, 8],[9]]    [[-100, 8],[9]]
 
 If an outline has as many brackets as it has arrays, then none was in a string or in another column, and so
-the lists that were cut are those arrays, in order. Like the quick way for one row, this only ever accepts.
+the lists that were cut are those arrays, in order. Like the fast path for one row, this only ever accepts.
 """
 
 from typing import Any
 
 import numpy as np
 
-from json_regress_sft.data.json_rows import DOUBTS, RowDecoder
+from json_regress_sft.data.json_rows import FAST_PATH_ERRORS, RowDecoder
 from json_regress_sft.data.records import Column, RowsBuilder
 from json_regress_sft.data.rows import ARRAYS, MASK
 from json_regress_sft.runs import Ints
@@ -42,7 +42,7 @@ def add_block(block: bytes, decoder: RowDecoder, builder: RowsBuilder) -> bool:
         ones = _ones(texts) if name == MASK else None
         try:
             columns[name] = ones or _parse(texts, decoder.parser)
-        except DOUBTS:
+        except FAST_PATH_ERRORS:
             return False
     builder.add_many(len(outlines), columns)
     return True
@@ -61,7 +61,7 @@ def _cut_lists(block: bytes) -> tuple[list[bytes], list[bytes]]:
 
 
 def _parse(lists: list[bytes], parser: Any) -> Column:
-    """Parse the insides of lists of integers. Any other text raises one of `DOUBTS`."""
+    """Parse the insides of lists of integers. Any other text raises one of `FAST_PATH_ERRORS`."""
     # A list that holds a list has lost a closing bracket, and so does not parse.
     text = b"[[%b]]" % b"],[".join(lists)
     if b"\n" in text:

@@ -64,12 +64,13 @@ def read_lines(
             stand_in = oversized_row(block)
             # Where one block cannot be read whole, the next is likely to be the same.
             is_regular = is_regular and stand_in is None and add_block(block, decoder, builder)
-            # This finds line ends several times faster than `bytes.split`, and copies no lone line.
-            for line in io.BytesIO(block) if stand_in is None and not is_regular else ():
-                if line.isspace():
-                    blank_lines.append(builder.count + len(blank_lines))
-                else:
-                    builder.add(decoder.decode(line, line_number))
+            if stand_in is None and not is_regular:
+                # This finds line ends several times faster than `bytes.split`, and copies no lone line.
+                for line in io.BytesIO(block):
+                    if line.isspace():
+                        blank_lines.append(builder.count + len(blank_lines))
+                    else:
+                        builder.add(decoder.decode(line, line_number))
             # A block that was read whole has narrower integers, so a batch has room for twice the text.
             held_bytes += len(block) // 2 if is_regular else len(block)
             held_lines = builder.count + len(blank_lines)

@@ -27,7 +27,7 @@ from json_regress_sft.data.records import (
     stand_in_row,
     to_record,
 )
-from json_regress_sft.data.rows import ARRAYS, IDS, IDS_ALIAS, INTERVALS, NAME, Needs, Rows, lacking
+from json_regress_sft.data.rows import ARRAYS, IDS, IDS_ALIAS, INTERVALS, NAME, Needs, Rows, missing_column
 
 try:
     import simdjson
@@ -36,8 +36,8 @@ except ImportError:  # It has no wheels for the newest Pythons.
 
 BYTES_PER_TOKEN = 8
 """How much JSON is read for each token of a batch."""
-DOUBTS = (ValueError, TypeError, AttributeError, RuntimeError, BadRow, Failure)
-"""What the quick way raises on text that it does not accept."""
+FAST_PATH_ERRORS = (ValueError, TypeError, AttributeError, RuntimeError, BadRow, Failure)
+"""What the fast path raises on text that it does not accept."""
 _MAX_SHAPES = 1000
 _AFTER_KEY = (b'":', b": ")
 _INNER_LIST = re.compile(rb"(?:(?<=[\[,])|(?<=[\[,\s]\s))\[[][\s\d-]")
@@ -71,19 +71,20 @@ class RowDecoder:
         if (record := self.accept(text)) is not None:
             return record
         try:
-            return self._judge(text, 1)
+            return self._decode_checked(text, 1)
         except Failure:
-            self._judge(text, number())
+            # Fail again, now with the row's real number in the message.
+            self._decode_checked(text, number())
             raise
 
     def accept(self, text: bytes) -> Record | None:
-        """The record, by the quick way, or None if there is any doubt about the row."""
+        """The record, by the fast path, or None if there is any doubt about the row."""
         if self.parser is None:
             return None
         try:
             row: Any = self.parser.parse(text)
             keys = tuple(row.keys())
-            shape = self._shapes.get(keys) or self._learn(keys)
+            shape = self._shapes.get(keys) or self._shape_of(keys)
             if shape is None or _may_nest(text):
                 return None
             record: Record = {}
@@ -102,13 +103,13 @@ class RowDecoder:
                     {key: jsontext.parse_strict(bytes(members[key]), self._source) for key in shape.others},
                     self._needs,
                 )
-        except DOUBTS:
+        except FAST_PATH_ERRORS:
             return None
         return record
 
-    def _learn(self, keys: tuple[str, ...]) -> _Shape | None:
+    def _shape_of(self, keys: tuple[str, ...]) -> _Shape | None:
         """Work out which columns rows with these keys have. Most files have only one such shape."""
-        if len(set(keys)) < len(keys) or lacking(self._needs, keys):
+        if len(set(keys)) < len(keys) or missing_column(self._needs, keys):
             return None
         columns = keys if IDS in keys else [IDS if key == IDS_ALIAS else key for key in keys]
         arrays = [(key, column) for key, column in zip(keys, columns, strict=True) if column in ARRAYS]
@@ -120,8 +121,8 @@ class RowDecoder:
             self._shapes[keys] = shape
         return shape
 
-    def _judge(self, text: bytes, number: int) -> Record:
-        """The record, by the slow way, which makes every check and says what is wrong."""
+    def _decode_checked(self, text: bytes, number: int) -> Record:
+        """The record, by the slow path, which makes every check and says what is wrong."""
         # Joining files leaves byte-order marks at the starts of lines, which simdjson passes over too.
         text = text.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
         check_row(text, self._source, number)

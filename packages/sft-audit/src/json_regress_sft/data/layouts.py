@@ -19,7 +19,7 @@ class Layout(NamedTuple):
     by_number: bool = False
     """Whether the label is a number, which may also be left over from another task."""
 
-    def goes_with(self, other: "Layout") -> bool:
+    def can_mix_with(self, other: "Layout") -> bool:
         """Whether rows of both may share a dataset. Any completion goes with one that has a number."""
         if self.by_number or other.by_number:
             return self.form == other.form and {self, other}.isdisjoint(_NOT_COMPLETIONS)
@@ -28,10 +28,6 @@ class Layout(NamedTuple):
     @property
     def is_raw(self) -> bool:
         return self.form in ("messages", "text")
-
-    @property
-    def not_for_baselines(self) -> str:
-        return f"mode sft compares rows of input_ids, and these are {self.name}; compare them in mode json"
 
 
 MESSAGES = Layout("messages", "messages")

@@ -57,7 +57,7 @@ def other_texts(columns: Mapping[str, Any], ignored: Ignored) -> dict[str, bytes
     return {name: _encode(value) for name, value in values.items()}
 
 
-def texts_of(fields: Mapping[str, Any], ignored: Ignored) -> dict[str, bytes]:
+def field_texts(fields: Mapping[str, Any], ignored: Ignored) -> dict[str, bytes]:
     """The same for a document's further fields."""
     return {name: _encode(value) for name, value in _kept(fields, ignored).items()}
 
@@ -66,7 +66,7 @@ def _kept(members: Mapping[str, Any], ignored: Ignored) -> dict[str, Any]:
     values = _plain(walk(members, convert=_with_kind).root)
     if isinstance(values, ValueError):
         raise values
-    kept: dict[str, Any] = ignored.taken_out_of(values) if ignored else values
+    kept: dict[str, Any] = ignored.redacted(values) if ignored else values
     return kept
 
 

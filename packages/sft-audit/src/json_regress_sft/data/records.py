@@ -34,7 +34,7 @@ from json_regress_sft.data.rows import (
     Needs,
     Ragged,
     Rows,
-    lacking,
+    missing_column,
 )
 from json_regress_sft.runs import NO_INTS, Ints, offsets_of
 
@@ -72,6 +72,7 @@ def _is_integer(value: object) -> bool:
 
 
 def shown(value: object) -> str:
+    """The value as an error message quotes it."""
     if value is None or isinstance(value, bool):
         return msgspec.json.encode(value).decode()
     return f"{value!r:.40}"
@@ -127,11 +128,9 @@ def _name(column: str, value: object) -> str:
 
 def _intervals(column: str, value: object) -> list[_Span] | list[_Segment]:
     try:
-        return (
-            msgspec.convert(value, list[_Span])
-            if column == "spans"
-            else msgspec.convert(value, list[_Segment])
-        )
+        if column == "spans":
+            return msgspec.convert(value, list[_Span])
+        return msgspec.convert(value, list[_Segment])
     except msgspec.ValidationError as error:
         raise BadRow(f"{column}: {error}") from None
 
@@ -149,13 +148,13 @@ def to_record(row: object, needs: Needs) -> Record:
     if not isinstance(row, Mapping):
         raise BadRow(f"a row must be an object with {IDS}, not {shown(row)}")
     given = {column: value for column, value in row.items() if value is not None}
-    if cause := lacking(needs, list(given)):
+    if cause := missing_column(needs, list(given)):
         raise BadRow(cause)
     if needs.others and needs.ignored.selects(NAME):
         # An error about its value would show it.
         given.pop(NAME, None)
     elif needs.ignored and NAME in given:
-        given[NAME] = needs.ignored.taken_out_of(given[NAME], NAME)
+        given[NAME] = needs.ignored.redacted(given[NAME], NAME)
     record = {name: CONVERTERS[name](name, value) for name, value in given.items() if name in CONVERTERS}
     if IDS not in record:
         record[IDS] = _integers(IDS_ALIAS, given[IDS_ALIAS])

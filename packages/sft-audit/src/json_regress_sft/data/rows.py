@@ -42,14 +42,14 @@ class Needs(NamedTuple):
 TOKENS_ONLY = Needs([(IDS, IDS_ALIAS)])
 TRAINING = Needs([(IDS, IDS_ALIAS), (LABELS, *LOSS_MASKS)])
 EVERY_COLUMN = Needs(TRAINING.groups, others=True)
-DOCUMENT = Needs([(NAME,), (IDS,), (LABELS,), (MASK,)])
+DOCUMENT_SAMPLE = Needs([(NAME,), (IDS,), (LABELS,), (MASK,)])
 _RAW_ADVICE = (
     "; tokenize the data first, or give every row the columns of one raw format: "
     "messages, conversations, instruction and output, prompt and completion, or chosen and rejected"
 )
 
 
-def lacking(needs: Needs, columns: Sequence[str]) -> str | None:
+def missing_column(needs: Needs, columns: Sequence[str]) -> str | None:
     """Why a row with these columns cannot be audited, if it cannot."""
     for group in needs.groups:
         if not any(column in columns for column in group):
@@ -63,7 +63,7 @@ def lacking(needs: Needs, columns: Sequence[str]) -> str | None:
 
 @dataclass(frozen=True)
 class Ragged:
-    """A list of integers for each row."""
+    """A list of integers for each row. `[[7, 8], [9]]` has the values 7, 8, 9 and the offsets 0, 2, 3."""
 
     values: Ints
     offsets: Ints
@@ -126,6 +126,8 @@ NO_INTERVALS = Intervals(NO_INTS, NO_INTS, NO_INTS, NO_INTS, ())
 
 @dataclass(frozen=True)
 class Rows:
+    """One batch of consecutive rows."""
+
     arrays: dict[str, Ragged]
     """Those of `ARRAYS` that some row has, always with `IDS`; and `BASELINE`, as lists of one."""
     spans: Intervals

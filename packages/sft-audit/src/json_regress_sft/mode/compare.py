@@ -5,7 +5,7 @@ import numpy as np
 
 from json_regress.blocks import Block
 from json_regress.plugin import Executor, Failure, Findings, Source
-from json_regress_sft.auditing.comparison import Comparison, Side, first_findings, run_comparison
+from json_regress_sft.auditing.comparison import AuditedVersion, Comparison, first_findings, run_comparison
 from json_regress_sft.auditing.report import describe
 from json_regress_sft.data.rows import IDS, LABELS
 from json_regress_sft.mode.findings import (
@@ -51,9 +51,8 @@ def _add_findings(comparison: Comparison, rules: SftRules, findings: Findings) -
             findings.add("missing", location, details)
             continue
         details.actual = _size(actual, int(partners[ordinal]))
-        if others := [
-            name for name, rows in changed_in.items() if rows[ordinal] and name not in (IDS, LABELS)
-        ]:
+        others = [name for name, rows in changed_in.items() if rows[ordinal] and name not in (IDS, LABELS)]
+        if others:
             details.other_columns = others
         findings.add("sample_changed", location, details)
     for ordinal in comparison.added[: findings.room].tolist():
@@ -86,14 +85,15 @@ def _add_findings(comparison: Comparison, rules: SftRules, findings: Findings) -
     )
 
 
-def _changed_fields(expected: Side, actual: Side) -> list[str]:
+def _changed_fields(expected: AuditedVersion, actual: AuditedVersion) -> list[str]:
     """Those beside the samples, which only a document has."""
     headers = (side.audit.dataset.header for side in (expected, actual))
-    one, other = (header.others if header else {} for header in headers)
-    return sorted(name for name in {*one, *other} if one.get(name) != other.get(name))
+    expected_fields, actual_fields = (header.others if header else {} for header in headers)
+    names = expected_fields.keys() | actual_fields.keys()
+    return sorted(name for name in names if expected_fields.get(name) != actual_fields.get(name))
 
 
-def _size(side: Side, ordinal: int) -> SampleSize:
+def _size(side: AuditedVersion, ordinal: int) -> SampleSize:
     return SampleSize(int(side.lengths[ordinal]), int(side.labels[ordinal]))
 
 

@@ -31,7 +31,8 @@ def open_rows(source: Source, ignored: Ignored, executor: Executor | None = None
     data = source.value if source.in_memory else source
     dataset = open_dataset(data, LIMITS["default"], EVERY_COLUMN._replace(ignored=ignored), executor)
     if dataset.layout is not None:
-        raise source.failure("invalid_input", dataset.layout.not_for_baselines)
+        cause = f"mode sft compares rows of input_ids, and these are {dataset.layout.name}"
+        raise source.failure("invalid_input", f"{cause}; compare them in mode json")
     if not ignored:
         return dataset
     pieces = [
@@ -106,7 +107,7 @@ def _table(file: Source, kind: str, ignored: Ignored) -> Iterator[bytes]:
         may_hold_members = pa.types.is_nested(field.type) or re.search("string|binary", str(field.type))
         if field.name in ARRAYS or not may_hold_members:
             return column
-        return pa.array([ignored.taken_out_of(cell, field.name) for cell in column.to_pylist()], field.type)
+        return pa.array([ignored.redacted(cell, field.name) for cell in column.to_pylist()], field.type)
 
     with tempfile.TemporaryFile() as copy:
         with opened(Snapshot(file), kind.capitalize()) as native:

@@ -59,7 +59,9 @@ def with_tokens(dataset: Dataset, plan: Plan, tokenizer: Tokenizer | None) -> Da
     """The dataset with pieces that tokenize its rows as they read them."""
     layout = plan.layout
     assert layout is not None
-    assumptions = [*dataset.assumptions, *filter(None, [_ASSUMPTIONS.get(layout)])]
+    assumptions = list(dataset.assumptions)
+    if layout in _ASSUMPTIONS:
+        assumptions.append(_ASSUMPTIONS[layout])
     if layout.form == "text":
         assumptions.append(
             "a text is its prompt, its completion and an EOS, with no chat template, as in TRL"

@@ -38,8 +38,8 @@ class _Part(NamedTuple):
     what: str
     text: str
     marks: tuple[str, str]
-    thought_of: int | None
-    """The message, if the part is one that a template may keep for the last answer alone."""
+    reasoning_of: int | None
+    """The index of its message, if the part is one that a template may keep for the last answer alone."""
     is_enclosed: bool
     """The marks stand at both ends of `text`."""
 
@@ -75,14 +75,15 @@ def find_drops(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterat
         asked_again = set()
         for part in marked.parts:
             # A template that refuses the marks leaves only the text itself to look for.
-            if part.is_in(marked_text) if error is None else part.text.strip() in text:
+            is_kept = part.is_in(marked_text) if error is None else part.text.strip() in text
+            if is_kept:
                 continue
-            if part.thought_of in (None, len(marked.chat.messages) - 1):
+            if part.reasoning_of in (None, len(marked.chat.messages) - 1):
                 yield index, (part.code, part.loss_in(marked_text if error is None else text))
-            elif part.code not in asked_again and part.thought_of is not None:
+            elif part.code not in asked_again and part.reasoning_of is not None:
                 asked_again.add(part.code)
                 start = Chat(
-                    marked.chat.side, marked.chat.messages[: part.thought_of + 1], marked.chat.variables
+                    marked.chat.side, marked.chat.messages[: part.reasoning_of + 1], marked.chat.variables
                 )
                 earlier.append((index, start, part))
     renderings = render([(index, start) for index, start, _ in earlier])
@@ -103,10 +104,8 @@ def find_misprints(chats: Sequence[tuple[int, Chat, str]], render: Render) -> It
             elif (
                 isinstance(content, list) and content and message["role"] != "tool" and repr(content) in text
             ):
-                yield (
-                    index,
-                    ("CONTENT_MISPRINTED", f"the parts of {describe(at, message)} are written as a list"),
-                )
+                detail = f"the parts of {describe(at, message)} are written as a list"
+                yield index, ("CONTENT_MISPRINTED", detail)
         if nulls and "None" in text:
             blanked = [
                 {**each, "content": ""} if at in nulls else each for at, each in enumerate(chat.messages)
@@ -114,11 +113,11 @@ def find_misprints(chats: Sequence[tuple[int, Chat, str]], render: Render) -> It
             with_none.append((index, Chat(chat.side, blanked, chat.variables), text, nulls[0]))
     renderings = render([(index, chat) for index, chat, _, _ in with_none])
     for (index, chat, text, at), (other, _) in zip(with_none, renderings, strict=True):
-        if text.count("None") > other.count("None") and _squeezed(text) == _squeezed(other):
-            yield (
-                index,
-                ("CONTENT_MISPRINTED", f'the null content of {describe(at, chat.messages[at])} is "None"'),
-            )
+        if text.count("None") > other.count("None") and _without_none_and_spaces(
+            text
+        ) == _without_none_and_spaces(other):
+            detail = f'the null content of {describe(at, chat.messages[at])} is "None"'
+            yield index, ("CONTENT_MISPRINTED", detail)
 
 
 def find_quoted_calls(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterator[tuple[int, Remark]]:
@@ -150,12 +149,12 @@ def _with_objects(message: Message) -> Message:
     return {**message, "tool_calls": calls} if calls else message
 
 
-def _squeezed(text: str) -> str:
+def _without_none_and_spaces(text: str) -> str:
     return "".join(text.replace("None", "").split())
 
 
 def _is_all_there(chat: Chat, text: str) -> bool:
-    """The quick way, for a conversation of nothing but texts, which the rendering has one after another.
+    """The fast path, for a conversation of nothing but texts, which the rendering has one after another.
 
     A short text may also stand in the template's own words or in another message, so it needs its marks.
     """
@@ -194,17 +193,17 @@ class _Marked:
         self.chat = Chat(chat.side, messages, chat.variables | {"tools": tools})
 
     def _marks(
-        self, code: str, what: str, text: str, thought_of: int | None = None, is_enclosed: bool = False
+        self, code: str, what: str, text: str, reasoning_of: int | None = None, is_enclosed: bool = False
     ) -> tuple[str, str]:
         marks = f"Zq{len(self.parts)}a", f"Zq{len(self.parts)}b"
-        self.parts.append(_Part(code, what, text, marks, thought_of, is_enclosed))
+        self.parts.append(_Part(code, what, text, marks, reasoning_of, is_enclosed))
         return marks
 
-    def _text(self, text: str, code: str, what: str, thought_of: int | None = None) -> str:
+    def _text(self, text: str, code: str, what: str, reasoning_of: int | None = None) -> str:
         """A mark at each end also shows a text that is cut short."""
         if not text.strip():
             return text
-        first, last = self._marks(code, what, text, thought_of, is_enclosed=True)
+        first, last = self._marks(code, what, text, reasoning_of, is_enclosed=True)
         return f"{first} {text} {last}"
 
     def _message(self, index: int, message: Message) -> Message:

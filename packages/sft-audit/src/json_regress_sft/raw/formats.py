@@ -152,7 +152,7 @@ def _chats(row: Mapping[str, Any], layout: Layout) -> list[Chat]:
             raise BadRow(
                 "there is no output: name the answer output, or a pair's answers chosen and rejected"
             )
-        answer = _say("assistant", _text(row, "output"))
+        answer = _message("assistant", _text(row, "output"))
         return [Chat(NO_SIDE, [*_alpaca_prompt(row), answer], variables)]
     if layout in (layouts.MESSAGES, layouts.SHAREGPT):
         return [Chat(NO_SIDE, _conversation(row), variables)]
@@ -164,8 +164,11 @@ def _chats(row: Mapping[str, Any], layout: Layout) -> list[Chat]:
         return [Chat(side, prompt + messages, variables, len(prompt)) for side, messages in answers]
     # The prompt is then what the sides share, short of the answer that each ends with.
     pairs = zip(*(messages[:-1] for _, messages in answers), strict=False)
-    shared = [all(each == pair[0] for each in pair) for pair in pairs]
-    size = [*shared, False].index(False)
+    size = 0
+    for pair in pairs:
+        if any(message != pair[0] for message in pair):
+            break
+        size += 1
     return [Chat(side, messages, variables, size) for side, messages in answers]
 
 
@@ -186,13 +189,13 @@ def _prompt(row: Mapping[str, Any], answers: list[list[Message]]) -> list[Messag
     return _messages(row, column, "user") if column else []
 
 
-def _say(role: str, content: str) -> Message:
+def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
 def _system(row: Mapping[str, Any]) -> list[Message]:
     system = _text(row, "system", required=False)
-    return [_say("system", system)] if system else []
+    return [_message("system", system)] if system else []
 
 
 def _alpaca_prompt(row: Mapping[str, Any]) -> list[Message]:
@@ -202,9 +205,9 @@ def _alpaca_prompt(row: Mapping[str, Any]) -> list[Message]:
     except msgspec.ValidationError as error:
         raise BadRow(f"history must be a list of [question, answer]: {error}") from None
     for question, answer in history:
-        messages += [_say("user", question), _say("assistant", answer)]
+        messages += [_message("user", question), _message("assistant", answer)]
     parts = _text(row, "instruction"), _text(row, "input", required=False)
-    return [*messages, _say("user", "\n".join(filter(None, parts)))]
+    return [*messages, _message("user", "\n".join(filter(None, parts)))]
 
 
 def _conversation(row: Mapping[str, Any]) -> list[Message]:
@@ -220,7 +223,7 @@ def _messages(row: Mapping[str, Any], column: str, role_of_text: str | None = No
     """The column's messages. Given `role_of_text`, a text or a lone message stands for a list of one."""
     value = row.get(column)
     if role_of_text and isinstance(value, str):
-        return [_say(role_of_text, value)]
+        return [_message(role_of_text, value)]
     if role_of_text and isinstance(value, Mapping):
         value = [value]
     if not isinstance(value, list | tuple):
@@ -285,7 +288,9 @@ def _check_calls(calls: object) -> None:
 
 def function_of(call: Any) -> Any:
     """The name and the rest of a tool or a call, which may be wrapped in `function` or not."""
-    return call.get("function") or call if isinstance(call, dict) else call
+    if isinstance(call, dict) and call.get("function"):
+        return call["function"]
+    return call
 
 
 def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:

@@ -104,12 +104,10 @@ def unread_remarks(row: Mapping[str, Any], side: Chat | Text) -> Iterator[Remark
         # A column that the conversation has been given already is only left over.
         if not (isinstance(value, str) and any(_has_text(text, value) for text in texts)):
             yield "FIELD_NOT_READ", f'the column "{column}" is not in the conversation'
-    for column in ("label", "kto_tag") if side.side == NO_SIDE else ():
-        if row.get(column) is False:
-            yield (
-                "FIELD_NOT_READ",
-                f'the column "{column}" is false, and the answer is audited as one to learn',
-            )
+    for column in ("label", "kto_tag"):
+        if side.side == NO_SIDE and row.get(column) is False:
+            detail = f'the column "{column}" is false, and the answer is audited as one to learn'
+            yield "FIELD_NOT_READ", detail
     for index, message in enumerate(messages):
         is_trained = message["role"] == "assistant" and isinstance(side, Chat) and index >= side.prompt_size
         if is_trained and message.get("weight") == 0:
@@ -271,9 +269,11 @@ def prompt_remarks(row: Mapping[str, Any], chosen: Chat | Text, rejected: Chat |
         for index, (one, other) in enumerate(zip(chosen.messages, rejected.messages, strict=False)):
             if one == other:
                 continue
-            if {one["role"], other["role"]} != {"assistant"} and _said(one) != _said(other):
+            if {one["role"], other["role"]} != {"assistant"} and _role_and_content(one) != _role_and_content(
+                other
+            ):
                 yield "PROMPTS_DIFFER", f"the sides first differ in {describe(index, one)}"
-            if _said(one) != _said(other) or one["role"] == "assistant":
+            if _role_and_content(one) != _role_and_content(other) or one["role"] == "assistant":
                 return
     elif (
         isinstance(chosen, Text) and isinstance(rejected, Text) and not (prompt_column(row) and chosen.prompt)
@@ -292,9 +292,9 @@ def _implicit_prompt_remarks(texts: list[str]) -> Iterator[Remark]:
     # The last header that both have is that of the turn in which they part.
     headers = [list(_SPEAKER.finditer(text)) for text in texts]
     common = [one for one, other in zip(*headers, strict=False) if max(one.end(), other.end()) <= shared]
-    if common and not common[-1].lastindex:
+    if common and _starts_answer(common[-1]):
         return
-    if common and all(any(not header.lastindex for header in own[len(common) :]) for own in headers):
+    if common and all(any(map(_starts_answer, own[len(common) :])) for own in headers):
         yield "PROMPTS_DIFFER", f'the texts first differ in a question, after "{common[-1][0].strip()}"'
     elif all((found := _QUESTION.match(text)) and shared <= found[0].index("?") for text in texts):
         yield "PROMPTS_DIFFER", "there is no prompt, and the texts start with different questions"
@@ -302,6 +302,11 @@ def _implicit_prompt_remarks(texts: list[str]) -> Iterator[Remark]:
         yield UNKNOWN_PROMPT, ""
 
 
-def _said(message: Message) -> tuple[object, object]:
+def _starts_answer(header: re.Match[str]) -> bool:
+    """`_SPEAKER` has groups only for the headers of questions."""
+    return header.lastindex is None
+
+
+def _role_and_content(message: Message) -> tuple[object, object]:
     """A message without what no template writes, such as an id or a score."""
     return message["role"], message.get("content")

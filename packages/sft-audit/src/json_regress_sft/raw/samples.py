@@ -1,4 +1,12 @@
-"""Renders, tokenizes and labels one batch of rows."""
+"""Renders, tokenizes and labels one batch of rows.
+
+    messages    user: "Capital of Peru?"    assistant: "Lima."
+    rendered    <|im_start|>user\\nCapital of Peru?<|im_end|>\\n<|im_start|>assistant\\nLima.<|im_end|>\\n
+    labelled    only the tokens of `Lima.<|im_end|>`, which the scanner of `templates` finds
+
+The labels are what a sound trainer would make. They are there so that the checks can tell where the
+answers are, and what `--max-length` would cut.
+"""
 
 import dataclasses
 import itertools
@@ -100,8 +108,9 @@ class SampleMaker:
         name = str(name) if type(name) in (str, int) and name != "" else None
         if self._layout.form == "collated":
             sides = row
-        elif not (layout := layout_of(row)) or not layout.goes_with(self._layout):
-            return [_Sample(line, name, None, dict([self._misfit(row, layout and layout.name)]))]
+        elif not (layout := layout_of(row)) or not layout.can_mix_with(self._layout):
+            code, detail = self._wrong_layout(row, layout and layout.name)
+            return [_Sample(line, name, None, {code: detail})]
         else:
             try:
                 sides = sides_of(row, layout if self._layout.by_number else self._layout)
@@ -122,22 +131,19 @@ class SampleMaker:
         elif self._layout.sides == "pair" and self._plan.grammar is None and len(samples[0].ids):
             # A trainer may have made its prompt of whatever the two texts start with.
             has_prompt = self._layout.form == "ids" and ids_of(row, "prompt") is not None
-            samples[0].remark([] if has_prompt else [(UNKNOWN_PROMPT, "")])
+            if not has_prompt:
+                samples[0].remark([(UNKNOWN_PROMPT, "")])
         return samples
 
-    def _misfit(self, row: Any, layout_name: str | None) -> Remark:
+    def _wrong_layout(self, row: Any, layout_name: str | None) -> Remark:
         if not isinstance(row, Mapping):
             return "MALFORMED_ROW", f"a row must be an object, not {shown(row)}"
         if layout_name or row.get(IDS) is not None:
-            return (
-                "MIXED_FORMATS",
-                f"this row is {layout_name or 'tokenized'}, and the first is {self._layout.name}",
-            )
+            detail = f"this row is {layout_name or 'tokenized'}, and the first is {self._layout.name}"
+            return "MIXED_FORMATS", detail
         columns = ", ".join(str(name)[:60] for name, value in list(row.items())[:30] if value is not None)
-        return (
-            "MALFORMED_ROW",
-            f"the first row is {self._layout.name}, but this one has only: {columns or 'nothing'}",
-        )
+        detail = f"the first row is {self._layout.name}, but this one has only: {columns or 'nothing'}"
+        return "MALFORMED_ROW", detail
 
     def _encode_chats(self, samples: Sequence[_Sample], objects: Objects) -> None:
         def render(chats: Sequence[tuple[int, Chat]], as_prompts: bool = False) -> list[Rendering]:

@@ -83,7 +83,7 @@ def comparison_blocks(comparison: Comparison, report: Mapping[str, Any]) -> list
         listed_runs({code: first_runs(code, hits[code]) for code in hits}, report["accepted"], MAX_RUNS // 2)
         for hits in (comparison.new, comparison.resolved)
     )
-    pairs = _Pairs(comparison, new, resolved)
+    pairs = _ViewedVersions(comparison, new, resolved)
     blocks: list[Block] = [Facts(facts)]
     lists: list[Block] = []
     for kind, side, listed, held in (
@@ -102,7 +102,7 @@ def comparison_blocks(comparison: Comparison, report: Mapping[str, Any]) -> list
     return [*blocks, *lists, _changes(report, pairs.links), *_not_run(report)]
 
 
-class _Pairs:
+class _ViewedVersions:
     """Both versions of each sample that has a listed finding, and of the first others that differ."""
 
     def __init__(self, comparison: Comparison, new: Listed, resolved: Listed) -> None:
@@ -195,10 +195,13 @@ def _findings(
             group += f"; the first {shown:,} are listed"
         for first, length in listed[code]:
             name = "the whole dataset" if first.sample == DOCUMENT else audit.name(first.sample)
-            tokens = str(first.token) if length == 1 else f"{first.token} to {first.token + length - 1}"
-            place = ["the whole sample", ""] if first.token == NO_TOKEN else [tokens, f"{length:,}"]
             if first.sample == DOCUMENT:
                 place = ["", ""]
+            elif first.token == NO_TOKEN:
+                place = ["the whole sample", ""]
+            else:
+                tokens = str(first.token) if length == 1 else f"{first.token} to {first.token + length - 1}"
+                place = [tokens, f"{length:,}"]
             rows.append(Row([name, *place], group=group, token=links.get(first)))
     note = f"This list leaves out {counted(left_out, 'finding')}. {advice}" if left_out else ""
     return Table(title, ("Sample", "Tokens", "How many"), rows, note=note)

@@ -17,7 +17,7 @@ from json_regress_sft.auditing.engine import Audit
 from json_regress_sft.auditing.summary import MAX_RUNS, Finding, FindingRun
 from json_regress_sft.checks import RANK
 from json_regress_sft.checks.hits import DOCUMENT
-from json_regress_sft.render.views import Viewer, Window, revisit
+from json_regress_sft.render.views import SampleView, Window, revisit
 
 Link = tuple[str, int | None]
 """A sample's name in the viewer, and a token's index if the sample has any."""
@@ -60,11 +60,9 @@ class HeldSamples:
         shares = {ordinal: _FAVOURED_SHARES if ordinal in favoured else 1 for ordinal in ordinals}
         spare, shares_left = room - sum(reserved.values()), sum(shares.values())
         names = set()
-        for ordinal, viewer in revisit(audit, ordinals):
+        for ordinal, view in revisit(audit, ordinals):
             allowed = reserved[ordinal] + max(spare, 0) * shares[ordinal] // shares_left
-            sample = viewer.sample(
-                None if viewer.length <= allowed else _windows(viewer, runs[ordinal], allowed)
-            )
+            sample = view.sample(None if view.length <= allowed else _windows(view, runs[ordinal], allowed))
             # What a short sample does not use goes to the later ones.
             spare += reserved[ordinal] - len(sample.tokens)
             shares_left -= shares[ordinal]
@@ -76,25 +74,25 @@ class HeldSamples:
             for first, _ in runs[ordinal]:
                 # In a comparison, some of the runs are those of the sample's other version.
                 if first.sample == ordinal:
-                    self.links[first] = (name, viewer.focus(first) if viewer.length else None)
+                    self.links[first] = (name, view.focus(first) if view.length else None)
 
 
-def by_sample(*listed: Mapping[str, Sequence[FindingRun]]) -> defaultdict[int, list[FindingRun]]:
+def by_sample(listed: Mapping[str, Sequence[FindingRun]]) -> defaultdict[int, list[FindingRun]]:
     """The same runs, by the ordinal of their sample."""
     runs = defaultdict(list)
-    for run in (run for by_code in listed for of_code in by_code.values() for run in of_code):
+    for run in itertools.chain.from_iterable(listed.values()):
         runs[run.first.sample].append(run)
     return runs
 
 
-def _windows(viewer: Viewer, runs: Sequence[FindingRun], allowed: int) -> list[Window]:
+def _windows(view: SampleView, runs: Sequence[FindingRun], allowed: int) -> list[Window]:
     """At most `allowed` tokens: those around the runs, or with none the two ends of the sample."""
     if not runs:
-        return [(0, allowed // 2), (viewer.length - allowed // 2, viewer.length)]
+        return [(0, allowed // 2), (view.length - allowed // 2, view.length)]
     windows = []
     size = allowed // len(runs)
     for run in runs:
         lead = max((size - run.length) // 2, _REACH)
-        start = max(min(viewer.focus(run.first) - lead, viewer.length - size), 0)
+        start = max(min(view.focus(run.first) - lead, view.length - size), 0)
         windows.append((start, start + size))
     return windows

@@ -58,15 +58,15 @@ def excerpts(audit: Audit, examples: Mapping[str, Finding]) -> dict[str, Excerpt
         code: at for code, at in examples.items() if not remark_on(CODES[code], audit.overview, at.sample)
     }
     tokenizer = audit.vocabulary.tokenizer
-    for ordinal, viewer in revisit(audit, [example.sample for example in examples.values()]):
+    for ordinal, view in revisit(audit, [example.sample for example in examples.values()]):
         for example in (example for example in examples.values() if example.sample == ordinal):
             code, detail = CODES[example.code], None
-            if tokenizer and viewer.batch.tokens.audited[viewer.row]:
-                position = int(viewer.batch.tokens.starts[viewer.row]) + max(example.token, 0)
-                place = Place(viewer.batch, audit.plan, tokenizer, viewer.row, position)
+            if tokenizer and view.batch.tokens.audited[view.row]:
+                position = int(view.batch.tokens.starts[view.row]) + max(example.token, 0)
+                place = Place(view.batch, audit.plan, tokenizer, view.row, position)
                 detail = code.check().detail(code, place)
-            start, length = viewer.focus(example), viewer.run_length(example)
-            around = viewer.sample([(start - _REACH, start + min(length, _MAX_QUOTED) + _REACH)])
+            start, length = view.focus(example), view.run_length(example)
+            around = view.sample([(start - _REACH, start + min(length, _MAX_QUOTED) + _REACH)])
             found[code.name] = Excerpt(_excerpt(around, code.name), detail, length)
     return found
 
@@ -122,7 +122,7 @@ def _cause(cause: wording.Cause, example: Mapping[str, Any] | None, excerpt: Exc
 
 
 def audit_lines(report: Mapping[str, Any], excerpts: Mapping[str, Excerpt]) -> Iterator[Line]:
-    counts = (f"{counted(report[f'{kind}_count'], kind)}" for kind in ("error", "warning", "unknown"))
+    counts = (counted(report[f"{kind}_count"], kind) for kind in ("error", "warning", "unknown"))
     size = f"{counted(report['sample_count'], 'sample')}, {counted(report['token_count'], 'token')}"
     yield _headline(
         report,

@@ -32,7 +32,7 @@ Window = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Viewer:
+class SampleView:
     """One row of a batch that has been checked."""
 
     name: str
@@ -133,18 +133,22 @@ def _cover(at: Ints, starts: Ints, ends: Ints, tags: Ints, names: Sequence[str |
 
 
 def hits_of_row(hits: Mapping[str, Hits], row: int) -> dict[str, Hits]:
-    parts = {code: slice(*found.rows.searchsorted([row, row + 1])) for code, found in hits.items()}
-    own = {
-        code: Hits(hits[code].rows[part], hits[code].starts[part], hits[code].stops[part])
-        for code, part in parts.items()
-    }
-    return {code: own[code] for code in CODES if own.get(code)}
+    """This row's share of each code's hits."""
+    own = {}
+    for code in CODES:
+        if found := hits.get(code):
+            start, stop = found.rows.searchsorted([row, row + 1])
+            if start < stop:
+                own[code] = Hits(found.rows[start:stop], found.starts[start:stop], found.stops[start:stop])
+    return own
 
 
-def revisit(audit: Audit, ordinals: Sequence[int]) -> Iterator[tuple[int, Viewer]]:
-    """These samples, in order. Rows that can be read only once give none."""
+def revisit(audit: Audit, ordinals: Sequence[int]) -> Iterator[tuple[int, SampleView]]:
+    """Read these samples a second time, in order. Rows that can be read only once give none."""
+    if not audit.piece_firsts:
+        return
     wanted = defaultdict(list)
-    for ordinal in sorted(set(ordinals) - {DOCUMENT}) if audit.piece_firsts else ():
+    for ordinal in sorted(set(ordinals) - {DOCUMENT}):
         wanted[bisect.bisect_right(audit.piece_firsts, ordinal) - 1].append(ordinal)
     for index, left in wanted.items():
         first = audit.piece_firsts[index]
@@ -154,12 +158,12 @@ def revisit(audit: Audit, ordinals: Sequence[int]) -> Iterator[tuple[int, Viewer
                 hits = check_batch(batch, audit.plan)
             for ordinal in here:
                 own = hits_of_row(audit.overall, ordinal) | hits_of_row(hits, ordinal - first)
-                yield ordinal, Viewer(audit.name(ordinal), batch, ordinal - first, own, audit.vocabulary)
+                yield ordinal, SampleView(audit.name(ordinal), batch, ordinal - first, own, audit.vocabulary)
             if (first := first + len(rows)) > left[-1]:
                 break
 
 
-def find(source: object, options: Options, name: str) -> Viewer:
+def find(source: object, options: Options, name: str) -> SampleView:
     """The first sample with this id. Nothing after its batch is read."""
     dataset, vocabulary = open_dataset(source, LIMITS[options.limits]), load_vocabulary(options)
     dataset, plan = prepare(dataset, make_plan(options, dataset.header, vocabulary), vocabulary)
@@ -172,7 +176,9 @@ def find(source: object, options: Options, name: str) -> Viewer:
             )
             if found := [each for each in names_meant_by(name) if each in names]:
                 batch, row = build_batch(rows, plan), names.index(found[0])
-                return Viewer(found[0], batch, row, hits_of_row(check_batch(batch, plan), row), vocabulary)
+                return SampleView(
+                    found[0], batch, row, hits_of_row(check_batch(batch, plan), row), vocabulary
+                )
             lines[piece.shard] += rows.line_count
             if names and not example:
                 example = f"; the first is {names[0]!r:.100}"

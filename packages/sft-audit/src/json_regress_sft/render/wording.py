@@ -66,20 +66,27 @@ def place(finding: Mapping[str, Any], length: int = 1) -> str:
 def reading(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """How the input was read and what was assumed, as (label, text)."""
     layout = report["layout"]
-    parts = [", ".join(layout["formats"]), f"policy {','.join(report['allowed_roles'])}"]
+    parts = [", ".join(layout["formats"])]
     if "rows" in layout:
-        parts[1:] = [layout["rows"]]
-    for topic in () if "rows" in layout else ("roles", "sources"):
-        if ways := [_WAYS.get((topic, way), way) for way in layout[topic] if way != "none"]:
-            parts.append(f"{topic} from {', '.join(ways)}")
-        if "none" in layout[topic]:
-            parts.append(f"no {topic} in {counted(layout[topic]['none'], 'row')}")
-    if "role_coverage" in layout and "rows" not in layout and layout["roles"].keys() - {"none"}:
-        parts.append(f"{share(layout['role_coverage'], 1)} of tokens have a role")
+        parts.append(layout["rows"])
+    else:
+        parts.append(f"policy {','.join(report['allowed_roles'])}")
+        parts += _roles_and_sources(layout)
     yield "read as", "; ".join(filter(None, parts))
     if "template_problem" in layout:
         yield "template", layout["template_problem"]
     yield from (("assumed", assumption) for assumption in layout["assumptions"])
+
+
+def _roles_and_sources(layout: Mapping[str, Any]) -> Iterator[str]:
+    """Where tokenized rows got their roles and their sources from."""
+    for topic in ("roles", "sources"):
+        if ways := [_WAYS.get((topic, way), way) for way in layout[topic] if way != "none"]:
+            yield f"{topic} from {', '.join(ways)}"
+        if "none" in layout[topic]:
+            yield f"no {topic} in {counted(layout[topic]['none'], 'row')}"
+    if "role_coverage" in layout and layout["roles"].keys() - {"none"}:
+        yield f"{share(layout['role_coverage'], 1)} of tokens have a role"
 
 
 def facts(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,5 @@
 """An audit whose every sample can be found by id, code or role, and opened without reading the input."""
 
-import bisect
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +22,7 @@ from json_regress_sft.checks.hits import NO_HITS
 from json_regress_sft.contract import ROLES
 from json_regress_sft.options import Options
 from json_regress_sft.plan import Vocabulary
-from json_regress_sft.render.views import Viewer, hits_of_row
+from json_regress_sft.render.views import SampleView, hits_of_row
 from json_regress_sft.runs import NO_INTS, Bools, Ints, flags
 
 ANY_FINDING = "any"
@@ -111,14 +110,16 @@ class ServedAudit:
     def _passing(self, code: str, role: str) -> Bools:
         passing = np.ones(self.count, bool)
         if code == ANY_FINDING:
-            passing = np.any([~passing, *self._flagged.values()], axis=0)
+            passing = np.zeros(self.count, bool)
+            for flagged in self._flagged.values():
+                passing |= flagged
         elif code:
             passing &= self._flagged.get(code, False)
         if role:
             verb, _, name = role.partition(" ")
             if verb not in self._roles or name not in ROLES:
                 raise Failure("usage_error", f"{role!r:.60} is not a filter by role")
-            passing &= self._roles[verb] & (1 << ROLES.index(name)) != 0
+            passing &= (self._roles[verb] & (1 << ROLES.index(name))) != 0
         return passing
 
     def listing(self, code: str, role: str, start: int) -> Listing:
@@ -149,20 +150,20 @@ class ServedAudit:
         """The sample around `token`. With none it is around the first finding, of `code` if one is given."""
         if ordinal >= self.count:
             raise Failure("usage_error", f"there are only {self.count:,} samples")
-        viewer = self._viewer(ordinal)
-        if token is None and viewer.hits and viewer.length:
-            code = code if code in viewer.hits else next(iter(viewer.hits))
-            token = viewer.focus(Finding(ordinal, int(viewer.hits[code].starts[0]), RANK[code]))
+        view = self._view(ordinal)
+        if token is None and view.hits and view.length:
+            code = code if code in view.hits else next(iter(view.hits))
+            token = view.focus(Finding(ordinal, int(view.hits[code].starts[0]), RANK[code]))
         start = (token or 0) // WINDOW_TOKENS * WINDOW_TOKENS
         stop = start + WINDOW_TOKENS
-        starts = np.concatenate([NO_INTS, *(hits.starts for hits in viewer.hits.values())])
+        starts = np.concatenate([NO_INTS, *(hits.starts for hits in view.hits.values())])
         later = starts[starts >= stop]
-        return Opened(viewer.sample([(start, stop)]), token, int(later.min()) if len(later) else None)
+        return Opened(view.sample([(start, stop)]), token, int(later.min()) if len(later) else None)
 
-    def _viewer(self, ordinal: int) -> Viewer:
-        at = bisect.bisect_right(self._index.firsts, ordinal) - 1
-        spooled, row = self._batches[at], ordinal - self._index.firsts[at]
+    def _view(self, ordinal: int) -> SampleView:
+        at, row = self._index.locate(ordinal)
+        spooled = self._batches[at]
         hits = hits_of_row(self.audit.overall, ordinal) | hits_of_row(spooled.hits, row)
         gravest_first = {code: hits[code] for code in RANK if code in hits}
         batch = build_batch(spooled.rows(), self.audit.plan)
-        return Viewer(self._index.name(ordinal), batch, row, gravest_first, self.audit.vocabulary)
+        return SampleView(self._index.name(ordinal), batch, row, gravest_first, self.audit.vocabulary)

@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback
 from json_regress.plugin import Report
 from json_regress_sft.api import read_options
 from json_regress_sft.trainers.collating import Loading
-from json_regress_sft.trainers.trainer import AuditFailed, Run, audit_run, has_own_loader
+from json_regress_sft.trainers.trainer import AuditFailed, TrainingRun, audit_run, has_own_loader
 
 
 class AuditCallback(TrainerCallback):  # type: ignore[misc]
@@ -35,7 +35,9 @@ class AuditCallback(TrainerCallback):  # type: ignore[misc]
         # The loader's dataset has lost the columns that show what kind of data the trainer was given.
         dataset = loader.dataset if trainer is None or has_own_loader(trainer) else trainer.train_dataset
         completion_only = getattr(trainer or args, "completion_only_loss", None)
-        run = Run(loading, args, given.get("processing_class"), given["model"], completion_only, dataset)
+        run = TrainingRun(
+            loading, args, given.get("processing_class"), given["model"], completion_only, dataset
+        )
         self.report = audit_run(run, self._options)
         if self.report.status == "fail":
             raise AuditFailed(self.report)

@@ -31,11 +31,11 @@ class Loading(NamedTuple):
 def loading_of(trainer: Any, dataset: Any) -> Loading:
     # `get_train_dataloader` would register a loader with the accelerator. These two steps are what
     # it does to the data, and they note the model's signature on the trainer, hence the copy.
-    double, collator = copy.copy(trainer), trainer.data_collator
+    shallow_copy, collator = copy.copy(trainer), trainer.data_collator
     if hasattr(dataset, "save_to_disk"):
-        dataset = double._remove_unused_columns(dataset)
+        dataset = shallow_copy._remove_unused_columns(dataset)
     else:
-        collator = double._get_collator_with_removed_columns(collator)
+        collator = shallow_copy._get_collator_with_removed_columns(collator)
     return Loading(dataset, collator, trainer.args.train_batch_size, trainer.args.dataloader_num_workers)
 
 

@@ -122,11 +122,11 @@ def may_hide_completions(arguments: Any) -> bool:
 def copies_ids(collator: Any) -> bool:
     return any(
         kind.__name__ in _WHOLE_TEXT_COLLATORS and kind.__module__.startswith("transformers.")
-        for kind in type(unwrapped(collator)).__mro__
+        for kind in type(inner_collator(collator)).__mro__
     )
 
 
-def unwrapped(collator: Any) -> Any:
+def inner_collator(collator: Any) -> Any:
     """The collator inside the wrapper with which transformers removes unused columns."""
     return getattr(collator, "data_collator", collator)
 

@@ -52,7 +52,7 @@ def kind_of(arguments: Any) -> Kind | None:
 
 def cut_length(collator: Any) -> int | None:
     """The length after which the collator cuts a row's end off, if it does."""
-    collator = policy.unwrapped(collator)
+    collator = policy.inner_collator(collator)
     keeps_start = getattr(collator, "truncation_mode", "keep_start") == "keep_start"
     return getattr(collator, "max_length", None) if keeps_start else None
 
@@ -73,7 +73,7 @@ def as_dataset(
 def _rows(kind: Kind, loading: Loading, model: Any, count: int | None) -> Iterator[list[Encoded]]:
     if cut_length(loading.collator) is not None:
         loading = loading._replace(collator=own_copy(loading.collator, "collator", model))
-        policy.unwrapped(loading.collator).max_length = None
+        policy.inner_collator(loading.collator).max_length = None
     for batch in itertools.islice(batches(loading, model), count):
         needed = [IDS, MASK]
         if kind != "Reward":
@@ -85,9 +85,8 @@ def _rows(kind: Kind, loading: Loading, model: Any, count: int | None) -> Iterat
             raise Failure("invalid_input", f"{cause}; audit the dataset itself with `audit`")
         size = len(batch[IDS])
         if kind == "KTO":
-            yield from (
-                [_side(batch, at, DESIRABLE if batch["label"][at] else UNDESIRABLE)] for at in range(size)
-            )
+            for at in range(size):
+                yield [_side(batch, at, DESIRABLE if batch["label"][at] else UNDESIRABLE)]
         elif size % 2:
             raise Failure("invalid_input", f"the collator gives {size} rows, which cannot be pairs")
         else:
@@ -109,11 +108,12 @@ def is_plain_text(kind: Kind, loading: Loading, given_dataset: Any, model: Any, 
     # Only the reward trainer takes rows that something else has tokenized, perhaps in another template.
     if plan.grammar is None or (kind == "Reward" and not is_text):
         return is_text
-    for sides in itertools.islice(_rows(kind, loading, model, 1), 1):
-        rows = next(read_objects([{IDS: sides[0].ids}], TOKENS_ONLY, "collated row", 1))
-        turns = build_batch(rows, plan).turns
-        return turns is None or not len(turns.answers.starts)
-    return False
+    sides = next(_rows(kind, loading, model, 1), None)
+    if sides is None:
+        return False
+    rows = next(read_objects([{IDS: sides[0].ids}], TOKENS_ONLY, "collated row", 1))
+    turns = build_batch(rows, plan).turns
+    return turns is None or not len(turns.answers.starts)
 
 
 def dropped_rows(kind: Kind, arguments: Any, dataset: Any) -> int | None:

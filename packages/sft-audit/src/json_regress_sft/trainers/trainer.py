@@ -31,7 +31,7 @@ _ROWS_TO_SEE_THE_LOSS = 128
 _LOADER_METHODS = ("get_train_dataloader", "_get_dataloader")
 
 
-class Run(NamedTuple):
+class TrainingRun(NamedTuple):
     """What is known of a training run."""
 
     training: Loading
@@ -87,7 +87,7 @@ def audit_trainer(trainer: Any, **options: Any) -> Report:
     held_out = trainer.eval_dataset
     evaluation = held_out.values() if isinstance(held_out, Mapping) else [held_out]
     has_own_loss = getattr(trainer, "compute_loss_func", None)
-    run = Run(
+    run = TrainingRun(
         training=loading_of(trainer, trainer.train_dataset),
         arguments=trainer.args,
         tokenizer=trainer.processing_class,
@@ -106,7 +106,7 @@ def has_own_loader(trainer: Any) -> bool:
     return not all(maker.__module__.startswith("transformers.") for maker in makers)
 
 
-def audit_run(run: Run, keywords: Mapping[str, Any]) -> Report:
+def audit_run(run: TrainingRun, keywords: Mapping[str, Any]) -> Report:
     """Audit a run's batches under the policy that its trainer states, unless the keywords give another."""
     if kind := preference.kind_of(run.arguments):
         with same_random_numbers():
@@ -122,13 +122,14 @@ def audit_run(run: Run, keywords: Mapping[str, Any]) -> Report:
         if "overlap" not in keywords:
             evaluation, note = _evaluation_set(run, plan)
             options = msgspec.structs.replace(options, overlap=evaluation)
-            notes += [note] if note else []
+            if note:
+                notes.append(note)
         with executor_for(options) as executor:
             dataset = _training_set(run, plan, notes)
             return audit_report(run_audit(dataset, options, vocabulary, executor, trainer=setup))
 
 
-def _audit_preferences(kind: preference.Kind, run: Run, keywords: Mapping[str, Any]) -> Report:
+def _audit_preferences(kind: preference.Kind, run: TrainingRun, keywords: Mapping[str, Any]) -> Report:
     model, length = run.model, preference.cut_length(run.training.collator)
     defaults = {"tokenizer": run.tokenizer, "vocab_size": _vocab_size(model), "max_length": length}
     options = read_options({**defaults, **keywords})
@@ -146,10 +147,7 @@ def _audit_preferences(kind: preference.Kind, run: Run, keywords: Mapping[str, A
         notes.append("the KTO trainer shuffles its rows, so their numbers are not those of the dataset")
     if setup.takes_plain_text:
         notes.append("the rows are plain text, to which the trainer applies no chat template")
-    # A stream may never end.
-    held_out = [
-        each for each in run.evaluation or () if hasattr(each.dataset, "__len__") and len(each.dataset)
-    ]
+    held_out = [each for each in run.evaluation or () if _has_known_rows(each.dataset)]
     if held_out and "overlap" not in keywords:
         options = msgspec.structs.replace(options, overlap=preference.as_dataset(kind, held_out, model))
         notes.append("the trainer's evaluation set was searched for overlap")
@@ -158,10 +156,10 @@ def _audit_preferences(kind: preference.Kind, run: Run, keywords: Mapping[str, A
         return audit_report(run_audit(dataset, options, vocabulary, executor, trainer=setup))
 
 
-def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, TrainerSetup, list[str]]:
+def _read_settings(run: TrainingRun, keywords: Mapping[str, Any]) -> tuple[Options, TrainerSetup, list[str]]:
     """The options with the trainer's defaults, what else it tells, and notes on where they came from."""
     arguments, collator = run.arguments, run.training.collator
-    tokenizer = run.tokenizer or getattr(policy.unwrapped(collator), "tokenizer", None)
+    tokenizer = run.tokenizer or getattr(policy.inner_collator(collator), "tokenizer", None)
     is_trl = policy.is_trl(arguments)
     takes_text = is_trl or policy.copies_ids(collator)
     defaults = {
@@ -169,7 +167,8 @@ def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, Trai
         "vocab_size": _vocab_size(run.model),
         "unpacked": takes_text and (not run.packs or policy.is_wrapped(arguments, run.packs)),
     }
-    options, notes = read_options({**defaults, **keywords}), []
+    options = read_options({**defaults, **keywords})
+    notes = []
     lost_mask = None
     if options.roles is None:
         first_rows = itertools.islice(
@@ -205,7 +204,7 @@ def _read_settings(run: Run, keywords: Mapping[str, Any]) -> tuple[Options, Trai
     return options, setup, notes
 
 
-def _batch_count(run: Run) -> int | None:
+def _batch_count(run: TrainingRun) -> int | None:
     """How many batches the run takes of a dataset that has no length."""
     if hasattr(run.training.dataset, "__len__"):
         return None
@@ -213,7 +212,7 @@ def _batch_count(run: Run) -> int | None:
     return int(max(arguments.max_steps, 0) * arguments.gradient_accumulation_steps * arguments.world_size)
 
 
-def _reading_notes(run: Run) -> list[str]:
+def _reading_notes(run: TrainingRun) -> list[str]:
     size, count = run.training.batch_size, _batch_count(run)
     own = [f"the trainer's collator made the rows, from the training set in order and {size} at a time"]
     if count is not None:
@@ -224,7 +223,7 @@ def _reading_notes(run: Run) -> list[str]:
     return own
 
 
-def _training_set(run: Run, plan: Plan, notes: list[str]) -> Dataset:
+def _training_set(run: TrainingRun, plan: Plan, notes: list[str]) -> Dataset:
     own, count, contract = _reading_notes(run), _batch_count(run), plan.options.contract
     is_wrapped = policy.is_wrapped(run.arguments, run.packs)
     if is_wrapped:
@@ -252,19 +251,17 @@ def _training_set(run: Run, plan: Plan, notes: list[str]) -> Dataset:
     return Dataset(["collator"], [Piece(0, 0, read)], assumptions=own + notes)
 
 
-def _evaluation_set(run: Run, plan: Plan) -> tuple[Dataset | None, str | None]:
+def _evaluation_set(run: TrainingRun, plan: Plan) -> tuple[Dataset | None, str | None]:
     """The trainer's evaluation sets as one dataset for `overlap`, and a note of what became of them."""
     if run.evaluation is None:
         has_one = getattr(run.arguments, "eval_strategy", "no") != "no"
-        return None, "the callback does not read the evaluation set: pass it as overlap" if has_one else None
+        note = "the callback does not read the evaluation set: pass it as overlap" if has_one else None
+        return None, note
     if not run.evaluation:
         return None, None
-    for loading in run.evaluation:
-        # A stream may never end, and a trainer may evaluate in its own way on rows that are not tokenized.
-        if not (
-            hasattr(loading.dataset, "__len__") and len(loading.dataset) and _is_tokenized(loading.dataset)
-        ):
-            return None, "the evaluation set was not read: it is streamed, empty or not tokenized"
+    # A trainer may evaluate in its own way, on rows that are not tokenized.
+    if not all(_has_known_rows(each.dataset) and _is_tokenized(each.dataset) for each in run.evaluation):
+        return None, "the evaluation set was not read: it is streamed, empty or not tokenized"
     packs = getattr(run.arguments, "eval_packing", None)
     is_wrapped = policy.is_wrapped(run.arguments, run.packs if packs is None else packs)
 
@@ -278,6 +275,11 @@ def _evaluation_set(run: Run, plan: Plan) -> tuple[Dataset | None, str | None]:
         return read_objects(every_row, TOKENS_ONLY, "collated row", batch_tokens)
 
     return Dataset(["collator"], [Piece(0, 0, read)]), "the trainer's evaluation set was searched for overlap"
+
+
+def _has_known_rows(dataset: Any) -> bool:
+    """Whether it has a length, and is not empty. A stream without one may never end."""
+    return hasattr(dataset, "__len__") and len(dataset) > 0
 
 
 def _is_tokenized(dataset: Any) -> bool:

@@ -8,6 +8,7 @@ may be joined: a shuffle after the packing is undone, and each loader worker pac
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -42,23 +43,24 @@ def conversations(
 ) -> Iterator[dict[str, Ints]]:
     """Every conversation or text that starts in the first `count` batches, or in any."""
     collator = own_copy(loading.collator, "collator")
-    if getattr(policy.unwrapped(collator), "padding_free", False):
+    if getattr(policy.inner_collator(collator), "padding_free", False):
         # Flattening masks each row's first label, which in any other batch the shift drops.
-        policy.unwrapped(collator).padding_free = False
+        policy.inner_collator(collator).padding_free = False
     datasets, buffered = _in_packed_order(loading.dataset, loading.workers)
     joiners = [
         _Joiner(collated_rows(Loading(dataset, collator, loading.batch_size, 0), model, check=check), plan)
         for dataset in datasets
     ]
     # The run may draw any row that has reached a shuffle's buffer.
-    wanted = None if count is None else count + len(joiners) * -(-buffered // loading.batch_size)
+    buffered_batches = len(joiners) * math.ceil(buffered / loading.batch_size)
+    wanted = None if count is None else count + buffered_batches
     # As the workers do, the streams take turns with a batch each, until they end.
-    turns, taken = deque(joiners), 0
-    while turns and taken != wanted:
-        joiner = turns.popleft()
+    waiting, taken = deque(joiners), 0
+    while waiting and taken != wanted:
+        joiner = waiting.popleft()
         if joiner.read(loading.batch_size):
             yield from joiner.finished()
-            turns.append(joiner)
+            waiting.append(joiner)
             taken += 1
     for joiner in joiners:
         yield from joiner.rest()
@@ -131,6 +133,7 @@ def _without_padding(row: Mapping[str, Any]) -> Ints:
 
 
 def _split(tokens: Ints, plan: Plan) -> list[Ints]:
+    """Cut joined rows, whose ids stand above their labels, into their conversations or texts."""
     size = tokens.shape[1]
     batch = build_batch(next(read_objects([_as_row(tokens)], TRAINING, "collated row", size + 1)), plan)
     chats = batch.conversations

@@ -310,6 +310,14 @@ def test_a_prompt_and_answer_without_a_template_must_train_an_eos(tmp_path):
         assert (report.status, "EOS_NOT_TRAINED" in report["finding_counts"]) == (status, status == "review")
 
 
+def test_a_prompt_without_a_template_must_be_followed_by_more_than_the_eos(tmp_path):
+    chats = Chats(tmp_path, FORMATS["chatml"], END, chat_template=None)
+    options = {"roles": "all", "unpacked": True, "accept": "ROLE_PROVENANCE_MISSING"}
+    for answer, status in [(" Lima", "pass"), ("", "review")]:
+        report = audit([chats.marked(f"Q: Hi\nA:«{answer}{END}»")], tokenizer=tmp_path, **options)
+        assert (report.status, "EMPTY_COMPLETION" in report["finding_counts"]) == (status, not answer)
+
+
 def plain(*rows, **options):
     rows = [{"input_ids": [5, 6, 7, 8]} | row for row in rows]
     return audit(rows, **{"roles": "all", "unpacked": True} | options)

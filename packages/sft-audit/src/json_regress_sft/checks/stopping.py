@@ -24,6 +24,11 @@ class EndOfText(Check):
         "an answer is trained but no EOS is, so the model does not learn to stop",
         fix="append the EOS to each answer, and give it a label; if answers were cut, raise max_length",
     )
+    EMPTY_COMPLETION = Code(
+        "warning",
+        "only an EOS is trained after the prompt, so the model learns to say nothing",
+        fix="drop the rows whose completion is empty",
+    )
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
         if plan.is_raw:
@@ -37,6 +42,9 @@ class EndOfText(Check):
         if answered.any():
             places = np.union1d(places, ends[answered & ~_trains_eos(batch, plan)] - 1)
         yield self.EOS_NOT_TRAINED, Hits.at(batch.tokens, places)
+        only_labels = first_labels[answered & (first_labels > starts) & (first_labels == ends - 1)]
+        is_eos = batch.tokens.ids[only_labels] == plan.special_ids.eos
+        yield self.EMPTY_COMPLETION, Hits.at(batch.tokens, only_labels[is_eos])
 
     def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
         # Of raw data only chats are asked for an EOS, since their template decides what a trainer will see.
@@ -64,11 +72,13 @@ class EndOfText(Check):
         message = code.message
         if about_document:
             message = "no text trains an EOS, so the model does not learn to stop"
-        if _ends_turns_in_text(dataset.plan):
+        if code is self.EOS_NOT_TRAINED and _ends_turns_in_text(dataset.plan):
             return f"{message}; the chat template's markers are ordinary text to this tokenizer"
         return message
 
     def detail(self, code: Code, place: Place) -> str | None:
+        if code is self.EMPTY_COMPLETION:
+            return None
         eos = place.plan.special_ids.eos
         assert eos is not None
         if place.batch.tokens.ids[place.position] == eos:

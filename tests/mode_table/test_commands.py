@@ -260,3 +260,14 @@ def test_calibration_does_not_guess_which_rows_belong_together(cli, tmp_path):
     run = cli("calibrate", "e.parquet", "a.parquet", "--rule=unordered=true", "--out=rules.json")
     assert run.code == 2
     assert "use `keys`" in run.out + run.err
+
+
+def test_files_that_differ_only_in_an_ignored_partition_are_calibrated_together(cli, tmp_path):
+    for side, noise in (("e", 0), ("a", 1)):
+        for user, scale in (("ann", 1e-3), ("bob", 1e-6)):
+            (folder := tmp_path / side / f"user={user}").mkdir(parents=True)
+            for name in ("train", "test"):
+                pq.write_table(pa.table({"x": [1 + noise * scale]}), folder / f"{name}.parquet")
+    assert cli("calibrate", "e", "a", "--rule", 'ignore=["user"]', "--out", "new.json").code == 0
+    assert "ann" not in (tmp_path / "new.json").read_text()
+    assert cli("compare", "e", "a", "new.json").code == 0

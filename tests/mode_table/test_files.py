@@ -520,3 +520,4 @@ def test_rows_may_move_only_between_the_parts_of_one_table(tmp_path, names, is_o
             pq.write_table(pa.table({"id": ids}), folder / f"{name}.parquet")
     report = compare_files(tmp_path / "e", tmp_path / "a", keys=["id"])
     assert report.status == ("match" if is_one_table else "mismatch")
+    assert compare_files(tmp_path / "e", tmp_path / "a", keys=["id"], parts=["t*.parquet"])

@@ -19,14 +19,15 @@ def json_regress_rules() -> "type[TableRules]":
 
 
 @hookimpl
-def json_regress_claim(source: Source) -> Claim | None:
-    # The rules may ignore whatever lies beside a folder's parts. `takes` has them, and decides.
-    return Claim.FORMAT if is_table(source, is_ignored=lambda _folder, _path: True) else None
+def json_regress_claim(source: Source, rule_names: frozenset[str]) -> Claim | None:
+    # The rules may ignore what lies beside a folder's parts, or add parts. `takes` has them, and decides.
+    globs = ["*"] if "parts" in rule_names else []
+    return Claim.FORMAT if is_table(source, lambda _folder, _path: True, globs) else None
 
 
 @hookimpl
 def json_regress_takes(source: Source, rules: "TableRules") -> bool:
-    return is_table(source, rules.ignores_file)
+    return is_table(source, rules.ignores_file, rules.parts)
 
 
 @hookimpl

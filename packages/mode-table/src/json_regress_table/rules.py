@@ -12,6 +12,7 @@ class TableRules(NamedRules, frozen=True, kw_only=True):
 
     keys: tuple[str, ...] = ()
     unordered: bool = False
+    parts: tuple[str, ...] = ()
     text_columns: tuple[str, ...] = ()
     delimiter: Literal[",", ";", "\t", "|"] | None = None
     skip_empty_rows: bool | Literal["trailing"] = "trailing"

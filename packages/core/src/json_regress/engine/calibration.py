@@ -97,7 +97,10 @@ def _group_runs(pairs: list[Pair], plan: Plan) -> list[_Runs]:
         skipped = indexes_of_ignored(files, plan)
         for file in (file for file in files if file.name not in skipped):
             if file.expected and file.actual and (resolution := plan.for_files(file.expected, file.actual)):
-                add(plan.known_as(file.expected, file.name), resolution, (file.expected, file.actual))
+                # No glob may spell an ignored partition's value, so files that differ only there share rules.
+                keys = ignored_partitions([file.expected], plan)
+                name = with_values_replaced(plan.known_as(file.expected, file.name), keys, lambda _: "*")
+                add(name, resolution, (file.expected, file.actual))
     if not by_name:
         raise Failure("invalid_input", "these directories share no file that a mode takes")
     return [runs for groups in by_name.values() for runs in groups]

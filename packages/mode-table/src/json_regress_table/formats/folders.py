@@ -44,7 +44,7 @@ def _shown(relative: str, ignores: Ignores) -> str:
 
 def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
     """The files in the natural order of their paths, with a column for each level of partitions."""
-    parts = sorted(part_files(folder, rules.ignores_file), key=natural_order)
+    parts = sorted(part_files(folder, rules.ignores_file, rules.parts), key=natural_order)
     if not parts:
         raise folder.failure("invalid_input", "this folder is not one table in Parquet files")
     paths = [path for path in parts if not rules.ignores_file(folder, path)]

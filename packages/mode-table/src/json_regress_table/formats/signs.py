@@ -3,7 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 
 from json_regress.plugin import Source
 
@@ -28,11 +29,11 @@ Ignored = Callable[[Source, str], bool]
 """Whether the rules leave out the file that has this relative path in this folder."""
 
 
-def is_table(source: Source, is_ignored: Ignored) -> bool:
+def is_table(source: Source, is_ignored: Ignored, globs: Sequence[str]) -> bool:
     if source.in_memory:
         return library_of(source.value) is not None
     if source.is_folder:
-        return bool(part_files(source, is_ignored))
+        return bool(part_files(source, is_ignored, globs))
     return source.has_suffix(*PARQUET, *ARROW) or source.has_text_suffix(*DELIMITED)
 
 
@@ -50,18 +51,30 @@ def is_marker(name: str) -> bool:
     return re.fullmatch(_MARKER, name) is not None
 
 
-def _is_named_as_part(name: str, names_beside: list[str], is_partition: bool) -> bool:
-    if re.fullmatch(_PART, name) or (is_partition and re.search(_RANDOM_ID, name)):
-        return True
-    return bool(re.fullmatch(_COUNTED, name)) and any(re.fullmatch(_FIRST, each) for each in names_beside)
+def _parts_among(names: list[str], is_partition: bool, globs: Sequence[str]) -> set[str]:
+    """Which Parquet files of one folder are parts of a table, going by their names and the user's `globs`."""
+    if is_partition and len(names) == 1:
+        # A row cannot move unseen to or from a file that is alone in its partition, whatever its name.
+        return set(names)
+    counts_from_zero = any(re.fullmatch(_FIRST, name) for name in names)
+    return {
+        name
+        for name in names
+        if re.fullmatch(_PART, name)
+        or (counts_from_zero and re.fullmatch(_COUNTED, name))
+        or (is_partition and "0.parquet" in names and name.removesuffix(".parquet").isdigit())
+        or (is_partition and re.search(_RANDOM_ID, name))
+        or any(fnmatchcase(name, glob) for glob in globs)
+    }
 
 
-def part_files(folder: Source, is_ignored: Ignored) -> list[str]:
+def part_files(folder: Source, is_ignored: Ignored, globs: Sequence[str]) -> list[str]:
     """The relative paths of the files of a folder that is one table. For any other folder, none.
 
     `year=2026/a.parquet` and `part-0.parquet` are parts of a table, and so is every Parquet file in a folder
     called `sales.parquet`. `train.parquet` beside `test.parquet` is not, even in `fold=0`. Nor is a folder
     that holds anything else that is not ignored, since that would go uncompared.
+    `globs` are those of the rule `parts`.
     """
     assert folder.path is not None
     parts: list[str] = []
@@ -69,16 +82,13 @@ def part_files(folder: Source, is_ignored: Ignored) -> list[str]:
     def holds_only_parts(path: str, prefix: str) -> bool:
         entries = sorted(os.scandir(path), key=lambda entry: entry.name)
         names = [entry.name for entry in entries if entry.name.endswith(PARQUET) and not entry.is_dir()]
-        # A row cannot move unseen to or from a file that is alone in its partition, whatever its name.
-        any_name = folder.has_suffix(*PARQUET) or (bool(prefix) and len(names) == 1)
+        part_names = _parts_among(names, bool(prefix), ["*"] if folder.has_suffix(*PARQUET) else globs)
         for entry in entries:
             relative = prefix + entry.name
             if entry.is_dir():
                 is_partition = "=" in entry.name[1:] and prefix.count("/") < _MAX_DEPTH
                 belongs = is_partition and holds_only_parts(entry.path, f"{relative}/")
-            elif entry.name.endswith(PARQUET) and (
-                any_name or _is_named_as_part(entry.name, names, bool(prefix))
-            ):
+            elif entry.name in part_names:
                 parts.append(relative)
                 belongs = True
             else:

@@ -177,3 +177,17 @@ def test_a_run_times_tolerance_does_not_reach_the_steady_metrics_beside_it(cli, 
         (tmp_path / f"{name}.json").write_text(json.dumps([{"value": number} for number in numbers]))
     assert cli("calibrate", "e.json", "rerun.json", "--out", "new.json").code == 0
     assert cli("compare", "e.json", "broken.json", "new.json").code == 1
+
+
+def test_shuffled_records_with_a_key_of_two_members_are_refused(cli, tmp_path):
+    records = [{"doc": doc, "lang": lang, "p": 0.5} for doc in "abc" for lang in ("en", "fr")]
+    rerun = [record | {"p": 0.500001} for record in reversed(records)]
+    for name, value in {"e": records, "rerun": rerun}.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps({"rows": value}))
+    result = cli("calibrate", "e.json", "rerun.json", "--out", "new.json")
+    assert result.code == 2 and "only change places" in result.out
+
+
+def test_a_clock_beside_an_accuracy_does_not_set_its_tolerance(calibrate):
+    (tolerance,) = calibrate({"x": [1.7e9, 0.9]}, {"x": [1.7e9 + 10, 0.9001]})["tolerances"]
+    assert tolerance == {"path": "$.x[*]", "relative": 0.00023}

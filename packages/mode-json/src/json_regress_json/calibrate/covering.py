@@ -79,7 +79,9 @@ def _tolerance(variation: Variation, size: float, margin: float) -> ProposedRule
     errors = [abs(x - y) + scale * ROUNDING for (x, y), scale in zip(pairs, scales, strict=True)]
     absolute = margin * max(errors)
     relative = margin * max(error / scale for error, scale in zip(errors, scales, strict=True))
-    is_relative_tighter = relative * sum(scales) < 0.9 * absolute * len(scales)
+    # Each value counts alike, so that a clock beside an accuracy does not decide alone.
+    absolute_share = sum(min(absolute / scale, 1) for scale in scales) / len(scales)
+    is_relative_tighter = relative < 0.9 * absolute_share
     absolute, relative = round_up(absolute), round_up(relative)
     # Zeros have a relative error of 1, and an absolute error of the values' own size.
     if relative < 1 and (is_relative_tighter or absolute >= size):

@@ -54,6 +54,12 @@ def _refuse_useless_rules(proposals: list[Proposal]) -> None:
             "that cover it would match anything"
         )
         raise Failure("invalid_input", message, {"path": ""})
+    if moved := next(filter(_has_only_moved, proposals), None):
+        message = (
+            f"the texts at {moved.path} only change places, so the records' order varies, and no one member "
+            "pairs them; give their array an `arrays` rule with its `keys` in the base rules"
+        )
+        raise Failure("invalid_input", message, {"path": moved.path})
     if paths := [proposal.path for proposal in proposals if proposal.rule == TOO_NOISY]:
         listed = ", ".join(path or "the root" for path in paths[:_PATHS_SHOWN])
         if len(paths) > _PATHS_SHOWN:
@@ -64,6 +70,14 @@ def _refuse_useless_rules(proposals: list[Proposal]) -> None:
             "an entry of `ignore_paths` in the base rules"
         )
         raise Failure("invalid_input", message, details={"paths": paths})
+
+
+def _has_only_moved(proposal: Proposal) -> bool:
+    """Whether a matcher would give up texts that the reruns all have, though in other places."""
+    expected, actual = proposal.variation.expected, proposal.variation.actual
+    if proposal.rule.field != "matchers" or "[*]" not in proposal.path:
+        return False
+    return set(map(type, expected + actual)) == {str} and sorted(expected) == sorted(actual)
 
 
 def _passes_anything(proposal: Proposal) -> bool:

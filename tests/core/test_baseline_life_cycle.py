@@ -376,6 +376,26 @@ def test_an_update_says_what_changed_since_the_copy_of_a_file(suite, pytester):
     assert suite("--regress-prune") == ORPHANS | {"test_b/test_t.csv", "test_b/test_b.json"}
 
 
+def test_going_back_to_a_file_whose_baseline_is_outdated_fails(suite, pytester):
+    source = "import pathlib\ndef test_b(regress):\n    regress(pathlib.Path('out.csv'))\n"
+    write(
+        pytester.path, {"test_b.py": source, "out.csv": "x\n1\n", "__regress__/test_b/test_b.csv": "x\n1\n"}
+    )
+    assert suite() == set() and suite.result.ret == 1
+    suite.result.stdout.fnmatch_lines(["*test_b.json may be this check's baseline too*"])
+
+
+def test_an_update_neither_writes_over_rules_nor_removes_what_a_link_leads_to(suite, pytester):
+    folder = pytester.path / "__regress__/test_b"
+    (folder / "test_gpu.json").symlink_to("test_b.json")
+    source = "import numpy\ndef test_b(regress):\n    regress(numpy.ones(2))\n"
+    source += "def test_c(regress):\n    regress(1, '__regress__/test_b/test_c.json')\n"
+    write(pytester.path, {"test_b.py": source, "__regress__/test_b/test_c.json": '{"schema_version": 1}'})
+    assert suite("--regress-update") == set()
+    assert (folder / "test_gpu.json").read_text() == "0\n"
+    assert (folder / "test_c.json").read_text() == '{"schema_version": 1}'
+
+
 def test_a_mark_that_a_test_adds_as_it_runs_keeps_the_baseline_too(suite, pytester):
     source = "def test_b(regress, request):\n    request.applymarker('xfail')\n    regress(100)\n"
     write(pytester.path, {"test_b.py": source})
@@ -395,6 +415,7 @@ def test_pruning_keeps_the_rules_and_the_linked_baseline_of_a_skipped_test(suite
     folder = pytester.path / "__regress__/test_b"
     write(folder, {"test_rules.json": {"schema_version": 1, "absolute": 1}, "test_shared.json": "0"})
     (folder / "test_b.json").unlink()
-    (folder / "test_b.json").symlink_to("test_shared.json")
+    (folder / "test_b.json").symlink_to("test_link.json")
+    (folder / "test_link.json").symlink_to("test_shared.json")
     write(pytester.path, {"test_b.py": "import pytest\ndef test_b(regress):\n    pytest.skip()\n"})
     assert suite("--regress-prune") == ORPHANS

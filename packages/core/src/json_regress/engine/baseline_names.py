@@ -9,6 +9,7 @@ test_get[/users/7]                test_get[_users_7]~<digest>.json
 import contextlib
 import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from json_regress.config.modes import load_mode
@@ -55,6 +56,19 @@ def is_data(path: Path) -> bool:
         return Plan({"schema_version": 1}).for_files(Source.from_path("expected", path), None) is not None
     except Failure:
         return False
+
+
+def link_targets(folders: Iterable[Path]) -> set[str]:
+    """Every file on the way from a link among the baselines of these `__regress__` folders to its end."""
+    targets: set[str] = set()
+    for path in (path for folder in folders for path in folder.glob("*/*")):
+        while path.is_symlink():
+            target = path.parent / path.readlink()
+            path = target.parent.resolve() / target.name
+            if str(path) in targets:
+                break
+            targets.add(str(path))
+    return targets
 
 
 def shown_path(path: Path) -> str:

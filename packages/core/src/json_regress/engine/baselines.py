@@ -22,7 +22,7 @@ from json_regress.engine.baseline_contents import (
     suffix_of,
     with_line_endings_of,
 )
-from json_regress.engine.baseline_names import baseline_suffixes, file_stem, is_data, shown_path
+from json_regress.engine.baseline_names import baseline_suffixes, file_stem, is_data, link_targets, shown_path
 from json_regress.engine.comparison import Comparison
 from json_regress.engine.other_files import naming_format
 from json_regress.errors import Failure
@@ -120,6 +120,7 @@ class Regress:
             given = Source.from_value("actual", value)
             actual = stored_value(given, resolver, scratch)
         path = self.folder / (stem + suffix_of(actual))
+        self._refuse_if_in_doubt(path, given, resolver.source)
         is_new = not path.exists()
         # A value of another kind was stored under another suffix. Left there, it would still pass.
         others = self._baselines_of(stem) if is_new else []
@@ -163,9 +164,20 @@ class Regress:
             self._remove_outdated(path, others)
         return report
 
+    def _refuse_if_in_doubt(self, path: Path, given: Source, rules: Source | None) -> None:
+        """Raise `Failure` if the file at `path` may not be this check's current baseline."""
+        if not path.exists():
+            return
+        if rules and rules.path and rules.path.exists() and path.samefile(rules.path):
+            raise _baseline(path).failure("usage_error", "the rules have the baseline's name: rename them")
+        # An update keeps the copy of a file when the format changes. Going back to it must not pass.
+        if not given.in_memory and (rivals := self._data_beside(path)):
+            cause = f"{rivals[0].name} may be this check's baseline too: delete the outdated one of the two"
+            raise _baseline(path).failure("usage_error", cause)
+
     def _remove_outdated(self, written: Path, others: list[Path]) -> None:
         """Remove the baseline in another format that `written` replaces, if it is sure which that is."""
-        if len(others) == 1:
+        if len(others) == 1 and str(others[0].resolve()) not in link_targets([self.folder.parent]):
             others[0].unlink()
             self.changes.add(printable(f"removed {shown_path(others[0])}"))
         # A check leaves only one baseline, so of several the rest are the user's. And a format in which no
@@ -179,7 +191,8 @@ class Regress:
         stem = baseline.stem
         names = sorted(os.listdir(self.folder)) if self.folder.is_dir() else []
         paths = (self.folder / name for name in names if name.startswith(stem))
-        return [path for path in paths if path.stem == stem and str(path) not in self.used and is_data(path)]
+        namesakes = (path for path in paths if path.stem == stem and path != baseline)
+        return [path for path in namesakes if str(path) not in self.used and is_data(path)]
 
     def _next_steps(self, failed: Comparison, stem: str) -> list[str]:
         """The lines that follow the summary of a failed check."""

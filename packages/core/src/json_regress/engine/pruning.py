@@ -29,6 +29,7 @@ from json_regress.engine.baseline_names import (
     baseline_suffixes,
     is_baseline_stem,
     is_data,
+    link_targets,
     safe_name,
     shown_path,
 )
@@ -102,8 +103,7 @@ def _unused_files(run: RunRecord, config: pytest.Config) -> tuple[list[Path], li
     # Case is folded, since some file systems find a file under either spelling.
     used = {path.lower() for path in run.used}
     # A test that did not run may need what a link leads to.
-    links = (path for folder in run.folders for path in Path(folder).glob("*/*") if path.is_symlink())
-    used.update(os.path.realpath(link).lower() for link in links)
+    used.update(path.lower() for path in link_targets(map(Path, run.folders)))
     suffixes = baseline_suffixes()
     unused: list[Path] = []
     in_doubt: list[Path] = []

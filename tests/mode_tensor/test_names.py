@@ -135,9 +135,8 @@ def test_rename_applies_to_the_actual_side_all_at_once():
         found(compare({"a": ONE}, {"x": TWO}, rename={"x": "a"}, overrides=[{"match": "a", "absolute": 1}]))
         == []
     )
-    assert found(compare({"a": ONE}, {"x": ONE}, rename={"x": "a"}, ignore=["x"])) == [
-        ("missing_tensor", "a")
-    ]
+    report = compare({"a": ONE}, {"x": ONE}, rename={"x": "a"}, ignore=["x"])
+    assert "ignore 'a' instead" in refusal(report, "invalid_rules")
     assert "'a'" in refusal(compare({"a": ONE}, {"a": TWO, "x": ONE}, rename={"x": "a"}), "invalid_rules")
 
 
@@ -171,9 +170,28 @@ def test_an_optimizers_settings_stay_exact_under_a_pointer():
     assert json_regress.compare(*sides, **rules, overrides=[{"match": "*.momentum", "absolute": 1e-3}])
 
 
-@pytest.mark.parametrize("rules", [{"ignore": ["model.token"]}, {"ignore_paths": ["/model/token"]}])
+@pytest.mark.parametrize(
+    "rules", [{"ignore": ["model.token"]}, {"ignore": ["*.token"]}, {"ignore_paths": ["/model/token"]}]
+)
 def test_an_ignore_rule_that_starts_above_the_pointer_is_refused(rules):
     sides = [{"model": {"w": ONE, "token": token}} for token in ("first", "second")]
 
     assert "ignore 'token' instead" in refusal(compare(*sides, pointer="/model", **rules), "invalid_rules")
     assert compare(*sides, pointer="/model", ignore=["token"])["status"] == "match"
+
+
+@pytest.mark.parametrize("mode", ["tensor", "values"])
+def test_a_renamed_value_is_ignored_by_its_new_name(mode):
+    sides = {"token": "sk-1", "w": ONE}, {"api_key": "sk-2", "w": ONE}
+    rules = {"mode": mode, "rename": {"api_key": "token"}}
+
+    report = json_regress.compare(*sides, **rules, ignore_paths=["/api_key"])
+
+    assert report["first_difference"]["code"] == "invalid_rules" and "sk-" not in report.to_json()
+    assert json_regress.compare(*sides, **rules, ignore_paths=["/token"])
+
+
+def test_a_glob_of_wildcards_and_separators_names_no_integers():
+    sides = [{"batch.ids": np.array([id]), "w": ONE} for id in (5, 6)]
+    assert not json_regress.compare(*sides, overrides=[{"match": "*.*", "absolute": 2}])
+    assert json_regress.compare(*sides, overrides=[{"match": "*.ids", "absolute": 2}])

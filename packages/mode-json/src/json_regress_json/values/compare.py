@@ -17,8 +17,8 @@ import msgspec
 
 from json_regress import values
 from json_regress.jsontext import encode_node
-from json_regress.plugin import ExactTolerance, Findings, Source
-from json_regress.values import Array, Node, Tree, ValuePath
+from json_regress.plugin import ExactTolerance, Failure, Findings, Source
+from json_regress.values import Array, Node, Refused, Tree, ValuePath
 from json_regress_json.compare.findings import Statistics
 from json_regress_json.compare.inputs import is_lines, read_document
 from json_regress_json.compare.run import compare_texts
@@ -67,6 +67,7 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
         if kernel:
             unused = kernel.unused_names(*roots)
             if kernel.has_names:
+                _refuse_moving_ignored(roots[0], roots[1], json_rules, kernel)
                 roots = list(kernel.apply_names(*roots))
             if kernel.has_overrides:
                 json_rules = _with_overrides(json_rules, roots[0], roots[1], kernel)
@@ -81,6 +82,21 @@ def compare_values(expected: Source, actual: Source, rules: JsonRules, findings:
     unused_paths = [each for each in statistics.unused_rules or () if each.entry not in used_by_fields]
     statistics.unused_rules = [*unused_paths, *unused] or msgspec.UNSET
     return statistics
+
+
+def _refuse_moving_ignored(expected: Node, actual: Node, rules: JsonRules, kernel: Kernel) -> None:
+    """Paths see a value after `rename`, so one that names only its old place would let it be shown."""
+    if not (rules.ignore_paths and kernel.has_renames):
+        return
+    scope = root_scope(rules)
+    mark = Refused("ignored")
+    ignored = [path for path, _ in values.leaves(actual) if scope.follow(path).ignored]
+    _, renamed = kernel.apply_names(expected, values.replaced_at(actual, ignored, mark))
+    for path, leaf in values.leaves(renamed):
+        if leaf is mark and not scope.follow(path).ignored:
+            place = values.pointer(path)
+            cause = f"ignore_paths: `rename` moves an ignored value to {place}"
+            raise Failure("invalid_rules", f"{cause}; ignore that path instead, which leaves out both sides")
 
 
 def _plain_text(file: Source, other: Source) -> bytes:

@@ -103,6 +103,7 @@ class Kernel:
         }
         self.has_names = bool(given & {"ignore", "rename"})
         """Whether a rule drops or renames parts of a tree, by their dotted names."""
+        self.has_renames = "rename" in given
         self.has_overrides = "overrides" in given
         self.allows_dtype_change = "allow_dtype_change" in given
         self.has_equal_nan = "equal_nan" in given

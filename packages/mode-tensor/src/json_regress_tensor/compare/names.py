@@ -67,9 +67,6 @@ class _Patterns:
     def selects(self, name: str) -> bool:
         return name in self._by_name or self._any_glob.match(name) is not None
 
-    def has_exactly(self, name: str) -> bool:
-        return name in self._by_name
-
     def unused(self, names: Collection[str]) -> list[str]:
         """The entries that select none of the names."""
         used = {self._by_name[name] for name in names if name in self._by_name}
@@ -204,12 +201,18 @@ class Names:
     def _refuse_entry_from_root(self, name: str) -> None:
         """Under the pointer `/model`, the path `/model/token` would miss `token`, and let it be shown."""
         full_name = name_from_root(self._pointer, name)
-        if self._ignored.has_exactly(full_name) or (self._paths and self._paths.selects(full_name)):
+        if self._ignored.selects(full_name) or (self._paths and self._paths.selects(full_name)):
             raise Failure(
                 "invalid_rules",
                 f"the rules ignore {full_name!r}, but names start below the pointer {self._pointer!r}; "
                 f"ignore {name!r} instead",
             )
+
+    def refuse_ignoring_old_name(self, old_name: str, new_name: str) -> None:
+        """For a renamed value whose partner is in `expected`. It would be shown, and called missing."""
+        if self.ignores(old_name) and not self.ignores(new_name):
+            cause = f"the rules ignore {old_name!r}, which `rename` pairs with {new_name!r}"
+            raise Failure("invalid_rules", f"{cause}; ignore {new_name!r} instead, which leaves out both")
 
     def refuse_wildcard_path(self, name: str) -> None:
         """For an ignored array. `$..weight` may be written for JSON, and would leave a model uncompared."""
@@ -337,7 +340,8 @@ class Names:
                     f"overrides: {first!r} and {other!r} fit {name!r} equally well and differ; "
                     "make one longer, or add the exact name",
                 )
-        return self._overrides[first], best
+        # `*.*` is closer than `*`, but it names nothing either.
+        return self._overrides[first], best if first.strip("*?./:") else 0
 
 
 def name_from_root(pointer: str, name: str) -> str:

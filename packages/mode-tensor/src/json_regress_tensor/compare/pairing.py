@@ -47,6 +47,10 @@ def pair_inputs(
     ignored: set[str] = set()
     expected = _kept_tensors(expected, names, ignored, expected_source)
     actual = _kept_tensors(actual, names, ignored, actual_source)
+    if rules.rename and isinstance(inputs.actual, dict) and not ignored.isdisjoint(expected):
+        for old_name in inputs.actual:
+            if (name := names.renamed(old_name)) in expected and name not in actual:
+                names.refuse_ignoring_old_name(old_name, name)
     if _has_tensor(ignored) and not _has_tensor([*expected, *actual]):
         raise Failure("invalid_rules", "ignore: every tensor is left out, so nothing would be compared")
     if not expected and not actual:

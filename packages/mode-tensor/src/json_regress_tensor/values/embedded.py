@@ -76,6 +76,8 @@ def apply_names(expected: Node, actual: Node, rules: NamedRules) -> tuple[Node, 
     def pruned(node: Node, path: ValuePath, is_actual: bool) -> Node:
         name = values.dotted(path)
         new_name = names.renamed(name) if is_actual else name
+        if new_name != name and new_name in paths:
+            names.refuse_ignoring_old_name(name, new_name)
         if path and (names.ignores(name) or names.ignores(new_name)):
             return _LEFT_OUT
         if values.is_leaf(node):

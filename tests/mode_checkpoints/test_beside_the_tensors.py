@@ -152,6 +152,23 @@ def test_a_layer_is_ignored_through_a_wrapper(cli, tmp_path, prefixes):
     assert SECRET_NUMBER.to_bytes(8, "little") not in everything_in(tmp_path / "failure.json")
 
 
+@pytest.mark.parametrize("prefixes", [("", "base_model.model."), ("base_model.model.", "")])
+@pytest.mark.parametrize("rule", ['ignore=["base_model*prompt"]', 'ignore_paths=["$.base_model..prompt"]'])
+def test_a_rule_that_names_a_layer_only_within_its_wrapper_is_refused(cli, tmp_path, prefixes, rule):
+    paths = []
+    for value, prefix in enumerate(prefixes):
+        prompt = checkpoint(f"{prefix}prompt", [SECRET_NUMBER], dtype="int64")
+        paths.append(
+            write(tmp_path / f"{value}.safetensors", bundle(prompt, checkpoint(f"{prefix}a", [value])))
+        )
+    code, message = error(compare(*paths, ignore=["base_model.model.prompt"], unpaired="allow"))
+    assert code == "invalid_rules" and "ignore 'prompt' instead" in message
+    assert cli("compare", *paths, "--rule", rule, "--repro", "failure.json").code == 2
+    assert not (tmp_path / "failure.json").exists()
+    wrapped = paths[prefixes.index("base_model.model.")]
+    assert compare(wrapped, wrapped, ignore=["base_model.model.prompt"])["status"] == "match"
+
+
 @pytest.mark.parametrize(
     "holder", [dict, lambda **run: types.MappingProxyType(run), dataclasses.make_dataclass("Run", bundle())]
 )

@@ -80,7 +80,7 @@ def json_regress_stored_suffixes() -> list[str]:
 
 
 @hookimpl
-def json_regress_redact(source: Source, rules: "CheckpointRules") -> Stored | None:
+def json_regress_redact(source: Source, rules: "CheckpointRules", other: Source | None) -> Stored | None:
     from json_regress_checkpoints.format.redaction import redact
 
-    return redact(source, rules)
+    return redact(source, rules, other)

@@ -32,7 +32,7 @@ from json_regress_checkpoints.compare.findings import (
 from json_regress_checkpoints.compare.partners import Found, Partners, is_from_graph, is_input, is_output
 from json_regress_checkpoints.format.manifest import END_TO_END, GRAD_NORM, OUTPUT, Position, without_wrappers
 from json_regress_checkpoints.format.reading import Recording
-from json_regress_checkpoints.format.redaction import is_ignored
+from json_regress_checkpoints.format.redaction import is_ignored, refuse_one_sided_ignore
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import Names
 
@@ -61,6 +61,8 @@ class Pairing:
         self._expected, expected_ignored = _kept_and_ignored(expected, names, renames=False)
         self._actual, actual_ignored = _kept_and_ignored(actual, names, renames=True)
         ignored = (*expected_ignored, *actual_ignored)
+        if ignored:
+            refuse_one_sided_ignore(expected, actual, names)
         self.ignored = len({(each.episode_id, each.step, without_wrappers(each.layer)) for each in ignored})
         """How many checkpoints were left out, counting a place that is on both sides once."""
         if not self._expected and not self._actual:

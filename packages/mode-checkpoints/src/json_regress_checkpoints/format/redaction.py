@@ -4,11 +4,13 @@ An ignored checkpoint keeps its position, which the report counts, and gets an e
 layer is compared again later, that is a shape mismatch, where zeros might have been a match.
 """
 
+import contextlib
+
 import msgspec
 
 from json_regress.canonical import dumps_line
 from json_regress.jsontext import nonfinite, read_data
-from json_regress.plugin import Source, Stored
+from json_regress.plugin import Failure, Source, Stored
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, SUFFIX
 from json_regress_checkpoints.format.manifest import REQUIRED_METADATA, without_wrappers
 from json_regress_checkpoints.format.reading import Recording, read_recording
@@ -31,6 +33,32 @@ def is_ignored(names: Names, *spellings: str) -> bool:
     return any(map(names.ignores, {*spellings, without_wrappers(spellings[-1])}))
 
 
+def refuse_one_sided_ignore(expected: Recording, actual: Recording, names: Names) -> None:
+    """Raise `Failure` if a layer is ignored by a wrapper's name for it, which misses it on the other side.
+
+    `base_model.model.h.0` would leave `h.0` in a bundle. To ignore that too could leave out far more than
+    was meant, as `base_model*` would.
+    """
+    sides = [
+        {position.layer: position.layer for position in expected.positions},
+        {layer: names.renamed(layer) for layer in dict.fromkeys(each.layer for each in actual.positions)},
+    ]
+    for side, other in (sides, sides[::-1]):
+        ignored = {
+            without_wrappers(renamed): layer
+            for layer, renamed in side.items()
+            if without_wrappers(layer) != layer and is_ignored(names, layer, renamed)
+        }
+        for layer, renamed in other.items() if ignored else ():
+            plain = without_wrappers(renamed)
+            if plain in ignored and not is_ignored(names, layer, renamed):
+                raise Failure(
+                    "invalid_rules",
+                    f"the rules ignore {ignored[plain]!r} but not {layer!r}, which is the same layer on the "
+                    f"other side; ignore {plain!r} instead, which leaves out both",
+                )
+
+
 def compared_file_metadata(file_metadata: dict[str, str], names: Names) -> dict[str, str]:
     """A safetensors file's `__metadata__` less what is ignored, which may be a part of a member's JSON."""
     return {
@@ -49,13 +77,19 @@ def compared_metadata(recording: Recording, names: Names) -> dict[str, object]:
     }
 
 
-def redact(source: Source, rules: CheckpointRules) -> Stored | None:
-    """The file again, or None if nothing in it is ignored. Raises `Failure` if it is no valid recording."""
+def redact(source: Source, rules: CheckpointRules, other: Source | None = None) -> Stored | None:
+    """The file again, or None if nothing in it is ignored.
+
+    Raises `Failure` if it is no valid recording, or holds a layer that the rules ignore only in `other`.
+    """
     # The required fields say which run this is, and a reviewer needs them even where they may vary.
     keys = [key for key in rules.variable_metadata if key not in REQUIRED_METADATA]
     if not (rules.ignores_values or keys):
         return None
     recording, names = read_recording(source), Names(rules)
+    if rules.ignores_values and (opposite := _read_if_valid(other)):
+        expected, actual = (recording, opposite) if source.side == "expected" else (opposite, recording)
+        refuse_one_sided_ignore(expected, actual, names)
     # Each layer by its own name and by the one that it pairs under. Only the actual side is renamed.
     layers = [
         (position.layer, position.layer if source.side == "expected" else names.renamed(position.layer))
@@ -88,6 +122,12 @@ def redact(source: Source, rules: CheckpointRules) -> Stored | None:
         metadata[MANIFEST_KEY].encode(), changed, ignored, [], indent=-1
     ).decode()
     return Stored(SUFFIX, rewrite_safetensors(tensors, metadata))
+
+
+def _read_if_valid(source: Source | None) -> Recording | None:
+    with contextlib.suppress(Failure):
+        return None if source is None else read_recording(source)
+    return None
 
 
 def _redacted(

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Literal
 
+from msgspec.structs import replace
+
 from json_regress_tensor.rules import NamedRules
 
 
@@ -20,6 +22,11 @@ class CheckpointRules(NamedRules, frozen=True, kw_only=True):
         for key, count in Counter(self.variable_metadata).items():
             if count > 1:
                 raise ValueError(f"variable_metadata: {key!r} is listed {count} times")
+
+
+def ignoring_nothing(rules: CheckpointRules) -> CheckpointRules:
+    """The rules by which a reference finds the ignored layers of a port, which it follows like any other."""
+    return replace(rules, ignore=(), ignore_paths=())
 
 
 def metadata_name(key: str) -> str:

@@ -132,7 +132,9 @@ class Partners:
     def _find(self, place: Place, expected: object) -> Found | None:
         episode, step, layer = place
         if self._known is not None and not is_input(layer):
-            return self.at(place, self._known[place]) if place in self._known else None
+            if place not in self._known or is_ignored(self._names, layer):
+                return None
+            return self.at(place, self._known[place])
         named = self._named(place)
         if self._folds.convolutions and self._folds.comes_before_norm(place, named, expected):
             return None

@@ -30,7 +30,7 @@ from json_regress_checkpoints.following.limits import (
 from json_regress_checkpoints.format.layouts import Partner, values_of
 from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Place, Position
 from json_regress_checkpoints.format.reading import Recording, read_recording
-from json_regress_checkpoints.rules import CheckpointRules
+from json_regress_checkpoints.rules import CheckpointRules, ignoring_nothing
 from json_regress_tensor.api import Array, Names, Outcome
 from json_regress_tensor.model.dtypes import is_floating, label_of, widen
 from json_regress_tensor.model.files import OpenFiles
@@ -126,6 +126,8 @@ class Follower:
         """The episode and step of each checkpoint that has not passed, and whether it is end to end."""
         self._names = Names(rules)
         self._partners = Partners(port, rules, known)
+        self._all_partners = Partners(port, ignoring_nothing(rules), known) if rules.ignores_values else None
+        """With the layers that the rules ignore, which `_partners` passes over."""
         self._paired: dict[Place, tuple[Position, Found]] = {}
         self._caches: dict[Place, Partner] = {}
         """The port's output for each tensor of the reference's cache, where `find_cache` chose one."""
@@ -147,7 +149,13 @@ class Follower:
         if place in self._paired:
             return self._paired[place][1]
         if not layer.startswith(END_TO_END):
-            return self._partners.find(place, expected)
+            found = self._partners.find(place, expected)
+            if self._all_partners is None or is_output(layer):
+                return found
+            # An ignored layer is followed too, or its difference would be put down to the next layer.
+            # Each search is asked for every layer, since it goes by what it has found so far.
+            ignored = self._all_partners.find(place, expected)
+            return found or ignored
         output = self._paired.get((episode, step, layer.replace(END_TO_END, OUTPUT, 1)))
         partner = self._caches.get(place)
         if partner is None and output is not None:

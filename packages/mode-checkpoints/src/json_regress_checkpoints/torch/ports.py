@@ -15,14 +15,16 @@ from json_regress.api import GivenRules, Report, compare, failure_report
 from json_regress.outputs import check_new
 from json_regress.plugin import Failure, Source
 from json_regress_checkpoints.compare.by_value import pair_by_value
+from json_regress_checkpoints.compare.partners import is_output
 from json_regress_checkpoints.digests import digest
 from json_regress_checkpoints.following.follower import Follower, read_rules
 from json_regress_checkpoints.format.layouts import Partner
 from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Place
 from json_regress_checkpoints.format.padding import padding_of
 from json_regress_checkpoints.format.reading import Recording, read_recording
+from json_regress_checkpoints.format.redaction import is_ignored
 from json_regress_checkpoints.recorder import Recorder
-from json_regress_checkpoints.rules import CheckpointRules
+from json_regress_checkpoints.rules import CheckpointRules, ignoring_nothing
 from json_regress_checkpoints.torch.caches import cached_tensors, owes_cache
 from json_regress_checkpoints.torch.capture import Options
 from json_regress_checkpoints.torch.masks import Masks
@@ -43,6 +45,7 @@ from json_regress_checkpoints.torch.values import (
     is_plain_tensor,
     named_leaves,
 )
+from json_regress_tensor.api import Names
 
 _MOST_ROUNDS = 4
 """How often the reference follows a port that is paired by value, while each round finds more pairs."""
@@ -224,7 +227,10 @@ class _Run(NamedTuple):
         for _ in range(_MOST_ROUNDS):
             path = scratch / "trial.safetensors"
             self.record_reference(reference, path, Follower(port, rules, known) if known else None)
-            found = pair_by_value(_read(path), port, rules)
+            trial = _read(path)
+            found = pair_by_value(trial, port, rules)
+            if rules.ignores_values:
+                found = _ignored_pairs(trial, port, rules) | found
             path.unlink()
             if found.keys() <= known.keys():
                 break
@@ -247,6 +253,21 @@ class _Run(NamedTuple):
             return Masks(reference, "attention_mask") if padding_of(mask).any() else None
         except ValueError:
             return None
+
+
+def _ignored_pairs(reference: Recording, port: Recording, rules: CheckpointRules) -> dict[Place, Partner]:
+    """The pairs to follow though a side is ignored. One by position is a guess, which `ignore` takes back."""
+    names = Names(rules)
+    return {
+        place: partner
+        for place, partner in pair_by_value(reference, port, ignoring_nothing(rules)).items()
+        if partner.by != "position"
+        and not is_output(place[2])
+        and (
+            is_ignored(names, place[2])
+            or any(is_ignored(names, layer, names.renamed(layer)) for layer in partner.layers)
+        )
+    }
 
 
 def _read(path: Path, side: str = "actual") -> Recording:

@@ -420,27 +420,57 @@ def test_minus_infinity_in_the_output_is_no_lowest_number(dtype):
     assert faulty(reference, port, (X[0],)) == ["(output)"]
 
 
-@pytest.mark.parametrize("tokens", [1, 3])
-def test_padding_that_outruns_a_sliding_window_may_differ(tokens):
-    def model(attention):
-        torch.manual_seed(0)
-        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-        config = transformers.MistralConfig(vocab_size=100, sliding_window=4, num_key_value_heads=2, **sizes)
-        return transformers.AutoModel.from_config(config, attn_implementation=attention).eval()
+def mistral(attention, window):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.MistralConfig(vocab_size=100, sliding_window=window, num_key_value_heads=2, **sizes)
+    return transformers.AutoModel.from_config(config, attn_implementation=attention).eval()
 
-    mask = (torch.arange(12) < torch.tensor([[12], [tokens]])).long()
-    inputs = {"input_ids": IDS, "attention_mask": mask, "use_cache": False}
-    port = model("sdpa")
-    assert faulty(model("eager"), port, inputs) == []
+
+@pytest.mark.parametrize("kernels", [("eager", "sdpa"), ("sdpa", "eager")], ids="-".join)
+@pytest.mark.parametrize(
+    ("lengths", "window"), [([12, 1], 4), ([12, 3], 4), ([12, 3], 2), ([10, 3], 4), ([5, 7], 4), ([5, 5], 8)]
+)
+def test_padding_that_outruns_a_sliding_window_may_differ(lengths, window, kernels):
+    mask = (torch.arange(12) < torch.tensor(lengths)[:, None]).long()
+    inputs = {"input_ids": IDS * mask, "attention_mask": mask}
+    reference, port = (mistral(kernel, window) for kernel in kernels)
+    assert faulty(reference, port, inputs) == []
+
+    def spoil_last_token(_module, args):
+        args[0][1, lengths[1] - 1] *= 1.01
+
+    port.layers[0].self_attn.o_proj.register_forward_pre_hook(spoil_last_token)
     port.layers[1].self_attn.scaling *= 1.05
-    assert faulty(model("eager"), port, inputs) == ["layers.1.self_attn"]
+    assert faulty(reference, port, inputs) == ["layers.0.self_attn.o_proj", "layers.1.self_attn"]
 
-    def spoil_first_token(_module, args):
-        args[0][1, 0] *= 1.01
 
-    port = model("sdpa")
-    port.layers[0].self_attn.o_proj.register_forward_pre_hook(spoil_first_token)
-    assert faulty(model("eager"), port, inputs) == ["layers.0.self_attn.o_proj"]
+@pytest.mark.parametrize(("length", "wanted"), [(9, []), (10, ["(end to end)"])])
+def test_a_sliding_cache_is_compared_at_its_real_tokens(length, wanted):
+    def spoil_oldest(_module, _args, output):
+        output.past_key_values.layers[1].values[0, :, 0] += 1
+
+    mask = (torch.arange(12) < torch.tensor([[length], [3]])).long()
+    port = mistral("sdpa", 4)  # Its cache keeps the last three of the twelve positions.
+    port.register_forward_hook(spoil_oldest)
+    assert faulty(mistral("eager", 4), port, {"input_ids": IDS, "attention_mask": mask}) == wanted
+
+
+@pytest.mark.parametrize("pairing", ["names", "values"])
+def test_an_ignored_layer_is_followed_so_that_its_caller_is_not_blamed(net, pairing):
+    port = ported(net)
+    port.blocks[1].down.weight.data *= 1.05
+    rules = {"ignore": ["blocks.1.down", "(end to end)*"], "pairing": pairing}
+    assert faulty(net, port, **rules) == []
+    port.blocks[1].residual_scale = 0.99
+    assert faulty(net, port, **rules) == ["blocks.1"]
+
+
+def test_an_ignored_output_is_not_judged_end_to_end(net):
+    net.finish = lambda logits: {"logits": logits, "noise": logits + 1}
+    port = ported(net)
+    port.finish = lambda logits: {"logits": logits, "noise": logits + 2}
+    assert faulty(net, port, ignore=["(output):noise"]) == []
 
 
 def test_a_model_may_take_and_return_read_only_mappings(net):

@@ -92,7 +92,7 @@ def test_only_an_axis_that_follows_the_tokens_is_a_token_axis(run, mask):
         "reversed": None,
         "longest first": None,
         "shortest first": None,
-        "shifted": None,
+        "shifted": (0, 1),
         "spectrum": None,
         "mean of the batch": None,
         "mask": None,
@@ -253,6 +253,62 @@ def test_a_fault_at_a_real_token_of_a_reversed_batch_is_found(run):
     expected = run(model, IDS, MASK)
     model.rearrange = lambda hidden, mask: hidden.flip(0) + (1 - mask[..., None])
     assert compare_files(expected, run(model, IDS, MASK)).status == "mismatch"
+
+
+@pytest.mark.parametrize(("shift", "blank"), list(itertools.product((1, 2), (False, True))))
+@pytest.mark.parametrize("ids", [[[1, 2, 3, 4, 9], [5, 6, 9, 0, 0]], [[1, 9, 9, 0, 0]], [[1, 9, 9, 0]]])
+def test_a_real_token_that_is_shifted_into_the_padding_is_compared(run, ids, shift, blank):
+    ids = torch.tensor(ids)
+
+    def shifted(hidden, _):
+        return nn.functional.pad(hidden, (0, 0, shift, -shift), value=1)
+
+    model = Rearranged(shifted, blank, bias=0)
+    expected = run(model, ids, ids > 0)
+    for token in range(min(3 + shift, ids.shape[1])):
+        fault = torch.zeros(*ids.shape, 1)
+        fault[-1, token] = 1
+        model.rearrange = lambda hidden, mask, fault=fault: (
+            shifted(hidden, mask) + (fault if fault.shape[:2] == mask.shape else 0)
+        )
+        assert compare_files(expected, run(model, ids, ids > 0)).status == "mismatch", token
+
+
+@pytest.mark.parametrize("how", ["shifted", "rotated", "reversed"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_moved_token_is_compared_though_padding_changes_its_rounding(run, how, side):
+    moves = {
+        "shifted": lambda hidden: nn.functional.pad(hidden, (0, 0, 1, -1)),
+        "rotated": lambda hidden: hidden.roll(-1 if side == "left" else 1, 1),
+        "reversed": lambda hidden: hidden.flip(1),
+    }
+
+    class Noisy(Rearranged):
+        def forward(self, ids, attention_mask):
+            noise = 1e-3 * (ids * (1 - attention_mask)).sum(1, keepdim=True) * (ids == 3)
+            hidden = (self.table[ids] + noise[..., None] + self.bias * (ids == 3)[..., None]) * (
+                attention_mask[..., None]
+            )
+            return moves[how](hidden)
+
+    for real in ([3, 1, 2], [1, 2, 3]):
+        ids = torch.tensor([[0, *real] if side == "left" else [*real, 0]])
+        model = Noisy(None, blank=True, bias=0)
+        expected = run(model, ids, (ids > 0).long())
+        model.bias = 1
+        report = compare_files(expected, run(model, ids, (ids > 0).long()))
+        is_cut_off = how == "shifted" and ids[0, -1] == 3
+        assert report.status == ("match" if is_cut_off else "mismatch"), ids
+
+
+def test_blanks_are_found_in_a_model_that_counts_its_special_tokens(run):
+    class OneImage(Rearranged):
+        def forward(self, ids, attention_mask):
+            assert (((ids == 7) * attention_mask).sum(1) == 1).all()
+            return super().forward(ids, attention_mask)
+
+    model = OneImage(lambda hidden, _: hidden, blank=True, bias=1)
+    assert axes(run(model, torch.tensor([[3, 7, 5, 3], [4, 7, 0, 0]]), MASK))["(output):same"] == (0, 1)
 
 
 def swapped(values, rows):

@@ -95,6 +95,16 @@ def test_a_json_recording_may_note_padding_too(run):
     assert compare(text(0.1, 5), text(0.2, 5))["status"] == "mismatch"
 
 
+def test_only_a_cache_may_be_all_padding():
+    def text(value, *layers):
+        noted = (checkpoint(layer, [value], padding={"mask": 0, "token_axis": 0}) for layer in layers)
+        return bundle(checkpoint("a"), *noted) | {"masks": [[[0]]]}
+
+    cache = "(end to end):cache:0:keys"
+    assert compare(text(1, cache), text(2, cache))["status"] == "match"
+    assert compare(text(1, cache, "h"), text(2, cache, "h"))["first_difference"]["code"] == "invalid_input"
+
+
 @given(st.data())
 def test_exactly_the_stated_positions_are_blanked(data):
     mask = data.draw(arrays(bool, st.tuples(st.integers(1, 3), st.integers(1, 3))))

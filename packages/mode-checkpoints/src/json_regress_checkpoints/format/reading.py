@@ -11,8 +11,9 @@ from json_regress.plugin import Executor, Failure, Source
 from json_regress.values import walk
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, arrays_in, is_safetensors
 from json_regress_checkpoints.format.manifest import (
+    END_TO_END,
+    Entry,
     Manifest,
-    Mask,
     OrderChecker,
     Position,
     check_convertible,
@@ -143,7 +144,7 @@ def _read_text(text: bytes, source: Source) -> Recording:
             if any(map(nonfinite.is_stand_in, (position.id, position.episode_id, position.layer))):
                 raise _invalid(source, f"/checkpoints/{index}", "id, episode_id and layer must be strings")
     beside = {index: found for index, tensor in enumerate(members) if (found := other_members(tensor))}
-    masks = _masks(manifest.masks, source)
+    masks = _masks(manifest, source)
     return Recording(source, metadata, positions, column, masks, beside, followed=manifest.followed)
 
 
@@ -214,7 +215,7 @@ def _read_safetensors(source: Source) -> Recording:
         tensors.append(tensor)
     if unlisted := stored.keys() - {position.id for position in manifest.checkpoints}:
         raise source.failure("invalid_input", f"its manifest does not list the tensor {min(unlisted)!r}")
-    metadata, masks = _metadata(manifest.metadata, source), _masks(manifest.masks, source)
+    metadata, masks = _metadata(manifest.metadata, source), _masks(manifest, source)
     return Recording(
         source,
         metadata,
@@ -239,12 +240,18 @@ def _metadata(text: msgspec.Raw, source: Source) -> dict[str, object]:
     return metadata
 
 
-def _masks(masks: list[Mask], source: Source) -> list[Array]:
-    for index, rows in enumerate(masks):
+def _masks(manifest: Manifest[Entry], source: Source) -> list[Array]:
+    for index, rows in enumerate(manifest.masks):
         # A mask with no token would leave nothing of its checkpoints to compare.
-        if len(set(map(len, rows))) != 1 or not any(map(any, rows)):
+        if len(set(map(len, rows))) != 1 or not (any(map(any, rows)) or _is_for_cache(manifest, index)):
             raise _invalid(source, f"/masks/{index}", "a mask needs rows of one length, and a token")
-    return [np.array(rows) == 0 for rows in masks]
+    return [np.array(rows) == 0 for rows in manifest.masks]
+
+
+def _is_for_cache(manifest: Manifest[Entry], mask: int) -> bool:
+    """Whether only a cache has this mask. That of a sliding window may hold nothing but padding."""
+    layers = [each.layer for each in manifest.checkpoints if each.padding and each.padding.mask == mask]
+    return bool(layers) and all(layer.startswith(f"{END_TO_END}:cache:") for layer in layers)
 
 
 def _invalid(source: Source, path: str, cause: str) -> Failure:

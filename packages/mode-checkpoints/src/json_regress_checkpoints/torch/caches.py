@@ -77,8 +77,7 @@ def cache_padding(layer: str, shape: tuple[int, ...], is_padding: Array) -> Padd
     batch, _, tokens, _ = shape
     if batch != len(is_padding) or not 0 < tokens <= is_padding.shape[1]:
         return None
-    kept = is_padding[:, -tokens:]
-    return None if kept.all() else Padding(kept, token_axis=2, batch_axis=0)
+    return Padding(is_padding[:, -tokens:], token_axis=2, batch_axis=0)
 
 
 def _blocks(values: Iterable[object]) -> Iterator[Any]:

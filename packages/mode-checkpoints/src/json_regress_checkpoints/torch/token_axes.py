@@ -1,31 +1,34 @@
 """Finds the axes that hold the tokens in each output of a model, by trial calls on a copy of it.
 
 An axis of length 4 may hold 4 tokens or 4 heads, so the size is no evidence. The first trial's rows are
-copies of the batch's longest row and of its shortest, each with one more position that is padding. One twin
-of the longest has another token at the new position, and one of the shortest has others at its old padding.
+copies of the batch's longest row and of its shortest, each with one more position that is padding.
 
                             inputs     hidden states    (batch, heads, features)
     the recorded call       (8, 6)     (8, 6, 64)       (8, 6, 16)
     the first trial         (5, 7)     (5, 7, 64)       (5, 6, 16)
                                        tokens on axis 1     no token axis
 
-An axis holds the tokens if it passes four tests. An output that fails one is compared whole.
+An axis holds the tokens if its length follows theirs, and if the copies of a row agree at every real token,
+whatever their padding holds. An output that has no such axis is compared whole.
 
-1. Its length follows theirs.
-2. The copies of a row agree at every real token. They do not where padding leaks into the tokens.
-3. The new position shows its own token, or all padding is blank. Otherwise it holds something of the real
-   tokens, as in a shifted sequence or a spectrum.
-4. Every position that would be left out holds padding. The order of the rows can depend on their number
-   and their values, so this takes two more trials of the real batch: as it is, and with other tokens at all
-   its padding. What changes between the two is padding, wherever the model has put it:
+A model may move its tokens, so the mask alone does not say where an output's padding is. Each position that
+the mask calls padding is left out only if it is shown to hold no real token, in one of two ways:
 
-    the mask        changed, in order      changed, with the rows swapped
-    1 1 1 0         . . . x                . x x x
-    1 0 0 0         . x x x                . . . x     two real tokens would be left out
+- It changes with the padding. Two more trials run the real batch: as it is, and with other tokens at all
+  its padding.
+- It is blank, as where a kernel writes zeros. One copy in the first trial has other tokens throughout. A
+  blank is a value at its padding that stays the same, while that of every real token changes.
 
-   One position in a row may fail this test, and is then compared. Under a sliding window, one padded query
-   sees a single real token, and gets that token's value whatever it holds itself. In a row that has only
-   one token, every query whose window reaches it does so, and any number may fail.
+Every other position is compared:
+
+    the mask      changes      left out
+    1 1 0 0 0     . . x x x    . . x x x    in order
+    1 1 0 0 0     . . . x x    . . . x x    shifted, so that the third position holds a real token
+    1 1 0 0 0     . . . x x    . . . x x    under a sliding window, where the third sees one real token only
+
+Rounding changes real tokens too, as when other padding fills the experts of a mixture differently. So a
+change must be twice that of any real token. That is a fair measure only if the real tokens are all where
+the mask says. If that is in doubt, or the output has none, the change must also be far above any rounding.
 """
 
 import contextlib
@@ -47,8 +50,10 @@ from json_regress_tensor.api import Array
 
 _AGREEMENT = 0.1
 """The relative error up to which two rows agree at a token: above any rounding, far below another token."""
-_LONGEST, _SHORTEST, _TWIN, _REPEAT, _SHORT_TWIN = range(5)
-"""The rows of the first trial. Any more are short."""
+_LONGEST, _SHORTEST, _REPEAT, _OTHER_PADDING, _OTHER_TOKENS = range(5)
+"""The rows of the first trial. `_REPEAT` is a copy of the longest, and all later ones are of the shortest."""
+_SKETCH_ROUNDING = 1e-5
+"""The relative error up to which two sketches are of the very same value."""
 _SKETCH_SIZE = 8
 """Of the features at each position, so many random sums are kept from one trial to the next."""
 
@@ -59,7 +64,9 @@ class _Reading(NamedTuple):
     token: int
     batch: int | None
     blanks: Collection[Array] = ()
-    """The sketches of the first trial's padding, at the start and at the end of a row."""
+    """The sketches of the values that the first trial showed to be blank."""
+    has_constant_token: bool = False
+    """Whether a position that the mask calls real kept its value under other tokens, as a filler does."""
 
 
 class _Seen(NamedTuple):
@@ -90,6 +97,7 @@ class _Sketch(NamedTuple):
     values: Array
     """Of shape (batch, tokens, `_SKETCH_SIZE`)."""
     blanks: Collection[Array]
+    has_constant_token: bool
 
 
 class TokenAxes(NamedTuple):
@@ -98,7 +106,7 @@ class TokenAxes(NamedTuple):
     is_padding: Array
     seen: dict[str, _Seen]
     proven: dict[str, Array]
-    """For each layer that passed the fourth test, the positions that were shown to hold padding."""
+    """For each layer, the positions that were shown to hold padding."""
 
     def padding(self, layer: str, shape: tuple[int, ...]) -> Padding | None:
         """None if the output has no token axis, or if its padding is not where the mask says."""
@@ -106,27 +114,32 @@ class TokenAxes(NamedTuple):
         padding, _ = self._supposed(layer, shape)
         if padding is None or padding.batch_axis is None:
             return padding
-        return padding._replace(is_padding=self.proven[layer]) if layer in self.proven else None
+        proven = self.proven.get(layer)
+        # A trial makes its own cache, which may keep another number of tokens than the caller's does.
+        if proven is None or proven.shape != padding.is_padding.shape:
+            return None
+        return padding._replace(is_padding=proven)
 
     def sketch(self, layer: str, values: Array) -> _Sketch | None:
-        padding, blanks = self._supposed(layer, values.shape)
-        if padding is None or padding.batch_axis is None or not values.size:
+        padding, reading = self._supposed(layer, values.shape)
+        if padding is None or reading is None or padding.batch_axis is None or not values.size:
             return None
         rows = _batch_first(values, padding.token_axis, padding.batch_axis)
         rows = rows.reshape(*padding.is_padding.shape, -1)
+        blanks = reading.blanks
         if rows.dtype.kind not in "biu":
             # A query that may see no token weighs all alike, so this blank depends on the length.
             even_weights = np.full((1, rows.shape[-1]), 1 / rows.shape[1], rows.dtype)
             blanks = [*blanks, *_sketch(even_weights)]
-        return _Sketch(padding, _sketch(rows), blanks)
+        return _Sketch(padding, _sketch(rows), blanks, reading.has_constant_token)
 
-    def _supposed(self, layer: str, shape: tuple[int, ...]) -> tuple[Padding | None, Collection[Array]]:
+    def _supposed(self, layer: str, shape: tuple[int, ...]) -> tuple[Padding | None, _Reading | None]:
         if layer.startswith(END_TO_END):  # The axes of a cache are known.
-            return cache_padding(layer, shape, self.is_padding), ()
+            padding = cache_padding(layer, shape, self.is_padding)
+            return padding, padding and _Reading(padding.token_axis, padding.batch_axis)
         if layer in self.seen:
-            for padding, reading in self.seen[layer].fitting(self.is_padding, shape):
-                return padding, reading.blanks
-        return None, ()
+            return next(self.seen[layer].fitting(self.is_padding, shape), (None, None))
+        return None, None
 
 
 def find_token_axes(
@@ -146,7 +159,7 @@ def find_token_axes(
         rows = list(range(len(is_padding)))
         as_given = trials.run(Batch(rows, is_padding, torch.clone), axes.sketch)
         changed = trials.run(
-            Batch(rows, is_padding, lambda tensor: _with_other_padding(tensor, is_padding)), axes.sketch
+            Batch(rows, is_padding, lambda tensor: _with_other_tokens(tensor, is_padding)), axes.sketch
         )
     proven = {layer: _proven_padding(sketch, changed.get(layer)) for layer, sketch in as_given.items()}
     return axes._replace(proven={layer: found for layer, found in proven.items() if found is not None})
@@ -156,8 +169,10 @@ def _try_another_length(trials: Trials, is_padding: Array) -> dict[str, _Seen]:
     tokens = is_padding.shape[1]
     failures = []
     # A shorter call is the last resort, for a batch that is as long as the model allows.
-    for length in (tokens + 1, tokens - 1) if tokens > 2 else (tokens + 1,):
-        twins = _Twins(is_padding, length)
+    lengths = (tokens + 1, tokens - 1) if tokens > 2 else (tokens + 1,)
+    # A model that counts its special tokens, such as those for an image, takes only their order changed.
+    for length, change_tokens in itertools.product(lengths, (_with_other_tokens, _with_tokens_rotated)):
+        twins = _Twins(is_padding, length, change_tokens)
         try:
             return trials.run(twins.batch(), twins.describe)
         except TrialFailed as failure:
@@ -166,15 +181,18 @@ def _try_another_length(trials: Trials, is_padding: Array) -> dict[str, _Seen]:
 
 
 class _Twins:
-    """The rows of the first trial, and the first three tests."""
+    """The rows of the first trial, and what they show."""
 
-    def __init__(self, is_padding: Array, length: int) -> None:
+    def __init__(
+        self, is_padding: Array, length: int, change_tokens: Callable[["torch.Tensor", Array], "torch.Tensor"]
+    ) -> None:
         self._length = length
+        self._change_tokens = change_tokens
         batch, tokens = is_padding.shape
         # Each size must differ from the real call's, and the batch from the length.
         self._batch = next(
             size
-            for size in itertools.count(_SHORT_TWIN + 1)
+            for size in itertools.count(_OTHER_TOKENS + 1)
             if size not in (batch, length) and size * length != batch * tokens
         )
         kept = is_padding[:, : length - 1]
@@ -182,7 +200,7 @@ class _Twins:
         # A shorter trial may leave a row without a token.
         by_length = [row for row in longest_first if not kept[row].all()] or longest_first
         self._originals = [
-            _LONGEST if row in (_LONGEST, _TWIN, _REPEAT) else _SHORTEST for row in range(self._batch)
+            _LONGEST if row in (_LONGEST, _REPEAT) else _SHORTEST for row in range(self._batch)
         ]
         self._rows = [by_length[0 if original == _LONGEST else -1] for original in self._originals]
         self._is_padding = np.pad(kept[self._rows], ((0, 0), (0, 1)), constant_values=True)
@@ -203,20 +221,24 @@ class _Twins:
                     yield from self._if_it_holds_tokens(values, axis, batch_axis)
                 yield _Reading(axis, None)
 
+    @np.errstate(all="ignore")
     def _if_it_holds_tokens(self, values: Array, token_axis: int, batch_axis: int) -> Iterator[_Reading]:
         if not values.size:
             return
         rows = _batch_first(values, token_axis, batch_axis).reshape(self._batch, self._length, -1)
         if self._holds_tokens(rows):
-            ends = np.flatnonzero(self._is_padding[_SHORTEST])[[0, -1]]
-            yield _Reading(token_axis, batch_axis, _sketch(rows[_SHORTEST, ends]))
+            change = _errors(rows[_SHORTEST], rows[_OTHER_TOKENS])
+            least_change = _least(change[~self._is_padding[_SHORTEST]])
+            blanks = self._blanks(rows[_SHORTEST], change < _AGREEMENT * least_change)
+            yield _Reading(token_axis, batch_axis, blanks, has_constant_token=least_change == 0)
 
     @np.errstate(all="ignore")
     def _holds_tokens(self, rows: Array) -> bool:
-        """The second and third tests, for values of shape (batch, tokens, features)."""
-        longest, shortest, twin = rows[_LONGEST], rows[_SHORTEST], rows[_TWIN]
+        """Whether the copies of a row agree at its real tokens. `rows` is (batch, tokens, features)."""
         rounding = 0.0
-        for row in range(_TWIN, self._batch):
+        for row in range(_REPEAT, self._batch):
+            if row == _OTHER_TOKENS:
+                continue
             is_token = ~self._is_padding[row]
             original, repeated = rows[self._originals[row]][is_token], rows[row][is_token]
             if not np.array_equal(original, repeated):
@@ -225,57 +247,72 @@ class _Twins:
                 rounding = max(rounding, _errors(original, repeated).max())
         # Under a large bias all rows agree. Copies must then be far closer than other rows are.
         is_one_row = self._rows[_LONGEST] == self._rows[_SHORTEST]
-        if rounding and not is_one_row and _errors(longest, shortest).max() < 2 * rounding:
-            return False
-        if _errors(longest[-1], twin[-1]) > rounding:
+        if not rounding or is_one_row:
             return True
-        # Some kernels write one constant at all padding. Integers that do so are a mask, which is data.
-        if rows.dtype.kind in "biu" or np.array_equal(longest, shortest):
-            return False
-        spread = _errors(longest[-1], rows[self._is_padding]).max()
-        return bool(spread <= _AGREEMENT * _errors(longest, shortest).max())
+        return bool(_errors(rows[_LONGEST], rows[_SHORTEST]).max() >= 2 * rounding)
+
+    def _blanks(self, shortest: Array, is_blank: Array) -> Collection[Array]:
+        """The sketches of the blanks at either end of the shortest row's padding."""
+        if shortest.dtype.kind in "biu":
+            return ()  # Integers that are constant at padding are a mask, which is data.
+        ends = np.flatnonzero(self._is_padding[_SHORTEST])[[0, -1]]
+        return list(_sketch(shortest[ends])[is_blank[ends]])
 
     def _lengthened(self, tensor: "torch.Tensor") -> "torch.Tensor":
-        """The trial's rows, in which the twins get their other tokens."""
+        """The trial's rows, two of which get their other tokens."""
         columns = [*range(self._length - 1), -1]
         rows = tensor[self._rows][:, columns]
-        rows[_TWIN, -1] = _another_token(tensor, rows[_LONGEST, -1])
-        if old_padding := np.flatnonzero(self._is_padding[_SHORTEST, :-1]).tolist():
-            rows[_SHORT_TWIN, old_padding] = _another_token(tensor, rows[_SHORTEST, old_padding[0]])
-        return rows
+        is_padding = self._is_padding[_SHORTEST]
+        row_numbers = np.arange(self._batch)[:, None]
+        rows = _with_other_tokens(rows, np.isin(row_numbers, (_OTHER_PADDING, _OTHER_TOKENS)) & is_padding)
+        return self._change_tokens(rows, (row_numbers == _OTHER_TOKENS) & ~is_padding)
 
 
 @np.errstate(all="ignore")
 def _proven_padding(as_given: _Sketch | None, changed: _Sketch | None) -> Array | None:
-    """The positions of padding that changed more than any real token did, or are blank.
-
-    None if the output fails the fourth test.
-    """
+    """The positions of padding that changed by more than rounding, or are blank. None if there are none."""
     if as_given is None or changed is None or as_given.values.shape != changed.values.shape:
         return None
     is_padding = as_given.padding.is_padding
     change = _errors(as_given.values, changed.values)
-    holds_padding = change > 2 * change[~is_padding].max()
+    size = _errors(as_given.values, np.zeros(()))
+    # The cache of a sliding window may hold nothing but padding.
+    is_in_doubt = as_given.has_constant_token or bool(is_padding.all())
+    is_blank = np.zeros_like(is_padding)
     for blank in as_given.blanks:
-        # If a real token has this value too, then the value does not show where the padding went.
+        # If a real token has this value too, or changes with the padding, the value shows nothing.
         distance = _errors(as_given.values, blank)
-        holds_padding |= distance < _AGREEMENT * distance[~is_padding].min()
-    unproven = (is_padding & ~holds_padding).sum(axis=1)
-    has_several_tokens = (~is_padding).sum(axis=1) > 1
-    if (unproven[has_several_tokens] > 1).any():
-        return None
-    proven: Array = is_padding & holds_padding
-    return proven
+        if (change < _AGREEMENT * distance)[~is_padding].all():
+            is_blank |= distance < _AGREEMENT * _least(distance[~is_padding])
+        is_in_doubt |= bool((distance <= _SKETCH_ROUNDING * size)[~is_padding].any())
+    has_changed = change > 2 * change[~is_padding].max(initial=0)
+    if is_in_doubt:
+        has_changed &= change > _AGREEMENT * size
+    proven: Array = is_padding & (has_changed | is_blank)
+    return proven if proven.any() else None
 
 
-def _with_other_padding(tensor: "torch.Tensor", is_padding: Array) -> "torch.Tensor":
-    """A copy of an input in which each position of padding has another token, if the input has two."""
-    at_padding = torch.from_numpy(is_padding.copy()).to(tensor.device)
-    padding = tensor[at_padding]
-    first = padding[0].clone()
-    equals_first = (padding == first).reshape(len(padding), -1).all(dim=1)
-    padding[equals_first], padding[~equals_first] = _another_token(tensor, first), first
-    return tensor.clone().index_put_((at_padding,), padding)
+def _least(at_real_tokens: Array) -> float:
+    """The least of some distances. With no real token it is 0, so that nothing counts as blank."""
+    return float(at_real_tokens.min()) if at_real_tokens.size else 0.0
+
+
+def _with_other_tokens(tensor: "torch.Tensor", positions: Array) -> "torch.Tensor":
+    """A copy of an input in which each of these positions has another token, if the input has two."""
+    if not positions.any():
+        return tensor
+    at = torch.from_numpy(positions.copy()).to(tensor.device)
+    tokens = tensor[at]
+    first = tokens[0].clone()
+    equals_first = (tokens == first).reshape(len(tokens), -1).all(dim=1)
+    tokens[equals_first], tokens[~equals_first] = _another_token(tensor, first), first
+    return tensor.clone().index_put_((at,), tokens)
+
+
+def _with_tokens_rotated(tensor: "torch.Tensor", positions: Array) -> "torch.Tensor":
+    """A copy of an input in which each of these positions has the token of the one before it."""
+    at = torch.from_numpy(positions).to(tensor.device)
+    return tensor.clone().index_put_((at,), tensor[at].roll(1, dims=0))
 
 
 def _another_token(tensor: "torch.Tensor", token: "torch.Tensor") -> "torch.Tensor":

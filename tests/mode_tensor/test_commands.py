@@ -239,8 +239,8 @@ def test_calibrating_directories_gives_each_lone_tensor_its_own_limit(cli, tmp_p
 
     run = cli("calibrate", *folders, "--out", "new.json")
 
-    assert json.loads((tmp_path / "new.json").read_text())["overrides"] == [
-        {"match": "logits.npy", "absolute": 3}
+    assert json.loads((tmp_path / "new.json").read_text())["files"] == [
+        {"match": ["./logits.npy"], "overrides": [{"match": "logits.npy", "absolute": 3}]}
     ]
     assert "2 pairs; 0 would raise" in run.out
 

@@ -129,7 +129,12 @@ def _merge_alike(groups: list[_Runs], calibrations: list[Calibration | None]) ->
         if calibration is None:
             continue
         mode, given = runs.resolution.rules.mode, runs.resolution.given
-        fields = {key: value for key, value in calibration.rules.items() if value != given.get(key)}
+        # An empty list or a limit of zero is new only where the rules had something else.
+        fields = {
+            key: value
+            for key, value in calibration.rules.items()
+            if (value != given[key] if key in given else value)
+        }
         proposal = proposals.setdefault(
             repr((mode, fields)), _Proposal(mode, fields, [], [*calibration.notes])
         )

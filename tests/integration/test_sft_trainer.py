@@ -13,6 +13,7 @@ import transformers
 import trl
 
 from json_regress_sft import AuditCallback, AuditFailed, Failure, audit, audit_trainer
+from tests.integration.chat_templates import TRL_TEMPLATES, healthy_rows, small_vocabulary
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYOUTS = {
@@ -595,6 +596,34 @@ def test_a_completion_that_loses_its_eos_is_reported_under_any_loss(completion_o
     rows.append({"prompt": "Say more.", "completion": " more" * 300})
     report = audit_trainer(make_trainer(datasets.Dataset.from_list(rows), **settings))
     assert list(report["finding_counts"]) == ["EOS_NOT_TRAINED"]
+
+
+@pytest.mark.parametrize("completion_only", [None, False])
+@pytest.mark.parametrize("packing", ["padded", "bfd"])
+@pytest.mark.parametrize("blank", ["", " ", "\n"])
+def test_a_blank_completion_is_reported_or_named_as_not_run(blank, completion_only, packing, make_trainer):
+    rows = [{"prompt": "What follows 1?", "completion": text} for text in (" It is 2.", blank)]
+    settings = WHOLE | {"completion_only_loss": completion_only} | PACKINGS[packing]
+    report = audit_trainer(make_trainer(datasets.Dataset.from_list(rows), **settings))
+    is_hidden = (completion_only, packing) == (False, "bfd")
+    assert list(report["finding_counts"]) == ([] if is_hidden else ["EMPTY_COMPLETION"])
+    assert ("EMPTY_COMPLETION" in report["checks_not_run"]) == is_hidden
+
+
+@pytest.mark.parametrize("family", ["glm4moe", "glm4_7", "glm5"])
+@pytest.mark.parametrize(("name", "marker"), [("multi", "<|user|>"), ("call", "<|observation|>")])
+def test_the_marker_that_ends_a_glm_answer_must_stop_the_model(family, name, marker, plain_trainer, tmp_path):
+    template = TRL_TEMPLATES[f"{family}_training"].read_text("utf-8")
+    row = healthy_rows(tmp_path, template, small_vocabulary())[name]
+    glm = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    # TRL trains with its own template, and leaves the model's on the tokenizer.
+    glm.chat_template = TRL_TEMPLATES[family].read_text("utf-8")
+    trainer = plain_trainer([row], transformers.DataCollatorForSeq2Seq(glm))
+    trainer.processing_class = glm
+    trainer.model.generation_config.eos_token_id = [glm.eos_token_id]
+    assert list(audit_trainer(trainer)["finding_counts"]) == ["TERMINATOR_DOES_NOT_STOP"]
+    trainer.model.generation_config.eos_token_id.append(glm.convert_tokens_to_ids(marker))
+    assert audit_trainer(trainer)
 
 
 def test_the_callback_reports_a_completion_that_loses_its_eos_under_a_loss_on_all_text(make_trainer):

@@ -76,6 +76,51 @@ def test_a_tools_result_may_be_any_list(result, folder):
     assert (report.status, by_row(report)) == ("pass", [])
 
 
+ONLY_TEXT = "{{ m.content if m.content is string }}"
+EACH_ITEM = "{% for x in ([m.content] if m.content is string else m.content) %}{{ ITEM }}{% endfor %}"
+TEXT_PART = {"type": "text", "text": "Mild."}
+
+
+@pytest.mark.parametrize(
+    ("written", "result", "codes"),
+    [
+        (ONLY_TEXT, [{"city": "Lima", "degrees": 21}], ["CONTENT_DROPPED"]),
+        (ONLY_TEXT, [{"city": "Lima", "image": "lima.jpg"}], ["CONTENT_DROPPED"]),
+        (ONLY_TEXT, [{"type": "tool_result", "content": "Mild."}], ["CONTENT_DROPPED"]),
+        (ONLY_TEXT, ["mild", "dry"], ["CONTENT_DROPPED"]),
+        (ONLY_TEXT, [[18, 21]], ["CONTENT_DROPPED"]),
+        (ONLY_TEXT, [{"type": "image", "image": "lima.jpg"}], []),
+        (EACH_ITEM.replace("ITEM", "x if x is string"), ["mild", 21], ["CONTENT_DROPPED"]),
+        (EACH_ITEM.replace("ITEM", "x.output or x"), [{"id": 7, "output": "Mild."}], []),
+        (EACH_ITEM.replace("ITEM", "x.text or x"), [TEXT_PART], []),
+        (EACH_ITEM.replace("ITEM", "x"), [TEXT_PART], ["CONTENT_MISPRINTED"]),
+        ("{{ m.content }}", [TEXT_PART], ["CONTENT_MISPRINTED"]),
+        ("{{ m.content }}", [{"text": "Mild.", "score": 1}], []),
+    ],
+)
+def test_each_item_of_a_tools_result_must_be_written(written, result, codes, folder):
+    messages = [*talk("Lima?", "weather()"), say("tool", result), say("assistant", "It is mild.")]
+    report = audit([{"messages": messages}], tokenizer=folder(each_turn(written)))
+    assert list(report["finding_counts"]) == codes
+
+
+def test_an_answer_must_close_its_reasoning(folder):
+    cut = ["<think>\nIt lies in the", "<think>Hm.</think>Peru.\n<think>\nOr", "[THINK]It lies in the"]
+    whole = ["<think>\nHm.\n</think>\n\nPeru.", "Hm.\n</think>\nPeru.", "It starts with a `<think>` tag."]
+    for make in (lambda text: chat("Lima?", text), lambda text: {"prompt": "Lima?", "completion": text}):
+        report = audit(list(map(make, cut + whole)), tokenizer=folder())
+        assert by_row(report) == [(f"row-{number}", "REASONING_NOT_CLOSED") for number in (1, 2, 3)]
+
+
+@pytest.mark.parametrize(("end", "codes"), [("<end>", ["EOS_NOT_TRAINED"]), ("{{ eos_token }}", [])])
+def test_a_template_that_is_not_understood_must_still_end_an_answer(end, codes, folder):
+    report = audit(
+        [HEALTHY], tokenizer=folder("{% for m in messages %}{{ m.content }}" + end + "{% endfor %}")
+    )
+    assert "only each row's last answer" in report.summary()
+    assert list(report["finding_counts"]) == codes
+
+
 @pytest.mark.parametrize("kind", ["rows", "table", "jsonl", "parquet", "arrow"])
 @pytest.mark.parametrize("row", [HEALTHY, {"prompt": "Where?", "completion": " Lima."}])
 def test_a_length_limit_cannot_be_checked_beside_a_column_of_images(kind, row, folder, tmp_path):

@@ -313,9 +313,9 @@ def test_a_prompt_and_answer_without_a_template_must_train_an_eos(tmp_path):
 def test_a_prompt_without_a_template_must_be_followed_by_more_than_the_eos(tmp_path):
     chats = Chats(tmp_path, FORMATS["chatml"], END, chat_template=None)
     options = {"roles": "all", "unpacked": True, "accept": "ROLE_PROVENANCE_MISSING"}
-    for answer, status in [(" Lima", "pass"), ("", "review")]:
+    for answer, status in [(" Lima", "pass"), ("", "review"), (" ", "review"), (" \n", "review")]:
         report = audit([chats.marked(f"Q: Hi\nA:«{answer}{END}»")], tokenizer=tmp_path, **options)
-        assert (report.status, "EMPTY_COMPLETION" in report["finding_counts"]) == (status, not answer)
+        assert (report.status, "EMPTY_COMPLETION" in report["finding_counts"]) == (status, not answer.strip())
 
 
 def plain(*rows, **options):

@@ -49,6 +49,8 @@ class TrainerSetup:
     """The ids at which the model's generation config stops."""
     dropped_rows: int | None = 0
     """None if the trainer may have dropped some, and has kept no trace of them."""
+    empty_completions: int | None = 0
+    """How many plain completions are blank. None if neither the labels nor a column can show it."""
     is_collated: bool = False
     """The rows are the collator's, which nothing will cut any more."""
 
@@ -72,6 +74,10 @@ class Plan:
     has_evaluation: bool
     vocab_size: int | None
     special_ids: SpecialIds
+    spaces: frozenset[int]
+    """The ids that spell only white space."""
+    reserved: frozenset[int]
+    """The ids of control tokens."""
     grammar: Grammar | None
     limits: ResourceLimits
     batch_tokens: int
@@ -156,6 +162,8 @@ def make_plan(
         has_evaluation=options.overlap is not None,
         vocab_size=options.vocab_size or (tokenizer.settings.vocab_size if tokenizer else None),
         special_ids=tokenizer.special_ids if tokenizer else SpecialIds(),
+        spaces=tokenizer.spaces if tokenizer and tokenizer.added else frozenset(),
+        reserved=tokenizer.reserved if tokenizer else frozenset(),
         grammar=vocabulary.grammar,
         limits=LIMITS[options.limits],
         batch_tokens=BATCH_TOKENS,

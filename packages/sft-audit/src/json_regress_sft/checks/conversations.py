@@ -129,6 +129,11 @@ class Messages(Remarked):
         fix="put the system prompt first, and then let questions and answers take turns",
     )
     EMPTY_MESSAGE = Code("warning", "a question or an answer is empty", fix="drop the row")
+    REASONING_NOT_CLOSED = Code(
+        "warning",
+        "an answer ends inside its reasoning, so the model learns to stop there",
+        fix="drop the row, or generate the answer again with a higher limit on tokens",
+    )
     LAST_MESSAGE_NOT_ANSWER = Code(
         "warning",
         "the conversation does not end with an answer",

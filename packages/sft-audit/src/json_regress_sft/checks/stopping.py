@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from json_regress.terminal import counted
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks.base import EOS, Check, Code, Found, Overview, Place
 from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
@@ -26,7 +27,7 @@ class EndOfText(Check):
     )
     EMPTY_COMPLETION = Code(
         "warning",
-        "only an EOS is trained after the prompt, so the model learns to say nothing",
+        "only white space or an EOS is trained after the prompt, so the model learns to say nothing",
         fix="drop the rows whose completion is empty",
     )
 
@@ -41,14 +42,20 @@ class EndOfText(Check):
         places = _unstopped_answers(batch, plan)
         if answered.any():
             places = np.union1d(places, ends[answered & ~_trains_eos(batch, plan)] - 1)
+            ids, own = batch.tokens.ids, answered & (first_labels > starts)
+            blanks = Runs.where(np.isin(ids, [*plan.spaces, *_eos_ids(plan)]))
+            lasts = ends[own][blanks.skip(first_labels[own]) >= ends[own]] - 1
+            yield self.EMPTY_COMPLETION, Hits.at(batch.tokens, lasts[ids[lasts] == plan.special_ids.eos])
         yield self.EOS_NOT_TRAINED, Hits.at(batch.tokens, places)
-        only_labels = first_labels[answered & (first_labels > starts) & (first_labels == ends - 1)]
-        is_eos = batch.tokens.ids[only_labels] == plan.special_ids.eos
-        yield self.EMPTY_COMPLETION, Hits.at(batch.tokens, only_labels[is_eos])
 
     def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
         # Of raw data only chats are asked for an EOS, since their template decides what a trainer will see.
         is_chat = plan.layout is not None and (plan.layout.form, plan.layout.sides) == ("messages", "none")
+        if is_chat and plan.grammar is None:
+            # The template's terminator is not known, so any control token in the last answer may be it.
+            starts, stop_ids = batch.sources.starts, [*_eos_ids(plan), *plan.reserved]
+            ended = _trains_one_of(stop_ids, batch, np.arange(len(starts)), starts)
+            return {"texts": len(starts), "ended": ended.sum()}
         if plan.is_raw and not (is_chat and _ends_turns_in_text(plan)):
             return {}
         texts = batch.is_derived if _ends_turns_in_text(plan) else batch.is_text
@@ -61,6 +68,12 @@ class EndOfText(Check):
         counts = dataset.counts_of(self)
         if counts["texts"] and not counts["ended"] and self.EOS_NOT_TRAINED.name not in dataset.codes:
             yield self.EOS_NOT_TRAINED, WHOLE_DOCUMENT
+        if dataset.plan.trainer.empty_completions and self.EMPTY_COMPLETION.name not in dataset.codes:
+            yield self.EMPTY_COMPLETION, WHOLE_DOCUMENT
+
+    def not_run(self, dataset: Overview) -> Iterator[tuple[Code, str]]:
+        if dataset.plan.trainer.empty_completions is None and dataset.counts_of(self)["texts"]:
+            yield self.EMPTY_COMPLETION, "the prompts are trained too; audit the raw rows"
 
     def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:
         counts = dataset.counts_of(self)
@@ -70,6 +83,9 @@ class EndOfText(Check):
 
     def message(self, code: Code, dataset: Overview, about_document: bool) -> str:
         message = code.message
+        if about_document and code is self.EMPTY_COMPLETION:
+            rows = counted(dataset.plan.trainer.empty_completions or 0, "row")
+            return f"the completion is empty in {rows}, so the model learns to say nothing"
         if about_document:
             message = "no text trains an EOS, so the model does not learn to stop"
         if code is self.EOS_NOT_TRAINED and _ends_turns_in_text(dataset.plan):
@@ -183,6 +199,16 @@ def last_answers(batch: Batch) -> tuple[Ints, Ints]:
     return chosen, sources[chosen]
 
 
+def _last_handovers(batch: Batch, grammar: Grammar) -> tuple[Ints, Ints]:
+    """With no terminator: the trained markers that end each source's last answer, and their sources."""
+    assert batch.turns is not None
+    assert batch.conversations is not None
+    tokens, sources, lasts = batch.tokens, batch.conversations.answer_sources, batch.turns.answers.ends - 1
+    own = changes_next(sources) & batch.is_derived[sources] & batch.conversations.is_begun
+    own &= np.isin(tokens.ids[lasts], list(_turn_starts(grammar))) & tokens.has_label[lasts]
+    return lasts[own], sources[own]
+
+
 class StopTokens(Check):
     TERMINATOR_DOES_NOT_STOP = Code(
         "warning",
@@ -191,10 +217,13 @@ class StopTokens(Check):
     )
 
     def in_batch(self, batch: Batch, plan: Plan) -> Found:
-        if plan.trainer.stop_ids is None or batch.turns is None:
+        if plan.trainer.stop_ids is None or batch.turns is None or batch.conversations is None:
             return
         tokens, (chosen, sources) = batch.tokens, last_answers(batch)
         terminators = batch.turns.answers.stops[chosen]
+        if plan.grammar is not None and not plan.grammar.ends_answers:
+            handovers, their_sources = _last_handovers(batch, plan.grammar)
+            terminators, sources = np.append(terminators, handovers), np.append(sources, their_sources)
         # A trained EOS after the terminator stops the model as well.
         stop_ids = list(plan.trainer.stop_ids)
         stops = _trains_one_of(stop_ids, batch, sources, terminators)

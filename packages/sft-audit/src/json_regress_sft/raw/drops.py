@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from json_regress_sft.raw.formats import REASONING, Chat, Message, function_of
-from json_regress_sft.raw.messages import Remark, describe, kind_of, texts_of
+from json_regress_sft.raw.messages import Remark, describe, kind_of, medium_of, texts_of
 from json_regress_sft.templates.renderer import Rendering
 
 Render = Callable[[Sequence[tuple[int, Chat]]], list[Rendering]]
@@ -31,6 +31,8 @@ _WORD = re.compile(r"/(?:no_?)?think\b(?!>)|/system_override|(</?\|?\w+\|?>|\[/?
 """Its group is a tag, a word or any other sign. A switch such as `/no_think` is meant for the template."""
 _SURE_LENGTH = 16
 """A text as long as this is not in a rendering by chance."""
+_MARKED_DEPTH = 16
+"""What is nested deeper in a tool's result gets one mark as a whole."""
 
 
 class _Part(NamedTuple):
@@ -101,9 +103,7 @@ def find_misprints(chats: Sequence[tuple[int, Chat, str]], render: Render) -> It
             content = message.get("content", "")
             if content is None:
                 nulls.append(at)
-            elif (
-                isinstance(content, list) and content and message["role"] != "tool" and repr(content) in text
-            ):
+            elif isinstance(content, list) and _has_printed_part(message, text):
                 detail = f"the parts of {describe(at, message)} are written as a list"
                 yield index, ("CONTENT_MISPRINTED", detail)
         if nulls and "None" in text:
@@ -118,6 +118,14 @@ def find_misprints(chats: Sequence[tuple[int, Chat, str]], render: Render) -> It
         ) == _without_none_and_spaces(other):
             detail = f'the null content of {describe(at, chat.messages[at])} is "None"'
             yield index, ("CONTENT_MISPRINTED", detail)
+
+
+def _has_printed_part(message: Message, rendering: str) -> bool:
+    """A tool's result may be a list of any values, which are meant to be printed. A text part is not."""
+    parts = message["content"]
+    if kind_of(message) == "tool":
+        parts = [part for part in parts if texts_of([part]) and part.get("type") == "text"]
+    return any(part and repr(part) in rendering for part in parts)
 
 
 def find_quoted_calls(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterator[tuple[int, Remark]]:
@@ -224,10 +232,8 @@ class _Marked:
             marked["content"] = self._text(content, *as_content)
         elif isinstance(content, list):
             marked["content"] = [
-                part | {"text": self._text(part["text"], *as_content)}
-                if isinstance(part, dict) and isinstance(part.get("text"), str)
-                else part
-                for part in content
+                self._item(item, message, *(as_reasoning if _type_of(item) in REASONING else as_content))
+                for item in content
             ]
         elif isinstance(content, dict):
             first, last = self._marks(*as_content[:2], "")
@@ -239,6 +245,25 @@ class _Marked:
             marked["tool_calls"] = [self._call(call, name) for call in calls]
         elif isinstance(old := message.get("function_call"), dict) and isinstance(old.get("name"), str):
             marked["function_call"] = self._call(old, name)
+        return marked
+
+    def _item(self, item: Any, message: Message, code: str, what: str, reasoning_of: int | None) -> Any:
+        """An item of a content that is a list: a part, or any value of a tool's result."""
+        if isinstance(item, str):
+            return self._text(item, code, what, reasoning_of)
+        if texts_of([item]):
+            return item | {"text": self._text(item["text"], code, what, reasoning_of)}
+        # A record in a tool's result is no image, although one of its fields may be named so.
+        is_record = kind_of(message) == "tool" and isinstance(item, dict) and len(item) > 1
+        is_medium = medium_of(item) and not (is_record and "type" not in item)
+        # In place of these, a template writes a placeholder or the definition of a tool.
+        if is_medium or _type_of(item) == "tool_reference":
+            return item
+        # A template may write only one field of a record, as GLM does `output`, so all get the same mark.
+        mark = f"70707{len(self.parts)}70707"
+        marked = _with_values(item, mark)
+        if mark in repr(marked):
+            self.parts.append(_Part(code, what, "", (mark, mark), reasoning_of, is_enclosed=False))
         return marked
 
     def _call(self, call: dict[str, Any], message_name: str) -> dict[str, Any]:
@@ -262,6 +287,24 @@ class _Marked:
             return tool
         marks = self._marks("TOOLS_DROPPED", f"the definition of {name:.60}", name)
         return _with_function(tool, function | {"name": name + "".join(marks)})
+
+
+def _type_of(item: object) -> object:
+    return item.get("type") if isinstance(item, dict) else None
+
+
+def _with_values(value: Any, digits: str, depth: int = _MARKED_DEPTH) -> Any:
+    """The value with these digits for each text and number in it. It keeps the types that templates test."""
+    if isinstance(value, dict) and depth:
+        return {
+            key: each if key == "type" else _with_values(each, digits, depth - 1)
+            for key, each in value.items()
+        }
+    if isinstance(value, list) and depth:
+        return [_with_values(each, digits, depth - 1) for each in value]
+    if isinstance(value, int | float):
+        return int(digits)
+    return value and digits
 
 
 def _with_function(call: dict[str, Any], function: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ _MEDIA_FILE = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_PATH = 1000
+_REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 _WRITTEN = ("content", *CALLS, *REASONING)
 _KINDS = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -124,14 +125,19 @@ def media_remarks(row: Mapping[str, Any], side: Side) -> Iterator[Remark]:
     for index, message in enumerate(side.messages if isinstance(side, Chat) else ()):
         content = message.get("content")
         for part in content if isinstance(content, list) else ():
-            # A part with no type is known by its key, as in `{"image": "lima.jpg"}`.
-            if isinstance(part, dict) and (found := _MEDIA.search(str(part.get("type") or list(part)))):
-                yield "MEDIA_LENGTH_UNKNOWN", f'{describe(index, message)} has a part of type "{found[0]}"'
+            if medium := medium_of(part):
+                yield "MEDIA_LENGTH_UNKNOWN", f'{describe(index, message)} has a part of type "{medium}"'
         if len(message) > 2:
             for key in _holding_media(message, _WRITTEN):
                 yield "MEDIA_LENGTH_UNKNOWN", f'{describe(index, message)} has the field "{key:.60}"'
     for column in _holding_media(row, COLUMNS):
         yield "MEDIA_LENGTH_UNKNOWN", f'the row has the column "{column:.60}"'
+
+
+def medium_of(part: object) -> str | None:
+    """`image`, `video` or `audio`. A part with no type is known by its key, as in `{"image": "lima.jpg"}`."""
+    found = _MEDIA.search(str(part.get("type") or list(part))) if isinstance(part, dict) else None
+    return found[0] if found else None
 
 
 def _holding_media(members: Mapping[str, Any], read: Collection[str]) -> Iterator[str]:
@@ -204,11 +210,23 @@ def chat_remarks(chat: Chat, markers: re.Pattern[str], written: Collection[int])
                 yield "MARKER_IN_MESSAGE", f'{describe(index, message)} contains "{found[0]}"'
         if kind in ("user", "assistant") and index not in written and is_empty(message):
             yield "EMPTY_MESSAGE", f"{describe(index, message)} is empty"
+        if kind == "assistant" and (tag := _unclosed_reasoning("".join(texts_of(content)))):
+            yield "REASONING_NOT_CLOSED", f'{describe(index, message)} never closes its "{tag}"'
     if not has_answer:
         where = " after the prompt" if chat.prompt_size else ""
         yield "NO_ANSWER", f"no message{where} has the role assistant"
     elif previous != "assistant":
         yield "LAST_MESSAGE_NOT_ANSWER", f"the last is {describe(len(chat.messages) - 1, chat.messages[-1])}"
+
+
+def _unclosed_reasoning(answer: str) -> str | None:
+    """The tag that opens reasoning which never ends. One inside a line may only be named in a sentence."""
+    for opening, closing in _REASONING_TAGS:
+        if opening in answer:
+            lines = answer.rpartition(closing)[2].splitlines()
+            if any(line.lstrip().startswith(opening) for line in lines):
+                return opening
+    return None
 
 
 def _may_call(message: Message) -> bool:
@@ -255,6 +273,8 @@ def text_remarks(text: Text, markers: re.Pattern[str], eos: str) -> Iterator[Rem
     completion = text.completion.removesuffix(eos)
     if not completion.strip():
         yield "EMPTY_MESSAGE", "the completion is empty"
+    if tag := _unclosed_reasoning(completion):
+        yield "REASONING_NOT_CLOSED", f'the completion never closes its "{tag}"'
     # A prompt that starts with a marker or a header has been through the template, and has more.
     whole = text.prompt + completion
     if not (markers.match(text.prompt or completion) or (_TAG.match(whole) and _SPEAKER.search(whole))):

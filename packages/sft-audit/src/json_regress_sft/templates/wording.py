@@ -49,14 +49,18 @@ def interiors_of(
     grammar: Grammar,
 ) -> Interiors:
     """Scanned messages, in the shape that the rules of `interiors.py` take."""
+    is_whole = is_followed
+    if not grammar.ends_answers:
+        # With no terminator, nothing shows that a message was cut. But the marker of a result that ends the
+        # source is no message: the model writes it to stop after a call.
+        is_whole = is_followed | (messages.roles != TOOL) | (messages.bodies < messages.stops)
     return Interiors(
         ids=ids,
         starts=messages.bodies,
         stops=messages.stops,
         roles=messages.roles,
         sources=messages.sources,
-        # With no terminator, nothing shows that a message was cut.
-        is_whole=is_followed if grammar.ends_answers else np.ones_like(is_followed),
+        is_whole=is_whole,
         tags=tags,
         is_closed=is_closed,
         is_followed=is_followed,

@@ -15,6 +15,7 @@ import numpy as np
 from json_regress_sft.contract import IGNORE
 from json_regress_sft.data.rows import ASSISTANT_MASK, COMPLETION_MASK, LABELS, LOSS_MASK, MASK
 from json_regress_sft.trainers import models
+from json_regress_sft.trainers.collating import columns_of
 
 _WHOLE_TEXT_COLLATORS = ("DataCollatorForLanguageModeling", "DataCollatorWithFlattening")
 """transformers' collators that make the labels a copy of the ids."""
@@ -107,6 +108,19 @@ def has_completions(arguments: Any, columns: Set[str]) -> bool:
     return (
         may_hide_completions(arguments) or COMPLETION_MASK in columns or {"prompt", "completion"} <= columns
     )
+
+
+def empty_completions(arguments: Any, dataset: Any, completion_only: bool | None, eos: str) -> int | None:
+    """How many of TRL's plain completions are blank, or None if that is not known.
+
+    Only the column shows it if the prompts are trained too, or if a line break joins a prompt's last token.
+    """
+    columns = columns_of(dataset)
+    if {"prompt", "completion"} <= columns and hasattr(dataset, "save_to_disk"):
+        texts = (row["completion"] for row in dataset.with_format(None, columns=["completion"]))
+        return sum(isinstance(text, str) and not text.removesuffix(eos).strip() for text in texts)
+    may_have_some = has_completions(arguments, columns) or arguments.completion_only_loss is False
+    return None if may_have_some and not completion_only else 0
 
 
 def may_hide_completions(arguments: Any) -> bool:

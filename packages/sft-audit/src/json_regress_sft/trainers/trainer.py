@@ -179,9 +179,10 @@ def _read_settings(run: TrainingRun, keywords: Mapping[str, Any]) -> tuple[Optio
         options = msgspec.structs.replace(options, roles=loss.roles)
         notes.append(f"the policy is {','.join(loss.roles)}, since {loss.reason}")
         lost_mask = loss.reason if loss.loses_mask else None
-        if loss.roles == ("all",) and run.packs and arguments.completion_only_loss is None:
+        if loss.roles == ("all",) and run.packs:
             notes.append(
-                "packing drops a completion_mask unseen: if the rows had one, set completion_only_loss"
+                "packing drops every mask column unseen: if the rows had a completion_mask, "
+                "set completion_only_loss=True, and if they had a loss_mask, put it in their labels"
             )
     if is_trl and policy.may_hide_completions(arguments):
         notes.append(
@@ -192,9 +193,14 @@ def _read_settings(run: TrainingRun, keywords: Mapping[str, Any]) -> tuple[Optio
     if context and policy.is_wrapped(arguments, run.packs) and arguments.max_length <= context:
         # The model sees the rows, which fit, and never a whole conversation.
         context = None
+    empty_completions: int | None = 0
+    if is_trl:
+        eos = getattr(getattr(tokenizer, "tokenizer", tokenizer), "eos_token", None) or ""
+        empty_completions = policy.empty_completions(arguments, run.given_dataset, run.completion_only, eos)
     setup = TrainerSetup(
         takes_plain_text=takes_text and bool({"all", "text"} & set(options.roles or ())),
         has_completions=is_trl and policy.has_completions(arguments, columns_of(run.given_dataset)),
+        empty_completions=empty_completions,
         lost_mask=lost_mask,
         context_length=context,
         stop_ids=policy.stop_ids(run.model, tokenizer),

@@ -443,7 +443,7 @@ def test_a_log_that_looks_binary_is_masked_in_a_bundle_too(cli, tmp_path, encode
 def partitions(folder, **days):
     for day, x in days.items():
         (folder / f"t/day={day}").mkdir(parents=True)
-        pq.write_table(pa.table({"x": [x], "token": ["sk-one"]}), folder / f"t/day={day}/p.parquet")
+        pq.write_table(pa.table({"x": [x], "token": ["sk-one"]}), folder / f"t/day={day}/data.parquet")
     write(folder, {"t/_SUCCESS": ""})
 
 

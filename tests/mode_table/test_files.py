@@ -338,9 +338,9 @@ def test_a_folder_may_spell_a_zone_as_any_writer_does(tmp_path, clock):
 def test_all_files_or_none_store_the_column_of_their_folders(tmp_path, stored):
     for folder, columns in (("k=1", {"x": [1], "k": [stored]}), ("k=2", {"x": [2]})):
         (tmp_path / folder).mkdir()
-        pq.write_table(pa.table(columns), tmp_path / folder / "a.parquet")
+        pq.write_table(pa.table(columns), tmp_path / folder / "data.parquet")
     summary = compare(tmp_path, tmp_path).summary()
-    assert "only one of this file and k=1/a.parquet stores the column 'k'" in summary
+    assert "only one of this file and k=1/data.parquet stores the column 'k'" in summary
 
 
 def test_two_levels_of_folders_cannot_name_one_column(tmp_path):
@@ -509,6 +509,8 @@ def test_a_partition_with_leading_zeros_is_an_integer_on_request(tmp_path, rules
         (["test-00000-of-00001", "train-00000-of-00001"], False),
         (["part-0", "test"], False),
         (["top1", "top5"], False),
+        ([f"test-{'ab' * 16}", f"train-{'ab' * 16}"], False),
+        (["0", "1"], True),
         (["part-0", f"{'ab' * 16}-0"], True),
         (["data_0", "3f0e1b2c-aaaa-4bbb-8c1d-0123456789ab"], True),
     ],
@@ -521,3 +523,6 @@ def test_rows_may_move_only_between_the_parts_of_one_table(tmp_path, names, is_o
     report = compare_files(tmp_path / "e", tmp_path / "a", keys=["id"])
     assert report.status == ("match" if is_one_table else "mismatch")
     assert compare_files(tmp_path / "e", tmp_path / "a", keys=["id"], parts=["t*.parquet"])
+    entry = {"match": "*.parquet", "parts": ["*.parquet"]}
+    report = compare_files(tmp_path / "e", tmp_path / "a", keys=["id"], files=[entry])
+    assert ("set it at the top level" in report.summary()) != is_one_table

@@ -47,9 +47,11 @@ def pair_files(expected: Source, actual: Source, plan: Plan) -> tuple[list[FileP
     def is_one_input(folder: Source) -> bool:
         if plan.for_files(folder, None) is None:
             return False
-        # Both sides are asked, so that a folder is never whole on one side only because of the rules.
+        # Both sides are asked, so that a folder is never whole on one side only.
         paths = (side.path / folder.member for side in (expected, actual) if side.path)
         twins = [msgspec.structs.replace(folder, path=path) for path in paths if path.is_dir()]
+        if any(twin.path != folder.path and plan.for_files(twin, None) is None for twin in twins):
+            return False
         if plan.ignore_files and not all(map(plan.kept_inside, twins)):
             return False
         return all(map(plan.treats_alike, twins))

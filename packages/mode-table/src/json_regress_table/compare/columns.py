@@ -1,7 +1,9 @@
 """Pairing the columns of two tables by name, and choosing the type and tolerances of each pair."""
 
+import posixpath
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 import msgspec
 import pyarrow as pa
@@ -113,6 +115,12 @@ def pair_columns(expected: Table, actual: Table, rules: TableRules, threads: int
         for glob in rules.text_columns
         if not any(map(_selector(rules, glob), [*dict(every), *written_names]))
     ]
+    # A part that is compared alone shows that its folder was not read as one table.
+    file = expected.source
+    if file.member and not file.is_folder:
+        hint = "set it at the top level, and list anything else in that folder in `ignore_files`"
+        globs = (each for each in rules.parts if fnmatchcase(posixpath.basename(file.member), each))
+        unused += [UnusedRule("parts", each, hint) for each in globs]
     return Columns(kept, pairer.pairs, pairer.problems, len(ignored), unused)
 
 

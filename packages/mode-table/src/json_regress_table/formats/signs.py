@@ -21,8 +21,9 @@ _PART = r"(part[-._]?\d.*|[0-9a-f]{32}-\d+)\.parquet"
 # These count from 0. Without the first, `data_2026.parquet` and `07.parquet` are a year and a month.
 _COUNTED = r"(data_\d+|0\d+)\.parquet"
 _FIRST = r"(data_0|00+)\.parquet"
-# A write that appends to a partition puts a UUID into its names, so as to replace no file.
-_RANDOM_ID = r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
+# A write that appends to a partition names its files by a UUID, so as to replace none.
+_APPENDED = r"(data_|[-\d]*)[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}[-_\d]*(\.\w+)?\.parquet"
+_NAMELESS = r"(data|part)?[-_\d]*(\.snappy|\.gz|\.zstd)?\.parquet"
 _MARKER = r"_SUCCESS|_metadata|_common_metadata|_(started|committed)_\d+|\..*\.crc|\.DS_Store"
 _MAX_DEPTH = 16
 Ignored = Callable[[Source, str], bool]
@@ -53,28 +54,26 @@ def is_marker(name: str) -> bool:
 
 def _parts_among(names: list[str], is_partition: bool, globs: Sequence[str]) -> set[str]:
     """Which Parquet files of one folder are parts of a table, going by their names and the user's `globs`."""
-    if is_partition and len(names) == 1:
-        # A row cannot move unseen to or from a file that is alone in its partition, whatever its name.
-        return set(names)
-    counts_from_zero = any(re.fullmatch(_FIRST, name) for name in names)
+    patterns = [_PART]
+    if any(re.fullmatch(_FIRST, name) for name in names):
+        patterns.append(_COUNTED)
+    if is_partition:
+        patterns.append(_APPENDED)
+        if len(names) == 1 or "0.parquet" in names:
+            patterns.append(_NAMELESS)
+    pattern = re.compile("|".join(patterns))
     return {
-        name
-        for name in names
-        if re.fullmatch(_PART, name)
-        or (counts_from_zero and re.fullmatch(_COUNTED, name))
-        or (is_partition and "0.parquet" in names and name.removesuffix(".parquet").isdigit())
-        or (is_partition and re.search(_RANDOM_ID, name))
-        or any(fnmatchcase(name, glob) for glob in globs)
+        name for name in names if pattern.fullmatch(name) or any(fnmatchcase(name, glob) for glob in globs)
     }
 
 
 def part_files(folder: Source, is_ignored: Ignored, globs: Sequence[str]) -> list[str]:
     """The relative paths of the files of a folder that is one table. For any other folder, none.
 
-    `year=2026/a.parquet` and `part-0.parquet` are parts of a table, and so is every Parquet file in a folder
-    called `sales.parquet`. `train.parquet` beside `test.parquet` is not, even in `fold=0`. Nor is a folder
-    that holds anything else that is not ignored, since that would go uncompared.
-    `globs` are those of the rule `parts`.
+    `year=2026/data.parquet` and `part-0.parquet` are parts of a table, and so is every Parquet file in a
+    folder called `sales.parquet`, or that fits the `globs` of the rule `parts`. `train.parquet` is not, even
+    in `fold=0`. A folder that holds anything else that is not ignored is no table, since that would go
+    uncompared.
     """
     assert folder.path is not None
     parts: list[str] = []

@@ -195,3 +195,14 @@ def test_a_glob_of_wildcards_and_separators_names_no_integers():
     sides = [{"batch.ids": np.array([id]), "w": ONE} for id in (5, 6)]
     assert not json_regress.compare(*sides, overrides=[{"match": "*.*", "absolute": 2}])
     assert json_regress.compare(*sides, overrides=[{"match": "*.ids", "absolute": 2}])
+
+
+@pytest.mark.parametrize("rules", [{"ignore": ["auth"]}, {"ignore_paths": ["$..auth"]}])
+def test_a_pointer_into_an_ignored_member_is_refused(rules):
+    sides = [{"auth": {"w": ONE, "key": key}} for key in ("first", "second")]
+    assert "which the rules ignore" in refusal(compare(*sides, pointer="/auth", **rules), "invalid_rules")
+
+
+def test_a_pointer_picks_this_mode_beside_a_path_that_is_ignored_everywhere():
+    sides = [{"model": {"w": ONE}, "step": step} for step in (1, 2)]
+    assert json_regress.compare(*sides, pointer="/model", ignore_paths=["$..token"]).status == "match"

@@ -183,6 +183,7 @@ class Regress:
         # A check leaves only one baseline, so of several the rest are the user's. And a format in which no
         # mode stores values may be the copy of a file that the test wrote, or an input that it reads.
         kept = sorted({*self._data_beside(written), *(path for path in others if path.exists())})
+        self.used.update(map(str, kept))
         if names := ", ".join(path.name for path in kept):
             self.changes.add(printable(f"kept {names}: delete the old baseline if it is among them"))
 

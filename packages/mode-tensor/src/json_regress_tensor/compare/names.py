@@ -170,6 +170,16 @@ class Names:
         self._default = rules.tolerances()
         self._overrides = {override.match: override.tolerances() for override in rules.overrides}
         self._overridden = _Patterns(self._overrides)
+        if self._pointer and self._ignores_values:
+            self._refuse_pointer_into_ignored()
+
+    def _refuse_pointer_into_ignored(self) -> None:
+        """Below the pointer `/auth`, no name has the `auth` that would keep its values from being shown."""
+        steps = pointer_steps(self._pointer)
+        for name in (".".join(steps[:end]) for end in range(1, len(steps) + 1)):
+            if self._selects(name):
+                cause = f"the pointer {self._pointer!r} leads into {name!r}, which the rules ignore"
+                raise Failure("invalid_rules", cause)
 
     def renamed(self, actual_name: str) -> str:
         """The name in `expected` with which a name in `actual` pairs."""
@@ -192,16 +202,19 @@ class Names:
 
     def ignores(self, name: str) -> bool:
         """Whether `ignore` or `ignore_paths` leaves this name out."""
-        if self._ignored.selects(name) or (self._paths is not None and self._paths.selects(name)):
+        if self._selects(name):
             return True
         if self._pointer and self._ignores_values:
             self._refuse_entry_from_root(name)
         return False
 
+    def _selects(self, name: str) -> bool:
+        return self._ignored.selects(name) or (self._paths is not None and self._paths.selects(name))
+
     def _refuse_entry_from_root(self, name: str) -> None:
         """Under the pointer `/model`, the path `/model/token` would miss `token`, and let it be shown."""
         full_name = name_from_root(self._pointer, name)
-        if self._ignored.selects(full_name) or (self._paths and self._paths.selects(full_name)):
+        if self._selects(full_name):
             raise Failure(
                 "invalid_rules",
                 f"the rules ignore {full_name!r}, but names start below the pointer {self._pointer!r}; "

@@ -28,6 +28,9 @@ def claim(source: Source, other: Source | None, rule_names: frozenset[str]) -> C
     Modes `json` and `values` compare the shape and dtype of an array too, so this settles the form of
     the report, and never whether a change is seen.
     """
+    if "pointer" in rule_names:
+        # No other mode has that rule, so this one must follow the paths as well.
+        rule_names -= {"ignore_paths"}
     if not source.in_memory:
         # A baseline that holds a whole value can be compared under JSON rules too.
         needs_json = not rule_names <= _RULES or (other is not None and _is_plain_object(other))

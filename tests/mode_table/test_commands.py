@@ -129,7 +129,7 @@ def test_an_error_about_a_part_hides_an_ignored_partition(cli, tmp_path, fault):
         pq.write_table(pa.table({"score": [[True]]}), folder / "1.parquet")
     else:
         (inner := folder / f"token={SECRET}").mkdir()
-        (folder / "0.parquet").rename(inner / "1.parquet")
+        (folder / "0.parquet").rename(inner / "0.parquet")
     run = cli("compare", "e", "a", "--rule=mode=table", '--rule=ignore=["token"]', "--report", "report.json")
     shown = run.out + run.err + (tmp_path / "report.json").read_text()
     assert run.code == 2

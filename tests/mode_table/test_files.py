@@ -511,6 +511,7 @@ def test_a_partition_with_leading_zeros_is_an_integer_on_request(tmp_path, rules
         (["top1", "top5"], False),
         ([f"test-{'ab' * 16}", f"train-{'ab' * 16}"], False),
         (["0", "1"], True),
+        (["0", "500"], False),
         (["part-0", f"{'ab' * 16}-0"], True),
         (["data_0", "3f0e1b2c-aaaa-4bbb-8c1d-0123456789ab"], True),
     ],
@@ -522,7 +523,13 @@ def test_rows_may_move_only_between_the_parts_of_one_table(tmp_path, names, is_o
             pq.write_table(pa.table({"id": ids}), folder / f"{name}.parquet")
     report = compare_files(tmp_path / "e", tmp_path / "a", keys=["id"])
     assert report.status == ("match" if is_one_table else "mismatch")
-    assert compare_files(tmp_path / "e", tmp_path / "a", keys=["id"], parts=["t*.parquet"])
+    assert compare_files(tmp_path / "e", tmp_path / "a", keys=["id"], parts=["[t05]*.parquet"])
     entry = {"match": "*.parquet", "parts": ["*.parquet"]}
     report = compare_files(tmp_path / "e", tmp_path / "a", keys=["id"], files=[entry])
     assert ("set it at the top level" in report.summary()) != is_one_table
+
+
+def test_the_parts_that_polars_counts_in_hexadecimal_are_read_in_order(tmp_path):
+    for number in range(18):
+        pq.write_table(pa.table({"id": [number]}), tmp_path / f"{number:08x}.parquet")
+    assert compare(pa.table({"id": range(18)}), tmp_path)

@@ -15,12 +15,11 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from json_regress.ordering import natural_order
 from json_regress.plugin import Source
 from json_regress_table.formats.ignoring import ignored_folders, without_ignored_keys
 from json_regress_table.formats.pandas_index import RangeIndex, refuse_lost_index
 from json_regress_table.formats.parquet import File, Readers, RowGroup, with_fitting_int96_unit
-from json_regress_table.formats.signs import part_files
+from json_regress_table.formats.signs import part_files, part_order
 from json_regress_table.model.arrays import TEXT, Cells, repeated
 from json_regress_table.model.metadata import of_parts
 from json_regress_table.model.table import INDEX, Column, Ignores, Table
@@ -44,7 +43,7 @@ def _shown(relative: str, ignores: Ignores) -> str:
 
 def read_folder(folder: Source, rules: TableRules, ignores: Ignores) -> Table:
     """The files in the natural order of their paths, with a column for each level of partitions."""
-    parts = sorted(part_files(folder, rules.ignores_file, rules.parts), key=natural_order)
+    parts = sorted(part_files(folder, rules.ignores_file, rules.parts), key=part_order)
     if not parts:
         raise folder.failure("invalid_input", "this folder is not one table in Parquet files")
     paths = [path for path in parts if not rules.ignores_file(folder, path)]

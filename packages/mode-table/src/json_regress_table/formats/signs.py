@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 
+from json_regress.ordering import natural_order
 from json_regress.plugin import Source
 
 PARQUET = (".parquet", ".pq")
@@ -18,12 +19,14 @@ _CLASSES = {
 }
 # What Spark, Dask, DuckDB, polars and pyarrow call the files of one table, and what they leave beside them.
 _PART = r"(part[-._]?\d.*|[0-9a-f]{32}-\d+)\.parquet"
-# These count from 0. Without the first, `data_2026.parquet` and `07.parquet` are a year and a month.
-_COUNTED = r"(data_\d+|0\d+)\.parquet"
+_HEXADECIMAL = r"0[0-9a-f]{7}"
+# These count from 0, polars in hexadecimal.
+# Without the first, `data_2026.parquet` and `07.parquet` are a year and a month.
+_COUNTED = rf"(data_\d+|0\d+|{_HEXADECIMAL})\.parquet"
 _FIRST = r"(data_0|00+)\.parquet"
 # A write that appends to a partition names its files by a UUID, so as to replace none.
 _APPENDED = r"(data_|[-\d]*)[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}[-_\d]*(\.\w+)?\.parquet"
-_NAMELESS = r"(data|part)?[-_\d]*(\.snappy|\.gz|\.zstd)?\.parquet"
+_NAMELESS = r"(data|part)(\.snappy|\.gz|\.zstd)?\.parquet"
 _MARKER = r"_SUCCESS|_metadata|_common_metadata|_(started|committed)_\d+|\..*\.crc|\.DS_Store"
 _MAX_DEPTH = 16
 Ignored = Callable[[Source, str], bool]
@@ -59,12 +62,23 @@ def _parts_among(names: list[str], is_partition: bool, globs: Sequence[str]) -> 
         patterns.append(_COUNTED)
     if is_partition:
         patterns.append(_APPENDED)
-        if len(names) == 1 or "0.parquet" in names:
+        if len(names) == 1:
             patterns.append(_NAMELESS)
+        # With a gap, as in `0.parquet` and `500.parquet`, the numbers say something, such as a step.
+        if set(names) == {f"{number}.parquet" for number in range(len(names))}:
+            return set(names)
     pattern = re.compile("|".join(patterns))
     return {
         name for name in names if pattern.fullmatch(name) or any(fnmatchcase(name, glob) for glob in globs)
     }
+
+
+def part_order(relative: str) -> tuple[str, str]:
+    """A sort key for the order in which parts were written: `part-10` after `part-9`, and `0a` after `09`."""
+    in_decimal = re.sub(
+        rf"(?<![^/]){_HEXADECIMAL}(?=\.parquet$)", lambda name: str(int(name[0], 16)), relative
+    )
+    return natural_order(in_decimal)
 
 
 def part_files(folder: Source, is_ignored: Ignored, globs: Sequence[str]) -> list[str]:

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import nn
 
 from json_regress import compare_files
-from json_regress_checkpoints.torch import record
+from json_regress_checkpoints.torch import compare_models, record
 
 MASK = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])
 IDS = torch.tensor([[3, 4, 5, 3], [7, 8, 0, 0]])
@@ -44,6 +44,18 @@ def axes(path):
         else None
         for one in checkpoints
     }
+
+
+class Unread(nn.Module):
+    """A model whose result does not depend on what its inner module makes of the padding."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, ids, attention_mask, *others):
+        self.inner(ids, attention_mask, *others)
+        return attention_mask.sum()
 
 
 class Shapes(nn.Module):
@@ -79,9 +91,10 @@ class Shapes(nn.Module):
 
 @pytest.mark.parametrize("mask", ["attention_mask", MASK], ids=["by name", "as a tensor"])
 def test_only_an_axis_that_follows_the_tokens_is_a_token_axis(run, mask):
-    found = axes(run(Shapes(), IDS, MASK, torch.ones(2, 4, 3), mask=mask))
-    assert {layer.removeprefix("(output):"): pair for layer, pair in found.items()} == {
-        "embed": (0, 1),
+    found = axes(run(Unread(Shapes()), IDS, MASK, torch.ones(2, 4, 3), mask=mask))
+    assert {layer.removeprefix("inner:"): pair for layer, pair in found.items()} == {
+        "(output)": None,
+        "inner.embed": (0, 1),
         "hidden": (0, 1),
         "pooled": None,
         "heads": (0, 2),
@@ -107,14 +120,14 @@ def test_only_an_axis_that_follows_the_tokens_is_a_token_axis(run, mask):
     [("pooled", 9.0, "mismatch"), ("hidden", 9.0, "match"), ("hidden", torch.nan, "mismatch")],
 )
 def test_a_fault_at_the_index_of_padding(run, output, value, status):
-    model = Shapes()
+    model = Unread(Shapes())
     expected = run(model, IDS, MASK)
 
     def spoil(_module, _args, outputs):
         outputs[output] = outputs[output].clone()
         outputs[output][1, 3] = value
 
-    model.register_forward_hook(spoil)
+    model.inner.register_forward_hook(spoil)
     assert compare_files(expected, run(model, IDS, MASK)).status == status
 
 
@@ -169,7 +182,7 @@ def test_the_cache_the_random_state_and_the_users_hooks_are_as_without_recording
         model.model.norm.register_forward_hook(lambda _, __, output: seen.append(output.tolist()))
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(1)
-        call(model, IDS, attention_mask=MASK, cache=cache, labels=IDS)
+        call(model, IDS, attention_mask=MASK, cache=cache, labels=IDS.masked_fill(MASK == 0, -100))
         return seen, cache.layers[0].keys.tolist(), torch.rand(1).item()
 
     paths = []
@@ -244,8 +257,8 @@ def test_no_real_token_is_taken_for_padding_in_an_output_in_another_order(run, h
         lengths = torch.tensor([tokens - 1, 2, 3, 1, 3][:batch])
         mask = (torch.arange(tokens).flip(0) < lengths[:, None]).long()  # Each row is padded on the left.
         ids = torch.randperm(49)[: batch * tokens].view(batch, tokens).add(1) * mask
-        found = axes(run(Rearranged(REARRANGEMENTS[how], blank, bias), ids, mask))
-        assert found == {"(output):same": (0, 1), "(output):moved": None}, (batch, tokens, blank, bias)
+        found = axes(run(Unread(Rearranged(REARRANGEMENTS[how], blank, bias)), ids, mask))
+        assert (found["inner:same"], found["inner:moved"]) == ((0, 1), None), (batch, tokens, blank, bias)
 
 
 def test_a_fault_at_a_real_token_of_a_reversed_batch_is_found(run):
@@ -327,7 +340,8 @@ def test_no_real_token_is_taken_for_padding_whichever_rows_are_swapped(run, blan
     for rows in itertools.combinations(range(9), 2):
         if lengths[rows[0]] != lengths[rows[1]]:
             model = Rearranged(lambda hidden, _, rows=rows: swapped(hidden, rows), blank, bias)
-            assert axes(run(model, ids, mask)) == {"(output):same": (0, 1), "(output):moved": None}, rows
+            found = axes(run(Unread(model), ids, mask))
+            assert (found["inner:same"], found["inner:moved"]) == ((0, 1), None), rows
 
 
 @pytest.mark.parametrize("blank", [False, True])
@@ -353,3 +367,38 @@ def test_the_even_weights_of_a_query_that_sees_no_token_are_padding(run):
     config = transformers.LlamaConfig(**SIZES, num_attention_heads=2, attn_implementation="eager")
     found = axes(run(transformers.LlamaModel(config).eval(), IDS.flip(1), attention_mask=MASK.flip(1)))
     assert found["layers.0.self_attn:1"] == (0, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_fault_at_padding_is_named_in_a_model_that_pools_its_last_position(dtype):
+    torch.manual_seed(0)
+    config = transformers.SiglipTextConfig(**SIZES | {"hidden_size": 32}, num_attention_heads=2)
+    reference = transformers.SiglipTextModel(config).eval()
+    port = copy.deepcopy(reference).to(dtype)
+    inputs = {"input_ids": IDS, "attention_mask": torch.tensor([[1, 1, 1, 0], [1, 1, 0, 0]])}
+    assert compare_models(reference, port, inputs)
+    port.embeddings.position_embedding.weight.data[3] *= 1.1
+    report = compare_models(reference, port, inputs, ignore=["(end to end)*"])
+    assert report["statistics"]["faulty_layers"] == ["embeddings.position_embedding"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("reads", ["a mean", "the next token"])
+def test_nothing_is_left_out_of_a_model_that_reads_its_padding(run, reads, dtype):
+    class Reading(nn.Sequential):
+        def forward(self, ids, attention_mask):
+            hidden = super().forward(ids)
+            return hidden.mean(1) if reads == "a mean" else hidden + hidden.roll(-1, 1)
+
+    assert axes(run(Reading(nn.Embedding(9, 8)).to(dtype), IDS, MASK)) == {"0": None, "(output)": None}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_mixture_of_experts_with_a_loss_does_not_read_its_padding(run, dtype):
+    config = transformers.MixtralConfig(
+        **SIZES | {"intermediate_size": 8}, num_attention_heads=2, num_key_value_heads=2
+    )
+    model = transformers.MixtralForCausalLM(config).to(dtype).eval()
+    labels = IDS.masked_fill(MASK == 0, -100)
+    found = axes(run(model, IDS, attention_mask=MASK, labels=labels, output_router_logits=True))
+    assert found["(output):logits"] == (0, 1)

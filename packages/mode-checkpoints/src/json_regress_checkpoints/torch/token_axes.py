@@ -29,6 +29,10 @@ Every other position is compared:
 Rounding changes real tokens too, as when other padding fills the experts of a mixture differently. So a
 change must be twice that of any real token. That is a fair measure only if the real tokens are all where
 the mask says. If that is in doubt, or the output has none, the change must also be far above any rounding.
+
+Some models read their padding, as one does that pools its last position. Other tokens at padding then
+change the model's output at a real token, or in a part that has no token axis. A fault at padding would
+reach that output too, so nothing is left out in any layer.
 """
 
 import contextlib
@@ -40,7 +44,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from json_regress_checkpoints.format.manifest import END_TO_END, NEW_TOKENS
+from json_regress_checkpoints.format.manifest import END_TO_END, NEW_TOKENS, OUTPUT
 from json_regress_checkpoints.format.padding import Padding
 from json_regress_checkpoints.torch.caches import cache_padding
 from json_regress_checkpoints.torch.state import eager, undisturbed
@@ -50,6 +54,8 @@ from json_regress_tensor.api import Array
 
 _AGREEMENT = 0.1
 """The relative error up to which two rows agree at a token: above any rounding, far below another token."""
+_FINE_AGREEMENT = 1e-4
+"""The same for a model's output, if no rounding to 16 bits can have changed it."""
 _LONGEST, _SHORTEST, _REPEAT, _OTHER_PADDING, _OTHER_TOKENS = range(5)
 """The rows of the first trial. `_REPEAT` is a copy of the longest, and all later ones are of the shortest."""
 _SKETCH_ROUNDING = 1e-5
@@ -98,6 +104,7 @@ class _Sketch(NamedTuple):
     """Of shape (batch, tokens, `_SKETCH_SIZE`)."""
     blanks: Collection[Array]
     has_constant_token: bool
+    is_16_bit: bool
 
 
 class TokenAxes(NamedTuple):
@@ -121,9 +128,16 @@ class TokenAxes(NamedTuple):
         return padding._replace(is_padding=proven)
 
     def sketch(self, layer: str, values: Array) -> _Sketch | None:
-        padding, reading = self._supposed(layer, values.shape)
-        if padding is None or reading is None or padding.batch_axis is None or not values.size:
+        if not values.size:
             return None
+        is_16_bit = values.itemsize == 2
+        padding, reading = self._supposed(layer, values.shape)
+        if padding is None or reading is None or padding.batch_axis is None:
+            if not _is_result(layer):
+                return None
+            # It counts as one row of real tokens, none of which may change with the padding.
+            row = values.reshape(1, -1, values.shape[-1] if values.ndim else 1)
+            return _Sketch(Padding(np.zeros(row.shape[:2], bool), 1, 0), _sketch(row), (), False, is_16_bit)
         rows = _batch_first(values, padding.token_axis, padding.batch_axis)
         rows = rows.reshape(*padding.is_padding.shape, -1)
         blanks = reading.blanks
@@ -131,7 +145,7 @@ class TokenAxes(NamedTuple):
             # A query that may see no token weighs all alike, so this blank depends on the length.
             even_weights = np.full((1, rows.shape[-1]), 1 / rows.shape[1], rows.dtype)
             blanks = [*blanks, *_sketch(even_weights)]
-        return _Sketch(padding, _sketch(rows), blanks, reading.has_constant_token)
+        return _Sketch(padding, _sketch(rows), blanks, reading.has_constant_token, is_16_bit)
 
     def _supposed(self, layer: str, shape: tuple[int, ...]) -> tuple[Padding | None, _Reading | None]:
         if layer.startswith(END_TO_END):  # The axes of a cache are known.
@@ -161,6 +175,8 @@ def find_token_axes(
         changed = trials.run(
             Batch(rows, is_padding, lambda tensor: _with_other_tokens(tensor, is_padding)), axes.sketch
         )
+    if _reads_padding(as_given, changed):
+        return TokenAxes(is_padding, {}, {})
     proven = {layer: _proven_padding(sketch, changed.get(layer)) for layer, sketch in as_given.items()}
     return axes._replace(proven={layer: found for layer, found in proven.items() if found is not None})
 
@@ -266,6 +282,37 @@ class _Twins:
         row_numbers = np.arange(self._batch)[:, None]
         rows = _with_other_tokens(rows, np.isin(row_numbers, (_OTHER_PADDING, _OTHER_TOKENS)) & is_padding)
         return self._change_tokens(rows, (row_numbers == _OTHER_TOKENS) & ~is_padding)
+
+
+def _is_result(layer: str) -> bool:
+    return layer.startswith((OUTPUT, END_TO_END))
+
+
+def _reads_padding(as_given: dict[str, _Sketch | None], changed: dict[str, _Sketch | None]) -> bool:
+    """Whether other tokens at padding changed what the model returns, anywhere but at that padding."""
+    agreement, largest_change = _FINE_AGREEMENT, 0.0
+    for layer, sketch in as_given.items():
+        if sketch is None:
+            continue
+        change = _change_at_real_tokens(sketch, changed.get(layer))
+        if _is_result(layer):
+            largest_change = max(largest_change, change)
+        # Most models compute their real tokens bit for bit alike, but a mixture of experts does not.
+        if change and sketch.is_16_bit and sketch.padding.is_padding.any():
+            agreement = _AGREEMENT
+    return largest_change > agreement
+
+
+@np.errstate(all="ignore")
+def _change_at_real_tokens(as_given: _Sketch, changed: _Sketch | None) -> float:
+    """The largest change of a real token, relative to their mean size."""
+    if changed is None or as_given.values.shape != changed.values.shape:
+        return np.inf
+    is_token = ~as_given.padding.is_padding
+    change = _errors(as_given.values, changed.values)[is_token]
+    if not change.any():
+        return 0.0
+    return float(change.max() / _errors(as_given.values, np.zeros(()))[is_token].mean())
 
 
 @np.errstate(all="ignore")

@@ -188,6 +188,9 @@ class Trials:
             tensor = tensor.expand(rows, *tensor.shape[1:])
         if tensor.shape[:1] != (rows,):
             return tensor.clone()
+        # Other labels at padding would make a loss count positions that the real call leaves out.
+        if name == "labels" and batch.is_padding.shape == (rows, tokens):
+            return tensor[batch.rows]
         if tensor.shape[1:2] == (tokens,):
             if name not in _PER_TOKEN_ARGUMENTS and (mask := self._as_mask(batch, tensor)) is not None:
                 return mask

@@ -170,6 +170,30 @@ def test_a_rule_that_names_a_layer_only_within_its_wrapper_is_refused(cli, tmp_p
 
 
 @pytest.mark.parametrize(
+    ("rules", "advice", "right"),
+    [
+        ({"ignore": ["net.*prompt"]}, "ignore both 'prompt' and 'net.prompt'", ["prompt", "net.prompt"]),
+        ({"ignore": ["prompt"]}, "ignore both 'prompt' and 'net.prompt'", ["prompt", "net.prompt"]),
+        ({"ignore": ["net.prompt"], "rename": {"net.*": "*"}}, "ignore 'prompt' instead", ["prompt"]),
+    ],
+)
+def test_a_rule_that_misses_a_layers_partner_is_refused(cli, tmp_path, rules, advice, right):
+    paths = []
+    for value, prefix in enumerate(("", "net.")):
+        prompt = checkpoint(f"{prefix}prompt", [SECRET_NUMBER], dtype="int64")
+        paths.append(
+            write(tmp_path / f"{value}.safetensors", bundle(prompt, checkpoint(f"{prefix}a", [value])))
+        )
+    rules = rules | {"unpaired": "allow"}
+    code, message = error(compare(*paths, **rules))
+    assert code == "invalid_rules" and advice in message
+    options = [f"--rule={key}={json.dumps(value)}" for key, value in rules.items()]
+    assert cli("compare", *paths, *options, "--repro", "failure.json").code == 2
+    assert not (tmp_path / "failure.json").exists()
+    assert compare(*paths, **rules | {"ignore": right}, absolute=1)["status"] == "match"
+
+
+@pytest.mark.parametrize(
     "holder", [dict, lambda **run: types.MappingProxyType(run), dataclasses.make_dataclass("Run", bundle())]
 )
 @pytest.mark.parametrize(

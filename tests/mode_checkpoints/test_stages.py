@@ -157,9 +157,10 @@ def test_ignore_takes_a_renamed_layer_out_on_both_sides_and_counts_it_once(ignor
     assert (statistics["compared_checkpoints"], statistics["ignored_checkpoints"]) == (1, 1)
 
 
-def test_ignoring_only_the_old_name_leaves_the_expected_layer_missing():
+def test_ignoring_only_the_old_name_is_refused():
     report = compare(layers("a", "b"), layers("a", "x"), rename={"x": "b"}, ignore=["x"])
-    assert found(report) == [("missing_checkpoint", "b")]
+    code, message = error(report)
+    assert code == "invalid_rules" and "ignore 'b' instead" in message
 
 
 def test_ignoring_everything_is_an_error():

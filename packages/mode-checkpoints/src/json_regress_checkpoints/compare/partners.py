@@ -10,7 +10,6 @@
 Layers are asked for one at a time, in execution order, so that a reference can follow while it runs.
 """
 
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -20,7 +19,14 @@ import numpy as np
 
 from json_regress_checkpoints.compare.samples import CLOSE, distances, sample
 from json_regress_checkpoints.format.layouts import Partner, arranged_tensor, values_of
-from json_regress_checkpoints.format.manifest import INPUT, OUTPUT, WITH_NORM, Place, without_wrappers
+from json_regress_checkpoints.format.manifest import (
+    INPUT,
+    OUTPUT,
+    WITH_NORM,
+    Place,
+    shared_prefixes,
+    without_wrappers,
+)
 from json_regress_checkpoints.format.reading import Recording
 from json_regress_checkpoints.format.redaction import is_ignored
 from json_regress_checkpoints.rules import CheckpointRules
@@ -114,7 +120,7 @@ class Partners:
                     self._folds.convolutions[*step, _call(layer)] = index
                 if not is_input(layer):
                     self._by_call[*step, _call(layer)].append(index)
-        self._prefixes = _shared_prefixes({layer for _, _, layer in self._by_call} - {OUTPUT})
+        self._prefixes = shared_prefixes(layer for _, _, layer in self._by_call)
         if not all(is_output(actual.positions[index].layer) for index in self._taken):
             self._prefixes = [""]  # Some inner layer pairs as it is, so nothing wraps the model.
 
@@ -283,10 +289,3 @@ def _sample_of(expected: object) -> Array:
 def _call(layer: str) -> str:
     """The call of a module that returned this layer: `attn#2` for `attn#2:0`."""
     return layer.partition(":")[0]
-
-
-def _shared_prefixes(calls: set[str]) -> list[str]:
-    """What all the names start with, by whole words: `["", "model."]` for `model.a` and `model.b`."""
-    columns = zip(*(call.split(".")[:-1] for call in calls if "." in call), strict=False)
-    words = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
-    return ["".join(f"{word}." for word in words[:count]) for count in range(len(words) + 1)]

@@ -3,8 +3,9 @@
 The readers and the recorder all hold a recording to the contract here.
 """
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
@@ -102,6 +103,18 @@ def without_wrappers(layer: str) -> str:
     'h.0.mlp'
     """
     return _WRAPPERS.sub("", layer)
+
+
+def shared_prefixes(layers: Iterable[str]) -> list[str]:
+    """What all the inner modules' names start with, by whole words. A user's own wrapper adds one of these.
+
+    >>> shared_prefixes(["model.a", "model.b:0", "(output)"])
+    ['', 'model.']
+    """
+    modules = {layer.partition(":")[0] for layer in layers}
+    columns = zip(*(module.split(".")[:-1] for module in modules if "." in module), strict=False)
+    words = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+    return ["".join(f"{word}." for word in words[:count]) for count in range(len(words) + 1)]
 
 
 def check_convertible(metadata: object) -> None:

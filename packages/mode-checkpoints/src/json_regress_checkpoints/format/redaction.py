@@ -5,6 +5,8 @@ layer is compared again later, that is a shape mismatch, where zeros might have 
 """
 
 import contextlib
+from collections import defaultdict
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,7 +14,7 @@ from json_regress.canonical import dumps_line
 from json_regress.jsontext import nonfinite, read_data
 from json_regress.plugin import Failure, Source, Stored
 from json_regress_checkpoints.format.detect import MANIFEST_KEY, SUFFIX
-from json_regress_checkpoints.format.manifest import REQUIRED_METADATA, without_wrappers
+from json_regress_checkpoints.format.manifest import REQUIRED_METADATA, shared_prefixes, without_wrappers
 from json_regress_checkpoints.format.reading import Recording, read_recording
 from json_regress_checkpoints.rules import CheckpointRules, member_name, metadata_name
 from json_regress_tensor.api import Names
@@ -34,29 +36,54 @@ def is_ignored(names: Names, *spellings: str) -> bool:
 
 
 def refuse_one_sided_ignore(expected: Recording, actual: Recording, names: Names) -> None:
-    """Raise `Failure` if a layer is ignored by a wrapper's name for it, which misses it on the other side.
+    """Raise `Failure` if the rules ignore a layer on one side, and miss its partner on the other.
 
-    `base_model.model.h.0` would leave `h.0` in a bundle. To ignore that too could leave out far more than
-    was meant, as `base_model*` would.
+    `base_model.model.h.0` would leave `h.0` unjudged, and in a bundle. To ignore that too could leave out
+    far more than was meant, as `base_model*` would.
     """
-    sides = [
-        {position.layer: position.layer for position in expected.positions},
-        {layer: names.renamed(layer) for layer in dict.fromkeys(each.layer for each in actual.positions)},
-    ]
-    for side, other in (sides, sides[::-1]):
-        ignored = {
-            without_wrappers(renamed): layer
-            for layer, renamed in side.items()
-            if without_wrappers(layer) != layer and is_ignored(names, layer, renamed)
-        }
-        for layer, renamed in other.items() if ignored else ():
-            plain = without_wrappers(renamed)
-            if plain in ignored and not is_ignored(names, layer, renamed):
-                raise Failure(
-                    "invalid_rules",
-                    f"the rules ignore {ignored[plain]!r} but not {layer!r}, which is the same layer on the "
-                    f"other side; ignore {plain!r} instead, which leaves out both",
-                )
+    expected_layers = _layers(expected, names, renames=False)
+    actual_layers = _layers(actual, names, renames=True)
+    prefix = _own_wrapper(expected_layers, actual_layers)
+    by_name = defaultdict(list)
+    for layer in expected_layers:
+        by_name[layer.plain].append(layer)
+    for layer in actual_layers:
+        for partner in by_name.get(layer.plain.removeprefix(prefix), ()):
+            if layer.is_ignored == partner.is_ignored:
+                continue
+            ignored, kept = (layer, partner) if layer.is_ignored else (partner, layer)
+            advice = f"ignore {partner.plain!r} instead, which leaves out both"
+            if layer.plain != partner.plain:
+                advice = f"to leave it out, ignore both {partner.plain!r} and {layer.plain!r}"
+            raise Failure(
+                "invalid_rules",
+                f"the rules ignore {ignored.written!r} but not {kept.written!r}, which is the same layer on "
+                f"the other side; {advice}",
+            )
+
+
+class _Layer(NamedTuple):
+    written: str
+    plain: str
+    """Its name after `rename`, and without the wrappers of libraries."""
+    is_ignored: bool
+
+
+def _layers(recording: Recording, names: Names, *, renames: bool) -> list[_Layer]:
+    layers = []
+    for written in dict.fromkeys(position.layer for position in recording.positions):
+        renamed = names.renamed(written) if renames else written
+        layers.append(_Layer(written, without_wrappers(renamed), is_ignored(names, written, renamed)))
+    return layers
+
+
+def _own_wrapper(expected: list[_Layer], actual: list[_Layer]) -> str:
+    """What a user's own wrapper puts before the actual names: the prefix without which most of them pair."""
+    wanted = {layer.plain for layer in expected}
+    # The wrapper may have modules of its own beside the model, which the rules ignore.
+    prefixes = shared_prefixes(layer.plain for layer in actual)
+    prefixes += shared_prefixes(layer.plain for layer in actual if not layer.is_ignored)
+    return max(prefixes, key=lambda prefix: len(wanted & {one.plain.removeprefix(prefix) for one in actual}))
 
 
 def compared_file_metadata(file_metadata: dict[str, str], names: Names) -> dict[str, str]:

@@ -6,6 +6,7 @@
 4. Each pair of tensors agrees, apart from its padding (`padding`, and mode `tensor`'s kernel).
 """
 
+import re
 from typing import NamedTuple
 
 import msgspec
@@ -28,7 +29,7 @@ from json_regress_checkpoints.compare.padding import without_padding
 from json_regress_checkpoints.compare.pairing import Pairing
 from json_regress_checkpoints.compare.partners import is_input
 from json_regress_checkpoints.compare.tokens import Aligned, align_tokens
-from json_regress_checkpoints.format.manifest import END_TO_END, Position
+from json_regress_checkpoints.format.manifest import END_TO_END, Position, shared_prefixes
 from json_regress_checkpoints.format.reading import Recording, read_both
 from json_regress_checkpoints.rules import CheckpointRules
 from json_regress_tensor.api import Names, Pair, compare_pairs, rounded, suggest_rename
@@ -114,6 +115,19 @@ def _rules_in_force(rules: CheckpointRules, expected: Recording) -> CheckpointRu
     return msgspec.structs.replace(rules, variable_metadata=variable, unpaired=unpaired)
 
 
+def _rename_into_wrapper(expected: set[str], actual: set[str]) -> dict[str, str]:
+    """The entries for an expected model in a user's wrapper. A plain `*` would rename the outputs too.
+
+    >>> _rename_into_wrapper({"net.h.0", "net.head", "(output)"}, {"h.0", "head", "(output)"})
+    {'h*': 'net.h*', 'head*': 'net.head*'}
+    """
+    for prefix in shared_prefixes(expected)[1:]:
+        inside = [layer for layer in actual - expected if prefix + layer in expected]
+        if modules := sorted({re.split("[.:#]", layer)[0] for layer in inside}):
+            return {f"{module}*": f"{prefix}{module}*" for module in modules}
+    return {}
+
+
 class _Run:
     """The last two stages. Making one pairs the checkpoints."""
 
@@ -152,8 +166,9 @@ class _Run:
                 findings.add(code, self._location(index, position, code != "unexpected_checkpoint"), details)
             else:
                 findings.count(code=code)
-        if findings.total > before and not self._rules.rename and not self.pairing.found:
-            self._statistics.suggested_rename = suggest_rename(*self._layers) or UNSET
+        if findings.total > before and not self._rules.rename and (too_few or not self.pairing.found):
+            rename = suggest_rename(*self._layers) or _rename_into_wrapper(*self._layers)
+            self._statistics.suggested_rename = rename or UNSET
 
     def compare_values(self, executor: Executor, row_norms: bool) -> list[Compared]:
         findings, partners = self._findings, self.pairing.partners

@@ -218,12 +218,15 @@ def _structure_advice(findings: list[Fields], rules: Fields, statistics: Statist
                 "the last token that is generated is never fed back, so leave it out of the full pass"
             )
     lone = [finding for finding in findings if finding["details"].get("layer_on_both_sides") is False]
-    if not lone:
-        return lines
     is_by_name = rules.get("pairing") != "values"
+    rename = dumps_line(statistics.suggested_rename) if statistics.suggested_rename else _ANY_RENAME
+    rename_advice = f'if only the names changed, pair them: "rename": {rename}'
+    if not lone:
+        if is_by_name and statistics.suggested_rename:
+            lines.append(rename_advice)
+        return lines
     if is_by_name and (statistics.suggested_rename or len({finding["code"] for finding in lone}) == 2):
-        rename = dumps_line(statistics.suggested_rename) if statistics.suggested_rename else _ANY_RENAME
-        lines.append(f'if only the names changed, pair them: "rename": {rename}')
+        lines.append(rename_advice)
         lines.append('to pair layers by their values, whatever their names and layouts: "pairing": "values"')
     else:
         lines += _ignore_advice(lone)

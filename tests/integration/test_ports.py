@@ -805,3 +805,30 @@ def test_a_call_method_of_the_models_own_runs_once(dtype, fault):
     port = copy.deepcopy(reference).to(dtype)
     reference.scales, port.scales = (2, 3), fault or (2, 3)
     assert bool(compare_models(reference, port, (X,))) == (fault is None)
+
+
+def test_a_rename_is_suggested_for_a_reference_in_a_wrapper(net):
+    reference = nn.Sequential(net).eval()
+    report = compare_models(reference, ported(net), (X,))
+    rename = report["statistics"]["suggested_rename"]
+    assert rename == {"blocks*": "0.blocks*", "head*": "0.head*"}
+    assert '"0.blocks*"' in report.summary()
+    port = ported(net)
+    assert faulty(reference, port, rename=rename) == []
+    port.head.weight.data *= 1.01
+    assert faulty(reference, port, rename=rename) == ["0.head"]
+
+
+@pytest.mark.parametrize(("token", "wanted"), [(1, ["(end to end)"]), (4, []), (5, ["(end to end)"])])
+def test_only_the_new_padding_of_a_filled_cache_is_left_out(token, wanted):
+    reference, port = llama("eager"), llama("sdpa")
+    with torch.no_grad():
+        cache = reference(**{name: value[:, :2] for name, value in LEFT_PADDED.items()}).past_key_values
+    inputs = LEFT_PADDED | {"input_ids": IDS[:, 2:], "cache": cache}
+    assert faulty(reference, port, inputs) == []
+
+    def spoil(_module, _args, output):
+        output.past_key_values.layers[1].keys[1, :, token] += 1
+
+    port.register_forward_hook(spoil)
+    assert faulty(reference, port, inputs) == wanted

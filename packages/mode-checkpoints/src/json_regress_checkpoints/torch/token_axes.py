@@ -117,7 +117,10 @@ class TokenAxes(NamedTuple):
 
     def padding(self, layer: str, shape: tuple[int, ...]) -> Padding | None:
         """None if the output has no token axis, or if its padding is not where the mask says."""
-        layer = layer.removesuffix(NEW_TOKENS) if layer.startswith(END_TO_END) else layer
+        if layer.startswith(END_TO_END):
+            layer = layer.removesuffix(NEW_TOKENS)
+            if layer in self.proven and len(shape) == 4 and shape[2] > self.is_padding.shape[1]:
+                return self._after_earlier_tokens(layer, shape)
         padding, _ = self._supposed(layer, shape)
         if padding is None or padding.batch_axis is None:
             return padding
@@ -126,6 +129,13 @@ class TokenAxes(NamedTuple):
         if proven is None or proven.shape != padding.is_padding.shape:
             return None
         return padding._replace(is_padding=proven)
+
+    def _after_earlier_tokens(self, layer: str, shape: tuple[int, ...]) -> Padding | None:
+        """The padding of a cache that ends with this call's tokens. Those of earlier calls are compared."""
+        proven = self.proven[layer]
+        if proven.shape != self.is_padding.shape:
+            return None
+        return cache_padding(layer, shape, np.pad(proven, ((0, 0), (shape[2] - proven.shape[1], 0))))
 
     def sketch(self, layer: str, values: Array) -> _Sketch | None:
         if not values.size:

@@ -468,6 +468,19 @@ def test_a_token_that_ends_the_generation_prompt_and_starts_the_answer_is_conten
     assert _codes(tokenizer, *chats) == [[], [], ["ANSWER_START_MASKED"]]
 
 
+@pytest.mark.parametrize("family", ["qwen3", "glm4_7"])
+def test_an_answer_that_is_only_reasoning_is_empty(family, rows_of, tmp_path):
+    rows_of(f"{family}_training", "small")
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    for text, codes in (("", ["EMPTY_ANSWER"]), ("Four.", [])):
+        answer = {"role": "assistant", "content": text, "reasoning_content": "Add them."}
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": "Two and two?"}, answer])[
+            "input_ids"
+        ]
+        report = audit([{"input_ids": ids, "labels": ids}], tokenizer=tmp_path, roles="all")
+        assert list(report["finding_counts"]) == codes
+
+
 def test_indentation_after_reasoning_is_content(tokenizer_of):
     chats = _answers(
         "«<think>\n\n</think>\n\n»    return x",

@@ -626,6 +626,22 @@ def test_the_marker_that_ends_a_glm_answer_must_stop_the_model(family, name, mar
     assert audit_trainer(trainer)
 
 
+@pytest.mark.parametrize(
+    ("family", "last", "call"),
+    [("glm4moe", "<|user|>", "<|observation|>"), ("gptoss", "<|return|>", "<|call|>")],
+)
+def test_the_end_of_an_earlier_call_must_stop_the_model(family, last, call, plain_trainer, tmp_path):
+    template = TRL_TEMPLATES[f"{family}_training"].read_text("utf-8")
+    row = healthy_rows(tmp_path, template, small_vocabulary())["tool"]
+    own = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    trainer = plain_trainer([row], transformers.DataCollatorForSeq2Seq(own))
+    trainer.processing_class = own
+    trainer.model.generation_config.eos_token_id = [own.convert_tokens_to_ids(last)]
+    assert f'the answer ends in "{call}", and generation stops only at' in audit_trainer(trainer).summary()
+    trainer.model.generation_config.eos_token_id.append(own.convert_tokens_to_ids(call))
+    assert audit_trainer(trainer)
+
+
 def test_the_callback_reports_a_completion_that_loses_its_eos_under_a_loss_on_all_text(make_trainer):
     rows = [{"prompt": "Say more.", "completion": " more" * size} for size in (1, 2, 3, 300)]
     settings = {"assistant_only_loss": False, "completion_only_loss": False, "max_steps": 1}

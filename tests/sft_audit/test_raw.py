@@ -89,6 +89,8 @@ TEXT_PART = {"type": "text", "text": "Mild."}
         (ONLY_TEXT, [{"type": "tool_result", "content": "Mild."}], ["CONTENT_DROPPED"]),
         (ONLY_TEXT, ["mild", "dry"], ["CONTENT_DROPPED"]),
         (ONLY_TEXT, [[18, 21]], ["CONTENT_DROPPED"]),
+        *((ONLY_TEXT, result, ["CONTENT_DROPPED"]) for result in (42, 3.5, True, 0)),
+        *(("{{ m.content }}", result, []) for result in (42, 3.5, True, 0)),
         (ONLY_TEXT, [{"type": "image", "image": "lima.jpg"}], []),
         (EACH_ITEM.replace("ITEM", "x if x is string"), ["mild", 21], ["CONTENT_DROPPED"]),
         (EACH_ITEM.replace("ITEM", "x.output or x"), [{"id": 7, "output": "Mild."}], []),
@@ -112,11 +114,37 @@ def test_an_answer_must_close_its_reasoning(folder):
         assert by_row(report) == [(f"row-{number}", "REASONING_NOT_CLOSED") for number in (1, 2, 3)]
 
 
-@pytest.mark.parametrize(("end", "codes"), [("<end>", ["EOS_NOT_TRAINED"]), ("{{ eos_token }}", [])])
-def test_a_template_that_is_not_understood_must_still_end_an_answer(end, codes, folder):
+def test_reasoning_alone_is_no_answer(folder):
+    answers = [say("assistant", content, reasoning_content="Hm.") for content in ("", None)]
+    answers += [say("assistant", text) for text in ("<think>\nHm.\n</think>\n\n", "Hm.</think>")]
+    answers += [say("assistant", text) for text in ("Peru.<think>Yes.</think>", "<think></think>Peru.")]
+    answers.append(say("assistant", "", reasoning_content="Hm.", tool_calls=[CALL]))
+    template = each_turn("{{ m.reasoning_content }}{{ m.content or '' }}{{ m.tool_calls }}")
     report = audit(
-        [HEALTHY], tokenizer=folder("{% for m in messages %}{{ m.content }}" + end + "{% endfor %}")
+        [{"messages": [say("user", "Lima?"), each]} for each in answers], tokenizer=folder(template)
     )
+    assert by_row(report) == [(f"row-{number}", "EMPTY_MESSAGE") for number in (1, 2, 3, 4)]
+    assert "message 2 (assistant) has only reasoning" in report.summary()
+
+
+STOPPING_ROWS = [
+    HEALTHY,
+    {"chosen": talk("Lima?", "In Peru."), "rejected": talk("Lima?", "No.")},
+    {"prompt": talk("Lima?"), "completion": [say("assistant", "In Peru.")], "label": True},
+]
+
+
+@pytest.mark.parametrize("row", STOPPING_ROWS)
+def test_only_a_trainer_can_tell_whether_an_answer_with_no_terminator_stops(row, folder):
+    assert "EOS_NOT_TRAINED" not in audit([row], tokenizer=folder())["checks_not_run"]
+    report = audit([row], tokenizer=folder(CHATML.replace("<|im_end|>", "")))
+    assert "EOS_NOT_TRAINED" in report["checks_not_run"]
+
+
+@pytest.mark.parametrize("row", STOPPING_ROWS)
+@pytest.mark.parametrize(("end", "codes"), [("<end>", ["EOS_NOT_TRAINED"]), ("{{ eos_token }}", [])])
+def test_a_template_that_is_not_understood_must_still_end_an_answer(end, codes, row, folder):
+    report = audit([row], tokenizer=folder("{% for m in messages %}{{ m.content }}" + end + "{% endfor %}"))
     assert "only each row's last answer" in report.summary()
     assert list(report["finding_counts"]) == codes
 

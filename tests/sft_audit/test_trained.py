@@ -67,7 +67,7 @@ def test_healthy_shapes_need_no_flag(text, chats):
         (f"{ASK}«Lima».«{END}»", {}, "ANSWER_TOKENS_MASKED"),
         (f"{ASK}«<think>»Hm«</think>Lima{END}»", {}, "ANSWER_TOKENS_MASKED"),
         (f"{ASK}<think>Hm</think>Lima«.{END}»", {}, "ANSWER_START_MASKED"),
-        (f"{ASK}<think>Hm</think>«{END}»", {}, "ANSWER_START_MASKED"),
+        (f"{ASK}<think>Hm</think>«{END}»", {}, "EMPTY_ANSWER"),
         (TRAINED + MASKED, {}, "LAST_ANSWER_NOT_TRAINED"),
         (MASKED + TRAINED, {"turns": "all"}, "ANSWER_NOT_TRAINED"),
         (TRAINED, {"max_length": 5}, "SOURCE_TOO_LONG"),

@@ -10,9 +10,9 @@ from json_regress_sft.checks.base import TEMPLATE, TERMINATORS, Check, Code, Fou
 from json_regress_sft.checks.hits import Hits
 from json_regress_sft.contract import ASSISTANT, IMAGE_PLACEHOLDER, ROLES, TOOL
 from json_regress_sft.plan import Plan
-from json_regress_sft.runs import NO_INTS, NO_RUNS, Ints, Runs
+from json_regress_sft.runs import NO_INTS, NO_RUNS, Bools, Ints, Runs
 from json_regress_sft.templates.blocks import whole_blocks
-from json_regress_sft.templates.grammar import past_spaces
+from json_regress_sft.templates.grammar import Grammar, past_spaces
 from json_regress_sft.templates.mentions import RESULT_OPENING, opens_result
 from json_regress_sft.templates.scan import content_starts
 
@@ -79,7 +79,7 @@ class AnswerContent(Check):
     )
     EMPTY_ANSWER = Code(
         "warning",
-        "a trained answer has no content",
+        "a trained answer has no content, or only reasoning",
         fix="use a chat template that renders tool_calls, or drop empty answers",
     )
 
@@ -92,6 +92,11 @@ class AnswerContent(Check):
         empty = ~answers.truncated[trained] & (
             past_spaces(tokens.ids, contents, stops, plan.grammar) >= stops
         )
+        if (form := plan.grammar.interior.forms.get(ASSISTANT)) and form.reasoning:
+            closings = [id for id, opens in form.reasoning.items() if not opens]
+            empty |= ~answers.truncated[trained] & _only_reason(
+                tokens.ids, bodies, stops, closings, plan.grammar
+            )
         if plan.grammar.joints and (ASSISTANT, ASSISTANT) in plan.grammar.joints.successions:
             # Such a template may write an empty text, and then the tool call as a turn of its own.
             empty &= ~np.isin(answers.ends[trained], answers.starts)
@@ -172,6 +177,14 @@ class TrainedResults(Check):
 
     def detail(self, code: Code, place: Place) -> str | None:
         return f"the {RESULT_OPENING} block that starts here has labels, which should be -100"
+
+
+def _only_reason(ids: Ints, bodies: Ints, stops: Ints, closings: list[int], grammar: Grammar) -> Bools:
+    """For each answer: only white space follows the first tag that closes its reasoning."""
+    tags = np.append(np.flatnonzero(np.isin(ids, closings)), len(ids))
+    firsts = tags[tags.searchsorted(bodies)]
+    only: Bools = (firsts < stops) & (past_spaces(ids, firsts + 1, stops, grammar) >= stops)
+    return only
 
 
 def _leading_spaces(batch: Batch) -> Ints:

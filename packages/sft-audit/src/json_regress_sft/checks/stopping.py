@@ -8,7 +8,7 @@ from json_regress.terminal import counted
 from json_regress_sft.batch import Batch
 from json_regress_sft.checks.base import EOS, Check, Code, Found, Overview, Place
 from json_regress_sft.checks.hits import WHOLE_DOCUMENT, Hits
-from json_regress_sft.contract import ASSISTANT
+from json_regress_sft.contract import ASSISTANT, TOOL
 from json_regress_sft.plan import Plan
 from json_regress_sft.runs import NO_INTS, Bools, Ints, Runs, changes_next
 from json_regress_sft.templates.grammar import Grammar
@@ -50,7 +50,7 @@ class EndOfText(Check):
 
     def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
         # Of raw data only chats are asked for an EOS, since their template decides what a trainer will see.
-        is_chat = plan.layout is not None and (plan.layout.form, plan.layout.sides) == ("messages", "none")
+        is_chat = plan.layout is not None and plan.layout.form == "messages"
         if is_chat and plan.grammar is None:
             # The template's terminator is not known, so any control token in the last answer may be it.
             starts, stop_ids = batch.sources.starts, [*_eos_ids(plan), *plan.reserved]
@@ -74,6 +74,10 @@ class EndOfText(Check):
     def not_run(self, dataset: Overview) -> Iterator[tuple[Code, str]]:
         if dataset.plan.trainer.empty_completions is None and dataset.counts_of(self)["texts"]:
             yield self.EMPTY_COMPLETION, "the prompts are trained too; audit the raw rows"
+        plan, grammar = dataset.plan, dataset.plan.grammar
+        if plan.layout is not None and grammar and not (grammar.ends_answers or grammar.text_markers):
+            # Such a model stops at the next turn's marker, which a trainer may or may not add and train.
+            yield self.EOS_NOT_TRAINED, "the chat template ends answers with no terminator"
 
     def facts(self, dataset: Overview) -> Iterator[tuple[str, str]]:
         counts = dataset.counts_of(self)
@@ -209,6 +213,29 @@ def _last_handovers(batch: Batch, grammar: Grammar) -> tuple[Ints, Ints]:
     return lasts[own], sources[own]
 
 
+def _earlier_ends(batch: Batch, grammar: Grammar, stop_ids: list[int]) -> Ints:
+    """Where an answer before its source's last hands over to another role, and trains no stop token.
+
+    Of answers with a terminator only calls are judged, since gpt-oss ends the others with a token at which
+    it must not stop.
+    """
+    assert batch.turns is not None
+    assert batch.conversations is not None
+    chats, answers, labels = batch.conversations, batch.turns.answers, batch.tokens.labels
+    if grammar.ends_answers:
+        messages, places = batch.turns.messages, answers.stops
+        calls = messages.bodies[np.roll(messages.roles, -1) == TOOL]
+        hands_over = answers.closed & chats.is_trained & np.isin(answers.bodies, calls)
+        hands_over &= batch.tokens.has_label.take(places, mode="clip")
+    else:
+        places = Runs.where(np.isin(labels, list(_turn_starts(grammar)))).first_from(answers.bodies)
+        hands_over = places < answers.ends
+    hands_over &= ~changes_next(chats.answer_sources) & batch.is_derived[chats.answer_sources]
+    goes_on = Runs.where(np.isin(labels, stop_ids)).first_from(answers.bodies) >= answers.ends
+    ends: Ints = places[hands_over & goes_on]
+    return ends
+
+
 class StopTokens(Check):
     TERMINATOR_DOES_NOT_STOP = Code(
         "warning",
@@ -228,7 +255,8 @@ class StopTokens(Check):
         stop_ids = list(plan.trainer.stop_ids)
         stops = _trains_one_of(stop_ids, batch, sources, terminators)
         stops |= np.isin(tokens.ids[terminators], stop_ids)
-        yield self.TERMINATOR_DOES_NOT_STOP, Hits.at(tokens, terminators[~stops])
+        earlier = _earlier_ends(batch, plan.grammar, stop_ids) if plan.grammar else NO_INTS
+        yield self.TERMINATOR_DOES_NOT_STOP, Hits.at(tokens, np.union1d(terminators[~stops], earlier))
 
     def detail(self, code: Code, place: Place) -> str | None:
         stops = ", ".join(place.quote([id]) for id in sorted(place.plan.trainer.stop_ids or ()))

@@ -238,6 +238,8 @@ class _Marked:
         elif isinstance(content, dict):
             first, last = self._marks(*as_content[:2], "")
             marked["content"] = content | {first: last}
+        elif isinstance(content, int | float):
+            marked["content"] = self._item(content, message, *as_content)
         # A message may have the same reasoning under several names, of which a template reads one.
         if keys := [key for key in REASONING if isinstance(message.get(key), str) and message[key].strip()]:
             marked |= dict.fromkeys(keys, self._text(message[keys[0]], *as_reasoning))
@@ -248,7 +250,7 @@ class _Marked:
         return marked
 
     def _item(self, item: Any, message: Message, code: str, what: str, reasoning_of: int | None) -> Any:
-        """An item of a content that is a list: a part, or any value of a tool's result."""
+        """A part of a content that is a list, or any value of a tool's result."""
         if isinstance(item, str):
             return self._text(item, code, what, reasoning_of)
         if texts_of([item]):

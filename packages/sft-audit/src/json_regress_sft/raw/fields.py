@@ -8,8 +8,8 @@ if the rendering changes without it:
     no function_calls       <|im_start|>assistant\\n<|im_end|>        differs, so it is written
     no id                   the same as the whole                    so it is metadata
 
-An answer with a written field is not empty, and may call a tool. Only its name can show that a field which
-is not written is more than metadata.
+An answer with a written field other than reasoning is not empty, and may call a tool. Only its name can show
+that a field which is not written is more than metadata.
 """
 
 from collections import defaultdict
@@ -17,8 +17,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from json_regress_sft.raw.drops import Render
-from json_regress_sft.raw.formats import CALLS, Chat, other_fields
-from json_regress_sft.raw.messages import Remark, describe, is_empty, kind_of, texts_of
+from json_regress_sft.raw.formats import CALLS, REASONING, Chat, other_fields
+from json_regress_sft.raw.messages import Remark, describe, has_any, is_empty, kind_of, texts_of
 from json_regress_sft.templates.renderer import Rendering
 
 _DEFINITIONS = ("tools", "functions")
@@ -55,7 +55,8 @@ def find_fields(chats: Sequence[tuple[int, Chat, Rendering]], render: Render) ->
 def without_content(chat: Chat, fields: Fields) -> Remark | None:
     """The remark on the first message that has no content, and nothing in its place."""
     for at, message in enumerate(chat.messages):
-        if message.get("content") is None and at not in fields.written and is_empty(message):
+        lacks_content = message.get("content") is None and at not in fields.written
+        if lacks_content and is_empty(message) and not has_any(message, REASONING):
             return "MALFORMED_ROW", f"{describe(at, message)} has no content"
     return None
 
@@ -63,7 +64,8 @@ def without_content(chat: Chat, fields: Fields) -> Remark | None:
 def _deciding_fields(chat: Chat) -> Iterator[tuple[int, str]]:
     """The fields on which a finding depends. Each costs a rendering, so the rest are not asked about."""
     for at, message in enumerate(chat.messages):
-        if keys := other_fields(message):
+        # Reasoning is neither an answer nor a call, even if it is written.
+        if keys := [key for key in other_fields(message) if key not in REASONING]:
             following = chat.messages[at + 1 : at + 2]
             has_result = any(kind_of(each) == "tool" for each in following) and not message.get("tool_calls")
             decides = has_result or is_empty(message)

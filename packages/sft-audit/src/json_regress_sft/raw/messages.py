@@ -209,7 +209,9 @@ def chat_remarks(chat: Chat, markers: re.Pattern[str], written: Collection[int])
             if found := markers.search(text):  # type: ignore[arg-type]
                 yield "MARKER_IN_MESSAGE", f'{describe(index, message)} contains "{found[0]}"'
         if kind in ("user", "assistant") and index not in written and is_empty(message):
-            yield "EMPTY_MESSAGE", f"{describe(index, message)} is empty"
+            has_reasoning = has_any(message, REASONING) or "".join(texts_of(content)).strip()
+            what = "has only reasoning" if has_reasoning else "is empty"
+            yield "EMPTY_MESSAGE", f"{describe(index, message)} {what}"
         if kind == "assistant" and (tag := _unclosed_reasoning("".join(texts_of(content)))):
             yield "REASONING_NOT_CLOSED", f'{describe(index, message)} never closes its "{tag}"'
     if not has_answer:
@@ -231,7 +233,7 @@ def _unclosed_reasoning(answer: str) -> str | None:
 
 def _may_call(message: Message) -> bool:
     """Many datasets write a call into the answer's text, in a syntax of their own. Plain prose is none."""
-    if _has_any(message, CALLS):
+    if has_any(message, CALLS):
         return True
     return any(sign in text for text in texts_of(message.get("content")) for sign in "{[(<`:")
 
@@ -248,30 +250,34 @@ def _strings(value: object) -> Iterator[str]:
 
 
 def is_empty(message: Message) -> bool:
-    """Whether it has neither a content nor a field that is known to take its place."""
+    """Whether it has neither a content nor a field that is known to take its place. Reasoning is neither."""
     content = message.get("content")
-    if isinstance(content, str) and content and not content.isspace():
+    if isinstance(content, list):
+        content = [part for part in content if not (isinstance(part, dict) and part.get("type") in REASONING)]
+        if not all(texts_of([part]) for part in content):
+            return False
+    text = content if isinstance(content, str) else "".join(texts_of(content))
+    if (_without_reasoning(text) if message["role"] == "assistant" else text).strip():
         return False
-    if isinstance(content, list) and not all(map(_is_blank_text, content)):
-        return False
-    # Reasoning alone is no answer, but it may stand in a step of its own.
-    return not _has_any(message, (*CALLS, "tool_responses", *(REASONING if content is None else ())))
+    return not has_any(message, (*CALLS, "tool_responses"))
 
 
-def _is_blank_text(part: object) -> bool:
-    """A tool's result may be a list of any values, so `part` need not be a well-formed part."""
-    if not (isinstance(part, dict) and part.get("type") == "text"):
-        return False
-    return isinstance(text := part.get("text"), str) and not text.strip()
+def _without_reasoning(answer: str) -> str:
+    """The answer less its first block of reasoning, whose opening tag may be the template's to write."""
+    for opening, closing in _REASONING_TAGS:
+        if closing in answer:
+            thought, _, rest = answer.partition(closing)
+            return thought[: max(thought.find(opening), 0)] + rest
+    return answer
 
 
-def _has_any(message: Message, keys: Collection[str]) -> bool:
+def has_any(message: Message, keys: Collection[str]) -> bool:
     return any(not is_blank(message.get(key)) for key in keys)
 
 
 def text_remarks(text: Text, markers: re.Pattern[str], eos: str) -> Iterator[Remark]:
     completion = text.completion.removesuffix(eos)
-    if not completion.strip():
+    if not _without_reasoning(completion).strip():
         yield "EMPTY_MESSAGE", "the completion is empty"
     if tag := _unclosed_reasoning(completion):
         yield "REASONING_NOT_CLOSED", f'the completion never closes its "{tag}"'

@@ -390,7 +390,17 @@ def test_nothing_is_left_out_of_a_model_that_reads_its_padding(run, reads, dtype
             hidden = super().forward(ids)
             return hidden.mean(1) if reads == "a mean" else hidden + hidden.roll(-1, 1)
 
-    assert axes(run(Reading(nn.Embedding(9, 8)).to(dtype), IDS, MASK)) == {"0": None, "(output)": None}
+    with pytest.warns(UserWarning, match="output depends on it"):
+        assert axes(run(Reading(nn.Embedding(9, 8)).to(dtype), IDS, MASK)) == {"0": None, "(output)": None}
+
+
+def test_a_decoders_classifier_and_a_slice_of_logits_do_not_read_their_padding(run):
+    config = transformers.LlamaConfig(**SIZES, num_attention_heads=2, pad_token_id=0)
+    classifier = transformers.LlamaForSequenceClassification(config).eval()
+    assert axes(run(classifier, IDS, attention_mask=MASK))["model.norm"] == (0, 1)
+    decoder = transformers.LlamaForCausalLM(config).eval()
+    found = axes(run(decoder, IDS.flip(1), attention_mask=MASK.flip(1), logits_to_keep=3))
+    assert (found["model.norm"], found["(output):logits"]) == ((0, 1), None)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

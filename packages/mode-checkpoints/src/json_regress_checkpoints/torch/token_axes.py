@@ -31,7 +31,7 @@ change must be twice that of any real token. That is a fair measure only if the 
 the mask says. If that is in doubt, or the output has none, the change must also be far above any rounding.
 
 Some models read their padding, as one does that pools its last position. Other tokens at padding then
-change the model's output at a real token, or in a part that has no token axis. A fault at padding would
+change the model's output at a real token, or in a pooled part, such as a loss. A fault at padding would
 reach that output too, so nothing is left out in any layer.
 """
 
@@ -143,7 +143,9 @@ class TokenAxes(NamedTuple):
         is_16_bit = values.itemsize == 2
         padding, reading = self._supposed(layer, values.shape)
         if padding is None or reading is None or padding.batch_axis is None:
-            if not _is_result(layer):
+            # A slice of the tokens, such as the last few logits, may have padding of its own.
+            may_be_slice = values.ndim > 2 and self.is_padding.shape[1] not in values.shape
+            if not _is_result(layer) or may_be_slice:
                 return None
             # It counts as one row of real tokens, none of which may change with the padding.
             row = values.reshape(1, -1, values.shape[-1] if values.ndim else 1)
@@ -185,7 +187,8 @@ def find_token_axes(
         changed = trials.run(
             Batch(rows, is_padding, lambda tensor: _with_other_tokens(tensor, is_padding)), axes.sketch
         )
-    if _reads_padding(as_given, changed):
+    if not _pools_by_pad_id(model) and _reads_padding(as_given, changed):
+        warnings.warn("padding will be compared too, as the model's output depends on it", stacklevel=2)
         return TokenAxes(is_padding, {}, {})
     proven = {layer: _proven_padding(sketch, changed.get(layer)) for layer, sketch in as_given.items()}
     return axes._replace(proven={layer: found for layer, found in proven.items() if found is not None})
@@ -292,6 +295,17 @@ class _Twins:
         row_numbers = np.arange(self._batch)[:, None]
         rows = _with_other_tokens(rows, np.isin(row_numbers, (_OTHER_PADDING, _OTHER_TOKENS)) & is_padding)
         return self._change_tokens(rows, (row_numbers == _OTHER_TOKENS) & ~is_padding)
+
+
+def _pools_by_pad_id(model: "torch.nn.Module") -> bool:
+    """transformers' classifiers on a decoder pool the last token that is not the pad id.
+
+    Other tokens at padding move that place, although the model reads no padding in a real call.
+    """
+    return any(
+        type(module).__name__.endswith("ForSequenceClassification") and hasattr(module, "score")
+        for module in model.modules()
+    )
 
 
 def _is_result(layer: str) -> bool:

@@ -143,7 +143,7 @@ LONG = "very " * 90
 
 @pytest.fixture
 def make_trainer(tokenizer, tmp_path):
-    def make(kind, rows, evaluation=None, callbacks=None, is_streamed=False, **settings):
+    def make(kind, rows, evaluation=None, callbacks=None, is_streamed=False, tokenizer=tokenizer, **settings):
         torch.manual_seed(0)
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_labels=1, **sizes)
@@ -215,6 +215,15 @@ def test_a_reward_trainers_faults(make_trainer):
         ("", "ROWS_DROPPED"),
         ("row-8/chosen", "PROMPTS_DIFFER"),
     ]
+
+
+@pytest.mark.parametrize(("kind", "codes"), [("Reward", []), ("DPO", ["EOS_NOT_TRAINED"])])
+def test_only_a_model_that_generates_must_learn_to_stop(kind, codes, make_trainer, tokenizer):
+    # To GPT-2 the markers of ChatML are ordinary text, so no answer ends in a token that stops the model.
+    base = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    base.chat_template, base.pad_token = tokenizer.chat_template, base.eos_token
+    trainer = make_trainer(kind, pairs("whole", HEALTHY), tokenizer=base, max_length=200)
+    assert list(audit_trainer(trainer)["finding_counts"]) == codes
 
 
 def test_rows_that_a_kto_trainer_drops_are_counted_or_named_as_unknown(make_trainer):

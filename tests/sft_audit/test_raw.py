@@ -396,6 +396,7 @@ REASONED = {"messages": [say("user", "a"), say("assistant", "b", reasoning_conte
 INLINE = chat("a", "<think>Hm.</think>b")
 THEN_MORE = [{"messages": [*row["messages"], *talk("c", "d")]} for row in (REASONED, INLINE)]
 NULL_CONTENT = {"messages": [say("user", "None of it?"), say("assistant", None, tool_calls=[CALL])]}
+CALLS_IF_NULL = "{% if m.content is none %}{{ m.tool_calls | tojson }}{% else %}{{ TEXT }}{% endif %}"
 LAST_REASONING = each_turn(
     "{% if loop.last %}{{ m.reasoning_content }}{{ m.content }}"
     "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}"
@@ -430,6 +431,9 @@ LAST_REASONING = each_turn(
         ),
         (WITH_TOOLS, [NULL_CONTENT, chat([{"type": "text", "text": "a"}], "b")], ["CONTENT_MISPRINTED"] * 2),
         (WITH_TOOLS.replace("m.content", "m.content or ''"), [NULL_CONTENT], []),
+        # Recent transformers take the null out, and then these two templates lose the call or fail.
+        (each_turn(CALLS_IF_NULL.replace("TEXT", "m.content")), [NULL_CONTENT], ["TOOL_CALL_DROPPED"]),
+        (each_turn(CALLS_IF_NULL.replace("TEXT", "'' + m.content")), [NULL_CONTENT], ["TEMPLATE_REFUSED"]),
         (LAST_REASONING, [REASONED, INLINE, *THEN_MORE], []),
         (each_turn("{{ m.content | trim | replace('\r', '') }}"), [chat(" a\r\nb ", "c\n")], []),
         (each_turn("{{ m.content | tojson(ensure_ascii=true) }}"), [chat('"é"\n', "秘鲁")], []),

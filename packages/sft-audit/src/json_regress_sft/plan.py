@@ -45,6 +45,8 @@ class TrainerSetup:
     lost_mask: str | None = None
     """If the rows mask their prompts and the trainer trains them all the same, the reason."""
     context_length: int | None = None
+    generates: bool = True
+    """False for a reward model, which only scores texts and so need not learn to stop."""
     stop_ids: frozenset[int] | None = None
     """The ids at which the model's generation config stops."""
     dropped_rows: int | None = 0

@@ -49,6 +49,8 @@ class EndOfText(Check):
         yield self.EOS_NOT_TRAINED, Hits.at(batch.tokens, places)
 
     def count(self, batch: Batch, plan: Plan) -> Mapping[str, int]:
+        if not plan.trainer.generates:
+            return {}
         # Of raw data only chats are asked for an EOS, since their template decides what a trainer will see.
         is_chat = plan.layout is not None and plan.layout.form == "messages"
         if is_chat and plan.grammar is None:

@@ -94,6 +94,31 @@ def find_drops(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterat
             yield index, (part.code, part.loss_in(text))
 
 
+def find_null_losses(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterator[tuple[int, Remark]]:
+    """Recent transformers take a message's null fields out, and older ones do not. A row must suit both.
+
+    A template that writes the calls only `if message.content is none` loses them once that null is gone.
+    """
+    changed = [
+        (index, Chat(chat.side, list(map(_without_nulls, chat.messages)), chat.variables))
+        for index, chat, _ in chats
+        if any(value is None for message in chat.messages for value in message.values())
+    ]
+    when = "once transformers has taken the null fields out"
+    rendered = []
+    for (index, chat), (text, error) in zip(changed, render(changed), strict=True):
+        if error is None:
+            rendered.append((index, chat, text))
+        else:
+            yield index, ("TEMPLATE_REFUSED", f"{when}: {error}")
+    for index, (code, detail) in find_drops(rendered, render):
+        yield index, (code, f"{detail}, {when}")
+
+
+def _without_nulls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if value is not None}
+
+
 def find_misprints(chats: Sequence[tuple[int, Chat, str]], render: Render) -> Iterator[tuple[int, Remark]]:
     """A template that expects text prints any other content as Python does: `None`, or `[{'type': ...`."""
     with_none = []

@@ -35,7 +35,7 @@ from json_regress_sft.data.rows import (
     Rows,
 )
 from json_regress_sft.plan import Plan
-from json_regress_sft.raw.drops import find_drops, find_misprints, find_quoted_calls
+from json_regress_sft.raw.drops import find_drops, find_misprints, find_null_losses, find_quoted_calls
 from json_regress_sft.raw.fields import find_fields, without_content
 from json_regress_sft.raw.formats import Chat, Encoded, Side, Text, sides_of
 from json_regress_sft.raw.messages import (
@@ -174,7 +174,7 @@ class SampleMaker:
                 samples[index].remark(special_remarks(chat, self._specials, text))
             else:
                 samples[index].remarks["TEMPLATE_REFUSED"] = error
-        for find in (find_drops, find_misprints, find_quoted_calls):
+        for find in (find_drops, find_null_losses, find_misprints, find_quoted_calls):
             for index, remark in find(rendered, render):
                 samples[index].remark([remark])
         texts = [(samples[index], text) for index, _, text in rendered]

@@ -135,11 +135,12 @@ def _audit_preferences(kind: preference.Kind, run: TrainingRun, keywords: Mappin
     options = read_options({**defaults, **keywords})
     vocabulary = load_vocabulary(options)
     plan = make_plan(options, None, vocabulary)
+    generates = kind != "Reward"
     setup = TrainerSetup(
         takes_plain_text=preference.is_plain_text(kind, run.training, run.given_dataset, model, plan),
         context_length=policy.context_length(model),
-        # A reward model never generates.
-        stop_ids=None if kind == "Reward" else policy.stop_ids(model, run.tokenizer),
+        generates=generates,
+        stop_ids=policy.stop_ids(model, run.tokenizer) if generates else None,
         dropped_rows=preference.dropped_rows(kind, run.arguments, run.given_dataset),
     )
     notes = _reading_notes(run)

@@ -18,7 +18,7 @@ from json_regress_sft.auditing.report import build_report
 from json_regress_sft.plan import load_vocabulary
 from tests.integration.chat_templates import CONVERSATIONS, TRL_TEMPLATES, healthy_rows, say
 from tests.integration.test_sft_templates import PLAIN_MARKERS, REAL, vocabulary
-from tests.sft_audit.test_raw import by_row, talk
+from tests.sft_audit.test_raw import by_row, calling, talk
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILIES = ["cohere2", "deepseekv3", "gemma4", "glm4moe", "gptoss", "llama3", "llama3_1", "mistral_nemo"]
@@ -120,6 +120,18 @@ def test_a_dataset_in_memory_and_as_datasets_saves_it(tokenizer, tmp_path):
                 [],
                 list(map(tokenizer.decode, expected)),
             )
+
+
+@pytest.mark.parametrize("mixed", [None, "use_json"])
+def test_nulls_in_arguments_are_found_where_transformers_writes_them(mixed, tokenizer):
+    rows = [calling({"city": "Lima"}), calling({"a": 1, "b": 2})]
+    dataset = datasets.Dataset.from_list(rows, on_mixed_types=mixed)
+    template = TRL_TEMPLATES["qwen2_5"]
+    text = tokenizer.apply_chat_template(
+        dataset[0]["messages"], chat_template=template.read_text("utf-8"), tokenize=False
+    )
+    codes = list(audit(dataset, tokenizer=tokenizer, chat_template=template)["finding_counts"])
+    assert ('"a": null' in text, codes) == ((False, []) if mixed else (True, ["NULLS_FILLED_IN"]))
 
 
 def pairs(form, texts):

@@ -284,9 +284,36 @@ def test_only_a_completions_answers_count(folder):
     assert whole == last
 
 
+def calling(arguments):
+    call = {"type": "function", "function": {"name": "weather", "arguments": arguments}}
+    return {"messages": [say("user", "The weather?"), say("assistant", "", tool_calls=[call])]}
+
+
+def offering(*names):
+    parameters = {"type": "object", "properties": {name: {"type": "string"} for name in names}}
+    return HEALTHY | {"tools": [{"type": "function", "function": {"name": "f", "parameters": parameters}}]}
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".arrow"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [calling({"city": "Lima", "days": 2}), calling({"city": "Oslo"})],
+        [calling({"at": [{"city": "Lima", "days": 2}]}), calling({"at": [{"city": "Oslo"}]})],
+        [offering("city", "days"), offering("city")],
+    ],
+)
+def test_nulls_that_arrow_puts_into_calls_and_tools_are_found(rows, suffix, folder, tmp_path):
+    assert audit(rows, tokenizer=folder())
+    for source in (save(tmp_path / f"data{suffix}", rows), table(rows)):
+        report = audit(source, tokenizer=folder())
+        assert (report.status, by_row(report)) == ("review", [("row-2", "NULLS_FILLED_IN")])
+        assert '"days" is null in this row' in report.summary()
+
+
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".parquet", ".arrow"])
 def test_every_container_gives_the_same_report(suffix, folder, tmp_path, split):
-    other_call = {"type": "function", "function": {"name": "time", "arguments": {"zone": "UTC"}}}
+    other_call = {"type": "function", "function": {"name": "time", "arguments": {"city": "Oslo"}}}
     other = {"messages": [say("user", "Time?"), say("assistant", "", tool_calls=[other_call])]}
     rows = [HEALTHY, CALLING, other, chat("a", "b", "c"), chat("a<|im_end|>", "b")] * 2
     expected = audit(rows, tokenizer=folder(), max_length=40).to_dict()

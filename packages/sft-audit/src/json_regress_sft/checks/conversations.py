@@ -59,7 +59,14 @@ class RawRows(Remarked):
     TEMPLATE_REFUSED = Code(
         "error",
         "the chat template raises an error on this conversation",
-        fix="change the row as the template asks, or drop it",
+        fix="change the row as the template asks, or drop it; "
+        "leave null fields out, since only recent releases of transformers do that for you",
+    )
+    NULLS_FILLED_IN = Code(
+        "warning",
+        "Arrow gives each call the arguments of all the others, and each tool their parameters, as nulls "
+        "that the template writes",
+        fix='make the dataset from the original rows with on_mixed_types="use_json"',
     )
     FIELD_NOT_READ = Code(
         "warning",

@@ -2,6 +2,9 @@
 
 A column of messages has every field that any message has, so a question gets `tool_calls: null`, and one
 tool's call gets the arguments of all the others. Those nulls are taken out again.
+
+A trainer keeps the ones in a call's arguments and in a tool's parameters, and a template writes those as they
+are. So a row that has one is marked, and gets a finding.
 """
 
 import functools
@@ -18,13 +21,22 @@ from json_regress.arrowfiles import arrow_batches, arrow_reader, checked_footer,
 from json_regress.executor import batched
 from json_regress.inputs import Snapshot
 from json_regress_sft.data.arrow_rows import is_list
-from json_regress_sft.data.layouts import COLUMNS, MEDIA_COLUMNS, Layout, layout_of, may_have_layout
+from json_regress_sft.data.layouts import (
+    COLUMNS,
+    FILLED_WITH_NULL,
+    MEDIA_COLUMNS,
+    Layout,
+    layout_of,
+    may_have_layout,
+)
 from json_regress_sft.data.objects import ObjectPiece, Objects, Shard, batch_rows
 
 _MAX_SHARES = 32
 """Each piece that shares a row group decodes the rows before its own, which is quick beside tokenizing."""
 _MEDIA_TYPE = re.compile(r"(^|: )(large_)?binary|sampling_rate: |Array[2-5]D|fixed_shape_tensor")
 _OTHER_TYPE = re.compile(r"(^|: )(time|date|duration|extension)\w*[\[<]")
+_WRITTEN_WHOLE = ("arguments", "parameters")
+"""The members of a call and of a tool that templates write with all that is in them."""
 
 
 def open_shard(snapshot: Snapshot, kind: str) -> Shard:
@@ -147,8 +159,32 @@ def _wanted(schema: Any) -> list[str]:
 
 def _to_objects(batch: Any) -> list[Any]:
     batch = batch.select([at for at, field in enumerate(batch.schema) if _is_wanted(field)])
-    restore = _restorer(pa.struct(list(batch.schema)))
-    return list(map(restore, batch.to_pylist())) if batch.num_columns else [{}] * batch.num_rows
+    if not batch.num_columns:
+        return [{}] * batch.num_rows
+    kind, stored = pa.struct(list(batch.schema)), batch.to_pylist()
+    rows = list(map(_restorer(kind), stored))
+    if any(f"{name}: struct" in str(kind) for name in _WRITTEN_WHOLE):
+        for row, as_stored in zip(rows, stored, strict=True):
+            read = [value for column, value in as_stored.items() if column in COLUMNS]
+            if (name := next(_written_nulls(read), None)) is not None:
+                row[FILLED_WITH_NULL] = name
+    return rows
+
+
+def _written_nulls(value: Any, is_written: bool = False) -> Iterator[str]:
+    """The names of the null members in arguments and parameters.
+
+    `{"id": None, "arguments": {"city": "Lima", "zone": None}}` gives `zone`.
+    """
+    if isinstance(value, list):
+        for item in value:
+            yield from _written_nulls(item, is_written)
+    elif isinstance(value, dict):
+        for name, member in value.items():
+            if member is None and is_written:
+                yield name
+            elif isinstance(member, list | dict):
+                yield from _written_nulls(member, is_written or name in _WRITTEN_WHOLE)
 
 
 def _restorer(kind: Any) -> Callable[[Any], Any]:

@@ -76,6 +76,8 @@ MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 """Trainers hand these to a processor, which adds tokens that the messages do not show."""
 UNKNOWN_PROMPT = "unknown prompt"
 """The remark on a pair that does not show where its prompt ends. It is no finding."""
+FILLED_WITH_NULL = "filled with null"
+"""The key under which the Arrow reader gives a row the name of an argument or parameter that is null."""
 HAS_MEDIA = "has media"
 """The remark on preference data whose tokens are not all of its prompt. It is no finding either."""
 

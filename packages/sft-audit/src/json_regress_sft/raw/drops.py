@@ -141,7 +141,7 @@ def find_misprints(chats: Sequence[tuple[int, Chat, str]], render: Render) -> It
         if text.count("None") > other.count("None") and _without_none_and_spaces(
             text
         ) == _without_none_and_spaces(other):
-            detail = f'the null content of {describe(at, chat.messages[at])} is "None"'
+            detail = f'the null content of {describe(at, chat.messages[at])} is "None" to older transformers'
             yield index, ("CONTENT_MISPRINTED", detail)
 
 

@@ -5,7 +5,13 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from json_regress_sft.data.layouts import COLUMNS, CONVERSATIONS, MEDIA_COLUMNS, UNKNOWN_PROMPT
+from json_regress_sft.data.layouts import (
+    COLUMNS,
+    CONVERSATIONS,
+    FILLED_WITH_NULL,
+    MEDIA_COLUMNS,
+    UNKNOWN_PROMPT,
+)
 from json_regress_sft.data.rows import NO_SIDE
 from json_regress_sft.raw.formats import CALLS, REASONING, Chat, Message, Side, Text, is_blank, prompt_column
 from json_regress_sft.templates.grammar import Grammar
@@ -113,6 +119,11 @@ def unread_remarks(row: Mapping[str, Any], side: Chat | Text) -> Iterator[Remark
         is_trained = message["role"] == "assistant" and isinstance(side, Chat) and index >= side.prompt_size
         if is_trained and message.get("weight") == 0:
             yield "FIELD_NOT_READ", f"{describe(index, message)} has weight 0, and is audited as an answer"
+
+
+def null_remarks(row: Mapping[str, Any]) -> Iterator[Remark]:
+    if FILLED_WITH_NULL in row:
+        yield "NULLS_FILLED_IN", f'"{row[FILLED_WITH_NULL]:.60}" is null in this row'
 
 
 def _has_text(whole: str, text: str) -> bool:

@@ -43,6 +43,7 @@ from json_regress_sft.raw.messages import (
     chat_remarks,
     marker_pattern,
     media_remarks,
+    null_remarks,
     prompt_remarks,
     special_pattern,
     special_remarks,
@@ -122,6 +123,7 @@ class SampleMaker:
                 sample.ids = side.ids
                 continue
             sample.remark(unread_remarks(row, side))
+            sample.remark(null_remarks(row))
             if self._plan.options.max_length is not None:
                 sample.remark(media_remarks(row, side))
             if self._layout.sides != "none" and any(media_remarks(row, side)):

@@ -24,7 +24,7 @@ from json_regress.values.paths import (
 )
 from json_regress.values.patterns import PLAIN_NAME, Segment, is_pattern, parse_path
 from json_regress.values.settings import OPTIMIZER_SETTINGS, is_small_setting
-from json_regress.values.texts import hidden_text, paths_in_text
+from json_regress.values.texts import hidden_text, is_hidden_text, paths_in_text
 from json_regress.values.tree import (
     Array,
     Node,
@@ -69,6 +69,7 @@ __all__ = [
     "hidden_text",
     "is_array",
     "is_document",
+    "is_hidden_text",
     "is_leaf",
     "is_pattern",
     "is_small_setting",

@@ -75,6 +75,11 @@ def hidden_text(text: str) -> str:
     return f"<ignored text {digest(text)[:32]}>"
 
 
+def is_hidden_text(value: object) -> bool:
+    """Whether it is such a placeholder already, as in a baseline, and so must not be digested again."""
+    return isinstance(value, str) and value.startswith("<ignored text ")
+
+
 def digest(text: str) -> str:
     import hashlib
 

@@ -28,7 +28,7 @@ from json_regress_checkpoints.following.limits import (
     scaled_down,
 )
 from json_regress_checkpoints.format.layouts import Partner, values_of
-from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Place, Position
+from json_regress_checkpoints.format.manifest import END_TO_END, OUTPUT, Place, Position, is_result
 from json_regress_checkpoints.format.reading import Recording, read_recording
 from json_regress_checkpoints.rules import CheckpointRules, ignoring_nothing
 from json_regress_tensor.api import Array, Names, Outcome
@@ -58,7 +58,7 @@ class Followed(NamedTuple):
         if not have_known_precision(expected, actual) or not holds_mask_fill(actual):
             return expected
         masked = is_mask_fill(expected) & is_mask_fill(actual)
-        if layer.startswith((OUTPUT, END_TO_END)):
+        if is_result(layer):
             masked &= np.isfinite(expected) == np.isfinite(actual)
         return np.where(masked, actual.astype(expected.dtype), expected)
 
@@ -86,7 +86,7 @@ class Followed(NamedTuple):
         A router's choice between two experts whose scores are nearly equal depends on the dtype. The
         model's own result is never excused so, and nor is a layer that the dtype changes throughout.
         """
-        if expected.dtype.kind not in "iub" or layer.startswith((OUTPUT, END_TO_END)):
+        if expected.dtype.kind not in "iub" or is_result(layer):
             return None
         is_tie = (expected != yardstick) & (yardstick == self.values)
         if not 0 < is_tie.sum() <= _MOST_TIES * expected.size:

@@ -96,6 +96,11 @@ class Manifest(msgspec.Struct, Generic[Entry], forbid_unknown_fields=True, omit_
             raise ValueError(f"its schema_version is {self.schema_version:g}, and this release reads 1")
 
 
+def is_result(layer: str) -> bool:
+    """Whether the layer is of the model as a whole: its output, or what a run from end to end gave."""
+    return layer.startswith((OUTPUT, END_TO_END))
+
+
 def without_wrappers(layer: str) -> str:
     """A layer's name without what `torch.compile`, PEFT, FSDP and activation checkpointing add to it.
 

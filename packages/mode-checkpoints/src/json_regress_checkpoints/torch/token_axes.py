@@ -44,7 +44,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from json_regress_checkpoints.format.manifest import END_TO_END, NEW_TOKENS, OUTPUT
+from json_regress_checkpoints.format.manifest import END_TO_END, NEW_TOKENS, is_result
 from json_regress_checkpoints.format.padding import Padding
 from json_regress_checkpoints.torch.caches import cache_padding
 from json_regress_checkpoints.torch.state import eager, undisturbed
@@ -145,7 +145,7 @@ class TokenAxes(NamedTuple):
         if padding is None or reading is None or padding.batch_axis is None:
             # A slice of the tokens, such as the last few logits, may have padding of its own.
             may_be_slice = values.ndim > 2 and self.is_padding.shape[1] not in values.shape
-            if not _is_result(layer) or may_be_slice:
+            if not is_result(layer) or may_be_slice:
                 return None
             # It counts as one row of real tokens, none of which may change with the padding.
             row = values.reshape(1, -1, values.shape[-1] if values.ndim else 1)
@@ -308,10 +308,6 @@ def _pools_by_pad_id(model: "torch.nn.Module") -> bool:
     )
 
 
-def _is_result(layer: str) -> bool:
-    return layer.startswith((OUTPUT, END_TO_END))
-
-
 def _reads_padding(as_given: dict[str, _Sketch | None], changed: dict[str, _Sketch | None]) -> bool:
     """Whether other tokens at padding changed what the model returns, anywhere but at that padding."""
     agreement, largest_change = _FINE_AGREEMENT, 0.0
@@ -319,7 +315,7 @@ def _reads_padding(as_given: dict[str, _Sketch | None], changed: dict[str, _Sket
         if sketch is None:
             continue
         change = _change_at_real_tokens(sketch, changed.get(layer))
-        if _is_result(layer):
+        if is_result(layer):
             largest_change = max(largest_change, change)
         # Most models compute their real tokens bit for bit alike, but a mixture of experts does not.
         if change and sketch.is_16_bit and sketch.padding.is_padding.any():

@@ -122,7 +122,7 @@ def without_ignored_keys(metadata: Metadata, rules: TableRules, ignores: Ignores
         # The rules may also name a member of a key that holds JSON.
         rest: Any = names.without_ignored(key.parent, {key.key: value})
         value = rest[key.key]
-        is_hidden = isinstance(value, str) and value.startswith("<ignored text ")
+        is_hidden = values.is_hidden_text(value)
         # Spark's labels are the values of another column, which they do not name, and which may be ignored.
         has_labels = key.key.rpartition(".")[2] == "ml_attr"
         if not is_hidden and (has_labels or mentions_ignored(json_text({key.key: value}), columns, names)):

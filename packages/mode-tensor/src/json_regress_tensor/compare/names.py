@@ -31,6 +31,7 @@ from json_regress.values import (
     Segment,
     escape_key,
     hidden_text,
+    is_hidden_text,
     is_small_setting,
     parse_path,
     paths_in_text,
@@ -261,7 +262,7 @@ class Names:
 
     def _unless_moved(self, key: str, member: object) -> object:
         """A member of metadata with an ignored member's name may be that secret, so it becomes a digest."""
-        if key not in self._secret_keys or str(member).startswith("<ignored text "):
+        if key not in self._secret_keys or is_hidden_text(member):
             return member
         return hidden_text(repr(member))
 

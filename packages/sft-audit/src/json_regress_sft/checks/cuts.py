@@ -209,18 +209,13 @@ def _cut_pile(piles: Piles, dataset: Overview) -> Pile | None:
         return None
     if _has_one_format(pile.tails):
         return None
-    if (
-        not piles.is_of_answers
-        and len(pile.prompt_lengths) >= VARIED
-        and pile_chance * endings_chance < _CHANCE
-    ):
+    chance = pile_chance * endings_chance
+    if not piles.is_of_answers and len(pile.prompt_lengths) >= VARIED and chance < _CHANCE:
         return pile
     is_at_limit = _is_at_limit(pile.length, dataset.plan.options.max_length)
-    return (
-        pile
-        if is_at_limit and endings_chance < _SELDOM and pile_chance * endings_chance < _CHANCE_AT_LIMIT
-        else None
-    )
+    if is_at_limit and endings_chance < _SELDOM and chance < _CHANCE_AT_LIMIT:
+        return pile
+    return None
 
 
 def _is_cut_of_answers(pile: Pile, dataset: Overview) -> bool:

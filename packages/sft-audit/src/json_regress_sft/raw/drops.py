@@ -138,9 +138,8 @@ def find_misprints(chats: Sequence[tuple[int, Chat, str]], render: Render) -> It
             with_none.append((index, Chat(chat.side, blanked, chat.variables), text, nulls[0]))
     renderings = render([(index, chat) for index, chat, _, _ in with_none])
     for (index, chat, text, at), (other, _) in zip(with_none, renderings, strict=True):
-        if text.count("None") > other.count("None") and _without_none_and_spaces(
-            text
-        ) == _without_none_and_spaces(other):
+        has_more_nones = text.count("None") > other.count("None")
+        if has_more_nones and _without_none_and_spaces(text) == _without_none_and_spaces(other):
             detail = f'the null content of {describe(at, chat.messages[at])} is "None" to older transformers'
             yield index, ("CONTENT_MISPRINTED", detail)
 

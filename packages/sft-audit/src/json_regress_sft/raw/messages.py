@@ -306,11 +306,10 @@ def prompt_remarks(row: Mapping[str, Any], chosen: Chat | Text, rejected: Chat |
         for index, (one, other) in enumerate(zip(chosen.messages, rejected.messages, strict=False)):
             if one == other:
                 continue
-            if {one["role"], other["role"]} != {"assistant"} and _role_and_content(one) != _role_and_content(
-                other
-            ):
+            differs = _role_and_content(one) != _role_and_content(other)
+            if differs and {one["role"], other["role"]} != {"assistant"}:
                 yield "PROMPTS_DIFFER", f"the sides first differ in {describe(index, one)}"
-            if _role_and_content(one) != _role_and_content(other) or one["role"] == "assistant":
+            if differs or one["role"] == "assistant":
                 return
     elif (
         isinstance(chosen, Text) and isinstance(rejected, Text) and not (prompt_column(row) and chosen.prompt)

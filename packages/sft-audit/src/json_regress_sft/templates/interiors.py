@@ -53,6 +53,11 @@ class Interiors:
         meets: Bools = ~self.is_closed & ~changes_next(self.sources) & (np.roll(self.roles, -1) == TOOL)
         return meets
 
+    def are_last_answers(self) -> Bools:
+        """Which messages are whole answers that end their source."""
+        last: Bools = changes_next(self.sources) & (self.roles == ASSISTANT) & self.is_whole
+        return last
+
     def terminator(self, index: int) -> int | None:
         return int(self.stop_ids[index]) if self.is_closed[index] else None
 
@@ -238,7 +243,7 @@ class Ending:
     wanted: str
 
     def broken_at(self, messages: Interiors) -> Ints:
-        own = changes_next(messages.sources) & (messages.roles == ASSISTANT) & messages.is_whole
+        own = messages.are_last_answers()
         if self.first is not None:
             own &= messages.ids.take(messages.starts, mode="clip") == self.first
         stops = messages.stops[own]

@@ -18,7 +18,6 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from json_regress_sft.contract import ASSISTANT, SYSTEM, TOOL, USER
-from json_regress_sft.runs import changes_next
 from json_regress_sft.templates.forms import Form
 from json_regress_sft.templates.grammar import Grammar, Ids, InteriorRules
 from json_regress_sft.templates.interiors import (
@@ -185,7 +184,7 @@ def _second_terminator(messages: Interiors, grammar: Grammar) -> int | None:
 
 def _endings(messages: Interiors, grammar: Grammar, tokenizer: Tokenizer) -> Iterator[Ending]:
     """One rule for all last answers, and one for each added token that some start with."""
-    own = changes_next(messages.sources) & (messages.roles == ASSISTANT) & messages.is_whole
+    own = messages.are_last_answers()
     firsts, ends = (messages.ids.take(at[own], mode="clip") for at in (messages.starts, messages.stops))
     if not grammar.ends_answers or not own.any():
         return
